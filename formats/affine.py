@@ -1,0 +1,261 @@
+"""The affine stage: each tensor is one expression over the box of its axes `i0`, `i1`...
+
+An expression is a straight-line body, so that shared values stay shared. Steps name their operands
+by position, and the last step is the result.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from ocannlc.formats.dtypes import DType, Number
+from ocannlc.formats.errors import FormatError
+from ocannlc.formats.functions import ACCUMULATE, Reduction, result_type
+from ocannlc.formats.index import Index, extents_of, names_in
+from ocannlc.formats.program import (
+    Port,
+    Shape,
+    TensorType,
+    Types,
+    Update,
+    Weight,
+    access_problem,
+    declare,
+    index_problem,
+    leaf_types,
+    verify_ports,
+    verify_updates,
+    verify_weights,
+)
+from ocannlc.formats.records import Ref
+
+MAX_STEPS = 200
+NO_FAULT = -(1 << 63)
+VIRTUAL_LANES = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Const:
+    dtype: DType
+    value: Number
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """A cell of a tensor. Outside the tensor it is zero, so no load can leave its buffer."""
+
+    dtype: DType
+    tensor: Ref
+    index: tuple[Index, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class IndexValue:
+    index: Index
+    dtype: DType = DType.I64
+
+
+@dataclass(frozen=True, slots=True)
+class Within:
+    """The guard `0 <= index < extent`."""
+
+    index: Index
+    extent: int
+    dtype: DType = DType.BOOL
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """An i64 value clamped to `range(extent)`. As step n of a body, it defines the axis `pn`."""
+
+    operand: int
+    extent: int
+    dtype: DType = DType.I64
+
+
+@dataclass(frozen=True, slots=True)
+class Apply:
+    dtype: DType
+    function: str
+    operands: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce:
+    """One operand reduced over the axes `k0`, `k1`..., or the sum of two operands' fused products.
+
+    The canonical order is row-major. With `lanes` above 1, the last axis is dealt in turn to that
+    many accumulators, and the upper half of them is then folded onto the lower until one is left.
+    """
+
+    dtype: DType
+    reduction: Reduction
+    operands: tuple[int, ...]
+    extents: Shape
+    lanes: int = 1
+
+
+Step = Const | Load | IndexValue | Within | Position | Apply | Reduce
+Body = tuple[Step, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """A tensor and its expression, which has at most one reduction."""
+
+    name: Ref
+    shape: Shape
+    body: Body
+
+    @property
+    def dtype(self) -> DType:
+        return self.body[-1].dtype
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    @property
+    def reduce(self) -> Reduce | None:
+        return next((step for step in self.body if isinstance(step, Reduce)), None)
+
+    @property
+    def loads(self) -> list[Load]:
+        return [step for step in self.body if isinstance(step, Load)]
+
+    @property
+    def extents(self) -> dict[str, int]:
+        reduce = self.reduce
+        return extents_of("i", self.shape) | extents_of("k", reduce.extents if reduce else ())
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """A scalar i64 that holds an offending index, or `NO_FAULT`. A fault stops the call."""
+
+    tensor: Ref
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """Each output, update and check is a stage of its own."""
+
+    name: str
+    inputs: tuple[Port, ...]
+    stages: tuple[Stage, ...]
+    outputs: tuple[Port, ...]
+    updates: tuple[Update, ...] = ()
+    checks: tuple[Check, ...] = ()
+
+    @property
+    def results(self) -> list[Ref]:
+        return [result.tensor for group in (self.outputs, self.updates, self.checks) for result in group]
+
+
+@dataclass(frozen=True, slots=True)
+class Affine:
+    weights: tuple[Weight, ...]
+    entries: tuple[Entry, ...]
+
+
+def indices(step: Step) -> tuple[Index, ...]:
+    if isinstance(step, Load):
+        return step.index
+    return (step.index,) if isinstance(step, IndexValue | Within) else ()
+
+
+def inputs(step: Step) -> tuple[int, ...]:
+    """The earlier steps that this one uses, as operands or as position axes."""
+    if isinstance(step, Apply | Reduce):
+        return step.operands
+    if isinstance(step, Position):
+        return (step.operand,)
+    return tuple(sorted(int(name[1:]) for name in names_in(indices(step)) if name[0] == "p"))
+
+
+def dependencies(body: Body) -> list[frozenset[str]]:
+    """For each step, the `i` and `k` axes that its value varies with."""
+    found: list[frozenset[str]] = []
+    for step in body:
+        names = {name for name in names_in(indices(step)) if name[0] != "p"}
+        names.update(*(found[operand] for operand in inputs(step)))
+        found.append(frozenset(n for n in names if n[0] == "i" or not isinstance(step, Reduce)))
+    return found
+
+
+def reachable(body: Sequence[Step], roots: Iterable[int], *, through_reduce: bool = True) -> list[int]:
+    """The steps that the roots need, in order."""
+    needed = set(roots)
+    for position in range(max(needed, default=-1), -1, -1):
+        if position in needed and (through_reduce or not isinstance(body[position], Reduce)):
+            needed.update(inputs(body[position]))
+    return sorted(needed)
+
+
+def types_of(weights: Iterable[Weight], entry: Entry) -> Types:
+    return leaf_types(weights, entry.inputs) | {stage.name: stage.type for stage in entry.stages}
+
+
+def _step_problem(step: Step, earlier: Body, extents: dict[str, int], types: Types) -> str | None:
+    if problem := index_problem(indices(step), extents):
+        return problem
+    if not all(0 <= operand < len(earlier) for operand in inputs(step)):
+        return "a step uses one that does not come before it"
+    given = [earlier[operand].dtype for operand in inputs(step)]
+    found: DType | str
+    match step:
+        case Const(dtype, value):
+            found = dtype if dtype.holds(value) else f"{value} is not a value of {dtype}"
+        case Load(tensor=tensor, index=index):
+            found = access_problem(tensor, index, extents, types) or types[tensor].dtype
+        case IndexValue():
+            found = DType.I64
+        case Within():
+            found = DType.BOOL if 0 <= step.extent < 1 << 62 else "a guard's extent is out of range"
+        case Position():
+            found = given[0] if step.extent > 0 and step.dtype is DType.I64 else "a position needs an extent"
+        case Apply(dtype, function):
+            found = result_type(function, given, dtype)
+        case Reduce(dtype, reduction, _, sizes, lanes):
+            declare({}, Ref("a reduction"), dtype, sizes)
+            fused = len(given) == 2 and reduction == "sum"
+            found = result_type(ACCUMULATE[reduction], given if fused else given * 2, dtype)
+            if not sizes or prod(sizes) < 1 or lanes not in (1, VIRTUAL_LANES):
+                found = f"a reduction needs at least one term, and 1 or {VIRTUAL_LANES} lanes"
+    return None if found is step.dtype else found if isinstance(found, str) else f"a step gives {found}"
+
+
+def _problem(stage: Stage, types: Types) -> str | None:
+    if not 1 <= len(stage.body) <= MAX_STEPS:
+        return f"an expression has 1 to {MAX_STEPS} steps"
+    if sum(isinstance(step, Reduce) for step in stage.body) > 1:
+        return "an expression has at most one reduction"
+    extents = stage.extents
+    for position, step in enumerate(stage.body):
+        if problem := _step_problem(step, stage.body[:position], extents, types):
+            return problem
+        if isinstance(step, Position):
+            extents[f"p{position}"] = step.extent
+    if any(name[0] == "k" for name in dependencies(stage.body)[-1]):
+        return "a reduced axis is used outside its reduction"
+    if len(reachable(stage.body, [len(stage.body) - 1])) != len(stage.body):
+        return "a step is never used"
+    return None
+
+
+def verify(program: Affine) -> None:
+    verify_weights(program.weights, [entry.name for entry in program.entries])
+    for entry in program.entries:
+        types = leaf_types(program.weights, entry.inputs)
+        for stage in entry.stages:
+            if problem := _problem(stage, types):
+                raise FormatError(f"{stage.name}: {problem}")
+            declare(types, stage.name, stage.dtype, stage.shape)
+        verify_ports(entry.inputs, entry.outputs, types)
+        verify_updates(entry.updates, program.weights, types)
+        computed = {stage.name for stage in entry.stages}
+        if len(set(entry.results)) < len(entry.results) or not computed.issuperset(entry.results):
+            raise FormatError("each output, update and check must be a stage of its own")
+        if any(types[check.tensor] != TensorType(DType.I64, ()) for check in entry.checks):
+            raise FormatError("a check must be a scalar i64")

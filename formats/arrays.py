@@ -1,0 +1,152 @@
+"""Files of named arrays: `.npz`, `.npy` and `.safetensors`. None of them can run code."""
+
+import io
+import json
+import struct
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Mapping
+from math import prod
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ocannlc.formats.dtypes import BY_NUMPY_NAME, DType
+from ocannlc.formats.errors import FormatError, InputError
+from ocannlc.formats.files import PathLike, reading, writing
+from ocannlc.formats.program import Shape, TensorType
+from ocannlc.formats.weights import Array
+
+_SAFETENSORS_TYPES = {str(dtype).upper(): dtype.numpy for dtype in DType} | {"F16": "float16"}
+_MAX_HEADER = 100_000_000
+_NUMPY_ERRORS = (
+    *(ValueError, EOFError, MemoryError, OverflowError, RuntimeError, SyntaxError, TypeError),
+    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
+)
+
+
+def _read_safetensors(file: BinaryIO, path: PathLike) -> dict[str, Array]:
+    data = memoryview(file.read())
+    (length,) = struct.unpack_from("<Q", data)
+    if length > min(len(data) - 8, _MAX_HEADER):
+        raise FormatError(f"{path} is damaged: it ends inside its header")
+    arrays = {}
+    try:
+        for name, entry in json.loads(bytes(data[8 : 8 + length])).items():
+            if name == "__metadata__":
+                continue
+            start, end = entry["data_offsets"]
+            cells = data[8 + length :][start:end]
+            if entry["dtype"] == "BF16":
+                values = (np.frombuffer(cells, "<u2").astype(np.uint32) << 16).view(np.float32)
+            elif entry["dtype"] in _SAFETENSORS_TYPES:
+                values = np.frombuffer(cells, _SAFETENSORS_TYPES[entry["dtype"]])
+            else:
+                raise FormatError(f"{path}: {name} has the type {entry['dtype']}, which is not supported")
+            if start < 0 or values.size != prod(entry["shape"]):
+                raise FormatError(f"{path} is damaged: the data of {name} does not match its shape")
+            arrays[name] = values.reshape(entry["shape"])
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise FormatError(f"{path} is damaged: its safetensors header is not valid ({error})") from None
+    return arrays
+
+
+def read_any(path: PathLike) -> Array | dict[str, Array]:
+    """Go by the content, because files are often misnamed."""
+    with reading(path) as opened:
+        file = opened if opened.seekable() else io.BytesIO(opened.read())
+        start = file.read(9)
+        file.seek(0)
+        if start.startswith((b"PK\3\4", b"PK\5\6", b"\x93NUMPY")):
+            try:
+                loaded = np.load(file, allow_pickle=False)
+                arrays = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+            except _NUMPY_ERRORS as error:
+                if "allow_pickle" in str(error):
+                    raise FormatError(f"{path} holds pickled objects, which are never loaded") from None
+                raise FormatError(f"{path} is damaged: {error}") from None
+            if isinstance(arrays, np.ndarray) or all(isinstance(a, np.ndarray) for a in arrays.values()):
+                return arrays
+        elif start[8:] == b"{":
+            return _read_safetensors(file, path)
+    raise FormatError(f"{path} is not an .npz, .npy or .safetensors file" if start else f"{path} is empty")
+
+
+def read_arrays(path: PathLike) -> dict[str, Array]:
+    if isinstance(arrays := read_any(path), dict):
+        return arrays
+    raise InputError(f"{path} holds one array with no name; expected an .npz or .safetensors file")
+
+
+def read_array(path: PathLike) -> Array:
+    if isinstance(array := read_any(path), dict):
+        raise InputError(f"{path} holds named arrays; expected an .npy file")
+    return array
+
+
+def _write_safetensors(arrays: Mapping[str, Array], file: BinaryIO) -> None:
+    codes = {numpy: code for code, numpy in _SAFETENSORS_TYPES.items()}
+    # The widest types first, so that every array is aligned.
+    ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
+    entries, end = {}, 0
+    for name, array in ordered:
+        offsets = [end, end := end + array.nbytes]
+        entries[name] = {"dtype": codes[array.dtype.name], "shape": array.shape, "data_offsets": offsets}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    file.write(struct.pack("<Q", len(header)) + header)
+    for _, array in ordered:
+        file.write(array.tobytes())
+
+
+def write_npz(arrays: Mapping[str, Array], file: BinaryIO) -> None:
+    # Not numpy.savez, which stamps the time and cannot store an array named "file".
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def write_arrays(arrays: Mapping[str, Array], path: PathLike) -> None:
+    suffix = Path(path).suffix.lower()
+    if suffix == ".npy" and len(arrays) != 1:
+        raise InputError(f"an .npy file holds one array, and there are {len(arrays)}: {', '.join(arrays)}")
+    with writing(path) as file:
+        if suffix == ".npy":
+            np.save(file, next(iter(arrays.values())))
+        else:
+            (_write_safetensors if suffix == ".safetensors" else write_npz)(arrays, file)
+
+
+def show_arrays(arrays: Mapping[str, Array]) -> str:
+    """For a reader: a large array is abridged."""
+    return "".join(
+        f"{name}: {TensorType(BY_NUMPY_NAME[array.dtype.name], array.shape)}\n{np.array2string(array, threshold=200)}\n"
+        for name, array in arrays.items()
+    )
+
+
+def conform(value: ArrayLike, dtype: DType, shape: Shape | None, what: str) -> Array:
+    """The value as a row-major array of this type. A conversion that would change an integer is refused."""
+    try:
+        given = np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{what} is not an array: {error}") from None
+    if shape is not None and given.shape != shape:
+        raise InputError(f"{what} has the shape {list(given.shape)}, and must have {list(shape)}")
+    if given.dtype.kind not in "biuf":
+        raise InputError(f"{what} holds {given.dtype}, and must hold {dtype}")
+    with np.errstate(all="ignore"):
+        result = np.require(given, dtype.numpy, ["C", "A"])
+        if given.dtype == result.dtype:
+            return result
+        if dtype.is_float and given.dtype.kind == "f":
+            changed = np.isinf(result) & np.isfinite(given)
+        else:
+            changed = (result.astype(given.dtype) != given) | ((result < 0) != (given < 0))
+    if changed.any():
+        raise InputError(f"{what} holds {given[changed].flat[0]}, which is not a value of {dtype}")
+    return result

@@ -1,0 +1,57 @@
+"""The scalar functions and reductions that every stage shares, and their typing rules."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from ocannlc.formats.dtypes import DType, Number
+
+Reduction = Literal["sum", "max", "min", "prod"]
+
+_FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
+_INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
+_NUMBERS = _FLOATS | _INTEGERS
+_BITS = _INTEGERS | {DType.BOOL}
+_ANY = frozenset(DType)
+
+COMPARISONS = ("eq", "ne", "lt", "le")
+
+# name: (number of operands, the types that they may have)
+FUNCTIONS: dict[str, tuple[int, frozenset[DType]]] = {
+    **dict.fromkeys(("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos"), (1, _FLOATS)),
+    **dict.fromkeys(("sqrt", "floor", "ceil", "round"), (1, _FLOATS)),
+    **dict.fromkeys(("neg", "abs"), (1, _NUMBERS)),
+    **dict.fromkeys(("add", "sub", "mul", "div", "rem"), (2, _NUMBERS)),
+    **dict.fromkeys(("max", "min", *COMPARISONS), (2, _ANY)),
+    **dict.fromkeys(("and", "or", "xor"), (2, _BITS)),
+    **dict.fromkeys(("shl", "shr"), (2, _INTEGERS)),
+    "pow": (2, _FLOATS),
+    "not": (1, _BITS),
+    "cast": (1, _ANY),
+    "where": (3, _ANY),
+}
+
+ACCUMULATE: dict[Reduction, str] = {"sum": "add", "max": "max", "min": "min", "prod": "mul"}
+
+
+def result_type(function: str, operands: Sequence[DType], cast_to: DType) -> DType | str:
+    """The type that a function gives, or the reason why it cannot take these operands."""
+    if function not in FUNCTIONS:
+        return f"there is no function {function!r}"
+    arity, allowed = FUNCTIONS[function]
+    if len(operands) != arity:
+        return f"{function} takes {arity} operands, not {len(operands)}"
+    if function == "where":
+        if operands[0] is not DType.BOOL:
+            return f"the condition of where must be bool, not {operands[0]}"
+        operands = operands[1:]
+    if any(dtype is not operands[0] for dtype in operands):
+        return f"{function} needs operands of one type, not {' and '.join(map(str, operands))}"
+    if operands[0] not in allowed:
+        return f"{function} does not take {operands[0]}"
+    if function == "cast":
+        return cast_to
+    return DType.BOOL if function in COMPARISONS else operands[0]
+
+
+def neutral(reduction: Reduction, dtype: DType) -> Number:
+    return dtype.convert({"sum": 0, "prod": 1, "max": dtype.lowest, "min": dtype.highest}[reduction])

@@ -1,0 +1,253 @@
+"""Index expressions: sums of axes, and of quotients and remainders by constants.
+
+Every axis carries its extent, so expressions simplify by their ranges as they are built:
+`(32*h + d) // 32` is `h` when `d` is below 32. Division rounds down, as in Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import gcd, prod
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    """A variable that runs over `range(extent)`."""
+
+    name: str
+    extent: int
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, slots=True)
+class Quotient:
+    of: Index
+    by: int
+
+    def __str__(self) -> str:
+        return f"{self.of.operand()} // {self.by}"
+
+
+@dataclass(frozen=True, slots=True)
+class Remainder:
+    of: Index
+    by: int
+
+    def __str__(self) -> str:
+        return f"{self.of.operand()} % {self.by}"
+
+
+Atom = Axis | Quotient | Remainder
+
+
+@dataclass(frozen=True, slots=True)
+class Index:
+    """`offset` plus each atom times its coefficient."""
+
+    terms: tuple[tuple[Atom, int], ...] = ()
+    offset: int = 0
+
+    def __add__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index(self.terms, self.offset + other)
+        return weighted_sum(((self, 1), (other, 1)))
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: int) -> Index:
+        terms = tuple((atom, scale * factor) for atom, scale in self.terms) if factor else ()
+        return Index(terms, self.offset * factor)
+
+    __rmul__ = __mul__
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> Index:
+        return self * -1 + other
+
+    def __floordiv__(self, by: int) -> Index:
+        whole, rest = self._split(by)
+        low, high = rest.bounds()
+        if low // by == high // by:
+            return whole + low // by
+        if digits := rest._digits(by):
+            base, upper, _ = digits
+            return whole + upper // (by // base)
+        match rest.terms:
+            case ((Quotient(inner, first), 1),):
+                return whole + (inner + rest.offset * first) // (first * by)
+            case ((Remainder(inner, period), 1),) if rest.offset == 0 and period % by == 0:
+                return whole + inner // by % (period // by)
+        return whole + Index(((Quotient(rest, by), 1),))
+
+    def __mod__(self, by: int) -> Index:
+        _, rest = self._split(by)
+        low, high = rest.bounds()
+        if low // by == high // by:
+            return rest - low // by * by
+        if digits := rest._digits(by):
+            base, upper, lower = digits
+            return upper % (by // base) * base + lower
+        match rest.terms:
+            case ((Remainder(inner, period), 1),) if period % by == 0:
+                return (inner + rest.offset) % by
+        return Index(((Remainder(rest, by), 1),))
+
+    def _split(self, by: int) -> tuple[Index, Index]:
+        """`whole` and `rest` such that this is `by * whole + rest`."""
+        whole = tuple((atom, scale // by) for atom, scale in self.terms if scale % by == 0)
+        rest = tuple(term for term in self.terms if term[1] % by)
+        return Index(whole, self.offset // by), Index(rest, self.offset % by)
+
+    def _digits(self, by: int) -> tuple[int, Index, Index] | None:
+        """A factor `base` of `by`, with this as `base * upper + lower` and `lower` in `range(base)`."""
+        base = by
+        for _, scale in self.terms:
+            base = gcd(base, scale)
+            if base == 1:
+                break
+            upper, lower = self._split(base)
+            if lower.is_within(base):
+                return base, upper, lower
+        return None
+
+    def bounds(self) -> tuple[int, int]:
+        """A least and a greatest value, which need not be attained."""
+        low = high = self.offset
+        for atom, scale in self.terms:
+            if isinstance(atom, Quotient):
+                least, most = (bound // atom.by for bound in atom.of.bounds())
+            else:
+                least, most = 0, (atom.extent if isinstance(atom, Axis) else atom.by) - 1
+            low += scale * (least if scale > 0 else most)
+            high += scale * (most if scale > 0 else least)
+        return low, high
+
+    def is_within(self, extent: int) -> bool:
+        low, high = self.bounds()
+        return low >= 0 and high < extent
+
+    def atoms(self) -> Iterator[Atom]:
+        for atom, _ in self.terms:
+            yield atom
+            if not isinstance(atom, Axis):
+                yield from atom.of.atoms()
+
+    def names(self) -> set[str]:
+        return {atom.name for atom in self.atoms() if isinstance(atom, Axis)}
+
+    def is_linear(self) -> bool:
+        return all(isinstance(atom, Axis) for atom, _ in self.terms)
+
+    def stride(self, name: str) -> int | None:
+        """How far one step of an axis moves this index, or None if that varies."""
+        stride = 0
+        for atom, scale in self.terms:
+            if isinstance(atom, Axis):
+                stride += scale if atom.name == name else 0
+            elif name in atom.of.names():
+                return None
+        return stride
+
+    def sole_axis(self) -> Axis | None:
+        match self.terms, self.offset:
+            case ((Axis() as found, 1),), 0:
+                return found
+        return None
+
+    def substitute(self, values: Mapping[str, Index]) -> Index:
+        def replace(atom: Atom) -> Index:
+            if isinstance(atom, Axis):
+                return values.get(atom.name) or Index(((atom, 1),))
+            inner = atom.of.substitute(values)
+            return inner // atom.by if isinstance(atom, Quotient) else inner % atom.by
+
+        if not self.terms:
+            return self
+        return weighted_sum(((replace(atom), scale) for atom, scale in self.terms), self.offset)
+
+    def operand(self) -> str:
+        return str(self) if self.sole_axis() else f"({self})"
+
+    def __str__(self) -> str:
+        text = ""
+        for atom, scale in self.terms:
+            bare = isinstance(atom, Axis) or scale == 1
+            term = str(atom) if bare else f"({atom})"
+            text += (" - " if scale < 0 else " + ") + (term if abs(scale) == 1 else f"{abs(scale)}*{term}")
+        if self.offset or not text:
+            text += f" {'-' if self.offset < 0 else '+'} {abs(self.offset)}"
+        return text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+ZERO = Index()
+
+
+def axis(name: str, extent: int) -> Index:
+    return Index(((Axis(name, extent), 1),)) if extent > 1 else ZERO
+
+
+def axes(prefix: str, extents: Sequence[int]) -> tuple[Index, ...]:
+    """One axis for each extent, named by its position: `i0`, `i1` and so on."""
+    return tuple(axis(f"{prefix}{position}", extent) for position, extent in enumerate(extents))
+
+
+def named(prefix: str, values: Iterable[Index]) -> dict[str, Index]:
+    """The substitution that gives `i0`, `i1` and so on these values."""
+    return {f"{prefix}{position}": value for position, value in enumerate(values)}
+
+
+def extents_of(prefix: str, extents: Iterable[int]) -> dict[str, int]:
+    return {f"{prefix}{position}": extent for position, extent in enumerate(extents)}
+
+
+def names_in(indices: Iterable[Index]) -> set[str]:
+    return {name for index in indices for name in index.names()}
+
+
+def weighted_sum(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
+    scales: dict[Atom, int] = {}
+    for index, weight in parts:
+        offset += index.offset * weight
+        for atom, scale in index.terms:
+            scales[atom] = scales.get(atom, 0) + scale * weight
+    terms = sorted((term for term in scales.items() if term[1]), key=lambda t: (-abs(t[1]), str(t[0])))
+    return _rejoin(Index(tuple(terms), offset))
+
+
+def _rejoin(index: Index) -> Index:
+    """Put digits back together: `c*(x // c) + x % c` is `x`."""
+    if len(index.terms) < 2:
+        return index
+    for atom, scale in index.terms:
+        if not isinstance(atom, Remainder):
+            continue
+        quotient, lower = atom.of // atom.by, Index(((atom, 1),))
+        options = [(quotient, atom.of)] + [
+            (Index(((other, 1),)), atom.of % (atom.by * other.by))
+            for other, _ in index.terms
+            if isinstance(other, Remainder) and other.of == quotient
+        ]
+        for upper, joined in options:
+            if upper.terms and all(term in index.terms for term in (upper * (scale * atom.by)).terms):
+                return weighted_sum(((index, 1), (upper, -scale * atom.by), (lower, -scale), (joined, scale)))
+    return index
+
+
+def strides(shape: Sequence[int]) -> list[int]:
+    return [prod(shape[position + 1 :]) for position in range(len(shape))]
+
+
+def flatten(index: Sequence[Index], shape: Sequence[int]) -> Index:
+    """The row-major position of a cell."""
+    return weighted_sum(zip(index, strides(shape), strict=True))
+
+
+def unflatten(position: Index, shape: Sequence[int]) -> tuple[Index, ...]:
+    """The cell at a row-major position. A position out of range gives a first subscript out of range."""
+    digits = [position // stride for stride in strides(shape)]
+    return (*digits[:1], *(digit % size for digit, size in zip(digits[1:], shape[1:], strict=True)))

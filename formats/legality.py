@@ -1,0 +1,170 @@
+"""The verifier of the scheduled stage. A schedule that passes cannot race or leave its buffers."""
+
+from bisect import bisect_left, insort
+from heapq import heappop, heappush
+from itertools import pairwise
+
+from ocannlc.formats import affine
+from ocannlc.formats.affine import Stage
+from ocannlc.formats.errors import FormatError
+from ocannlc.formats.index import axes
+from ocannlc.formats.layout import Layout, row_major
+from ocannlc.formats.machine import LEVELS
+from ocannlc.formats.program import MAX_CELLS
+from ocannlc.formats.records import Ref
+from ocannlc.formats.scheduled import (
+    ALIGNMENT,
+    Entry,
+    Kernel,
+    Nest,
+    Scheduled,
+    Tiling,
+    followed_axes,
+    lifetimes,
+    without_schedule,
+)
+
+MAX_TILE = 64
+MAX_TASKS = 1 << 30
+
+
+def _tiling_problem(stage: Stage, tiling: Tiling) -> str | None:
+    names, chosen = list(stage.extents), tiling.across + tiling.down
+    if len(set(chosen)) < len(chosen) or not set(chosen) <= set(names):
+        return "the tiling repeats an axis, or names one that does not exist"
+    if any(name[0] == "k" for name in tiling.down):
+        return "a tile's rows must be axes of the result"
+    if any(name[0] == "k" for name in tiling.across):
+        reduced = [name for name in names if name[0] == "k"]
+        if list(tiling.across) != reduced[-len(tiling.across) :] or tiling.vectors.bit_count() != 1:
+            return "lanes run along a reduction's last axes, in a number of vectors that is a power of two"
+    if min(tiling.rows, tiling.vectors, tiling.unroll) < 1:
+        return "a tile has at least one row and one vector"
+    if tiling.rows * tiling.vectors > MAX_TILE or tiling.unroll > 16:
+        return f"a tile has at most {MAX_TILE} vectors, and is unrolled at most 16 times"
+    if tiling.prefetch and tiling.prefetch not in (load.tensor for load in stage.loads):
+        return f"it prefetches {tiling.prefetch}, which it does not read"
+    return None
+
+
+def _sharing_problem(kernel: Kernel, nest: Nest, homes: dict[Ref, tuple[Kernel, Nest]]) -> str | None:
+    """A task may read only its own tile of what its kernel computes."""
+    shape = nest.stage.shape
+    if len(set(nest.bound)) != len(kernel.grid) or len(nest.bound) != len(kernel.grid):
+        return "it must bind a different axis to each axis of the grid"
+    for bound, (extent, tile) in zip(nest.bound, kernel.grid, strict=True):
+        if not 0 <= bound < len(shape) or shape[bound] != extent or not 1 <= tile < extent:
+            return f"its axis {bound} does not match the grid's ({extent}, {tile})"
+    for load in nest.stage.loads:
+        if load.tensor not in homes:
+            continue
+        home, producer = homes[load.tensor]
+        if home is kernel and followed_axes(load, producer.bound) != nest.bound:
+            return f"it reads {load.tensor} outside the tile of its task"
+        if home is not kernel and producer.storage.space == "scratch":
+            return f"it reads {load.tensor}, which is another kernel's scratch"
+    return None
+
+
+def _storage_problem(entry: Entry, kernel: Kernel, nest: Nest) -> str | None:
+    storage, stage = nest.storage, nest.stage
+    if not storage.layout.fits(stage.shape):
+        return "its layout does not fit its shape"
+    if not 0 <= storage.offset < MAX_CELLS or storage.offset % ALIGNMENT:
+        return f"its offset must be a multiple of {ALIGNMENT}"
+    if (storage.space == "output") != any(port.tensor == stage.name for port in entry.outputs):
+        return "the outputs, and nothing else, are kept in the output space"
+    if storage.space == "output" and storage.layout != row_major(len(stage.shape)):
+        return "an output must be row-major"
+    if storage.space != "arena" and any(check.tensor == stage.name for check in entry.checks):
+        return "a check must be kept in the arena"
+    if (storage.space == "weight") != any(update.tensor == stage.name for update in entry.updates):
+        return "the updates, and nothing else, are kept in the weight space"
+    if storage.space != "scratch" and (storage.space == "constant") != kernel.setup:
+        return "setup kernels, and no others, write constants"
+    return None
+
+
+def _verify_disjoint(entry: Entry, space: str) -> None:
+    spans = lifetimes(entry)
+    blocks = sorted(
+        (*spans[nest.stage.name], nest.storage.offset, size, nest.stage.name)
+        for kernel, nest in entry.nests()
+        if nest.storage.space == space and (size := kernel.stored_bytes(nest))
+    )
+    live: list[tuple[int, int, Ref]] = []
+    ending: list[tuple[int, tuple[int, int, Ref]]] = []
+    for first, last, offset, size, name in blocks:
+        while ending and ending[0][0] < first:
+            del live[bisect_left(live, heappop(ending)[1])]
+        block = offset, offset + size, name
+        place = bisect_left(live, block)
+        for start, end, other in live[max(place - 1, 0) : place + 1]:
+            if start < offset + size and offset < end:
+                raise FormatError(f"{name} overlaps {other} in the {space} while both are in use")
+        insort(live, block)
+        heappush(ending, (last, block))
+
+
+def _verify_updates(entry: Entry, layouts: dict[Ref, Layout]) -> None:
+    """An update overwrites its weight, so whatever could fail or needs the old value comes before."""
+    targets = {update.tensor: update.weight for update in entry.updates}
+    unchecked = {check.tensor for check in entry.checks}
+    overwritten: set[Ref] = set()
+    for kernel in entry.kernels:
+        writers = {targets[nest.stage.name]: nest for nest in kernel.nests if nest.stage.name in targets}
+        if writers and unchecked:
+            raise FormatError(f"{kernel.name} updates a weight before every check has passed")
+        for nest in kernel.nests:
+            stage, weight = nest.stage, targets.get(nest.stage.name)
+            if weight and nest.storage.layout != layouts[weight]:
+                raise FormatError(f"{stage.name} must have the layout of {weight}")
+            for load in stage.loads:
+                writer = writers.get(load.tensor)
+                racing = writer and followed_axes(load, writer.bound) != nest.bound
+                other_cell = writer is nest and load.index != axes("i", stage.shape)
+                if load.tensor in overwritten or racing or other_cell:
+                    raise FormatError(f"{stage.name} reads {load.tensor}, which may already be updated")
+            overwritten.update([weight] if weight else ())
+            unchecked.discard(stage.name)
+
+
+def _verify_entry(entry: Entry, state: set[Ref]) -> None:
+    homes: dict[Ref, tuple[Kernel, Nest]] = {}
+    varying = state | {port.tensor for port in entry.inputs}
+    for kernel, nest in entry.nests():
+        problem = (
+            _tiling_problem(nest.stage, nest.tiling)
+            or _sharing_problem(kernel, nest, homes)
+            or _storage_problem(entry, kernel, nest)
+        )
+        if kernel.setup and any(load.tensor in varying for load in nest.stage.loads):
+            problem = "a setup kernel may read only constants, and weights that no call updates"
+        if problem:
+            raise FormatError(f"{nest.stage.name}: {problem}")
+        homes[nest.stage.name] = kernel, nest
+        if not kernel.setup:
+            varying.add(nest.stage.name)
+    if any(not kernel.nests or kernel.tasks > MAX_TASKS for kernel in entry.kernels):
+        raise FormatError("a kernel has at least one nest and at most 2^30 tasks")
+    if any(later.setup and not earlier.setup for earlier, later in pairwise(entry.kernels)):
+        raise FormatError("setup kernels come first")
+    for space in ("arena", "scratch", "constant"):
+        _verify_disjoint(entry, space)
+
+
+def verify(program: Scheduled) -> None:
+    affine.verify(without_schedule(program))
+    cpu = program.cpu
+    described = (cpu.architecture, cpu.features, cpu.vector_bytes, cpu.has_fma)
+    if described not in [(c.architecture, c.features, c.vector_bytes, c.has_fma) for c in LEVELS.values()]:
+        raise FormatError(f"the processor is none of {', '.join(LEVELS)}")
+    if not cpu.tune.replace("-", "_").replace(".", "_").isidentifier() or program.threads < 1:
+        raise FormatError("the processor's name or the number of threads is not valid")
+    fitting = [layout.fits(w.shape) for w, layout in zip(program.weights, program.layouts, strict=False)]
+    if len(program.layouts) != len(program.weights) or not all(fitting):
+        raise FormatError("each weight needs a layout that fits its shape")
+    state = {update.weight for entry in program.entries for update in entry.updates}
+    for entry in program.entries:
+        _verify_entry(entry, state)
+        _verify_updates(entry, {w.tensor: x for w, x in zip(program.weights, program.layouts, strict=True)})

@@ -1,0 +1,101 @@
+"""The object stage: machine code, what it computes, and how to call it.
+
+The code exports `step_N(frame, first, last)` for entry N. It runs that range of the entry's kernels
+and returns 0, or one more than the number of the check that failed. `work(frame, thread)` is a
+worker's whole life. A frame is an array of 64-bit words, laid out by `Frame`.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from ocannlc.formats import affine, shaped
+from ocannlc.formats.affine import Affine
+from ocannlc.formats.errors import FormatError
+from ocannlc.formats.layout import Layout
+from ocannlc.formats.machine import Cpu
+from ocannlc.formats.scheduled import KernelInfo, Search
+from ocannlc.formats.shaped import Shaped
+
+WORDS_PER_LINE = 16
+"""Words that different threads write lie this far apart: two cache lines, which are fetched in pairs."""
+
+
+class Frame(IntEnum):
+    """The words of a frame."""
+
+    WEIGHTS = 0
+    CONSTANTS = 1
+    ARENA = 2
+    SCRATCH = 3
+    SCRATCH_STRIDE = 4
+    # The address of an array of addresses: the inputs, then the outputs.
+    PORTS = 5
+    THREADS = 6
+    # The host's functions: wait(lock, 1) and wake(lock) on a binary semaphore, and yield().
+    WAIT = 7
+    WAKE = 8
+    YIELD = 9
+    STOP = 10
+    TASK_FUNCTION = WORDS_PER_LINE
+    UNFINISHED = WORDS_PER_LINE + 1
+    IN_CALL = 2 * WORDS_PER_LINE
+    # One line for each thread follows, laid out by `Seat`.
+    SEATS = 3 * WORDS_PER_LINE
+
+
+class Seat(IntEnum):
+    # The thread's unclaimed tasks: the first in the low half, and the end in the high half.
+    TASKS = 0
+    ASLEEP = 1
+    LOCK = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What an entry needs. Each check is an offset in the arena and a message."""
+
+    kernels: tuple[KernelInfo, ...]
+    arena_bytes: int
+    scratch_bytes: int
+    constant_bytes: int
+    checks: tuple[tuple[int, str], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    offset: int
+    layout: Layout
+
+
+@dataclass(frozen=True, slots=True)
+class Object:
+    """`plans` has one item for each of the source's entries, and `placements` for each of its weights."""
+
+    # Affine only if the object was made from text that had no shaped source.
+    source: Shaped | Affine
+    plans: tuple[Plan, ...]
+    placements: tuple[Placement, ...]
+    weight_bytes: int
+    # Relocatable object files, which refer to each other's symbols.
+    code: tuple[bytes, ...]
+    # `sys.platform` of the machine that made them.
+    system: str
+    cpu: Cpu
+    threads: int
+    search: Search
+
+
+def verify(program: Object) -> None:
+    if isinstance(program.source, Shaped):
+        shaped.verify(program.source)
+    else:
+        affine.verify(program.source)
+    weights = program.source.weights
+    if len(program.plans) != len(program.source.entries) or len(program.placements) != len(weights):
+        raise FormatError("each entry needs a plan, and each weight a place")
+    for weight, place in zip(weights, program.placements, strict=True):
+        if not place.layout.fits(weight.shape):
+            raise FormatError(f"the layout of {weight.tensor} does not fit its shape")
+        size = place.layout.cells(weight.shape) * weight.dtype.size
+        if not 0 <= place.offset <= program.weight_bytes - size:
+            raise FormatError(f"{weight.tensor} lies outside the object's weights")

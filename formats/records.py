@@ -1,0 +1,176 @@
+"""Frozen dataclasses to plain msgpack data and back, checked against their annotations.
+
+A record is `[class name, field, ...]`, so class names and field order are part of the file format.
+A field added at the end, with a default, leaves older files readable.
+"""
+
+import keyword
+import re
+import typing
+from collections.abc import Callable, Iterator
+from dataclasses import is_dataclass
+from enum import Enum
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar
+
+from ocannlc.formats.errors import FormatError
+
+T = TypeVar("T")
+Decoder = Callable[[Any], Any]
+
+_RESERVED = re.compile(r"[ikpv]\d+|inf|nan|total")
+
+
+class Ref(str):
+    """The name of a tensor inside a program: an identifier, unlike the names that users choose."""
+
+    __slots__ = ()
+
+
+def is_valid_ref(name: str) -> bool:
+    reserved = keyword.iskeyword(name) or _RESERVED.fullmatch(name)
+    return name.isascii() and name.isidentifier() and not reserved
+
+
+class Namer:
+    """Hands out distinct refs that resemble the names asked for."""
+
+    def __init__(self, taken: typing.Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._repeats: dict[str, int] = {}
+
+    def copy(self) -> "Namer":
+        return Namer(self._taken)
+
+    def __call__(self, wanted: str) -> Ref:
+        stem = re.sub(r"\W+", "_", wanted, flags=re.ASCII).strip("_")
+        name = stem = stem if is_valid_ref(stem) else f"t_{stem}"
+        while name in self._taken:
+            self._repeats[stem] = self._repeats.get(stem, 1) + 1
+            name = f"{stem}_{self._repeats[stem]}"
+        self._taken.add(name)
+        return Ref(name)
+
+
+def field_names(value: object) -> tuple[str, ...] | None:
+    """Of a record or its class. Anything else has none."""
+    return getattr(value, "__match_args__", None)
+
+
+def parts(value: object) -> Iterator[object]:
+    """The value and everything nested in it."""
+    pending = [value]
+    while pending:
+        yield (item := pending.pop())
+        if isinstance(item, tuple):
+            pending.extend(reversed(item))
+        elif names := field_names(item):
+            pending.extend(getattr(item, name) for name in reversed(names))
+
+
+def refs_in(value: object) -> list[Ref]:
+    return [part for part in parts(value) if isinstance(part, Ref)]
+
+
+def rename_refs(value: T, new_name: Callable[[Ref], Ref]) -> T:
+    def rebuild(item: Any) -> Any:
+        if isinstance(item, Ref):
+            return new_name(item)
+        if isinstance(item, tuple):
+            return tuple(map(rebuild, item))
+        if names := field_names(item):
+            return type(item)(*(rebuild(getattr(item, name)) for name in names))
+        return item
+
+    return typing.cast(T, rebuild(value))
+
+
+def encode(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [encode(item) for item in value]
+    if (names := field_names(value)) is not None:
+        return [type(value).__name__, *[encode(getattr(value, name)) for name in names]]
+    return value.value if isinstance(value, Enum) else value
+
+
+def decode(cls: type[T], plain: Any) -> T:
+    try:
+        return typing.cast(T, _decoder(typing.cast(Any, cls))(plain))
+    except RecursionError:
+        raise FormatError("records are nested too deeply") from None
+
+
+def _wrong(expected: str, plain: Any) -> FormatError:
+    return FormatError(f"expected {expected}, found {plain!r:.60}")
+
+
+@cache
+def _decoder(hint: Any) -> Decoder:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is tuple:
+        return _tuple_decoder(arguments)
+    if origin is Literal:
+        return _choice_decoder({choice: choice for choice in arguments})
+    if hint is Ref:
+        return _decode_ref
+    if isinstance(hint, type) and issubclass(hint, Enum):
+        return _choice_decoder({member.value: member for member in hint})
+    return _union_decoder(arguments if origin in (UnionType, typing.Union) else (hint,))
+
+
+def _decode_ref(plain: Any) -> Ref:
+    if isinstance(plain, str) and is_valid_ref(plain):
+        return Ref(plain)
+    raise _wrong("a tensor's name", plain)
+
+
+def _choice_decoder(choices: dict[str, Any]) -> Decoder:
+    def decode_choice(plain: Any) -> Any:
+        if isinstance(plain, str) and plain in choices:
+            return choices[plain]
+        raise _wrong(f"one of {', '.join(choices)}", plain)
+
+    return decode_choice
+
+
+def _tuple_decoder(arguments: tuple[Any, ...]) -> Decoder:
+    decoders = [_decoder(argument) for argument in arguments if argument is not ...]
+
+    def decode_tuple(plain: Any) -> tuple[Any, ...]:
+        if isinstance(plain, list) and arguments[-1] is ...:
+            return tuple(map(decoders[0], plain))
+        if isinstance(plain, list) and len(plain) == len(decoders):
+            return tuple(read(item) for read, item in zip(decoders, plain, strict=True))
+        raise _wrong("a list", plain)
+
+    return decode_tuple
+
+
+@cache
+def _field_decoders(cls: type) -> list[Decoder]:
+    return [_decoder(hint) for hint in typing.get_type_hints(cls).values()]
+
+
+def _union_decoder(options: tuple[Any, ...]) -> Decoder:
+    primitives = {option for option in options if option in (bool, int, float, str, bytes, NoneType)}
+    records = {option.__name__: option for option in options if field_names(option) is not None}
+    others = [option for option in options if option not in primitives and not is_dataclass(option)]
+
+    def decode_union(plain: Any) -> Any:
+        if type(plain) in primitives:
+            return plain
+        if isinstance(plain, list) and plain and isinstance(plain[0], str) and plain[0] in records:
+            cls = records[plain[0]]
+            decoders = _field_decoders(cls)
+            try:
+                if len(plain) - 1 <= len(decoders):
+                    return cls(*[read(item) for read, item in zip(decoders, plain[1:], strict=False)])
+            except TypeError:
+                pass
+            raise _wrong(f"the fields of {plain[0]}", plain[1:])
+        if others:
+            return _decoder(others[0])(plain)
+        raise _wrong(" or ".join(option.__name__ for option in options), plain)
+
+    return decode_union

@@ -1,0 +1,209 @@
+"""The scheduled stage: fused stages, and plain records of how each one is run and stored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+from ocannlc.formats import affine
+from ocannlc.formats.affine import Check, Load, Stage
+from ocannlc.formats.layout import Layout
+from ocannlc.formats.machine import Cpu
+from ocannlc.formats.program import Port, Shape, Update, Weight
+from ocannlc.formats.records import Ref
+
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    """A register tile of `rows` by `vectors`, and the loops around it.
+
+    The axes `across` are taken as one, and run along the vector lanes. They are either axes of the
+    result or, for a reduction that ends in a horizontal step, its last axes. The axes `down` are taken
+    as one too, and give the tile's rows. The remaining axes loop outside, in the order of memory.
+    """
+
+    across: tuple[str, ...] = ()
+    vectors: int = 1
+    down: tuple[str, ...] = ()
+    rows: int = 1
+    # Whether each row tile visits every column, or each panel of columns visits every row.
+    rows_outside: bool = True
+    unroll: int = 1
+    # Whether the totals pass through the stack, so that what follows the reduction is emitted once.
+    rolled: bool = False
+    # A panelled operand whose next panel is fetched while this one is used.
+    prefetch: Ref | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Storage:
+    """Where a stage is kept.
+
+    `arena` lasts for a call, `constant` until a weight changes, and `output` is the caller's array.
+    `weight` is an update's, written in place. `scratch` belongs to one thread, and holds only the tile
+    of the task that is running.
+    """
+
+    space: Literal["arena", "scratch", "constant", "output", "weight"]
+    layout: Layout
+    offset: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Nest:
+    """A stage's loops. `bound` says which of its axes follows each axis of the kernel's grid."""
+
+    stage: Stage
+    bound: tuple[int, ...]
+    tiling: Tiling
+    storage: Storage
+    inlined: tuple[Ref, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """Nests that share outer axes. A task runs them in turn on one tile of the grid.
+
+    The grid lists `(extent, tile)` for each axis. Tasks are independent, and threads share them out.
+    """
+
+    name: str
+    grid: tuple[tuple[int, int], ...]
+    nests: tuple[Nest, ...]
+    # Setup kernels read only weights. They run when the program is loaded or a weight is assigned.
+    setup: bool = False
+
+    @property
+    def tasks(self) -> int:
+        return prod(-(-extent // tile) for extent, tile in self.grid)
+
+    def stored_shape(self, nest: Nest) -> Shape:
+        if nest.storage.space != "scratch":
+            return nest.stage.shape
+        tiles = {axis: tile for axis, (_, tile) in zip(nest.bound, self.grid, strict=True)}
+        return tuple(tiles.get(axis, size) for axis, size in enumerate(nest.stage.shape))
+
+    def stored_bytes(self, nest: Nest) -> int:
+        return nest.storage.layout.cells(self.stored_shape(nest)) * nest.stage.dtype.size
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    name: str
+    inputs: tuple[Port, ...]
+    kernels: tuple[Kernel, ...]
+    outputs: tuple[Port, ...]
+    updates: tuple[Update, ...] = ()
+    checks: tuple[Check, ...] = ()
+
+    def nests(self) -> Iterator[tuple[Kernel, Nest]]:
+        return ((kernel, nest) for kernel in self.kernels for nest in kernel.nests)
+
+    def bytes_in(self, space: str) -> int:
+        ends = (n.storage.offset + k.stored_bytes(n) for k, n in self.nests() if n.storage.space == space)
+        return aligned(max(ends, default=0))
+
+
+@dataclass(frozen=True, slots=True)
+class KernelInfo:
+    """What `show` and `bench` say of a kernel. `flops` counts its contractions."""
+
+    name: str
+    stages: tuple[str, ...]
+    instructions: str
+    tasks: int
+    flops: int
+    setup: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    """How the schedule was found. `cost` is the model's estimate of one call, in cycles."""
+
+    chosen_by: Literal["model", "search", "replay"]
+    space: int
+    expanded: int
+    scored: int
+    fathomed: int
+    refuted: int
+    timed: int
+    cost: int
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Scheduled:
+    weights: tuple[Weight, ...]
+    # One for each weight.
+    layouts: tuple[Layout, ...]
+    entries: tuple[Entry, ...]
+    cpu: Cpu
+    threads: int
+    search: Search
+
+
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
+def lanes_of(stage: Stage, cpu: Cpu) -> int:
+    return cpu.lanes((stage.reduce or stage).dtype)
+
+
+def followed_axes(load: Load, dimensions: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The axes of a stage that a load uses, just as they are, for these dimensions of its tensor."""
+    found = []
+    for dimension in dimensions:
+        axis = load.index[dimension].sole_axis()
+        if axis is None or axis.name[0] != "i":
+            return None
+        found.append(int(axis.name[1:]))
+    return tuple(found)
+
+
+def describe_kernel(kernel: Kernel, cpu: Cpu) -> KernelInfo:
+    labels: dict[str, None] = {}
+    flops = 0
+    for nest in kernel.nests:
+        stage, tiling, reduce = nest.stage, nest.tiling, nest.stage.reduce
+        label = f"{(reduce or stage).dtype}x{lanes_of(stage, cpu)}" if tiling.across else "scalar"
+        if reduce and len(reduce.operands) == 2:
+            fused = cpu.has_fma and reduce.dtype.is_float
+            label = f"{'fma' if fused else 'mul+add'}.{label} {tiling.rows}x{tiling.vectors}"
+            flops += 2 * prod(stage.extents.values())
+        labels[label] = None
+    stages = tuple(str(nest.stage.name) for nest in kernel.nests)
+    return KernelInfo(kernel.name, stages, ", ".join(labels), kernel.tasks, min(flops, 1 << 62), kernel.setup)
+
+
+def without_schedule(program: Scheduled) -> affine.Affine:
+    """What the program computes."""
+    entries = tuple(
+        affine.Entry(e.name, e.inputs, tuple(nest.stage for _, nest in e.nests()), e.outputs, e.updates, e.checks)
+        for e in program.entries
+    )
+    return affine.Affine(program.weights, entries)
+
+
+def lifetimes(entry: Entry) -> dict[Ref, tuple[int, int]]:
+    """The first and last nest during which each stage must stay intact, counted through the entry.
+
+    Tasks run at their own pace, so whatever the arena holds is in use for whole kernels.
+    """
+    spans: dict[Ref, tuple[int, int]] = {}
+    shared: set[Ref] = set()
+    start = 0
+    for kernel in entry.kernels:
+        end = start + len(kernel.nests) - 1
+        for now, nest in enumerate(kernel.nests, start):
+            for name in (load.tensor for load in nest.stage.loads if load.tensor in spans):
+                spans[name] = spans[name][0], end if name in shared else now
+            if nest.storage.space != "scratch":
+                shared.add(nest.stage.name)
+            spans[nest.stage.name] = (start, end) if nest.stage.name in shared else (now, now)
+        start = end + 1
+    forever = {nest.stage.name for _, nest in entry.nests() if nest.storage.space == "constant"}
+    forever.update(check.tensor for check in entry.checks)
+    return spans | dict.fromkeys(forever, (0, start))

@@ -1,0 +1,78 @@
+"""What `show --json` says of a unit."""
+
+from dataclasses import asdict
+from typing import Any
+
+from ocannlc.formats import graph
+from ocannlc.formats.objects import Object
+from ocannlc.formats.program import Port, Weight
+from ocannlc.formats.rows import KIND_NAMES, in_memory_order
+from ocannlc.formats.scheduled import Scheduled, describe_kernel
+from ocannlc.formats.sizes import Named
+from ocannlc.formats.unit import FORMAT_VERSION, Unit
+
+Summary = dict[str, Any]
+
+
+def _stated(node: graph.Node) -> Summary:
+    """A shape that is not solved yet is null, and a named size is its name."""
+    shape = None
+    if isinstance(node.operation, graph.Input | graph.Param):
+        rows = [getattr(node.operation, kind, ()) for kind in KIND_NAMES]
+        if None not in rows:
+            shape = [d.size.name if isinstance(d.size, Named) else d.size for d in in_memory_order(rows)]
+    return {"shape": shape, "dtype": str(node.dtype)}
+
+
+def _graph(program: graph.Graph) -> Summary:
+    def leaves(kind: type[graph.Input | graph.Param]) -> Summary:
+        return {
+            n.operation.name: _stated(n) for n in program.nodes if isinstance(n.operation, kind) and n.operation.name
+        }
+
+    nodes = {node.name: node for node in program.nodes}
+    outputs = {name: _stated(nodes[tensor]) for name, tensor in program.outputs}
+    return {"inputs": leaves(graph.Input), "outputs": outputs, "parameters": leaves(graph.Param)}
+
+
+def _tensor(tensor: Port | Weight) -> Summary:
+    return {"shape": list(tensor.shape), "dtype": str(tensor.dtype), "rows": tensor.rows}
+
+
+def _entries(program: Any) -> list[Summary]:
+    source: Any = program.source if isinstance(program, Object) else program
+    entries = []
+    for number, entry in enumerate(source.entries):
+        found = {"name": entry.name}
+        found |= {side: {port.name: _tensor(port) for port in getattr(entry, side)} for side in ("inputs", "outputs")}
+        if isinstance(program, Scheduled):
+            kernels = tuple(describe_kernel(kernel, program.cpu) for kernel in entry.kernels)
+            arena, scratch = entry.bytes_in("arena"), entry.bytes_in("scratch")
+        elif isinstance(program, Object):
+            plan = program.plans[number]
+            kernels, arena, scratch = plan.kernels, plan.arena_bytes, plan.scratch_bytes
+        else:
+            entries.append(found)
+            continue
+        threads = program.threads if any(kernel.tasks > 1 for kernel in kernels) else 1
+        found["kernels"] = [asdict(kernel) for kernel in kernels if not kernel.setup]
+        found["setup_kernels"] = [asdict(kernel) for kernel in kernels if kernel.setup]
+        entries.append(found | {"arena_bytes": arena + threads * scratch})
+    return entries
+
+
+def summarise(unit: Unit[Any]) -> Summary:
+    """The top level describes the first entry, and `entries` lists them all if there are several."""
+    program = unit.program
+    summary: Summary = {"stage": unit.stage, "format_version": FORMAT_VERSION, "passes": list(unit.passes)}
+    summary["settings"] = {setting.key: setting.value for setting in unit.settings}
+    if isinstance(program, graph.Graph):
+        return summary | _graph(program)
+    entries = _entries(program)
+    summary |= {key: value for key, value in entries[0].items() if key != "name"}
+    weights = (program.source if isinstance(program, Object) else program).weights
+    summary["parameters"] = {w.name: _tensor(w) | {"trainable": w.trainable} for w in weights if w.name}
+    if isinstance(program, Scheduled | Object):
+        summary["arena_bytes"] = max(entry["arena_bytes"] for entry in entries)
+        summary |= {"search": asdict(program.search), "cpu": asdict(program.cpu), "threads": program.threads}
+    return summary | ({"entries": entries} if len(entries) > 1 else {})

@@ -1,0 +1,3 @@
+from ocannlc.cli.main import main
+
+main()

@@ -1,0 +1,77 @@
+"""Compiling and loading programs from Python."""
+
+import numbers
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ocannlc.formats.errors import InputError, require_extra
+from ocannlc.formats.files import PathLike
+from ocannlc.formats.irfile import open_unit
+from ocannlc.formats.settings import Request, Settings, resolve
+from ocannlc.formats.unit import Unit, require_stage
+from ocannlc.harness import pipeline
+from ocannlc.lang.tensor import Tensor
+from ocannlc.runtime.program import Program
+
+__all__ = ["compile", "from_onnx", "load"]
+
+
+def _resolved(request: Request, unit: Unit[Any] | None = None) -> Settings:
+    settings = resolve(request, unit.settings if unit else (), running=True)
+    for warning in settings.warnings:
+        warnings.warn(warning, stacklevel=3)
+    return settings
+
+
+def _sizes(name: str, value: int | Sequence[int]) -> list[int]:
+    sizes = list(value) if isinstance(value, Sequence) else [value]
+    if not sizes or not all(isinstance(size, numbers.Integral) and size >= 0 for size in sizes):
+        raise InputError(f"dims: {name} is {value!r}; expected a whole number, or a list of them")
+    return [int(size) for size in sizes]
+
+
+def compile(
+    model: object,
+    *,
+    dims: Mapping[str, int | Sequence[int]] | None = None,
+    define: Mapping[str, object] | None = None,
+    weights: PathLike | None = None,
+    set: Mapping[str, object] | None = None,
+    profile: PathLike | None = None,
+    config: PathLike | None = None,
+    reference: bool = False,
+) -> Program:
+    """Compile tensors by name, the path of a .py or .onnx file, or an `onnx.ModelProto`.
+
+    With `reference`, the program runs on the NumPy reference evaluator instead.
+    """
+    settings = _resolved(Request(set or {}, profile, config))
+    sizes = {name: _sizes(name, value) for name, value in (dims or {}).items()}
+    unit: Unit[Any] = pipeline.shapes(pipeline.frontend(model, settings, define or {}, weights), settings, sizes)
+    return pipeline.runnable(unit if reference else pipeline.from_shaped(unit, settings), settings)
+
+
+def load(
+    path: PathLike,
+    *,
+    set: Mapping[str, object] | None = None,
+    profile: PathLike | None = None,
+    config: PathLike | None = None,
+    reference: bool = False,
+) -> Program:
+    """Load an object. With `reference`, run any stage from `shapes` on with the reference evaluator."""
+    unit = open_unit(path)
+    require_stage(unit, "oc.load", *(pipeline.RUNNABLE if reference else ("object",)))
+    return pipeline.runnable(unit, _resolved(Request(set or {}, profile, config), unit), reference=reference)
+
+
+def from_onnx(model: object, /, **inputs: Tensor) -> dict[str, Tensor]:
+    """An ONNX model's outputs as tensors, with every axis in the output row.
+
+    Inputs that are not given become inputs of the program, under their own names.
+    """
+    require_extra("onnx", "reading an ONNX model")
+    from ocannlc.passes.frontend.onnx.importer import import_model
+
+    return import_model(model, inputs)[0]

@@ -1,0 +1,47 @@
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+from ocannlc.cli import options, streams
+from ocannlc.formats.errors import InputError
+from ocannlc.formats.settings import Settings
+from ocannlc.formats.unit import Unit
+from ocannlc.harness import pipeline
+
+if TYPE_CHECKING:
+    from ocannlc.formats.graph import Graph
+
+Model = Annotated[str | None, Argument(metavar="[SOURCE]", help="A .py or .onnx model.", show_default=False)]
+
+
+def read_graph(
+    source: str | None,
+    einsum: str | None,
+    operands: list[str] | None,
+    defines: list[str] | None,
+    weights: str | None,
+    settings: Settings,
+) -> "Unit[Graph]":
+    from ocannlc.passes.frontend.einsum import einsum_graph
+
+    if (source is None) == (einsum is None) or (operands and einsum is None):
+        raise InputError("give either a .py or .onnx model, or --einsum with an --operand for each operand")
+    model = source if einsum is None else einsum_graph(einsum, operands or ())
+    return pipeline.frontend(model, settings, options.pairs("-D", defines), weights)
+
+
+def command(
+    source: Model = None,
+    output: options.Output = streams.STANDARD,
+    defines: options.Defines = None,
+    weights: options.Weights = None,
+    einsum: options.Einsum = None,
+    operands: options.Operands = None,
+    profile: options.Profile = None,
+    sets: options.Sets = None,
+    config: options.Config = None,
+) -> None:
+    """Read a model: .py or .onnx to graph IR."""
+    settings = options.settings_for(options.request(profile, sets, config))
+    unit = read_graph(source, einsum, operands, defines, weights, settings)
+    streams.write(pipeline.portable(unit, settings), output)

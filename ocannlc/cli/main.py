@@ -1,0 +1,68 @@
+"""The entry point. It turns errors into one message and an exit status."""
+
+import gc
+import signal
+import sys
+from importlib import import_module
+
+import typer
+
+from ocannlc import __version__
+from ocannlc.formats.errors import Error
+
+COMMANDS = ("frontend", "shapes", "lower", "schedule", "codegen", "compile", "run", "bench", "show", "config")
+BUG = 70
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"ocannlc {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version."),
+) -> None:
+    """A tensor compiler as a toolchain of Unix passes.
+
+    \b
+    ocannlc frontend model.onnx | ocannlc shapes --dim batch=8 | ocannlc lower |
+      ocannlc schedule | ocannlc codegen -o model.ocir
+    ocannlc run model.ocir --inputs batch.npz --expect wanted.npz
+    """
+
+
+def _application(names: tuple[str, ...]) -> typer.Typer:
+    application = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    application.callback()(_root)
+    for name in names:
+        application.command(name)(import_module(f"ocannlc.cli.{name}").command)
+    return application
+
+
+def main() -> None:
+    if hasattr(signal, "SIGPIPE"):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    # IR is many small objects with no cycles, which the collector would only walk again and again.
+    gc.set_threshold(100_000)
+    chosen = tuple(name for name in COMMANDS if sys.argv[1:2] == [name])
+    try:
+        _application(chosen or COMMANDS)(prog_name="ocannlc")
+    except Error as error:
+        print(f"{' '.join(('ocannlc', *chosen))}: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except MemoryError:
+        print("ocannlc: this machine has run out of memory", file=sys.stderr)
+        sys.exit(3)
+    except Exception:
+        import traceback
+
+        traceback.print_exc()
+        print("ocannlc: this is a bug in ocannlc", file=sys.stderr)
+        sys.exit(BUG)

@@ -1,0 +1,1 @@
+"""What drives the passes and the runtime: the pipeline, checks and benchmarks."""

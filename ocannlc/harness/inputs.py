@@ -1,0 +1,70 @@
+"""The arrays that a command gives a program: from files, or seeded and random."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ocannlc.formats import affine, shaped
+from ocannlc.formats.arrays import read_array, read_arrays
+from ocannlc.formats.data import stream_key
+from ocannlc.formats.errors import InputError, suggestion
+from ocannlc.formats.files import PathLike
+from ocannlc.formats.host import require_memory
+from ocannlc.formats.program import TensorType
+from ocannlc.formats.records import Ref
+from ocannlc.formats.weights import Array
+from ocannlc.runtime.program import AnyEntry, Program
+
+
+def _index_limits(entry: AnyEntry) -> dict[Ref, int]:
+    """For each tensor that becomes an index, the size of the smallest axis that it goes into."""
+    limits: dict[Ref, int] = {}
+
+    def limit(names: tuple[Ref, ...], extent: int | None) -> None:
+        limits.update({name: min(limits.get(name, extent), extent) for name in names} if extent else {})
+
+    if isinstance(entry, shaped.Entry):
+        for node in reversed(entry.nodes):
+            if isinstance(gather := node.operation, shaped.Gather):
+                limit((gather.indices.tensor,), gather.extent)
+            limit(shaped.operands(node.operation), limits.get(node.name))
+    else:
+        for stage in reversed(entry.stages):
+            sources = tuple(load.tensor for load in stage.loads if load.dtype.is_integer)
+            for step in stage.body:
+                limit(sources, step.extent if isinstance(step, affine.Position) else limits.get(stage.name))
+    return limits
+
+
+def random_inputs(entry: AnyEntry, seed: int) -> dict[str, Array]:
+    """Floats are standard normal. Integers cover the table that they index, or else are 0 or 1."""
+    limits, arrays = _index_limits(entry), {}
+    for port in entry.inputs:
+        require_memory(2 * TensorType(port.dtype, port.shape).bytes, f"the input {port.name}")
+        generator = np.random.default_rng(stream_key(seed, f"input {port.name}"))
+        if port.dtype.is_float:
+            values = generator.standard_normal(port.shape, np.dtype(port.dtype.numpy))
+        else:
+            values = generator.integers(min(limits.get(port.tensor, 2), int(port.dtype.highest) + 1), size=port.shape)
+        arrays[port.name] = np.asarray(values).astype(port.dtype.numpy)
+    return arrays
+
+
+def gather_inputs(
+    program: Program, file: PathLike | None, singles: Mapping[str, str], seed: int | None
+) -> dict[str, Array]:
+    """A file may hold other arrays too. With a seed, whatever is not given is random."""
+    in_file = {} if file is None else read_arrays(file)
+    given = {name: array for name, array in in_file.items() if name in program.inputs}
+    for name, path in singles.items():
+        if name not in program.inputs:
+            raise InputError(f"the program has no input {name!r}{suggestion(name, program.inputs)}")
+        given[name] = read_array(path)
+    if seed is not None:
+        fitting = (e for e in program.entries if all(given.get(p.name, p).shape == p.shape for p in e.inputs))
+        return random_inputs(next(fitting, program.entries[0]), seed) | given
+    if missing := [name for name in program.inputs if name not in given]:
+        held = f"{file} holds {', '.join(in_file) or 'nothing'}"
+        remedy = "give --inputs, --input or --random-inputs" if file is None else held
+        raise InputError(f"the input {', '.join(missing)} is missing: {remedy}")
+    return given

@@ -1,0 +1,144 @@
+"""Each pass as a function from unit to unit. It records the pass and verifies what comes out.
+
+A pass is imported only when it runs, so `shapes` loads neither NumPy nor LLVM.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ocannlc.formats.errors import FormatError, InputError, UnsupportedError, require_extra
+from ocannlc.formats.files import PathLike
+from ocannlc.formats.settings import Settings
+from ocannlc.formats.unit import Unit, verify
+
+if TYPE_CHECKING:
+    from ocannlc.formats.affine import Affine
+    from ocannlc.formats.graph import Graph
+    from ocannlc.formats.objects import Object
+    from ocannlc.formats.scheduled import Scheduled
+    from ocannlc.formats.shaped import Shaped
+    from ocannlc.runtime.native import NativeProgram
+    from ocannlc.runtime.program import Program
+
+P = TypeVar("P")
+
+RUNNABLE = ("shaped", "affine", "scheduled", "object")
+
+
+def _after(name: str, before: Unit[Any] | None, program: P, settings: Settings, **fields: Any) -> Unit[P]:
+    passes = (*(before.passes if before else ()), name)
+    unit = Unit(program, passes, settings.recorded_after(passes), **fields)
+    try:
+        verify(unit)
+    except FormatError as error:
+        raise AssertionError(f"{name} made IR that is not valid: {error}") from error
+    return unit
+
+
+def frontend(model: object, settings: Settings, defines: Mapping[str, object], weights: PathLike | None) -> Unit[Graph]:
+    """`model` is a graph, tensors by name, a path or an `onnx.ModelProto`."""
+    from ocannlc.formats.graph import Graph
+    from ocannlc.lang.collect import collect
+    from ocannlc.passes.frontend import read_model, read_onnx
+
+    if isinstance(model, str | os.PathLike):
+        graph = read_model(model, defines)
+    elif defines:
+        raise InputError("only a .py model takes definitions")
+    elif isinstance(model, Graph):
+        graph = model
+    else:
+        graph = read_onnx(model) if type(model).__name__ == "ModelProto" else collect(model)
+    if weights is not None:
+        from ocannlc.passes.frontend.weights import replace_weights
+
+        graph = replace_weights(graph, weights)
+    return _after("frontend", None, graph, settings)
+
+
+def portable(unit: Unit[Graph], settings: Settings) -> Unit[Graph]:
+    """The unit as it may be written: every large weight is named by a file."""
+    from ocannlc.passes.frontend.weights import store_large_values
+
+    return replace(unit, program=store_large_values(unit.program, settings.cache))
+
+
+def shapes(unit: Unit[Graph], settings: Settings, dims: Mapping[str, Sequence[int]]) -> Unit[Shaped]:
+    from ocannlc.passes.shapes import infer_shapes
+
+    return _after("shapes", unit, infer_shapes(unit.program, dims, settings.whole("seed")), settings)
+
+
+def _require(settings: Settings, key: str, *served: str) -> None:
+    if settings.text(key) not in served:
+        raise UnsupportedError(f"{key}={settings.text(key)} is not supported yet; use {' or '.join(served)}")
+
+
+def lower(unit: Unit[Shaped], settings: Settings) -> Unit[Affine]:
+    from ocannlc.passes.lower import lower as lower_program
+
+    _require(settings, "precision.storage", "source")
+    return _after("lower", unit, lower_program(unit.program), settings, source=unit.program.entries)
+
+
+def schedule(unit: Unit[Affine], settings: Settings) -> Unit[Scheduled]:
+    from ocannlc.passes.schedule import schedule as by_model
+    from ocannlc.passes.schedule.model import Model, Tuning
+    from ocannlc.passes.schedule.target import describe_target
+
+    if (backend := settings.text("backend")) in ("opencl", "cuda"):
+        require_extra(backend, f"the {backend} back end is not supported yet, and")
+    _require(settings, "backend", "cpu")
+    _require(settings, "precision.compute", "f32", "native")
+    _require(settings, "schedule.search", "model", "none", "measure")
+    search = settings.text("schedule.search")
+    cpu, threads = describe_target(settings.text("cpu.target")), settings.whole("threads")
+    model = Model(
+        cpu, threads, settings.switch("numerics.reorder"), Tuning(most_nests=1) if search == "none" else Tuning()
+    )
+
+    def scheduled(program: Scheduled) -> Unit[Scheduled]:
+        return _after("schedule", unit, program, settings, source=unit.source)
+
+    if search != "measure":
+        return scheduled(by_model(unit.program, model))
+    from ocannlc.formats.host import require_runnable
+    from ocannlc.harness.timing import Referee
+    from ocannlc.passes.schedule.measure import measured_schedule
+
+    require_runnable(cpu)
+    referee = Referee(lambda program: runnable(codegen(scheduled(program), settings), settings))
+    return scheduled(measured_schedule(unit.program, model, settings.number("schedule.budget"), referee.challenge))
+
+
+def codegen(unit: Unit[Scheduled], settings: Settings) -> Unit[Object]:
+    from ocannlc.passes.codegen import generate
+
+    program, weights = generate(unit.program, unit.source, settings.cache)
+    return _after("codegen", unit, program, settings, weights=weights)
+
+
+def from_shaped(unit: Unit[Shaped], settings: Settings) -> Unit[Object]:
+    return codegen(schedule(lower(unit, settings), settings), settings)
+
+
+def runnable(unit: Unit[Any], settings: Settings, *, reference: bool = False) -> Program:
+    """An object runs natively, and an earlier stage on the reference evaluator."""
+    if reference or unit.stage != "object":
+        from ocannlc.runtime.reference.program import ReferenceProgram
+
+        return ReferenceProgram(unit)
+    return native(unit, settings)
+
+
+def native(unit: Unit[Object], settings: Settings) -> NativeProgram:
+    """Unless someone chose a number of threads, it uses this machine's cores, whatever the compiler's had."""
+    from ocannlc.formats.host import usable_cores
+    from ocannlc.runtime.native import NativeProgram
+
+    chosen = settings.chosen["threads"]
+    return NativeProgram(unit, int(chosen.value) if chosen.rank else usable_cores())

@@ -1,0 +1,1 @@
+"""The tensor language. Its calls only describe a computation: `collect` turns them into a graph."""

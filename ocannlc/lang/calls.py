@@ -1,0 +1,115 @@
+"""The calls that take a spec, and the others that move axes."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ocannlc.formats import graph
+from ocannlc.formats.dtypes import DType, parse_dtype
+from ocannlc.formats.errors import InputError, ShapeError, suggestion
+from ocannlc.formats.sizes import Captured, Size, calc
+from ocannlc.formats.spec import parse_spec
+from ocannlc.lang.tensor import Operand, Tensor, cast, make, promote
+
+Dims = Mapping[str, int | Tensor]
+
+_SIZE_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "exactdiv"}
+
+
+def _size(value: object) -> Size:
+    """A whole number, or arithmetic on those and on captured dimensions."""
+    if isinstance(value, Tensor):
+        operation = value.node.operation
+        if isinstance(operation, graph.Literal) and not operation.shape:
+            (cell,) = operation.cells
+            return _size(cell) if isinstance(cell, int | float) else cell
+        if isinstance(operation, graph.Pointwise) and operation.function in _SIZE_ARITHMETIC:
+            return calc(_SIZE_ARITHMETIC[operation.function], *map(_size, value.sources))
+    elif isinstance(value, numbers.Real) and float(value) >= 1 and float(value).is_integer():
+        return int(float(value))
+    raise ShapeError(f"a size is a whole number of at least 1, or comes from oc.dim; found {value!r:.60}")
+
+
+def _call(call: Any, spec: str, operands: Sequence[Tensor], dims: Dims | None, along: str = "") -> Tensor:
+    sizes = tuple((label, _size(value)) for label, value in (dims or {}).items())
+    operation = graph.Einsum(spec, tuple(operand.ref for operand in operands), call, sizes, along)
+    if problem := graph.check_einsum(operation):
+        raise ShapeError(problem)
+    dtype = operands[0].dtype
+    if problem := graph.type_problem(operation, dtype, [operand.dtype for operand in operands]):
+        raise InputError(problem)
+    captured = [value for value in (dims or {}).values() if isinstance(value, Tensor)]
+    return make(operation, dtype, [*operands, *captured])
+
+
+def _operands(call: str, spec: object, operands: Sequence[Operand], *, numeric: bool = True) -> list[Tensor]:
+    if not isinstance(spec, str) or not operands:
+        raise InputError(f'{call} takes a spec and then its operands, as in oc.{call}("i => i", x)')
+    return promote(*operands, numeric=numeric)
+
+
+def einsum(spec: str, *operands: Operand, dims: Dims | None = None) -> Tensor:
+    """The product of one to three operands, summed over whatever the result does not mention."""
+    tensors = _operands("einsum", spec, operands, numeric=len(operands) > 1)
+    if tensors[0].dtype is DType.BOOL and not parse_spec(spec).only_moves():
+        tensors = promote(*tensors, numeric=True)
+    return _call("einsum", spec, tensors, dims)
+
+
+def einmax(spec: str, operand: Operand, *, dims: Dims | None = None) -> Tensor:
+    """The maximum over whatever the result does not mention."""
+    return _call("einmax", spec, _operands("einmax", spec, [operand], numeric=False), dims)
+
+
+def tropical(spec: str, left: Operand, right: Operand, *, dims: Dims | None = None) -> Tensor:
+    """The maximum of the operands' sum, over whatever the result does not mention."""
+    return _call("tropical", spec, _operands("tropical", spec, [left, right]), dims)
+
+
+def concat(spec: str, *operands: Operand, dims: Dims | None = None) -> Tensor:
+    """Each operand placed in the result, as in `a; b => a^b`."""
+    return _call("concat", spec, _operands("concat", spec, operands), dims)
+
+
+def gather(spec: str, table: Tensor, indices: Tensor, *, along: str, dims: Dims | None = None) -> Tensor:
+    """The table's cells where its label `along` equals the indices. One out of range fails the call."""
+    return _call("gather", spec, [*_operands("gather", spec, [table], numeric=False), *promote(indices)], dims, along)
+
+
+def dim(tensor: Tensor, label: str) -> Tensor:
+    """The size of a label, or the product over a row variable, in the spec that made a tensor."""
+    operation = tensor.node.operation
+    if not isinstance(operation, graph.Einsum):
+        raise ShapeError(f"oc.dim needs the result of a call with a spec, and {tensor!r} is not one")
+    spec = parse_spec(operation.spec)
+    names = [name for name in spec.labels | spec.variables if name[0].isalpha()]
+    if label not in names:
+        raise ShapeError(f"the spec {operation.spec!r} has no label {label!r}{suggestion(label, names)}")
+    return make(graph.Literal((Captured(tensor.ref, label),)), DType.F32, (tensor,), hint="dim")
+
+
+def arange(size: int | Tensor, dtype: str | DType = "i64") -> Tensor:
+    """0, 1, 2 and so on along one output axis."""
+    return make(graph.Iota(_size(size)), parse_dtype(dtype), (size,) if isinstance(size, Tensor) else ())
+
+
+def transpose(operand: Operand) -> Tensor:
+    """Swap the input and output rows."""
+    (source,) = promote(operand)
+    return make(graph.Transpose(source.ref), source.dtype, (source,))
+
+
+def stretch(operand: Operand) -> Tensor:
+    """The operand, broadcast to the shape that its uses offer."""
+    source = operand if isinstance(operand, Tensor) else cast(operand, DType.F32)
+    return make(graph.Stretch(source.ref), source.dtype, (source,))
+
+
+def with_updates(result: Tensor, updates: Mapping[Tensor, Operand]) -> Tensor:
+    """`result`, such that each call which computes it also gives these parameters new values."""
+    for state in updates:
+        if not (isinstance(state.node.operation, graph.Param) and state.node.operation.name):
+            raise InputError(f"only a parameter can be updated, and {state!r} is not one")
+    pairs = tuple((state, cast(value, state.dtype)) for state, value in updates.items())
+    return replace(result, updates=result.updates + pairs)

@@ -1,0 +1,117 @@
+"""Where values enter a model: inputs, parameters, constants and random draws."""
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ocannlc.formats import graph
+from ocannlc.formats.arrays import conform
+from ocannlc.formats.data import Data, Drawn, Filled, Inline
+from ocannlc.formats.dtypes import BY_NUMPY_NAME, DType, parse_dtype
+from ocannlc.formats.errors import InputError, ShapeError
+from ocannlc.formats.rows import Dim, Row, parse_row, parse_rows
+from ocannlc.formats.sizes import Named
+from ocannlc.lang.tensor import Tensor, make
+
+RowLike = int | str | Sequence[int | str]
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise InputError(f"a name must be text, and not empty; found {name!r:.60}")
+    return name
+
+
+def input(name: str, shape: str | int, dtype: str | DType = "f32") -> Tensor:
+    """An array that each call supplies, such as `"64|784"`. A size may be a name that `--dim` binds."""
+    if not isinstance(shape, str | numbers.Integral):
+        raise ShapeError(f'a shape is text, such as "64|784" or "2,3"; found {shape!r:.60}')
+    return make(graph.Input(checked_name(name), *parse_rows(str(shape))), parse_dtype(dtype))
+
+
+def _row(sizes: RowLike | None) -> Row | None:
+    if sizes is None:
+        return None
+    return parse_row(",".join(map(str, sizes)) if isinstance(sizes, list | tuple) else str(sizes))
+
+
+def uniform(low: float = 0.0, high: float = 1.0, *, per_fan_in: bool = False) -> Drawn:
+    """An initialiser. With `per_fan_in`, its spread is divided by the root of the input row's size."""
+    return Drawn("uniform", (high - low) / 2, (high + low) / 2, per_fan_in)
+
+
+def normal(mean: float = 0.0, std: float = 1.0, *, per_fan_in: bool = False) -> Drawn:
+    """An initialiser. With `per_fan_in`, its spread is divided by the root of the input row's size."""
+    return Drawn("normal", float(std), float(mean), per_fan_in)
+
+
+def _holding(name: str | None, values: ArrayLike, dtype: DType, rows: list[Row | None]) -> graph.Param:
+    """A parameter with these values. The array's axes are the output row, then the input row."""
+    array = conform(values, dtype, None, f"the value of {name or 'a constant'}")
+    if not array.size:
+        raise ShapeError(f"every size is at least 1, but the array has the shape {list(array.shape)}")
+    dims = tuple(Dim(size) for size in array.shape)
+    inputs, outputs = rows
+    if outputs is None:
+        outputs = dims[: len(dims) - len(inputs or ())]
+    if inputs is None:
+        inputs = dims[len(outputs) :]
+    return graph.Param(name, Inline(array.tobytes()), inputs, outputs, given_shape=array.shape)
+
+
+def param(
+    name: str,
+    init: Drawn | ArrayLike | None = None,
+    *,
+    input: RowLike | None = None,
+    output: RowLike | None = None,
+    dtype: str | DType = "f32",
+    trainable: bool = True,
+) -> Tensor:
+    """A weight. It has no batch axes, and a row that is not given is inferred from its uses.
+
+    `init` is a number, an array, `oc.uniform(...)` or `oc.normal(...)`. The default is uniform within
+    one over the root of the input row's size.
+    """
+    name, dtype, rows = checked_name(name), parse_dtype(dtype), [_row(input), _row(output)]
+    data: Data
+    if init is None or isinstance(init, Drawn):
+        if not dtype.is_float:
+            raise InputError(f"{name} holds {dtype}, so its init must be a number or an array")
+        data = init or uniform(-1.0, 1.0, per_fan_in=True)
+        operation = graph.Param(name, data, rows[0], rows[1])
+    elif isinstance(init, numbers.Real):
+        filled = Filled(float(conform(init, dtype, (), f"the value of {name}")))
+        operation = graph.Param(name, filled, rows[0], rows[1])
+    else:
+        operation = _holding(name, init, dtype, rows)
+    return make(replace(operation, trainable=trainable and dtype.is_float), dtype)
+
+
+def constant(values: ArrayLike, shape: str | None = None, dtype: str | DType | None = None) -> Tensor:
+    """Fixed values. Their axes are all output axes, unless `shape` sorts them into rows."""
+    if dtype is None:
+        natural = BY_NUMPY_NAME.get(np.asarray(values).dtype.name, DType.F32)
+        dtype = DType.F32 if natural.is_float else natural
+    operation = replace(_holding(None, values, parse_dtype(dtype), [None, None]), trainable=False)
+    tensor = make(operation, parse_dtype(dtype), hint="constant")
+    if shape is None:
+        return tensor
+    batch, inputs, outputs = parse_rows(shape)
+    if any(isinstance(dim.size, Named) for dim in batch + inputs + outputs):
+        raise ShapeError(f"the shape of a constant takes numbers, and {shape!r} has a name")
+    tensor = make(replace(operation, input=inputs, output=batch + outputs), tensor.dtype, hint="constant")
+    labels = "".join(f"b{position}," for position in range(len(batch)))
+    spec = f"|{labels}..o.. => {labels}|..o.."
+    return make(graph.Einsum(spec, (tensor.ref,)), tensor.dtype, (tensor,)) if batch else tensor
+
+
+def random(like: Tensor, stream: str, step: Tensor | None = None) -> Tensor:
+    """Uniform in [0, 1), shaped like a tensor. The values depend on the seed, `stream` and `step` alone."""
+    if step is not None and not step.dtype.is_integer:
+        raise InputError(f"the step of a random draw is an integer, not {step.dtype}")
+    operation = graph.Random(like.ref, checked_name(stream), None if step is None else step.ref)
+    return make(operation, DType.F32, (like,) if step is None else (like, step))

@@ -1,0 +1,83 @@
+"""Attention, and ways to tell it where in the sequence each token is."""
+
+import math
+
+import ocannlc as oc
+from ocannlc.nn.basic import linear, softmax, width
+
+
+def _positions(x: oc.Tensor, dtype: str) -> oc.Tensor:
+    """0, 1, 2... along the last batch axis."""
+    length = oc.dim(oc.einsum("...t|... =>", x), "t")
+    return oc.einsum("|t => t|", oc.arange(length, dtype))
+
+
+def _cos_and_sin(x: oc.Tensor, pairs: oc.Tensor, base: float) -> tuple[oc.Tensor, oc.Tensor]:
+    """Of `position * base**(-i/pairs)`. They are constants, so f64 costs nothing and keeps far positions exact."""
+    angles = _positions(x, "f64") * base ** (-oc.arange(pairs, "f64") / pairs)
+    return oc.cast(oc.cos(angles), x.dtype), oc.cast(oc.sin(angles), x.dtype)
+
+
+def _interleaved(even: oc.Tensor, odd: oc.Tensor) -> oc.Tensor:
+    return oc.einsum("..., i => ..., 2*i", even) + oc.einsum("..., i => ..., 2*i+1", odd)
+
+
+def rope(x: oc.Tensor, *, base: float = 10000.0) -> oc.Tensor:
+    """Rotates each pair `(2i, 2i+1)` of the last axis by an angle that grows with the position."""
+    even, odd = oc.einsum("..., 2*i => ..., i", x), oc.einsum("..., 2*i+1 => ..., i", x)
+    cos, sin = _cos_and_sin(x, oc.dim(even, "i"), base)
+    return _interleaved(even * cos - odd * sin, even * sin + odd * cos)
+
+
+def sinusoidal_positions(x: oc.Tensor, *, base: float = 10000.0) -> oc.Tensor:
+    """`x` plus the sine of those angles at `2i`, and their cosine at `2i+1`."""
+    cos, sin = _cos_and_sin(x, oc.dim(oc.einsum("..., 2*i => ..., i", x), "i"), base)
+    return x + _interleaved(sin, cos)
+
+
+def learned_positions(x: oc.Tensor, name: str) -> oc.Tensor:
+    """`x` plus a parameter, whose two sizes the sum decides."""
+    return x + oc.einsum("|->td => t|->d", oc.param(name, oc.normal(std=0.01)))
+
+
+def cross_attention(
+    x: oc.Tensor,
+    memory: oc.Tensor,
+    name: str,
+    heads: int,
+    head_size: int,
+    *,
+    mask: oc.Tensor | None = None,
+    causal: bool = False,
+    rotary: bool = False,
+    bias: bool = True,
+) -> oc.Tensor:
+    """Each position `s` of `x` attends to the positions `t` of `memory` where `mask`, `...s|t->`, is true."""
+    q = linear(x, f"{name}.q", (heads, head_size), bias=bias)
+    k = linear(memory, f"{name}.k", (heads, head_size), bias=bias)
+    v = linear(memory, f"{name}.v", (heads, head_size), bias=bias)
+    if rotary:
+        q, k = rope(q), rope(k)
+    scores = oc.einsum("...s|->hd; ...t|->hd => ...s|t->h", q * (1 / math.sqrt(head_size)), k)
+    if causal:
+        earlier = oc.einsum("t|-> => |t->", _positions(memory, "i64")) <= _positions(x, "i64")
+        mask = earlier if mask is None else mask & earlier
+    if mask is not None:
+        scores = oc.where(mask, scores, -math.inf)
+    mixed = oc.einsum("...s|t->h; ...t|->he => ...s|->he", softmax(scores, "t->..."), v)
+    return linear(mixed, f"{name}.o", width(x), bias=bias)
+
+
+def multi_head_attention(
+    x: oc.Tensor,
+    name: str,
+    heads: int,
+    head_size: int,
+    *,
+    mask: oc.Tensor | None = None,
+    causal: bool = False,
+    rotary: bool = False,
+    bias: bool = True,
+) -> oc.Tensor:
+    """`cross_attention` of a sequence to itself."""
+    return cross_attention(x, x, name, heads, head_size, mask=mask, causal=causal, rotary=rotary, bias=bias)

@@ -1,0 +1,101 @@
+"""Dense layers, activations and losses."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import ocannlc as oc
+
+Width = int | oc.Tensor
+
+
+def width(x: oc.Tensor) -> oc.Tensor:
+    """The number of cells in the output row. Only the size is used, so the sum is never computed."""
+    return oc.dim(oc.einsum("..row.. =>", x), "row")
+
+
+def mean(x: oc.Tensor) -> oc.Tensor:
+    """Over every axis."""
+    total = oc.einsum("..batch..|..input..->..output.. => |->", x)
+    return total / (oc.dim(total, "batch") * oc.dim(total, "input") * oc.dim(total, "output"))
+
+
+def linear(x: oc.Tensor, name: str, output: Width | Sequence[int], *, bias: bool = True) -> oc.Tensor:
+    """`w @ x + b`. The weight's input row is inferred from `x`."""
+
+    def sized(suffix: str, input: Sequence[int] | None) -> oc.Tensor:
+        if isinstance(output, oc.Tensor):
+            return oc.einsum("o => o", oc.param(f"{name}.{suffix}", input=input), dims={"o": output})
+        return oc.param(f"{name}.{suffix}", input=input, output=output)
+
+    y = sized("weight", None) @ x
+    return y + sized("bias", ()) if bias else y
+
+
+def mlp_layer(x: oc.Tensor, name: str, output: Width) -> oc.Tensor:
+    return oc.relu(linear(x, name, output))
+
+
+def mlp(x: oc.Tensor, name: str, widths: Sequence[Width]) -> oc.Tensor:
+    """The last layer is linear."""
+    for layer, hidden in enumerate(widths[:-1]):
+        x = mlp_layer(x, f"{name}.{layer}", hidden)
+    return linear(x, f"{name}.{len(widths) - 1}", widths[-1])
+
+
+def embedding(ids: oc.Tensor, table: oc.Tensor) -> oc.Tensor:
+    """Rows of a `width->vocabulary` table. `table @ x` then gives the logits of a tied output layer."""
+    return oc.gather("|..width..->v; ...|-> => ...|->..width..", table, ids, along="v")
+
+
+def gelu(x: oc.Tensor, *, approximate: bool = False) -> oc.Tensor:
+    """`approximate` is the tanh form, in which `(1 + tanh(u)) / 2` is written as `sigmoid(2u)`."""
+    if approximate:
+        scale = 2 * math.sqrt(2 / math.pi)
+        return x * oc.sigmoid(x * (scale + 0.044715 * scale * (x * x)))
+    return 0.5 * x * (1 + oc.erf(x * math.sqrt(0.5)))
+
+
+def silu(x: oc.Tensor) -> oc.Tensor:
+    return x * oc.sigmoid(x)
+
+
+def dropout(x: oc.Tensor, name: str, rate: float, *, training: bool) -> oc.Tensor:
+    """Each call draws a new mask: the parameter `NAME.step` counts them."""
+    if not 0 <= rate < 1:
+        raise oc.InputError(f"a dropout rate is at least 0 and below 1, and {name}'s is {rate}")
+    if not training or rate == 0:
+        return x
+    step = oc.param(f"{name}.step", 0, input=(), output=(), dtype="i64")
+    kept = oc.where(oc.random(x, name, step) >= rate, x * (1 / (1 - rate)), 0)
+    return oc.with_updates(kept, {step: step + 1})
+
+
+def _reducing(over: str | None) -> str:
+    """The spec that turns each labelled axis of a slot into a unit, or drops the whole output row."""
+    if over is None:
+        return "..row.. =>"
+    label = r"[A-Za-z]\w*" if "," in over else "[A-Za-z]"
+    return f"{over} => " + re.sub(rf"(\.\.\w+\.\.)|{label}", lambda found: found[1] or "0", over)
+
+
+def softmax(x: oc.Tensor, over: str | None = None, *, temperature: float = 1.0) -> oc.Tensor:
+    """Over the labelled axes of a slot, such as `"t->..."`. The default is the whole output row."""
+    z = x if temperature == 1 else x / temperature
+    powers = oc.exp(z - oc.einmax(_reducing(over), z))
+    return powers * (1 / oc.einsum(_reducing(over), powers))
+
+
+def log_softmax(x: oc.Tensor, over: str | None = None) -> oc.Tensor:
+    shifted = x - oc.einmax(_reducing(over), x)
+    return shifted - oc.log(oc.einsum(_reducing(over), oc.exp(shifted)))
+
+
+def cross_entropy(logits: oc.Tensor, labels: oc.Tensor) -> oc.Tensor:
+    """The mean over the batch, for `batch|classes` and `batch|`. A label out of range fails the call."""
+    return -mean(oc.gather("c; =>", log_softmax(logits), labels, along="c"))
+
+
+def one_hot(ids: oc.Tensor, classes: Width) -> oc.Tensor:
+    """Adds a last output axis."""
+    return oc.cast(oc.einsum("... => ...0", ids) == oc.arange(classes), "f32")

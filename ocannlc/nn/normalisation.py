@@ -1,0 +1,61 @@
+"""Layer, RMS and batch normalisation."""
+
+import ocannlc as oc
+
+
+def _row_mean(x: oc.Tensor, y: oc.Tensor | None = None) -> oc.Tensor:
+    """Of `x`, or of `x * y`, over the output row."""
+    total = oc.einsum("..row.. =>", x) if y is None else oc.einsum("..row..; ..row.. =>", x, y)
+    return total / oc.dim(total, "row")
+
+
+def _scaled(x: oc.Tensor, name: str) -> oc.Tensor:
+    # A spec and not `*`, so that the weight gets exactly this row, whatever x is later broadcast to.
+    return oc.einsum("..row..; |->..row.. => ..row..", x, oc.param(f"{name}.weight", 1.0))
+
+
+def layer_norm(x: oc.Tensor, name: str, *, eps: float = 1e-5) -> oc.Tensor:
+    centred = x - _row_mean(x)
+    normed = centred * oc.rsqrt(_row_mean(centred, centred) + eps)
+    return _scaled(normed, name) + oc.param(f"{name}.bias", 0.0, input=())
+
+
+def rms_norm(x: oc.Tensor, name: str, *, eps: float = 1e-5) -> oc.Tensor:
+    return _scaled(x * oc.rsqrt(_row_mean(x, x) + eps), name)
+
+
+def batch_norm1d(
+    x: oc.Tensor, name: str, *, training: bool = False, eps: float = 1e-5, momentum: float = 0.1
+) -> oc.Tensor:
+    """For each channel, the last output axis. In training, each call also updates the running statistics."""
+    slot = "..batch..|->..space..,c"
+    total = oc.einsum(f"{slot} => |->c", x)
+
+    def per_channel(suffix: str, start: float, trainable: bool) -> tuple[oc.Tensor, oc.Tensor]:
+        weight = oc.param(f"{name}.{suffix}", start, trainable=trainable)
+        return weight, oc.einsum("|->c => |->c", weight, dims={"c": oc.dim(total, "c")})
+
+    (_, gamma), (_, beta) = per_channel("weight", 1.0, True), per_channel("bias", 0.0, True)
+    running_mean, mean = per_channel("running_mean", 0.0, False)
+    running_variance, variance = per_channel("running_var", 1.0, False)
+    if not training:
+        return (x - mean) * (gamma * oc.rsqrt(variance + eps)) + beta
+
+    count = oc.dim(total, "batch") * oc.dim(total, "space")
+    batch_mean = total / count
+    centred = x - batch_mean
+    squares = oc.einsum(f"{slot}; {slot} => |->c", centred, centred)
+    return oc.with_updates(
+        centred * (gamma * oc.rsqrt(squares / count + eps)) + beta,
+        {
+            running_mean: (1 - momentum) * mean + momentum * batch_mean,
+            running_variance: (1 - momentum) * variance + momentum * (squares / (count - 1)),
+        },
+    )
+
+
+def batch_norm2d(
+    x: oc.Tensor, name: str, *, training: bool = False, eps: float = 1e-5, momentum: float = 0.1
+) -> oc.Tensor:
+    """`batch_norm1d`, for images only."""
+    return batch_norm1d(oc.einsum("hwc => hwc", x), name, training=training, eps=eps, momentum=momentum)

@@ -1,0 +1,1 @@
+"""Runs programs: objects natively, and earlier stages on the reference evaluator."""

@@ -1,0 +1,149 @@
+"""An object, loaded. It owns the memory, and each call is one call of native code."""
+
+import ctypes
+import os
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ocannlc.formats import binary
+from ocannlc.formats.errors import InputError
+from ocannlc.formats.files import PathLike, writing
+from ocannlc.formats.host import require_memory
+from ocannlc.formats.memory import address_of, allocate
+from ocannlc.formats.objects import Frame, Object, Plan
+from ocannlc.formats.program import Shape, Weight
+from ocannlc.formats.scheduled import ALIGNMENT, aligned
+from ocannlc.formats.unit import Unit
+from ocannlc.formats.weights import Array, fetch, store
+from ocannlc.runtime.context import Context
+from ocannlc.runtime.program import Program
+
+_PAGE = 4096
+_loaded: "weakref.WeakSet[NativeProgram]" = weakref.WeakSet()
+
+
+def _pointer(array: Array) -> int:
+    try:
+        # Three times as quick as `ctypes.data`, but only for arrays that are writable and not empty.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return int(array.ctypes.data)
+
+
+def _new_output(shape: Shape, dtype: np.dtype[Any], size: int) -> Array:
+    """A large one starts on a cache line, so that no vector store spans two."""
+    if size < _PAGE:
+        return np.empty(shape, dtype)
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, block, -_pointer(block) % ALIGNMENT)
+
+
+@dataclass(slots=True)
+class _Variant:
+    plan: Plan
+    outputs: list[tuple[str, Shape, np.dtype[Any], int]]
+    constants: memoryview
+    constants_at: int
+    setup_kernels: int
+    prepared: bool = False
+
+
+class NativeProgram(Program):
+    """Calls from several threads take turns. Results are new arrays, which later calls leave alone."""
+
+    def __init__(self, unit: Unit[Object], threads: int) -> None:
+        self.unit, program = unit, unit.program
+        super().__init__(program.source.weights, program.source.entries)
+        self._places = dict(zip((w.tensor for w in self.declared_weights), program.placements, strict=True))
+        self._variants = [self._variant_of(number, plan) for number, plan in enumerate(program.plans)]
+        parallel = any(kernel.tasks > 1 for plan in program.plans for kernel in plan.kernels)
+        self.threads = threads
+        self._context = context = Context(program, threads if parallel else 1)
+        arena = aligned(max(plan.arena_bytes for plan in program.plans), _PAGE)
+        scratch = aligned(max(plan.scratch_bytes for plan in program.plans), _PAGE)
+        self._arena = allocate(arena + context.threads * scratch, "the program's arena")
+        self._ports = (ctypes.c_void_p * max(len(e.inputs) + len(e.outputs) for e in self.entries))()
+        context.words[Frame.WEIGHTS] = address_of(unit.weights)
+        context.words[Frame.ARENA] = address_of(self._arena)
+        context.words[Frame.SCRATCH] = address_of(self._arena) + arena
+        context.words[Frame.SCRATCH_STRIDE] = scratch
+        context.words[Frame.PORTS] = ctypes.addressof(self._ports)
+        self._lock = threading.Lock()
+        self._started = False
+        weakref.finalize(self, context.close)
+        _loaded.add(self)
+
+    def _variant_of(self, number: int, plan: Plan) -> _Variant:
+        ports = self.entries[number].outputs
+        outputs = [(p.name, p.shape, np.dtype(p.dtype.numpy), prod(p.shape) * p.dtype.size) for p in ports]
+        require_memory(sum(output[-1] for output in outputs) + plan.arena_bytes, "a call of the program")
+        constants = allocate(plan.constant_bytes, "the program's constants")
+        return _Variant(plan, outputs, constants, address_of(constants), sum(k.setup for k in plan.kernels))
+
+    def read_weight(self, weight: Weight) -> Array:
+        with self._lock:
+            return fetch(weight, self._places[weight.tensor], self.unit.weights)
+
+    def write_weights(self, values: Sequence[tuple[Weight, Array]]) -> None:
+        with self._lock:
+            for weight, array in values:
+                store(weight, self._places[weight.tensor], self.unit.weights, array)
+            for variant in self._variants:
+                variant.prepared = False
+
+    def save(self, path: PathLike) -> None:
+        with self._lock, writing(path) as file:
+            binary.write(self.unit, file)
+
+    def _enter(self, number: int, inputs: Sequence[Array]) -> dict[str, Array]:
+        """Point the frame at a call's arrays, and return those that it will fill."""
+        context, variant = self._context, self._variants[number]
+        if not self._started:
+            context.start()
+            self._started = True
+        context.words[Frame.CONSTANTS] = variant.constants_at
+        if not variant.prepared:
+            context.steps[number](context.frame, 0, variant.setup_kernels)
+            variant.prepared = True
+        results = {name: _new_output(shape, dtype, size) for name, shape, dtype, size in variant.outputs}
+        for position, array in enumerate((*inputs, *results.values())):
+            self._ports[position] = _pointer(array)
+        return results
+
+    def _run_kernels(self, number: int, first: int, last: int) -> None:
+        if failed := self._context.steps[number](self._context.frame, first, last):
+            offset, message = self._variants[number].plan.checks[failed - 1]
+            raise InputError(f"the index {self._arena[offset : offset + 8].cast('q')[0]} {message}")
+
+    def run(self, variant: int, inputs: Sequence[Array]) -> dict[str, Array]:
+        with self._lock:
+            results, chosen = self._enter(variant, inputs), self._variants[variant]
+            self._run_kernels(variant, chosen.setup_kernels, len(chosen.plan.kernels))
+        return results
+
+    def time_kernels(self, variant: int, inputs: Sequence[Array]) -> list[float]:
+        """One call made a kernel at a time, so that each finds the caches as a real call leaves them."""
+        with self._lock:
+            results, chosen, seconds = self._enter(variant, inputs), self._variants[variant], []
+            for kernel in range(chosen.setup_kernels, len(chosen.plan.kernels)):
+                start = time.perf_counter()
+                self._run_kernels(variant, kernel, kernel + 1)
+                seconds.append(time.perf_counter() - start)
+            del results
+        return seconds
+
+
+def _after_fork() -> None:
+    for program in _loaded:
+        program._lock, program._started = threading.Lock(), False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

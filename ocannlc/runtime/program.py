@@ -1,0 +1,135 @@
+"""What a native program and the reference evaluator have in common: ports, variants and weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ocannlc.formats import affine, shaped
+from ocannlc.formats.arrays import conform
+from ocannlc.formats.errors import InputError, suggestion
+from ocannlc.formats.files import PathLike
+from ocannlc.formats.program import Port, Shape, TensorType, Weight
+from ocannlc.formats.weights import Array
+
+AnyEntry = shaped.Entry | affine.Entry
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayType:
+    shape: Shape
+    dtype: np.dtype[Any]
+    rows: str
+
+
+def _types(ports: Sequence[Port]) -> dict[str, ArrayType]:
+    return {port.name: ArrayType(port.shape, np.dtype(port.dtype.numpy), port.rows) for port in ports}
+
+
+def signature(entry: AnyEntry) -> str:
+    return ", ".join(f"{port.name}: {TensorType(port.dtype, port.shape)}" for port in entry.inputs) or "no inputs"
+
+
+class Weights(MutableMapping[str, Array]):
+    """A program's weights by name, in their logical layout. Reading gives a read-only copy."""
+
+    def __init__(self, program: "Program") -> None:
+        self._program = program
+        self._named = {weight.name: weight for weight in program.declared_weights if weight.name}
+
+    def __getitem__(self, name: str) -> Array:
+        values = self._program.read_weight(self._named[name])
+        values.flags.writeable = False
+        return values
+
+    def __setitem__(self, name: str, values: ArrayLike) -> None:
+        self.assign({name: values})
+
+    def __delitem__(self, name: str) -> NoReturn:
+        raise TypeError("a compiled program cannot lose a weight")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._named
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._named)
+
+    def __len__(self) -> int:
+        return len(self._named)
+
+    def assign(self, arrays: Mapping[str, ArrayLike]) -> None:
+        """All of them or, if one does not fit, none."""
+        checked = []
+        for name, values in arrays.items():
+            if (weight := self._named.get(name)) is None:
+                raise InputError(f"the program has no weight {name!r}{suggestion(name, self._named)}")
+            checked.append((weight, conform(values, weight.dtype, weight.shape, f"the weight {name}")))
+        self._program.write_weights(checked)
+
+
+class Program(ABC):
+    """Call it with NumPy arrays by name. `inputs` and `outputs` describe its first variant."""
+
+    def __init__(self, weights: Sequence[Weight], entries: Sequence[AnyEntry]) -> None:
+        self.declared_weights, self.entries = weights, entries
+        self.inputs, self.outputs = _types(entries[0].inputs), _types(entries[0].outputs)
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self)
+
+    @abstractmethod
+    def read_weight(self, weight: Weight) -> Array: ...
+
+    @abstractmethod
+    def write_weights(self, values: Sequence[tuple[Weight, Array]]) -> None: ...
+
+    @abstractmethod
+    def run(self, variant: int, inputs: Sequence[Array]) -> dict[str, Array]:
+        """One call, on arrays that `bind` has checked."""
+
+    def save(self, path: PathLike) -> None:
+        """Write the object, with its weights as they are now."""
+        raise InputError("only a compiled program can be saved, and this one runs on the reference evaluator")
+
+    def _variant(self, inputs: Mapping[str, ArrayLike]) -> int:
+        if inputs.keys() != self.inputs.keys():
+            expected = signature(self.entries[0])
+            if missing := [name for name in self.inputs if name not in inputs]:
+                given = f"; it was given {', '.join(inputs)}" if inputs else ""
+                raise InputError(f"the input {', '.join(missing)} is missing: the program takes {expected}{given}")
+            unknown = next(name for name in inputs if name not in self.inputs)
+            raise InputError(f"the program has no input {unknown!r}: it takes {expected}")
+        if len(self.entries) == 1:
+            return 0
+        shapes = {
+            port.name: conform(inputs[port.name], port.dtype, None, port.name).shape for port in self.entries[0].inputs
+        }
+        for number, entry in enumerate(self.entries):
+            if all(shapes.get(port.name) == port.shape for port in entry.inputs):
+                return number
+        given = ", ".join(f"{name}: {list(shape)}" for name, shape in shapes.items())
+        variants = "".join(f"\n  {entry.name} takes {signature(entry)}" for entry in self.entries)
+        raise InputError(f"no variant takes {given}{variants}")
+
+    def bind(self, inputs: Mapping[str, ArrayLike]) -> tuple[int, list[Array]]:
+        """The variant that these inputs fit, and them in its order, types and layout."""
+        variant, arrays = self._variant(inputs), []
+        for port in self.entries[variant].inputs:
+            value = inputs[port.name]
+            if not (
+                type(value) is np.ndarray
+                and value.shape == port.shape
+                and value.dtype == self.inputs[port.name].dtype
+                and value.flags.c_contiguous
+                and value.flags.aligned
+            ):
+                value = conform(value, port.dtype, port.shape, f"the input {port.name}")
+            arrays.append(value)
+        return variant, arrays
+
+    def __call__(self, /, **inputs: ArrayLike) -> dict[str, Array]:
+        return self.run(*self.bind(inputs))

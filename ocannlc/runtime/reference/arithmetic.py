@@ -1,0 +1,126 @@
+"""The meaning of scalar functions, reductions and reads. Floats of every type are held as float64."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ocannlc.formats.dtypes import DType
+from ocannlc.formats.functions import Reduction
+from ocannlc.formats.host import require_memory
+from ocannlc.formats.index import Axis, Index, Quotient
+from ocannlc.formats.weights import Array
+
+Grid = Mapping[str, Array]
+"""Each axis's values, along a dimension of its own."""
+
+ACCUMULATORS: dict[Reduction, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
+
+
+def held_as(dtype: DType) -> np.dtype[Any]:
+    return np.dtype("float64" if dtype.is_float else dtype.numpy)
+
+
+def widened(array: Array) -> Array:
+    return array.astype(np.float64) if array.dtype.kind == "f" else array
+
+
+def _truncating_division(a: Array, b: Array) -> Array:
+    if a.dtype.kind == "f":
+        return np.asarray(a / b)
+    return np.where(b == 0, np.zeros_like(a), (a - np.fmod(a, b)) // b)
+
+
+def _cast(value: Array, dtype: DType) -> Array:
+    if value.dtype.kind != "f" or not dtype.is_integer:
+        return widened(value.astype(dtype.numpy))
+    low, high = (np.array(bound, dtype.numpy) for bound in (dtype.lowest, dtype.highest))
+    inside = np.where(np.isnan(value), 0, value).astype(dtype.numpy)
+    return np.where(value <= dtype.lowest, low, np.where(value >= dtype.highest, high, inside))
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("exp", "log", "tanh", "sin", "cos", "sqrt", "floor", "ceil", "abs")},
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "round": np.rint,
+    "neg": np.negative,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _truncating_division,
+    "rem": np.fmod,
+    "pow": np.power,
+    "max": np.maximum,
+    "min": np.minimum,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "where": np.where,
+}
+
+
+def apply(function: str, operands: Sequence[Array], dtype: DType) -> Array:
+    require_memory(8 * math.prod(np.broadcast_shapes(*map(np.shape, operands))), "the reference evaluator")
+    return _cast(operands[0], dtype) if function == "cast" else np.asarray(_FUNCTIONS[function](*operands))
+
+
+def open_grid(extents: Mapping[str, int]) -> dict[str, Array]:
+    for extent in extents.values():
+        require_memory(8 * extent, "the reference evaluator")
+    return dict(zip(extents, np.ix_(*map(np.arange, extents.values())), strict=True))
+
+
+def positions(index: Index, grid: Grid) -> Array:
+    total = np.full((1,) * max((values.ndim for values in grid.values()), default=0), index.offset)
+    for atom, scale in index.terms:
+        if isinstance(atom, Axis):
+            values = grid[atom.name]
+        else:
+            inner = positions(atom.of, grid)
+            values = inner // atom.by if isinstance(atom, Quotient) else inner % atom.by
+        total = total + scale * values
+    return total
+
+
+def read(tensor: Array, index: Sequence[Index], grid: Grid) -> tuple[Array, Array]:
+    """The cells over the grid, zero outside the tensor, and where they are inside it."""
+    at = [positions(part, grid) for part in index]
+    inside = positions(Index(), grid) == 0
+    require_memory(8 * math.prod(np.broadcast_shapes(*map(np.shape, at))), "the reference evaluator")
+    for where, size in zip(at, tensor.shape, strict=True):
+        if not (valid := (where >= 0) & (where < size)).all():
+            inside = inside & valid
+    zero = np.zeros(inside.shape, tensor.dtype)
+    if not tensor.size:
+        return zero, np.asarray(inside)
+    cells = tensor[tuple(where.clip(0, size - 1) for where, size in zip(at, tensor.shape, strict=True))]
+    cells = np.asarray(cells) if at else np.reshape(cells, inside.shape)
+    return cells if inside.all() else np.where(inside, cells, zero), np.asarray(inside)
+
+
+def reduced(reduction: Reduction, factors: Sequence[Array], extents: Sequence[int], kept: Sequence[int]) -> Array:
+    """One operand, or the product of two, reduced to the dimensions `kept`. The others get size 1."""
+    dropped = tuple(axis for axis in range(len(extents)) if axis not in kept)
+    if len(factors) == 2:
+        labels = [[axis for axis, size in enumerate(factor.shape) if size != 1] for factor in factors]
+        result = [axis for axis in kept if axis in labels[0] + labels[1]]
+        require_memory(8 * math.prod(extents[axis] for axis in result), "the reference evaluator")
+        total = np.einsum(factors[0].squeeze(), labels[0], factors[1].squeeze(), labels[1], result, optimize=True)
+        repeats = math.prod(extents[axis] for axis in dropped if axis not in labels[0] + labels[1])
+        shape = [extent if axis in result else 1 for axis, extent in enumerate(extents)]
+        return np.asarray(np.reshape(total, shape) * np.array(repeats).astype(factors[0].dtype))
+    (terms,) = factors
+    full = [
+        extent if axis in dropped else size
+        for axis, (extent, size) in enumerate(zip(extents, terms.shape, strict=True))
+    ]
+    return np.asarray(ACCUMULATORS[reduction].reduce(np.broadcast_to(terms, full), dropped, terms.dtype, keepdims=True))

@@ -1,0 +1,77 @@
+"""The meaning of the shaped stage."""
+
+from collections.abc import Mapping
+from math import prod
+
+import numpy as np
+
+from ocannlc.formats import shaped
+from ocannlc.formats.errors import InputError
+from ocannlc.formats.functions import neutral
+from ocannlc.formats.host import require_memory
+from ocannlc.formats.index import axes, extents_of, names_in
+from ocannlc.formats.records import Ref
+from ocannlc.formats.shaped import Node
+from ocannlc.formats.weights import Array, fractions
+from ocannlc.runtime.reference.arithmetic import ACCUMULATORS, apply, held_as, open_grid, positions, read, reduced
+
+
+def _contract(node: Node, contract: shaped.Contract, tensors: Mapping[Ref, Array]) -> Array:
+    identity = np.array(neutral(contract.reduction, node.dtype), held_as(node.dtype))
+    if not prod(contract.loops):
+        return identity
+    grid = open_grid(extents_of("i", contract.loops))
+    cells, inside = zip(*(read(tensors[o.tensor], o.index, grid) for o in contract.operands), strict=True)
+    factors = list(cells)
+    # A skipped term of a sum of products is a product with zero.
+    if len(cells) == 1 or (contract.combine, contract.reduction) != ("mul", "sum"):
+        term = cells[0] if len(cells) == 1 else apply(contract.combine, cells, node.dtype)
+        factors = [np.where(inside[0] & inside[-1], term, identity)]
+    written = names_in(contract.result)
+    kept = [loop for loop, name in enumerate(grid) if name in written]
+    totals = reduced(contract.reduction, factors, contract.loops, kept)
+    if contract.result == axes("i", node.shape) and node.shape == contract.loops[: len(node.shape)]:
+        return totals.reshape(totals.shape[: len(node.shape)])
+    result = np.full(node.shape, identity)
+    *cell, totals = np.broadcast_arrays(*(positions(index, grid) for index in contract.result), totals)
+    ACCUMULATORS[contract.reduction].at(result[np.newaxis], (0 * totals.astype(bool), *cell), totals)
+    return result
+
+
+def _gather(node: Node, gather: shaped.Gather, tensors: Mapping[Ref, Array]) -> Array:
+    grid = open_grid(extents_of("i", node.shape))
+    indices, _ = read(tensors[gather.indices.tensor], gather.indices.index, grid)
+    if (wrong := (indices >= gather.extent) | (indices < -gather.extent * gather.wrap)).any():
+        raise InputError(f"the index {indices[wrong].max()} {shaped.range_fault(gather)}")
+    grid["p0"] = indices.astype(np.int64) % gather.extent
+    return read(tensors[gather.table.tensor], gather.table.index, grid)[0]
+
+
+def _cells(node: Node, tensors: Mapping[Ref, Array]) -> Array:
+    count = prod(node.shape)
+    match node.operation:
+        case shaped.Constant(value):
+            return np.array(value, held_as(node.dtype))
+        case shaped.Iota():
+            return apply("cast", [np.arange(count).reshape(node.shape)], node.dtype)
+        case shaped.Random(key, step):
+            first = int(tensors[step].item()) * count % (1 << 64) if step else 0
+            return fractions(key, np.arange(count, dtype=np.uint64) + np.uint64(first)).reshape(node.shape)
+        case shaped.Pointwise(function, operands):
+            grid = open_grid(extents_of("i", node.shape))
+            return apply(function, [read(tensors[o.tensor], o.index, grid)[0] for o in operands], node.dtype)
+        case shaped.Contract():
+            return _contract(node, node.operation, tensors)
+        case shaped.Gather():
+            return _gather(node, node.operation, tensors)
+        case shaped.Reshape(source):
+            return tensors[source].reshape(node.shape)
+        case shaped.Concat(operands, axis):
+            return np.concatenate([tensors[name] for name in operands], axis)
+
+
+def evaluate_node(node: Node, tensors: Mapping[Ref, Array]) -> Array:
+    require_memory(8 * prod(node.shape), "the reference evaluator")
+    if not prod(node.shape):
+        return np.empty(node.shape, held_as(node.dtype))
+    return np.broadcast_to(_cells(node, tensors), node.shape)

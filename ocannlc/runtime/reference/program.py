@@ -1,0 +1,38 @@
+"""A program of any stage after `shapes`, run on the reference evaluator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ocannlc.formats.affine import Affine
+from ocannlc.formats.objects import Object
+from ocannlc.formats.program import Weight
+from ocannlc.formats.scheduled import Scheduled, without_schedule
+from ocannlc.formats.shaped import Shaped
+from ocannlc.formats.unit import Unit
+from ocannlc.formats.weights import Array, fetch, values_of
+from ocannlc.runtime.program import Program
+from ocannlc.runtime.reference import evaluate
+
+
+class ReferenceProgram(Program):
+    """For an object, it runs the shaped IR that the object holds, on the object's weights as they are now."""
+
+    def __init__(self, unit: Unit[Any]) -> None:
+        source: Shaped | Affine | Scheduled | Object = unit.program
+        if isinstance(source, Object):
+            places = zip(source.source.weights, source.placements, strict=True)
+            self._values = {weight.tensor: fetch(weight, place, unit.weights) for weight, place in places}
+            source = source.source
+        else:
+            self._values = {weight.tensor: values_of(weight) for weight in source.weights}
+        source = without_schedule(source) if isinstance(source, Scheduled) else source
+        super().__init__(source.weights, source.entries)
+
+    def read_weight(self, weight: Weight) -> Array:
+        return self._values[weight.tensor].copy()
+
+    def write_weights(self, values: Sequence[tuple[Weight, Array]]) -> None:
+        self._values.update((weight.tensor, array.copy()) for weight, array in values)
+
+    def run(self, variant: int, inputs: Sequence[Array]) -> dict[str, Array]:
+        return evaluate(self.entries[variant], self._values, inputs)

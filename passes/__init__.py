@@ -1,0 +1,1 @@
+"""IR in, IR out. No pass imports another: they meet in `formats`."""

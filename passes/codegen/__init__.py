@@ -1,0 +1,66 @@
+"""`codegen`: expands a schedule into machine code, and packs the weights beside it."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ocannlc.formats import shaped
+from ocannlc.formats.cache import KernelCache
+from ocannlc.formats.memory import allocate
+from ocannlc.formats.objects import Object, Placement, Plan
+from ocannlc.formats.scheduled import Entry, Scheduled, aligned, describe_kernel, without_schedule
+from ocannlc.formats.weights import store, values_of
+from ocannlc.passes.codegen.driver import Module, program_modules
+from ocannlc.passes.codegen.native import Compiler
+
+
+def _place_weights(program: Scheduled) -> tuple[tuple[Placement, ...], int]:
+    """In the order of their use, so that fetching past one weight's last panel fetches the next weight."""
+    uses = [load.tensor for entry in program.entries for _, nest in entry.nests() for load in nest.stage.loads]
+    first_use = {tensor: number for number, tensor in enumerate(dict.fromkeys(uses))}
+    pairs = list(zip(program.weights, program.layouts, strict=True))
+    placed, end = {}, 0
+    for weight, layout in sorted(pairs, key=lambda pair: first_use.get(pair[0].tensor, -1)):
+        placed[weight.tensor] = Placement(end, layout)
+        end = aligned(end + layout.cells(weight.shape) * weight.dtype.size)
+    return tuple(placed[weight.tensor] for weight in program.weights), end
+
+
+def _plan(program: Scheduled, entry: Entry) -> Plan:
+    offsets = {nest.stage.name: nest.storage.offset for _, nest in entry.nests()}
+    return Plan(
+        tuple(describe_kernel(kernel, program.cpu) for kernel in entry.kernels),
+        arena_bytes=entry.bytes_in("arena"),
+        scratch_bytes=entry.bytes_in("scratch"),
+        constant_bytes=entry.bytes_in("constant"),
+        checks=tuple((offsets[check.tensor], check.message) for check in entry.checks),
+    )
+
+
+def _modules(program: Scheduled) -> list[Module]:
+    return program_modules(program, _place_weights(program)[0])
+
+
+def listing(program: Scheduled, *, assembly: bool) -> Iterator[str]:
+    """The code of each module, as LLVM IR or as assembly."""
+    compiler = Compiler(program.cpu)
+    for module in _modules(program):
+        yield compiler.assembly(module) if assembly else module.text
+
+
+def generate(program: Scheduled, entries: tuple[shaped.Entry, ...], cache: Path) -> tuple[Object, memoryview]:
+    """The object and its weights. `entries` are what the object is to be checked against, if they are known."""
+    placements, size = _place_weights(program)
+    weights = allocate(size, "the program's weights")
+    for weight, place in zip(program.weights, placements, strict=True):
+        store(weight, place, weights, values_of(weight))
+    compiler, kernels = Compiler(program.cpu), KernelCache(cache)
+    code = tuple(compiler.object_file(module, kernels) for module in _modules(program))
+    kernels.trim()
+    held = tuple(replace(weight, data=None) for weight in program.weights)
+    source = shaped.Shaped(held, entries) if entries else replace(without_schedule(program), weights=held)
+    plans = tuple(_plan(program, entry) for entry in program.entries)
+    return Object(
+        source, plans, placements, size, code, sys.platform, program.cpu, program.threads, program.search
+    ), weights

@@ -1,0 +1,117 @@
+"""Loads and stores at an index expression: one scalar, one vector, a gather, or a transposed block."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ocannlc.formats.dtypes import DType
+from ocannlc.formats.index import ZERO, Index
+from ocannlc.passes.codegen.emitter import LANE, Emitter, Value, constant, mangled, scalar_type, type_of, vector
+from ocannlc.passes.codegen.functions import cast
+
+
+def first_lanes(e: Emitter, count: int) -> Value | None:
+    """The mask of a vector that is only partly filled."""
+    return None if count in (1, e.lanes) else vector(DType.BOOL, [lane < count for lane in range(e.lanes)])
+
+
+def within(e: Emitter, index: Index, extent: int) -> Value:
+    if index.is_within(extent):
+        return constant(DType.BOOL, True)
+    value = e.index(index)
+    if value.lanes > 1 and max(*map(abs, index.bounds()), extent) < 1 << 30:
+        value = cast(e, value, DType.I32)
+    return e.binary("icmp ult", value, extent)
+
+
+def all_of(e: Emitter, conditions: Sequence[Value | None]) -> Value | None:
+    found = None
+    for condition in filter(None, conditions):
+        found = condition if found is None else e.binary("and", found, condition)
+    return found
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    pointer: str
+    dtype: DType
+
+    @property
+    def stored(self) -> DType:
+        return DType.U8 if self.dtype is DType.BOOL else self.dtype
+
+    def at(self, e: Emitter, address: Index) -> str:
+        """A pointer, or a vector of them. The constant comes last, to become the instruction's offset."""
+        pointer, kind = self.pointer, "ptr"
+        for part in (address - address.offset, ZERO + address.offset):
+            if part != ZERO:
+                step = e.index(part)
+                text = f"getelementptr {scalar_type(self.stored)}, {kind} {pointer}, {step}"
+                pointer, kind = e.emit(text, DType.I64).text, f"<{e.lanes} x ptr>" if step.lanes > 1 else kind
+        return pointer
+
+    def _masked(self, e: Emitter, verb: str, address: Index, mask: Value | None, value: Value) -> str:
+        """A masked load or store if the lanes are consecutive, and otherwise a gather or a scatter."""
+        kind, suffix = "ptr", "p0"
+        if self._lane_stride(e, address) == 1:
+            address = address.substitute({LANE: ZERO})
+        else:
+            verb, kind, suffix = ({"load": "gather", "store": "scatter"}[verb], f"<{e.lanes} x ptr>", f"v{e.lanes}p0")
+        mask = e.splat(mask or constant(DType.BOOL, True), e.lanes)
+        place = [(kind, self.at(e, address)), ("i32", str(self.stored.size)), (mask.type, mask.text)]
+        name, cells = f"llvm.masked.{verb}.{mangled(self.stored, e.lanes)}.{suffix}", (value.type, value.text)
+        if verb in ("load", "gather"):
+            return e.call_text(value.type, name, [*place, cells])
+        return e.call_text("void", name, [cells, *place])
+
+    def _lane_stride(self, e: Emitter, address: Index) -> int | None:
+        looked_up = any(e.axes[name].lanes > 1 for name in address.names() - {LANE})
+        return None if looked_up else address.stride(LANE)
+
+    def load(self, e: Emitter, address: Index, guard: Value | None, tail: Value | None) -> Value:
+        """Zero where the guard fails. Nothing is read there, nor in the lanes beyond the tail."""
+        stored, stride, zero = self.stored, self._lane_stride(e, address), constant(self.stored, 0)
+        if stride == 0 and (guard is None or guard.lanes == 1):
+            pointer = self.at(e, address)
+            if guard is not None:
+                # The first cell always exists, and is read in place of one that does not.
+                pointer = e.emit(f"select {guard}, ptr {pointer}, ptr {self.pointer}", DType.I64).text
+            value = e.emit(f"load {scalar_type(stored)}, ptr {pointer}, align {stored.size}", stored)
+            value = value if guard is None else e.select(guard, value, zero)
+        elif stride == 0:
+            assert guard is not None
+            anywhere = e.call(f"llvm.vector.reduce.or.v{e.lanes}i1", [all_of(e, [guard, tail]) or guard], DType.BOOL, 1)
+            value = e.select(guard, cast(e, self.load(e, address, anywhere, None), stored), zero)
+        elif stride == 1 and guard is None and tail is None:
+            pointer = self.at(e, address.substitute({LANE: ZERO}))
+            value = e.emit(f"load {type_of(stored, e.lanes)}, ptr {pointer}, align {stored.size}", stored, e.lanes)
+        else:
+            text = self._masked(e, "load", address, all_of(e, [guard, tail]), e.splat(zero, e.lanes))
+            value = e.emit(text, stored, e.lanes)
+        return cast(e, value, self.dtype)
+
+    def store(self, e: Emitter, address: Index, value: Value, tail: Value | None) -> None:
+        stride = self._lane_stride(e, address)
+        value = e.splat(cast(e, value, self.stored), 1 if stride == 0 else e.lanes)
+        if stride == 0 or (stride == 1 and tail is None):
+            e.effect(f"store {value}, ptr {self.at(e, address.substitute({LANE: ZERO}))}, align {self.stored.size}")
+        else:
+            e.effect(self._masked(e, "store", address, tail, value))
+
+    def prefetch(self, e: Emitter, address: Index) -> None:
+        """Into the second-level cache. It cannot fault, so the address may lie past the end."""
+        arguments = [("ptr", self.at(e, address)), ("i32", "0"), ("i32", "2"), ("i32", "1")]
+        e.effect(e.call_text("void", "llvm.prefetch.p0", arguments))
+
+
+def transposed(e: Emitter, columns: Sequence[Value]) -> list[Value]:
+    """The rows of a square block, by swapping ever smaller blocks across its diagonal."""
+    lanes, zero = e.lanes, e.splat(constant(columns[0].dtype, 0), e.lanes)
+    rows = [e.splat(column, lanes) for column in columns] + [zero] * (lanes - len(columns))
+    size = lanes // 2
+    while size:
+        for upper in (row for row in range(lanes) if not row & size):
+            first, second = rows[upper], rows[upper + size]
+            rows[upper] = e.shuffle(first, second, [n + lanes - size if n & size else n for n in range(lanes)])
+            rows[upper + size] = e.shuffle(first, second, [n + lanes if n & size else n + size for n in range(lanes)])
+        size //= 2
+    return rows

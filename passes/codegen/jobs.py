@@ -1,0 +1,56 @@
+"""A nest as the generator sees it: with no names in it, so that equal nests compile once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ocannlc.formats.affine import Stage
+from ocannlc.formats.layout import Layout
+from ocannlc.formats.program import Shape
+from ocannlc.formats.records import Ref, rename_refs
+from ocannlc.formats.scheduled import Kernel, Nest, Tiling
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """A tensor that a nest is given. Scratch holds one tile, and `tiled` are its dimensions on the grid."""
+
+    shape: Shape
+    stored_shape: Shape
+    layout: Layout
+    tiled: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """The last slot is the result. `ragged` says, for each grid axis, whether this is its short last tile."""
+
+    stage: Stage
+    tiling: Tiling
+    slots: tuple[tuple[Ref, Slot], ...]
+    grid: tuple[tuple[int, int], ...]
+    bound: tuple[int, ...]
+    ragged: tuple[bool, ...]
+    # Whether the result overwrites an operand.
+    in_place: bool
+
+
+def slot_of(kernel: Kernel, nest: Nest) -> Slot:
+    tiled = nest.bound if nest.storage.space == "scratch" else ()
+    return Slot(nest.stage.shape, kernel.stored_shape(nest), nest.storage.layout, tiled)
+
+
+def job_of(kernel: Kernel, nest: Nest, slots: Mapping[Ref, Slot], ragged: tuple[bool, ...]) -> tuple[Job, list[Ref]]:
+    """The job, and the tensors to pass for its slots."""
+    tensors = [*dict.fromkeys(load.tensor for load in nest.stage.loads), nest.stage.name]
+    names = {tensor: Ref(f"t{number}") for number, tensor in enumerate(tensors)}
+    tiling = replace(nest.tiling, prefetch=nest.tiling.prefetch and names[nest.tiling.prefetch])
+    job = Job(
+        rename_refs(nest.stage, names.__getitem__),
+        tiling,
+        tuple((names[tensor], slots[tensor]) for tensor in tensors),
+        kernel.grid,
+        nest.bound,
+        ragged,
+        nest.storage.space == "weight",
+    )
+    return job, tensors

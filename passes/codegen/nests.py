@@ -1,0 +1,194 @@
+"""The one nest generator for CPUs: loops around a register tile, for any stage.
+
+A product, a convolution, a pooling and a plain map differ only in which values their rows and
+vectors share. Sizes are static, so an edge is a smaller tile and a lane mask, never a scalar loop.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod
+
+from ocannlc.formats.affine import Load
+from ocannlc.formats.functions import ACCUMULATE, neutral
+from ocannlc.formats.index import ZERO, Index, axis, flatten
+from ocannlc.formats.machine import Cpu
+from ocannlc.formats.scheduled import lanes_of
+from ocannlc.passes.codegen import functions
+from ocannlc.passes.codegen.access import Buffer, first_lanes
+from ocannlc.passes.codegen.body import COLUMN, ROW, Evaluator, Point
+from ocannlc.passes.codegen.emitter import LANE, Emitter, Value, constant, scalar_type
+from ocannlc.passes.codegen.jobs import Job
+
+Carried = list[Value]
+_LINE_BYTES = 64
+
+
+class _Nest:
+    def __init__(self, job: Job, cpu: Cpu) -> None:
+        self.stage, self.tiling, self.reduce = job.stage, job.tiling, job.stage.reduce
+        self.e = Emitter(cpu, lanes_of(job.stage, cpu))
+        self.values = Evaluator(self.e, job)
+        self.extents = self.values.extents
+        order = [f"i{number}" for number in job.slots[-1][1].layout.axes]
+        self.outer = [name for name in order if name in self.extents]
+        self.reduced = [name for name, extent in self.extents.items() if name[0] == "k"]
+        self.horizontal = any(name[0] == "k" for name in self.tiling.across)
+
+    def blocks(
+        self, extent: int, size: int, carried: Carried, body: Callable[[Index, int, Carried], Carried]
+    ) -> Carried:
+        """Calls `body(start, length, carried)` in a loop over the whole blocks, and then for the rest."""
+        count, rest = divmod(extent, size)
+        carried = self.e.loop(count, carried, lambda counter, held: body(counter * size, size, held))
+        return body(ZERO + count * size, rest, carried) if rest else carried
+
+    def each_block(self, extent: int, size: int, body: Callable[[Index, int], None]) -> None:
+        def carrying_nothing(start: Index, length: int, held: Carried) -> Carried:
+            body(start, length)
+            return held
+
+        self.blocks(extent, size, [], carrying_nothing)
+
+    def over(
+        self,
+        names: Sequence[str],
+        at: dict[str, Index],
+        carried: Carried,
+        body: Callable[[dict[str, Index], Carried], Carried],
+    ) -> Carried:
+        if not names:
+            return body(at, carried)
+        name, inner = names[0], names[1:]
+        return self.e.loop(self.extents[name], carried, lambda n, held: self.over(inner, at | {name: n}, held, body))
+
+    def points(self, at: dict[str, Index], row: Index, height: int, column: Index, width: int) -> list[Point]:
+        lanes = self.e.lanes
+        return [
+            Point(at | {ROW: row + down, COLUMN: column + across}, min(lanes, width - across), (row, height))
+            for down in range(height)
+            for across in range(0, width, lanes)
+        ]
+
+    def accumulate(self, total: Value, point: Point) -> Value:
+        assert self.reduce is not None
+        factors = [self.values.value(operand, point) for operand in self.reduce.operands]
+        if len(factors) == 2:
+            return self.e.multiply_add(factors[0], factors[1], total)
+        return self.combine(total, factors[0])
+
+    def combine(self, first: Value, second: Value) -> Value:
+        assert self.reduce is not None
+        return functions.apply(self.e, ACCUMULATE[self.reduce.reduction], [first, second], first.dtype)
+
+    def start(self, lanes: int) -> Value:
+        assert self.reduce is not None
+        return self.e.splat(constant(self.reduce.dtype, neutral(self.reduce.reduction, self.reduce.dtype)), lanes)
+
+    def prefetch(self, corner: Point, at: dict[str, Index], steps: int) -> None:
+        """Each row tile fetches its share of the next panel, a little at every step."""
+        loads = [n for n, s in enumerate(self.stage.body) if isinstance(s, Load) and s.tensor == self.tiling.prefetch]
+        if not loads or not corner.block:
+            return
+        load, (address, _) = self.stage.body[loads[0]], self.values.reads[loads[0]]
+        if any(name[0] == "p" for name in address.names()):
+            return
+        width, terms = self.tiling.vectors * self.e.lanes, [self.extents[name] for name in self.reduced]
+        share = -(-width // -(-self.extents[ROW] // self.tiling.rows))
+        next_panel = {**corner.at, **dict.fromkeys(self.reduced, ZERO), COLUMN: corner.at[COLUMN] + width}
+        progress = corner.block[0] // self.tiling.rows * prod(terms) + flatten([at[k] for k in self.reduced], terms)
+        for offset in range(0, share * steps, _LINE_BYTES // load.dtype.size):
+            Buffer(f"%{self.tiling.prefetch}", load.dtype).prefetch(
+                self.e, address.substitute(next_panel) + progress * share + offset
+            )
+
+    def totals(self, points: list[Point]) -> Carried:
+        """The reduction at each point, with the accumulators in registers throughout."""
+        *outer, last = [name for name in self.reduced if self.extents[name] > 1] or self.reduced[:1]
+
+        def innermost(at: dict[str, Index], carried: Carried) -> Carried:
+            def steps(start: Index, count: int, held: Carried) -> Carried:
+                self.prefetch(points[0], at | {last: start}, count)
+                for step in range(count):
+                    here = at | {last: start + step}
+                    held = [
+                        self.accumulate(total, point.but(**here)) for total, point in zip(held, points, strict=True)
+                    ]
+                return held
+
+            return self.blocks(self.extents[last], self.tiling.unroll, carried, steps)
+
+        starts = [self.start(self.e.lanes if point.filled > 1 else 1) for point in points]
+        return self.over(outer, dict.fromkeys(self.reduced, ZERO), starts, innermost)
+
+    def tile(self, at: dict[str, Index], row: Index, height: int, column: Index, width: int) -> None:
+        e, points = self.e, self.points(at, row, height, column, width)
+        if not self.reduce:
+            for point in points:
+                self.values.store(point)
+            return
+        totals = self.totals(points)
+        if not self.tiling.rolled or height == 1:
+            for point, total in zip(points, totals, strict=True):
+                self.values.store(replace(point, total=total))
+            return
+        vectors, lane = len(points) // height, axis(LANE, e.lanes)
+        spill = Buffer(e.stack_slot(scalar_type(self.reduce.dtype), len(points) * e.lanes), self.reduce.dtype)
+        for number, total in enumerate(totals):
+            spill.store(e, (lane if total.lanes > 1 else ZERO) + number * e.lanes, total, None)
+
+        def finish_row(down: Index, _: int) -> None:
+            for number, point in enumerate(self.points(at, row + down, 1, column, width)):
+                place = (down * vectors + number) * e.lanes + (lane if point.filled > 1 else ZERO)
+                self.values.store(replace(point, block=None, total=spill.load(e, place, None, None)))
+
+        self.each_block(height, 1, finish_row)
+
+    def horizontal_tile(self, at: dict[str, Index], row: Index, height: int) -> None:
+        """Rows whose lanes run along the reduction, and are folded in halves at the end."""
+        e, vectors = self.e, self.tiling.vectors
+
+        def along(where: dict[str, Index], carried: Carried) -> Carried:
+            def step(column: Index, width: int, held: Carried) -> Carried:
+                held, used = list(held), -(-width // e.lanes)
+                for number, point in enumerate(self.points(where, row, height, column, width)):
+                    slot = number // used * vectors + number % used
+                    total = self.accumulate(held[slot], replace(point, block=None))
+                    real = first_lanes(e, point.filled) if point.filled > 1 else e.binary("icmp eq", e.axes[LANE], 0)
+                    held[slot] = total if real is None else e.select(real, total, held[slot])
+                return held
+
+            return self.blocks(self.extents[COLUMN], vectors * e.lanes, carried, step)
+
+        totals = self.over(self.reduced, at, [self.start(e.lanes)] * (height * vectors), along)
+        for down in range(height):
+            parts = totals[down * vectors : (down + 1) * vectors]
+            while len(parts) > 1:
+                parts = list(map(self.combine, parts[: len(parts) // 2], parts[len(parts) // 2 :]))
+            (total,) = parts
+            while (half := total.lanes // 2) > 0:
+                total = self.combine(*(e.shuffle(total, total, range(n, n + half)) for n in (0, half)))
+            self.values.store(Point(at | {ROW: row + down}, total=total))
+
+    def tiles(self, at: dict[str, Index], carried: Carried) -> Carried:
+        rows, columns = (
+            (self.extents[ROW], self.tiling.rows),
+            (self.extents[COLUMN], self.tiling.vectors * self.e.lanes),
+        )
+        each = self.each_block
+        if self.horizontal:
+            each(*rows, lambda row, height: self.horizontal_tile(at, row, height))
+        elif self.tiling.rows_outside:
+            each(*rows, lambda row, height: each(*columns, lambda col, width: self.tile(at, row, height, col, width)))
+        else:
+            each(*columns, lambda col, width: each(*rows, lambda row, height: self.tile(at, row, height, col, width)))
+        return carried
+
+
+def nest_module(name: str, job: Job, cpu: Cpu) -> str:
+    """A function of the slots' addresses, and then the task's place along each axis of the grid."""
+    nest = _Nest(job, cpu)
+    if job.stage.type.cells:
+        nest.over(nest.outer, {}, [], nest.tiles)
+    pointer = "ptr" if job.in_place else "ptr noalias"
+    parameters = [f"{pointer} %{slot}" for slot, _ in job.slots] + [f"i64 %g{n}" for n in range(len(job.grid))]
+    return nest.e.module(name, parameters)

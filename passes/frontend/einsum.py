@@ -1,0 +1,21 @@
+"""The model of `frontend --einsum`: one call, on inputs named a, b and so on."""
+
+from collections.abc import Sequence
+from string import ascii_lowercase
+
+from ocannlc.formats.dtypes import DType
+from ocannlc.formats.errors import ShapeError
+from ocannlc.formats.graph import Einsum, Graph, Input, Node, Origin, check_einsum
+from ocannlc.formats.records import Ref
+from ocannlc.formats.rows import parse_rows
+
+
+def einsum_graph(spec: str, shapes: Sequence[str]) -> Graph:
+    inputs = [
+        Node(Ref(name), DType.F32, Input(name, *parse_rows(shape)), Origin(f"--operand {shape}"))
+        for name, shape in zip(ascii_lowercase, shapes, strict=False)
+    ]
+    call = Einsum(spec, tuple(node.name for node in inputs))
+    if problem := check_einsum(call):
+        raise ShapeError(problem)
+    return Graph((*inputs, Node(Ref("out"), DType.F32, call, Origin("--einsum"))), (("out", Ref("out")),))

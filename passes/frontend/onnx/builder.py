@@ -1,0 +1,243 @@
+"""The primitives that operators are composed of, with NumPy's conventions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from math import prod
+
+from ocannlc.formats import graph
+from ocannlc.formats.dtypes import DType, Number
+from ocannlc.formats.errors import InputError, ShapeError, UnsupportedError
+from ocannlc.formats.functions import Reduction, result_type
+from ocannlc.formats.graph import Origin, Read
+from ocannlc.formats.records import Ref, refs_in
+from ocannlc.formats.sizes import Calc, Extent, Loop, Size, calc, product
+from ocannlc.lang.tensor import Tensor, make
+from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, Cells, fold
+
+Sizes = tuple[Size, ...]
+
+
+def loops(prefix: str, count: int) -> list[Size]:
+    return [Loop(f"{prefix}{position}") for position in range(count)]
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor of known rank. `cells` are its values, if it is small and sizes alone decide them."""
+
+    builder: Builder
+    tensor: Tensor
+    shape: Sizes
+    cells: Cells | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def axis(self, axis: int, extra: int = 0) -> int:
+        """An axis that may count from the end."""
+        if not -(rank := self.rank + extra) <= axis < rank:
+            raise ShapeError(f"there is no axis {axis} among {rank}")
+        return axis % rank
+
+    def axes(self, axes: Sequence[int], extra: int = 0) -> list[int]:
+        found = [self.axis(axis, extra) for axis in axes]
+        if len(set(found)) < len(found):
+            raise ShapeError(f"the axes {list(axes)} repeat")
+        return found
+
+    def sizes(self) -> list[Size]:
+        if self.cells is None:
+            raise UnsupportedError("it takes a shape or an axis from data that is known only at run time")
+        return list(self.cells.flat)
+
+    def integers(self) -> list[int]:
+        found = [size for size in self.sizes() if isinstance(size, int)]
+        if len(found) < len(self.sizes()):
+            raise UnsupportedError("it takes an axis or a step from a named size")
+        return found
+
+    def at(self, *subscripts: Size) -> Read:
+        return Read(self.tensor.ref, subscripts)
+
+    def broadcast_at(self, subscripts: Sequence[Size], within: Sequence[Size]) -> list[Size]:
+        """Subscripts for these leading axes, aligned at the right. An axis of size 1 stays at 0."""
+        aligned = zip(subscripts[len(subscripts) - len(within) :], within, strict=True)
+        return [
+            i if isinstance(size, int) and size != 1 else calc("mod", i, calc("max", size, 1)) for i, size in aligned
+        ]
+
+    def apply(self, function: str, *others: Operand) -> Value:
+        return self.builder.pointwise(function, self, *others)
+
+    def cast(self, dtype: DType) -> Value:
+        if dtype is self.dtype:
+            return self
+        return self.builder.add(graph.Pointwise("cast", (self.tensor.ref,)), dtype, self.shape)
+
+    def where(self, chosen: Operand, otherwise: Operand) -> Value:
+        return self.builder.pointwise("where", self, chosen, otherwise)
+
+    def __add__(self, other: Operand) -> Value:
+        return self.apply("add", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self.apply("sub", other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self.apply("mul", other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.apply("div", other)
+
+    def __rtruediv__(self, other: Number) -> Value:
+        return self.builder.pointwise("div", other, self)
+
+    def __neg__(self) -> Value:
+        return self.apply("neg")
+
+    def __lt__(self, other: Operand) -> Value:
+        return self.apply("lt", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self.apply("le", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self.builder.pointwise("lt", other, self)
+
+    def reshape(self, shape: Sequence[Size]) -> Value:
+        if tuple(shape) == self.shape:
+            return self
+        return self.builder.add(graph.Reshape(self.tensor.ref, tuple(shape)), self.dtype, shape)
+
+    def view(self, shape: Sequence[Size], subscripts: Sequence[Size]) -> Value:
+        """Each cell `i0`, `i1`... from these subscripts, or zero if they lie outside."""
+        return self.builder.contract(shape, self.dtype, [self.at(*subscripts)])
+
+    def transpose(self, order: Sequence[int]) -> Value:
+        index = loops("i", self.rank)
+        return self.view([self.shape[axis] for axis in order], [index[list(order).index(a)] for a in range(self.rank)])
+
+    def expand(self, shape: Sequence[Size]) -> Value:
+        joined = broadcast_shapes(self.shape, shape)
+        return self.view(joined, self.broadcast_at(loops("i", len(joined)), self.shape))
+
+    def reduce(self, reduction: Reduction, axes: Sequence[int], keep: bool = True) -> Value:
+        axes = sorted(axes)
+        shape = [1 if axis in axes else size for axis, size in enumerate(self.shape) if keep or axis not in axes]
+        kept = [axis for axis in range(self.rank) if keep or axis not in axes]
+        subscripts = [Loop(f"k{axes.index(a)}" if a in axes else f"i{kept.index(a)}") for a in range(self.rank)]
+        over = [self.shape[axis] for axis in axes]
+        return self.builder.contract(shape, self.dtype, [self.at(*subscripts)], over, reduction)
+
+    def mean(self, axes: Sequence[int], keep: bool = True) -> Value:
+        count = product(tuple(self.shape[axis] for axis in axes))
+        return self.reduce("sum", axes, keep) / self.builder.scalar(count, self.dtype)
+
+
+Operand = Value | Number
+
+
+def broadcast_shapes(*shapes: Sequence[Size]) -> Sizes:
+    rank = max(map(len, shapes))
+    padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
+    return tuple(reduce(lambda a, b: calc("broadcast", a, b), sizes) for sizes in zip(*padded, strict=True))
+
+
+def _short(size: Size, tensor: Ref, axis: int) -> Size:
+    """A size that stays small however many operators pass it on."""
+    if not isinstance(size, Calc):
+        return size
+    if size.function in ("same", "broadcast"):
+        return next((known for known in size.operands if isinstance(known, int)), Extent(tensor, axis))
+    return Extent(tensor, axis)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.origin = Origin("")
+        self.hint = ""
+        self.values: dict[Ref, Value] = {}
+
+    def adopt(self, tensor: Tensor, shape: Sequence[Size], cells: Cells | None = None) -> Value:
+        short = tuple(_short(size, tensor.ref, axis) for axis, size in enumerate(shape))
+        self.values[tensor.ref] = Value(self, tensor, short, cells)
+        return self.values[tensor.ref]
+
+    def add(self, operation: graph.Operation, dtype: DType, shape: Sequence[Size]) -> Value:
+        operands = [self.values[name] for name in graph.operands(operation)]
+        if problem := graph.type_problem(operation, dtype, [operand.dtype for operand in operands]):
+            raise InputError(problem)
+        static = tuple(size for size in shape if isinstance(size, int))
+        if min(static, default=0) < 0:
+            raise ShapeError(f"its result would have the size {min(static)}")
+        known = [operand.cells for operand in operands if operand.cells is not None]
+        cells = None
+        if len(static) == len(shape) and prod(static) <= MAX_KNOWN_CELLS and len(known) == len(operands):
+            cells = fold(operation, dtype, static, known)
+        # Floats stay operations, because they may come from weights, which can be assigned.
+        if cells is not None and not any(value.dtype.is_float for value in operands):
+            operation = graph.Literal(tuple(cells.flat), static)
+        sources = [self.values[name].tensor for name in refs_in(operation)]
+        return self.adopt(make(operation, dtype, sources, self.origin, self.hint), shape, cells)
+
+    def scalar(self, value: Size, dtype: DType) -> Value:
+        return self.add(graph.Literal((value,)), dtype, ())
+
+    def literal(self, cells: Sequence[Size], dtype: DType = DType.I64) -> Value:
+        return self.add(graph.Literal(tuple(cells), (len(cells),)), dtype, (len(cells),))
+
+    def frozen(self, value: Value) -> Value:
+        """A known number as a constant, for the operators that are much cheaper once it is one."""
+        if value.cells is None or value.cells.size != 1:
+            return value
+        return self.scalar(value.sizes()[0], value.dtype).reshape(value.shape)
+
+    def iota(self, size: Size, dtype: DType = DType.I64) -> Value:
+        return self.add(graph.Iota(size, explicit=True), dtype, (size,))
+
+    def pointwise(self, function: str, *operands: Operand) -> Value:
+        """Numbers take the type of the last tensor among the operands."""
+        like = [operand for operand in operands if isinstance(operand, Value)][-1].dtype
+        values = [o if isinstance(o, Value) else self.scalar(o, like) for o in operands]
+        dtype = result_type(function, [value.dtype for value in values], like)
+        if isinstance(dtype, str):
+            raise InputError(dtype)
+        operation = graph.Pointwise(function, tuple(value.tensor.ref for value in values))
+        return self.add(operation, dtype, broadcast_shapes(*(value.shape for value in values)))
+
+    def contract(
+        self,
+        shape: Sequence[Size],
+        dtype: DType,
+        reads: Sequence[Read],
+        over: Sequence[Size] = (),
+        reduction: Reduction = "sum",
+    ) -> Value:
+        return self.add(graph.Contract(tuple(shape), tuple(reads), tuple(over), reduction), dtype, shape)
+
+    def gather(self, shape: Sequence[Size], table: Value, at: Sequence[Size], indices: Read) -> Value:
+        """The table at these subscripts, one of which is the loop `p0`."""
+        extent = table.shape[list(at).index(Loop("p0"))]
+        return self.add(graph.Gather(tuple(shape), table.at(*at), indices, extent), table.dtype, shape)
+
+    def concat(self, values: Sequence[Value], axis: int) -> Value:
+        if any(value.rank != values[0].rank for value in values):
+            raise ShapeError("its operands have different ranks")
+        # `shapes` checks the other axes.
+        joined = _balanced_sum([value.shape[axis] for value in values])
+        shape = (*values[0].shape[:axis], joined, *values[0].shape[axis + 1 :])
+        operation = graph.Concat(shape, tuple(value.tensor.ref for value in values), axis)
+        return self.add(operation, values[0].dtype, shape)
+
+
+def _balanced_sum(sizes: Sequence[Size]) -> Size:
+    half = len(sizes) // 2
+    return calc("add", _balanced_sum(sizes[:half]), _balanced_sum(sizes[half:])) if half else sizes[0]

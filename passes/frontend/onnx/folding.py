@@ -1,0 +1,100 @@
+"""Folds shape arithmetic: evaluates primitives on small tensors whose cells are size expressions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from itertools import islice
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ocannlc.formats import graph
+from ocannlc.formats.dtypes import DType
+from ocannlc.formats.errors import ShapeError
+from ocannlc.formats.functions import ACCUMULATE, neutral
+from ocannlc.formats.records import parts
+from ocannlc.formats.sizes import CALCULATIONS, Loop, Size, calc, evaluate
+
+MAX_KNOWN_CELLS = 64
+_MAX_EXPRESSION_PARTS = 400
+
+Cells = NDArray[Any]
+
+
+class _Unknown(Exception):
+    """The value has to wait for run time."""
+
+
+def as_cells(values: Sequence[Size], shape: Sequence[int]) -> Cells:
+    cells = np.empty(len(values), object)
+    cells[:] = values
+    return cells.reshape(shape)
+
+
+def _function(function: str, dtype: DType) -> Callable[..., Size]:
+    if function == "cast" and dtype is DType.BOOL:
+        return lambda value: calc("ne", value, 0)
+    if function == "cast":
+        return lambda value: calc("float" if dtype.is_float else "int", value)
+    if function == "not":
+        return lambda value: calc("xor", value, True if dtype is DType.BOOL else -1)
+    if function not in CALCULATIONS:
+        raise _Unknown
+    return lambda *values: calc(function, *values)
+
+
+def _read(cells: Cells, read: graph.Read, loops: Mapping[str, int]) -> Size:
+    def value_of(leaf: object) -> int:
+        if not isinstance(leaf, Loop):
+            raise _Unknown
+        return loops[leaf.name]
+
+    index = tuple(evaluate(subscript, value_of) for subscript in read.subscripts)
+    if not all(0 <= position < size for position, size in zip(index, cells.shape, strict=True)):
+        raise _Unknown
+    cell: Size = cells[index]
+    return cell
+
+
+def _points(prefix: str, shape: Sequence[Any]) -> list[dict[str, int]]:
+    if not all(isinstance(size, int) for size in shape) or prod(shape) > MAX_KNOWN_CELLS:
+        raise _Unknown
+    return [{f"{prefix}{axis}": at for axis, at in enumerate(point)} for point in np.ndindex(*shape)]
+
+
+def _evaluate(operation: graph.Operation, dtype: DType, shape: Sequence[int], known: list[Cells]) -> list[Size]:
+    match operation:
+        case graph.Literal(cells):
+            return list(cells)
+        case graph.Iota():
+            return list(range(shape[0]))
+        case graph.Pointwise(function):
+            return list(map(_function(function, dtype), *(np.broadcast_to(k, shape).flat for k in known)))
+        case graph.Reshape() if known[0].size == prod(shape):
+            return list(known[0].flat)
+        case graph.Concat(axis=axis) if len({k.shape[:axis] + k.shape[axis + 1 :] for k in known}) == 1:
+            return list(np.concatenate(known, axis).flat)
+        case graph.Contract(_, (read,), over, reduction):
+            terms = [[_read(known[0], read, i | k) for k in _points("k", over)] for i in _points("i", shape)]
+            accumulate = _function(ACCUMULATE[reduction], dtype)
+            return [reduce(accumulate, cell or [neutral(reduction, dtype)]) for cell in terms]
+        case graph.Gather(_, table, indices, int(extent)):
+            found = []
+            for point in _points("i", shape):
+                if not isinstance(position := _read(known[1], indices, point), int):
+                    raise _Unknown
+                found.append(_read(known[0], table, point | {"p0": position + extent * (position < 0)}))
+            return found
+    raise _Unknown
+
+
+def fold(operation: graph.Operation, dtype: DType, shape: Sequence[int], known: list[Cells]) -> Cells | None:
+    try:
+        cells = _evaluate(operation, dtype, shape, known)
+        cells = [dtype.convert(cell) if isinstance(cell, int | float) else cell for cell in cells]
+    except (_Unknown, ShapeError):
+        return None
+    if any(next(islice(parts(cell), _MAX_EXPRESSION_PARTS, None), None) is not None for cell in cells):
+        return None
+    return as_cells(cells, shape)

@@ -1,0 +1,235 @@
+"""Operators that make, reshape, cut and join tensors."""
+
+from collections.abc import Sequence
+
+from ocannlc.formats.dtypes import DType
+from ocannlc.formats.errors import FormatError, ShapeError, UnsupportedError
+from ocannlc.formats.sizes import Loop, Size, calc, product
+from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
+from ocannlc.passes.frontend.onnx.registry import operator
+
+operator("Identity")(lambda builder, x: x)
+operator("Size")(lambda builder, x: builder.scalar(product(x.shape), DType.I64))
+operator("Expand")(lambda builder, x, shape: x.expand(shape.sizes()))
+
+
+def ceiling_quotient(size: Size, by: Size) -> Size:
+    return calc("floordiv", calc("add", size, calc("sub", by, 1)), by)
+
+
+@operator("Constant")
+def constant(
+    builder: Builder,
+    *,
+    value: Value | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+) -> Value:
+    for one, many, dtype in ((value_float, value_floats, DType.F32), (value_int, value_ints, DType.I64)):
+        if one is not None:
+            return builder.scalar(one, dtype)
+        if many is not None:
+            return builder.literal(many, dtype)
+    if value is None:
+        raise FormatError("it has no value")
+    return value
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(builder: Builder, shape: Value, *, value: Value | None = None) -> Value:
+    fill = builder.scalar(0, DType.F32) if value is None else value.reshape(())
+    return fill.view(shape.sizes(), ())
+
+
+@operator("Shape")
+def shape_of(builder: Builder, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return builder.literal(x.shape[start:end])
+
+
+@operator("Range")
+def arange(builder: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    first, last, step = (value.reshape(()).sizes()[0] for value in (start, limit, delta))
+    count = calc("int", calc("neg", calc("floordiv", calc("sub", first, last), step)))
+    return builder.iota(calc("max", count, 0), start.dtype) * delta.reshape(()) + start.reshape(())
+
+
+@operator("Dropout")
+def dropout(
+    builder: Builder,
+    x: Value,
+    rate: Value | None = None,
+    training: Value | None = None,
+    *,
+    ratio: float = 0.5,
+    seed: int = 0,
+) -> list[Value]:
+    if training is not None and (training.cells is None or any(training.sizes())):
+        raise UnsupportedError("training mode is not supported")
+    return [x, builder.scalar(True, DType.BOOL).expand(x.shape)]
+
+
+@operator("Reshape")
+def reshape(builder: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    sizes = shape.sizes()
+    for axis, size in enumerate(sizes):
+        if not allowzero and axis < x.rank and (size == 0 or not isinstance(size, int)):
+            sizes[axis] = calc("where", calc("eq", size, 0), x.shape[axis], size)
+    if sizes.count(-1) > 1:
+        raise ShapeError("only one size may be -1")
+    if -1 in sizes:
+        others = tuple(size for size in sizes if size != -1)
+        sizes[sizes.index(-1)] = calc("exactdiv", product(x.shape), product(others))
+    return x.reshape(sizes)
+
+
+@operator("Flatten")
+def flatten(builder: Builder, x: Value, *, axis: int = 1) -> Value:
+    axis = axis if axis == x.rank else x.axis(axis)
+    return x.reshape([product(x.shape[:axis]), product(x.shape[axis:])])
+
+
+@operator("Squeeze")
+def squeeze(builder: Builder, x: Value, given: Value | None = None, *, axes: Sequence[int] | None = None) -> Value:
+    axes = axes if given is None else given.integers()
+    if axes is None:
+        if not all(isinstance(size, int) for size in x.shape):
+            raise UnsupportedError("without axes, the rank of its result would depend on a named size")
+        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in x.axes(axes)])
+
+
+@operator("Unsqueeze")
+def unsqueeze(builder: Builder, x: Value, given: Value | None = None, *, axes: Sequence[int] = ()) -> Value:
+    axes = axes if given is None else given.integers()
+    shape = list(x.shape)
+    for axis in sorted(x.axes(axes, extra=len(axes))):
+        shape.insert(axis, 1)
+    return x.reshape(shape)
+
+
+@operator("Transpose")
+def transpose(builder: Builder, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    order = list(reversed(range(x.rank))) if perm is None else x.axes(perm)
+    if len(order) != x.rank:
+        raise ShapeError(f"perm has {len(order)} axes, and the input has {x.rank}")
+    return x.transpose(order)
+
+
+@operator("Concat")
+def concat(builder: Builder, *values: Value, axis: int) -> Value:
+    return builder.concat(values, values[0].axis(axis))
+
+
+def _cut(x: Value, cuts: dict[int, tuple[Size, Size, int]]) -> Value:
+    """`cuts` gives a start, a count and a step for some of the axes."""
+    shape, subscripts = list(x.shape), loops("i", x.rank)
+    for axis, (start, count, step) in cuts.items():
+        shape[axis], subscripts[axis] = count, calc("add", calc("mul", step, subscripts[axis]), start)
+    return x.view(shape, subscripts)
+
+
+@operator("Slice")
+def strided_slice(
+    builder: Builder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    def clamped(position: Size, size: Size, least: int, most: Size) -> Size:
+        from_start = calc("where", calc("lt", position, 0), calc("add", position, size), position)
+        return calc("min", calc("max", from_start, least), most)
+
+    count = len(starts.sizes())
+    chosen = x.axes(range(count) if axes is None else axes.integers())
+    strides = [1] * count if steps is None else steps.integers()
+    if 0 in strides or not len(chosen) == len(strides) == len(ends.sizes()) == count:
+        raise ShapeError("it needs a start, an end and a step other than 0 for each axis")
+    cuts = {}
+    for axis, start, end, step in zip(chosen, starts.sizes(), ends.sizes(), strides, strict=True):
+        size = x.shape[axis]
+        most = size if step > 0 else calc("sub", size, 1)
+        start, end = clamped(start, size, 0, most), clamped(end, size, 0 if step > 0 else -1, most)
+        span = calc("sub", end, start) if step > 0 else calc("sub", start, end)
+        cuts[axis] = start, calc("max", ceiling_quotient(span, abs(step)), 0), step
+    return _cut(x, cuts)
+
+
+@operator("Split")
+def split_axis(
+    builder: Builder,
+    x: Value,
+    given: Value | None = None,
+    *,
+    outputs: int,
+    axis: int = 0,
+    split: Sequence[Size] | None = None,
+    num_outputs: int | None = None,
+) -> list[Value]:
+    size = x.shape[axis := x.axis(axis)]
+    sizes = split if given is None else given.sizes()
+    if sizes is None:
+        each = ceiling_quotient(size, outputs) if num_outputs else calc("exactdiv", size, outputs)
+        sizes = [*[each] * (outputs - 1), calc("sub", size, calc("mul", each, outputs - 1))]
+    start: Size = 0
+    pieces = []
+    for number, count in enumerate(sizes, 1):
+        checked = calc("same", count, calc("sub", size, start)) if number == len(sizes) else count
+        pieces.append(_cut(x, {axis: (start, checked, 1)}))
+        start = calc("add", start, pieces[-1].shape[axis])
+    return pieces
+
+
+@operator("Tile")
+def tile(builder: Builder, x: Value, repeats: Value) -> Value:
+    if len(repeats.sizes()) != x.rank:
+        raise ShapeError(f"it needs {x.rank} repeats")
+    shape = [calc("mul", size, count) for size, count in zip(x.shape, repeats.sizes(), strict=True)]
+    wrapped = [calc("mod", i, calc("max", size, 1)) for i, size in zip(loops("i", x.rank), x.shape, strict=True)]
+    return x.view(shape, wrapped)
+
+
+@operator("Pad")
+def pad(
+    builder: Builder,
+    x: Value,
+    pads: Value,
+    fill: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+) -> Value:
+    if mode != "constant":
+        raise UnsupportedError(f"mode={mode} is not supported")
+    chosen, amounts = x.axes(range(x.rank) if axes is None else axes.integers()), pads.sizes()
+    if len(amounts) != 2 * len(chosen):
+        raise ShapeError(f"it needs {2 * len(chosen)} pads")
+    cuts = {
+        axis: (calc("neg", before), calc("add", x.shape[axis], calc("add", before, after)), 1)
+        for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False)
+    }
+    if fill is None:
+        return _cut(x, cuts)
+    return _cut(builder.scalar(True, DType.BOOL).expand(x.shape), cuts).where(_cut(x, cuts), fill.reshape(()))
+
+
+@operator("Trilu")
+def trilu(builder: Builder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    rows, columns = x.shape[x.axis(-2) :]
+    diagonal = builder.iota(columns) - builder.iota(rows).reshape([rows, 1])
+    offset = builder.scalar(0, DType.I64) if k is None else k.reshape(())
+    return (offset <= diagonal if upper else diagonal <= offset).where(x, 0)
+
+
+@operator("Gather")
+def gather(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = x.axis(axis)
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    index, end = loops("i", len(shape)), axis + indices.rank
+    return builder.gather(shape, x, [*index[:axis], Loop("p0"), *index[end:]], indices.at(*index[axis:end]))
+
+
+@operator("GatherElements")
+def gather_elements(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis, index = x.axis(axis), loops("i", indices.rank)
+    if x.rank != indices.rank:
+        raise ShapeError("its data and its indices have different ranks")
+    return builder.gather(indices.shape, x, [*index[:axis], Loop("p0"), *index[axis + 1 :]], indices.at(*index))

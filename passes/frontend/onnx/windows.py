@@ -1,0 +1,143 @@
+"""Convolution and pooling: reductions whose subscripts slide a window over the spatial axes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ocannlc.formats.errors import ShapeError, UnsupportedError
+from ocannlc.formats.functions import Reduction
+from ocannlc.formats.sizes import Loop, Size, calc, product
+from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
+from ocannlc.passes.frontend.onnx.layers import per_channel
+from ocannlc.passes.frontend.onnx.movement import ceiling_quotient
+from ocannlc.passes.frontend.onnx.registry import operator
+
+Ints = Sequence[int] | None
+
+
+@dataclass(frozen=True)
+class Window:
+    """One spatial axis."""
+
+    size: Size
+    kernel: Size
+    stride: int
+    dilation: int
+    before: Size
+    after: Size
+    count: Size
+
+    def position(self, window: Size, within: Size) -> Size:
+        """In the padded input."""
+        return calc("add", calc("mul", self.stride, window), calc("mul", self.dilation, within))
+
+
+def _windows(
+    x: Value, kernel: Sequence[Size], auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, ceil: int = 0
+) -> list[Window]:
+    rank = x.rank - 2
+    pads, strides, dilations = pads or [0] * 2 * rank, strides or [1] * rank, dilations or [1] * rank
+    if not 2 * len(kernel) == len(pads) == 2 * len(strides) == 2 * len(dilations) == 2 * rank > 0:
+        raise ShapeError(f"its kernel, pads, strides and dilations must each cover {rank} spatial axes")
+    if min(*strides, *dilations) < 1:
+        raise ShapeError("strides and dilations must be at least 1")
+    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise UnsupportedError(f"auto_pad={auto_pad} is not supported")
+    found = []
+    for axis, (size, stride, dilation) in enumerate(zip(x.shape[2:], strides, dilations, strict=True)):
+        span = calc("add", calc("mul", dilation, calc("sub", kernel[axis], 1)), 1)
+        before: Size = pads[axis]
+        after: Size = pads[rank + axis]
+        if auto_pad.startswith("SAME"):
+            reach = calc("add", calc("mul", stride, calc("sub", ceiling_quotient(size, stride), 1)), span)
+            total = calc("max", calc("sub", reach, size), 0)
+            before = calc("floordiv", calc("add", total, int(auto_pad == "SAME_LOWER")), 2)
+            after = calc("sub", total, before)
+        room = calc("sub", calc("add", size, calc("add", before, after)), span)
+        count = calc("add", calc("floordiv", room, stride), 1)
+        if ceil and auto_pad == "NOTSET":
+            # The last window may overhang, but must not start in the padding at the end.
+            starts = ceiling_quotient(calc("add", size, before), stride)
+            count = calc("min", calc("add", ceiling_quotient(room, stride), 1), starts)
+        found.append(Window(size, kernel[axis], stride, dilation, before, after, count))
+    return found
+
+
+def _sliding(windows: Sequence[Window], *, padded: bool = False) -> list[Size]:
+    """Subscripts for result axes from `i2` on, and reduced axes from `k0` on."""
+    positions = [window.position(Loop(f"i{n + 2}"), Loop(f"k{n}")) for n, window in enumerate(windows)]
+    return positions if padded else [calc("sub", p, w.before) for p, w in zip(positions, windows, strict=True)]
+
+
+@operator("Conv")
+def conv(
+    builder: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    windows = _windows(x, weights.shape[2:], auto_pad, pads, strides, dilations)
+    filters, depth = weights.shape[0], calc("same", weights.shape[1], calc("exactdiv", x.shape[1], group))
+    *within, channel = loops("k", len(windows) + 1)
+    first = calc("mul", calc("floordiv", Loop("i1"), calc("exactdiv", filters, group)), depth)
+    reads = [
+        x.at(Loop("i0"), calc("add", first, channel), *_sliding(windows)),
+        weights.at(Loop("i1"), channel, *within),
+    ]
+    shape = [x.shape[0], filters, *(window.count for window in windows)]
+    result = builder.contract(shape, x.dtype, reads, [*weights.shape[2:], depth])
+    return result if bias is None else result + per_channel(bias, result)
+
+
+def _pool(x: Value, windows: Sequence[Window], reduction: Reduction, *, padded: bool = False) -> Value:
+    shape = [*x.shape[:2], *(window.count for window in windows)]
+    read = x.at(Loop("i0"), Loop("i1"), *_sliding(windows, padded=padded))
+    return x.builder.contract(shape, x.dtype, [read], [window.kernel for window in windows], reduction)
+
+
+@operator("MaxPool")
+def max_pool(
+    builder: Builder,
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+    storage_order: int = 0,
+) -> Value:
+    return _pool(x, _windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode), "max")
+
+
+@operator("AveragePool")
+def average_pool(
+    builder: Builder,
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    windows = _windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    total = _pool(x, windows, "sum")
+    if not ceil_mode and (count_include_pad or all(w.before == w.after == 0 for w in windows)):
+        return total / builder.scalar(product(tuple(kernel_shape)), x.dtype)
+    sizes = [calc("add", w.size, calc("add", w.before, w.after)) if count_include_pad else w.size for w in windows]
+    ones = builder.scalar(1, x.dtype).expand([1, 1, *sizes])
+    return total / _pool(ones, windows, "sum", padded=bool(count_include_pad))
+
+
+operator("GlobalAveragePool")(lambda builder, x: x.mean(range(2, x.rank)))
+operator("GlobalMaxPool")(lambda builder, x: x.reduce("max", range(2, x.rank)))

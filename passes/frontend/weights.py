@@ -1,0 +1,48 @@
+"""Gives a graph's parameters other values, and moves large values out of it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from ocannlc.formats.arrays import conform, read_arrays
+from ocannlc.formats.cache import store_cells
+from ocannlc.formats.data import INLINE_LIMIT, Inline
+from ocannlc.formats.errors import InputError, suggestion
+from ocannlc.formats.files import PathLike
+from ocannlc.formats.graph import Graph, Node, Param
+
+
+def _map_params(graph: Graph, change: Callable[[Node, Param], Param]) -> Graph:
+    nodes = (
+        replace(node, operation=change(node, node.operation)) if isinstance(node.operation, Param) else node
+        for node in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes))
+
+
+def replace_weights(graph: Graph, path: PathLike) -> Graph:
+    """Every array of the file must be a parameter. Parameters that it lacks keep their values."""
+    arrays = read_arrays(path)
+    names = {node.operation.name for node in graph.nodes if isinstance(node.operation, Param)}
+    if unknown := [name for name in arrays if name not in names]:
+        hint = suggestion(unknown[0], filter(None, names))
+        raise InputError(f"{path} has arrays that are not parameters: {', '.join(unknown[:10])}{hint}")
+
+    def change(node: Node, param: Param) -> Param:
+        if param.name is None or param.name not in arrays:
+            return param
+        array = conform(arrays.pop(param.name), node.dtype, None, f"{param.name} in {path}")
+        return replace(param, data=Inline(array.tobytes()), given_shape=array.shape)
+
+    return _map_params(graph, change)
+
+
+def store_large_values(graph: Graph, cache: Path) -> Graph:
+    """Weights don't travel through pipes, so those with no file of their own get one in the cache."""
+
+    def change(node: Node, param: Param) -> Param:
+        if isinstance(param.data, Inline) and len(param.data.cells) > INLINE_LIMIT:
+            return replace(param, data=store_cells(cache, param.data.cells))
+        return param
+
+    return _map_params(graph, change)

@@ -1,0 +1,110 @@
+"""Lowers a contraction, which may scatter into its result, to a stage in which each cell gathers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from ocannlc.formats.body import BodyBuilder, Guard
+from ocannlc.formats.functions import neutral
+from ocannlc.formats.index import Axis, Index, axes, axis, named, names_in
+from ocannlc.formats.program import Shape
+from ocannlc.formats.shaped import Access, Contract, Node
+from ocannlc.passes.lower.reductions import Sum, add_reduction
+from ocannlc.passes.lower.stages import Stages
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """The contraction's loops in terms of the cell `i0`... and the reduced axes `k0`..., where `guards` hold."""
+
+    loops: dict[str, Index]
+    extents: Shape
+    guards: list[Guard]
+
+
+def _invert(contract: Contract, shape: Shape) -> Gathering:
+    """Solve each of the result's subscripts for its longest loop. The loops left over are reduced."""
+    loops = named("i", axes("l", contract.loops))
+    guards: list[Guard] = []
+    for subscript, cell in zip(contract.result, axes("i", shape), strict=True):
+        gap = cell - subscript.substitute(loops)
+        free = [
+            (atom.extent, atom.name, -scale)
+            for atom, scale in gap.terms
+            if isinstance(atom, Axis) and atom.name[0] == "l" and gap.stride(atom.name) is not None
+        ]
+        if not free:
+            guards.append((gap, 1))
+            continue
+        extent, name, scale = max(free)
+        multiple = (gap + axis(name, extent) * scale) * (1 if scale > 0 else -1)
+        solved = {name: multiple // abs(scale)}
+        guards = [(index.substitute(solved), size) for index, size in guards]
+        guards += [(multiple % abs(scale), 1), (solved[name], extent)]
+        loops = {loop: index.substitute(solved) for loop, index in loops.items()}
+    unsolved = names_in(loops.values())
+    reduced = {f"l{n}": extent for n, extent in enumerate(contract.loops) if f"l{n}" in unsolved}
+    extents = tuple(reduced.values())
+    renamed = dict(zip(reduced, axes("k", extents), strict=True))
+    return Gathering(
+        {loop: index.substitute(renamed) for loop, index in loops.items()},
+        extents,
+        [(index.substitute(renamed), size) for index, size in guards if not index.is_within(size)],
+    )
+
+
+def _zero_padded(stages: Stages, access: Access) -> Access:
+    """The same read from a copy with a border of zeros, so that a window's inner loop needs no guard."""
+    shape = stages.types[access.tensor].shape
+    if all(map(Index.is_within, access.index, shape)):
+        return access
+    lows, highs = zip(*(index.bounds() for index in access.index), strict=True)
+    padded, body = tuple(high - low + 1 for low, high in zip(lows, highs, strict=True)), BodyBuilder()
+    cell = stages.load(body, access.tensor, [i + low for i, low in zip(axes("i", padded), lows, strict=True)])
+    name = stages.add(stages.fresh(f"{access.tensor}_padded"), padded, body, cell)
+    return Access(name, tuple(index - low for index, low in zip(access.index, lows, strict=True)))
+
+
+def _runs_along_memory(contract: Contract, reads: Sequence[Access]) -> bool:
+    """Whether this is a plain sum along its operands' last axes, and not a product of matrices."""
+    if len(reads) == 2 and len({len(read.index) for read in reads}) > 1:
+        return False
+    if len({frozenset(name for name in names_in(read.index) if name[0] == "i") for read in reads}) > 1:
+        return False
+    last = max((name for read in reads for name in names_in(read.index) if name[0] == "k"), default="")
+    innermost = (next((index for index in reversed(read.index) if index.terms), None) for read in reads)
+    return all(index is not None and index.stride(last) == 1 for index in innermost)
+
+
+def lower_contraction(stages: Stages, node: Node, contract: Contract) -> None:
+    identity = neutral(contract.reduction, node.dtype)
+    if not prod(contract.loops) or not all(stages.types[read.tensor].cells for read in contract.operands):
+        body = BodyBuilder()
+        stages.add(node.name, node.shape, body, body.const(node.dtype, identity))
+        return
+    gathering = _invert(contract, node.shape)
+    reads = [
+        Access(read.tensor, tuple(index.substitute(gathering.loops) for index in read.index))
+        for read in contract.operands
+    ]
+    is_product = len(reads) == 2 and (contract.combine, contract.reduction) == ("mul", "sum")
+    if is_product and gathering.extents and not gathering.guards:
+        reads = [_zero_padded(stages, read) for read in reads]
+    guards = list(gathering.guards)
+    for read in reads:
+        # A load outside its tensor is zero already, which is all that a plain sum needs.
+        if len(reads) == 2 or identity != 0:
+            guards += zip(read.index, stages.types[read.tensor].shape, strict=True)
+    guards = [(index, extent) for index, extent in guards if not index.is_within(extent)]
+
+    def terms(body: BodyBuilder, cell: Sequence[Index], point: Sequence[Index]) -> tuple[int, ...]:
+        at = named("i", cell) | named("k", point)
+        factors = [stages.load(body, r.tensor, [index.substitute(at) for index in r.index]) for r in reads]
+        if is_product and not guards:
+            return tuple(factors)
+        term = body.apply(contract.combine, *factors) if len(factors) == 2 else factors[0]
+        here = [(index.substitute(at), extent) for index, extent in guards]
+        return (body.guarded(here, term, body.const(node.dtype, identity)),)
+
+    total = Sum(contract.reduction, gathering.extents, terms, _runs_along_memory(contract, reads))
+    add_reduction(stages, node.name, node.shape, total)

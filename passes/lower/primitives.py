@@ -1,0 +1,154 @@
+"""One rule for each shaped primitive."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from math import prod
+
+from ocannlc.formats import affine, shaped
+from ocannlc.formats.affine import NO_FAULT, Check, Const, IndexValue
+from ocannlc.formats.body import BodyBuilder
+from ocannlc.formats.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP
+from ocannlc.formats.dtypes import DType
+from ocannlc.formats.index import ZERO, Index, axes, flatten, named, names_in, unflatten
+from ocannlc.formats.program import Weight, leaf_types
+from ocannlc.formats.records import Ref
+from ocannlc.formats.shaped import Node
+from ocannlc.passes.lower.contraction import lower_contraction
+from ocannlc.passes.lower.reductions import Sum, add_reduction
+from ocannlc.passes.lower.stages import Stages
+
+_CONCAT_FAN_IN = 8
+
+
+class _Lowering:
+    def __init__(self, weights: Sequence[Weight], entry: shaped.Entry) -> None:
+        self.stages = Stages(leaf_types(weights, entry.inputs), (node.name for node in entry.nodes))
+        self.checks: list[Check] = []
+        self.constants: dict[Ref, Const] = {}
+
+    def pointwise(self, body: BodyBuilder, node: Node, operation: shaped.Pointwise) -> int:
+        operands = [self.stages.load(body, read.tensor, read.index) for read in operation.operands]
+        if operation.function == "cast":
+            return body.cast(operands[0], node.dtype)
+        exponent = self.constants.get(operation.operands[-1].tensor)
+        if operation.function == "pow" and exponent and exponent.value in (-2, -1, 1, 2, 3, 4):
+            power = operands[0]
+            for _ in range(int(abs(exponent.value)) - 1):
+                power = body.apply("mul", power, operands[0])
+            return power if exponent.value > 0 else body.apply("div", body.const(node.dtype, 1), power)
+        return body.apply(operation.function, *operands)
+
+    def random(self, body: BodyBuilder, node: Node, operation: shaped.Random) -> int:
+        def word(value: int) -> int:
+            return body.const(DType.U64, value)
+
+        bits = body.cast(body.add(IndexValue(flatten(axes("i", node.shape), node.shape))), DType.U64)
+        if operation.step:
+            step = self.stages.load(body, operation.step, [ZERO] * len(self.stages.types[operation.step].shape))
+            bits = body.apply("add", bits, body.apply("mul", body.cast(step, DType.U64), word(prod(node.shape))))
+        bits = body.apply("add", body.apply("mul", bits, word(STREAM_STEP)), word(operation.key))
+        for shift, multiplier in STREAM_ROUNDS:
+            mixed = body.apply("xor", bits, body.apply("shr", bits, word(shift)))
+            bits = body.apply("mul", mixed, word(multiplier))
+        top = body.cast(body.apply("shr", bits, word(64 - STREAM_BITS)), DType.I32)
+        return body.apply("mul", body.cast(top, DType.F32), body.const(DType.F32, 2.0**-STREAM_BITS))
+
+    def index(self, body: BodyBuilder, gather: shaped.Gather, index: Sequence[Index]) -> int:
+        value = self.stages.load(body, gather.indices.tensor, index)
+        if body.steps[value].dtype is DType.U64:
+            value = body.apply("min", value, body.const(DType.U64, DType.I64.highest))
+        return body.cast(value, DType.I64)
+
+    def check_range(self, node: Node, gather: shaped.Gather) -> None:
+        """The check is a stage like any other, so it holds however the gather is fused."""
+        used = sorted(int(name[1:]) for name in names_in(gather.indices.index))
+
+        def offender(body: BodyBuilder, cell: Sequence[Index], point: Sequence[Index]) -> tuple[int, ...]:
+            at = {f"i{position}": loop for position, loop in zip(used, point, strict=True)}
+            value = self.index(body, gather, [index.substitute(at) for index in gather.indices.index])
+            above = body.apply("le", body.const(DType.I64, -gather.extent * gather.wrap), value)
+            below = body.apply("lt", value, body.const(DType.I64, gather.extent))
+            reported = body.apply("max", value, body.const(DType.I64, NO_FAULT + 1))
+            return (body.apply("where", body.apply("and", above, below), body.const(DType.I64, NO_FAULT), reported),)
+
+        worst = Sum("max", tuple(node.shape[position] for position in used), offender, along_memory=True)
+        name = add_reduction(self.stages, self.stages.fresh(f"{node.name}_check"), (), worst)
+        self.checks.append(Check(name, shaped.range_fault(gather)))
+
+    def gather(self, body: BodyBuilder, node: Node, gather: shaped.Gather) -> int:
+        self.check_range(node, gather)
+        value = self.index(body, gather, gather.indices.index)
+        if gather.wrap:
+            from_end = body.apply("add", value, body.const(DType.I64, gather.extent))
+            value = body.apply("where", body.apply("lt", value, body.const(DType.I64, 0)), from_end, value)
+        at = named("p", [body.position(value, max(gather.extent, 1))])
+        return self.stages.load(body, gather.table.tensor, [index.substitute(at) for index in gather.table.index])
+
+    def concat(self, body: BodyBuilder, node: Node, operands: Sequence[Ref], along: int) -> int:
+        """A tree of joins, because every cell of a stage tests each of its operands."""
+        stages = self.stages
+        operands = [name for name in operands if stages.types[name].cells]
+        if len(operands) > _CONCAT_FAN_IN:
+            size, groups = -(-len(operands) // _CONCAT_FAN_IN), []
+            for group in (operands[start : start + size] for start in range(0, len(operands), size)):
+                length, inner = sum(stages.types[name].shape[along] for name in group), BodyBuilder()
+                part = replace(node, shape=(*node.shape[:along], length, *node.shape[along + 1 :]))
+                joined = self.concat(inner, part, group, along)
+                groups.append(stages.add(stages.fresh(f"{node.name}_part"), part.shape, inner, joined))
+            operands = groups
+        cell, result = axes("i", node.shape), None
+        lengths = [stages.types[name].shape[along] for name in operands]
+        for name, length, start in zip(operands, lengths, accumulate(lengths, initial=0), strict=False):
+            piece = stages.load(body, name, (*cell[:along], cell[along] - start, *cell[along + 1 :]))
+            result = piece if result is None else body.guarded([(cell[along] - start, length)], piece, result)
+        assert result is not None
+        return result
+
+    def add(self, node: Node) -> None:
+        stages, body, cell = self.stages, BodyBuilder(), axes("i", node.shape)
+        operation = node.operation if prod(node.shape) else shaped.Constant(0)
+        match operation:
+            case shaped.Contract():
+                lower_contraction(stages, node, operation)
+                return
+            case shaped.Constant(value):
+                result = body.const(node.dtype, value)
+                self.constants[node.name] = Const(node.dtype, value)
+            case shaped.Iota():
+                result = body.cast(body.add(IndexValue(flatten(cell, node.shape))), node.dtype)
+            case shaped.Random():
+                result = self.random(body, node, operation)
+            case shaped.Pointwise():
+                result = self.pointwise(body, node, operation)
+            case shaped.Gather():
+                result = self.gather(body, node, operation)
+            case shaped.Reshape(source):
+                result = stages.load(body, source, unflatten(flatten(cell, node.shape), stages.types[source].shape))
+            case shaped.Concat(operands, along):
+                result = self.concat(body, node, operands, along)
+        stages.add(node.name, node.shape, body, result)
+
+    def copy(self, tensor: Ref) -> Ref:
+        shape, body = self.stages.types[tensor].shape, BodyBuilder()
+        cell = self.stages.load(body, tensor, axes("i", shape))
+        return self.stages.add(self.stages.fresh(f"{tensor}_out"), shape, body, cell)
+
+
+def lower_entry(weights: Sequence[Weight], entry: shaped.Entry) -> affine.Entry:
+    lowering = _Lowering(weights, entry)
+    for node in entry.nodes:
+        lowering.add(node)
+    computed = {node.name for node in entry.nodes}
+    claims: Counter[Ref] = Counter()
+
+    def own_stage(tensor: Ref) -> Ref:
+        claims[tensor] += 1
+        return tensor if tensor in computed and claims[tensor] == 1 else lowering.copy(tensor)
+
+    outputs = tuple(replace(port, tensor=own_stage(port.tensor)) for port in entry.outputs)
+    # Always a copy: others may read the new value, and the update itself must wait until they are done.
+    updates = tuple(replace(update, tensor=lowering.copy(update.tensor)) for update in entry.updates)
+    stages = tuple(lowering.stages.made)
+    return affine.Entry(entry.name, entry.inputs, stages, outputs, updates, tuple(lowering.checks))

@@ -1,0 +1,25 @@
+"""The list of stages that lowering grows."""
+
+from collections.abc import Iterable, Sequence
+
+from ocannlc.formats.affine import Load, Stage
+from ocannlc.formats.body import BodyBuilder
+from ocannlc.formats.index import Index
+from ocannlc.formats.program import Shape, Types
+from ocannlc.formats.records import Namer, Ref
+
+
+class Stages:
+    def __init__(self, types: Types, taken: Iterable[Ref]) -> None:
+        self.types = types
+        self.fresh = Namer([*types, *taken])
+        self.made: list[Stage] = []
+
+    def add(self, name: Ref, shape: Shape, body: BodyBuilder, result: int) -> Ref:
+        self.made.append(Stage(name, shape, body.finish(result)))
+        self.types[name] = self.made[-1].type
+        return name
+
+    def load(self, body: BodyBuilder, tensor: Ref, index: Sequence[Index]) -> int:
+        kind = self.types[tensor]
+        return body.add(Load(kind.dtype, tensor, tuple(index))) if kind.cells else body.const(kind.dtype, 0)

@@ -1,0 +1,74 @@
+"""An entry's stages while the scheduler rewrites them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from ocannlc.formats import affine
+from ocannlc.formats.affine import Affine, Load, Stage
+from ocannlc.formats.index import Index
+from ocannlc.formats.program import Types, Update, leaf_types
+from ocannlc.formats.records import Namer, Ref
+
+
+@dataclass(frozen=True)
+class Flow:
+    stages: tuple[Stage, ...]
+    leaves: Types
+    # The weights that no call changes.
+    fixed: frozenset[Ref]
+    outputs: frozenset[Ref]
+    updates: tuple[Update, ...]
+    checks: frozenset[Ref]
+    # For each stage, those that have become part of it.
+    inlined: dict[Ref, tuple[Ref, ...]]
+    namer: Namer
+
+    @staticmethod
+    def of(program: Affine, entry: affine.Entry) -> "Flow":
+        state = {update.weight for other in program.entries for update in other.updates}
+        leaves = leaf_types(program.weights, entry.inputs)
+        flow = Flow(
+            stages=(),
+            leaves=leaves,
+            fixed=frozenset(weight.tensor for weight in program.weights) - state,
+            outputs=frozenset(port.tensor for port in entry.outputs),
+            updates=entry.updates,
+            checks=frozenset(check.tensor for check in entry.checks),
+            inlined={},
+            namer=Namer([*leaves, *(stage.name for stage in entry.stages)]),
+        )
+        return flow.with_stages(entry.stages)
+
+    def results(self) -> frozenset[Ref]:
+        return self.outputs | self.checks | {update.tensor for update in self.updates}
+
+    def with_stages(self, stages: Iterable[Stage]) -> "Flow":
+        """Only those that a result needs are kept."""
+        needed, kept = set(self.results()), []
+        for stage in reversed(list(stages)):
+            if stage.name in needed:
+                kept.append(stage)
+                needed.update(load.tensor for load in stage.loads)
+        return replace(self, stages=tuple(reversed(kept)))
+
+    def types(self) -> Types:
+        return self.leaves | {stage.name: stage.type for stage in self.stages}
+
+    def readers(self) -> dict[Ref, list[Ref]]:
+        found: dict[Ref, list[Ref]] = {name: [] for name in self.types()}
+        for stage in self.stages:
+            for tensor in dict.fromkeys(load.tensor for load in stage.loads):
+                found[tensor].append(stage.name)
+        return found
+
+    def constants(self) -> set[Ref]:
+        """The tensors that are the same in every call. Results are written in every call, even so."""
+        found, results = set(self.fixed), self.results()
+        for stage in self.stages:
+            if stage.name not in results and all(load.tensor in found for load in stage.loads):
+                found.add(stage.name)
+        return found
+
+
+def is_inside(load: Load, types: Types) -> bool:
+    return all(map(Index.is_within, load.index, types[load.tensor].shape))

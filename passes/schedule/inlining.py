@@ -1,0 +1,155 @@
+"""Two of the three fusion rules: inline a producer, and run a consumer as a reduction's epilogue."""
+
+from collections import defaultdict
+from math import prod
+
+from ocannlc.formats.affine import MAX_STEPS, Load, Stage
+from ocannlc.formats.body import BodyBuilder
+from ocannlc.formats.index import axes, named, names_in
+from ocannlc.formats.program import Types
+from ocannlc.formats.records import Ref
+from ocannlc.passes.schedule.dataflow import Flow, is_inside
+from ocannlc.passes.schedule.model import operations
+
+# Leaves room for an epilogue's reduction, and for the guards that inlining adds.
+_MOST_STEPS = MAX_STEPS * 3 // 5
+_STORE = 2
+
+
+class Growing:
+    """A stage that takes in producers, each in time proportional to the producer alone."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.builder = stage, BodyBuilder()
+        self.result = self.builder.copy(stage.body, {})
+        self.loads: dict[Ref, dict[int, Load]] = defaultdict(dict)
+        self.taken: list[Ref] = []
+        self._note_loads(0)
+
+    def _note_loads(self, start: int) -> None:
+        for position, step in enumerate(self.builder.steps[start:], start):
+            if isinstance(step, Load):
+                self.loads[step.tensor][position] = step
+
+    def evaluations(self, tensor: Ref) -> int:
+        """How often it reads the tensor, if nothing is hoisted out of the loops over its cells."""
+        terms = prod(self.stage.extents.values()) // max(self.stage.type.cells, 1)
+        inner = (any(name[0] != "i" for name in names_in(load.index)) for load in self.loads[tensor].values())
+        return self.stage.type.cells * sum(terms if within else 1 for within in inner)
+
+    def has_room(self, producer: Stage, most: int = _MOST_STEPS) -> bool:
+        guards = sum(
+            3 * sum(not index.is_within(size) for index, size in zip(load.index, producer.shape, strict=True))
+            for load in self.loads[producer.name].values()
+        )
+        return len(self.builder.steps) + len(self.loads[producer.name]) * len(producer.body) + guards <= most
+
+    def take(self, producer: Stage) -> None:
+        builder, start = self.builder, len(self.builder.steps)
+        for position, load in self.loads.pop(producer.name).items():
+            value = builder.copy(producer.body, named("i", load.index))
+            guards = [pair for pair in zip(load.index, producer.shape, strict=True) if not pair[0].is_within(pair[1])]
+            builder.redirect(
+                position, builder.guarded(guards, value, builder.const(load.dtype, 0)) if guards else value
+            )
+        self._note_loads(start)
+        self.taken.append(producer.name)
+
+    def finished(self, flow: Flow) -> Stage:
+        """Also records in the flow what it has taken in."""
+        if not self.taken:
+            return self.stage
+        names = [name for taken in reversed(self.taken) for name in (*flow.inlined.get(taken, ()), taken)]
+        flow.inlined[self.stage.name] = (*names, *flow.inlined.get(self.stage.name, ()))
+        return Stage(self.stage.name, self.stage.shape, self.builder.finish(self.result))
+
+
+def _is_free(stage: Stage, types: Types) -> bool:
+    """A view or a number: inlining it costs no more than reading it."""
+    (step, *others) = stage.body
+    return not others and (is_inside(step, types) if isinstance(step, Load) else not operations(step))
+
+
+def _cell_cost(stage: Stage, types: Types) -> float:
+    # A small operand is broadcast, and mostly stays in a register.
+    loads = sum(1 if types[load.tensor].cells >= stage.type.cells else 0.25 for load in stage.loads)
+    return loads + sum(map(operations, stage.body))
+
+
+def _hosted(flow: Flow) -> set[Ref]:
+    """The stages that could be a reduction's epilogue, where storing them costs nothing extra."""
+    readers, types, results = flow.readers(), flow.types(), flow.results()
+    hosts: set[Ref] = set()
+    for stage in flow.stages:
+        sources = (load.tensor for load in stage.loads if load.tensor in hosts and load.tensor not in results)
+        if stage.reduce or any(len(readers[s]) == 1 and types[s].cells == stage.type.cells for s in sources):
+            hosts.add(stage.name)
+    return hosts
+
+
+def inline_maps(flow: Flow, bias: float) -> Flow:
+    """Consumers come first, so that a value used twice within one chain counts as used once."""
+    types, constants, hosted, results = flow.types(), flow.constants(), _hosted(flow), flow.results()
+    kept: list[Growing] = []
+    consumers: dict[Ref, dict[Growing, None]] = defaultdict(dict)
+
+    def pays(stage: Stage, users: list[Growing]) -> bool:
+        cells, cost = stage.type.cells, _cell_cost(stage, types)
+        evaluations = sum(user.evaluations(stage.name) for user in users)
+        if stage.name in constants and stage.loads and any(u.stage.name not in constants for u in users):
+            return evaluations < cells
+        if stage.name in hosted:
+            return evaluations < cells or (evaluations == cells and not any(u.stage.reduce for u in users))
+        return evaluations * cost <= bias * (cells * (cost + _STORE) + evaluations)
+
+    for stage in reversed(flow.stages):
+        users = list(consumers.pop(stage.name, ()))
+        if stage.reduce or stage.name in results:
+            takers = []
+        elif _is_free(stage, types):
+            takers = [user for user in users if user.has_room(stage, MAX_STEPS)]
+        else:
+            takers = users if all(user.has_room(stage) for user in users) and pays(stage, users) else []
+        for user in takers:
+            user.take(stage)
+        if stage.name in results or len(takers) < len(users):
+            kept.append(Growing(stage))
+            takers.append(kept[-1])
+        for load in stage.loads:
+            consumers[load.tensor].update(dict.fromkeys(user for user in takers if user.loads[load.tensor]))
+    return flow.with_stages(growing.finished(flow) for growing in reversed(kept))
+
+
+def reads_each_cell_once(consumer: Stage, producer: Stage) -> bool:
+    loads = [load for load in consumer.loads if load.tensor == producer.name]
+    return (
+        len(loads) == 1
+        and consumer.type.cells == producer.type.cells
+        and is_inside(loads[0], {producer.name: producer.type})
+        and all(index.is_linear() for index in loads[0].index)
+        and names_in(loads[0].index) == names_in(axes("i", consumer.shape))
+    )
+
+
+def fuse_epilogues(flow: Flow) -> Flow:
+    readers, constants, results = flow.readers(), flow.constants(), flow.results()
+    # Reductions that one stage reads, and their places in the order.
+    hosts: dict[Ref, tuple[int, Stage]] = {}
+    placed: list[tuple[int, int, Stage]] = []
+    places: dict[Ref, int] = {}
+    for number, stage in enumerate(flow.stages):
+        place, growing = number, Growing(stage)
+        candidates = [] if stage.reduce else [hosts[name] for name in growing.loads if name in hosts]
+        for _, host in sorted(candidates, key=lambda candidate: -candidate[0]):
+            alike = (host.name in constants) == (stage.name in constants)
+            if alike and reads_each_cell_once(stage, host) and growing.has_room(host, MAX_STEPS):
+                # It runs where the reduction did, or as soon after as its other operands allow.
+                place = max(places.get(load.tensor, 0) for load in stage.loads)
+                growing.take(host)
+                stage = growing.finished(flow)
+                break
+        if stage.reduce and len(readers[stage.name]) == 1 and stage.name not in results:
+            hosts[stage.name] = place, stage
+        places[stage.name] = place
+        placed.append((place, number, stage))
+    return flow.with_stages(stage for _, _, stage in sorted(placed, key=lambda item: item[:2]))

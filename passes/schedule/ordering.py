@@ -1,0 +1,61 @@
+"""Puts stages in the order in which they run: an update waits for every check and every other reader."""
+
+from dataclasses import replace
+from heapq import heapify, heappop, heappush
+
+from ocannlc.formats.affine import Load, Stage
+from ocannlc.formats.index import axes
+from ocannlc.formats.records import Ref
+from ocannlc.passes.schedule.dataflow import Flow
+
+
+def _staged(flow: Flow, names: set[Ref]) -> Flow:
+    """Compute these updates in the arena, and only copy them into their weights."""
+    stages = []
+    for stage in flow.stages:
+        if stage.name in names:
+            stages.append(replace(stage, name=flow.namer(f"{stage.name}_staged")))
+            stage = replace(stage, body=(Load(stage.dtype, stages[-1].name, axes("i", stage.shape)),))
+        stages.append(stage)
+    return flow.with_stages(stages)
+
+
+def _sorted(flow: Flow) -> list[Stage]:
+    """As near the present order as possible. It stops short if updates wait for each other."""
+    readers, numbers = flow.readers(), {stage.name: number for number, stage in enumerate(flow.stages)}
+    waits = {s.name: {load.tensor for load in s.loads if load.tensor in numbers} for s in flow.stages}
+    # An update's own place is as early as it may run, so that what it reads is soon freed.
+    keys = dict(numbers)
+    for update in flow.updates:
+        waits[update.tensor] |= {*readers[update.weight], *flow.checks} - {update.tensor}
+        keys[update.tensor] = -1
+    followers: dict[Ref, list[Ref]] = {name: [] for name in numbers}
+    for name, awaited in waits.items():
+        for other in awaited:
+            followers[other].append(name)
+    heapify(ready := [(keys[name], numbers[name]) for name, awaited in waits.items() if not awaited])
+    ordered = []
+    while ready:
+        ordered.append(stage := flow.stages[heappop(ready)[1]])
+        for name in followers[stage.name]:
+            waits[name].remove(stage.name)
+            if not waits[name]:
+                heappush(ready, (keys[name], numbers[name]))
+    return ordered
+
+
+def in_running_order(flow: Flow) -> Flow:
+    if not flow.updates:
+        return flow
+    weights = {update.tensor: update.weight for update in flow.updates}
+    reading_other_cells = {
+        stage.name
+        for stage in flow.stages
+        for load in stage.loads
+        if load.tensor == weights.get(stage.name) and load.index != axes("i", stage.shape)
+    }
+    flow = _staged(flow, reading_other_cells)
+    if len(ordered := _sorted(flow)) < len(flow.stages):
+        flow = _staged(flow, set(weights) - {stage.name for stage in ordered})
+        ordered = _sorted(flow)
+    return flow.with_stages(ordered)

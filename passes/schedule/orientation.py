@@ -1,0 +1,170 @@
+"""Which axes run along the lanes and down a tile, and what each step of a stage costs that way round.
+
+Nothing here knows an operator. An axis gets its part from the reads and the write that use it.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from math import prod
+
+from ocannlc.formats.affine import Load, Position, Reduce, Stage, dependencies, reachable
+from ocannlc.formats.index import Index, axes, axis, unflatten
+from ocannlc.formats.layout import Layout
+from ocannlc.formats.program import Shape
+from ocannlc.formats.records import Ref
+from ocannlc.formats.scheduled import lanes_of
+from ocannlc.passes.schedule.model import GATHER_CYCLES_PER_LANE, PORTS, Model, operations
+
+Run = tuple[str, ...]
+Storage = Mapping[Ref, tuple[Layout, Shape]]
+
+_SHUFFLED_LOAD = 10
+# A vector load whose next step lies far away: the hardware prefetches it late, into few cache sets.
+_SCATTERED_LOAD = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """Vector operations and loads, by whether they repeat for each row and for each vector of a tile."""
+
+    operations: tuple[float, ...]
+    loads: tuple[float, ...]
+
+    def on_tile(self, rows: int, vectors: int) -> tuple[float, float]:
+        a, b = self.operations, self.loads
+        return (
+            a[0] + a[1] * rows + (a[2] + a[3] * rows) * vectors,
+            b[0] + b[1] * rows + (b[2] + b[3] * rows) * vectors,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Orientation:
+    across: Run
+    down: Run
+    lanes: int
+    # For each term of the reduction, and then for each cell.
+    term: Work
+    cell: Work
+    # Whether a load runs down the rows, and is turned by shuffles in square blocks.
+    transposes: bool
+    # Whether the rows need an address register each, or fall into the same cache sets.
+    few_rows: bool
+    # The panel width that its layouts demand of a tile, if any.
+    width: int = 0
+    prefetch: Ref | None = None
+
+    @property
+    def horizontal(self) -> bool:
+        return bool(self.across) and self.across[0][0] == "k"
+
+
+def along(address: Index, run: Run, extents: Mapping[str, int], name: str) -> Index:
+    """An address, with a run of axes taken as one."""
+    sizes = [extents[each] for each in run]
+    return address.substitute(dict(zip(run, unflatten(axis(name, prod(sizes)), sizes), strict=True)))
+
+
+def lane_stride(address: Index, run: Run, extents: Mapping[str, int], lanes: int) -> int | None:
+    count = prod(extents[name] for name in run)
+    position = axis("vector", -(-count // lanes)) * lanes + axis("lane", min(lanes, count))
+    return along(address, run, extents, "n").substitute({"n": position}).stride("lane")
+
+
+def address_of(load: Load, storage: Storage) -> Index:
+    layout, shape = storage[load.tensor]
+    return layout.address(load.index, shape)
+
+
+def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layout, model: Model) -> Orientation:
+    extents, varies, lanes = stage.extents, dependencies(stage.body), lanes_of(stage, model.cpu)
+    reduce = stage.reduce
+    terms = set(reachable(stage.body, reduce.operands)) if reduce else set()
+    cells = set(reachable(stage.body, [len(stage.body) - 1], through_reduce=False))
+    innermost = next((name for name in reversed(extents) if name[0] == "k" and extents[name] > 1), "")
+    gather = lanes * GATHER_CYCLES_PER_LANE * PORTS
+    counts = [[0.0] * 4 for _ in range(4)]
+    transposes = few_rows = False
+    for number, step in enumerate(stage.body):
+        by_row, by_vector = bool(varies[number] & set(down)), bool(varies[number] & set(across))
+        memory = 0.0
+        if isinstance(step, Load):
+            address = address_of(step, storage)
+            looked_up = [int(name[1:]) for name in address.names() if name[0] == "p"]
+            stride = lane_stride(address, across, extents, lanes) if by_vector else 0
+            row_stride = along(address, down, extents, "m").stride("m") if by_row else 0
+            inside = all(map(Index.is_within, step.index, storage[step.tensor][1]))
+            memory = 1.0 if inside else 3.0
+            if stride not in (0, 1) or any(varies[position] & set(across) for position in looked_up):
+                shuffled = row_stride == 1 and inside and not looked_up and not reduce
+                memory, transposes = (_SHUFFLED_LOAD, True) if shuffled else (gather, transposes)
+            elif number in terms and by_vector and innermost not in across:
+                near = abs(address.stride(innermost) or 0) <= lanes * model.tuning.most_vectors
+                memory += 0 if near else _SCATTERED_LOAD
+            if number in terms and by_row:
+                few_rows |= row_stride is None or row_stride * step.dtype.size % 2048 == 0
+                memory += 4 * (address.stride(innermost) is None and innermost not in across)
+        arithmetic = operations(step) * (2 if isinstance(step, Position) or step.dtype.size == 8 else 1)
+        in_term = isinstance(step, Reduce) or (number in terms and any(name[0] == "k" for name in varies[number]))
+        if isinstance(step, Reduce):
+            by_row = by_vector = True
+        for part, used in ((0, in_term), (2, not in_term and (number in cells or number in terms))):
+            counts[part][by_row + 2 * by_vector] += arithmetic * used
+            counts[part + 1][by_row + 2 * by_vector] += memory * used
+    written = layout.address(axes("i", stage.shape), stage.shape)
+    contiguous = lane_stride(written, across, extents, lanes) in (0, 1)
+    counts[3][3] += PORTS if contiguous else gather
+    term, cell = (Work(tuple(counts[part]), tuple(counts[part + 1])) for part in (0, 2))
+    return Orientation(across, down, lanes, term, cell, transposes, few_rows)
+
+
+def _runs_ending_in(last: str, addresses: list[Index], extents: Mapping[str, int], lanes: int) -> Iterator[Run]:
+    """The axis alone and then, while vectors are left partly empty, with those around it in memory."""
+    run: Run = (last,)
+    yield run
+    while (count := prod(extents[name] for name in run)) % lanes and count < 16 * lanes:
+        around = [
+            name
+            for name in extents
+            if name[0] == last[0] and name not in run and any(a.stride(name) == count for a in addresses)
+        ]
+        if not around:
+            return
+        run = (around[-1], *run)
+        yield run
+
+
+def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: Model) -> Iterator[tuple[Run, Run]]:
+    """Every `(across, down)` worth a look, with the operands left where they are."""
+    extents, reduce, lanes = stage.extents, stage.reduce, lanes_of(stage, model.cpu)
+    cells = [name for name, extent in extents.items() if name[0] == "i" and extent > 1]
+    reduced = tuple(name for name in extents if name[0] == "k")
+    addresses = [address_of(load, storage) for load in stage.loads]
+    addresses.append(layout.address(axes("i", stage.shape), stage.shape))
+    canonical = reduce is not None and reduce.dtype.is_float and not model.reorder
+    if reduce and not (canonical and reduce.lanes == 1):
+        for first in range(len(reduced) - 1, len(reduced) - 2 if canonical else -1, -1):
+            if prod(extents[name] for name in reduced[first:]) > 1:
+                yield reduced[first:], tuple(cells[-1:])
+        if canonical:
+            return
+    unit_strided = [name for name in reversed(cells) if any(a.stride(name) == 1 for a in addresses)]
+    for last in dict.fromkeys([*cells[-1:], *unit_strided]):
+        for across in _runs_ending_in(last, addresses, extents, lanes):
+            others = [name for name in cells if name not in across]
+            yield across, ()
+            for name in others[-1:] if reduce else [name for name in unit_strided if name in others]:
+                yield across, (name,)
+    yield (), tuple(cells[-1:])
+
+
+def product_runs(stage: Stage, model: Model) -> Iterator[tuple[int, Run, Run]]:
+    """For a sum of products: an operand, axes that only it has for the lanes, and those it lacks for rows."""
+    reduce, varies = stage.reduce, dependencies(stage.body)
+    if not reduce or len(reduce.operands) != 2 or (reduce.lanes > 1 and not model.reorder):
+        return
+    cells = [name for name, extent in stage.extents.items() if name[0] == "i" and extent > 1]
+    for operand, other in (reduce.operands[::-1], reduce.operands):
+        own = tuple(name for name in cells if name in varies[operand] - varies[other])
+        for first in range(len(own)):
+            yield operand, own[first:], tuple(name for name in cells if name not in varies[operand])

@@ -1,0 +1,214 @@
+"""Orients each stage, and chooses the layouts that go with that.
+
+A product's vector operand is read in panels. A weight is simply stored that way. Anything else is
+packed by a stage of its own, which copies any expression and is scheduled like any other.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ocannlc.formats.affine import Load, Reduce, Stage, Step, dependencies
+from ocannlc.formats.body import BodyBuilder
+from ocannlc.formats.index import axes, axis
+from ocannlc.formats.layout import Layout, row_major
+from ocannlc.formats.program import MAX_CELLS, MAX_RANK, Shape, Weight
+from ocannlc.formats.records import Ref, rename_refs
+from ocannlc.formats.scheduled import lanes_of
+from ocannlc.passes.schedule.dataflow import Flow
+from ocannlc.passes.schedule.inlining import Growing, reads_each_cell_once
+from ocannlc.passes.schedule.model import Model
+from ocannlc.passes.schedule.orientation import Orientation, Run, Storage, orient, plain_runs, product_runs
+from ocannlc.passes.schedule.tiles import best_tiling
+
+_PACKED = Ref("packed_operand")
+# Packs this close together run one after the other, so that a kernel can start after both.
+_HOIST_OVER = 8
+
+
+@dataclass(frozen=True)
+class Arranged:
+    """`signature` is equal for stages that differ only in their tensors' names."""
+
+    stage: Stage
+    way: Orientation
+    layout: Layout
+    signature: int
+
+
+@dataclass(frozen=True)
+class _Choice:
+    cycles: float
+    across: Run
+    down: Run
+    # The operand that is read in panels of `width`, and whether it is a weight that can be stored so.
+    operand: int | None = None
+    width: int = 0
+    in_place: bool = False
+
+
+def _lanes_last(stage: Stage, across: Run) -> Layout:
+    inner = [int(name[1:]) for name in across if name[0] == "i"]
+    return Layout((*(n for n in range(len(stage.shape)) if n not in inner), *inner))
+
+
+def _panel_layout(load: Load, across: Run, width: int) -> Layout:
+    """Sorts a tensor's dimensions by the axes that index them."""
+    names = [sorted(index.names()) for index in load.index]
+    columns = [n for n, used in enumerate(names) if used and set(used) <= set(across)]
+    terms = [n for n, used in enumerate(names) if n not in columns and any(name[0] == "k" for name in used)]
+    columns.sort(key=lambda n: across.index(names[n][0]))
+    terms.sort(key=lambda n: names[n][-1])
+    outer = tuple(n for n in range(len(names)) if n not in columns + terms)
+    return Layout(outer, tuple(terms), tuple(columns), width) if columns else row_major(len(names))
+
+
+def _with_pack(stage: Stage, choice: _Choice, name: Ref) -> tuple[Stage, Layout, Stage]:
+    """The stage that packs an operand, its layout, and the product reading from it."""
+    assert choice.operand is not None
+    extents, used = stage.extents, dependencies(stage.body)[choice.operand]
+    order = [*(each for each in extents if each in used and each not in choice.across), *choice.across]
+    shape, builder = tuple(extents[each] for each in order), BodyBuilder()
+    value = builder.copy(stage.body, dict(zip(order, axes("i", shape), strict=True)), root=choice.operand)
+    pack, builder = Stage(name, shape, builder.finish(value)), BodyBuilder()
+    load = Load(pack.dtype, name, tuple(axis(each, extents[each]) for each in order))
+
+    def rewrite(position: int, step: Step) -> int | None:
+        original = stage.body[position]
+        if not (isinstance(step, Reduce) and isinstance(original, Reduce)):
+            return None
+        pairs = zip(original.operands, step.operands, strict=True)
+        operands = tuple(builder.add(load) if old == choice.operand else new for old, new in pairs)
+        return builder.add(replace(step, operands=operands))
+
+    product = replace(stage, body=builder.finish(builder.copy(stage.body, {}, rewrite)))
+    return pack, _panel_layout(load, choice.across, choice.width), product
+
+
+class Arranger:
+    def __init__(self, model: Model, weights: Sequence[Weight]) -> None:
+        self.model = model
+        self.weights = {weight.tensor for weight in weights}
+        self.claimed: dict[Ref, Layout] = {}
+        self._signatures: dict[str, int] = {}
+        self._choices: dict[tuple[object, ...], _Choice] = {}
+        self._ways: dict[tuple[object, ...], Orientation] = {}
+
+    def signature(self, stage: Stage, storage: Storage, layout: Layout | None) -> int:
+        slots = {name: Ref(f"t{n}") for n, name in enumerate(dict.fromkeys(load.tensor for load in stage.loads))}
+        text = repr((stage.shape, rename_refs(stage.body, slots.__getitem__), [storage[s] for s in slots], layout))
+        return self._signatures.setdefault(text, len(self._signatures))
+
+    def _cycles(
+        self, stage: Stage, across: Run, down: Run, storage: Storage, layout: Layout | None, width: int
+    ) -> float:
+        way = orient(stage, across, down, storage, layout or _lanes_last(stage, across), self.model)
+        return best_tiling(stage, replace(way, width=width), stage.extents, self.model)[0]
+
+    def _options(self, stage: Stage, storage: Storage, layout: Layout | None, constants: set[Ref]) -> Iterator[_Choice]:
+        model, lanes = self.model, lanes_of(stage, self.model.cpu)
+        for operand, across, down in product_runs(stage, model):
+            step = stage.body[operand]
+            stored_width = storage[step.tensor][0].width if isinstance(step, Load) else 0
+            stored_width *= stored_width % lanes == 0
+            yield _Choice(
+                self._cycles(stage, across, down, storage, layout, stored_width), across, down, width=stored_width
+            )
+            columns = 1
+            for name in across:
+                columns *= stage.extents[name]
+            for vectors in range(min(model.tuning.most_vectors, -(-columns // lanes)), 0, -1):
+                choice = _Choice(0, across, down, operand, vectors * lanes)
+                if isinstance(step, Load) and step.tensor in self.weights and step.tensor not in self.claimed:
+                    stored = {step.tensor: (_panel_layout(step, across, choice.width), storage[step.tensor][1])}
+                    cycles = self._cycles(stage, across, down, {**storage, **stored}, layout, choice.width)
+                    yield replace(choice, cycles=cycles, in_place=True)
+                pack, panels, product = _with_pack(stage, choice, _PACKED)
+                if len(pack.shape) > MAX_RANK or panels.cells(pack.shape) > MAX_CELLS:
+                    continue
+                packed = {**storage, _PACKED: (panels, pack.shape)}
+                cycles = self._cycles(product, across, down, packed, layout, choice.width)
+                # A constant is packed once, but a second copy of a weight should lose any tie.
+                share = 0.01 if all(load.tensor in constants for load in pack.loads) else 1
+                copying = self.choose(pack, storage, panels, constants).cycles + pack.type.bytes / 32
+                yield replace(choice, cycles=cycles + share * copying)
+        for across, down in plain_runs(stage, storage, layout or row_major(len(stage.shape)), model):
+            yield _Choice(self._cycles(stage, across, down, storage, layout, 0), across, down)
+        if layout and layout.width and not (stage.reduce and not model.reorder):
+            across = tuple(f"i{n}" for n in layout.across)
+            for down in [(), *((f"i{n}",) for n in layout.down)]:
+                yield _Choice(self._cycles(stage, across, down, storage, layout, 0) - 1, across, down)
+
+    def choose(self, stage: Stage, storage: Storage, layout: Layout | None, constants: set[Ref]) -> _Choice:
+        """`layout` is the stage's own, if that is already fixed."""
+        storage = {load.tensor: storage[load.tensor] for load in stage.loads}
+        roles = [(name in constants, name in self.weights and name not in self.claimed) for name in storage]
+        key = self.signature(stage, storage, layout), *roles
+        if key not in self._choices:
+            self.model.tally.expanded += 1
+            self._choices[key] = min(self._options(stage, storage, layout, constants), key=lambda c: c.cycles)
+        return self._choices[key]
+
+    def _arranged(self, stage: Stage, choice: _Choice, storage: Storage, layout: Layout) -> Arranged:
+        key = self.signature(stage, storage, layout), choice.across, choice.down
+        if key not in self._ways:
+            self._ways[key] = orient(stage, choice.across, choice.down, storage, layout, self.model)
+        panelled = (
+            load.tensor for load in stage.loads if choice.width and storage[load.tensor][0].width == choice.width
+        )
+        way = replace(self._ways[key], width=choice.width, prefetch=next(panelled, None))
+        return Arranged(stage, way, layout, self._signatures.setdefault(repr((key, way.width)), len(self._signatures)))
+
+    def _arrange_entry(self, flow: Flow) -> tuple[Flow, list[Arranged]]:
+        flow = replace(flow, inlined=dict(flow.inlined))
+        constants, readers, results = flow.constants(), flow.readers(), flow.results()
+        targets = {update.tensor: update.weight for update in flow.updates}
+        made: dict[Ref, tuple[Layout, Shape]] = {}
+        leaves = {name: (self.claimed.get(name) or row_major(len(t.shape)), t.shape) for name, t in flow.leaves.items()}
+        storage = ChainMap(made, leaves)
+        nests: dict[Ref, Arranged] = {}
+        order: list[Ref] = []
+        last_pack = -_HOIST_OVER
+
+        for stage in flow.stages:
+            layout = row_major(len(stage.shape)) if stage.name in results else None
+            layout = leaves[targets[stage.name]][0] if stage.name in targets else layout
+            choice = self.choose(stage, storage, layout, constants)
+            if choice.operand is not None and choice.in_place:
+                load = stage.body[choice.operand]
+                assert isinstance(load, Load)
+                self.claimed[load.tensor] = _panel_layout(load, choice.across, choice.width)
+                leaves[load.tensor] = self.claimed[load.tensor], leaves[load.tensor][1]
+            elif choice.operand is not None:
+                pack, panels, stage = _with_pack(stage, choice, flow.namer(f"{stage.name}_pack"))
+                for name in dict.fromkeys(load.tensor for load in pack.loads if load.tensor in nests):
+                    source, growing = nests[name].stage, Growing(pack)
+                    private = readers[name] == [stage.name] and name not in results and not source.reduce
+                    # Inlined here, it would read its operands later, perhaps after their update.
+                    if private and not targets and reads_each_cell_once(pack, source) and growing.has_room(source):
+                        growing.take(source)
+                        pack = growing.finished(flow)
+                if all(load.tensor in constants for load in pack.loads):
+                    constants.add(pack.name)
+                nests[pack.name] = self._arranged(pack, self.choose(pack, storage, panels, constants), storage, panels)
+                made[pack.name] = panels, pack.shape
+                sources = {load.tensor for load in pack.loads}
+                near = len(order) - last_pack < _HOIST_OVER and sources.isdisjoint(order[last_pack + 1 :])
+                last_pack = last_pack + 1 if near else len(order)
+                order.insert(last_pack, pack.name)
+            layout = layout or _lanes_last(stage, choice.across)
+            nests[stage.name], made[stage.name] = (
+                self._arranged(stage, choice, storage, layout),
+                (layout, stage.shape),
+            )
+            order.append(stage.name)
+        flow = flow.with_stages(nests[name].stage for name in order)
+        return flow, [nests[stage.name] for stage in flow.stages]
+
+    def arrange(self, flows: Sequence[Flow]) -> list[tuple[Flow, list[Arranged]]]:
+        """Repeats until no weight changes its layout, so that every reader has seen the final one."""
+        while True:
+            before = len(self.claimed)
+            arranged = [self._arrange_entry(replace(flow, namer=flow.namer.copy())) for flow in flows]
+            if len(self.claimed) == before:
+                return arranged

@@ -1,0 +1,82 @@
+"""Splits axes where a reshape cuts them, so that `x[i // 32, i % 32]` becomes `x[h, d]`."""
+
+from dataclasses import replace
+
+from ocannlc.formats.affine import Load, Reduce, Stage, Step, indices
+from ocannlc.formats.body import BodyBuilder
+from ocannlc.formats.index import Axis, Index, axes, flatten, unflatten
+from ocannlc.formats.program import MAX_RANK, Shape
+from ocannlc.formats.records import Ref
+from ocannlc.passes.schedule.dataflow import Flow
+
+
+def _cut(stage: Stage, prefixes: str) -> tuple[Axis, int] | None:
+    """An axis, and the extent of an inner part of it that some division needs."""
+    for index in (index for step in stage.body for index in indices(step)):
+        for atom in index.atoms():
+            for part, scale in () if isinstance(atom, Axis) else atom.of.terms:
+                if isinstance(part, Axis) and part.name[0] in prefixes and not isinstance(atom, Axis):
+                    inner, rest = divmod(atom.by, abs(scale))
+                    if not rest and 1 < inner < part.extent and part.extent % inner == 0:
+                        return part, inner
+    return None
+
+
+def _split(stage: Stage, axis: Axis, inner: int) -> Stage:
+    prefix, at, builder = axis.name[0], int(axis.name[1:]), BodyBuilder()
+    old = stage.reduce.extents if stage.reduce and prefix == "k" else stage.shape
+    new = (*old[:at], axis.extent // inner, inner, *old[at + 1 :])
+    loops = axes(prefix, new)
+    values = (*loops[:at], flatten(loops[at : at + 2], new[at : at + 2]), *loops[at + 2 :])
+
+    def rewrite(position: int, step: Step) -> int | None:
+        return builder.add(replace(step, extents=new)) if isinstance(step, Reduce) and prefix == "k" else None
+
+    result = builder.copy(stage.body, {f"{prefix}{n}": value for n, value in enumerate(values)}, rewrite)
+    return Stage(stage.name, new if prefix == "i" else stage.shape, builder.finish(result))
+
+
+def _parts(old: Shape, new: Shape) -> list[Shape]:
+    """For each old axis, the extents of the new ones that make it up."""
+    found, rest = [], list(new)
+    for size in old:
+        group = [rest.pop(0)]
+        while size > group[-1]:
+            size //= group[-1]
+            group.append(rest.pop(0))
+        found.append(tuple(group))
+    return found
+
+
+def _follow(stage: Stage, reshaped: dict[Ref, list[Shape]]) -> Stage:
+    """The stage, reading tensors in the shapes that they have now."""
+    builder = BodyBuilder()
+
+    def rewrite(position: int, step: Step) -> int | None:
+        if not isinstance(step, Load) or step.tensor not in reshaped:
+            return None
+        index: list[Index] = []
+        for subscript, extents in zip(step.index, reshaped[step.tensor], strict=True):
+            index += unflatten(subscript, extents)
+        return builder.add(replace(step, index=tuple(index)))
+
+    return replace(stage, body=builder.finish(builder.copy(stage.body, {}, rewrite)))
+
+
+def split_axes(flow: Flow, *, keep_order: bool) -> Flow:
+    updates = {update.tensor for update in flow.updates}
+    reshaped: dict[Ref, list[Shape]] = {}
+    stages = []
+    for original in flow.stages:
+        stage = original
+        if any(load.tensor in reshaped for load in stage.loads):
+            stage = _follow(stage, reshaped)
+        # An update keeps its weight's shape, and virtual lanes are dealt along a whole axis.
+        dealt = keep_order and stage.reduce is not None and stage.reduce.lanes > 1
+        prefixes = ("" if stage.name in updates else "i") + ("" if dealt else "k")
+        while len(stage.extents) < MAX_RANK and (cut := _cut(stage, prefixes)):
+            stage = _split(stage, *cut)
+        if stage.shape != original.shape:
+            reshaped[stage.name] = _parts(original.shape, stage.shape)
+        stages.append(stage)
+    return flow.with_stages(stages)

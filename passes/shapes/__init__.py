@@ -1,0 +1,37 @@
+"""`shapes`: solves every size of a graph, and gives each operation its loops."""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from math import prod
+
+from ocannlc.formats.errors import ShapeError, UnsupportedError, suggestion
+from ocannlc.formats.graph import Graph
+from ocannlc.formats.records import parts
+from ocannlc.formats.shaped import Shaped
+from ocannlc.formats.sizes import Named
+from ocannlc.passes.shapes.projection import Projector
+from ocannlc.passes.shapes.ranks import solve_ranks
+from ocannlc.passes.shapes.solution import solve_sizes
+
+MAX_VARIANTS = 64
+
+
+def infer_shapes(graph: Graph, dims: Mapping[str, Sequence[int]], seed: int) -> Shaped:
+    """One entry for each combination of the sizes in `dims`. They share their weights."""
+    names = {p.name: None for node in graph.nodes for p in parts(node.operation) if isinstance(p, Named)}
+    for name in dims:
+        if name not in names:
+            raise ShapeError(f"--dim {name}: the model has no size of that name{suggestion(name, names)}")
+    if unbound := [name for name in names if name not in dims]:
+        raise ShapeError(f"named sizes are not bound; add {' '.join(f'--dim {name}=N' for name in unbound)}")
+    choices = {name: sorted(set(dims[name])) for name in names}
+    if (count := prod(map(len, choices.values()))) > MAX_VARIANTS:
+        raise UnsupportedError(f"--dim asks for {count} variants, and the limit is {MAX_VARIANTS}")
+    ranks = solve_ranks(graph)
+    projector = Projector(graph, seed)
+    entries = []
+    for sizes in product(*choices.values()):
+        bindings = dict(zip(names, sizes, strict=True))
+        label = ",".join(f"{name}={size}" for name, size in bindings.items() if len(choices[name]) > 1)
+        entries.append(projector.entry(label or "main", solve_sizes(graph, ranks, bindings)))
+    return Shaped(tuple(projector.weights.values()), tuple(entries))

@@ -1,0 +1,239 @@
+"""The solver that settles ranks, and then sizes.
+
+Each variable has a lower bound that only ever rises, so the order of the constraints cannot change
+the outcome. Equal variables share a class (union-find, with offsets for ranks). "Fits into" is an
+edge that carries bounds forward, and carries offers back to the leaves.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import reduce
+from heapq import heapify, heappop, heappush
+from typing import Generic, TypeVar
+
+from ocannlc.formats.graph import Node
+from ocannlc.formats.records import Ref
+
+V = TypeVar("V")
+
+# Offers can chase each other around a cycle, which only a spec that ties a result to its operand makes.
+_MAX_REVISIONS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """Where a constraint comes from: an operation, and one row or axis of a tensor that it involves."""
+
+    node: Node
+    tensor: Ref
+    kind: int
+    axis: int | None = None
+    slot: int | None = None
+
+
+class Conflict(Exception):
+    """Two values meet at `site`, each with the place that it came from."""
+
+    def __init__(self, site: Site, *facts: tuple[object, Site | None]) -> None:
+        self.site, self.facts = site, facts
+
+
+class Variable(Generic[V]):
+    __slots__ = (
+        *("closed", "known", "leaf", "offer", "offset", "parent"),
+        *("serial", "sources", "uses", "value", "watchers", "why"),
+    )
+
+    def __init__(self, bottom: V, serial: int, leaf: bool) -> None:
+        self.parent: Variable[V] | None = None
+        self.offset = 0
+        self.serial = serial
+        self.value = bottom
+        # Known: something has said what it is, at least. Closed: it cannot rise any more.
+        self.known = self.closed = False
+        self.leaf = leaf
+        self.why: Site | None = None
+        self.offer: V | None = None
+        self.uses: list[tuple[Variable[V], Variable[V], Site]] = []
+        self.sources: list[Variable[V]] = []
+        self.watchers: list[Callable[[], None]] = []
+
+    def root(self) -> "tuple[Variable[V], int]":
+        """Its class, and how much greater than that it is."""
+        variable, offset = self, 0
+        while variable.parent is not None:
+            variable, offset = variable.parent, offset + variable.offset
+        if self.parent is not None:
+            self.parent, self.offset = variable, offset
+        return variable, offset
+
+
+class Bounds(ABC, Generic[V]):
+    bottom: V
+
+    @abstractmethod
+    def join(self, first: V, second: V) -> V | None:
+        """The least value that both fit into, if there is one."""
+
+    @abstractmethod
+    def meet(self, first: V, second: V) -> V:
+        """The greatest value that fits into both."""
+
+    def shift(self, value: V, offset: int) -> V:
+        return value
+
+    def is_top(self, value: V) -> bool:
+        return False
+
+    def __init__(self) -> None:
+        self.variables: list[Variable[V]] = []
+        self._pending: deque[Callable[[], None]] = deque()
+        self._risen: deque[Variable[V]] = deque()
+        self._changed: set[Variable[V]] = set()
+
+    def new(self, *, leaf: bool = False) -> Variable[V]:
+        self.variables.append(Variable(self.bottom, len(self.variables), leaf))
+        return self.variables[-1]
+
+    def value(self, variable: Variable[V]) -> V:
+        root, offset = variable.root()
+        return self.shift(root.value, offset)
+
+    def lift(self, variable: Variable[V], value: V, known: bool, why: Site | None, site: Site) -> None:
+        """Make the variable hold at least this value."""
+        root, offset = variable.root()
+        current = self.shift(root.value, offset)
+        joined = self.join(current, value)
+        if joined is None or (root.closed and joined != current):
+            raise Conflict(site, (current, root.why), (value, why))
+        if joined != current or (known and not root.known):
+            if joined != current or root.why is None:
+                root.why = why
+            root.value, root.known = self.shift(joined, -offset), root.known or known
+            self._risen.append(root)
+            self._changed.add(root)
+            if self.is_top(joined):
+                self.close(root)
+
+    def close(self, variable: Variable[V]) -> None:
+        root, _ = variable.root()
+        if not root.closed:
+            root.closed = True
+            self._changed.add(root)
+            self._pending.extend(root.watchers)
+            root.watchers = []
+
+    def fix(self, variable: Variable[V], value: V, site: Site, *, known: bool = True) -> None:
+        self.lift(variable, value, known, site, site)
+        if self.value(variable) != value:
+            raise Conflict(site, (self.value(variable), variable.root()[0].why), (value, site))
+        variable.root()[0].why = variable.root()[0].why or site
+        self.close(variable)
+
+    def fit(self, small: Variable[V], large: Variable[V], site: Site) -> None:
+        root, _ = small.root()
+        root.uses.append((small, large, site))
+        large.root()[0].sources.append(small)
+        self.lift(large, self.value(small), root.known, root.why, site)
+
+    def equate(self, first: Variable[V], second: Variable[V], site: Site, offset: int = 0) -> None:
+        """`first` is `second + offset`."""
+        (one, above_one), (other, above_other) = first.root(), second.root()
+        gap = above_other + offset - above_one
+        if one is other:
+            if gap:
+                raise Conflict(site)
+            return
+        self.lift(first, self.shift(self.value(second), offset), other.known, other.why, site)
+        try:
+            self.lift(second, self.shift(self.value(first), -offset), one.known, one.why, site)
+        except Conflict:
+            theirs = self.shift(self.value(second), offset)
+            raise Conflict(site, (self.value(first), one.why), (theirs, other.why)) from None
+        if one.closed or other.closed:
+            self.close(one)
+            self.close(other)
+        if len(one.uses) + len(one.sources) + len(one.watchers) >= len(other.uses) + len(other.sources):
+            one, other, gap = other, one, -gap
+        one.parent, one.offset = other, gap
+        other.leaf |= one.leaf
+        other.why = other.why or one.why
+        other.uses += one.uses
+        other.sources += one.sources
+        other.watchers += one.watchers
+        self._pending.extend(one.watchers)
+
+    def watch(self, variables: Iterable[Variable[V]], rule: Callable[[], None]) -> None:
+        """Try a rule now, and again whenever one of the variables closes or joins another class."""
+        for root in {variable.root()[0] for variable in variables}:
+            if not root.closed:
+                root.watchers.append(rule)
+        self._pending.append(rule)
+
+    def close_with(self, result: Variable[V], operands: list[Variable[V]]) -> None:
+        """A join closes once all its operands have."""
+
+        def rule() -> None:
+            if all(operand.root()[0].closed for operand in operands):
+                self.close(result)
+
+        self.watch(operands, rule)
+
+    def propagate(self) -> None:
+        """Apply all that is forced."""
+        while self._risen or self._pending:
+            if not self._risen:
+                self._pending.popleft()()
+                continue
+            risen = self._risen.popleft()
+            root, _ = risen.root()
+            # Its own edges, even if it has since joined a class that had no need to rise.
+            for small, large, site in tuple(risen.uses):
+                self.lift(large, self.value(small), root.known, root.why, site)
+
+    def _offered(self, root: Variable[V]) -> tuple[V, Site, Site | None] | None:
+        """The largest value that fits into all that the class's uses offer, and a use that offers it."""
+        offers = []
+        for small, large, site in root.uses:
+            user, above = large.root()
+            if user is not root and user.offer is not None:
+                offers.append((self.shift(user.offer, above - small.root()[1]), site, user.why))
+        if not offers:
+            return None
+        least = reduce(self.meet, (offer for offer, _, _ in offers))
+        return next((offer for offer in offers if offer[0] == least), (least, offers[0][1], None))
+
+    def _revise_offers(self) -> list[Variable[V]]:
+        """Pass changed offers down, later variables first. Returns the open leaves that they reach."""
+        queued = {variable.root()[0] for variable in self._changed}
+        self._changed = set()
+        heap = [-variable.serial for variable in queued]
+        heapify(heap)
+        revisions: Counter[int] = Counter()
+        while heap:
+            queued.remove(root := self.variables[-heappop(heap)])
+            revisions[root.serial] += 1
+            offer = root.value if root.known else None
+            if not root.closed and (offered := self._offered(root)):
+                offer = self.join(root.value, offered[0])
+            if offer != root.offer and revisions[root.serial] < _MAX_REVISIONS:
+                root.offer = offer
+                for source in {source.root()[0] for source in root.sources} - queued:
+                    if not source.closed:
+                        queued.add(source)
+                        heappush(heap, -source.serial)
+        reached = (self.variables[serial] for serial in sorted(revisions))
+        return [root for root in reached if root.leaf and not root.closed]
+
+    def settle(self) -> None:
+        """Alternate what is forced with what leaves are offered, until nothing changes."""
+        self.propagate()
+        while self._changed:
+            # All at once, so that no leaf sees another's choice of this round.
+            for root, offered in [(root, self._offered(root)) for root in self._revise_offers()]:
+                if offered:
+                    value, site, why = offered
+                    self.lift(root, value, True, why or site, site)
+            self.propagate()

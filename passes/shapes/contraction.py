@@ -1,0 +1,94 @@
+"""The loops of a call with a spec, and the cheapest order for three operands."""
+
+from collections.abc import Callable, Sequence
+from itertools import combinations
+from math import prod
+
+from ocannlc.formats.index import ZERO, Index, axes, axis, names_in
+from ocannlc.formats.program import Shape
+from ocannlc.formats.records import Ref
+from ocannlc.formats.rows import in_memory_order
+from ocannlc.formats.shaped import Access, Contract
+from ocannlc.formats.spec import Entry, Fixed, Label, Parts, Slot, Strided, live_parts
+
+
+class SpecLoops:
+    """Gives labels their loops in the order in which slots mention them, so the result's should be first.
+
+    Loops belong to this nest alone: equal sizes never make two labels one loop.
+    """
+
+    def __init__(self, sizes: dict[str, list[int]], slots: list[Slot], along: str = "") -> None:
+        self.sizes, self.slots = sizes, slots
+        self.extents: list[int] = []
+        self.loops = {along: [axis("p0", sizes[along][0])]} if along else {}
+
+    def of(self, name: str) -> list[Index]:
+        if name not in self.loops:
+            first = len(self.extents)
+            self.extents += self.sizes[name]
+            self.loops[name] = [axis(f"i{n}", size) for n, size in enumerate(self.sizes[name], first)]
+        return self.loops[name]
+
+    def position(self, entry: Entry) -> Index:
+        match entry:
+            case Label(name):
+                return self.of(name)[0]
+            case Fixed(position):
+                return ZERO + position
+            case Strided(label, stride, offset, kernel, dilation, padded):
+                start = self.of(label)[0] * stride + offset
+                if kernel is None:
+                    return start
+                centre = dilation * (self.sizes[kernel][0] - 1) // 2 if padded else 0
+                return start + self.of(kernel)[0] * dilation - centre
+            case Parts(parts):
+                (live,) = live_parts(entry, self.slots)
+                before = parts[: parts.index(live)]
+                return self.of(live)[0] + sum(p if isinstance(p, int) else self.sizes[p][0] for p in before)
+
+    def index(self, slot: Slot) -> tuple[Index, ...]:
+        found: list[Index] = []
+        for row in in_memory_order([row] for row in slot.rows):
+            found += map(self.position, row.before)
+            found += self.of(row.variable) if row.variable else ()
+            found += map(self.position, row.after)
+        return tuple(found)
+
+
+def _nest(extents: dict[str, int], result: Sequence[Index], operands: Sequence[Access]) -> Contract:
+    """A contraction over just these loops, renumbered."""
+    loops = tuple(extents.values())
+    renamed = dict(zip(extents, axes("i", loops), strict=True))
+
+    def moved(index: Sequence[Index]) -> tuple[Index, ...]:
+        return tuple(part.substitute(renamed) for part in index)
+
+    return Contract(loops, moved(result), tuple(Access(o.tensor, moved(o.index)) for o in operands))
+
+
+def in_cheapest_order(contract: Contract, store: Callable[[Shape, Contract], Ref]) -> Contract:
+    """Three operands as two contractions. `store` adds the first, and the second is returned."""
+    extents = {f"i{position}": extent for position, extent in enumerate(contract.loops)}
+
+    def split(pair: tuple[int, ...]) -> tuple[dict[str, int], dict[str, int], Access]:
+        """The loops of the first contraction, those of the second, and the operand left for it."""
+        (third,) = (operand for n, operand in enumerate(contract.operands) if n not in pair)
+        first = names_in(part for n in pair for part in contract.operands[n].index)
+        later = names_in((*third.index, *contract.result))
+        return (
+            {name: extent for name, extent in extents.items() if name in first},
+            {name: extent for name, extent in extents.items() if name in later or name not in first},
+            third,
+        )
+
+    def cost(pair: tuple[int, ...]) -> int:
+        first, second, _ = split(pair)
+        return prod(first.values()) + prod(second.values())
+
+    pair = min(combinations(range(3), 2), key=cost)
+    first, second, third = split(pair)
+    kept = {name: extent for name, extent in first.items() if name in second}
+    index = tuple(axis(name, extent) for name, extent in kept.items())
+    partial = store(tuple(kept.values()), _nest(kept | first, index, [contract.operands[n] for n in pair]))
+    return _nest(second, contract.result, [Access(partial, index), third])

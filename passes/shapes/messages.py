@@ -1,0 +1,115 @@
+"""Shape errors, in the terms of the user's own program."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from ocannlc.formats import graph as ir
+from ocannlc.formats.errors import ShapeError
+from ocannlc.formats.graph import Graph, Node
+from ocannlc.formats.program import MAX_RANK
+from ocannlc.formats.records import Ref
+from ocannlc.formats.rows import KIND_NAMES, format_rows
+from ocannlc.formats.spec import parse_spec
+from ocannlc.passes.shapes.bounds import Conflict, Site
+
+_MOST_LISTED = 10
+_NEVER_WIDENED = "a use never widens a result; wrap it in oc.stretch to give it the shape that the use needs"
+
+
+def line_of(node: Node) -> str:
+    return f"{node.origin.place}: {node.origin.code}" if node.origin.code else node.origin.place
+
+
+def _operation(node: Node) -> str:
+    match node.operation:
+        case ir.Einsum(spec=spec, call=call):
+            return f'{call} "{spec}"'
+        case ir.Pointwise(function):
+            return function
+        case ir.Compose():
+            return "compose (@)"
+        case ir.Input(name):
+            return f"input {name!r}"
+        case ir.Param(name):
+            return f"parameter {name!r}" if name else "a constant"
+    return type(node.operation).__name__.lower()
+
+
+class Explainer:
+    """`describe` gives a tensor's rows, as far as they are known."""
+
+    def __init__(self, graph: Graph, describe: Callable[[Ref], list[list[str]]]) -> None:
+        self.nodes = {node.name: node for node in graph.nodes}
+        self.describe = describe
+
+    def tensor(self, name: Ref) -> str:
+        node = self.nodes[name]
+        return _operation(node) if isinstance(node.operation, ir.Leaf) else f"the result of {_operation(node)}"
+
+    def row(self, site: Site) -> str:
+        axis = "" if site.axis is None else f"axis {site.axis} of "
+        return f"{axis}the {KIND_NAMES[site.kind]} row of {self.tensor(site.tensor)}"
+
+    def failure(
+        self, site: Site, problem: str, facts: Iterable[tuple[object, Site | None]] = (), *hints: str
+    ) -> ShapeError:
+        node = site.node
+        lines = [f"{_operation(node)}: {problem}", f"  at {line_of(node)}"]
+        if site.axis is not None or site.tensor != node.name:
+            lines.append(f"  in {self.row(site)}")
+        for number, name in enumerate(ir.operands(node.operation), 1):
+            lines.append(f"  operand {number} is {format_rows(self.describe(name))}, {self.tensor(name)}")
+        for value, why in facts:
+            if why is not None:
+                written = why.tensor == why.node.name
+                source = self.row(why) if written and why.slot is None else _operation(why.node)
+                lines += [f"  {value} comes from {source}", f"    at {line_of(why.node)}"]
+        return ShapeError("\n".join([*lines, *(f"  hint: {hint}" for hint in hints)]))
+
+    def _omitted_row(self, *sites: Site | None) -> list[str]:
+        for site in sites:
+            if site and site.slot is not None and isinstance(einsum := site.node.operation, ir.Einsum):
+                spec = parse_spec(einsum.spec)
+                slot = (*spec.operands, spec.result)[site.slot]
+                if slot.rows[site.kind].implied:
+                    return [
+                        f'"{slot.text}" means "{slot.spelled_out()}", and all slots share each `...`; '
+                        f"write `{('|', '->')[site.kind]}` with nothing before it for no {KIND_NAMES[site.kind]} axes"
+                    ]
+        return []
+
+    def size_conflict(self, conflict: Conflict, written_one: bool) -> ShapeError:
+        (first, _), (second, _) = conflict.facts
+        hints = ["a size 1 that was written does not broadcast"] if written_one else []
+        hints += self._omitted_row(conflict.site)
+        return self.failure(conflict.site, f"the sizes {first} and {second} conflict", conflict.facts, *hints)
+
+    def rank_conflict(self, conflict: Conflict) -> ShapeError:
+        site = conflict.site
+        ranks = [rank for rank, _ in conflict.facts if isinstance(rank, int)]
+        if not ranks or max(ranks) > MAX_RANK:
+            problem = "a row would have to be longer than itself"
+            return self.failure(site, f"{problem}, or than the limit of {MAX_RANK} axes" if ranks else problem)
+        facts = [(f"a row of {rank}", why) for rank, why in conflict.facts]
+        hints = self._omitted_row(site, *(why for _, why in conflict.facts))
+        narrow = self.nodes[site.tensor].operation
+        if isinstance(narrow, ir.Pointwise | ir.Compose | ir.Transpose) and ranks[0] < ranks[1]:
+            hints += [_NEVER_WIDENED] if site.slot is not None else []
+        return self.failure(site, f"rows of {ranks[0]} and {ranks[1]} axes conflict", facts, *hints)
+
+    def widened(self, site: Site, found: str, wanted: str, why: Site | None) -> ShapeError:
+        problem = f"its {KIND_NAMES[site.kind]} row has {found}, where a use needs {wanted}"
+        return self.failure(site, problem, [(wanted, why)], _NEVER_WIDENED)
+
+    def unsized(self, sites: Sequence[Site]) -> ShapeError:
+        lines = []
+        for site in sites[:_MOST_LISTED]:
+            shape = format_rows(self.describe(site.tensor))
+            lines.append(f"nothing sizes {self.row(site)}, which is {shape}; give it {KIND_NAMES[site.kind]}=")
+            lines.append(f"  at {line_of(site.node)}")
+        if len(sites) > _MOST_LISTED:
+            lines.append(f"and {len(sites) - _MOST_LISTED} more")
+        return ShapeError("\n".join(lines))
+
+    def unsized_labels(self, node: Node, names: Sequence[str]) -> ShapeError:
+        hint = f'give it a size, as in dims={{"{names[-1]}": 2}}'
+        return self.failure(Site(node, node.name, 0), f"nothing sizes {' or '.join(names)}", (), hint)

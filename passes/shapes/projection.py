@@ -1,0 +1,202 @@
+"""From solved shapes to loops: each graph operation becomes shaped primitives."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod, sqrt
+
+from ocannlc.formats import graph as ir
+from ocannlc.formats import shaped
+from ocannlc.formats.data import Data, Drawn, Inline, stream_key
+from ocannlc.formats.errors import FormatError, ShapeError
+from ocannlc.formats.index import ZERO, Index, axes, axis, named
+from ocannlc.formats.program import Port, Shape, Types, Weight, declare
+from ocannlc.formats.records import Namer, Ref
+from ocannlc.formats.rows import BATCH, INPUT, OUTPUT, format_rows, in_memory_order
+from ocannlc.formats.shaped import Access, Contract
+from ocannlc.formats.spec import parse_spec
+from ocannlc.passes.shapes.contraction import SpecLoops, in_cheapest_order
+from ocannlc.passes.shapes.messages import line_of
+from ocannlc.passes.shapes.solution import Solution
+
+IndexRows = list[Sequence[Index]]
+
+
+def _needed(graph: ir.Graph) -> set[Ref]:
+    """The tensors whose values matter. The others only lent their sizes."""
+    needed = {tensor for _, tensor in graph.outputs}
+    needed.update(name for update in graph.updates for name in (update.weight, update.tensor))
+    for node in reversed(graph.nodes):
+        if node.name in needed:
+            needed.update(ir.operands(node.operation))
+    return needed
+
+
+def _as_rows(loops: Sequence[Index], rows: list[list[int]]) -> IndexRows:
+    """Loops in memory order, sorted into a tensor's rows."""
+    batch, outputs = len(rows[BATCH]), len(rows[OUTPUT])
+    return [loops[:batch], loops[batch + outputs :], loops[batch : batch + outputs]]
+
+
+class Projector:
+    """Makes one entry for each solution of a graph, and gathers the weights that they share."""
+
+    def __init__(self, graph: ir.Graph, seed: int) -> None:
+        self.graph, self.seed = graph, seed
+        self.needed = _needed(graph)
+        self.namer = Namer(node.name for node in graph.nodes)
+        self.weights: dict[object, Weight] = {}
+        self.solution: Solution
+        self.nodes: list[shaped.Node]
+
+    def entry(self, name: str, solution: Solution) -> shaped.Entry:
+        self.solution, self.nodes = solution, []
+        dtypes = {node.name: node.dtype for node in self.graph.nodes}
+
+        def port(name: str, tensor: Ref) -> Port:
+            rows = format_rows(solution.described(tensor))
+            return Port(name, tensor, dtypes[tensor], solution.shape(tensor), rows)
+
+        inputs: list[Port] = []
+        types: Types = {}
+        for node in self.graph.nodes:
+            try:
+                declare(types, node.name, node.dtype, solution.shape(node.name))
+                if isinstance(node.operation, ir.Input):
+                    inputs.append(port(node.operation.name, node.name))
+                elif isinstance(node.operation, ir.Param):
+                    self.add_weight(node, node.operation)
+                elif node.name in self.needed:
+                    made = shaped.Node(node.name, node.dtype, solution.shape(node.name), self.project(node))
+                    # Sizes that an imported model states may not fit its operands.
+                    if isinstance(node.operation, ir.Explicit) and (problem := shaped.problem(made, types)):
+                        raise ShapeError(problem)
+                    self.nodes.append(made)
+            except (ShapeError, FormatError) as error:
+                raise ShapeError(f"{error}\n  at {line_of(node)}") from None
+        outputs = tuple(port(name, tensor) for name, tensor in self.graph.outputs)
+        return shaped.Entry(name, tuple(inputs), tuple(self.nodes), outputs, self.graph.updates)
+
+    def add_weight(self, node: ir.Node, param: ir.Param) -> None:
+        if node.name not in self.needed:
+            return
+        what, shape = param.name or "the constant", self.solution.shape(node.name)
+        rows = format_rows(self.solution.described(node.name))
+        if param.given_shape not in (None, shape):
+            raise ShapeError(
+                f"{what} is {rows}, so its array must have the shape {list(shape)}, "
+                f"and not {list(param.given_shape or ())}"
+            )
+        data: Data = param.data
+        if isinstance(data, Drawn):
+            fan_in = prod(self.solution.rows(node.name)[INPUT] or shape) if data.per_fan_in else 1
+            key = stream_key(self.seed, f"weight {param.name}")
+            data = replace(data, scale=data.scale / sqrt(fan_in or 1), per_fan_in=False, key=key)
+        weight = Weight(param.name, node.name, node.dtype, shape, rows, data, param.trainable)
+        if (first := self.weights.setdefault(node.name, weight)).shape != shape:
+            raise ShapeError(f"variants share their weights, but {what} is both {first.rows} and {rows}")
+
+    def store(self, like: ir.Node, shape: Shape, operation: shaped.Operation) -> Ref:
+        self.nodes.append(shaped.Node(self.namer(like.name), like.dtype, shape, operation))
+        return self.nodes[-1].name
+
+    def broadcast(self, tensor: Ref, loops: IndexRows) -> Access:
+        """Each row takes the last loops of its kind, and a size 1 stays put."""
+        rows = [
+            [loop if size != 1 else ZERO for loop, size in zip(row[len(row) - len(sizes) :], sizes, strict=True)]
+            for row, sizes in zip(loops, self.solution.rows(tensor), strict=True)
+        ]
+        return Access(tensor, tuple(in_memory_order(rows)))
+
+    def read(self, read: ir.Read, loops: dict[str, Index]) -> Access:
+        values = [self.solution.evaluate(subscript, loops) for subscript in read.subscripts]
+        if not all(isinstance(value, int | Index) for value in values):
+            raise ShapeError(f"the subscripts of {read.tensor} are not whole numbers")
+        return Access(read.tensor, tuple(ZERO + value for value in values))
+
+    def literal(self, node: ir.Node, literal: ir.Literal) -> shaped.Operation:
+        cells = [node.dtype.convert(self.solution.evaluate(cell)) for cell in literal.cells]
+        if len(cells) != prod(literal.shape):
+            raise ShapeError(f"{len(cells)} cells do not fill the shape {list(literal.shape)}")
+        if len(set(map(repr, cells))) <= 1:
+            return shaped.Constant(cells[0] if cells else node.dtype.convert(0))
+        key = node.dtype, Inline(node.dtype.pack(cells))
+        if key not in self.weights:
+            name = self.namer(f"{node.name}_cells")
+            self.weights[key] = Weight(None, name, node.dtype, (len(cells),), f"|->{len(cells)}", key[1], False)
+        return shaped.Reshape(self.weights[key].tensor)
+
+    def einsum(self, node: ir.Node, einsum: ir.Einsum, shape: Shape) -> shaped.Operation:
+        spec, size = parse_spec(einsum.spec), self.solution.bounds.size
+        sizes = {name: list(map(size, found)) for name, found in self.solution.labels[node.name].items()}
+        reads = list(zip(einsum.operands, spec.operands, strict=True))
+        nests = []
+        for group in [[read] for read in reads] if einsum.call == "concat" else [reads]:
+            loops = SpecLoops(sizes, [spec.result, *(slot for _, slot in group)], einsum.along)
+            result = loops.index(spec.result)
+            operands = tuple(Access(tensor, loops.index(slot)) for tensor, slot in group)
+            nests.append(Contract(tuple(loops.extents), result, operands))
+        match einsum.call:
+            case "einsum" if len(reads) == 3:
+                return in_cheapest_order(nests[0], lambda shape, first: self.store(node, shape, first))
+            case "einmax" | "tropical":
+                return replace(nests[0], reduction="max", combine="add" if len(reads) == 2 else "mul")
+            case "gather":
+                return self.gather(node, nests[0], shape, sizes[einsum.along][0])
+        total: shaped.Operation = nests[0]
+        for nest in nests[1:]:
+            parts = (Access(self.store(node, shape, part), axes("i", shape)) for part in (total, nest))
+            total = shaped.Pointwise("add", tuple(parts))
+        return total
+
+    def gather(self, node: ir.Node, nest: Contract, shape: Shape, extent: int) -> shaped.Gather:
+        found = zip(nest.result, axes("i", shape), strict=True)
+        renamed = {loop.name: position for index, position in found if (loop := index.sole_axis())}
+        table, indices = (Access(o.tensor, tuple(i.substitute(renamed) for i in o.index)) for o in nest.operands)
+        kept = tuple(index.substitute(renamed) for index in nest.result) == axes("i", shape)
+        positioned = any("p0" in index.names() for index in (*nest.result, *indices.index))
+        if positioned or not kept or prod(nest.loops) != prod(shape):
+            raise ShapeError("only the table may have the label `along`, and the result has every other label")
+        return shaped.Gather(table, indices, extent, False, node.origin.place)
+
+    def project(self, node: ir.Node) -> shaped.Operation:
+        solution, operation = self.solution, node.operation
+        shape = solution.shape(node.name)
+        loops = axes("i", shape)
+        rows = _as_rows(loops, solution.rows(node.name))
+        match operation:
+            case ir.Input() | ir.Param():
+                raise AssertionError("inputs and weights are not operations of the shaped stage")
+            case ir.Literal():
+                return self.literal(node, operation)
+            case ir.Iota():
+                return shaped.Iota()
+            case ir.Random(stream=stream, step=step):
+                if step and prod(solution.shape(step)) != 1:
+                    raise ShapeError("the step of a random draw is one number")
+                return shaped.Random(stream_key(self.seed, f"stream {stream}"), step)
+            case ir.Pointwise(function, operands):
+                return shaped.Pointwise(function, tuple(self.broadcast(name, rows) for name in operands))
+            case ir.Stretch(source):
+                return Contract(shape, loops, (self.broadcast(source, rows),))
+            case ir.Transpose(source):
+                return Contract(shape, loops, (self.broadcast(source, [rows[BATCH], rows[OUTPUT], rows[INPUT]]),))
+            case ir.Compose(left, right):
+                extents = (*shape, *solution.rows(left)[INPUT])
+                summed = axes("i", extents)[len(shape) :]
+                first = self.broadcast(left, [rows[BATCH], summed, rows[OUTPUT]])
+                return Contract(extents, loops, (first, self.broadcast(right, [rows[BATCH], rows[INPUT], summed])))
+            case ir.Einsum():
+                return self.einsum(node, operation, shape)
+            case ir.Contract(_, reads, over, reduction):
+                extents = (*shape, *map(solution.extent, over))
+                variables = named("i", loops) | named("k", axes("i", extents)[len(shape) :])
+                return Contract(extents, loops, tuple(self.read(r, variables) for r in reads), reduction)
+            case ir.Gather(_, table, indices, size):
+                extent = solution.extent(size)
+                variables = named("i", loops) | {"p0": axis("p0", extent)}
+                accesses = self.read(table, variables), self.read(indices, variables)
+                return shaped.Gather(*accesses, extent, True, node.origin.place)
+            case ir.Reshape(source):
+                return shaped.Reshape(source)
+            case ir.Concat(_, operands, along):
+                return shaped.Concat(operands, along)

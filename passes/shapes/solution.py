@@ -1,0 +1,257 @@
+"""The second half of inference: the size of each axis."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from ocannlc.formats import graph as ir
+from ocannlc.formats import sizes
+from ocannlc.formats.errors import ShapeError
+from ocannlc.formats.graph import Graph, Node
+from ocannlc.formats.index import Index
+from ocannlc.formats.program import Shape
+from ocannlc.formats.records import Ref, parts
+from ocannlc.formats.rows import KIND_NAMES, KINDS, OUTPUT, in_memory_order
+from ocannlc.formats.sizes import Captured, Extent, Loop, Named, Size
+from ocannlc.formats.spec import Entry, Fixed, Label, Parts, Strided, parse_spec
+from ocannlc.passes.shapes.bounds import Conflict, Site
+from ocannlc.passes.shapes.equations import UNIT, Axis, AxisSize, SizeBounds, Unsolvable, inferred
+from ocannlc.passes.shapes.messages import Explainer
+from ocannlc.passes.shapes.ranks import Ranks
+from ocannlc.passes.shapes.relations import Relation, relations
+
+Labels = dict[str, list[Axis]]
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Each tensor's rows of axes, and for each call with a spec, the axes of its labels and variables."""
+
+    bounds: SizeBounds
+    bindings: Mapping[str, int]
+    axes: dict[Ref, list[list[Axis]]]
+    labels: dict[Ref, Labels]
+
+    def rows(self, tensor: Ref) -> list[list[int]]:
+        return [[self.bounds.size(axis) for axis in row] for row in self.axes[tensor]]
+
+    def shape(self, tensor: Ref) -> Shape:
+        return tuple(in_memory_order(self.rows(tensor)))
+
+    def described(self, tensor: Ref) -> list[list[str]]:
+        return [[str(self.bounds.settled(axis) or "?") for axis in row] for row in self.axes.get(tensor, ())]
+
+    def axes_of(self, size: Extent | Captured) -> list[Axis]:
+        if isinstance(size, Captured):
+            return self.labels[size.tensor][size.label]
+        found = in_memory_order(self.axes[size.tensor])
+        if not 0 <= size.axis < len(found):
+            raise ShapeError(f"{size.tensor} has no axis {size.axis}")
+        return [found[size.axis]]
+
+    def evaluate(self, size: Size, loops: Mapping[str, Index] | None = None) -> Any:
+        def value_of(leaf: Named | Extent | Captured | Loop) -> int | Index:
+            if isinstance(leaf, Loop):
+                if loops is None or leaf.name not in loops:
+                    raise ShapeError(f"there is no loop {leaf.name} here")
+                return loops[leaf.name]
+            if isinstance(leaf, Named):
+                return self.bindings[leaf.name]
+            return prod(map(self.bounds.size, self.axes_of(leaf)))
+
+        return sizes.evaluate(size, value_of)
+
+    def extent(self, size: Size, least: int = 0) -> int:
+        value = self.evaluate(size)
+        if type(value) is not int or value < least:
+            raise ShapeError(f"a size comes to {value}, and must be a whole number of at least {least}")
+        return value
+
+
+class _Solver:
+    def __init__(self, graph: Graph, ranks: Ranks, bindings: Mapping[str, int]) -> None:
+        self.graph, self.ranks = graph, ranks
+        self.bounds = SizeBounds()
+        self.solution = Solution(self.bounds, bindings, {}, {})
+        self.axes = self.solution.axes
+        self.explain = Explainer(graph, self.solution.described)
+        self.joins: list[tuple[Site, Axis, list[Axis]]] = []
+        self.fixed_indices: list[tuple[Site, Axis, int]] = []
+        # Axes that become units if nothing sizes them.
+        self.optional: list[tuple[Site, Axis]] = []
+
+    def derive(self, axis: Axis, size: Size, site: Site, *, explicit: bool, basis: str = "") -> None:
+        """Size an axis by an expression, as soon as all that it mentions is known."""
+        leaves = (part for part in parts(size) if isinstance(part, Extent | Captured))
+        needed = [needed for leaf in leaves for needed in self.solution.axes_of(leaf)]
+
+        def rule() -> None:
+            if all(map(self.bounds.settled, needed)):
+                try:
+                    value = self.solution.extent(size, least=0 if explicit else 1)
+                except ShapeError as error:
+                    raise Unsolvable(site, str(error), ()) from None
+                self.bounds.set_size(axis, inferred(value) if explicit else AxisSize(value, basis), site)
+
+        self.bounds.watch(needed, rule)
+
+    def add_stated(self, node: Node) -> None:
+        operation, rows = node.operation, self.axes[node.name]
+        if isinstance(operation, ir.Input | ir.Param):
+            for kind in KINDS:
+                for position, dim in enumerate(getattr(operation, KIND_NAMES[kind], None) or ()):
+                    axis, site = rows[kind][position], Site(node, node.name, kind, position)
+                    self.derive(axis, dim.size, site, explicit=operation.explicit, basis=dim.basis)
+        elif isinstance(operation, ir.Iota):
+            site = Site(node, node.name, OUTPUT, 0)
+            self.derive(rows[OUTPUT][0], operation.size, site, explicit=operation.explicit)
+        elif isinstance(operation, ir.Literal | ir.Explicit):
+            for position, (axis, size) in enumerate(zip(rows[OUTPUT], operation.shape, strict=True)):
+                self.derive(axis, size, Site(node, node.name, OUTPUT, position), explicit=True)
+
+    def add_relation(self, node: Node, relation: Relation) -> None:
+        """Rows align at their right ends."""
+        targets = self.axes[relation.target][relation.kind]
+        for back, target in enumerate(reversed(targets), 1):
+            sources = []
+            for tensor, kind in relation.sources:
+                if back <= len(row := self.axes[tensor][kind]):
+                    sources.append(row[-back])
+                    relate = self.bounds.equate if relation.how == "equal" else self.bounds.fit
+                    relate(row[-back], target, Site(node, tensor, kind, len(row) - back))
+            site = Site(node, relation.target, relation.kind, len(targets) - back)
+            if relation.how == "join":
+                self.bounds.close_with(target, sources)
+                self.joins.append((site, target, sources))
+            elif isinstance(node.operation, ir.Stretch):
+                self.optional.append((site, target))
+
+    def add_entry(self, entry: Entry, axis: Axis, labels: Labels, site: Site, in_result: bool) -> None:
+        bounds = self.bounds
+
+        def shown(label: str | int) -> str:
+            return str(label) if isinstance(label, int) else bounds.shown(labels[label][0], label.upper())
+
+        def require(terms: dict[str, int], constant: int, formula: str, *names: str | int) -> None:
+            def text() -> str:
+                return f"{bounds.shown(axis, '?')} = {formula.format(*map(shown, names))}"
+
+            scaled = [(labels[label][0], scale) for label, scale in terms.items()]
+            bounds.linear([(axis, -1), *scaled], constant, site, text)
+
+        match entry:
+            case Label(name):
+                bounds.equate(axis, labels[name][0], site)
+            case Fixed(position) if in_result:
+                bounds.fix(axis, inferred(position + 1), site)
+            case Fixed(position):
+                self.fixed_indices.append((site, axis, position))
+            case Strided(label, 1, kernel=kernel, padded=padded) if padded or kernel is None:
+                bounds.equate(axis, labels[label][0], site)
+            case Strided(label, stride, kernel=kernel, padded=padded) if padded or kernel is None:
+                require({label: stride}, 0, f"{stride}*{{}}", label)
+            case Strided(label, stride, kernel=str(kernel), dilation=dilation):
+                terms = {label: stride + dilation} if label == kernel else {label: stride, kernel: dilation}
+                require(terms, 1 - stride - dilation, f"{stride}*({{}}-1) + {dilation}*({{}}-1) + 1", label, kernel)
+            case Parts(pieces):
+                room = sum(piece for piece in pieces if isinstance(piece, int))
+                named = {piece: 1 for piece in pieces if isinstance(piece, str)}
+                require(named, room, " + ".join(["{}"] * len(pieces)), *pieces)
+
+    def add_spec(self, node: Node, einsum: ir.Einsum) -> None:
+        spec = parse_spec(einsum.spec)
+        counts = dict.fromkeys(sorted(spec.labels), 1) | self.ranks.variables[node.name]
+        labels = {name: [self.bounds.new() for _ in range(count)] for name, count in counts.items()}
+        self.solution.labels[node.name] = labels
+        slots = zip((*spec.operands, spec.result), (*einsum.operands, node.name), strict=True)
+        for number, (slot, tensor) in enumerate(slots):
+            for kind, row in zip(KINDS, slot.rows, strict=True):
+                items: list[Entry | Axis] = [*row.before, *labels.get(row.variable or "", ()), *row.after]
+                for position, (item, axis) in enumerate(zip(items, self.axes[tensor][kind], strict=True)):
+                    site = Site(node, tensor, kind, position, number)
+                    if isinstance(item, Entry):
+                        self.add_entry(item, axis, labels, site, in_result=slot is spec.result)
+                    else:
+                        self.bounds.equate(axis, item, site)
+        site = Site(node, node.name, OUTPUT)
+        for name, size in einsum.dims:
+            if isinstance(size, Captured):
+                wanted = self.solution.axes_of(size)
+            else:
+                self.derive((wanted := [self.bounds.new()])[0], size, site, explicit=False)
+            self.bounds.products(labels[name], wanted, site, name)
+        self.optional += [(site, labels[name][0]) for name in sorted(spec.free_labels())]
+
+    def add(self, node: Node) -> None:
+        is_leaf = isinstance(node.operation, ir.Param | ir.Stretch)
+        ranks = self.ranks.rows[node.name]
+        self.axes[node.name] = [[self.bounds.new(leaf=is_leaf) for _ in range(rank)] for rank in ranks]
+        self.add_stated(node)
+        for relation in relations(node):
+            self.add_relation(node, relation)
+        if isinstance(node.operation, ir.Einsum):
+            self.add_spec(node, node.operation)
+        self.bounds.propagate()
+
+    def close_down(self) -> None:
+        """What nothing has widened is a unit: first optional axes, then leaves, and then any other."""
+        bounds = self.bounds
+        for site, axis in [(site, axis) for site, axis in self.optional if not axis.root()[0].known]:
+            bounds.lift(axis, UNIT, True, site, site)
+        bounds.settle()
+        for leaves_only in (True, False):
+            while units := [
+                axis
+                for axis in bounds.variables
+                if axis.parent is None and axis.known and not axis.closed and axis.leaf >= leaves_only
+            ]:
+                for axis in units:
+                    bounds.close(axis)
+                bounds.settle()
+
+    def check(self) -> None:
+        bounds = self.bounds
+        unknown = [
+            Site(node, node.name, kind, position)
+            for node in self.graph.nodes
+            if isinstance(node.operation, ir.Param)
+            for kind, row in enumerate(self.axes[node.name])
+            for position, axis in enumerate(row)
+            if not bounds.settled(axis)
+        ]
+        if unknown:
+            raise self.explain.unsized(unknown)
+        for node in self.graph.nodes:
+            labels = self.solution.labels.get(node.name, {})
+            if names := [name for name, axes in labels.items() if not all(map(bounds.settled, axes))]:
+                raise self.explain.unsized_labels(node, names)
+        for site, result, operands in self.joins:
+            if (found := bounds.value(result)).size != 1 and found not in map(bounds.value, operands):
+                raise self.explain.widened(site, "a unit", str(found), result.root()[0].why)
+        for site, axis, position in self.fixed_indices:
+            if position >= bounds.size(axis):
+                raise Unsolvable(site, f"the index {position} is not below the size {bounds.size(axis)}", [axis])
+
+    def solve(self) -> Solution:
+        try:
+            for node in self.graph.nodes:
+                self.add(node)
+            for update in self.graph.updates:
+                for kind in KINDS:
+                    same = Relation("equal", update.tensor, kind, ((update.weight, kind),))
+                    self.add_relation(self.explain.nodes[update.tensor], same)
+            self.bounds.settle()
+            self.close_down()
+            self.check()
+        except Conflict as conflict:
+            ones = [value for value, _ in conflict.facts if isinstance(value, AxisSize) and value.size == 1]
+            raise self.explain.size_conflict(conflict, any(not one.unit for one in ones)) from None
+        except Unsolvable as failure:
+            facts = [(size, axis.root()[0].why) for axis in failure.axes if (size := self.bounds.settled(axis))]
+            raise self.explain.failure(failure.site, failure.problem, facts) from None
+        return self.solution
+
+
+def solve_sizes(graph: Graph, ranks: Ranks, bindings: Mapping[str, int]) -> Solution:
+    return _Solver(graph, ranks, bindings).solve()
