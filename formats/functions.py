@@ -17,7 +17,7 @@ COMPARISONS = ("eq", "ne", "lt", "le")
 
 # name: (number of operands, the types that they may have)
 FUNCTIONS: dict[str, tuple[int, frozenset[DType]]] = {
-    **dict.fromkeys(("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos"), (1, _FLOATS)),
+    **dict.fromkeys(("exp", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos"), (1, _FLOATS)),
     **dict.fromkeys(("sqrt", "floor", "ceil", "round"), (1, _FLOATS)),
     **dict.fromkeys(("neg", "abs"), (1, _NUMBERS)),
     **dict.fromkeys(("add", "sub", "mul", "div", "rem"), (2, _NUMBERS)),

@@ -77,11 +77,12 @@ class Index:
         if digits := rest._digits(by):
             base, upper, _ = digits
             return whole + upper // (by // base)
-        match rest.terms:
-            case ((Quotient(inner, first), 1),):
-                return whole + (inner + rest.offset * first) // (first * by)
-            case ((Remainder(inner, period), 1),) if rest.offset == 0 and period % by == 0:
-                return whole + inner // by % (period // by)
+        for atom, scale in rest.terms:
+            others = rest - Index(((atom, scale),))
+            if isinstance(atom, Quotient) and scale == 1:
+                return whole + (others * atom.by + atom.of) // (atom.by * by)
+            if isinstance(atom, Remainder) and scale == 1 and others == ZERO and atom.by % by == 0:
+                return whole + atom.of // by % (atom.by // by)
         return whole + Index(((Quotient(rest, by), 1),))
 
     def __mod__(self, by: int) -> Index:

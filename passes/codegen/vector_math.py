@@ -89,6 +89,13 @@ def log(e: Emitter, x: Value) -> Value:
     return e.select(e.binary("fcmp ult", x, 0.0), math.nan, result)
 
 
+def log1p(e: Emitter, x: Value) -> Value:
+    """The logarithm of the rounded sum, plus what the rounding lost."""
+    rounded = e.binary("fadd", x, 1.0)
+    lost = e.binary("fdiv", e.binary("fsub", x, e.binary("fsub", rounded, 1.0)), rounded)
+    return e.binary("fadd", log(e, rounded), e.select(e.binary("fcmp ord", lost, lost), lost, 0.0))
+
+
 def tanh(e: Emitter, x: Value) -> Value:
     size = _at_most(e, e.intrinsic("fabs", x), 10.0)
     square = e.binary("fmul", size, size)
@@ -106,4 +113,4 @@ def erf(e: Emitter, x: Value) -> Value:
     return e.intrinsic("copysign", e.select(e.binary("fcmp olt", size, 0.9), near, far), x)
 
 
-POLYNOMIALS: dict[str, Callable[[Emitter, Value], Value]] = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}
+POLYNOMIALS: dict[str, Callable[[Emitter, Value], Value]] = {f.__name__: f for f in (exp, log, log1p, tanh, erf)}

@@ -4,8 +4,9 @@ One pass over the stages keeps the cheapest way to have reached each grid, and s
 should end and how their work should be shared among threads.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from math import gcd, prod
 
 from ocannlc.formats.affine import Load
@@ -25,6 +26,10 @@ Bound = tuple[int, ...]
 _TASK_CYCLES = 150
 # The share of a fetch that arithmetic does not hide, in a nest that has plenty of it.
 _EXPOSED = 0.3
+# Each separate run of memory starts with a miss that no prefetcher has foreseen.
+_PIECE_CYCLES = 30
+# The share of a fetch that is saved when the previous task has left the data in the cache.
+_KEPT = 0.9
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +40,7 @@ class _Part:
     tiling: Tiling
     reads: tuple[tuple[int, int], ...]
     written: int
+    pieces: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,24 +107,30 @@ class _Grouper:
         self.last_reader = {name: readers[name][-1] for name in names - self.results if names.issuperset(readers[name])}
         self.parts: dict[tuple[int, Grid, Bound], _Part] = {}
 
+    def read(self, load: Load, extents: Mapping[str, int], grid: Grid, bound: Bound) -> tuple[int, int]:
+        """The bytes that one task reads, and how many tasks in a row read the same."""
+        used, kind = names_in(load.index), self.types[load.tensor]
+        if any(name[0] == "p" for name in used):
+            return min(prod(extents.values()), kind.cells) * kind.dtype.size, 1
+        tiled = [(f"i{axis}" in used, extent, tile) for axis, (extent, tile) in zip(bound, grid, strict=True)]
+        # Windows overlap, so they read far fewer cells than they have points, though more than their share.
+        share = min(1.5 * prod(tile / extent for moves, extent, tile in tiled if moves), 1)
+        cells = min(prod(extents[name] for name in used), int(share * kind.cells))
+        still = takewhile(lambda axis: not axis[0], reversed(tiled))
+        return cells * kind.dtype.size, prod(-(-extent // tile) for _, extent, tile in still)
+
     def part(self, nest: Arranged, loads: list[Load], grid: Grid, bound: Bound) -> _Part:
         if (key := (nest.signature, grid, bound)) not in self.parts:
-            extents = nest.stage.extents | {f"i{axis}": tile for axis, (_, tile) in zip(bound, grid, strict=True)}
-            reads = []
-            for load in loads:
-                used, kind, sharing = names_in(load.index), self.types[load.tensor], 1
-                looked_up = prod(extents.values()) if any(name[0] == "p" for name in used) else 0
-                cells = looked_up or prod(extents[name] for name in used)
-                share = prod(
-                    tile / extent for axis, (extent, tile) in zip(bound, grid, strict=True) if f"i{axis}" in used
-                )
-                for axis, (extent, tile) in zip(bound[::-1], grid[::-1], strict=True):
-                    if f"i{axis}" in used or looked_up:
-                        break
-                    sharing *= -(-extent // tile)
-                reads.append((int(min(cells, 1.5 * share * kind.cells, kind.cells)) * kind.dtype.size, sharing))
-            written = prod(e for name, e in extents.items() if name[0] == "i") * nest.stage.dtype.size
-            self.parts[key] = _Part(*best_tiling(nest.stage, nest.way, extents, self.model), tuple(reads), written)
+            stage = nest.stage
+            extents = stage.extents | {f"i{axis}": tile for axis, (_, tile) in zip(bound, grid, strict=True)}
+            sizes = [extents[f"i{axis}"] for axis in nest.layout.axes]
+            innermost_cut = max((n for n, axis in enumerate(nest.layout.axes) if axis in bound), default=0)
+            self.parts[key] = _Part(
+                *best_tiling(stage, nest.way, extents, self.model),
+                reads=tuple(self.read(load, extents, grid, bound) for load in loads),
+                written=prod(sizes) * stage.dtype.size,
+                pieces=1 if nest.layout.width else prod(sizes[:innermost_cut]),
+            )
         return self.parts[key]
 
     def bind(self, kernel: _Open, nest: Arranged, loads: list[Load], granules: list[int]) -> Bound | None:
@@ -153,31 +165,31 @@ class _Grouper:
             return size / self.model.tuning.far_bytes_per_cycle
         return size / L2_BYTES_PER_CYCLE * (0.1 if size <= cpu.l1_bytes // 2 else 0.5 + size / cpu.l2_bytes)
 
+    def far(self, nest: Arranged, size: int, pieces: int = 1) -> float:
+        """Cycles to write or read what other kernels see."""
+        cycles = size / self.model.tuning.far_bytes_per_cycle + pieces * _PIECE_CYCLES
+        return cycles * (_EXPOSED if nest.way.term.loads[2] else 1)
+
     def extended(self, kernel: _Open, nest: Arranged, loads: list[Load], bound: Bound) -> _Open:
         model, name, part = self.model, nest.stage.name, self.part(nest, loads, kernel.grid, bound)
         tasks = prod(-(-extent // tile) for extent, tile in kernel.grid)
         whole = prod(extent / tile for extent, tile in kernel.grid)
         turns = max(1, whole / model.threads, -(-tasks // model.threads) - (tasks - whole))
-
-        def far(nest: Arranged, size: int) -> float:
-            return size / model.tuning.far_bytes_per_cycle * (_EXPOSED if nest.way.term.loads[2] else 1)
-
-        work, saving = kernel.work + part.cycles + far(nest, part.written), kernel.saving
+        work, saving = kernel.work + part.cycles + self.far(nest, part.written, part.pieces), kernel.saving
         footprint, seen = kernel.footprint + part.written, {*kernel.seen, name}
         for load, (size, sharing) in zip(loads, part.reads, strict=True):
             if load.tensor in seen:
                 work += self.near(size)
             else:
-                work += far(nest, size)
-                saving += far(nest, size) * (1 - 1 / min(sharing, turns))
+                work += self.far(nest, size)
+                saving += self.far(nest, size) * (1 - 1 / min(sharing, turns)) * _KEPT
                 footprint += size
                 seen.add(load.tensor)
-        for source in {
-            load.tensor for load in loads if self.last_reader.get(load.tensor) == name
-        } & kernel.members.keys():
-            producer, _, made = kernel.members[source]
-            work -= max(far(producer, made.written) - self.near(made.written), 0)
-        each = work - saving * (footprint <= 0.75 * model.cpu.l2_bytes)
+        for source in dict.fromkeys(load.tensor for load in loads):
+            if source in kernel.members and self.last_reader.get(source) == name:
+                producer, _, made = kernel.members[source]
+                work -= max(self.far(producer, made.written, made.pieces) - self.near(made.written), 0)
+        each = work - saving * min(max(2 - 2 * footprint / model.cpu.l2_bytes, 0), 1)
         parallel = tasks > 1 and model.threads > 1
         total = each * (turns + model.tuning.straggle * parallel) + model.tuning.launch_cycles * parallel
         total += kernel.before.total if kernel.before else 0

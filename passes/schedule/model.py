@@ -15,6 +15,7 @@ GATHER_CYCLES_PER_LANE = 1.5
 _OPERATIONS = {
     "exp": 13,
     "log": 24,
+    "log1p": 44,
     "tanh": 36,
     "erf": 30,
     "sigmoid": 30,
@@ -46,7 +47,7 @@ class Tuning:
     far_bytes_per_cycle: float = 6.0
     launch_cycles: float = 3000.0
     # The share of a task that the last thread is expected to run alone.
-    straggle: float = 0.15
+    straggle: float = 0.08
     most_vectors: int = 4
     most_nests: int = 16
     # Above 1, producers are recomputed more readily.

@@ -73,7 +73,7 @@ def _arithmetic(stage: Stage, way: Orientation, box: _Box, rows: int, vectors: i
                 step = max(operations / PORTS, loads / PORTS, LATENCY, streamed) + 0.1 * loads + 0.1 * streamed
                 total += row_tiles * vector_tiles * box.terms * step
             operations, loads = way.cell.on_tile(height, 1 if way.horizontal else width)
-            each = max(operations, loads) / PORTS + (_TILE_ENTRY if reduce else 1)
+            each = (max(operations, loads) + 0.3 * min(operations, loads)) / PORTS + (_TILE_ENTRY if reduce else 0.5)
             finish = each + height * _HORIZONTAL if way.horizontal else finish + vector_tiles * each
         total += row_tiles * finish
     return total * box.outer

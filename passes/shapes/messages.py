@@ -43,6 +43,8 @@ class Explainer:
 
     def tensor(self, name: Ref) -> str:
         node = self.nodes[name]
+        if not node.origin.code and not isinstance(node.operation, ir.Leaf):
+            return f"the result of {node.origin.place}"
         return _operation(node) if isinstance(node.operation, ir.Leaf) else f"the result of {_operation(node)}"
 
     def row(self, site: Site) -> str:

@@ -44,6 +44,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("exp", "log", "tanh", "sin", "cos", "sqrt", "floor", "ceil", "abs")},
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "log1p": np.log1p,
     "round": np.rint,
     "neg": np.negative,
     "add": np.add,

@@ -58,7 +58,13 @@ def _opset(model: onnx.ModelProto) -> int:
     if missing:
         listed = (name if count == 1 else f"{name} ({count} nodes)" for name, count in sorted(missing.items()))
         raise UnsupportedError(f"the model uses operators that are not supported: {', '.join(listed)}")
-    if not FIRST_OPSET <= opset <= (last := onnx.defs.onnx_opset_version()):
+    last, used = onnx.defs.onnx_opset_version(), {node.op_type for node in model.graph.node}
+    # An older model is welcome if none of its operators has changed since.
+    first = max(
+        (onnx.defs.get_schema(name, FIRST_OPSET).since_version for name in used if onnx.defs.has(name, FIRST_OPSET)),
+        default=1,
+    )
+    if not first <= opset <= last:
         raise UnsupportedError(f"the model has opset {opset}; opsets {FIRST_OPSET} to {last} are supported")
     if model.graph.sparse_initializer:
         raise UnsupportedError("sparse initializers are not supported")
@@ -131,7 +137,7 @@ class _Importer:
                 onnx.checker.check_node(node, self.context)
         except onnx.checker.ValidationError as error:
             raise FormatError(str(error).splitlines()[0]) from None
-        converter = converter_for(node.op_type, self.opset)
+        converter = converter_for(node.op_type, max(self.opset, FIRST_OPSET))
         accepted = inspect.getfullargspec(converter).kwonlyargs
         if unknown := [attribute.name for attribute in node.attribute if attribute.name not in accepted]:
             raise UnsupportedError(f"its attribute {', '.join(unknown)} is not supported")

@@ -38,11 +38,12 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if a.rank != 2 or b.rank != 2:
-        raise ShapeError("its operands must be matrices")
-    result = matmul(builder, a.transpose([1, 0]) if transA else a, b.transpose([1, 0]) if transB else b)
+    if b.rank != 2:
+        raise ShapeError("its second operand must be a matrix")
+    a = a.transpose([*range(a.rank - 2), a.axis(-1), a.axis(-2)]) if transA and a.rank > 1 else a
+    result = matmul(builder, a, b.transpose([1, 0]) if transB else b)
     result = result if alpha == 1 else result * alpha
-    return result if c is None else result + (c if beta == 1 else c * beta)
+    return result if c is None or beta == 0 else result + (c if beta == 1 else c * beta)
 
 
 def _softmax(x: Value, axes: Sequence[int]) -> Value:
@@ -52,7 +53,10 @@ def _softmax(x: Value, axes: Sequence[int]) -> Value:
 
 def _log_softmax(x: Value, axes: Sequence[int]) -> Value:
     shifted = x - x.reduce("max", axes)
-    return shifted - shifted.apply("exp").reduce("sum", axes).apply("log")
+    # The peak's own 1 is left out of the sum, so that a confident prediction keeps its tiny loss.
+    peaks = shifted.apply("eq", 0).cast(x.dtype)
+    others = (shifted.apply("exp") - peaks).reduce("sum", axes) + (peaks.reduce("sum", axes) - 1)
+    return shifted - others.apply("log1p")
 
 
 # Before opset 13 they cover every axis from `axis` on.

@@ -131,6 +131,8 @@ def average_pool(
     strides: Ints = None,
 ) -> Value:
     windows = _windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    if ceil_mode and count_include_pad and any(window.dilation > 1 for window in windows):
+        raise UnsupportedError("ONNX and its runtimes disagree on ceil_mode with count_include_pad and dilations")
     total = _pool(x, windows, "sum")
     if not ceil_mode and (count_include_pad or all(w.before == w.after == 0 for w in windows)):
         return total / builder.scalar(product(tuple(kernel_shape)), x.dtype)

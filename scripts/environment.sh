@@ -1,0 +1,24 @@
+# Sourced by the other scripts: makes the virtual environment .venv, and installs ocannlc there.
+# shellcheck shell=bash
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 2
+
+# install_into_venv EXTRAS: installs the checkout with these extras, unless that is already done.
+install_into_venv() {
+    local python=${PYTHON:-python3} stamp=.venv/installed-${1:-core} wanted
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+        echo "ocannlc needs Python 3.11 or newer; name one with PYTHON=..." >&2
+        exit 2
+    fi
+    if [ ! -x .venv/bin/pip ] && ! "$python" -m venv .venv; then
+        echo "could not make a virtual environment; on Debian or Ubuntu, install python3-venv" >&2
+        exit 2
+    fi
+    wanted=$(cat pyproject.toml requirements.lock | cksum)
+    if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
+        echo "Installing into .venv ..." >&2
+        .venv/bin/pip install --quiet --constraint requirements.lock --editable ".${1:+[$1]}" >&2
+        echo "$wanted" >"$stamp"
+    fi
+    PATH=$PWD/.venv/bin:$PATH
+}

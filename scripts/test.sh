@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Installs what the tests need, and runs the linters and the tests. Arguments go to pytest: `-m slow` runs the slow suite.
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+. "$(dirname "$0")/environment.sh"
+install_into_venv dev
+
+# Without these system tools a few tests skip. Only root installs them, and CI allows no skip.
+missing=()
+command -v dot >/dev/null || missing+=(graphviz)
+if [ "$(uname -m)" = x86_64 ]; then
+    command -v qemu-aarch64 >/dev/null || missing+=(qemu-user)
+    command -v aarch64-linux-gnu-gcc >/dev/null || missing+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+fi
+if [ ${#missing[@]} -gt 0 ]; then
+    if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+        apt-get update -qq
+        DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
+    else
+        echo "Some tests will skip without these Debian packages: ${missing[*]}" >&2
+    fi
+fi
+
+ruff check .
+ruff format --check .
+mypy
+lint-imports
+pytest -q -rs -n auto "$@"

@@ -1,0 +1,95 @@
+"""The scalar functions in generated code, at their edges and in ulps."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import ocannlc as oc
+from ocannlc.formats.dtypes import DType
+from ocannlc.formats.functions import FUNCTIONS
+from ocannlc.formats.graph import Pointwise
+from ocannlc.lang.tensor import make, pointwise
+from tests.support import TARGETS, both_ways
+
+EXACT = {
+    "exp": (np.exp, 1.5),
+    "log": (np.log, 1.5),
+    "log1p": (np.log1p, 2),
+    "tanh": (np.tanh, 2),
+    "erf": (np.vectorize(math.erf), 2),
+    "sigmoid": (lambda x: np.where(x < -87, 0, 1 / (1 + np.exp(-x))), 3),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", EXACT)
+def test_error_in_ulps(name, target):
+    exact, most = EXACT[name]
+    every_magnitude = np.arange(0, 1 << 32, 20011, np.uint32).view(np.float32)
+    x = np.concatenate(
+        [every_magnitude, np.linspace(-110, 110, 200_001, dtype="f4"), np.float32([np.inf, -np.inf, -1])]
+    )
+    x = x[~((x > -89) & (x < -87))] if name == "sigmoid" else x
+    got = oc.compile(pointwise(name, oc.input("x", len(x))), set={"cpu.target": target})(x=x)["out"]
+    with np.errstate(all="ignore"):
+        wanted = exact(x.astype(np.float64))
+        rounded = wanted.astype(np.float32)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(got[~finite], rounded[~finite])
+    assert np.max(np.abs(got[finite] - wanted[finite]) / np.spacing(np.abs(rounded[finite]))) <= most
+
+
+def edges(dtype):
+    if dtype.is_float:
+        return np.array([0.0, -0.0, 1, -1, 2.5, -3.5, 300.75, -3e9, 2.0**63, np.inf, -np.inf, np.nan], dtype.numpy)
+    return np.array([dtype.convert(v) for v in (0, 1, -1, 2, -7, 9, 64, dtype.lowest, dtype.highest)], dtype.numpy)
+
+
+@pytest.mark.parametrize("dtype", DType)
+def test_every_function_and_cast_is_defined_on_every_operand(dtype):
+    a, b = map(np.array, zip(*itertools.product(edges(dtype), repeat=2), strict=True))
+    x, y = oc.input("a", len(a), dtype), oc.input("b", len(b), dtype)
+    outputs = {f"to {other}": oc.cast(x, other) for other in DType}
+    for name, (arity, allowed) in FUNCTIONS.items():
+        if dtype in allowed and name not in ("cast", "where"):
+            result = DType.BOOL if name in ("eq", "ne", "lt", "le") else dtype
+            outputs[name] = make(Pointwise(name, (x.ref, y.ref)[:arity]), result, (x, y))
+    native, reference = both_ways(outputs, {"a": a, "b": b})
+    for name, wanted in reference.items():
+        if wanted.dtype.kind == "f":
+            np.testing.assert_allclose(native[name], wanted, rtol=1e-6, err_msg=name)
+        else:
+            np.testing.assert_array_equal(native[name], wanted, err_msg=name)
+
+
+@pytest.mark.parametrize("length", [3, 16, 19, 67])
+def test_a_nan_wins_a_max_wherever_it_stands(length):
+    x = np.where(np.eye(length, dtype=bool), np.nan, -1.0).astype(np.float32)
+    x[1, 1] = -2
+    tensor = oc.input("x", f"{length},{length}")
+    got = oc.compile({"rows": oc.einmax("ij=>i", tensor), "columns": oc.einmax("ij=>j", tensor)})(x=x)
+    np.testing.assert_equal(got, {"rows": x.max(1), "columns": x.max(0)})
+
+
+@pytest.mark.parametrize("length", [1 << 22, 3_000_017])
+def test_a_long_sum_does_not_drift(length):
+    x = oc.input("x", length)
+    got = oc.compile({"sum": oc.einsum("i=>", x), "dot": oc.einsum("i;i=>", x, x)})(x=np.full(length, 0.1, "f4"))
+    np.testing.assert_allclose([got["sum"], got["dot"]], [0.1 * length, 0.01 * length], rtol=1e-5)
+
+
+def test_a_long_product_is_cut_into_chunks_that_add_up():
+    a, b = (
+        np.random.default_rng(seed).integers(-3, 4, shape).astype("f4")
+        for seed, shape in enumerate([(9, 4099), (4099, 37)])
+    )
+    product = oc.einsum("ik;kj=>ij", oc.input("a", "9,4099"), oc.param("b", b))
+    np.testing.assert_array_equal(oc.compile(product)(a=a)["out"], a @ b)
+
+
+def test_a_product_rounds_alike_at_each_use():
+    x = oc.input("x", "2|19") * 0.37
+    values = np.random.default_rng(0).integers(-9, 9, (2, 19)).astype("f4") * 1e11
+    assert oc.compile(oc.einmax("i=>", x - oc.einmax("i=>", x)))(x=values)["out"].tolist() == [0, 0]
