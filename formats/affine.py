@@ -5,11 +5,11 @@ by position, and the last step is the result.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from math import prod
 
 from ocannlc.formats.dtypes import DType, Number
 from ocannlc.formats.errors import FormatError
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.functions import ACCUMULATE, Reduction, result_type
 from ocannlc.formats.index import Index, extents_of, names_in
 from ocannlc.formats.program import (
@@ -34,13 +34,13 @@ NO_FAULT = -(1 << 63)
 VIRTUAL_LANES = 16
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Const:
     dtype: DType
     value: Number
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Load:
     """A cell of a tensor. Outside the tensor it is zero, so no load can leave its buffer."""
 
@@ -49,13 +49,13 @@ class Load:
     index: tuple[Index, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class IndexValue:
     index: Index
     dtype: DType = DType.I64
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Within:
     """The guard `0 <= index < extent`."""
 
@@ -64,7 +64,7 @@ class Within:
     dtype: DType = DType.BOOL
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Position:
     """An i64 value clamped to `range(extent)`. As step n of a body, it defines the axis `pn`."""
 
@@ -73,14 +73,14 @@ class Position:
     dtype: DType = DType.I64
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Apply:
     dtype: DType
     function: str
     operands: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Reduce:
     """One operand reduced over the axes `k0`, `k1`..., or the sum of two operands' fused products.
 
@@ -99,7 +99,7 @@ Step = Const | Load | IndexValue | Within | Position | Apply | Reduce
 Body = tuple[Step, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Stage:
     """A tensor and its expression, which has at most one reduction."""
 
@@ -129,7 +129,7 @@ class Stage:
         return extents_of("i", self.shape) | extents_of("k", reduce.extents if reduce else ())
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Check:
     """A scalar i64 that holds an offending index, or `NO_FAULT`. A fault stops the call."""
 
@@ -137,7 +137,7 @@ class Check:
     message: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Entry:
     """Each output, update and check is a stage of its own."""
 
@@ -153,7 +153,7 @@ class Entry:
         return [result.tensor for group in (self.outputs, self.updates, self.checks) for result in group]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Affine:
     weights: tuple[Weight, ...]
     entries: tuple[Entry, ...]

@@ -34,7 +34,6 @@ class KernelCache:
 
     def __init__(self, cache: Path) -> None:
         self.folder = cache / "kernels"
-        self.grown = False
 
     def get(self, key: str) -> bytes | None:
         with suppress(OSError):
@@ -47,12 +46,11 @@ class KernelCache:
     def put(self, key: str, code: bytes) -> None:
         with suppress(InputError):
             _put(self.folder / key, digest(code).encode() + code)
-            self.grown = True
 
     def trim(self) -> None:
         """Drop the least recently used entries beyond the limit."""
         with suppress(OSError):
-            entries = [(entry.stat(), entry.path) for entry in os.scandir(self.folder)] if self.grown else []
+            entries = [(entry.stat(), entry.path) for entry in os.scandir(self.folder)]
             total = 0
             for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
                 total += status.st_size

@@ -1,22 +1,23 @@
 """Where a weight's values come from. Nothing here needs NumPy: `weights.py` reads them."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 import xxhash
+
+from ocannlc.formats.frozen import frozen
 
 INLINE_LIMIT = 1024
 """The most bytes of one tensor that an IR file holds itself."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Inline:
     """Little-endian cells in row-major order."""
 
     cells: bytes
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Stored:
     """Cells like `Inline`'s, at an offset in a file."""
 
@@ -25,12 +26,12 @@ class Stored:
     digest: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Filled:
     value: float
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Drawn:
     """`centre + scale * z`, with z standard normal or uniform in [-1, 1).
 

@@ -31,6 +31,9 @@ class DType(Enum):
         self.size = 1 if name == "bool" else int(name[1:]) // 8
         self.numpy = {"f": "float", "i": "int", "u": "uint", "b": "b"}[name[0]] + name[1:]
 
+    # Members are unique, and Enum's own hash is a Python call.
+    __hash__ = object.__hash__
+
     def __str__(self) -> str:
         return str(self.value)
 

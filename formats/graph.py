@@ -5,11 +5,11 @@ ones, which state their result's sizes, put every axis in the output row, and br
 """
 
 import typing
-from dataclasses import dataclass
 
 from ocannlc.formats.data import Data
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.errors import FormatError
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.functions import Reduction, result_type
 from ocannlc.formats.program import Update
 from ocannlc.formats.records import Ref, parts
@@ -18,7 +18,7 @@ from ocannlc.formats.sizes import CALCULATIONS, Calc, Captured, Size
 from ocannlc.formats.spec import check_spec, parse_spec
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Origin:
     """Where the user wrote an operation, and what stands there."""
 
@@ -26,7 +26,7 @@ class Origin:
     code: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Input:
     name: str
     batch: Row = ()
@@ -35,7 +35,7 @@ class Input:
     explicit: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Param:
     """A weight. A row that is None is open, and one with no name is a constant."""
 
@@ -49,7 +49,7 @@ class Param:
     given_shape: tuple[int, ...] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Literal:
     """Explicit: a small constant, whose cells may depend on sizes."""
 
@@ -57,7 +57,7 @@ class Literal:
     shape: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Iota:
     """0, 1, 2 and so on along one output axis."""
 
@@ -65,7 +65,7 @@ class Iota:
     explicit: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Random:
     """Uniform in [0, 1), shaped like a tensor. Each value of the scalar `step` gives a new draw."""
 
@@ -74,29 +74,29 @@ class Random:
     step: Ref | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Pointwise:
     function: str
     operands: tuple[Ref, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Compose:
     left: Ref
     right: Ref
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Transpose:
     source: Ref
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Stretch:
     source: Ref
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Einsum:
     """Any of the calls that take a spec. `gather` reads its first operand `along` a label."""
 
@@ -107,13 +107,13 @@ class Einsum:
     along: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Read:
     tensor: Ref
     subscripts: tuple[Size, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Contract:
     """Explicit: the operands' product, reduced over the loops `k0`..., for each cell `i0`...
 
@@ -126,7 +126,7 @@ class Contract:
     reduction: Reduction = "sum"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Gather:
     """Explicit: the table, with the loop `p0` taken from `indices`. Negative ones count from the end."""
 
@@ -136,7 +136,7 @@ class Gather:
     extent: Size
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Reshape:
     """Explicit. With `rank`, the source must have that many axes."""
 
@@ -145,7 +145,7 @@ class Reshape:
     rank: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Concat:
     """Explicit."""
 
@@ -161,7 +161,7 @@ Operation = Leaf | Explicit | Random | Pointwise | Compose | Transpose | Stretch
 OPERAND_COUNTS = {"einsum": range(1, 4), "einmax": (1,), "tropical": (2,), "gather": (2,)}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Node:
     name: Ref
     dtype: DType
@@ -169,7 +169,7 @@ class Node:
     origin: Origin
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[tuple[str, Ref], ...]

@@ -1,7 +1,6 @@
 """What the machine that we are running on has."""
 
 import os
-import platform
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -34,6 +33,8 @@ def require_memory(needed: int, what: str) -> None:
 
 
 def architecture() -> str:
+    import platform
+
     name = platform.machine().lower()
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
 

@@ -7,11 +7,12 @@ Every axis carries its extent, so expressions simplify by their ranges as they a
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from math import gcd, prod
 
+from ocannlc.formats.frozen import frozen
 
-@dataclass(frozen=True, slots=True)
+
+@frozen
 class Axis:
     """A variable that runs over `range(extent)`."""
 
@@ -22,7 +23,7 @@ class Axis:
         return self.name
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Quotient:
     of: Index
     by: int
@@ -31,7 +32,7 @@ class Quotient:
         return f"{self.of.operand()} // {self.by}"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Remainder:
     of: Index
     by: int
@@ -43,7 +44,7 @@ class Remainder:
 Atom = Axis | Quotient | Remainder
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Index:
     """`offset` plus each atom times its coefficient."""
 
@@ -58,6 +59,8 @@ class Index:
     __radd__ = __add__
 
     def __mul__(self, factor: int) -> Index:
+        if factor == 1:
+            return self
         terms = tuple((atom, scale * factor) for atom, scale in self.terms) if factor else ()
         return Index(terms, self.offset * factor)
 
@@ -70,6 +73,8 @@ class Index:
         return self * -1 + other
 
     def __floordiv__(self, by: int) -> Index:
+        if by == 1:
+            return self
         whole, rest = self._split(by)
         low, high = rest.bounds()
         if low // by == high // by:
@@ -169,6 +174,8 @@ class Index:
 
         if not self.terms:
             return self
+        if len(self.terms) == 1:
+            return replace(self.terms[0][0]) * self.terms[0][1] + self.offset
         return weighted_sum(((replace(atom), scale) for atom, scale in self.terms), self.offset)
 
     def operand(self) -> str:

@@ -3,17 +3,17 @@
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from ocannlc.formats.errors import suggestion
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.host import usable_cores
 
 Value = bool | int | float | str
 MAX_THREADS = 1024
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Key:
     """`parse` raises ValueError with what it expected. Once `used_by` has run, the value is fixed."""
 

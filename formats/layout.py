@@ -1,14 +1,14 @@
 """How a tensor's cells are arranged in memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import Index, flatten
 from ocannlc.formats.program import Shape
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Layout:
     """The tensor's axes from outermost to innermost, perhaps cut into panels.
 

@@ -1,12 +1,12 @@
 """Machine descriptions. Passes read their fields, and never branch on a machine's name."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from ocannlc.formats.dtypes import DType
+from ocannlc.formats.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Cpu:
     """`features` are all that generated code may use. `tune` only guides instruction scheduling."""
 

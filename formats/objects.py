@@ -5,12 +5,12 @@ and returns 0, or one more than the number of the check that failed. `work(frame
 worker's whole life. A frame is an array of 64-bit words, laid out by `Frame`.
 """
 
-from dataclasses import dataclass
 from enum import IntEnum
 
 from ocannlc.formats import affine, shaped
 from ocannlc.formats.affine import Affine
 from ocannlc.formats.errors import FormatError
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.layout import Layout
 from ocannlc.formats.machine import Cpu
 from ocannlc.formats.scheduled import KernelInfo, Search
@@ -50,7 +50,7 @@ class Seat(IntEnum):
     LOCK = 2
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Plan:
     """What an entry needs. Each check is an offset in the arena and a message."""
 
@@ -61,13 +61,13 @@ class Plan:
     checks: tuple[tuple[int, str], ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Placement:
     offset: int
     layout: Layout
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Object:
     """`plans` has one item for each of the source's entries, and `placements` for each of its weights."""
 

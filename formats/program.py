@@ -1,12 +1,12 @@
 """What every stage after `shapes` says about a program's inputs, outputs and weights."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from math import prod
 
 from ocannlc.formats.data import Data, Inline
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.errors import FormatError, UnsupportedError
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import Axis, Index
 from ocannlc.formats.records import Ref
 
@@ -16,7 +16,7 @@ MAX_CELLS = 1 << 40
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Port:
     """An input or an output. An output's tensor has the same cells, perhaps in another shape."""
 
@@ -27,7 +27,7 @@ class Port:
     rows: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Weight:
     """A tensor that is stored with the program. One with no name is a constant.
 
@@ -43,7 +43,7 @@ class Weight:
     trainable: bool
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Update:
     """State: once a call has succeeded, the weight holds the tensor. The call itself reads the old value."""
 
@@ -51,7 +51,7 @@ class Update:
     tensor: Ref
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TensorType:
     dtype: DType
     shape: Shape

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import TypeVar
 
 from ocannlc.formats.errors import ShapeError
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.sizes import Named
 
 T = TypeVar("T")
@@ -17,7 +17,7 @@ MEMORY_ORDER = (BATCH, OUTPUT, INPUT)
 _ENTRY = re.compile(r"(?:([A-Za-z]\w*)\s*=\s*)?(?:(\d{1,18})|([A-Za-z]\w*))", re.ASCII)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Dim:
     """An axis as the user wrote it. The basis is a tag for what it counts."""
 

@@ -1,12 +1,12 @@
 """The scheduled stage: fused stages, and plain records of how each one is run and stored."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
 from ocannlc.formats import affine
 from ocannlc.formats.affine import Check, Load, Stage
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.layout import Layout
 from ocannlc.formats.machine import Cpu
 from ocannlc.formats.program import Port, Shape, Update, Weight
@@ -15,7 +15,7 @@ from ocannlc.formats.records import Ref
 ALIGNMENT = 64
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Tiling:
     """A register tile of `rows` by `vectors`, and the loops around it.
 
@@ -37,7 +37,7 @@ class Tiling:
     prefetch: Ref | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Storage:
     """Where a stage is kept.
 
@@ -51,7 +51,7 @@ class Storage:
     offset: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Nest:
     """A stage's loops. `bound` says which of its axes follows each axis of the kernel's grid."""
 
@@ -62,7 +62,7 @@ class Nest:
     inlined: tuple[Ref, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Kernel:
     """Nests that share outer axes. A task runs them in turn on one tile of the grid.
 
@@ -89,7 +89,7 @@ class Kernel:
         return nest.storage.layout.cells(self.stored_shape(nest)) * nest.stage.dtype.size
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Entry:
     name: str
     inputs: tuple[Port, ...]
@@ -106,7 +106,7 @@ class Entry:
         return aligned(max(ends, default=0))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class KernelInfo:
     """What `show` and `bench` say of a kernel. `flops` counts its contractions."""
 
@@ -118,7 +118,7 @@ class KernelInfo:
     setup: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Search:
     """How the schedule was found. `cost` is the model's estimate of one call, in cycles."""
 
@@ -133,7 +133,7 @@ class Search:
     seconds: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Scheduled:
     weights: tuple[Weight, ...]
     # One for each weight.

@@ -9,6 +9,7 @@ from pathlib import Path
 from ocannlc import profiles
 from ocannlc.formats.errors import ConfigError, FormatError, suggestion
 from ocannlc.formats.files import PathLike
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.keys import KEYS, Value, variable_of
 
 CONFIG_NAME = "ocannlc.yaml"
@@ -25,7 +26,7 @@ class Rank(IntEnum):
     COMMAND = 6
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Setting:
     key: str
     value: Value
@@ -43,7 +44,7 @@ class Request:
     config: PathLike | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Settings:
     chosen: Mapping[str, Setting]
     warnings: tuple[str, ...] = ()

@@ -3,12 +3,12 @@
 Unless an operation says otherwise, its loops `i0`, `i1`... are the axes of its result.
 """
 
-from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
 from ocannlc.formats.dtypes import DType, Number
 from ocannlc.formats.errors import FormatError
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.functions import ACCUMULATE, FUNCTIONS, Reduction, result_type
 from ocannlc.formats.index import Index, extents_of
 from ocannlc.formats.program import (
@@ -28,23 +28,23 @@ from ocannlc.formats.program import (
 from ocannlc.formats.records import Ref
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Access:
     tensor: Ref
     index: tuple[Index, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Constant:
     value: Number
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Iota:
     """Each cell's row-major position."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Random:
     """Cells `step * cells` onwards of the random stream `key`."""
 
@@ -52,13 +52,13 @@ class Random:
     step: Ref | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Pointwise:
     function: str
     operands: tuple[Access, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Contract:
     """At every point of `loops`, combine the operands and accumulate into the cell `result`.
 
@@ -72,7 +72,7 @@ class Contract:
     combine: Literal["mul", "add"] = "mul"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Gather:
     """The table, with its axis `p0` taken from `indices`. An index out of range fails the call.
 
@@ -86,12 +86,12 @@ class Gather:
     origin: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Reshape:
     source: Ref
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Concat:
     operands: tuple[Ref, ...]
     axis: int
@@ -100,7 +100,7 @@ class Concat:
 Operation = Constant | Iota | Random | Pointwise | Contract | Gather | Reshape | Concat
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Node:
     name: Ref
     dtype: DType
@@ -108,7 +108,7 @@ class Node:
     operation: Operation
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Entry:
     name: str
     inputs: tuple[Port, ...]
@@ -117,7 +117,7 @@ class Entry:
     updates: tuple[Update, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Shaped:
     weights: tuple[Weight, ...]
     entries: tuple[Entry, ...]

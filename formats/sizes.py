@@ -5,21 +5,21 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from ocannlc.formats.errors import ShapeError
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.records import Ref
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Named:
     """A size that `--dim` binds."""
 
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Extent:
     """The size of one of a tensor's axes, counted in memory order."""
 
@@ -27,7 +27,7 @@ class Extent:
     axis: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Captured:
     """The size of a label, or the product over a row variable, in the spec that made a tensor."""
 
@@ -35,14 +35,14 @@ class Captured:
     label: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Loop:
     """A loop of the operation that holds it. It occurs only in subscripts."""
 
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Calc:
     function: str
     operands: tuple[Size, ...]

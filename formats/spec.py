@@ -1,27 +1,27 @@
 """Einsum specs, such as `...s|hd; ...t|hd => ...s|t->h`."""
 
 import re
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NoReturn
 
 from ocannlc.formats.errors import ShapeError
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.rows import KIND_NAMES, KINDS
 
 MAX_SPEC_LENGTH = 2000
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Label:
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Fixed:
     position: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Strided:
     """`stride*label + offset`, or with a kernel label a window: valid, or padded and centred."""
 
@@ -33,7 +33,7 @@ class Strided:
     padded: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Parts:
     """`p^q^r`: labels, and integers that only take up room."""
 
@@ -43,7 +43,7 @@ class Parts:
 Entry = Label | Fixed | Strided | Parts
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class RowSpec:
     """The entries before and after the row variable. An omitted row is `implied`."""
 
@@ -57,7 +57,7 @@ class RowSpec:
         return self.before + self.after
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Slot:
     rows: tuple[RowSpec, ...]
     text: str
@@ -72,7 +72,7 @@ class Slot:
         return f"{batch if bar else '...'}|{rest if '->' in rest else '...->' + rest}"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Spec:
     operands: tuple[Slot, ...]
     result: Slot

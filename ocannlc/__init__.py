@@ -10,7 +10,9 @@ _HOMES = {
     "api": "compile from_onnx load",
     "formats.errors": "CheckError ConfigError Error FormatError InputError ShapeError UnsupportedError",
     "lang.calls": "arange concat dim einmax einsum gather stretch transpose tropical with_updates",
-    "lang.elementwise": "abs ceil clip cos erf exp floor log maximum minimum relu round rsqrt sigmoid sin sqrt tanh where",
+    "lang.elementwise": (
+        "abs ceil clip cos erf exp floor log maximum minimum relu round rsqrt sigmoid sin sqrt tanh where"
+    ),
     "lang.leaves": "constant input normal param random uniform",
     "lang.tensor": "Tensor cast",
     "runtime.program": "Program",

@@ -18,6 +18,8 @@ install_into_venv() {
     if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
         echo "Installing into .venv ..." >&2
         .venv/bin/pip install --quiet --constraint requirements.lock --editable ".${1:+[$1]}" >&2
+        # Every pass of a pipeline would otherwise compile the sources again where Python may not write bytecode.
+        .venv/bin/python -m compileall -q ocannlc formats passes
         echo "$wanted" >"$stamp"
     fi
     PATH=$PWD/.venv/bin:$PATH

@@ -37,7 +37,8 @@ def test_a_wheel_holds_one_package_that_runs_outside_the_checkout():
     done = shell(
         """
         python -c 'import ocannlc.passes.lower as module; print(module.__file__)'
-        python -m ocannlc compile --einsum 'i=>0' --operand 40 --profile reproducible | python -m ocannlc bench --seconds 0
+        python -m ocannlc compile --einsum 'i=>0' --operand 40 --profile reproducible |
+            python -m ocannlc bench --seconds 0
         """,
         PYTHONPATH=str(Path("installed").absolute()),
     )

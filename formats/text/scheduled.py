@@ -2,9 +2,9 @@
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from ocannlc.formats.affine import Check, Stage
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.layout import Layout, row_major
 from ocannlc.formats.machine import Cpu
 from ocannlc.formats.program import Types
@@ -16,14 +16,14 @@ from ocannlc.formats.text.program import read_program, show_entry, show_weight
 from ocannlc.formats.text.syntax import Records, called, fail
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Target:
     cpu: Cpu
     threads: int
     search: Search
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Packed:
     """The layout of a weight that is not row-major."""
 

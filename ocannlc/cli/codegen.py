@@ -40,5 +40,6 @@ def command(
 ) -> None:
     """Generate machine code: scheduled IR to an object."""
     request = options.request(profile, sets, config)
+    pipeline.preload("codegen")
     unit = streams.read(source, "codegen", "scheduled")
     write_code(unit, options.settings_for(request, unit), emit, output)

@@ -11,5 +11,6 @@ def command(
 ) -> None:
     """Write each tensor as one expression: shaped to affine IR."""
     request = options.request(profile, sets, config)
+    pipeline.preload("lower")
     unit = streams.read(source, "lower", "shaped")
     streams.write(pipeline.lower(unit, options.settings_for(request, unit)), output)

@@ -66,3 +66,6 @@ def main() -> None:
         traceback.print_exc()
         print("ocannlc: this is a bug in ocannlc", file=sys.stderr)
         sys.exit(BUG)
+    finally:
+        # Spares the collector's last walks over everything, on the way out.
+        gc.freeze()

@@ -29,5 +29,6 @@ def command(
 ) -> None:
     """Choose fusion, layouts, tiles and threads: affine to scheduled IR."""
     request = options.request(profile, sets, config, backend=backend, schedule_search=search, schedule_budget=budget)
+    pipeline.preload("schedule")
     unit = streams.read(source, "schedule", "affine")
     streams.write(scheduled(unit, options.settings_for(request, unit), explain), output)

@@ -12,5 +12,6 @@ def command(
 ) -> None:
     """Infer every size: graph to shaped IR."""
     request, sizes = options.request(profile, sets, config), options.sizes(dims)
+    pipeline.preload("shapes")
     unit = streams.read(source, "shapes", "graph")
     streams.write(pipeline.shapes(unit, options.settings_for(request, unit), sizes), output)

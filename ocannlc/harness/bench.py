@@ -98,7 +98,8 @@ def table(row: Mapping[str, Any]) -> str:
     width = max(len(kernel["name"]) for kernel in row["kernels"])
     lines = [
         f"{row['name']}: {row['p50_ms']:.4g} ms (p10 {row['p10_ms']:.4g}, p90 {row['p90_ms']:.4g}, "
-        f"{len(row['samples_ms'])} samples) on {row['threads']} threads, checked against the {row['checked_against']} result",
+        f"{len(row['samples_ms'])} samples) on {row['threads']} threads, "
+        f"checked against the {row['checked_against']} result",
         "",
         f"{'kernel':<{width}} {'ms':>9} {'GFLOP/s':>8} {'tasks':>6}  instructions",
     ]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ocannlc.formats.errors import FormatError, InputError, UnsupportedError, require_extra
@@ -27,6 +28,11 @@ if TYPE_CHECKING:
 P = TypeVar("P")
 
 RUNNABLE = ("shaped", "affine", "scheduled", "object")
+
+
+def preload(name: str) -> None:
+    """Import a pass now, while the one before it in the pipe is still at work."""
+    import_module(f"ocannlc.passes.{name}")
 
 
 def _after(name: str, before: Unit[Any] | None, program: P, settings: Settings, **fields: Any) -> Unit[P]:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,13 +11,14 @@ from ocannlc.formats import affine, shaped
 from ocannlc.formats.arrays import conform
 from ocannlc.formats.errors import InputError, suggestion
 from ocannlc.formats.files import PathLike
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.program import Port, Shape, TensorType, Weight
 from ocannlc.formats.weights import Array
 
 AnyEntry = shaped.Entry | affine.Entry
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ArrayType:
     shape: Shape
     dtype: np.dtype[Any]

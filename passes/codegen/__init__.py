@@ -12,7 +12,7 @@ from ocannlc.formats.objects import Object, Placement, Plan
 from ocannlc.formats.scheduled import Entry, Scheduled, aligned, describe_kernel, without_schedule
 from ocannlc.formats.weights import store, values_of
 from ocannlc.passes.codegen.driver import Module, program_modules
-from ocannlc.passes.codegen.native import Compiler
+from ocannlc.passes.codegen.native import compiler_for, object_files
 
 
 def _place_weights(program: Scheduled) -> tuple[tuple[Placement, ...], int]:
@@ -38,29 +38,21 @@ def _plan(program: Scheduled, entry: Entry) -> Plan:
     )
 
 
-def _modules(program: Scheduled) -> list[Module]:
-    return program_modules(program, _place_weights(program)[0])
-
-
 def listing(program: Scheduled, *, assembly: bool) -> Iterator[str]:
     """The code of each module, as LLVM IR or as assembly."""
-    compiler = Compiler(program.cpu)
-    for module in _modules(program):
-        yield compiler.assembly(module) if assembly else module.text
+    for module in program_modules(program, _place_weights(program)[0]):
+        yield compiler_for(program.cpu).assembly(module) if assembly else module.write()
 
 
 def generate(program: Scheduled, entries: tuple[shaped.Entry, ...], cache: Path) -> tuple[Object, memoryview]:
     """The object and its weights. `entries` are what the object is to be checked against, if they are known."""
     placements, size = _place_weights(program)
+    code = object_files(program_modules(program, placements), program.cpu, KernelCache(cache))
     weights = allocate(size, "the program's weights")
     for weight, place in zip(program.weights, placements, strict=True):
         store(weight, place, weights, values_of(weight))
-    compiler, kernels = Compiler(program.cpu), KernelCache(cache)
-    code = tuple(compiler.object_file(module, kernels) for module in _modules(program))
-    kernels.trim()
     held = tuple(replace(weight, data=None) for weight in program.weights)
     source = shaped.Shaped(held, entries) if entries else replace(without_schedule(program), weights=held)
     plans = tuple(_plan(program, entry) for entry in program.entries)
-    return Object(
-        source, plans, placements, size, code, sys.platform, program.cpu, program.threads, program.search
-    ), weights
+    made = Object(source, plans, placements, size, code, sys.platform, program.cpu, program.threads, program.search)
+    return made, weights

@@ -1,9 +1,9 @@
 """Loads and stores at an index expression: one scalar, one vector, a gather, or a transposed block."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ocannlc.formats.dtypes import DType
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import ZERO, Index
 from ocannlc.passes.codegen.emitter import LANE, Emitter, Value, constant, mangled, scalar_type, type_of, vector
 from ocannlc.passes.codegen.functions import cast
@@ -30,7 +30,7 @@ def all_of(e: Emitter, conditions: Sequence[Value | None]) -> Value | None:
     return found
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Buffer:
     pointer: str
     dtype: DType

@@ -1,13 +1,13 @@
 """Evaluates a stage's expression at one row and one vector of a tile."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from math import prod
 
 from ocannlc.formats import affine
 from ocannlc.formats.affine import Load
 from ocannlc.formats.body import Guard
 from ocannlc.formats.dtypes import DType
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import ZERO, Index, axes, axis, names_in, unflatten
 from ocannlc.formats.records import Ref
 from ocannlc.passes.codegen import functions
@@ -19,7 +19,7 @@ ROW, COLUMN = "m", "n"
 """The tiling's runs of axes, each taken as one."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Point:
     """A value for each of the nest's axes. The column is that of the first lane, and `filled` lanes are real."""
 

@@ -1,11 +1,12 @@
 """A program's modules: one for each distinct nest, the pool, and for each entry the code that calls them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import product
 
 from ocannlc.formats.affine import NO_FAULT
 from ocannlc.formats.data import digest
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.layout import row_major
 from ocannlc.formats.objects import Frame, Placement
 from ocannlc.formats.records import Ref
@@ -17,11 +18,11 @@ from ocannlc.passes.codegen.pool import pool_module, word
 _SPACES = {"weight": Frame.WEIGHTS, "constant": Frame.CONSTANTS, "arena": Frame.ARENA, "port": Frame.PORTS}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Module:
-    """LLVM IR. Only `hot` code is worth optimising."""
+    """`write` gives its LLVM IR. Only `hot` code is worth optimising."""
 
-    text: str
+    write: Callable[[], str]
     hot: bool
 
 
@@ -128,9 +129,9 @@ class _EntryWriter:
 
 def program_modules(program: Scheduled, placements: Sequence[Placement]) -> list[Module]:
     jobs: dict[str, Job] = {}
-    steps = [
-        Module(_EntryWriter(program, placements, entry, jobs).module(f"step_{number}"), hot=False)
-        for number, entry in enumerate(program.entries)
+    steps = [_EntryWriter(program, placements, e, jobs).module(f"step_{n}") for n, e in enumerate(program.entries)]
+    return [
+        *(Module(partial(nest_module, symbol, job, program.cpu), hot=True) for symbol, job in jobs.items()),
+        *(Module(partial(str, text), hot=False) for text in steps),
+        Module(partial(pool_module, program.cpu), hot=True),
     ]
-    nests = [Module(nest_module(symbol, job, program.cpu), hot=True) for symbol, job in jobs.items()]
-    return [*nests, *steps, Module(pool_module(program.cpu), hot=True)]

@@ -1,11 +1,11 @@
 """Writes one LLVM function as text. It decides nothing, but never emits the same value twice."""
 
 import struct
-from collections import ChainMap
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from functools import cache
 
 from ocannlc.formats.dtypes import DType, Number
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import ZERO, Axis, Index, Quotient, axis
 from ocannlc.formats.machine import Cpu
 
@@ -19,16 +19,18 @@ def scalar_type(dtype: DType) -> str:
     return "i1" if dtype is DType.BOOL else f"i{8 * dtype.size}"
 
 
+@cache
 def type_of(dtype: DType, lanes: int) -> str:
     return scalar_type(dtype) if lanes == 1 else f"<{lanes} x {scalar_type(dtype)}>"
 
 
+@cache
 def mangled(dtype: DType, lanes: int) -> str:
     """A type as it stands in an intrinsic's name."""
     return (f"v{lanes}" if lanes > 1 else "") + (str(dtype) if dtype.is_float else scalar_type(dtype))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Value:
     """A scalar, which is the same in every lane, or a vector."""
 
@@ -57,7 +59,8 @@ def vector(dtype: DType, numbers: Sequence[Number]) -> Value:
 
 def attributes(cpu: Cpu) -> str:
     bits = 8 * cpu.vector_bytes
-    return f'nounwind "no-builtins" "tune-cpu"="{cpu.tune}" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+    widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+    return f'nounwind "no-builtins" "tune-cpu"="{cpu.tune}" {widths}'
 
 
 class Emitter:
@@ -69,7 +72,7 @@ class Emitter:
         self._lines: list[str] = []
         self._block = "entry"
         self._count = 0
-        self._known: ChainMap[Hashable, Value] = ChainMap()
+        self._known: dict[Hashable, Value] = {}
 
     def fresh(self, prefix: str) -> str:
         self._count += 1
@@ -179,11 +182,12 @@ class Emitter:
         current = [Value(self.fresh("%carried"), value.dtype, value.lanes) for value in carried]
         self._lines += [f"  br label %{label}", f"{label}:"]
         head, self._block = len(self._lines), label
-        self._known = self._known.new_child()
+        outside = len(self._known)
         results = [self.splat(v, c.lanes) for v, c in zip(body(axis(label, count), current), current, strict=True)]
         following = self.binary("add nuw nsw", counter, 1)
         done = self.binary("icmp eq", following, count)
-        self._known = self._known.parents
+        while len(self._known) > outside:
+            self._known.popitem()
         del self.axes[label]
         phis = zip((counter, *current), (constant(DType.I64, 0), *carried), (following, *results), strict=True)
         self._lines[head:head] = [

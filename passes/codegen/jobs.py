@@ -1,16 +1,17 @@
 """A nest as the generator sees it: with no names in it, so that equal nests compile once."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ocannlc.formats.affine import Stage
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.layout import Layout
 from ocannlc.formats.program import Shape
 from ocannlc.formats.records import Ref, rename_refs
 from ocannlc.formats.scheduled import Kernel, Nest, Tiling
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Slot:
     """A tensor that a nest is given. Scratch holds one tile, and `tiled` are its dimensions on the grid."""
 
@@ -20,7 +21,7 @@ class Slot:
     tiled: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Job:
     """The last slot is the result. `ragged` says, for each grid axis, whether this is its short last tile."""
 

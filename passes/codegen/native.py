@@ -1,5 +1,12 @@
 """Has LLVM optimise a module and compile it for the target."""
 
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import lru_cache, partial
+from multiprocessing import current_process, get_context
+from signal import SIG_IGN, SIGINT, signal
 from typing import Any
 
 import llvmlite
@@ -7,10 +14,12 @@ from llvmlite import binding as llvm
 
 from ocannlc.formats.cache import KernelCache
 from ocannlc.formats.data import digest
+from ocannlc.formats.host import usable_cores
 from ocannlc.formats.machine import Cpu
 from ocannlc.passes.codegen.driver import Module
 
 _BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
+_MODULES_PER_WORKER = 8
 
 
 class Compiler:
@@ -29,12 +38,12 @@ class Compiler:
         self.machines = {hot: target.create_target_machine(opt=2 * hot, **options) for hot in (False, True)}
         self.identity = f"{llvmlite.__version__} {llvm.llvm_version_info} {self.triple} {options}"
 
-    def _optimised(self, module: Module) -> Any:
-        machine = self.machines[module.hot]
-        parsed = llvm.parse_assembly(module.text)
+    def _optimised(self, text: str, hot: bool) -> Any:
+        machine = self.machines[hot]
+        parsed = llvm.parse_assembly(text)
         parsed.triple, parsed.data_layout = self.triple, str(machine.target_data)
         parsed.verify()
-        if module.hot:
+        if hot:
             # The schedule has already decided what is unrolled and vectorized.
             tuning = llvm.create_pipeline_tuning_options(speed_level=1)
             tuning.loop_unrolling = tuning.loop_vectorization = False
@@ -44,11 +53,33 @@ class Compiler:
         return parsed
 
     def assembly(self, module: Module) -> str:
-        return str(self.machines[module.hot].emit_assembly(self._optimised(module)))
+        return str(self.machines[module.hot].emit_assembly(self._optimised(module.write(), module.hot)))
 
-    def object_file(self, module: Module, cache: KernelCache) -> bytes:
-        key = digest(f"{self.identity} {module.hot}\n{module.text}".encode())
-        if (code := cache.get(key)) is None:
-            code = bytes(self.machines[module.hot].emit_object(self._optimised(module)))
-            cache.put(key, code)
-        return code
+    def object_file(self, module: Module, cache: KernelCache) -> tuple[bytes, bool]:
+        """The code, and whether it is new to the cache."""
+        text = module.write()
+        key = digest(f"{self.identity} {module.hot}\n{text}".encode())
+        if (code := cache.get(key)) is not None:
+            return code, False
+        cache.put(key, code := bytes(self.machines[module.hot].emit_object(self._optimised(text, module.hot))))
+        return code, True
+
+
+def _object_file(cpu: Cpu, cache: KernelCache, module: Module) -> tuple[bytes, bool]:
+    return compiler_for(cpu).object_file(module, cache)
+
+
+def object_files(modules: Sequence[Module], cpu: Cpu, cache: KernelCache) -> tuple[bytes, ...]:
+    """In forked processes where that is safe, because llvmlite lets only one thread into LLVM."""
+    compile_one, workers = partial(_object_file, cpu, cache), min(usable_cores(), len(modules) // _MODULES_PER_WORKER)
+    if workers > 1 and sys.platform == "linux" and threading.active_count() == 1 and not current_process().daemon:
+        with ProcessPoolExecutor(workers, get_context("fork"), signal, (SIGINT, SIG_IGN)) as processes:
+            made = list(processes.map(compile_one, modules))
+    else:
+        made = list(map(compile_one, modules))
+    if any(new for _, new in made):
+        cache.trim()
+    return tuple(code for code, _ in made)
+
+
+compiler_for = lru_cache(maxsize=4)(Compiler)

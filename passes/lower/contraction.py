@@ -1,10 +1,10 @@
 """Lowers a contraction, which may scatter into its result, to a stage in which each cell gathers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 
 from ocannlc.formats.body import BodyBuilder, Guard
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.functions import neutral
 from ocannlc.formats.index import Axis, Index, axes, axis, named, names_in
 from ocannlc.formats.program import Shape
@@ -13,7 +13,7 @@ from ocannlc.passes.lower.reductions import Sum, add_reduction
 from ocannlc.passes.lower.stages import Stages
 
 
-@dataclass(frozen=True)
+@frozen
 class Gathering:
     """The contraction's loops in terms of the cell `i0`... and the reduced axes `k0`..., where `guards` hold."""
 

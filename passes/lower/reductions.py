@@ -5,11 +5,11 @@ lets threads share it, and blocks a product's operands for the cache.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from math import prod
 
 from ocannlc.formats.affine import VIRTUAL_LANES, Reduce
 from ocannlc.formats.body import BodyBuilder
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.functions import ACCUMULATE, Reduction
 from ocannlc.formats.index import Index, axes
 from ocannlc.formats.program import Shape
@@ -23,7 +23,7 @@ Terms = Callable[[BodyBuilder, Sequence[Index], Sequence[Index]], tuple[int, ...
 """Adds a term's one or two factors to a body, given the cell and the point of the reduced axes."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Sum:
     """`along_memory`: the last reduced axis is the operands' own last, so it is dealt to virtual lanes."""
 

@@ -1,16 +1,17 @@
 """An entry's stages while the scheduler rewrites them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ocannlc.formats import affine
 from ocannlc.formats.affine import Affine, Load, Stage
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import Index
 from ocannlc.formats.program import Types, Update, leaf_types
 from ocannlc.formats.records import Namer, Ref
 
 
-@dataclass(frozen=True)
+@frozen
 class Flow:
     stages: tuple[Stage, ...]
     leaves: Types

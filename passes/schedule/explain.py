@@ -26,8 +26,10 @@ def explanation(program: Scheduled) -> Iterator[str]:
         f"{search.refuted} refuted, {search.timed} timed; about {search.cost} cycles"
     )
     for entry in program.entries:
-        yield f"{entry.name}: an arena of {entry.bytes_in('arena')} bytes, and {entry.bytes_in('scratch')} for each thread"
+        arena, scratch = entry.bytes_in("arena"), entry.bytes_in("scratch")
+        yield f"{entry.name}: an arena of {arena} bytes, and {scratch} for each thread"
         for kernel in entry.kernels:
             grid = " x ".join(f"{extent} by {tile}" for extent, tile in kernel.grid)
-            yield f"  {kernel.name}: {'setup, ' * kernel.setup}{f'{kernel.tasks} tasks, {grid}' if grid else 'one task'}"
+            tasks = f"{kernel.tasks} tasks, {grid}" if grid else "one task"
+            yield f"  {kernel.name}: {'setup, ' * kernel.setup}{tasks}"
             yield from (f"    {_nest(nest)}" for nest in kernel.nests)

@@ -10,6 +10,7 @@ from itertools import takewhile
 from math import gcd, prod
 
 from ocannlc.formats.affine import Load
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import names_in
 from ocannlc.formats.legality import MAX_TASKS
 from ocannlc.formats.program import Types
@@ -32,7 +33,7 @@ _PIECE_CYCLES = 30
 _KEPT = 0.9
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Part:
     """One task's share of a stage. Each read has its bytes, and the tasks in a row that share them."""
 

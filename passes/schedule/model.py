@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ocannlc.formats.affine import Apply, Const, Load, Position, Reduce, Step
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.machine import Cpu
 from ocannlc.formats.scheduled import Search
 
@@ -39,7 +40,7 @@ def operations(step: Step) -> int:
     return 3 if isinstance(step, Position) else 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Tuning:
     """What the model assumes where machines differ. Measured search tries other values."""
 
@@ -74,5 +75,5 @@ class Model:
     cpu: Cpu
     threads: int
     reorder: bool
-    tuning: Tuning = Tuning()
+    tuning: Tuning = field(default_factory=Tuning)
     tally: Tally = field(default_factory=Tally)

@@ -4,13 +4,14 @@ Nothing here knows an operator. An axis gets its part from the reads and the wri
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 
 from ocannlc.formats.affine import Load, Position, Reduce, Stage, dependencies, reachable
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import Index, axes, axis, unflatten
 from ocannlc.formats.layout import Layout
-from ocannlc.formats.program import Shape
+from ocannlc.formats.program import MAX_CELLS, Shape
 from ocannlc.formats.records import Ref
 from ocannlc.formats.scheduled import lanes_of
 from ocannlc.passes.schedule.model import GATHER_CYCLES_PER_LANE, PORTS, Model, operations
@@ -23,7 +24,7 @@ _SHUFFLED_LOAD = 10
 _SCATTERED_LOAD = 5
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Work:
     """Vector operations and loads, by whether they repeat for each row and for each vector of a tile."""
 
@@ -38,7 +39,7 @@ class Work:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Orientation:
     across: Run
     down: Run
@@ -59,21 +60,25 @@ class Orientation:
         return bool(self.across) and self.across[0][0] == "k"
 
 
-def along(address: Index, run: Run, extents: Mapping[str, int], name: str) -> Index:
-    """An address, with a run of axes taken as one."""
-    sizes = [extents[each] for each in run]
-    return address.substitute(dict(zip(run, unflatten(axis(name, prod(sizes)), sizes), strict=True)))
+# The candidates for one stage ask the same few questions again and again.
+_address = lru_cache(maxsize=4096)(Layout.address)
 
 
-def lane_stride(address: Index, run: Run, extents: Mapping[str, int], lanes: int) -> int | None:
-    count = prod(extents[name] for name in run)
-    position = axis("vector", -(-count // lanes)) * lanes + axis("lane", min(lanes, count))
-    return along(address, run, extents, "n").substitute({"n": position}).stride("lane")
+@lru_cache(maxsize=4096)
+def _stride(address: Index, run: Run, sizes: Shape, group: int) -> int | None:
+    joined = address.substitute(dict(zip(run, unflatten(axis("n", count := prod(sizes)), sizes), strict=True)))
+    position = axis("group", -(-count // group)) * group + axis("member", min(group, count))
+    return joined.substitute({"n": position}).stride("member")
+
+
+def stride_along(address: Index, run: Run, extents: Mapping[str, int], group: int = MAX_CELLS) -> int | None:
+    """How far an address moves with a run of axes taken as one, within each group of so many steps."""
+    return _stride(address, run, tuple(extents[name] for name in run), group)
 
 
 def address_of(load: Load, storage: Storage) -> Index:
     layout, shape = storage[load.tensor]
-    return layout.address(load.index, shape)
+    return _address(layout, load.index, shape)
 
 
 def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layout, model: Model) -> Orientation:
@@ -91,8 +96,8 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
         if isinstance(step, Load):
             address = address_of(step, storage)
             looked_up = [int(name[1:]) for name in address.names() if name[0] == "p"]
-            stride = lane_stride(address, across, extents, lanes) if by_vector else 0
-            row_stride = along(address, down, extents, "m").stride("m") if by_row else 0
+            stride = stride_along(address, across, extents, lanes) if by_vector else 0
+            row_stride = stride_along(address, down, extents) if by_row else 0
             inside = all(map(Index.is_within, step.index, storage[step.tensor][1]))
             memory = 1.0 if inside else 3.0
             if stride not in (0, 1) or any(varies[position] & set(across) for position in looked_up):
@@ -111,8 +116,8 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
         for part, used in ((0, in_term), (2, not in_term and (number in cells or number in terms))):
             counts[part][by_row + 2 * by_vector] += arithmetic * used
             counts[part + 1][by_row + 2 * by_vector] += memory * used
-    written = layout.address(axes("i", stage.shape), stage.shape)
-    contiguous = lane_stride(written, across, extents, lanes) in (0, 1)
+    written = _address(layout, axes("i", stage.shape), stage.shape)
+    contiguous = stride_along(written, across, extents, lanes) in (0, 1)
     counts[3][3] += PORTS if contiguous else gather
     term, cell = (Work(tuple(counts[part]), tuple(counts[part + 1])) for part in (0, 2))
     return Orientation(across, down, lanes, term, cell, transposes, few_rows)

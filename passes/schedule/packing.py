@@ -6,10 +6,11 @@ packed by a stage of its own, which copies any expression and is scheduled like 
 
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ocannlc.formats.affine import Load, Reduce, Stage, Step, dependencies
 from ocannlc.formats.body import BodyBuilder
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import axes, axis
 from ocannlc.formats.layout import Layout, row_major
 from ocannlc.formats.program import MAX_CELLS, MAX_RANK, Shape, Weight
@@ -26,7 +27,7 @@ _PACKED = Ref("packed_operand")
 _HOIST_OVER = 8
 
 
-@dataclass(frozen=True)
+@frozen
 class Arranged:
     """`signature` is equal for stages that differ only in their tensors' names."""
 
@@ -36,7 +37,7 @@ class Arranged:
     signature: int
 
 
-@dataclass(frozen=True)
+@frozen
 class _Choice:
     cycles: float
     across: Run

@@ -1,10 +1,10 @@
 """Chooses a nest's register tile and loop order, and says what the nest then costs."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from math import prod
 
 from ocannlc.formats.affine import VIRTUAL_LANES, Stage
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.scheduled import Tiling
 from ocannlc.passes.schedule.model import L2_BYTES_PER_CYCLE, LATENCY, PORTS, Model
 from ocannlc.passes.schedule.orientation import Orientation
@@ -16,7 +16,7 @@ _HORIZONTAL = 10
 _ROLLED_ABOVE = 200
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Box:
     """How many there are of a nest's outer cells, rows, vectors, and terms for each accumulator."""
 
@@ -107,7 +107,7 @@ def best_tiling(stage: Stage, way: Orientation, extents: Mapping[str, int], mode
     unroll, rolled = 1, False
     if stage.reduce and not way.horizontal:
         innermost = next((extent for extent in reversed(stage.reduce.extents) if extent > 1), 1)
-        unroll = 1 if sum(way.term.operations) > 4 else innermost if innermost < 8 else 4
+        unroll = 1 if sum(way.term.operations) > 4 else innermost if innermost < 6 else 2 if rows * vectors >= 16 else 4
         rolled = rows > 1 and way.cell.on_tile(rows, vectors)[0] > _ROLLED_ABOVE
     prefetch = None if rows_outside and box.rows > rows else way.prefetch
     return cycles + _NEST_ENTRY, Tiling(way.across, vectors, way.down, rows, rows_outside, unroll, rolled, prefetch)

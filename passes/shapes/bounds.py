@@ -8,11 +8,11 @@ edge that carries bounds forward, and carries offers back to the leaves.
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import reduce
 from heapq import heapify, heappop, heappush
 from typing import Generic, TypeVar
 
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.graph import Node
 from ocannlc.formats.records import Ref
 
@@ -22,7 +22,7 @@ V = TypeVar("V")
 _MAX_REVISIONS = 64
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Site:
     """Where a constraint comes from: an operation, and one row or axis of a tensor that it involves."""
 

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from math import prod
 
+from ocannlc.formats.frozen import frozen
 from ocannlc.passes.shapes.bounds import Bounds, Site, Variable
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class AxisSize:
     """A unit is a size 1 that inference made. It broadcasts, which a 1 that the user wrote does not."""
 

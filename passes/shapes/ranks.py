@@ -1,9 +1,8 @@
 """The first half of inference: how many axes each row has."""
 
-from dataclasses import dataclass
-
 from ocannlc.formats import graph as ir
 from ocannlc.formats.errors import ShapeError, UnsupportedError
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.graph import Graph, Node
 from ocannlc.formats.program import MAX_RANK
 from ocannlc.formats.records import Ref
@@ -14,7 +13,7 @@ from ocannlc.passes.shapes.messages import Explainer
 from ocannlc.passes.shapes.relations import relations
 
 
-@dataclass(frozen=True)
+@frozen
 class Ranks:
     rows: dict[Ref, tuple[int, ...]]
     # For each call with a spec, the length of each row variable.

@@ -1,14 +1,14 @@
 """How the operations without a spec tie rows together. Ranks and sizes follow the same relations."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from ocannlc.formats import graph as ir
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.records import Ref
 from ocannlc.formats.rows import BATCH, INPUT, KINDS, OUTPUT
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Relation:
     """A row of `target` equals the source rows, holds them, or is the least row that holds them."""
 

@@ -1,13 +1,13 @@
 """The second half of inference: the size of each axis."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 from ocannlc.formats import graph as ir
 from ocannlc.formats import sizes
 from ocannlc.formats.errors import ShapeError
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.graph import Graph, Node
 from ocannlc.formats.index import Index
 from ocannlc.formats.program import Shape
@@ -24,7 +24,7 @@ from ocannlc.passes.shapes.relations import Relation, relations
 Labels = dict[str, list[Axis]]
 
 
-@dataclass(frozen=True)
+@frozen
 class Solution:
     """Each tensor's rows of axes, and for each call with a spec, the axes of its labels and variables."""
 

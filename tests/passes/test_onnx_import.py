@@ -102,7 +102,8 @@ def test_external_data_stays_inside_the_models_folder(location):
 
 
 def test_empty_axes_and_outputs_that_alias():
-    model = parse("""g (float[3,0] a, float[0,5] b, float[3,5] c) => (float[3,5] y, float[0,5] e, float[3,5] c, float[3,5] d) {
+    model = parse("""g (float[3,0] a, float[0,5] b, float[3,5] c)
+        => (float[3,5] y, float[0,5] e, float[3,5] c, float[3,5] d) {
         m = MatMul(a, b)  y = Add(m, c)  e = Relu(b)  d = Identity(y) }""")
     c = np.arange(15, dtype=np.float32).reshape(3, 5)
     got = oc.compile(model)(a=np.ones((3, 0)), b=np.ones((0, 5)), c=c)

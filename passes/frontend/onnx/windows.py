@@ -1,9 +1,9 @@
 """Convolution and pooling: reductions whose subscripts slide a window over the spatial axes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ocannlc.formats.errors import ShapeError, UnsupportedError
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.functions import Reduction
 from ocannlc.formats.sizes import Loop, Size, calc, product
 from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
@@ -14,7 +14,7 @@ from ocannlc.passes.frontend.onnx.registry import operator
 Ints = Sequence[int] | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Window:
     """One spatial axis."""
 
