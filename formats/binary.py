@@ -7,7 +7,7 @@ import msgpack
 
 from ocannlc.formats.data import digest
 from ocannlc.formats.errors import FormatError
-from ocannlc.formats.records import decode, encode
+from ocannlc.formats.records import decode, encode, encode_one
 from ocannlc.formats.settings import Setting
 from ocannlc.formats.unit import FORMAT_VERSION, Unit, check_version, program_class
 
@@ -26,7 +26,7 @@ def _checksum(envelope: dict[str, Any]) -> str:
 
 
 def _packed(records: object) -> bytes:
-    return bytes(msgpack.packb(encode(records), unicode_errors="surrogateescape"))
+    return bytes(msgpack.packb(records, default=encode_one, unicode_errors="surrogateescape"))
 
 
 def _unpacked(packed: Any) -> Any:

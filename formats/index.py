@@ -7,6 +7,7 @@ Every axis carries its extent, so expressions simplify by their ranges as they a
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from math import gcd, prod
 
 from ocannlc.formats.frozen import frozen
@@ -160,10 +161,10 @@ class Index:
         return stride
 
     def sole_axis(self) -> Axis | None:
-        match self.terms, self.offset:
-            case ((Axis() as found, 1),), 0:
-                return found
-        return None
+        if len(self.terms) != 1 or self.offset:
+            return None
+        atom, scale = self.terms[0]
+        return atom if scale == 1 and isinstance(atom, Axis) else None
 
     def substitute(self, values: Mapping[str, Index]) -> Index:
         def replace(atom: Atom) -> Index:
@@ -195,6 +196,7 @@ class Index:
 ZERO = Index()
 
 
+@lru_cache(maxsize=4096)
 def axis(name: str, extent: int) -> Index:
     return Index(((Axis(name, extent), 1),)) if extent > 1 else ZERO
 

@@ -131,6 +131,8 @@ def verify_updates(updates: Sequence[Update], weights: Sequence[Weight], types: 
 def index_problem(indices: Iterable[Index], extents: Mapping[str, int]) -> str | None:
     """Why these index expressions cannot stand where only those axes exist."""
     for index in indices:
+        if (plain := index.sole_axis()) and extents.get(plain.name) == plain.extent > 1:
+            continue
         for atom in index.atoms():
             if isinstance(atom, Axis):
                 if extents.get(atom.name) != atom.extent or atom.extent < 2:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import cache
+from operator import call
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar
 
@@ -63,6 +64,8 @@ def parts(value: object) -> Iterator[object]:
     pending = [value]
     while pending:
         yield (item := pending.pop())
+        if item is None or isinstance(item, str | int):
+            continue
         if isinstance(item, tuple):
             pending.extend(reversed(item))
         elif names := field_names(item):
@@ -86,12 +89,16 @@ def rename_refs(value: T, new_name: Callable[[Ref], Ref]) -> T:
     return typing.cast(T, rebuild(value))
 
 
-def encode(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return [encode(item) for item in value]
+def encode_one(value: Any) -> Any:
+    """One level of a record or an enum. As msgpack's `default`, it leaves the walk to C."""
     if (names := field_names(value)) is not None:
-        return [type(value).__name__, *[encode(getattr(value, name)) for name in names]]
+        return [type(value).__name__, *[getattr(value, name) for name in names]]
     return value.value if isinstance(value, Enum) else value
+
+
+def encode(value: Any) -> Any:
+    plain = encode_one(value)
+    return [encode(item) for item in plain] if isinstance(plain, tuple | list) else plain
 
 
 def decode(cls: type[T], plain: Any) -> T:
@@ -160,12 +167,12 @@ def _union_decoder(options: tuple[Any, ...]) -> Decoder:
     def decode_union(plain: Any) -> Any:
         if type(plain) in primitives:
             return plain
-        if isinstance(plain, list) and plain and isinstance(plain[0], str) and plain[0] in records:
+        if type(plain) is list and plain and type(plain[0]) is str and plain[0] in records:
             cls = records[plain[0]]
             decoders = _field_decoders(cls)
             try:
                 if len(plain) - 1 <= len(decoders):
-                    return cls(*[read(item) for read, item in zip(decoders, plain[1:], strict=False)])
+                    return cls(*map(call, decoders, plain[1:]))
             except TypeError:
                 pass
             raise _wrong(f"the fields of {plain[0]}", plain[1:])

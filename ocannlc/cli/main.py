@@ -49,8 +49,8 @@ def _application(names: tuple[str, ...]) -> typer.Typer:
 def main() -> None:
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    # IR is many small objects with no cycles, which the collector would only walk again and again.
-    gc.set_threshold(100_000)
+    # Reading IR makes many objects, and no garbage.
+    gc.set_threshold(2_000_000)
     chosen = tuple(name for name in COMMANDS if sys.argv[1:2] == [name])
     try:
         _application(chosen or COMMANDS)(prog_name="ocannlc")

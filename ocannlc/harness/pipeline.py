@@ -5,8 +5,10 @@ A pass is imported only when it runs, so `shapes` loads neither NumPy nor LLVM.
 
 from __future__ import annotations
 
+import gc
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -28,6 +30,18 @@ if TYPE_CHECKING:
 P = TypeVar("P")
 
 RUNNABLE = ("shaped", "affine", "scheduled", "object")
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """IR is many small objects that stay alive, which the cycle collector would only walk again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def preload(name: str) -> None:
@@ -73,6 +87,7 @@ def portable(unit: Unit[Graph], settings: Settings) -> Unit[Graph]:
     return replace(unit, program=store_large_values(unit.program, settings.cache))
 
 
+@_uncollected()
 def shapes(unit: Unit[Graph], settings: Settings, dims: Mapping[str, Sequence[int]]) -> Unit[Shaped]:
     from ocannlc.passes.shapes import infer_shapes
 
@@ -84,6 +99,7 @@ def _require(settings: Settings, key: str, *served: str) -> None:
         raise UnsupportedError(f"{key}={settings.text(key)} is not supported yet; use {' or '.join(served)}")
 
 
+@_uncollected()
 def lower(unit: Unit[Shaped], settings: Settings) -> Unit[Affine]:
     from ocannlc.passes.lower import lower as lower_program
 

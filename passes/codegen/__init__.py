@@ -11,7 +11,7 @@ from ocannlc.formats.memory import allocate
 from ocannlc.formats.objects import Object, Placement, Plan
 from ocannlc.formats.scheduled import Entry, Scheduled, aligned, describe_kernel, without_schedule
 from ocannlc.formats.weights import store, values_of
-from ocannlc.passes.codegen.driver import Module, program_modules
+from ocannlc.passes.codegen.driver import program_modules
 from ocannlc.passes.codegen.native import compiler_for, object_files
 
 

@@ -5,7 +5,7 @@ from itertools import product
 from math import prod
 
 from ocannlc.formats.errors import ShapeError, UnsupportedError, suggestion
-from ocannlc.formats.graph import Graph
+from ocannlc.formats.graph import Compose, Graph, Pointwise
 from ocannlc.formats.records import parts
 from ocannlc.formats.shaped import Shaped
 from ocannlc.formats.sizes import Named
@@ -18,7 +18,8 @@ MAX_VARIANTS = 64
 
 def infer_shapes(graph: Graph, dims: Mapping[str, Sequence[int]], seed: int) -> Shaped:
     """One entry for each combination of the sizes in `dims`. They share their weights."""
-    names = {p.name: None for node in graph.nodes for p in parts(node.operation) if isinstance(p, Named)}
+    sized = (node.operation for node in graph.nodes if not isinstance(node.operation, Pointwise | Compose))
+    names = {part.name: None for operation in sized for part in parts(operation) if isinstance(part, Named)}
     for name in dims:
         if name not in names:
             raise ShapeError(f"--dim {name}: the model has no size of that name{suggestion(name, names)}")

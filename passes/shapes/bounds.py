@@ -62,11 +62,12 @@ class Variable(Generic[V]):
 
     def root(self) -> "tuple[Variable[V], int]":
         """Its class, and how much greater than that it is."""
+        if self.parent is None:
+            return self, 0
         variable, offset = self, 0
         while variable.parent is not None:
             variable, offset = variable.parent, offset + variable.offset
-        if self.parent is not None:
-            self.parent, self.offset = variable, offset
+        self.parent, self.offset = variable, offset
         return variable, offset
 
 
@@ -97,6 +98,12 @@ class Bounds(ABC, Generic[V]):
         self.variables.append(Variable(self.bottom, len(self.variables), leaf))
         return self.variables[-1]
 
+    def fixed(self, value: V, site: Site, *, known: bool = True) -> Variable[V]:
+        """`new` and then `fix`, without the work."""
+        variable = self.new()
+        variable.value, variable.known, variable.closed, variable.why = value, known, True, site
+        return variable
+
     def value(self, variable: Variable[V]) -> V:
         root, offset = variable.root()
         return self.shift(root.value, offset)
@@ -112,7 +119,8 @@ class Bounds(ABC, Generic[V]):
             if joined != current or root.why is None:
                 root.why = why
             root.value, root.known = self.shift(joined, -offset), root.known or known
-            self._risen.append(root)
+            if root.uses:
+                self._risen.append(root)
             self._changed.add(root)
             if self.is_top(joined):
                 self.close(root)
@@ -134,8 +142,11 @@ class Bounds(ABC, Generic[V]):
 
     def fit(self, small: Variable[V], large: Variable[V], site: Site) -> None:
         root, _ = small.root()
-        root.uses.append((small, large, site))
-        large.root()[0].sources.append(small)
+        # What is closed neither rises nor takes offers, so it needs no edge.
+        if not (root.closed and root.known):
+            root.uses.append((small, large, site))
+            large.root()[0].sources.append(small)
+            self._changed.add(root)
         self.lift(large, self.value(small), root.known, root.why, site)
 
     def equate(self, first: Variable[V], second: Variable[V], site: Site, offset: int = 0) -> None:
@@ -159,6 +170,7 @@ class Bounds(ABC, Generic[V]):
             one, other, gap = other, one, -gap
         one.parent, one.offset = other, gap
         other.leaf |= one.leaf
+        self._changed.add(other)
         other.why = other.why or one.why
         other.uses += one.uses
         other.sources += one.sources
@@ -171,6 +183,19 @@ class Bounds(ABC, Generic[V]):
             if not root.closed:
                 root.watchers.append(rule)
         self._pending.append(rule)
+
+    def widest(self, operands: list[Variable[V]]) -> Variable[V] | None:
+        """The operand that already is their join, if all are settled. It spares most joins a variable."""
+        found, greatest = None, self.bottom
+        for operand in operands:
+            root, offset = operand.root()
+            value = self.shift(root.value, offset)
+            joined = self.join(greatest, value)
+            if not root.closed or joined is None:
+                return None
+            if root.known and (found is None or joined != greatest):
+                found, greatest = operand, joined
+        return found
 
     def close_with(self, result: Variable[V], operands: list[Variable[V]]) -> None:
         """A join closes once all its operands have."""
@@ -198,8 +223,9 @@ class Bounds(ABC, Generic[V]):
         offers = []
         for small, large, site in root.uses:
             user, above = large.root()
-            if user is not root and user.offer is not None:
-                offers.append((self.shift(user.offer, above - small.root()[1]), site, user.why))
+            offer = user.value if user.closed and user.known else user.offer
+            if user is not root and offer is not None:
+                offers.append((self.shift(offer, above - small.root()[1]), site, user.why))
         if not offers:
             return None
         least = reduce(self.meet, (offer for offer, _, _ in offers))
@@ -207,7 +233,8 @@ class Bounds(ABC, Generic[V]):
 
     def _revise_offers(self) -> list[Variable[V]]:
         """Pass changed offers down, later variables first. Returns the open leaves that they reach."""
-        queued = {variable.root()[0] for variable in self._changed}
+        roots = {variable.root()[0] for variable in self._changed}
+        queued = {root for root in roots if root.sources or not root.closed}
         self._changed = set()
         heap = [-variable.serial for variable in queued]
         heapify(heap)

@@ -38,7 +38,7 @@ class SizeBounds(Bounds[AxisSize]):
     bottom = UNIT
 
     def join(self, first: AxisSize, second: AxisSize) -> AxisSize | None:
-        return second if first.unit else first if second.unit or first == second else None
+        return second if first.unit else first if second.unit or first is second or first == second else None
 
     def meet(self, first: AxisSize, second: AxisSize) -> AxisSize:
         return first if first == second else UNIT
@@ -48,14 +48,14 @@ class SizeBounds(Bounds[AxisSize]):
 
     def _both_one(self, first: Axis, second: Axis) -> bool:
         """A unit and a written 1 match, and each stays what it is."""
-        return {self.settled(first), self.settled(second)} == {UNIT, WRITTEN_ONE}
+        return self.size(first) == 1 and {self.settled(first), self.settled(second)} == {UNIT, WRITTEN_ONE}
 
     def equate(self, first: Axis, second: Axis, site: Site, offset: int = 0) -> None:
         if not self._both_one(first, second):
             super().equate(first, second, site)
 
     def lift(self, variable: Axis, value: AxisSize, known: bool, why: Site | None, site: Site) -> None:
-        if not (value == WRITTEN_ONE and self.settled(variable) == UNIT):
+        if not (value.size == 1 and value == WRITTEN_ONE and self.settled(variable) == UNIT):
             super().lift(variable, value, known, why, site)
 
     def settled(self, axis: Axis) -> AxisSize | None:

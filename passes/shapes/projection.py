@@ -54,19 +54,19 @@ class Projector:
 
         def port(name: str, tensor: Ref) -> Port:
             rows = format_rows(solution.described(tensor))
-            return Port(name, tensor, dtypes[tensor], solution.shape(tensor), rows)
+            return Port(name, tensor, dtypes[tensor], solution.shapes[tensor], rows)
 
         inputs: list[Port] = []
         types: Types = {}
         for node in self.graph.nodes:
             try:
-                declare(types, node.name, node.dtype, solution.shape(node.name))
+                declare(types, node.name, node.dtype, solution.shapes[node.name])
                 if isinstance(node.operation, ir.Input):
                     inputs.append(port(node.operation.name, node.name))
                 elif isinstance(node.operation, ir.Param):
                     self.add_weight(node, node.operation)
                 elif node.name in self.needed:
-                    made = shaped.Node(node.name, node.dtype, solution.shape(node.name), self.project(node))
+                    made = shaped.Node(node.name, node.dtype, solution.shapes[node.name], self.project(node))
                     # Sizes that an imported model states may not fit its operands.
                     if isinstance(node.operation, ir.Explicit) and (problem := shaped.problem(made, types)):
                         raise ShapeError(problem)
@@ -79,7 +79,7 @@ class Projector:
     def add_weight(self, node: ir.Node, param: ir.Param) -> None:
         if node.name not in self.needed:
             return
-        what, shape = param.name or "the constant", self.solution.shape(node.name)
+        what, shape = param.name or "the constant", self.solution.shapes[node.name]
         rows = format_rows(self.solution.described(node.name))
         if param.given_shape not in (None, shape):
             raise ShapeError(
@@ -88,7 +88,7 @@ class Projector:
             )
         data: Data = param.data
         if isinstance(data, Drawn):
-            fan_in = prod(self.solution.rows(node.name)[INPUT] or shape) if data.per_fan_in else 1
+            fan_in = prod(self.solution.rows[node.name][INPUT] or shape) if data.per_fan_in else 1
             key = stream_key(self.seed, f"weight {param.name}")
             data = replace(data, scale=data.scale / sqrt(fan_in or 1), per_fan_in=False, key=key)
         weight = Weight(param.name, node.name, node.dtype, shape, rows, data, param.trainable)
@@ -103,7 +103,7 @@ class Projector:
         """Each row takes the last loops of its kind, and a size 1 stays put."""
         rows = [
             [loop if size != 1 else ZERO for loop, size in zip(row[len(row) - len(sizes) :], sizes, strict=True)]
-            for row, sizes in zip(loops, self.solution.rows(tensor), strict=True)
+            for row, sizes in zip(loops, self.solution.rows[tensor], strict=True)
         ]
         return Access(tensor, tuple(in_memory_order(rows)))
 
@@ -160,9 +160,9 @@ class Projector:
 
     def project(self, node: ir.Node) -> shaped.Operation:
         solution, operation = self.solution, node.operation
-        shape = solution.shape(node.name)
+        shape = solution.shapes[node.name]
         loops = axes("i", shape)
-        rows = _as_rows(loops, solution.rows(node.name))
+        rows = _as_rows(loops, solution.rows[node.name])
         match operation:
             case ir.Input() | ir.Param():
                 raise AssertionError("inputs and weights are not operations of the shaped stage")
@@ -171,7 +171,7 @@ class Projector:
             case ir.Iota():
                 return shaped.Iota()
             case ir.Random(stream=stream, step=step):
-                if step and prod(solution.shape(step)) != 1:
+                if step and prod(solution.shapes[step]) != 1:
                     raise ShapeError("the step of a random draw is one number")
                 return shaped.Random(stream_key(self.seed, f"stream {stream}"), step)
             case ir.Pointwise(function, operands):
@@ -181,7 +181,7 @@ class Projector:
             case ir.Transpose(source):
                 return Contract(shape, loops, (self.broadcast(source, [rows[BATCH], rows[OUTPUT], rows[INPUT]]),))
             case ir.Compose(left, right):
-                extents = (*shape, *solution.rows(left)[INPUT])
+                extents = (*shape, *solution.rows[left][INPUT])
                 summed = axes("i", extents)[len(shape) :]
                 first = self.broadcast(left, [rows[BATCH], summed, rows[OUTPUT]])
                 return Contract(extents, loops, (first, self.broadcast(right, [rows[BATCH], rows[INPUT], summed])))

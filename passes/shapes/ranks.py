@@ -34,7 +34,7 @@ class _RankBounds(Bounds[int]):
         return value + offset
 
 
-def _stated_ranks(operation: ir.Operation) -> tuple[int | None, ...] | None:
+def _stated_ranks(operation: ir.Operation) -> tuple[int | None, ...]:
     """The ranks that an operation states itself. An open row's is None."""
     match operation:
         case ir.Input(_, batch, inputs, outputs):
@@ -45,7 +45,7 @@ def _stated_ranks(operation: ir.Operation) -> tuple[int | None, ...] | None:
             return 0, 0, 1
         case ir.Literal() | ir.Contract() | ir.Gather() | ir.Reshape() | ir.Concat():
             return 0, 0, len(operation.shape)
-    return None
+    return ()
 
 
 class _Solver:
@@ -84,20 +84,26 @@ class _Solver:
 
     def add(self, node: Node) -> None:
         bounds, operation = self.bounds, node.operation
-        is_leaf = isinstance(operation, ir.Param | ir.Stretch)
-        rows = self.rows[node.name] = [bounds.new(leaf=is_leaf) for _ in KINDS]
         # Python numbers offer nothing.
         offers = not (isinstance(operation, ir.Literal) and not operation.shape)
-        for kind, rank in enumerate(_stated_ranks(operation) or ()):
-            if rank is not None:
-                if rank > MAX_RANK:
-                    raise UnsupportedError(f"{node.origin.place}: a tensor has at most {MAX_RANK} axes")
-                bounds.fix(rows[kind], rank, Site(node, node.name, kind), known=offers)
+        rows = self.rows[node.name] = []
+        if isinstance(operation, ir.Stretch | ir.Einsum):
+            rows += (bounds.new(leaf=isinstance(operation, ir.Stretch)) for _ in KINDS)
+        for kind, rank in enumerate(_stated_ranks(operation)):
+            if rank and rank > MAX_RANK:
+                raise UnsupportedError(f"{node.origin.place}: a tensor has at most {MAX_RANK} axes")
+            site = Site(node, node.name, kind)
+            rows.append(bounds.new(leaf=True) if rank is None else bounds.fixed(rank, site, known=offers))
         for relation in relations(node):
-            target = self.rows[relation.target][relation.kind]
             sources = [self.rows[tensor][kind] for tensor, kind in relation.sources]
+            if relation.how != "holds":
+                same = sources[0] if relation.how == "equal" else bounds.widest(sources)
+                rows.append(same or bounds.new())
+                if same:
+                    continue
+            target = self.rows[relation.target][relation.kind]
             for (tensor, kind), source in zip(relation.sources, sources, strict=True):
-                (bounds.equate if relation.how == "equal" else bounds.fit)(source, target, Site(node, tensor, kind))
+                bounds.fit(source, target, Site(node, tensor, kind))
             if relation.how == "join":
                 bounds.close_with(target, sources)
                 self.joins.append((Site(node, node.name, relation.kind), target, sources))
@@ -112,6 +118,8 @@ class _Solver:
         demanded = {rank.root()[0] for rank in self.demanded}
         for node in self.graph.nodes:
             rows = self.rows[node.name]
+            if not isinstance(node.operation, ir.Param | ir.Stretch):
+                continue
             quiet = isinstance(node.operation, ir.Param) and rows[INPUT].root()[0] not in demanded
             for kind in KINDS if isinstance(node.operation, ir.Stretch) else (INPUT,) if quiet else ():
                 site = Site(node, node.name, kind)

@@ -19,6 +19,7 @@ class Relation:
 
 
 def relations(node: ir.Node) -> list[Relation]:
+    """Those that define the node's own rows come in the order of their kinds."""
     name = node.name
     match node.operation:
         case ir.Pointwise(operands=operands):

@@ -1,13 +1,14 @@
 """The second half of inference: the size of each axis."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any
 
 from ocannlc.formats import graph as ir
 from ocannlc.formats import sizes
 from ocannlc.formats.errors import ShapeError
-from ocannlc.formats.frozen import frozen
 from ocannlc.formats.graph import Graph, Node
 from ocannlc.formats.index import Index
 from ocannlc.formats.program import Shape
@@ -24,7 +25,7 @@ from ocannlc.passes.shapes.relations import Relation, relations
 Labels = dict[str, list[Axis]]
 
 
-@frozen
+@dataclass(frozen=True)
 class Solution:
     """Each tensor's rows of axes, and for each call with a spec, the axes of its labels and variables."""
 
@@ -33,11 +34,14 @@ class Solution:
     axes: dict[Ref, list[list[Axis]]]
     labels: dict[Ref, Labels]
 
-    def rows(self, tensor: Ref) -> list[list[int]]:
-        return [[self.bounds.size(axis) for axis in row] for row in self.axes[tensor]]
+    @cached_property
+    def rows(self) -> dict[Ref, list[list[int]]]:
+        """Only for when all is solved, as is `shapes`."""
+        return {name: [list(map(self.bounds.size, row)) for row in rows] for name, rows in self.axes.items()}
 
-    def shape(self, tensor: Ref) -> Shape:
-        return tuple(in_memory_order(self.rows(tensor)))
+    @cached_property
+    def shapes(self) -> dict[Ref, Shape]:
+        return {name: tuple(in_memory_order(rows)) for name, rows in self.rows.items()}
 
     def described(self, tensor: Ref) -> list[list[str]]:
         return [[str(self.bounds.settled(axis) or "?") for axis in row] for row in self.axes.get(tensor, ())]
@@ -83,6 +87,9 @@ class _Solver:
 
     def derive(self, axis: Axis, size: Size, site: Site, *, explicit: bool, basis: str = "") -> None:
         """Size an axis by an expression, as soon as all that it mentions is known."""
+        if isinstance(size, int) and size > 1:
+            self.bounds.set_size(axis, AxisSize(size, basis), site)
+            return
         leaves = (part for part in parts(size) if isinstance(part, Extent | Captured))
         needed = [needed for leaf in leaves for needed in self.solution.axes_of(leaf)]
 
@@ -114,12 +121,14 @@ class _Solver:
         """Rows align at their right ends."""
         targets = self.axes[relation.target][relation.kind]
         for back, target in enumerate(reversed(targets), 1):
-            sources = []
-            for tensor, kind in relation.sources:
-                if back <= len(row := self.axes[tensor][kind]):
-                    sources.append(row[-back])
-                    relate = self.bounds.equate if relation.how == "equal" else self.bounds.fit
-                    relate(row[-back], target, Site(node, tensor, kind, len(row) - back))
+            rows = [(name, kind, row) for name, kind in relation.sources if back <= len(row := self.axes[name][kind])]
+            sources = [row[-back] for _, _, row in rows]
+            if relation.how == "join" and (same := self.bounds.widest(sources)):
+                targets[-back] = same
+                continue
+            relate = self.bounds.equate if relation.how == "equal" else self.bounds.fit
+            for tensor, kind, row in rows:
+                relate(row[-back], target, Site(node, tensor, kind, len(row) - back))
             site = Site(node, relation.target, relation.kind, len(targets) - back)
             if relation.how == "join":
                 self.bounds.close_with(target, sources)
@@ -189,7 +198,10 @@ class _Solver:
         self.axes[node.name] = [[self.bounds.new(leaf=is_leaf) for _ in range(rank)] for rank in ranks]
         self.add_stated(node)
         for relation in relations(node):
-            self.add_relation(node, relation)
+            if relation.how == "equal":
+                self.axes[node.name][relation.kind] = self.axes[relation.sources[0][0]][relation.sources[0][1]]
+            else:
+                self.add_relation(node, relation)
         if isinstance(node.operation, ir.Einsum):
             self.add_spec(node, node.operation)
         self.bounds.propagate()

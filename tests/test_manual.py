@@ -1,0 +1,52 @@
+"""The manual's examples run, and its tables are true."""
+
+import io
+import re
+
+import einops
+import numpy as np
+import pytest
+
+import ocannlc as oc
+from ocannlc import nn
+from ocannlc.formats.irfile import read_unit
+from ocannlc.passes.frontend.onnx.importer import OPERATORS
+from ocannlc.runtime.reference.program import ReferenceProgram
+from tests.support import ROOT
+
+PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_examples(page):
+    source = "\n".join(blocks(page, "python"))
+    assert "assert " in source
+    exec(compile(source, page, "exec"), {})
+
+
+@pytest.mark.parametrize(
+    "row", re.findall(r"^\| `(oc\..*?)` \| `(.*?)` \| `?(.*?)`? ?\|$", PAGES["language.md"], re.MULTILINE)
+)
+def test_equivalents(row):
+    draw = np.random.default_rng(0)
+    arrays = {
+        name: draw.integers(-9, 9, shape).astype("f4") for name, shape in {"a": (4, 6), "b": (6, 3), "v": 6}.items()
+    }
+    got = oc.compile(eval(row[0], {"oc": oc} | {name: oc.constant(array) for name, array in arrays.items()}))()["out"]
+    for other in filter(None, row[1:]):
+        np.testing.assert_array_equal(got, eval(other, vars(einops) | {"np": np} | arrays), strict=True)
+
+
+def test_the_text_example_runs():
+    program = ReferenceProgram(read_unit(io.BytesIO(blocks("formats.md", "text")[0].encode()), "the example"))
+    np.testing.assert_array_equal(program(x=np.ones((4, 20)))["y"], np.full((4, 10), 10))
+
+
+def test_lists_are_complete():
+    listed = PAGES["onnx.md"].partition("## Operators")[2].partition(".")[0]
+    assert re.findall(r"\w+", listed) == sorted(OPERATORS)
+    assert [name for name in nn.__all__ if f"`{name}" not in PAGES["nn.md"]] == []
