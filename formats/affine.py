@@ -10,7 +10,7 @@ from math import prod
 from ocannlc.formats.dtypes import DType, Number
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.functions import ACCUMULATE, Reduction, result_type
+from ocannlc.formats.functions import ACCUMULATE, MARKERS, Reduction, result_type
 from ocannlc.formats.index import Index, extents_of, names_in
 from ocannlc.formats.program import (
     Port,
@@ -86,6 +86,9 @@ class Reduce:
 
     The canonical order is row-major. With `lanes` above 1, the last axis is dealt in turn to that
     many accumulators, and the upper half of them is then folded onto the lower until one is left.
+
+    With `into`, a position, the sum is a scatter: a term goes only to the cell whose `i0` is that
+    position. It is then the stage's last step, and nothing else uses `i0`.
     """
 
     dtype: DType
@@ -93,6 +96,7 @@ class Reduce:
     operands: tuple[int, ...]
     extents: Shape
     lanes: int = 1
+    into: int | None = None
 
 
 Step = Const | Load | IndexValue | Within | Position | Apply | Reduce
@@ -120,6 +124,10 @@ class Stage:
         return next((step for step in self.body if isinstance(step, Reduce)), None)
 
     @property
+    def scatters(self) -> bool:
+        return isinstance(last := self.body[-1], Reduce) and last.into is not None
+
+    @property
     def loads(self) -> list[Load]:
         return [step for step in self.body if isinstance(step, Load)]
 
@@ -131,7 +139,7 @@ class Stage:
 
 @frozen
 class Check:
-    """A scalar i64 that holds an offending index, or `NO_FAULT`. A fault stops the call."""
+    """A scalar i64 that holds an offending value, or `NO_FAULT`. A fault stops the call."""
 
     tensor: Ref
     message: str
@@ -167,6 +175,8 @@ def indices(step: Step) -> tuple[Index, ...]:
 
 def inputs(step: Step) -> tuple[int, ...]:
     """The earlier steps that this one uses, as operands or as position axes."""
+    if isinstance(step, Reduce) and step.into is not None:
+        return (*step.operands, step.into)
     if isinstance(step, Apply | Reduce):
         return step.operands
     if isinstance(step, Position):
@@ -180,6 +190,7 @@ def dependencies(body: Body) -> list[frozenset[str]]:
     for step in body:
         names = {name for name in names_in(indices(step)) if name[0] != "p"}
         names.update(*(found[operand] for operand in inputs(step)))
+        names.update(["i0"] if isinstance(step, Reduce) and step.into is not None else ())
         found.append(frozenset(n for n in names if n[0] == "i" or not isinstance(step, Reduce)))
     return found
 
@@ -216,14 +227,28 @@ def _step_problem(step: Step, earlier: Body, extents: dict[str, int], types: Typ
         case Position():
             found = given[0] if step.extent > 0 and step.dtype is DType.I64 else "a position needs an extent"
         case Apply(dtype, function):
-            found = result_type(function, given, dtype)
-        case Reduce(dtype, reduction, _, sizes, lanes):
+            found = (
+                f"{function} is not part of this stage" if function in MARKERS else result_type(function, given, dtype)
+            )
+        case Reduce(dtype, reduction, operands, sizes, lanes):
+            given = given[: len(operands)]
             declare({}, Ref("a reduction"), dtype, sizes)
             fused = len(given) == 2 and reduction == "sum"
             found = result_type(ACCUMULATE[reduction], given if fused else given * 2, dtype)
             if not sizes or prod(sizes) < 1 or lanes not in (1, VIRTUAL_LANES):
                 found = f"a reduction needs at least one term, and 1 or {VIRTUAL_LANES} lanes"
     return None if found is step.dtype else found if isinstance(found, str) else f"a step gives {found}"
+
+
+def _is_valid_scatter(stage: Stage, reduce: Reduce) -> bool:
+    position = stage.body[reduce.into or 0]
+    return (
+        stage.scatters
+        and (reduce.reduction, len(reduce.operands), reduce.lanes) == ("sum", 1, 1)
+        and isinstance(position, Position)
+        and stage.shape[:1] == (position.extent,)
+        and not any("i0" in names for names in dependencies(stage.body)[:-1])
+    )
 
 
 def _problem(stage: Stage, types: Types) -> str | None:
@@ -237,6 +262,8 @@ def _problem(stage: Stage, types: Types) -> str | None:
             return problem
         if isinstance(step, Position):
             extents[f"p{position}"] = step.extent
+    if (reduce := stage.reduce) and reduce.into is not None and not _is_valid_scatter(stage, reduce):
+        return "a scatter is a last step that sums one operand into a position along i0, which nothing else uses"
     if any(name[0] == "k" for name in dependencies(stage.body)[-1]):
         return "a reduced axis is used outside its reduction"
     if len(reachable(stage.body, [len(stage.body) - 1])) != len(stage.body):

@@ -1,13 +1,11 @@
 """Files of named arrays: `.npz`, `.npy` and `.safetensors`. None of them can run code."""
 
 import io
-import json
-import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Mapping
-from math import prod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,40 +16,23 @@ from ocannlc.formats.dtypes import BY_NUMPY_NAME, DType
 from ocannlc.formats.errors import FormatError, InputError
 from ocannlc.formats.files import PathLike, reading, writing
 from ocannlc.formats.program import Shape, TensorType
+from ocannlc.formats.safetensors import looks_like_safetensors, read_safetensors, write_safetensors
 from ocannlc.formats.weights import Array
 
-_SAFETENSORS_TYPES = {str(dtype).upper(): dtype.numpy for dtype in DType} | {"F16": "float16"}
-_MAX_HEADER = 100_000_000
 _NUMPY_ERRORS = (
     *(ValueError, EOFError, MemoryError, OverflowError, RuntimeError, SyntaxError, TypeError),
     *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
 )
 
 
-def _read_safetensors(file: BinaryIO, path: PathLike) -> dict[str, Array]:
-    data = memoryview(file.read())
-    (length,) = struct.unpack_from("<Q", data)
-    if length > min(len(data) - 8, _MAX_HEADER):
-        raise FormatError(f"{path} is damaged: it ends inside its header")
-    arrays = {}
+@contextmanager
+def numpy_errors_named(path: PathLike) -> Iterator[None]:
     try:
-        for name, entry in json.loads(bytes(data[8 : 8 + length])).items():
-            if name == "__metadata__":
-                continue
-            start, end = entry["data_offsets"]
-            cells = data[8 + length :][start:end]
-            if entry["dtype"] == "BF16":
-                values = (np.frombuffer(cells, "<u2").astype(np.uint32) << 16).view(np.float32)
-            elif entry["dtype"] in _SAFETENSORS_TYPES:
-                values = np.frombuffer(cells, _SAFETENSORS_TYPES[entry["dtype"]])
-            else:
-                raise FormatError(f"{path}: {name} has the type {entry['dtype']}, which is not supported")
-            if start < 0 or values.size != prod(entry["shape"]):
-                raise FormatError(f"{path} is damaged: the data of {name} does not match its shape")
-            arrays[name] = values.reshape(entry["shape"])
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise FormatError(f"{path} is damaged: its safetensors header is not valid ({error})") from None
-    return arrays
+        yield
+    except _NUMPY_ERRORS as error:
+        if "allow_pickle" in str(error):
+            raise FormatError(f"{path} holds pickled objects, which are never loaded") from None
+        raise FormatError(f"{path} is damaged: {error}") from None
 
 
 def read_any(path: PathLike) -> Array | dict[str, Array]:
@@ -61,17 +42,13 @@ def read_any(path: PathLike) -> Array | dict[str, Array]:
         start = file.read(9)
         file.seek(0)
         if start.startswith((b"PK\3\4", b"PK\5\6", b"\x93NUMPY")):
-            try:
+            with numpy_errors_named(path):
                 loaded = np.load(file, allow_pickle=False)
                 arrays = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-            except _NUMPY_ERRORS as error:
-                if "allow_pickle" in str(error):
-                    raise FormatError(f"{path} holds pickled objects, which are never loaded") from None
-                raise FormatError(f"{path} is damaged: {error}") from None
             if isinstance(arrays, np.ndarray) or all(isinstance(a, np.ndarray) for a in arrays.values()):
                 return arrays
-        elif start[8:] == b"{":
-            return _read_safetensors(file, path)
+        elif looks_like_safetensors(start):
+            return read_safetensors(file.read(), path)[0]
     raise FormatError(f"{path} is not an .npz, .npy or .safetensors file" if start else f"{path} is empty")
 
 
@@ -85,21 +62,6 @@ def read_array(path: PathLike) -> Array:
     if isinstance(array := read_any(path), dict):
         raise InputError(f"{path} holds named arrays; expected an .npy file")
     return array
-
-
-def _write_safetensors(arrays: Mapping[str, Array], file: BinaryIO) -> None:
-    codes = {numpy: code for code, numpy in _SAFETENSORS_TYPES.items()}
-    # The widest types first, so that every array is aligned.
-    ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
-    entries, end = {}, 0
-    for name, array in ordered:
-        offsets = [end, end := end + array.nbytes]
-        entries[name] = {"dtype": codes[array.dtype.name], "shape": array.shape, "data_offsets": offsets}
-    header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % 8)
-    file.write(struct.pack("<Q", len(header)) + header)
-    for _, array in ordered:
-        file.write(array.tobytes())
 
 
 def write_npz(arrays: Mapping[str, Array], file: BinaryIO) -> None:
@@ -118,7 +80,7 @@ def write_arrays(arrays: Mapping[str, Array], path: PathLike) -> None:
         if suffix == ".npy":
             np.save(file, next(iter(arrays.values())))
         else:
-            (_write_safetensors if suffix == ".safetensors" else write_npz)(arrays, file)
+            (write_safetensors if suffix == ".safetensors" else write_npz)(arrays, file)
 
 
 def show_arrays(arrays: Mapping[str, Array]) -> str:

@@ -36,8 +36,9 @@ def _rewired(step: Step, moved: Mapping[int, int], axes: Mapping[str, Index]) ->
             return Position(moved[operand], extent)
         case Apply(dtype, function, operands):
             return Apply(dtype, function, tuple(moved[operand] for operand in operands))
-        case Reduce(operands=operands):
-            return replace(step, operands=tuple(moved[operand] for operand in operands))
+        case Reduce(operands=operands, into=into):
+            operands = tuple(moved[operand] for operand in operands)
+            return replace(step, operands=operands, into=None if into is None else moved[into])
 
 
 class BodyBuilder:

@@ -3,7 +3,7 @@
 import codecs
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -14,19 +14,23 @@ PathLike = str | os.PathLike[str]
 
 
 @contextmanager
-def reading(path: PathLike) -> Iterator[BinaryIO]:
+def reading(path: PathLike, opener: Callable[[str, int], int] | None = None) -> Iterator[BinaryIO]:
     try:
-        with open(path, "rb") as file:
+        with open(os.fspath(path), "rb", opener=opener) as file:
             yield file
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-@contextmanager
-def writing(path: PathLike) -> Iterator[BinaryIO]:
-    """A file that takes the path's place only once it is complete. Devices and pipes are written to."""
+def hidden_sibling(path: PathLike, suffix: str) -> Path:
     target = Path(os.path.realpath(path))
-    draft = target.parent / f".{target.name[:100]}.{os.urandom(4).hex()}.part"
+    return target.parent / f".{target.name[:100]}.{suffix}"
+
+
+@contextmanager
+def writing(path: PathLike, replace: Callable[[Path, Path], object] = Path.replace) -> Iterator[BinaryIO]:
+    """A file that takes the path's place only once it is complete. Devices and pipes are written to."""
+    target, draft = Path(os.path.realpath(path)), hidden_sibling(path, f"{os.urandom(4).hex()}.part")
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             with open(path, "wb") as file:
@@ -36,7 +40,7 @@ def writing(path: PathLike) -> Iterator[BinaryIO]:
             yield file
         with suppress(FileNotFoundError):
             draft.chmod(stat.S_IMODE(target.stat().st_mode))
-        draft.replace(target)
+        replace(draft, target)
     except BrokenPipeError:
         raise
     except OSError as error:

@@ -19,7 +19,7 @@ COMPARISONS = ("eq", "ne", "lt", "le")
 FUNCTIONS: dict[str, tuple[int, frozenset[DType]]] = {
     **dict.fromkeys(("exp", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos"), (1, _FLOATS)),
     **dict.fromkeys(("sqrt", "floor", "ceil", "round"), (1, _FLOATS)),
-    **dict.fromkeys(("neg", "abs"), (1, _NUMBERS)),
+    **dict.fromkeys(("neg", "abs", "relu"), (1, _NUMBERS)),
     **dict.fromkeys(("add", "sub", "mul", "div", "rem"), (2, _NUMBERS)),
     **dict.fromkeys(("max", "min", *COMPARISONS), (2, _ANY)),
     **dict.fromkeys(("and", "or", "xor"), (2, _BITS)),
@@ -28,7 +28,12 @@ FUNCTIONS: dict[str, tuple[int, frozenset[DType]]] = {
     "not": (1, _BITS),
     "cast": (1, _ANY),
     "where": (3, _ANY),
+    "detach": (1, _ANY),
+    "unless_evaluating": (2, _ANY),
 }
+
+MARKERS = ("detach", "unless_evaluating")
+"""Functions that give their first operand. Only `grad` tells them from a copy, and `lower` removes them."""
 
 ACCUMULATE: dict[Reduction, str] = {"sum": "add", "max": "max", "min": "min", "prod": "mul"}
 

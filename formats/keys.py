@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ocannlc.formats.errors import suggestion
@@ -11,6 +12,8 @@ from ocannlc.formats.host import usable_cores
 
 Value = bool | int | float | str
 MAX_THREADS = 1024
+MAX_STEPS = 1 << 50
+AUTO = "auto"
 
 
 @frozen
@@ -45,12 +48,25 @@ def _whole(least: int, most: int) -> Callable[[str], Value]:
 
 
 def _seconds(text: str) -> Value:
-    try:
+    with suppress(ValueError):
         if 0 < (value := float(text.removesuffix("s"))) < math.inf:
             return value
-    except ValueError:
-        pass
     raise ValueError("a number of seconds above 0")
+
+
+def _number(least: float, most: float = math.inf, *, below: bool = False) -> Callable[[str], Value]:
+    def parse(text: str) -> Value:
+        with suppress(ValueError):
+            if least <= (value := float(text)) <= most and value != (most if below else math.inf):
+                return value
+        upper = "" if most == math.inf else f" to {'below ' * below}{most:g}"
+        raise ValueError(f"a number from {least:g}{upper}")
+
+    return parse
+
+
+def _or_auto(parse: Callable[[str], Value]) -> Callable[[str], Value]:
+    return lambda text: text if text == AUTO else parse(text)
 
 
 def _switch(text: str) -> Value:
@@ -99,6 +115,47 @@ KEYS = {
         lambda: "f32", _choice("f32", "native", "tf32"), "schedule", "The arithmetic used on 16-bit data."
     ),
     "seed": Key(lambda: 0, _whole(0, (1 << 63) - 1), "shapes", "Seeds initialisers and dropout."),
+    "train.loss": Key(
+        lambda: AUTO,
+        _text,
+        "grad",
+        "The output to differentiate, as `--of` sets it. `auto` is `loss`, or the only one.",
+    ),
+    "train.optimizer": Key(
+        lambda: "none", _choice("none", "sgd", "adam", "adamw"), "grad", "As `--optimizer` sets it."
+    ),
+    "train.lr": Key(lambda: 1e-3, _number(0), "grad", "The base learning rate."),
+    "train.schedule": Key(
+        lambda: "constant", _choice("constant", "linear", "cosine", "wsd"), "grad", "How the learning rate decays."
+    ),
+    "train.warmup": Key(lambda: 0, _whole(0, MAX_STEPS), "grad", "Steps over which the learning rate rises."),
+    "train.total_steps": Key(
+        lambda: AUTO,
+        _or_auto(_whole(1, MAX_STEPS)),
+        "grad",
+        "The step at which the decay ends. `auto` is `train --steps`.",
+    ),
+    "train.final_frac": Key(lambda: 0.0, _number(0, 1), "grad", "The share of the base rate that a decay ends at."),
+    "train.decay_frac": Key(lambda: 0.2, _number(0, 1), "grad", "The share of the steps over which `wsd` decays."),
+    "train.momentum": Key(lambda: 0.0, _number(0, 1), "grad", "SGD's momentum."),
+    "train.nesterov": Key(lambda: False, _switch, "grad", "Whether that momentum is Nesterov's."),
+    "train.beta1": Key(lambda: 0.9, _number(0, 1, below=True), "grad", "Adam's decay of the mean gradient."),
+    "train.beta2": Key(lambda: 0.999, _number(0, 1, below=True), "grad", "Adam's decay of the mean squared gradient."),
+    "train.eps": Key(lambda: 1e-8, _number(0), "grad", "What Adam adds to its denominator."),
+    "train.weight_decay": Key(
+        lambda: AUTO, _or_auto(_number(0)), "grad", "`auto` is 0.01 for `adamw`, and otherwise 0."
+    ),
+    "train.clip_norm": Key(
+        lambda: 0.0, _number(0), "grad", "The most that the gradients' joint norm may be. 0 is off."
+    ),
+    "train.accumulate": Key(lambda: 1, _whole(1, 1 << 20), "grad", "Calls whose mean gradient makes one step."),
+    "train.shuffle": Key(lambda: True, _switch, "train", "Whether each pass over the data has an order of its own."),
+    "train.checkpoint_every": Key(
+        lambda: AUTO, _or_auto(_whole(1, MAX_STEPS)), "train", "Steps between checkpoints. `auto` is once a minute."
+    ),
+    "train.eval_every": Key(
+        lambda: AUTO, _or_auto(_whole(1, MAX_STEPS)), "train", "Steps between evaluations. `auto` is ten in a run."
+    ),
     "cache.dir": Key(_cache_folder, _text, "", "Where compiled kernels are kept. It is not stored in IR."),
 }
 

@@ -38,6 +38,8 @@ def _tiling_problem(stage: Stage, tiling: Tiling) -> str | None:
         reduced = [name for name in names if name[0] == "k"]
         if list(tiling.across) != reduced[-len(tiling.across) :] or tiling.vectors.bit_count() != 1:
             return "lanes run along a reduction's last axes, in a number of vectors that is a power of two"
+    if stage.scatters and (tiling.down or tiling.rows > 1 or any(n == "i0" or n[0] == "k" for n in tiling.across)):
+        return "a scatter has one row, and its lanes run along the result's later axes"
     if min(tiling.rows, tiling.vectors, tiling.unroll) < 1:
         return "a tile has at least one row and one vector"
     if tiling.rows * tiling.vectors > MAX_TILE or tiling.unroll > 16:
@@ -52,6 +54,8 @@ def _sharing_problem(kernel: Kernel, nest: Nest, homes: dict[Ref, tuple[Kernel, 
     shape = nest.stage.shape
     if len(set(nest.bound)) != len(kernel.grid) or len(nest.bound) != len(kernel.grid):
         return "it must bind a different axis to each axis of the grid"
+    if nest.stage.scatters and 0 in nest.bound:
+        return "tasks cannot share out the axis that a scatter's positions choose"
     for bound, (extent, tile) in zip(nest.bound, kernel.grid, strict=True):
         if not 0 <= bound < len(shape) or shape[bound] != extent or not 1 <= tile < extent:
             return f"its axis {bound} does not match the grid's ({extent}, {tile})"

@@ -5,7 +5,7 @@ from math import prod
 
 from ocannlc.formats.data import Data, Inline
 from ocannlc.formats.dtypes import DType
-from ocannlc.formats.errors import FormatError, UnsupportedError
+from ocannlc.formats.errors import FormatError, InputError, UnsupportedError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import Axis, Index
 from ocannlc.formats.records import Ref
@@ -14,6 +14,12 @@ MAX_RANK = 24
 MAX_CELLS = 1 << 40
 
 Shape = tuple[int, ...]
+
+TRAINING_PREFIX = "train."
+"""Starts the names of what only training needs: the optimizer's state, counters, and a step's own outputs."""
+STEP, TOTAL_STEPS, RATE, GRADIENT_NORM = (TRAINING_PREFIX + name for name in ("step", "total_steps", "lr", "grad_norm"))
+EVALUATION_SUFFIX = " evaluation"
+"""Ends the name of an entry that gives a training step's outputs on held-out data, and changes nothing."""
 
 
 @frozen
@@ -69,6 +75,11 @@ class TensorType:
 
 
 Types = dict[Ref, TensorType]
+
+
+def fault(message: str, value: int) -> InputError:
+    """The error of a failed check. The first `{}` of its message stands for the offending value."""
+    return InputError(message.replace("{}", str(value), 1))
 
 
 def declare(types: Types, name: Ref, dtype: DType, shape: Shape) -> None:

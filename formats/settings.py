@@ -10,7 +10,7 @@ from ocannlc import profiles
 from ocannlc.formats.errors import ConfigError, FormatError, suggestion
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.keys import KEYS, Value, variable_of
+from ocannlc.formats.keys import AUTO, KEYS, Value, variable_of
 
 CONFIG_NAME = "ocannlc.yaml"
 PROFILE_VARIABLE = variable_of("profile")
@@ -60,6 +60,9 @@ class Settings:
 
     def switch(self, key: str) -> bool:
         return bool(self.chosen[key].value)
+
+    def is_auto(self, key: str) -> bool:
+        return self.chosen[key].value == AUTO
 
     @property
     def cache(self) -> Path:

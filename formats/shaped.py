@@ -14,6 +14,7 @@ from ocannlc.formats.index import Index, extents_of
 from ocannlc.formats.program import (
     Port,
     Shape,
+    TensorType,
     Types,
     Update,
     Weight,
@@ -62,7 +63,7 @@ class Pointwise:
 class Contract:
     """At every point of `loops`, combine the operands and accumulate into the cell `result`.
 
-    Cells start at the reduction's neutral element. A point that reads outside an operand is skipped.
+    Cells start at the reduction's neutral element. A point that lies outside an operand or the result is skipped.
     """
 
     loops: Shape
@@ -87,6 +88,28 @@ class Gather:
 
 
 @frozen
+class Scatter:
+    """At every point of `loops`, in order, add a value to the cell `[index, i0, i1...]`, which starts at zero.
+
+    The result's axes after its first are the leading loops. An index out of range adds nothing.
+    """
+
+    loops: Shape
+    values: Access
+    indices: Access
+    wrap: bool
+
+
+@frozen
+class Require:
+    """The source. The call fails with the message unless the condition, a scalar, holds."""
+
+    source: Ref
+    condition: Ref
+    message: str
+
+
+@frozen
 class Reshape:
     source: Ref
 
@@ -97,7 +120,7 @@ class Concat:
     axis: int
 
 
-Operation = Constant | Iota | Random | Pointwise | Contract | Gather | Reshape | Concat
+Operation = Constant | Iota | Random | Pointwise | Contract | Gather | Scatter | Require | Reshape | Concat
 
 
 @frozen
@@ -126,6 +149,8 @@ class Shaped:
 def accesses(operation: Operation) -> tuple[Access, ...]:
     if isinstance(operation, Gather):
         return operation.table, operation.indices
+    if isinstance(operation, Scatter):
+        return operation.values, operation.indices
     return operation.operands if isinstance(operation, Pointwise | Contract) else ()
 
 
@@ -134,20 +159,22 @@ def operands(operation: Operation) -> tuple[Ref, ...]:
         return (operation.step,) if operation.step else ()
     if isinstance(operation, Reshape):
         return (operation.source,)
+    if isinstance(operation, Require):
+        return operation.source, operation.condition
     if isinstance(operation, Concat):
         return operation.operands
     return tuple(access.tensor for access in accesses(operation))
 
 
 def range_fault(gather: Gather) -> str:
-    """What follows "index N" in the error for an index out of range."""
+    """The message of the check for an index out of range."""
     lowest = -gather.extent if gather.wrap else 0
-    return f"is out of range: {gather.origin} takes {lowest} to {gather.extent - 1}"
+    return f"the index {{}} is out of range: {gather.origin} takes {lowest} to {gather.extent - 1}"
 
 
 def _access_problem(node: Node, types: Types) -> str | None:
     operation = node.operation
-    loops = operation.loops if isinstance(operation, Contract) else node.shape
+    loops = operation.loops if isinstance(operation, Contract | Scatter) else node.shape
     for access in accesses(operation):
         extents = extents_of("i", loops)
         if isinstance(operation, Gather) and access is operation.table:
@@ -168,8 +195,6 @@ def _contract_problem(node: Node, contract: Contract) -> str | None:
         return wrong
     if len(contract.result) != len(node.shape) or not 1 <= len(contract.operands) <= 2:
         return "it needs one or two operands, and one subscript for each axis of its result"
-    if prod(contract.loops) and not all(map(Index.is_within, contract.result, node.shape)):
-        return "it writes outside its result"
     functions: list[str] = [contract.combine] if len(contract.operands) == 2 else []
     functions += [ACCUMULATE[contract.reduction]] if prod(contract.loops) > prod(node.shape) else []
     if any(node.dtype not in FUNCTIONS[function][1] for function in functions):
@@ -201,6 +226,15 @@ def problem(node: Node, types: Types) -> str | None:
         case Gather(extent=extent):
             if not given.pop().dtype.is_integer or extent < 0:
                 return "indices must be integers"
+        case Scatter(loops):
+            declare({}, node.name, node.dtype, loops)
+            if not given.pop().dtype.is_integer or node.dtype is DType.BOOL:
+                return "it adds numbers, at indices that are integers"
+            if not node.shape or node.shape[1:] != loops[: len(node.shape) - 1]:
+                return "its result's axes after the first must be its leading loops"
+        case Require():
+            if given.pop() != TensorType(DType.BOOL, ()) or given[0].shape != node.shape:
+                return "it has the shape of its source, and its condition is one bool"
         case Contract():
             if wrong := _contract_problem(node, operation):
                 return wrong

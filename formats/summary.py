@@ -72,6 +72,7 @@ def summarise(unit: Unit[Any]) -> Summary:
     summary |= {key: value for key, value in entries[0].items() if key != "name"}
     weights = (program.source if isinstance(program, Object) else program).weights
     summary["parameters"] = {w.name: _tensor(w) | {"trainable": w.trainable} for w in weights if w.name}
+    summary["trainable_params"] = [w.name for w in weights if w.name and w.trainable]
     if isinstance(program, Scheduled | Object):
         summary["arena_bytes"] = max(entry["arena_bytes"] for entry in entries)
         summary |= {"search": asdict(program.search), "cpu": asdict(program.cpu), "threads": program.threads}

@@ -8,10 +8,12 @@ __version__ = "0.1.0"
 # Names are imported on first use, because every command of a pipeline imports this package.
 _HOMES = {
     "api": "compile from_onnx load",
+    "formats.checkpoints": "Checkpoint open_checkpoint save_checkpoint",
     "formats.errors": "CheckError ConfigError Error FormatError InputError ShapeError UnsupportedError",
     "lang.calls": "arange concat dim einmax einsum gather stretch transpose tropical with_updates",
     "lang.elementwise": (
-        "abs ceil clip cos erf exp floor log maximum minimum relu round rsqrt sigmoid sin sqrt tanh where"
+        "abs ceil clip cos detach erf exp floor log maximum minimum relu round rsqrt sigmoid sin sqrt tanh "
+        "unless_evaluating where"
     ),
     "lang.leaves": "constant input normal param random uniform",
     "lang.tensor": "Tensor cast",
@@ -21,6 +23,7 @@ _MODULES = {name: module for module, names in _HOMES.items() for name in names.s
 
 if TYPE_CHECKING:
     from ocannlc.api import *  # noqa: F403
+    from ocannlc.formats.checkpoints import *  # noqa: F403
     from ocannlc.formats.errors import *  # noqa: F403
     from ocannlc.lang.calls import *  # noqa: F403
     from ocannlc.lang.elementwise import *  # noqa: F403

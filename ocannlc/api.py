@@ -37,6 +37,9 @@ def compile(
     dims: Mapping[str, int | Sequence[int]] | None = None,
     define: Mapping[str, object] | None = None,
     weights: PathLike | None = None,
+    of: str | None = None,
+    wrt: str | Sequence[str] = (),
+    optimizer: str | None = None,
     set: Mapping[str, object] | None = None,
     profile: PathLike | None = None,
     config: PathLike | None = None,
@@ -44,11 +47,14 @@ def compile(
 ) -> Program:
     """Compile tensors by name, the path of a .py or .onnx file, or an `onnx.ModelProto`.
 
+    `of`, `wrt` and `optimizer` are those of `ocannlc grad`, which runs if any is given.
     With `reference`, the program runs on the NumPy reference evaluator instead.
     """
-    settings = _resolved(Request(set or {}, profile, config))
+    direct = {key: value for key, value in (("train.loss", of), ("train.optimizer", optimizer)) if value is not None}
+    settings = _resolved(Request({**(set or {}), **direct}, profile, config))
     sizes = {name: _sizes(name, value) for name, value in (dims or {}).items()}
     unit: Unit[Any] = pipeline.shapes(pipeline.frontend(model, settings, define or {}, weights), settings, sizes)
+    unit = pipeline.grad_if_asked(unit, settings, [wrt] if isinstance(wrt, str) else wrt)
     return pipeline.runnable(unit if reference else pipeline.from_shaped(unit, settings), settings)
 
 

@@ -39,8 +39,9 @@ def _phrase(step: Step, operands: list[Phrase]) -> Phrase:
             text = f"cast({texts[0]}, {dtype})"
         case Apply(_, function):
             return syntax.show_function(function, operands)
-        case Reduce(_, reduction, _, extents, lanes):
+        case Reduce(_, reduction, _, extents, lanes, into):
             options = f"over={list(extents)}" + (f", lanes={lanes}" if lanes > 1 else "")
+            options += "" if into is None else f", into={texts.pop()}"
             text = f"{'dot' if len(texts) == 2 else reduction}({', '.join(texts)}, {options})"
     return text, TIGHTEST
 
@@ -92,7 +93,7 @@ class _BodyReader(dict[str, int | Index]):
         return self.builder.add(Const(dtype, dtype.convert(value) if dtype.is_float else value))
 
     def reduce(self, call: ast.Call) -> int:
-        syntax.only_keywords(call, "over", "lanes")
+        syntax.only_keywords(call, "over", "lanes", "into")
         extents = keyword(call, "over", Shape)
         self.update(extents_of("k", extents))
         if len(call.args) != (2 if called(call) == "dot" else 1):
@@ -100,7 +101,8 @@ class _BodyReader(dict[str, int | Index]):
         reduction: Any = "sum" if called(call) == "dot" else PLAIN.read(cast(Any, Reduction), call.func)
         operands = tuple(map(self.step, call.args))
         dtype = self.builder.steps[operands[0]].dtype
-        return self.builder.add(Reduce(dtype, reduction, operands, extents, keyword(call, "lanes", int, 1)))
+        into = next((self.step(given.value) for given in call.keywords if given.arg == "into"), None)
+        return self.builder.add(Reduce(dtype, reduction, operands, extents, keyword(call, "lanes", int, 1), into))
 
     def step(self, node: ast.expr) -> int:
         add = self.builder.add

@@ -14,7 +14,7 @@ from ocannlc.formats.text import syntax
 from ocannlc.formats.text.program import read_program, show_entry, show_weight
 from ocannlc.formats.text.syntax import PLAIN, Records, called, fail, keyword, show_access
 
-_RECORDS = Records(Constant, shaped.Iota, shaped.Random, shaped.Reshape, shaped.Concat)
+_RECORDS = Records(Constant, shaped.Iota, shaped.Random, shaped.Require, shaped.Reshape, shaped.Concat)
 
 
 def show_node(node: Node) -> str:
@@ -31,6 +31,8 @@ def show_node(node: Node) -> str:
         case Gather(extent=extent, wrap=wrap, origin=origin):
             options = f"extent={extent}, wrap={wrap}, origin={syntax.show_string(origin)}"
             text = f"gather({reads[0][0]}, {reads[1][0]}, {options})"
+        case shaped.Scatter(loops=loops, wrap=wrap):
+            target, text = node.name, f"scatter({reads[0][0]}, {reads[1][0]}, loops={list(loops)}, wrap={wrap})"
         case Constant(value):
             target, text = node.name, f"constant({syntax.show_number(value, node.dtype)})"
         case _:
@@ -67,6 +69,11 @@ def _read_operation(value: ast.expr, kind: TensorType) -> shaped.Operation:
         extent = keyword(value, "extent", int)
         table, indices = (Access(*syntax.read_access(read, extents | {"p0": extent})) for read in value.args)
         return Gather(table, indices, extent, keyword(value, "wrap", bool), keyword(value, "origin", str))
+    if isinstance(value, ast.Call) and called(value) == "scatter" and len(value.args) == 2:
+        syntax.only_keywords(value, "loops", "wrap")
+        loops = keyword(value, "loops", Shape)
+        values, indices = (Access(*syntax.read_access(read, extents_of("i", loops))) for read in value.args)
+        return shaped.Scatter(loops, values, indices, keyword(value, "wrap", bool))
     if called(value) not in _RECORDS.classes and (found := syntax.read_function(value)):
         return Pointwise(found[0], tuple(Access(*syntax.read_access(read, extents)) for read in found[1]))
     operation: shaped.Operation = _RECORDS.read(cast(Any, shaped.Operation), value)

@@ -10,6 +10,9 @@ def command(
     einsum: options.Einsum = None,
     operands: options.Operands = None,
     dims: options.Dims = None,
+    of: options.Of = None,
+    wrt: options.Wrt = None,
+    optimizer: options.Optimizer = None,
     backend: options.Backend = None,
     search: options.Search = None,
     budget: options.Budget = None,
@@ -19,9 +22,11 @@ def command(
     sets: options.Sets = None,
     config: options.Config = None,
 ) -> None:
-    """Run every pass in one process: a model to an object."""
-    request = options.request(profile, sets, config, backend=backend, schedule_search=search, schedule_budget=budget)
+    """Run every pass in one process: a model to an object. `grad` runs if one of its options is given."""
+    keys = {"backend": backend, "schedule_search": search, "schedule_budget": budget}
+    request = options.request(profile, sets, config, train_loss=of, train_optimizer=optimizer, **keys)
     settings, sizes = options.settings_for(request), options.sizes(dims)
     graph = frontend.read_graph(source, einsum, operands, defines, weights, settings)
-    affine = pipeline.lower(pipeline.shapes(graph, settings, sizes), settings)
+    shaped = pipeline.grad_if_asked(pipeline.shapes(graph, settings, sizes), settings, wrt or ())
+    affine = pipeline.lower(shaped, settings)
     codegen.write_code(schedule.scheduled(affine, settings, explain), settings, emit, output)

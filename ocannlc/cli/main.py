@@ -10,7 +10,10 @@ import typer
 from ocannlc import __version__
 from ocannlc.formats.errors import Error
 
-COMMANDS = ("frontend", "shapes", "lower", "schedule", "codegen", "compile", "run", "bench", "show", "config")
+COMMANDS = (
+    *("frontend", "shapes", "grad", "lower", "schedule", "codegen"),
+    *("compile", "run", "train", "bench", "show", "config"),
+)
 BUG = 70
 
 

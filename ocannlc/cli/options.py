@@ -37,6 +37,16 @@ Dims = Annotated[
     list[str] | None, Option("--dim", metavar="NAME=SIZE", help="Bind a named size. NAME=32,128 makes variants.")
 ]
 
+Of = Annotated[
+    str | None, Option("--of", metavar="OUTPUT", help="What to differentiate. Default: loss, or the only output.")
+]
+Wrt = Annotated[
+    list[str] | None, Option("--wrt", metavar="GLOB", help="Parameters by name. Default: all that are trainable.")
+]
+Optimizer = Annotated[
+    str | None, Option("--optimizer", metavar="NAME", help="sgd, adam or adamw: each call is then a training step.")
+]
+
 Backend = Annotated[str | None, Option("--backend", metavar="NAME", help="The setting `backend`.")]
 Search = Annotated[str | None, Option("--search", metavar="MODE", help="model, none or measure.")]
 Budget = Annotated[str | None, Option("--budget", metavar="SECONDS", help="How long --search measure may take.")]

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ocannlc.formats.errors import FormatError, InputError, UnsupportedError, require_extra
 from ocannlc.formats.files import PathLike
-from ocannlc.formats.settings import Settings
+from ocannlc.formats.settings import Rank, Settings
 from ocannlc.formats.unit import Unit, verify
 
 if TYPE_CHECKING:
@@ -92,6 +92,23 @@ def shapes(unit: Unit[Graph], settings: Settings, dims: Mapping[str, Sequence[in
     from ocannlc.passes.shapes import infer_shapes
 
     return _after("shapes", unit, infer_shapes(unit.program, dims, settings.whole("seed")), settings)
+
+
+@_uncollected()
+def grad(unit: Unit[Shaped], settings: Settings, wrt: Sequence[str]) -> Unit[Shaped]:
+    from ocannlc.passes.grad import differentiate, loss_of
+
+    if "grad" in unit.passes:
+        raise InputError("`grad` has already run on this program")
+    named = replace(settings.chosen["train.loss"], value=loss_of(unit.program, settings))
+    settings = replace(settings, chosen={**settings.chosen, named.key: named})
+    return _after("grad", unit, differentiate(unit.program, settings, wrt), settings)
+
+
+def grad_if_asked(unit: Unit[Shaped], settings: Settings, wrt: Sequence[str]) -> Unit[Shaped]:
+    """A config file that names an optimizer does not turn every compilation into a training step."""
+    asked = wrt or any(settings.chosen[key].rank > Rank.ENVIRONMENT for key in ("train.loss", "train.optimizer"))
+    return grad(unit, settings, wrt) if asked else unit
 
 
 def _require(settings: Settings, key: str, *served: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from statistics import median
 
 from ocannlc.formats.errors import CheckError
+from ocannlc.formats.program import EVALUATION_SUFFIX
 from ocannlc.formats.scheduled import Scheduled
 from ocannlc.formats.weights import Array
 from ocannlc.harness.checking import Tolerance, check_outputs
@@ -36,7 +37,8 @@ class _Runner:
 
     def __init__(self, schedule: Scheduled, program: Program) -> None:
         self.schedule, self.program = schedule, program
-        self.calls = [program.bind(random_inputs(entry, seed=0)) for entry in program.entries]
+        entries = (entry for entry in program.entries if not entry.name.endswith(EVALUATION_SUFFIX))
+        self.calls = [program.bind(random_inputs(entry, seed=0)) for entry in entries]
         self.first_results = self.run()
 
     def run(self) -> Sequence[dict[str, Array]]:

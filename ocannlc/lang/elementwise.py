@@ -21,6 +21,7 @@ erf = _unary("erf")
 exp = _unary("exp")
 floor = _unary("floor")
 log = _unary("log")
+relu = _unary("relu")
 round = _unary("round")
 sigmoid = _unary("sigmoid")
 sin = _unary("sin")
@@ -42,8 +43,14 @@ def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Tensor:
     return pointwise("where", condition, chosen, otherwise)
 
 
-def relu(x: Tensor) -> Tensor:
-    return where(x <= 0, 0, x)
+def detach(x: Operand) -> Tensor:
+    """`x`, but no gradient flows through it."""
+    return pointwise("detach", x)
+
+
+def unless_evaluating(usual: Operand, evaluating: Operand) -> Tensor:
+    """`usual`, except in a training step's held-out evaluation."""
+    return pointwise("unless_evaluating", usual, evaluating)
 
 
 def rsqrt(x: Operand) -> Tensor:

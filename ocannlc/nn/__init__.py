@@ -6,6 +6,7 @@ A block takes a tensor and a name, which prefixes its parameters' names. Images 
 
 from ocannlc.nn.attention import cross_attention, learned_positions, multi_head_attention, rope, sinusoidal_positions
 from ocannlc.nn.basic import (
+    accuracy,
     cross_entropy,
     dropout,
     embedding,
@@ -42,6 +43,7 @@ from ocannlc.nn.transformer import (
 )
 
 __all__ = [
+    "accuracy",
     "avg_pool2d",
     "batch_norm1d",
     "batch_norm2d",

@@ -61,14 +61,14 @@ def silu(x: oc.Tensor) -> oc.Tensor:
 
 
 def dropout(x: oc.Tensor, name: str, rate: float, *, training: bool) -> oc.Tensor:
-    """Each call draws a new mask: the parameter `NAME.step` counts them."""
+    """Each call draws a new mask: the parameter `train.draws.NAME` counts them."""
     if not 0 <= rate < 1:
         raise oc.InputError(f"a dropout rate is at least 0 and below 1, and {name}'s is {rate}")
     if not training or rate == 0:
         return x
-    step = oc.param(f"{name}.step", 0, input=(), output=(), dtype="i64")
+    step = oc.param(f"train.draws.{name}", 0, input=(), output=(), dtype="i64")
     kept = oc.where(oc.random(x, name, step) >= rate, x * (1 / (1 - rate)), 0)
-    return oc.with_updates(kept, {step: step + 1})
+    return oc.with_updates(oc.unless_evaluating(kept, x), {step: step + 1})
 
 
 def _reducing(over: str | None) -> str:
@@ -79,21 +79,32 @@ def _reducing(over: str | None) -> str:
     return f"{over} => " + re.sub(rf"(\.\.\w+\.\.)|{label}", lambda found: found[1] or "0", over)
 
 
+def _below_peak(x: oc.Tensor, over: str | None) -> oc.Tensor:
+    """A softmax does not depend on the shift, so the shift needs no gradient."""
+    return x - oc.detach(oc.einmax(_reducing(over), x))
+
+
 def softmax(x: oc.Tensor, over: str | None = None, *, temperature: float = 1.0) -> oc.Tensor:
     """Over the labelled axes of a slot, such as `"t->..."`. The default is the whole output row."""
-    z = x if temperature == 1 else x / temperature
-    powers = oc.exp(z - oc.einmax(_reducing(over), z))
+    powers = oc.exp(_below_peak(x if temperature == 1 else x / temperature, over))
     return powers * (1 / oc.einsum(_reducing(over), powers))
 
 
 def log_softmax(x: oc.Tensor, over: str | None = None) -> oc.Tensor:
-    shifted = x - oc.einmax(_reducing(over), x)
+    shifted = _below_peak(x, over)
     return shifted - oc.log(oc.einsum(_reducing(over), oc.exp(shifted)))
 
 
 def cross_entropy(logits: oc.Tensor, labels: oc.Tensor) -> oc.Tensor:
     """The mean over the batch, for `batch|classes` and `batch|`. A label out of range fails the call."""
     return -mean(oc.gather("c; =>", log_softmax(logits), labels, along="c"))
+
+
+def accuracy(logits: oc.Tensor, labels: oc.Tensor) -> oc.Tensor:
+    """The share of the batch whose label's logit is above all the others. A tie or a NaN counts as wrong."""
+    own = oc.gather("c; =>", logits, labels, along="c")
+    beaten = oc.einsum("c =>", oc.cast(logits < own, "f32"))
+    return mean(oc.cast(beaten == oc.dim(beaten, "c") - 1, "f32"))
 
 
 def one_hot(ids: oc.Tensor, classes: Width) -> oc.Tensor:

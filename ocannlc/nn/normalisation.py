@@ -38,15 +38,16 @@ def batch_norm1d(
     (_, gamma), (_, beta) = per_channel("weight", 1.0, True), per_channel("bias", 0.0, True)
     running_mean, mean = per_channel("running_mean", 0.0, False)
     running_variance, variance = per_channel("running_var", 1.0, False)
+    settled = (x - mean) * (gamma * oc.rsqrt(variance + eps)) + beta
     if not training:
-        return (x - mean) * (gamma * oc.rsqrt(variance + eps)) + beta
+        return settled
 
     count = oc.dim(total, "batch") * oc.dim(total, "space")
     batch_mean = total / count
     centred = x - batch_mean
     squares = oc.einsum(f"{slot}; {slot} => |->c", centred, centred)
     return oc.with_updates(
-        centred * (gamma * oc.rsqrt(squares / count + eps)) + beta,
+        oc.unless_evaluating(centred * (gamma * oc.rsqrt(squares / count + eps)) + beta, settled),
         {
             running_mean: (1 - momentum) * mean + momentum * batch_mean,
             running_variance: (1 - momentum) * variance + momentum * (squares / (count - 1)),

@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 
 from ocannlc.formats import binary
-from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import PathLike, writing
 from ocannlc.formats.host import require_memory
 from ocannlc.formats.memory import address_of, allocate
 from ocannlc.formats.objects import Frame, Object, Plan
-from ocannlc.formats.program import Shape, Weight
+from ocannlc.formats.program import Shape, Weight, fault
 from ocannlc.formats.scheduled import ALIGNMENT, aligned
 from ocannlc.formats.unit import Unit
 from ocannlc.formats.weights import Array, fetch, store
@@ -120,7 +119,7 @@ class NativeProgram(Program):
     def _run_kernels(self, number: int, first: int, last: int) -> None:
         if failed := self._context.steps[number](self._context.frame, first, last):
             offset, message = self._variants[number].plan.checks[failed - 1]
-            raise InputError(f"the index {self._arena[offset : offset + 8].cast('q')[0]} {message}")
+            raise fault(message, self._arena[offset : offset + 8].cast("q")[0])
 
     def run(self, variant: int, inputs: Sequence[Array]) -> dict[str, Array]:
         with self._lock:

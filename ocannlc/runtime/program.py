@@ -1,7 +1,7 @@
 """What a native program and the reference evaluator have in common: ports, variants and weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,10 +12,11 @@ from ocannlc.formats.arrays import conform
 from ocannlc.formats.errors import InputError, suggestion
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.program import Port, Shape, TensorType, Weight
+from ocannlc.formats.program import EVALUATION_SUFFIX, TRAINING_PREFIX, Port, Shape, TensorType, Weight
 from ocannlc.formats.weights import Array
 
 AnyEntry = shaped.Entry | affine.Entry
+_MOST_LISTED = 30
 
 
 @frozen
@@ -46,7 +47,7 @@ class Weights(MutableMapping[str, Array]):
         return values
 
     def __setitem__(self, name: str, values: ArrayLike) -> None:
-        self.assign({name: values})
+        self.assign({name: values}, exactly=[name] if name.startswith(TRAINING_PREFIX) else None)
 
     def __delitem__(self, name: str) -> NoReturn:
         raise TypeError("a compiled program cannot lose a weight")
@@ -60,13 +61,24 @@ class Weights(MutableMapping[str, Array]):
     def __len__(self) -> int:
         return len(self._named)
 
-    def assign(self, arrays: Mapping[str, ArrayLike]) -> None:
-        """All of them or, if one does not fit, none."""
-        checked = []
+    def assign(self, arrays: Mapping[str, ArrayLike], *, exactly: Collection[str] | None = None) -> None:
+        """All of them or, if any does not fit, none. Training state that the program lacks is passed over.
+
+        With `exactly`, those names must all be given, and no others.
+        """
+        checked, problems = [], [f"{name} is missing" for name in exactly or () if name not in arrays]
         for name, values in arrays.items():
-            if (weight := self._named.get(name)) is None:
-                raise InputError(f"the program has no weight {name!r}{suggestion(name, self._named)}")
-            checked.append((weight, conform(values, weight.dtype, weight.shape, f"the weight {name}")))
+            if weight := self._named.get(name):
+                try:
+                    checked.append((weight, conform(values, weight.dtype, weight.shape, f"the weight {name}")))
+                except InputError as error:
+                    problems.append(str(error))
+            elif exactly is not None or not name.startswith(TRAINING_PREFIX):
+                hint = "" if problems or exactly else suggestion(name, self._named)
+                problems.append(f"the program has no weight {name!r}{hint}")
+        if problems:
+            more = [f"and {len(problems) - _MOST_LISTED} more"] if len(problems) > _MOST_LISTED else []
+            raise InputError("\n  ".join([*problems[:_MOST_LISTED], *more]))
         self._program.write_weights(checked)
 
 
@@ -75,11 +87,18 @@ class Program(ABC):
 
     def __init__(self, weights: Sequence[Weight], entries: Sequence[AnyEntry]) -> None:
         self.declared_weights, self.entries = weights, entries
+        evaluations = [number for number, entry in enumerate(entries) if entry.name.endswith(EVALUATION_SUFFIX)]
+        self._evaluations, self._calls = evaluations, [n for n in range(len(entries)) if n not in evaluations]
         self.inputs, self.outputs = _types(entries[0].inputs), _types(entries[0].outputs)
 
     @property
     def weights(self) -> Weights:
         return Weights(self)
+
+    @property
+    def trainable_params(self) -> list[str]:
+        """The weights that `grad` trains, or has chosen to. The rest are frozen, or are state."""
+        return [weight.name for weight in self.declared_weights if weight.trainable and weight.name]
 
     @abstractmethod
     def read_weight(self, weight: Weight) -> Array: ...
@@ -95,7 +114,7 @@ class Program(ABC):
         """Write the object, with its weights as they are now."""
         raise InputError("only a compiled program can be saved, and this one runs on the reference evaluator")
 
-    def _variant(self, inputs: Mapping[str, ArrayLike]) -> int:
+    def _variant(self, inputs: Mapping[str, ArrayLike], choices: Sequence[int]) -> int:
         if inputs.keys() != self.inputs.keys():
             expected = signature(self.entries[0])
             if missing := [name for name in self.inputs if name not in inputs]:
@@ -103,21 +122,24 @@ class Program(ABC):
                 raise InputError(f"the input {', '.join(missing)} is missing: the program takes {expected}{given}")
             unknown = next(name for name in inputs if name not in self.inputs)
             raise InputError(f"the program has no input {unknown!r}: it takes {expected}")
-        if len(self.entries) == 1:
-            return 0
+        if len(choices) == 1:
+            return choices[0]
         shapes = {
             port.name: conform(inputs[port.name], port.dtype, None, port.name).shape for port in self.entries[0].inputs
         }
-        for number, entry in enumerate(self.entries):
-            if all(shapes.get(port.name) == port.shape for port in entry.inputs):
+        for number in choices:
+            if all(shapes.get(port.name) == port.shape for port in self.entries[number].inputs):
                 return number
         given = ", ".join(f"{name}: {list(shape)}" for name, shape in shapes.items())
-        variants = "".join(f"\n  {entry.name} takes {signature(entry)}" for entry in self.entries)
+        variants = "".join(f"\n  {self.entries[n].name} takes {signature(self.entries[n])}" for n in choices)
         raise InputError(f"no variant takes {given}{variants}")
 
-    def bind(self, inputs: Mapping[str, ArrayLike]) -> tuple[int, list[Array]]:
+    def bind(self, inputs: Mapping[str, ArrayLike], *, evaluating: bool = False) -> tuple[int, list[Array]]:
         """The variant that these inputs fit, and them in its order, types and layout."""
-        variant, arrays = self._variant(inputs), []
+        choices = self._evaluations if evaluating else self._calls
+        if not choices:
+            raise InputError("only a training step, as `grad --optimizer` makes it, can both evaluate and be called")
+        variant, arrays = self._variant(inputs, choices), []
         for port in self.entries[variant].inputs:
             value = inputs[port.name]
             if not (
@@ -133,3 +155,7 @@ class Program(ABC):
 
     def __call__(self, /, **inputs: ArrayLike) -> dict[str, Array]:
         return self.run(*self.bind(inputs))
+
+    def evaluate(self, /, **inputs: ArrayLike) -> dict[str, Array]:
+        """A training step's forward part alone. It changes nothing, drops nothing, and uses running statistics."""
+        return self.run(*self.bind(inputs, evaluating=True))

@@ -93,7 +93,7 @@ class Emitter:
         return Value(name, dtype, lanes)
 
     def emit(self, instruction: str, dtype: DType, lanes: int = 1) -> Value:
-        """Loads count as pure too: a nest never reads a cell after writing it."""
+        """Loads count as pure too: no turn of a loop reads a cell after writing it."""
         return self.once(instruction, lambda: self.unshared(instruction, dtype, lanes))
 
     def stack_slot(self, kind: str, count: int) -> str:

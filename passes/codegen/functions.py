@@ -106,6 +106,9 @@ def cast(e: Emitter, value: Value, dtype: DType) -> Value:
 def apply(e: Emitter, function: str, operands: Sequence[Value], dtype: DType) -> Value:
     if function == "where":
         return e.select(*operands)
+    if function == "relu":
+        zero = constant(dtype, 0)
+        return e.select(apply(e, "le", [operands[0], zero], DType.BOOL), zero, operands[0])
     if function == "cast":
         return cast(e, operands[0], dtype)
     return (_of_floats if operands[0].dtype.is_float else _of_integers)(e, function, operands)

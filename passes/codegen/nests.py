@@ -169,6 +169,33 @@ class _Nest:
                 total = self.combine(*(e.shuffle(total, total, range(n, n + half)) for n in (0, half)))
             self.values.store(Point(at | {ROW: row + down}, total=total))
 
+    def scatter(self) -> None:
+        """Clears the task's part of the result, and then adds each term to its row, in order."""
+        e, values, reduce = self.e, self.values, self.reduce
+        assert reduce is not None
+
+        def along_row(action: Callable[[Point], None]) -> Callable[[dict[str, Index], Carried], Carried]:
+            def row(at: dict[str, Index], carried: Carried) -> Carried:
+                def vectors(column: Index, width: int) -> None:
+                    for point in self.points(at, ZERO, 1, column, width):
+                        action(point)
+
+                self.each_block(self.extents[COLUMN], self.tiling.vectors * e.lanes, vectors)
+                return carried
+
+            return row
+
+        def clear(point: Point) -> None:
+            values.result.store(e, values.placed(values.written, point), self.start(1), first_lanes(e, point.filled))
+
+        def add(point: Point) -> None:
+            chosen = values.written.substitute({"i0": axis(f"p{reduce.into}", self.stage.shape[0])})
+            address, tail = values.placed(chosen, point), first_lanes(e, point.filled)
+            values.result.store(e, address, self.accumulate(values.result.load(e, address, None, tail), point), tail)
+
+        self.over(self.outer, {}, [], along_row(clear))
+        self.over([*(name for name in self.outer if name != "i0"), *self.reduced], {}, [], along_row(add))
+
     def tiles(self, at: dict[str, Index], carried: Carried) -> Carried:
         rows, columns = (
             (self.extents[ROW], self.tiling.rows),
@@ -187,7 +214,9 @@ class _Nest:
 def nest_module(name: str, job: Job, cpu: Cpu) -> str:
     """A function of the slots' addresses, and then the task's place along each axis of the grid."""
     nest = _Nest(job, cpu)
-    if job.stage.type.cells:
+    if job.stage.type.cells and job.stage.scatters:
+        nest.scatter()
+    elif job.stage.type.cells:
         nest.over(nest.outer, {}, [], nest.tiles)
     pointer = "ptr" if job.in_place else "ptr noalias"
     parameters = [f"{pointer} %{slot}" for slot, _ in job.slots] + [f"i64 %g{n}" for n in range(len(job.grid))]

@@ -10,6 +10,7 @@ from ocannlc.formats.data import INLINE_LIMIT, Inline
 from ocannlc.formats.errors import InputError, suggestion
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.graph import Graph, Node, Param
+from ocannlc.formats.program import TRAINING_PREFIX
 
 
 def _map_params(graph: Graph, change: Callable[[Node, Param], Param]) -> Graph:
@@ -21,10 +22,10 @@ def _map_params(graph: Graph, change: Callable[[Node, Param], Param]) -> Graph:
 
 
 def replace_weights(graph: Graph, path: PathLike) -> Graph:
-    """Every array of the file must be a parameter. Parameters that it lacks keep their values."""
+    """Every array of the file must be a parameter or training state. Parameters that it lacks keep their values."""
     arrays = read_arrays(path)
     names = {node.operation.name for node in graph.nodes if isinstance(node.operation, Param)}
-    if unknown := [name for name in arrays if name not in names]:
+    if unknown := [name for name in arrays if name not in names and not name.startswith(TRAINING_PREFIX)]:
         hint = suggestion(unknown[0], filter(None, names))
         raise InputError(f"{path} has arrays that are not parameters: {', '.join(unknown[:10])}{hint}")
 

@@ -22,29 +22,37 @@ class Gathering:
     guards: list[Guard]
 
 
+def _solved(gap: Index) -> tuple[dict[str, Index], list[Guard]]:
+    """Values of loops that make `gap` zero, and the guards under which they do. The longest loop is solved for."""
+    free = [
+        (atom.extent, atom.name, -scale)
+        for atom, scale in gap.terms
+        if isinstance(atom, Axis) and atom.name[0] == "l" and gap.stride(atom.name) is not None
+    ]
+    if not free:
+        return {}, [(gap, 1)]
+    extent, name, scale = max(free)
+    multiple, stride = (gap + axis(name, extent) * scale) * (1 if scale > 0 else -1), abs(scale)
+    for width, tap, _ in free if stride > 1 else ():
+        if (sign := -(multiple.stride(tap) or 0)) in (1, -1):
+            # Of a strided window's taps, only every `stride`th reaches a given cell, so visit just those.
+            reach, turn = multiple * sign + axis(tap, width), axis(tap, -(-width // stride))
+            values = {name: (reach // stride - turn) * sign, tap: turn * stride + reach % stride}
+            return values, [(values[name], extent), (values[tap], width)]
+    return {name: multiple // stride}, [(multiple % stride, 1), (multiple // stride, extent)]
+
+
 def _invert(contract: Contract, shape: Shape) -> Gathering:
-    """Solve each of the result's subscripts for its longest loop. The loops left over are reduced."""
+    """Solve each of the result's subscripts for a loop. The loops left over are reduced."""
     loops = named("i", axes("l", contract.loops))
     guards: list[Guard] = []
     for subscript, cell in zip(contract.result, axes("i", shape), strict=True):
-        gap = cell - subscript.substitute(loops)
-        free = [
-            (atom.extent, atom.name, -scale)
-            for atom, scale in gap.terms
-            if isinstance(atom, Axis) and atom.name[0] == "l" and gap.stride(atom.name) is not None
-        ]
-        if not free:
-            guards.append((gap, 1))
-            continue
-        extent, name, scale = max(free)
-        multiple = (gap + axis(name, extent) * scale) * (1 if scale > 0 else -1)
-        solved = {name: multiple // abs(scale)}
-        guards = [(index.substitute(solved), size) for index, size in guards]
-        guards += [(multiple % abs(scale), 1), (solved[name], extent)]
+        solved, needed = _solved(cell - subscript.substitute(loops))
+        guards = [(index.substitute(solved), size) for index, size in guards] + needed
         loops = {loop: index.substitute(solved) for loop, index in loops.items()}
-    unsolved = names_in(loops.values())
-    reduced = {f"l{n}": extent for n, extent in enumerate(contract.loops) if f"l{n}" in unsolved}
-    extents = tuple(reduced.values())
+    unsolved = {a.name: a.extent for index in loops.values() for a in index.atoms() if isinstance(a, Axis)}
+    reduced = [name for n in range(len(contract.loops)) if (name := f"l{n}") in unsolved]
+    extents = tuple(unsolved[name] for name in reduced)
     renamed = dict(zip(reduced, axes("k", extents), strict=True))
     return Gathering(
         {loop: index.substitute(renamed) for loop, index in loops.items()},
@@ -88,9 +96,10 @@ def lower_contraction(stages: Stages, node: Node, contract: Contract) -> None:
         for read in contract.operands
     ]
     is_product = len(reads) == 2 and (contract.combine, contract.reduction) == ("mul", "sum")
-    if is_product and gathering.extents and not gathering.guards:
+    edges = {edge for read in reads for edge in zip(read.index, stages.types[read.tensor].shape, strict=True)}
+    guards = [guard for guard in gathering.guards if guard not in edges]
+    if is_product and gathering.extents and not guards:
         reads = [_zero_padded(stages, read) for read in reads]
-    guards = list(gathering.guards)
     for read in reads:
         # A load outside its tensor is zero already, which is all that a plain sum needs.
         if len(reads) == 2 or identity != 0:

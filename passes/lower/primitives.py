@@ -11,12 +11,13 @@ from ocannlc.formats.affine import NO_FAULT, Check, Const, IndexValue
 from ocannlc.formats.body import BodyBuilder
 from ocannlc.formats.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP
 from ocannlc.formats.dtypes import DType
-from ocannlc.formats.index import ZERO, Index, axes, flatten, named, names_in, unflatten
+from ocannlc.formats.functions import MARKERS
+from ocannlc.formats.index import ZERO, axes, flatten, unflatten
 from ocannlc.formats.program import Weight, leaf_types
 from ocannlc.formats.records import Ref
 from ocannlc.formats.shaped import Node
 from ocannlc.passes.lower.contraction import lower_contraction
-from ocannlc.passes.lower.reductions import Sum, add_reduction
+from ocannlc.passes.lower.lookups import check_range, lower_gather, lower_scatter
 from ocannlc.passes.lower.stages import Stages
 
 _CONCAT_FAN_IN = 8
@@ -32,6 +33,8 @@ class _Lowering:
         operands = [self.stages.load(body, read.tensor, read.index) for read in operation.operands]
         if operation.function == "cast":
             return body.cast(operands[0], node.dtype)
+        if operation.function in MARKERS:
+            return operands[0]
         exponent = self.constants.get(operation.operands[-1].tensor)
         if operation.function == "pow" and exponent and exponent.value in (-2, -1, 1, 2, 3, 4):
             power = operands[0]
@@ -55,36 +58,13 @@ class _Lowering:
         top = body.cast(body.apply("shr", bits, word(64 - STREAM_BITS)), DType.I32)
         return body.apply("mul", body.cast(top, DType.F32), body.const(DType.F32, 2.0**-STREAM_BITS))
 
-    def index(self, body: BodyBuilder, gather: shaped.Gather, index: Sequence[Index]) -> int:
-        value = self.stages.load(body, gather.indices.tensor, index)
-        if body.steps[value].dtype is DType.U64:
-            value = body.apply("min", value, body.const(DType.U64, DType.I64.highest))
-        return body.cast(value, DType.I64)
-
-    def check_range(self, node: Node, gather: shaped.Gather) -> None:
-        """The check is a stage like any other, so it holds however the gather is fused."""
-        used = sorted(int(name[1:]) for name in names_in(gather.indices.index))
-
-        def offender(body: BodyBuilder, cell: Sequence[Index], point: Sequence[Index]) -> tuple[int, ...]:
-            at = {f"i{position}": loop for position, loop in zip(used, point, strict=True)}
-            value = self.index(body, gather, [index.substitute(at) for index in gather.indices.index])
-            above = body.apply("le", body.const(DType.I64, -gather.extent * gather.wrap), value)
-            below = body.apply("lt", value, body.const(DType.I64, gather.extent))
-            reported = body.apply("max", value, body.const(DType.I64, NO_FAULT + 1))
-            return (body.apply("where", body.apply("and", above, below), body.const(DType.I64, NO_FAULT), reported),)
-
-        worst = Sum("max", tuple(node.shape[position] for position in used), offender, along_memory=True)
-        name = add_reduction(self.stages, self.stages.fresh(f"{node.name}_check"), (), worst)
-        self.checks.append(Check(name, shaped.range_fault(gather)))
-
-    def gather(self, body: BodyBuilder, node: Node, gather: shaped.Gather) -> int:
-        self.check_range(node, gather)
-        value = self.index(body, gather, gather.indices.index)
-        if gather.wrap:
-            from_end = body.apply("add", value, body.const(DType.I64, gather.extent))
-            value = body.apply("where", body.apply("lt", value, body.const(DType.I64, 0)), from_end, value)
-        at = named("p", [body.position(value, max(gather.extent, 1))])
-        return self.stages.load(body, gather.table.tensor, [index.substitute(at) for index in gather.table.index])
+    def require(self, body: BodyBuilder, node: Node, require: shaped.Require) -> int:
+        test = BodyBuilder()
+        holds, verdicts = self.stages.load(test, require.condition, ()), (NO_FAULT, 0)
+        verdict = test.apply("where", holds, *(test.const(DType.I64, value) for value in verdicts))
+        name = self.stages.add(self.stages.fresh(f"{node.name}_check"), (), test, verdict)
+        self.checks.append(Check(name, require.message))
+        return self.stages.load(body, require.source, axes("i", node.shape))
 
     def concat(self, body: BodyBuilder, node: Node, operands: Sequence[Ref], along: int) -> int:
         """A tree of joins, because every cell of a stage tests each of its operands."""
@@ -123,7 +103,12 @@ class _Lowering:
             case shaped.Pointwise():
                 result = self.pointwise(body, node, operation)
             case shaped.Gather():
-                result = self.gather(body, node, operation)
+                self.checks.append(check_range(stages, node, operation))
+                result = lower_gather(stages, body, operation)
+            case shaped.Scatter():
+                result = lower_scatter(stages, body, node, operation)
+            case shaped.Require():
+                result = self.require(body, node, operation)
             case shaped.Reshape(source):
                 result = stages.load(body, source, unflatten(flatten(cell, node.shape), stages.types[source].shape))
             case shaped.Concat(operands, along):

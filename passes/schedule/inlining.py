@@ -35,7 +35,8 @@ class Growing:
         """How often it reads the tensor, if nothing is hoisted out of the loops over its cells."""
         terms = prod(self.stage.extents.values()) // max(self.stage.type.cells, 1)
         inner = (any(name[0] != "i" for name in names_in(load.index)) for load in self.loads[tensor].values())
-        return self.stage.type.cells * sum(terms if within else 1 for within in inner)
+        cells = prod(self.stage.shape[self.stage.scatters :])
+        return cells * sum(terms if within else 1 for within in inner)
 
     def has_room(self, producer: Stage, most: int = _MOST_STEPS) -> bool:
         guards = sum(
@@ -76,13 +77,17 @@ def _cell_cost(stage: Stage, types: Types) -> float:
     return loads + sum(map(operations, stage.body))
 
 
+def takes_epilogue(stage: Stage) -> bool:
+    return stage.reduce is not None and not stage.scatters
+
+
 def _hosted(flow: Flow) -> set[Ref]:
     """The stages that could be a reduction's epilogue, where storing them costs nothing extra."""
     readers, types, results = flow.readers(), flow.types(), flow.results()
     hosts: set[Ref] = set()
     for stage in flow.stages:
         sources = (load.tensor for load in stage.loads if load.tensor in hosts and load.tensor not in results)
-        if stage.reduce or any(len(readers[s]) == 1 and types[s].cells == stage.type.cells for s in sources):
+        if takes_epilogue(stage) or any(len(readers[s]) == 1 and types[s].cells == stage.type.cells for s in sources):
             hosts.add(stage.name)
     return hosts
 
@@ -148,7 +153,7 @@ def fuse_epilogues(flow: Flow) -> Flow:
                 growing.take(host)
                 stage = growing.finished(flow)
                 break
-        if stage.reduce and len(readers[stage.name]) == 1 and stage.name not in results:
+        if takes_epilogue(stage) and len(readers[stage.name]) == 1 and stage.name not in results:
             hosts[stage.name] = place, stage
         places[stage.name] = place
         placed.append((place, number, stage))

@@ -62,7 +62,7 @@ class _Open:
 def _granules(nest: Arranged) -> list[int]:
     """For each axis, what a tile must be a multiple of to keep vectors and panels whole, or 0 to stay whole."""
     shape, way, layout = nest.stage.shape, nest.way, nest.layout
-    granules = [1] * len(shape)
+    granules = [int(axis > 0 or not nest.stage.scatters) for axis in range(len(shape))]
     across = [int(name[1:]) for name in way.across if name[0] == "i"]
     for run, width in ((across, way.width or way.lanes), (layout.across, layout.width)):
         if run:

@@ -146,6 +146,9 @@ def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: Model) -> 
     reduced = tuple(name for name in extents if name[0] == "k")
     addresses = [address_of(load, storage) for load in stage.loads]
     addresses.append(layout.address(axes("i", stage.shape), stage.shape))
+    if stage.scatters:
+        yield from ((run, ()) for run in [(), *((name,) for name in cells if name != "i0")])
+        return
     canonical = reduce is not None and reduce.dtype.is_float and not model.reorder
     if reduce and not (canonical and reduce.lanes == 1):
         for first in range(len(reduced) - 1, len(reduced) - 2 if canonical else -1, -1):

@@ -99,6 +99,10 @@ def _restreaming(
 def best_tiling(stage: Stage, way: Orientation, extents: Mapping[str, int], model: Model) -> tuple[float, Tiling]:
     """The cheapest tiling of the part of a stage that has these extents, and its cycles."""
     box, scored = _box(way, extents), []
+    if stage.scatters:
+        vectors = min(box.vectors, model.tuning.most_vectors)
+        each = sum(way.term.operations) + sum(way.term.loads) + 2 * way.cell.loads[3]
+        return box.outer * box.vectors * (1 + box.terms * each / stage.shape[0]), Tiling(way.across, max(vectors, 1))
     for rows, vectors in _shapes(stage, way, box, model):
         traffic, rows_outside = _restreaming(stage, way, box, rows, vectors, model)
         scored.append((_arithmetic(stage, way, box, rows, vectors, model) + traffic, rows, vectors, rows_outside))

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from ocannlc.formats import affine, shaped
-from ocannlc.formats.errors import InputError
+from ocannlc.formats.program import fault
 from ocannlc.formats.records import Ref
 from ocannlc.formats.weights import Array
 from ocannlc.runtime.reference.arithmetic import widened
@@ -56,7 +56,7 @@ def evaluate(
             _evaluate_all(entry.stages, lambda s: (x.tensor for x in s.loads), evaluate_stage, tensors, entry.results)
             for check in entry.checks:
                 if (offender := int(tensors[check.tensor])) != affine.NO_FAULT:
-                    raise InputError(f"the index {offender} {check.message}")
+                    raise fault(check.message, offender)
         weights.update({u.weight: tensors[u.tensor].astype(weights[u.weight].dtype) for u in entry.updates})
         return {
             port.name: tensors[port.tensor].astype(port.dtype.numpy, order="C").reshape(port.shape)

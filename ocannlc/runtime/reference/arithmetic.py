@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ocannlc.formats.dtypes import DType
-from ocannlc.formats.functions import Reduction
+from ocannlc.formats.functions import MARKERS, Reduction
 from ocannlc.formats.host import require_memory
 from ocannlc.formats.index import Axis, Index, Quotient
 from ocannlc.formats.weights import Array
@@ -47,6 +47,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log1p": np.log1p,
     "round": np.rint,
     "neg": np.negative,
+    "relu": lambda x: np.where(x <= 0, np.zeros_like(x), x),
+    **dict.fromkeys(MARKERS, lambda first, *others: first),
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,

@@ -6,10 +6,10 @@ from math import prod
 import numpy as np
 
 from ocannlc.formats import shaped
-from ocannlc.formats.errors import InputError
 from ocannlc.formats.functions import neutral
 from ocannlc.formats.host import require_memory
 from ocannlc.formats.index import axes, extents_of, names_in
+from ocannlc.formats.program import fault
 from ocannlc.formats.records import Ref
 from ocannlc.formats.shaped import Node
 from ocannlc.formats.weights import Array, fractions
@@ -34,7 +34,20 @@ def _contract(node: Node, contract: shaped.Contract, tensors: Mapping[Ref, Array
         return totals.reshape(totals.shape[: len(node.shape)])
     result = np.full(node.shape, identity)
     *cell, totals = np.broadcast_arrays(*(positions(index, grid) for index in contract.result), totals)
-    ACCUMULATORS[contract.reduction].at(result[np.newaxis], (0 * totals.astype(bool), *cell), totals)
+    lands = np.ones(totals.shape, bool)
+    for where, size in zip(cell, node.shape, strict=True):
+        lands &= (where >= 0) & (where < size)
+    at = [np.zeros(totals.shape, int), *cell]
+    ACCUMULATORS[contract.reduction].at(result[np.newaxis], tuple(where[lands] for where in at), totals[lands])
+    return result
+
+
+def _scatter(node: Node, scatter: shaped.Scatter, tensors: Mapping[Ref, Array]) -> Array:
+    grid, result = open_grid(extents_of("i", scatter.loops)), np.zeros(node.shape, held_as(node.dtype))
+    values, indices = (read(tensors[o.tensor], o.index, grid)[0] for o in (scatter.values, scatter.indices))
+    values, indices, *loops = np.broadcast_arrays(values, indices, *grid.values())
+    lands = (indices < node.shape[0]) & (indices >= -node.shape[0] * scatter.wrap)
+    np.add.at(result, tuple(where[lands] for where in (indices, *loops[: len(node.shape) - 1])), values[lands])
     return result
 
 
@@ -42,7 +55,7 @@ def _gather(node: Node, gather: shaped.Gather, tensors: Mapping[Ref, Array]) -> 
     grid = open_grid(extents_of("i", node.shape))
     indices, _ = read(tensors[gather.indices.tensor], gather.indices.index, grid)
     if (wrong := (indices >= gather.extent) | (indices < -gather.extent * gather.wrap)).any():
-        raise InputError(f"the index {indices[wrong].max()} {shaped.range_fault(gather)}")
+        raise fault(shaped.range_fault(gather), indices[wrong].max())
     grid["p0"] = indices.astype(np.int64) % gather.extent
     return read(tensors[gather.table.tensor], gather.table.index, grid)[0]
 
@@ -64,6 +77,12 @@ def _cells(node: Node, tensors: Mapping[Ref, Array]) -> Array:
             return _contract(node, node.operation, tensors)
         case shaped.Gather():
             return _gather(node, node.operation, tensors)
+        case shaped.Scatter():
+            return _scatter(node, node.operation, tensors)
+        case shaped.Require(source, condition, message):
+            if not tensors[condition]:
+                raise fault(message, 0)
+            return tensors[source]
         case shaped.Reshape(source):
             return tensors[source].reshape(node.shape)
         case shaped.Concat(operands, axis):

@@ -34,6 +34,10 @@ def evaluate_stage(stage: Stage, tensors: Mapping[Ref, Array]) -> Array:
                 value = grid[f"p{number}"] = np.asarray(values[operand].clip(0, extent - 1))
             case affine.Apply(dtype, function, operands):
                 value = apply(function, [values[operand] for operand in operands], dtype)
+            case affine.Reduce(_, _, operands, _, _, int(into)):
+                terms, where, *loops = np.broadcast_arrays(values[operands[0]], values[into], *list(grid.values())[1:])
+                value = np.zeros(stage.shape, terms.dtype)
+                np.add.at(value, (where, *loops[: rank - 1]), terms)
             case affine.Reduce(_, reduction, operands):
                 value = reduced(reduction, [values[operand] for operand in operands], extents, range(rank))
         values.append(np.asarray(value))

@@ -13,7 +13,7 @@ from ocannlc.passes.frontend.onnx.tensors import element_type
 
 _DIRECT = {
     **{name: name.lower() for name in ("Abs", "Neg", "Exp", "Log", "Sqrt", "Tanh", "Erf", "Sigmoid", "Sin")},
-    **{name: name.lower() for name in ("Cos", "Floor", "Ceil", "Round", "Add", "Sub", "Mul", "Div", "Where")},
+    **{name: name.lower() for name in ("Cos", "Floor", "Ceil", "Round", "Relu", "Add", "Sub", "Mul", "Div", "Where")},
     **{f"{kind}{name}": name.lower() for kind in ("", "Bitwise") for name in ("And", "Or", "Xor", "Not")},
     "Equal": "eq",
     "Less": "lt",
@@ -38,8 +38,7 @@ operator("Greater")(lambda builder, a, b: b < a)
 operator("GreaterOrEqual")(lambda builder, a, b: b <= a)
 operator("Reciprocal")(lambda builder, x: 1 / x)
 operator("IsNaN")(lambda builder, x: x.apply("ne", x))
-operator("Relu")(lambda builder, x: (x <= 0).where(0, x))
-operator("PRelu")(lambda builder, x, slope: (x < 0).where(x * slope, x))
+operator("PRelu")(lambda builder, x, slope: (x <= 0).where(x * slope, x))
 operator("Softsign")(lambda builder, x: x / (x.apply("abs") + 1))
 operator("Mean")(lambda builder, *operands: reduce(Value.__add__, operands) / len(operands))
 
@@ -89,12 +88,13 @@ def clip(builder: Builder, x: Value, low: Value | None = None, high: Value | Non
 
 @operator("LeakyRelu")
 def leaky_relu(builder: Builder, x: Value, *, alpha: float = 0.01) -> Value:
-    return (x < 0).where(x * alpha, x)
+    return (x <= 0).where(x * alpha, x)
 
 
 @operator("Elu")
 def elu(builder: Builder, x: Value, *, alpha: float = 1.0) -> Value:
-    return (x < 0).where((x.apply("exp") - 1) * alpha, x)
+    # The branch that is not taken must not overflow, or its zero gradient would become NaN.
+    return (x <= 0).where(((x <= 0).where(x, 0).apply("exp") - 1) * alpha, x)
 
 
 @operator("HardSigmoid")

@@ -46,13 +46,18 @@ def gemm(
     return result if c is None or beta == 0 else result + (c if beta == 1 else c * beta)
 
 
+def _below_peak(x: Value, axes: Sequence[int]) -> Value:
+    """A softmax does not depend on the shift, so the shift needs no gradient."""
+    return x - x.reduce("max", axes).apply("detach")
+
+
 def _softmax(x: Value, axes: Sequence[int]) -> Value:
-    powers = (x - x.reduce("max", axes)).apply("exp")
+    powers = _below_peak(x, axes).apply("exp")
     return powers * (1 / powers.reduce("sum", axes))
 
 
 def _log_softmax(x: Value, axes: Sequence[int]) -> Value:
-    shifted = x - x.reduce("max", axes)
+    shifted = _below_peak(x, axes)
     # The peak's own 1 is left out of the sum, so that a confident prediction keeps its tiny loss.
     peaks = shifted.apply("eq", 0).cast(x.dtype)
     others = (shifted.apply("exp") - peaks).reduce("sum", axes) + (peaks.reduce("sum", axes) - 1)

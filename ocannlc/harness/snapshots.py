@@ -1,0 +1,85 @@
+"""Saves a training run to its checkpoint, and resumes it from there."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ocannlc.formats.checkpoints import open_checkpoint, remove_leftovers, save_checkpoint, saved_at
+from ocannlc.formats.errors import CheckError, FormatError, InputError
+from ocannlc.formats.files import PathLike
+from ocannlc.formats.keys import Value
+from ocannlc.formats.program import STEP, TOTAL_STEPS
+from ocannlc.runtime.program import Program
+
+_RUN_KEY = "ocannlc.run"
+
+
+@dataclass
+class Run:
+    """What decides the rest of a run, beside the program's weights. `drawn` counts examples."""
+
+    drawn: int
+    shuffle_seed: int
+    conditions: dict[str, Value]
+
+
+class Snapshots:
+    def __init__(self, path: PathLike, program: Program, note: Callable[[str], None]) -> None:
+        self.path, self.program, self.note = Path(path), program, note
+        self.saved_step: int | None = None
+        folder = Path(os.path.realpath(path)).parent
+        if self.path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise InputError(f"cannot write {path}: it must be a file in a folder that exists and can be written")
+        remove_leftovers(path, "part")
+
+    def resume(self, fresh: Run) -> Run:
+        """With no checkpoint yet, a run starts from its beginning."""
+        if saved_at(self.path) is None:
+            self.note(f"there is no {self.path} yet, so this is a new run")
+            return fresh
+        checkpoint, weights = open_checkpoint(self.path), self.program.weights
+        # The total belongs to this run's `--steps`.
+        arrays = {name: array for name, array in checkpoint.items() if name != TOTAL_STEPS}
+        try:
+            weights.assign(arrays, exactly=[name for name in weights if name != TOTAL_STEPS])
+        except InputError as error:
+            raise InputError(f"{self.path} does not fit the program: {error}") from None
+        self.saved_step = int(weights[STEP])
+        if _RUN_KEY not in checkpoint.metadata:
+            self.note(f"{self.path} does not say where in the data it was, so that is worked out from its step")
+            return fresh
+        try:
+            stored = json.loads(checkpoint.metadata[_RUN_KEY])
+            run = Run(int(stored["drawn"]), int(stored["shuffle_seed"]), dict(stored["conditions"]))
+        except (ValueError, TypeError, KeyError, OverflowError) as error:
+            raise FormatError(f"{self.path} is damaged: its record of the run is not valid ({error})") from None
+        for name, value in fresh.conditions.items():
+            if run.conditions.get(name, value) != value:
+                self.note(f"warning: {name} was {run.conditions[name]} in {self.path}, and is now {value}")
+        return Run(run.drawn, run.shuffle_seed, fresh.conditions)
+
+    def kept(self) -> str:
+        """The end of a message about a run that has failed."""
+        return (
+            "nothing was saved" if self.saved_step is None else f"{self.path} is kept as after {self.saved_step} steps"
+        )
+
+    def save(self, run: Run) -> None:
+        arrays = dict(self.program.weights)
+        if (step := int(arrays[STEP])) == self.saved_step:
+            return
+        # A frozen weight may hold infinities on purpose, as a mask does.
+        changing = {update.weight for entry in self.program.entries for update in entry.updates}
+        names = (weight.name for weight in self.program.declared_weights if weight.tensor in changing and weight.name)
+        if broken := [name for name in names if not np.isfinite(arrays[name]).all()]:
+            raise CheckError(f"after step {step - 1}, {', '.join(broken[:5])} is not finite; {self.kept()}")
+        if self.saved_step is None and self.path.is_file():
+            earlier = self.path.with_name(f"{self.path.name}.previous")
+            self.path.replace(earlier)
+            self.note(f"{self.path} is from another run, and has become {earlier}; --resume would have continued it")
+        save_checkpoint(self.path, arrays, {_RUN_KEY: json.dumps(asdict(run))})
+        self.saved_step = step

@@ -1,0 +1,89 @@
+"""`grad`: adds gradients to a shaped program, or makes each of its calls a training step."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ocannlc.formats.errors import InputError
+from ocannlc.formats.program import EVALUATION_SUFFIX, Port, Weight, leaf_types
+from ocannlc.formats.records import Namer, Ref
+from ocannlc.formats.settings import Settings
+from ocannlc.formats.shaped import Entry, Node, Pointwise, Shaped
+from ocannlc.passes.grad.backward import backpropagate
+from ocannlc.passes.grad.optimizers import Step, check_settings
+from ocannlc.passes.grad.selection import chosen_leaves, loss_of
+from ocannlc.passes.grad.values import Builder, Value
+
+__all__ = ["differentiate", "loss_of"]
+
+
+def _refuse_taken(kind: str, wanted: Iterable[str], taken: Iterable[str | None]) -> None:
+    if clashing := set(wanted).intersection(taken):
+        raise InputError(f"`grad` needs the name {min(clashing)}, and the model has {kind} of that name")
+
+
+def _extended(entry: Entry, builder: Builder, outputs: Sequence[Port]) -> Entry:
+    _refuse_taken("an output", (port.name for port in outputs), (port.name for port in entry.outputs))
+    entry = replace(entry, outputs=(*entry.outputs, *outputs))
+    results = [*(port.tensor for port in entry.outputs), *(update.tensor for update in entry.updates)]
+    return replace(entry, nodes=builder.needed_by(results))
+
+
+def _evaluating(node: Node) -> Node:
+    if isinstance(choice := node.operation, Pointwise) and choice.function == "unless_evaluating":
+        return replace(node, operation=Pointwise("detach", choice.operands[1:]))
+    return node
+
+
+class _Differentiation:
+    def __init__(self, program: Shaped, settings: Settings, patterns: Sequence[str]) -> None:
+        self.program, self.settings = program, settings
+        self.trains, self.loss = settings.text("train.optimizer") != "none", loss_of(program, settings)
+        self.leaves = chosen_leaves(program, patterns, with_inputs=not self.trains)
+        ports = (port.tensor for entry in program.entries for port in entry.inputs)
+        nodes = (node.name for entry in program.entries for node in entry.nodes)
+        self.namer = Namer([*(weight.tensor for weight in program.weights), *ports, *nodes])
+        self.state: dict[str, Weight] = {}
+        self.reached: set[Ref] = set()
+
+    def builder(self, entry: Entry, nodes: Iterable[Node]) -> Builder:
+        return Builder(leaf_types(self.program.weights, entry.inputs), nodes, self.namer)
+
+    def gradients(self, entry: Entry) -> tuple[Builder, dict[Ref, Value]]:
+        builder, (loss,) = self.builder(entry, entry.nodes), (p.tensor for p in entry.outputs if p.name == self.loss)
+        if not (found := backpropagate(builder, loss, (leaf.tensor for leaf in self.leaves))):
+            names = ", ".join(leaf.name or "" for leaf in self.leaves[:10]) + ", ..." * (len(self.leaves) > 10)
+            raise InputError(f"there is nothing to train: no gradient of {self.loss} reaches {names}")
+        self.reached.update(found)
+        return builder, found
+
+    def with_gradients(self, entry: Entry) -> Entry:
+        (builder, gradients), ports = self.gradients(entry), []
+        inputs = {port.tensor: port for port in entry.inputs}
+        for leaf in (inputs.get(leaf.tensor, leaf) for leaf in self.leaves):
+            gradient = gradients.get(leaf.tensor) or builder.constant(0, leaf.dtype, leaf.shape)
+            ports.append(Port(f"grad.{leaf.name}", gradient.tensor, leaf.dtype, leaf.shape, leaf.rows))
+        return _extended(entry, builder, ports)
+
+    def training_step(self, entry: Entry) -> Entry:
+        builder, gradients = self.gradients(entry)
+        step = Step(builder, self.settings, self.state)
+        step.apply({weight: gradients[weight.tensor] for weight in self.program.weights if weight.tensor in gradients})
+        ports = [Port(name, value.tensor, value.dtype, (), "|->") for name, value in step.outputs.items()]
+        return _extended(replace(entry, updates=(*entry.updates, *step.updates)), builder, ports)
+
+    def evaluation(self, entry: Entry) -> Entry:
+        builder = self.builder(entry, map(_evaluating, entry.nodes))
+        return _extended(replace(entry, name=entry.name + EVALUATION_SUFFIX, updates=()), builder, ())
+
+
+def differentiate(program: Shaped, settings: Settings, patterns: Sequence[str]) -> Shaped:
+    """Afterwards, the trainable weights are just those that get a gradient."""
+    work = _Differentiation(program, settings, patterns)
+    if work.trains:
+        check_settings(settings)
+        entries = (*map(work.training_step, program.entries), *map(work.evaluation, program.entries))
+    else:
+        entries = tuple(map(work.with_gradients, program.entries))
+    _refuse_taken("a parameter", work.state, (weight.name for weight in program.weights))
+    weights = (replace(weight, trainable=weight.tensor in work.reached) for weight in program.weights)
+    return Shaped((*weights, *work.state.values()), entries)

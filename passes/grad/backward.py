@@ -1,0 +1,108 @@
+"""Reverse mode: one rule for each shaped primitive, each made of the same primitives."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+from ocannlc.formats import shaped
+from ocannlc.formats.dtypes import DType
+from ocannlc.formats.index import axes, axis, names_in
+from ocannlc.formats.records import Ref
+from ocannlc.formats.shaped import Access, Node
+from ocannlc.passes.grad.contraction import contraction_shares
+from ocannlc.passes.grad.elementwise import RULES
+from ocannlc.passes.grad.values import Builder, Value
+
+
+def _differentiable(node: Node) -> list[tuple[int, Ref]]:
+    """The operands that a gradient can flow into, with their positions."""
+    if not node.dtype.is_float:
+        return []
+    operands = list(enumerate(shaped.operands(node.operation)))
+    if isinstance(node.operation, shaped.Pointwise):
+        return [pair for pair, rule in zip(operands, RULES[node.operation.function], strict=True) if rule]
+    return operands
+
+
+class _Backward:
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+
+    def summed(self, access: Access, factors: Sequence[Value]) -> Value:
+        """What these factors add to the gradient of the tensor that `access` reads."""
+        one_for_each_cell = Value(self.builder, access, factors[0].shape).is_whole
+        if len(factors) == 2 and one_for_each_cell and all(factor.is_inside for factor in factors):
+            return factors[0] * factors[1]
+        return self.builder.reduce(factors, access.index, self.builder.types[access.tensor].shape)
+
+    def pointwise(self, node: Node, operation: shaped.Pointwise, gradient: Value, number: int) -> Value:
+        builder, rule = self.builder, RULES[operation.function][number]
+        assert rule is not None
+        share = rule(gradient, builder.whole(node.name), *(Value(builder, r, node.shape) for r in operation.operands))
+        return self.summed(operation.operands[number], [share] if isinstance(share, Value) else share)
+
+    def gather(self, node: Node, gather: shaped.Gather, gradient: Value) -> Value:
+        """Rows are added up by position, and then put where the table has them."""
+        used = names_in(gather.table.index)
+        order = sorted(range(len(node.shape)), key=lambda n: f"i{n}" not in used)
+        loops, kept = tuple(node.shape[n] for n in order), len(used - {"p0"})
+        moved = {f"i{n}": loop for n, loop in zip(order, axes("i", loops), strict=True)}
+        reads = (
+            Access(r.tensor, tuple(i.substitute(moved) for i in r.index)) for r in (gradient.access, gather.indices)
+        )
+        scatter = shaped.Scatter(loops, next(reads), next(reads), gather.wrap)
+        rows = self.builder.add(scatter, node.dtype, (gather.extent, *loops[:kept]))
+        cell = dict(zip(["p0", *(f"i{n}" for n in order)], rows.access.index, strict=False))
+        return self.summed(Access(gather.table.tensor, tuple(i.substitute(cell) for i in gather.table.index)), [rows])
+
+    def scatter(self, node: Node, scatter: shaped.Scatter, gradient: Value) -> Value:
+        builder, loops, extent = self.builder, scatter.loops, node.shape[0]
+        indices = Value(builder, scatter.indices, loops).cast(DType.I64)
+        lands = (indices < extent).apply("and", indices > -extent * scatter.wrap - 1)
+        row = Access(gradient.tensor, (axis("p0", extent), *axes("i", node.shape[1:])))
+        gather = shaped.Gather(row, lands.where(indices, 0).access, extent, scatter.wrap, node.name)
+        return self.summed(scatter.values, [lands.where(builder.add(gather, node.dtype, loops), 0)])
+
+    def shares(self, node: Node, gradient: Value, wanted: Sequence[int]) -> Iterator[Value]:
+        """What a node adds to the gradient of each wanted operand."""
+        builder = self.builder
+        match operation := node.operation:
+            case shaped.Pointwise():
+                yield from (self.pointwise(node, operation, gradient, number) for number in wanted)
+            case shaped.Contract():
+                yield from (self.summed(*s) for s in contraction_shares(builder, node, operation, gradient, wanted))
+            case shaped.Gather():
+                yield self.gather(node, operation, gradient)
+            case shaped.Scatter():
+                yield self.scatter(node, operation, gradient)
+            case shaped.Require():
+                yield gradient
+            case shaped.Reshape(source):
+                yield builder.add(shaped.Reshape(gradient.tensor), node.dtype, builder.types[source].shape)
+            case shaped.Concat(operands, along):
+                starts = list(accumulate((builder.types[name].shape[along] for name in operands), initial=0))
+                for number in wanted:
+                    cell = axes("i", shape := builder.types[operands[number]].shape)
+                    piece = gradient.at((*cell[:along], cell[along] + starts[number], *cell[along + 1 :]), shape)
+                    yield builder.reduce([piece], cell, shape)
+            case shaped.Constant() | shaped.Iota() | shaped.Random():
+                raise AssertionError("a node with no float operand has no gradient to pass on")
+
+
+def backpropagate(builder: Builder, loss: Ref, leaves: Iterable[Ref]) -> dict[Ref, Value]:
+    """The gradient of the sum of `loss`, for each of the leaves that it depends on."""
+    leaves, forward = list(leaves), list(builder.nodes.values())
+    varying = set(leaves)
+    for node in forward:
+        if any(name in varying for _, name in _differentiable(node)):
+            varying.add(node.name)
+    backward, kind = _Backward(builder), builder.types[loss]
+    gradients = {loss: builder.constant(1, kind.dtype, kind.shape)} if loss in varying else {}
+    for node in reversed(forward):
+        if (gradient := gradients.pop(node.name, None)) is None:
+            continue
+        builder.stem = f"d_{node.name}"
+        # Leaves first: their shares are small, and the others then flow straight on to the next node.
+        wanted = sorted((p for p in _differentiable(node) if p[1] in varying), key=lambda p: p[1] in builder.nodes)
+        for (_, name), share in zip(wanted, backward.shares(node, gradient, [n for n, _ in wanted]), strict=True):
+            gradients[name] = gradients[name] + share if name in gradients else share
+    return {leaf: gradients[leaf] for leaf in leaves if leaf in gradients}

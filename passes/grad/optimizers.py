@@ -1,0 +1,131 @@
+"""From gradients to updates: accumulation, clipping, and PyTorch's SGD, Adam and AdamW."""
+
+from collections.abc import Mapping
+from functools import reduce
+
+from ocannlc.formats import shaped
+from ocannlc.formats.data import Filled
+from ocannlc.formats.dtypes import DType
+from ocannlc.formats.errors import ConfigError
+from ocannlc.formats.keys import KEYS
+from ocannlc.formats.program import GRADIENT_NORM, RATE, STEP, TOTAL_STEPS, TRAINING_PREFIX, Update, Weight, declare
+from ocannlc.formats.settings import Settings
+from ocannlc.passes.grad.rates import learning_rate
+from ocannlc.passes.grad.values import Builder, Value
+
+_SGD_KEYS = ("train.momentum", "train.nesterov")
+_ADAM_KEYS = ("train.beta1", "train.beta2", "train.eps")
+_NO_TOTAL = (
+    "the learning rate decays over a number of steps that is not known: "
+    "set train.total_steps on `grad`, or run the step with `train --steps`"
+)
+
+
+def check_settings(settings: Settings) -> None:
+    """A setting that would have no effect is a mistake."""
+    optimizer, schedule = settings.text("train.optimizer"), settings.text("train.schedule")
+    unused = dict.fromkeys(_ADAM_KEYS if optimizer == "sgd" else _SGD_KEYS, f"--optimizer {optimizer}")
+    if schedule != "wsd":
+        keys = ("train.decay_frac", "train.final_frac") if schedule == "constant" else ("train.decay_frac",)
+        unused |= dict.fromkeys(keys, f"train.schedule={schedule}")
+    for key, reason in unused.items():
+        if (setting := settings.chosen[key]).value != KEYS[key].default():
+            raise ConfigError(f"{key} is set ({setting.source}), and has no meaning with {reason}")
+    if settings.switch("train.nesterov") and not settings.number("train.momentum"):
+        raise ConfigError("train.nesterov needs a train.momentum above 0")
+
+
+class Step:
+    """One entry's updates. `state` holds the weights that the optimizer adds, and all entries share it."""
+
+    def __init__(self, builder: Builder, settings: Settings, state: dict[str, Weight]) -> None:
+        self.builder, self.settings, self.state = builder, settings, state
+        self.updates: list[Update] = []
+        self.outputs: dict[str, Value] = {}
+        self.optimizer = settings.text("train.optimizer")
+        usual_decay = 0.01 if self.optimizer == "adamw" else 0.0
+        self.decay = usual_decay if settings.is_auto("train.weight_decay") else settings.number("train.weight_decay")
+        # With accumulation, whether this call is the last of its step.
+        self.is_due: Value | None = None
+
+    def held(self, name: str, like: Weight | None = None, start: int = 0) -> Value:
+        """State like a parameter, or else a counter."""
+        if name not in self.state:
+            dtype, shape, rows = (like.dtype, like.shape, like.rows) if like else (DType.I64, (), "|->")
+            self.state[name] = Weight(name, self.builder.namer(name), dtype, shape, rows, Filled(float(start)), False)
+        if (weight := self.state[name]).tensor not in self.builder.types:
+            declare(self.builder.types, weight.tensor, weight.dtype, weight.shape)
+        return self.builder.whole(weight.tensor)
+
+    def slot(self, kind: str, parameter: Weight) -> Value:
+        return self.held(f"{TRAINING_PREFIX}{kind}.{parameter.name}", parameter)
+
+    def advance(self, old: Value, new: Value) -> Value:
+        self.updates.append(Update(old.tensor, (self.is_due.where(new, old) if self.is_due else new).tensor))
+        return new
+
+    def rate(self, step: Value) -> Value:
+        settings, total = self.settings, None
+        if settings.text("train.schedule") != "constant" and settings.is_auto("train.total_steps"):
+            total = self.held(TOTAL_STEPS)
+            total = self.builder.add(shaped.Require(total.tensor, (total > 0).tensor, _NO_TOTAL), total.dtype, ())
+        elif settings.text("train.schedule") != "constant":
+            total = self.builder.constant(settings.whole("train.total_steps"), DType.I64)
+        return learning_rate(step.cast(DType.F64), total and total.cast(DType.F64), settings)
+
+    def accumulated(self, gradients: Mapping[Weight, Value], count: int) -> dict[Weight, Value]:
+        calls = self.held(f"{TRAINING_PREFIX}calls")
+        due = self.is_due = (calls + 1).apply("eq", count)
+        self.updates.append(Update(calls.tensor, due.where(0, calls + 1).tensor))
+        means = {}
+        for parameter, gradient in gradients.items():
+            so_far = self.slot("sum", parameter)
+            self.updates.append(Update(so_far.tensor, due.where(0, so_far + gradient).tensor))
+            means[parameter] = (so_far + gradient) / count
+        return means
+
+    def clipped(self, gradients: Mapping[Weight, Value], most: float) -> dict[Weight, Value]:
+        squares = (self.builder.reduce([g, g], (), ()).cast(DType.F64) for g in gradients.values())
+        norm = self.outputs[GRADIENT_NORM] = reduce(Value.__add__, squares).apply("sqrt")
+        scale = (most / (norm + 1e-6)).apply("min", 1)
+        return {parameter: g * scale.cast(g.dtype) for parameter, g in gradients.items()}
+
+    def sgd(self, parameter: Weight, gradient: Value, rate: Value) -> Value:
+        if momentum := self.settings.number("train.momentum"):
+            old = self.slot("momentum", parameter)
+            velocity = self.advance(old, old * momentum + gradient)
+            gradient = gradient + velocity * momentum if self.settings.switch("train.nesterov") else velocity
+        return gradient * rate.cast(gradient.dtype)
+
+    def adam(self, parameter: Weight, gradient: Value, rate: Value, count: Value) -> Value:
+        first, second, eps = map(self.settings.number, _ADAM_KEYS)
+        mean, square = self.slot("mean", parameter), self.slot("square", parameter)
+        mean = self.advance(mean, mean * first + gradient * (1 - first))
+        square = self.advance(square, square * second + gradient * gradient * (1 - second))
+        size = rate / (1 - self.builder.pointwise("pow", first, count))
+        unbiasing = 1 / (1 - self.builder.pointwise("pow", second, count)).apply("sqrt")
+        return mean * size.cast(mean.dtype) / (square.apply("sqrt") * unbiasing.cast(mean.dtype) + eps)
+
+    def apply(self, gradients: Mapping[Weight, Value]) -> None:
+        builder, settings = self.builder, self.settings
+        builder.stem = "step"
+        if (count := settings.whole("train.accumulate")) > 1:
+            gradients = self.accumulated(gradients, count)
+        if most := settings.number("train.clip_norm"):
+            gradients = self.clipped(gradients, most)
+        step = self.held(STEP)
+        rate = self.outputs[RATE] = self.rate(step)
+        taken = self.advance(step, step + 1).cast(DType.F64)
+        for parameter, gradient in gradients.items():
+            builder.stem = f"new_{parameter.tensor}"
+            old = kept = builder.whole(parameter.tensor)
+            if self.decay and self.optimizer == "adamw":
+                kept = old * (1 - rate * self.decay).cast(old.dtype)
+            elif self.decay:
+                gradient = gradient + old * self.decay
+            move = (
+                self.sgd(parameter, gradient, rate)
+                if self.optimizer == "sgd"
+                else self.adam(parameter, gradient, rate, taken)
+            )
+            self.advance(old, kept - move)
