@@ -114,7 +114,7 @@ KEYS = {
     "precision.compute": Key(
         lambda: "f32", _choice("f32", "native", "tf32"), "schedule", "The arithmetic used on 16-bit data."
     ),
-    "seed": Key(lambda: 0, _whole(0, (1 << 63) - 1), "shapes", "Seeds initialisers and dropout."),
+    "seed": Key(lambda: 0, _whole(0, (1 << 63) - 1), "shapes", "Seeds initialisers, dropout and shuffling."),
     "train.loss": Key(
         lambda: AUTO,
         _text,

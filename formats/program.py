@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
+from typing import Protocol
 
 from ocannlc.formats.data import Data, Inline
 from ocannlc.formats.dtypes import DType
@@ -55,6 +56,19 @@ class Update:
 
     weight: Ref
     tensor: Ref
+
+
+class AnyEntry(Protocol):
+    """An entry point of any stage."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def inputs(self) -> tuple[Port, ...]: ...
+    @property
+    def outputs(self) -> tuple[Port, ...]: ...
+    @property
+    def updates(self) -> tuple[Update, ...]: ...
 
 
 @frozen

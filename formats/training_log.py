@@ -27,7 +27,8 @@ def _length_before(path: PathLike, step: int) -> int:
     with open(path, "rb") as file:
         for number, line in enumerate(file, 1):
             try:
-                if not line.endswith(b"\n") or (line.strip() and json.loads(line)["step"] >= step):
+                cut_short = line.startswith(b"{") and not line.endswith(b"\n")
+                if cut_short or (line.strip() and json.loads(line)["step"] >= step):
                     break
             except (ValueError, KeyError, TypeError):
                 raise InputError(f"{path}, line {number}: this is not a line of a training log") from None

@@ -6,7 +6,8 @@ from typing import NoReturn
 
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.objects import Object
-from ocannlc.formats.text.program import AnyEntry, show_entry, show_weight
+from ocannlc.formats.program import AnyEntry
+from ocannlc.formats.text.program import show_entry, show_weight
 from ocannlc.formats.text.syntax import PLAIN
 
 

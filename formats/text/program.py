@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ocannlc.formats.data import Data
-from ocannlc.formats.program import Port, TensorType, Types, Update, Weight, leaf_types
+from ocannlc.formats.program import AnyEntry, Port, TensorType, Types, Update, Weight, leaf_types
 from ocannlc.formats.records import Ref
 from ocannlc.formats.text import syntax
 from ocannlc.formats.text.syntax import PLAIN, Records, called, fail, show_string
@@ -25,17 +25,6 @@ def read_weight(statement: ast.stmt) -> Weight:
             kind, tensor = syntax.read_type(annotation), PLAIN.read(Ref, target)
             return _RECORDS.read(Weight, call, tensor=tensor, dtype=kind.dtype, shape=kind.shape)
     fail(statement, "expected `name: type = weight(...)` or `with entry(...):`")
-
-
-class AnyEntry(typing.Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def inputs(self) -> tuple[Port, ...]: ...
-    @property
-    def outputs(self) -> tuple[Port, ...]: ...
-    @property
-    def updates(self) -> tuple[Update, ...]: ...
 
 
 def show_entry(entry: AnyEntry, lines: Iterable[str]) -> Iterator[str]:

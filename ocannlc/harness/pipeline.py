@@ -96,12 +96,10 @@ def shapes(unit: Unit[Graph], settings: Settings, dims: Mapping[str, Sequence[in
 
 @_uncollected()
 def grad(unit: Unit[Shaped], settings: Settings, wrt: Sequence[str]) -> Unit[Shaped]:
-    from ocannlc.passes.grad import differentiate, loss_of
+    from ocannlc.passes.grad import differentiate
 
     if "grad" in unit.passes:
         raise InputError("`grad` has already run on this program")
-    named = replace(settings.chosen["train.loss"], value=loss_of(unit.program, settings))
-    settings = replace(settings, chosen={**settings.chosen, named.key: named})
     return _after("grad", unit, differentiate(unit.program, settings, wrt), settings)
 
 

@@ -34,6 +34,9 @@ class Snapshots:
         folder = Path(os.path.realpath(path)).parent
         if self.path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise InputError(f"cannot write {path}: it must be a file in a folder that exists and can be written")
+        if self.path.exists():
+            # So that a slip of the keyboard cannot replace the data or the program.
+            open_checkpoint(path)
         remove_leftovers(path, "part")
 
     def resume(self, fresh: Run) -> Run:

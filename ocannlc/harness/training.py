@@ -19,6 +19,7 @@ from ocannlc.formats.training_log import open_log
 from ocannlc.formats.weights import Array
 from ocannlc.harness.batches import Examples, evaluate_on
 from ocannlc.harness.snapshots import Run, Snapshots
+from ocannlc.passes.grad.selection import loss_of
 from ocannlc.runtime.program import Program
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
@@ -65,7 +66,7 @@ def _total_steps(job: Job, settings: Settings) -> int:
 class _Trainer:
     def __init__(self, program: Program, settings: Settings, job: Job) -> None:
         self.program, self.settings, self.total = program, settings, _total_steps(job, settings)
-        self.calls, self.loss = settings.whole("train.accumulate"), settings.text("train.loss")
+        self.calls, self.loss = settings.whole("train.accumulate"), loss_of(program.entries, settings)
         self.examples = Examples(program, job.data, settings.cache)
         self.held_out = None if job.eval_data is None else Examples(program, job.eval_data, settings.cache)
         self.snapshots = None if job.checkpoint is None else Snapshots(job.checkpoint, program, _note)

@@ -13,8 +13,6 @@ from ocannlc.passes.grad.optimizers import Step, check_settings
 from ocannlc.passes.grad.selection import chosen_leaves, loss_of
 from ocannlc.passes.grad.values import Builder, Value
 
-__all__ = ["differentiate", "loss_of"]
-
 
 def _refuse_taken(kind: str, wanted: Iterable[str], taken: Iterable[str | None]) -> None:
     if clashing := set(wanted).intersection(taken):
@@ -37,7 +35,7 @@ def _evaluating(node: Node) -> Node:
 class _Differentiation:
     def __init__(self, program: Shaped, settings: Settings, patterns: Sequence[str]) -> None:
         self.program, self.settings = program, settings
-        self.trains, self.loss = settings.text("train.optimizer") != "none", loss_of(program, settings)
+        self.trains, self.loss = settings.text("train.optimizer") != "none", loss_of(program.entries, settings)
         self.leaves = chosen_leaves(program, patterns, with_inputs=not self.trains)
         ports = (port.tensor for entry in program.entries for port in entry.inputs)
         nodes = (node.name for entry in program.entries for node in entry.nodes)

@@ -5,19 +5,20 @@ from fnmatch import fnmatchcase
 from math import prod
 
 from ocannlc.formats.errors import InputError, suggestion
-from ocannlc.formats.program import Port, TensorType, Weight
+from ocannlc.formats.program import GRADIENT_NORM, RATE, AnyEntry, Port, TensorType, Weight
 from ocannlc.formats.records import Ref
 from ocannlc.formats.settings import Settings
 from ocannlc.formats.shaped import Shaped
 
 
-def loss_of(program: Shaped, settings: Settings) -> str:
-    names, name = [port.name for port in program.entries[0].outputs], settings.text("train.loss")
+def loss_of(entries: Sequence[AnyEntry], settings: Settings) -> str:
+    names = [port.name for port in entries[0].outputs if port.name not in (RATE, GRADIENT_NORM)]
+    name = settings.text("train.loss")
     if settings.is_auto("train.loss") and name not in names:
         if len(names) > 1 and "loss" not in names:
             raise InputError(f"no output is named loss: choose one of {', '.join(names)} with --of")
         name = "loss" if "loss" in names else names[0]
-    for entry in program.entries:
+    for entry in entries:
         if (port := next((port for port in entry.outputs if port.name == name), None)) is None:
             raise InputError(f"--of {name}: there is no such output{suggestion(name, names)}")
         if not port.dtype.is_float:

@@ -1,0 +1,201 @@
+"""`ocannlc train`, as a user runs it."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import ocannlc as oc
+from tests.support import assert_close, shell, write
+
+MODEL = """
+import ocannlc as oc
+from ocannlc import nn
+
+
+def main(batch: int = 6, width: int = 20, rate: float = 0.2):
+    hidden = nn.batch_norm1d(nn.linear(oc.input("x", f"{batch}|5"), "first", width), "norm", training=rate > 0)
+    logits = nn.linear(nn.dropout(oc.relu(hidden), "drop", rate, training=True), "last", 3)
+    y = oc.input("y", f"{batch}|", dtype="i64")
+    return {"loss": nn.cross_entropy(logits, y), "accuracy": nn.accuracy(logits, y)}
+"""
+COMPILE = "ocannlc compile model.py --optimizer adamw --set train.lr=0.01 --set train.schedule=cosine"
+TRAIN = "ocannlc train step.ocir --data data.npz"
+
+
+@pytest.fixture(autouse=True)
+def files():
+    write("model.py", MODEL)
+    x = np.random.default_rng(0).standard_normal((101, 5))
+    np.savez("data.npz", x=x, y=x[:, :3].argmax(1).astype("i4"))
+    shell(f"{COMPILE} --set train.accumulate=2 -o step.ocir")
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def started(command):
+    return subprocess.Popen([sys.executable, "-m", *command.split()], stderr=subprocess.PIPE, text=True)
+
+
+def wait_for_log(process, size):
+    while process.poll() is None and (not os.path.exists("cut.jsonl") or os.path.getsize("cut.jsonl") < size):
+        time.sleep(0.002)
+
+
+def test_the_log_the_evaluations_and_the_checkpoint():
+    done = shell(f"{TRAIN} --eval-data data.npz --steps 200 --checkpoint c.safetensors --log log.jsonl")
+    log = lines("log.jsonl")
+    assert [line["step"] for line in log] == list(range(200)) and done.stdout == ""
+    assert [line["step"] for line in log if "eval" in line] == list(range(19, 200, 20))
+    assert [log[step]["lr"] for step in (0, 100)] == pytest.approx([0.01, 0.005])
+    assert log[-1]["eval"]["accuracy"] > 0.9
+    saved = safetensors.numpy.load_file("c.safetensors")
+    assert (saved["train.step"], saved["train.draws.drop"], saved["train.mean.last.weight"].shape) == (
+        200,
+        400,
+        (3, 20),
+    )
+    shell(
+        """
+        ocannlc compile model.py -D batch=101 -D rate=0 --weights c.safetensors | ocannlc run --inputs data.npz -o a.npz
+        ocannlc compile model.py -D batch=101 -D rate=0 |
+            ocannlc run --weights c.safetensors --inputs data.npz --expect a.npz
+        """
+    )
+    assert log[-1]["eval"] == pytest.approx({name: float(value) for name, value in np.load("a.npz").items()}, rel=1e-4)
+
+
+def test_a_run_that_is_killed_and_resumed_ends_with_the_same_bits():
+    run = f"{TRAIN} --steps 3000 --set train.checkpoint_every=7 --resume"
+    shell(f"{run} --checkpoint whole.safetensors --log whole.jsonl")
+    resumed, size = f"{run} --checkpoint cut.safetensors --log cut.jsonl", os.path.getsize("whole.jsonl")
+    for goal in [0, *sorted(random.Random(0).sample(range(size // 2), 6))]:
+        wait_for_log(process := started(resumed), goal)
+        process.kill()
+        process.communicate()
+        assert process.returncode == -signal.SIGKILL
+    shell(resumed)
+    shell("cmp whole.safetensors cut.safetensors; cmp whole.jsonl cut.jsonl")
+    assert not list(Path().glob(".cut*"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_saves_and_exits(number):
+    wait_for_log(process := started(f"{TRAIN} --steps 100000000 --checkpoint c.safetensors --log cut.jsonl"), 500)
+    process.send_signal(number)
+    message, taken = process.communicate()[1], len(lines("cut.jsonl"))
+    assert process.returncode == 128 + number and f"stopped after {taken} steps" in message
+    saved = oc.open_checkpoint("c.safetensors")
+    assert (saved["train.step"], saved["train.calls"]) == (taken, 0)
+
+
+def test_micro_batches_equal_one_large_batch():
+    for batch, calls in ((12, 1), (3, 4)):
+        shell(
+            f"""
+            {COMPILE} -D rate=0 -D batch={batch} --set train.accumulate={calls} |
+                ocannlc train --data data.npz --steps 30 --checkpoint {calls}.safetensors --log {calls}.jsonl
+            """
+        )
+    assert_close(*([line["loss"] for line in lines(f"{calls}.jsonl")] for calls in (4, 1)), 1e-4)
+    assert_close(*(oc.open_checkpoint(f"{calls}.safetensors")["first.weight"] for calls in (4, 1)), 1e-4)
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint():
+    data = dict(np.load("data.npz"))
+    data["x"][90, 0] = np.nan
+    np.savez("data.npz", **data)
+    options = "--set train.shuffle=false --set train.checkpoint_every=3"
+    done = shell(f"{TRAIN} --steps 50 --checkpoint c.safetensors --log log.jsonl {options}", 1)
+    assert "step 7: the loss is nan; c.safetensors is kept as after 6 steps" in done.stderr
+    saved = oc.open_checkpoint("c.safetensors")
+    assert saved["train.step"] == 6 and all(np.isfinite(array).all() for array in saved.values())
+    assert len(lines("log.jsonl")) == 7
+
+
+def test_weights_that_are_not_finite_are_never_saved():
+    root = oc.sqrt(oc.param("w", 0.0, input=(), output=5) * oc.input("x", "2|5"))
+    oc.compile(oc.nn.mean(root), optimizer="sgd").save("step.ocir")
+    done = shell(f"{TRAIN} --steps 1 --checkpoint c.safetensors", 1)
+    assert "after step 0, w is not finite" in done.stderr and not Path("c.safetensors").exists()
+
+
+def test_a_new_run_keeps_the_checkpoint_that_it_finds_and_a_changed_run_warns():
+    shell(f"{TRAIN} --steps 5 --checkpoint c; cp c first; {TRAIN} --steps 9 --checkpoint c; cmp c.previous first")
+    assert (
+        "the length of the decay was 9 in c, and is now 12"
+        in shell(f"{TRAIN} --steps 12 --checkpoint c --resume").stderr
+    )
+
+
+def test_refusals():
+    np.savez("narrow.npz", x=np.ones((9, 4)), y=np.zeros(9))
+    np.savez("uneven.npz", x=np.ones((9, 5)), y=np.zeros(8))
+    np.savez("labels.npz", x=np.ones((9, 5)), y=np.full(9, 3))
+    shell(
+        f"""
+        {TRAIN} --steps 5 --checkpoint c; cp c before
+        ocannlc compile model.py -o forward.ocir
+        ocannlc compile model.py -D width=21 --optimizer sgd --set train.momentum=0.5 -o other.ocir
+        """
+    )
+    other = "other.ocir --data data.npz --steps 9 --checkpoint c --resume"
+    for arguments, *messages in [
+        ("forward.ocir --data data.npz --steps 1", "not a training step"),
+        ("step.ocir --data data.npz", "with --steps"),
+        ("step.ocir --data data.npz --steps 1 --resume", "--resume needs --checkpoint"),
+        ("step.ocir --data data.npz --steps 4 --checkpoint c --resume", "5 have already been taken"),
+        ("step.ocir --data data.npz --steps 1 --checkpoint nowhere/c", "cannot write nowhere/c"),
+        ("step.ocir --data data.npz --steps 1 --checkpoint data.npz --resume", "not a checkpoint"),
+        ("step.ocir --data data.npz --steps 1 --checkpoint step.ocir", "not a checkpoint"),
+        (
+            "step.ocir --data data.npz --steps 1 --log model.py",
+            "model.py, line 2: this is not a line of a training log",
+        ),
+        ("step.ocir --data data.npz --steps 1 --set train.lr=1", "`grad` has already used 0.01"),
+        ("step.ocir --data narrow.npz --steps 1", "x has the shape [9, 4], and must have [examples, 5]"),
+        ("step.ocir --data data.npz --eval-data uneven.npz --steps 1", "x has 9, y has 8"),
+        ("step.ocir --data labels.npz --steps 1", "step 0: the index 3 is out of range"),
+        (
+            other,
+            "c does not fit",
+            "train.momentum.last.bias is missing",
+            "first.bias has the shape [20]",
+            "'train.calls'",
+        ),
+    ]:
+        found = shell(f"ocannlc train {arguments}", 2).stderr
+        assert all(message in found for message in messages), found
+    shell("cmp c before")
+
+
+def test_a_terminal_shows_progress():
+    import fcntl
+    import pty
+    import struct
+    import termios
+
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
+    process = subprocess.Popen([sys.executable, "-m", *f"{TRAIN} --steps 100000000".split()], stderr=theirs)
+    os.close(theirs)
+    seen = b""
+    try:
+        while b"step/s, loss " not in seen:
+            seen += os.read(ours, 4096)
+    finally:
+        process.kill()
+        process.wait()
+        os.close(ours)
+    assert b"/100000000" in seen
+    assert "step/s" not in shell(f"{TRAIN} --steps 3").stderr
