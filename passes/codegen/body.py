@@ -88,15 +88,15 @@ class Evaluator:
     def _turned(self, buffer: Buffer, address: Index, point: Point) -> Value | None:
         """A load that runs down the tile's rows, as a row of its transposed block."""
         e, stride = self.e, address.stride(COLUMN)
-        if not point.block or point.filled == 1 or stride in (0, 1) or address.stride(ROW) != 1:
+        if not point.block or point.filled == 1 or stride in (0, 1):
             return None
         first, height = point.block
         if not e.lanes // 2 <= height <= e.lanes or any(name[0] in "pk" for name in names_in([address])):
             return None
-        starts = [
-            address.substitute({**point.at, ROW: first + axis(LANE, height), COLUMN: point.at[COLUMN] + lane})
-            for lane in range(point.filled)
-        ]
+        down = address.substitute({ROW: first + axis(LANE, height)})
+        if down.stride(LANE) != 1:
+            return None
+        starts = [down.substitute({**point.at, COLUMN: point.at[COLUMN] + lane}) for lane in range(point.filled)]
 
         def block() -> Value:
             rows = transposed(e, [buffer.load(e, start, None, first_lanes(e, height)) for start in starts])

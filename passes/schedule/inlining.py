@@ -14,6 +14,7 @@ from ocannlc.passes.schedule.model import operations
 # Leaves room for an epilogue's reduction, and for the guards that inlining adds.
 _MOST_STEPS = MAX_STEPS * 3 // 5
 _STORE = 2
+_GUARD = 2
 
 
 class Growing:
@@ -74,7 +75,8 @@ def _is_free(stage: Stage, types: Types) -> bool:
 def _cell_cost(stage: Stage, types: Types) -> float:
     # A small operand is broadcast, and mostly stays in a register.
     loads = sum(1 if types[load.tensor].cells >= stage.type.cells else 0.25 for load in stage.loads)
-    return loads + sum(map(operations, stage.body))
+    guards = sum(_GUARD for load in stage.loads if not is_inside(load, types))
+    return loads + guards + sum(map(operations, stage.body))
 
 
 def takes_epilogue(stage: Stage) -> bool:

@@ -64,7 +64,8 @@ def _granules(nest: Arranged) -> list[int]:
     shape, way, layout = nest.stage.shape, nest.way, nest.layout
     granules = [int(axis > 0 or not nest.stage.scatters) for axis in range(len(shape))]
     across = [int(name[1:]) for name in way.across if name[0] == "i"]
-    for run, width in ((across, way.width or way.lanes), (layout.across, layout.width)):
+    turned = [int(name[1:]) for name in way.down if way.transposes]
+    for run, width in ((across, way.width or way.lanes), (layout.across, layout.width), (turned, way.lanes)):
         if run:
             step = width // gcd(width, prod(shape[axis] for axis in run[1:]))
             granules[run[0]] *= step // gcd(step, granules[run[0]])

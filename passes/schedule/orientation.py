@@ -3,7 +3,7 @@
 Nothing here knows an operator. An axis gets its part from the reads and the write that use it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from math import prod
 
@@ -101,7 +101,8 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
             inside = all(map(Index.is_within, step.index, storage[step.tensor][1]))
             memory = 1.0 if inside else 3.0
             if stride not in (0, 1) or any(varies[position] & set(across) for position in looked_up):
-                shuffled = row_stride == 1 and inside and not looked_up and not reduce
+                down_memory = by_row and stride_along(address, down, extents, lanes) == 1
+                shuffled = down_memory and inside and not looked_up and not reduce
                 memory, transposes = (_SHUFFLED_LOAD, True) if shuffled else (gather, transposes)
             elif number in terms and by_vector and innermost not in across:
                 near = abs(address.stride(innermost) or 0) <= lanes * model.tuning.most_vectors
@@ -156,7 +157,7 @@ def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: Model) -> 
                 yield reduced[first:], tuple(cells[-1:])
         if canonical:
             return
-    unit_strided = [name for name in reversed(cells) if any(a.stride(name) == 1 for a in addresses)]
+    unit_strided = [n for n in reversed(cells) if any(stride_along(a, (n,), extents, lanes) == 1 for a in addresses)]
     for last in dict.fromkeys([*cells[-1:], *unit_strided]):
         for across in _runs_ending_in(last, addresses, extents, lanes):
             others = [name for name in cells if name not in across]
@@ -166,7 +167,17 @@ def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: Model) -> 
     yield (), tuple(cells[-1:])
 
 
-def product_runs(stage: Stage, model: Model) -> Iterator[tuple[int, Run, Run]]:
+def in_memory_order(names: Iterable[str], stage: Stage, operand: int, storage: Storage) -> Run:
+    """Axes from the outermost to the innermost, in the largest tensor that an operand reads."""
+    loads = (step for n in reachable(stage.body, [operand]) if isinstance(step := stage.body[n], Load))
+    if (load := max(loads, key=lambda load: prod(storage[load.tensor][1]), default=None)) is None:
+        return tuple(names)
+    address, names = address_of(load, storage), tuple(names)
+    strides = {name: abs(address.stride(name) or 0) for name in names}
+    return tuple(sorted(names, key=lambda name: -strides[name])) if all(strides.values()) else names
+
+
+def product_runs(stage: Stage, storage: Storage, model: Model) -> Iterator[tuple[int, Run, Run]]:
     """For a sum of products: an operand, axes that only it has for the lanes, and those it lacks for rows."""
     reduce, varies = stage.reduce, dependencies(stage.body)
     if not reduce or len(reduce.operands) != 2 or (reduce.lanes > 1 and not model.reorder):
@@ -174,5 +185,7 @@ def product_runs(stage: Stage, model: Model) -> Iterator[tuple[int, Run, Run]]:
     cells = [name for name, extent in stage.extents.items() if name[0] == "i" and extent > 1]
     for operand, other in (reduce.operands[::-1], reduce.operands):
         own = tuple(name for name in cells if name in varies[operand] - varies[other])
-        for first in range(len(own)):
-            yield operand, own[first:], tuple(name for name in cells if name not in varies[operand])
+        down = in_memory_order((name for name in cells if name not in varies[operand]), stage, other, storage)
+        orders = own, in_memory_order(own, stage, operand, storage)
+        for across in dict.fromkeys(order[first:] for order in orders for first in range(len(own))):
+            yield operand, across, down

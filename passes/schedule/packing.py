@@ -5,13 +5,14 @@ packed by a stage of its own, which copies any expression and is scheduled like 
 """
 
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from math import prod
 
 from ocannlc.formats.affine import Load, Reduce, Stage, Step, dependencies
 from ocannlc.formats.body import BodyBuilder
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.index import axes, axis
+from ocannlc.formats.index import axes, axis, extents_of
 from ocannlc.formats.layout import Layout, row_major
 from ocannlc.formats.program import MAX_CELLS, MAX_RANK, Shape, Weight
 from ocannlc.formats.records import Ref, rename_refs
@@ -19,7 +20,8 @@ from ocannlc.formats.scheduled import lanes_of
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.inlining import Growing, reads_each_cell_once
 from ocannlc.passes.schedule.model import Model
-from ocannlc.passes.schedule.orientation import Orientation, Run, Storage, orient, plain_runs, product_runs
+from ocannlc.passes.schedule.orientation import Orientation, Run, Storage, in_memory_order, orient, plain_runs, product_runs
+from ocannlc.passes.schedule.splitting import with_loops
 from ocannlc.passes.schedule.tiles import best_tiling
 
 _PACKED = Ref("packed_operand")
@@ -86,6 +88,21 @@ def _with_pack(stage: Stage, choice: _Choice, name: Ref) -> tuple[Stage, Layout,
     return pack, _panel_layout(load, choice.across, choice.width), product
 
 
+def _summed_along_memory(stage: Stage, storage: Storage, weights: Collection[Ref]) -> Stage:
+    """A product with its reduced axes in the order of its largest operand's memory. A weight can follow any order."""
+    reduce = stage.reduce
+    if not reduce or len(reduce.operands) != 2 or len(reduce.extents) < 2 or reduce.lanes > 1:
+        return stage
+    direct = {n: step for n in reduce.operands if isinstance(step := stage.body[n], Load) and step.tensor not in weights}
+    if not direct:
+        return stage
+    largest = max(direct, key=lambda n: prod(storage[direct[n].tensor][1]))
+    extents = {name: extent for name, extent in extents_of("k", reduce.extents).items() if extent > 1}
+    order = in_memory_order(extents, stage, largest, storage)
+    sizes = tuple(extents[name] for name in order)
+    return with_loops(stage, "k", sizes, dict(zip(order, axes("k", sizes), strict=True))) if order else stage
+
+
 class Arranger:
     def __init__(self, model: Model, weights: Sequence[Weight]) -> None:
         self.model = model
@@ -108,16 +125,14 @@ class Arranger:
 
     def _options(self, stage: Stage, storage: Storage, layout: Layout | None, constants: set[Ref]) -> Iterator[_Choice]:
         model, lanes = self.model, lanes_of(stage, self.model.cpu)
-        for operand, across, down in product_runs(stage, model):
+        for operand, across, down in product_runs(stage, storage, model):
             step = stage.body[operand]
             stored_width = storage[step.tensor][0].width if isinstance(step, Load) else 0
             stored_width *= stored_width % lanes == 0
             yield _Choice(
                 self._cycles(stage, across, down, storage, layout, stored_width), across, down, width=stored_width
             )
-            columns = 1
-            for name in across:
-                columns *= stage.extents[name]
+            columns = prod(stage.extents[name] for name in across)
             for vectors in range(min(model.tuning.most_vectors, -(-columns // lanes)), 0, -1):
                 choice = _Choice(0, across, down, operand, vectors * lanes)
                 if isinstance(step, Load) and step.tensor in self.weights and step.tensor not in self.claimed:
@@ -174,6 +189,7 @@ class Arranger:
         for stage in flow.stages:
             layout = row_major(len(stage.shape)) if stage.name in results else None
             layout = leaves[targets[stage.name]][0] if stage.name in targets else layout
+            stage = _summed_along_memory(stage, storage, self.weights) if self.model.reorder else stage
             choice = self.choose(stage, storage, layout, constants)
             if choice.operand is not None and choice.in_place:
                 load = stage.body[choice.operand]
