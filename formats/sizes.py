@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from ocannlc.formats.dtypes import DType, Number
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.records import Ref
@@ -75,22 +77,33 @@ def _divide(first: Any, second: Any) -> Any:
     return abs(first) // abs(second) * (1 if (first < 0) == (second < 0) else -1)
 
 
+def _remainder(first: Any, second: Any) -> Any:
+    return math.fmod(first, second) if isinstance(first, float) else first - second * _divide(first, second)
+
+
+def _cast(dtype: DType, value: Number) -> Number:
+    """As kernels cast: a float saturates, and an integer wraps."""
+    if dtype.is_integer and isinstance(value, float):
+        value = 0 if math.isnan(value) else min(max(value, dtype.lowest), dtype.highest)
+    return dtype.convert(value)
+
+
 # Names that are also scalar functions mean the same here, so tensor arithmetic folds into sizes.
 CALCULATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "abs")},
-    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "xor", "pow")},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "xor")},
+    **{str(dtype): partial(_cast, dtype) for dtype in DType},
     "and": operator.and_,
     "or": operator.or_,
     "div": _divide,
-    "rem": lambda first, second: first - second * int(_divide(first, second)),
+    "rem": _remainder,
+    "pow": math.pow,
     "max": max,
     "min": min,
     "sqrt": math.sqrt,
     "floor": lambda value: float(math.floor(value)),
     "ceil": lambda value: float(math.ceil(value)),
     "where": lambda condition, chosen, otherwise: chosen if condition else otherwise,
-    "int": int,
-    "float": float,
     "same": _same,
     "broadcast": _broadcast,
     "exactdiv": _exact_quotient,

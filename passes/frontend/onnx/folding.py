@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 from ocannlc.formats import graph
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.errors import ShapeError
-from ocannlc.formats.functions import ACCUMULATE, neutral
+from ocannlc.formats.functions import ACCUMULATE, COMPARISONS, neutral
 from ocannlc.formats.records import parts
-from ocannlc.formats.sizes import CALCULATIONS, Loop, Size, calc, evaluate
+from ocannlc.formats.sizes import CALCULATIONS, Calc, Loop, Size, calc, evaluate
 
 MAX_KNOWN_CELLS = 64
 _MAX_EXPRESSION_PARTS = 400
+# These always give a value of their type.
+_EXACT = (*COMPARISONS, "and", "or", "xor", "max", "min", "where", "floor", "ceil", "rem")
 
 Cells = NDArray[Any]
 
@@ -32,16 +34,24 @@ def as_cells(values: Sequence[Size], shape: Sequence[int]) -> Cells:
     return cells.reshape(shape)
 
 
+def in_type(size: Size, dtype: DType) -> Size:
+    """Rounded or wrapped as a cell of this type is, now or once the sizes are known."""
+    return size if isinstance(size, Calc) and size.function == str(dtype) else calc(str(dtype), size)
+
+
 def _function(function: str, dtype: DType) -> Callable[..., Size]:
-    if function == "cast" and dtype is DType.BOOL:
-        return lambda value: calc("ne", value, 0)
     if function == "cast":
-        return lambda value: calc("float" if dtype.is_float else "int", value)
+        return lambda value: in_type(value, dtype)
     if function == "not":
-        return lambda value: calc("xor", value, True if dtype is DType.BOOL else -1)
+        return lambda value: calc("xor", value, dtype.convert(-1))
     if function not in CALCULATIONS:
         raise _Unknown
-    return lambda *values: calc(function, *values)
+
+    def step(*values: Size) -> Size:
+        result = calc(function, *values)
+        return result if function in _EXACT or any(result is value for value in values) else in_type(result, dtype)
+
+    return step
 
 
 def _read(cells: Cells, read: graph.Read, loops: Mapping[str, int]) -> Size:
@@ -66,7 +76,8 @@ def _points(prefix: str, shape: Sequence[Any]) -> list[dict[str, int]]:
 def _evaluate(operation: graph.Operation, dtype: DType, shape: Sequence[int], known: list[Cells]) -> list[Size]:
     match operation:
         case graph.Literal(cells):
-            return list(cells)
+            # A size is an i64 already.
+            return [cell if dtype is DType.I64 else in_type(cell, dtype) for cell in cells]
         case graph.Iota():
             return list(range(shape[0]))
         case graph.Pointwise(function):

@@ -6,6 +6,7 @@ from ocannlc.formats.dtypes import DType
 from ocannlc.formats.errors import FormatError, ShapeError, UnsupportedError
 from ocannlc.formats.sizes import Loop, Size, calc, product
 from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
+from ocannlc.passes.frontend.onnx.folding import in_type
 from ocannlc.passes.frontend.onnx.registry import operator
 
 operator("Identity")(lambda builder, x: x)
@@ -51,7 +52,10 @@ def shape_of(builder: Builder, x: Value, *, start: int = 0, end: int | None = No
 @operator("Range")
 def arange(builder: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     first, last, step = (value.reshape(()).sizes()[0] for value in (start, limit, delta))
-    count = calc("int", calc("neg", calc("floordiv", calc("sub", first, last), step)))
+    if start.dtype.is_float:
+        count = in_type(calc("ceil", calc("div", in_type(calc("sub", last, first), start.dtype), step)), DType.I64)
+    else:
+        count = calc("neg", calc("floordiv", calc("sub", first, last), step))
     return builder.iota(calc("max", count, 0), start.dtype) * delta.reshape(()) + start.reshape(())
 
 
