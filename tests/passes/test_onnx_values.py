@@ -7,7 +7,7 @@ import pytest
 import ocannlc as oc
 from tests.passes.test_onnx_import import parse
 from tests.programs import run_onnxruntime
-from tests.support import shell
+from tests.support import both_ways, shell
 
 
 @pytest.mark.parametrize(
@@ -43,3 +43,47 @@ def test_a_range_of_floats_counts_with_a_rounded_quotient(limit, step):
     bounds = {"a": np.array(0.0), "b": np.array(limit), "c": np.array(step)}
     model = parse("g () => (double[?] y) { y = Range(a, b, c) }", **bounds)
     np.testing.assert_allclose(oc.compile(model, reference=True)()["y"], run_onnxruntime(model, {})["y"])
+
+
+def check(text, wanted, **inputs):
+    for got in both_ways(parse(text), inputs):
+        assert got["y"].tolist() == wanted
+
+
+@pytest.mark.parametrize("exponent", ["value_int=0", "value_int=2", "value_float=2.0", "value_ints=[1]"])
+def test_a_constant_power_of_integers_is_exact(exponent):
+    x, whole = [94906267, -3037000499, 0], int(float(exponent.partition("=")[2].strip("[]")))
+    check(f"g (int64[3] x) => (int64[3] y) {{ e = Constant<{exponent}>()  y = Pow(x, e) }}", [b**whole for b in x], x=x)
+
+
+def test_a_varying_power_of_integers_is_exact():
+    x, e = [3, -2, 94906267, 0, 0, -1, -1, 2], [39, 63, 2, 0, 64, (1 << 60) + 1, -3, -1]
+    wanted = [int(base**exponent) for base, exponent in zip(x, e, strict=True)]
+    check("g (int64[8] x, int64[8] e) => (int64[8] y) { y = Pow(x, e) }", wanted, x=x, e=e)
+    check("g (int64[2] x, float[2] e) => (int64[2] y) { y = Pow(x, e) }", [3**39, 3], x=[3, 10], e=[39, 0.5])
+
+
+@pytest.mark.parametrize("kind", ["int8", "int32", "int64", "uint32", "uint64"])
+def test_a_mean_of_integers_is_exact(kind):
+    limits = np.iinfo(kind)
+    x = np.random.default_rng(0).integers(limits.min, limits.max, (20, 131), kind)
+    x[0], x[1] = limits.max, limits.min
+    wanted = [abs(total) // 131 * (1 if total > 0 else -1) for total in map(sum, x.tolist())]
+    check(
+        f"g ({kind}[20,131] x) => ({kind}[20] y) <int64[1] a = {{1}}> {{ y = ReduceMean<keepdims=0>(x, a) }}",
+        wanted,
+        x=x,
+    )
+
+
+def test_norms_and_logarithms_of_integers_do_not_overflow_midway():
+    check("g (int32[2] x) => (int32[1] y) { y = ReduceL2(x) }", [500000], x=[300000, 400000])
+    check("g (int32[2] x) => (int32[1] y) { y = ReduceLogSum(x) }", [22], x=[2 * 10**9] * 2)
+
+
+def test_gemm_scales_integers_only_by_whole_numbers():
+    text = "g (int32[1,1] x) => (int32[1,1] y) {{ y = Gemm<{}>(x, x, x) }}"
+    check(text.format("alpha=2.0, beta=-1.0"), [[15]], x=[[3]])
+    for attribute in ("alpha=0.5", "beta=0.5"):
+        with pytest.raises(oc.UnsupportedError, match=r"0\.5, which is not a value of i32"):
+            oc.compile(parse(text.format(attribute)))

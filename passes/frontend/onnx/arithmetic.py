@@ -7,6 +7,7 @@ from functools import reduce
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.functions import Reduction
+from ocannlc.passes.frontend.onnx import integers
 from ocannlc.passes.frontend.onnx.builder import Builder, Value
 from ocannlc.passes.frontend.onnx.registry import operator
 from ocannlc.passes.frontend.onnx.tensors import element_type
@@ -56,8 +57,8 @@ def cast_like(builder: Builder, x: Value, like: Value, *, saturate: int = 1, rou
 
 @operator("Pow")
 def power(builder: Builder, base: Value, exponent: Value) -> Value:
-    wide = base.dtype if base.dtype.is_float else DType.F64
-    return base.cast(wide).apply("pow", builder.frozen(exponent).cast(wide)).cast(base.dtype)
+    exponent = builder.frozen(exponent)
+    return base.apply("pow", exponent.cast(base.dtype)) if base.dtype.is_float else integers.power(base, exponent)
 
 
 @operator("Mod")
@@ -139,19 +140,23 @@ def _plain(reduction: Reduction) -> Callable[[Value, Sequence[int], bool], Value
     return lambda x, axes, keep: x.reduce(reduction, axes, keep)
 
 
-def _in_floats(x: Value, function: str) -> Value:
-    return (x if x.dtype.is_float else x.cast(DType.F64)).apply(function).cast(x.dtype)
+def _sum_in_floats(term: Callable[[Value], Value], function: str) -> Callable[[Value, Sequence[int], bool], Value]:
+    def apply(x: Value, axes: Sequence[int], keep: bool) -> Value:
+        terms = term(x if x.dtype.is_float else x.cast(DType.F64))
+        return terms.reduce("sum", axes, keep).apply(function).cast(x.dtype)
+
+    return apply
 
 
 _reducer("ReduceSum", _plain("sum"))
 _reducer("ReduceMax", _plain("max"))
 _reducer("ReduceMin", _plain("min"))
 _reducer("ReduceProd", _plain("prod"))
-_reducer("ReduceMean", Value.mean)
+_reducer("ReduceMean", lambda x, axes, keep: (Value.mean if x.dtype.is_float else integers.mean)(x, axes, keep))
 _reducer("ReduceL1", lambda x, axes, keep: x.apply("abs").reduce("sum", axes, keep))
-_reducer("ReduceL2", lambda x, axes, keep: _in_floats((x * x).reduce("sum", axes, keep), "sqrt"))
+_reducer("ReduceL2", _sum_in_floats(lambda x: x * x, "sqrt"))
 _reducer("ReduceSumSquare", lambda x, axes, keep: (x * x).reduce("sum", axes, keep))
-_reducer("ReduceLogSum", lambda x, axes, keep: _in_floats(x.reduce("sum", axes, keep), "log"))
+_reducer("ReduceLogSum", _sum_in_floats(lambda x: x, "log"))
 
 
 def _arg_extreme(name: str, reduction: Reduction) -> None:

@@ -206,6 +206,9 @@ class Builder:
     def pointwise(self, function: str, *operands: Operand) -> Value:
         """Numbers take the type of the last tensor among the operands."""
         like = [operand for operand in operands if isinstance(operand, Value)][-1].dtype
+        for number in (o for o in operands if isinstance(o, float) and not like.is_float):
+            if not (number.is_integer() and like.lowest <= number <= like.highest):
+                raise UnsupportedError(f"it needs the number {number:g}, which is not a value of {like}")
         values = [o if isinstance(o, Value) else self.scalar(o, like) for o in operands]
         dtype = result_type(function, [value.dtype for value in values], like)
         if isinstance(dtype, str):
