@@ -71,6 +71,12 @@ def _exact_quotient(cells: int, by: int) -> int:
     return cells // by
 
 
+def _window_count(count: int) -> int:
+    if count < 1:
+        raise ShapeError("the kernel is larger than the padded input")
+    return count
+
+
 def _divide(first: Any, second: Any) -> Any:
     if isinstance(first, float):
         return first / second
@@ -107,6 +113,7 @@ CALCULATIONS: dict[str, Callable[..., Any]] = {
     "same": _same,
     "broadcast": _broadcast,
     "exactdiv": _exact_quotient,
+    "windows": _window_count,
 }
 
 

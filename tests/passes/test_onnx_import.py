@@ -138,6 +138,48 @@ def test_a_wrong_node_is_named(body, error, message):
         oc.compile(parse(f"g (float[2,3] x, int64[2] shape) => (float[?] y) {{ {body} }}"))
 
 
+VALID_CEIL = 'kernel_shape=[2], ceil_mode=1, auto_pad="VALID"'
+SPATIAL = "g (float[1,2,5] x, float[2,2,3] w, float[1,2] row, float[2,2] square) => (float[?] y) {{ {} }}"
+
+
+@pytest.mark.parametrize(
+    ("body", "error", "message"),
+    [
+        (f"y = MaxPool<{VALID_CEIL}, strides=[2]>(x)", oc.UnsupportedError, "disagree on ceil_mode"),
+        ("a = Constant<value=int64[0] {}>() y = Squeeze(x, a)", oc.UnsupportedError, "empty list of axes"),
+        ("y = AveragePool<kernel_shape=[-1], pads=[1,0]>(x)", oc.ShapeError, "must be at least 1"),
+        ("y = MaxPool<kernel_shape=[0]>(x)", oc.ShapeError, "must be at least 1"),
+        ("y = MaxPool<kernel_shape=[6]>(x)", oc.ShapeError, "larger than the padded input"),
+        ("y = Conv<dilations=[3]>(x, w)", oc.ShapeError, "larger than the padded input"),
+        ("y = Conv<kernel_shape=[2]>(x, w)", oc.ShapeError, "kernel_shape"),
+        ("y = Conv<pads=[-1,0]>(x, w)", oc.ShapeError, "must not be negative"),
+        ('y = Conv<pads=[1,1], auto_pad="VALID">(x, w)', oc.ShapeError, "must be 0 with auto_pad"),
+        ("s = Constant<value_ints=[2,2,1]>() y, z = Split<axis=2>(x, s)", oc.ShapeError, "3 pieces, and has 2"),
+        ("y, z = Split<axis=2, num_outputs=3>(x)", oc.ShapeError, "3 pieces, and has 2"),
+        ("y = Gemm(row, square, square)", oc.ShapeError, "larger than the result"),
+        ("y = PRelu(row, square)", oc.ShapeError, "larger than the result"),
+        ("y = LayerNormalization(row, square)", oc.ShapeError, "larger than the result"),
+        ("y = Shape(x)", oc.FormatError, "'y' is declared as f32, and is i64"),
+    ],
+)
+def test_an_invalid_or_disputed_use_is_refused(body, error, message):
+    with pytest.raises(error, match=message):
+        oc.compile(parse(SPATIAL.format(body)))
+
+
+@pytest.mark.parametrize(
+    "body", [f"y = MaxPool<{VALID_CEIL}, strides=[3]>(x)", "a = Constant<value=int64[0] {}>() y = Squeeze(x, a)"]
+)
+def test_a_disputed_use_is_accepted_where_both_readings_agree(body):
+    model, given = parse(f"g (float[2,2,5] x) => (float[?,?,?] y) {{ {body} }}"), {"x": inputs(2, 2)["x"][..., :5]}
+    assert_close(oc.compile(model)(**given)["y"], run_onnxruntime(model, given)["y"])
+
+
+def test_a_kernel_must_fit_a_named_size():
+    with pytest.raises(oc.ShapeError, match="larger than the padded input"):
+        oc.compile(parse("g (float[1,2,n] x, float[2,2,3] w) => (float[?] y) { y = Conv(x, w) }"), dims={"n": 2})
+
+
 @pytest.mark.slow
 def test_minilm_with_padded_rows_matches_onnxruntime():
     from huggingface_hub import hf_hub_download

@@ -39,7 +39,7 @@ operator("Greater")(lambda builder, a, b: b < a)
 operator("GreaterOrEqual")(lambda builder, a, b: b <= a)
 operator("Reciprocal")(lambda builder, x: 1 / x)
 operator("IsNaN")(lambda builder, x: x.apply("ne", x))
-operator("PRelu")(lambda builder, x, slope: (x <= 0).where(x * slope, x))
+operator("PRelu")(lambda builder, x, slope: (x <= 0).where(x * slope.within(x), x))
 operator("Softsign")(lambda builder, x: x / (x.apply("abs") + 1))
 operator("Mean")(lambda builder, *operands: reduce(Value.__add__, operands) / len(operands))
 

@@ -129,6 +129,13 @@ class Value:
         joined = broadcast_shapes(self.shape, shape)
         return self.view(joined, self.broadcast_at(loops("i", len(joined)), self.shape))
 
+    def within(self, other: Value) -> Value:
+        """This operand, which may be broadcast to the other's shape and must not widen it."""
+        pairs = zip(reversed(self.shape), reversed(other.shape), strict=False)
+        if self.rank > other.rank or any(size == 1 and isinstance(own, int) and own != 1 for own, size in pairs):
+            raise ShapeError("an operand that may only be broadcast is larger than the result")
+        return self
+
     def reduce(self, reduction: Reduction, axes: Sequence[int], keep: bool = True) -> Value:
         axes = sorted(axes)
         shape = [1 if axis in axes else size for axis, size in enumerate(self.shape) if keep or axis not in axes]

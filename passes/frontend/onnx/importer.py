@@ -130,6 +130,13 @@ class _Importer:
             raise FormatError(f"{name!r} is not an input, an initializer or an earlier node's output")
         return self.values[name]
 
+    def output(self, declared: onnx.ValueInfoProto) -> Tensor:
+        """Its declared shape is not checked, because exporters leave stale ones, and runtimes accept them."""
+        value, code = self.value(declared.name), declared.type.tensor_type.elem_type
+        if code and (dtype := element_type(code)) is not value.dtype:
+            raise FormatError(f"the output {declared.name!r} is declared as {dtype}, and is {value.dtype}")
+        return value.tensor
+
     def convert(self, node: onnx.NodeProto) -> None:
         try:
             # The checker would look for external data in the working directory.
@@ -172,4 +179,4 @@ def import_model(source: object, given: Mapping[str, Tensor]) -> tuple[dict[str,
             importer.convert(node)
         except Error as error:
             raise type(error)(f"{builder.origin.place}: {error}") from None
-    return {output.name: importer.value(output.name).tensor for output in model.graph.output}, inputs
+    return {output.name: importer.output(output) for output in model.graph.output}, inputs

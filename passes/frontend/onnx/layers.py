@@ -43,7 +43,7 @@ def gemm(
     a = a.transpose([*range(a.rank - 2), a.axis(-1), a.axis(-2)]) if transA and a.rank > 1 else a
     result = matmul(builder, a, b.transpose([1, 0]) if transB else b)
     result = result if alpha == 1 else result * alpha
-    return result if c is None or beta == 0 else result + (c if beta == 1 else c * beta)
+    return result if c is None or beta == 0 else result + (c if beta == 1 else c * beta).within(result)
 
 
 def _below_peak(x: Value, axes: Sequence[int]) -> Value:
@@ -95,8 +95,8 @@ def layer_norm(
     stash_type: int = 1,
 ) -> list[Value]:
     normed, mean, inverse = _standardised(x, range(x.axis(axis), x.rank), epsilon)
-    result = normed * scale
-    return [result if bias is None else result + bias, mean.cast(DType.F32), inverse.cast(DType.F32)]
+    result = normed * scale.within(x)
+    return [result if bias is None else result + bias.within(x), mean.cast(DType.F32), inverse.cast(DType.F32)]
 
 
 @operator("RMSNormalization")
@@ -104,7 +104,7 @@ def rms_norm(
     builder: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     inverse = 1 / ((x * x).mean(range(x.axis(axis), x.rank)) + epsilon).apply("sqrt")
-    return (x * inverse).cast(scale.dtype) * scale
+    return (x * inverse).cast(scale.dtype) * scale.within(x)
 
 
 @operator("InstanceNormalization")

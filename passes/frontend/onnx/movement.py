@@ -97,6 +97,8 @@ def flatten(builder: Builder, x: Value, *, axis: int = 1) -> Value:
 @operator("Squeeze")
 def squeeze(builder: Builder, x: Value, given: Value | None = None, *, axes: Sequence[int] | None = None) -> Value:
     axes = axes if given is None else given.integers()
+    if axes is not None and not axes and not all(isinstance(size, int) and size != 1 for size in x.shape):
+        raise UnsupportedError("ONNX and its runtimes disagree on whether an empty list of axes squeezes any")
     if axes is None:
         if not all(isinstance(size, int) for size in x.shape):
             raise UnsupportedError("without axes, the rank of its result would depend on a named size")
@@ -170,6 +172,8 @@ def split_axis(
 ) -> list[Value]:
     size = x.shape[axis := x.axis(axis)]
     sizes = split if given is None else given.sizes()
+    if (pieces_asked := (num_outputs or outputs) if sizes is None else len(sizes)) != outputs:
+        raise ShapeError(f"it cuts {pieces_asked} pieces, and has {outputs} outputs")
     if sizes is None:
         each = ceiling_quotient(size, outputs) if num_outputs else calc("exactdiv", size, outputs)
         sizes = [*[each] * (outputs - 1), calc("sub", size, calc("mul", each, outputs - 1))]

@@ -38,8 +38,10 @@ def _windows(
     pads, strides, dilations = pads or [0] * 2 * rank, strides or [1] * rank, dilations or [1] * rank
     if not 2 * len(kernel) == len(pads) == 2 * len(strides) == 2 * len(dilations) == 2 * rank > 0:
         raise ShapeError(f"its kernel, pads, strides and dilations must each cover {rank} spatial axes")
-    if min(*strides, *dilations) < 1:
-        raise ShapeError("strides and dilations must be at least 1")
+    if min(*strides, *dilations, *(size for size in kernel if isinstance(size, int))) < 1:
+        raise ShapeError("its kernel's sizes, strides and dilations must be at least 1")
+    if min(pads) < 0 or (auto_pad == "VALID" and any(pads)):
+        raise ShapeError("its pads must not be negative, and must be 0 with auto_pad=VALID")
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise UnsupportedError(f"auto_pad={auto_pad} is not supported")
     found = []
@@ -58,6 +60,10 @@ def _windows(
             # The last window may overhang, but must not start in the padding at the end.
             starts = ceiling_quotient(calc("add", size, before), stride)
             count = calc("min", calc("add", ceiling_quotient(room, stride), 1), starts)
+        if ceil and auto_pad == "VALID" and calc("mod", room, stride) != 0:
+            raise UnsupportedError("ONNX and its runtimes disagree on ceil_mode with auto_pad=VALID")
+        if not auto_pad.startswith("SAME"):
+            count = calc("windows", count)
         found.append(Window(size, kernel[axis], stride, dilation, before, after, count))
     return found
 
@@ -82,7 +88,14 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    windows = _windows(x, weights.shape[2:], auto_pad, pads, strides, dilations)
+    kernel = weights.shape[2:]
+    if kernel_shape:
+        if len(kernel_shape) != len(kernel) or any(
+            isinstance(a, int) and a != b for a, b in zip(kernel, kernel_shape, strict=True)
+        ):
+            raise ShapeError(f"kernel_shape={list(kernel_shape)} is not the shape of its weights' spatial axes")
+        kernel = tuple(calc("same", *sizes) for sizes in zip(kernel, kernel_shape, strict=True))
+    windows = _windows(x, kernel, auto_pad, pads, strides, dilations)
     filters, depth = weights.shape[0], calc("same", weights.shape[1], calc("exactdiv", x.shape[1], group))
     *within, channel = loops("k", len(windows) + 1)
     first = calc("mul", calc("floordiv", Loop("i1"), calc("exactdiv", filters, group)), depth)
@@ -91,7 +104,7 @@ def conv(
         weights.at(Loop("i1"), channel, *within),
     ]
     shape = [x.shape[0], filters, *(window.count for window in windows)]
-    result = builder.contract(shape, x.dtype, reads, [*weights.shape[2:], depth])
+    result = builder.contract(shape, x.dtype, reads, [*kernel, depth])
     return result if bias is None else result + per_channel(bias, result)
 
 
