@@ -129,6 +129,8 @@ def test_an_index_is_checked_even_where_fusion_never_reads_it():
         ("y = Add(x, absent)", oc.FormatError, "'absent' is not an input"),
         ("y = Softmax<axis=2>(x)", oc.ShapeError, "no axis 2"),
         ("y = Softmax<sharpness=2>(x)", oc.FormatError, "sharpness"),
+        ('y = Concat<axis=0>(x, "", x)', oc.FormatError, "an input that it needs is left out"),
+        ("y = ai.onnx.Add(x)", oc.FormatError, "input size 1"),
         ("y = Cast<to=8>(x)", oc.UnsupportedError, "STRING"),
         ("s = Constant<value_ints=[4,2]>() y = Reshape(x, s)", oc.ShapeError, "cannot be reshaped"),
     ],
@@ -178,6 +180,36 @@ def test_a_disputed_use_is_accepted_where_both_readings_agree(body):
 def test_a_kernel_must_fit_a_named_size():
     with pytest.raises(oc.ShapeError, match="larger than the padded input"):
         oc.compile(parse("g (float[1,2,n] x, float[2,2,3] w) => (float[?] y) { y = Conv(x, w) }"), dims={"n": 2})
+
+
+def test_every_unsupported_use_is_listed_at_once():
+    model = parse("""g (float[1,1,3] x, float16[3] half, int64[1] shape) => (float[?] y) <int64[6] p = {0,0,1,0,0,1}> {
+        a = Pad<mode="reflect">(x, p)  b, i = MaxPool<kernel_shape=[2]>(a)  c = Pad<mode="reflect">(b, p)
+        d = Cast<to=8>(c)  e = Reshape(x, shape)  f = Relu(e)  y = Det(f) }""")
+    with pytest.raises(oc.UnsupportedError) as raised:
+        oc.compile(model)
+    assert str(raised.value).split("; ") == [
+        "the model uses operators that are not supported: Det",
+        "the input half: the element type FLOAT16 is not supported",
+        "the Pad node a and 1 more: mode=reflect is not supported",
+        "the MaxPool node b: the output of indices is not supported",
+        "the Cast node d: the element type STRING is not supported",
+        "the Reshape node e: it takes a shape or an axis from data that is known only at run time",
+    ]
+
+
+def test_an_old_opset_is_refused_for_the_operators_that_changed():
+    text = "g (float[3] x) => (float[3] y) {{ a = Relu(x)  y = {}(a) }}"
+    assert oc.compile(parse(text.format("Neg"), 9))(x=[-1, 0, 2])["y"].tolist() == [0, 0, -2]
+    with pytest.raises(oc.UnsupportedError, match="opset 9, and Clip changed"):
+        oc.compile(parse(text.format("Clip"), 9))
+
+
+@pytest.mark.parametrize("name", [b"mask", b"batch", b"table", b"placed", b"Softmax", b"perm"])
+def test_a_name_that_is_not_utf8_is_damage(name):
+    Path("m.onnx").write_bytes(heads().SerializeToString().replace(name, b"\xff" + name[1:]))
+    with pytest.raises(oc.FormatError, match="is not UTF-8"):
+        oc.compile("m.onnx")
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
-"""ONNX's own node cases: each one passes, or is refused as unsupported. None may be wrong."""
+"""ONNX's own node cases: each one passes, or is refused for a documented reason. None may be wrong."""
 
+import re
 import warnings
 
 import numpy as np
@@ -16,6 +17,17 @@ with warnings.catch_warnings(action="ignore"):
         for case in collect_testcases(None)
         if case.model and len(case.model.graph.node) == 1 and case.model.graph.node[0].op_type in OPERATORS
     ]
+
+
+# the cases that may be refused: the reason
+REFUSALS = {
+    ".*": r"the element type (B?FLOAT16|FLOAT[48]E\w+|U?INT[24]|STRING) is not supported",
+    "test_identity_(opt|sequence)": "it is not a tensor of known rank",
+    "test_.*pad.*": "mode=(edge|reflect|wrap) is not supported",
+    "test_maxpool_with_argmax.*": "the output of indices is not supported",
+    "test_training_dropout.*|test_batchnorm.*training_mode": "training mode is not supported",
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "ONNX and its runtimes disagree.*",
+}
 
 
 def as_array(value):
@@ -43,7 +55,10 @@ def test_node_cases(operator):
         arrays = {port.name: as_array(value) for port, value in zip(case.model.graph.input, given, strict=True)}
         try:
             model, program = compiled(case, arrays)
-        except oc.UnsupportedError:
+        except oc.UnsupportedError as error:
+            allowed = "|".join(reason for cases, reason in REFUSALS.items() if re.fullmatch(cases, case.name))
+            for refusal in str(error).split("; "):
+                assert re.fullmatch(allowed, refusal.partition(": ")[2]), f"{case.name}: {refusal}"
             continue
         for got in (program(**arrays), oc.compile(model, reference=True)(**arrays)):
             for values, wanted in zip(got.values(), map(as_array, expected), strict=True):

@@ -2,8 +2,8 @@
 
 import inspect
 import os
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from copy import copy
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,13 @@ from ocannlc.lang.tensor import Tensor, cast, make
 from ocannlc.passes.frontend.onnx import arithmetic, layers, movement, windows
 from ocannlc.passes.frontend.onnx.builder import Builder, Value
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, as_cells
+from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, Refusals
 from ocannlc.passes.frontend.onnx.registry import FIRST_OPSET, OPERATORS, converter_for
 from ocannlc.passes.frontend.onnx.tensors import TensorReader, element_type
 
-__all__ = ["OPERATOR_MODULES", "import_model"]
+__all__ = ["OPERATORS", "OPERATOR_MODULES", "import_model"]
 
 OPERATOR_MODULES = (arithmetic, layers, movement, windows)
-_STANDARD = ("", "ai.onnx")
 
 
 def _load(source: object) -> tuple[onnx.ModelProto, Path | None]:
@@ -47,28 +47,25 @@ def _load(source: object) -> tuple[onnx.ModelProto, Path | None]:
     return model, Path(source)
 
 
+def _names(model: onnx.ModelProto) -> Iterator[str | bytes]:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    tensors = list(model.graph.initializer)
+    for node in model.graph.node:
+        yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+        yield from (attribute.name for attribute in node.attribute)
+        tensors += (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+    for tensor in tensors:
+        yield tensor.name
+        yield from (text for entry in tensor.external_data for text in (entry.key, entry.value))
+    for port in (*model.graph.input, *model.graph.output):
+        yield from (port.name, *(dim.dim_param for dim in port.type.tensor_type.shape.dim))
+
+
 def _opset(model: onnx.ModelProto) -> int:
-    """The standard opset. Whatever operators are missing are reported together."""
-    opset = max((entry.version for entry in model.opset_import if entry.domain in _STANDARD), default=0)
-    missing = Counter(
-        node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
-        for node in model.graph.node
-        if node.domain not in _STANDARD or node.op_type not in OPERATORS
-    )
-    if missing:
-        listed = (name if count == 1 else f"{name} ({count} nodes)" for name, count in sorted(missing.items()))
-        raise UnsupportedError(f"the model uses operators that are not supported: {', '.join(listed)}")
-    last, used = onnx.defs.onnx_opset_version(), {node.op_type for node in model.graph.node}
-    # An older model is welcome if none of its operators has changed since.
-    first = max(
-        (onnx.defs.get_schema(name, FIRST_OPSET).since_version for name in used if onnx.defs.has(name, FIRST_OPSET)),
-        default=1,
-    )
-    if not first <= opset <= last:
+    opset = max((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), default=0)
+    if opset > (last := onnx.defs.onnx_opset_version()):
         raise UnsupportedError(f"the model has opset {opset}; opsets {FIRST_OPSET} to {last} are supported")
-    if model.graph.sparse_initializer:
-        raise UnsupportedError("sparse initializers are not supported")
-    return int(opset)
+    return max(int(opset), 0)
 
 
 class _Importer:
@@ -78,7 +75,7 @@ class _Importer:
         self.builder = Builder()
         self.values: dict[str, Value] = {}
         self.context = onnx.checker.C.CheckerContext()
-        self.context.ir_version = min(model.ir_version, onnx.IR_VERSION)
+        self.context.ir_version = min(max(model.ir_version, 0), onnx.IR_VERSION)
         self.context.opset_imports = {"": self.opset}
         self.statistics = {
             name for node in model.graph.node if node.op_type == "BatchNormalization" for name in node.input[3:]
@@ -99,7 +96,7 @@ class _Importer:
     def input(self, declared: onnx.ValueInfoProto, given: Tensor | None) -> Value:
         kind = declared.type.tensor_type
         if not kind.HasField("shape"):
-            raise UnsupportedError(f"the input {declared.name!r} is not a tensor of known rank")
+            raise UnsupportedError("it is not a tensor of known rank")
         dtype, origin = element_type(kind.elem_type), Origin(f"the ONNX input {declared.name}")
         sizes = tuple(
             dim.dim_value
@@ -137,46 +134,69 @@ class _Importer:
             raise FormatError(f"the output {declared.name!r} is declared as {dtype}, and is {value.dtype}")
         return value.tensor
 
-    def convert(self, node: onnx.NodeProto) -> None:
+    def check(self, node: onnx.NodeProto) -> None:
+        # The checker knows the standard domain only as "", and would look for external data in the working directory.
+        if node.domain or any(attribute.t.external_data for attribute in node.attribute):
+            node = copy(node)
+            node.domain = ""
+            for attribute in node.attribute:
+                if attribute.t.external_data:
+                    attribute.t.CopyFrom(onnx.numpy_helper.from_array(np.zeros(1)))
         try:
-            # The checker would look for external data in the working directory.
-            if not node.domain and not any(attribute.t.external_data for attribute in node.attribute):
-                onnx.checker.check_node(node, self.context)
+            onnx.checker.check_node(node, self.context)
         except onnx.checker.ValidationError as error:
             raise FormatError(str(error).splitlines()[0]) from None
-        converter = converter_for(node.op_type, max(self.opset, FIRST_OPSET))
-        accepted = inspect.getfullargspec(converter).kwonlyargs
-        if unknown := [attribute.name for attribute in node.attribute if attribute.name not in accepted]:
+
+    def convert(self, node: onnx.NodeProto) -> None:
+        self.check(node)
+        converter = converter_for(node.op_type, self.opset)
+        signature = inspect.getfullargspec(converter)
+        if unknown := [attribute.name for attribute in node.attribute if attribute.name not in signature.kwonlyargs]:
             raise UnsupportedError(f"its attribute {', '.join(unknown)} is not supported")
+        required = len(node.input) if signature.varargs else len(signature.args) - len(signature.defaults or ()) - 1
+        if not all(node.input[:required]):
+            raise FormatError("an input that it needs is left out")
         keywords = {attribute.name: self.attribute(attribute) for attribute in node.attribute}
-        if "outputs" in accepted:
+        if "outputs" in signature.kwonlyargs:
             keywords["outputs"] = len(node.output)
         made = converter(self.builder, *(self.value(name) if name else None for name in node.input), **keywords)
-        results = [made] if isinstance(made, Value) else made
-        if any(node.output[len(results) :]):
-            raise UnsupportedError(f"only its first {len(results)} outputs are supported")
-        self.values.update(zip(node.output, results, strict=False))
+        self.values.update(zip(node.output, [made] if isinstance(made, Value) else made, strict=False))
 
 
 def import_model(source: object, given: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], list[Tensor]]:
     """The model's outputs and its inputs. `given` supplies some inputs, in place of new ones."""
     model, path = _load(source)
+    if damaged := next((name for name in _names(model) if isinstance(name, bytes)), None):
+        raise FormatError(f"{path or 'the model'} is damaged: the name {damaged!r:.80} is not UTF-8")
     importer = _Importer(model, path)
-    builder, values = importer.builder, importer.values
+    builder, values, refusals = importer.builder, importer.values, Refusals(importer.opset)
+    if model.graph.sparse_initializer:
+        refusals.add("the model", "sparse initializers are not supported")
     builder.origin, builder.hint = Origin("the ONNX initializers"), "constant"
     for tensor in model.graph.initializer:
-        values[tensor.name] = importer.constant(tensor, tensor.name)
-    declared = [declared for declared in model.graph.input if declared.name not in values]
+        with refusals.noting(f"the initializer {tensor.name}"):
+            values[tensor.name] = importer.constant(tensor, tensor.name)
+    initialized = {tensor.name for tensor in model.graph.initializer}
+    declared = {entry.name: entry for entry in model.graph.input if entry.name not in initialized}
     for name in given:
-        if name not in (names := [entry.name for entry in declared]):
-            raise InputError(f"the model has no input {name!r}{suggestion(name, names)}")
-    values.update((entry.name, importer.input(entry, given.get(entry.name))) for entry in declared)
-    inputs = [values[entry.name].tensor for entry in declared]
+        if name not in declared:
+            raise InputError(f"the model has no input {name!r}{suggestion(name, declared)}")
+    for name, entry in declared.items():
+        with refusals.noting(f"the input {name}"):
+            values[name] = importer.input(entry, given.get(name))
+    inputs = [values[name].tensor for name in declared if name in values]
     for node in model.graph.node:
-        builder.origin = Origin(f"the {node.op_type} node {node.name or ', '.join(node.output[:1])}")
-        builder.hint = node.op_type.lower()
+        place = f"the {node.op_type} node {node.name or ', '.join(node.output[:1])}"
+        builder.origin, builder.hint = Origin(place), node.op_type.lower()
+        if not refusals.admits(node, place):
+            continue
         try:
-            importer.convert(node)
+            with refusals.noting(place):
+                importer.convert(node)
         except Error as error:
-            raise type(error)(f"{builder.origin.place}: {error}") from None
+            # After a refusal, a node may fail only for want of the refused one's outputs.
+            if not refusals:
+                raise type(error)(f"{place}: {error}") from None
+    if refusals:
+        raise refusals.error()
     return {output.name: importer.output(output) for output in model.graph.output}, inputs

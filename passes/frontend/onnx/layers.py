@@ -125,8 +125,7 @@ def batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> Value:
-    if training_mode:
-        raise UnsupportedError("training mode is not supported")
+    """`refusals` lets no training mode through."""
     factor = scale / (variance + epsilon).apply("sqrt")
     return (x - per_channel(mean, x)) * per_channel(factor, x) + per_channel(bias, x)
 

@@ -205,8 +205,7 @@ def pad(
     *,
     mode: str = "constant",
 ) -> Value:
-    if mode != "constant":
-        raise UnsupportedError(f"mode={mode} is not supported")
+    """`refusals` lets no other mode through."""
     chosen, amounts = x.axes(range(x.rank) if axes is None else axes.integers()), pads.sizes()
     if len(amounts) != 2 * len(chosen):
         raise ShapeError(f"it needs {2 * len(chosen)} pads")

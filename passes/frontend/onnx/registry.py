@@ -29,4 +29,4 @@ def operator(*names: str, since: int = FIRST_OPSET) -> Callable[[C], C]:
 
 def converter_for(name: str, opset: int) -> Converter:
     versions = OPERATORS[name]
-    return versions[max(since for since in versions if since <= opset)]
+    return versions[max(since for since in versions if since <= max(opset, FIRST_OPSET))]

@@ -1,0 +1,81 @@
+"""Gathers what a model needs and the importer lacks, so that one message lists all of it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import onnx
+
+from ocannlc.formats.errors import UnsupportedError
+from ocannlc.passes.frontend.onnx.registry import FIRST_OPSET, OPERATORS
+from ocannlc.passes.frontend.onnx.tensors import element_type
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+# operator: what its outputs after the first are for
+_LATER_OUTPUTS = {"MaxPool": "the output of indices", "BatchNormalization": "training mode"}
+
+
+def _unsupported_uses(node: onnx.NodeProto) -> Iterator[str]:
+    """Those that show in the node alone, so they are found even behind another refused node."""
+    for attribute in node.attribute:
+        match node.op_type, attribute.name:
+            case "Pad", "mode" if attribute.s != b"constant":
+                yield f"mode={attribute.s.decode(errors='replace')}"
+            case "BatchNormalization", "training_mode" if attribute.i:
+                yield "training mode"
+            case "Cast", "to":
+                element_type(attribute.i)
+    if node.op_type in _LATER_OUTPUTS and any(node.output[1:]):
+        yield _LATER_OUTPUTS[node.op_type]
+
+
+class Refusals:
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self.missing: Counter[str] = Counter()
+        self.changed: set[str] = set()
+        self.places: dict[str, list[str]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.missing or self.changed or self.places)
+
+    def add(self, place: str, reason: str) -> None:
+        self.places.setdefault(reason, []).append(place)
+
+    @contextmanager
+    def noting(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            self.add(place, str(error))
+
+    def admits(self, node: onnx.NodeProto, place: str) -> bool:
+        name = node.op_type
+        if node.domain not in STANDARD_DOMAINS or name not in OPERATORS:
+            self.missing[name if node.domain in STANDARD_DOMAINS else f"{node.domain}.{name}"] += 1
+            return False
+        # An older model is welcome if none of its operators has changed since.
+        old = self.opset < FIRST_OPSET and onnx.defs.has(name, FIRST_OPSET)
+        if old and self.opset < onnx.defs.get_schema(name, FIRST_OPSET).since_version:
+            self.changed.add(name)
+            return False
+        with self.noting(place):
+            if use := next(_unsupported_uses(node), None):
+                raise UnsupportedError(f"{use} is not supported")
+            return True
+        return False
+
+    def error(self) -> UnsupportedError:
+        found = []
+        if self.missing:
+            listed = (name if count == 1 else f"{name} ({count} nodes)" for name, count in sorted(self.missing.items()))
+            found.append(f"the model uses operators that are not supported: {', '.join(listed)}")
+        if self.changed:
+            found.append(
+                f"the model has opset {self.opset}, and {', '.join(sorted(self.changed))} changed after that, "
+                f"so export it with opset {FIRST_OPSET} or later"
+            )
+        for reason, (first, *others) in self.places.items():
+            found.append(f"{first}{f' and {len(others)} more' if others else ''}: {reason}")
+        return UnsupportedError("; ".join(found))
