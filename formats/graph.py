@@ -250,7 +250,12 @@ def _problem(node: Node, earlier: dict[Ref, Node]) -> str | None:
 
 def verify(graph: Graph) -> None:
     nodes: dict[Ref, Node] = {}
+    claimed: dict[tuple[type, str], Node] = {}
     for node in graph.nodes:
+        if isinstance(leaf := node.operation, Input | Param) and leaf.name is not None:
+            first = claimed.setdefault((type(leaf), leaf.name), node)
+            if first is not node:
+                raise FormatError(f"{node.name}: {first.name} already has the name {leaf.name!r}")
         if problem := _problem(node, nodes):
             raise FormatError(f"{node.name}: {problem}")
         nodes[node.name] = node

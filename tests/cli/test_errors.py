@@ -112,3 +112,10 @@ def test_a_failing_model_shows_its_own_frames_and_prints_stay_out_of_the_ir():
     assert done.stdout == ""
     assert [line.split()[-1] for line in done.stderr.splitlines() if "File" in line] == ["main", "scale"]
     assert "ZeroDivisionError" in done.stderr
+
+
+@pytest.mark.parametrize(("old", "new"), [("b2", "b1"), ("y", "x")])
+def test_graph_text_cannot_use_a_name_twice(files, old, new):
+    text = shell(f"ocannlc show {files}/graph.ocir").stdout
+    write("twice.txt", text.replace(f'("{old}"', f'("{new}"'))
+    assert f"already has the name '{new}'" in shell("ocannlc shapes twice.txt", 2).stderr
