@@ -72,8 +72,15 @@ def write_npz(arrays: Mapping[str, Array], file: BinaryIO) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
+def array_suffix(path: PathLike) -> str:
+    """The format to write. A path with no suffix, as devices and pipes have, gets `.npz`."""
+    if (suffix := Path(path).suffix.lower() or ".npz") not in (".npz", ".npy", ".safetensors"):
+        raise InputError(f"cannot write {path}: arrays are written as .npz, .npy or .safetensors")
+    return suffix
+
+
 def write_arrays(arrays: Mapping[str, Array], path: PathLike) -> None:
-    suffix = Path(path).suffix.lower()
+    suffix = array_suffix(path)
     if suffix == ".npy" and len(arrays) != 1:
         raise InputError(f"an .npy file holds one array, and there are {len(arrays)}: {', '.join(arrays)}")
     with writing(path) as file:

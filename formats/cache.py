@@ -1,12 +1,17 @@
-"""The cache: files named by the digest of what they were made from. It is safe to delete."""
+"""The cache: files named by the digest of what they were made from.
+
+Deleting it loses no object. IR before the object may name weights in it, and then needs `frontend` to run again.
+"""
 
 import os
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
 from ocannlc.formats.data import Stored, digest
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import writing
+from ocannlc.formats.settings import ConfigWarning
 
 MAX_KERNEL_BYTES = 256 << 20
 _DIGEST_LENGTH = len(digest(b""))
@@ -30,10 +35,15 @@ def store_cells(cache: Path, cells: bytes | memoryview) -> Stored:
 
 
 class KernelCache:
-    """Compiled code. A damaged entry is a miss, and a cache that cannot be written is not used."""
+    """Compiled code. A damaged entry is a miss, and a cache that cannot be written only gives a warning."""
 
     def __init__(self, cache: Path) -> None:
         self.folder = cache / "kernels"
+        with suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        if not (os.path.isdir(self.folder) and os.access(self.folder, os.W_OK | os.X_OK)):
+            problem = f"cannot write to {self.folder}, so compiled kernels are not kept; set cache.dir"
+            warnings.warn(problem, ConfigWarning, stacklevel=1)
 
     def get(self, key: str) -> bytes | None:
         with suppress(OSError):

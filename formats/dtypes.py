@@ -4,7 +4,7 @@ import math
 import struct
 from enum import Enum
 
-from ocannlc.formats.errors import InputError, suggestion
+from ocannlc.formats.errors import InputError, UnsupportedError, suggestion
 
 Number = bool | int | float
 
@@ -83,7 +83,14 @@ BY_NUMPY_NAME = {dtype.numpy: dtype for dtype in DType}
 BY_NAME = {str(dtype): dtype for dtype in DType}
 
 
-def parse_dtype(name: "str | DType") -> DType:
-    if found := BY_NAME.get(str(name)) or BY_NUMPY_NAME.get(str(name)):
+_HALVES = ("f16", "bf16", "float16", "bfloat16", "half")
+
+
+def parse_dtype(given: object) -> DType:
+    """One of ours or of NumPy's, or its name."""
+    name = given.__name__ if isinstance(given, type) else str(given)
+    if found := BY_NAME.get(name) or BY_NUMPY_NAME.get(name):
         return found
-    raise InputError(f"unknown element type {name!r}{suggestion(str(name), BY_NAME)}")
+    if name in _HALVES:
+        raise UnsupportedError(f"the element type {name} is not supported; use f32")
+    raise InputError(f"unknown element type {name!r}{suggestion(name, BY_NAME)}")

@@ -17,6 +17,10 @@ PROFILE_VARIABLE = variable_of("profile")
 YAML_VERSION = 1
 
 
+class ConfigWarning(UserWarning):
+    """A setting cannot take effect, and the work goes on without it."""
+
+
 class Rank(IntEnum):
     """A profile ranks just below whoever picked it."""
 
@@ -42,6 +46,7 @@ class Request:
     keys: Mapping[str, object] = field(default_factory=dict)
     profile: PathLike | None = None
     config: PathLike | None = None
+    source: str = "command line"
 
 
 @frozen
@@ -104,32 +109,33 @@ def _read_file(path: Path, rank: int, source: str, parents: tuple[Path, ...] = (
     base_key, base_rank = ("extends", rank) if parents else ("profile", rank - 1)
     own = []
     for key, value, line in read_keys(path):
+        where = f"{path}, line {line}"
         if key == base_key:
-            yield from _read_profile(value, base_rank, path.parent, parents)
+            yield from _read_profile(value, base_rank, path.parent, where, parents)
         elif key != "version":
-            own.append(_setting(key, value, rank, source, f"{path}, line {line}"))
+            own.append(_setting(key, value, rank, source, where))
         elif value != str(YAML_VERSION):
-            raise ConfigError(f"{path}, line {line}: this ocannlc reads version {YAML_VERSION}, not {value}")
+            raise ConfigError(f"{where}: this ocannlc reads version {YAML_VERSION}, not {value}")
     for setting in own:
         if setting.key == "cache.dir":
             setting = replace(setting, value=str(path.parent / os.path.expanduser(str(setting.value))))
         yield setting
 
 
-def _read_profile(name: PathLike, rank: int, folder: Path, parents: tuple[Path, ...] = ()) -> list[Setting]:
+def _read_profile(name: PathLike, rank: int, folder: Path, where: str, parents: tuple[Path, ...] = ()) -> list[Setting]:
     built_in = {path.stem: path for path in Path(profiles.__file__).parent.glob("*.yaml")}
     path = built_in.get(str(name), folder / name)
     if not os.path.exists(path) or os.path.isdir(path):
-        raise ConfigError(f"there is no profile or file {str(name)!r}{suggestion(str(name), built_in)}")
+        raise ConfigError(f"{where}: there is no profile or file {str(name)!r}{suggestion(str(name), built_in)}")
     if path.resolve() in parents:
-        raise ConfigError(f"the profile {name} extends itself")
+        raise ConfigError(f"{where}: the profile {name} extends itself")
     return list(_read_file(path, rank, f"profile {name}", (*parents, path.resolve())))
 
 
 def _from_environment() -> Iterator[Setting]:
     keys = {variable_of(key): key for key in KEYS}
     if profile := os.environ.get(PROFILE_VARIABLE):
-        yield from _read_profile(profile, Rank.ENVIRONMENT - 1, Path())
+        yield from _read_profile(profile, Rank.ENVIRONMENT - 1, Path(), f"environment {PROFILE_VARIABLE}")
     for variable, value in sorted(os.environ.items()):
         if variable in keys:
             yield _setting(keys[variable], value, int(Rank.ENVIRONMENT), f"environment {variable}")
@@ -145,9 +151,9 @@ def _requested(request: Request) -> Iterator[Setting]:
         yield from _read_file(Path(config), int(Rank.FILE), f"file {Path(config).name}")
     yield from _from_environment()
     if request.profile is not None:
-        yield from _read_profile(request.profile, Rank.COMMAND - 1, Path())
+        yield from _read_profile(request.profile, Rank.COMMAND - 1, Path(), request.source)
     for key, value in request.keys.items():
-        yield _setting(key, value, int(Rank.COMMAND), "command line")
+        yield _setting(key, value, int(Rank.COMMAND), request.source)
 
 
 def resolve(request: Request, inherited: Iterable[Setting] = (), *, running: bool = False) -> Settings:

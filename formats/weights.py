@@ -51,9 +51,12 @@ def values_of(weight: Weight) -> Array:
         case Drawn():
             _draw(weight.data, cells)
         case Stored(path, offset, expected):
-            with reading(path) as file:
-                file.seek(max(offset, 0))
-                file.readinto(raw := cells.view(np.uint8).data)  # type: ignore[attr-defined]
+            try:
+                with reading(path) as file:
+                    file.seek(max(offset, 0))
+                    file.readinto(raw := cells.view(np.uint8).data)  # type: ignore[attr-defined]
+            except InputError as error:
+                raise InputError(f"{what} is not where `frontend` left it; run that again ({error})") from None
             if digest(raw) != expected:
                 raise InputError(f"{what} has changed in {path} since `frontend` read it; run that again")
         case None:

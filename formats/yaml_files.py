@@ -1,5 +1,6 @@
 """YAML as users write it. Scalars stay text, so that each key's own rule decides what `off` means."""
 
+import re
 from collections.abc import Iterator
 
 import yaml
@@ -9,6 +10,9 @@ from ocannlc.formats.files import PathLike, decode_text, reading
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
+
+# Text pasted from a page often has these, where YAML needs a plain space.
+_ODD_SPACE = re.compile(r"^[ \t\w.-]*:?([^\S\x00-\x7f])", re.MULTILINE)
 
 
 def _scalars(node: yaml.Node, prefix: str, path: PathLike) -> Iterator[tuple[str, str, int]]:
@@ -33,7 +37,11 @@ def read_keys(path: PathLike) -> Iterator[tuple[str, str, int]]:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than 1 MiB, the limit for a YAML file")
     try:
-        root = yaml.compose(decode_text(data, path), Loader=yaml.BaseLoader)
+        text = decode_text(data, path)
+        if odd := _ODD_SPACE.search(text):
+            line = text.count("\n", 0, odd.end()) + 1
+            raise ConfigError(f"{path}, line {line}: U+{ord(odd[1]):04X} only looks like a space; type a plain one")
+        root = yaml.compose(text, Loader=yaml.BaseLoader)
     except FormatError as error:
         raise ConfigError(str(error)) from None
     except yaml.MarkedYAMLError as error:

@@ -8,7 +8,7 @@ from typing import Any
 from ocannlc.formats.errors import InputError, require_extra
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.irfile import open_unit
-from ocannlc.formats.settings import Request, Settings, resolve
+from ocannlc.formats.settings import ConfigWarning, Request, Settings, resolve
 from ocannlc.formats.unit import Unit, require_stage
 from ocannlc.harness import pipeline
 from ocannlc.lang.tensor import Tensor
@@ -16,11 +16,13 @@ from ocannlc.runtime.program import Program
 
 __all__ = ["compile", "from_onnx", "load"]
 
+_SOURCE = "Python call"
+
 
 def _resolved(request: Request, unit: Unit[Any] | None = None) -> Settings:
     settings = resolve(request, unit.settings if unit else (), running=True)
     for warning in settings.warnings:
-        warnings.warn(warning, stacklevel=3)
+        warnings.warn(warning, ConfigWarning, stacklevel=3)
     return settings
 
 
@@ -51,7 +53,7 @@ def compile(
     With `reference`, the program runs on the NumPy reference evaluator instead.
     """
     direct = {key: value for key, value in (("train.loss", of), ("train.optimizer", optimizer)) if value is not None}
-    settings = _resolved(Request({**(set or {}), **direct}, profile, config))
+    settings = _resolved(Request({**(set or {}), **direct}, profile, config, _SOURCE))
     sizes = {name: _sizes(name, value) for name, value in (dims or {}).items()}
     unit: Unit[Any] = pipeline.shapes(pipeline.frontend(model, settings, define or {}, weights), settings, sizes)
     unit = pipeline.grad_if_asked(unit, settings, [wrt] if isinstance(wrt, str) else wrt)
@@ -69,7 +71,7 @@ def load(
     """Load an object. With `reference`, run any stage from `shapes` on with the reference evaluator."""
     unit = open_unit(path)
     require_stage(unit, "oc.load", *(pipeline.RUNNABLE if reference else ("object",)))
-    return pipeline.runnable(unit, _resolved(Request(set or {}, profile, config), unit), reference=reference)
+    return pipeline.runnable(unit, _resolved(Request(set or {}, profile, config, _SOURCE), unit), reference=reference)
 
 
 def from_onnx(model: object, /, **inputs: Tensor) -> dict[str, Tensor]:

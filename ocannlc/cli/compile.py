@@ -23,6 +23,7 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Run every pass in one process: a model to an object. `grad` runs if one of its options is given."""
+    streams.protect(output, source, weights)
     keys = {"backend": backend, "schedule_search": search, "schedule_budget": budget}
     request = options.request(profile, sets, config, train_loss=of, train_optimizer=optimizer, **keys)
     settings, sizes = options.settings_for(request), options.sizes(dims)

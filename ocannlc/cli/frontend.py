@@ -25,7 +25,7 @@ def read_graph(
     from ocannlc.passes.frontend.einsum import einsum_graph
 
     if (source is None) == (einsum is None) or (operands and einsum is None):
-        raise InputError("give either a .py or .onnx model, or --einsum with an --operand for each operand")
+        raise InputError("give either a .py or .onnx model, or --einsum with --operand and a shape for each operand")
     model = source if einsum is None else einsum_graph(einsum, operands or ())
     return pipeline.frontend(model, settings, options.pairs("-D", defines), weights)
 
@@ -42,6 +42,7 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Read a model: .py or .onnx to graph IR."""
+    streams.protect(output, source, weights)
     settings = options.settings_for(options.request(profile, sets, config))
     unit = read_graph(source, einsum, operands, defines, weights, settings)
     streams.write(pipeline.portable(unit, settings), output)

@@ -3,18 +3,23 @@
 import gc
 import signal
 import sys
+import warnings
 from importlib import import_module
+from typing import Any
 
 import typer
 
 from ocannlc import __version__
 from ocannlc.formats.errors import Error
+from ocannlc.formats.settings import ConfigWarning
 
 COMMANDS = (
     *("frontend", "shapes", "grad", "lower", "schedule", "codegen"),
     *("compile", "run", "train", "bench", "show", "config"),
 )
 BUG = 70
+
+_format_python_warning = warnings.formatwarning
 
 
 def _print_version(asked: bool) -> None:
@@ -49,14 +54,32 @@ def _application(names: tuple[str, ...]) -> typer.Typer:
     return application
 
 
+def _with_each_operand_named(arguments: list[str]) -> list[str]:
+    """`--operand A B` as `--operand A --operand B`, because the parser gives an option a fixed number of values."""
+    spelled: list[str] = []
+    for word in arguments:
+        after_shape = spelled[-2:-1] == ["--operand"] or "".join(spelled[-1:]).startswith("--operand=")
+        is_option = word.startswith("-") and not word.startswith("->")
+        spelled += ["--operand", word] if after_shape and not is_option else [word]
+    return spelled
+
+
+def _format_warning(message: Warning | str, category: type[Warning], *place: Any) -> str:
+    """A model's own warnings keep their file and line."""
+    if issubclass(category, ConfigWarning):
+        return f"ocannlc: warning: {message}\n"
+    return _format_python_warning(message, category, *place)
+
+
 def main() -> None:
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     # Reading IR makes many objects, and no garbage.
     gc.set_threshold(2_000_000)
+    warnings.formatwarning = _format_warning  # type: ignore[assignment]
     chosen = tuple(name for name in COMMANDS if sys.argv[1:2] == [name])
     try:
-        _application(chosen or COMMANDS)(prog_name="ocannlc")
+        _application(chosen or COMMANDS)(_with_each_operand_named(sys.argv[1:]), prog_name="ocannlc")
     except Error as error:
         print(f"{' '.join(('ocannlc', *chosen))}: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -31,7 +31,7 @@ Einsum = Annotated[
     str | None, Option("--einsum", metavar="SPEC", help="In place of a model: one einsum of inputs a, b, c.")
 ]
 Operands = Annotated[
-    list[str] | None, Option("--operand", metavar="SHAPE", help="The shape of each operand of --einsum.")
+    list[str] | None, Option("--operand", metavar="SHAPE...", help="The shape of each operand of --einsum.")
 ]
 Dims = Annotated[
     list[str] | None, Option("--dim", metavar="NAME=SIZE", help="Bind a named size. NAME=32,128 makes variants.")

@@ -39,6 +39,8 @@ def command(
     request, tolerance = options.request(profile, sets, config), Tolerance.of(rtol, atol)
     if expect is None and (rtol, atol) != (None, None):
         raise ConfigError("--rtol and --atol need --expect; without it nothing is checked")
+    if output is not None:
+        arrays.array_suffix(output)
     unit = streams.read(source, "run", *pipeline.RUNNABLE)
     program = pipeline.runnable(unit, options.settings_for(request, unit, running=True), reference=reference)
     if weights is not None:

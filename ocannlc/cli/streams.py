@@ -1,8 +1,9 @@
 """Where commands read and write: files, or for `-` the standard streams."""
 
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from ocannlc.formats import binary
@@ -24,6 +25,14 @@ def read(source: str, command: str, *stages: str) -> Unit[Any]:
         unit = read_unit(sys.stdin.buffer, "standard input")
     require_stage(unit, command, *stages or (unit.stage,))
     return unit
+
+
+def protect(output: str, *sources: str | None) -> None:
+    """Refuse to write over a file that the result could not bring back."""
+    for source in sources:
+        with suppress(OSError):
+            if source is not None and output != STANDARD and os.path.samefile(output, source):
+                raise InputError(f"-o {output} would overwrite the source {source}")
 
 
 @contextmanager

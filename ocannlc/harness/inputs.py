@@ -53,8 +53,10 @@ def random_inputs(entry: AnyEntry, seed: int) -> dict[str, Array]:
 def gather_inputs(
     program: Program, file: PathLike | None, singles: Mapping[str, str], seed: int | None
 ) -> dict[str, Array]:
-    """A file may hold other arrays too. With a seed, whatever is not given is random."""
+    """A file may hold other arrays too, but no weights. With a seed, whatever is not given is random."""
     in_file = {} if file is None else read_arrays(file)
+    if weights := [name for name in (*in_file, *singles) if name in program.weights and name not in program.inputs]:
+        raise InputError(f"these are weights and not inputs, so give them with --weights: {', '.join(weights[:10])}")
     given = {name: array for name, array in in_file.items() if name in program.inputs}
     for name, path in singles.items():
         if name not in program.inputs:

@@ -2,11 +2,12 @@
 
 import ast
 import inspect
+import os
 import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 from ocannlc.formats.errors import Error, InputError, suggestion
@@ -48,12 +49,32 @@ def _arguments(main: Callable[..., object], defines: Mapping[str, object]) -> di
     return {k: _typed(k, v, named.get(k)) if isinstance(v, str) else v for k, v in defines.items()}
 
 
+def _flush_output() -> None:
+    with suppress(AttributeError, OSError, ValueError):
+        sys.stdout.flush()
+
+
+@contextmanager
+def _output_to_errors() -> Iterator[None]:
+    """The descriptor moves too, because child processes write to it directly."""
+    with ExitStack() as restore:
+        _flush_output()
+        # Either stream may be closed.
+        with suppress(OSError):
+            restore.callback(os.close, saved := os.dup(1))
+            restore.callback(os.dup2, saved, 1)
+            os.dup2(2, 1)
+        restore.callback(_flush_output)
+        with redirect_stdout(sys.stderr):
+            yield
+
+
 @contextmanager
 def _users_code(path: Path) -> Iterator[None]:
     """Lets the file import its neighbours, and keeps its prints out of the IR."""
     sys.path.insert(0, folder := str(path.resolve().parent))
     try:
-        with redirect_stdout(sys.stderr):
+        with _output_to_errors():
             yield
     except (Exception, SystemExit) as error:
         walked = traceback.walk_tb(error.__traceback__)

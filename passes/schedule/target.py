@@ -5,7 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
-from ocannlc.formats.errors import ConfigError, suggestion
+from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.host import host_cpu
 from ocannlc.formats.machine import LEVELS, Cpu
 
@@ -47,6 +47,8 @@ def describe_target(name: str) -> Cpu:
         return host_cpu()
     cpu = LEVELS.get(name) or (_named_processor(name) if re.fullmatch(r"[a-z][a-z0-9.-]{1,40}", name) else None)
     if cpu is None:
-        hint = suggestion(name, ["host", *LEVELS])
-        raise ConfigError(f"cpu.target: {name!r} is not a processor of x86-64-v2 or later, or of AArch64{hint}")
+        raise ConfigError(
+            f"cpu.target: {name!r} is not a processor of x86-64-v2 or later, or of AArch64; "
+            f"choose host, aarch64, or from the most portable x86-64-v2 up to x86-64-v4"
+        )
     return cpu

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+import ocannlc as oc
 from ocannlc.formats.host import architecture
 from tests.support import CLASSIFIER, shell, write
 
@@ -77,6 +78,11 @@ def files(tmp_path_factory):
         ("run object.ocir --inputs in.npz --expect in.npz --rtol inf", 2, "must be finite"),
         ("run object.ocir --inputs in.npz --rtol 0.1", 2, "need --expect"),
         ("run object.ocir --inputs in.npz --weights small_w1.npz", 2, "the weight w1 has the shape [5, 12]"),
+        ("run object.ocir --random-inputs --inputs small_w1.npz", 2, "give them with --weights: w1"),
+        ("run object.ocir --inputs in.npz -o out.json", 2, "arrays are written as .npz, .npy or .safetensors"),
+        ("frontend model.py -o ./model.py", 2, "would overwrite the source model.py"),
+        ("compile model.py --weights typo.npz -o typo.npz", 2, "would overwrite the source typo.npz"),
+        ("compile model.py --set cpu.target=x86-64", 2, "the most portable x86-64-v2"),
         ("compile model.py --weights typo.npz", 2, "not parameters: logit"),
         ("compile model.py --backend metal", 3, "backend=metal is not supported"),
         ("compile model.py --set precision.storage=bf16", 3, "precision.storage=bf16 is not supported"),
@@ -119,3 +125,47 @@ def test_graph_text_cannot_use_a_name_twice(files, old, new):
     text = shell(f"ocannlc show {files}/graph.ocir").stdout
     write("twice.txt", text.replace(f'("{old}"', f'("{new}"'))
     assert f"already has the name '{new}'" in shell("ocannlc shapes twice.txt", 2).stderr
+
+
+def test_what_a_models_child_process_prints_stays_out_of_the_ir():
+    write("model.py", f"import os, sys\nos.system('echo child')\nsys.__stdout__.write('direct')\n{CLASSIFIER}")
+    assert shell("ocannlc frontend model.py | ocannlc shapes -o shaped.ocir").stderr == "child\ndirect"
+
+
+def test_a_weight_that_was_deleted_with_the_cache_is_named():
+    write("big.py", "import ocannlc as oc\ndef main():\n    return oc.param('table', output=9000) + 1")
+    np.savez("w.npz", table=np.arange(9000, dtype=np.float32))
+    shell("ocannlc frontend big.py --weights w.npz | ocannlc shapes -o shaped.ocir; rm -r c", OCANNLC_CACHE_DIR="c")
+    assert "the weight table is not where `frontend` left it" in shell("ocannlc run shaped.ocir", 2).stderr
+
+
+def test_a_cache_that_cannot_be_written_gives_one_warning():
+    write("file", "")
+    done = shell("ocannlc compile --einsum 'i => i' --operand 3 --set cache.dir=file -o out.ocir")
+    assert done.stderr.startswith("ocannlc: warning: cannot write to file/kernels")
+    assert done.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nprofile: fastest", "ocannlc.yaml, line 2: there is no profile or file 'fastest'"),
+        ("profile: mine.yaml", "mine.yaml, line 1: there is no profile or file 'absent'"),
+        ("seed:\u00a01\nthreads: 2", "line 1: U+00A0 only looks like a space"),
+        ("# a\u00a0note\ncpu:\n\u2003target: host", "line 3: U+2003 only looks like a space"),
+    ],
+)
+def test_a_mistake_in_a_config_file_names_its_line(text, message):
+    write("mine.yaml", "extends: absent")
+    Path("ocannlc.yaml").write_text(text, "utf-8")
+    assert message in shell("ocannlc config", 2).stderr
+
+
+def test_mistakes_from_python_are_told_in_its_terms():
+    with pytest.raises(oc.ConfigError, match=r"^Python call: unknown setting 'sead'"):
+        oc.compile(oc.input("x", "3"), set={"sead": 1})
+    for half in ("f16", np.float16):
+        with pytest.raises(oc.UnsupportedError, match="16 is not supported"):
+            oc.input("x", "3", dtype=half)
+    kinds = (np.float32, np.dtype(np.uint8), np.bool_)
+    assert [str(oc.input("x", "3", dtype=kind).dtype) for kind in kinds] == ["f32", "u8", "bool"]

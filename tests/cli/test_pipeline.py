@@ -173,3 +173,11 @@ def test_measured_search_gives_a_right_program_and_says_so():
     shell(f"ocannlc compile {model} --profile performance --budget 20 --set threads=2 -o net.ocir")
     assert json.loads(shell("ocannlc show net.ocir --json").stdout)["search"]["timed"] > 1
     assert json.loads(shell("ocannlc bench net.ocir --json --seconds 0").stdout)["pass"] == "search"
+
+
+@pytest.mark.parametrize("command", ["frontend", "compile"])
+def test_one_operand_option_takes_several_shapes(command):
+    spellings = ["--operand 3,4 --operand 4,5", "--operand 3,4 4,5", "--operand=3,4 4,5"]
+    for number, operands in enumerate(spellings):
+        shell(f"ocannlc {command} --einsum 'ij;jk => ik' {operands} -o {number}.ocir")
+    shell("cmp 0.ocir 1.ocir; cmp 0.ocir 2.ocir")
