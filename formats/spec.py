@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.program import MAX_CELLS
 from ocannlc.formats.rows import KIND_NAMES, KINDS
 
 MAX_SPEC_LENGTH = 2000
@@ -78,6 +79,8 @@ class Spec:
     result: Slot
     labels: frozenset[str]
     variables: frozenset[str]
+    # The labels and row variables that the result lacks.
+    reduced: tuple[str, ...]
 
     def free_labels(self) -> set[str]:
         """The labels that only the result has, other than parts and kernels."""
@@ -157,10 +160,15 @@ class _Parser:
     def label(self) -> str:
         return self.take() if self.next.isascii() and self.next[:1].isalpha() else self.expected("a label")
 
+    def number(self) -> int:
+        if int(self.next) > MAX_CELLS:
+            self.fail("a number in a spec is at most 2^40")
+        return int(self.take())
+
     def positive(self, what: str) -> int:
         if int(self.next) < 1:
             self.fail(f"{what} must be at least 1")
-        return int(self.take())
+        return self.number()
 
     def number_before(self, token: str) -> bool:
         return self.at_number() and self.tokens[self.at + 1][0] == token
@@ -190,7 +198,7 @@ class _Parser:
             return Parts(tuple(parts))
         stride = self.factor("a stride")
         if stride is None and self.at_number():
-            return Fixed(int(self.take()))
+            return Fixed(self.number())
         label = self.label()
         if self.next in ("<+", "=+"):
             return self.window(label, stride or 1, in_result)
@@ -209,7 +217,7 @@ class _Parser:
         if self.number_before("+"):
             if not padded:
                 self.fail("a valid window takes no offset")
-            offset = int(self.take())
+            offset = self.number()
             self.take()
         dilation = self.factor("a dilation") or 1
         return Strided(label, stride, offset, self.label(), dilation, padded)
@@ -259,7 +267,10 @@ class _Parser:
         variables = {row.variable for slot in slots for row in slot.rows if row.variable}
         if both := labels & variables:
             raise ShapeError(f"{min(both)} is both a label and a row variable in the spec {self.text!r}")
-        return Spec(tuple(operands), slots[-1], frozenset(labels), frozenset(variables))
+        kept = {label for entry in slots[-1].entries for label in labels_of(entry)}
+        kept.update(row.variable for row in slots[-1].rows if row.variable)
+        reduced = tuple(sorted((labels | variables) - kept))
+        return Spec(tuple(operands), slots[-1], frozenset(labels), frozenset(variables), reduced)
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,5 @@
 """The calls that take a spec, and the others that move axes."""
 
-import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 from ocannlc.formats import graph
 from ocannlc.formats.dtypes import DType, parse_dtype
 from ocannlc.formats.errors import InputError, ShapeError, suggestion
+from ocannlc.formats.program import MAX_CELLS
 from ocannlc.formats.sizes import Captured, Size, calc
 from ocannlc.formats.spec import parse_spec
-from ocannlc.lang.tensor import Operand, Tensor, cast, make, promote
+from ocannlc.lang.tensor import Operand, Tensor, cast, is_between, make, promote
 
 Dims = Mapping[str, int | Tensor]
 
@@ -26,12 +26,14 @@ def _size(value: object) -> Size:
             return _size(cell) if isinstance(cell, int | float) else cell
         if isinstance(operation, graph.Pointwise) and operation.function in _SIZE_ARITHMETIC:
             return calc(_SIZE_ARITHMETIC[operation.function], *map(_size, value.sources))
-    elif isinstance(value, numbers.Real) and float(value) >= 1 and float(value).is_integer():
-        return int(float(value))
-    raise ShapeError(f"a size is a whole number of at least 1, or comes from oc.dim; found {value!r:.60}")
+    elif is_between(value, 1, MAX_CELLS) and float(value).is_integer():
+        return int(value)
+    raise ShapeError(f"a size is a whole number from 1 to 2^40, or comes from oc.dim; found {value!r:.60}")
 
 
 def _call(call: Any, spec: str, operands: Sequence[Tensor], dims: Dims | None, along: str = "") -> Tensor:
+    if not isinstance(dims, Mapping | None):
+        raise InputError(f'dims gives sizes by label, as in {{"k": 3}}; found {dims!r:.60}')
     sizes = tuple((label, _size(value)) for label, value in (dims or {}).items())
     operation = graph.Einsum(spec, tuple(operand.ref for operand in operands), call, sizes, along)
     if problem := graph.check_einsum(operation):
@@ -57,14 +59,14 @@ def einsum(spec: str, *operands: Operand, dims: Dims | None = None) -> Tensor:
     return _call("einsum", spec, tensors, dims)
 
 
-def einmax(spec: str, operand: Operand, *, dims: Dims | None = None) -> Tensor:
-    """The maximum over whatever the result does not mention."""
-    return _call("einmax", spec, _operands("einmax", spec, [operand], numeric=False), dims)
+def einmax(spec: str, *operands: Operand, dims: Dims | None = None) -> Tensor:
+    """The maximum of one operand over whatever the result does not mention."""
+    return _call("einmax", spec, _operands("einmax", spec, operands, numeric=False), dims)
 
 
-def tropical(spec: str, left: Operand, right: Operand, *, dims: Dims | None = None) -> Tensor:
-    """The maximum of the operands' sum, over whatever the result does not mention."""
-    return _call("tropical", spec, _operands("tropical", spec, [left, right]), dims)
+def tropical(spec: str, *operands: Operand, dims: Dims | None = None) -> Tensor:
+    """The maximum of two operands' sum, over whatever the result does not mention."""
+    return _call("tropical", spec, _operands("tropical", spec, operands), dims)
 
 
 def concat(spec: str, *operands: Operand, dims: Dims | None = None) -> Tensor:
@@ -79,18 +81,18 @@ def gather(spec: str, table: Tensor, indices: Tensor, *, along: str, dims: Dims 
 
 def dim(tensor: Tensor, label: str) -> Tensor:
     """The size of a label, or the product over a row variable, in the spec that made a tensor."""
-    operation = tensor.node.operation
+    operation = tensor.node.operation if isinstance(tensor, Tensor) else None
     if not isinstance(operation, graph.Einsum):
-        raise ShapeError(f"oc.dim needs the result of a call with a spec, and {tensor!r} is not one")
+        raise ShapeError(f"oc.dim needs the result of a call with a spec, and {tensor!r:.60} is not one")
     spec = parse_spec(operation.spec)
     names = [name for name in spec.labels | spec.variables if name[0].isalpha()]
     if label not in names:
-        raise ShapeError(f"the spec {operation.spec!r} has no label {label!r}{suggestion(label, names)}")
+        raise ShapeError(f"the spec {operation.spec!r} has no label {label!r}{suggestion(str(label), names)}")
     return make(graph.Literal((Captured(tensor.ref, label),)), DType.F32, (tensor,), hint="dim")
 
 
 def arange(size: int | Tensor, dtype: str | DType = "i64") -> Tensor:
-    """0, 1, 2 and so on along one output axis."""
+    """0, 1, 2 and so on along one output axis. It has the basis of an axis that `oc.dim` names."""
     return make(graph.Iota(_size(size)), parse_dtype(dtype), (size,) if isinstance(size, Tensor) else ())
 
 

@@ -1,6 +1,7 @@
 """Where values enter a model: inputs, parameters, constants and random draws."""
 
 import numbers
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from ocannlc.formats.dtypes import BY_NUMPY_NAME, DType, parse_dtype
 from ocannlc.formats.errors import InputError, ShapeError
 from ocannlc.formats.rows import Dim, Row, parse_row, parse_rows
 from ocannlc.formats.sizes import Named
-from ocannlc.lang.tensor import Tensor, make
+from ocannlc.lang.tensor import Tensor, is_between, make
 
 RowLike = int | str | Sequence[int | str]
 
@@ -35,16 +36,27 @@ def input(name: str, shape: str | int, dtype: str | DType = "f32") -> Tensor:
 def _row(sizes: RowLike | None) -> Row | None:
     if sizes is None:
         return None
-    return parse_row(",".join(map(str, sizes)) if isinstance(sizes, list | tuple) else str(sizes))
+    entries = sizes if isinstance(sizes, list | tuple) else [sizes]
+    if any(isinstance(entry, Tensor) for entry in entries):
+        raise ShapeError("a parameter's row takes numbers; to size it by oc.dim, use it in a spec and give that dims=")
+    return parse_row(",".join(map(str, entries)))
+
+
+def _finite(**values: object) -> None:
+    for name, value in values.items():
+        if not is_between(value, -sys.float_info.max, sys.float_info.max):
+            raise InputError(f"an initialiser's {name} is a finite number; found {value!r:.60}")
 
 
 def uniform(low: float = 0.0, high: float = 1.0, *, per_fan_in: bool = False) -> Drawn:
     """An initialiser. With `per_fan_in`, its spread is divided by the root of the input row's size."""
+    _finite(low=low, high=high)
     return Drawn("uniform", (high - low) / 2, (high + low) / 2, per_fan_in)
 
 
 def normal(mean: float = 0.0, std: float = 1.0, *, per_fan_in: bool = False) -> Drawn:
     """An initialiser. With `per_fan_in`, its spread is divided by the root of the input row's size."""
+    _finite(mean=mean, std=std)
     return Drawn("normal", float(std), float(mean), per_fan_in)
 
 
@@ -92,9 +104,12 @@ def param(
 
 
 def constant(values: ArrayLike, shape: str | None = None, dtype: str | DType | None = None) -> Tensor:
-    """Fixed values. Their axes are all output axes, unless `shape` sorts them into rows."""
+    """Fixed values. Their axes are all output axes, unless `shape` sorts them into rows. Floats default to f32."""
     if dtype is None:
-        natural = BY_NUMPY_NAME.get(np.asarray(values).dtype.name, DType.F32)
+        try:
+            natural = BY_NUMPY_NAME.get(np.asarray(values).dtype.name, DType.F32)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"the value of a constant is not an array: {error}") from None
         dtype = DType.F32 if natural.is_float else natural
     operation = replace(_holding(None, values, parse_dtype(dtype), [None, None]), trainable=False)
     tensor = make(operation, parse_dtype(dtype), hint="constant")

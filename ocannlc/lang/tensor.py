@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 from ocannlc.formats import graph
 from ocannlc.formats.dtypes import DType, Number, parse_dtype
@@ -149,6 +149,11 @@ def make(
     hint = hint or getattr(operation, "function", getattr(operation, "call", type(operation).__name__.lower()))
     node = Node(Ref(f"{hint}_{serial}"), dtype, operation, origin or user_origin())
     return Tensor(node, tuple(sources), serial)
+
+
+def is_between(value: Any, low: float, high: float) -> TypeGuard[float]:
+    """Whether it is a number in this range. NaN and booleans are not."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and value <= high and not value < low
 
 
 def _natural_type(operand: object) -> DType:

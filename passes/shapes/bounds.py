@@ -6,11 +6,11 @@ edge that carries bounds forward, and carries offers back to the leaves.
 """
 
 from abc import ABC, abstractmethod
-from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from heapq import heapify, heappop, heappush
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.graph import Node
@@ -40,6 +40,11 @@ class Conflict(Exception):
         self.site, self.facts = site, facts
 
 
+class Unsolvable(Exception):
+    def __init__(self, site: Site, problem: str, involved: "Sequence[Variable[Any]]" = ()) -> None:
+        self.site, self.problem, self.involved = site, problem, involved
+
+
 class Variable(Generic[V]):
     __slots__ = (
         *("closed", "known", "leaf", "offer", "offset", "parent"),
@@ -64,6 +69,8 @@ class Variable(Generic[V]):
         """Its class, and how much greater than that it is."""
         if self.parent is None:
             return self, 0
+        if self.parent.parent is None:
+            return self.parent, self.offset
         variable, offset = self, 0
         while variable.parent is not None:
             variable, offset = variable.parent, offset + variable.offset
@@ -95,8 +102,8 @@ class Bounds(ABC, Generic[V]):
         self._changed: set[Variable[V]] = set()
 
     def new(self, *, leaf: bool = False) -> Variable[V]:
-        self.variables.append(Variable(self.bottom, len(self.variables), leaf))
-        return self.variables[-1]
+        self.variables.append(variable := Variable(self.bottom, len(self.variables), leaf))
+        return variable
 
     def fixed(self, value: V, site: Site, *, known: bool = True) -> Variable[V]:
         """`new` and then `fix`, without the work."""
@@ -106,7 +113,7 @@ class Bounds(ABC, Generic[V]):
 
     def value(self, variable: Variable[V]) -> V:
         root, offset = variable.root()
-        return self.shift(root.value, offset)
+        return self.shift(root.value, offset) if offset else root.value
 
     def lift(self, variable: Variable[V], value: V, known: bool, why: Site | None, site: Site) -> None:
         """Make the variable hold at least this value."""
@@ -118,6 +125,8 @@ class Bounds(ABC, Generic[V]):
         if joined != current or (known and not root.known):
             if joined != current or root.why is None:
                 root.why = why
+            if known and not root.known:
+                self._pending.extend(root.watchers)
             root.value, root.known = self.shift(joined, -offset), root.known or known
             if root.uses:
                 self._risen.append(root)
@@ -134,11 +143,13 @@ class Bounds(ABC, Generic[V]):
             root.watchers = []
 
     def fix(self, variable: Variable[V], value: V, site: Site, *, known: bool = True) -> None:
-        self.lift(variable, value, known, site, site)
-        if self.value(variable) != value:
-            raise Conflict(site, (self.value(variable), variable.root()[0].why), (value, site))
-        variable.root()[0].why = variable.root()[0].why or site
-        self.close(variable)
+        root, offset = variable.root()
+        if not root.known or self.shift(root.value, offset) != value:
+            self.lift(variable, value, known, site, site)
+            if (found := self.shift(root.value, offset)) != value:
+                raise Conflict(site, (found, root.why), (value, site))
+        root.why = root.why or site
+        self.close(root)
 
     def fit(self, small: Variable[V], large: Variable[V], site: Site) -> None:
         root, _ = small.root()
@@ -149,6 +160,16 @@ class Bounds(ABC, Generic[V]):
             self._changed.add(root)
         self.lift(large, self.value(small), root.known, root.why, site)
 
+    def _attach_blank(self, blank: Variable[V], root: Variable[V], offset: int) -> bool:
+        """Most equations meet a variable that nothing has touched, and it joins a class without any work."""
+        if blank.known or blank.closed or blank.leaf or blank.uses or blank.sources or blank.watchers:
+            return False
+        value = self.shift(root.value, offset)
+        if self.join(value, blank.value) != value:
+            return False
+        blank.parent, blank.offset = root, offset
+        return True
+
     def equate(self, first: Variable[V], second: Variable[V], site: Site, offset: int = 0) -> None:
         """`first` is `second + offset`."""
         (one, above_one), (other, above_other) = first.root(), second.root()
@@ -156,6 +177,8 @@ class Bounds(ABC, Generic[V]):
         if one is other:
             if gap:
                 raise Conflict(site)
+            return
+        if self._attach_blank(other, one, -gap) or self._attach_blank(one, other, gap):
             return
         self.lift(first, self.shift(self.value(second), offset), other.known, other.why, site)
         try:
@@ -178,20 +201,35 @@ class Bounds(ABC, Generic[V]):
         self._pending.extend(one.watchers)
 
     def watch(self, variables: Iterable[Variable[V]], rule: Callable[[], None]) -> None:
-        """Try a rule now, and again whenever one of the variables closes or joins another class."""
+        """Try a rule now, and again whenever one of the variables becomes known, closes or joins another class."""
         for root in {variable.root()[0] for variable in variables}:
             if not root.closed:
                 root.watchers.append(rule)
         self._pending.append(rule)
+
+    def fix_reduced(self, result: Variable[V], reduced: list[Variable[V]], site: Site) -> None:
+        """The empty row or unit that a reduction leaves offers nothing while what it reduces is unknown.
+
+        Otherwise `x - max(x)` would offer an open `x` a single cell.
+        """
+
+        def is_known() -> bool:
+            return all((root := variable.root()[0]).known or root.closed for variable in reduced)
+
+        def rule() -> None:
+            if is_known():
+                self.lift(result, self.bottom, True, site, site)
+
+        self.fix(result, self.bottom, site, known=(known := is_known()))
+        if not known:
+            self.watch(reduced, rule)
 
     def widest(self, operands: list[Variable[V]]) -> Variable[V] | None:
         """The operand that already is their join, if all are settled. It spares most joins a variable."""
         found, greatest = None, self.bottom
         for operand in operands:
             root, offset = operand.root()
-            value = self.shift(root.value, offset)
-            joined = self.join(greatest, value)
-            if not root.closed or joined is None:
+            if not root.closed or (joined := self.join(greatest, self.shift(root.value, offset))) is None:
                 return None
             if root.known and (found is None or joined != greatest):
                 found, greatest = operand, joined
@@ -207,7 +245,7 @@ class Bounds(ABC, Generic[V]):
         self.watch(operands, rule)
 
     def propagate(self) -> None:
-        """Apply all that is forced."""
+        """Apply what is forced, as far as no constraint that is still to come can change it."""
         while self._risen or self._pending:
             if not self._risen:
                 self._pending.popleft()()
@@ -217,6 +255,10 @@ class Bounds(ABC, Generic[V]):
             # Its own edges, even if it has since joined a class that had no need to rise.
             for small, large, site in tuple(risen.uses):
                 self.lift(large, self.value(small), root.known, root.why, site)
+
+    def force(self) -> None:
+        """Apply all that is forced, once every constraint is in."""
+        self.propagate()
 
     def _offered(self, root: Variable[V]) -> tuple[V, Site, Site | None] | None:
         """The largest value that fits into all that the class's uses offer, and a use that offers it."""
@@ -238,14 +280,18 @@ class Bounds(ABC, Generic[V]):
         self._changed = set()
         heap = [-variable.serial for variable in queued]
         heapify(heap)
-        revisions: Counter[int] = Counter()
+        revisions: dict[int, int] = {}
         while heap:
             queued.remove(root := self.variables[-heappop(heap)])
-            revisions[root.serial] += 1
+            revisions.setdefault(root.serial, 0)
             offer = root.value if root.known else None
             if not root.closed and (offered := self._offered(root)):
                 offer = self.join(root.value, offered[0])
-            if offer != root.offer and revisions[root.serial] < _MAX_REVISIONS:
+            if offer != root.offer:
+                revisions[root.serial] += 1
+                if revisions[root.serial] > _MAX_REVISIONS:
+                    problem = "what its uses offer depends on itself and never settles; give the parameter a size"
+                    raise Unsolvable(root.uses[0][2], problem)
                 root.offer = offer
                 for source in {source.root()[0] for source in root.sources} - queued:
                     if not source.closed:
@@ -256,11 +302,11 @@ class Bounds(ABC, Generic[V]):
 
     def settle(self) -> None:
         """Alternate what is forced with what leaves are offered, until nothing changes."""
-        self.propagate()
+        self.force()
         while self._changed:
             # All at once, so that no leaf sees another's choice of this round.
             for root, offered in [(root, self._offered(root)) for root in self._revise_offers()]:
                 if offered:
                     value, site, why = offered
                     self.lift(root, value, True, why or site, site)
-            self.propagate()
+            self.force()

@@ -1,11 +1,11 @@
 """Sizes as a lattice, and the arithmetic between them: strides, windows, parts and products."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from math import prod
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.passes.shapes.bounds import Bounds, Site, Variable
+from ocannlc.passes.shapes.bounds import Bounds, Site, Unsolvable, Variable
 
 
 @frozen
@@ -29,13 +29,17 @@ def inferred(size: int) -> AxisSize:
     return UNIT if size == 1 else AxisSize(size)
 
 
-class Unsolvable(Exception):
-    def __init__(self, site: Site, problem: str, axes: Sequence[Axis]) -> None:
-        self.site, self.problem, self.axes = site, problem, axes
-
-
 class SizeBounds(Bounds[AxisSize]):
+    """Arithmetic gives a number, but not its basis, nor whether a 1 is a unit. So it only proposes a size,
+    which is applied once matching axes have had their say.
+    """
+
     bottom = UNIT
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._proposals: list[tuple[Axis, AxisSize, Site]] = []
+        self._equations: list[list[Axis]] = []
 
     def join(self, first: AxisSize, second: AxisSize) -> AxisSize | None:
         return second if first.unit else first if second.unit or first is second or first == second else None
@@ -46,13 +50,15 @@ class SizeBounds(Bounds[AxisSize]):
     def is_top(self, value: AxisSize) -> bool:
         return not value.unit
 
-    def _both_one(self, first: Axis, second: Axis) -> bool:
-        """A unit and a written 1 match, and each stays what it is."""
-        return self.size(first) == 1 and {self.settled(first), self.settled(second)} == {UNIT, WRITTEN_ONE}
-
-    def equate(self, first: Axis, second: Axis, site: Site, offset: int = 0) -> None:
-        if not self._both_one(first, second):
-            super().equate(first, second, site)
+    def match(self, label: Axis, axes: Sequence[tuple[Axis, Site]]) -> None:
+        """A label and the axes that it stands for. A unit matches a written 1, and each stays what it is."""
+        units = [self.settled(axis) is UNIT for axis, _ in axes]
+        mixed = not all(units)
+        for (axis, site), unit in zip(axes, units, strict=True):
+            if unit and mixed:
+                self.propose(label, UNIT, site)
+            else:
+                self.equate(axis, label, site)
 
     def lift(self, variable: Axis, value: AxisSize, known: bool, why: Site | None, site: Site) -> None:
         if not (value.size == 1 and value == WRITTEN_ONE and self.settled(variable) == UNIT):
@@ -69,6 +75,40 @@ class SizeBounds(Bounds[AxisSize]):
         """Like `fix`, but an axis that is already this size keeps its basis."""
         if (found := self.settled(axis)) is None or found.size != value.size:
             self.fix(axis, value, site)
+
+    def propose(self, axis: Axis, value: AxisSize, site: Site) -> None:
+        self._proposals.append((axis, value, site))
+
+    def force(self) -> None:
+        self.propagate()
+        while self._proposals:
+            # A whole round at once, and the most specific first, so that their order cannot matter.
+            proposals, self._proposals = self._proposals, []
+            proposals.sort(key=lambda proposal: (proposal[1].unit, not proposal[1].basis, proposal[1].basis))
+            for axis, value, site in proposals:
+                self.set_size(axis, value, site)
+            self.propagate()
+
+    def offer_through_equations(self) -> None:
+        """An axis whose size arithmetic ties to an open leaf's takes its offers on that leaf's behalf."""
+        tied: dict[Axis, list[Axis]] = defaultdict(list)
+        for axes in self._equations:
+            for root in (roots := [root for axis in axes if not (root := axis.root()[0]).closed]):
+                tied[root] += roots
+        if not tied:
+            return
+        pending = [axis for axis in self.variables if axis.parent is None and axis.leaf and not axis.closed]
+        reached = set(pending)
+        while pending:
+            root = pending.pop()
+            if root in tied:
+                root.leaf = True
+                self._changed.add(root)
+            for other in (*tied.get(root, ()), *(large.root()[0] for _, large, _ in root.uses)):
+                if not other.closed and other not in reached:
+                    reached.add(other)
+                    pending.append(other)
+        self.settle()
 
     def shown(self, axis: Axis, name: str) -> str:
         return name if (found := self.settled(axis)) is None else str(found.size)
@@ -92,9 +132,10 @@ class SizeBounds(Bounds[AxisSize]):
                 if rest or size < 1:
                     problem = f"{text()} has no whole solution of at least 1"
                     raise Unsolvable(site, problem, [axis for axis, _ in terms])
-                self.fix(scaled[0][0], inferred(size), site)
+                self.propose(scaled[0][0], inferred(size), site)
 
-        self.watch((axis for axis, _ in terms), rule)
+        self._equations.append([axis for axis, _ in terms])
+        self.watch(self._equations[-1], rule)
 
     def products(self, left: Sequence[Axis], right: Sequence[Axis], site: Site, name: str) -> None:
         """Two groups of axes have as many cells."""
@@ -110,6 +151,6 @@ class SizeBounds(Bounds[AxisSize]):
                 raise Unsolvable(site, f"dims asks of {name} that {' = '.join(sides)}", [*left, *right])
             if unknown:
                 copied = self.settled(whole[0]) if len(whole) == len(partial) == 1 else None
-                self.fix(unknown[0], copied or inferred(size), site)
+                self.propose(unknown[0], copied or inferred(size), site)
 
         self.watch((*left, *right), rule)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from ocannlc.formats import graph as ir
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.graph import Graph, Node
-from ocannlc.formats.program import MAX_RANK
 from ocannlc.formats.records import Ref
 from ocannlc.formats.rows import KIND_NAMES, format_rows
 from ocannlc.formats.spec import parse_spec
 from ocannlc.passes.shapes.bounds import Conflict, Site
 
+CYCLIC = "a row would have to be longer than itself"
 _MOST_LISTED = 10
 _NEVER_WIDENED = "a use never widens a result; wrap it in oc.stretch to give it the shape that the use needs"
 
@@ -88,13 +88,12 @@ class Explainer:
     def rank_conflict(self, conflict: Conflict) -> ShapeError:
         site = conflict.site
         ranks = [rank for rank, _ in conflict.facts if isinstance(rank, int)]
-        if not ranks or max(ranks) > MAX_RANK:
-            problem = "a row would have to be longer than itself"
-            return self.failure(site, f"{problem}, or than the limit of {MAX_RANK} axes" if ranks else problem)
+        if not ranks:
+            return self.failure(site, CYCLIC)
         facts = [(f"a row of {rank}", why) for rank, why in conflict.facts]
         hints = self._omitted_row(site, *(why for _, why in conflict.facts))
         narrow = self.nodes[site.tensor].operation
-        if isinstance(narrow, ir.Pointwise | ir.Compose | ir.Transpose) and ranks[0] < ranks[1]:
+        if isinstance(narrow, ir.Pointwise | ir.Compose | ir.Transpose | ir.Literal) and ranks[0] < ranks[1]:
             hints += [_NEVER_WIDENED] if site.slot is not None else []
         return self.failure(site, f"rows of {ranks[0]} and {ranks[1]} axes conflict", facts, *hints)
 

@@ -1,5 +1,7 @@
 """The first half of inference: how many axes each row has."""
 
+from functools import partial
+
 from ocannlc.formats import graph as ir
 from ocannlc.formats.errors import ShapeError, UnsupportedError
 from ocannlc.formats.frozen import frozen
@@ -8,8 +10,8 @@ from ocannlc.formats.program import MAX_RANK
 from ocannlc.formats.records import Ref
 from ocannlc.formats.rows import BATCH, INPUT, KIND_NAMES, KINDS, OUTPUT
 from ocannlc.formats.spec import parse_spec
-from ocannlc.passes.shapes.bounds import Bounds, Conflict, Site, Variable
-from ocannlc.passes.shapes.messages import Explainer
+from ocannlc.passes.shapes.bounds import Bounds, Conflict, Site, Unsolvable, Variable
+from ocannlc.passes.shapes.messages import CYCLIC, Explainer
 from ocannlc.passes.shapes.relations import relations
 
 
@@ -57,15 +59,18 @@ class _Solver:
         self.joins: list[tuple[Site, Variable[int], list[Variable[int]]]] = []
         # Rows that must not quietly become empty.
         self.demanded: list[Variable[int]] = []
+        # Rows that a spec makes longer than its row variable. Every cycle has one.
+        self.lengthened: list[tuple[Site, Variable[int]]] = []
         self.explain = Explainer(graph, self.describe)
 
-    def describe(self, tensor: Ref) -> list[list[str]]:
+    def describe(self, tensor: Ref, *, count_open: bool = True) -> list[list[str]]:
         node = self.explain.nodes[tensor]
         shown = []
         for kind, row in enumerate(self.rows.get(tensor) or ()):
             written = getattr(node.operation, KIND_NAMES[kind], None)
             open_end = [] if row.root()[0].closed else ["..."]
-            shown.append(list(map(str, written)) if written else open_end + ["?"] * self.bounds.value(row))
+            axes = ["?"] * self.bounds.value(row) if count_open or not open_end else []
+            shown.append(list(map(str, written)) if written else open_end + axes)
         return shown
 
     def add_spec(self, node: Node, einsum: ir.Einsum) -> None:
@@ -76,11 +81,14 @@ class _Solver:
         for number, (slot, tensor) in enumerate(slots):
             for kind, row in zip(KINDS, slot.rows, strict=True):
                 rank, site = self.rows[tensor][kind], Site(node, tensor, kind, slot=number)
-                if row.variable is None or row.variable not in in_operands:
+                if slot is spec.result and row.variable is None and not row.entries:
+                    bounds.fix_reduced(rank, [variables[name] for name in spec.reduced if name in variables], site)
+                elif row.variable is None or row.variable not in in_operands:
                     bounds.fix(rank, len(row.entries), site)
                 if row.variable is not None:
                     bounds.equate(rank, variables[row.variable], site, len(row.entries))
                     self.demanded += [] if row.implied else [rank]
+                    self.lengthened += [(site, rank)] if row.entries else []
 
     def add(self, node: Node) -> None:
         bounds, operation = self.bounds, node.operation
@@ -114,16 +122,30 @@ class _Solver:
         bounds.propagate()
 
     def default_open_rows(self) -> None:
-        """A parameter's unknown input row becomes empty, and a stretch with no offer keeps its shape."""
+        """A parameter's unknown input row becomes empty."""
         demanded = {rank.root()[0] for rank in self.demanded}
         for node in self.graph.nodes:
-            rows = self.rows[node.name]
-            if not isinstance(node.operation, ir.Param | ir.Stretch):
-                continue
-            quiet = isinstance(node.operation, ir.Param) and rows[INPUT].root()[0] not in demanded
-            for kind in KINDS if isinstance(node.operation, ir.Stretch) else (INPUT,) if quiet else ():
-                site = Site(node, node.name, kind)
-                self.bounds.lift(rows[kind], 0, True, site, site)
+            if isinstance(node.operation, ir.Param) and (row := self.rows[node.name][INPUT]).root()[0] not in demanded:
+                site = Site(node, node.name, INPUT)
+                self.bounds.lift(row, 0, True, site, site)
+
+    def cycle(self, row: Variable[int], site: Site, problem: str) -> ShapeError:
+        """Blames a spec that lengthens this row, or else the longest row."""
+        root, _ = row.root()
+        suspects = [pair for pair in self.lengthened if not pair[1].root()[0].closed] or [(site, row)]
+        site, _ = max(suspects, key=lambda pair: (pair[1].root()[0] is root, self.bounds.value(pair[1])))
+        return Explainer(self.graph, partial(self.describe, count_open=False)).failure(site, problem)
+
+    def check_unknown_joins(self) -> None:
+        """A join of one open row is as long as that row, so no size for it helps if a spec says otherwise."""
+        copies: dict[Variable[int], tuple[Variable[int], int]] = {}
+        for site, result, operands in self.joins:
+            root, offset = result.root()
+            sources = {copies.get(row) or row.root() for row in operands if not row.root()[0].closed}
+            if len(sources) == 1 and not root.known:
+                source, source_offset = copies[result] = sources.pop()
+                if source is root and source_offset != offset:
+                    raise self.cycle(result, site, CYCLIC)
 
     def check(self) -> None:
         unknown = [
@@ -134,6 +156,7 @@ class _Solver:
             and not ((root := self.rows[node.name][kind].root()[0]).known or root.closed)
         ]
         if unknown:
+            self.check_unknown_joins()
             raise self.explain.unsized(unknown)
         for site, result, operands in self.joins:
             if (rank := self.bounds.value(result)) != (joined := max(map(self.bounds.value, operands))):
@@ -151,7 +174,13 @@ class _Solver:
             self.default_open_rows()
             self.bounds.settle()
         except Conflict as conflict:
+            if any(isinstance(rank, int) and rank > MAX_RANK for rank, _ in conflict.facts):
+                row = self.rows[conflict.site.tensor][conflict.site.kind]
+                raise self.cycle(row, conflict.site, f"{CYCLIC}, or than the limit of {MAX_RANK} axes") from None
             raise self.explain.rank_conflict(conflict) from None
+        except Unsolvable as failure:
+            # Offers of ranks can only climb for ever.
+            raise self.cycle(self.rows[failure.site.tensor][failure.site.kind], failure.site, CYCLIC) from None
         self.check()
         value = self.bounds.value
         ranks = Ranks(

@@ -1,5 +1,6 @@
 """The second half of inference: the size of each axis."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,13 +12,13 @@ from ocannlc.formats import sizes
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.graph import Graph, Node
 from ocannlc.formats.index import Index
-from ocannlc.formats.program import Shape
+from ocannlc.formats.program import Shape, Update
 from ocannlc.formats.records import Ref, parts
-from ocannlc.formats.rows import KIND_NAMES, KINDS, OUTPUT, in_memory_order
+from ocannlc.formats.rows import INPUT, KIND_NAMES, KINDS, OUTPUT, in_memory_order
 from ocannlc.formats.sizes import Captured, Extent, Loop, Named, Size
 from ocannlc.formats.spec import Entry, Fixed, Label, Parts, Strided, parse_spec
-from ocannlc.passes.shapes.bounds import Conflict, Site
-from ocannlc.passes.shapes.equations import UNIT, Axis, AxisSize, SizeBounds, Unsolvable, inferred
+from ocannlc.passes.shapes.bounds import Conflict, Site, Unsolvable, Variable
+from ocannlc.passes.shapes.equations import UNIT, Axis, AxisSize, SizeBounds, inferred
 from ocannlc.passes.shapes.messages import Explainer
 from ocannlc.passes.shapes.ranks import Ranks
 from ocannlc.passes.shapes.relations import Relation, relations
@@ -73,6 +74,15 @@ class Solution:
         return value
 
 
+def _resolved(item: Entry | Axis, labels: Labels) -> Entry | Axis:
+    """An entry that has just the size of a label becomes that label's axis."""
+    if isinstance(item, Label):
+        return labels[item.name][0]
+    if isinstance(item, Strided) and item.stride == 1 and (item.padded or item.kernel is None):
+        return labels[item.label][0]
+    return item
+
+
 class _Solver:
     def __init__(self, graph: Graph, ranks: Ranks, bindings: Mapping[str, int]) -> None:
         self.graph, self.ranks = graph, ranks
@@ -83,7 +93,8 @@ class _Solver:
         self.joins: list[tuple[Site, Axis, list[Axis]]] = []
         self.fixed_indices: list[tuple[Site, Axis, int]] = []
         # Axes that become units if nothing sizes them.
-        self.optional: list[tuple[Site, Axis]] = []
+        self.free_labels: list[tuple[Site, Axis]] = []
+        self.stretched: list[tuple[Site, Axis]] = []
 
     def derive(self, axis: Axis, size: Size, site: Site, *, explicit: bool, basis: str = "") -> None:
         """Size an axis by an expression, as soon as all that it mentions is known."""
@@ -98,8 +109,13 @@ class _Solver:
                 try:
                     value = self.solution.extent(size, least=0 if explicit else 1)
                 except ShapeError as error:
-                    raise Unsolvable(site, str(error), ()) from None
-                self.bounds.set_size(axis, inferred(value) if explicit else AxisSize(value, basis), site)
+                    raise Unsolvable(site, str(error)) from None
+                if explicit or not needed:
+                    self.bounds.set_size(axis, inferred(value) if explicit else AxisSize(value, basis), site)
+                else:
+                    is_one_axis = isinstance(size, Captured) and len(needed) == 1
+                    copied = self.bounds.value(needed[0]).basis if is_one_axis else basis
+                    self.bounds.propose(axis, AxisSize(value, copied), site)
 
         self.bounds.watch(needed, rule)
 
@@ -126,17 +142,16 @@ class _Solver:
             if relation.how == "join" and (same := self.bounds.widest(sources)):
                 targets[-back] = same
                 continue
-            relate = self.bounds.equate if relation.how == "equal" else self.bounds.fit
             for tensor, kind, row in rows:
-                relate(row[-back], target, Site(node, tensor, kind, len(row) - back))
+                self.bounds.fit(row[-back], target, Site(node, tensor, kind, len(row) - back))
             site = Site(node, relation.target, relation.kind, len(targets) - back)
             if relation.how == "join":
                 self.bounds.close_with(target, sources)
                 self.joins.append((site, target, sources))
             elif isinstance(node.operation, ir.Stretch):
-                self.optional.append((site, target))
+                self.stretched.append((site, target))
 
-    def add_entry(self, entry: Entry, axis: Axis, labels: Labels, site: Site, in_result: bool) -> None:
+    def add_arithmetic(self, entry: Strided | Parts, axis: Axis, labels: Labels, site: Site) -> None:
         bounds = self.bounds
 
         def shown(label: str | int) -> str:
@@ -150,14 +165,6 @@ class _Solver:
             bounds.linear([(axis, -1), *scaled], constant, site, text)
 
         match entry:
-            case Label(name):
-                bounds.equate(axis, labels[name][0], site)
-            case Fixed(position) if in_result:
-                bounds.fix(axis, inferred(position + 1), site)
-            case Fixed(position):
-                self.fixed_indices.append((site, axis, position))
-            case Strided(label, 1, kernel=kernel, padded=padded) if padded or kernel is None:
-                bounds.equate(axis, labels[label][0], site)
             case Strided(label, stride, kernel=kernel, padded=padded) if padded or kernel is None:
                 require({label: stride}, 0, f"{stride}*{{}}", label)
             case Strided(label, stride, kernel=str(kernel), dilation=dilation):
@@ -174,15 +181,28 @@ class _Solver:
         labels = {name: [self.bounds.new() for _ in range(count)] for name, count in counts.items()}
         self.solution.labels[node.name] = labels
         slots = zip((*spec.operands, spec.result), (*einsum.operands, node.name), strict=True)
+        matched: dict[Axis, list[tuple[Axis, Site]]] = defaultdict(list)
         for number, (slot, tensor) in enumerate(slots):
+            if in_result := slot is spec.result:
+                for label, axes in matched.items():
+                    self.bounds.match(label, axes)
             for kind, row in zip(KINDS, slot.rows, strict=True):
                 items: list[Entry | Axis] = [*row.before, *labels.get(row.variable or "", ()), *row.after]
                 for position, (item, axis) in enumerate(zip(items, self.axes[tensor][kind], strict=True)):
                     site = Site(node, tensor, kind, position, number)
-                    if isinstance(item, Entry):
-                        self.add_entry(item, axis, labels, site, in_result=slot is spec.result)
-                    else:
-                        self.bounds.equate(axis, item, site)
+                    match _resolved(item, labels):
+                        case Variable() as label if in_result:
+                            self.bounds.equate(axis, label, site)
+                        case Variable() as label:
+                            matched[label].append((axis, site))
+                        case Fixed(0) if in_result:
+                            self.bounds.fix_reduced(axis, [a for name in spec.reduced for a in labels[name]], site)
+                        case Fixed(index) if in_result:
+                            self.bounds.fix(axis, AxisSize(index + 1), site)
+                        case Fixed(index):
+                            self.fixed_indices.append((site, axis, index))
+                        case Strided() | Parts() as entry:
+                            self.add_arithmetic(entry, axis, labels, site)
         site = Site(node, node.name, OUTPUT)
         for name, size in einsum.dims:
             if isinstance(size, Captured):
@@ -190,7 +210,7 @@ class _Solver:
             else:
                 self.derive((wanted := [self.bounds.new()])[0], size, site, explicit=False)
             self.bounds.products(labels[name], wanted, site, name)
-        self.optional += [(site, labels[name][0]) for name in sorted(spec.free_labels())]
+        self.free_labels += [(site, labels[name][0]) for name in sorted(spec.free_labels())]
 
     def add(self, node: Node) -> None:
         is_leaf = isinstance(node.operation, ir.Param | ir.Stretch)
@@ -206,10 +226,18 @@ class _Solver:
             self.add_spec(node, node.operation)
         self.bounds.propagate()
 
-    def close_down(self) -> None:
+    def add_update(self, update: Update) -> None:
+        node = self.explain.nodes[update.tensor]
+        for kind in KINDS:
+            pairs = zip(self.axes[update.weight][kind], self.axes[update.tensor][kind], strict=True)
+            for position, pair in enumerate(pairs):
+                site = Site(node, update.weight, kind, position)
+                self.bounds.match(self.bounds.new(), [(axis, site) for axis in pair])
+
+    def close_down(self, optional: list[tuple[Site, Axis]]) -> None:
         """What nothing has widened is a unit: first optional axes, then leaves, and then any other."""
         bounds = self.bounds
-        for site, axis in [(site, axis) for site, axis in self.optional if not axis.root()[0].known]:
+        for site, axis in [(site, axis) for site, axis in optional if not axis.root()[0].known]:
             bounds.lift(axis, UNIT, True, site, site)
         bounds.settle()
         for leaves_only in (True, False):
@@ -222,18 +250,20 @@ class _Solver:
                     bounds.close(axis)
                 bounds.settle()
 
-    def check(self) -> None:
-        bounds = self.bounds
+    def check_parameters(self) -> None:
         unknown = [
             Site(node, node.name, kind, position)
+            for kind in (OUTPUT, INPUT)
             for node in self.graph.nodes
             if isinstance(node.operation, ir.Param)
-            for kind, row in enumerate(self.axes[node.name])
-            for position, axis in enumerate(row)
-            if not bounds.settled(axis)
+            for position, axis in enumerate(self.axes[node.name][kind])
+            if not self.bounds.settled(axis)
         ]
         if unknown:
             raise self.explain.unsized(unknown)
+
+    def check(self) -> None:
+        bounds = self.bounds
         for node in self.graph.nodes:
             labels = self.solution.labels.get(node.name, {})
             if names := [name for name, axes in labels.items() if not all(map(bounds.settled, axes))]:
@@ -250,17 +280,20 @@ class _Solver:
             for node in self.graph.nodes:
                 self.add(node)
             for update in self.graph.updates:
-                for kind in KINDS:
-                    same = Relation("equal", update.tensor, kind, ((update.weight, kind),))
-                    self.add_relation(self.explain.nodes[update.tensor], same)
+                self.add_update(update)
             self.bounds.settle()
-            self.close_down()
+            self.bounds.offer_through_equations()
+            self.close_down(self.free_labels)
+            # Before a stretch gives up, because its units would size the parameters around it.
+            self.check_parameters()
+            if self.stretched:
+                self.close_down(self.stretched)
             self.check()
         except Conflict as conflict:
             ones = [value for value, _ in conflict.facts if isinstance(value, AxisSize) and value.size == 1]
             raise self.explain.size_conflict(conflict, any(not one.unit for one in ones)) from None
         except Unsolvable as failure:
-            facts = [(size, axis.root()[0].why) for axis in failure.axes if (size := self.bounds.settled(axis))]
+            facts = [(size, axis.root()[0].why) for axis in failure.involved if (size := self.bounds.settled(axis))]
             raise self.explain.failure(failure.site, failure.problem, facts) from None
         return self.solution
 

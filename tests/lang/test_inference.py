@@ -1,3 +1,4 @@
+import itertools
 import random
 from dataclasses import replace
 
@@ -9,10 +10,16 @@ from ocannlc.formats.records import refs_in
 from ocannlc.lang.collect import collect
 from tests.support import FIXTURES, assert_close, rows_of, shell, stages, write
 
+SERIALS = itertools.count()
+
 
 @pytest.fixture
 def x():
     return oc.input("x", "64|784")
+
+
+def given(shape):
+    return oc.input(f"x{next(SERIALS)}", shape)
 
 
 def test_a_parameter_takes_what_it_must_hold_and_what_its_uses_offer(x):
@@ -44,6 +51,30 @@ def test_offers_pass_along_a_chain_of_leaves():
 def test_a_spec_sizes_a_kernel_from_its_result():
     y = oc.einsum("2*o<+k; |->k => o", oc.input("x", "11"), oc.param("kernel"))
     assert rows_of(oc.einsum("o; o =>", y, oc.input("target", "4")))["kernel"] == "|->5"
+
+
+@pytest.mark.parametrize(
+    ("build", "rows"),
+    [
+        (lambda p: oc.einsum("2*i => i", p) + given("3"), "|->6"),
+        (lambda p: oc.einsum("2*i => i", oc.relu(oc.einsum("2*i => i", oc.relu(p)))) + given("3"), "|->12"),
+        (lambda p: oc.concat("a; b => a^b", p, given("2")) + given("6"), "|->4"),
+        (lambda p: oc.einsum("o<+k; k => o", given("6"), p) + given("4"), "|->3"),
+        (lambda p: {"y": oc.einsum("2*i => i", p) + given("3"), "z": p + given("2")}, "|->2"),
+    ],
+)
+def test_offers_pass_through_arithmetic_if_no_other_reaches_the_leaf(build, rows):
+    assert rows_of(build(oc.param("p")))["p"] == rows
+
+
+@pytest.mark.parametrize("spec", ["... =>", "i => 0"])
+def test_a_reduction_offers_nothing_until_what_it_reduces_is_known(x, spec):
+    h = oc.param("w") @ x
+    centred = h - oc.einmax(spec, h)
+    assert rows_of({"y": centred, "z": h + given("10")})["w"] == "|784->10"
+    with pytest.raises(oc.ShapeError, match=r"output row of parameter 'w'.*output="):
+        rows_of(centred)
+    assert rows_of(oc.param("b") + oc.einmax(spec, x))["b"] == ("|->1" if "0" in spec else "|->")
 
 
 def test_only_stretch_widens_a_result(x):
@@ -89,6 +120,14 @@ def test_a_unit_broadcasts_and_a_written_one_does_not():
     ("build", "message"),
     [
         (lambda x: oc.param("w3", output=10) @ oc.relu(oc.param("w2") @ x), "output row of parameter 'w2'.*output="),
+        (lambda x: oc.param("v", output=3) @ oc.stretch(oc.relu(oc.param("w") @ x)), "output row of parameter 'w'"),
+        (lambda x: oc.stretch(oc.param("b")), "output row of parameter 'b'"),
+        (lambda x: oc.param("b") * oc.stretch(0.5), "output row of parameter 'b'"),
+        (lambda x: oc.einsum("i => i", oc.param("b")) * oc.stretch(0.5), "output row of parameter 'b'"),
+        (lambda x: oc.einmax("o<+k => o", x) + given("4"), "nothing sizes k or o"),
+        (lambda x: oc.einsum("i; |i => i", x, 2.0), r"oc\.stretch"),
+        (lambda x: oc.einsum("...; ...i => ...", w := oc.param("w"), oc.relu(oc.exp(w))), "^einsum.*than itself"),
+        (lambda x: oc.einsum("...; ...i => ...", w := oc.param("w"), oc.relu(w + given("3"))), "^einsum.*than itself"),
         (lambda x: oc.param("b") * 2, "nothing sizes the output row of parameter 'b'"),
         (lambda x: oc.einsum("|..i..->o => o", oc.param("w", output=3)), "input row of parameter 'w'.*input="),
         (lambda x: oc.einsum("|->ij => i", oc.param("w")), "nothing sizes axis 0"),
@@ -97,7 +136,7 @@ def test_a_unit_broadcasts_and_a_written_one_does_not():
         (lambda x: oc.einsum("3*i => i", x), r"784 = 3\*I has no whole solution"),
         (lambda x: oc.einsum("i => i", x, dims={"i": 5}), "dims asks of i that 784 = 5"),
         (lambda x: oc.einsum("...; ...i => ...", w := oc.param("w"), w), "longer than itself"),
-        (lambda x: oc.einsum("...; ...i => ...", oc.relu(w := oc.param("w")), w), "longer than itself"),
+        (lambda x: oc.einsum("...; ...i => ...", oc.relu(w := oc.param("w")), w), "^einsum.*than itself"),
         (lambda x: oc.input("m", "784->2") @ oc.input("v", "2,784"), "rows of 1 and 2 axes conflict"),
         (lambda x: oc.param("w", np.ones((3, 5)), input=784) @ x, r"array must have the shape \[3, 784\]"),
     ],
@@ -105,6 +144,12 @@ def test_a_unit_broadcasts_and_a_written_one_does_not():
 def test_what_cannot_be_solved_is_named_with_its_remedy(x, build, message):
     with pytest.raises(oc.ShapeError, match=message):
         rows_of(build(x))
+
+
+def test_a_cycle_does_not_show_the_rank_that_it_climbed_to():
+    w = oc.param("w")
+    with pytest.raises(oc.ShapeError, match=r"operand 2 is \|\.\.\.->\.\.\., parameter 'w'"):
+        rows_of(oc.einsum("...; ...i => ...", oc.relu(w), w))
 
 
 def test_a_conflict_shows_both_lines_and_both_sizes():
@@ -164,6 +209,55 @@ def test_the_order_of_statements_changes_no_shape():
     assert solved > 80
 
 
+def test_order_changes_nothing_with_bases_ones_and_arithmetic():
+    solved = 0
+    moves = [
+        *[lambda a, b: a + b] * 3,
+        *[lambda a, b: oc.einsum("i; i => i", a, b)] * 4,
+        lambda a, b: oc.stretch(a) * b,
+        lambda a, b: oc.einsum("i => 0", a),
+        lambda a, b: oc.einsum("i => i", a, dims={"i": 2}),
+        lambda a, b: oc.einsum("i => i", a, dims={"i": oc.dim(oc.einsum("j =>", b), "j")}),
+        lambda a, b: oc.arange(oc.dim(oc.einsum("j =>", a), "j"), "f32"),
+        lambda a, b: oc.einsum("2*i; i => i", a, b),
+        lambda a, b: oc.einsum("i => 2*i", a),
+        lambda a, b: oc.einsum("o<+k; k => o", a, b),
+        lambda a, b: oc.concat("a; b => a^b", a, b),
+    ]
+    for seed in range(600):
+        choose = random.Random(seed)
+        pool = [given(choose.choice(("1", "1", "2", "t=2", "t=1", "4", "t=4"))) for _ in range(2)]
+        pool += [oc.param("p"), oc.param("q"), oc.einsum("i => 0", pool[0])]
+        for _ in range(4):
+            pool.append(choose.choice(moves)(*choose.sample(pool, 2)))
+        graph = collect({f"t{n}": tensor for n, tensor in enumerate(pool[5:])})
+        expected = outcome(graph)
+        assert all(outcome(shuffled(graph, choose)) == expected for _ in range(3)), seed
+        solved += expected is not None
+    assert solved > 100
+
+
+def test_a_basis_or_a_written_one_outranks_what_inference_makes_in_any_order():
+    p, unit = oc.param("p"), oc.einsum("i => 0", given("2"))
+
+    def tied(shape):
+        return oc.einsum("i; i => i", p, given(shape))
+
+    for statements, rows in [
+        ([lambda: oc.einsum("i => i", p, dims={"i": 3}), lambda: tied("rgb=3")], "|->rgb=3"),
+        ([lambda: oc.einsum("2*i; i => i", p, given("3")), lambda: tied("t=6")], "|->t=6"),
+        ([lambda: oc.einsum("i; i => i", unit, p), lambda: tied("1"), lambda: unit + given("5")], "|->1"),
+        ([lambda: oc.einsum("i; i => i", unit, p), lambda: p + given("5")], "|->1"),
+        ([lambda: oc.einsum("i; i => i", unit, p), lambda: tied("1"), lambda: p + given("5")], None),
+    ]:
+        for order in itertools.permutations(statements):
+            found = outcome(collect({f"t{n}": statement() for n, statement in enumerate(order)}))
+            assert (found and found["p"]) == rows
+    for operands in itertools.permutations([unit, given("1")]):
+        with pytest.raises(oc.ShapeError, match="written does not broadcast"):
+            rows_of(oc.einsum("i; i => i", *operands) + given("4"))
+
+
 def test_the_order_of_statements_changes_nothing_in_a_real_model():
     graph = stages(FIXTURES / "lenet/model.py")[0][0].program
     assert rows_of(shuffled(graph, random.Random(0))) == rows_of(graph)
@@ -212,6 +306,17 @@ def test_mistakes_in_python_are_explained(x):
         (lambda: oc.input("x", "2", dtype="f31"), "did you mean"),
         (lambda: oc.compile(oc.param("w", output=2) + oc.param("w")), "two parameters are named 'w'"),
         (lambda: oc.compile({"y": 3}), "a name and a tensor"),
+        (lambda: oc.einmax("i; i => i", x, x), "does not take 2 operands"),
+        (lambda: oc.tropical("i => i", x), "does not take 1 operand"),
+        (lambda: oc.dim(3, "i"), "the result of a call with a spec"),
+        (lambda: oc.dim(oc.einsum("i =>", x), 3), "has no label 3"),
+        (lambda: oc.einsum("i => ij", x, dims=[("j", 2)]), "sizes by label"),
+        (lambda: oc.einsum("i => ij", x, dims={"j": 10**400}), "a size is a whole number"),
+        (lambda: oc.einsum("i => ij", x, dims={"j": True}), "a size is a whole number"),
+        (lambda: oc.constant([[1, 2], [3]]), "not an array"),
+        (lambda: oc.normal(0, float("nan")), "std is a finite number"),
+        (lambda: oc.uniform(0, float("inf")), "high is a finite number"),
+        (lambda: oc.param("w", output=oc.dim(oc.einsum("i =>", x), "i")), "dims="),
     ]:
         with pytest.raises(oc.Error, match=message):
             mistake()
