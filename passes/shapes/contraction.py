@@ -1,6 +1,6 @@
-"""The loops of a call with a spec, and the cheapest order for three operands."""
+"""The loops of a call with a spec, and the cheapest order for a product of operands."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import combinations
 from math import prod
 
@@ -68,13 +68,29 @@ def _nest(extents: dict[str, int], result: Sequence[Index], operands: Sequence[A
 
 
 def in_cheapest_order(contract: Contract, store: Callable[[Shape, Contract], Ref]) -> Contract:
-    """Three operands as two contractions. `store` adds the first, and the second is returned."""
+    """A product of two or three operands in steps. `store` adds the earlier ones, and the last is returned."""
     extents = {f"i{position}": extent for position, extent in enumerate(contract.loops)}
+    operands = list(contract.operands)
+
+    def summed(group: Sequence[Access], loops: dict[str, int], later: Container[str]) -> Access:
+        kept = {name: extent for name, extent in loops.items() if name in later}
+        index = tuple(axis(name, extent) for name, extent in kept.items())
+        return Access(store(tuple(kept.values()), _nest(kept | loops, index, group)), index)
+
+    # A loop that one operand has to itself is summed before any product.
+    used, in_result = [names_in(operand.index) for operand in operands], names_in(contract.result)
+    for n, (operand, own) in enumerate(zip(contract.operands, used, strict=True)):
+        shared = in_result.union(*used[:n], *used[n + 1 :])
+        if private := own - shared:
+            operands[n] = summed([operand], {name: extent for name, extent in extents.items() if name in own}, shared)
+            extents = {name: extent for name, extent in extents.items() if name not in private}
+    if len(operands) == 2:
+        return contract if len(extents) == len(contract.loops) else _nest(extents, contract.result, operands)
 
     def split(pair: tuple[int, ...]) -> tuple[dict[str, int], dict[str, int], Access]:
         """The loops of the first contraction, those of the second, and the operand left for it."""
-        (third,) = (operand for n, operand in enumerate(contract.operands) if n not in pair)
-        first = names_in(part for n in pair for part in contract.operands[n].index)
+        (third,) = (operand for n, operand in enumerate(operands) if n not in pair)
+        first = names_in(part for n in pair for part in operands[n].index)
         later = names_in((*third.index, *contract.result))
         return (
             {name: extent for name, extent in extents.items() if name in first},
@@ -88,7 +104,4 @@ def in_cheapest_order(contract: Contract, store: Callable[[Shape, Contract], Ref
 
     pair = min(combinations(range(3), 2), key=cost)
     first, second, third = split(pair)
-    kept = {name: extent for name, extent in first.items() if name in second}
-    index = tuple(axis(name, extent) for name, extent in kept.items())
-    partial = store(tuple(kept.values()), _nest(kept | first, index, [contract.operands[n] for n in pair]))
-    return _nest(second, contract.result, [Access(partial, index), third])
+    return _nest(second, contract.result, [summed([operands[n] for n in pair], first, second), third])

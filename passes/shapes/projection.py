@@ -136,7 +136,7 @@ class Projector:
             operands = tuple(Access(tensor, loops.index(slot)) for tensor, slot in group)
             nests.append(Contract(tuple(loops.extents), result, operands))
         match einsum.call:
-            case "einsum" if len(reads) == 3:
+            case "einsum" if len(reads) > 1:
                 return in_cheapest_order(nests[0], lambda shape, first: self.store(node, shape, first))
             case "einmax" | "tropical":
                 return replace(nests[0], reduction="max", combine="add" if len(reads) == 2 else "mul")

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import ocannlc as oc
+from ocannlc.lang.collect import collect
+from ocannlc.passes.shapes import infer_shapes
 from tests.support import both_ways
 
 
@@ -104,6 +106,15 @@ def test_parts_strides_and_fixed_indices(call, spec, operands, dims, expected):
     assert_gives(call(spec, *tensors, dims=dims), inputs, expected)
 
 
+@pytest.mark.parametrize("spec", ["ia,jb,kc->", "ia,jb->", "ia,ib,kc->k", "aa,ij,jk->i"])
+def test_a_label_of_one_operand_is_summed_before_the_product(spec):
+    inputs = {f"x{n}": integers((7, 7), n) for n in range(spec.count(",") + 1)}
+    model = oc.einsum(spec.replace(",", ";").replace("->", "=>"), *(oc.input(name, "7,7") for name in inputs))
+    assert_gives(model, inputs, np.einsum(spec, *inputs.values()))
+    (entry,) = infer_shapes(collect(model), {}, 0).entries
+    assert max(len(node.operation.loops) for node in entry.nodes) <= 2
+
+
 def test_equal_sizes_never_share_a_loop():
     m = oc.input("m", "3->3")
     assert_gives(m @ m + m * oc.transpose(m), {"m": M}, M @ M + M * M.T)
@@ -128,6 +139,7 @@ def test_a_captured_dimension_is_a_number_too():
         ("i => _", "cannot be in the result"),
         ("2*i+2 => i", "offset 2 must be below the stride 2"),
         ("0*i => i", "stride must be at least 1"),
+        ("o=+99999999999999999999+k => o", r"at most 2\^40, at column 4"),
         ("o<+1+k => o", "takes no offset"),
         ("i => i=+k", "padded window cannot be in the result"),
         ("a^a => a", "repeats"),
