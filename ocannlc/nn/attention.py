@@ -3,7 +3,7 @@
 import math
 
 import ocannlc as oc
-from ocannlc.nn.basic import linear, softmax, width
+from ocannlc.nn.basic import linear, linear_like, softmax
 
 
 def _positions(x: oc.Tensor, dtype: str) -> oc.Tensor:
@@ -18,21 +18,23 @@ def _cos_and_sin(x: oc.Tensor, pairs: oc.Tensor, base: float) -> tuple[oc.Tensor
     return oc.cast(oc.cos(angles), x.dtype), oc.cast(oc.sin(angles), x.dtype)
 
 
-def _interleaved(even: oc.Tensor, odd: oc.Tensor) -> oc.Tensor:
-    return oc.einsum("..., i => ..., 2*i", even) + oc.einsum("..., i => ..., 2*i+1", odd)
+def _interleaved(even: oc.Tensor, odd: oc.Tensor, like: oc.Tensor) -> oc.Tensor:
+    cells = oc.einsum("..., i => ..., 2*i", even) + oc.einsum("..., i => ..., 2*i+1", odd)
+    # A window of one cell moves nothing, but lets the axis take the basis of `like`.
+    return oc.einsum("..., d<+k => ..., d", cells, dims={"k": 1, "d": oc.dim(oc.einsum("...d =>", like), "d")})
 
 
 def rope(x: oc.Tensor, *, base: float = 10000.0) -> oc.Tensor:
     """Rotates each pair `(2i, 2i+1)` of the last axis by an angle that grows with the position."""
     even, odd = oc.einsum("..., 2*i => ..., i", x), oc.einsum("..., 2*i+1 => ..., i", x)
     cos, sin = _cos_and_sin(x, oc.dim(even, "i"), base)
-    return _interleaved(even * cos - odd * sin, even * sin + odd * cos)
+    return _interleaved(even * cos - odd * sin, even * sin + odd * cos, x)
 
 
 def sinusoidal_positions(x: oc.Tensor, *, base: float = 10000.0) -> oc.Tensor:
     """`x` plus the sine of those angles at `2i`, and their cosine at `2i+1`."""
     cos, sin = _cos_and_sin(x, oc.dim(oc.einsum("..., 2*i => ..., i", x), "i"), base)
-    return x + _interleaved(sin, cos)
+    return x + _interleaved(sin, cos, x)
 
 
 def learned_positions(x: oc.Tensor, name: str) -> oc.Tensor:
@@ -65,7 +67,7 @@ def cross_attention(
     if mask is not None:
         scores = oc.where(mask, scores, -math.inf)
     mixed = oc.einsum("...s|t->h; ...t|->he => ...s|->he", softmax(scores, "t->..."), v)
-    return linear(mixed, f"{name}.o", width(x), bias=bias)
+    return linear_like(mixed, f"{name}.o", x, bias=bias)
 
 
 def multi_head_attention(

@@ -1,6 +1,7 @@
 """Dense layers, activations and losses."""
 
 import math
+import numbers
 import re
 from collections.abc import Sequence
 
@@ -32,12 +33,30 @@ def linear(x: oc.Tensor, name: str, output: Width | Sequence[int], *, bias: bool
     return y + sized("bias", ()) if bias else y
 
 
+def tied_width(x: oc.Tensor, parameter: oc.Tensor) -> oc.Tensor:
+    """`width(x)`. Using it also gives the parameter exactly x's output row, whatever it is broadcast to."""
+    return oc.dim(oc.einsum("..row..; |..input..->..row.. =>", x, parameter), "row")
+
+
+def linear_like(x: oc.Tensor, name: str, like: oc.Tensor, *, bias: bool = True) -> oc.Tensor:
+    """`linear`, to the output row of `like`."""
+
+    def sized(suffix: str, input: Sequence[int] | None) -> oc.Tensor:
+        parameter = oc.param(f"{name}.{suffix}", input=input)
+        return oc.einsum("..row.. => ..row..", parameter, dims={"row": tied_width(like, parameter)})
+
+    y = sized("weight", None) @ x
+    return y + sized("bias", ()) if bias else y
+
+
 def mlp_layer(x: oc.Tensor, name: str, output: Width) -> oc.Tensor:
     return oc.relu(linear(x, name, output))
 
 
 def mlp(x: oc.Tensor, name: str, widths: Sequence[Width]) -> oc.Tensor:
     """The last layer is linear."""
+    if not isinstance(widths, Sequence) or not widths:
+        raise oc.InputError(f"{name} needs a list with a width for each layer, such as [128, 10]; found {widths!r:.60}")
     for layer, hidden in enumerate(widths[:-1]):
         x = mlp_layer(x, f"{name}.{layer}", hidden)
     return linear(x, f"{name}.{len(widths) - 1}", widths[-1])
@@ -75,6 +94,8 @@ def _reducing(over: str | None) -> str:
     """The spec that turns each labelled axis of a slot into a unit, or drops the whole output row."""
     if over is None:
         return "..row.. =>"
+    if not isinstance(over, str):
+        raise oc.InputError(f'the axes of a softmax are a slot, such as "...c" for the last; found {over!r:.60}')
     label = r"[A-Za-z]\w*" if "," in over else "[A-Za-z]"
     return f"{over} => " + re.sub(rf"(\.\.\w+\.\.)|{label}", lambda found: found[1] or "0", over)
 
@@ -86,6 +107,8 @@ def _below_peak(x: oc.Tensor, over: str | None) -> oc.Tensor:
 
 def softmax(x: oc.Tensor, over: str | None = None, *, temperature: float = 1.0) -> oc.Tensor:
     """Over the labelled axes of a slot, such as `"t->..."`. The default is the whole output row."""
+    if not (isinstance(temperature, numbers.Real) and temperature > 0):
+        raise oc.InputError(f"a softmax's temperature is a number above 0; found {temperature!r:.60}")
     powers = oc.exp(_below_peak(x if temperature == 1 else x / temperature, over))
     return powers * (1 / oc.einsum(_reducing(over), powers))
 
@@ -95,14 +118,18 @@ def log_softmax(x: oc.Tensor, over: str | None = None) -> oc.Tensor:
     return shifted - oc.log(oc.einsum(_reducing(over), oc.exp(shifted)))
 
 
+def _at_label(scores: oc.Tensor, labels: oc.Tensor) -> oc.Tensor:
+    return oc.gather("...|c; ...| => ...|", scores, labels, along="c")
+
+
 def cross_entropy(logits: oc.Tensor, labels: oc.Tensor) -> oc.Tensor:
     """The mean over the batch, for `batch|classes` and `batch|`. A label out of range fails the call."""
-    return -mean(oc.gather("c; =>", log_softmax(logits), labels, along="c"))
+    return -mean(_at_label(log_softmax(logits), labels))
 
 
 def accuracy(logits: oc.Tensor, labels: oc.Tensor) -> oc.Tensor:
     """The share of the batch whose label's logit is above all the others. A tie or a NaN counts as wrong."""
-    own = oc.gather("c; =>", logits, labels, along="c")
+    own = _at_label(logits, labels)
     beaten = oc.einsum("c =>", oc.cast(logits < own, "f32"))
     return mean(oc.cast(beaten == oc.dim(beaten, "c") - 1, "f32"))
 

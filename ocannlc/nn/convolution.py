@@ -1,5 +1,6 @@
 """Convolutions, pooling, and networks of them."""
 
+import numbers
 from collections.abc import Sequence
 
 import ocannlc as oc
@@ -9,6 +10,8 @@ from ocannlc.nn.normalisation import batch_norm2d
 
 def _windows(stride: int, padded: bool) -> str:
     """A padded window keeps `size / stride` cells. A valid one must end exactly at the edge."""
+    if not isinstance(stride, numbers.Integral) or stride < 1:
+        raise oc.InputError(f"a stride is one whole number of at least 1, for both directions; found {stride!r:.60}")
     kind = "=+" if padded else "<+"
     return f"{stride}*y{kind}p, {stride}*x{kind}q"
 
@@ -32,12 +35,12 @@ def depthwise_separable_conv2d(
 
 
 def max_pool2d(x: oc.Tensor, window: int = 2, *, stride: int | None = None, padded: bool = False) -> oc.Tensor:
-    spec = f"{_windows(stride or window, padded)}, ..c.. => y, x, ..c.."
+    spec = f"{_windows(window if stride is None else stride, padded)}, ..c.. => y, x, ..c.."
     return oc.einmax(spec, x, dims={"p": window, "q": window})
 
 
 def avg_pool2d(x: oc.Tensor, window: int = 2, *, stride: int | None = None, padded: bool = False) -> oc.Tensor:
-    spec = f"{_windows(stride or window, padded)}, ..c.. => y, x, ..c.."
+    spec = f"{_windows(window if stride is None else stride, padded)}, ..c.. => y, x, ..c.."
     return oc.einsum(spec, x, dims={"p": window, "q": window}) / window**2
 
 

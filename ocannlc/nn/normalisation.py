@@ -1,6 +1,7 @@
 """Layer, RMS and batch normalisation."""
 
 import ocannlc as oc
+from ocannlc.nn.basic import tied_width
 
 
 def _row_mean(x: oc.Tensor, y: oc.Tensor | None = None) -> oc.Tensor:
@@ -9,19 +10,26 @@ def _row_mean(x: oc.Tensor, y: oc.Tensor | None = None) -> oc.Tensor:
     return total / oc.dim(total, "row")
 
 
-def _scaled(x: oc.Tensor, name: str) -> oc.Tensor:
+def _scaled(x: oc.Tensor, weight: oc.Tensor, **dims: oc.Tensor) -> oc.Tensor:
     # A spec and not `*`, so that the weight gets exactly this row, whatever x is later broadcast to.
-    return oc.einsum("..row..; |->..row.. => ..row..", x, oc.param(f"{name}.weight", 1.0))
+    return oc.einsum("..row..; |->..row.. => ..row..", x, weight, dims=dims)
 
 
 def layer_norm(x: oc.Tensor, name: str, *, eps: float = 1e-5) -> oc.Tensor:
     centred = x - _row_mean(x)
     normed = centred * oc.rsqrt(_row_mean(centred, centred) + eps)
-    return _scaled(normed, name) + oc.param(f"{name}.bias", 0.0, input=())
+    weight, bias = oc.param(f"{name}.weight", 1.0), oc.param(f"{name}.bias", 0.0, input=())
+    return _scaled(normed, weight, row=tied_width(normed, bias)) + bias
 
 
 def rms_norm(x: oc.Tensor, name: str, *, eps: float = 1e-5) -> oc.Tensor:
-    return _scaled(x * oc.rsqrt(_row_mean(x, x) + eps), name)
+    return _scaled(x * oc.rsqrt(_row_mean(x, x) + eps), oc.param(f"{name}.weight", 1.0))
+
+
+def _less_one(count: oc.Tensor) -> oc.Tensor:
+    """As a size, so that `shapes` refuses a count of 1, which has no unbiased variance."""
+    label = "values_per_channel_less_one"
+    return oc.dim(oc.einsum(f"=> {label},", 0.0, dims={label: count - 1}), label)
 
 
 def batch_norm1d(
@@ -50,7 +58,7 @@ def batch_norm1d(
         oc.unless_evaluating(centred * (gamma * oc.rsqrt(squares / count + eps)) + beta, settled),
         {
             running_mean: (1 - momentum) * mean + momentum * batch_mean,
-            running_variance: (1 - momentum) * variance + momentum * (squares / (count - 1)),
+            running_variance: (1 - momentum) * variance + momentum * (squares / _less_one(count)),
         },
     )
 

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import ocannlc as oc
 from ocannlc.nn.attention import cross_attention, multi_head_attention
-from ocannlc.nn.basic import gelu, linear, width
+from ocannlc.nn.basic import gelu, linear, linear_like
 from ocannlc.nn.normalisation import layer_norm
 
 Activation = Callable[[oc.Tensor], oc.Tensor]
 
 
 def feed_forward(x: oc.Tensor, name: str, hidden: int, activation: Activation = oc.relu) -> oc.Tensor:
-    return linear(activation(linear(x, f"{name}.up", hidden)), f"{name}.down", width(x))
+    return linear_like(activation(linear(x, f"{name}.up", hidden)), f"{name}.down", x)
 
 
 def transformer_encoder_block(

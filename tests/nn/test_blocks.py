@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import ocannlc as oc
 from ocannlc import nn
-from tests.support import FIXTURES, TARGETS, assert_close, inputs_for
+from tests.support import FIXTURES, TARGETS, assert_close, inputs_for, rows_of
 
 torch.set_num_threads(1)
 
@@ -218,6 +218,83 @@ def test_batch_norm_in_training_updates_its_statistics(block, shape):
         assert_close(program(x=x)["out"], twin.batch_norm(torch.tensor(x).double(), "b", training=True).numpy())
     for name, values in program.weights.items():
         assert_close(values, twin.w[name].numpy())
+
+
+def test_accuracy_counts_a_tie_or_a_nan_as_wrong():
+    program = oc.compile(nn.accuracy(oc.input("x", "5|3"), oc.input("y", "5|", "i64")))
+    logits = [[1, 2, 0], [3, 1, 2], [0, 1, 2], [2, 2, 0], [math.nan, 5, 0]]
+    assert_close(program(x=logits, y=[1, 0, 1, 0, 1])["out"], 0.4)
+
+
+ROW_BLOCKS = {
+    "softmax": nn.softmax,
+    "log_softmax": lambda h: nn.log_softmax(h, "c"),
+    "layer_norm": lambda h: nn.layer_norm(h, "b"),
+    "rms_norm": lambda h: nn.rms_norm(h, "b"),
+    "batch_norm": lambda h: nn.batch_norm1d(h, "b", training=True),
+    "rope": nn.rope,
+    "sinusoidal": nn.sinusoidal_positions,
+    "learned_positions": lambda h: nn.learned_positions(h, "b"),
+    "attention": lambda h: nn.multi_head_attention(h, "b", 2, 4, causal=True, rotary=True),
+    "encoder": lambda h: nn.transformer_encoder_block(h, "b", 2, 4, 16),
+    "pre_norm": lambda h: nn.pre_norm_block(h, "b", 2, 4, 16),
+}
+
+
+@pytest.mark.parametrize("name", ROW_BLOCKS)
+def test_a_block_neither_sizes_an_open_width_nor_hides_its_offer(name):
+    h = oc.param("w") @ oc.input("x", "2,7|5")
+    y = ROW_BLOCKS[name](h)
+    with pytest.raises(oc.ShapeError, match=r"output row of parameter 'w'.*output="):
+        rows_of(oc.param("top", output=10) @ y)
+    rows = rows_of({"y": y, "z": h + oc.input("target", "8")})
+    assert (rows["w"], rows["y"]) == ("|5->8", "2,7|->8")
+
+
+@pytest.mark.parametrize("name", ROW_BLOCKS)
+def test_a_block_keeps_bases_and_no_later_use_widens_its_parameters(name):
+    y = ROW_BLOCKS[name](oc.input("x", "2,t=7|d=6"))
+    alone = rows_of(y)
+    assert alone["out"] == "2,t=7|->d=6"
+    assert rows_of(y + oc.input("wider", "3,d=6")) == alone | {"out": "2,t=7|->3,d=6"}
+
+
+def test_a_model_row_of_several_axes_acts_as_their_product():
+    flat, split = (oc.compile(ROW_BLOCKS["encoder"](oc.input("x", f"2,7|{row}"))) for row in ("6", "2,3"))
+    randomised(flat)
+    for name, values in flat.weights.items():
+        split.weights[name] = values.reshape(split.weights[name].shape)
+    x = inputs_for(flat)["x"]
+    assert_close(split(x=x.reshape(2, 7, 2, 3))["out"], flat(x=x)["out"].reshape(2, 7, 2, 3))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda x: nn.softmax(x, -1), "a slot, such as"),
+        (lambda x: nn.softmax(x, temperature=0), "above 0"),
+        (lambda x: nn.mlp(x, "m", []), "a width for each layer"),
+        (lambda x: nn.max_pool2d(x, stride=0), "a stride is one whole number"),
+        (lambda x: nn.conv2d(x, "c", 2, stride=(1, 2)), "a stride is one whole number"),
+        (lambda x: nn.batch_norm1d(x, "b", training=True), "values_per_channel_less_one.*comes to 0"),
+        (lambda x: nn.cross_entropy(oc.param("w") @ x, oc.input("y", "1|", "i64")), "parameter 'w'.*output="),
+    ],
+)
+def test_a_misused_block_names_the_cause(build, message):
+    with pytest.raises(oc.Error, match=message):
+        rows_of(build(oc.input("x", "1|5")))
+
+
+def test_mismatched_labels_get_no_hint_about_the_spec_inside_the_loss():
+    with pytest.raises(oc.ShapeError, match="sizes 3 and 4 conflict") as caught:
+        rows_of(nn.cross_entropy(oc.input("x", "4|5"), oc.input("y", "3|", "i64")))
+    assert "hint" not in str(caught.value)
+
+
+def test_one_hot_keeps_the_basis_of_its_classes():
+    scores = oc.input("scores", "4|class=5")
+    classes = oc.dim(oc.einsum("c =>", scores), "c")
+    assert rows_of(nn.one_hot(oc.input("ids", "4|", "i64"), classes) * scores)["out"] == "4|->class=5"
 
 
 def test_one_hot():
