@@ -64,9 +64,9 @@ def _granules(nest: Arranged) -> list[int]:
     shape, way, layout = nest.stage.shape, nest.way, nest.layout
     granules = [int(axis > 0 or not nest.stage.scatters) for axis in range(len(shape))]
     across = [int(name[1:]) for name in way.across if name[0] == "i"]
-    turned = [int(name[1:]) for name in way.down if way.transposes]
-    for run, width in ((across, way.width or way.lanes), (layout.across, layout.width), (turned, way.lanes)):
-        if run:
+    down, height = [int(name[1:]) for name in way.down], way.lanes if way.transposes else way.height
+    for run, width in ((across, way.width or way.lanes), (layout.across, layout.width), (down, height)):
+        if run and width:
             step = width // gcd(width, prod(shape[axis] for axis in run[1:]))
             granules[run[0]] *= step // gcd(step, granules[run[0]])
             for axis in run[1:]:

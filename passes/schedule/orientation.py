@@ -22,6 +22,9 @@ Storage = Mapping[Ref, tuple[Layout, Shape]]
 _SHUFFLED_LOAD = 10
 # A vector load whose next step lies far away: the hardware prefetches it late, into few cache sets.
 _SCATTERED_LOAD = 5
+# A tile's rows lie side by side, and each term's are this many bytes on: every term then takes a new cache line,
+# and past the second distance those fall into few cache sets.
+_FAR_ROWS = ((2048, 10), (256, 4))
 
 
 @frozen
@@ -54,6 +57,8 @@ class Orientation:
     # The panel width that its layouts demand of a tile, if any.
     width: int = 0
     prefetch: Ref | None = None
+    # The panel width of the rows' operand, which a tile's rows must divide.
+    height: int = 0
 
     @property
     def horizontal(self) -> bool:
@@ -110,6 +115,8 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
             if number in terms and by_row:
                 few_rows |= row_stride is None or row_stride * step.dtype.size % 2048 == 0
                 memory += 4 * (address.stride(innermost) is None and innermost not in across)
+                leap = 0 if by_vector else abs(address.stride(innermost) or 0) * step.dtype.size
+                counts[1][0] += next((loads for distance, loads in _FAR_ROWS if leap >= distance), 0)
         arithmetic = operations(step) * (2 if isinstance(step, Position) or step.dtype.size == 8 else 1)
         in_term = isinstance(step, Reduce) or (number in terms and any(name[0] == "k" for name in varies[number]))
         if isinstance(step, Reduce):

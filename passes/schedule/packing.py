@@ -7,12 +7,12 @@ packed by a stage of its own, which copies any expression and is scheduled like 
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from math import prod
+from math import inf, lcm, prod
 
 from ocannlc.formats.affine import Load, Reduce, Stage, Step, dependencies
 from ocannlc.formats.body import BodyBuilder
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.index import axes, axis, extents_of
+from ocannlc.formats.index import axes, axis, extents_of, names_in
 from ocannlc.formats.layout import Layout, row_major
 from ocannlc.formats.program import MAX_CELLS, MAX_RANK, Shape, Weight
 from ocannlc.formats.records import Ref, rename_refs
@@ -24,7 +24,7 @@ from ocannlc.passes.schedule.orientation import Orientation, Run, Storage, in_me
 from ocannlc.passes.schedule.splitting import with_loops
 from ocannlc.passes.schedule.tiles import best_tiling
 
-_PACKED = Ref("packed_operand")
+_PACKED, _PACKED_ROWS = Ref("packed_operand"), Ref("packed_rows")
 # Packs this close together run one after the other, so that a kernel can start after both.
 _HOIST_OVER = 8
 
@@ -48,6 +48,8 @@ class _Choice:
     operand: int | None = None
     width: int = 0
     in_place: bool = False
+    # The width of the panels that the other operand is packed into, if it is.
+    height: int = 0
 
 
 def _lanes_last(stage: Stage, across: Run) -> Layout:
@@ -66,13 +68,12 @@ def _panel_layout(load: Load, across: Run, width: int) -> Layout:
     return Layout(outer, tuple(terms), tuple(columns), width) if columns else row_major(len(names))
 
 
-def _with_pack(stage: Stage, choice: _Choice, name: Ref) -> tuple[Stage, Layout, Stage]:
-    """The stage that packs an operand, its layout, and the product reading from it."""
-    assert choice.operand is not None
-    extents, used = stage.extents, dependencies(stage.body)[choice.operand]
-    order = [*(each for each in extents if each in used and each not in choice.across), *choice.across]
+def _with_pack(stage: Stage, operand: int, run: Run, width: int, name: Ref) -> tuple[Stage, Layout, Stage]:
+    """The stage that packs an operand into panels along a run, its layout, and the product reading from it."""
+    extents, used = stage.extents, dependencies(stage.body)[operand]
+    order = [*(each for each in extents if each in used and each not in run), *run]
     shape, builder = tuple(extents[each] for each in order), BodyBuilder()
-    value = builder.copy(stage.body, dict(zip(order, axes("i", shape), strict=True)), root=choice.operand)
+    value = builder.copy(stage.body, dict(zip(order, axes("i", shape), strict=True)), root=operand)
     pack, builder = Stage(name, shape, builder.finish(value)), BodyBuilder()
     load = Load(pack.dtype, name, tuple(axis(each, extents[each]) for each in order))
 
@@ -81,11 +82,17 @@ def _with_pack(stage: Stage, choice: _Choice, name: Ref) -> tuple[Stage, Layout,
         if not (isinstance(step, Reduce) and isinstance(original, Reduce)):
             return None
         pairs = zip(original.operands, step.operands, strict=True)
-        operands = tuple(builder.add(load) if old == choice.operand else new for old, new in pairs)
+        operands = tuple(builder.add(load) if old == operand else new for old, new in pairs)
         return builder.add(replace(step, operands=operands))
 
     product = replace(stage, body=builder.finish(builder.copy(stage.body, {}, rewrite)))
-    return pack, _panel_layout(load, choice.across, choice.width), product
+    return pack, _panel_layout(load, run, width), product
+
+
+def _row_operand(stage: Stage, choice: _Choice) -> int | None:
+    """The operand of a product that varies with every axis of the rows, and with none of the lanes."""
+    varies, operands = dependencies(stage.body), stage.reduce.operands if stage.reduce and choice.down else ()
+    return next((n for n in operands if varies[n].issuperset(choice.down) and varies[n].isdisjoint(choice.across)), None)
 
 
 def _summed_along_memory(stage: Stage, storage: Storage, weights: Collection[Ref]) -> Stage:
@@ -117,11 +124,34 @@ class Arranger:
         text = repr((stage.shape, rename_refs(stage.body, slots.__getitem__), [storage[s] for s in slots], layout))
         return self._signatures.setdefault(text, len(self._signatures))
 
-    def _cycles(
-        self, stage: Stage, across: Run, down: Run, storage: Storage, layout: Layout | None, width: int
-    ) -> float:
-        way = orient(stage, across, down, storage, layout or _lanes_last(stage, across), self.model)
-        return best_tiling(stage, replace(way, width=width), stage.extents, self.model)[0]
+    def _way(self, stage: Stage, choice: _Choice, storage: Storage, layout: Layout | None) -> Orientation:
+        way = orient(stage, choice.across, choice.down, storage, layout or _lanes_last(stage, choice.across), self.model)
+        return replace(way, width=choice.width, height=choice.height)
+
+    def _costed(self, stage: Stage, choice: _Choice, storage: Storage, layout: Layout | None) -> _Choice:
+        cycles, _ = best_tiling(stage, self._way(stage, choice, storage, layout), None, self.model)
+        return replace(choice, cycles=choice.cycles + cycles)
+
+    def _copying(self, pack: Stage, panels: Layout, storage: Storage, constants: set[Ref]) -> float:
+        if len(pack.shape) > MAX_RANK or panels.cells(pack.shape) > MAX_CELLS:
+            return inf
+        # A constant is packed once, but a second copy of a weight should lose any tie.
+        share = 0.01 if all(load.tensor in constants for load in pack.loads) else 1
+        return share * (self.choose(pack, storage, panels, constants).cycles + pack.type.bytes / 32)
+
+    def _product_options(
+        self, stage: Stage, choice: _Choice, storage: Storage, layout: Layout | None, constants: set[Ref]
+    ) -> Iterator[_Choice]:
+        """With the rows' operand left where it is and, if each term's rows lie far from the last's, packed too."""
+        way = self._way(stage, choice, storage, layout)
+        yield replace(choice, cycles=choice.cycles + best_tiling(stage, way, None, self.model)[0])
+        if way.term.loads[0] and (operand := _row_operand(stage, choice)) is not None:
+            unhindered = replace(way, term=replace(way.term, loads=(0, *way.term.loads[1:])), few_rows=True)
+            height = lcm(best_tiling(stage, unhindered, None, self.model)[1].rows, way.lanes)
+            pack, panels, product = _with_pack(stage, operand, choice.down, height, _PACKED_ROWS)
+            if (copying := self._copying(pack, panels, storage, constants)) < inf:
+                packed = replace(choice, cycles=choice.cycles + copying, height=height)
+                yield self._costed(product, packed, {**storage, _PACKED_ROWS: (panels, pack.shape)}, layout)
 
     def _options(self, stage: Stage, storage: Storage, layout: Layout | None, constants: set[Ref]) -> Iterator[_Choice]:
         model, lanes = self.model, lanes_of(stage, self.model.cpu)
@@ -129,31 +159,23 @@ class Arranger:
             step = stage.body[operand]
             stored_width = storage[step.tensor][0].width if isinstance(step, Load) else 0
             stored_width *= stored_width % lanes == 0
-            yield _Choice(
-                self._cycles(stage, across, down, storage, layout, stored_width), across, down, width=stored_width
-            )
+            yield from self._product_options(stage, _Choice(0, across, down, None, stored_width), storage, layout, constants)
             columns = prod(stage.extents[name] for name in across)
             for vectors in range(min(model.tuning.most_vectors, -(-columns // lanes)), 0, -1):
                 choice = _Choice(0, across, down, operand, vectors * lanes)
                 if isinstance(step, Load) and step.tensor in self.weights and step.tensor not in self.claimed:
-                    stored = {step.tensor: (_panel_layout(step, across, choice.width), storage[step.tensor][1])}
-                    cycles = self._cycles(stage, across, down, {**storage, **stored}, layout, choice.width)
-                    yield replace(choice, cycles=cycles, in_place=True)
-                pack, panels, product = _with_pack(stage, choice, _PACKED)
-                if len(pack.shape) > MAX_RANK or panels.cells(pack.shape) > MAX_CELLS:
-                    continue
-                packed = {**storage, _PACKED: (panels, pack.shape)}
-                cycles = self._cycles(product, across, down, packed, layout, choice.width)
-                # A constant is packed once, but a second copy of a weight should lose any tie.
-                share = 0.01 if all(load.tensor in constants for load in pack.loads) else 1
-                copying = self.choose(pack, storage, panels, constants).cycles + pack.type.bytes / 32
-                yield replace(choice, cycles=cycles + share * copying)
+                    stored = {**storage, step.tensor: (_panel_layout(step, across, choice.width), storage[step.tensor][1])}
+                    yield from self._product_options(stage, replace(choice, in_place=True), stored, layout, constants)
+                pack, panels, product = _with_pack(stage, operand, across, choice.width, _PACKED)
+                if (copying := self._copying(pack, panels, storage, constants)) < inf:
+                    packed = {**storage, _PACKED: (panels, pack.shape)}
+                    yield from self._product_options(product, replace(choice, cycles=copying), packed, layout, constants)
         for across, down in plain_runs(stage, storage, layout or row_major(len(stage.shape)), model):
-            yield _Choice(self._cycles(stage, across, down, storage, layout, 0), across, down)
+            yield self._costed(stage, _Choice(0, across, down), storage, layout)
         if layout and layout.width and not (stage.reduce and not model.reorder):
             across = tuple(f"i{n}" for n in layout.across)
             for down in [(), *((f"i{n}",) for n in layout.down)]:
-                yield _Choice(self._cycles(stage, across, down, storage, layout, 0) - 1, across, down)
+                yield self._costed(stage, _Choice(-1, across, down), storage, layout)
 
     def choose(self, stage: Stage, storage: Storage, layout: Layout | None, constants: set[Ref]) -> _Choice:
         """`layout` is the stage's own, if that is already fixed."""
@@ -166,14 +188,16 @@ class Arranger:
         return self._choices[key]
 
     def _arranged(self, stage: Stage, choice: _Choice, storage: Storage, layout: Layout) -> Arranged:
-        key = self.signature(stage, storage, layout), choice.across, choice.down
+        key = self.signature(stage, storage, layout), choice.across, choice.down, choice.width, choice.height
         if key not in self._ways:
-            self._ways[key] = orient(stage, choice.across, choice.down, storage, layout, self.model)
+            self._ways[key] = self._way(stage, choice, storage, layout)
         panelled = (
-            load.tensor for load in stage.loads if choice.width and storage[load.tensor][0].width == choice.width
+            load.tensor
+            for load in stage.loads
+            if choice.width and storage[load.tensor][0].width == choice.width and names_in(load.index) & {*choice.across}
         )
-        way = replace(self._ways[key], width=choice.width, prefetch=next(panelled, None))
-        return Arranged(stage, way, layout, self._signatures.setdefault(repr((key, way.width)), len(self._signatures)))
+        way = replace(self._ways[key], prefetch=next(panelled, None))
+        return Arranged(stage, way, layout, self._signatures.setdefault(repr(key), len(self._signatures)))
 
     def _arrange_entry(self, flow: Flow) -> tuple[Flow, list[Arranged]]:
         flow = replace(flow, inlined=dict(flow.inlined))
@@ -186,6 +210,27 @@ class Arranger:
         order: list[Ref] = []
         last_pack = -_HOIST_OVER
 
+        def packing(stage: Stage, operand: int, run: Run, width: int) -> Stage:
+            """Adds the stage that packs an operand, and gives the product that reads from it."""
+            nonlocal last_pack
+            pack, panels, product = _with_pack(stage, operand, run, width, flow.namer(f"{stage.name}_pack"))
+            for name in dict.fromkeys(load.tensor for load in pack.loads if load.tensor in nests and load.tensor in readers):
+                source, growing = nests[name].stage, Growing(pack)
+                private = readers[name] == [stage.name] and name not in results and not source.reduce
+                # Inlined here, it would read its operands later, perhaps after their update.
+                if private and not targets and reads_each_cell_once(pack, source) and growing.has_room(source):
+                    growing.take(source)
+                    pack = growing.finished(flow)
+            if all(load.tensor in constants for load in pack.loads):
+                constants.add(pack.name)
+            nests[pack.name] = self._arranged(pack, self.choose(pack, storage, panels, constants), storage, panels)
+            made[pack.name] = panels, pack.shape
+            sources = {load.tensor for load in pack.loads}
+            near = len(order) - last_pack < _HOIST_OVER and sources.isdisjoint(order[last_pack + 1 :])
+            last_pack = last_pack + 1 if near and run != choice.down else len(order)
+            order.insert(last_pack, pack.name)
+            return product
+
         for stage in flow.stages:
             layout = row_major(len(stage.shape)) if stage.name in results else None
             layout = leaves[targets[stage.name]][0] if stage.name in targets else layout
@@ -197,22 +242,10 @@ class Arranger:
                 self.claimed[load.tensor] = _panel_layout(load, choice.across, choice.width)
                 leaves[load.tensor] = self.claimed[load.tensor], leaves[load.tensor][1]
             elif choice.operand is not None:
-                pack, panels, stage = _with_pack(stage, choice, flow.namer(f"{stage.name}_pack"))
-                for name in dict.fromkeys(load.tensor for load in pack.loads if load.tensor in nests):
-                    source, growing = nests[name].stage, Growing(pack)
-                    private = readers[name] == [stage.name] and name not in results and not source.reduce
-                    # Inlined here, it would read its operands later, perhaps after their update.
-                    if private and not targets and reads_each_cell_once(pack, source) and growing.has_room(source):
-                        growing.take(source)
-                        pack = growing.finished(flow)
-                if all(load.tensor in constants for load in pack.loads):
-                    constants.add(pack.name)
-                nests[pack.name] = self._arranged(pack, self.choose(pack, storage, panels, constants), storage, panels)
-                made[pack.name] = panels, pack.shape
-                sources = {load.tensor for load in pack.loads}
-                near = len(order) - last_pack < _HOIST_OVER and sources.isdisjoint(order[last_pack + 1 :])
-                last_pack = last_pack + 1 if near else len(order)
-                order.insert(last_pack, pack.name)
+                stage = packing(stage, choice.operand, choice.across, choice.width)
+            if choice.height and (operand := _row_operand(stage, choice)) is not None:
+                stage = packing(stage, operand, choice.down, choice.height)
+                last_pack = -_HOIST_OVER
             layout = layout or _lanes_last(stage, choice.across)
             nests[stage.name], made[stage.name] = (
                 self._arranged(stage, choice, storage, layout),

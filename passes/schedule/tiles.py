@@ -55,6 +55,8 @@ def _shapes(stage: Stage, way: Orientation, box: _Box, model: Model) -> Iterator
         widths = [count for count in range(max(most, 1), 0, -1) if count.bit_count() == 1 or not way.horizontal]
     for vectors in widths:
         for rows in range(1, max(min(most_rows, box.rows), 1) + 1):
+            if way.height % rows:
+                continue
             spare = (1 if model.cpu.has_fma else 2) + (4 if work > 2 else 0)
             if rows == 1 or (rows + 1) * min(vectors, box.vectors) + spare <= model.cpu.registers:
                 yield rows, vectors
@@ -96,22 +98,33 @@ def _restreaming(
     return (by_rows, True) if by_rows < by_panels or not way.term.loads[2] else (by_panels, False)
 
 
-def best_tiling(stage: Stage, way: Orientation, extents: Mapping[str, int], model: Model) -> tuple[float, Tiling]:
-    """The cheapest tiling of the part of a stage that has these extents, and its cycles."""
-    box, scored = _box(way, extents), []
+def _unrolling(stage: Stage, way: Orientation, rows: int, vectors: int, model: Model) -> int:
+    name, terms = next(((n, e) for n, e in reversed(stage.extents.items()) if n[0] == "k" and e > 1), ("", 1))
+    # A window's next term reads what the next row has just read. Unrolled, those values would wait in registers.
+    slides = any(name in (used := i.names()) and used & {*way.down} for load in stage.loads for i in load.index)
+    if sum(way.term.operations) > 4 or (slides and (rows + 1) * vectors + rows > model.cpu.registers):
+        return 1
+    return terms if terms < 6 else 2 if rows * vectors >= 16 else 4
+
+
+def best_tiling(stage: Stage, way: Orientation, task: Mapping[str, int] | None, model: Model) -> tuple[float, Tiling]:
+    """The cheapest tiling of the part of a stage that has these extents, and its cycles.
+
+    With no extents it is the whole stage, which is taken to be cut later into tasks that fit the cache.
+    """
+    box, scored = _box(way, stage.extents if task is None else task), []
     if stage.scatters:
         vectors = min(box.vectors, model.tuning.most_vectors)
         each = sum(way.term.operations) + sum(way.term.loads) + 2 * way.cell.loads[3]
         return box.outer * box.vectors * (1 + box.terms * each / stage.shape[0]), Tiling(way.across, max(vectors, 1))
     for rows, vectors in _shapes(stage, way, box, model):
-        traffic, rows_outside = _restreaming(stage, way, box, rows, vectors, model)
+        traffic, rows_outside = (0.0, True) if task is None else _restreaming(stage, way, box, rows, vectors, model)
         scored.append((_arithmetic(stage, way, box, rows, vectors, model) + traffic, rows, vectors, rows_outside))
     model.tally.scored += len(scored)
     cycles, rows, vectors, rows_outside = min(scored, key=lambda candidate: candidate[0])
     unroll, rolled = 1, False
     if stage.reduce and not way.horizontal:
-        innermost = next((extent for extent in reversed(stage.reduce.extents) if extent > 1), 1)
-        unroll = 1 if sum(way.term.operations) > 4 else innermost if innermost < 6 else 2 if rows * vectors >= 16 else 4
+        unroll = _unrolling(stage, way, rows, vectors, model)
         rolled = rows > 1 and way.cell.on_tile(rows, vectors)[0] > _ROLLED_ABOVE
     prefetch = None if rows_outside and box.rows > rows else way.prefetch
     return cycles + _NEST_ENTRY, Tiling(way.across, vectors, way.down, rows, rows_outside, unroll, rolled, prefetch)
