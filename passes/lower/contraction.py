@@ -1,12 +1,13 @@
 """Lowers a contraction, which may scatter into its result, to a stage in which each cell gathers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 from ocannlc.formats.body import BodyBuilder, Guard
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.functions import neutral
-from ocannlc.formats.index import Axis, Index, axes, axis, named, names_in
+from ocannlc.formats.index import ZERO, Axis, Index, axes, axis, named, names_in
 from ocannlc.formats.program import Shape
 from ocannlc.formats.shaped import Access, Contract, Node
 from ocannlc.passes.lower.reductions import Sum, add_reduction
@@ -84,6 +85,24 @@ def _runs_along_memory(contract: Contract, reads: Sequence[Access]) -> bool:
     return all(index is not None and index.stride(last) == 1 for index in innermost)
 
 
+def _without_gaps(stages: Stages, node: Node, contract: Contract) -> list[tuple[Node, Contract]]:
+    """If strides or offsets leave cells unwritten: the contraction into the others alone, and their spreading out."""
+    cell = list(axes("i", node.shape))
+    shape, packed = list(node.shape), list(contract.result)
+    for dimension, index in enumerate(contract.result):
+        match index.terms:
+            case ((Axis(name, extent), _),) if index.is_within(shape[dimension]):
+                shape[dimension], packed[dimension] = extent, axis(name, extent)
+                cell[dimension] = index.substitute({name: axis(f"i{dimension}", extent)})
+            case () if index.is_within(shape[dimension]):
+                shape[dimension], packed[dimension], cell[dimension] = 1, ZERO, index
+    if tuple(shape) == node.shape:
+        return []
+    dense = replace(node, name=stages.fresh(f"{node.name}_dense"), shape=tuple(shape))
+    spreading = Contract(dense.shape, tuple(cell), (Access(dense.name, axes("i", shape)),), contract.reduction)
+    return [(dense, replace(contract, result=tuple(packed))), (node, spreading)]
+
+
 def lower_contraction(stages: Stages, node: Node, contract: Contract) -> None:
     identity = neutral(contract.reduction, node.dtype)
     if not prod(contract.loops) or not all(stages.types[read.tensor].cells for read in contract.operands):
@@ -91,6 +110,10 @@ def lower_contraction(stages: Stages, node: Node, contract: Contract) -> None:
         stages.add(node.name, node.shape, body, body.const(node.dtype, identity))
         return
     gathering = _invert(contract, node.shape)
+    if gathering.guards and gathering.extents and (dense := _without_gaps(stages, node, contract)):
+        for part in dense:
+            lower_contraction(stages, *part)
+        return
     reads = [
         Access(read.tensor, tuple(index.substitute(gathering.loops) for index in read.index))
         for read in contract.operands

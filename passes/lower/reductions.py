@@ -56,7 +56,7 @@ def add_reduction(stages: Stages, name: Ref, shape: Shape, total: Sum) -> Ref:
 
     if prod(extents) > _MANY_CHUNKS * limit:
         # The partial sums are cheap beside so many terms, and shorter chunks keep both operands in the cache.
-        limit //= 4
+        limit //= 2
     cut = max(axis for axis in range(len(extents)) if prod(extents[axis:]) > limit)
     outer, inner = extents[:cut], extents[cut + 1 :]
     chunk = _chunk(extents[cut], limit // prod(inner))

@@ -22,6 +22,8 @@ Storage = Mapping[Ref, tuple[Layout, Shape]]
 _SHUFFLED_LOAD = 10
 # A vector load whose next step lies far away: the hardware prefetches it late, into few cache sets.
 _SCATTERED_LOAD = 5
+# One whose next step is near, but perhaps past lines that this tile does not use.
+_GAPPED_LOAD = 1
 # A tile's rows lie side by side, and each term's are this many bytes on: every term then takes a new cache line,
 # and past the second distance those fall into few cache sets.
 _FAR_ROWS = ((2048, 10), (256, 4))
@@ -110,8 +112,11 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
                 shuffled = down_memory and inside and not looked_up and not reduce
                 memory, transposes = (_SHUFFLED_LOAD, True) if shuffled else (gather, transposes)
             elif number in terms and by_vector and innermost not in across:
-                near = abs(address.stride(innermost) or 0) <= lanes * model.tuning.most_vectors
-                memory += 0 if near else _SCATTERED_LOAD
+                apart = abs(address.stride(innermost) or 0)
+                if apart > lanes * model.tuning.most_vectors:
+                    memory += _SCATTERED_LOAD
+                elif apart > 2 * lanes and not storage[step.tensor][0].width:
+                    memory += _GAPPED_LOAD
             if number in terms and by_row:
                 few_rows |= row_stride is None or row_stride * step.dtype.size % 2048 == 0
                 memory += 4 * (address.stride(innermost) is None and innermost not in across)

@@ -20,7 +20,15 @@ from ocannlc.formats.scheduled import lanes_of
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.inlining import Growing, reads_each_cell_once
 from ocannlc.passes.schedule.model import Model
-from ocannlc.passes.schedule.orientation import Orientation, Run, Storage, in_memory_order, orient, plain_runs, product_runs
+from ocannlc.passes.schedule.orientation import (
+    Orientation,
+    Run,
+    Storage,
+    in_memory_order,
+    orient,
+    plain_runs,
+    product_runs,
+)
 from ocannlc.passes.schedule.splitting import with_loops
 from ocannlc.passes.schedule.tiles import best_tiling
 
@@ -92,7 +100,9 @@ def _with_pack(stage: Stage, operand: int, run: Run, width: int, name: Ref) -> t
 def _row_operand(stage: Stage, choice: _Choice) -> int | None:
     """The operand of a product that varies with every axis of the rows, and with none of the lanes."""
     varies, operands = dependencies(stage.body), stage.reduce.operands if stage.reduce and choice.down else ()
-    return next((n for n in operands if varies[n].issuperset(choice.down) and varies[n].isdisjoint(choice.across)), None)
+    return next(
+        (n for n in operands if varies[n].issuperset(choice.down) and varies[n].isdisjoint(choice.across)), None
+    )
 
 
 def _summed_along_memory(stage: Stage, storage: Storage, weights: Collection[Ref]) -> Stage:
@@ -100,7 +110,9 @@ def _summed_along_memory(stage: Stage, storage: Storage, weights: Collection[Ref
     reduce = stage.reduce
     if not reduce or len(reduce.operands) != 2 or len(reduce.extents) < 2 or reduce.lanes > 1:
         return stage
-    direct = {n: step for n in reduce.operands if isinstance(step := stage.body[n], Load) and step.tensor not in weights}
+    direct = {
+        n: step for n in reduce.operands if isinstance(step := stage.body[n], Load) and step.tensor not in weights
+    }
     if not direct:
         return stage
     largest = max(direct, key=lambda n: prod(storage[direct[n].tensor][1]))
@@ -125,7 +137,9 @@ class Arranger:
         return self._signatures.setdefault(text, len(self._signatures))
 
     def _way(self, stage: Stage, choice: _Choice, storage: Storage, layout: Layout | None) -> Orientation:
-        way = orient(stage, choice.across, choice.down, storage, layout or _lanes_last(stage, choice.across), self.model)
+        way = orient(
+            stage, choice.across, choice.down, storage, layout or _lanes_last(stage, choice.across), self.model
+        )
         return replace(way, width=choice.width, height=choice.height)
 
     def _costed(self, stage: Stage, choice: _Choice, storage: Storage, layout: Layout | None) -> _Choice:
@@ -159,17 +173,24 @@ class Arranger:
             step = stage.body[operand]
             stored_width = storage[step.tensor][0].width if isinstance(step, Load) else 0
             stored_width *= stored_width % lanes == 0
-            yield from self._product_options(stage, _Choice(0, across, down, None, stored_width), storage, layout, constants)
+            yield from self._product_options(
+                stage, _Choice(0, across, down, None, stored_width), storage, layout, constants
+            )
             columns = prod(stage.extents[name] for name in across)
             for vectors in range(min(model.tuning.most_vectors, -(-columns // lanes)), 0, -1):
                 choice = _Choice(0, across, down, operand, vectors * lanes)
                 if isinstance(step, Load) and step.tensor in self.weights and step.tensor not in self.claimed:
-                    stored = {**storage, step.tensor: (_panel_layout(step, across, choice.width), storage[step.tensor][1])}
+                    stored = {
+                        **storage,
+                        step.tensor: (_panel_layout(step, across, choice.width), storage[step.tensor][1]),
+                    }
                     yield from self._product_options(stage, replace(choice, in_place=True), stored, layout, constants)
                 pack, panels, product = _with_pack(stage, operand, across, choice.width, _PACKED)
                 if (copying := self._copying(pack, panels, storage, constants)) < inf:
                     packed = {**storage, _PACKED: (panels, pack.shape)}
-                    yield from self._product_options(product, replace(choice, cycles=copying), packed, layout, constants)
+                    yield from self._product_options(
+                        product, replace(choice, cycles=copying), packed, layout, constants
+                    )
         for across, down in plain_runs(stage, storage, layout or row_major(len(stage.shape)), model):
             yield self._costed(stage, _Choice(0, across, down), storage, layout)
         if layout and layout.width and not (stage.reduce and not model.reorder):
@@ -194,7 +215,9 @@ class Arranger:
         panelled = (
             load.tensor
             for load in stage.loads
-            if choice.width and storage[load.tensor][0].width == choice.width and names_in(load.index) & {*choice.across}
+            if choice.width
+            and storage[load.tensor][0].width == choice.width
+            and names_in(load.index) & {*choice.across}
         )
         way = replace(self._ways[key], prefetch=next(panelled, None))
         return Arranged(stage, way, layout, self._signatures.setdefault(repr(key), len(self._signatures)))
@@ -214,7 +237,9 @@ class Arranger:
             """Adds the stage that packs an operand, and gives the product that reads from it."""
             nonlocal last_pack
             pack, panels, product = _with_pack(stage, operand, run, width, flow.namer(f"{stage.name}_pack"))
-            for name in dict.fromkeys(load.tensor for load in pack.loads if load.tensor in nests and load.tensor in readers):
+            for name in dict.fromkeys(
+                load.tensor for load in pack.loads if load.tensor in nests and load.tensor in readers
+            ):
                 source, growing = nests[name].stage, Growing(pack)
                 private = readers[name] == [stage.name] and name not in results and not source.reduce
                 # Inlined here, it would read its operands later, perhaps after their update.

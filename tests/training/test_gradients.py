@@ -99,6 +99,7 @@ def test_random_programs_match_finite_differences(seed):
         (oc.einsum, "ij;jk;kl=>il", ["3,4", "4,17", "17,2"]),
         (oc.einsum, "3*i+1=>i", ["12"]),
         (oc.einsum, "i=>2*i+1", ["9"]),
+        (oc.einsum, "2*i+1,2,c;c,d=>i,d", ["10,4,6", "6,5"]),
         (oc.einsum, "2*o<+k,c;k,c,d=>o,d", ["11,3", "3,3,18"]),
         (oc.einsum, "3*o<+k,c;k,c,d=>o,d", ["11,3", "2,3,5"]),
         (oc.einsum, "2*o=+2*k;k=>o", ["12", "3"]),
@@ -204,6 +205,14 @@ def test_an_embedding_is_not_a_product_and_reads_back_as_text():
     assert sum(stage.scatters for stage in units[1].program.entries[0].stages) == 1
     for unit in units[:-1]:
         assert binary.header(read_unit(io.BytesIO(show_text(unit).encode()), "text")) == binary.header(unit)
+
+
+@pytest.mark.parametrize("window", ["2*y", "2*y=+p", "y<+2*p", "3*y<+p"])
+def test_both_gradients_of_a_window_are_products(window):
+    taps = "p," * ("p" in window)
+    x, w = oc.input("x", f"{12 + 3 * ('3' in window)},8"), oc.input("w", "3," * bool(taps) + "8,8")
+    units, _ = all_stages(oc.einsum(f"{window},c;{taps}c,d=>y,d", x, w), ["x", "w"])
+    assert [len(s.reduce.operands) for s in units[1].program.entries[0].stages if s.reduce] == [2, 2, 2]
 
 
 def test_a_scatter_in_text_has_a_gradient():
