@@ -41,6 +41,13 @@ def test_equivalents(row):
         np.testing.assert_array_equal(got, eval(other, vars(einops) | {"np": np} | arrays), strict=True)
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    for path, heading in re.findall(r"\]\(([\w/.]*\.md)#?([\w-]*)\)", PAGES[page]):
+        text = (ROOT / ("" if page == "README.md" else "docs") / path).read_text()
+        assert not heading or heading in (found.lower().replace(" ", "-") for found in re.findall("(?m)^#+ (.*)", text))
+
+
 def test_the_text_example_runs():
     program = ReferenceProgram(read_unit(io.BytesIO(blocks("formats.md", "text")[0].encode()), "the example"))
     np.testing.assert_array_equal(program(x=np.ones((4, 20)))["y"], np.full((4, 10), 10))
