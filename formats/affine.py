@@ -11,7 +11,7 @@ from ocannlc.formats.dtypes import DType, Number
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.functions import ACCUMULATE, MARKERS, Reduction, result_type
-from ocannlc.formats.index import Index, extents_of, names_in
+from ocannlc.formats.index import Index, axes, extents_of, names_in
 from ocannlc.formats.program import (
     Port,
     Shape,
@@ -87,8 +87,10 @@ class Reduce:
     The canonical order is row-major. With `lanes` above 1, the last axis is dealt in turn to that
     many accumulators, and the upper half of them is then folded onto the lower until one is left.
 
-    With `into`, a position, the sum is a scatter: a term goes only to the cell whose `i0` is that
-    position. It is then the stage's last step, and nothing else uses `i0`.
+    With a `limit`, an index and an i64 step that is the same everywhere, a term counts only if the index is below it.
+
+    With `into`, a position, it is a scatter: a cell starts as the step `onto`, and takes only the terms whose
+    position is its `i0`. It is then the stage's last step, and neither the terms nor their positions use `i0`.
     """
 
     dtype: DType
@@ -97,6 +99,8 @@ class Reduce:
     extents: Shape
     lanes: int = 1
     into: int | None = None
+    onto: int | None = None
+    limit: tuple[Index, int] | None = None
 
 
 Step = Const | Load | IndexValue | Within | Position | Apply | Reduce
@@ -126,6 +130,12 @@ class Stage:
     @property
     def scatters(self) -> bool:
         return isinstance(last := self.body[-1], Reduce) and last.into is not None
+
+    @property
+    def scatter_base(self) -> Ref | None:
+        """The tensor that a scatter's cells start from, if they are simply its cells."""
+        start = self.body[last.onto] if isinstance(last := self.body[-1], Reduce) and last.onto is not None else None
+        return start.tensor if isinstance(start, Load) and start.index == axes("i", self.shape) else None
 
     @property
     def loads(self) -> list[Load]:
@@ -170,14 +180,17 @@ class Affine:
 def indices(step: Step) -> tuple[Index, ...]:
     if isinstance(step, Load):
         return step.index
+    if isinstance(step, Reduce):
+        return step.limit[:1] if step.limit else ()
     return (step.index,) if isinstance(step, IndexValue | Within) else ()
 
 
 def inputs(step: Step) -> tuple[int, ...]:
     """The earlier steps that this one uses, as operands or as position axes."""
-    if isinstance(step, Reduce) and step.into is not None:
-        return (*step.operands, step.into)
-    if isinstance(step, Apply | Reduce):
+    if isinstance(step, Reduce):
+        extras = step.into, step.onto, step.limit[1] if step.limit else None
+        return (*step.operands, *(extra for extra in extras if extra is not None))
+    if isinstance(step, Apply):
         return step.operands
     if isinstance(step, Position):
         return (step.operand,)
@@ -202,6 +215,14 @@ def reachable(body: Sequence[Step], roots: Iterable[int], *, through_reduce: boo
         if position in needed and (through_reduce or not isinstance(body[position], Reduce)):
             needed.update(inputs(body[position]))
     return sorted(needed)
+
+
+def reads_other_cells(stage: Stage, tensor: Ref) -> bool:
+    """Whether the stage, written over this tensor, could read a cell that it has already changed."""
+    reduce, own = stage.reduce, axes("i", stage.shape)
+    per_term = reachable(stage.body, inputs(reduce)[:2]) if reduce and stage.scatters else []
+    loads = ((n, step) for n, step in enumerate(stage.body) if isinstance(step, Load) and step.tensor == tensor)
+    return any(load.index != own or number in per_term for number, load in loads)
 
 
 def types_of(weights: Iterable[Weight], entry: Entry) -> Types:
@@ -240,15 +261,20 @@ def _step_problem(step: Step, earlier: Body, extents: dict[str, int], types: Typ
     return None if found is step.dtype else found if isinstance(found, str) else f"a step gives {found}"
 
 
-def _is_valid_scatter(stage: Stage, reduce: Reduce) -> bool:
-    position = stage.body[reduce.into or 0]
-    return (
+def _scatter_problem(stage: Stage, reduce: Reduce) -> str | None:
+    if reduce.into is None or reduce.onto is None:
+        return "a scatter needs both `into` and `onto`"
+    position, varies = stage.body[reduce.into], dependencies(stage.body)
+    valid = (
         stage.scatters
-        and (reduce.reduction, len(reduce.operands), reduce.lanes) == ("sum", 1, 1)
+        and (len(reduce.operands), reduce.lanes, reduce.limit, stage.body[reduce.onto].dtype)
+        == (1, 1, None, reduce.dtype)
         and isinstance(position, Position)
         and stage.shape[:1] == (position.extent,)
-        and not any("i0" in names for names in dependencies(stage.body)[:-1])
+        and "i0" not in varies[reduce.operands[0]] | varies[reduce.into]
+        and not any(name[0] == "k" for name in varies[reduce.onto])
     )
+    return None if valid else "a scatter is a last step of one operand, and only `onto` may use i0"
 
 
 def _problem(stage: Stage, types: Types) -> str | None:
@@ -262,8 +288,18 @@ def _problem(stage: Stage, types: Types) -> str | None:
             return problem
         if isinstance(step, Position):
             extents[f"p{position}"] = step.extent
-    if (reduce := stage.reduce) and reduce.into is not None and not _is_valid_scatter(stage, reduce):
-        return "a scatter is a last step that sums one operand into a position along i0, which nothing else uses"
+    reduce = stage.reduce
+    if reduce and reduce.limit:
+        index, bound = reduce.limit
+        varies = dependencies(stage.body)[bound] or any(name[0] == "p" for name in index.names())
+        if varies or stage.body[bound].dtype is not DType.I64:
+            return "a limit compares an index of plain axes with one i64"
+    if reduce and (reduce.into, reduce.onto, reduce.reduction == "last") != (None, None, False):
+        return _scatter_problem(stage, reduce) or _use_problem(stage)
+    return _use_problem(stage)
+
+
+def _use_problem(stage: Stage) -> str | None:
     if any(name[0] == "k" for name in dependencies(stage.body)[-1]):
         return "a reduced axis is used outside its reduction"
     if len(reachable(stage.body, [len(stage.body) - 1])) != len(stage.body):

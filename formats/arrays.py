@@ -69,7 +69,7 @@ def write_npz(arrays: Mapping[str, Array], file: BinaryIO) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+                np.lib.format.write_array(member, _portable(array), allow_pickle=False)
 
 
 def array_suffix(path: PathLike) -> str:
@@ -85,7 +85,7 @@ def write_arrays(arrays: Mapping[str, Array], path: PathLike) -> None:
         raise InputError(f"an .npy file holds one array, and there are {len(arrays)}: {', '.join(arrays)}")
     with writing(path) as file:
         if suffix == ".npy":
-            np.save(file, next(iter(arrays.values())))
+            np.save(file, _portable(*arrays.values()))
         else:
             (write_safetensors if suffix == ".safetensors" else write_npz)(arrays, file)
 
@@ -93,9 +93,19 @@ def write_arrays(arrays: Mapping[str, Array], path: PathLike) -> None:
 def show_arrays(arrays: Mapping[str, Array]) -> str:
     """For a reader: a large array is abridged."""
     return "".join(
-        f"{name}: {TensorType(BY_NUMPY_NAME[array.dtype.name], array.shape)}\n{np.array2string(array, threshold=200)}\n"
+        f"{name}: {TensorType(BY_NUMPY_NAME[array.dtype.name], array.shape)}\n"
+        f"{np.array2string(_portable(array), threshold=200)}\n"
         for name, array in arrays.items()
     )
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.kind == "f" or array.dtype.name == DType.BF16.numpy_name
+
+
+def _portable(array: Array) -> Array:
+    """NumPy's own files have no bf16, so it is widened."""
+    return array.astype(np.float32) if is_float(array) and array.dtype.kind != "f" else array
 
 
 def conform(value: ArrayLike, dtype: DType, shape: Shape | None, what: str) -> Array:
@@ -106,13 +116,15 @@ def conform(value: ArrayLike, dtype: DType, shape: Shape | None, what: str) -> A
         raise InputError(f"{what} is not an array: {error}") from None
     if shape is not None and given.shape != shape:
         raise InputError(f"{what} has the shape {list(given.shape)}, and must have {list(shape)}")
-    if given.dtype.kind not in "biuf":
+    if given.dtype.name != dtype.numpy_name:
+        given = _portable(given)
+    if given.dtype.kind not in "biuf" and not is_float(given):
         raise InputError(f"{what} holds {given.dtype}, and must hold {dtype}")
     with np.errstate(all="ignore"):
         result = np.require(given, dtype.numpy, ["C", "A"])
         if given.dtype == result.dtype:
             return result
-        if dtype.is_float and given.dtype.kind == "f":
+        if dtype.is_float and is_float(given):
             changed = np.isinf(result) & np.isfinite(given)
         else:
             changed = (result.astype(given.dtype) != given) | ((result < 0) != (given < 0))

@@ -36,9 +36,11 @@ def _rewired(step: Step, moved: Mapping[int, int], axes: Mapping[str, Index]) ->
             return Position(moved[operand], extent)
         case Apply(dtype, function, operands):
             return Apply(dtype, function, tuple(moved[operand] for operand in operands))
-        case Reduce(operands=operands, into=into):
+        case Reduce(operands=operands):
+            into, onto = (None if extra is None else moved[extra] for extra in (step.into, step.onto))
+            limit = (step.limit[0].substitute(axes), moved[step.limit[1]]) if step.limit else None
             operands = tuple(moved[operand] for operand in operands)
-            return replace(step, operands=operands, into=None if into is None else moved[into])
+            return replace(step, operands=operands, into=into, onto=onto, limit=limit)
 
 
 class BodyBuilder:

@@ -5,9 +5,10 @@ from typing import Literal
 
 from ocannlc.formats.dtypes import DType, Number
 
-Reduction = Literal["sum", "max", "min", "prod"]
+Reduction = Literal["sum", "max", "min", "prod", "last"]
+"""Only a scatter, whose terms come in order, may keep the `last`."""
 
-_FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
+_FLOATS = frozenset(dtype for dtype in DType if dtype.is_float and not dtype.is_narrow)
 _INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
 _NUMBERS = _FLOATS | _INTEGERS
 _BITS = _INTEGERS | {DType.BOOL}
@@ -21,13 +22,14 @@ FUNCTIONS: dict[str, tuple[int, frozenset[DType]]] = {
     **dict.fromkeys(("sqrt", "floor", "ceil", "round"), (1, _FLOATS)),
     **dict.fromkeys(("neg", "abs", "relu"), (1, _NUMBERS)),
     **dict.fromkeys(("add", "sub", "mul", "div", "rem"), (2, _NUMBERS)),
-    **dict.fromkeys(("max", "min", *COMPARISONS), (2, _ANY)),
+    **dict.fromkeys(("max", "min", *COMPARISONS), (2, _NUMBERS | _BITS)),
     **dict.fromkeys(("and", "or", "xor"), (2, _BITS)),
     **dict.fromkeys(("shl", "shr"), (2, _INTEGERS)),
     "pow": (2, _FLOATS),
     "not": (1, _BITS),
     "cast": (1, _ANY),
     "where": (3, _ANY),
+    "second": (2, _ANY),
     "detach": (1, _ANY),
     "unless_evaluating": (2, _ANY),
 }
@@ -35,7 +37,7 @@ FUNCTIONS: dict[str, tuple[int, frozenset[DType]]] = {
 MARKERS = ("detach", "unless_evaluating")
 """Functions that give their first operand. Only `grad` tells them from a copy, and `lower` removes them."""
 
-ACCUMULATE: dict[Reduction, str] = {"sum": "add", "max": "max", "min": "min", "prod": "mul"}
+ACCUMULATE: dict[Reduction, str] = {"sum": "add", "max": "max", "min": "min", "prod": "mul", "last": "second"}
 
 
 def result_type(function: str, operands: Sequence[DType], cast_to: DType) -> DType | str:
@@ -59,4 +61,4 @@ def result_type(function: str, operands: Sequence[DType], cast_to: DType) -> DTy
 
 
 def neutral(reduction: Reduction, dtype: DType) -> Number:
-    return dtype.convert({"sum": 0, "prod": 1, "max": dtype.lowest, "min": dtype.highest}[reduction])
+    return dtype.convert({"sum": 0, "last": 0, "prod": 1, "max": dtype.lowest, "min": dtype.highest}[reduction])

@@ -98,13 +98,15 @@ class Stretch:
 
 @frozen
 class Einsum:
-    """Any of the calls that take a spec. `gather` reads its first operand `along` a label."""
+    """Any of the calls that take a spec. `gather` reads its first operand `along` a label, and `scatter` writes it."""
 
     spec: str
     operands: tuple[Ref, ...]
-    call: typing.Literal["einsum", "einmax", "tropical", "concat", "gather"] = "einsum"
+    call: typing.Literal["einsum", "einmax", "tropical", "concat", "gather", "scatter"] = "einsum"
     dims: tuple[tuple[str, Size], ...] = ()
     along: str = ""
+    # A scalar integer. Only the positions of the label `along` that are below it take part.
+    limit: Ref | None = None
 
 
 @frozen
@@ -137,6 +139,21 @@ class Gather:
 
 
 @frozen
+class Scatter:
+    """Explicit: the base, with a value accumulated into the cell `[index, i1, i2...]` for each `k0`..., in order.
+
+    The reads use the base's axes from `i1` on, and the loops `over`. Negative indices count from the end.
+    """
+
+    shape: tuple[Size, ...]
+    base: Ref
+    values: Read
+    indices: Read
+    over: tuple[Size, ...]
+    reduction: Reduction = "last"
+
+
+@frozen
 class Reshape:
     """Explicit. With `rank`, the source must have that many axes."""
 
@@ -155,10 +172,11 @@ class Concat:
 
 
 Leaf = Input | Param | Literal | Iota
-Explicit = Contract | Gather | Reshape | Concat
+Explicit = Contract | Gather | Scatter | Reshape | Concat
 Operation = Leaf | Explicit | Random | Pointwise | Compose | Transpose | Stretch | Einsum
 
-OPERAND_COUNTS = {"einsum": range(1, 4), "einmax": (1,), "tropical": (2,), "gather": (2,)}
+OPERAND_COUNTS = {"einsum": range(1, 4), "einmax": (1,), "tropical": (2,), "gather": (2,), "scatter": (3,)}
+_LOOKUPS = ("gather", "scatter")
 
 
 @frozen
@@ -183,6 +201,8 @@ def operands(operation: Operation) -> tuple[Ref, ...]:
             return ()
         case Random(step=step):
             return (step,) if step else ()
+        case Einsum(limit=limit) if limit:
+            return (*operation.operands, limit)
         case Pointwise() | Einsum() | Concat():
             return operation.operands
         case Compose(left, right):
@@ -193,6 +213,8 @@ def operands(operation: Operation) -> tuple[Ref, ...]:
             return tuple(read.tensor for read in operation.operands)
         case Gather(table=table, indices=indices):
             return table.tensor, indices.tensor
+        case Scatter(base=base, values=values, indices=indices):
+            return base, values.tensor, indices.tensor
 
 
 def type_problem(operation: Operation, dtype: DType, given: list[DType]) -> str | None:
@@ -205,10 +227,10 @@ def type_problem(operation: Operation, dtype: DType, given: list[DType]) -> str 
     elif isinstance(operation, Random):
         fits = dtype is DType.F32 and all(step.is_integer for step in given)
         return None if fits else "random values are f32, and their step is an integer"
-    elif isinstance(operation, Gather) or (isinstance(operation, Einsum) and operation.call == "gather"):
+    elif isinstance(operation, Gather | Scatter) or (isinstance(operation, Einsum) and operation.along):
         if not given[-1].is_integer:
-            return f"indices must be integers, not {given[-1]}"
-        given = given[:1]
+            return f"indices and limits must be integers, not {given[-1]}"
+        given = given[:-1]
     if any(other is not dtype for other in given):
         return f"the types {' and '.join(sorted({str(other) for other in [*given, dtype]}))} do not match"
     return None
@@ -219,8 +241,14 @@ def check_einsum(einsum: Einsum) -> str | None:
     count = len(einsum.operands)
     if count not in OPERAND_COUNTS.get(einsum.call, range(1, count + 1)):
         return f"{einsum.call} does not take {count} operands"
+    if einsum.call not in _LOOKUPS and bool(einsum.along) != bool(einsum.limit):
+        return "a limit and its label go together"
+    if einsum.limit and (einsum.call in (*_LOOKUPS, "concat") or count > 2):
+        return "only a reduction of one or two operands takes a limit"
     spec = check_spec(einsum.spec, count, concat=einsum.call == "concat")
-    wanted = [name for name, _ in einsum.dims] + ([einsum.along] if einsum.call == "gather" else [])
+    wanted = [name for name, _ in einsum.dims] + (
+        [einsum.along] if einsum.along or einsum.limit or einsum.call in _LOOKUPS else []
+    )
     for name in wanted:
         if name not in spec.labels | spec.variables:
             return f"the spec {einsum.spec!r} has no label {name!r}"

@@ -7,7 +7,6 @@ from itertools import pairwise
 from ocannlc.formats import affine
 from ocannlc.formats.affine import Stage
 from ocannlc.formats.errors import FormatError
-from ocannlc.formats.index import axes
 from ocannlc.formats.layout import Layout, row_major
 from ocannlc.formats.machine import LEVELS
 from ocannlc.formats.program import MAX_CELLS
@@ -126,7 +125,7 @@ def _verify_updates(entry: Entry, layouts: dict[Ref, Layout]) -> None:
             for load in stage.loads:
                 writer = writers.get(load.tensor)
                 racing = writer and followed_axes(load, writer.bound) != nest.bound
-                other_cell = writer is nest and load.index != axes("i", stage.shape)
+                other_cell = writer is nest and affine.reads_other_cells(stage, load.tensor)
                 if load.tensor in overwritten or racing or other_cell:
                     raise FormatError(f"{stage.name} reads {load.tensor}, which may already be updated")
             overwritten.update([weight] if weight else ())

@@ -14,7 +14,7 @@ from ocannlc.formats.errors import FormatError, InputError
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.weights import Array
 
-_TYPES = {str(dtype).upper(): dtype.numpy for dtype in DType} | {"F16": "float16"}
+_TYPES = {str(dtype).upper(): dtype.numpy_name for dtype in DType}
 _METADATA = "__metadata__"
 _MAX_HEADER = 100_000_000
 
@@ -44,7 +44,7 @@ def read_safetensors(content: bytes | mmap.mmap, path: PathLike) -> tuple[dict[s
         header = json.loads(bytes(data[8 : 8 + length]))
         metadata = {key: str(value) for key, value in (header.pop(_METADATA, None) or {}).items()}
         for name, entry in header.items():
-            if (code := entry["dtype"]) not in (*_TYPES, "BF16"):
+            if (code := entry["dtype"]) not in _TYPES:
                 raise FormatError(f"{path}: {name} has the type {code}, which is not supported")
             arrays[name] = _view(entry, code, data[8 + length :])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

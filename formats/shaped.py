@@ -60,10 +60,19 @@ class Pointwise:
 
 
 @frozen
+class Limit:
+    """Holds where the index is below the tensor, a scalar integer that is known only at run time."""
+
+    index: Index
+    tensor: Ref
+
+
+@frozen
 class Contract:
     """At every point of `loops`, combine the operands and accumulate into the cell `result`.
 
-    Cells start at the reduction's neutral element. A point that lies outside an operand or the result is skipped.
+    Cells start at the reduction's neutral element. A point that lies outside an operand or the result is skipped,
+    and so is one where the limit does not hold.
     """
 
     loops: Shape
@@ -71,6 +80,7 @@ class Contract:
     operands: tuple[Access, ...]
     reduction: Reduction = "sum"
     combine: Literal["mul", "add"] = "mul"
+    limit: Limit | None = None
 
 
 @frozen
@@ -89,15 +99,18 @@ class Gather:
 
 @frozen
 class Scatter:
-    """At every point of `loops`, in order, add a value to the cell `[index, i0, i1...]`, which starts at zero.
+    """The base, with a value accumulated into the cell `[index, i0, i1...]` at every point of `loops`, in order.
 
-    The result's axes after its first are the leading loops. An index out of range adds nothing.
+    The result's axes after its first are the leading loops. The indices are treated as a gather's.
     """
 
+    base: Ref
     loops: Shape
     values: Access
     indices: Access
+    reduction: Reduction
     wrap: bool
+    origin: str
 
 
 @frozen
@@ -159,17 +172,20 @@ def operands(operation: Operation) -> tuple[Ref, ...]:
         return (operation.step,) if operation.step else ()
     if isinstance(operation, Reshape):
         return (operation.source,)
+    if isinstance(operation, Scatter):
+        return operation.base, operation.values.tensor, operation.indices.tensor
     if isinstance(operation, Require):
         return operation.source, operation.condition
     if isinstance(operation, Concat):
         return operation.operands
-    return tuple(access.tensor for access in accesses(operation))
+    limit = (operation.limit.tensor,) if isinstance(operation, Contract) and operation.limit else ()
+    return (*(access.tensor for access in accesses(operation)), *limit)
 
 
-def range_fault(gather: Gather) -> str:
+def range_fault(lookup: Gather | Scatter, extent: int) -> str:
     """The message of the check for an index out of range."""
-    lowest = -gather.extent if gather.wrap else 0
-    return f"the index {{}} is out of range: {gather.origin} takes {lowest} to {gather.extent - 1}"
+    lowest = -extent if lookup.wrap else 0
+    return f"the index {{}} is out of range: {lookup.origin} takes {lowest} to {extent - 1}"
 
 
 def _access_problem(node: Node, types: Types) -> str | None:
@@ -191,12 +207,16 @@ def _access_problem(node: Node, types: Types) -> str | None:
 
 def _contract_problem(node: Node, contract: Contract) -> str | None:
     declare({}, node.name, node.dtype, tuple(min(extent, 1) for extent in contract.loops))
-    if wrong := index_problem(contract.result, extents_of("i", contract.loops)):
+    if wrong := index_problem(
+        (*contract.result, *([contract.limit.index] if contract.limit else ())), extents_of("i", contract.loops)
+    ):
         return wrong
     if len(contract.result) != len(node.shape) or not 1 <= len(contract.operands) <= 2:
         return "it needs one or two operands, and one subscript for each axis of its result"
     functions: list[str] = [contract.combine] if len(contract.operands) == 2 else []
     functions += [ACCUMULATE[contract.reduction]] if prod(contract.loops) > prod(node.shape) else []
+    if contract.reduction == "last":
+        return "only a scatter can keep the last of its terms"
     if any(node.dtype not in FUNCTIONS[function][1] for function in functions):
         return f"{node.dtype} cannot be added or multiplied"
     return None
@@ -226,16 +246,18 @@ def problem(node: Node, types: Types) -> str | None:
         case Gather(extent=extent):
             if not given.pop().dtype.is_integer or extent < 0:
                 return "indices must be integers"
-        case Scatter(loops):
+        case Scatter(loops=loops):
             declare({}, node.name, node.dtype, loops)
-            if not given.pop().dtype.is_integer or node.dtype is DType.BOOL:
-                return "it adds numbers, at indices that are integers"
-            if not node.shape or node.shape[1:] != loops[: len(node.shape) - 1]:
-                return "its result's axes after the first must be its leading loops"
+            if not given.pop().dtype.is_integer or node.dtype not in FUNCTIONS[ACCUMULATE[operation.reduction]][1]:
+                return f"its indices must be integers, and its values must have a {operation.reduction}"
+            if not node.shape or node.shape[1:] != loops[: len(node.shape) - 1] or given[0].shape != node.shape:
+                return "it has the shape of its base, whose axes after the first are its leading loops"
         case Require():
             if given.pop() != TensorType(DType.BOOL, ()) or given[0].shape != node.shape:
                 return "it has the shape of its source, and its condition is one bool"
-        case Contract():
+        case Contract(limit=limit):
+            if limit and not (given[-1].dtype.is_integer and given.pop().shape == ()):
+                return "its limit must be a scalar integer"
             if wrong := _contract_problem(node, operation):
                 return wrong
         case Reshape():

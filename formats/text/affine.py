@@ -39,9 +39,12 @@ def _phrase(step: Step, operands: list[Phrase]) -> Phrase:
             text = f"cast({texts[0]}, {dtype})"
         case Apply(_, function):
             return syntax.show_function(function, operands)
-        case Reduce(_, reduction, _, extents, lanes, into):
+        case Reduce(_, reduction, _, extents, lanes, into, _, limit):
             options = f"over={list(extents)}" + (f", lanes={lanes}" if lanes > 1 else "")
-            options += "" if into is None else f", into={texts.pop()}"
+            if limit:
+                options += f", where={limit[0]} < ({texts.pop()})"
+            if into is not None:
+                options += f", into={texts.pop(1)}, onto={texts.pop(1)}"
             text = f"{'dot' if len(texts) == 2 else reduction}({', '.join(texts)}, {options})"
     return text, TIGHTEST
 
@@ -93,7 +96,7 @@ class _BodyReader(dict[str, int | Index]):
         return self.builder.add(Const(dtype, dtype.convert(value) if dtype.is_float else value))
 
     def reduce(self, call: ast.Call) -> int:
-        syntax.only_keywords(call, "over", "lanes", "into")
+        syntax.only_keywords(call, "over", "lanes", "into", "onto", "where")
         extents = keyword(call, "over", Shape)
         self.update(extents_of("k", extents))
         if len(call.args) != (2 if called(call) == "dot" else 1):
@@ -101,8 +104,12 @@ class _BodyReader(dict[str, int | Index]):
         reduction: Any = "sum" if called(call) == "dot" else PLAIN.read(cast(Any, Reduction), call.func)
         operands = tuple(map(self.step, call.args))
         dtype = self.builder.steps[operands[0]].dtype
-        into = next((self.step(given.value) for given in call.keywords if given.arg == "into"), None)
-        return self.builder.add(Reduce(dtype, reduction, operands, extents, keyword(call, "lanes", int, 1), into))
+        steps = {given.arg: self.step(given.value) for given in call.keywords if given.arg in ("into", "onto")}
+        lanes = keyword(call, "lanes", int, 1)
+        sides = syntax.read_limit(call)
+        limit = (syntax.read_index(sides[0], self), self.step(sides[1])) if sides else None
+        into, onto = steps.get("into"), steps.get("onto")
+        return self.builder.add(Reduce(dtype, reduction, operands, extents, lanes, into, onto, limit))
 
     def step(self, node: ast.expr) -> int:
         add = self.builder.add

@@ -9,6 +9,7 @@ from ocannlc.formats import shaped
 from ocannlc.formats.functions import Reduction
 from ocannlc.formats.index import extents_of
 from ocannlc.formats.program import Shape, TensorType
+from ocannlc.formats.records import Ref
 from ocannlc.formats.shaped import Access, Constant, Contract, Entry, Gather, Node, Pointwise, Shaped
 from ocannlc.formats.text import syntax
 from ocannlc.formats.text.program import read_program, show_entry, show_weight
@@ -24,15 +25,17 @@ def show_node(node: Node) -> str:
     match operation:
         case Pointwise(function):
             text, _ = syntax.show_function(function, reads)
-        case Contract(loops, result, _, reduction, combine):
+        case Contract(loops, result, _, reduction, combine, limit):
             target = show_access(node.name, result)
             term, _ = syntax.show_function(combine, reads) if len(reads) > 1 else reads[0]
-            text = f"{reduction}({term}, loops={list(loops)})"
+            below = f", where={limit.index} < {limit.tensor}" if limit else ""
+            text = f"{reduction}({term}, loops={list(loops)}{below})"
         case Gather(extent=extent, wrap=wrap, origin=origin):
             options = f"extent={extent}, wrap={wrap}, origin={syntax.show_string(origin)}"
             text = f"gather({reads[0][0]}, {reads[1][0]}, {options})"
-        case shaped.Scatter(loops=loops, wrap=wrap):
-            target, text = node.name, f"scatter({reads[0][0]}, {reads[1][0]}, loops={list(loops)}, wrap={wrap})"
+        case shaped.Scatter(base, loops, _, _, reduction, wrap, origin):
+            options = f'loops={list(loops)}, reduction="{reduction}", wrap={wrap}, origin={syntax.show_string(origin)}'
+            target, text = node.name, f"scatter({base}, {reads[0][0]}, {reads[1][0]}, {options})"
         case Constant(value):
             target, text = node.name, f"constant({syntax.show_number(value, node.dtype)})"
         case _:
@@ -51,7 +54,7 @@ def show(program: Shaped) -> Iterator[str]:
 
 
 def _read_contract(target: ast.expr, call: ast.Call) -> tuple[Access, Contract]:
-    syntax.only_keywords(call, "loops")
+    syntax.only_keywords(call, "loops", "where")
     loops = keyword(call, "loops", Shape)
     extents = extents_of("i", loops)
     combine, terms = syntax.read_function(call.args[0]) or ("mul", call.args)
@@ -59,7 +62,9 @@ def _read_contract(target: ast.expr, call: ast.Call) -> tuple[Access, Contract]:
         fail(call, "a reduction takes one tensor, or the product or sum of two")
     result, *reads = (Access(*syntax.read_access(term, extents)) for term in (target, *terms))
     reduction: Any = PLAIN.read(cast(Any, Reduction), call.func)
-    return result, Contract(loops, result.index, tuple(reads), reduction, cast(Any, combine))
+    sides = syntax.read_limit(call)
+    limit = shaped.Limit(syntax.read_index(sides[0], extents), PLAIN.read(Ref, sides[1])) if sides else None
+    return result, Contract(loops, result.index, tuple(reads), reduction, cast(Any, combine), limit)
 
 
 def _read_operation(value: ast.expr, kind: TensorType) -> shaped.Operation:
@@ -69,11 +74,12 @@ def _read_operation(value: ast.expr, kind: TensorType) -> shaped.Operation:
         extent = keyword(value, "extent", int)
         table, indices = (Access(*syntax.read_access(read, extents | {"p0": extent})) for read in value.args)
         return Gather(table, indices, extent, keyword(value, "wrap", bool), keyword(value, "origin", str))
-    if isinstance(value, ast.Call) and called(value) == "scatter" and len(value.args) == 2:
-        syntax.only_keywords(value, "loops", "wrap")
-        loops = keyword(value, "loops", Shape)
-        values, indices = (Access(*syntax.read_access(read, extents_of("i", loops))) for read in value.args)
-        return shaped.Scatter(loops, values, indices, keyword(value, "wrap", bool))
+    if isinstance(value, ast.Call) and called(value) == "scatter" and len(value.args) == 3:
+        syntax.only_keywords(value, "loops", "reduction", "wrap", "origin")
+        base, loops = PLAIN.read(Ref, value.args[0]), keyword(value, "loops", Shape)
+        values, indices = (Access(*syntax.read_access(read, extents_of("i", loops))) for read in value.args[1:])
+        reduction, wrap = keyword(value, "reduction", cast(Any, Reduction)), keyword(value, "wrap", bool)
+        return shaped.Scatter(base, loops, values, indices, reduction, wrap, keyword(value, "origin", str))
     if called(value) not in _RECORDS.classes and (found := syntax.read_function(value)):
         return Pointwise(found[0], tuple(Access(*syntax.read_access(read, extents)) for read in found[1]))
     operation: shaped.Operation = _RECORDS.read(cast(Any, shaped.Operation), value)

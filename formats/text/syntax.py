@@ -249,5 +249,13 @@ def read_function(node: ast.expr) -> tuple[str, list[ast.expr]] | None:
     return None
 
 
+def read_limit(call: ast.Call) -> list[ast.expr]:
+    """The two sides of a reduction's `where=index < limit`, if it has one."""
+    for given in (given.value for given in call.keywords if given.arg == "where"):
+        function, sides = read_function(given) or ("", [])
+        return sides if function == "lt" and len(sides) == 2 else fail(given, "expected `where=index < limit`")
+    return []
+
+
 def indented(lines: Iterable[str]) -> Iterator[str]:
     return (f"    {line}" if line else "" for line in lines)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ocannlc.formats.arrays import read_any
+from ocannlc.formats.arrays import is_float, read_any
 from ocannlc.formats.errors import CheckError, ConfigError, InputError, suggestion
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.weights import Array
@@ -61,10 +61,11 @@ def _mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance) -> s
         raise InputError(
             f"the expected {name} has the shape {list(expected.shape)}, and the output has {list(got.shape)}"
         )
-    if expected.dtype.kind not in "biuf":
+    if expected.dtype.kind not in "biuf" and not is_float(expected):
         raise InputError(f"the expected {name} holds {expected.dtype}, and not numbers")
+    shown = got
     with np.errstate(all="ignore"):
-        wanted = expected.astype(np.float64)
+        got, wanted = got.astype(np.float64) if is_float(got) else got, expected.astype(np.float64)
         gap, wrong, limits = np.abs(got - wanted), np.asarray(got != expected), ""
         if got.dtype.kind == "f":
             atol = tolerance.absolute(wanted)
@@ -75,7 +76,7 @@ def _mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance) -> s
     worst = np.unravel_index(np.argmax(np.where(wrong, np.nan_to_num(gap, nan=np.inf), -1)), got.shape)
     return (
         f"{name}: {np.count_nonzero(wrong)} of {got.size} cells differ{limits}; "
-        f"the worst is at {list(map(int, worst))}: got {got[worst]!s}, expected {expected[worst]!s}"
+        f"the worst is at {list(map(int, worst))}: got {shown[worst]!s}, expected {expected[worst]!s}"
     )
 
 

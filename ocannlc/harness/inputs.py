@@ -43,7 +43,7 @@ def random_inputs(entry: AnyEntry, seed: int) -> dict[str, Array]:
         require_memory(2 * TensorType(port.dtype, port.shape).bytes, f"the input {port.name}")
         generator = np.random.default_rng(stream_key(seed, f"input {port.name}"))
         if port.dtype.is_float:
-            values = generator.standard_normal(port.shape, np.dtype(port.dtype.numpy))
+            values = generator.standard_normal(port.shape, np.dtype(port.dtype.widened.numpy))
         else:
             values = generator.integers(min(limits.get(port.tensor, 2), int(port.dtype.highest) + 1), size=port.shape)
         arrays[port.name] = np.asarray(values).astype(port.dtype.numpy)

@@ -13,6 +13,7 @@ from ocannlc.formats.spec import parse_spec
 from ocannlc.lang.tensor import Operand, Tensor, cast, is_between, make, promote
 
 Dims = Mapping[str, int | Tensor]
+Limit = Mapping[str, int | Tensor]
 
 _SIZE_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "exactdiv"}
 
@@ -31,11 +32,18 @@ def _size(value: object) -> Size:
     raise ShapeError(f"a size is a whole number from 1 to 2^40, or comes from oc.dim; found {value!r:.60}")
 
 
-def _call(call: Any, spec: str, operands: Sequence[Tensor], dims: Dims | None, along: str = "") -> Tensor:
+def _call(
+    call: Any, spec: str, operands: Sequence[Tensor], dims: Dims | None, along: str = "", below: Limit | None = None
+) -> Tensor:
     if not isinstance(dims, Mapping | None):
         raise InputError(f'dims gives sizes by label, as in {{"k": 3}}; found {dims!r:.60}')
     sizes = tuple((label, _size(value)) for label, value in (dims or {}).items())
     operation = graph.Einsum(spec, tuple(operand.ref for operand in operands), call, sizes, along)
+    if below is not None:
+        if not isinstance(below, Mapping) or len(below) != 1:
+            raise InputError(f'below gives one label its limit, as in {{"t": filled}}; found {below!r:.60}')
+        operands = [*operands, *promote(*below.values())]
+        operation = replace(operation, along=next(iter(below)), limit=operands[-1].ref)
     if problem := graph.check_einsum(operation):
         raise ShapeError(problem)
     dtype = operands[0].dtype
@@ -51,12 +59,15 @@ def _operands(call: str, spec: object, operands: Sequence[Operand], *, numeric: 
     return promote(*operands, numeric=numeric)
 
 
-def einsum(spec: str, *operands: Operand, dims: Dims | None = None) -> Tensor:
-    """The product of one to three operands, summed over whatever the result does not mention."""
+def einsum(spec: str, *operands: Operand, dims: Dims | None = None, below: Limit | None = None) -> Tensor:
+    """The product of one to three operands, summed over whatever the result does not mention.
+
+    With `below={"t": n}`, only the positions of `t` below the integer `n` take part, and the rest are not read.
+    """
     tensors = _operands("einsum", spec, operands, numeric=len(operands) > 1)
     if tensors[0].dtype is DType.BOOL and not parse_spec(spec).only_moves():
         tensors = promote(*tensors, numeric=True)
-    return _call("einsum", spec, tensors, dims)
+    return _call("einsum", spec, tensors, dims, below=below)
 
 
 def einmax(spec: str, *operands: Operand, dims: Dims | None = None) -> Tensor:
@@ -77,6 +88,16 @@ def concat(spec: str, *operands: Operand, dims: Dims | None = None) -> Tensor:
 def gather(spec: str, table: Tensor, indices: Tensor, *, along: str, dims: Dims | None = None) -> Tensor:
     """The table's cells where its label `along` equals the indices. One out of range fails the call."""
     return _call("gather", spec, [*_operands("gather", spec, [table], numeric=False), *promote(indices)], dims, along)
+
+
+def scatter(spec: str, table: Tensor, values: Operand, indices: Tensor, *, along: str) -> Tensor:
+    """The table, with the values written where its label `along` equals the indices.
+
+    Of two values for one cell, the later stays.
+    If it updates the table, and `along` is the table's first axis, only those cells are touched.
+    """
+    (table,) = [table] if isinstance(table, Tensor) else promote(table)
+    return _call("scatter", spec, [table, cast(values, table.dtype), *promote(indices)], None, along)
 
 
 def dim(tensor: Tensor, label: str) -> Tensor:

@@ -183,10 +183,10 @@ def promote(*operands: Operand, numeric: bool = False, floating: bool = False) -
     """The operands in one type: the widest float, or else integer. A number defers to a tensor of its kind."""
 
     def rank(operand: Operand) -> tuple[bool, bool, bool, int, bool]:
-        dtype = _natural_type(operand)
+        dtype = _natural_type(operand).widened
         return dtype.is_float, dtype.is_integer, isinstance(operand, Tensor), dtype.size, dtype.is_signed
 
-    dtype = _natural_type(max(operands, key=rank))
+    dtype = _natural_type(max(operands, key=rank)).widened
     if floating and not dtype.is_float:
         dtype = DType.F32
     elif numeric and dtype is DType.BOOL:

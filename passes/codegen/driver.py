@@ -29,6 +29,7 @@ class Module:
 class _EntryWriter:
     def __init__(self, program: Scheduled, placements: Sequence[Placement], entry: Entry, jobs: dict[str, Job]) -> None:
         self.entry, self.jobs = entry, jobs
+        self.targets = {update.tensor: update.weight for update in entry.updates}
         self.declarations = {"declare void @launch(ptr, ptr, i64)": None}
         self.slots: dict[Ref, Slot] = {}
         # A space and an offset in bytes, or for a port its number.
@@ -54,7 +55,7 @@ class _EntryWriter:
 
     def calls(self, kernel: Kernel, ragged: tuple[bool, ...]) -> Iterator[str]:
         for nest in kernel.nests:
-            job, tensors = job_of(kernel, nest, self.slots, ragged)
+            job, tensors = job_of(kernel, nest, self.slots, ragged, self.targets.get(nest.stage.name))
             # By its text, because 0.0 equals -0.0.
             self.jobs[symbol := f"nest_{digest(repr(job).encode())[:16]}"] = job
             arguments = [("ptr", f"%t.{name}") for name in tensors] + [("i64", f"%g{n}") for n in range(len(ragged))]

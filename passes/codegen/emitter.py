@@ -14,7 +14,7 @@ LANE = "lane"
 
 
 def scalar_type(dtype: DType) -> str:
-    if dtype.is_float:
+    if dtype.is_float and not dtype.is_narrow:
         return {4: "float", 8: "double"}[dtype.size]
     return "i1" if dtype is DType.BOOL else f"i{8 * dtype.size}"
 
@@ -27,7 +27,7 @@ def type_of(dtype: DType, lanes: int) -> str:
 @cache
 def mangled(dtype: DType, lanes: int) -> str:
     """A type as it stands in an intrinsic's name."""
-    return (f"v{lanes}" if lanes > 1 else "") + (str(dtype) if dtype.is_float else scalar_type(dtype))
+    return (f"v{lanes}" if lanes > 1 else "") + (scalar_type(dtype) if scalar_type(dtype)[0] == "i" else str(dtype))
 
 
 @frozen
@@ -48,6 +48,8 @@ class Value:
 
 def constant(dtype: DType, number: Number) -> Value:
     number = dtype.convert(number)
+    if dtype.is_narrow:
+        return Value(str(int.from_bytes(dtype.pack([number]), "little")), dtype)
     if dtype.is_float:
         return Value(f"0x{struct.pack('>d', number).hex()}", dtype)
     return Value(str(number).lower(), dtype)
@@ -172,20 +174,26 @@ class Emitter:
         return self.binary("add", total, index.offset) if index.offset else total
 
     def loop(
-        self, count: int, carried: Sequence[Value], body: Callable[[Index, list[Value]], Sequence[Value]]
+        self,
+        count: int,
+        carried: Sequence[Value],
+        body: Callable[[Index, list[Value]], Sequence[Value]],
+        most: Value | None = None,
     ) -> list[Value]:
-        """Runs `body(counter, carried)` so many times. It returns what the next turn carries."""
-        if count <= 1:
+        """Runs `body(counter, carried)` so many times, or only `most`. It returns what the next turn carries."""
+        if count <= (most is None):
             return list(body(ZERO, list(carried)) if count else carried)
         label, before = self.fresh("loop"), self._block
+        turns = count if most is None else most
+        entering = "true" if most is None else self.binary("icmp sgt", most, 0).text
         counter = self.axes[label] = Value(f"%{label}.count", DType.I64)
         current = [Value(self.fresh("%carried"), value.dtype, value.lanes) for value in carried]
-        self._lines += [f"  br label %{label}", f"{label}:"]
+        self._lines += [f"  br i1 {entering}, label %{label}, label %{label}.end", f"{label}:"]
         head, self._block = len(self._lines), label
         outside = len(self._known)
         results = [self.splat(v, c.lanes) for v, c in zip(body(axis(label, count), current), current, strict=True)]
         following = self.binary("add nuw nsw", counter, 1)
-        done = self.binary("icmp eq", following, count)
+        done = self.binary("icmp eq", following, turns)
         while len(self._known) > outside:
             self._known.popitem()
         del self.axes[label]
@@ -194,9 +202,12 @@ class Emitter:
             f"  {phi.text} = phi {phi.type} [{first.text}, %{before}], [{later.text}, %{self._block}]"
             for phi, first, later in phis
         ]
-        self._block = f"{label}.end"
+        last, self._block = self._block, f"{label}.end"
         self._lines += [f"  br {done}, label %{self._block}, label %{label}", f"{self._block}:"]
-        return results
+        return [
+            self.unshared(f"phi {old.type} [{old.text}, %{before}], [{new.text}, %{last}]", old.dtype, old.lanes)
+            for old, new in zip(carried, results, strict=True)
+        ]
 
     def module(self, name: str, parameters: Sequence[str]) -> str:
         head = f"define void @{name}({', '.join(parameters)}) {attributes(self.cpu)} {{"

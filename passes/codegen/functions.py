@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ocannlc.formats.dtypes import DType
+from ocannlc.passes.codegen import halves
 from ocannlc.passes.codegen.emitter import Emitter, Value, constant, mangled, scalar_type
 from ocannlc.passes.codegen.vector_math import POLYNOMIALS
 
@@ -89,6 +90,11 @@ def _of_integers(e: Emitter, function: str, operands: Sequence[Value]) -> Value:
 
 def cast(e: Emitter, value: Value, dtype: DType) -> Value:
     source = value.dtype
+    if source.is_narrow and source is not dtype:
+        return cast(e, halves.widened(e, value), dtype)
+    if dtype.is_narrow and source is not dtype:
+        direct = (source, dtype) == (DType.F64, DType.F16)
+        return halves.narrowed(e, halves.rounded_to_odd(e, value) if direct else cast(e, value, DType.F32), dtype)
     if scalar_type(source) == scalar_type(dtype):
         return Value(value.text, dtype, value.lanes)
     if dtype is DType.BOOL:
@@ -106,6 +112,8 @@ def cast(e: Emitter, value: Value, dtype: DType) -> Value:
 def apply(e: Emitter, function: str, operands: Sequence[Value], dtype: DType) -> Value:
     if function == "where":
         return e.select(*operands)
+    if function == "second":
+        return operands[1]
     if function == "relu":
         zero = constant(dtype, 0)
         return e.select(apply(e, "le", [operands[0], zero], DType.BOOL), zero, operands[0])

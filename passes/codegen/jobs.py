@@ -33,6 +33,8 @@ class Job:
     ragged: tuple[bool, ...]
     # Whether the result overwrites an operand.
     in_place: bool
+    # Whether it is a scatter onto the very cells that it overwrites, so that it leaves the others alone.
+    sparse: bool
 
 
 def slot_of(kernel: Kernel, nest: Nest) -> Slot:
@@ -40,7 +42,9 @@ def slot_of(kernel: Kernel, nest: Nest) -> Slot:
     return Slot(nest.stage.shape, kernel.stored_shape(nest), nest.storage.layout, tiled)
 
 
-def job_of(kernel: Kernel, nest: Nest, slots: Mapping[Ref, Slot], ragged: tuple[bool, ...]) -> tuple[Job, list[Ref]]:
+def job_of(
+    kernel: Kernel, nest: Nest, slots: Mapping[Ref, Slot], ragged: tuple[bool, ...], overwritten: Ref | None
+) -> tuple[Job, list[Ref]]:
     """The job, and the tensors to pass for its slots."""
     tensors = [*dict.fromkeys(load.tensor for load in nest.stage.loads), nest.stage.name]
     names = {tensor: Ref(f"t{number}") for number, tensor in enumerate(tensors)}
@@ -52,6 +56,7 @@ def job_of(kernel: Kernel, nest: Nest, slots: Mapping[Ref, Slot], ragged: tuple[
         kernel.grid,
         nest.bound,
         ragged,
-        nest.storage.space == "weight",
+        overwritten is not None,
+        overwritten is not None and nest.stage.scatter_base == overwritten,
     )
     return job, tensors

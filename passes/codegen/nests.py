@@ -18,6 +18,7 @@ from ocannlc.passes.codegen.access import Buffer, first_lanes
 from ocannlc.passes.codegen.body import COLUMN, ROW, Evaluator, Point
 from ocannlc.passes.codegen.emitter import LANE, Emitter, Value, constant, scalar_type
 from ocannlc.passes.codegen.jobs import Job
+from ocannlc.passes.codegen.limits import Limiter
 
 Carried = list[Value]
 _LINE_BYTES = 64
@@ -33,6 +34,7 @@ class _Nest:
         self.outer = [name for name in order if name in self.extents]
         self.reduced = [name for name, extent in self.extents.items() if name[0] == "k"]
         self.horizontal = any(name[0] == "k" for name in self.tiling.across)
+        self.limit = Limiter(self.values, self.reduce, self.reduced, self.horizontal)
 
     def blocks(
         self, extent: int, size: int, carried: Carried, body: Callable[[Index, int, Carried], Carried]
@@ -59,7 +61,10 @@ class _Nest:
         if not names:
             return body(at, carried)
         name, inner = names[0], names[1:]
-        return self.e.loop(self.extents[name], carried, lambda n, held: self.over(inner, at | {name: n}, held, body))
+        most = self.limit.turns(name)
+        return self.e.loop(
+            self.extents[name], carried, lambda n, held: self.over(inner, at | {name: n}, held, body), most
+        )
 
     def points(self, at: dict[str, Index], row: Index, height: int, column: Index, width: int) -> list[Point]:
         lanes = self.e.lanes
@@ -72,9 +77,10 @@ class _Nest:
     def accumulate(self, total: Value, point: Point) -> Value:
         assert self.reduce is not None
         factors = [self.values.value(operand, point) for operand in self.reduce.operands]
-        if len(factors) == 2:
-            return self.e.multiply_add(factors[0], factors[1], total)
-        return self.combine(total, factors[0])
+        more = (
+            self.e.multiply_add(factors[0], factors[1], total) if len(factors) == 2 else self.combine(total, *factors)
+        )
+        return self.limit.of_term(point, more, total)
 
     def combine(self, first: Value, second: Value) -> Value:
         assert self.reduce is not None
@@ -115,10 +121,13 @@ class _Nest:
                     ]
                 return held
 
+            if most := self.limit.turns(last):
+                return self.e.loop(self.extents[last], carried, lambda start, held: steps(start, 1, held), most)
             return self.blocks(self.extents[last], self.tiling.unroll, carried, steps)
 
         starts = [self.start(self.e.lanes if point.filled > 1 else 1) for point in points]
-        return self.over(outer, dict.fromkeys(self.reduced, ZERO), starts, innermost)
+        first = dict.fromkeys(self.reduced, ZERO)
+        return self.limit.of_cells(points, starts, lambda: self.over(outer, first, starts, innermost))
 
     def tile(self, at: dict[str, Index], row: Index, height: int, column: Index, width: int) -> None:
         e, points = self.e, self.points(at, row, height, column, width)
@@ -159,7 +168,9 @@ class _Nest:
 
             return self.blocks(self.extents[COLUMN], vectors * e.lanes, carried, step)
 
-        totals = self.over(self.reduced, at, [self.start(e.lanes)] * (height * vectors), along)
+        starts = [self.start(e.lanes)] * (height * vectors)
+        rows = [Point(at | {ROW: row + down}) for down in range(height) for _ in range(vectors)]
+        totals = self.limit.of_cells(rows, starts, lambda: self.over(self.reduced, at, starts, along))
         for down in range(height):
             parts = totals[down * vectors : (down + 1) * vectors]
             while len(parts) > 1:
@@ -169,8 +180,8 @@ class _Nest:
                 total = self.combine(*(e.shuffle(total, total, range(n, n + half)) for n in (0, half)))
             self.values.store(Point(at | {ROW: row + down}, total=total))
 
-    def scatter(self) -> None:
-        """Clears the task's part of the result, and then adds each term to its row, in order."""
+    def scatter(self, *, sparse: bool) -> None:
+        """Starts the task's part of the result, and then brings each term to its row, in order."""
         e, values, reduce = self.e, self.values, self.reduce
         assert reduce is not None
 
@@ -185,15 +196,18 @@ class _Nest:
 
             return row
 
-        def clear(point: Point) -> None:
-            values.result.store(e, values.placed(values.written, point), self.start(1), first_lanes(e, point.filled))
+        def start(point: Point) -> None:
+            assert reduce.onto is not None
+            address, tail = values.placed(values.written, point), first_lanes(e, point.filled)
+            values.result.store(e, address, values.value(reduce.onto, point), tail)
 
         def add(point: Point) -> None:
             chosen = values.written.substitute({"i0": axis(f"p{reduce.into}", self.stage.shape[0])})
             address, tail = values.placed(chosen, point), first_lanes(e, point.filled)
             values.result.store(e, address, self.accumulate(values.result.load(e, address, None, tail), point), tail)
 
-        self.over(self.outer, {}, [], along_row(clear))
+        if not sparse:
+            self.over(self.outer, {}, [], along_row(start))
         self.over([*(name for name in self.outer if name != "i0"), *self.reduced], {}, [], along_row(add))
 
     def tiles(self, at: dict[str, Index], carried: Carried) -> Carried:
@@ -215,7 +229,7 @@ def nest_module(name: str, job: Job, cpu: Cpu) -> str:
     """A function of the slots' addresses, and then the task's place along each axis of the grid."""
     nest = _Nest(job, cpu)
     if job.stage.type.cells and job.stage.scatters:
-        nest.scatter()
+        nest.scatter(sparse=job.sparse)
     elif job.stage.type.cells:
         nest.over(nest.outer, {}, [], nest.tiles)
     pointer = "ptr" if job.in_place else "ptr noalias"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ocannlc.formats.errors import InputError
+from ocannlc.formats.errors import InputError, UnsupportedError
 from ocannlc.formats.program import EVALUATION_SUFFIX, Port, Weight, leaf_types
 from ocannlc.formats.records import Namer, Ref
 from ocannlc.formats.settings import Settings
@@ -59,11 +59,13 @@ class _Differentiation:
         inputs = {port.tensor: port for port in entry.inputs}
         for leaf in (inputs.get(leaf.tensor, leaf) for leaf in self.leaves):
             gradient = gradients.get(leaf.tensor) or builder.constant(0, leaf.dtype, leaf.shape)
-            ports.append(Port(f"grad.{leaf.name}", gradient.tensor, leaf.dtype, leaf.shape, leaf.rows))
+            ports.append(Port(f"grad.{leaf.name}", gradient.cast(leaf.dtype).tensor, leaf.dtype, leaf.shape, leaf.rows))
         return _extended(entry, builder, ports)
 
     def training_step(self, entry: Entry) -> Entry:
         builder, gradients = self.gradients(entry)
+        if narrow := next((leaf for leaf in self.leaves if leaf.dtype.is_narrow and leaf.tensor in gradients), None):
+            raise UnsupportedError(f"{narrow.name} is {narrow.dtype}, and an optimizer needs f32 or f64 parameters")
         step = Step(builder, self.settings, self.state)
         step.apply({weight: gradients[weight.tensor] for weight in self.program.weights if weight.tensor in gradients})
         ports = [Port(name, value.tensor, value.dtype, (), "|->") for name, value in step.outputs.items()]

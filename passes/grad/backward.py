@@ -1,10 +1,12 @@
 """Reverse mode: one rule for each shaped primitive, each made of the same primitives."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from ocannlc.formats import shaped
 from ocannlc.formats.dtypes import DType
+from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.index import axes, axis, names_in
 from ocannlc.formats.records import Ref
 from ocannlc.formats.shaped import Access, Node
@@ -27,12 +29,12 @@ class _Backward:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
 
-    def summed(self, access: Access, factors: Sequence[Value]) -> Value:
+    def summed(self, access: Access, factors: Sequence[Value], limit: shaped.Limit | None = None) -> Value:
         """What these factors add to the gradient of the tensor that `access` reads."""
         one_for_each_cell = Value(self.builder, access, factors[0].shape).is_whole
-        if len(factors) == 2 and one_for_each_cell and all(factor.is_inside for factor in factors):
+        if len(factors) == 2 and one_for_each_cell and not limit and all(factor.is_inside for factor in factors):
             return factors[0] * factors[1]
-        return self.builder.reduce(factors, access.index, self.builder.types[access.tensor].shape)
+        return self.builder.reduce(factors, access.index, self.builder.types[access.tensor].shape, limit=limit)
 
     def pointwise(self, node: Node, operation: shaped.Pointwise, gradient: Value, number: int) -> Value:
         builder, rule = self.builder, RULES[operation.function][number]
@@ -49,18 +51,33 @@ class _Backward:
         reads = (
             Access(r.tensor, tuple(i.substitute(moved) for i in r.index)) for r in (gradient.access, gather.indices)
         )
-        scatter = shaped.Scatter(loops, next(reads), next(reads), gather.wrap)
-        rows = self.builder.add(scatter, node.dtype, (gather.extent, *loops[:kept]))
+        zeros = self.builder.constant(0, gradient.dtype, (gather.extent, *loops[:kept]))
+        scatter = shaped.Scatter(zeros.tensor, loops, next(reads), next(reads), "sum", gather.wrap, gather.origin)
+        rows = self.builder.add(scatter, zeros.dtype, zeros.shape)
         cell = dict(zip(["p0", *(f"i{n}" for n in order)], rows.access.index, strict=False))
         return self.summed(Access(gather.table.tensor, tuple(i.substitute(cell) for i in gather.table.index)), [rows])
 
-    def scatter(self, node: Node, scatter: shaped.Scatter, gradient: Value) -> Value:
-        builder, loops, extent = self.builder, scatter.loops, node.shape[0]
-        indices = Value(builder, scatter.indices, loops).cast(DType.I64)
-        lands = (indices < extent).apply("and", indices > -extent * scatter.wrap - 1)
-        row = Access(gradient.tensor, (axis("p0", extent), *axes("i", node.shape[1:])))
-        gather = shaped.Gather(row, lands.where(indices, 0).access, extent, scatter.wrap, node.name)
-        return self.summed(scatter.values, [lands.where(builder.add(gather, node.dtype, loops), 0)])
+    def scatter(self, node: Node, scatter: shaped.Scatter, gradient: Value, number: int) -> Value:
+        builder, loops, overwrites = self.builder, scatter.loops, scatter.reduction == "last"
+        if scatter.reduction not in ("sum", "last"):
+            raise UnsupportedError(f"{scatter.origin}: a scatter by {scatter.reduction} has no gradient yet")
+
+        def written(base: Value, values: Value) -> Value:
+            return builder.add(replace(scatter, base=base.tensor, values=values.access), base.dtype, node.shape)
+
+        def read_back(cells: Value) -> Value:
+            row = Access(cells.tensor, (axis("p0", node.shape[0]), *axes("i", node.shape[1:])))
+            gather = shaped.Gather(row, scatter.indices, node.shape[0], scatter.wrap, scatter.origin)
+            return builder.add(gather, cells.dtype, loops)
+
+        if number == 0:
+            return written(gradient, builder.constant(0, gradient.dtype)) if overwrites else gradient
+        share = read_back(gradient)
+        if overwrites:
+            numbers = builder.add(shaped.Iota(), DType.I64, loops)
+            latest = written(builder.constant(0, DType.I64, node.shape), numbers)
+            share = read_back(latest).apply("eq", numbers).where(share, 0)
+        return self.summed(scatter.values, [share])
 
     def shares(self, node: Node, gradient: Value, wanted: Sequence[int]) -> Iterator[Value]:
         """What a node adds to the gradient of each wanted operand."""
@@ -69,15 +86,16 @@ class _Backward:
             case shaped.Pointwise():
                 yield from (self.pointwise(node, operation, gradient, number) for number in wanted)
             case shaped.Contract():
-                yield from (self.summed(*s) for s in contraction_shares(builder, node, operation, gradient, wanted))
+                for access, factors in contraction_shares(builder, node, operation, gradient, wanted):
+                    yield self.summed(access, factors, operation.limit)
             case shaped.Gather():
                 yield self.gather(node, operation, gradient)
             case shaped.Scatter():
-                yield self.scatter(node, operation, gradient)
+                yield from (self.scatter(node, operation, gradient, number) for number in wanted)
             case shaped.Require():
                 yield gradient
             case shaped.Reshape(source):
-                yield builder.add(shaped.Reshape(gradient.tensor), node.dtype, builder.types[source].shape)
+                yield builder.add(shaped.Reshape(gradient.tensor), gradient.dtype, builder.types[source].shape)
             case shaped.Concat(operands, along):
                 starts = list(accumulate((builder.types[name].shape[along] for name in operands), initial=0))
                 for number in wanted:
@@ -89,14 +107,14 @@ class _Backward:
 
 
 def backpropagate(builder: Builder, loss: Ref, leaves: Iterable[Ref]) -> dict[Ref, Value]:
-    """The gradient of the sum of `loss`, for each of the leaves that it depends on."""
+    """The gradient of the sum of `loss`, for each of the leaves that it depends on. It is never narrow."""
     leaves, forward = list(leaves), list(builder.nodes.values())
     varying = set(leaves)
     for node in forward:
         if any(name in varying for _, name in _differentiable(node)):
             varying.add(node.name)
     backward, kind = _Backward(builder), builder.types[loss]
-    gradients = {loss: builder.constant(1, kind.dtype, kind.shape)} if loss in varying else {}
+    gradients = {loss: builder.constant(1, kind.dtype.widened, kind.shape)} if loss in varying else {}
     for node in reversed(forward):
         if (gradient := gradients.pop(node.name, None)) is None:
             continue

@@ -40,7 +40,7 @@ RULES: dict[str, tuple[Rule | None, ...]] = {
     "abs": (lambda g, y, x: (x > 0).where(g, (x < 0).where(-g, 0)),),
     # From the result, which the next layer keeps anyway.
     "relu": (lambda g, y, x: y.apply("le", 0).where(0, g),),
-    "cast": (lambda g, y, x: g.cast(x.dtype),),
+    "cast": (lambda g, y, x: g.cast(x.dtype.widened),),
     "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
     "sub": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
     "mul": (lambda g, y, a, b: (g, b), lambda g, y, a, b: (g, a)),
@@ -50,6 +50,7 @@ RULES: dict[str, tuple[Rule | None, ...]] = {
     "max": (lambda g, y, a, b: _if_above(g, a, b), lambda g, y, a, b: _if_above(g, b, a)),
     "min": (lambda g, y, a, b: _if_above(g, b, a), lambda g, y, a, b: _if_above(g, a, b)),
     "where": (None, lambda g, y, c, a, b: c.where(g, 0), lambda g, y, c, a, b: c.where(0, g)),
+    "second": (None, lambda g, y, a, b: g),
     "unless_evaluating": (lambda g, y, a, b: g, None),
     **dict.fromkeys(("floor", "ceil", "round", "detach"), (None,)),
 }

@@ -124,13 +124,18 @@ class Builder:
         return self.add(shaped.Pointwise(function, reads), DType.BOOL if function in COMPARISONS else like, shape)
 
     def reduce(
-        self, factors: Sequence[Value], result: Sequence[Index], shape: Shape, reduction: Reduction = "sum"
+        self,
+        factors: Sequence[Value],
+        result: Sequence[Index],
+        shape: Shape,
+        reduction: Reduction = "sum",
+        limit: shaped.Limit | None = None,
     ) -> Value:
         """Over the first factor's box, each product goes into the cell `result` of a new tensor."""
         first, *others = factors
-        if not others and first.is_whole and (shape, tuple(result)) == (first.shape, first.access.index):
+        if not (others or limit) and first.is_whole and (shape, tuple(result)) == (first.shape, first.access.index):
             return first
-        contract = shaped.Contract(first.shape, tuple(result), tuple(f.access for f in factors), reduction)
+        contract = shaped.Contract(first.shape, tuple(result), tuple(f.access for f in factors), reduction, limit=limit)
         return self.add(contract, first.dtype, shape)
 
     def needed_by(self, results: Iterable[Ref]) -> tuple[Node, ...]:

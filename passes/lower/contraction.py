@@ -10,6 +10,7 @@ from ocannlc.formats.functions import neutral
 from ocannlc.formats.index import ZERO, Axis, Index, axes, axis, named, names_in
 from ocannlc.formats.program import Shape
 from ocannlc.formats.shaped import Access, Contract, Node
+from ocannlc.passes.lower.lookups import load_index
 from ocannlc.passes.lower.reductions import Sum, add_reduction
 from ocannlc.passes.lower.stages import Stages
 
@@ -139,4 +140,11 @@ def lower_contraction(stages: Stages, node: Node, contract: Contract) -> None:
         return (body.guarded(here, term, body.const(node.dtype, identity)),)
 
     total = Sum(contract.reduction, gathering.extents, terms, _runs_along_memory(contract, reads))
+    if contract.limit:
+        limited, bound = contract.limit.index.substitute(gathering.loops), Access(contract.limit.tensor, ())
+
+        def limit(body: BodyBuilder, cell: Sequence[Index], point: Sequence[Index]) -> tuple[Index, int]:
+            return limited.substitute(named("i", cell) | named("k", point)), load_index(stages, body, bound, {})
+
+        total = replace(total, limit=limit)
     add_reduction(stages, node.name, node.shape, total)

@@ -12,12 +12,12 @@ from ocannlc.formats.body import BodyBuilder
 from ocannlc.formats.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.functions import MARKERS
-from ocannlc.formats.index import ZERO, axes, flatten, unflatten
+from ocannlc.formats.index import ZERO, axes, flatten, names_in, unflatten
 from ocannlc.formats.program import Weight, leaf_types
 from ocannlc.formats.records import Ref
 from ocannlc.formats.shaped import Node
 from ocannlc.passes.lower.contraction import lower_contraction
-from ocannlc.passes.lower.lookups import check_range, lower_gather, lower_scatter
+from ocannlc.passes.lower.lookups import lower_gather, lower_scatter, range_check
 from ocannlc.passes.lower.stages import Stages
 
 _CONCAT_FAN_IN = 8
@@ -27,6 +27,7 @@ class _Lowering:
     def __init__(self, weights: Sequence[Weight], entry: shaped.Entry) -> None:
         self.stages = Stages(leaf_types(weights, entry.inputs), (node.name for node in entry.nodes))
         self.checks: list[Check] = []
+        self.checked: set[tuple[Ref, int, bool]] = set()
         self.constants: dict[Ref, Const] = {}
 
     def pointwise(self, body: BodyBuilder, node: Node, operation: shaped.Pointwise) -> int:
@@ -57,6 +58,22 @@ class _Lowering:
             bits = body.apply("mul", mixed, word(multiplier))
         top = body.cast(body.apply("shr", bits, word(64 - STREAM_BITS)), DType.I32)
         return body.apply("mul", body.cast(top, DType.F32), body.const(DType.F32, 2.0**-STREAM_BITS))
+
+    def check_indices(self, node: Node, lookup: shaped.Gather | shaped.Scatter) -> None:
+        """Once for all the lookups that take the same cells of the same indices into the same range."""
+        loops, extent = (
+            (node.shape, lookup.extent) if isinstance(lookup, shaped.Gather) else (lookup.loops, node.shape[0])
+        )
+        cells = prod(loops[int(name[1:])] for name in names_in(lookup.indices.index))
+        is_whole = cells == self.stages.types[lookup.indices.tensor].cells and all(
+            index.sole_axis() or not index.terms for index in lookup.indices.index
+        )
+        if (
+            prod(loops)
+            and (key := (lookup.indices.tensor if is_whole else node.name, extent, lookup.wrap)) not in self.checked
+        ):
+            self.checked.add(key)
+            self.checks.append(range_check(self.stages, node, lookup, loops, extent))
 
     def require(self, body: BodyBuilder, node: Node, require: shaped.Require) -> int:
         test = BodyBuilder()
@@ -103,10 +120,12 @@ class _Lowering:
             case shaped.Pointwise():
                 result = self.pointwise(body, node, operation)
             case shaped.Gather():
-                self.checks.append(check_range(stages, node, operation))
+                self.check_indices(node, operation)
                 result = lower_gather(stages, body, operation)
             case shaped.Scatter():
-                result = lower_scatter(stages, body, node, operation)
+                self.check_indices(node, operation)
+                zeros = self.constants.get(operation.base) == Const(node.dtype, 0)
+                result = lower_scatter(stages, body, node, operation, onto_zeros=zeros)
             case shaped.Require():
                 result = self.require(body, node, operation)
             case shaped.Reshape(source):
@@ -133,7 +152,10 @@ def lower_entry(weights: Sequence[Weight], entry: shaped.Entry) -> affine.Entry:
         return tensor if tensor in computed and claims[tensor] == 1 else lowering.copy(tensor)
 
     outputs = tuple(replace(port, tensor=own_stage(port.tensor)) for port in entry.outputs)
-    # Always a copy: others may read the new value, and the update itself must wait until they are done.
-    updates = tuple(replace(update, tensor=lowering.copy(update.tensor)) for update in entry.updates)
+    # A copy, so that readers of the new value need not wait for the update, unless that would undo a sparse write.
+    scatters = {stage.name for stage in lowering.stages.made if stage.scatters}
+    updates = tuple(
+        replace(u, tensor=(own_stage if u.tensor in scatters else lowering.copy)(u.tensor)) for u in entry.updates
+    )
     stages = tuple(lowering.stages.made)
     return affine.Entry(entry.name, entry.inputs, stages, outputs, updates, tuple(lowering.checks))

@@ -7,10 +7,10 @@ lets threads share it, and blocks a product's operands for the cache.
 from collections.abc import Callable, Sequence
 from math import prod
 
-from ocannlc.formats.affine import VIRTUAL_LANES, Reduce
+from ocannlc.formats.affine import VIRTUAL_LANES, IndexValue, Reduce
 from ocannlc.formats.body import BodyBuilder
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.functions import ACCUMULATE, Reduction
+from ocannlc.formats.functions import ACCUMULATE, Reduction, neutral
 from ocannlc.formats.index import Index, axes
 from ocannlc.formats.program import Shape
 from ocannlc.formats.records import Ref
@@ -32,13 +32,20 @@ class Sum:
     extents: Shape
     terms: Terms
     along_memory: bool
+    # Gives an index, and the step that it must be below.
+    limit: Callable[[BodyBuilder, Sequence[Index], Sequence[Index]], tuple[Index, int]] | None = None
 
     def step(self, body: BodyBuilder, cell: Sequence[Index], extents: Shape, point: Sequence[Index]) -> int:
         factors = self.terms(body, cell, point)
+        limit, dtype = self.limit(body, cell, point) if self.limit else None, body.steps[factors[0]].dtype
         if prod(extents) == 1:
-            return body.apply("mul", *factors) if len(factors) == 2 else factors[0]
+            term = body.apply("mul", *factors) if len(factors) == 2 else factors[0]
+            if limit is None:
+                return term
+            holds = body.apply("lt", body.add(IndexValue(limit[0])), limit[1])
+            return body.apply("where", holds, term, body.const(dtype, neutral(self.reduction, dtype)))
         lanes = VIRTUAL_LANES if self.along_memory and extents[-1] >= VIRTUAL_LANES else 1
-        return body.add(Reduce(body.steps[factors[0]].dtype, self.reduction, factors, extents, lanes))
+        return body.add(Reduce(dtype, self.reduction, factors, extents, lanes, limit=limit))
 
 
 def _chunk(extent: int, most: int) -> int:

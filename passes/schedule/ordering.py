@@ -3,19 +3,22 @@
 from dataclasses import replace
 from heapq import heapify, heappop, heappush
 
-from ocannlc.formats.affine import Load, Stage
+from ocannlc.formats.affine import Load, Stage, reads_other_cells
 from ocannlc.formats.index import axes
-from ocannlc.formats.records import Ref
+from ocannlc.formats.records import Ref, rename_refs
 from ocannlc.passes.schedule.dataflow import Flow
 
 
 def _staged(flow: Flow, names: set[Ref]) -> Flow:
     """Compute these updates in the arena, and only copy them into their weights."""
-    stages = []
+    stages, moved = [], dict[Ref, Ref]()
     for stage in flow.stages:
+        if any(load.tensor in moved for load in stage.loads):
+            stage = rename_refs(stage, lambda name: moved.get(name, name))
         if stage.name in names:
-            stages.append(replace(stage, name=flow.namer(f"{stage.name}_staged")))
-            stage = replace(stage, body=(Load(stage.dtype, stages[-1].name, axes("i", stage.shape)),))
+            moved[stage.name] = flow.namer(f"{stage.name}_staged")
+            stages.append(replace(stage, name=moved[stage.name]))
+            stage = replace(stage, body=(Load(stage.dtype, moved[stage.name], axes("i", stage.shape)),))
         stages.append(stage)
     return flow.with_stages(stages)
 
@@ -48,13 +51,7 @@ def in_running_order(flow: Flow) -> Flow:
     if not flow.updates:
         return flow
     weights = {update.tensor: update.weight for update in flow.updates}
-    reading_other_cells = {
-        stage.name
-        for stage in flow.stages
-        for load in stage.loads
-        if load.tensor == weights.get(stage.name) and load.index != axes("i", stage.shape)
-    }
-    flow = _staged(flow, reading_other_cells)
+    flow = _staged(flow, {s.name for s in flow.stages if s.name in weights and reads_other_cells(s, weights[s.name])})
     if len(ordered := _sorted(flow)) < len(flow.stages):
         flow = _staged(flow, set(weights) - {stage.name for stage in ordered})
         ordered = _sorted(flow)

@@ -97,6 +97,12 @@ def _with_pack(stage: Stage, operand: int, run: Run, width: int, name: Ref) -> t
     return pack, _panel_layout(load, run, width), product
 
 
+def _is_partly_read(stage: Stage, operand: int) -> bool:
+    """Whether a limit spares a product some of an operand, all of which a packing stage would read."""
+    limit = stage.reduce.limit if stage.reduce else None
+    return limit is not None and not limit[0].names().isdisjoint(dependencies(stage.body)[operand])
+
+
 def _row_operand(stage: Stage, choice: _Choice) -> int | None:
     """The operand of a product that varies with every axis of the rows, and with none of the lanes."""
     varies, operands = dependencies(stage.body), stage.reduce.operands if stage.reduce and choice.down else ()
@@ -159,7 +165,11 @@ class Arranger:
         """With the rows' operand left where it is and, if each term's rows lie far from the last's, packed too."""
         way = self._way(stage, choice, storage, layout)
         yield replace(choice, cycles=choice.cycles + best_tiling(stage, way, None, self.model)[0])
-        if way.term.loads[0] and (operand := _row_operand(stage, choice)) is not None:
+        if (
+            way.term.loads[0]
+            and (operand := _row_operand(stage, choice)) is not None
+            and not _is_partly_read(stage, operand)
+        ):
             unhindered = replace(way, term=replace(way.term, loads=(0, *way.term.loads[1:])), few_rows=True)
             height = lcm(best_tiling(stage, unhindered, None, self.model)[1].rows, way.lanes)
             pack, panels, product = _with_pack(stage, operand, choice.down, height, _PACKED_ROWS)
@@ -185,6 +195,8 @@ class Arranger:
                         step.tensor: (_panel_layout(step, across, choice.width), storage[step.tensor][1]),
                     }
                     yield from self._product_options(stage, replace(choice, in_place=True), stored, layout, constants)
+                if _is_partly_read(stage, operand):
+                    continue
                 pack, panels, product = _with_pack(stage, operand, across, choice.width, _PACKED)
                 if (copying := self._copying(pack, panels, storage, constants)) < inf:
                     packed = {**storage, _PACKED: (panels, pack.shape)}

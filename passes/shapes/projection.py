@@ -8,7 +8,7 @@ from ocannlc.formats import graph as ir
 from ocannlc.formats import shaped
 from ocannlc.formats.data import Data, Drawn, Inline, stream_key
 from ocannlc.formats.errors import FormatError, ShapeError
-from ocannlc.formats.index import ZERO, Index, axes, axis, named
+from ocannlc.formats.index import ZERO, Index, axes, axis, named, names_in
 from ocannlc.formats.program import Port, Shape, Types, Weight, declare
 from ocannlc.formats.records import Namer, Ref
 from ocannlc.formats.rows import BATCH, INPUT, OUTPUT, format_rows, in_memory_order
@@ -131,12 +131,18 @@ class Projector:
         reads = list(zip(einsum.operands, spec.operands, strict=True))
         nests = []
         for group in [[read] for read in reads] if einsum.call == "concat" else [reads]:
-            loops = SpecLoops(sizes, [spec.result, *(slot for _, slot in group)], einsum.along)
+            loops = SpecLoops(sizes, [spec.result, *(slot for _, slot in group)], "" if einsum.limit else einsum.along)
             result = loops.index(spec.result)
             operands = tuple(Access(tensor, loops.index(slot)) for tensor, slot in group)
             nests.append(Contract(tuple(loops.extents), result, operands))
+        if einsum.limit:
+            if self.solution.shapes[einsum.limit] or len(position := loops.of(einsum.along)) != 1:
+                raise ShapeError("a limit is one number with no axes, and applies to one axis")
+            nests = [replace(nests[0], limit=shaped.Limit(position[0], einsum.limit))]
         match einsum.call:
-            case "einsum" if len(reads) > 1:
+            case "scatter":
+                return self.scatter(node, nests[0], shape)
+            case "einsum" if len(reads) > 1 and not einsum.limit:
                 return in_cheapest_order(nests[0], lambda shape, first: self.store(node, shape, first))
             case "einmax" | "tropical":
                 return replace(nests[0], reduction="max", combine="add" if len(reads) == 2 else "mul")
@@ -157,6 +163,25 @@ class Projector:
         if positioned or not kept or prod(nest.loops) != prod(shape):
             raise ShapeError("only the table may have the label `along`, and the result has every other label")
         return shaped.Gather(table, indices, extent, False, node.origin.place)
+
+    def scatter(self, node: ir.Node, nest: Contract, shape: Shape) -> shaped.Operation:
+        table, values, indices = nest.operands
+        kept, cell = axes("i", nest.loops[: len(shape) - 1]), axes("i", shape)
+        fitting = (n for n, size in enumerate(shape) if table.index == (*kept[:n], axis("p0", size), *kept[n:]))
+        along = next(fitting, None)
+        if along is None or table.index != nest.result or "p0" in names_in((*values.index, *indices.index)):
+            raise ShapeError(
+                "the table and the result have the same plain labels, and only they have the label `along`"
+            )
+        scatter = shaped.Scatter(table.tensor, nest.loops, values, indices, "last", False, node.origin.place)
+        if not along:
+            return scatter
+        turned, order = (
+            (shape[along], *shape[:along], *shape[along + 1 :]),
+            (cell[along], *cell[:along], *cell[along + 1 :]),
+        )
+        base = self.store(node, turned, Contract(shape, order, (Access(table.tensor, cell),)))
+        return Contract(shape, cell, (Access(self.store(node, turned, replace(scatter, base=base)), order),))
 
     def project(self, node: ir.Node) -> shaped.Operation:
         solution, operation = self.solution, node.operation
@@ -196,6 +221,12 @@ class Projector:
                 variables = named("i", loops) | {"p0": axis("p0", extent)}
                 accesses = self.read(table, variables), self.read(indices, variables)
                 return shaped.Gather(*accesses, extent, True, node.origin.place)
+            case ir.Scatter(_, base, values, indices, over, reduction):
+                extents = (*shape[1:], *map(solution.extent, over))
+                kept, reduced = axes("i", extents)[: len(shape) - 1], axes("i", extents)[len(shape) - 1 :]
+                variables = named("i", (ZERO, *kept)) | named("k", reduced)
+                accesses = self.read(values, variables), self.read(indices, variables)
+                return shaped.Scatter(base, extents, *accesses, reduction, True, node.origin.place)
             case ir.Reshape(source):
                 return shaped.Reshape(source)
             case ir.Concat(_, operands, along):

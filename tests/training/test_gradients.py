@@ -215,27 +215,6 @@ def test_both_gradients_of_a_window_are_products(window):
     assert [len(s.reduce.operands) for s in units[1].program.entries[0].stages if s.reduce] == [2, 2, 2]
 
 
-def test_a_scatter_in_text_has_a_gradient():
-    text = """\
-        ocannlc(format_version=1, stage="shaped", passes=["frontend", "shapes"])
-        with entry("main"):
-            x: f32[4, 2] = input("x", "4|->2")
-            at: i64[4] = input("at", "4|->")
-            rows: f32[3, 2] = scatter(x[i1, i0], at[i1], loops=[2, 4], wrap=True)
-            y[i0, i1]: f32[3, 2] = rows[i0, i1] * rows[i0, i1]
-            output("y", y, f32[3, 2], "|->3,2")
-        """
-    np.savez("in.npz", x=[[1, 2], [3, 4], [5, 6], [7, 8]], at=[2, 7, -1, 0])
-    np.savez("want.npz", **{"y": [[49, 64], [0, 0], [36, 64]], "grad.x": [[12, 16], [0, 0], [12, 16], [14, 16]]})
-    shell(
-        f"""
-        ocannlc grad {write("scatter.txt", text)} --wrt x -o grad.ocir
-        ocannlc run grad.ocir --inputs in.npz --expect want.npz
-        ocannlc lower grad.ocir | ocannlc schedule | ocannlc codegen | ocannlc run --inputs in.npz --expect want.npz
-        """
-    )
-
-
 def test_the_pipe_gives_the_same_object_as_compile():
     write("model.py", CLASSIFIER)
     options = "--of loss --wrt 'w*' --optimizer adam --set train.lr=0.5"

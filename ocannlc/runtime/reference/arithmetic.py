@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ocannlc.formats.arrays import is_float
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.functions import MARKERS, Reduction
 from ocannlc.formats.host import require_memory
@@ -23,7 +24,7 @@ def held_as(dtype: DType) -> np.dtype[Any]:
 
 
 def widened(array: Array) -> Array:
-    return array.astype(np.float64) if array.dtype.kind == "f" else array
+    return array.astype(np.float64) if is_float(array) else array
 
 
 def _truncating_division(a: Array, b: Array) -> Array:
@@ -68,6 +69,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "shl": np.left_shift,
     "shr": np.right_shift,
     "where": np.where,
+    "second": lambda first, second: second,
 }
 
 
@@ -108,6 +110,17 @@ def read(tensor: Array, index: Sequence[Index], grid: Grid) -> tuple[Array, Arra
     cells = tensor[tuple(where.clip(0, size - 1) for where, size in zip(at, tensor.shape, strict=True))]
     cells = np.asarray(cells) if at else np.reshape(cells, inside.shape)
     return cells if inside.all() else np.where(inside, cells, zero), np.asarray(inside)
+
+
+def scattered(reduction: Reduction, base: Array, rows: Array, values: Array, loops: Sequence[Array]) -> Array:
+    """The base's axes after its first are the leading loops."""
+    values, rows, *loops = (array.ravel() for array in np.broadcast_arrays(values, rows, *loops))
+    result, cells = base.copy(), (rows, *loops[: base.ndim - 1])
+    if reduction == "last":
+        np.maximum.at(latest := np.full(base.shape, -1), cells, np.arange(values.size))
+        return np.where(latest < 0, result, values[latest])
+    ACCUMULATORS[reduction].at(result, cells, values)
+    return result
 
 
 def reduced(reduction: Reduction, factors: Sequence[Array], extents: Sequence[int], kept: Sequence[int]) -> Array:

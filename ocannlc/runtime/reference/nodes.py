@@ -13,7 +13,17 @@ from ocannlc.formats.program import fault
 from ocannlc.formats.records import Ref
 from ocannlc.formats.shaped import Node
 from ocannlc.formats.weights import Array, fractions
-from ocannlc.runtime.reference.arithmetic import ACCUMULATORS, apply, held_as, open_grid, positions, read, reduced
+from ocannlc.runtime.reference.arithmetic import (
+    ACCUMULATORS,
+    Grid,
+    apply,
+    held_as,
+    open_grid,
+    positions,
+    read,
+    reduced,
+    scattered,
+)
 
 
 def _contract(node: Node, contract: shaped.Contract, tensors: Mapping[Ref, Array]) -> Array:
@@ -23,6 +33,10 @@ def _contract(node: Node, contract: shaped.Contract, tensors: Mapping[Ref, Array
     grid = open_grid(extents_of("i", contract.loops))
     cells, inside = zip(*(read(tensors[o.tensor], o.index, grid) for o in contract.operands), strict=True)
     factors = list(cells)
+    if contract.limit:
+        holds = positions(contract.limit.index, grid) < tensors[contract.limit.tensor]
+        factors = [np.where(holds, factor, np.zeros((), factor.dtype)) for factor in factors]
+        inside = (inside[0] & holds, inside[-1] & holds)
     # A skipped term of a sum of products is a product with zero.
     if len(cells) == 1 or (contract.combine, contract.reduction) != ("mul", "sum"):
         term = cells[0] if len(cells) == 1 else apply(contract.combine, cells, node.dtype)
@@ -42,21 +56,25 @@ def _contract(node: Node, contract: shaped.Contract, tensors: Mapping[Ref, Array
     return result
 
 
+def _positions(lookup: shaped.Gather | shaped.Scatter, extent: int, tensors: Mapping[Ref, Array], grid: Grid) -> Array:
+    indices, _ = read(tensors[lookup.indices.tensor], lookup.indices.index, grid)
+    if (wrong := (indices >= extent) | (indices < -extent * lookup.wrap)).any():
+        raise fault(shaped.range_fault(lookup, extent), indices[wrong].max())
+    return indices.astype(np.int64) % extent
+
+
 def _scatter(node: Node, scatter: shaped.Scatter, tensors: Mapping[Ref, Array]) -> Array:
-    grid, result = open_grid(extents_of("i", scatter.loops)), np.zeros(node.shape, held_as(node.dtype))
-    values, indices = (read(tensors[o.tensor], o.index, grid)[0] for o in (scatter.values, scatter.indices))
-    values, indices, *loops = np.broadcast_arrays(values, indices, *grid.values())
-    lands = (indices < node.shape[0]) & (indices >= -node.shape[0] * scatter.wrap)
-    np.add.at(result, tuple(where[lands] for where in (indices, *loops[: len(node.shape) - 1])), values[lands])
-    return result
+    if not prod(scatter.loops):
+        return tensors[scatter.base]
+    grid = open_grid(extents_of("i", scatter.loops))
+    values, _ = read(tensors[scatter.values.tensor], scatter.values.index, grid)
+    rows = _positions(scatter, node.shape[0], tensors, grid)
+    return scattered(scatter.reduction, tensors[scatter.base], rows, values, list(grid.values()))
 
 
 def _gather(node: Node, gather: shaped.Gather, tensors: Mapping[Ref, Array]) -> Array:
     grid = open_grid(extents_of("i", node.shape))
-    indices, _ = read(tensors[gather.indices.tensor], gather.indices.index, grid)
-    if (wrong := (indices >= gather.extent) | (indices < -gather.extent * gather.wrap)).any():
-        raise fault(shaped.range_fault(gather), indices[wrong].max())
-    grid["p0"] = indices.astype(np.int64) % gather.extent
+    grid["p0"] = _positions(gather, gather.extent, tensors, grid)
     return read(tensors[gather.table.tensor], gather.table.index, grid)[0]
 
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from ocannlc.formats import affine
 from ocannlc.formats.affine import Stage
+from ocannlc.formats.functions import neutral
 from ocannlc.formats.host import require_memory
 from ocannlc.formats.records import Ref
 from ocannlc.formats.weights import Array
-from ocannlc.runtime.reference.arithmetic import apply, held_as, open_grid, positions, read, reduced
+from ocannlc.runtime.reference.arithmetic import apply, held_as, open_grid, positions, read, reduced, scattered
 
 
 def evaluate_stage(stage: Stage, tensors: Mapping[Ref, Array]) -> Array:
@@ -34,11 +35,14 @@ def evaluate_stage(stage: Stage, tensors: Mapping[Ref, Array]) -> Array:
                 value = grid[f"p{number}"] = np.asarray(values[operand].clip(0, extent - 1))
             case affine.Apply(dtype, function, operands):
                 value = apply(function, [values[operand] for operand in operands], dtype)
-            case affine.Reduce(_, _, operands, _, _, int(into)):
-                terms, where, *loops = np.broadcast_arrays(values[operands[0]], values[into], *list(grid.values())[1:])
-                value = np.zeros(stage.shape, terms.dtype)
-                np.add.at(value, (where, *loops[: rank - 1]), terms)
-            case affine.Reduce(_, reduction, operands):
-                value = reduced(reduction, [values[operand] for operand in operands], extents, range(rank))
+            case affine.Reduce(_, reduction, (term,), into=int(into), onto=int(onto)):
+                base = np.broadcast_to(values[onto].reshape(values[onto].shape[:rank]), stage.shape)
+                value = scattered(reduction, base, values[into], values[term], list(grid.values())[1 : len(extents)])
+            case affine.Reduce(dtype, reduction, operands, limit=limit):
+                factors = [values[operand] for operand in operands]
+                if limit:
+                    holds, skipped = positions(limit[0], grid) < values[limit[1]], neutral(reduction, dtype)
+                    factors = [np.where(holds, factor, np.array(skipped, factor.dtype)) for factor in factors]
+                value = reduced(reduction, factors, extents, range(rank))
         values.append(np.asarray(value))
     return np.broadcast_to(values[-1].reshape(values[-1].shape[:rank]), stage.shape)

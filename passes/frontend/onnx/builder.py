@@ -238,6 +238,11 @@ class Builder:
         extent = table.shape[list(at).index(Loop("p0"))]
         return self.add(graph.Gather(tuple(shape), table.at(*at), indices, extent), table.dtype, shape)
 
+    def scatter(self, base: Value, values: Read, indices: Read, over: Sequence[Size], reduction: Reduction) -> Value:
+        """Along the base's first axis. The reads use its other axes `i1`..., and the loops `k0`..."""
+        operation = graph.Scatter(base.shape, base.tensor.ref, values, indices, tuple(over), reduction)
+        return self.add(operation, base.dtype, base.shape)
+
     def concat(self, values: Sequence[Value], axis: int) -> Value:
         if any(value.rank != values[0].rank for value in values):
             raise ShapeError("its operands have different ranks")

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from math import prod
 from pathlib import Path
@@ -23,6 +23,7 @@ from ocannlc.lang.tensor import Tensor, cast, make
 from ocannlc.passes.frontend.onnx import arithmetic, layers, movement, windows
 from ocannlc.passes.frontend.onnx.builder import Builder, Value
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, as_cells
+from ocannlc.passes.frontend.onnx.narrow import in_f32
 from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, Refusals
 from ocannlc.passes.frontend.onnx.registry import FIRST_OPSET, OPERATORS, converter_for
 from ocannlc.passes.frontend.onnx.tensors import TensorReader, element_type
@@ -159,8 +160,13 @@ class _Importer:
         keywords = {attribute.name: self.attribute(attribute) for attribute in node.attribute}
         if "outputs" in signature.kwonlyargs:
             keywords["outputs"] = len(node.output)
-        made = converter(self.builder, *(self.value(name) if name else None for name in node.input), **keywords)
-        self.values.update(zip(node.output, [made] if isinstance(made, Value) else made, strict=False))
+
+        def results(inputs: Sequence[Value | None]) -> Sequence[Value]:
+            made = converter(self.builder, *inputs, **keywords)
+            return [made] if isinstance(made, Value) else made
+
+        inputs = [self.value(name) if name else None for name in node.input]
+        self.values.update(zip(node.output, in_f32(node.op_type, inputs, results), strict=False))
 
 
 def import_model(source: object, given: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], list[Tensor]]:

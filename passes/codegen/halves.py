@@ -1,0 +1,61 @@
+"""Conversions between f32 and the 16-bit floats, which code holds as their bits. They round to nearest even."""
+
+from ocannlc.formats.dtypes import DType
+from ocannlc.passes.codegen.emitter import Emitter, Value
+
+_F32_INFINITY, _F16_INFINITY = 0x7F800000, 0x7C00
+# The two exponent biases differ by 112, and the two fractions by 13 bits.
+_REBIAS, _EXTRA_BITS = 112 << 23, 13
+
+
+def _half(value: Value) -> str:
+    return "half" if value.lanes == 1 else f"<{value.lanes} x half>"
+
+
+def _converts_f16(e: Emitter) -> bool:
+    return not {"f16c", "neon"}.isdisjoint(e.cpu.features)
+
+
+def _rounded_shift(e: Emitter, bits: Value, count: int) -> Value:
+    odd = e.binary("and", e.binary("lshr", bits, count), 1)
+    return e.binary("lshr", e.binary("add", e.binary("add", bits, (1 << count - 1) - 1), odd), count)
+
+
+def widened(e: Emitter, value: Value) -> Value:
+    if value.dtype is DType.F16 and _converts_f16(e):
+        half = e.emit(f"bitcast {value} to {_half(value)}", value.dtype, value.lanes)
+        wide = Value("", DType.F32, value.lanes)
+        return e.emit(f"fpext {_half(value)} {half.text} to {wide.type}", DType.F32, value.lanes)
+    bits = e.convert("zext", value, DType.U32)
+    if value.dtype is DType.BF16:
+        return e.convert("bitcast", e.binary("shl", bits, 16), DType.F32)
+    size = e.binary("and", bits, 0x7FFF)
+    moved = e.binary("shl", size, _EXTRA_BITS)
+    finite = e.convert("bitcast", e.binary("fmul", e.convert("bitcast", moved, DType.F32), 2.0**112), DType.U32)
+    unsigned = e.select(e.binary("icmp ult", size, _F16_INFINITY), finite, e.binary("or", moved, _F32_INFINITY))
+    return e.convert("bitcast", e.binary("or", unsigned, e.binary("shl", e.binary("and", bits, 0x8000), 16)), DType.F32)
+
+
+def narrowed(e: Emitter, value: Value, dtype: DType) -> Value:
+    if dtype is DType.F16 and _converts_f16(e):
+        half = e.emit(f"fptrunc {value} to {_half(value)}", dtype, value.lanes)
+        return e.emit(f"bitcast {_half(value)} {half.text} to {half.type}", dtype, value.lanes)
+    bits, is_nan = e.convert("bitcast", value, DType.U32), e.binary("fcmp uno", value, value)
+    if dtype is DType.BF16:
+        return e.convert("trunc", e.select(is_nan, 0x7FC0, _rounded_shift(e, bits, 16)), dtype)
+    size = e.binary("and", bits, 0x7FFFFFFF)
+    normal = e.intrinsic("umin", _rounded_shift(e, e.binary("sub", size, _REBIAS), _EXTRA_BITS), _F16_INFINITY)
+    # Adding a half leaves a subnormal's bits, rounded, at the bottom of the fraction.
+    lifted = e.convert("bitcast", e.binary("fadd", e.convert("bitcast", size, DType.F32), 0.5), DType.U32)
+    unsigned = e.select(e.binary("icmp ult", size, _REBIAS + (1 << 23)), e.binary("and", lifted, 0x7FF), normal)
+    sign = e.binary("and", e.binary("lshr", bits, 16), 0x8000)
+    return e.convert("trunc", e.binary("or", e.select(is_nan, 0x7E00, unsigned), sign), dtype)
+
+
+def rounded_to_odd(e: Emitter, value: Value) -> Value:
+    """An f64 as an f32 that remembers whether it was exact, so that rounding it again gives the nearest f16."""
+    near = e.convert("fptrunc", value, DType.F32)
+    bits, back = e.convert("bitcast", near, DType.U32), e.convert("fpext", near, DType.F64)
+    overshot = e.binary("fcmp ogt", e.intrinsic("fabs", back), e.intrinsic("fabs", value))
+    odd = e.binary("or", e.binary("sub", bits, e.convert("zext", overshot, DType.U32)), 1)
+    return e.convert("bitcast", e.select(e.binary("fcmp one", back, value), odd, bits), DType.F32)
