@@ -4,12 +4,13 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import PathLike
 
 LOG_VERSION = 1
+_LINE_START = b'{"step": '
 
 Line = Mapping[str, "float | Mapping[str, float]"]
 
@@ -21,33 +22,54 @@ def _plain(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _length_before(path: PathLike, step: int) -> int:
-    """The bytes of the lines of earlier steps. A run that was killed may have logged steps that it then lost."""
-    length = 0
+def _length_before(path: PathLike, step: int) -> tuple[int, bool]:
+    """The bytes of the lines of earlier steps, and whether they lack their last newline.
+
+    A run that was killed may have logged steps that it then lost, and a part of one more.
+    """
+    length, is_open = 0, False
     with open(path, "rb") as file:
         for number, line in enumerate(file, 1):
             try:
-                cut_short = line.startswith(b"{") and not line.endswith(b"\n")
-                if cut_short or (line.strip() and json.loads(line)["step"] >= step):
+                if line.strip() and json.loads(line)["step"] >= step:
                     break
             except (ValueError, KeyError, TypeError):
+                if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)]):
+                    break
                 raise InputError(f"{path}, line {number}: this is not a line of a training log") from None
-            length += len(line)
-    return length
+            length, is_open = length + len(line), not line.endswith(b"\n")
+    return length, is_open
+
+
+@contextmanager
+def _errors_named(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
 @contextmanager
 def open_log(path: PathLike | None, first_step: int) -> Iterator[Callable[[Line], None]]:
-    """Gives the function that writes a line. Each is written at once, so the log is never behind a checkpoint."""
-    try:
-        if path is not None and os.path.isfile(path):
-            os.truncate(path, _length_before(path, first_step))
-        with open(path or os.devnull, "ab", buffering=0) as file:
+    """Gives the function that writes a line. Each is written at once, so the log is never behind a checkpoint.
 
-            def write(line: Line) -> None:
-                if path is not None:
-                    file.write(json.dumps(_plain({**line, "format_version": LOG_VERSION})).encode() + b"\n")
+    The lines from `first_step` on stay until there is one to replace them.
+    """
+    if path is None:
+        yield lambda line: None
+        return
+    with ExitStack() as stack:
+        with _errors_named(path):
+            kept = _length_before(path, first_step) if os.path.isfile(path) else None
+            file = stack.enter_context(open(path, "ab", buffering=0))
 
-            yield write
-    except OSError as error:
-        raise InputError(f"cannot write {error.filename or path}: {error.strerror}") from None
+        def write(line: Line) -> None:
+            nonlocal kept
+            with _errors_named(path):
+                if kept:
+                    (length, is_open), kept = kept, None
+                    os.truncate(path, length)
+                    file.write(b"\n" * is_open)
+                file.write(json.dumps(_plain({**line, "format_version": LOG_VERSION})).encode() + b"\n")
+
+        yield write

@@ -1,6 +1,7 @@
 """The training loop. A step is a function of the weights and its batch alone, so a resumed run repeats every bit."""
 
 import math
+import os
 import signal
 import sys
 import time
@@ -159,6 +160,8 @@ def train(program: Program, settings: Settings, job: Job) -> int | None:
         raise InputError("this program is not a training step: build it with `grad --optimizer sgd`, adam or adamw")
     if job.resume and job.checkpoint is None:
         raise ConfigError("--resume needs --checkpoint")
+    if job.log and job.checkpoint and os.path.realpath(job.log) == os.path.realpath(job.checkpoint):
+        raise ConfigError(f"--log and --checkpoint are the same file, {job.log}")
     with _deferred_signals() as stops:
         trainer = _Trainer(program, settings, job)
         with open_log(job.log, trainer.step) as log:

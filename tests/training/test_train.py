@@ -138,7 +138,17 @@ def test_a_new_run_keeps_the_checkpoint_that_it_finds_and_a_changed_run_warns():
     )
 
 
+@pytest.mark.parametrize("end", [b"", b"\r\n", b'\n{"st', b'\n{"step": 3, "lo'])
+def test_a_log_goes_on_however_its_last_line_ends(end):
+    run = f"{TRAIN} --checkpoint c --log log.jsonl --resume"
+    shell(f"{run} --steps 3")
+    Path("log.jsonl").write_bytes(Path("log.jsonl").read_bytes().rstrip() + end)
+    shell(f"{run} --steps 5")
+    assert [line["step"] for line in lines("log.jsonl")] == list(range(5))
+
+
 def test_refusals():
+    Path("mine.json").write_text('{"mine": 1}')
     np.savez("narrow.npz", x=np.ones((9, 4)), y=np.zeros(9))
     np.savez("uneven.npz", x=np.ones((9, 5)), y=np.zeros(8))
     np.savez("labels.npz", x=np.ones((9, 5)), y=np.full(9, 3))
@@ -162,6 +172,8 @@ def test_refusals():
             "step.ocir --data data.npz --steps 1 --log model.py",
             "model.py, line 2: this is not a line of a training log",
         ),
+        ("step.ocir --data data.npz --steps 1 --log mine.json", "mine.json, line 1: this is not a line"),
+        ("step.ocir --data data.npz --steps 1 --log both --checkpoint ./both", "are the same file"),
         ("step.ocir --data data.npz --steps 1 --set train.lr=1", "`grad` has already used 0.01"),
         ("step.ocir --data narrow.npz --steps 1", "x has the shape [9, 4], and must have [examples, 5]"),
         ("step.ocir --data data.npz --eval-data uneven.npz --steps 1", "x has 9, y has 8"),
