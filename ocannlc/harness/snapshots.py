@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +67,22 @@ class Snapshots:
                 self.note(f"warning: {name} was {run.conditions[name]} in {self.path}, and is now {value}")
         return Run(run.drawn, run.shuffle_seed, fresh.conditions)
 
+    def set_aside(self, log: PathLike | None) -> None:
+        """Keeps an earlier run's checkpoint and log, under names that `--resume` cannot take for this run's."""
+        if self.saved_step is not None or (found := saved_at(self.path)) is None:
+            return
+        logs = [log] if log and os.path.isfile(log) and os.path.getsize(log) else []
+        target = os.path.realpath(self.path) if self.path.is_symlink() else self.path
+        suffixes = chain([".previous"], (f".previous.{number}" for number in count(2)))
+        suffix = next(s for s in suffixes if not any(os.path.lexists(f"{path}{s}") for path in (target, *logs)))
+        try:
+            for path in logs:
+                shutil.copyfile(path, f"{path}{suffix}")
+            os.rename(os.path.realpath(found), f"{target}{suffix}")
+        except OSError as error:
+            raise InputError(f"cannot set aside the run that wrote {self.path}: {error.strerror}") from None
+        self.note(f"{self.path} is from another run, and has become {target}{suffix}; --resume would have continued it")
+
     def kept(self) -> str:
         """The end of a message about a run that has failed."""
         return (
@@ -80,9 +98,5 @@ class Snapshots:
         names = (weight.name for weight in self.program.declared_weights if weight.tensor in changing and weight.name)
         if broken := [name for name in names if not np.isfinite(arrays[name]).all()]:
             raise CheckError(f"after step {step - 1}, {', '.join(broken[:5])} is not finite; {self.kept()}")
-        if self.saved_step is None and self.path.is_file():
-            earlier = self.path.with_name(f"{self.path.name}.previous")
-            self.path.replace(earlier)
-            self.note(f"{self.path} is from another run, and has become {earlier}; --resume would have continued it")
         save_checkpoint(self.path, arrays, {_RUN_KEY: json.dumps(asdict(run))})
         self.saved_step = step

@@ -67,6 +67,7 @@ def _total_steps(job: Job, settings: Settings) -> int:
 class _Trainer:
     def __init__(self, program: Program, settings: Settings, job: Job) -> None:
         self.program, self.settings, self.total = program, settings, _total_steps(job, settings)
+        self.job = job
         self.calls, self.loss = settings.whole("train.accumulate"), loss_of(program.entries, settings)
         self.examples = Examples(program, job.data, settings.cache)
         self.held_out = None if job.eval_data is None else Examples(program, job.eval_data, settings.cache)
@@ -136,6 +137,8 @@ class _Trainer:
         with tqdm(total=self.total, initial=first, unit="step", disable=None, leave=False, dynamic_ncols=True) as bar:
             while self.step < self.total and not stops:
                 line = self.take_step()
+                if self.snapshots and self.step == first + 1:
+                    self.snapshots.set_aside(self.job.log)
                 if self.held_out and self.evaluation_is_due():
                     line["eval"] = self.evaluate(self.held_out)
                 log(line)
@@ -144,14 +147,15 @@ class _Trainer:
                 bar.set_postfix_str(f"loss {line['loss']:.4g}", refresh=False)
                 bar.update()
         speed = (self.step - first) / (time.monotonic() - start)
-        self.save()
-        if self.held_out and not line:
+        if line:
+            self.save()
+        elif self.held_out:
             self.evaluate(self.held_out)
         parts = [f"{'stopped' if self.step < self.total else 'done'} after {self.step} steps"]
-        parts += [f"loss {line['loss']:.4g}", f"{speed:.4g} steps a second"] if line else []
-        _note(
-            ", ".join([*parts, f"saved in {self.snapshots.path}" if self.snapshots else "with no --checkpoint to keep"])
-        )
+        if line:
+            kept = f"saved in {self.snapshots.path}" if self.snapshots else "with no --checkpoint to keep"
+            parts += [f"loss {line['loss']:.4g}", f"{speed:.4g} steps a second", kept]
+        _note(", ".join(parts if line else [*parts, "none of them in this run"]))
 
 
 def train(program: Program, settings: Settings, job: Job) -> int | None:

@@ -130,8 +130,26 @@ def test_weights_that_are_not_finite_are_never_saved():
     assert "after step 0, w is not finite" in done.stderr and not Path("c.safetensors").exists()
 
 
-def test_a_new_run_keeps_the_checkpoint_that_it_finds_and_a_changed_run_warns():
-    shell(f"{TRAIN} --steps 5 --checkpoint c; cp c first; {TRAIN} --steps 9 --checkpoint c; cmp c.previous first")
+def test_new_runs_keep_every_earlier_checkpoint_and_log():
+    Path("c").symlink_to("real")
+    np.savez("labels.npz", x=np.ones((9, 5)), y=np.full(9, 3))
+    for steps in (5, 6, 7):
+        shell(f"{TRAIN} --steps {steps} --checkpoint c --log log")
+    shell("ocannlc train step.ocir --data labels.npz --steps 9 --checkpoint c --log log", 2)
+    for steps, suffix in ((5, ".previous"), (6, ".previous.2"), (7, "")):
+        assert oc.open_checkpoint(f"real{suffix}")["train.step"] == len(lines(f"log{suffix}")) == steps
+
+
+def test_a_run_that_is_killed_before_it_saves_does_not_resume_an_earlier_one():
+    shell(f"{TRAIN} --steps 5 --checkpoint c; {TRAIN} --steps 9 --checkpoint whole")
+    wait_for_log(process := started(f"{TRAIN} --steps 100000000 --checkpoint c --log cut.jsonl"), 1)
+    process.kill()
+    process.communicate()
+    shell(f"{TRAIN} --steps 9 --checkpoint c --resume; cmp c whole")
+
+
+def test_a_changed_run_warns():
+    shell(f"{TRAIN} --steps 9 --checkpoint c")
     assert (
         "the length of the decay was 9 in c, and is now 12"
         in shell(f"{TRAIN} --steps 12 --checkpoint c --resume").stderr
