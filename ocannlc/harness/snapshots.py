@@ -60,6 +60,8 @@ class Snapshots:
         try:
             stored = json.loads(checkpoint.metadata[_RUN_KEY])
             run = Run(int(stored["drawn"]), int(stored["shuffle_seed"]), dict(stored["conditions"]))
+            if not 0 <= run.drawn < 1 << 62:
+                raise ValueError(f"it has drawn {run.drawn} examples")
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             raise FormatError(f"{self.path} is damaged: its record of the run is not valid ({error})") from None
         for name, value in fresh.conditions.items():

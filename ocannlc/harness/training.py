@@ -118,7 +118,10 @@ class _Trainer:
         return self.step % period == 0 or self.step == self.total
 
     def evaluate(self, held_out: Examples) -> dict[str, float]:
-        found = evaluate_on(self.program, held_out)
+        try:
+            found = evaluate_on(self.program, held_out)
+        except InputError as error:
+            raise InputError(f"{self.job.eval_data}: {error}") from None
         _note(f"after {self.step} steps, held-out {', '.join(f'{name} {value:.4g}' for name, value in found.items())}")
         return found
 
@@ -132,6 +135,13 @@ class _Trainer:
             self.snapshots.save(self.run)
         self.last_save = time.monotonic()
 
+    def record(self, line: dict[str, Any], log: Callable[[dict[str, Any]], None]) -> None:
+        try:
+            if self.held_out and self.evaluation_is_due():
+                line["eval"] = self.evaluate(self.held_out)
+        finally:
+            log(line)
+
     def loop(self, log: Callable[[dict[str, Any]], None], stops: list[int]) -> None:
         first, start, line = self.step, time.monotonic(), {}
         with tqdm(total=self.total, initial=first, unit="step", disable=None, leave=False, dynamic_ncols=True) as bar:
@@ -139,9 +149,11 @@ class _Trainer:
                 line = self.take_step()
                 if self.snapshots and self.step == first + 1:
                     self.snapshots.set_aside(self.job.log)
-                if self.held_out and self.evaluation_is_due():
-                    line["eval"] = self.evaluate(self.held_out)
-                log(line)
+                try:
+                    self.record(line, log)
+                except (InputError, OSError):
+                    self.save()
+                    raise
                 if self.checkpoint_is_due():
                     self.save()
                 bar.set_postfix_str(f"loss {line['loss']:.4g}", refresh=False)

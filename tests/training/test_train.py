@@ -123,6 +123,20 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint():
     assert len(lines("log.jsonl")) == 7
 
 
+def test_an_evaluation_that_fails_loses_no_step():
+    np.savez("labels.npz", x=np.ones((9, 5)), y=np.full(9, 3))
+    done = shell(f"{TRAIN} --eval-data labels.npz --steps 50 --checkpoint c --log log.jsonl", 2)
+    assert "labels.npz: the index 3 is out of range" in done.stderr
+    assert oc.open_checkpoint("c")["train.step"] == len(lines("log.jsonl")) == 5
+
+
+def test_a_record_of_the_run_that_is_out_of_range_is_refused():
+    shell(f"{TRAIN} --steps 1 --checkpoint c")
+    record = json.dumps({"drawn": 10**30, "shuffle_seed": 0, "conditions": {}})
+    oc.save_checkpoint("c", oc.open_checkpoint("c"), {"ocannlc.run": record})
+    assert "c is damaged" in shell(f"{TRAIN} --steps 2 --checkpoint c --resume", 2).stderr
+
+
 def test_weights_that_are_not_finite_are_never_saved():
     root = oc.sqrt(oc.param("w", 0.0, input=(), output=5) * oc.input("x", "2|5"))
     oc.compile(oc.nn.mean(root), optimizer="sgd").save("step.ocir")
