@@ -35,7 +35,8 @@ RULES: dict[str, tuple[Rule | None, ...]] = {
     "sigmoid": (lambda g, y, x: g * (y * (1 - y)),),
     "sin": (lambda g, y, x: g * x.apply("cos"),),
     "cos": (lambda g, y, x: -(g * x.apply("sin")),),
-    "sqrt": (lambda g, y, x: g / (y * 2),),
+    # Not 0/0 where a norm of 0 is clamped or masked out.
+    "sqrt": (lambda g, y, x: g.apply("eq", 0).where(0, g / (y * 2)),),
     "neg": (lambda g, y, x: -g,),
     "abs": (lambda g, y, x: (x > 0).where(g, (x < 0).where(-g, 0)),),
     # From the result, which the next layer keeps anyway.

@@ -185,6 +185,15 @@ def test_operators_at_zeros_and_large_values(node, twin):
         assert_close(got["grad.x"], tensor.grad.numpy())
 
 
+def test_normalising_a_row_of_zeros_has_a_finite_gradient():
+    x = np.array([[0, 0, 0], [3, -4, 1]], "f4")
+    rows = oc.input("x", "2|3")
+    normed = rows / oc.maximum(oc.sqrt(oc.einsum("c =>", rows * rows)), 0.5)
+    torch.nn.functional.normalize(twin := torch.tensor(x, requires_grad=True), eps=0.5).sum().backward()
+    for got in both_ways(normed, {"x": x}, wrt="x"):
+        assert_close(got["grad.x"], twin.grad.numpy())
+
+
 def embedding_loss(vocabulary, width, tokens):
     rows = nn.embedding(oc.input("ids", f"{tokens}|", "i64"), oc.param("table", input=width, output=vocabulary))
     return rows * oc.input("weights", f"{tokens}|{width}")
