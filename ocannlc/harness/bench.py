@@ -10,9 +10,12 @@ import numpy as np
 
 from ocannlc.formats import binary
 from ocannlc.formats.host import host_cpu, usable_cores
+from ocannlc.formats.program import STEP
+from ocannlc.formats.settings import Settings
 from ocannlc.formats.weights import Array
 from ocannlc.harness.checking import Tolerance, check_outputs
 from ocannlc.harness.timing import samples
+from ocannlc.passes.grad.selection import loss_of
 from ocannlc.runtime.native import NativeProgram
 from ocannlc.runtime.reference.program import ReferenceProgram
 
@@ -47,6 +50,21 @@ def _kernel_rows(program: NativeProgram, variant: int, arrays: list[Array], seco
     ]
 
 
+def _checked_by_reference(
+    program: NativeProgram, variant: int, arrays: list[Array], tolerance: Tolerance
+) -> Mapping[str, Array]:
+    """Gives the reference's outputs. Those of a training step come before its update, so the next loss checks that."""
+    reference, settings = ReferenceProgram(program.unit), Settings({s.key: s for s in program.unit.settings})
+    wanted = reference.run(variant, arrays)
+    check_outputs(program.run(variant, arrays), wanted, tolerance)
+    if STEP in program.weights:
+        loss = loss_of(program.entries, settings)
+        for _ in range(settings.whole("train.accumulate")):
+            got, later = ({f"{loss} after a step": side.run(variant, arrays)[loss]} for side in (program, reference))
+        check_outputs(got, later, tolerance)
+    return wanted
+
+
 def bench(
     program: NativeProgram,
     inputs: Mapping[str, Array],
@@ -61,8 +79,9 @@ def bench(
     variant, arrays = program.bind(inputs)
     search = program.unit.program.search
     program_digest = hashlib.sha256(binary.header(program.unit)).hexdigest()
-    wanted = ReferenceProgram(program.unit).run(variant, arrays) if expected is None else expected
-    check_outputs(program.run(variant, arrays), wanted, tolerance)
+    wanted = _checked_by_reference(program, variant, arrays, tolerance) if expected is None else expected
+    if expected is not None:
+        check_outputs(program.run(variant, arrays), expected, tolerance)
     # The reference's BLAS threads spin for a while after their last product.
     samples(lambda: program.run(variant, arrays), _WARM_UP, 1)
     times = [taken * 1e3 for taken in samples(lambda: program.run(variant, arrays), seconds, _FEWEST_SAMPLES)]

@@ -1,6 +1,7 @@
 """Twenty steps of each optimizer and schedule, against PyTorch."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from torch.nn import functional
 
 import ocannlc as oc
 from ocannlc import nn
-from tests.support import FIXTURES, TARGETS, assert_close, inputs_for
+from ocannlc.runtime.native import NativeProgram
+from tests.support import FIXTURES, TARGETS, assert_close, inputs_for, shell
 
 STEPS = 20
 
@@ -136,6 +138,17 @@ def test_steps_of_the_fixtures_match_the_reference_evaluator(fixture):
     assert_close(native(**inputs_for(native))["loss"], reference(**inputs_for(native))["loss"])
     for name in native.trainable_params:
         assert_close(native.weights[name] - before[name], reference.weights[name] - before[name], 1e-3)
+
+
+@pytest.mark.parametrize("calls", [1, 3])
+def test_bench_gives_no_row_for_a_wrong_update(calls):
+    right, other = (step_of("adam", {"eps": eps, "accumulate": calls}) for eps in (1e-8, 0.5))
+    right.save("right.ocir")
+    shell("ocannlc bench right.ocir --seconds 0")
+    mixed = replace(right.unit, program=replace(right.unit.program, source=other.unit.program.source))
+    NativeProgram(mixed, 1).save("wrong.ocir")
+    done = shell("ocannlc bench wrong.ocir --seconds 0", 1)
+    assert "loss after a step" in done.stderr and done.stdout == ""
 
 
 def test_reproducible_steps_have_the_same_bits_on_any_threads_and_vectors():
