@@ -1,5 +1,7 @@
 """Cuts a data set into a program's batches."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -87,15 +89,21 @@ class Examples:
 def evaluate_on(program: Program, examples: Examples) -> dict[str, float]:
     """The mean of each output that is one float, with every example counted once."""
     names = [name for name, kind in program.outputs.items() if kind.dtype.kind == "f" and np.prod(kind.shape) == 1]
-    batch, count, totals = examples.batch, examples.count, dict[str, float]()
+    batch, count = examples.batch, examples.count
 
-    def add(rows: Array, weight: int) -> None:
+    def means(rows: Array) -> dict[str, float]:
         outputs = program.evaluate(**examples.at(rows))
-        totals.update({name: totals.get(name, 0) + weight * outputs[name].item() for name in names if name in outputs})
+        return {name: outputs[name].item() for name in names if name in outputs}
 
-    for start in range(0, count, batch):
-        add(np.arange(start, start + batch).clip(max=count - 1), batch)
+    totals, filler = defaultdict[str, float](float), count - 1
     if copies := -count % batch:
-        # The last batch was filled up with copies of the last example, so take them away again.
-        add(np.full(batch, count - 1), -copies)
+        # Copies of one example fill the last batch, and are taken away again. An ignored label has no mean to take.
+        for filler in reversed(range(count)[-batch:]):
+            if all(map(math.isfinite, (alone := means(np.full(batch, filler))).values())):
+                break
+        totals.update({name: -copies * mean for name, mean in alone.items()})
+    for start in range(0, count, batch):
+        rows = np.arange(start, start + batch)
+        for name, mean in means(np.where(rows < count, rows, filler)).items():
+            totals[name] += batch * mean
     return {name: total / count for name, total in totals.items()}

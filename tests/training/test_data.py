@@ -83,3 +83,10 @@ def test_evaluation_counts_each_example_once(count):
     program = oc.compile({"loss": nn.mean(scaled), "each": scaled}, optimizer="sgd")
     np.savez("data.npz", x=(x := np.arange(1.0, count + 1) ** 2), shift=5)
     assert evaluate_on(program, Examples(program, "data.npz", CACHE)) == {"loss": pytest.approx(2 * x.mean() + 5)}
+
+
+def test_evaluation_of_data_that_ends_with_an_ignored_example():
+    x, counted = oc.input("x", "4|") * oc.param("w", 1.0, input=(), output=()), oc.input("counted", "4|")
+    program = oc.compile(nn.mean(x * counted) / nn.mean(counted), optimizer="sgd")
+    np.savez("data.npz", x=[2, 2, 2, 2, 2, 9], counted=[1, 1, 1, 1, 1, 0])
+    assert evaluate_on(program, Examples(program, "data.npz", CACHE)) == {"out": pytest.approx(2)}
