@@ -67,7 +67,7 @@ def _arrays(path: Path, names: Collection[str], cache: Path) -> tuple[dict[str, 
     if not path.is_file() or path.stat().st_size <= READ_WHOLE:
         return (arrays := read_arrays(path)), list(arrays)
     with reading(path) as file:
-        if looks_like_safetensors(start := file.read(9)) and not start.startswith(b"PK\3\4"):
+        if looks_like_safetensors(start := file.read(9)):
             return (arrays := read_safetensors(_mapped(file), path)[0]), list(arrays)
         if not start.startswith(b"PK"):
             raise FormatError(f"{path} is not an .npz or .safetensors file")

@@ -20,7 +20,7 @@ _MAX_HEADER = 100_000_000
 
 
 def looks_like_safetensors(start: bytes) -> bool:
-    return start[8:9] == b"{"
+    return start[8:9] == b"{" and not start.startswith((b"PK\3\4", b"\x93NUMPY"))
 
 
 def _view(entry: dict[str, list[int]], code: str, cells: memoryview) -> Array:
@@ -50,6 +50,12 @@ def read_safetensors(content: bytes | mmap.mmap, path: PathLike) -> tuple[dict[s
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise FormatError(f"{path} is damaged: {name} is not valid safetensors ({error})") from None
     return arrays, metadata
+
+
+def offset_of(array: Array, content: mmap.mmap) -> int | None:
+    """Where in its file an array of `read_safetensors` lies, unless it had to be converted."""
+    offset = array.ctypes.data - np.frombuffer(content, np.uint8).ctypes.data
+    return offset if 0 <= offset < len(content) else None
 
 
 def write_safetensors(arrays: Mapping[str, Array], file: BinaryIO, metadata: Mapping[str, str] | None = None) -> None:

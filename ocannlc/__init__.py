@@ -15,7 +15,7 @@ _HOMES = {
         "abs ceil clip cos detach erf exp floor log maximum minimum relu round rsqrt sigmoid sin sqrt tanh "
         "unless_evaluating where"
     ),
-    "lang.leaves": "constant input normal param random uniform",
+    "lang.leaves": "constant input normal param random saved uniform",
     "lang.tensor": "Tensor cast",
     "runtime.program": "Program",
 }

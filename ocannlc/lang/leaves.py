@@ -13,7 +13,10 @@ from ocannlc.formats.arrays import conform
 from ocannlc.formats.data import Data, Drawn, Filled, Inline
 from ocannlc.formats.dtypes import BY_NUMPY_NAME, DType, parse_dtype
 from ocannlc.formats.errors import InputError, ShapeError
+from ocannlc.formats.files import PathLike
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.rows import Dim, Row, parse_row, parse_rows
+from ocannlc.formats.saved import SavedArrays
 from ocannlc.formats.sizes import Named
 from ocannlc.lang.tensor import Tensor, is_between, make
 
@@ -60,23 +63,38 @@ def normal(mean: float = 0.0, std: float = 1.0, *, per_fan_in: bool = False) -> 
     return Drawn("normal", float(std), float(mean), per_fan_in)
 
 
-def _holding(name: str | None, values: ArrayLike, dtype: DType, rows: list[Row | None]) -> graph.Param:
+@frozen
+class _Saved:
+    path: PathLike
+    name: str
+
+
+def saved(path: PathLike, name: str) -> _Saved:
+    """An initialiser: the array of this name in a .safetensors or .npz file."""
+    return _Saved(path, checked_name(name))
+
+
+def _holding(name: str | None, values: ArrayLike | _Saved, dtype: DType, rows: list[Row | None]) -> graph.Param:
     """A parameter with these values. The array's axes are the output row, then the input row."""
-    array = conform(values, dtype, None, f"the value of {name or 'a constant'}")
-    if not array.size:
-        raise ShapeError(f"every size is at least 1, but the array has the shape {list(array.shape)}")
-    dims = tuple(Dim(size) for size in array.shape)
+    if isinstance(values, _Saved):
+        data, shape = SavedArrays(values.path).data(values.name, dtype)
+    else:
+        array = conform(values, dtype, None, f"the value of {name or 'a constant'}")
+        data, shape = Inline(array.tobytes()), array.shape
+    if 0 in shape:
+        raise ShapeError(f"every size is at least 1, but the array has the shape {list(shape)}")
+    dims = tuple(Dim(size) for size in shape)
     inputs, outputs = rows
     if outputs is None:
         outputs = dims[: len(dims) - len(inputs or ())]
     if inputs is None:
         inputs = dims[len(outputs) :]
-    return graph.Param(name, Inline(array.tobytes()), inputs, outputs, given_shape=array.shape)
+    return graph.Param(name, data, inputs, outputs, given_shape=shape)
 
 
 def param(
     name: str,
-    init: Drawn | ArrayLike | None = None,
+    init: Drawn | _Saved | ArrayLike | None = None,
     *,
     input: RowLike | None = None,
     output: RowLike | None = None,
@@ -85,8 +103,8 @@ def param(
 ) -> Tensor:
     """A weight. It has no batch axes, and a row that is not given is inferred from its uses.
 
-    `init` is a number, an array, `oc.uniform(...)` or `oc.normal(...)`. The default is uniform within
-    one over the root of the input row's size.
+    `init` is a number, an array, `oc.saved(...)`, `oc.uniform(...)` or `oc.normal(...)`. The default is uniform
+    within one over the root of the input row's size.
     """
     name, dtype, rows = checked_name(name), parse_dtype(dtype), [_row(input), _row(output)]
     data: Data
@@ -95,7 +113,7 @@ def param(
             raise InputError(f"{name} holds {dtype}, so its init must be a number or an array")
         data = init or uniform(-1.0, 1.0, per_fan_in=True)
         operation = graph.Param(name, data, rows[0], rows[1])
-    elif isinstance(init, numbers.Real):
+    elif not isinstance(init, _Saved) and isinstance(init, numbers.Real):
         filled = Filled(float(conform(init, dtype, (), f"the value of {name}")))
         operation = graph.Param(name, filled, rows[0], rows[1])
     else:

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ocannlc.formats.arrays import conform, read_arrays
 from ocannlc.formats.cache import store_cells
 from ocannlc.formats.data import INLINE_LIMIT, Inline
 from ocannlc.formats.errors import InputError, suggestion
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.graph import Graph, Node, Param
 from ocannlc.formats.program import TRAINING_PREFIX
+from ocannlc.formats.saved import SavedArrays
 
 
 def _map_params(graph: Graph, change: Callable[[Node, Param], Param]) -> Graph:
@@ -23,7 +23,7 @@ def _map_params(graph: Graph, change: Callable[[Node, Param], Param]) -> Graph:
 
 def replace_weights(graph: Graph, path: PathLike) -> Graph:
     """Every array of the file must be a parameter or training state. Parameters that it lacks keep their values."""
-    arrays = read_arrays(path)
+    arrays = (saved := SavedArrays(path)).arrays
     names = {node.operation.name for node in graph.nodes if isinstance(node.operation, Param)}
     if unknown := [name for name in arrays if name not in names and not name.startswith(TRAINING_PREFIX)]:
         hint = suggestion(unknown[0], filter(None, names))
@@ -32,8 +32,8 @@ def replace_weights(graph: Graph, path: PathLike) -> Graph:
     def change(node: Node, param: Param) -> Param:
         if param.name is None or param.name not in arrays:
             return param
-        array = conform(arrays.pop(param.name), node.dtype, None, f"{param.name} in {path}")
-        return replace(param, data=Inline(array.tobytes()), given_shape=array.shape)
+        data, shape = saved.data(param.name, node.dtype)
+        return replace(param, data=data, given_shape=shape)
 
     return _map_params(graph, change)
 

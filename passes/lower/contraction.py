@@ -1,6 +1,6 @@
 """Lowers a contraction, which may scatter into its result, to a stage in which each cell gathers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -24,24 +24,32 @@ class Gathering:
     guards: list[Guard]
 
 
-def _solved(gap: Index) -> tuple[dict[str, Index], list[Guard]]:
-    """Values of loops that make `gap` zero, and the guards under which they do. The longest loop is solved for."""
+Solution = tuple[dict[str, Index], list[Guard]]
+
+
+def _solutions(gap: Index) -> Iterator[tuple[float, int, str, Solution]]:
+    """Values of loops that make `gap` zero, and the guards under which they do.
+
+    Each comes after the factor by which it cuts the points to visit, and what breaks a tie.
+    """
     free = [
-        (atom.extent, atom.name, -scale)
+        (atom.name, atom.extent, -scale)
         for atom, scale in gap.terms
         if isinstance(atom, Axis) and atom.name[0] == "l" and gap.stride(atom.name) is not None
     ]
-    if not free:
-        return {}, [(gap, 1)]
-    extent, name, scale = max(free)
-    multiple, stride = (gap + axis(name, extent) * scale) * (1 if scale > 0 else -1), abs(scale)
-    for width, tap, _ in free if stride > 1 else ():
-        if (sign := -(multiple.stride(tap) or 0)) in (1, -1):
-            # Of a strided window's taps, only every `stride`th reaches a given cell, so visit just those.
-            reach, turn = multiple * sign + axis(tap, width), axis(tap, -(-width // stride))
-            values = {name: (reach // stride - turn) * sign, tap: turn * stride + reach % stride}
-            return values, [(values[name], extent), (values[tap], width)]
-    return {name: multiple // stride}, [(multiple % stride, 1), (multiple // stride, extent)]
+    yield 1, 0, "", ({}, [(gap, 1)])
+    for name, extent, scale in free:
+        multiple, stride = (gap + axis(name, extent) * scale) * (1 if scale > 0 else -1), abs(scale)
+        yield extent, extent, name, ({name: multiple // stride}, [(multiple % stride, 1), (multiple // stride, extent)])
+        for tap, width, _ in free if stride > 1 else ():
+            if (sign := -(multiple.stride(tap) or 0)) in (1, -1):
+                # Of a strided window's taps, only every `stride`th reaches a given cell, so visit just those.
+                reach, turns = multiple * sign + axis(tap, width), -(-width // stride)
+                values = {
+                    name: (reach // stride - axis(tap, turns)) * sign,
+                    tap: axis(tap, turns) * stride + reach % stride,
+                }
+                yield extent * width / turns, extent, name, (values, [(values[name], extent), (values[tap], width)])
 
 
 def _invert(contract: Contract, shape: Shape) -> Gathering:
@@ -49,7 +57,7 @@ def _invert(contract: Contract, shape: Shape) -> Gathering:
     loops = named("i", axes("l", contract.loops))
     guards: list[Guard] = []
     for subscript, cell in zip(contract.result, axes("i", shape), strict=True):
-        solved, needed = _solved(cell - subscript.substitute(loops))
+        *_, (solved, needed) = max(_solutions(cell - subscript.substitute(loops)), key=lambda found: found[:3])
         guards = [(index.substitute(solved), size) for index, size in guards] + needed
         loops = {loop: index.substitute(solved) for loop, index in loops.items()}
     unsolved = {a.name: a.extent for index in loops.values() for a in index.atoms() if isinstance(a, Axis)}

@@ -293,9 +293,16 @@ class Arranger:
         return flow, [nests[stage.name] for stage in flow.stages]
 
     def arrange(self, flows: Sequence[Flow]) -> list[tuple[Flow, list[Arranged]]]:
-        """Repeats until no weight changes its layout, so that every reader has seen the final one."""
+        """The entry with the most arithmetic chooses the weights' layouts first.
+
+        It repeats until no weight changes its layout, so that every reader has seen the final one.
+        """
+        work = [sum(prod(stage.extents.values()) for stage in flow.stages) for flow in flows]
         while True:
             before = len(self.claimed)
-            arranged = [self._arrange_entry(replace(flow, namer=flow.namer.copy())) for flow in flows]
+            arranged = {
+                number: self._arrange_entry(replace(flows[number], namer=flows[number].namer.copy()))
+                for number in sorted(range(len(flows)), key=lambda number: -work[number])
+            }
             if len(self.claimed) == before:
-                return arranged
+                return [arranged[number] for number in range(len(flows))]

@@ -164,8 +164,5 @@ def test_a_mistake_in_a_config_file_names_its_line(text, message):
 def test_mistakes_from_python_are_told_in_its_terms():
     with pytest.raises(oc.ConfigError, match=r"^Python call: unknown setting 'sead'"):
         oc.compile(oc.input("x", "3"), set={"sead": 1})
-    for half in ("f16", np.float16):
-        with pytest.raises(oc.UnsupportedError, match="16 is not supported"):
-            oc.input("x", "3", dtype=half)
-    kinds = (np.float32, np.dtype(np.uint8), np.bool_)
-    assert [str(oc.input("x", "3", dtype=kind).dtype) for kind in kinds] == ["f32", "u8", "bool"]
+    kinds = (np.float16, np.dtype(np.uint8), np.bool_)
+    assert [str(oc.input("x", "3", dtype=kind).dtype) for kind in kinds] == ["f16", "u8", "bool"]
