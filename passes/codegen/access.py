@@ -67,9 +67,17 @@ class Buffer:
         looked_up = any(e.axes[name].lanes > 1 for name in address.names() - {LANE})
         return None if looked_up else address.stride(LANE)
 
-    def load(self, e: Emitter, address: Index, guard: Value | None, tail: Value | None) -> Value:
-        """Zero where the guard fails. Nothing is read there, nor in the lanes beyond the tail."""
+    def _plain_load(self, e: Emitter, address: Index, lanes: int) -> Value:
+        pointer, stored = self.at(e, address.substitute({LANE: ZERO})), self.stored
+        return e.emit(f"load {type_of(stored, lanes)}, ptr {pointer}, align {stored.size}", stored, lanes)
+
+    def _plain_store(self, e: Emitter, address: Index, value: Value) -> None:
+        e.effect(f"store {value}, ptr {self.at(e, address.substitute({LANE: ZERO}))}, align {self.stored.size}")
+
+    def load(self, e: Emitter, address: Index, guard: Value | None, filled: int) -> Value:
+        """Zero where the guard fails. Nothing is read there, nor in the lanes beyond those that are filled."""
         stored, stride, zero = self.stored, self._lane_stride(e, address), constant(self.stored, 0)
+        tail = first_lanes(e, filled)
         if stride == 0 and (guard is None or guard.lanes == 1):
             pointer = self.at(e, address)
             if guard is not None:
@@ -80,20 +88,27 @@ class Buffer:
         elif stride == 0:
             assert guard is not None
             anywhere = e.call(f"llvm.vector.reduce.or.v{e.lanes}i1", [all_of(e, [guard, tail]) or guard], DType.BOOL, 1)
-            value = e.select(guard, cast(e, self.load(e, address, anywhere, None), stored), zero)
+            value = e.select(guard, cast(e, self.load(e, address, anywhere, 1), stored), zero)
         elif stride == 1 and guard is None and tail is None:
-            pointer = self.at(e, address.substitute({LANE: ZERO}))
-            value = e.emit(f"load {type_of(stored, e.lanes)}, ptr {pointer}, align {stored.size}", stored, e.lanes)
+            value = self._plain_load(e, address, e.lanes)
+        elif stride == 1 and guard is None and filled.bit_count() == 1:
+            short = self._plain_load(e, address, filled)
+            value = e.shuffle(short, e.splat(zero, filled), [min(lane, filled) for lane in range(e.lanes)])
         else:
             text = self._masked(e, "load", address, all_of(e, [guard, tail]), e.splat(zero, e.lanes))
             value = e.emit(text, stored, e.lanes)
         return cast(e, value, self.dtype)
 
-    def store(self, e: Emitter, address: Index, value: Value, tail: Value | None) -> None:
-        stride = self._lane_stride(e, address)
+    def store(self, e: Emitter, address: Index, value: Value, filled: int) -> None:
+        stride, tail = self._lane_stride(e, address), first_lanes(e, filled)
         value = e.splat(cast(e, value, self.stored), 1 if stride == 0 else e.lanes)
         if stride == 0 or (stride == 1 and tail is None):
-            e.effect(f"store {value}, ptr {self.at(e, address.substitute({LANE: ZERO}))}, align {self.stored.size}")
+            self._plain_store(e, address, value)
+        elif stride == 1 and "avx512f" not in e.cpu.features:
+            # Without mask registers, a masked store is slower than a few short ones.
+            for size in (1 << bit for bit in range(filled.bit_length()) if filled >> bit & 1):
+                start = filled & -2 * size
+                self._plain_store(e, address + start, e.shuffle(value, value, range(start, start + size)))
         else:
             e.effect(self._masked(e, "store", address, tail, value))
 

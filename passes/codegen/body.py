@@ -11,7 +11,7 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import ZERO, Index, axes, axis, names_in, unflatten
 from ocannlc.formats.records import Ref
 from ocannlc.passes.codegen import functions
-from ocannlc.passes.codegen.access import Buffer, all_of, first_lanes, transposed, within
+from ocannlc.passes.codegen.access import Buffer, all_of, transposed, within
 from ocannlc.passes.codegen.emitter import LANE, Emitter, Value, constant
 from ocannlc.passes.codegen.jobs import Job
 
@@ -99,7 +99,7 @@ class Evaluator:
         starts = [down.substitute({**point.at, COLUMN: point.at[COLUMN] + lane}) for lane in range(point.filled)]
 
         def block() -> Value:
-            rows = transposed(e, [buffer.load(e, start, None, first_lanes(e, height)) for start in starts])
+            rows = transposed(e, [buffer.load(e, start, None, height) for start in starts])
             self._blocks[token := Value(e.fresh("block"), buffer.dtype)] = rows
             return token
 
@@ -114,7 +114,7 @@ class Evaluator:
             return turned
         placed = [(self.placed(index, point), size) for index, size in guards]
         guard = all_of(e, [within(e, index, size) for index, size in placed if not index.is_within(size)])
-        return buffer.load(e, self.placed(address, point), guard, first_lanes(e, point.filled))
+        return buffer.load(e, self.placed(address, point), guard, point.filled)
 
     def _compute(self, number: int, point: Point) -> Value:
         e, step = self.e, self.body[number]
@@ -144,4 +144,4 @@ class Evaluator:
 
     def store(self, point: Point) -> None:
         value = self.value(len(self.body) - 1, point)
-        self.result.store(self.e, self.placed(self.written, point), value, first_lanes(self.e, point.filled))
+        self.result.store(self.e, self.placed(self.written, point), value, point.filled)

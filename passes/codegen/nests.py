@@ -1,7 +1,7 @@
 """The one nest generator for CPUs: loops around a register tile, for any stage.
 
 A product, a convolution, a pooling and a plain map differ only in which values their rows and
-vectors share. Sizes are static, so an edge is a smaller tile and a lane mask, never a scalar loop.
+vectors share. Sizes are static, so an edge is a smaller tile and a short vector, never a scalar loop.
 """
 
 from collections.abc import Callable, Sequence
@@ -143,12 +143,12 @@ class _Nest:
         vectors, lane = len(points) // height, axis(LANE, e.lanes)
         spill = Buffer(e.stack_slot(scalar_type(self.reduce.dtype), len(points) * e.lanes), self.reduce.dtype)
         for number, total in enumerate(totals):
-            spill.store(e, (lane if total.lanes > 1 else ZERO) + number * e.lanes, total, None)
+            spill.store(e, (lane if total.lanes > 1 else ZERO) + number * e.lanes, total, total.lanes)
 
         def finish_row(down: Index, _: int) -> None:
             for number, point in enumerate(self.points(at, row + down, 1, column, width)):
                 place = (down * vectors + number) * e.lanes + (lane if point.filled > 1 else ZERO)
-                self.values.store(replace(point, block=None, total=spill.load(e, place, None, None)))
+                self.values.store(replace(point, block=None, total=spill.load(e, place, None, e.lanes)))
 
         self.each_block(height, 1, finish_row)
 
@@ -198,13 +198,14 @@ class _Nest:
 
         def start(point: Point) -> None:
             assert reduce.onto is not None
-            address, tail = values.placed(values.written, point), first_lanes(e, point.filled)
-            values.result.store(e, address, values.value(reduce.onto, point), tail)
+            values.result.store(e, values.placed(values.written, point), values.value(reduce.onto, point), point.filled)
 
         def add(point: Point) -> None:
             chosen = values.written.substitute({"i0": axis(f"p{reduce.into}", self.stage.shape[0])})
-            address, tail = values.placed(chosen, point), first_lanes(e, point.filled)
-            values.result.store(e, address, self.accumulate(values.result.load(e, address, None, tail), point), tail)
+            address, filled = values.placed(chosen, point), point.filled
+            values.result.store(
+                e, address, self.accumulate(values.result.load(e, address, None, filled), point), filled
+            )
 
         if not sparse:
             self.over(self.outer, {}, [], along_row(start))

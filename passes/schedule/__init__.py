@@ -13,6 +13,7 @@ from ocannlc.passes.schedule.memory import plan_memory
 from ocannlc.passes.schedule.model import Model
 from ocannlc.passes.schedule.ordering import in_running_order
 from ocannlc.passes.schedule.packing import Arranger
+from ocannlc.passes.schedule.scaling import fold_scales
 from ocannlc.passes.schedule.splitting import split_axes
 
 
@@ -21,7 +22,8 @@ def _fused(program: Affine, entry: affine.Entry, model: Model) -> Flow:
     # After inlining, which brings in the divisions that splitting removes.
     flow = split_axes(flow, keep_order=not model.reorder)
     # After splitting, which shows that a consumer reads each total exactly once.
-    return in_running_order(fuse_epilogues(flow))
+    flow = fuse_epilogues(flow)
+    return in_running_order(fold_scales(flow) if model.reorder else flow)
 
 
 def schedule(program: Affine, model: Model) -> Scheduled:

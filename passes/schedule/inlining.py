@@ -14,7 +14,7 @@ from ocannlc.passes.schedule.model import operations
 # Leaves room for an epilogue's reduction, and for the guards that inlining adds.
 _MOST_STEPS = MAX_STEPS * 3 // 5
 _STORE = 2
-_GUARD = 2
+_GUARD = 4
 
 
 class Growing:

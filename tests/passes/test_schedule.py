@@ -6,7 +6,7 @@ import pytest
 import ocannlc as oc
 from ocannlc import nn
 from ocannlc.harness import pipeline
-from tests.support import FIXTURES, stages
+from tests.support import FIXTURES, assert_close, stages
 
 
 def scheduled(model, **keys):
@@ -66,3 +66,17 @@ def test_three_operands_are_contracted_in_the_cheapest_order():
     a, b, v = oc.input("a", "100,100"), oc.input("b", "100,100"), oc.input("v", "100")
     for model in (oc.einsum("ij;jk;k=>i", a, b, v), oc.einsum("i;ij;jk=>k", v, a, b)):
         assert [np.prod(list(nest.stage.extents.values())) for nest in products(scheduled(model))] == [10_000, 10_000]
+
+
+@pytest.mark.parametrize("reorder", [True, False])
+def test_batch_norm_folds_into_the_weights_only_if_sums_may_be_reordered(reorder):
+    model = oc.relu(nn.batch_norm2d(nn.conv2d(oc.input("x", "2|9,9,8"), "conv", 20), "norm"))
+    (convolution,) = products(scheduled(model, numerics_reorder=reorder))
+    assert ("conv_weight" not in [load.tensor for load in convolution.stage.loads]) == reorder
+    native, reference = (oc.compile(model, set={"numerics.reorder": reorder}, reference=r) for r in (False, True))
+    draw, x = np.random.default_rng(0), np.random.default_rng(1).standard_normal((2, 9, 9, 8))
+    for _ in range(2):
+        weights = {name: draw.uniform(0.5, 2, array.shape) for name, array in native.weights.items()}
+        for program in (native, reference):
+            program.weights.assign(weights)
+        assert_close(native(x=x)["out"], reference(x=x)["out"])

@@ -1,0 +1,65 @@
+"""Folds a constant scale for each channel into a product's weights, as with a batch norm after a convolution."""
+
+from dataclasses import replace
+
+from ocannlc.formats.affine import MAX_STEPS, Apply, Load, Reduce, Stage, Step, dependencies, inputs, reachable
+from ocannlc.formats.body import BodyBuilder
+from ocannlc.formats.records import Ref
+from ocannlc.passes.schedule.dataflow import Flow
+
+
+def _is_constant(stage: Stage, number: int, constants: set[Ref]) -> bool:
+    steps = (stage.body[n] for n in reachable(stage.body, [number]))
+    return all(step.tensor in constants if isinstance(step, Load) else not isinstance(step, Reduce) for step in steps)
+
+
+def _scaling(stage: Stage, total: int, constants: set[Ref]) -> list[tuple[int, Apply]]:
+    """The steps from the total to its first product with a constant, if those between only shift it by constants."""
+    chain = []
+    while True:
+        match [(n, step) for n, step in enumerate(stage.body) if total in inputs(step)]:
+            case [(user, Apply(_, "add" | "sub" | "mul" as function, (first, second)) as step)] if (
+                first == total and _is_constant(stage, second, constants)
+            ):
+                chain.append((total := user, step))
+                if function == "mul":
+                    return chain
+            case _:
+                return []
+
+
+def _folded(stage: Stage, constants: set[Ref]) -> Stage:
+    reduce = stage.reduce
+    if not reduce or len(reduce.operands) != 2 or not reduce.dtype.is_float or stage.name in constants:
+        return stage
+    if not (chain := _scaling(stage, stage.body.index(reduce), constants)):
+        return stage
+    (product, scaling), varies, builder = chain[-1], dependencies(stage.body), BodyBuilder()
+    channels = varies[scaling.operands[1]]
+    weights = [n for n in reduce.operands if channels and channels <= varies[n] and _is_constant(stage, n, constants)]
+    if not weights:
+        return stage
+    scale = builder.copy(stage.body, {}, root=scaling.operands[1])
+    shift = builder.const(reduce.dtype, 0)
+    for _, step in chain[:-1]:
+        shift = builder.apply(step.function, shift, builder.copy(stage.body, {}, root=step.operands[1]))
+    scaled: list[int] = []
+
+    def rewrite(position: int, step: Step) -> int | None:
+        if isinstance(step, Reduce):
+            pairs = zip(reduce.operands, step.operands, strict=True)
+            factors = tuple(builder.apply("mul", new, scale) if old == weights[0] else new for old, new in pairs)
+            scaled.append(builder.add(replace(step, operands=factors)))
+            return scaled[0]
+        if position == product:
+            return builder.apply("add", scaled[0], builder.apply("mul", shift, scale)) if chain[1:] else scaled[0]
+        return None
+
+    return replace(stage, body=builder.finish(builder.copy(stage.body, {}, rewrite)))
+
+
+def fold_scales(flow: Flow) -> Flow:
+    """The scaled weights are an operand like any other, so they are packed once, by a setup kernel."""
+    constants = flow.constants()
+    folded = ((stage, _folded(stage, constants)) for stage in flow.stages)
+    return flow.with_stages(new if len(new.body) <= MAX_STEPS else old for old, new in folded)
