@@ -6,13 +6,17 @@ worker's whole life. A frame is an array of 64-bit words, laid out by `Frame`.
 """
 
 from enum import IntEnum
+from typing import Literal
 
 from ocannlc.formats import affine, shaped
 from ocannlc.formats.affine import Affine
+from ocannlc.formats.dtypes import DType
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.layout import Layout
 from ocannlc.formats.machine import Cpu
+from ocannlc.formats.program import AnyEntry, Shape
+from ocannlc.formats.records import Ref
 from ocannlc.formats.scheduled import KernelInfo, Search
 from ocannlc.formats.shaped import Shaped
 
@@ -51,6 +55,28 @@ class Seat(IntEnum):
 
 
 @frozen
+class Placement:
+    offset: int
+    layout: Layout
+
+
+@frozen
+class Kept:
+    """A stage that can be read just after its kernel has run, which is any that is not in scratch.
+
+    In the spaces `output` and `weight`, `target` is the output's name or the weight's tensor.
+    """
+
+    name: Ref
+    kernel: int
+    dtype: DType
+    shape: Shape
+    space: Literal["arena", "constant", "output", "weight"]
+    place: Placement
+    target: str = ""
+
+
+@frozen
 class Plan:
     """What an entry needs. Each check is an offset in the arena and a message."""
 
@@ -59,12 +85,8 @@ class Plan:
     scratch_bytes: int
     constant_bytes: int
     checks: tuple[tuple[int, str], ...]
-
-
-@frozen
-class Placement:
-    offset: int
-    layout: Layout
+    # In running order.
+    kept: tuple[Kept, ...] = ()
 
 
 @frozen
@@ -85,6 +107,22 @@ class Object:
     search: Search
 
 
+def _lies_within(place: Placement, dtype: DType, shape: Shape, space_bytes: int) -> bool:
+    return place.layout.fits(shape) and 0 <= place.offset <= space_bytes - place.layout.cells(shape) * dtype.size
+
+
+def _verify_kept(plan: Plan, entry: AnyEntry) -> None:
+    spaces = {"arena": plan.arena_bytes, "constant": plan.constant_bytes}
+    targets = {("output", port.name) for port in entry.outputs} | {("weight", u.weight) for u in entry.updates}
+    for kept in plan.kept:
+        if kept.space in spaces:
+            placed = _lies_within(kept.place, kept.dtype, kept.shape, spaces[kept.space])
+        else:
+            placed = (kept.space, kept.target) in targets
+        if not (placed and 0 <= kept.kernel < len(plan.kernels)):
+            raise FormatError(f"the plan keeps {kept.name} in a place that does not exist")
+
+
 def verify(program: Object) -> None:
     if isinstance(program.source, Shaped):
         shaped.verify(program.source)
@@ -96,6 +134,7 @@ def verify(program: Object) -> None:
     for weight, place in zip(weights, program.placements, strict=True):
         if not place.layout.fits(weight.shape):
             raise FormatError(f"the layout of {weight.tensor} does not fit its shape")
-        size = place.layout.cells(weight.shape) * weight.dtype.size
-        if not 0 <= place.offset <= program.weight_bytes - size:
+        if not _lies_within(place, weight.dtype, weight.shape, program.weight_bytes):
             raise FormatError(f"{weight.tensor} lies outside the object's weights")
+    for number, plan in enumerate(program.plans):
+        _verify_kept(plan, program.source.entries[number])

@@ -18,7 +18,7 @@ def show(program: Object) -> Iterator[str]:
     yield from map(show_weight, program.source.weights)
     entries: Sequence[AnyEntry] = program.source.entries
     for entry, plan in zip(entries, program.plans, strict=True):
-        lines = [PLAIN.show(plan, keywords=True, omit=("kernels", "checks"))]
+        lines = [PLAIN.show(plan, keywords=True, omit=("kernels", "checks", "kept"))]
         lines += [PLAIN.show(kernel, keywords=True) for kernel in plan.kernels]
         yield from show_entry(entry, lines)
 

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -16,8 +16,9 @@ from ocannlc.formats import binary
 from ocannlc.formats.files import PathLike, writing
 from ocannlc.formats.host import require_memory
 from ocannlc.formats.memory import address_of, allocate
-from ocannlc.formats.objects import Frame, Object, Plan
+from ocannlc.formats.objects import Frame, Kept, Object, Plan
 from ocannlc.formats.program import Shape, Weight, fault
+from ocannlc.formats.records import Ref
 from ocannlc.formats.scheduled import ALIGNMENT, aligned
 from ocannlc.formats.unit import Unit
 from ocannlc.formats.weights import Array, fetch, store
@@ -137,6 +138,26 @@ class NativeProgram(Program):
                 seconds.append(time.perf_counter() - start)
             del results
         return seconds
+
+    def _read_kept(self, variant: _Variant, kept: Kept, results: dict[str, Array]) -> Array:
+        if kept.space == "output":
+            return results[kept.target]
+        tensor = Weight(None, kept.name, kept.dtype, kept.shape, "", None, trainable=False)
+        if kept.space == "weight":
+            return fetch(tensor, self._places[Ref(kept.target)], self.unit.weights)
+        return fetch(tensor, kept.place, self._arena if kept.space == "arena" else variant.constants)
+
+    def watch(self, variant: int, inputs: Sequence[Array], see: Callable[[Kept, Array], None]) -> dict[str, Array]:
+        """One call made a kernel at a time. `see` is given each stage's values before their memory is used again."""
+        with self._lock:
+            results, chosen = self._enter(variant, inputs), self._variants[variant]
+            for kernel in range(len(chosen.plan.kernels)):
+                if kernel >= chosen.setup_kernels:
+                    self._run_kernels(variant, kernel, kernel + 1)
+                for kept in chosen.plan.kept:
+                    if kept.kernel == kernel:
+                        see(kept, self._read_kept(chosen, kept, results))
+        return results
 
 
 def _after_fork() -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ocannlc.formats import shaped
 from ocannlc.formats.cache import KernelCache
 from ocannlc.formats.memory import allocate
-from ocannlc.formats.objects import Object, Placement, Plan
+from ocannlc.formats.objects import Kept, Object, Placement, Plan
 from ocannlc.formats.scheduled import Entry, Scheduled, aligned, describe_kernel, without_schedule
 from ocannlc.formats.weights import store, values_of
 from ocannlc.passes.codegen.driver import program_modules
@@ -27,6 +27,15 @@ def _place_weights(program: Scheduled) -> tuple[tuple[Placement, ...], int]:
     return tuple(placed[weight.tensor] for weight in program.weights), end
 
 
+def _kept(entry: Entry) -> Iterator[Kept]:
+    targets = {port.tensor: port.name for port in entry.outputs} | {u.tensor: str(u.weight) for u in entry.updates}
+    for number, kernel in enumerate(entry.kernels):
+        for stage, storage in ((nest.stage, nest.storage) for nest in kernel.nests):
+            if storage.space != "scratch":
+                place, target = Placement(storage.offset, storage.layout), targets.get(stage.name, "")
+                yield Kept(stage.name, number, stage.dtype, stage.shape, storage.space, place, target)
+
+
 def _plan(program: Scheduled, entry: Entry) -> Plan:
     offsets = {nest.stage.name: nest.storage.offset for _, nest in entry.nests()}
     return Plan(
@@ -35,6 +44,7 @@ def _plan(program: Scheduled, entry: Entry) -> Plan:
         scratch_bytes=entry.bytes_in("scratch"),
         constant_bytes=entry.bytes_in("constant"),
         checks=tuple((offsets[check.tensor], check.message) for check in entry.checks),
+        kept=tuple(_kept(entry)),
     )
 
 
