@@ -1,25 +1,49 @@
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from ocannlc.cli import options, streams
 from ocannlc.formats.errors import ConfigError
+from ocannlc.formats.settings import Request
+from ocannlc.formats.unit import Unit
 from ocannlc.harness import pipeline
 
+Source = Annotated[
+    str,
+    Argument(metavar="[SOURCE]", help="IR, or a .py or .onnx model. Default: standard input.", show_default=False),
+]
 Results = Annotated[
     str | None,
     Option("-o", "--output", metavar="FILE", help="Write the outputs: .npz, .safetensors, .npy, or - for npz."),
 ]
+FindDivergence = Annotated[
+    bool, Option("--find-divergence", help="Name the first tensor that differs from the reference evaluator's.")
+]
+
+
+def _is_model(source: str) -> bool:
+    return Path(source).suffix.lower() in (".py", ".onnx")
+
+
+def _read(source: str, defines: dict[str, str], request: Request) -> Unit[Any]:
+    if _is_model(source):
+        return pipeline.frontend(source, options.settings_for(request), defines, None)
+    if defines:
+        raise ConfigError("-D is for .py models, and this is IR")
+    return streams.read(source, "run")
 
 
 def command(
-    source: options.Source = streams.STANDARD,
+    source: Source = streams.STANDARD,
     output: Results = None,
     inputs: options.Inputs = None,
     singles: options.Input = None,
     random_inputs: options.RandomInputs = False,
     input_seed: options.InputSeed = 0,
+    dims: options.Dims = None,
+    defines: options.Defines = None,
     weights: options.Weights = None,
     expect: options.Expect = None,
     rtol: options.Rtol = None,
@@ -27,33 +51,54 @@ def command(
     reference: Annotated[
         bool, Option("--reference", help="Run an object's source on the reference evaluator.")
     ] = False,
+    find_divergence: FindDivergence = False,
     profile: options.Profile = None,
     sets: options.Sets = None,
     config: options.Config = None,
 ) -> None:
-    """Run an object natively, or earlier IR on the reference evaluator."""
+    """Run a model or an object natively, or earlier IR on the reference evaluator."""
     from ocannlc.formats import arrays
     from ocannlc.harness.checking import Tolerance, check_outputs, read_expected
-    from ocannlc.harness.inputs import gather_inputs
+    from ocannlc.harness.inputs import Supplied
 
     request, tolerance = options.request(profile, sets, config), Tolerance.of(rtol, atol)
-    if expect is None and (rtol, atol) != (None, None):
-        raise ConfigError("--rtol and --atol need --expect; without it nothing is checked")
+    sizes, checked = options.sizes(dims), expect is not None or find_divergence
+    if not checked and (rtol, atol) != (None, None):
+        raise ConfigError("--rtol and --atol need --expect or --find-divergence; without either nothing is checked")
     if output is not None:
         arrays.array_suffix(output)
-    unit = streams.read(source, "run", *pipeline.RUNNABLE)
-    program = pipeline.runnable(unit, options.settings_for(request, unit, running=True), reference=reference)
+    unit = _read(source, options.pairs("-D", defines), request)
+    is_native = not reference and (_is_model(source) or unit.stage == "object")
+    if find_divergence and not is_native:
+        raise ConfigError("--find-divergence checks native code, so it takes a model or an object, and no --reference")
+    settings, graph = options.settings_for(request, unit, running=True), None
+    supplied = Supplied.read(inputs, options.pairs("--input", singles))
+    if unit.stage == "graph":
+        from ocannlc.harness.sizes import bind_sizes
+
+        graph = unit.program
+        unit = pipeline.shapes(unit, settings, bind_sizes(graph, supplied.arrays, sizes))
+        unit = pipeline.from_shaped(unit, settings) if is_native else unit
+    elif sizes:
+        raise ConfigError(f"--dim is for a model or graph IR, and the sizes of {unit.stage} IR are already fixed")
+    program = pipeline.runnable(unit, settings, reference=reference)
     if weights is not None:
         program.weights.assign(arrays.read_arrays(weights))
     expected = None if expect is None else read_expected(expect, program)
-    given = gather_inputs(program, inputs, options.pairs("--input", singles), input_seed if random_inputs else None)
-    results = program(**given)
+    given = supplied.inputs_of(program, input_seed if random_inputs else None)
+    if find_divergence:
+        from ocannlc.harness.divergence import checked_call
+
+        results, compared = checked_call(program, given, tolerance, graph)
+        print(f"ocannlc run: no divergence in {compared} stored tensors", file=sys.stderr)
+    else:
+        results = program(**given)
     if output == streams.STANDARD:
         with streams.destination(output) as file:
             arrays.write_npz(results, file)
     elif output is not None:
         arrays.write_arrays(results, output)
-    elif expected is None:
+    elif not checked:
         streams.write_text(arrays.show_arrays(results))
     if expected is not None:
         check_outputs(results, expected, tolerance)

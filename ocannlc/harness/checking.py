@@ -56,7 +56,7 @@ def read_expected(path: PathLike, program: Program) -> dict[str, Array]:
     raise InputError(f"{path} names none of the outputs {', '.join(program.outputs)}, so nothing would be checked")
 
 
-def _mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance) -> str | None:
+def mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance) -> str | None:
     if got.shape != expected.shape:
         raise InputError(
             f"the expected {name} has the shape {list(expected.shape)}, and the output has {list(got.shape)}"
@@ -81,5 +81,5 @@ def _mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance) -> s
 
 
 def check_outputs(outputs: Mapping[str, Array], expected: Mapping[str, Array], tolerance: Tolerance) -> None:
-    if problems := [found for name in expected if (found := _mismatch(name, outputs[name], expected[name], tolerance))]:
+    if problems := [found for name in expected if (found := mismatch(name, outputs[name], expected[name], tolerance))]:
         raise CheckError("\n".join(problems))

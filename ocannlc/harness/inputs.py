@@ -1,6 +1,7 @@
 """The arrays that a command gives a program: from files, or seeded and random."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -50,23 +51,44 @@ def random_inputs(entry: AnyEntry, seed: int) -> dict[str, Array]:
     return arrays
 
 
+@dataclass(frozen=True)
+class Supplied:
+    """The arrays of `--inputs` and `--input`. They are read once, and before there need be a program."""
+
+    file: PathLike | None
+    in_file: dict[str, Array]
+    singles: dict[str, Array]
+
+    @staticmethod
+    def read(file: PathLike | None, singles: Mapping[str, str]) -> "Supplied":
+        in_file = {} if file is None else read_arrays(file)
+        return Supplied(file, in_file, {name: read_array(path) for name, path in singles.items()})
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return self.in_file | self.singles
+
+    def inputs_of(self, program: Program, seed: int | None) -> dict[str, Array]:
+        """A file may hold other arrays too, but no weights. With a seed, whatever is not given is random."""
+        if weights := [name for name in self.arrays if name in program.weights and name not in program.inputs]:
+            raise InputError(
+                f"these are weights and not inputs, so give them with --weights: {', '.join(weights[:10])}"
+            )
+        for name in self.singles:
+            if name not in program.inputs:
+                raise InputError(f"the program has no input {name!r}{suggestion(name, program.inputs)}")
+        given = {name: array for name, array in self.arrays.items() if name in program.inputs}
+        if seed is not None:
+            fitting = (e for e in program.entries if all(given.get(p.name, p).shape == p.shape for p in e.inputs))
+            return random_inputs(next(fitting, program.entries[0]), seed) | given
+        if missing := [name for name in program.inputs if name not in given]:
+            held = f"{self.file} holds {', '.join(self.in_file) or 'nothing'}"
+            remedy = "give --inputs, --input or --random-inputs" if self.file is None else held
+            raise InputError(f"the input {', '.join(missing)} is missing: {remedy}")
+        return given
+
+
 def gather_inputs(
     program: Program, file: PathLike | None, singles: Mapping[str, str], seed: int | None
 ) -> dict[str, Array]:
-    """A file may hold other arrays too, but no weights. With a seed, whatever is not given is random."""
-    in_file = {} if file is None else read_arrays(file)
-    if weights := [name for name in (*in_file, *singles) if name in program.weights and name not in program.inputs]:
-        raise InputError(f"these are weights and not inputs, so give them with --weights: {', '.join(weights[:10])}")
-    given = {name: array for name, array in in_file.items() if name in program.inputs}
-    for name, path in singles.items():
-        if name not in program.inputs:
-            raise InputError(f"the program has no input {name!r}{suggestion(name, program.inputs)}")
-        given[name] = read_array(path)
-    if seed is not None:
-        fitting = (e for e in program.entries if all(given.get(p.name, p).shape == p.shape for p in e.inputs))
-        return random_inputs(next(fitting, program.entries[0]), seed) | given
-    if missing := [name for name in program.inputs if name not in given]:
-        held = f"{file} holds {', '.join(in_file) or 'nothing'}"
-        remedy = "give --inputs, --input or --random-inputs" if file is None else held
-        raise InputError(f"the input {', '.join(missing)} is missing: {remedy}")
-    return given
+    return Supplied.read(file, singles).inputs_of(program, seed)

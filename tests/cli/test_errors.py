@@ -49,7 +49,12 @@ def files(tmp_path_factory):
     ("command", "status", "message"),
     [
         ("codegen shaped.ocir", 2, "pipe it through `ocannlc lower | ocannlc schedule` first"),
-        ("run graph.ocir", 2, "pipe it through `ocannlc shapes` first"),
+        ("lower graph.ocir", 2, "pipe it through `ocannlc shapes` first"),
+        ("run shaped.ocir --random-inputs --dim n=3", 2, "the sizes of shaped IR are already fixed"),
+        ("run graph.ocir --random-inputs -D batch=3", 2, "-D is for .py models"),
+        ("run shaped.ocir --random-inputs --find-divergence", 2, "it takes a model or an object"),
+        ("run object.ocir --random-inputs --find-divergence --reference", 2, "and no --reference"),
+        ("run object.ocir --inputs far.npz --find-divergence", 2, "the index 1099511627776 is out of range"),
         ("shapes shaped.ocir", 2, "`shapes` has already run"),
         ("shapes model.py", 2, "`ocannlc frontend` makes that"),
         ("shapes", 2, "standard input is empty"),

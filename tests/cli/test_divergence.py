@@ -1,0 +1,130 @@
+"""`run --find-divergence`. Faults are planted in scheduled text, whose source stays right."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ocannlc as oc
+from ocannlc.formats.errors import CheckError
+from ocannlc.formats.irfile import open_unit
+from ocannlc.harness.checking import Tolerance
+from ocannlc.harness.divergence import checked_call
+from tests.support import FIXTURES, shell, write
+
+LAYERS = """
+import ocannlc as oc
+
+
+def main():
+    x = oc.input("x", "40|64")
+    first = oc.tanh(oc.param("w1", output=200) @ x * 1.25)
+    second = oc.tanh(oc.param("w2", output=200) @ first * 1.75)
+    return {"y": oc.param("w3", output=8) @ second * 2.25}
+"""
+
+JOURNAL = """
+import ocannlc as oc
+
+
+def main():
+    rows = oc.param("rows", 1.0, input=(), output=(10, 5), trainable=False)
+    filled = oc.param("filled", 4, input=(), output=(), dtype="i64")
+    decayed = oc.param("decayed", 3.0, input=(), output=(5,), trainable=False)
+    new = oc.scatter("tc;sc;s=>tc", rows, oc.input("x", "2,5"), filled + oc.arange(2), along="t")
+    sums = oc.einsum("tc=>c", new, below={"t": filled + 2}) + decayed
+    return oc.with_updates(sums, {rows: new, filled: filled + 2, decayed: decayed * 0.75})
+"""
+
+MASKED = """
+import numpy as np
+import ocannlc as oc
+
+
+def main():
+    mask = oc.constant(np.where(np.arange(40) < 8, 0, -3e38).astype(np.float32))
+    return oc.input("x", "30|40") * 1.25 + mask
+"""
+
+
+def plant(model, edits, search="model"):
+    """Writes the model's object, with these edits to its kernels alone."""
+    write("model.py", model)
+    passes = f"ocannlc frontend model.py | ocannlc shapes | ocannlc lower | ocannlc schedule --search {search}"
+    kernels, marker, source = shell(f"{passes} | ocannlc show").stdout.partition("with source")
+    for right, wrong in edits.items():
+        assert right in kernels
+        kernels = kernels.replace(right, wrong)
+    Path("scheduled.txt").write_text(kernels + marker + source)
+    shell("ocannlc codegen scheduled.txt -o model.ocir")
+
+
+def find(status, options=""):
+    return shell(f"ocannlc run model.ocir --random-inputs --find-divergence {options}", status).stderr
+
+
+def test_a_fault_is_named_with_its_kernel_its_weight_and_its_worst_cell():
+    plant(LAYERS, {"1.75": "1.76"}, "none")
+    x = np.random.default_rng(0).standard_normal((40, 64), np.float32)
+    np.save("x.npy", x)
+    report = find(1, "--input x=x.npy")
+    tensor, kernel = re.search(r"the first tensor to diverge is (tanh\d+) in the kernel (\w+)", report).groups()
+    assert re.search(rf'name="{kernel}", stages=\S*"{tensor}"', shell("ocannlc show model.ocir").stdout)
+    assert re.search(r"fused into it: mul\d+", report)
+    assert re.search(r"computed from: w2, tanh\d+", report)
+    assert "later ones" not in report
+
+    row, column, got, expected = re.search(r"at \[(\d+), (\d+)\]: got (\S+), expected (\S+)", report).groups()
+    weights = oc.load("model.ocir").weights
+    product = np.tanh(x.astype(float) @ weights["w1"].T * 1.25) @ weights["w2"].T
+    wrong, right = np.tanh(product * 1.76), np.tanh(product * 1.75)
+    worst = int(row), int(column)
+    assert abs(wrong - right)[worst] == pytest.approx(abs(wrong - right).max(), rel=1e-3)
+    assert (float(got), float(expected)) == pytest.approx((wrong[worst], right[worst]), abs=1e-5)
+    assert "no divergence" in find(0, "--rtol 0.1")
+
+
+def test_of_two_faults_the_earlier_is_first():
+    plant(LAYERS, {"1.25": "1.26", "2.25": "2.26"}, "none")
+    report = find(1)
+    assert "computed from: w1, x" in report
+    assert re.search(r"later ones that diverge too: mul\d+\n", report)
+
+
+def test_a_fault_in_scratch_shows_in_its_reader_and_the_model_gives_its_line():
+    plant(LAYERS, {"1.75": "1.76"})
+    shell("ocannlc frontend model.py -o graph.ocir")
+    x = np.random.default_rng(0).standard_normal((40, 64), np.float32)
+    with pytest.raises(CheckError, match=r"at model.py:8: second = oc.tanh"):
+        checked_call(oc.load("model.ocir"), {"x": x}, Tolerance(), open_unit("graph.ocir").program)
+
+
+def test_a_mask_does_not_hide_a_fault():
+    plant(MASKED, {"1.25": "1.251"})
+    assert "the output out" in find(1)
+
+
+def test_state_is_compared_from_its_value_before_the_call():
+    plant(JOURNAL, {})
+    np.save("x.npy", x := np.arange(10, dtype=np.float32).reshape(2, 5))
+    assert "no divergence" in find(0, "--input x=x.npy -o out.npy")
+    np.testing.assert_array_equal(np.load("out.npy"), x.sum(0) + 4 + 3)
+    plant(JOURNAL, {"0.75": "0.5"})
+    report = find(1)
+    assert "the new value of decayed" in report
+    assert "got 1.5, expected 2.25" in report
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "gpt2_mini/model.py -D layers=24 -D batch=2 -D sequence=24 -D hidden=96 -D vocabulary=50",
+        "lenet/model.py --search none",
+        "char_gpt/model.py --optimizer adamw",
+    ],
+)
+def test_rounding_raises_no_alarm(model):
+    shell(f"ocannlc compile {FIXTURES}/{model} -o model.ocir")
+    assert int(re.search(r"no divergence in (\d+) stored tensors", find(0))[1]) > 5
+    assert "the first tensor to diverge" in find(1, "--rtol 0 --atol 0")
