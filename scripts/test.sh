@@ -3,7 +3,13 @@
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 . "$(dirname "$0")/environment.sh"
-install_into_venv dev
+
+# The slow suite has packages of its own, and its models are too large to hold several at once.
+extras=dev workers=auto
+if [[ " $*" =~ \ -m.*slow && ! "$*" =~ not\ slow ]]; then
+    extras=slow workers=0
+fi
+install_into_venv "$extras"
 
 # Without these system tools a few tests skip. Only root installs them, and CI allows no skip.
 missing=()
@@ -25,4 +31,4 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest -q -rs -n auto "$@"
+pytest -q -rs -n "$workers" "$@"
