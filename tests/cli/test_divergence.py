@@ -7,10 +7,6 @@ import numpy as np
 import pytest
 
 import ocannlc as oc
-from ocannlc.formats.errors import CheckError
-from ocannlc.formats.irfile import open_unit
-from ocannlc.harness.checking import Tolerance
-from ocannlc.harness.divergence import checked_call
 from tests.support import FIXTURES, shell, write
 
 LAYERS = """
@@ -35,6 +31,23 @@ def main():
     new = oc.scatter("tc;sc;s=>tc", rows, oc.input("x", "2,5"), filled + oc.arange(2), along="t")
     sums = oc.einsum("tc=>c", new, below={"t": filled + 2}) + decayed
     return oc.with_updates(sums, {rows: new, filled: filled + 2, decayed: decayed * 0.75})
+"""
+
+SOFTMAX = """
+import ocannlc as oc
+from ocannlc import nn
+
+
+def main():
+    return nn.softmax(oc.input("x", "512|300") * 1.25)
+"""
+
+LOOKUP = """
+import ocannlc as oc
+
+
+def main():
+    return oc.gather("t;s=>s", oc.input("table", "20"), oc.arange(4) + 7, along="t")
 """
 
 MASKED = """
@@ -92,12 +105,29 @@ def test_of_two_faults_the_earlier_is_first():
     assert re.search(r"later ones that diverge too: mul\d+\n", report)
 
 
-def test_a_fault_in_scratch_shows_in_its_reader_and_the_model_gives_its_line():
-    plant(LAYERS, {"1.75": "1.76"})
-    shell("ocannlc frontend model.py -o graph.ocir")
-    x = np.random.default_rng(0).standard_normal((40, 64), np.float32)
-    with pytest.raises(CheckError, match=r"at model.py:8: second = oc.tanh"):
-        checked_call(oc.load("model.ocir"), {"x": x}, Tolerance(), open_unit("graph.ocir").program)
+def test_a_fault_in_scratch_shows_in_its_reader():
+    plant(SOFTMAX, {"1.25": "1.26"})
+    assert 'storage("scratch"' in Path("scheduled.txt").read_text()
+    assert re.search(r"the output out, .*fused into it: .*exp\d+", find(1), re.DOTALL)
+
+
+def test_the_model_gives_its_lines():
+    write("model.py", LAYERS)
+    report = shell("ocannlc run model.py --random-inputs --find-divergence --rtol 0 --atol 0", 1).stderr
+    assert "at model.py:7: first = oc.tanh(" in report
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({" + 7": " + 700"}, "got 700, expected 7"),
+        ({" < 20": " < 9"}, "the object fails where the reference evaluator does not"),
+    ],
+)
+def test_a_fault_that_fails_the_call_is_not_blamed_on_the_input(edit, message):
+    plant(LOOKUP, edit)
+    assert "is out of range" in shell("ocannlc run model.ocir --random-inputs", 2).stderr
+    assert message in find(1)
 
 
 def test_a_mask_does_not_hide_a_fault():

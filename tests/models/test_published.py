@@ -110,6 +110,8 @@ def export(model, inputs):
 def test_a_published_model_matches_pytorch(name, in_removed_folder):
     expected = export(*MODELS[name](name))
     shell("ocannlc compile model.onnx -o model.ocir; ocannlc run model.ocir --inputs in.npz -o out.npy")
+    # Trained weights have outliers that random ones lack, and their rounding must raise no alarm.
+    shell("ocannlc run model.ocir --inputs in.npz --find-divergence")
     got = np.load("out.npy")
     print(f"{name}: the largest error is {np.abs(got - expected).max() / np.abs(expected).max():.2g} of the peak")
     assert_close(got, expected, 1e-4)
