@@ -100,6 +100,9 @@ def split_axes(flow: Flow, *, keep_order: bool) -> Flow:
         # An update keeps its weight's shape, and virtual lanes are dealt along a whole axis.
         dealt = keep_order and stage.reduce is not None and stage.reduce.lanes > 1
         cells = [stage.name not in updates and f"i{n}" not in windowed[stage.name] for n in range(len(stage.shape))]
+        if stage.scatters:
+            # Its positions count along one axis.
+            cells[0] = False
         while len(stage.extents) < MAX_RANK:
             allowed = [name for name in stage.extents if (not dealt if name[0] == "k" else cells[int(name[1:])])]
             if not (cut := _cut(stage, allowed)):
