@@ -119,13 +119,15 @@ class Read:
 class Contract:
     """Explicit: the operands' product, reduced over the loops `k0`..., for each cell `i0`...
 
-    A combination that reads outside an operand is skipped.
+    A combination that reads outside an operand is skipped. With `result`, the only loops are `k0`..., and each
+    combination goes to the cell at those subscripts, if there is one.
     """
 
     shape: tuple[Size, ...]
     operands: tuple[Read, ...]
     over: tuple[Size, ...] = ()
     reduction: Reduction = "sum"
+    result: tuple[Size, ...] | None = None
 
 
 @frozen

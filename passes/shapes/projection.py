@@ -13,6 +13,7 @@ from ocannlc.formats.program import Port, Shape, Types, Weight, declare
 from ocannlc.formats.records import Namer, Ref
 from ocannlc.formats.rows import BATCH, INPUT, OUTPUT, format_rows, in_memory_order
 from ocannlc.formats.shaped import Access, Contract
+from ocannlc.formats.sizes import Size
 from ocannlc.formats.spec import parse_spec
 from ocannlc.passes.shapes.contraction import SpecLoops, in_cheapest_order
 from ocannlc.passes.shapes.messages import line_of
@@ -107,11 +108,14 @@ class Projector:
         ]
         return Access(tensor, tuple(in_memory_order(rows)))
 
-    def read(self, read: ir.Read, loops: dict[str, Index]) -> Access:
-        values = [self.solution.evaluate(subscript, loops) for subscript in read.subscripts]
+    def index(self, tensor: Ref, subscripts: Sequence[Size], loops: dict[str, Index]) -> tuple[Index, ...]:
+        values = [self.solution.evaluate(subscript, loops) for subscript in subscripts]
         if not all(isinstance(value, int | Index) for value in values):
-            raise ShapeError(f"the subscripts of {read.tensor} are not whole numbers")
-        return Access(read.tensor, tuple(ZERO + value for value in values))
+            raise ShapeError(f"the subscripts of {tensor} are not whole numbers")
+        return tuple(ZERO + value for value in values)
+
+    def read(self, read: ir.Read, loops: dict[str, Index]) -> Access:
+        return Access(read.tensor, self.index(read.tensor, read.subscripts, loops))
 
     def literal(self, node: ir.Node, literal: ir.Literal) -> shaped.Operation:
         cells = [node.dtype.convert(self.solution.evaluate(cell)) for cell in literal.cells]
@@ -212,10 +216,12 @@ class Projector:
                 return Contract(extents, loops, (first, self.broadcast(right, [rows[BATCH], rows[INPUT], summed])))
             case ir.Einsum():
                 return self.einsum(node, operation, shape)
-            case ir.Contract(_, reads, over, reduction):
-                extents = (*shape, *map(solution.extent, over))
-                variables = named("i", loops) | named("k", axes("i", extents)[len(shape) :])
-                return Contract(extents, loops, tuple(self.read(r, variables) for r in reads), reduction)
+            case ir.Contract(_, reads, over, reduction, result):
+                own = shape if result is None else ()
+                extents = (*own, *map(solution.extent, over))
+                variables = named("i", axes("i", own)) | named("k", axes("i", extents)[len(own) :])
+                written = loops if result is None else self.index(node.name, result, variables)
+                return Contract(extents, written, tuple(self.read(r, variables) for r in reads), reduction)
             case ir.Gather(_, table, indices, size):
                 extent = solution.extent(size)
                 variables = named("i", loops) | {"p0": axis("p0", extent)}
