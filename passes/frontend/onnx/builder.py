@@ -20,6 +20,14 @@ from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, Cells, fold
 Sizes = tuple[Size, ...]
 
 
+class UnknownValuesError(UnsupportedError):
+    """Values are needed to compile, and depend on these inputs of the model."""
+
+    def __init__(self, message: str, inputs: frozenset[str] = frozenset()) -> None:
+        super().__init__(message)
+        self.inputs = inputs
+
+
 def loops(prefix: str, count: int) -> list[Size]:
     return [Loop(f"{prefix}{position}") for position in range(count)]
 
@@ -32,6 +40,8 @@ class Value:
     tensor: Tensor
     shape: Sizes
     cells: Cells | None = None
+    # The model's inputs that its values depend on.
+    inputs: frozenset[str] = frozenset()
 
     @property
     def dtype(self) -> DType:
@@ -47,22 +57,34 @@ class Value:
             raise ShapeError(f"there is no axis {axis} among {rank}")
         return axis % rank
 
+    def of_rank(self, rank: int) -> Value:
+        if self.rank != rank:
+            raise ShapeError(f"an operand has {self.rank} axes, and must have {rank}")
+        return self
+
+    def of_shape(self, shape: Sequence[Size]) -> Value:
+        """Checked now, or once the sizes are known."""
+        return self.reshape([calc("same", *pair) for pair in zip(self.of_rank(len(shape)).shape, shape, strict=True)])
+
     def axes(self, axes: Sequence[int], extra: int = 0) -> list[int]:
         found = [self.axis(axis, extra) for axis in axes]
         if len(set(found)) < len(found):
             raise ShapeError(f"the axes {list(axes)} repeat")
         return found
 
-    def sizes(self) -> list[Size]:
+    def sizes(self, what: str = "a shape or an axis") -> list[Size]:
         if self.cells is None:
-            raise UnsupportedError("it takes a shape or an axis from data that is known only at run time")
+            raise UnknownValuesError(f"it takes {what} from data that is known only at run time", self.inputs)
         return list(self.cells.flat)
 
-    def integers(self) -> list[int]:
-        found = [size for size in self.sizes() if isinstance(size, int)]
+    def integers(self, what: str = "an axis or a step") -> list[int]:
+        found = [size for size in self.sizes(what) if isinstance(size, int)]
         if len(found) < len(self.sizes()):
-            raise UnsupportedError("it takes an axis or a step from a named size")
+            raise UnsupportedError(f"it takes {what} from a named size")
         return found
+
+    def integer(self, what: str) -> int:
+        return self.reshape(()).integers(what)[0]
 
     def at(self, *subscripts: Size) -> Read:
         return Read(self.tensor.ref, subscripts)
@@ -125,6 +147,17 @@ class Value:
         index = loops("i", self.rank)
         return self.view([self.shape[axis] for axis in order], [index[list(order).index(a)] for a in range(self.rank)])
 
+    def moved(self, axis: int, to: int) -> Value:
+        order = [other for other in range(self.rank) if other != axis]
+        return self if axis == to else self.transpose([*order[:to], axis, *order[to:]])
+
+    def along(self, axis: int, rank: int) -> Value:
+        """Shaped so that it broadcasts with its first axis at `axis` of a tensor of that rank."""
+        return self.reshape([*self.shape, *[1] * (rank - axis - self.rank)])
+
+    def row(self, position: Size) -> Value:
+        return self.view(self.shape[1:], [position, *loops("i", self.rank - 1)])
+
     def expand(self, shape: Sequence[Size]) -> Value:
         joined = broadcast_shapes(self.shape, shape)
         return self.view(joined, self.broadcast_at(loops("i", len(joined)), self.shape))
@@ -173,9 +206,11 @@ class Builder:
         self.hint = ""
         self.values: dict[Ref, Value] = {}
 
-    def adopt(self, tensor: Tensor, shape: Sequence[Size], cells: Cells | None = None) -> Value:
+    def adopt(
+        self, tensor: Tensor, shape: Sequence[Size], cells: Cells | None = None, inputs: frozenset[str] = frozenset()
+    ) -> Value:
         short = tuple(_short(size, tensor.ref, axis) for axis, size in enumerate(shape))
-        self.values[tensor.ref] = Value(self, tensor, short, cells)
+        self.values[tensor.ref] = Value(self, tensor, short, cells, inputs)
         return self.values[tensor.ref]
 
     def add(self, operation: graph.Operation, dtype: DType, shape: Sequence[Size]) -> Value:
@@ -193,7 +228,8 @@ class Builder:
         if cells is not None and not any(value.dtype.is_float for value in operands):
             operation = graph.Literal(tuple(cells.flat), static)
         sources = [self.values[name].tensor for name in refs_in(operation)]
-        return self.adopt(make(operation, dtype, sources, self.origin, self.hint), shape, cells)
+        inputs = frozenset[str]().union(*(operand.inputs for operand in operands))
+        return self.adopt(make(operation, dtype, sources, self.origin, self.hint), shape, cells, inputs)
 
     def scalar(self, value: Size, dtype: DType) -> Value:
         return self.add(graph.Literal((value,)), dtype, ())
@@ -233,6 +269,13 @@ class Builder:
     ) -> Value:
         return self.add(graph.Contract(tuple(shape), tuple(reads), tuple(over), reduction), dtype, shape)
 
+    def spread(
+        self, shape: Sequence[Size], result: Sequence[Size], reads: Sequence[Read], over: Sequence[Size]
+    ) -> Value:
+        """The reads' product at each point `k0`... of `over`, added into the cell `result`."""
+        operation = graph.Contract(tuple(shape), tuple(reads), tuple(over), "sum", tuple(result))
+        return self.add(operation, self.values[reads[0].tensor].dtype, shape)
+
     def gather(self, shape: Sequence[Size], table: Value, at: Sequence[Size], indices: Read) -> Value:
         """The table at these subscripts, one of which is the loop `p0`."""
         extent = table.shape[list(at).index(Loop("p0"))]
@@ -242,6 +285,9 @@ class Builder:
         """Along the base's first axis. The reads use its other axes `i1`..., and the loops `k0`..."""
         operation = graph.Scatter(base.shape, base.tensor.ref, values, indices, tuple(over), reduction)
         return self.add(operation, base.dtype, base.shape)
+
+    def stack(self, values: Sequence[Value]) -> Value:
+        return self.concat([value.reshape([1, *value.shape]) for value in values], 0)
 
     def concat(self, values: Sequence[Value], axis: int) -> Value:
         if any(value.rank != values[0].rank for value in values):

@@ -44,6 +44,8 @@ def _function(function: str, dtype: DType) -> Callable[..., Size]:
         return lambda value: in_type(value, dtype)
     if function == "not":
         return lambda value: calc("xor", value, dtype.convert(-1))
+    if function == "relu":
+        return lambda value: calc("max", value, dtype.convert(0))
     if function not in CALCULATIONS:
         raise _Unknown
 
@@ -86,7 +88,7 @@ def _evaluate(operation: graph.Operation, dtype: DType, shape: Sequence[int], kn
             return list(known[0].flat)
         case graph.Concat(axis=axis) if len({k.shape[:axis] + k.shape[axis + 1 :] for k in known}) == 1:
             return list(np.concatenate(known, axis).flat)
-        case graph.Contract(_, (read,), over, reduction):
+        case graph.Contract(_, (read,), over, reduction, None):
             terms = [[_read(known[0], read, i | k) for k in _points("k", over)] for i in _points("i", shape)]
             accumulate = _function(ACCUMULATE[reduction], dtype)
             return [reduce(accumulate, cell or [neutral(reduction, dtype)]) for cell in terms]

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from ocannlc.formats.dtypes import DType
-from ocannlc.formats.errors import ShapeError, UnsupportedError
+from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.sizes import Loop, calc
 from ocannlc.passes.frontend.onnx.builder import Builder, Value, broadcast_shapes, loops
-from ocannlc.passes.frontend.onnx.movement import gather, gather_elements
-from ocannlc.passes.frontend.onnx.registry import operator
+from ocannlc.passes.frontend.onnx.lookups import gather, gather_elements
+from ocannlc.passes.frontend.onnx.reductions import log_of_total
+from ocannlc.passes.frontend.onnx.registry import operator, require_choice
 
 
 @operator("MatMul")
@@ -58,10 +59,7 @@ def _softmax(x: Value, axes: Sequence[int]) -> Value:
 
 def _log_softmax(x: Value, axes: Sequence[int]) -> Value:
     shifted = _below_peak(x, axes)
-    # The peak's own 1 is left out of the sum, so that a confident prediction keeps its tiny loss.
-    peaks = shifted.apply("eq", 0).cast(x.dtype)
-    others = (shifted.apply("exp") - peaks).reduce("sum", axes) + (peaks.reduce("sum", axes) - 1)
-    return shifted - others.apply("log1p")
+    return shifted - log_of_total(shifted, axes)
 
 
 # Before opset 13 they cover every axis from `axis` on.
@@ -112,6 +110,61 @@ def instance_norm(builder: Builder, x: Value, scale: Value, bias: Value, *, epsi
     return _standardised(x, range(2, x.rank), epsilon)[0] * per_channel(scale, x) + per_channel(bias, x)
 
 
+def _group_standardised(x: Value, groups: int, epsilon: float) -> Value:
+    """With the channels' axis split into groups."""
+    grouped = x.reshape([x.shape[0], groups, calc("exactdiv", x.shape[x.axis(1)], groups), *x.shape[2:]])
+    return _standardised(grouped, range(2, grouped.rank), epsilon)[0]
+
+
+@operator("GroupNormalization")
+def group_norm_scaled_by_group(
+    builder: Builder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5
+) -> Value:
+    normed = _group_standardised(x, num_groups, epsilon)
+    return (normed * per_channel(scale, normed) + per_channel(bias, normed)).reshape(x.shape)
+
+
+@operator("GroupNormalization", since=21)
+def group_norm(
+    builder: Builder,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    return _group_standardised(x, num_groups, epsilon).reshape(x.shape) * per_channel(scale, x) + per_channel(bias, x)
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_norm(builder: Builder, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    chosen = x.axes(axes) or range(x.rank)
+    centred = x - x.mean(chosen)
+    return centred / ((centred * centred).mean(chosen).apply("sqrt") + epsilon)
+
+
+@operator("LpNormalization")
+def lp_norm(builder: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    require_choice("p", p, 1, 2)
+    total = (x * x if p == 2 else x.apply("abs")).reduce("sum", [x.axis(axis)])
+    total = total.apply("eq", 0).where(1, total)
+    return x / (total.apply("sqrt") if p == 2 else total)
+
+
+@operator("LRN")
+def local_response_norm(
+    builder: Builder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    if size < 1:
+        raise ShapeError("its size must be at least 1")
+    index = loops("i", x.rank)
+    index[x.axis(1)] = calc("add", Loop("i1"), calc("sub", Loop("k0"), (size - 1) // 2))
+    squares = builder.contract(x.shape, x.dtype, [(x * x).at(*index)], [size])
+    return x / (squares * (alpha / size) + bias).apply("pow", beta)
+
+
 @operator("BatchNormalization")
 def batch_norm(
     builder: Builder,
@@ -155,8 +208,7 @@ def likelihood_loss(
     if reduction == "none":
         return losses
     total = losses.reduce("sum", range(losses.rank), keep=False)
-    if reduction not in ("sum", "mean"):
-        raise UnsupportedError(f"reduction={reduction} is not supported")
+    require_choice("reduction", reduction, "sum", "mean")
     return total if reduction == "sum" else total / weights.reduce("sum", range(weights.rank), keep=False)
 
 

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.errors import FormatError, ShapeError, UnsupportedError
-from ocannlc.formats.sizes import Loop, Size, calc, product
+from ocannlc.formats.sizes import Size, calc, product
 from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
 from ocannlc.passes.frontend.onnx.folding import in_type
-from ocannlc.passes.frontend.onnx.registry import operator
+from ocannlc.passes.frontend.onnx.lookups import gather
+from ocannlc.passes.frontend.onnx.registry import operator, require_choice
+from ocannlc.passes.frontend.onnx.tensors import element_type
 
 operator("Identity")(lambda builder, x: x)
 operator("Size")(lambda builder, x: builder.scalar(product(x.shape), DType.I64))
@@ -69,7 +71,8 @@ def dropout(
     ratio: float = 0.5,
     seed: int = 0,
 ) -> list[Value]:
-    if training is not None and (training.cells is None or any(training.sizes())):
+    in_training = training is not None and any(training.sizes("its mode"))
+    if in_training and (rate is None or any(rate.sizes("its ratio"))):
         raise UnsupportedError("training mode is not supported")
     return [x, builder.scalar(True, DType.BOOL).expand(x.shape)]
 
@@ -128,7 +131,7 @@ def concat(builder: Builder, *values: Value, axis: int) -> Value:
     return builder.concat(values, values[0].axis(axis))
 
 
-def _cut(x: Value, cuts: dict[int, tuple[Size, Size, int]]) -> Value:
+def cut(x: Value, cuts: dict[int, tuple[Size, Size, int]]) -> Value:
     """`cuts` gives a start, a count and a step for some of the axes."""
     shape, subscripts = list(x.shape), loops("i", x.rank)
     for axis, (start, count, step) in cuts.items():
@@ -156,7 +159,7 @@ def strided_slice(
         start, end = clamped(start, size, 0, most), clamped(end, size, 0 if step > 0 else -1, most)
         span = calc("sub", end, start) if step > 0 else calc("sub", start, end)
         cuts[axis] = start, calc("max", ceiling_quotient(span, abs(step)), 0), step
-    return _cut(x, cuts)
+    return cut(x, cuts)
 
 
 @operator("Split")
@@ -181,7 +184,7 @@ def split_axis(
     pieces = []
     for number, count in enumerate(sizes, 1):
         checked = calc("same", count, calc("sub", size, start)) if number == len(sizes) else count
-        pieces.append(_cut(x, {axis: (start, checked, 1)}))
+        pieces.append(cut(x, {axis: (start, checked, 1)}))
         start = calc("add", start, pieces[-1].shape[axis])
     return pieces
 
@@ -195,6 +198,25 @@ def tile(builder: Builder, x: Value, repeats: Value) -> Value:
     return x.view(shape, wrapped)
 
 
+def _pad_with_own_cells(x: Value, axis: int, before: Size, after: Size, mode: str) -> Value:
+    """Negative pads crop first, so that what they remove is not repeated at the other end."""
+    builder, start = x.builder, calc("max", calc("neg", before), 0)
+    kept = calc("add", calc("sub", x.shape[axis], start), calc("min", after, 0))
+    size = builder.scalar(kept, DType.I64)
+    position = builder.iota(calc("add", x.shape[axis], calc("add", before, after)))
+    position = position - builder.scalar(calc("max", before, 0), DType.I64)
+    if mode == "edge":
+        position = position.apply("min", size - 1).apply("max", 0)
+    elif mode == "wrap":
+        # The remainder may be negative, and then counts from the end.
+        position = position.apply("rem", size)
+    else:
+        period = ((size - 1) * 2).apply("max", 1)
+        position = position.apply("abs").apply("rem", period)
+        position = position.apply("min", period - position)
+    return gather(builder, cut(x, {axis: (start, kept, 1)}), position, axis=axis)
+
+
 @operator("Pad")
 def pad(
     builder: Builder,
@@ -205,17 +227,21 @@ def pad(
     *,
     mode: str = "constant",
 ) -> Value:
-    """`refusals` lets no other mode through."""
+    require_choice("mode", mode, "constant", "edge", "reflect", "wrap")
     chosen, amounts = x.axes(range(x.rank) if axes is None else axes.integers()), pads.sizes()
     if len(amounts) != 2 * len(chosen):
         raise ShapeError(f"it needs {2 * len(chosen)} pads")
+    if mode != "constant":
+        for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
+            x = x if before == after == 0 else _pad_with_own_cells(x, axis, before, after, mode)
+        return x
     cuts = {
         axis: (calc("neg", before), calc("add", x.shape[axis], calc("add", before, after)), 1)
         for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False)
     }
     if fill is None:
-        return _cut(x, cuts)
-    return _cut(builder.scalar(True, DType.BOOL).expand(x.shape), cuts).where(_cut(x, cuts), fill.reshape(()))
+        return cut(x, cuts)
+    return cut(builder.scalar(True, DType.BOOL).expand(x.shape), cuts).where(cut(x, cuts), fill.reshape(()))
 
 
 @operator("Trilu")
@@ -226,17 +252,32 @@ def trilu(builder: Builder, x: Value, k: Value | None = None, *, upper: int = 1)
     return (offset <= diagonal if upper else diagonal <= offset).where(x, 0)
 
 
-@operator("Gather")
-def gather(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    axis = x.axis(axis)
-    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    index, end = loops("i", len(shape)), axis + indices.rank
-    return builder.gather(shape, x, [*index[:axis], Loop("p0"), *index[end:]], indices.at(*index[axis:end]))
+@operator("EyeLike")
+def eye_like(builder: Builder, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    rows, columns = x.of_rank(2).shape
+    diagonal = builder.iota(columns) - builder.iota(rows).along(0, 2)
+    return diagonal.apply("eq", k).cast(x.dtype if dtype is None else element_type(dtype))
 
 
-@operator("GatherElements")
-def gather_elements(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    axis, index = x.axis(axis), loops("i", indices.rank)
-    if x.rank != indices.rank:
-        raise ShapeError("its data and its indices have different ranks")
-    return builder.gather(indices.shape, x, [*index[:axis], Loop("p0"), *index[axis + 1 :]], indices.at(*index))
+def _depth_order(mode: str, blocksize: int) -> list[int]:
+    """From the axes of [batch, channel, row, row in block, column, column in block] to those with blocks in depth."""
+    require_choice("mode", mode, "DCR", "CRD")
+    if blocksize < 1:
+        raise ShapeError("its blocksize must be at least 1")
+    return [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
+
+
+@operator("DepthToSpace")
+def depth_to_space(builder: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    (batch, depth, rows, columns), order = x.of_rank(4).shape, _depth_order(mode, blocksize)
+    split = [batch, calc("exactdiv", depth, blocksize**2), rows, blocksize, columns, blocksize]
+    blocks = x.reshape([split[axis] for axis in order]).transpose([order.index(axis) for axis in range(6)])
+    return blocks.reshape([*split[:2], calc("mul", rows, blocksize), calc("mul", columns, blocksize)])
+
+
+@operator("SpaceToDepth")
+def space_to_depth(builder: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    (batch, channels, *plane), order = x.of_rank(4).shape, _depth_order(mode, blocksize)
+    rows, columns = (calc("exactdiv", size, blocksize) for size in plane)
+    blocks = x.reshape([batch, channels, rows, blocksize, columns, blocksize]).transpose(order)
+    return blocks.reshape([batch, calc("mul", channels, blocksize**2), rows, columns])

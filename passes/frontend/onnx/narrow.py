@@ -2,25 +2,36 @@
 
 from collections.abc import Callable, Sequence
 
+import onnx
+
 from ocannlc.formats.dtypes import DType
 from ocannlc.passes.frontend.onnx.builder import Value
 
-# These say the type of their result themselves.
-_CONVERSIONS = ("Cast", "CastLike", "BitCast", "EyeLike", "Identity")
-# operator: its float outputs that do not have the type of its first 16-bit input
-_WIDE_OUTPUTS = {"LayerNormalization": (1, 2), "DynamicQuantizeLinear": (1,)}
-# operator: the input whose type its results have, where a later one may be 16-bit while that is not
-_TYPED_BY = {"Pow": 0, "BatchNormalization": 0, "RMSNormalization": 1}
+# These see to the types of their results themselves.
+_CONVERSIONS = (
+    *("Cast", "CastLike", "EyeLike", "Identity", "QuantizeLinear", "DequantizeLinear"),
+    *("Scan", "Loop", "LinearAttention"),
+)
+# operator: for each output, the input whose type it has, or None for f32. Otherwise that is the first 16-bit input.
+_TYPED_BY: dict[str, tuple[int | None, ...]] = {
+    **dict.fromkeys(("Pow", "BatchNormalization", "Resize", "GridSample"), (0,)),
+    "Attention": (0, 0, 2, 0),
+    "Dropout": (0, None),
+    "LayerNormalization": (0, None, None),
+    "OneHot": (2,),
+    "RMSNormalization": (1,),
+}
 
 
 def in_f32(
-    operator: str, inputs: Sequence[Value | None], convert: Callable[[Sequence[Value | None]], Sequence[Value]]
+    node: onnx.NodeProto, inputs: Sequence[Value | None], convert: Callable[[Sequence[Value | None]], Sequence[Value]]
 ) -> Sequence[Value]:
+    operator = node.op_type
     narrow = next((value.dtype for value in inputs if value and value.dtype.is_narrow), None)
     if narrow is None or operator in _CONVERSIONS:
         return convert(inputs)
     results = convert([value.cast(DType.F32) if value and value.dtype.is_narrow else value for value in inputs])
-    if operator in _TYPED_BY and (first := inputs[_TYPED_BY[operator]]):
-        narrow = first.dtype
-    wide = _WIDE_OUTPUTS.get(operator, ())
-    return [r.cast(narrow) if r.dtype is DType.F32 and n not in wide else r for n, r in enumerate(results)]
+    types = [narrow] * len(results)
+    if operator in _TYPED_BY:
+        types = [DType.F32 if n is None or (like := inputs[n]) is None else like.dtype for n in _TYPED_BY[operator]]
+    return [r.cast(dtype) if r.dtype is DType.F32 else r for r, dtype in zip(results, types, strict=False)]

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 import onnx
 
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.passes.frontend.onnx.registry import FIRST_OPSET, OPERATORS
+from ocannlc.passes.frontend.onnx.builder import UnknownValuesError
+from ocannlc.passes.frontend.onnx.registry import FIRST_OPSET
+from ocannlc.passes.frontend.onnx.table import SUPPORTED
 from ocannlc.passes.frontend.onnx.tensors import element_type
 
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -16,12 +18,14 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 _LATER_OUTPUTS = {"MaxPool": "the output of indices", "BatchNormalization": "training mode"}
 
 
+def place_of(node: onnx.NodeProto) -> str:
+    return f"the {node.op_type} node {node.name or ', '.join(node.output[:1])}"
+
+
 def _unsupported_uses(node: onnx.NodeProto) -> Iterator[str]:
     """Those that show in the node alone, so they are found even behind another refused node."""
     for attribute in node.attribute:
         match node.op_type, attribute.name:
-            case "Pad", "mode" if attribute.s != b"constant":
-                yield f"mode={attribute.s.decode(errors='replace')}"
             case "BatchNormalization", "training_mode" if attribute.i:
                 yield "training mode"
             case "Cast", "to":
@@ -31,10 +35,10 @@ def _unsupported_uses(node: onnx.NodeProto) -> Iterator[str]:
 
 
 class Refusals:
-    def __init__(self, opset: int) -> None:
-        self.opset = opset
+    def __init__(self) -> None:
         self.missing: Counter[str] = Counter()
-        self.changed: set[str] = set()
+        self.changed: dict[str, int] = {}
+        self.unknown_inputs: set[str] = set()
         self.places: dict[str, list[str]] = {}
 
     def __bool__(self) -> bool:
@@ -49,16 +53,18 @@ class Refusals:
             yield
         except UnsupportedError as error:
             self.add(place, str(error))
+            if isinstance(error, UnknownValuesError):
+                self.unknown_inputs |= error.inputs
 
-    def admits(self, node: onnx.NodeProto, place: str) -> bool:
+    def admits(self, node: onnx.NodeProto, opset: int, place: str) -> bool:
         name = node.op_type
-        if node.domain not in STANDARD_DOMAINS or name not in OPERATORS:
+        if node.domain not in STANDARD_DOMAINS or name not in SUPPORTED:
             self.missing[name if node.domain in STANDARD_DOMAINS else f"{node.domain}.{name}"] += 1
             return False
         # An older model is welcome if none of its operators has changed since.
-        old = self.opset < FIRST_OPSET and onnx.defs.has(name, FIRST_OPSET)
-        if old and self.opset < onnx.defs.get_schema(name, FIRST_OPSET).since_version:
-            self.changed.add(name)
+        old = opset < FIRST_OPSET and onnx.defs.has(name, FIRST_OPSET)
+        if old and opset < onnx.defs.get_schema(name, FIRST_OPSET).since_version:
+            self.changed[name] = opset
             return False
         with self.noting(place):
             if use := next(_unsupported_uses(node), None):
@@ -73,9 +79,12 @@ class Refusals:
             found.append(f"the model uses operators that are not supported: {', '.join(listed)}")
         if self.changed:
             found.append(
-                f"the model has opset {self.opset}, and {', '.join(sorted(self.changed))} changed after that, "
-                f"so export it with opset {FIRST_OPSET} or later"
+                f"the model has opset {min(self.changed.values())}, and {', '.join(sorted(self.changed))} changed "
+                f"after that, so export it with opset {FIRST_OPSET} or later"
             )
         for reason, (first, *others) in self.places.items():
             found.append(f"{first}{f' and {len(others)} more' if others else ''}: {reason}")
-        return UnsupportedError("; ".join(found))
+        message = "; ".join(found)
+        if self.unknown_inputs:
+            return UnknownValuesError(message, frozenset(self.unknown_inputs))
+        return UnsupportedError(message)

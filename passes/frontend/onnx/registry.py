@@ -7,6 +7,7 @@ that it does not name is refused, never ignored.
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from ocannlc.formats.errors import UnsupportedError
 from ocannlc.passes.frontend.onnx.builder import Value
 
 Converter = Callable[..., Value | Sequence[Value]]
@@ -30,3 +31,8 @@ def operator(*names: str, since: int = FIRST_OPSET) -> Callable[[C], C]:
 def converter_for(name: str, opset: int) -> Converter:
     versions = OPERATORS[name]
     return versions[max(since for since in versions if since <= max(opset, FIRST_OPSET))]
+
+
+def require_choice(attribute: str, given: object, *choices: object) -> None:
+    if given not in choices:
+        raise UnsupportedError(f"{attribute}={given} is not supported")

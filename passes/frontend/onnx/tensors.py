@@ -26,6 +26,10 @@ def element_type(code: int) -> DType:
     return _DTYPES[code]
 
 
+def type_code(dtype: DType) -> int:
+    return next(code for code, known in _DTYPES.items() if known is dtype)
+
+
 class TensorReader:
     """`path` is the model's file, if it has one."""
 

@@ -1,6 +1,6 @@
 """Convolution and pooling: reductions whose subscripts slide a window over the spatial axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ocannlc.formats.errors import ShapeError, UnsupportedError
 from ocannlc.formats.frozen import frozen
@@ -9,7 +9,7 @@ from ocannlc.formats.sizes import Loop, Size, calc, product
 from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
 from ocannlc.passes.frontend.onnx.layers import per_channel
 from ocannlc.passes.frontend.onnx.movement import ceiling_quotient
-from ocannlc.passes.frontend.onnx.registry import operator
+from ocannlc.passes.frontend.onnx.registry import operator, require_choice
 
 Ints = Sequence[int] | None
 
@@ -28,13 +28,17 @@ class Window:
 
     def position(self, window: Size, within: Size) -> Size:
         """In the padded input."""
-        return calc("add", calc("mul", self.stride, window), calc("mul", self.dilation, within))
+        return _position(self.stride, window, self.dilation, within)
 
 
-def _windows(
-    x: Value, kernel: Sequence[Size], auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, ceil: int = 0
-) -> list[Window]:
-    rank = x.rank - 2
+def _position(stride: int, window: Size, dilation: int, within: Size) -> Size:
+    return calc("add", calc("mul", stride, window), calc("mul", dilation, within))
+
+
+def _checked(
+    rank: int, kernel: Sequence[Size], auto_pad: str, pads: Ints, strides: Ints, dilations: Ints
+) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
+    """The pads, strides and dilations, with their defaults."""
     pads, strides, dilations = pads or [0] * 2 * rank, strides or [1] * rank, dilations or [1] * rank
     if not 2 * len(kernel) == len(pads) == 2 * len(strides) == 2 * len(dilations) == 2 * rank > 0:
         raise ShapeError(f"its kernel, pads, strides and dilations must each cover {rank} spatial axes")
@@ -42,8 +46,15 @@ def _windows(
         raise ShapeError("its kernel's sizes, strides and dilations must be at least 1")
     if min(pads) < 0 or (auto_pad == "VALID" and any(pads)):
         raise ShapeError("its pads must not be negative, and must be 0 with auto_pad=VALID")
-    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise UnsupportedError(f"auto_pad={auto_pad} is not supported")
+    require_choice("auto_pad", auto_pad, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    return pads, strides, dilations
+
+
+def _windows(
+    x: Value, kernel: Sequence[Size], auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, ceil: int = 0
+) -> list[Window]:
+    rank = x.rank - 2
+    pads, strides, dilations = _checked(rank, kernel, auto_pad, pads, strides, dilations)
     found = []
     for axis, (size, stride, dilation) in enumerate(zip(x.shape[2:], strides, dilations, strict=True)):
         span = calc("add", calc("mul", dilation, calc("sub", kernel[axis], 1)), 1)
@@ -74,6 +85,17 @@ def _sliding(windows: Sequence[Window], *, padded: bool = False) -> list[Size]:
     return positions if padded else [calc("sub", p, w.before) for p, w in zip(positions, windows, strict=True)]
 
 
+def _kernel(weights: Value, kernel_shape: Ints) -> Sequence[Size]:
+    kernel = weights.shape[2:]
+    if kernel_shape:
+        if len(kernel_shape) != len(kernel) or any(
+            isinstance(a, int) and a != b for a, b in zip(kernel, kernel_shape, strict=True)
+        ):
+            raise ShapeError(f"kernel_shape={list(kernel_shape)} is not the shape of its weights' spatial axes")
+        kernel = tuple(calc("same", *sizes) for sizes in zip(kernel, kernel_shape, strict=True))
+    return kernel
+
+
 @operator("Conv")
 def conv(
     builder: Builder,
@@ -88,13 +110,7 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    kernel = weights.shape[2:]
-    if kernel_shape:
-        if len(kernel_shape) != len(kernel) or any(
-            isinstance(a, int) and a != b for a, b in zip(kernel, kernel_shape, strict=True)
-        ):
-            raise ShapeError(f"kernel_shape={list(kernel_shape)} is not the shape of its weights' spatial axes")
-        kernel = tuple(calc("same", *sizes) for sizes in zip(kernel, kernel_shape, strict=True))
+    kernel = _kernel(weights, kernel_shape)
     windows = _windows(x, kernel, auto_pad, pads, strides, dilations)
     filters, depth = weights.shape[0], calc("same", weights.shape[1], calc("exactdiv", x.shape[1], group))
     *within, channel = loops("k", len(windows) + 1)
@@ -106,6 +122,75 @@ def conv(
     shape = [x.shape[0], filters, *(window.count for window in windows)]
     result = builder.contract(shape, x.dtype, reads, [*kernel, depth])
     return result if bias is None else result + per_channel(bias, result)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    builder: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    """A convolution's loops, writing where that one reads."""
+    kernel, rank = _kernel(weights, kernel_shape), x.rank - 2
+    pads, strides, dilations = _checked(rank, kernel, auto_pad, pads, strides, dilations)
+    if any(given and len(given) != rank for given in (output_padding, output_shape)):
+        raise ShapeError(f"its output_padding and output_shape must each cover {rank} spatial axes")
+    batch, team, filter_, *spatial, channel = loops("k", 2 * rank + 4)
+    sizes, written = [], []
+    for axis, (count, stride, dilation) in enumerate(zip(x.shape[2:], strides, dilations, strict=True)):
+        last = _position(stride, calc("sub", count, 1), dilation, calc("sub", kernel[axis], 1))
+        full = calc("add", last, 1 + (output_padding[axis] if output_padding else 0))
+        before: Size = pads[axis]
+        size = calc("sub", full, pads[axis] + pads[rank + axis])
+        if output_shape or auto_pad.startswith("SAME"):
+            size = output_shape[axis] if output_shape else calc("mul", count, stride)
+            total = calc("max", calc("sub", full, size), 0)
+            before = calc("floordiv", calc("add", total, int(auto_pad != "SAME_UPPER")), 2)
+        sizes.append(size)
+        written.append(calc("sub", _position(stride, spatial[axis], dilation, spatial[rank + axis]), before))
+    depth, filters = calc("exactdiv", calc("same", x.shape[1], weights.shape[0]), group), weights.shape[1]
+    source = calc("add", calc("mul", team, depth), channel)
+    reads = [x.at(batch, source, *spatial[:rank]), weights.at(source, filter_, *spatial[rank:])]
+    outer = [x.shape[0], group, filters]
+    grouped = builder.spread(
+        [*outer, *sizes], [batch, team, filter_, *written], reads, [*outer, *x.shape[2:], *kernel, depth]
+    )
+    result = grouped.reshape([x.shape[0], calc("mul", group, filters), *grouped.shape[3:]])
+    return result if bias is None else result + per_channel(bias, result)
+
+
+@operator("Col2Im")
+def columns_to_image(
+    builder: Builder,
+    x: Value,
+    image: Value,
+    block: Value,
+    *,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    batch, depth, _ = x.of_rank(3).shape
+    kernel = tuple(block.sizes())
+    shape = [batch, calc("exactdiv", depth, product(kernel)), *image.sizes()]
+    windows = _windows(builder.scalar(0, x.dtype).expand(shape), kernel, "NOTSET", pads, strides, dilations)
+    columns = x.reshape([*shape[:2], *kernel, *(window.count for window in windows)])
+    point = loops("k", columns.rank)
+    taps, places = point[2 : len(shape)], point[len(shape) :]
+    written = [
+        calc("sub", w.position(place, tap), w.before) for w, place, tap in zip(windows, places, taps, strict=True)
+    ]
+    return builder.spread(shape, [*point[:2], *written], [columns.at(*point)], columns.shape)
 
 
 def _pool(x: Value, windows: Sequence[Window], reduction: Reduction, *, padded: bool = False) -> Value:
@@ -154,5 +239,29 @@ def average_pool(
     return total / _pool(ones, windows, "sum", padded=bool(count_include_pad))
 
 
+def _norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
+    if p < 1:
+        raise UnsupportedError(f"p={p} is not supported")
+    return total(x * x).apply("sqrt") if p == 2 else total(x.apply("abs").apply("pow", p)).apply("pow", 1 / p)
+
+
+@operator("LpPool")
+def lp_pool(
+    builder: Builder,
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    p: int = 2,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    windows = _windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    return _norm(x, p, lambda powers: _pool(powers, windows, "sum"))
+
+
+operator("GlobalLpPool")(lambda builder, x, *, p=2: _norm(x, p, lambda powers: powers.reduce("sum", range(2, x.rank))))
 operator("GlobalAveragePool")(lambda builder, x: x.mean(range(2, x.rank)))
 operator("GlobalMaxPool")(lambda builder, x: x.reduce("max", range(2, x.rank)))

@@ -1,0 +1,154 @@
+"""ONNX's standard back-end API. This module is itself a back end, as `onnx.backend.test.BackendTest` expects."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend import base
+
+from ocannlc import api
+from ocannlc.formats.arrays import conform
+from ocannlc.formats.errors import InputError, UnsupportedError, suggestion
+from ocannlc.formats.sizes import Named
+from ocannlc.formats.weights import Array
+from ocannlc.lang.collect import collect
+from ocannlc.passes.frontend.onnx.builder import UnknownValuesError
+from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS
+from ocannlc.passes.frontend.onnx.importer import declared_sizes, import_model, survey
+from ocannlc.passes.frontend.onnx.tensors import element_type
+from ocannlc.runtime.program import Program
+
+__all__ = ["Backend", "PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+_MOST_PROGRAMS = 8
+
+
+class PreparedModel(base.BackendRep):
+    """Compiles at its first run, and again for other input shapes or other values of a shape-like input."""
+
+    def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
+        self._model, self._options = model, options
+        self._ports = {port.name: port for port in model.graph.input}
+        initialized = {tensor.name for tensor in model.graph.initializer}
+        self._required = [name for name in self._ports if name not in initialized]
+        self._outputs = [port.name for port in model.graph.output]
+        self._results = base.namedtupledict("Outputs", self._outputs)
+        self._shape_like: set[str] = set()
+        # The most recently used is last.
+        self._programs: dict[object, Program] = {}
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Takes arrays by name or in the model's order. The outputs may be indexed either way."""
+        if kwargs:
+            raise InputError(f"run takes no option {', '.join(kwargs)}; give options to prepare")
+        arrays = self._conformed(self._named(inputs))
+        program = self._programs.pop(self._key(arrays), None) or self._compile(arrays)
+        self._programs[self._key(arrays)] = program
+        if len(self._programs) > _MOST_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        results = program(**{name: arrays[name] for name in program.inputs})
+        return self._results(*(results[name] for name in self._outputs))
+
+    def _named(self, inputs: Any) -> Mapping[str, Any]:
+        if not isinstance(inputs, Mapping):
+            listed = inputs if isinstance(inputs, Sequence) else [inputs]
+            names = self._required if len(listed) == len(self._required) else list(self._ports)
+            if len(listed) > len(names):
+                raise InputError(f"the model has {len(names)} inputs, and was given {len(listed)}")
+            inputs = dict(zip(names, listed, strict=False))
+        for name in inputs:
+            if name not in self._ports:
+                raise InputError(f"the model has no input {name!r}{suggestion(str(name), self._ports)}")
+        if missing := [name for name in self._required if name not in inputs]:
+            raise InputError(f"the input {', '.join(missing)} is missing")
+        return {name: inputs[name] for name in self._ports if name in inputs}
+
+    def _conformed(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        arrays, bound = {}, dict[str, int]()
+        for name, values in inputs.items():
+            port = self._ports[name]
+            arrays[name] = conform(values, element_type(port.type.tensor_type.elem_type), None, f"the input {name}")
+            if (declared := declared_sizes(port)) is None:
+                continue
+            shape = arrays[name].shape
+            for size, found in zip(declared, shape, strict=False):
+                if isinstance(size, Named) and size.name.isidentifier():
+                    bound.setdefault(size.name, found)
+            wanted = [bound.get(size.name, size.name) if isinstance(size, Named) else size for size in declared]
+            if len(wanted) != len(shape) or any(
+                a != b for a, b in zip(wanted, shape, strict=True) if isinstance(a, int)
+            ):
+                raise InputError(f"the input {name} has the shape {list(shape)}, and must have {wanted}")
+        return arrays
+
+    def _key(self, arrays: Mapping[str, Array]) -> object:
+        return tuple((name, a.shape, name in self._shape_like and a.tobytes()) for name, a in arrays.items())
+
+    def _compile(self, arrays: Mapping[str, Array]) -> Program:
+        while True:
+            bindings = {
+                name: onnx.numpy_helper.from_array(values, name) if name in self._shape_like else values.shape
+                for name, values in arrays.items()
+            }
+            try:
+                return api.compile(collect(*import_model(self._model, {}, bindings)), **self._options)
+            except UnknownValuesError as error:
+                if not error.inputs or any(arrays[name].size > MAX_KNOWN_CELLS for name in error.inputs):
+                    raise
+                self._shape_like |= error.inputs
+
+
+class Backend(base.Backend):
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.partition(":")[0] == "CPU"
+
+    @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        """Judged by its operators and types. A run may still refuse what only the shapes reveal."""
+        try:
+            cls.prepare(model, device)
+        except UnsupportedError:
+            return False
+        return True
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
+        """Takes `set`, `profile`, `config` and `reference` as `oc.compile` does, and leaves a test runner's options."""
+        if not cls.supports_device(device):
+            raise UnsupportedError(f"the device {device} is not supported; use CPU")
+        if not isinstance(model, onnx.ModelProto):
+            raise InputError(f"expected an onnx.ModelProto; found {model!r:.60}")
+        options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
+        for name in options.keys() - (known := {"set", "profile", "config", "reference"}):
+            raise InputError(f"there is no option {name!r}{suggestion(name, known)}")
+        survey(model)
+        return PreparedModel(model, options)
+
+    @classmethod
+    def run_model(cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+        return cls.prepare(model, device, **kwargs).run(inputs)
+
+    @classmethod
+    def run_node(
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+    ) -> tuple[Any, ...]:
+        """In the newest opset, or in `opset_version`. A list of inputs skips those that the node leaves out."""
+        names = [name for name in node.input if name]
+        if not isinstance(inputs, Mapping):
+            if len(inputs) != len(names):
+                raise InputError(f"the node has {len(names)} inputs, and was given {len(inputs)}")
+            inputs = dict(zip(names, inputs, strict=True))
+        ports = [
+            onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(np.asarray(x).dtype), None)
+            for name, x in inputs.items()
+        ]
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+        opset = onnx.helper.make_opsetid("", kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
+        model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", ports, outputs), opset_imports=[opset])
+        return cls.run_model(model, inputs, device, **kwargs)
+
+
+is_compatible, supports_device = Backend.is_compatible, Backend.supports_device
+prepare, run_model, run_node = Backend.prepare, Backend.run_model, Backend.run_node

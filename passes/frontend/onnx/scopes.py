@@ -1,0 +1,180 @@
+"""Walks the nodes of a graph, a subgraph or a function, and converts each through the table of operators."""
+
+from __future__ import annotations
+
+import inspect
+from collections import ChainMap
+from collections.abc import Iterable, MutableMapping, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ocannlc.formats import graph
+from ocannlc.formats.data import Inline
+from ocannlc.formats.errors import Error, FormatError, UnsupportedError
+from ocannlc.formats.graph import Origin
+from ocannlc.formats.rows import Dim
+from ocannlc.lang.tensor import make
+from ocannlc.passes.frontend.onnx.builder import Builder, Value
+from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, as_cells
+from ocannlc.passes.frontend.onnx.functions import EXPANDED, nodes_within, specialised, standard_body
+from ocannlc.passes.frontend.onnx.idioms import with_idioms_joined
+from ocannlc.passes.frontend.onnx.narrow import in_f32
+from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, Refusals, place_of
+from ocannlc.passes.frontend.onnx.registry import FIRST_OPSET, converter_for
+from ocannlc.passes.frontend.onnx.tensors import TensorReader, element_type
+
+_MOST_NESTED = 32
+_signature = cache(inspect.getfullargspec)
+
+
+def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
+    opset = max((entry.version for entry in imports if entry.domain in STANDARD_DOMAINS), default=0)
+    if opset > (last := onnx.defs.onnx_opset_version()):
+        raise UnsupportedError(f"the model has opset {opset}; opsets {FIRST_OPSET} to {last} are supported")
+    return max(int(opset), 0)
+
+
+class Conversion:
+    """What all the scopes of a model share."""
+
+    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
+        self.reader, self.builder, self.refusals = TensorReader(path), Builder(), Refusals()
+        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self.ir_version = min(max(model.ir_version, 0), onnx.IR_VERSION)
+        batch_norms = (node for node in nodes_within(model.graph.node) if node.op_type == "BatchNormalization")
+        self.statistics = {name for node in batch_norms for name in node.input[3:]}
+
+    def constant(self, tensor: onnx.TensorProto, name: str | None) -> Value:
+        """Float initializers are weights. Small tensors of other kinds fold into the program."""
+        dtype, shape, data = element_type(tensor.data_type), tuple(tensor.dims), self.reader.data(tensor)
+        cells = None
+        if isinstance(data, Inline) and prod(shape) <= MAX_KNOWN_CELLS:
+            cells = as_cells(np.frombuffer(data.cells, dtype.numpy).tolist(), shape)
+            if not (name and dtype.is_float and cells.size):
+                return self.builder.add(graph.Literal(tuple(cells.flat), shape), dtype, shape)
+        trainable = bool(name) and dtype.is_float and name not in self.statistics
+        param = graph.Param(name, data, (), tuple(map(Dim, shape)), trainable, explicit=True)
+        return self.builder.adopt(make(param, dtype, (), self.builder.origin, "constant"), shape, cells)
+
+    def check(self, node: onnx.NodeProto, opset: int) -> None:
+        # The checker rejects a withdrawn version of an operator, which exporters have written all the same.
+        if onnx.defs.has(node.op_type, opset) and onnx.defs.get_schema(node.op_type, opset).deprecated:
+            opset = onnx.defs.onnx_opset_version()
+        # It knows the standard domain only as "", would look for external data in the working directory,
+        # and cannot see the names around a subgraph.
+        if node.domain or any(attribute.t.external_data or attribute.HasField("g") for attribute in node.attribute):
+            node = copy(node)
+            node.domain = ""
+            for attribute in node.attribute:
+                if attribute.t.external_data:
+                    attribute.t.CopyFrom(onnx.numpy_helper.from_array(np.zeros(1)))
+                if attribute.HasField("g"):
+                    attribute.g.CopyFrom(onnx.GraphProto(name="checked_later"))
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = self.ir_version, {"": opset}
+        try:
+            onnx.checker.check_node(node, context)
+        except onnx.checker.ValidationError as error:
+            raise FormatError(str(error).splitlines()[0]) from None
+
+
+@dataclass(frozen=True)
+class Scope:
+    conversion: Conversion
+    opset: int
+    values: MutableMapping[str, Value]
+    # The places of the nodes whose bodies hold this scope, the innermost first.
+    callers: tuple[str, ...] = ()
+    # In the body of a standard operator, which messages name instead of nodes that the user never wrote.
+    hidden: bool = False
+
+    def value(self, name: str) -> Value:
+        if name not in self.values:
+            raise FormatError(f"{name!r} is not an input, an initializer or an earlier node's output")
+        return self.values[name]
+
+    def convert(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        builder, refusals = self.conversion.builder, self.conversion.refusals
+        if len(self.callers) > _MOST_NESTED:
+            raise FormatError(f"functions and subgraphs recurse, or nest more than {_MOST_NESTED} deep")
+        for written, node in with_idioms_joined(nodes):
+            own = place_of(written)
+            place = self.callers[0] if self.hidden else " in ".join([own, *self.callers[-1:]])
+            builder.origin, builder.hint = Origin(place), node.op_type.lower()
+            function = self.conversion.functions.get((node.domain, node.op_type, node.overload))
+            if function is None and not refusals.admits(written, self.opset, place):
+                continue
+            try:
+                with refusals.noting(place):
+                    if function is None and not self.hidden:
+                        self.conversion.check(written, self.opset)
+                    inputs = [self.value(name) if name else None for name in node.input]
+                    inner = replace(self, callers=(place, *self.callers))
+                    results = inner._call(function, node, inputs) if function else inner._operator(node, inputs)
+                    self.values.update(zip(written.output, results, strict=False))
+            except Error as error:
+                # After a refusal, a node may fail only for want of the refused one's outputs.
+                if not refusals:
+                    raise error if self.hidden else type(error)(f"{own}: {error}") from None
+
+    def _call(self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: Sequence[Value | None]) -> list[Value]:
+        if len(inputs) > len(function.input) or len(node.output) > len(function.output):
+            raise FormatError("it has more inputs or outputs than its function")
+        values = {name: value for name, value in zip(function.input, inputs, strict=False) if value}
+        body = replace(self, opset=standard_opset(function.opset_import) or self.opset, values=values)
+        body.convert(specialised(function, node))
+        # A body need not make the outputs that its call leaves out, so any other stands in for those.
+        wanted = {n: body.value(function.output[n]) for n, name in enumerate(node.output) if name}
+        return [wanted.get(n, wanted[min(wanted)]) for n in range(len(node.output) if wanted else 0)]
+
+    def _subgraph(self, body: onnx.GraphProto, *inputs: Value) -> list[Value]:
+        if len(inputs) != len(body.input):
+            raise FormatError(f"its subgraph takes {len(body.input)} inputs, and is given {len(inputs)}")
+        builder, origin = self.conversion.builder, self.conversion.builder.origin
+        own = {tensor.name: self.conversion.constant(tensor, None) for tensor in body.initializer}
+        own.update(zip((port.name for port in body.input), inputs, strict=True))
+        scope = replace(self, values=ChainMap(own, self.values))
+        scope.convert(body.node)
+        builder.origin = origin
+        return [scope.value(port.name) for port in body.output]
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        if attribute.ref_attr_name:
+            raise FormatError(f"its attribute {attribute.name} refers to another, outside any function")
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            return self.conversion.constant(value, None)
+        if isinstance(value, onnx.GraphProto):
+            return partial(self._subgraph, value)
+        if attribute.type == onnx.AttributeProto.STRINGS:
+            return [text.decode(errors="replace") for text in value]
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def _operator(self, node: onnx.NodeProto, inputs: Sequence[Value | None]) -> Sequence[Value]:
+        if node.op_type in EXPANDED:
+            hidden = replace(self, hidden=True)
+            return in_f32(node, inputs, lambda wide: hidden._call(standard_body(node, self.opset, wide), node, wide))
+        converter = converter_for(node.op_type, self.opset)
+        signature = _signature(converter)
+        if unknown := [attribute.name for attribute in node.attribute if attribute.name not in signature.kwonlyargs]:
+            raise UnsupportedError(f"its attribute {', '.join(unknown)} is not supported")
+        named = len(signature.args) - 1
+        required = node.input[: named - len(signature.defaults or ())]
+        if not all((*required, *(node.input[named:] if signature.varargs else ()))):
+            raise FormatError("an input that it needs is left out")
+        keywords = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
+        if "outputs" in signature.kwonlyargs:
+            keywords["outputs"] = len(node.output)
+
+        def results(wide: Sequence[Value | None]) -> Sequence[Value]:
+            made = converter(self.conversion.builder, *wide, **keywords)
+            return [made] if isinstance(made, Value) else made
+
+        return in_f32(node, inputs, results)
