@@ -10,7 +10,6 @@ import pytest
 import ocannlc as oc
 from ocannlc import nn
 from ocannlc.formats.irfile import read_unit
-from ocannlc.passes.frontend.onnx.importer import OPERATORS
 from ocannlc.runtime.reference.program import ReferenceProgram
 from tests.support import ROOT
 
@@ -54,6 +53,4 @@ def test_the_text_example_runs():
 
 
 def test_lists_are_complete():
-    listed = PAGES["onnx.md"].partition("## Operators")[2].partition(".")[0]
-    assert re.findall(r"\w+", listed) == sorted(OPERATORS)
     assert [name for name in nn.__all__ if f"`{name}" not in PAGES["nn.md"]] == []

@@ -183,16 +183,15 @@ def test_a_kernel_must_fit_a_named_size():
 
 
 def test_every_unsupported_use_is_listed_at_once():
-    model = parse("""g (float[1,1,3] x, float16[3] half, int64[1] shape) => (float[?] y) <int64[6] p = {0,0,1,0,0,1}> {
-        a = Pad<mode="reflect">(x, p)  b, i = MaxPool<kernel_shape=[2]>(a)  c = Pad<mode="reflect">(b, p)
+    model = parse("""g (float[1,1,3] x, int4[3] nibbles, int64[1] shape) => (float[?] y) {
+        a = Det(x)  b, i = MaxPool<kernel_shape=[2]>(a)  c, j = MaxPool<kernel_shape=[2]>(b)
         d = Cast<to=8>(c)  e = Reshape(x, shape)  f = Relu(e)  y = Det(f) }""")
     with pytest.raises(oc.UnsupportedError) as raised:
         oc.compile(model)
     assert str(raised.value).split("; ") == [
-        "the model uses operators that are not supported: Det",
-        "the input half: the element type FLOAT16 is not supported",
-        "the Pad node a and 1 more: mode=reflect is not supported",
-        "the MaxPool node b: the output of indices is not supported",
+        "the model uses operators that are not supported: Det (2 nodes)",
+        "the input nibbles: the element type INT4 is not supported",
+        "the MaxPool node b and 1 more: the output of indices is not supported",
         "the Cast node d: the element type STRING is not supported",
         "the Reshape node e: it takes a shape or an axis from data that is known only at run time",
     ]

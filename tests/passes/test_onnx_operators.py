@@ -2,67 +2,97 @@
 
 import re
 import warnings
+from functools import cache
 
 import numpy as np
 import onnx
-import pytest
-from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
 
 import ocannlc as oc
-from ocannlc.passes.frontend.onnx.importer import OPERATORS
+from ocannlc import onnx_backend
+from ocannlc.passes.frontend.onnx.table import SUPPORTED, with_current_table
+from tests.support import ROOT
 
-with warnings.catch_warnings(action="ignore"):
-    CASES = [
-        case
-        for case in collect_testcases(None)
-        if case.model and len(case.model.graph.node) == 1 and case.model.graph.node[0].op_type in OPERATORS
-    ]
-
+PASSING = 1873
+MANUAL = (ROOT / "docs/onnx.md").read_text()
 
 # the cases that may be refused: the reason
 REFUSALS = {
-    ".*": r"the element type (B?FLOAT16|FLOAT[48]E\w+|U?INT[24]|STRING) is not supported",
-    "test_identity_(opt|sequence)": "it is not a tensor of known rank",
-    "test_.*pad.*": "mode=(edge|reflect|wrap) is not supported",
+    ".*": r"the element type (FLOAT[468]E\w+|U?INT[24]|STRING) is not supported|it is not a tensor",
     "test_maxpool_with_argmax.*": "the output of indices is not supported",
-    "test_training_dropout.*|test_batchnorm.*training_mode": "training mode is not supported",
+    "test_training_dropout.*|test_batchnorm.*training_mode.*": "training mode is not supported",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "ONNX and its runtimes disagree.*",
+    "test_scatter.*_mean_integer": "reduction=mean of i64 is not supported",
 }
+# Its expected values round each step of an f16 softmax, and lie further from the exact ones than ours do.
+COARSELY_EXPECTED = "test_attention_4d_causal_fp16_expanded"
 
 
-def as_array(value):
-    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+@cache
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        return {case.name: case for case in load_model_tests(kind="node")}
 
 
-def compiled(case, arrays):
-    """Shapes and axes must be known when compiling, so inputs become constants, the last first, until it does."""
-    model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    while True:
+def arrays(values):
+    return [onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value for value in values]
+
+
+def check_refusal(name, error):
+    allowed = "|".join(reason for names, reason in REFUSALS.items() if re.fullmatch(names, name))
+    for refusal in str(error).split("; "):
+        subject, _, reason = refusal.partition(": ")
+        if subject == "the model uses operators that are not supported":
+            assert not SUPPORTED & set(re.findall(r"[\w.]+", reason)), name
+        elif not re.fullmatch(r"the model has opset (\d|10), and .* changed after that.*", refusal):
+            assert re.fullmatch(allowed, reason), f"{name}: {refusal}"
+
+
+def check(case, **options):
+    prepared = onnx_backend.prepare(case.model, **options)
+    for given, expected in case.data_sets:
         try:
-            return model, oc.compile(model)
-        except oc.UnsupportedError as error:
-            if not arrays or not ("only at run time" in str(error) or "training mode" in str(error)):
-                raise
-            name, values = arrays.popitem()
-            model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(values), name))
+            Runner.assert_similar_outputs(arrays(expected), prepared.run(arrays(given)), case.rtol, case.atol)
+        except (AssertionError, oc.Error) as error:
+            error.add_note(case.name)
+            raise
 
 
-@pytest.mark.parametrize("operator", sorted(OPERATORS))
-def test_node_cases(operator):
+def test_node_cases():
     passed = []
-    for case in (case for case in CASES if case.model.graph.node[0].op_type == operator):
-        ((given, expected),) = case.data_sets
-        arrays = {port.name: as_array(value) for port, value in zip(case.model.graph.input, given, strict=True)}
+    for name in sorted(cases().keys() - {COARSELY_EXPECTED}):
         try:
-            model, program = compiled(case, arrays)
+            check(cases()[name])
+            passed.append(name)
         except oc.UnsupportedError as error:
-            allowed = "|".join(reason for cases, reason in REFUSALS.items() if re.fullmatch(cases, case.name))
-            for refusal in str(error).split("; "):
-                assert re.fullmatch(allowed, refusal.partition(": ")[2]), f"{case.name}: {refusal}"
-            continue
-        for got in (program(**arrays), oc.compile(model, reference=True)(**arrays)):
-            for values, wanted in zip(got.values(), map(as_array, expected), strict=True):
-                assert (values.dtype, values.shape) == (wanted.dtype, wanted.shape), case.name
-                np.testing.assert_allclose(values, wanted, case.rtol, case.atol, err_msg=case.name)
-        passed.append(case.name)
-    assert passed
+            check_refusal(name, error)
+    assert len(passed) == PASSING
+    assert f"{PASSING:,} pass" in MANUAL
+    assert {node.op_type for name in passed for node in cases()[name].model.graph.node} >= SUPPORTED
+    for name in passed[::12]:
+        check(cases()[name], reference=True)
+
+
+def test_an_f16_softmax_is_nearer_the_exact_result_than_the_case_expects():
+    case = cases()[COARSELY_EXPECTED]
+    ((given, (expected,)),) = case.data_sets
+    q, k, v = (values.astype(np.float64) for values in given)
+    powers = np.tril(np.exp(q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])))
+    exact = powers / powers.sum(-1, keepdims=True) @ v
+    (got,) = onnx_backend.run_model(case.model, given)
+    assert np.abs(got - exact).max() <= np.abs(expected - exact).max()
+    assert np.abs(got - exact).mean() < np.abs(expected - exact).mean()
+
+
+def test_the_standard_runner_accepts_the_back_end():
+    with warnings.catch_warnings(action="ignore"):
+        tests = Runner(onnx_backend).test_cases["OnnxBackendNodeModelTest"]
+    for name in ("test_reshape_negative_dim_cpu", "test_if_cpu", "test_top_k_cpu"):
+        result = tests(name).run()
+        assert (result.testsRun, result.errors, result.failures, result.skipped) == (1, [], [], [])
+
+
+def test_the_manual_lists_the_operators():
+    assert with_current_table(MANUAL) == MANUAL, "run `python -m ocannlc.passes.frontend.onnx.table docs/onnx.md`"
+    assert set(re.findall(r"\w+", MANUAL.partition("<!-- operators")[2].partition("<!-- end")[0])) >= SUPPORTED

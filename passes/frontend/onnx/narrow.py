@@ -16,7 +16,6 @@ _CONVERSIONS = (
 _TYPED_BY: dict[str, tuple[int | None, ...]] = {
     **dict.fromkeys(("Pow", "BatchNormalization", "Resize", "GridSample"), (0,)),
     "Attention": (0, 0, 2, 0),
-    "Dropout": (0, None),
     "LayerNormalization": (0, None, None),
     "OneHot": (2,),
     "RMSNormalization": (1,),
