@@ -98,6 +98,7 @@ def test_recurrent_layers_with_ragged_lengths(operator, gates):
         ("float[n,h] x", "y = ThresholdedRelu<alpha=0.3>(x)", 11, {}),
         ("float[n,8,h,w] x", 'y = DepthToSpace<blocksize=2, mode="CRD">(x)', 11, {}),
         ("float[n,3,h,w] x", 'y = Resize<mode="linear">(x, e, e, s)', 11, {"e": floats(), "s": ints(2, 3, 9, 4)}),
+        ("float[h,w] x", 'y = Resize(x, "", s)', 13, {"s": floats(1.1, 1.3)}),
         ("float[n,6,h] x, float[3] s, float[3] b", "y = GroupNormalization<num_groups=3>(x, s, b)", 18, {}),
         ("float[n,h] a, float[w,3] b, float[h,w] c", 'y = Einsum<equation="ij,kl,jk">(a, b, c)', 12, {}),
         ("float[n,1,h,h] a, float[n,3,h] b", 'y = Einsum<equation="...ii,...i->i...">(a, b)', 12, {}),
@@ -183,6 +184,14 @@ def test_a_function_that_calls_itself_is_an_error():
         oc.compile(model)
 
 
+@pytest.mark.parametrize(("most", "wanted"), [(0, 1), (2, 4), (9, 16)])
+def test_a_loop_ends_at_its_count_or_its_condition(most, wanted):
+    text = """g (float x) => (float y) <bool yes = {1}, int64 three = {3}> {
+        y = Loop(most, yes, x) <body = b (int64 i, bool c, float v) => (bool going, float twice) {
+            going = Less(i, three)  twice = Add(v, v) }> }"""
+    assert oc.compile(parse(text, most=np.array(most)))(x=1)["y"] == wanted
+
+
 def test_only_the_branch_that_is_taken_must_be_supported():
     text = """g (float[{}] x) => (float[?] y) <int64 three = {{3}}> {{ size = Size(x)  c = Equal(size, three)
         y = If(c) <then_branch = a () => (float[?] t) {{ t = Neg(x) }},
@@ -202,6 +211,7 @@ def test_only_the_branch_that_is_taken_must_be_supported():
         ("y = RNN<hidden_size=1>(x, w, w)", oc.UnsupportedError, "1 to 1024 steps"),
         ('y = Einsum<equation="ab->a">(x)', oc.ShapeError, "does not fit an operand with 3 axes"),
         ('y = Einsum<equation="abc->d">(x)', oc.FormatError, "that no operand has"),
+        ('y = ConvTranspose<strides=[2], auto_pad="SAME_UPPER">(x, w)', oc.UnsupportedError, "disagree on SAME_UPPER"),
         ("y = Resize(x)", oc.ShapeError, "either 3 scales or as many sizes"),
         ("y = DepthToSpace<blocksize=2>(x)", oc.ShapeError, "has 3 axes, and must have 4"),
     ],

@@ -29,7 +29,12 @@ def branch(builder: Builder, condition: Value, *, then_branch: Body, else_branch
 
 @operator("Loop")
 def loop(
-    builder: Builder, most: Value | None = None, condition: Value | None = None, *initial: Value, body: Body
+    builder: Builder,
+    most: Value | None = None,
+    condition: Value | None = None,
+    *initial: Value,
+    body: Body,
+    outputs: int,
 ) -> list[Value]:
     count = MOST_STEPS + 1 if most is None else most.integer("its number of steps")
     state, steps = list(initial), list[list[Value]]()
@@ -39,7 +44,9 @@ def loop(
         going, *results = body(builder.scalar(len(steps), DType.I64), going, *state)
         state = results[: len(state)]
         steps.append(results[len(state) :])
-    unrolled(len(steps))
+    if outputs > len(state):
+        # Only a step shows the shape of what is stacked.
+        unrolled(len(steps))
     return [*state, *map(builder.stack, zip(*steps, strict=True))]
 
 

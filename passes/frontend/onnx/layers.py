@@ -112,7 +112,8 @@ def instance_norm(builder: Builder, x: Value, scale: Value, bias: Value, *, epsi
 
 def _group_standardised(x: Value, groups: int, epsilon: float) -> Value:
     """With the channels' axis split into groups."""
-    grouped = x.reshape([x.shape[0], groups, calc("exactdiv", x.shape[x.axis(1)], groups), *x.shape[2:]])
+    each = calc("exactdiv", x.shape[x.axis(1)], groups)
+    grouped = x.reshape([x.shape[0], groups, each, *x.shape[2:]])
     return _standardised(grouped, range(2, grouped.rank), epsilon)[0]
 
 

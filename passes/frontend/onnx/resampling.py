@@ -57,22 +57,24 @@ def _by_sizes(olds: Sequence[Size], news: Sequence[Size], policy: str) -> list[S
     return [Stretch(old, in_type(calc("add", calc("mul", scale, old), 0.5), DType.I64), scale, 1) for old in olds]
 
 
-def _coordinates(builder: Builder, stretch: Stretch, transform: str, region: Sequence[Value]) -> Value:
-    """Where each new cell lies among the old ones."""
+def _coordinates(
+    builder: Builder, stretch: Stretch, transform: str, region: Sequence[Value], precision: DType
+) -> Value:
+    """Where each new cell lies among the old ones. Quotients by the scale are rounded to `precision`."""
     old, new, over, under = (
         builder.scalar(s, DType.F64) for s in (stretch.old, stretch.new, stretch.over, stretch.under)
     )
     cell, exact = builder.iota(stretch.new, DType.F64), old * over / under
-    centre = (cell + 0.5) * under / over
+    start, centre = ((at * under / over).cast(precision).cast(DType.F64) for at in (cell, cell + 0.5))
     match transform:
         case "asymmetric":
-            return cell * under / over
+            return start
         case "align_corners":
             return (new > 1).where(cell * (old - 1) / (new - 1), 0)
         case "tf_crop_and_resize":
-            start, end = region
-            spread = cell * (end - start) * (old - 1) / (new - 1) + start * (old - 1)
-            return (new > 1).where(spread, (start + end) * (old - 1) * 0.5)
+            first, last = region
+            spread = cell * (last - first) * (old - 1) / (new - 1) + first * (old - 1)
+            return (new > 1).where(spread, (first + last) * (old - 1) * 0.5)
         case "tf_half_pixel_for_nn":
             return centre
         case "pytorch_half_pixel":
@@ -149,11 +151,15 @@ def resize(
     olds = [x.shape[axis] for axis in chosen]
     stretches = list(map(_by_scale, olds, factors)) if factors else _by_sizes(olds, targets, keep_aspect_ratio_policy)
     corners = roi.reshape([2, len(chosen)]).cast(DType.F64) if roi and cropping else None
+    # A scale such as 1.1 is a little off in f32, which must not move a choice to the next cell.
+    precision = DType.F32 if factors and mode == "nearest" else DType.F64
     inside = builder.scalar(True, DType.BOOL)
     for n, (axis, stretch) in enumerate(zip(chosen, stretches, strict=True)):
         if stretch.over == stretch.under and not cropping and transform != "tf_half_pixel_for_nn":
             continue
-        at = _coordinates(builder, stretch, transform, [corners.row(end).row(n) for end in (0, 1)] if corners else [])
+        at = _coordinates(
+            builder, stretch, transform, [corners.row(end).row(n) for end in (0, 1)] if corners else [], precision
+        )
         times = calc("div", _real(stretch.over), _real(stretch.under)) if stretch.under else 0
         if cropping:
             inside = inside.apply("and", _inside(at, stretch.old).along(axis, x.rank))

@@ -148,10 +148,14 @@ def conv_transpose(
     batch, team, filter_, *spatial, channel = loops("k", 2 * rank + 4)
     sizes, written = [], []
     for axis, (count, stride, dilation) in enumerate(zip(x.shape[2:], strides, dilations, strict=True)):
-        last = _position(stride, calc("sub", count, 1), dilation, calc("sub", kernel[axis], 1))
-        full = calc("add", last, 1 + (output_padding[axis] if output_padding else 0))
+        reach = calc(
+            "add", calc("mul", dilation, calc("sub", kernel[axis], 1)), 1 + (output_padding or [0] * rank)[axis]
+        )
+        full = calc("add", calc("mul", stride, calc("sub", count, 1)), reach)
         before: Size = pads[axis]
         size = calc("sub", full, pads[axis] + pads[rank + axis])
+        if auto_pad.startswith("SAME") and not output_shape and calc("lt", reach, stride) is True:
+            raise UnsupportedError(f"ONNX and its runtimes disagree on {auto_pad} with a stride longer than the kernel")
         if output_shape or auto_pad.startswith("SAME"):
             size = output_shape[axis] if output_shape else calc("mul", count, stride)
             total = calc("max", calc("sub", full, size), 0)
