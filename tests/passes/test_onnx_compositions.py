@@ -219,3 +219,10 @@ def test_only_the_branch_that_is_taken_must_be_supported():
 def test_limits_and_mistakes_are_named(body, error, message):
     with pytest.raises(error, match=message):
         oc.compile(parse(f"g (float[5000,1,1] x, float[1,1,1] w) => (float[?] y) {{ {body} }}"))
+
+
+def test_a_scan_follows_its_axes_and_directions():
+    body = """y, z = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1], scan_output_axes=[-1],
+        body = b (float[?] before, float[?] row) => (float[?] after, float[?] out) {
+            after = Sub(row, before)  out = Mul(after, row) }>(s, x)"""
+    compare("float[h] s, float[h,5] x", body, 11, "float y, float z")

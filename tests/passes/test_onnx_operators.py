@@ -11,6 +11,7 @@ from onnx.backend.test.runner import Runner
 
 import ocannlc as oc
 from ocannlc import onnx_backend
+from ocannlc.passes.frontend.onnx.functions import nodes_within
 from ocannlc.passes.frontend.onnx.table import SUPPORTED, with_current_table
 from tests.support import ROOT
 
@@ -69,8 +70,9 @@ def test_node_cases():
             check_refusal(name, error)
     assert len(passed) == PASSING
     assert f"{PASSING:,} pass" in MANUAL
-    assert {node.op_type for name in passed for node in cases()[name].model.graph.node} >= SUPPORTED
-    for name in passed[::12]:
+    assert {node.op_type for name in passed for node in nodes_within(cases()[name].model.graph.node)} >= SUPPORTED
+    # The reference evaluator computes in f64, where a quantizer breaks a tie of f32 the other way.
+    for name in [name for name in passed if "dynamicquantize" not in name][::12]:
         check(cases()[name], reference=True)
 
 
