@@ -16,9 +16,8 @@ from ocannlc.formats.program import Shape
 from ocannlc.formats.records import Ref
 from ocannlc.passes.lower.stages import Stages
 
-MAX_CHAIN = 2048
+MAX_CHAIN = 1024
 """The most terms that one accumulator takes."""
-_MANY_CHUNKS = 4
 
 Terms = Callable[[BodyBuilder, Sequence[Index], Sequence[Index]], tuple[int, ...]]
 """Adds a term's one or two factors to a body, given the cell and the point of the reduced axes."""
@@ -61,9 +60,6 @@ def add_reduction(stages: Stages, name: Ref, shape: Shape, total: Sum) -> Ref:
     if prod(extents) <= limit:
         return stages.add(name, shape, body, total.step(body, cell, extents, axes("k", extents)))
 
-    if prod(extents) > _MANY_CHUNKS * limit:
-        # The partial sums are cheap beside so many terms, and shorter chunks keep both operands in the cache.
-        limit //= 2
     cut = max(axis for axis in range(len(extents)) if prod(extents[axis:]) > limit)
     outer, inner = extents[:cut], extents[cut + 1 :]
     chunk = _chunk(extents[cut], limit // prod(inner))

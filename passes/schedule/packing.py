@@ -111,13 +111,13 @@ def _row_operand(stage: Stage, choice: _Choice) -> int | None:
     )
 
 
-def _summed_along_memory(stage: Stage, storage: Storage, weights: Collection[Ref]) -> Stage:
-    """A product with its reduced axes in the order of its largest operand's memory. A weight can follow any order."""
+def _summed_along_memory(stage: Stage, storage: Storage, adaptable: Collection[Ref]) -> Stage:
+    """A product with its reduced axes in the order of its largest operand's memory, the `adaptable` ones aside."""
     reduce = stage.reduce
     if not reduce or len(reduce.operands) != 2 or len(reduce.extents) < 2 or reduce.lanes > 1:
         return stage
     direct = {
-        n: step for n in reduce.operands if isinstance(step := stage.body[n], Load) and step.tensor not in weights
+        n: step for n in reduce.operands if isinstance(step := stage.body[n], Load) and step.tensor not in adaptable
     }
     if not direct:
         return stage
@@ -242,6 +242,7 @@ class Arranger:
         leaves = {name: (self.claimed.get(name) or row_major(len(t.shape)), t.shape) for name, t in flow.leaves.items()}
         storage = ChainMap(made, leaves)
         nests: dict[Ref, Arranged] = {}
+        adaptable = self.weights | constants
         order: list[Ref] = []
         last_pack = -_HOIST_OVER
 
@@ -271,7 +272,7 @@ class Arranger:
         for stage in flow.stages:
             layout = row_major(len(stage.shape)) if stage.name in results else None
             layout = leaves[targets[stage.name]][0] if stage.name in targets else layout
-            stage = _summed_along_memory(stage, storage, self.weights) if self.model.reorder else stage
+            stage = _summed_along_memory(stage, storage, adaptable) if self.model.reorder else stage
             choice = self.choose(stage, storage, layout, constants)
             if choice.operand is not None and choice.in_place:
                 load = stage.body[choice.operand]

@@ -99,7 +99,9 @@ def split_axes(flow: Flow, *, keep_order: bool) -> Flow:
             stage = _follow(stage, reshaped)
         # An update keeps its weight's shape, and virtual lanes are dealt along a whole axis.
         dealt = keep_order and stage.reduce is not None and stage.reduce.lanes > 1
-        cells = [stage.name not in updates and f"i{n}" not in windowed[stage.name] for n in range(len(stage.shape))]
+        # A product needs its split more, to keep a strided window's phases out of its rows.
+        whole = () if stage.reduce and len(stage.reduce.operands) == 2 else windowed[stage.name]
+        cells = [stage.name not in updates and f"i{n}" not in whole for n in range(len(stage.shape))]
         if stage.scatters:
             # Its positions count along one axis.
             cells[0] = False
