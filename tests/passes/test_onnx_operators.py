@@ -13,9 +13,10 @@ import ocannlc as oc
 from ocannlc import onnx_backend
 from ocannlc.passes.frontend.onnx.functions import nodes_within
 from ocannlc.passes.frontend.onnx.table import SUPPORTED, with_current_table
+from tests.programs import run_onnxruntime
 from tests.support import ROOT
 
-PASSING = 1873
+PASSING = 1874
 MANUAL = (ROOT / "docs/onnx.md").read_text()
 
 # the cases that may be refused: the reason
@@ -26,8 +27,6 @@ REFUSALS = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "ONNX and its runtimes disagree.*",
     "test_scatter.*_mean_integer": "reduction=mean of i64 is not supported",
 }
-# Its expected values round each step of an f16 softmax, and lie further from the exact ones than ours do.
-COARSELY_EXPECTED = "test_attention_4d_causal_fp16_expanded"
 
 
 @cache
@@ -62,7 +61,7 @@ def check(case, **options):
 
 def test_node_cases():
     passed = []
-    for name in sorted(cases().keys() - {COARSELY_EXPECTED}):
+    for name in sorted(cases()):
         try:
             check(cases()[name])
             passed.append(name)
@@ -76,15 +75,13 @@ def test_node_cases():
         check(cases()[name], reference=True)
 
 
-def test_an_f16_softmax_is_nearer_the_exact_result_than_the_case_expects():
-    case = cases()[COARSELY_EXPECTED]
-    ((given, (expected,)),) = case.data_sets
-    q, k, v = (values.astype(np.float64) for values in given)
-    powers = np.tril(np.exp(q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])))
-    exact = powers / powers.sum(-1, keepdims=True) @ v
-    (got,) = onnx_backend.run_model(case.model, given)
-    assert np.abs(got - exact).max() <= np.abs(expected - exact).max()
-    assert np.abs(got - exact).mean() < np.abs(expected - exact).mean()
+def test_f16_is_rounded_by_a_cast_and_not_between_nodes_as_in_onnxruntime():
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 20]>
+        g (float16[1] a, float16[1] b, float[1] c) => (float16[1] chained, float[1] cast) {
+            sum = Add(a, b)  chained = Sub(sum, a)  half = Cast<to=10>(c)  cast = Cast<to=1>(half) }""")
+    given = {"a": np.float16([2048]), "b": np.float16([1]), "c": np.float32([2049])}
+    for got in (oc.compile(model)(**given), run_onnxruntime(model, given)):
+        assert got == {"chained": 1, "cast": 2048}
 
 
 def test_the_standard_runner_accepts_the_back_end():

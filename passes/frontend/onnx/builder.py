@@ -205,6 +205,8 @@ class Builder:
         self.origin = Origin("")
         self.hint = ""
         self.values: dict[Ref, Value] = {}
+        # For a node's 16-bit result, the f32 value that it was rounded from.
+        self.unrounded: dict[Value, Value] = {}
 
     def adopt(
         self, tensor: Tensor, shape: Sequence[Size], cells: Cells | None = None, inputs: frozenset[str] = frozenset()

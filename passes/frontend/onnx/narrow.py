@@ -1,4 +1,4 @@
-"""16-bit floats are only stored: a node computes in f32, and rounds its results to their ONNX types."""
+"""16-bit floats are only stored: nodes compute in f32, and pass that on. A result is rounded where it leaves them."""
 
 from collections.abc import Callable, Sequence
 
@@ -22,6 +22,15 @@ _TYPED_BY: dict[str, tuple[int | None, ...]] = {
 }
 
 
+def _widened(value: Value) -> Value:
+    return value.builder.unrounded.get(value) or value.cast(DType.F32)
+
+
+def _rounded(value: Value, dtype: DType) -> Value:
+    value.builder.unrounded[result := value.cast(dtype)] = value
+    return result
+
+
 def in_f32(
     node: onnx.NodeProto, inputs: Sequence[Value | None], convert: Callable[[Sequence[Value | None]], Sequence[Value]]
 ) -> Sequence[Value]:
@@ -29,8 +38,8 @@ def in_f32(
     narrow = next((value.dtype for value in inputs if value and value.dtype.is_narrow), None)
     if narrow is None or operator in _CONVERSIONS:
         return convert(inputs)
-    results = convert([value.cast(DType.F32) if value and value.dtype.is_narrow else value for value in inputs])
+    results = convert([_widened(value) if value and value.dtype.is_narrow else value for value in inputs])
     types = [narrow] * len(results)
     if operator in _TYPED_BY:
         types = [DType.F32 if n is None or (like := inputs[n]) is None else like.dtype for n in _TYPED_BY[operator]]
-    return [r.cast(dtype) if r.dtype is DType.F32 else r for r, dtype in zip(results, types, strict=False)]
+    return [_rounded(r, dtype) if r.dtype is DType.F32 else r for r, dtype in zip(results, types, strict=False)]
