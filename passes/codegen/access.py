@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ocannlc.formats.dtypes import DType
+from ocannlc.formats.dtypes import BY_NAME, DType
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import ZERO, Index
 from ocannlc.passes.codegen.emitter import LANE, Emitter, Value, constant, mangled, scalar_type, type_of, vector
@@ -28,6 +28,17 @@ def all_of(e: Emitter, conditions: Sequence[Value | None]) -> Value | None:
     for condition in filter(None, conditions):
         found = condition if found is None else e.binary("and", found, condition)
     return found
+
+
+def _opaque(e: Emitter, mask: Value) -> Value:
+    """Under AVX2, LLVM 22 turns a masked load into a plain one if it finds out late that the mask is all false."""
+    if mask.text[0] != "%" or "avx2" not in e.cpu.features or "avx512f" in e.cpu.features:
+        return mask
+    signs = e.convert("sext", mask, BY_NAME[f"i{256 // mask.lanes}"])
+    hidden = e.emit(
+        f'call {signs.type} asm "", "=x,0"({signs}) nounwind willreturn memory(none)', signs.dtype, mask.lanes
+    )
+    return e.binary("icmp slt", hidden, 0)
 
 
 @frozen
@@ -56,7 +67,7 @@ class Buffer:
             address = address.substitute({LANE: ZERO})
         else:
             verb, kind, suffix = ({"load": "gather", "store": "scatter"}[verb], f"<{e.lanes} x ptr>", f"v{e.lanes}p0")
-        mask = e.splat(mask or constant(DType.BOOL, True), e.lanes)
+        mask = _opaque(e, e.splat(mask or constant(DType.BOOL, True), e.lanes))
         place = [(kind, self.at(e, address)), ("i32", str(self.stored.size)), (mask.type, mask.text)]
         name, cells = f"llvm.masked.{verb}.{mangled(self.stored, e.lanes)}.{suffix}", (value.type, value.text)
         if verb in ("load", "gather"):

@@ -21,6 +21,9 @@ from ocannlc.passes.codegen.driver import Module
 _BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
 _MODULES_PER_WORKER = 8
 
+# That pass aborts on a copy through a masked access that LLVM has had to split, as with 64-bit cells.
+llvm.set_option("ocannlc", "-x86-disable-avoid-SFB")
+
 
 class Compiler:
     def __init__(self, cpu: Cpu) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ocannlc as oc
+from ocannlc.formats.arrays import is_float
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.functions import FUNCTIONS
 from ocannlc.formats.graph import Pointwise
@@ -41,6 +42,7 @@ def test_error_in_ulps(name, target):
     assert np.max(np.abs(got[finite] - wanted[finite]) / np.spacing(np.abs(rounded[finite]))) <= most
 
 
+@np.errstate(over="ignore")
 def edges(dtype):
     if dtype.is_float:
         return np.array([0.0, -0.0, 1, -1, 2.5, -3.5, 300.75, -3e9, 2.0**63, np.inf, -np.inf, np.nan], dtype.numpy)
@@ -58,8 +60,9 @@ def test_every_function_and_cast_is_defined_on_every_operand(dtype):
             outputs[name] = make(Pointwise(name, (x.ref, y.ref)[:arity]), result, (x, y))
     native, reference = both_ways(outputs, {"a": a, "b": b})
     for name, wanted in reference.items():
-        if wanted.dtype.kind == "f":
-            np.testing.assert_allclose(native[name], wanted, rtol=1e-6, err_msg=name)
+        assert native[name].dtype == wanted.dtype
+        if is_float(wanted):
+            np.testing.assert_allclose(native[name].astype("f8"), wanted.astype("f8"), rtol=1e-6, err_msg=name)
         else:
             np.testing.assert_array_equal(native[name], wanted, err_msg=name)
 
@@ -93,3 +96,12 @@ def test_a_product_rounds_alike_at_each_use():
     x = oc.input("x", "2|19") * 0.37
     values = np.random.default_rng(0).integers(-9, 9, (2, 19)).astype("f4") * 1e11
     assert oc.compile(oc.einmax("i=>", x - oc.einmax("i=>", x)))(x=values)["out"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("channels", [2, 4, 6, 12])
+def test_a_guarded_load_that_spans_two_registers_reads_nothing_outside(channels, target):
+    padded = oc.einsum("h, w, c => 1^h^1, 1^w^1, c", oc.input("x", f"9,9,{channels}", "f64"))
+    x = np.arange(1.0, 1 + 81 * channels).reshape(9, 9, channels)
+    got = oc.compile(oc.cast(padded, "f32"), set={"cpu.target": target})(x=x)["out"]
+    np.testing.assert_array_equal(got, np.pad(x, ((1, 1), (1, 1), (0, 0))))
