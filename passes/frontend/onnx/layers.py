@@ -179,7 +179,8 @@ def batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> Value:
-    """`refusals` lets no training mode through."""
+    """`refusals` lets no training mode through. The statistics get no gradient, whatever computes them."""
+    mean, variance = mean.apply("detach"), variance.apply("detach")
     factor = scale / (variance + epsilon).apply("sqrt")
     return (x - per_channel(mean, x)) * per_channel(factor, x) + per_channel(bias, x)
 

@@ -32,12 +32,20 @@ def _plain(reduction: Reduction) -> Callable[[Value, Sequence[int], bool], Value
     return lambda x, axes, keep: x.reduce(reduction, axes, keep)
 
 
-def _sum_in_floats(term: Callable[[Value], Value], function: str) -> Callable[[Value, Sequence[int], bool], Value]:
+def _sum_in_floats(
+    term: Callable[[Value], Value], finish: Callable[[Value], Value]
+) -> Callable[[Value, Sequence[int], bool], Value]:
     def apply(x: Value, axes: Sequence[int], keep: bool) -> Value:
         terms = term(x if x.dtype.is_float else x.cast(DType.F64))
-        return terms.reduce("sum", axes, keep).apply(function).cast(x.dtype)
+        return finish(terms.reduce("sum", axes, keep)).cast(x.dtype)
 
     return apply
+
+
+def root_of_total(total: Value, p: int = 2) -> Value:
+    """The last step of a norm. At 0 the root's slope is infinite, and the norm's gradient is 0."""
+    total = total.apply("eq", 0).where(0, total)
+    return total.apply("sqrt") if p == 2 else total.apply("pow", 1 / p)
 
 
 def log_of_total(shifted: Value, axes: Sequence[int]) -> Value:
@@ -60,9 +68,9 @@ _reducer("ReduceMin", _plain("min"))
 _reducer("ReduceProd", _plain("prod"))
 _reducer("ReduceMean", lambda x, axes, keep: (Value.mean if x.dtype.is_float else integers.mean)(x, axes, keep))
 _reducer("ReduceL1", lambda x, axes, keep: x.apply("abs").reduce("sum", axes, keep))
-_reducer("ReduceL2", _sum_in_floats(lambda x: x * x, "sqrt"))
+_reducer("ReduceL2", _sum_in_floats(lambda x: x * x, root_of_total))
 _reducer("ReduceSumSquare", lambda x, axes, keep: (x * x).reduce("sum", axes, keep))
-_reducer("ReduceLogSum", _sum_in_floats(lambda x: x, "log"))
+_reducer("ReduceLogSum", _sum_in_floats(lambda x: x, lambda total: total.apply("log")))
 
 
 def _extreme_position(x: Value, axis: int, reduction: Reduction, keep: bool = True, last: bool = False) -> Value:

@@ -9,6 +9,7 @@ from ocannlc.formats.sizes import Loop, Size, calc, product
 from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
 from ocannlc.passes.frontend.onnx.layers import per_channel
 from ocannlc.passes.frontend.onnx.movement import ceiling_quotient
+from ocannlc.passes.frontend.onnx.reductions import root_of_total
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
 
 Ints = Sequence[int] | None
@@ -246,7 +247,7 @@ def average_pool(
 def _norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
     if p < 1:
         raise UnsupportedError(f"p={p} is not supported")
-    return total(x * x).apply("sqrt") if p == 2 else total(x.apply("abs").apply("pow", p)).apply("pow", 1 / p)
+    return root_of_total(total(x * x if p == 2 else x.apply("abs").apply("pow", p)), p)
 
 
 @operator("LpPool")
