@@ -87,3 +87,15 @@ def test_gemm_scales_integers_only_by_whole_numbers():
     for attribute in ("alpha=0.5", "beta=0.5"):
         with pytest.raises(oc.UnsupportedError, match=r"0\.5, which is not a value of i32"):
             oc.compile(parse(text.format(attribute)))
+
+
+@pytest.mark.parametrize(("kind", "code"), [("float16", 10), ("bfloat16", 16)])
+def test_a_16_bit_result_equals_its_copy_through_f32(kind, code):
+    body = (
+        f"m = Mul(x, x)  wide = Cast<to=1>(m)  top = ReduceMax(wide)  back = Cast<to={code}>(top)  y = Equal(m, back)"
+    )
+    check(f"g ({kind}[3] x) => (bool[3] y) {{ {body} }}", [False, True, False], x=[1.1, 3.3, 2.7])
+
+
+def test_an_overflow_of_f16_is_infinite():
+    check("g (float16[2] x) => (bool[2] y) { m = Mul(x, x)  y = IsInf(m) }", [False, True], x=[255, 256])

@@ -12,6 +12,8 @@ _CONVERSIONS = (
     *("Cast", "CastLike", "EyeLike", "Identity", "QuantizeLinear", "DequantizeLinear"),
     *("Scan", "Loop", "LinearAttention"),
 )
+# These read rounded values. Otherwise a tensor would differ from its copy through a Cast, and an overflow would hide.
+_TESTS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsInf")
 # operator: for each output, the input whose type it has, or None for f32. Otherwise that is the first 16-bit input.
 _TYPED_BY: dict[str, tuple[int | None, ...]] = {
     **dict.fromkeys(("Pow", "BatchNormalization", "Resize", "GridSample"), (0,)),
@@ -22,8 +24,9 @@ _TYPED_BY: dict[str, tuple[int | None, ...]] = {
 }
 
 
-def _widened(value: Value) -> Value:
-    return value.builder.unrounded.get(value) or value.cast(DType.F32)
+def _widened(value: Value, operator: str) -> Value:
+    unrounded = None if operator in _TESTS else value.builder.unrounded.get(value)
+    return unrounded or value.cast(DType.F32)
 
 
 def _rounded(value: Value, dtype: DType) -> Value:
@@ -38,7 +41,7 @@ def in_f32(
     narrow = next((value.dtype for value in inputs if value and value.dtype.is_narrow), None)
     if narrow is None or operator in _CONVERSIONS:
         return convert(inputs)
-    results = convert([_widened(value) if value and value.dtype.is_narrow else value for value in inputs])
+    results = convert([_widened(value, operator) if value and value.dtype.is_narrow else value for value in inputs])
     types = [narrow] * len(results)
     if operator in _TYPED_BY:
         types = [DType.F32 if n is None or (like := inputs[n]) is None else like.dtype for n in _TYPED_BY[operator]]
