@@ -106,7 +106,10 @@ def squeeze(builder: Builder, x: Value, given: Value | None = None, *, axes: Seq
         if not all(isinstance(size, int) for size in x.shape):
             raise UnsupportedError("without axes, the rank of its result would depend on a named size")
         axes = [axis for axis, size in enumerate(x.shape) if size == 1]
-    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in x.axes(axes)])
+    for axis in (chosen := x.axes(axes)):
+        if isinstance(size := x.shape[axis], int) and size != 1:
+            raise ShapeError(f"the axis {axis} has size {size}, and must have size 1")
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in chosen])
 
 
 @operator("Unsqueeze")

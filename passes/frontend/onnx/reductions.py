@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from ocannlc.formats.dtypes import DType
+from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.functions import Reduction
 from ocannlc.formats.sizes import product
 from ocannlc.passes.frontend.onnx import integers
@@ -85,6 +86,8 @@ def _extreme_position(x: Value, axis: int, reduction: Reduction, keep: bool = Tr
 def _arg_extreme(name: str, reduction: Reduction) -> None:
     @operator(name)
     def convert(builder: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+        if x.shape[x.axis(axis)] == 0:
+            raise ShapeError(f"the axis {axis} is empty, so no position holds its {reduction}")
         return _extreme_position(x, x.axis(axis), reduction, bool(keepdims), bool(select_last_index))
 
 

@@ -97,6 +97,14 @@ def _kernel(weights: Value, kernel_shape: Ints) -> Sequence[Size]:
     return kernel
 
 
+def _check_channels(x: Value, expected: Size, group: int) -> None:
+    """Named sizes are checked once they are known."""
+    if group < 1:
+        raise ShapeError("its group must be at least 1")
+    if isinstance(found := x.shape[1], int) and isinstance(expected, int) and found != expected:
+        raise ShapeError(f"its input has {found} channels, and its weights with group={group} need {expected}")
+
+
 @operator("Conv")
 def conv(
     builder: Builder,
@@ -113,6 +121,7 @@ def conv(
 ) -> Value:
     kernel = _kernel(weights, kernel_shape)
     windows = _windows(x, kernel, auto_pad, pads, strides, dilations)
+    _check_channels(x, calc("mul", weights.shape[1], group), group)
     filters, depth = weights.shape[0], calc("same", weights.shape[1], calc("exactdiv", x.shape[1], group))
     *within, channel = loops("k", len(windows) + 1)
     first = calc("mul", calc("floordiv", Loop("i1"), calc("exactdiv", filters, group)), depth)
@@ -146,6 +155,7 @@ def conv_transpose(
     pads, strides, dilations = _checked(rank, kernel, auto_pad, pads, strides, dilations)
     if any(given and len(given) != rank for given in (output_padding, output_shape)):
         raise ShapeError(f"its output_padding and output_shape must each cover {rank} spatial axes")
+    _check_channels(x, weights.shape[0], group)
     batch, team, filter_, *spatial, channel = loops("k", 2 * rank + 4)
     sizes, written = [], []
     for axis, (count, stride, dilation) in enumerate(zip(x.shape[2:], strides, dilations, strict=True)):
