@@ -100,6 +100,7 @@ def test_recurrent_layers_with_ragged_lengths(operator, gates):
         ("float[n,3,h,w] x", 'y = Resize<mode="linear">(x, e, e, s)', 11, {"e": floats(), "s": ints(2, 3, 9, 4)}),
         ("float[h,w] x", 'y = Resize(x, "", s)', 13, {"s": floats(1.1, 1.3)}),
         ("float[n,6,h] x, float[3] s, float[3] b", "y = GroupNormalization<num_groups=3>(x, s, b)", 18, {}),
+        ("float[h] x, float[1] s", "y = BatchNormalization(x, s, s, s, v)", 15, {"v": floats(2)}),
         ("float[n,h] a, float[w,3] b, float[h,w] c", 'y = Einsum<equation="ij,kl,jk">(a, b, c)', 12, {}),
         ("float[n,1,h,h] a, float[n,3,h] b", 'y = Einsum<equation="...ii,...i->i...">(a, b)', 12, {}),
         ("float[h,w,3] x", "y = GatherND(x, i)", 11, {"i": ints([-1, 2], [3, -10])}),

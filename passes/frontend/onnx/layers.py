@@ -182,7 +182,9 @@ def batch_norm(
     """`refusals` lets no training mode through. The statistics get no gradient, whatever computes them."""
     mean, variance = mean.apply("detach"), variance.apply("detach")
     factor = scale / (variance + epsilon).apply("sqrt")
-    return (x - per_channel(mean, x)) * per_channel(factor, x) + per_channel(bias, x)
+    # A vector is a batch with one channel.
+    batch = x.along(0, 2) if x.rank == 1 else x
+    return ((batch - per_channel(mean, batch)) * per_channel(factor, batch) + per_channel(bias, batch)).reshape(x.shape)
 
 
 @operator("NegativeLogLikelihoodLoss")
