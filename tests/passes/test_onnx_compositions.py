@@ -227,3 +227,21 @@ def test_a_scan_follows_its_axes_and_directions():
         body = b (float[?] before, float[?] row) => (float[?] after, float[?] out) {
             after = Sub(row, before)  out = Mul(after, row) }>(s, x)"""
     compare("float[h] s, float[h,5] x", body, 11, "float y, float z")
+
+
+def test_a_loop_without_a_condition_ignores_that_of_its_body():
+    text = """g (float x) => (float y) <int64 most = {3}> { y = Loop(most, "", x)
+        <body = b (int64 i, bool c, float v) => (bool going, float twice) { going = Not(c)  twice = Add(v, v) }> }"""
+    assert oc.compile(parse(text))(x=1)["y"] == 8
+
+
+def test_a_scale_that_keeps_the_shape_still_interpolates():
+    text = """g (float[2] x) => (float[2] y) <float[1] scale = {1.25}> {
+        y = Resize<mode="linear", coordinate_transformation_mode="asymmetric">(x, "", scale) }"""
+    assert_close(oc.compile(parse(text))(x=[0, 5])["y"], floats(0, 4))
+
+
+def test_an_empty_sequence_keeps_its_initial_state():
+    text = """g (float[1,1,1] x) => (float[1,1,1] y) <int32[1] lengths = {0}> {
+        all, y = RNN<hidden_size=1>(x, x, x, "", lengths, x) }"""
+    assert oc.compile(parse(text))(x=[[[3]]])["y"] == 3
