@@ -131,8 +131,12 @@ def stretch(operand: Operand) -> Tensor:
 
 def with_updates(result: Tensor, updates: Mapping[Tensor, Operand]) -> Tensor:
     """`result`, such that each call which computes it also gives these parameters new values."""
+    if not (isinstance(result, Tensor) and isinstance(updates, Mapping)):
+        raise InputError("oc.with_updates takes one tensor, and then new values by parameter: {parameter: value}")
     for state in updates:
-        if not (isinstance(state.node.operation, graph.Param) and state.node.operation.name):
+        if not (
+            isinstance(state, Tensor) and isinstance(state.node.operation, graph.Param) and state.node.operation.name
+        ):
             raise InputError(f"only a parameter can be updated, and {state!r} is not one")
     pairs = tuple((state, cast(value, state.dtype)) for state, value in updates.items())
     return replace(result, updates=result.updates + pairs)

@@ -1,6 +1,7 @@
 """Where values enter a model: inputs, parameters, constants and random draws."""
 
 import numbers
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -71,6 +72,8 @@ class _Saved:
 
 def saved(path: PathLike, name: str) -> _Saved:
     """An initialiser: the array of this name in a .safetensors or .npz file."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"oc.saved takes the path of a file; found {path!r:.60}")
     return _Saved(path, checked_name(name))
 
 

@@ -5,14 +5,13 @@ packed by a stage of its own, which copies any expression and is scheduled like 
 """
 
 from collections import ChainMap
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import inf, lcm, prod
 
-from ocannlc.formats.affine import Load, Reduce, Stage, Step, dependencies
-from ocannlc.formats.body import BodyBuilder
+from ocannlc.formats.affine import Load, Stage
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.index import axes, axis, extents_of, names_in
+from ocannlc.formats.index import names_in
 from ocannlc.formats.layout import Layout, row_major
 from ocannlc.formats.program import MAX_CELLS, MAX_RANK, Shape, Weight
 from ocannlc.formats.records import Ref, rename_refs
@@ -20,16 +19,15 @@ from ocannlc.formats.scheduled import lanes_of
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.inlining import Growing, reads_each_cell_once
 from ocannlc.passes.schedule.model import Model
+from ocannlc.passes.schedule.operands import is_partly_read, panel_layout, row_operand, summed_along_memory, with_pack
 from ocannlc.passes.schedule.orientation import (
     Orientation,
     Run,
     Storage,
-    in_memory_order,
     orient,
     plain_runs,
     product_runs,
 )
-from ocannlc.passes.schedule.splitting import with_loops
 from ocannlc.passes.schedule.tiles import best_tiling
 
 _PACKED, _PACKED_ROWS = Ref("packed_operand"), Ref("packed_rows")
@@ -63,69 +61,6 @@ class _Choice:
 def _lanes_last(stage: Stage, across: Run) -> Layout:
     inner = [int(name[1:]) for name in across if name[0] == "i"]
     return Layout((*(n for n in range(len(stage.shape)) if n not in inner), *inner))
-
-
-def _panel_layout(load: Load, across: Run, width: int) -> Layout:
-    """Sorts a tensor's dimensions by the axes that index them."""
-    names = [sorted(index.names()) for index in load.index]
-    columns = [n for n, used in enumerate(names) if used and set(used) <= set(across)]
-    terms = [n for n, used in enumerate(names) if n not in columns and any(name[0] == "k" for name in used)]
-    columns.sort(key=lambda n: across.index(names[n][0]))
-    terms.sort(key=lambda n: names[n][-1])
-    outer = tuple(n for n in range(len(names)) if n not in columns + terms)
-    return Layout(outer, tuple(terms), tuple(columns), width) if columns else row_major(len(names))
-
-
-def _with_pack(stage: Stage, operand: int, run: Run, width: int, name: Ref) -> tuple[Stage, Layout, Stage]:
-    """The stage that packs an operand into panels along a run, its layout, and the product reading from it."""
-    extents, used = stage.extents, dependencies(stage.body)[operand]
-    order = [*(each for each in extents if each in used and each not in run), *run]
-    shape, builder = tuple(extents[each] for each in order), BodyBuilder()
-    value = builder.copy(stage.body, dict(zip(order, axes("i", shape), strict=True)), root=operand)
-    pack, builder = Stage(name, shape, builder.finish(value)), BodyBuilder()
-    load = Load(pack.dtype, name, tuple(axis(each, extents[each]) for each in order))
-
-    def rewrite(position: int, step: Step) -> int | None:
-        original = stage.body[position]
-        if not (isinstance(step, Reduce) and isinstance(original, Reduce)):
-            return None
-        pairs = zip(original.operands, step.operands, strict=True)
-        operands = tuple(builder.add(load) if old == operand else new for old, new in pairs)
-        return builder.add(replace(step, operands=operands))
-
-    product = replace(stage, body=builder.finish(builder.copy(stage.body, {}, rewrite)))
-    return pack, _panel_layout(load, run, width), product
-
-
-def _is_partly_read(stage: Stage, operand: int) -> bool:
-    """Whether a limit spares a product some of an operand, all of which a packing stage would read."""
-    limit = stage.reduce.limit if stage.reduce else None
-    return limit is not None and not limit[0].names().isdisjoint(dependencies(stage.body)[operand])
-
-
-def _row_operand(stage: Stage, choice: _Choice) -> int | None:
-    """The operand of a product that varies with every axis of the rows, and with none of the lanes."""
-    varies, operands = dependencies(stage.body), stage.reduce.operands if stage.reduce and choice.down else ()
-    return next(
-        (n for n in operands if varies[n].issuperset(choice.down) and varies[n].isdisjoint(choice.across)), None
-    )
-
-
-def _summed_along_memory(stage: Stage, storage: Storage, adaptable: Collection[Ref]) -> Stage:
-    """A product with its reduced axes in the order of its largest operand's memory, the `adaptable` ones aside."""
-    reduce = stage.reduce
-    if not reduce or len(reduce.operands) != 2 or len(reduce.extents) < 2 or reduce.lanes > 1:
-        return stage
-    direct = {
-        n: step for n in reduce.operands if isinstance(step := stage.body[n], Load) and step.tensor not in adaptable
-    }
-    if not direct:
-        return stage
-    largest = max(direct, key=lambda n: prod(storage[direct[n].tensor][1]))
-    extents = {name: extent for name, extent in extents_of("k", reduce.extents).items() if extent > 1}
-    order = in_memory_order(extents, stage, largest, storage)
-    sizes = tuple(extents[name] for name in order)
-    return with_loops(stage, "k", sizes, dict(zip(order, axes("k", sizes), strict=True))) if order else stage
 
 
 class Arranger:
@@ -167,12 +102,12 @@ class Arranger:
         yield replace(choice, cycles=choice.cycles + best_tiling(stage, way, None, self.model)[0])
         if (
             way.term.loads[0]
-            and (operand := _row_operand(stage, choice)) is not None
-            and not _is_partly_read(stage, operand)
+            and (operand := row_operand(stage, choice.across, choice.down)) is not None
+            and not is_partly_read(stage, operand)
         ):
             unhindered = replace(way, term=replace(way.term, loads=(0, *way.term.loads[1:])), few_rows=True)
             height = lcm(best_tiling(stage, unhindered, None, self.model)[1].rows, way.lanes)
-            pack, panels, product = _with_pack(stage, operand, choice.down, height, _PACKED_ROWS)
+            pack, panels, product = with_pack(stage, operand, choice.down, height, _PACKED_ROWS)
             if (copying := self._copying(pack, panels, storage, constants)) < inf:
                 packed = replace(choice, cycles=choice.cycles + copying, height=height)
                 yield self._costed(product, packed, {**storage, _PACKED_ROWS: (panels, pack.shape)}, layout)
@@ -192,12 +127,12 @@ class Arranger:
                 if isinstance(step, Load) and step.tensor in self.weights and step.tensor not in self.claimed:
                     stored = {
                         **storage,
-                        step.tensor: (_panel_layout(step, across, choice.width), storage[step.tensor][1]),
+                        step.tensor: (panel_layout(step, across, choice.width), storage[step.tensor][1]),
                     }
                     yield from self._product_options(stage, replace(choice, in_place=True), stored, layout, constants)
-                if _is_partly_read(stage, operand):
+                if is_partly_read(stage, operand):
                     continue
-                pack, panels, product = _with_pack(stage, operand, across, choice.width, _PACKED)
+                pack, panels, product = with_pack(stage, operand, across, choice.width, _PACKED)
                 if (copying := self._copying(pack, panels, storage, constants)) < inf:
                     packed = {**storage, _PACKED: (panels, pack.shape)}
                     yield from self._product_options(
@@ -249,7 +184,7 @@ class Arranger:
         def packing(stage: Stage, operand: int, run: Run, width: int) -> Stage:
             """Adds the stage that packs an operand, and gives the product that reads from it."""
             nonlocal last_pack
-            pack, panels, product = _with_pack(stage, operand, run, width, flow.namer(f"{stage.name}_pack"))
+            pack, panels, product = with_pack(stage, operand, run, width, flow.namer(f"{stage.name}_pack"))
             for name in dict.fromkeys(
                 load.tensor for load in pack.loads if load.tensor in nests and load.tensor in readers
             ):
@@ -272,16 +207,16 @@ class Arranger:
         for stage in flow.stages:
             layout = row_major(len(stage.shape)) if stage.name in results else None
             layout = leaves[targets[stage.name]][0] if stage.name in targets else layout
-            stage = _summed_along_memory(stage, storage, adaptable) if self.model.reorder else stage
+            stage = summed_along_memory(stage, storage, adaptable) if self.model.reorder else stage
             choice = self.choose(stage, storage, layout, constants)
             if choice.operand is not None and choice.in_place:
                 load = stage.body[choice.operand]
                 assert isinstance(load, Load)
-                self.claimed[load.tensor] = _panel_layout(load, choice.across, choice.width)
+                self.claimed[load.tensor] = panel_layout(load, choice.across, choice.width)
                 leaves[load.tensor] = self.claimed[load.tensor], leaves[load.tensor][1]
             elif choice.operand is not None:
                 stage = packing(stage, choice.operand, choice.across, choice.width)
-            if choice.height and (operand := _row_operand(stage, choice)) is not None:
+            if choice.height and (operand := row_operand(stage, choice.across, choice.down)) is not None:
                 stage = packing(stage, operand, choice.down, choice.height)
                 last_pack = -_HOIST_OVER
             layout = layout or _lanes_last(stage, choice.across)

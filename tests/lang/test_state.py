@@ -136,6 +136,9 @@ def test_gradients_of_scatters_and_limits():
         (lambda x, n: oc.einsum("tc=>c", x, below={"t": 1.5}), "must be integers"),
         (lambda x, n: oc.einsum("tc=>c", x, below={"t": oc.arange(2)}), "a limit is one number"),
         (lambda x, n: oc.einsum("tc;tc;tc=>c", x, x, x, below={"t": n}), "one or two operands"),
+        (lambda x, n: oc.with_updates({"y": x}, {}), "takes one tensor"),
+        (lambda x, n: oc.with_updates(x, {"w": x}), "only a parameter can be updated"),
+        (lambda x, n: oc.saved(3, "w"), "the path of a file"),
         (lambda x, n: oc.scatter("tc;tc;=>tc", x, x, n, along="t"), "only they have the label"),
     ],
 )

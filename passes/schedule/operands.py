@@ -1,0 +1,78 @@
+"""Rewrites of a product around its operands: packing one into panels, and summing along its memory."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from math import prod
+
+from ocannlc.formats.affine import Load, Reduce, Stage, Step, dependencies
+from ocannlc.formats.body import BodyBuilder
+from ocannlc.formats.index import axes, axis, extents_of
+from ocannlc.formats.layout import Layout, row_major
+from ocannlc.formats.records import Ref
+from ocannlc.passes.schedule.orientation import (
+    Run,
+    Storage,
+    in_memory_order,
+)
+from ocannlc.passes.schedule.splitting import with_loops
+
+
+def panel_layout(load: Load, across: Run, width: int) -> Layout:
+    """Sorts a tensor's dimensions by the axes that index them."""
+    names = [sorted(index.names()) for index in load.index]
+    columns = [n for n, used in enumerate(names) if used and set(used) <= set(across)]
+    terms = [n for n, used in enumerate(names) if n not in columns and any(name[0] == "k" for name in used)]
+    columns.sort(key=lambda n: across.index(names[n][0]))
+    terms.sort(key=lambda n: names[n][-1])
+    outer = tuple(n for n in range(len(names)) if n not in columns + terms)
+    return Layout(outer, tuple(terms), tuple(columns), width) if columns else row_major(len(names))
+
+
+def with_pack(stage: Stage, operand: int, run: Run, width: int, name: Ref) -> tuple[Stage, Layout, Stage]:
+    """The stage that packs an operand into panels along a run, its layout, and the product reading from it."""
+    extents, used = stage.extents, dependencies(stage.body)[operand]
+    order = [*(each for each in extents if each in used and each not in run), *run]
+    shape, builder = tuple(extents[each] for each in order), BodyBuilder()
+    value = builder.copy(stage.body, dict(zip(order, axes("i", shape), strict=True)), root=operand)
+    pack, builder = Stage(name, shape, builder.finish(value)), BodyBuilder()
+    load = Load(pack.dtype, name, tuple(axis(each, extents[each]) for each in order))
+
+    def rewrite(position: int, step: Step) -> int | None:
+        original = stage.body[position]
+        if not (isinstance(step, Reduce) and isinstance(original, Reduce)):
+            return None
+        pairs = zip(original.operands, step.operands, strict=True)
+        operands = tuple(builder.add(load) if old == operand else new for old, new in pairs)
+        return builder.add(replace(step, operands=operands))
+
+    product = replace(stage, body=builder.finish(builder.copy(stage.body, {}, rewrite)))
+    return pack, panel_layout(load, run, width), product
+
+
+def is_partly_read(stage: Stage, operand: int) -> bool:
+    """Whether a limit spares a product some of an operand, all of which a packing stage would read."""
+    limit = stage.reduce.limit if stage.reduce else None
+    return limit is not None and not limit[0].names().isdisjoint(dependencies(stage.body)[operand])
+
+
+def row_operand(stage: Stage, across: Run, down: Run) -> int | None:
+    """The operand of a product that varies with every axis of the rows, and with none of the lanes."""
+    varies, operands = dependencies(stage.body), stage.reduce.operands if stage.reduce and down else ()
+    return next((n for n in operands if varies[n].issuperset(down) and varies[n].isdisjoint(across)), None)
+
+
+def summed_along_memory(stage: Stage, storage: Storage, adaptable: Collection[Ref]) -> Stage:
+    """A product with its reduced axes in the order of its largest operand's memory, the `adaptable` ones aside."""
+    reduce = stage.reduce
+    if not reduce or len(reduce.operands) != 2 or len(reduce.extents) < 2 or reduce.lanes > 1:
+        return stage
+    direct = {
+        n: step for n in reduce.operands if isinstance(step := stage.body[n], Load) and step.tensor not in adaptable
+    }
+    if not direct:
+        return stage
+    largest = max(direct, key=lambda n: prod(storage[direct[n].tensor][1]))
+    extents = {name: extent for name, extent in extents_of("k", reduce.extents).items() if extent > 1}
+    order = in_memory_order(extents, stage, largest, storage)
+    sizes = tuple(extents[name] for name in order)
+    return with_loops(stage, "k", sizes, dict(zip(order, axes("k", sizes), strict=True))) if order else stage
