@@ -31,4 +31,4 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest -q -rs -n "$workers" "$@"
+pytest -q -rs -n "$workers" --dist worksteal "$@"
