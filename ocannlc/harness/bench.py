@@ -79,9 +79,11 @@ def bench(
     variant, arrays = program.bind(inputs)
     search = program.unit.program.search
     program_digest = hashlib.sha256(binary.header(program.unit)).hexdigest()
-    wanted = _checked_by_reference(program, variant, arrays, tolerance) if expected is None else expected
-    if expected is not None:
-        check_outputs(program.run(variant, arrays), expected, tolerance)
+    if expected is None:
+        wanted = _checked_by_reference(program, variant, arrays, tolerance)
+    else:
+        wanted = expected
+        check_outputs(program.run(variant, arrays), wanted, tolerance)
     # The reference's BLAS threads spin for a while after their last product.
     samples(lambda: program.run(variant, arrays), _WARM_UP, 1)
     times = [taken * 1e3 for taken in samples(lambda: program.run(variant, arrays), seconds, _FEWEST_SAMPLES)]

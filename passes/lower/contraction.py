@@ -140,7 +140,7 @@ def lower_contraction(stages: Stages, node: Node, contract: Contract) -> None:
 
     def terms(body: BodyBuilder, cell: Sequence[Index], point: Sequence[Index]) -> tuple[int, ...]:
         at = named("i", cell) | named("k", point)
-        factors = [stages.load(body, r.tensor, [index.substitute(at) for index in r.index]) for r in reads]
+        factors = [stages.read(body, read, at) for read in reads]
         if is_product and not guards:
             return tuple(factors)
         term = body.apply(contract.combine, *factors) if len(factors) == 2 else factors[0]

@@ -14,12 +14,8 @@ from ocannlc.passes.lower.reductions import Sum, add_reduction
 from ocannlc.passes.lower.stages import Stages
 
 
-def _load(stages: Stages, body: BodyBuilder, access: Access, at: Mapping[str, Index]) -> int:
-    return stages.load(body, access.tensor, [index.substitute(at) for index in access.index])
-
-
 def load_index(stages: Stages, body: BodyBuilder, indices: Access, at: Mapping[str, Index]) -> int:
-    value = _load(stages, body, indices, at)
+    value = stages.read(body, indices, at)
     if body.steps[value].dtype is DType.U64:
         value = body.apply("min", value, body.const(DType.U64, DType.I64.highest))
     return body.cast(value, DType.I64)
@@ -50,7 +46,7 @@ def range_check(stages: Stages, node: Node, lookup: Gather | Scatter, loops: Sha
 def lower_gather(stages: Stages, body: BodyBuilder, gather: Gather) -> int:
     value = load_index(stages, body, gather.indices, {})
     value = _wrapped(body, value, gather.extent) if gather.wrap else value
-    return _load(stages, body, gather.table, named("p", [body.position(value, max(gather.extent, 1))]))
+    return stages.read(body, gather.table, named("p", [body.position(value, max(gather.extent, 1))]))
 
 
 def lower_scatter(stages: Stages, body: BodyBuilder, node: Node, scatter: Scatter, *, onto_zeros: bool) -> int:
@@ -59,7 +55,7 @@ def lower_scatter(stages: Stages, body: BodyBuilder, node: Node, scatter: Scatte
     if not prod(reduced):
         return base
     at = named("i", (*cell[1:], *axes("k", reduced)))
-    value, index = _load(stages, body, scatter.values, at), load_index(stages, body, scatter.indices, at)
+    value, index = stages.read(body, scatter.values, at), load_index(stages, body, scatter.indices, at)
     index = _wrapped(body, index, extent) if scatter.wrap else index
     if prod(reduced) == 1 and onto_zeros and scatter.reduction == "sum":
         # Every cell is written anyway, so it can ask whether it is the one, and then the stage fuses.

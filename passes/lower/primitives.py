@@ -13,7 +13,7 @@ from ocannlc.formats.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.functions import MARKERS
 from ocannlc.formats.index import ZERO, axes, flatten, names_in, unflatten
-from ocannlc.formats.program import Weight, leaf_types
+from ocannlc.formats.program import Shape, Weight, leaf_types
 from ocannlc.formats.records import Ref
 from ocannlc.formats.shaped import Node
 from ocannlc.passes.lower.contraction import lower_contraction
@@ -59,19 +59,14 @@ class _Lowering:
         top = body.cast(body.apply("shr", bits, word(64 - STREAM_BITS)), DType.I32)
         return body.apply("mul", body.cast(top, DType.F32), body.const(DType.F32, 2.0**-STREAM_BITS))
 
-    def check_indices(self, node: Node, lookup: shaped.Gather | shaped.Scatter) -> None:
+    def check_indices(self, node: Node, lookup: shaped.Gather | shaped.Scatter, loops: Shape, extent: int) -> None:
         """Once for all the lookups that take the same cells of the same indices into the same range."""
-        loops, extent = (
-            (node.shape, lookup.extent) if isinstance(lookup, shaped.Gather) else (lookup.loops, node.shape[0])
-        )
-        cells = prod(loops[int(name[1:])] for name in names_in(lookup.indices.index))
-        is_whole = cells == self.stages.types[lookup.indices.tensor].cells and all(
-            index.sole_axis() or not index.terms for index in lookup.indices.index
-        )
-        if (
-            prod(loops)
-            and (key := (lookup.indices.tensor if is_whole else node.name, extent, lookup.wrap)) not in self.checked
-        ):
+        indices = lookup.indices
+        is_plain = all(index.sole_axis() or not index.terms for index in indices.index)
+        cells = prod(loops[int(name[1:])] for name in names_in(indices.index))
+        is_whole = is_plain and cells == self.stages.types[indices.tensor].cells
+        key = indices.tensor if is_whole else node.name, extent, lookup.wrap
+        if prod(loops) and key not in self.checked:
             self.checked.add(key)
             self.checks.append(range_check(self.stages, node, lookup, loops, extent))
 
@@ -120,10 +115,10 @@ class _Lowering:
             case shaped.Pointwise():
                 result = self.pointwise(body, node, operation)
             case shaped.Gather():
-                self.check_indices(node, operation)
+                self.check_indices(node, operation, node.shape, operation.extent)
                 result = lower_gather(stages, body, operation)
             case shaped.Scatter():
-                self.check_indices(node, operation)
+                self.check_indices(node, operation, operation.loops, node.shape[0])
                 zeros = self.constants.get(operation.base) == Const(node.dtype, 0)
                 result = lower_scatter(stages, body, node, operation, onto_zeros=zeros)
             case shaped.Require():

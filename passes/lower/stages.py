@@ -1,12 +1,13 @@
 """The list of stages that lowering grows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ocannlc.formats.affine import Load, Stage
 from ocannlc.formats.body import BodyBuilder
 from ocannlc.formats.index import Index
 from ocannlc.formats.program import Shape, Types
 from ocannlc.formats.records import Namer, Ref
+from ocannlc.formats.shaped import Access
 
 
 class Stages:
@@ -23,3 +24,7 @@ class Stages:
     def load(self, body: BodyBuilder, tensor: Ref, index: Sequence[Index]) -> int:
         kind = self.types[tensor]
         return body.add(Load(kind.dtype, tensor, tuple(index))) if kind.cells else body.const(kind.dtype, 0)
+
+    def read(self, body: BodyBuilder, access: Access, at: Mapping[str, Index]) -> int:
+        """An access, with these values for its loops."""
+        return self.load(body, access.tensor, [index.substitute(at) for index in access.index])
