@@ -142,6 +142,9 @@ KEYS = {
         lambda: NONE, _memory, "schedule", "The most transient memory for a call, in bytes with `K`, `M` or `G`."
     ),
     "numerics.reorder": Key(lambda: True, _switch, "schedule", "Whether a schedule may reorder sums."),
+    "numerics.winograd": Key(
+        lambda: True, _switch, "schedule", "Whether reordering may go as far as Winograd's convolution."
+    ),
     "precision.storage": Key(
         lambda: "source",
         _choice("source", *_NARROW),

@@ -79,7 +79,8 @@ def _settled(program: Affine, settings: Settings) -> tuple[Affine, Model]:
     if settings.text("backend") == "cpu":
         machine = machine_of(settings)
         program, cpu = settle_accumulators(program, machine.cpu, native=compute == "native")
-        model = Model(replace(machine, cpu=cpu), settings.whole("threads"), reorder)
+        winograd = reorder and settings.switch("numerics.winograd")
+        model = Model(replace(machine, cpu=cpu), settings.whole("threads"), reorder, winograd=winograd)
     else:
         # The records need a processor, and the host's must not matter.
         program, cpu = settle_accumulators(program, LEVELS[_NO_CPU], native=False)

@@ -11,8 +11,8 @@ from ocannlc.formats.index import ZERO, Axis, Index, axes, axis, named, names_in
 from ocannlc.formats.program import Shape
 from ocannlc.formats.shaped import Access, Contract, Node
 from ocannlc.passes.lower.lookups import load_index
-from ocannlc.passes.lower.reductions import Sum, add_reduction
-from ocannlc.passes.lower.stages import Stages
+from ocannlc.formats.reductions import Sum, add_reduction
+from ocannlc.formats.stages import Stages
 
 
 @frozen

@@ -10,8 +10,8 @@ from ocannlc.formats.dtypes import DType
 from ocannlc.formats.index import Index, axes, axis, named, names_in
 from ocannlc.formats.program import Shape
 from ocannlc.formats.shaped import Access, Gather, Node, Scatter
-from ocannlc.passes.lower.reductions import Sum, add_reduction
-from ocannlc.passes.lower.stages import Stages
+from ocannlc.formats.reductions import Sum, add_reduction
+from ocannlc.formats.stages import Stages
 
 
 def load_index(stages: Stages, body: BodyBuilder, indices: Access, at: Mapping[str, Index]) -> int:

@@ -19,7 +19,7 @@ from ocannlc.formats.shaped import Node
 from ocannlc.passes.lower.contraction import lower_contraction
 from ocannlc.passes.lower.lookups import lower_gather, lower_scatter, range_check
 from ocannlc.passes.lower.roles import overwritten_by, widened_by
-from ocannlc.passes.lower.stages import Stages
+from ocannlc.formats.stages import Stages
 
 _CONCAT_FAN_IN = 8
 

@@ -14,12 +14,12 @@ from ocannlc.formats.scheduled import Entry, Scheduled, Search
 from ocannlc.passes.schedule.assembly import MOST_CYCLES, Placed, assembled
 from ocannlc.passes.schedule.budget import Budget, Fit, within
 from ocannlc.passes.schedule.dataflow import Flow
-from ocannlc.passes.schedule.gpu.rules import GpuRules
 from ocannlc.passes.schedule.memory import plan_memory
 from ocannlc.passes.schedule.planning import Plan
 from ocannlc.passes.schedule.recomputing import Rung, ladder
+from ocannlc.passes.schedule.rules import CpuRules
 from ocannlc.passes.schedule.solving import Solver
-from ocannlc.passes.schedule.subgraphs import Analysis, Subgraph
+from ocannlc.passes.schedule.subgraphs import Analysis, Rules, Subgraph
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,17 @@ class Scheduler:
         entry = Entry(source.name, source.inputs, kernels, source.outputs, flow.updates, source.checks)
         return plan_memory(entry), placed
 
+    def _rules(self) -> Rules:
+        model, roomy = self.solver.model, self.budget is None
+        if not model.gpu:
+            return CpuRules(model, roomy=roomy)
+        from ocannlc.passes.schedule.gpu.rules import GpuRules
+
+        return GpuRules(model.gpu, reorder=model.reorder, roomy=roomy)
+
     def _cut(self, source: affine.Entry, claimed: Mapping[Ref, Layout], taken: int) -> _Cut:
         """Entries share one arena, of which others already need the bytes `taken`."""
-        gpu, reorder = self.solver.model.gpu, self.solver.model.reorder
-        rules = GpuRules(gpu, reorder=reorder, roomy=self.budget is None) if gpu else None
-        analysis = Analysis(Flow.of(self.program, source), reorder=reorder, rules=rules)
+        analysis = Analysis(Flow.of(self.program, source), reorder=self.solver.model.reorder, rules=self._rules())
 
         def cut(rung: Rung, thrifty: bool) -> _Cut:
             return _Cut(analysis, rung, list(analysis.subgraphs(rung.flow)), thrifty)

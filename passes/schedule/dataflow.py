@@ -24,6 +24,8 @@ class Flow:
     # For each stage, those that have become part of it.
     inlined: dict[Ref, tuple[Ref, ...]]
     namer: Namer
+    # Stages that were written to be stored just as they are, in row-major order.
+    laid_out: frozenset[Ref] = frozenset()
 
     @staticmethod
     def of(program: Affine, entry: affine.Entry) -> "Flow":

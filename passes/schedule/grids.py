@@ -20,7 +20,9 @@ def granules_of(stage: Stage, way: Orientation, layout: Layout) -> Shape:
     across = [int(name[1:]) for name in way.across if name[0] == "i"]
     down, height = [int(name[1:]) for name in way.down], way.lanes if way.transposes else way.height
     for run, width in ((across, way.width or way.lanes), (layout.across, layout.width), (down, height)):
-        if run and width:
+        if run is down and way.unrolls_cases:
+            granules[run[0]] = 0
+        elif run and width:
             step = width // gcd(width, prod(shape[axis] for axis in run[1:]))
             granules[run[0]] *= step // gcd(step, granules[run[0]])
             for axis in run[1:]:

@@ -119,7 +119,7 @@ def inline_maps(flow: Flow, *, only_certain: bool) -> Flow:
 
     for stage in reversed(flow.stages):
         users = list(consumers.pop(stage.name, ()))
-        if stage.reduce or stage.name in results:
+        if stage.reduce or stage.name in results or stage.name in flow.laid_out:
             takers = []
         elif only_certain and _is_free(stage, types):
             takers = [user for user in users if user.has_room(stage, MAX_STEPS)]
@@ -147,14 +147,15 @@ def _reads_each_cell_once(consumer: Stage, producer: Stage) -> bool:
 
 
 def fuse_epilogues(flow: Flow) -> Flow:
-    readers, constants, results = flow.readers(), flow.constants(), flow.results()
+    readers, constants, stored = flow.readers(), flow.constants(), flow.results() | flow.laid_out
     # Reductions that one stage reads, and their places in the order.
     hosts: dict[Ref, tuple[int, Stage]] = {}
     placed: list[tuple[int, int, Stage]] = []
     places: dict[Ref, int] = {}
     for number, stage in enumerate(flow.stages):
         place, growing = number, Growing(stage)
-        candidates = [] if stage.reduce else [hosts[name] for name in growing.loads if name in hosts]
+        is_map = not stage.reduce and stage.name not in flow.laid_out
+        candidates = [hosts[name] for name in growing.loads if name in hosts and is_map]
         for _, host in sorted(candidates, key=lambda candidate: -candidate[0]):
             alike = (host.name in constants) == (stage.name in constants)
             if alike and _reads_each_cell_once(stage, host) and growing.has_room(host, MAX_STEPS):
@@ -163,7 +164,7 @@ def fuse_epilogues(flow: Flow) -> Flow:
                 growing.take(host)
                 stage = growing.recorded_in(flow)
                 break
-        if takes_epilogue(stage) and len(readers[stage.name]) == 1 and stage.name not in results:
+        if takes_epilogue(stage) and len(readers[stage.name]) == 1 and stage.name not in stored:
             hosts[stage.name] = place, stage
         places[stage.name] = place
         placed.append((place, number, stage))

@@ -56,6 +56,7 @@ class Model:
     # With one, `machine` and `threads` play no part.
     gpu: GpuMachine | None = None
     tf32: bool = False
+    winograd: bool = False
 
     @property
     def cpu(self) -> Cpu:

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from math import prod
 
-from ocannlc.formats.affine import Load, Position, Reduce, Stage, dependencies, reachable
+from ocannlc.formats.affine import Apply, Load, Position, Reduce, Stage, Within, dependencies, indices, reachable
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.index import Index, axes, axis, unflatten
+from ocannlc.formats.index import Index, axes, axis, names_in, unflatten
 from ocannlc.formats.layout import Layout
 from ocannlc.formats.program import MAX_CELLS, Shape
 from ocannlc.formats.records import Ref
@@ -20,6 +20,7 @@ from ocannlc.passes.schedule.model import MOST_VECTORS, Model, operations, unwid
 Run = tuple[str, ...]
 Storage = Mapping[Ref, tuple[Layout, Shape]]
 
+_MOST_CASES = 8
 _SHUFFLED_LOAD = 10
 # A vector load whose next step lies far away: the hardware prefetches it late, into few cache sets.
 _SCATTERED_LOAD = 5
@@ -61,6 +62,8 @@ class Orientation:
     width: int = 0
     # The panel width of the rows' operand, which a tile's rows must divide.
     height: int = 0
+    # Whether a tile spans the stage's cases, so that choosing among them costs nothing.
+    unrolls_cases: bool = False
 
     @property
     def horizontal(self) -> bool:
@@ -74,9 +77,19 @@ class Steps:
     varies: list[frozenset[str]]
     terms: set[int]
     cells: set[int]
+    # A short axis of a map that only chooses among expressions, if there is one.
+    cases: Run
 
 
 _recent: deque[tuple[Stage, Steps]] = deque(maxlen=8)
+
+
+def _cases(stage: Stage) -> Run:
+    tests = {name for step in stage.body if isinstance(step, Within) for name in step.index.names()}
+    for step in stage.body:
+        if not isinstance(step, Within) or len(step.index.names()) > 1:
+            tests -= names_in(indices(step))
+    return () if stage.reduce else tuple(n for n in sorted(tests) if n[0] == "i" and stage.extents[n] <= _MOST_CASES)[:1]
 
 
 def steps_of(stage: Stage) -> Steps:
@@ -84,7 +97,7 @@ def steps_of(stage: Stage) -> Steps:
     if not (found := next((steps for known, steps in tuple(_recent) if known is stage), None)):
         terms = reachable(stage.body, stage.reduce.operands if stage.reduce else ())
         cells = reachable(stage.body, [len(stage.body) - 1], through_reduce=False)
-        _recent.appendleft((stage, found := Steps(dependencies(stage.body), set(terms), set(cells))))
+        _recent.appendleft((stage, found := Steps(dependencies(stage.body), set(terms), set(cells), _cases(stage))))
     return found
 
 
@@ -115,7 +128,7 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
     innermost = next((name for name in reversed(extents) if name[0] == "k" and extents[name] > 1), "")
     gather = lanes * model.machine.gather_cycles * model.machine.load_ports
     counts = [[0.0] * 4 for _ in range(4)]
-    transposes = few_rows = False
+    transposes, few_rows, unrolls_cases = False, False, bool(down) and down == steps.cases
     for number, step in enumerate(stage.body):
         by_row, by_vector = not varies[number].isdisjoint(down), not varies[number].isdisjoint(across)
         memory = 0.0
@@ -145,6 +158,9 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
         if by_vector and not by_row and unwidened(stage, number) != number:
             # A vector that all rows share is widened beside the multiplications, on other ports.
             arithmetic = 0
+        test = stage.body[step.operands[0]] if isinstance(step, Apply) and step.function == "where" else step
+        if unrolls_cases and isinstance(test, Within) and test.index.names() == {*down}:
+            arithmetic = 0
         in_term = isinstance(step, Reduce) or (number in terms and any(name[0] == "k" for name in varies[number]))
         if isinstance(step, Reduce):
             by_row = by_vector = True
@@ -155,7 +171,7 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
     contiguous = stride_along(written, across, extents, lanes) in (0, 1)
     counts[3][3] += model.machine.load_ports if contiguous else gather
     term, cell = (Work(tuple(counts[part]), tuple(counts[part + 1])) for part in (0, 2))
-    return Orientation(across, down, lanes, term, cell, transposes, few_rows)
+    return Orientation(across, down, lanes, term, cell, transposes, few_rows, unrolls_cases=unrolls_cases)
 
 
 def _runs_ending_in(last: str, addresses: list[Index], extents: Mapping[str, int], lanes: int) -> Iterator[Run]:
@@ -192,6 +208,8 @@ def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: Model) -> 
         for across in _runs_ending_in(last, addresses, extents, lanes):
             others = [name for name in cells if name not in across]
             yield across, ()
+            if (cases := steps_of(stage).cases) and cases[0] in others:
+                yield across, cases
             for name in others[-1:] if reduce else [name for name in unit_strided if name in others]:
                 yield across, (name,)
     yield (), tuple(cells[-1:])

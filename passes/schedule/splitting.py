@@ -105,7 +105,7 @@ def split_axes(flow: Flow, *, keep_order: bool) -> Flow:
         if stage.scatters:
             # Its positions count along one axis.
             cells[0] = False
-        while len(stage.extents) < MAX_RANK:
+        while len(stage.extents) < MAX_RANK and stage.name not in flow.laid_out:
             allowed = [name for name in stage.extents if (not dealt if name[0] == "k" else cells[int(name[1:])])]
             if not (cut := _cut(stage, allowed)):
                 break

@@ -38,6 +38,7 @@ class Subgraph:
     content: str
     # Those that the target's rules want for its stages and weights.
     layouts: Mapping[Ref, Layout]
+    laid_out: frozenset[Ref]
 
     @property
     def names(self) -> tuple[Ref, ...]:
@@ -66,7 +67,11 @@ def _cuts(stages: Sequence[Stage]) -> list[int]:
 
 
 class Rules:
-    """A target's own steps in the analysis. A CPU has none."""
+    """A target's own steps in the analysis."""
+
+    def rewritten(self, flow: Flow) -> Flow:
+        """Once views are inlined."""
+        return flow
 
     def refined(self, flow: Flow) -> Flow:
         """Once views are inlined and axes split."""
@@ -87,7 +92,7 @@ class Analysis:
     def __init__(self, flow: Flow, *, reorder: bool, rules: Rules | None = None) -> None:
         rules = rules or Rules()
         # Views bring in the divisions that splitting removes, which then shows who reads each total exactly once.
-        base = rules.refined(split_axes(inline_maps(flow, only_certain=True), keep_order=not reorder))
+        base = rules.refined(split_axes(rules.rewritten(inline_maps(flow, only_certain=True)), keep_order=not reorder))
         fused = fuse_epilogues(inline_maps(replace(base, inlined={}), only_certain=False))
         parts = {stage.name: stage for stage in base.stages}
         self.absorbed = base.inlined
@@ -119,7 +124,8 @@ class Analysis:
             effects = Effects(kept, results & stored, flow.checks & stored, updates)
             weights, inlined = flow.weights.intersection(inputs), frozenset(stages.keys() - stored)
             layouts = {name: self._layouts[name] for name in (*sorted(weights), *stages) if name in self._layouts}
-            found = Subgraph(tuple(stages.values()), inlined, inputs, weights, frozenset(fixed), effects, "", layouts)
+            rest = frozenset(fixed), effects, "", layouts, flow.laid_out & stored
+            found = Subgraph(tuple(stages.values()), inlined, inputs, weights, *rest)
             yield replace(found, content=digest("\n".join(_described(found)).encode()))
 
 

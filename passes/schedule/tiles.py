@@ -101,6 +101,9 @@ class Tiles:
 
     def _candidates(self) -> Iterator[Tile]:
         way, whole, reduce = self.way, self.whole, self.reduce
+        if way.unrolls_cases:
+            yield Tile(whole.rows, self._demanded[0] if self._demanded else 1)
+            return
         if way.transposes or self.stage.scatters:
             yield Tile(
                 max(min(way.lanes, whole.rows), 1), 1 if way.transposes else max(min(whole.vectors, MOST_VECTORS), 1)

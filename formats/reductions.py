@@ -14,7 +14,7 @@ from ocannlc.formats.functions import ACCUMULATE, Reduction, neutral
 from ocannlc.formats.index import Index, axes
 from ocannlc.formats.program import Shape
 from ocannlc.formats.records import Ref
-from ocannlc.passes.lower.stages import Stages
+from ocannlc.formats.stages import Stages
 
 MAX_CHAIN = 1024
 """The most terms that one accumulator takes."""
@@ -33,6 +33,7 @@ class Sum:
     along_memory: bool
     # Gives an index, and the step that it must be below.
     limit: Callable[[BodyBuilder, Sequence[Index], Sequence[Index]], tuple[Index, int]] | None = None
+    chain: int = MAX_CHAIN
 
     def step(self, body: BodyBuilder, cell: Sequence[Index], extents: Shape, point: Sequence[Index]) -> int:
         factors = self.terms(body, cell, point)
@@ -56,7 +57,7 @@ def _chunk(extent: int, most: int) -> int:
 
 def add_reduction(stages: Stages, name: Ref, shape: Shape, total: Sum) -> Ref:
     extents, cell, body = total.extents, axes("i", shape), BodyBuilder()
-    limit = MAX_CHAIN * (4 if total.along_memory and extents and extents[-1] >= VIRTUAL_LANES else 1)
+    limit = total.chain * (4 if total.along_memory and extents and extents[-1] >= VIRTUAL_LANES else 1)
     if prod(extents) <= limit:
         return stages.add(name, shape, body, total.step(body, cell, extents, axes("k", extents)))
 

@@ -1,4 +1,4 @@
-"""The list of stages that lowering grows."""
+"""A list of affine stages, as a pass grows it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
