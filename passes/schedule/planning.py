@@ -1,7 +1,7 @@
 """Searches one subgraph: its sites in turn, under each its stages' forms in order, and under those its kernels."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -44,12 +44,15 @@ class Plan:
         return sum(kernel.cycles for kernel in self.call)
 
 
-def _with_packs_hoisted(groups: Iterable[Sequence[Arranged]]) -> list[Arranged]:
-    """Each group is a stage's packs, and then the stage."""
+def _with_packs_hoisted(groups: Iterable[Sequence[Arranged]], laid_out: Collection[Ref]) -> list[Arranged]:
+    """Each group is a stage's packs, and then the stage. What is made only to be packed is packed at once."""
     order: list[Arranged] = []
     last = -_HOIST_OVER
     for *packs, nest in groups:
         for pack in packs:
+            if sources := [n for n, made in enumerate(order) if pack.reads == (made.name,) and made.name in laid_out]:
+                order.insert(sources[0] + 1, pack)
+                continue
             near = len(order) - last < _HOIST_OVER and not any(n.name in pack.reads for n in order[last + 1 :])
             last = last + 1 if near and pack.name.endswith(".pack") else len(order)
             order.insert(last, pack)
@@ -105,7 +108,7 @@ class Planner:
             groups.append(formed.nests)
         made.setup.extend(nest for nests in groups for nest in nests if nest.name in constants)
         varying = ([nest for nest in nests if nest.name not in constants] for nests in groups)
-        made.call.extend(_with_packs_hoisted(filter(None, varying)))
+        made.call.extend(_with_packs_hoisted(filter(None, varying), subgraph.laid_out))
         return made
 
     def grouping(self, arrangement: Arrangement, nests: Sequence[Arranged]) -> Tree:

@@ -18,7 +18,7 @@ from ocannlc.passes.schedule.search import Strategy, Tally
 from ocannlc.passes.schedule.tiles import Tile, Tiles
 
 # The share of a fetch that arithmetic does not hide, in a nest that has plenty of it.
-_EXPOSED = 0.3
+EXPOSED = 0.3
 # Each separate run of memory starts with a miss that no prefetcher has foreseen.
 _PIECE_CYCLES = 30
 
@@ -63,7 +63,7 @@ class Price:
         self.tiles = Tiles(stage, way, model)
         self._extents = stage.extents
         self._loads = [(names_in(x.index), prod(storage[x.tensor][1]), x.dtype.size) for x in stage.loads]
-        self._far_byte = (_EXPOSED if way.term.loads[2] else 1) / model.machine.far_bytes_per_cycle
+        self._far_byte = (EXPOSED if way.term.loads[2] else 1) / model.machine.far_bytes_per_cycle
         self._leaves: dict[tuple[Bound, Shape], int] = {}
         self._parts: dict[tuple[Bound, Shape], Part] = {}
 

@@ -4,7 +4,6 @@ Each transform is a stage for one window. Its cells along the points' axis are d
 so a register tile that spans that axis computes them together. Nothing later knows that there was a convolution.
 """
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
@@ -20,14 +19,20 @@ from ocannlc.formats.records import Ref
 from ocannlc.formats.reductions import MAX_CHAIN, Sum, add_reduction
 from ocannlc.formats.stages import Stages
 from ocannlc.passes.schedule.dataflow import Flow
+from ocannlc.passes.schedule.pricing import EXPOSED
 from ocannlc.passes.schedule.toom_cook import SIZES, Matrix, matrices, rows_times
 from ocannlc.passes.schedule.windows import Correlation, correlation_in
 
 # Larger tiles lose too many digits. So do long sums of the largest transform's products.
 _LONGEST_TILE = 4
 _CHAIN_AT_MOST_POINTS = 256
-# Cycles for each vector that a transform writes, with each of its points and beyond them.
-_POINT_CYCLES, _PASS_CYCLES = 0.35, 1.0
+# What each of its points adds to the one cycle that a transform takes to write a vector.
+_POINT_CYCLES = 0.35
+_KERNELS = 4
+# Under two, because a kernel often keeps a transformed tile in the cache.
+_ROUND_TRIP = 1.25
+# A register tile that is one vector wide loads something for every multiplication.
+_ONE_VECTOR = 1.7
 # It costs accuracy and memory, so it must be clearly quicker.
 _MARGIN = 0.85
 
@@ -89,28 +94,32 @@ class _Axes:
 
 
 def _cycles(found: Correlation, cuts: Sequence[_Cut], machine: Machine, is_fixed: bool) -> float:
-    """An estimate, for the direct sum if there are no cuts."""
+    """An estimate, of the direct sum if there are no cuts."""
     plain, extents, lanes = _Axes(found), found.extents, machine.cpu.lanes(found.signal.dtype)
+    moving = machine.cpu.vector_bytes / machine.far_bytes_per_cycle
 
     def vectors(names: Sequence[str]) -> int:
         return prod(extents[name] for name in names[:-1]) * -(-extents[names[-1]] // lanes)
 
-    def passes(names: Sequence[str], ends: Sequence[tuple[int, int]]) -> float:
-        sizes = (prod(end[n <= done] for n, end in enumerate(ends)) for done in range(len(ends)))
-        return vectors(names) * sum(s * (_PASS_CYCLES + _POINT_CYCLES * c.points) for s, c in zip(sizes, cuts, strict=True))
+    def transform(names: Sequence[str], before: Sequence[int], after: Sequence[int]) -> float:
+        """The end that the product sees is written to memory, and read again."""
+        sizes = (prod(after[: done + 1]) * prod(before[done + 1 :]) for done in range(len(cuts)))
+        work = sum(size * (1 + _POINT_CYCLES * cut.points) for size, cut in zip(sizes, cuts, strict=True))
+        return vectors(names) * (work + _ROUND_TRIP * moving * max(prod(before), prod(after)))
 
     cells, taps = ([extents[name] for name in names] for names in (found.windows, found.windows.values()))
-    spans, kept, transforms = prod(cells) * prod(taps), prod(taps), 0.0
+    points, blocks, overhead = [prod(cells) * prod(taps)], taps, 0.0
     if cuts:
-        points, blocks = [c.count * c.points for c in cuts], [c.points * (c.count if c.by_taps else 1) for c in cuts]
-        spans, kept = prod(points), prod(blocks)
-        transforms = passes(plain.signal, [(c.count * c.step + c.points - c.step, c.count * c.points) for c in cuts])
-        transforms += 0 if is_fixed else passes(plain.kernel, list(zip(taps, blocks, strict=True)))
-        gathered = [c.points * (1 if c.by_taps else c.count) for c in cuts]
-        transforms += passes(plain.result, list(zip(gathered, cells, strict=True))) + vectors(plain.result) * prod(cells)
-    arithmetic = vectors(plain.result) * prod(extents[name] for name in plain.reduced) * spans / machine.vector_ports
-    streaming = vectors(plain.kernel) * kept * machine.cpu.vector_bytes / machine.far_bytes_per_cycle
-    return transforms + max(arithmetic, streaming) + 0.3 * min(arithmetic, streaming) + 4 * bool(cuts) * machine.launch_cycles
+        points = [cut.count * cut.points for cut in cuts]
+        blocks = [cut.points * (cut.count if cut.by_taps else 1) for cut in cuts]
+        tiles = [cut.points * (1 if cut.by_taps else cut.count) for cut in cuts]
+        overhead = transform(plain.signal, [sum(pair) for pair in zip(cells, taps, strict=True)], points)
+        overhead += transform(plain.result, tiles, cells) + _KERNELS * machine.launch_cycles
+        overhead += 0 if is_fixed else transform(plain.kernel, taps, blocks)
+    terms = vectors(plain.result) * prod(extents[name] for name in plain.reduced) * prod(points)
+    arithmetic = terms / machine.vector_ports * (_ONE_VECTOR if extents[plain.own[-1]] <= lanes else 1)
+    hidden, exposed = sorted((arithmetic, vectors(plain.kernel) * prod(blocks) * moving))
+    return overhead + exposed + EXPOSED * hidden
 
 
 def _cheapest_cuts(found: Correlation, machine: Machine, is_fixed: bool) -> Sequence[_Cut]:
@@ -119,9 +128,6 @@ def _cheapest_cuts(found: Correlation, machine: Machine, is_fixed: bool) -> Sequ
         return ()
     choices = product(*(_cuts(*window, found.extents) for window in found.windows.items()))
     cuts = min(choices, key=lambda cuts: _cycles(found, cuts, machine, is_fixed), default=())
-    if os.environ.get("WINO"):
-        for c in [(), *product(*(_cuts(*window, found.extents) for window in found.windows.items()))]:
-            print(found.extents, [(x.cells, x.taps) for x in c], round(_cycles(found, c, machine, is_fixed) / 6e3), "*" * (c == cuts), file=__import__("sys").stderr)
     return cuts if _cycles(found, cuts, machine, is_fixed) < _MARGIN * _cycles(found, (), machine, is_fixed) else ()
 
 
@@ -208,8 +214,8 @@ class _Writer:
     def write(self, stage: Stage) -> None:
         found, cuts = self.found, self.cuts
         signal = replace(found.signal, index=tuple(i.substitute({c.tap: ZERO for c in cuts}) for i in found.signal.index))
-        spread = self.spread("signal", signal, self.plain.signal, [cut.cell for cut in cuts], 0)
         kernel = self.spread("kernel", found.kernel, self.plain.kernel, [cut.tap for cut in cuts], 1)
+        spread = self.spread("signal", signal, self.plain.signal, [cut.cell for cut in cuts], 0)
         read, body = self.gathered(self.multiplied(spread, kernel)), BodyBuilder()
         at = {f"i{number}": index for number, index in enumerate(axes("i", stage.shape))}
         for cut in cuts:
