@@ -1,7 +1,8 @@
 """Writes one LLVM function as text. It decides nothing, but never emits the same value twice."""
 
+import re
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 
 from ocannlc.formats.dtypes import DType, Number
@@ -11,6 +12,7 @@ from ocannlc.formats.machine import Cpu
 
 LANE = "lane"
 """The axis that runs across a vector."""
+_NAMES = re.compile(r"%v\d+")
 
 
 def scalar_type(dtype: DType) -> str:
@@ -97,6 +99,21 @@ class Emitter:
     def emit(self, instruction: str, dtype: DType, lanes: int = 1) -> Value:
         """Loads count as pure too: no turn of a loop reads a cell after writing it."""
         return self.once(instruction, lambda: self.unshared(instruction, dtype, lanes))
+
+    def side_by_side(self, writers: Iterable[Callable[[], None]]) -> None:
+        """Takes turns among straight runs of code, whose chains are longer than a processor looks ahead."""
+        start, ranks, ranked = len(self._lines), dict[str, int](), list[tuple[int, str]]()
+        for write in writers:
+            write()
+            rank = 0
+            for line in self._lines[start:]:
+                names = _NAMES.findall(line)
+                rank = 1 + max([rank, *(ranks.get(name, 0) for name in names)])
+                if line.startswith("  %v"):
+                    ranks[names[0]] = rank
+                ranked.append((rank, line))
+            del self._lines[start:]
+        self._lines += [line for _, line in sorted(ranked, key=lambda pair: pair[0])]
 
     def stack_slot(self, kind: str, count: int) -> str:
         self._stack.append(f"  {(name := self.fresh('%stack'))} = alloca {kind}, i64 {count}, align 64")

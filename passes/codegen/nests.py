@@ -6,6 +6,7 @@ vectors share. Sizes are static, so an edge is a smaller tile and a short vector
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from ocannlc.formats.affine import Load
@@ -23,6 +24,7 @@ from ocannlc.passes.codegen.limits import Limiter
 
 Carried = list[Value]
 _LINE_BYTES = 64
+_SIDE_BY_SIDE = 4
 
 
 class _Nest:
@@ -133,28 +135,32 @@ class _Nest:
         first = dict.fromkeys(self.reduced, ZERO)
         return self.limit.of_cells(points, starts, lambda: self.over(outer, first, starts, innermost))
 
+    def store(self, points: Sequence[Point]) -> None:
+        for start in range(0, len(points), _SIDE_BY_SIDE):
+            self.e.side_by_side(partial(self.values.store, point) for point in points[start : start + _SIDE_BY_SIDE])
+
     def tile(self, at: dict[str, Index], row: Index, height: int, column: Index, width: int) -> None:
         e, points = self.e, self.points(at, row, height, column, width)
         if not self.reduce:
-            for point in points:
-                self.values.store(point)
+            self.store(points)
             return
         totals = self.totals(points)
         if not self.tiling.rolled or height == 1:
-            for point, total in zip(points, totals, strict=True):
-                self.values.store(replace(point, total=total))
+            self.store([replace(point, total=total) for point, total in zip(points, totals, strict=True)])
             return
         vectors, lane = len(points) // height, axis(LANE, e.lanes)
         spill = Buffer(e.stack_slot(scalar_type(self.reduce.dtype), len(points) * e.lanes), self.reduce.dtype)
         for number, total in enumerate(totals):
             spill.store(e, (lane if total.lanes > 1 else ZERO) + number * e.lanes, total, total.lanes)
 
-        def finish_row(down: Index, _: int) -> None:
-            for number, point in enumerate(self.points(at, row + down, 1, column, width)):
+        def finish_rows(down: Index, count: int) -> None:
+            finished = []
+            for number, point in enumerate(self.points(at, row + down, count, column, width)):
                 place = (down * vectors + number) * e.lanes + (lane if point.filled > 1 else ZERO)
-                self.values.store(replace(point, block=None, total=spill.load(e, place, None, e.lanes)))
+                finished.append(replace(point, block=None, total=spill.load(e, place, None, e.lanes)))
+            self.store(finished)
 
-        self.each_block(height, 1, finish_row)
+        self.each_block(height, max(_SIDE_BY_SIDE // vectors, 1), finish_rows)
 
     def horizontal_tile(self, at: dict[str, Index], row: Index, height: int) -> None:
         """Rows whose lanes run along the reduction, and are folded in halves at the end."""

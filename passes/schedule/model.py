@@ -10,12 +10,12 @@ from ocannlc.formats.machine import Cpu
 MOST_VECTORS = 4
 
 _OPERATIONS = {
-    "exp": 13,
+    "exp": 16,
     "log": 24,
     "log1p": 44,
-    "tanh": 36,
-    "erf": 30,
-    "sigmoid": 30,
+    "tanh": 30,
+    "erf": 25,
+    "sigmoid": 20,
     "div": 16,
     "sqrt": 24,
     "max": 2,

@@ -114,7 +114,7 @@ class Tiles:
         if self._demanded:
             widths = [self._demanded[0]]
         else:
-            most = min(whole.vectors, MOST_VECTORS, max(32 // max(int(work), 1), 1))
+            most = min(whole.vectors, MOST_VECTORS, max((32 if reduce else 160) // max(int(work), 1), 1))
             widths = [count for count in range(max(most, 1), 0, -1) if count.bit_count() == 1 or not way.horizontal]
         orders = (False, True) if self._restreams() and way.term.loads[2] else (True,)
         for vectors in widths:

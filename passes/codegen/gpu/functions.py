@@ -19,7 +19,7 @@ def _of_floats(p: Printer, function: str, operands: Sequence[Value]) -> str:
         return f"{first} {_OPERATORS[function]} {last}"
     if function == "neg":
         return f"-{first}"
-    if function == "sigmoid":
+    if function == "sigmoid" and dtype is DType.F64:
         one = p.constant(dtype, 1)
         return f"{one} / ({math_function(p, 'exp', dtype)}(-{first}) + {one})"
     if function in ("max", "min"):

@@ -19,6 +19,11 @@ def _polynomial(x: str, coefficients: Sequence[float]) -> str:
     return total
 
 
+def _in_powers_of_two(x: str, bias: int) -> str:
+    rounder = float_literal(fits.ROUNDER + bias)
+    return f"rounded = $fma({x}, {float_literal(1 / _LN2)}, {rounder}), n = rounded - {rounder}"
+
+
 def _to_byte(dtype: DType) -> str:
     encoding = dtype.encoding
     rebias, dropped = 127 - encoding.bias << 23, 23 - encoding.fraction_bits
@@ -31,7 +36,7 @@ return (u8)((x != x ? {encoding.nan} : finite) | $bits_of(x) >> 31 << 7);"""
 
 
 _LN2 = math.log(2)
-_HIGH, _LOW, _ROUNDER = map(float_literal, (fits.LN2_HIGH, fits.LN2_LOW, fits.ROUNDER))
+_HIGH, _LOW = map(float_literal, (fits.LN2_HIGH, fits.LN2_LOW))
 _INFINITY, _NAN = "$from_bits(0x7f800000)", "$from_bits(0x7fc00000)"
 
 # name: (result, parameters, body). An empty body is the dialect's to give.
@@ -64,16 +69,27 @@ const u32 overshot = x < 0 ? back < x : back > x;
 return back < x || back > x ? $from_bits(($bits_of(near) - overshot) | 1) : near;""",
     ),
     "times": ("f32", "f32 x, f32 y", "return x * y;"),
-    "exp_in_range": (
+    "exp_mantissa": (
+        "f32",
+        "f32 x, f32 n",
+        f"""const f32 r = $fma(n, -({_LOW}), $fma(n, -{_HIGH}, x));
+return {_polynomial("r", (1.0, 1.0, *fits.EXP))};""",
+    ),
+    "exp_f32": (
         "f32",
         "f32 x",
-        f"""const f32 rounded = $fma(x, {float_literal(1 / _LN2)}, {_ROUNDER}), n = rounded - {_ROUNDER};
-const f32 r = $fma(n, -({_LOW}), $fma(n, -{_HIGH}, x));
-const f32 mantissa = {_polynomial("r", (1.0, 1.0, *fits.EXP))};
-const u32 exponent = $bits_of(rounded) - 0x4b400000, part = (u32)((i32)exponent >> 1);
-return $times($times(mantissa, $from_bits((part + 127) << 23)), $from_bits((exponent - part + 127) << 23));""",
+        f"""const f32 y = x > 89.0f ? 89.0f : x, {_in_powers_of_two("y", 2 * fits.BIAS)};
+const u32 both = $bits_of(rounded), part = both >> 1;
+const f32 power = $times($times($exp_mantissa(y, n), $from_bits(part << 23)), $from_bits((both - part) << 23));
+return x < -104.0f ? 0.0f : power;""",
     ),
-    "exp_f32": ("f32", "f32 x", "const f32 y = $exp_in_range(x > 89.0f ? 89.0f : x);\nreturn x < -104.0f ? 0.0f : y;"),
+    "one_plus_exp": (
+        "f32",
+        "f32 x",
+        f"""const f32 {_in_powers_of_two("x", fits.BIAS)};
+return $fma($exp_mantissa(x, n), $from_bits($bits_of(rounded) << 23), 1.0f);""",
+    ),
+    "sigmoid_f32": ("f32", "f32 x", "return 1.0f / $one_plus_exp(x < -89.0f ? 89.0f : x > 20.0f ? -20.0f : -x);"),
     "log_f32": (
         "f32",
         "f32 x",
@@ -96,16 +112,16 @@ return $log_f32(rounded) + (lost == lost ? lost : 0.0f);""",
         "f32 x",
         f"""const f32 size = $fabs(x) > 10.0f ? 10.0f : $fabs(x), square = $times(size, size);
 const f32 near = $fma($times(size, square), {_polynomial("square", fits.TANH)}, size);
-const f32 far = 1.0f - 2.0f / ($exp_in_range(size + size) + 1.0f);
+const f32 far = 1.0f - 2.0f / $one_plus_exp(size + size);
 return $copysign(size < 0.625f ? near : far, x);""",
     ),
     "erf_f32": (
         "f32",
         "f32 x",
-        f"""const f32 size = $fabs(x) > 4.0f ? 4.0f : $fabs(x), square = $times(size, size), t = size - 0.9f;
-const f32 near = $fma(size, {_polynomial("square", fits.ERF)}, size);
-const f32 far = 1.0f - $exp_in_range({_polynomial("t", [_LN2 * each for each in fits.ERF_TAIL])});
-return $copysign(size < 0.9f ? near : far, x);""",
+        f"""const f32 size = $fabs(x) > 4.0f ? 4.0f : $fabs(x), z = $fma(size, {_polynomial("size", fits.ERF)}, -size);
+const f32 {_in_powers_of_two("z", fits.BIAS)}, power = $from_bits($bits_of(rounded) << 23);
+const f32 r = $fma(n, -{float_literal(_LN2)}, z), excess = $fma($times(r, r), {_polynomial("r", fits.EXP)}, r);
+return $copysign($fma(-power, excess, 1.0f - power), x);""",
     ),
 }
 
