@@ -84,6 +84,10 @@ class Buffer:
         looked_up = any(e.axes[name].lanes > 1 for name in address.names() - {LANE})
         return None if looked_up else address.stride(LANE)
 
+    def _is_strided(self, e: Emitter, stride: int | None) -> bool:
+        """Without AVX-512, LLVM takes a gather apart again, and by then has forgotten that the lanes are evenly spaced."""
+        return stride not in (None, 1) and "avx512f" not in e.cpu.features
+
     def _plain_load(self, e: Emitter, address: Index, lanes: int) -> Value:
         pointer, stored = self.at(e, address.substitute({LANE: ZERO})), self.stored
         return e.emit(f"load {type_of(stored, lanes)}, ptr {pointer}, align {self.align}", stored, lanes)
@@ -111,6 +115,11 @@ class Buffer:
         elif stride == 1 and guard is None and filled.bit_count() == 1:
             short = self._plain_load(e, address, filled)
             value = e.shuffle(short, e.splat(zero, filled), [min(lane, filled) for lane in range(e.lanes)])
+        elif guard is None and self._is_strided(e, stride):
+            value = e.splat(zero, e.lanes)
+            for lane in range(filled):
+                cell = self._plain_load(e, address.substitute({LANE: ZERO + lane}), 1)
+                value = e.emit(f"insertelement {value}, {cell}, i64 {lane}", stored, e.lanes)
         else:
             text = self._masked(e, "load", address, all_of(e, [guard, tail]), e.splat(zero, e.lanes))
             value = e.emit(text, stored, e.lanes)
@@ -133,6 +142,9 @@ class Buffer:
             for size in (1 << bit for bit in range(filled.bit_length()) if filled >> bit & 1):
                 start = filled & -2 * size
                 self._plain_store(e, address + start, e.shuffle(value, value, range(start, start + size)))
+        elif self._is_strided(e, stride):
+            for lane in range(filled):
+                self._plain_store(e, address.substitute({LANE: ZERO + lane}), e.shuffle(value, value, [lane]))
         else:
             e.effect(self._masked(e, "store", address, tail, value))
 

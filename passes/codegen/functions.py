@@ -48,9 +48,15 @@ def _of_floats(e: Emitter, function: str, operands: Sequence[Value]) -> Value:
         power = _of_floats(e, "exp", [_of_floats(e, "neg", operands)])
         return e.binary("fdiv", 1.0, e.binary("fadd", power, 1.0))
     if function in ("max", "min"):
-        # The comparison fails on a NaN, and so passes on the second operand's.
-        chosen = e.select(e.binary("fcmp ogt" if function == "max" else "fcmp olt", first, last), first, last)
-        return e.select(e.binary("fcmp uno", first, first), first, chosen)
+        # The comparison fails on a NaN, and so passes on the first operand's. The second is more often a constant.
+        chosen = e.select(e.binary("fcmp ogt" if function == "max" else "fcmp olt", last, first), last, first)
+        is_nan = e.binary("fcmp uno", last, last)
+        # LLVM would merge a second select with the first, and lose the one instruction that makes it.
+        if last.lanes < first.lanes:
+            return e.binary("fadd", chosen, e.select(is_nan, last, -0.0))
+        word = BY_NAME[f"i{8 * first.dtype.size}"]
+        bits = e.binary("or", e.convert("bitcast", chosen, word), e.convert("sext", is_nan, word))
+        return e.convert("bitcast", bits, first.dtype)
     return _library_call(e, function, operands)
 
 

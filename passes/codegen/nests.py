@@ -7,12 +7,10 @@ vectors share. Sizes are static, so an edge is a smaller tile and a short vector
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from math import prod
 
-from ocannlc.formats.affine import Load
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.functions import ACCUMULATE, neutral
-from ocannlc.formats.index import ZERO, Index, axis, flatten
+from ocannlc.formats.index import ZERO, Index, axis
 from ocannlc.formats.machine import Cpu
 from ocannlc.formats.scheduled import lanes_of
 from ocannlc.passes.codegen import functions, products
@@ -21,9 +19,9 @@ from ocannlc.passes.codegen.body import COLUMN, ROW, Evaluator, Point
 from ocannlc.passes.codegen.emitter import LANE, Emitter, Value, constant, scalar_type
 from ocannlc.passes.codegen.jobs import Job
 from ocannlc.passes.codegen.limits import Limiter
+from ocannlc.passes.codegen.prefetching import Prefetcher
 
 Carried = list[Value]
-_LINE_BYTES = 64
 _SIDE_BY_SIDE = 4
 
 
@@ -37,7 +35,12 @@ class _Nest:
         self.outer = [name for name in order if name in self.extents]
         self.reduced = [name for name, extent in self.extents.items() if name[0] == "k"]
         self.horizontal = any(name[0] == "k" for name in self.tiling.across)
+        # Each step of these reads most of a window again, so within a panel that is still in the first-level cache.
+        windows = [index.names() for load in job.stage.loads for index in load.index if len(index.names()) > 1]
+        slid = {name for names in windows if not names.isdisjoint(self.reduced) for name in names}
+        self.sliding = [] if self.tiling.rows_outside or self.horizontal else [n for n in self.outer if n in slid]
         self.limit = Limiter(self.values, self.reduce, self.reduced, self.horizontal)
+        self.fetch = Prefetcher(self.values, job, self.reduced)
 
     def blocks(
         self, extent: int, size: int, carried: Carried, body: Callable[[Index, int, Carried], Carried]
@@ -96,30 +99,13 @@ class _Nest:
         assert self.reduce is not None
         return self.e.splat(constant(self.reduce.dtype, neutral(self.reduce.reduction, self.reduce.dtype)), lanes)
 
-    def prefetch(self, corner: Point, at: dict[str, Index], steps: int) -> None:
-        """Each row tile fetches its share of the next panel, a little at every step."""
-        loads = [n for n, s in enumerate(self.stage.body) if isinstance(s, Load) and s.tensor == self.tiling.prefetch]
-        if not loads or not corner.block:
-            return
-        load, (address, _) = self.stage.body[loads[0]], self.values.reads[loads[0]]
-        if any(name[0] == "p" for name in address.names()):
-            return
-        width, terms = self.tiling.vectors * self.e.lanes, [self.extents[name] for name in self.reduced]
-        share = -(-width // -(-self.extents[ROW] // self.tiling.rows))
-        next_panel = {**corner.at, **dict.fromkeys(self.reduced, ZERO), COLUMN: corner.at[COLUMN] + width}
-        progress = corner.block[0] // self.tiling.rows * prod(terms) + flatten([at[k] for k in self.reduced], terms)
-        for offset in range(0, share * steps, _LINE_BYTES // load.dtype.size):
-            Buffer(f"%{self.tiling.prefetch}", load.dtype).prefetch(
-                self.e, address.substitute(next_panel) + progress * share + offset
-            )
-
     def totals(self, points: list[Point]) -> Carried:
         """The reduction at each point, with the accumulators in registers throughout."""
         *outer, last = [name for name in self.reduced if self.extents[name] > 1] or self.reduced[:1]
 
         def innermost(at: dict[str, Index], carried: Carried) -> Carried:
             def steps(start: Index, count: int, held: Carried) -> Carried:
-                self.prefetch(points[0], at | {last: start}, count)
+                self.fetch.ahead(points[0], at | {last: start}, last, count)
                 for step in range(count):
                     here = at | {last: start + step}
                     held = [
@@ -144,6 +130,7 @@ class _Nest:
         if not self.reduce:
             self.store(points)
             return
+        self.fetch.cells(points)
         totals = self.totals(points)
         if not self.tiling.rolled or height == 1:
             self.store([replace(point, total=total) for point, total in zip(points, totals, strict=True)])
@@ -232,7 +219,15 @@ class _Nest:
         elif self.tiling.rows_outside:
             each(*rows, lambda row, height: each(*columns, lambda col, width: self.tile(at, row, height, col, width)))
         else:
-            each(*columns, lambda col, width: each(*rows, lambda row, height: self.tile(at, row, height, col, width)))
+
+            def panel(column: Index, width: int) -> None:
+                def strip(where: dict[str, Index], held: Carried) -> Carried:
+                    each(*rows, lambda row, height: self.tile(where, row, height, column, width))
+                    return held
+
+                self.over(self.sliding, at, [], strip)
+
+            each(*columns, panel)
         return carried
 
 
@@ -242,7 +237,7 @@ def nest_module(name: str, job: Job, cpu: Cpu) -> str:
     if job.stage.type.cells and job.stage.scatters:
         nest.scatter(sparse=job.sparse)
     elif job.stage.type.cells:
-        nest.over(nest.outer, {}, [], nest.tiles)
+        nest.over([name for name in nest.outer if name not in nest.sliding], {}, [], nest.tiles)
     pointer = "ptr" if job.in_place else "ptr noalias"
     parameters = [f"{pointer} %{slot}" for slot, _ in job.slots] + [f"i64 %g{n}" for n in range(len(job.grid))]
     return nest.e.module(name, parameters)

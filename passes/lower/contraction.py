@@ -9,10 +9,10 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.functions import neutral
 from ocannlc.formats.index import ZERO, Axis, Index, axes, axis, named, names_in
 from ocannlc.formats.program import Shape
-from ocannlc.formats.shaped import Access, Contract, Node
-from ocannlc.passes.lower.lookups import load_index
 from ocannlc.formats.reductions import Sum, add_reduction
+from ocannlc.formats.shaped import Access, Contract, Node
 from ocannlc.formats.stages import Stages
+from ocannlc.passes.lower.lookups import load_index
 
 
 @frozen

@@ -9,8 +9,8 @@ from ocannlc.formats.body import BodyBuilder
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.index import Index, axes, axis, named, names_in
 from ocannlc.formats.program import Shape
-from ocannlc.formats.shaped import Access, Gather, Node, Scatter
 from ocannlc.formats.reductions import Sum, add_reduction
+from ocannlc.formats.shaped import Access, Gather, Node, Scatter
 from ocannlc.formats.stages import Stages
 
 

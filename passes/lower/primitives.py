@@ -16,10 +16,10 @@ from ocannlc.formats.index import ZERO, axes, flatten, names_in, unflatten
 from ocannlc.formats.program import Shape, TensorType, Weight, leaf_types
 from ocannlc.formats.records import Ref
 from ocannlc.formats.shaped import Node
+from ocannlc.formats.stages import Stages
 from ocannlc.passes.lower.contraction import lower_contraction
 from ocannlc.passes.lower.lookups import lower_gather, lower_scatter, range_check
 from ocannlc.passes.lower.roles import overwritten_by, widened_by
-from ocannlc.formats.stages import Stages
 
 _CONCAT_FAN_IN = 8
 

@@ -21,7 +21,14 @@ from ocannlc.formats.records import Ref
 from ocannlc.formats.scheduled import Tiling, lanes_of
 from ocannlc.passes.schedule.kernels import Grouping
 from ocannlc.passes.schedule.model import MOST_VECTORS, Model, unwidened
-from ocannlc.passes.schedule.operands import is_partly_read, operand_along, panel_layout, summed_along_memory, with_pack
+from ocannlc.passes.schedule.operands import (
+    is_partly_read,
+    lanes_innermost,
+    operand_along,
+    panel_layout,
+    summed_along_memory,
+    with_pack,
+)
 from ocannlc.passes.schedule.orientation import Run, Storage, orient, plain_runs, product_runs
 from ocannlc.passes.schedule.pricing import Arranged, Price, Priced
 from ocannlc.passes.schedule.search import Found, Refuted, Strategy, Tally
@@ -183,6 +190,11 @@ class Former:
                 raise Refuted("only a weight that nothing has laid out yet can be stored in panels without a copy")
             storage[load.tensor] = panel_layout(load, form.across, form.panels), storage[load.tensor][1]
             claims.append((load.tensor, storage[load.tensor][0]))
+        elif stage.reduce and operand_along(stage, form.across) is None:
+            # Both operands run along the lanes, as in a depthwise convolution, so neither is a panel.
+            for name, load in {x.tensor: x for x in stage.loads if x.tensor in situation.unclaimed}.items():
+                storage[name] = lanes_innermost(load, form.across), storage[name][1]
+                claims.append((name, storage[name][0]))
         for suffix, run, width in (
             ("pack", form.across, form.panels * form.copied),
             ("rows", form.down, form.row_panels),

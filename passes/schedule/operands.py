@@ -25,6 +25,12 @@ def panel_layout(load: Load, across: Run, width: int) -> Layout:
     return Layout(outer, tuple(terms), tuple(columns), width) if columns else row_major(len(names))
 
 
+def lanes_innermost(load: Load, across: Run) -> Layout:
+    """With the dimensions that these axes index last, in their order."""
+    ranks = [max((across.index(name) for name in index.names() & {*across}), default=-1) for index in load.index]
+    return Layout(tuple(sorted(range(len(ranks)), key=ranks.__getitem__)))
+
+
 def with_pack(stage: Stage, operand: int, run: Run, name: Ref, constants: Collection[Ref]) -> tuple[Stage, Load, Stage]:
     """The stage that copies an operand with a run of axes last, the load of that, and the product that loads it.
 

@@ -21,6 +21,8 @@ Run = tuple[str, ...]
 Storage = Mapping[Ref, tuple[Layout, Shape]]
 
 _MOST_CASES = 8
+# A map's guards mostly leave its inner loop, and a window's cannot.
+_GUARDED_LOAD, _GUARDED_TERM = 3.0, 7.0
 _SHUFFLED_LOAD = 10
 # A vector load whose next step lies far away: the hardware prefetches it late, into few cache sets.
 _SCATTERED_LOAD = 5
@@ -58,12 +60,14 @@ class Orientation:
     transposes: bool
     # Whether the rows need an address register each, or fall into the same cache sets.
     few_rows: bool
+    # Whether they all fall into one.
+    aliases: bool
+    # Whether a tile spans the stage's cases, so that choosing among them costs nothing.
+    unrolls_cases: bool
     # The panel width that its layouts demand of a tile, if any.
     width: int = 0
     # The panel width of the rows' operand, which a tile's rows must divide.
     height: int = 0
-    # Whether a tile spans the stage's cases, so that choosing among them costs nothing.
-    unrolls_cases: bool = False
 
     @property
     def horizontal(self) -> bool:
@@ -89,7 +93,8 @@ def _cases(stage: Stage) -> Run:
     for step in stage.body:
         if not isinstance(step, Within) or len(step.index.names()) > 1:
             tests -= names_in(indices(step))
-    return () if stage.reduce else tuple(n for n in sorted(tests) if n[0] == "i" and stage.extents[n] <= _MOST_CASES)[:1]
+    short = (name for name in sorted(tests) if name[0] == "i" and stage.extents[name] <= _MOST_CASES)
+    return () if stage.reduce else tuple(short)[:1]
 
 
 def steps_of(stage: Stage) -> Steps:
@@ -128,7 +133,8 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
     innermost = next((name for name in reversed(extents) if name[0] == "k" and extents[name] > 1), "")
     gather = lanes * model.machine.gather_cycles * model.machine.load_ports
     counts = [[0.0] * 4 for _ in range(4)]
-    transposes, few_rows, unrolls_cases = False, False, bool(down) and down == steps.cases
+    transposes = few_rows = aliases = False
+    unrolls_cases = bool(down) and down == steps.cases
     for number, step in enumerate(stage.body):
         by_row, by_vector = not varies[number].isdisjoint(down), not varies[number].isdisjoint(across)
         memory = 0.0
@@ -138,7 +144,7 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
             stride = stride_along(address, across, extents, lanes) if by_vector else 0
             row_stride = stride_along(address, down, extents) if by_row else 0
             inside = all(map(Index.is_within, step.index, storage[step.tensor][1]))
-            memory = 1.0 if inside else 3.0
+            memory = 1.0 if inside else _GUARDED_TERM if number in terms else _GUARDED_LOAD
             if stride not in (0, 1) or any(varies[position] & set(across) for position in looked_up):
                 down_memory = by_row and stride_along(address, down, extents, lanes) == 1
                 shuffled = down_memory and inside and not looked_up and not reduce
@@ -151,6 +157,7 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
                     memory += _GAPPED_LOAD
             if number in terms and by_row:
                 few_rows |= row_stride is None or row_stride * step.dtype.size % 2048 == 0
+                aliases |= bool(row_stride and row_stride * step.dtype.size % 4096 == 0)
                 memory += 4 * (address.stride(innermost) is None and innermost not in across)
                 leap = 0 if by_vector else abs(address.stride(innermost) or 0) * step.dtype.size
                 counts[1][0] += next((loads for distance, loads in _FAR_ROWS if leap >= distance), 0)
@@ -171,7 +178,7 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
     contiguous = stride_along(written, across, extents, lanes) in (0, 1)
     counts[3][3] += model.machine.load_ports if contiguous else gather
     term, cell = (Work(tuple(counts[part]), tuple(counts[part + 1])) for part in (0, 2))
-    return Orientation(across, down, lanes, term, cell, transposes, few_rows, unrolls_cases=unrolls_cases)
+    return Orientation(across, down, lanes, term, cell, transposes, few_rows, aliases, unrolls_cases)
 
 
 def _runs_ending_in(last: str, addresses: list[Index], extents: Mapping[str, int], lanes: int) -> Iterator[Run]:

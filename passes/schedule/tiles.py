@@ -16,6 +16,11 @@ _TILE_ENTRY = 12
 _NEST_ENTRY = 40
 _HORIZONTAL = 10
 _MOST_ROWS = 16
+_LINE_BYTES = 64
+_SPARE_LOAD = 0.5
+_L1_SHARE = 0.75
+# Cycles for each term of a row that shares its cache set with all the others.
+_ALIASING_ROW = 1.07
 # Beyond this many operations, a tile's epilogue is emitted as a loop over its rows.
 _ROLLED_ABOVE = 200
 
@@ -157,7 +162,11 @@ class Tiles:
             elif self.reduce:
                 operations, loads = way.term.on_tile(rows, vectors)
                 streamed = way.term.loads[2] and vectors * machine.cpu.vector_bytes / machine.l2_bytes_per_cycle
-                step = max(operations / machine.vector_ports, loads / machine.load_ports, machine.latency, streamed)
+                # A load that no row or vector shares moves whole cache lines, however little of them the tile uses.
+                spare = max(min(_LINE_BYTES / machine.cpu.vector_bytes, self.whole.vectors) - vectors, 0)
+                loads += way.term.loads[3] * rows * spare * _SPARE_LOAD * (not way.horizontal)
+                waits = machine.latency, streamed, way.aliases * rows * _ALIASING_ROW
+                step = max(operations / machine.vector_ports, loads / machine.load_ports, *waits)
                 cycles = self._terms * (step + 0.1 * loads + 0.1 * streamed)
             if not (way.horizontal or self.stage.scatters):
                 cycles += self._finish(rows, vectors)
@@ -188,8 +197,9 @@ class Tiles:
             size, times = box.rows * self._terms * self.reduce.dtype.size, -(-box.vectors // tile.vectors)
         spilled = min(max(2 * size / machine.cpu.l2_bytes - 1, 0), 1)
         again = box.outer * size * max(times - 1, 0) * spilled / machine.far_bytes_per_cycle / 2
-        # With the columns outside, a panel stays in the first-level cache, which breaks a tie.
-        return _NEST_ENTRY + again + tile.rows_outside
+        # What stays in the first-level cache breaks a tie: all the columns if they fit, and otherwise one panel.
+        fits = box.vectors * self._terms * machine.cpu.vector_bytes <= machine.cpu.l1_bytes * _L1_SHARE
+        return _NEST_ENTRY + again + (tile.rows_outside != (fits and not self.way.term.loads[3]))
 
     def cycles(self, tile: Tile, box: Box) -> float:
         total = 0.0

@@ -21,7 +21,9 @@ SIZES = tuple(_POSITIVE_POINTS)
 def _with_roots(roots: Sequence[Fraction], length: int) -> list[Fraction]:
     coefficients = [Fraction(1)] + [Fraction(0)] * (length - 1)
     for root in roots:
-        coefficients = [lower - root * own for lower, own in zip([Fraction(0), *coefficients], coefficients, strict=False)]
+        coefficients = [
+            lower - root * own for lower, own in zip([Fraction(0), *coefficients], coefficients, strict=False)
+        ]
     return coefficients
 
 

@@ -13,7 +13,7 @@ from ocannlc.formats.affine import Load, Stage
 from ocannlc.formats.body import BodyBuilder
 from ocannlc.formats.description import Machine
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.index import ZERO, Index, axes, axis, names_in
+from ocannlc.formats.index import ZERO, Index, axes, axis
 from ocannlc.formats.program import MAX_RANK
 from ocannlc.formats.records import Ref
 from ocannlc.formats.reductions import MAX_CHAIN, Sum, add_reduction
@@ -82,7 +82,9 @@ class _Axes:
 
     def __init__(self, found: Correlation) -> None:
         def plain(load: Load) -> list[str]:
-            names = (name for index in load.index for name in sorted(index.names(), key=lambda n: -(index.stride(n) or 0)))
+            names = (
+                name for index in load.index for name in sorted(index.names(), key=lambda n: -(index.stride(n) or 0))
+            )
             return [n for n in dict.fromkeys(names) if n not in found.windows and n not in found.windows.values()]
 
         self.signal, kernel = plain(found.signal), plain(found.kernel)
@@ -208,12 +210,16 @@ class _Writer:
             parts[number][cut.point] = cut.cells
             layout = self.sized(self.plain.result, {name: size for part in parts for name, size in part.items()})
             leading = {later.point: later.points for later in self.cuts[number + 1 :]}
-            read = self.stored("tiles", leading | layout, _transform(read, self.matrices[number][2], cut.point, cut.point, 0))
+            read = self.stored(
+                "tiles", leading | layout, _transform(read, self.matrices[number][2], cut.point, cut.point, 0)
+            )
         return read
 
     def write(self, stage: Stage) -> None:
         found, cuts = self.found, self.cuts
-        signal = replace(found.signal, index=tuple(i.substitute({c.tap: ZERO for c in cuts}) for i in found.signal.index))
+        signal = replace(
+            found.signal, index=tuple(i.substitute({c.tap: ZERO for c in cuts}) for i in found.signal.index)
+        )
         kernel = self.spread("kernel", found.kernel, self.plain.kernel, [cut.tap for cut in cuts], 1)
         spread = self.spread("signal", signal, self.plain.signal, [cut.cell for cut in cuts], 0)
         read, body = self.gathered(self.multiplied(spread, kernel)), BodyBuilder()
@@ -243,7 +249,12 @@ def with_winograd(flow: Flow, machine: Machine) -> Flow:
     stages.fresh = flow.namer
     private = {name: stage for name, stage in named.items() if not stage.reduce or len(readers[name]) == 1}
     found = {stage.name: correlation_in(stage, private) for stage in flow.stages if stage.name not in constants}
-    chunks = {load.tensor for name, each in found.items() if each and len(named[name].loads) == 1 for load in named[name].loads}
+    chunks = {
+        load.tensor
+        for name, each in found.items()
+        if each and len(named[name].loads) == 1
+        for load in named[name].loads
+    }
     for stage in flow.stages:
         correlation = None if stage.name in chunks else found.get(stage.name)
         if correlation and (cuts := _cheapest_cuts(correlation, machine, correlation.kernel.tensor in constants)):

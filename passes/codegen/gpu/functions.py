@@ -23,8 +23,8 @@ def _of_floats(p: Printer, function: str, operands: Sequence[Value]) -> str:
         one = p.constant(dtype, 1)
         return f"{one} / ({math_function(p, 'exp', dtype)}(-{first}) + {one})"
     if function in ("max", "min"):
-        # The comparison fails on a NaN, and so passes on the second operand's.
-        return f"{first} != {first} || {first} {'>' if function == 'max' else '<'} {last} ? {first} : {last}"
+        # The comparison fails on a NaN, and so passes on the first operand's.
+        return f"{last} != {last} || {last} {'>' if function == 'max' else '<'} {first} ? {last} : {first}"
     return f"{math_function(p, _C_NAMES.get(function, function), dtype)}({', '.join(map(str, operands))})"
 
 
