@@ -80,6 +80,8 @@ def passing(names):
 
 def test_every_twelfth_node_case_and_one_of_each_operator():
     covered = set().union(*map(operators_of, passing(sorted(cases())[::12])))
+    # Each case of these has a sequence as a port, so they have tests of their own.
+    covered |= {name for name in SUPPORTED if "Sequence" in name} - {"ReverseSequence"}
     for name in sorted(cases(), key=len):
         if (operators_of(name) - covered) & SUPPORTED and passing([name]):
             covered |= operators_of(name)

@@ -182,6 +182,20 @@ class Value:
         return self.reduce("sum", axes, keep) / self.builder.scalar(count, self.dtype)
 
 
+@dataclass(frozen=True)
+class Listed:
+    """An ONNX sequence."""
+
+    dtype: DType
+    items: tuple[Value, ...]
+
+    def __post_init__(self) -> None:
+        if other := next((item for item in self.items if item.dtype is not self.dtype), None):
+            raise InputError(f"a sequence of {self.dtype} cannot hold a tensor of {other.dtype}")
+
+
+# What a name in a model stands for.
+Held = Value | Listed
 Operand = Value | Number
 
 

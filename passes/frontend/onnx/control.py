@@ -6,10 +6,10 @@ from functools import reduce
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.errors import FormatError, UnsupportedError
 from ocannlc.formats.sizes import Size, calc
-from ocannlc.passes.frontend.onnx.builder import Builder, Value
+from ocannlc.passes.frontend.onnx.builder import Builder, Held, Value
 from ocannlc.passes.frontend.onnx.registry import operator
 
-Body = Callable[..., list[Value]]
+Body = Callable[..., list[Held]]
 
 MOST_STEPS = 1024
 
@@ -22,8 +22,15 @@ def unrolled(count: Size) -> range:
     return range(count)
 
 
+def _tensors(results: Sequence[Held]) -> list[Value]:
+    tensors = [result for result in results if isinstance(result, Value)]
+    if len(tensors) < len(results):
+        raise FormatError("its body gives a sequence where it must give a tensor")
+    return tensors
+
+
 @operator("If")
-def branch(builder: Builder, condition: Value, *, then_branch: Body, else_branch: Body) -> list[Value]:
+def branch(builder: Builder, condition: Value, *, then_branch: Body, else_branch: Body) -> list[Held]:
     return then_branch() if condition.integer("its condition") else else_branch()
 
 
@@ -32,18 +39,19 @@ def loop(
     builder: Builder,
     most: Value | None = None,
     condition: Value | None = None,
-    *initial: Value,
+    *initial: Held,
     body: Body,
     outputs: int,
-) -> list[Value]:
+) -> list[Held]:
     count = MOST_STEPS + 1 if most is None else most.integer("its number of steps")
     state, steps = list(initial), list[list[Value]]()
     going = builder.scalar(True, DType.BOOL) if condition is None else condition
     while len(steps) < count and (condition is None or going.integer("its condition")):
         unrolled(len(steps) + 1)
-        going, *results = body(builder.scalar(len(steps), DType.I64), going, *state)
+        again, *results = body(builder.scalar(len(steps), DType.I64), going, *state)
         state = results[: len(state)]
-        steps.append(results[len(state) :])
+        going, *stacked = _tensors([again, *results[len(state) :]])
+        steps.append(stacked)
     if outputs > len(state):
         # Only a step shows the shape of what is stacked.
         unrolled(len(steps))
@@ -74,7 +82,7 @@ def scan(
     times = unrolled(reduce(lambda a, b: calc("same", a, b), (x.shape[0] for x in scanned)))
     for time in times:
         rows = [x.row(times[~time] if back else time) for x, back in zip(scanned, backwards, strict=True)]
-        results = body(*state, *rows)
+        results = _tensors(body(*state, *rows))
         state = results[: len(state)]
         steps.append(results[len(state) :])
     axes, backwards = each(scan_output_axes, len(steps[0])), each(scan_output_directions, len(steps[0]))

@@ -90,6 +90,8 @@ def _input(builder: Builder, declared: onnx.ValueInfoProto, given: Tensor | None
 def _output(scope: Scope, declared: onnx.ValueInfoProto) -> Tensor:
     """Its declared shape is not checked, because exporters leave stale ones, and runtimes accept them."""
     value, code = scope.value(declared.name), declared.type.tensor_type.elem_type
+    if not isinstance(value, Value):
+        raise UnsupportedError(f"the output {declared.name}: it is not a tensor")
     if code and (dtype := element_type(code)) is not value.dtype:
         raise FormatError(f"the output {declared.name!r} is declared as {dtype}, and is {value.dtype}")
     return value.tensor
@@ -124,7 +126,7 @@ def import_model(
     for name, entry in declared.items():
         with refusals.noting(f"the input {name}"):
             values[name] = _input(builder, entry, given.get(name), shapes.get(name))
-    inputs = [values[name].tensor for name in declared if name in values]
+    inputs = [value.tensor for name in declared if isinstance(value := values.get(name), Value)]
     scope.convert(model.graph.node)
     if refusals:
         raise refusals.error()
@@ -138,6 +140,9 @@ def survey(model: onnx.ModelProto) -> None:
         with refusals.noting(f"the input {port.name}"):
             declared_sizes(port)
             element_type(port.type.tensor_type.elem_type)
+    for port in model.graph.output:
+        if port.type.WhichOneof("value") not in (None, "tensor_type"):
+            refusals.add(f"the output {port.name}", "it is not a tensor")
     for tensor in model.graph.initializer:
         with refusals.noting(f"the initializer {tensor.name}"):
             element_type(tensor.data_type)

@@ -165,6 +165,17 @@ def strided_slice(
     return cut(x, cuts)
 
 
+def pieces(x: Value, axis: int, sizes: Sequence[Size]) -> list[Value]:
+    """Of these sizes, which must add up to the axis."""
+    start: Size = 0
+    found = []
+    for number, count in enumerate(sizes, 1):
+        checked = calc("same", count, calc("sub", x.shape[axis], start)) if number == len(sizes) else count
+        found.append(cut(x, {axis: (start, checked, 1)}))
+        start = calc("add", start, found[-1].shape[axis])
+    return found
+
+
 @operator("Split")
 def split_axis(
     builder: Builder,
@@ -183,13 +194,7 @@ def split_axis(
     if sizes is None:
         each = ceiling_quotient(size, outputs) if num_outputs else calc("exactdiv", size, outputs)
         sizes = [*[each] * (outputs - 1), calc("sub", size, calc("mul", each, outputs - 1))]
-    start: Size = 0
-    pieces = []
-    for number, count in enumerate(sizes, 1):
-        checked = calc("same", count, calc("sub", size, start)) if number == len(sizes) else count
-        pieces.append(cut(x, {axis: (start, checked, 1)}))
-        start = calc("add", start, pieces[-1].shape[axis])
-    return pieces
+    return pieces(x, axis, sizes)
 
 
 @operator("Tile")

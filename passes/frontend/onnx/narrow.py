@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 import onnx
 
 from ocannlc.formats.dtypes import DType
-from ocannlc.passes.frontend.onnx.builder import Value
+from ocannlc.passes.frontend.onnx.builder import Held, Value
 
 # These see to the types of their results themselves.
 _CONVERSIONS = (
     *("Cast", "CastLike", "EyeLike", "Identity", "QuantizeLinear", "DequantizeLinear"),
     *("Scan", "Loop", "LinearAttention"),
+    *("SequenceConstruct", "SequenceInsert", "SplitToSequence"),
 )
 # These read rounded values. Otherwise a tensor would differ from its copy through a Cast, and an overflow would hide.
 _TESTS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsInf")
@@ -35,8 +36,8 @@ def _rounded(value: Value, dtype: DType) -> Value:
 
 
 def in_f32(
-    node: onnx.NodeProto, inputs: Sequence[Value | None], convert: Callable[[Sequence[Value | None]], Sequence[Value]]
-) -> Sequence[Value]:
+    node: onnx.NodeProto, inputs: Sequence[Value | None], convert: Callable[[Sequence[Value | None]], Sequence[Held]]
+) -> Sequence[Held]:
     operator = node.op_type
     narrow = next((value.dtype for value in inputs if value and value.dtype.is_narrow), None)
     if narrow is None or operator in _CONVERSIONS:
@@ -45,4 +46,5 @@ def in_f32(
     types = [narrow] * len(results)
     if operator in _TYPED_BY:
         types = [DType.F32 if n is None or (like := inputs[n]) is None else like.dtype for n in _TYPED_BY[operator]]
-    return [_rounded(r, dtype) if r.dtype is DType.F32 else r for r, dtype in zip(results, types, strict=False)]
+    typed = zip(results, types, strict=False)
+    return [_rounded(r, dtype) if isinstance(r, Value) and r.dtype is DType.F32 else r for r, dtype in typed]

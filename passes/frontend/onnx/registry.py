@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.passes.frontend.onnx.builder import Value
+from ocannlc.passes.frontend.onnx.builder import Held
 
-Converter = Callable[..., Value | Sequence[Value]]
+Converter = Callable[..., Held | Sequence[Held]]
 C = TypeVar("C", bound=Converter)
 
 FIRST_OPSET = 11

@@ -21,13 +21,14 @@ from ocannlc.formats.errors import Error, FormatError, UnsupportedError
 from ocannlc.formats.graph import Origin
 from ocannlc.formats.rows import Dim
 from ocannlc.lang.tensor import make
-from ocannlc.passes.frontend.onnx.builder import Builder, Value
+from ocannlc.passes.frontend.onnx.builder import Builder, Held, Listed, Value
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, as_cells
 from ocannlc.passes.frontend.onnx.functions import EXPANDED, nodes_within, specialised, standard_body
 from ocannlc.passes.frontend.onnx.idioms import with_idioms_joined
 from ocannlc.passes.frontend.onnx.narrow import in_f32
 from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, Refusals, place_of
 from ocannlc.passes.frontend.onnx.registry import FIRST_OPSET, converter_for
+from ocannlc.passes.frontend.onnx.sequences import check_kinds
 from ocannlc.passes.frontend.onnx.tensors import TensorReader, element_type
 
 _MOST_NESTED = 32
@@ -89,13 +90,13 @@ class Conversion:
 class Scope:
     conversion: Conversion
     opset: int
-    values: MutableMapping[str, Value]
+    values: MutableMapping[str, Held]
     # The places of the nodes whose bodies hold this scope, the innermost first.
     callers: tuple[str, ...] = ()
     # In the body of a standard operator, which messages name instead of nodes that the user never wrote.
     hidden: bool = False
 
-    def value(self, name: str) -> Value:
+    def value(self, name: str) -> Held:
         if name not in self.values:
             raise FormatError(f"{name!r} is not an input, an initializer or an earlier node's output")
         return self.values[name]
@@ -124,7 +125,7 @@ class Scope:
                 if not refusals:
                     raise error if self.hidden else type(error)(f"{own}: {error}") from None
 
-    def _call(self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: Sequence[Value | None]) -> list[Value]:
+    def _call(self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: Sequence[Held | None]) -> list[Held]:
         if len(inputs) > len(function.input) or len(node.output) > len(function.output):
             raise FormatError("it has more inputs or outputs than its function")
         values = {name: value for name, value in zip(function.input, inputs, strict=False) if value}
@@ -134,11 +135,11 @@ class Scope:
         wanted = {n: body.value(function.output[n]) for n, name in enumerate(node.output) if name}
         return [wanted.get(n, wanted[min(wanted)]) for n in range(len(node.output) if wanted else 0)]
 
-    def _subgraph(self, body: onnx.GraphProto, *inputs: Value) -> list[Value]:
+    def _subgraph(self, body: onnx.GraphProto, *inputs: Held) -> list[Held]:
         if len(inputs) != len(body.input):
             raise FormatError(f"its subgraph takes {len(body.input)} inputs, and is given {len(inputs)}")
         builder, origin = self.conversion.builder, self.conversion.builder.origin
-        own = {tensor.name: self.conversion.constant(tensor, None) for tensor in body.initializer}
+        own: dict[str, Held] = {tensor.name: self.conversion.constant(tensor, None) for tensor in body.initializer}
         own.update(zip((port.name for port in body.input), inputs, strict=True))
         scope = replace(self, values=ChainMap(own, self.values))
         scope.convert(body.node)
@@ -157,10 +158,12 @@ class Scope:
             return [text.decode(errors="replace") for text in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-    def _operator(self, node: onnx.NodeProto, inputs: Sequence[Value | None]) -> Sequence[Value]:
+    def _operator(self, node: onnx.NodeProto, inputs: Sequence[Held | None]) -> Sequence[Held]:
+        check_kinds(node, inputs)
+        tensors = [value for value in inputs if not isinstance(value, Listed)]
         if node.op_type in EXPANDED:
             hidden = replace(self, hidden=True)
-            return in_f32(node, inputs, lambda wide: hidden._call(standard_body(node, self.opset, wide), node, wide))
+            return in_f32(node, tensors, lambda wide: hidden._call(standard_body(node, self.opset, wide), node, wide))
         converter = converter_for(node.op_type, self.opset)
         signature = _signature(converter)
         if unknown := [attribute.name for attribute in node.attribute if attribute.name not in signature.kwonlyargs]:
@@ -173,8 +176,8 @@ class Scope:
         if "outputs" in signature.kwonlyargs:
             keywords["outputs"] = len(node.output)
 
-        def results(wide: Sequence[Value | None]) -> Sequence[Value]:
+        def results(wide: Sequence[Held | None]) -> Sequence[Held]:
             made = converter(self.conversion.builder, *wide, **keywords)
-            return [made] if isinstance(made, Value) else made
+            return [made] if isinstance(made, Held) else made
 
-        return in_f32(node, inputs, results)
+        return in_f32(node, tensors, results) if len(tensors) == len(inputs) else results(inputs)

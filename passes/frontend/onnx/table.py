@@ -21,6 +21,7 @@ from ocannlc.passes.frontend.onnx import (
     recurrent,
     reductions,
     resampling,
+    sequences,
     windows,
 )
 from ocannlc.passes.frontend.onnx.functions import EXPANDED
@@ -40,6 +41,7 @@ _FAMILIES = {
     resampling: "Interpolation",
     quantization: "Quantization",
     recurrent: "Recurrent layers",
+    sequences: "Sequences",
     control: "Control flow",
 }
 SUPPORTED = EXPANDED | OPERATORS.keys()
