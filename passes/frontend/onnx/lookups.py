@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.errors import ShapeError, UnsupportedError
 from ocannlc.formats.functions import Reduction
@@ -12,11 +14,30 @@ from ocannlc.passes.frontend.onnx.registry import operator, require_choice
 _SCATTER_REDUCTIONS: dict[str, Reduction] = {"none": "last", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
+def _evenly_spaced(indices: Value, loop: Sequence[Size], extent: Size) -> Size | None:
+    """The indices as a subscript in these loops, if they are known, in range, and evenly spaced along each axis."""
+    known = [] if indices.cells is None else [cell for cell in indices.cells.flat if type(cell) is int]
+    if indices.cells is None or not (isinstance(extent, int) and 0 < len(known) == indices.cells.size):
+        return None
+    if not -extent <= min(known) <= max(known) < extent:
+        return None
+    positions = np.reshape([cell % extent for cell in known], indices.cells.shape)
+    subscript: Size = int(positions.flat[0])
+    for axis, i in enumerate(loop):
+        if len(steps := np.unique(np.diff(positions, axis=axis))) > 1:
+            return None
+        subscript = calc("add", subscript, calc("mul", int(steps[0]), i)) if steps.any() else subscript
+    return subscript
+
+
 @operator("Gather")
 def gather(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = x.axis(axis)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     index, end = loops("i", len(shape)), axis + indices.rank
+    # A view needs no check and no copy, and its gradient does not scatter.
+    if (subscript := _evenly_spaced(indices, index[axis:end], x.shape[axis])) is not None:
+        return x.view(shape, [*index[:axis], subscript, *index[end:]])
     return builder.gather(shape, x, [*index[:axis], Loop("p0"), *index[end:]], indices.at(*index[axis:end]))
 
 

@@ -53,6 +53,9 @@ def shape_of(builder: Builder, x: Value, *, start: int = 0, end: int | None = No
 
 @operator("Range")
 def arange(builder: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    # PyTorch writes `arange(1.0, 5)` with operands of two types, and means floats.
+    dtype = next((value.dtype for value in (start, limit, delta) if value.dtype.is_float), start.dtype)
+    start, limit, delta = (value.cast(dtype) for value in (start, limit, delta))
     first, last, step = (value.reshape(()).sizes()[0] for value in (start, limit, delta))
     if start.dtype.is_float:
         count = in_type(calc("ceil", calc("div", in_type(calc("sub", last, first), start.dtype), step)), DType.I64)

@@ -22,8 +22,9 @@ from ocannlc.formats.graph import Origin
 from ocannlc.formats.rows import Dim
 from ocannlc.lang.tensor import make
 from ocannlc.passes.frontend.onnx.builder import Builder, Held, Listed, Value
+from ocannlc.passes.frontend.onnx.fixed import fixed_initializers
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, as_cells
-from ocannlc.passes.frontend.onnx.functions import EXPANDED, nodes_within, specialised, standard_body
+from ocannlc.passes.frontend.onnx.functions import EXPANDED, specialised, standard_body
 from ocannlc.passes.frontend.onnx.idioms import with_idioms_joined
 from ocannlc.passes.frontend.onnx.narrow import in_f32
 from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, Refusals, place_of
@@ -49,8 +50,7 @@ class Conversion:
         self.reader, self.builder, self.refusals = TensorReader(path), Builder(), Refusals()
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.ir_version = min(max(model.ir_version, 0), onnx.IR_VERSION)
-        batch_norms = (node for node in nodes_within(model.graph.node) if node.op_type == "BatchNormalization")
-        self.statistics = {name for node in batch_norms for name in node.input[3:]}
+        self.fixed = fixed_initializers(model.graph)
 
     def constant(self, tensor: onnx.TensorProto, name: str | None) -> Value:
         """Float initializers are weights. Small tensors of other kinds fold into the program."""
@@ -60,7 +60,7 @@ class Conversion:
             cells = as_cells(np.frombuffer(data.cells, dtype.numpy).tolist(), shape)
             if not (name and dtype.is_float and cells.size):
                 return self.builder.add(graph.Literal(tuple(cells.flat), shape), dtype, shape)
-        trainable = bool(name) and dtype.is_float and name not in self.statistics
+        trainable = bool(name) and dtype.is_float and name not in self.fixed
         param = graph.Param(name, data, (), tuple(map(Dim, shape)), trainable, explicit=True)
         return self.builder.adopt(make(param, dtype, (), self.builder.origin, "constant"), shape, cells)
 
