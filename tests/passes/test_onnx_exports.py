@@ -43,19 +43,58 @@ def test_a_range_of_floats_and_integers_is_of_floats():
 @pytest.mark.parametrize(
     ("indices", "is_view"),
     [
-        *((indices, True) for indices in (2, -1, [1], [4, 2, 0], [3, 3], [[0, 1], [2, 3]], [-3, 3, -1])),
+        *((indices, True) for indices in (2, -1, [1], [4, 2, 0], [3, 3], [[0, 1], [2, 3]], [-3, -2, -1])),
         *((indices, False) for indices in ([0, 1, 3], [-1, 0, 1], [[0, 1], [2, 4]])),
     ],
 )
 def test_evenly_spaced_indices_are_a_view(indices, is_view):
     model = parse("g (float[2,5,3] x) => (float y) { y = Gather<axis=1>(x, i) }", i=np.array(indices, np.int64))
-    (entry,) = stages(model)[0][1].program.entries
-    assert any(isinstance(node.operation, shaped.Gather) for node in entry.nodes) != is_view
+    assert bool(lookups(model)) != is_view
     x = np.arange(30, dtype=np.float32).reshape(2, 5, 3)
     assert_close(oc.compile(model, reference=True)(x=x)["y"], x[:, indices])
     uses = np.zeros_like(x)
     np.add.at(uses, (slice(None), indices), 1)
     assert_close(oc.compile(model, wrt=["x"], reference=True)(x=x)["grad.x"], uses)
+
+
+def lookups(model):
+    (entry,) = stages(model)[0][1].program.entries
+    return [node for node in entry.nodes if isinstance(node.operation, shaped.Gather | shaped.Scatter)]
+
+
+@pytest.mark.parametrize("cut", [(1, 200, 2), (3, 90, 1), (0, 150, 1), (140, 3, -3), (7, 8, 5)])
+def test_a_long_slice_is_read_and_assigned_without_lookups(cut):
+    bounds = {name: np.int64([bound]) for name, bound in zip("abc", cut, strict=True)}
+    body = """all = Range(zero, n, one)  some = Slice(all, a, b, first, c)  column = Unsqueeze(some, last)
+        rows = Gather(u, some)  written = ScatterND(x, column, rows)  y = Mul(written, written)"""
+    numbers = {"zero": 0, "one": 1, "n": 150, "first": [0], "last": [-1]}
+    constants = bounds | {name: np.array(number, np.int64) for name, number in numbers.items()}
+    model = parse(f"g (float[150,2] x, float[150,2] u) => (float y) {{ {body} }}", **constants)
+    assert not lookups(model)
+    x, u = np.random.default_rng(0).standard_normal((2, 150, 2), np.float32)
+    chosen = np.zeros((150, 2), bool)
+    chosen[slice(*cut)] = True
+    assert_close(oc.compile(model, reference=True)(x=x, u=u)["y"], np.where(chosen, u, x) ** 2)
+    got = oc.compile(model, wrt=["x", "u"], reference=True)(x=x, u=u)
+    assert_close(got["grad.x"], 2 * x * ~chosen)
+    assert_close(got["grad.u"], 2 * u * chosen)
+
+
+@pytest.mark.parametrize(
+    ("indices", "is_slice"),
+    [
+        *((indices, True) for indices in ([[-1], [-1]], [[3, 1], [3, 1]])),
+        *((indices, False) for indices in ([[0], [1]], [[2, 2], [2, 2]], [[1]])),
+    ],
+)
+def test_an_assignment_of_elements(indices, is_slice):
+    x, updates = np.int64([[1, 2, 3, 4], [5, 6, 7, 8]]), -np.arange(np.size(indices)).reshape(np.shape(indices))
+    text = "g (int64[2,4] x) => (int64 y) { y = ScatterElements<axis=1>(x, i, u) }"
+    model = parse(text, i=np.int64(indices), u=updates)
+    assert bool(lookups(model)) != is_slice
+    got = oc.compile(model, reference=True)(x=x)["y"]
+    np.put_along_axis(x[: len(indices)], np.int64(indices), updates, 1)
+    assert got.tolist() == x.tolist()
 
 
 @pytest.mark.parametrize("index", [5, -6])

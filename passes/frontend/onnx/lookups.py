@@ -2,32 +2,15 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.errors import ShapeError, UnsupportedError
 from ocannlc.formats.functions import Reduction
 from ocannlc.formats.sizes import Loop, Size, calc, product
 from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
+from ocannlc.passes.frontend.onnx.spacing import spaced, spacing
 
 _SCATTER_REDUCTIONS: dict[str, Reduction] = {"none": "last", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
-
-
-def _evenly_spaced(indices: Value, loop: Sequence[Size], extent: Size) -> Size | None:
-    """The indices as a subscript in these loops, if they are known, in range, and evenly spaced along each axis."""
-    known = [] if indices.cells is None else [cell for cell in indices.cells.flat if type(cell) is int]
-    if indices.cells is None or not (isinstance(extent, int) and 0 < len(known) == indices.cells.size):
-        return None
-    if not -extent <= min(known) <= max(known) < extent:
-        return None
-    positions = np.reshape([cell % extent for cell in known], indices.cells.shape)
-    subscript: Size = int(positions.flat[0])
-    for axis, i in enumerate(loop):
-        if len(steps := np.unique(np.diff(positions, axis=axis))) > 1:
-            return None
-        subscript = calc("add", subscript, calc("mul", int(steps[0]), i)) if steps.any() else subscript
-    return subscript
 
 
 @operator("Gather")
@@ -35,9 +18,8 @@ def gather(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Valu
     axis = x.axis(axis)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     index, end = loops("i", len(shape)), axis + indices.rank
-    # A view needs no check and no copy, and its gradient does not scatter.
-    if (subscript := _evenly_spaced(indices, index[axis:end], x.shape[axis])) is not None:
-        return x.view(shape, [*index[:axis], subscript, *index[end:]])
+    if even := spacing(indices, x.shape[axis]):
+        return x.view(shape, [*index[:axis], spaced(*even, index[axis:end]), *index[end:]])
     return builder.gather(shape, x, [*index[:axis], Loop("p0"), *index[end:]], indices.at(*index[axis:end]))
 
 
@@ -87,12 +69,35 @@ def gather_nd(builder: Builder, x: Value, indices: Value, *, batch_dims: int = 0
     return builder.gather(shape, table, at, flat.at(*flat.broadcast_at(index[: flat.rank], flat.shape)))
 
 
+def _assigned_slice(x: Value, axis: int, first: int, step: int, updates: Value) -> Value:
+    """With the updates in place of the cells `first`, `first + step`... of an axis."""
+    builder, point, extent = x.builder, loops("k", x.rank), x.shape[axis]
+    cell = [*point[:axis], spaced(first, [step], [point[axis]]), *point[axis + 1 :]]
+    placed = builder.spread(x.shape, cell, [updates.at(*point)], updates.shape)
+    offset = (builder.iota(extent) - first) * (1 if step > 0 else -1)
+    span = builder.scalar(calc("mul", updates.shape[axis], abs(step)), DType.I64)
+    chosen = (offset > -1).apply("and", offset < span)
+    if abs(step) > 1:
+        chosen = chosen.apply("and", offset.apply("rem", abs(step)).apply("eq", 0))
+    return chosen.along(axis, x.rank).where(placed, x)
+
+
+def _slice_of(positions: Value, axis: int, extent: Size) -> tuple[int, int] | None:
+    """The first and the step of positions that vary along this axis alone, and do not repeat."""
+    first, steps = spacing(positions, extent) or (0, [])
+    if not steps or any(steps[:axis] + steps[axis + 1 :]) or not (steps[axis] or positions.shape[axis] == 1):
+        return None
+    return first, steps[axis] or 1
+
+
 def _scatter_rows(table: Value, positions: Value, updates: Value, reduction: str) -> Value:
     """Into the first axis of the table. The updates' leading axes are those of the positions."""
     require_choice("reduction", reduction, *_SCATTER_REDUCTIONS, "mean")
     builder, updates = table.builder, updates.of_shape([*positions.shape, *table.shape[1:]])
     if reduction == "mean":
         return _scatter_mean(table, positions, updates)
+    if reduction == "none" and positions.rank == 1 and (rows := _slice_of(positions, 0, table.shape[0])):
+        return _assigned_slice(table, 0, *rows, updates)
     point = loops("k", positions.rank)
     values = updates.at(*point, *loops("i", table.rank)[1:])
     kind = _SCATTER_REDUCTIONS[reduction]
@@ -121,7 +126,10 @@ def scatter_elements(
     builder: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
     axis, flat = x.axis(axis), builder.scalar(0, DType.I64)
-    for n, (size, count) in enumerate(zip(x.shape, indices.of_rank(x.rank).shape, strict=True)):
+    is_whole = indices.of_rank(x.rank).shape == (*x.shape[:axis], indices.shape[axis], *x.shape[axis + 1 :])
+    if reduction == "none" and is_whole and (cells := _slice_of(indices, axis, x.shape[axis])):
+        return _assigned_slice(x, axis, *cells, updates.of_shape(indices.shape))
+    for n, (size, count) in enumerate(zip(x.shape, indices.shape, strict=True)):
         if n == axis:
             position = _checked(indices, size)
         else:
