@@ -7,6 +7,11 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import Index, flatten
 from ocannlc.formats.program import Shape
 
+Margins = tuple[tuple[int, int], ...]
+"""For each axis, how many zeros lie before its cells and after them."""
+
+MOST_BORDERED_AXES = 3
+
 
 @frozen
 class Layout:
@@ -14,12 +19,14 @@ class Layout:
 
     With a `width`, the axes `across` are taken as one and cut into panels of that many cells, the
     last one padded. Memory then runs over `order`, the panels, the axes `down`, and a panel's width.
+    A layout without panels may have `margins`.
     """
 
     order: tuple[int, ...]
     down: tuple[int, ...] = ()
     across: tuple[int, ...] = ()
     width: int = 0
+    margins: Margins = ()
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -27,10 +34,24 @@ class Layout:
 
     def fits(self, shape: Shape) -> bool:
         panelled = 0 < self.width <= 1024 if self.across else not self.width and not self.down
-        return panelled and sorted(self.axes) == list(range(len(shape)))
+        bordered = len(self.margins) == len(shape) and not self.width and min(map(min, self.margins), default=0) >= 0
+        if self.margins and not (bordered and sum(map(any, self.margins)) <= MOST_BORDERED_AXES):
+            return False
+        return panelled and sorted(self.axes) == list(range(len(shape))) and self.cells(shape) < 1 << 62
+
+    def margin(self, axis: int) -> tuple[int, int]:
+        return self.margins[axis] if self.margins else (0, 0)
+
+    def escapes(self, index: Sequence[Index], shape: Shape) -> list[int]:
+        """The subscripts that may leave both the tensor and its margins."""
+        return [
+            n
+            for n, size in enumerate(shape)
+            if not (index[n] + self.margin(n)[0]).is_within(size + sum(self.margin(n)))
+        ]
 
     def physical_shape(self, shape: Shape) -> Shape:
-        outer = tuple(shape[axis] for axis in self.order)
+        outer = tuple(shape[axis] + sum(self.margin(axis)) for axis in self.order)
         if not self.width:
             return outer
         panels = -(-prod(shape[axis] for axis in self.across) // self.width)
@@ -40,7 +61,7 @@ class Layout:
         return prod(self.physical_shape(shape))
 
     def address(self, index: Sequence[Index], shape: Shape) -> Index:
-        physical = [index[axis] for axis in self.order]
+        physical = [index[axis] + self.margin(axis)[0] for axis in self.order]
         if self.width:
             column = flatten([index[axis] for axis in self.across], [shape[axis] for axis in self.across])
             physical += [column // self.width, *(index[axis] for axis in self.down), column % self.width]

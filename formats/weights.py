@@ -72,6 +72,11 @@ def _panels(layout: Layout, shape: Shape, physical: Array) -> tuple[Array, int]:
     return physical.reshape(outer, -(-columns // layout.width), down, layout.width).swapaxes(1, 2), columns
 
 
+def _within_margins(layout: Layout, shape: Shape, physical: Array) -> Array:
+    inner = (slice(before := layout.margin(axis)[0], before + shape[axis]) for axis in layout.order)
+    return physical.reshape(layout.physical_shape(shape))[(*inner, ...)]
+
+
 def _cells(weight: Weight, place: Placement, block: memoryview) -> Array:
     return np.frombuffer(block, weight.dtype.numpy, place.layout.cells(weight.shape), place.offset)
 
@@ -81,7 +86,7 @@ def store(weight: Weight, place: Placement, block: memoryview, values: Array) ->
     layout, physical = place.layout, _cells(weight, place, block)
     ordered = values.transpose(layout.axes)
     if not layout.width:
-        physical.reshape(ordered.shape)[...] = ordered
+        _within_margins(layout, weight.shape, physical)[...] = ordered
         return
     panels, columns = _panels(layout, weight.shape, physical)
     matrix = ordered.reshape(*panels.shape[:2], columns)
@@ -97,5 +102,7 @@ def fetch(weight: Weight, place: Placement, block: memoryview) -> Array:
     if layout.width:
         panels, columns = _panels(layout, weight.shape, physical)
         physical = panels.reshape(*panels.shape[:2], panels.shape[2] * layout.width)[:, :, :columns]
+    else:
+        physical = _within_margins(layout, weight.shape, physical)
     ordered = physical.reshape([weight.shape[axis] for axis in layout.axes])
     return ordered.transpose([layout.axes.index(axis) for axis in range(ordered.ndim)]).copy()

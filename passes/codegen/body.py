@@ -66,9 +66,7 @@ class Evaluator:
         """A cell's address in the nest's own axes, and the guards that it needs."""
         slot = self.slots[tensor]
         moved = [part.substitute(self.local) for part in index]
-        guards = [
-            (new, size) for old, new, size in zip(index, moved, slot.shape, strict=True) if not old.is_within(size)
-        ]
+        guards = [(moved[number], slot.shape[number]) for number in slot.layout.escapes(index, slot.shape)]
         for dimension, origin in zip(slot.tiled, self.origins, strict=False):
             moved[dimension] -= origin
         return slot.layout.address(moved, slot.stored_shape), guards

@@ -19,6 +19,7 @@ from ocannlc.passes.codegen.body import COLUMN, ROW, Evaluator, Point
 from ocannlc.passes.codegen.emitter import LANE, Emitter, Value, constant, scalar_type
 from ocannlc.passes.codegen.jobs import Job
 from ocannlc.passes.codegen.limits import Limiter
+from ocannlc.passes.codegen.margins import clear_margins
 from ocannlc.passes.codegen.prefetching import Prefetcher
 
 Carried = list[Value]
@@ -234,6 +235,7 @@ class _Nest:
 def nest_module(name: str, job: Job, cpu: Cpu) -> str:
     """A function of the slots' addresses, and then the task's place along each axis of the grid."""
     nest = _Nest(job, cpu)
+    clear_margins(nest.values, job)
     if job.stage.type.cells and job.stage.scatters:
         nest.scatter(sparse=job.sparse)
     elif job.stage.type.cells:

@@ -14,7 +14,7 @@ from ocannlc.formats.affine import Load, Stage
 from ocannlc.formats.choices import Form
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import names_in
-from ocannlc.formats.layout import Layout, row_major
+from ocannlc.formats.layout import Layout, Margins, row_major
 from ocannlc.formats.legality import order_problem, tiling_problem
 from ocannlc.formats.program import MAX_CELLS, MAX_RANK
 from ocannlc.formats.records import Ref
@@ -53,10 +53,15 @@ class Situation:
     constants: frozenset[Ref]
     weights: frozenset[Ref]
     unclaimed: frozenset[Ref]
+    margins: Margins = ()
 
     def key(self) -> tuple[object, ...]:
         roles = self.constants, self.weights, self.unclaimed
-        return self.layout, *((*lie, *(name in role for role in roles)) for name, lie in self.storage.items())
+        return (
+            self.layout,
+            self.margins,
+            *((*lie, *(name in role for role in roles)) for name, lie in self.storage.items()),
+        )
 
 
 @frozen
@@ -206,7 +211,8 @@ class Former:
                 storage[pack.name] = pack.price.layout, pack.stage.shape
                 nests.append(pack)
         constants = frozenset(pack.name for pack in nests if situation.constants.issuperset(pack.reads))
-        nests.append(self._arranged(stage, form, storage, situation.layout or lanes_last(stage, form.across)))
+        layout = situation.layout or replace(lanes_last(stage, form.across), margins=situation.margins)
+        nests.append(self._arranged(stage, form, storage, layout))
         return Formed(tuple(nests), constants, tuple(claims))
 
     def _forms(self, stage: Stage, situation: Situation) -> Iterator[Form]:

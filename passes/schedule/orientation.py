@@ -143,7 +143,7 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
             looked_up = [int(name[1:]) for name in address.names() if name[0] == "p"]
             stride = stride_along(address, across, extents, lanes) if by_vector else 0
             row_stride = stride_along(address, down, extents) if by_row else 0
-            inside = all(map(Index.is_within, step.index, storage[step.tensor][1]))
+            inside = not storage[step.tensor][0].escapes(step.index, storage[step.tensor][1])
             memory = 1.0 if inside else _GUARDED_TERM if number in terms else _GUARDED_LOAD
             if stride not in (0, 1) or any(varies[position] & set(across) for position in looked_up):
                 down_memory = by_row and stride_along(address, down, extents, lanes) == 1

@@ -91,7 +91,9 @@ class Planner:
             layout = row_major(len(stage.shape)) if stage.name in effects.results else subgraph.layouts.get(stage.name)
             read = {load.tensor: storage[load.tensor] for load in stage.loads}
             roles = (frozenset(read.keys() & group) for group in (constants, subgraph.weights, unclaimed - {target}))
-            situation = Situation(read, storage[target][0] if target else layout, *roles)
+            situation = Situation(
+                read, storage[target][0] if target else layout, *roles, subgraph.margins.get(stage.name, ())
+            )
             try:
                 formed, verdict = self.former.formed(stage, situation, forms, self.tallies[stage.name])
             except Refuted as reason:

@@ -1,9 +1,10 @@
 """What a CPU settles for a whole entry before the search."""
 
-from ocannlc.formats.layout import Layout, row_major
+from ocannlc.formats.layout import Layout, Margins, row_major
 from ocannlc.formats.records import Ref
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.inlining import inline_maps
+from ocannlc.passes.schedule.margins import margins_in, without_padded_copies
 from ocannlc.passes.schedule.model import Model
 from ocannlc.passes.schedule.subgraphs import Rules
 from ocannlc.passes.schedule.winograd import with_winograd
@@ -17,8 +18,11 @@ class CpuRules(Rules):
 
     def rewritten(self, flow: Flow) -> Flow:
         if self.model.winograd and self.roomy and (changed := with_winograd(flow, self.model.machine)) is not flow:
-            return inline_maps(changed, only_certain=True)
-        return flow
+            flow = inline_maps(changed, only_certain=True)
+        return without_padded_copies(flow)
+
+    def margins(self, flow: Flow) -> dict[Ref, Margins]:
+        return margins_in(flow)
 
     def layouts(self, flow: Flow) -> dict[Ref, Layout]:
         return {stage.name: row_major(len(stage.shape)) for stage in flow.stages if stage.name in flow.laid_out}

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from ocannlc.formats.affine import Stage
 from ocannlc.formats.data import digest
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.layout import Layout
+from ocannlc.formats.layout import Layout, Margins
 from ocannlc.formats.program import Types
 from ocannlc.formats.records import Ref
 from ocannlc.formats.text.affine import show_stage
@@ -39,6 +39,7 @@ class Subgraph:
     # Those that the target's rules want for its stages and weights.
     layouts: Mapping[Ref, Layout]
     laid_out: frozenset[Ref]
+    margins: Mapping[Ref, Margins]
 
     @property
     def names(self) -> tuple[Ref, ...]:
@@ -85,12 +86,16 @@ class Rules:
         """For some of the refined flow's stages and weights."""
         return {}
 
+    def margins(self, flow: Flow) -> Mapping[Ref, Margins]:
+        """For some stages of the flow that is searched."""
+        return {}
+
 
 class Analysis:
     """An entry, analysed once for every candidate. `flow` is fused by the fixed rule, and in running order."""
 
     def __init__(self, flow: Flow, *, reorder: bool, rules: Rules | None = None) -> None:
-        rules = rules or Rules()
+        self._rules = rules = rules or Rules()
         # Views bring in the divisions that splitting removes, which then shows who reads each total exactly once.
         base = rules.refined(split_axes(rules.rewritten(inline_maps(flow, only_certain=True)), keep_order=not reorder))
         fused = fuse_epilogues(inline_maps(replace(base, inlined={}), only_certain=False))
@@ -107,7 +112,7 @@ class Analysis:
     def subgraphs(self, flow: Flow) -> Iterator[Subgraph]:
         """`flow` is the analysed one, perhaps with some tensors recomputed."""
         types, constants, readers, results = flow.types(), flow.constants(), flow.readers(), flow.results()
-        targets = {update.tensor: update.weight for update in flow.updates}
+        targets, margins = {update.tensor: update.weight for update in flow.updates}, self._rules.margins(flow)
         varying = [number for number, stage in enumerate(flow.stages) if stage.name not in constants]
         starts = [varying[cut - 1] + 1 if cut else 0 for cut in _cuts([flow.stages[number] for number in varying])]
         for start, end in pairwise([*starts, len(flow.stages)]):
@@ -124,7 +129,8 @@ class Analysis:
             effects = Effects(kept, results & stored, flow.checks & stored, updates)
             weights, inlined = flow.weights.intersection(inputs), frozenset(stages.keys() - stored)
             layouts = {name: self._layouts[name] for name in (*sorted(weights), *stages) if name in self._layouts}
-            rest = frozenset(fixed), effects, "", layouts, flow.laid_out & stored
+            bordered = {name: margins[name] for name in stored if name in margins}
+            rest = frozenset(fixed), effects, "", layouts, flow.laid_out & stored, bordered
             found = Subgraph(tuple(stages.values()), inlined, inputs, weights, *rest)
             yield replace(found, content=digest("\n".join(_described(found)).encode()))
 
@@ -142,3 +148,4 @@ def _described(subgraph: Subgraph) -> Iterator[str]:
         roles = [stage.name in group for group in (effects.kept, effects.results, effects.checks)]
         yield f"{roles} {stage.name in effects.targets and names[effects.targets[stage.name]]}"
     yield from sorted(f"{names[name]} {layout.order}" for name, layout in subgraph.layouts.items())
+    yield from sorted(f"{names[name]} {margins}" for name, margins in subgraph.margins.items())
