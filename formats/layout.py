@@ -19,7 +19,7 @@ class Layout:
 
     With a `width`, the axes `across` are taken as one and cut into panels of that many cells, the
     last one padded. Memory then runs over `order`, the panels, the axes `down`, and a panel's width.
-    A layout without panels may have `margins`.
+    A layout without panels may have `margins`, and its innermost axis may be padded to a `multiple`.
     """
 
     order: tuple[int, ...]
@@ -27,6 +27,7 @@ class Layout:
     across: tuple[int, ...] = ()
     width: int = 0
     margins: Margins = ()
+    multiple: int = 1
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -36,6 +37,8 @@ class Layout:
         panelled = 0 < self.width <= 1024 if self.across else not self.width and not self.down
         bordered = len(self.margins) == len(shape) and not self.width and min(map(min, self.margins), default=0) >= 0
         if self.margins and not (bordered and sum(map(any, self.margins)) <= MOST_BORDERED_AXES):
+            return False
+        if not 1 <= self.multiple <= (1 if self.width else 1024):
             return False
         return panelled and sorted(self.axes) == list(range(len(shape))) and self.cells(shape) < 1 << 62
 
@@ -53,7 +56,7 @@ class Layout:
     def physical_shape(self, shape: Shape) -> Shape:
         outer = tuple(shape[axis] + sum(self.margin(axis)) for axis in self.order)
         if not self.width:
-            return outer
+            return (*outer[:-1], *(size + -size % self.multiple for size in outer[-1:]))
         panels = -(-prod(shape[axis] for axis in self.across) // self.width)
         return (*outer, panels, *(shape[axis] for axis in self.down), self.width)
 

@@ -1,6 +1,7 @@
 """Evaluates a stage's expression at one row and one vector of a tile."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from math import prod
 
 from ocannlc.formats import affine
@@ -11,7 +12,7 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import ZERO, Index, axes, axis, names_in, unflatten
 from ocannlc.formats.records import Ref
 from ocannlc.passes.codegen import functions, products
-from ocannlc.passes.codegen.access import Buffer, all_of, transposed, within
+from ocannlc.passes.codegen.access import Buffer, all_of, first_lanes, transposed, within
 from ocannlc.passes.codegen.emitter import LANE, Emitter, Value, constant
 from ocannlc.passes.codegen.jobs import Job
 
@@ -60,6 +61,13 @@ class Evaluator:
         self.reads = {n: self.locate(s.tensor, s.index) for n, s in enumerate(self.body) if isinstance(s, Load)}
         self.result = Buffer(f"%{stage.name}", stage.dtype)
         self.written, _ = self.locate(stage.name, axes("i", stage.shape))
+        layout, self._name = self.slots[stage.name].layout, stage.name
+        is_even = all(
+            f"i{n}" not in tiling.across or tile % e.lanes == 0
+            for n, (_, tile) in zip(job.bound, job.grid, strict=True)
+        )
+        padded = layout.across or layout.order[-1:] * (layout.multiple > 1)
+        self._ends_in_padding = is_even and tiling.across == tuple(f"i{n}" for n in padded)
         self._blocks: dict[Value, list[Value]] = {}
 
     def locate(self, tensor: Ref, index: tuple[Index, ...]) -> tuple[Index, list[Guard]]:
@@ -103,6 +111,16 @@ class Evaluator:
 
         return self._blocks[e.once((buffer, *starts), block)][(point.at[ROW] - first).offset]
 
+    def _is_padded(self, tensor: Ref, address: Index, point: Point) -> bool:
+        """Whether a short vector starts a whole one in memory, which is quicker to move and needs no mask."""
+        slot, lanes = self.slots[tensor], self.e.lanes
+        if not 1 < point.filled < lanes or not slot.shape or slot.layout.physical_shape(slot.stored_shape)[-1] % lanes:
+            return False
+        if any(name[0] == "p" for name in address.names()):
+            return False
+        whole = self.placed(address, replace(point, filled=lanes))
+        return whole.stride(LANE) == 1 and whole.substitute({LANE: ZERO}) % lanes == ZERO
+
     def _load(self, number: int, load: Load, point: Point) -> Value:
         e, (address, guards) = self.e, self.reads[number]
         if 0 in self.slots[load.tensor].shape:
@@ -110,6 +128,8 @@ class Evaluator:
         buffer = Buffer(f"%{load.tensor}", load.dtype)
         if not guards and (turned := self._turned(buffer, address, point)):
             return turned
+        if not guards and self._is_padded(load.tensor, address, point):
+            point = replace(point, filled=e.lanes)
         placed = [(self.placed(index, point), size) for index, size in guards]
         guard = all_of(e, [within(e, index, size) for index, size in placed if not index.is_within(size)])
         return buffer.load(e, self.placed(address, point), guard, point.filled)
@@ -155,4 +175,9 @@ class Evaluator:
 
     def store(self, point: Point) -> None:
         value = self.value(len(self.body) - 1, point)
+        if self._ends_in_padding and self._is_padded(self._name, self.written, point):
+            # Left as it is, the padding might hold subnormals, which would slow whoever loads it.
+            zero = constant(value.dtype, 0)
+            value = self.e.select(first_lanes(self.e, point.filled) or constant(DType.BOOL, True), value, zero)
+            point = replace(point, filled=self.e.lanes)
         self.result.store(self.e, self.placed(self.written, point), value, point.filled)

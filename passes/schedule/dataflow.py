@@ -24,7 +24,7 @@ class Flow:
     # For each stage, those that have become part of it.
     inlined: dict[Ref, tuple[Ref, ...]]
     namer: Namer
-    # Stages that were written to be stored just as they are, in row-major order.
+    # Stages that were written to be stored just as they are, with their last axis along the lanes.
     laid_out: frozenset[Ref] = frozenset()
 
     @staticmethod

@@ -82,9 +82,12 @@ class Verdict:
     refuted: dict[Form, str] = field(default_factory=dict)
 
 
-def lanes_last(stage: Stage, across: Run) -> Layout:
+def lanes_last(stage: Stage, across: Run, lanes: int = 1) -> Layout:
+    """Rows are padded to whole vectors of so many lanes, which keeps them aligned and spares them a mask."""
     inner = [int(name[1:]) for name in across if name[0] == "i"]
-    return Layout((*(n for n in range(len(stage.shape)) if n not in inner), *inner))
+    order = (*(n for n in range(len(stage.shape)) if n not in inner), *inner)
+    is_ragged = len(inner) == 1 and (size := stage.shape[inner[0]]) % lanes and 2 * size > lanes
+    return Layout(order, multiple=lanes if is_ragged else 1)
 
 
 class Former:
@@ -211,7 +214,8 @@ class Former:
                 storage[pack.name] = pack.price.layout, pack.stage.shape
                 nests.append(pack)
         constants = frozenset(pack.name for pack in nests if situation.constants.issuperset(pack.reads))
-        layout = situation.layout or replace(lanes_last(stage, form.across), margins=situation.margins)
+        own = lanes_last(stage, form.across, lanes_of(stage, self.model.cpu))
+        layout = situation.layout or replace(own, margins=situation.margins)
         nests.append(self._arranged(stage, form, storage, layout))
         return Formed(tuple(nests), constants, tuple(claims))
 

@@ -1,8 +1,10 @@
 """What a CPU settles for a whole entry before the search."""
 
-from ocannlc.formats.layout import Layout, Margins, row_major
+from ocannlc.formats.dtypes import DType
+from ocannlc.formats.layout import Layout, Margins
 from ocannlc.formats.records import Ref
 from ocannlc.passes.schedule.dataflow import Flow
+from ocannlc.passes.schedule.forms import lanes_last
 from ocannlc.passes.schedule.inlining import inline_maps
 from ocannlc.passes.schedule.margins import margins_in, without_padded_copies
 from ocannlc.passes.schedule.model import Model
@@ -25,4 +27,9 @@ class CpuRules(Rules):
         return margins_in(flow)
 
     def layouts(self, flow: Flow) -> dict[Ref, Layout]:
-        return {stage.name: row_major(len(stage.shape)) for stage in flow.stages if stage.name in flow.laid_out}
+        lanes = self.model.cpu.lanes(DType.F32)
+        return {
+            stage.name: lanes_last(stage, (f"i{len(stage.shape) - 1}",), lanes)
+            for stage in flow.stages
+            if stage.name in flow.laid_out
+        }

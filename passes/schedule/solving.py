@@ -82,7 +82,7 @@ class Solver:
         raise CheckError(f"{self.locking.path} has {problem}; run without --locked to bring it up to date")
 
     def solution(self, entry: str, subgraph: Subgraph, layouts: Mapping[Ref, Layout | None], thrifty: bool) -> Solution:
-        lying = [x and (x.order, x.down, x.across, x.width, *x.margins) for x in layouts.values()]
+        lying = [x and (x.order, x.down, x.across, x.width, *x.margins, *{x.multiple} - {1}) for x in layouts.values()]
         key = self._key(subgraph.content, digest(f"{lying} {thrifty}".encode())[:8])
         if key not in self._solutions:
             planner, locking = Planner(subgraph, layouts, self._formers[thrifty]), self.locking
