@@ -91,6 +91,11 @@ class Plan:
     # On a GPU, one for each kernel.
     launches: tuple[Launch, ...] = ()
 
+    def transient_bytes(self, threads: int) -> int:
+        """That of the scheduled entry that it was made from."""
+        busy = 0 if self.launches else threads if any(kernel.tasks > 1 for kernel in self.kernels) else 1
+        return self.arena_bytes + busy * self.scratch_bytes
+
 
 @frozen
 class Object:

@@ -1,5 +1,6 @@
 """What `show --json` says of a unit."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -7,7 +8,7 @@ from ocannlc.formats import graph
 from ocannlc.formats.objects import Object
 from ocannlc.formats.program import Port, Weight
 from ocannlc.formats.rows import KIND_NAMES, in_memory_order
-from ocannlc.formats.scheduled import Scheduled, describe_kernels
+from ocannlc.formats.scheduled import KernelInfo, Scheduled, describe_kernels
 from ocannlc.formats.sizes import Named
 from ocannlc.formats.unit import FORMAT_VERSION, Unit
 
@@ -39,6 +40,14 @@ def _tensor(tensor: Port | Weight) -> Summary:
     return {"shape": list(tensor.shape), "dtype": str(tensor.dtype), "rows": tensor.rows}
 
 
+def _work(kernels: Sequence[KernelInfo], transient_bytes: int) -> Summary:
+    return {
+        "kernels": [asdict(kernel) for kernel in kernels if not kernel.setup],
+        "setup_kernels": [asdict(kernel) for kernel in kernels if kernel.setup],
+        "arena_bytes": transient_bytes,
+    }
+
+
 def _entries(program: Any) -> list[Summary]:
     source: Any = program.source if isinstance(program, Object) else program
     entries = []
@@ -46,20 +55,11 @@ def _entries(program: Any) -> list[Summary]:
         found = {"name": entry.name}
         found |= {side: {port.name: _tensor(port) for port in getattr(entry, side)} for side in ("inputs", "outputs")}
         if isinstance(program, Scheduled):
-            kernels = describe_kernels(program, entry)
-            arena, scratch = entry.bytes_in("arena"), entry.bytes_in("scratch")
+            found |= _work(describe_kernels(program, entry), entry.transient_bytes(program.threads))
         elif isinstance(program, Object):
             plan = program.plans[number]
-            kernels, arena, scratch = plan.kernels, plan.arena_bytes, plan.scratch_bytes
-        else:
-            entries.append(found)
-            continue
-        threads = program.threads if any(kernel.tasks > 1 for kernel in kernels) else 1
-        # A GPU's scratch is its shared memory.
-        threads = 0 if program.gpu else threads
-        found["kernels"] = [asdict(kernel) for kernel in kernels if not kernel.setup]
-        found["setup_kernels"] = [asdict(kernel) for kernel in kernels if kernel.setup]
-        entries.append(found | {"arena_bytes": arena + threads * scratch})
+            found |= _work(plan.kernels, plan.transient_bytes(program.threads))
+        entries.append(found)
     return entries
 
 
