@@ -1,6 +1,7 @@
 """Between a weight's values and the cells that hold them, which may be narrower, and scaled."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from ocannlc.formats.dtypes import DType
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.program import Weight
 from ocannlc.formats.records import Ref
+from ocannlc.formats.settings import ConfigWarning
 from ocannlc.formats.weights import Array, values_of
 
 _LEAST_F32_EXPONENT = -126
@@ -21,6 +23,14 @@ def _scale_for(values: Array, dtype: DType) -> float:
     largest = float(np.max(np.abs(values), where=np.isfinite(values), initial=0))
     fraction, exponent = math.frexp(largest / dtype.encoding.largest)
     return math.ldexp(1, max(exponent - (fraction == 0.5), _LEAST_F32_EXPONENT))
+
+
+def _warn_if_most_vanish(values: Array, cells: Array, weight: Weight, remedy: str) -> None:
+    # By their bits, less the sign, because NumPy compares narrow floats slowly.
+    kept = np.count_nonzero(cells.view(f"u{cells.itemsize}") << 1)
+    if 2 * kept < cells.size and 2 * kept < (given := np.count_nonzero(values)):
+        problem = f"{given - kept} of its {given} nonzero values are too small for {weight.dtype}, and become zero"
+        warnings.warn(f"the weight {weight.name or weight.tensor}: {problem}{remedy}", ConfigWarning, stacklevel=1)
 
 
 def cells_for(weight: Weight, given: ArrayLike, weights: Mapping[Ref, Weight]) -> list[tuple[Weight, Array]]:
@@ -34,9 +44,10 @@ def cells_for(weight: Weight, given: ArrayLike, weights: Mapping[Ref, Weight]) -
         cells = np.asarray(values / scale if weight.scale else values).astype(weight.dtype.numpy)
         suspects = ~np.isfinite(cells)
     before, after = values[suspects], cells[suspects].astype(np.float32)
+    remedy = f"; --set precision.weights={name}=f32 keeps it as it is" if weight.name else ""
     if (lost := before[(before != after) & ~np.isnan(before)]).size:
-        remedy = f"; --set precision.weights={name}=f32 keeps it as it is" if weight.name else ""
         raise InputError(f"the weight {name} holds {lost[0]:g}, which overflows {weight.dtype}{remedy}")
+    _warn_if_most_vanish(values, cells, weight, remedy)
     return [(weight, cells), *([(weights[weight.scale], scale)] if weight.scale else [])]
 
 

@@ -133,6 +133,16 @@ def test_a_weight_that_overflows_is_named(kind, value):
     np.testing.assert_array_equal(program(x=np.ones(4))["out"], [4] * 4)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_weight_that_mostly_vanishes_is_named():
+    def compiled(*values):
+        return oc.compile(oc.param("w", np.array(values)) * oc.input("x", "5"), **in_storage("f16"))
+
+    compiled(0, 0, 0, 1, 1e-9)
+    with pytest.warns(UserWarning, match="the weight w: 3 of its 4 nonzero values are too small for f16"):
+        compiled(0, -1e-9, -1e-9, 1, 1e-9)
+
+
 @pytest.mark.parametrize("kind", ["f16", "e4m3"])
 def test_indices_and_masks_stay_exact(kind):
     (scores,) = draws((4, 5))
