@@ -36,8 +36,8 @@ def numpy_errors_named(path: PathLike) -> Iterator[None]:
         raise FormatError(f"{path} is damaged: {error}") from None
 
 
-def read_any(path: PathLike) -> Array | dict[str, Array]:
-    """Go by the content, because files are often misnamed."""
+def read_any(path: PathLike, only: str | None = None) -> Array | dict[str, Array]:
+    """Go by the content, because files are often misnamed. If the file has `only`, other arrays may be left out."""
     with reading(path) as opened:
         file = opened if opened.seekable() else io.BytesIO(opened.read())
         start = file.read(9)
@@ -45,16 +45,20 @@ def read_any(path: PathLike) -> Array | dict[str, Array]:
         if start.startswith((b"PK\3\4", b"PK\5\6", b"\x93NUMPY")):
             with numpy_errors_named(path):
                 loaded = np.load(file, allow_pickle=False)
-                arrays = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-            if isinstance(arrays, np.ndarray) or all(isinstance(a, np.ndarray) for a in arrays.values()):
+                if isinstance(loaded, np.ndarray):
+                    return loaded
+                arrays = {only: loaded[only]} if only is not None and only in loaded else dict(loaded)
+            if all(isinstance(array, np.ndarray) for array in arrays.values()):
                 return arrays
         elif looks_like_safetensors(start):
             return read_safetensors(file.read(), path)[0]
+        elif start == b"version h":
+            raise FormatError(f"{path} is a Git LFS pointer, and not the arrays; run `git lfs pull`")
     raise FormatError(f"{path} is not an .npz, .npy or .safetensors file" if start else f"{path} is empty")
 
 
-def read_arrays(path: PathLike) -> dict[str, Array]:
-    if isinstance(arrays := read_any(path), dict):
+def read_arrays(path: PathLike, only: str | None = None) -> dict[str, Array]:
+    if isinstance(arrays := read_any(path, only), dict):
         return arrays
     raise InputError(f"{path} holds one array with no name; expected an .npz or .safetensors file")
 

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -27,13 +28,19 @@ def hidden_sibling(path: PathLike, suffix: str) -> Path:
     return target.parent / f".{target.name[:100]}.{suffix}"
 
 
+def is_stream(path: PathLike) -> bool:
+    """A device, a pipe, or an open descriptor, even one that the shell has pointed at a file."""
+    is_descriptor = re.fullmatch(r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+", os.path.abspath(path))
+    return bool(is_descriptor) or (os.path.exists(path) and not os.path.isfile(path))
+
+
 @contextmanager
 def writing(path: PathLike, replace: Callable[[Path, Path], object] = Path.replace) -> Iterator[BinaryIO]:
-    """A file that takes the path's place only once it is complete. Devices and pipes are written to."""
+    """A file that takes the path's place only once it is complete. Streams are written to."""
     target, draft = Path(os.path.realpath(path)), hidden_sibling(path, f"{os.urandom(4).hex()}.part")
     try:
-        if os.path.exists(path) and not os.path.isfile(path):
-            with open(path, "wb") as file:
+        if is_stream(path):
+            with open(path, "ab") as file:
                 yield file
             return
         with open(draft, "xb") as file:

@@ -14,14 +14,14 @@ from ocannlc.formats.safetensors import looks_like_safetensors, offset_of, read_
 
 
 class SavedArrays:
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, only: str | None = None) -> None:
         self.path = path
         self.mapping: mmap.mmap | None = None
         if os.path.isfile(path):
             with reading(path) as file:
                 if looks_like_safetensors(file.read(9)):
                     self.mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self.arrays = read_arrays(path) if self.mapping is None else read_safetensors(self.mapping, path)[0]
+        self.arrays = read_arrays(path, only) if self.mapping is None else read_safetensors(self.mapping, path)[0]
 
     def data(self, name: str, dtype: DType) -> tuple[Inline | Stored, tuple[int, ...]]:
         """Also the array's shape."""

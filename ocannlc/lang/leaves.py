@@ -80,7 +80,7 @@ def saved(path: PathLike, name: str) -> _Saved:
 def _holding(name: str | None, values: ArrayLike | _Saved, dtype: DType, rows: list[Row | None]) -> graph.Param:
     """A parameter with these values. The array's axes are the output row, then the input row."""
     if isinstance(values, _Saved):
-        data, shape = SavedArrays(values.path).data(values.name, dtype)
+        data, shape = SavedArrays(values.path, values.name).data(values.name, dtype)
     else:
         array = conform(values, dtype, None, f"the value of {name or 'a constant'}")
         data, shape = Inline(array.tobytes()), array.shape

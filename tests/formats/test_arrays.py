@@ -8,6 +8,7 @@ import ocannlc as oc
 from ocannlc.formats.arrays import conform, read_arrays, write_arrays
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.files import writing
+from tests.support import write
 
 ARRAYS = {
     "file": np.arange(6, dtype=np.int8),
@@ -46,7 +47,27 @@ def test_arrays_are_taken_in_any_type_and_order(kind):
     values = np.arange(6).reshape(2, 3)
     for dtype in (DType.F32, DType.I64):
         result = conform(np.asfortranarray(values.astype(kind)), dtype, (2, 3), "x")
-        assert result.tobytes() == values.astype(dtype.numpy).tobytes()
+        assert result.flags.c_contiguous and result.tobytes() == values.astype(dtype.numpy).tobytes()
+
+
+def test_cells_are_aligned_for_the_code_that_reads_them():
+    assert conform(np.frombuffer(bytes(13), "f4", offset=1), DType.F32, None, "x").flags.aligned
+
+
+@pytest.mark.parametrize("value", [1j, "1", np.datetime64(1, "s")])
+def test_only_real_numbers_are_converted(value):
+    with pytest.raises(oc.InputError, match="must hold f32"):
+        conform(value, DType.F32, None, "x")
+
+
+def test_a_pointer_that_git_lfs_left_is_named():
+    with pytest.raises(oc.FormatError, match="git lfs pull"):
+        read_arrays(write("arrays.npz", "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n"))
+
+
+def test_a_saved_parameter_reads_only_its_own_array():
+    np.savez("w.npz", w=np.arange(3, dtype=">f8"), unreadable=np.array([{}], object))
+    np.testing.assert_array_equal(oc.compile(oc.param("a", oc.saved("w.npz", "w")), reference=True)()["out"], [0, 1, 2])
 
 
 @pytest.mark.parametrize(
@@ -73,3 +94,25 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else():
         file.write(b"half")
         raise KeyboardInterrupt
     assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("kept", "old")]
+
+
+def test_a_file_that_is_replaced_keeps_its_permissions_and_links():
+    Path(write("private", "old")).chmod(0o600)
+    Path("link").symlink_to("private")
+    with writing("link") as file:
+        file.write(b"new")
+    assert (Path("private").read_text(), Path("private").stat().st_mode & 0o777) == ("new", 0o600)
+
+
+def test_writers_at_once_each_write_a_whole_file():
+    with writing("shared") as first:
+        first.write(b"first")
+        with writing("shared") as second:
+            second.write(b"the second")
+    assert Path("shared").read_text() == "first"
+
+
+def test_a_descriptor_that_the_shell_appends_to_loses_nothing():
+    with open(write("log", "kept, "), "ab") as log, writing(f"/dev/fd/{log.fileno()}") as file:
+        file.write(b"added")
+    assert Path("log").read_text() == "kept, added"
