@@ -1,10 +1,11 @@
 """Settings: gathered from flags, the environment, files and profiles, and passed down the pipe."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
+from warnings import warn
 
 from ocannlc import profiles
 from ocannlc.formats.errors import ConfigError, FormatError, suggestion
@@ -83,9 +84,19 @@ class Settings:
         )
 
 
+def _hint(word: str, spell: Callable[[str], str] = str) -> str:
+    """People leave out a key's group, give only the group, or mix up the two ways to name a profile."""
+    plain = word.lower().replace("-", "_")
+    if parts := [repr(spell(key)) for key in KEYS if plain in key.split(".")]:
+        return f"; did you mean {' or '.join(parts)}?"
+    if spell is str and plain in ("profile", "extends"):
+        return "; a profile is picked by --profile, by `profile:` in a config file, or by `extends:` in a profile"
+    return suggestion(spell(plain), map(spell, (*KEYS, "profile")))
+
+
 def _setting(key: str, value: object, rank: int, source: str, where: str = "") -> Setting:
     if key not in KEYS:
-        raise ConfigError(f"{where or source}: unknown setting {key!r}{suggestion(key.lower(), KEYS)}")
+        raise ConfigError(f"{where or source}: unknown setting {key!r}{_hint(key)}")
     try:
         return Setting(key, KEYS[key].parse(str(value).strip()), rank, source)
     except ValueError as expected:
@@ -124,7 +135,7 @@ def _read_file(path: Path, rank: int, source: str, parents: tuple[Path, ...] = (
 
 def _read_profile(name: PathLike, rank: int, folder: Path, where: str, parents: tuple[Path, ...] = ()) -> list[Setting]:
     built_in = {path.stem: path for path in Path(profiles.__file__).parent.glob("*.yaml")}
-    path = built_in.get(str(name), folder / name)
+    path = built_in.get(str(name), folder / os.path.expanduser(name))
     if not os.path.exists(path) or os.path.isdir(path):
         raise ConfigError(f"{where}: there is no profile or file {str(name)!r}{suggestion(str(name), built_in)}")
     if path.resolve() in parents:
@@ -140,15 +151,29 @@ def _from_environment() -> Iterator[Setting]:
         if variable in keys:
             yield _setting(keys[variable], value, int(Rank.ENVIRONMENT), f"environment {variable}")
         elif variable.upper().startswith("OCANNLC_") and variable != PROFILE_VARIABLE:
-            hint = suggestion(variable.upper(), [*keys, PROFILE_VARIABLE])
-            raise ConfigError(f"unknown environment variable {variable}{hint}")
+            raise ConfigError(
+                f"unknown environment variable {variable}{_hint(variable.partition('_')[2], variable_of)}"
+            )
+
+
+def _nearest_config() -> Path | None:
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        # A link that leads nowhere is an error, and not a reason to go on with other settings.
+        if os.path.isfile(path := folder / CONFIG_NAME) or os.path.islink(path):
+            return path
+        if os.path.isfile(misnamed := path.with_suffix(".yml")):
+            warn(f"{misnamed} is not read; a config file is named {CONFIG_NAME}", ConfigWarning, stacklevel=1)
+    return None
+
+
+def config_file(request: Request) -> Path | None:
+    return Path(request.config) if request.config else _nearest_config()
 
 
 def _requested(request: Request) -> Iterator[Setting]:
     """From the lowest rank to the highest."""
-    nearby = (folder / CONFIG_NAME for folder in (Path.cwd(), *Path.cwd().parents))
-    if config := request.config or next(filter(os.path.isfile, nearby), None):
-        yield from _read_file(Path(config), int(Rank.FILE), f"file {Path(config).name}")
+    if config := config_file(request):
+        yield from _read_file(config, int(Rank.FILE), f"file {config.name}")
     yield from _from_environment()
     if request.profile is not None:
         yield from _read_profile(request.profile, Rank.COMMAND - 1, Path(), request.source)

@@ -16,6 +16,12 @@ MAX_KEYS = 1000
 
 # Text pasted from a page often has these, where YAML needs a plain space.
 _ODD_SPACE = re.compile(r"^[ \t\w.-]*:?([^\S\x00-\x7f])", re.MULTILINE)
+# What the parser says, and what that means to someone who wrote a glob or a Windows path.
+_PLAINER = {
+    "'\\t'": "YAML takes spaces, not tabs",
+    "alias": "a value that starts with * needs quotes, unless it names an &anchor above",
+    "escape": "a backslash in double quotes starts an escape; use single quotes",
+}
 
 
 def _values(node: yaml.Node, prefix: str, path: PathLike) -> Iterator[tuple[str, str | list[str], int]]:
@@ -27,7 +33,7 @@ def _values(node: yaml.Node, prefix: str, path: PathLike) -> Iterator[tuple[str,
         yield prefix, node.value, line
     elif isinstance(node, yaml.MappingNode) and (node.value or not prefix) and prefix.count(".") < MAX_DEPTH:
         for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode):
+            if not isinstance(key, yaml.ScalarNode) or not key.value:
                 raise ConfigError(f"{where}: a key must be plain text")
             yield from _values(value, f"{prefix}.{key.value}" if prefix else key.value, path)
     elif prefix and all(isinstance(item, yaml.ScalarNode) for item in node.value):
@@ -52,7 +58,8 @@ def composed(path: PathLike, most_bytes: int = MAX_BYTES) -> yaml.Node | None:
         raise ConfigError(str(error)) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = "YAML takes spaces, not tabs" if "'\\t'" in str(error.problem) else error.problem
+        told = f"{error.context} {error.problem}"
+        problem = next((plain for sign, plain in _PLAINER.items() if sign in told), error.problem)
         raise ConfigError(f"{path}, line {line}: {problem}") from None
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply") from None
@@ -64,10 +71,12 @@ def composed(path: PathLike, most_bytes: int = MAX_BYTES) -> yaml.Node | None:
 def read_keys(path: PathLike) -> Iterator[tuple[str, str, int]]:
     """Each dotted key of a file, with its one value and its line. Keys may be nested or written with dots."""
     for key, value, line in read_keys_and_lists(path):
-        if isinstance(value, str):
-            yield key, value, line
-        elif value or not any(known.startswith(f"{key}.") for known in KEYS):
+        if not value and any(known.startswith(f"{key}.") for known in KEYS):
+            # A group whose keys are all commented out.
+            continue
+        if not isinstance(value, str):
             raise ConfigError(f"{path}, line {line}: {key} takes one value")
+        yield key, value, line
 
 
 def read_keys_and_lists(path: PathLike) -> Iterator[tuple[str, str | list[str], int]]:
