@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 
 from ocannlc.cli import options, streams
 from ocannlc.formats.errors import ConfigError
+from ocannlc.formats.files import is_stream
 
 Paths = Annotated[list[str], Argument(metavar="PATH...", help="Fixtures, or folders to search for them.")]
 Update = Annotated[bool, Option("--update", help="Rewrite the goldens of each fixture whose numbers are right.")]
@@ -34,25 +35,28 @@ def command(
 ) -> None:
     """Run fixtures: their numbers on a back end, and the text of their stages."""
     from ocannlc.formats.fixtures import find_fixtures, read_fixture
-    from ocannlc.formats.junit import write_junit
+    from ocannlc.formats.junit import Verdict, write_junit
     from ocannlc.harness.check import Checker, exit_status, tally
     from ocannlc.harness.check.stages import command_arguments
 
     request = options.request(profile, sets, config, backend=backend)
-    found, verdicts = find_fixtures(paths), []
     if arguments:
-        if len(found) > 1 or update or junit or shrink:
+        if len(found := find_fixtures(paths)) > 1 or update or junit or shrink:
             raise ConfigError("--arguments takes one fixture, and no --update, --junit or --shrink")
         with streams.destination(streams.STANDARD) as file:
             file.writelines(
                 os.fsencode(f"{word}\0") for word in command_arguments(read_fixture(found[0]), arguments, request)
             )
         return
-    for verdict in map(Checker(request, update, shrink).verdict, found):
+    suite, verdicts = f"ocannlc.{options.settings_for(request).text('backend')}", []
+    if junit is not None and not is_stream(junit):
+        # Else a run that stops early would leave the last run's verdicts standing.
+        write_junit([Verdict("check", "error", "it stopped before it had checked every fixture", 2)], suite, junit)
+    for verdict in map(Checker(request, update, shrink).verdict, find_fixtures(paths)):
         verdicts.append(verdict)
         streams.write_text(f"{verdict.status:<5} {verdict.name}\n")
         print(indent(verdict.detail, " " * 6), file=sys.stderr)
     print(f"ocannlc check: {tally(verdicts)}", file=sys.stderr)
     if junit is not None:
-        write_junit(verdicts, f"ocannlc.{options.settings_for(request).text('backend')}", junit)
+        write_junit(verdicts, suite, junit)
     raise Exit(exit_status(verdicts))

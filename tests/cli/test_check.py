@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,8 +11,11 @@ import numpy as np
 import pytest
 
 import ocannlc as oc
-from ocannlc.formats.fixtures import read_fixture
-from tests.support import CLASSIFIER, FIXTURES, shell, write
+from ocannlc.formats.fixtures import find_fixtures, read_fixture
+from ocannlc.formats.settings import Request
+from ocannlc.formats.text.document import show_text
+from ocannlc.harness.check import Checker, exit_status
+from tests.support import CLASSIFIER, FIXTURES, shell, stages, write
 
 DOUBLE = "import ocannlc as oc\ndef main(by=2.0):\n    return {'y': oc.input('x', 'n') * by}"
 PLAIN = "source: model.py\ndims: {n: 3}\n"
@@ -84,8 +88,69 @@ def test_a_skip_an_error_or_no_fixture_is_never_green():
     shell("ocannlc check right skipped", 3)
     shell("ocannlc check skipped --backend cpu")
     shell("ocannlc check right skipped broken", 2)
-    assert "no fixture.yaml in or under empty" in shell("ocannlc check right empty", 2).stderr
+    write("out.xml", "the last run's verdicts")
+    assert "no fixture.yaml in or under empty" in shell("ocannlc check right empty --junit out.xml", 2).stderr
+    assert ElementTree.parse("out.xml").find("testsuite").get("errors") == "1"
     assert "cannot read absent" in shell("ocannlc check absent", 2).stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_crash_or_a_bug_is_never_green(monkeypatch):
+    checker, path = Checker(Request()), fixture("f") / "fixture.yaml"
+    for fault, status in ((lambda _: os._exit(0), 2), (lambda _: 1 / 0, 70)):
+        monkeypatch.setattr("ocannlc.harness.check.read_fixture", fault)
+        assert (verdict := checker.verdict(path)).status == "error"
+        assert exit_status([replace(verdict, exit_status=0), verdict]) == status
+
+
+def test_linked_folders_are_searched_once():
+    fixture("elsewhere/f")
+    Path("all").mkdir()
+    for link, target in (("all/linked", "../elsewhere"), ("all/loop", "."), ("all/twice", "../elsewhere/f")):
+        Path(link).symlink_to(target)
+    assert find_fixtures(["all"]) == [Path("all/linked/f/fixture.yaml")]
+
+
+def test_a_fixture_that_hangs_ends_with_a_check_that_is_killed():
+    fixture("f", model="import os, time\nos.kill(os.getppid(), 9)\ntime.sleep(60)\nprint('still here')")
+    # The pipe stays open for as long as the fixture's process lives.
+    assert "still here" not in shell("ocannlc check f 2>&1 | cat", 128 + 9).stdout
+
+
+def judged(text, **keys):
+    """In this process, to be quick."""
+    verdict = Checker(Request(keys))._judged(fixture("f", text) / "fixture.yaml")
+    return f"{verdict.status}: {verdict.detail}"
+
+
+@pytest.mark.parametrize(
+    ("more", "keys", "verdict"),
+    [
+        ("", {"backend": "cpu", "threads": 3, "precision.storage": "source"}, "pass"),
+        ("", {"backend": "opencl"}, "skip: .*scheduled for cpu, so it cannot run on opencl"),
+        ("", {"precision.storage": "e5m2"}, "skip: .*`lower` has already used source"),
+        ("set: {numerics.reorder: off}", {}, "skip: .*`schedule` has already used True"),
+        ("define: {by: 3}", {}, "error: .*too late for `define`"),
+        ("goldens: [affine]", {}, "error: .*no earlier stage can be a golden"),
+        ("weights: ../other.npz", {}, "error: the program has no weight 'v'; there are none"),
+    ],
+)
+def test_ir_does_not_pass_for_what_it_is_too_late_to_do(more, keys, verdict):
+    write("scheduled.txt", show_text(stages(oc.input("x", "3") + 1)[0][-1]))
+    np.savez("other.npz", v=1)
+    assert re.match(verdict, judged(f"source: ../scheduled.txt\n{more}", **keys))
+
+
+def test_ir_brings_its_settings():
+    write("square.py", "import ocannlc as oc\ndef main():\n    return oc.einsum('i=>', oc.param('w', output=3) ** 2)")
+    shell("ocannlc frontend square.py --set backend=metal | ocannlc shapes | ocannlc grad --optimizer sgd -o step.ocir")
+    assert re.match("skip: .*metal", judged("source: ../step.ocir"))
+    assert judged("source: ../step.ocir", backend="cpu").startswith("pass")
+
+
+def test_a_fixtures_atol_counts():
+    fixture("f", x=[0.0], y=[0.1])
+    assert [judged(f"{FROM_FILES}atol: {atol}")[:4] for atol in (0.2, 0.05)] == ["pass", "fail"]
 
 
 def test_arrays_as_people_save_them():

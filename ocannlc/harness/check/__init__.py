@@ -13,9 +13,9 @@ from ocannlc.formats.junit import Status, Verdict
 from ocannlc.formats.settings import Request, Settings
 from ocannlc.harness import pipeline
 from ocannlc.harness.check import goldens
-from ocannlc.harness.check.assertions import Mismatch, Skipped, assert_numbers
+from ocannlc.harness.check.assertions import Mismatch, assert_numbers
 from ocannlc.harness.check.isolation import Died, isolated
-from ocannlc.harness.check.stages import own_settings, settings_of
+from ocannlc.harness.check.stages import Skipped, own_settings, settings_of
 from ocannlc.harness.inputs import Supplied
 
 _BUG = 70

@@ -13,16 +13,12 @@ from ocannlc.formats.shaped import Shaped
 from ocannlc.formats.unit import Unit
 from ocannlc.formats.weights import Array
 from ocannlc.harness import pipeline
-from ocannlc.harness.check.stages import early_units, later_units
+from ocannlc.harness.check.stages import Skipped, early_units, later_units
 from ocannlc.harness.checking import read_expected
 from ocannlc.harness.inputs import Supplied, random_inputs
 from ocannlc.harness.tolerances import check_within, output_limits
 from ocannlc.harness.updates import share_for, state_of, update_problem
 from ocannlc.runtime.program import Program
-
-
-class Skipped(UnsupportedError):
-    """The model is fine, and this back end or this machine cannot run it."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """Runs a function in a process of its own, where no crash, exit or imported module can reach the caller."""
 
 import multiprocessing
+import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -17,9 +19,16 @@ class Died(Exception):
     """The process ended with no answer."""
 
 
+def _end_with(parent: Any) -> None:
+    """A caller that is killed, as at a CI job's timeout, cannot end this process."""
+    parent.join()
+    os._exit(1)
+
+
 def _answer(work: Callable[[], object], pipe: Any) -> None:
     # The caller takes Ctrl-C, and ends this process.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with, args=(multiprocessing.parent_process(),), daemon=True).start()
     pipe.send(work())
 
 

@@ -1,26 +1,50 @@
 """Takes a fixture's source through the passes."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ocannlc.formats.arrays import conform, read_arrays
 from ocannlc.formats.data import Inline
-from ocannlc.formats.errors import ConfigError, InputError, suggestion
+from ocannlc.formats.errors import ConfigError, InputError, UnsupportedError, suggestion
 from ocannlc.formats.fixtures import Fixture
 from ocannlc.formats.irfile import open_unit
 from ocannlc.formats.keys import KEYS
 from ocannlc.formats.program import Weight
-from ocannlc.formats.settings import Rank, Request, Setting, Settings, resolve
+from ocannlc.formats.settings import ConfigWarning, Rank, Request, Setting, Settings, resolve
 from ocannlc.formats.unit import Unit
 from ocannlc.formats.weights import Array
 from ocannlc.harness import pipeline
 from ocannlc.harness.sizes import bind_sizes
 
 
-def settings_of(fixture: Fixture, request: Request) -> Settings:
+class Skipped(UnsupportedError):
+    """The model is fine, and it cannot run as asked: on this back end, with these settings, or on this machine."""
+
+
+def _with_keys_of(fixture: Fixture, request: Request) -> Request:
     """The fixture's keys rank below those of the command line, and above everything else."""
-    return resolve(replace(request, keys={**fixture.keys, **request.keys}))
+    return replace(request, keys={**fixture.keys, **request.keys})
+
+
+def settings_of(fixture: Fixture, request: Request) -> Settings:
+    """IR brings its settings, as in a pipe. A pass under those would say nothing of others that were asked for."""
+    asked = resolve(request := _with_keys_of(fixture, request))
+    if fixture.is_model:
+        return asked
+    unit, backend = open_unit(fixture.source), asked.chosen["backend"]
+    if unit.stage == "scheduled" and backend.rank:
+        own = unit.program.gpu.backend if unit.program.gpu else "cpu"
+        if own != backend.value:
+            raise Skipped(f"{fixture.source} is scheduled for {own}, so it cannot run on {backend.value}")
+    try:
+        settings = resolve(request, unit.settings, running=True)
+    except ConfigError as error:
+        raise Skipped(f"{fixture.source} is {unit.stage} IR: {error}") from None
+    for warning in settings.warnings:
+        warnings.warn(f"{fixture.source}: {warning}", ConfigWarning, stacklevel=1)
+    return settings
 
 
 def own_settings(fixture: Fixture, request: Request) -> Settings:
@@ -29,7 +53,7 @@ def own_settings(fixture: Fixture, request: Request) -> Settings:
     own = {
         name: Setting(name, KEYS[name].parse(text), int(Rank.COMMAND), "fixture") for name, text in fixture.keys.items()
     }
-    return Settings(defaults | own | {"cache.dir": settings_of(fixture, request).chosen["cache.dir"]})
+    return Settings(defaults | own | {"cache.dir": resolve(_with_keys_of(fixture, request)).chosen["cache.dir"]})
 
 
 def _with_weights(unit: Unit[Any], arrays: Mapping[str, Array]) -> Unit[Any]:
@@ -63,7 +87,7 @@ def early_units(fixture: Fixture, settings: Settings, inputs: Mapping[str, Array
     units = [first_unit(fixture, settings)]
     if units[0].stage == "graph":
         units.append(pipeline.shapes(units[0], settings, bind_sizes(units[0].program, inputs, fixture.dims)))
-    if units[-1].stage == "shaped":
+    if units[-1].stage == "shaped" and (fixture.wrt or "grad" not in units[-1].passes):
         units[-1] = pipeline.grad_if_asked(units[-1], settings, fixture.wrt)
     return units
 
