@@ -1,9 +1,7 @@
 """Files of named arrays: `.npz`, `.npy` and `.safetensors`. None of them can run code."""
 
 import io
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,27 +11,34 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ocannlc.formats.dtypes import BY_NUMPY_NAME, DType
-from ocannlc.formats.errors import FormatError, InputError
+from ocannlc.formats.errors import Error, FormatError, InputError
 from ocannlc.formats.files import PathLike, reading, writing
 from ocannlc.formats.program import Shape, TensorType
 from ocannlc.formats.safetensors import looks_like_safetensors, read_safetensors, write_safetensors
 from ocannlc.formats.weights import Array
 
 _ML_DTYPES = {dtype.numpy_name for dtype in DType if dtype.needs_ml_dtypes}
-_NUMPY_ERRORS = (
-    *(ValueError, EOFError, MemoryError, OverflowError, RuntimeError, SyntaxError, TypeError),
-    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
-)
+_PICKLED = "holds pickled objects, which are never loaded; save its arrays as .npz or .safetensors"
+# What files that are often given in place of arrays start with.
+_OTHER_KINDS = {
+    b"\x80": _PICKLED,
+    b"\x1f\x8b": "is compressed with gzip; unpack it first",
+    b"version h": "is a Git LFS pointer, and not the arrays; run `git lfs pull`",
+}
 
 
 @contextmanager
 def numpy_errors_named(path: PathLike) -> Iterator[None]:
+    """NumPy, zipfile and each decompressor have errors of their own for damage."""
     try:
         yield
-    except _NUMPY_ERRORS as error:
-        if "allow_pickle" in str(error):
-            raise FormatError(f"{path} holds pickled objects, which are never loaded") from None
-        raise FormatError(f"{path} is damaged: {error}") from None
+    except (Error, OSError):
+        raise
+    except MemoryError as error:
+        raise FormatError(f"{path} is damaged, or too large for this machine's memory: {error}") from None
+    except Exception as error:
+        problem = _PICKLED if "allow_pickle" in str(error) else f"is damaged: {error}"
+        raise FormatError(f"{path} {problem}") from None
 
 
 def read_any(path: PathLike, only: str | None = None) -> Array | dict[str, Array]:
@@ -47,14 +52,17 @@ def read_any(path: PathLike, only: str | None = None) -> Array | dict[str, Array
                 loaded = np.load(file, allow_pickle=False)
                 if isinstance(loaded, np.ndarray):
                     return loaded
+                # As `torch.save` writes.
+                if any(name.endswith(".pkl") for name in loaded.zip.namelist()):
+                    raise FormatError(f"{path} {_PICKLED}")
                 arrays = {only: loaded[only]} if only is not None and only in loaded else dict(loaded)
-            if all(isinstance(array, np.ndarray) for array in arrays.values()):
-                return arrays
-        elif looks_like_safetensors(start):
+            if strays := [name for name, array in arrays.items() if not isinstance(array, np.ndarray)]:
+                raise FormatError(f"{path} is not an .npz file: {strays[0]} in it is not an array")
+            return arrays
+        if looks_like_safetensors(start):
             return read_safetensors(file.read(), path)[0]
-        elif start == b"version h":
-            raise FormatError(f"{path} is a Git LFS pointer, and not the arrays; run `git lfs pull`")
-    raise FormatError(f"{path} is not an .npz, .npy or .safetensors file" if start else f"{path} is empty")
+    other = "is not an .npz, .npy or .safetensors file" if start else "is empty"
+    raise FormatError(f"{path} {next((kind for sign, kind in _OTHER_KINDS.items() if start.startswith(sign)), other)}")
 
 
 def read_arrays(path: PathLike, only: str | None = None) -> dict[str, Array]:
@@ -124,7 +132,8 @@ def conform(value: ArrayLike, dtype: DType, shape: Shape | None, what: str) -> A
     if given.dtype.name != dtype.numpy_name:
         given = _portable(given)
     if given.dtype.kind not in "biuf" and not is_float(given):
-        raise InputError(f"{what} holds {given.dtype}, and must hold {dtype}")
+        hint = "; NumPy's files lose bf16 and 8-bit floats, so save f32 or .safetensors" * (given.dtype.kind == "V")
+        raise InputError(f"{what} holds {given.dtype}, and must hold {dtype}{hint}")
     with np.errstate(all="ignore"):
         result = np.require(given, dtype.numpy, ["C", "A"])
         if given.dtype == result.dtype:

@@ -1,3 +1,7 @@
+import gzip
+import io
+import pickle
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +11,8 @@ import safetensors.numpy
 import ocannlc as oc
 from ocannlc.formats.arrays import conform, read_arrays, write_arrays
 from ocannlc.formats.dtypes import DType
-from ocannlc.formats.files import writing
-from tests.support import write
+from ocannlc.formats.files import decode_text, writing
+from tests.support import ROOT, write
 
 ARRAYS = {
     "file": np.arange(6, dtype=np.int8),
@@ -60,9 +64,28 @@ def test_only_real_numbers_are_converted(value):
         conform(value, DType.F32, None, "x")
 
 
-def test_a_pointer_that_git_lfs_left_is_named():
-    with pytest.raises(oc.FormatError, match="git lfs pull"):
-        read_arrays(write("arrays.npz", "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n"))
+def zipped(name, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", compression) as archive:
+        archive.writestr(name, bytes(range(200)))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("message", "data"),
+    [
+        ("git lfs pull", b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n"),
+        ("gzip", gzip.compress(b"")),
+        ("pickled", pickle.dumps(ARRAYS)),
+        ("pickled", zipped("model/data.pkl")),
+        ("notes.txt in it is not an array", zipped("notes.txt")),
+        ("damaged", (lzma := zipped("x.npy", zipfile.ZIP_LZMA))[:44] + b"\xff" * 9 + lzma[53:]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_given_in_place_of_arrays_is_named(message, data):
+    Path("arrays.npz").write_bytes(data)
+    with pytest.raises(oc.FormatError, match=message):
+        read_arrays("arrays.npz")
 
 
 def test_a_saved_parameter_reads_only_its_own_array():
@@ -116,3 +139,11 @@ def test_a_descriptor_that_the_shell_appends_to_loses_nothing():
     with open(write("log", "kept, "), "ab") as log, writing(f"/dev/fd/{log.fileno()}") as file:
         file.write(b"added")
     assert Path("log").read_text() == "kept, added"
+
+
+def test_every_line_end_is_one_newline():
+    assert decode_text(b"a\r\nb\rc\n", "text") == "a\nb\nc\n"
+
+
+def test_the_manual_says_which_files_are_code():
+    assert "Model `.py` files and compiled objects are code." in (ROOT / "README.md").read_text()
