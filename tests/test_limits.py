@@ -3,13 +3,17 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import ocannlc as oc
 from ocannlc.formats import host, memory
 from ocannlc.formats.irfile import open_unit
+from ocannlc.formats.locks import read_lock
 from ocannlc.formats.settings import Request, resolve
-from tests.support import write
+from ocannlc.formats.yaml_files import read_keys
+from ocannlc.harness import pipeline
+from tests.support import inputs_for, write
 
 
 def axes(count):
@@ -39,6 +43,26 @@ def yaml_bytes(count):
     resolve(Request(config=write("padded.yaml", "seed: 1 #".ljust(count))))
 
 
+def yaml_keys(count):
+    list(read_keys(write("many.yaml", "".join(f"k{n}: 1\n" for n in range(count)))))
+
+
+def cells(count):
+    pipeline.shapes(
+        pipeline.frontend(oc.input("x", "n,2"), settings := resolve(Request()), {}, None),
+        settings,
+        {"n": [(count + 1) // 2]},
+    )
+
+
+def onnx_nesting(count):
+    domains = 'opset_import: ["" : 20, "own" : 1]'
+    calls = [*(f"own.f{n}" for n in range(count)), "Neg"]
+    text = f"<ir_version: 9, {domains}> g (float[3] x) => (float[3] y) {{ y = {calls[0]}(x) }}"
+    text += "".join(f'<domain: "own", {domains}> f{n} (x) => (y) {{ y = {calls[n + 1]}(x) }}' for n in range(count))
+    oc.compile(onnx.parser.parse_model(text), reference=True)
+
+
 @pytest.mark.parametrize(
     ("attempt", "limit", "message"),
     [
@@ -48,12 +72,20 @@ def yaml_bytes(count):
         (steps, 200, "200 steps"),
         (threads, 1024, "1 to 1024"),
         (yaml_bytes, 1 << 20, "1 MiB"),
+        (yaml_keys, 1000, "1000 keys"),
+        (cells, 1 << 40, r"2\^40 cells"),
+        (onnx_nesting, 32, "32 deep"),
     ],
 )
 def test_a_limit_is_where_the_manual_says(attempt, limit, message):
     attempt(limit)
     with pytest.raises(oc.Error, match=message):
         attempt(limit + 1)
+
+
+def test_a_lock_file_has_a_limit_of_its_own():
+    with pytest.raises(oc.ConfigError, match="larger than 16 MiB"):
+        read_lock(write("large.lock", "#" * ((16 << 20) + 1)))
 
 
 def test_deep_nesting_is_refused():
@@ -73,6 +105,14 @@ def test_a_program_too_large_for_memory_says_so_and_allocates_nothing(model, ref
     with pytest.raises(oc.UnsupportedError, match=r"needs \d+\.\d GiB of memory, and this machine has"):
         program = oc.compile(model(), reference=reference)
         program(**{name: np.zeros(port.shape, np.float32) for name, port in program.inputs.items()})
+
+
+def test_random_inputs_and_single_blocks_are_refused_before_they_are_made(monkeypatch):
+    program = oc.compile(oc.input("x", str(1 << 20)), reference=True)
+    monkeypatch.setattr(host, "memory_bytes", lambda: 1 << 20)
+    for make in (lambda: inputs_for(program), lambda: memory.allocate(2 << 20, "a block")):
+        with pytest.raises(oc.UnsupportedError, match="of memory, and this machine has"):
+            make()
 
 
 def test_parts_that_each_fit_in_memory_are_added_up(monkeypatch):

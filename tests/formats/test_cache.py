@@ -62,6 +62,15 @@ def test_kernels_are_bounded_and_the_least_recently_used_go(monkeypatch):
     assert (unused.exists(), all(path.exists() for path in used)) == (False, True)
 
 
+def test_trimming_goes_on_when_another_build_deletes_an_entry_first(monkeypatch):
+    entries, unlink = [planted("kernels", digest(bytes([n])), 1) for n in range(2)], os.unlink
+    monkeypatch.setattr(cache, "MAX_KERNEL_BYTES", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", lambda path: (unlink(path), unlink(path)))
+        cache.KernelCache(Path("cache")).trim()
+    assert not any(path.exists() for path in entries)
+
+
 def test_damaged_entries_are_made_again():
     oc.compile("model.py")
     entries = {path: path.read_bytes() for path in Path("cache/kernels").iterdir()}

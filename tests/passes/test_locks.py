@@ -1,7 +1,11 @@
 """Lock files: what is replayed is what was chosen, and anything else is refused by name."""
 
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,7 +13,7 @@ import pytest
 import ocannlc as oc
 from ocannlc import nn
 from ocannlc.formats.errors import CheckError
-from ocannlc.formats.locks import read_lock
+from ocannlc.formats.locks import Key, Recomputation, read_lock, update_lock
 from ocannlc.harness import pipeline
 from tests.programs import random_model
 from tests.support import CLASSIFIER, assert_close, inputs_for, shell, stages, write
@@ -152,6 +156,7 @@ def test_an_edit_cannot_reorder_a_reproducible_sum():
         ("  inlined:", "  stages: []\n  inlined:", "stages is given twice"),
         ("  kernels:", "<<<<<<< ours\n  kernels:", r"line \d+"),
         ("inlined: ", "inlined: !!python/tuple ", "tags are not allowed"),
+        (r"(?s)stages: (.*?)inlined: [^\n]*", r"stages: &all \1inlined: *all", "aliases are not allowed"),
         (r"(?s)(- content.*)", r"\1\1", "the same key as the one on line"),
         (r"(?s)  kernels:.*", "", "kernels is missing"),
     ],
@@ -173,8 +178,19 @@ def test_a_lock_as_an_editor_saves_it_is_the_same_and_is_left_alone(encoding):
 
 def test_builds_at_once_lose_none_of_each_others_entries():
     build = "ocannlc compile --einsum 'ij=>i' --operand $n,30 --lock team.lock --emit llvm -o /dev/null"
-    shell(f"for n in 5 6 7 8; do {build} & done; wait")
-    assert len(read_lock(LOCK).subgraphs) == 4
+    shell(f"for n in 5 6; do {build} & done; wait")
+    assert len(read_lock(LOCK).subgraphs) == 2
+
+    both_have_read = threading.Barrier(2)
+
+    def adding(name, lock):
+        with suppress(threading.BrokenBarrierError):
+            both_have_read.wait(0.3)
+        return replace(lock, budgets=lock.budgets | {Key(name, "", "", ""): Recomputation(0, False, "model")})
+
+    with ThreadPoolExecutor(2) as builds:
+        list(builds.map(lambda name: update_lock(LOCK, partial(adding, name)), "ab"))
+    assert len(read_lock(LOCK).budgets) == 2
 
 
 @pytest.mark.parametrize("added", ["row_panels: 3", "row_panels: 8", "panels: 8"])
