@@ -15,9 +15,16 @@ from ocannlc.formats.yaml_files import read_keys
 from ocannlc.harness import pipeline
 from tests.support import inputs_for, write
 
+AFFINE = "ocannlc(format_version=1, stage='affine', passes=[])\nwith entry('main'):\n    "
+
 
 def axes(count):
     oc.compile(oc.input("x", ",".join("1" * count)) + 1)
+
+
+def axes_in_text(count):
+    lines = [f"x: f32{[1] * count} = input('x', '|->')", "y[i0]: f32[1] = neg(1.0)", "output('y', y, f32[1], '|->1')"]
+    open_unit(write("axes.txt", AFFINE + "\n    ".join(lines)))
 
 
 def variants(count):
@@ -31,8 +38,7 @@ def spec(characters):
 def steps(count):
     lines = ["x: f32[3] = input('x', '|->3')", "v1 = x[i0]", *(f"v{n + 1} = neg(v{n})" for n in range(1, count - 1))]
     lines += [f"y[i0]: f32[3] = neg(v{count - 1})", "output('y', y, f32[3], '|->3')"]
-    header = "ocannlc(format_version=1, stage='affine', passes=[])\nwith entry('main'):\n    "
-    open_unit(write("affine.txt", header + "\n    ".join(lines)))
+    open_unit(write("affine.txt", AFFINE + "\n    ".join(lines)))
 
 
 def threads(count):
@@ -67,6 +73,7 @@ def onnx_nesting(count):
     ("attempt", "limit", "message"),
     [
         (axes, 24, "24 axes"),
+        (axes_in_text, 24, "24 axes"),
         (variants, 64, "64"),
         (spec, 2000, "2,?000"),
         (steps, 200, "200 steps"),
@@ -107,10 +114,15 @@ def test_a_program_too_large_for_memory_says_so_and_allocates_nothing(model, ref
         program(**{name: np.zeros(port.shape, np.float32) for name, port in program.inputs.items()})
 
 
-def test_random_inputs_and_single_blocks_are_refused_before_they_are_made(monkeypatch):
+def test_inputs_results_and_single_blocks_are_refused_before_they_are_made(monkeypatch):
     program = oc.compile(oc.input("x", str(1 << 20)), reference=True)
+    twice = oc.compile(oc.concat("a; b => a^b", x := oc.input("x", "100000"), x), reference=True)
     monkeypatch.setattr(host, "memory_bytes", lambda: 1 << 20)
-    for make in (lambda: inputs_for(program), lambda: memory.allocate(2 << 20, "a block")):
+    for make in (
+        lambda: inputs_for(program),
+        lambda: twice(x=np.ones(100_000)),
+        lambda: memory.allocate(2 << 20, "a block"),
+    ):
         with pytest.raises(oc.UnsupportedError, match="of memory, and this machine has"):
             make()
 
