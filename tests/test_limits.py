@@ -114,15 +114,15 @@ def test_a_program_too_large_for_memory_says_so_and_allocates_nothing(model, ref
         program(**{name: np.zeros(port.shape, np.float32) for name, port in program.inputs.items()})
 
 
-def test_inputs_results_and_single_blocks_are_refused_before_they_are_made(monkeypatch):
+def test_the_reference_evaluator_asks_before_it_makes_any_tensor():
+    with pytest.raises(oc.UnsupportedError, match="the reference evaluator needs"):
+        oc.compile(oc.arange(1 << 40), reference=True)()
+
+
+def test_random_inputs_and_single_blocks_are_refused_before_they_are_made(monkeypatch):
     program = oc.compile(oc.input("x", str(1 << 20)), reference=True)
-    twice = oc.compile(oc.concat("a; b => a^b", x := oc.input("x", "100000"), x), reference=True)
     monkeypatch.setattr(host, "memory_bytes", lambda: 1 << 20)
-    for make in (
-        lambda: inputs_for(program),
-        lambda: twice(x=np.ones(100_000)),
-        lambda: memory.allocate(2 << 20, "a block"),
-    ):
+    for make in (lambda: inputs_for(program), lambda: memory.allocate(2 << 20, "a block")):
         with pytest.raises(oc.UnsupportedError, match="of memory, and this machine has"):
             make()
 
