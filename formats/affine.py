@@ -91,6 +91,9 @@ class Reduce:
 
     With a `limit`, an index and an i64 step that is the same everywhere, a term counts only if the index is below it.
 
+    A `span` is an index and two i64 steps that no term changes. It promises that wherever the index is not from the
+    first up to the second, the term is zero or the cell is never needed. It only lets code skip work.
+
     With `into`, a position, it is a scatter: a cell starts as the step `onto`, and takes only the terms whose
     position is its `i0`. It is then the stage's last step, and neither the terms nor their positions use `i0`.
 
@@ -107,6 +110,7 @@ class Reduce:
     onto: int | None = None
     limit: tuple[Index, int] | None = None
     pairs: bool = False
+    span: tuple[Index, int, int] | None = None
 
     @property
     def arithmetic(self) -> DType:
@@ -192,14 +196,14 @@ def indices(step: Step) -> tuple[Index, ...]:
     if isinstance(step, Load):
         return step.index
     if isinstance(step, Reduce):
-        return step.limit[:1] if step.limit else ()
+        return tuple(each[0] for each in (step.limit, step.span) if each)
     return (step.index,) if isinstance(step, IndexValue | Within) else ()
 
 
 def inputs(step: Step) -> tuple[int, ...]:
     """The earlier steps that this one uses, as operands or as position axes."""
     if isinstance(step, Reduce):
-        extras = step.into, step.onto, step.limit[1] if step.limit else None
+        extras = step.into, step.onto, step.limit[1] if step.limit else None, *(step.span[1:] if step.span else ())
         return (*step.operands, *(extra for extra in extras if extra is not None))
     if isinstance(step, Apply):
         return step.operands
@@ -285,7 +289,7 @@ def _scatter_problem(stage: Stage, reduce: Reduce) -> str | None:
     position, varies = stage.body[reduce.into], dependencies(stage.body)
     valid = (
         stage.scatters
-        and (len(reduce.operands), reduce.lanes, reduce.limit, stage.body[reduce.onto].dtype)
+        and (len(reduce.operands), reduce.lanes, reduce.limit or reduce.span, stage.body[reduce.onto].dtype)
         == (1, 1, None, reduce.dtype)
         and isinstance(position, Position)
         and stage.shape[:1] == (position.extent,)
@@ -312,6 +316,15 @@ def _problem(stage: Stage, types: Types) -> str | None:
         varies = dependencies(stage.body)[bound] or any(name[0] == "p" for name in index.names())
         if varies or stage.body[bound].dtype is not DType.I64:
             return "a limit compares an index of plain axes with one i64"
+    if reduce and reduce.span:
+        index, *ends = reduce.span
+        by_term = any(name[0] == "k" for end in ends for name in dependencies(stage.body)[end])
+        if (
+            by_term
+            or any(name[0] == "p" for name in index.names())
+            or {stage.body[end].dtype for end in ends} != {DType.I64}
+        ):
+            return "a span is an index of plain axes, between two i64 values that are the same for every term"
     if reduce and (reduce.into, reduce.onto, reduce.reduction == "last") != (None, None, False):
         return _scatter_problem(stage, reduce) or _use_problem(stage)
     return _use_problem(stage)

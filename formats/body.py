@@ -39,8 +39,9 @@ def _rewired(step: Step, moved: Mapping[int, int], axes: Mapping[str, Index]) ->
         case Reduce(operands=operands):
             into, onto = (None if extra is None else moved[extra] for extra in (step.into, step.onto))
             limit = (step.limit[0].substitute(axes), moved[step.limit[1]]) if step.limit else None
+            span = (step.span[0].substitute(axes), moved[step.span[1]], moved[step.span[2]]) if step.span else None
             operands = tuple(moved[operand] for operand in operands)
-            return replace(step, operands=operands, into=into, onto=onto, limit=limit)
+            return replace(step, operands=operands, into=into, onto=onto, limit=limit, span=span)
 
 
 class BodyBuilder:

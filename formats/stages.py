@@ -1,6 +1,6 @@
 """A list of affine stages, as a pass grows it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ocannlc.formats.affine import Load, Stage
 from ocannlc.formats.body import BodyBuilder
@@ -11,9 +11,8 @@ from ocannlc.formats.shaped import Access
 
 
 class Stages:
-    def __init__(self, types: Types, taken: Iterable[Ref]) -> None:
-        self.types = types
-        self.fresh = Namer([*types, *taken])
+    def __init__(self, types: Types, fresh: Namer) -> None:
+        self.types, self.fresh = types, fresh
         self.made: list[Stage] = []
         # Narrow weights, widened. These are no stages, so no schedule can store them: each reader widens what it loads.
         self.widenings: dict[Ref, Ref] = {}

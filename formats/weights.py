@@ -73,7 +73,7 @@ def _panels(layout: Layout, shape: Shape, physical: Array) -> tuple[Array, int]:
 
 
 def _within_margins(layout: Layout, shape: Shape, physical: Array) -> Array:
-    inner = (slice(before := layout.margin(axis)[0], before + shape[axis]) for axis in layout.order)
+    inner: list[Any] = [slice(before := layout.margin(axis)[0], before + shape[axis]) for axis in layout.order]
     return physical.reshape(layout.physical_shape(shape))[(*inner, ...)]
 
 

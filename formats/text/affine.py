@@ -41,6 +41,9 @@ def _phrase(step: Step, operands: list[Phrase]) -> Phrase:
             return syntax.show_function(function, operands)
         case Reduce(_, reduction, _, extents, lanes, into, _, limit):
             options = f"over={list(extents)}" + (f", lanes={lanes}" if lanes > 1 else "") + ", pairs=True" * step.pairs
+            if step.span:
+                end, first = texts.pop(), texts.pop()
+                options += f", span=[{step.span[0]}, {first}, {end}]"
             if limit:
                 options += f", where={limit[0]} < ({texts.pop()})"
             if into is not None:
@@ -95,8 +98,17 @@ class _BodyReader(dict[str, int | Index]):
         dtype = dtype or _BARE_TYPES[type(value)]
         return self.builder.add(Const(dtype, dtype.convert(value) if dtype.is_float else value))
 
+    def span(self, call: ast.Call) -> tuple[Index, int, int] | None:
+        match next((given.value for given in call.keywords if given.arg == "span"), None):
+            case None:
+                return None
+            case ast.List(elts=[index, first, end]):
+                return syntax.read_index(index, self), self.step(first), self.step(end)
+            case given:
+                fail(given, "expected `span=[index, first, end]`")
+
     def reduce(self, call: ast.Call) -> int:
-        syntax.only_keywords(call, "over", "lanes", "into", "onto", "where", "pairs")
+        syntax.only_keywords(call, "over", "lanes", "into", "onto", "where", "pairs", "span")
         extents = keyword(call, "over", Shape)
         self.update(extents_of("k", extents))
         if len(call.args) != (2 if called(call) == "dot" else 1):
@@ -110,7 +122,9 @@ class _BodyReader(dict[str, int | Index]):
         sides = syntax.read_limit(call)
         limit = (syntax.read_index(sides[0], self), self.step(sides[1])) if sides else None
         into, onto = steps.get("into"), steps.get("onto")
-        return self.builder.add(Reduce(dtype, reduction, operands, extents, lanes, into, onto, limit, pairs))
+        return self.builder.add(
+            Reduce(dtype, reduction, operands, extents, lanes, into, onto, limit, pairs, self.span(call))
+        )
 
     def step(self, node: ast.expr) -> int:
         add = self.builder.add

@@ -85,7 +85,7 @@ class Buffer:
         return None if looked_up else address.stride(LANE)
 
     def _is_strided(self, e: Emitter, stride: int | None) -> bool:
-        """Without AVX-512, LLVM takes a gather apart again, and by then has forgotten that the lanes are evenly spaced."""
+        """Without AVX-512, LLVM takes a gather apart, and by then has forgotten that its lanes are evenly spaced."""
         return stride not in (None, 1) and "avx512f" not in e.cpu.features
 
     def _plain_load(self, e: Emitter, address: Index, lanes: int) -> Value:

@@ -21,6 +21,7 @@ from ocannlc.passes.codegen.jobs import Job
 from ocannlc.passes.codegen.limits import Limiter
 from ocannlc.passes.codegen.margins import clear_margins
 from ocannlc.passes.codegen.prefetching import Prefetcher
+from ocannlc.passes.codegen.spans import Spanner
 
 Carried = list[Value]
 _SIDE_BY_SIDE = 4
@@ -41,6 +42,7 @@ class _Nest:
         slid = {name for names in windows if not names.isdisjoint(self.reduced) for name in names}
         self.sliding = [] if self.tiling.rows_outside or self.horizontal else [n for n in self.outer if n in slid]
         self.limit = Limiter(self.values, self.reduce, self.reduced, self.horizontal)
+        self.span = Spanner(self.values, self.reduce.span if self.reduce else None, self.reduced)
         self.fetch = Prefetcher(self.values, job, self.reduced)
 
     def blocks(
@@ -116,11 +118,15 @@ class _Nest:
 
             if most := self.limit.turns(last):
                 return self.e.loop(self.extents[last], carried, lambda start, held: steps(start, 1, held), most)
-            return self.blocks(self.extents[last], self.tiling.unroll, carried, steps)
+            extent, unroll = self.extents[last], self.tiling.unroll
+            if last != self.span.shortened:
+                return self.blocks(extent, unroll, carried, steps)
+            carried = self.span.blocks(points, unroll, carried, lambda start, held: steps(start, unroll, held))
+            return steps(ZERO + extent - extent % unroll, extent % unroll, carried)
 
         starts = [self.start(self.e.lanes if point.filled > 1 else 1) for point in points]
-        first = dict.fromkeys(self.reduced, ZERO)
-        return self.limit.of_cells(points, starts, lambda: self.over(outer, first, starts, innermost))
+        whole = partial(self.over, outer, dict.fromkeys(self.reduced, ZERO), starts, innermost)
+        return self.limit.of_cells(points, starts, partial(self.span.unless_skipped, points, starts, whole))
 
     def store(self, points: Sequence[Point]) -> None:
         for start in range(0, len(points), _SIDE_BY_SIDE):

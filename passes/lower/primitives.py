@@ -14,7 +14,7 @@ from ocannlc.formats.dtypes import DType
 from ocannlc.formats.functions import MARKERS
 from ocannlc.formats.index import ZERO, axes, flatten, names_in, unflatten
 from ocannlc.formats.program import Shape, TensorType, Weight, leaf_types
-from ocannlc.formats.records import Ref
+from ocannlc.formats.records import Namer, Ref
 from ocannlc.formats.shaped import Node
 from ocannlc.formats.stages import Stages
 from ocannlc.passes.lower.contraction import lower_contraction
@@ -26,7 +26,8 @@ _CONCAT_FAN_IN = 8
 
 class _Lowering:
     def __init__(self, weights: Sequence[Weight], entry: shaped.Entry) -> None:
-        self.stages = Stages(leaf_types(weights, entry.inputs), (node.name for node in entry.nodes))
+        types = leaf_types(weights, entry.inputs)
+        self.stages = Stages(types, Namer([*types, *(node.name for node in entry.nodes)]))
         self.checks: list[Check] = []
         self.checked: set[tuple[Ref, int, bool]] = set()
         self.constants: dict[Ref, Const] = {}

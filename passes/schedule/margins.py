@@ -1,4 +1,4 @@
-"""Padding without a copy: a tensor under a window is stored with a margin of zeros, which the window reads unguarded."""
+"""Padding without a copy: a tensor under a window is stored with margins of zeros, which need no guard."""
 
 from collections.abc import Iterable, Iterator
 from math import prod

@@ -13,6 +13,7 @@ from math import comb, exp
 from statistics import median
 from typing import Protocol
 
+from ocannlc.formats.affine import indices
 from ocannlc.formats.locks import Key
 from ocannlc.formats.program import EVALUATION_SUFFIX
 from ocannlc.formats.scheduled import Scheduled
@@ -149,8 +150,8 @@ class _Contest:
         return sorted(found, key=lambda each: -each[0])
 
     def _floor_share(self, kernel: Planned, seconds: float) -> float:
-        """A limit or a scatter may do far less than its loops could, so its floor says nothing."""
-        if any(nest.stage.scatters or (nest.stage.reduce and nest.stage.reduce.limit) for nest in kernel.nests):
+        """A limit, a span or a scatter may do far less than its loops could, so its floor says nothing."""
+        if any(nest.stage.scatters or (nest.stage.reduce and indices(nest.stage.reduce)) for nest in kernel.nests):
             return 0.0
         if (share := kernel.floor / self.referee.hertz / seconds) * _BELOW_FLOOR <= 1:
             return share

@@ -90,10 +90,10 @@ class Planner:
             stage, target = fused.stage, effects.targets.get(fused.stage.name)
             layout = row_major(len(stage.shape)) if stage.name in effects.results else subgraph.layouts.get(stage.name)
             read = {load.tensor: storage[load.tensor] for load in stage.loads}
-            roles = (frozenset(read.keys() & group) for group in (constants, subgraph.weights, unclaimed - {target}))
-            situation = Situation(
-                read, storage[target][0] if target else layout, *roles, subgraph.margins.get(stage.name, ())
-            )
+            roles = constants, subgraph.weights, unclaimed - {target}
+            fixed, weights, free = (frozenset(read.keys() & group) for group in roles)
+            margins = subgraph.margins.get(stage.name, ())
+            situation = Situation(read, storage[target][0] if target else layout, fixed, weights, free, margins)
             try:
                 formed, verdict = self.former.formed(stage, situation, forms, self.tallies[stage.name])
             except Refuted as reason:

@@ -7,6 +7,7 @@ from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.forms import lanes_last
 from ocannlc.passes.schedule.inlining import inline_maps
 from ocannlc.passes.schedule.margins import margins_in, without_padded_copies
+from ocannlc.passes.schedule.masks import with_spans
 from ocannlc.passes.schedule.model import Model
 from ocannlc.passes.schedule.subgraphs import Rules
 from ocannlc.passes.schedule.winograd import with_winograd
@@ -21,7 +22,7 @@ class CpuRules(Rules):
     def rewritten(self, flow: Flow) -> Flow:
         if self.model.winograd and self.roomy and (changed := with_winograd(flow, self.model.machine)) is not flow:
             flow = inline_maps(changed, only_certain=True)
-        return without_padded_copies(flow)
+        return without_padded_copies(with_spans(flow) if self.model.reorder else flow)
 
     def margins(self, flow: Flow) -> dict[Ref, Margins]:
         return margins_in(flow)

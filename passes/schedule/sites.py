@@ -6,7 +6,7 @@ What inlining costs, and whether it is legal, follows from the loads' index expr
 from collections.abc import Collection, Iterator
 from math import prod
 
-from ocannlc.formats.affine import MAX_STEPS, Stage, reads_other_cells
+from ocannlc.formats.affine import MAX_STEPS, Stage, indices, reads_other_cells
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import names_in
 from ocannlc.formats.records import Ref
@@ -100,8 +100,8 @@ class Sites:
             if producer.reduce:
                 if reduces or len(loads) > 1:
                     raise Refuted(f"{refused}, which would then have two reductions")
-                if producer.reduce.limit and any(n[0] == "p" for load in loads for n in names_in(load.index)):
-                    raise Refuted(f"{refused}, because its limit would depend on a looked-up index")
+                if indices(producer.reduce) and any(n[0] == "p" for load in loads for n in names_in(load.index)):
+                    raise Refuted(f"{refused}, because its limit or span would depend on a looked-up index")
                 reduces = True
             if not growing.has_room(producer, 2 * MAX_STEPS):
                 raise Refuted(f"{refused}, which would then have over {MAX_STEPS} steps")

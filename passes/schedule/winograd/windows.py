@@ -7,8 +7,20 @@ from itertools import permutations
 from ocannlc.formats.affine import Load, Reduce, Stage
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.index import ZERO, Index, axes, axis, named, names_in
+from ocannlc.formats.index import ZERO, Axis, Index, axes, axis, named, names_in
 from ocannlc.formats.records import Ref
+
+
+@frozen
+class Plain:
+    """The axes that no window uses, in their tensors' order. The last of each tensor's runs along the lanes."""
+
+    signal: list[str]
+    kernel: list[str]
+    result: list[str]
+    reduced: list[str]
+    # Those of the result that only the kernel has.
+    own: list[str]
 
 
 @frozen
@@ -20,6 +32,7 @@ class Correlation:
     extents: dict[str, int]
     # Each cell's axis, and its tap's.
     windows: dict[str, str]
+    plain: Plain
 
 
 def _moved(load: Load, values: Mapping[str, Index]) -> Load:
@@ -64,6 +77,18 @@ def _unpadded(load: Load, stages: Mapping[Ref, Stage]) -> Load:
     return load
 
 
+def _plain(signal: Load, kernel: Load, windows: Mapping[str, str]) -> Plain:
+    def names(load: Load) -> list[str]:
+        atoms = (atom.name for index in load.index for atom in index.atoms() if isinstance(atom, Axis))
+        return [name for name in dict.fromkeys(atoms) if name not in windows and name not in windows.values()]
+
+    first, second = names(signal), names(kernel)
+    own = [name for name in second if name[0] == "i" and name not in first]
+    cells = sorted((name for name in first if name[0] == "i"), key=lambda name: name not in second)
+    reduced = [name for name in dict.fromkeys(first + second) if name[0] == "k"]
+    return Plain(first, sorted(second, key=own.__contains__), cells + own, reduced, own)
+
+
 def _sliding(signal: Load, kernel: Load, extents: dict[str, int]) -> Correlation:
     windows, flips, of_kernel = {}, {}, names_in(kernel.index)
     for number, index in enumerate(signal.index):
@@ -73,7 +98,7 @@ def _sliding(signal: Load, kernel: Load, extents: dict[str, int]) -> Correlation
                 if index.stride(cell) == 1 and index.stride(tap) in (1, -1) and of_kernel & {cell, tap} == {tap}:
                     windows[cell] = tap
                     flips.update({tap: extents[tap] - 1 - axis(tap, extents[tap])} if index.stride(tap) == -1 else {})
-    return Correlation(_moved(signal, flips), _moved(kernel, flips), extents, windows)
+    return Correlation(_moved(signal, flips), _moved(kernel, flips), extents, windows, _plain(signal, kernel, windows))
 
 
 def correlation_in(stage: Stage, stages: Mapping[Ref, Stage]) -> Correlation | None:
