@@ -19,7 +19,7 @@ from ocannlc.formats.weights import Array
 __all__ = ["Checkpoint", "open_checkpoint", "save_checkpoint"]
 
 CHECKPOINT_VERSION = 1
-_VERSION_KEY = "ocannlc.checkpoint"
+VERSION_KEY = "ocannlc.checkpoint"
 
 
 class Checkpoint(dict[str, Array]):
@@ -51,7 +51,7 @@ def open_checkpoint(path: PathLike) -> Checkpoint:
         if not looks_like_safetensors(file.read(9)):
             raise FormatError(f"{path} is not a checkpoint: it is not a safetensors file")
         arrays, metadata = read_safetensors(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), path)
-    if (version := metadata.pop(_VERSION_KEY, str(CHECKPOINT_VERSION))) != str(CHECKPOINT_VERSION):
+    if (version := metadata.pop(VERSION_KEY, str(CHECKPOINT_VERSION))) != str(CHECKPOINT_VERSION):
         raise FormatError(f"{path} has checkpoint version {version:.20}, not {CHECKPOINT_VERSION}; upgrade ocannlc")
     checkpoint = Checkpoint(arrays)
     checkpoint.metadata = metadata
@@ -86,7 +86,7 @@ def save_checkpoint(path: PathLike, arrays: Mapping[str, ArrayLike], metadata: M
     notes = {str(key): str(value) for key, value in (metadata or getattr(arrays, "metadata", {})).items()}
     with writing(path, _replace_even_if_mapped) as file:
         held = {name: np.asarray(array) for name, array in arrays.items()}
-        write_safetensors(held, file, notes | {_VERSION_KEY: str(CHECKPOINT_VERSION)})
+        write_safetensors(held, file, notes | {VERSION_KEY: str(CHECKPOINT_VERSION)})
         file.flush()
         if os.path.isfile(file.name):
             os.fsync(file.fileno())

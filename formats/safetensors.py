@@ -14,8 +14,8 @@ from ocannlc.formats.errors import FormatError, InputError
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.weights import Array
 
-_TYPES = {"F8_" * (dtype.is_narrow and dtype.size == 1) + str(dtype).upper(): dtype for dtype in DType}
-_METADATA = "__metadata__"
+TYPES = {"F8_" * (dtype.is_narrow and dtype.size == 1) + str(dtype).upper(): dtype for dtype in DType}
+METADATA = "__metadata__"
 _MAX_HEADER = 100_000_000
 
 
@@ -25,7 +25,7 @@ def looks_like_safetensors(start: bytes) -> bool:
 
 def _view(entry: dict[str, list[int]], code: str, cells: memoryview) -> Array:
     start, end = entry["data_offsets"]
-    values = np.frombuffer(cells[start:end], _TYPES[code].numpy)
+    values = np.frombuffer(cells[start:end], TYPES[code].numpy)
     if start < 0 or values.size != prod(entry["shape"]) or min(entry["shape"], default=0) < 0:
         raise ValueError("its data does not match its shape")
     return values.reshape(entry["shape"])
@@ -40,9 +40,9 @@ def read_safetensors(content: bytes | mmap.mmap, path: PathLike) -> tuple[dict[s
     arrays = {}
     try:
         header = json.loads(bytes(data[8 : 8 + length]))
-        metadata = {key: str(value) for key, value in (header.pop(_METADATA, None) or {}).items()}
+        metadata = {key: str(value) for key, value in (header.pop(METADATA, None) or {}).items()}
         for name, entry in header.items():
-            if (code := entry["dtype"]) not in _TYPES:
+            if (code := entry["dtype"]) not in TYPES:
                 raise FormatError(f"{path}: {name} has the type {code}, which is not supported")
             arrays[name] = _view(entry, code, data[8 + length :])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -56,13 +56,13 @@ def offset_of(array: Array, content: mmap.mmap) -> int:
 
 
 def write_safetensors(arrays: Mapping[str, Array], file: BinaryIO, metadata: Mapping[str, str] | None = None) -> None:
-    codes = {dtype.numpy_name: code for code, dtype in _TYPES.items()}
+    codes = {dtype.numpy_name: code for code, dtype in TYPES.items()}
     # The widest types first, so that every array is aligned.
     ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
-    entries: dict[str, object] = {_METADATA: dict(metadata)} if metadata else {}
+    entries: dict[str, object] = {METADATA: dict(metadata)} if metadata else {}
     end = 0
     for name, array in ordered:
-        if array.dtype.name not in codes or name == _METADATA:
+        if array.dtype.name not in codes or name == METADATA:
             raise InputError(f"safetensors cannot hold an array of {array.dtype} named {name}")
         offsets = [end, end := end + array.nbytes]
         entries[name] = {"dtype": codes[array.dtype.name], "shape": array.shape, "data_offsets": offsets}

@@ -31,5 +31,5 @@ jobs:
           sudo apt-get update -qq
           sudo apt-get install -qq -y --no-install-recommends \
             graphviz shellcheck qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross \
-            pocl-opencl-icd oclgrind clang-19
+            pocl-opencl-icd oclgrind clang-19 valgrind
       - run: bash .ci/run

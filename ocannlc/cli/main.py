@@ -15,7 +15,8 @@ from ocannlc.formats.settings import ConfigWarning
 
 COMMANDS = (
     *("frontend", "shapes", "grad", "lower", "schedule", "codegen"),
-    *("compile", "run", "train", "check", "bench", "compare", "report", "show", "config", "machine", "devices"),
+    *("compile", "run", "train", "export", "check", "bench", "compare", "report"),
+    *("show", "config", "machine", "devices"),
 )
 BUG = 70
 

@@ -1,0 +1,201 @@
+/* Between a weight's values and the cells that hold them, as in formats/weights.py and formats/narrowing.py. */
+#include "internal.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { LEAST_F32_EXPONENT = -126 };
+
+const model_tensor *model_describe_weight(int weight) {
+    return weight >= 0 && weight < program.weight_count ? &program.weights[weight].described : NULL;
+}
+
+static int compare_names(const void *name, const void *weight) {
+    return strcmp(name, ((const struct weight *)weight)->described.name);
+}
+
+const struct weight *find_weight(const char *name) {
+    return bsearch(name, program.weights, (size_t)program.weight_count, sizeof *program.weights, compare_names);
+}
+
+bool is_float(model_type type) { return type <= MODEL_TYPE_F64; }
+
+/* Walks a weight's cells in logical order. */
+struct cursor {
+    const struct weight *weight;
+    int64_t index[MAX_RANK];
+    size_t cell, column;
+};
+
+static struct cursor cursor_at(const struct weight *weight, size_t position) {
+    struct cursor cursor = {.weight = weight, .cell = weight->axes ? 0 : position};
+    for (int n = weight->described.rank - 1; weight->axes && position; n--) {
+        size_t extent = (size_t)weight->described.shape[n], index = position % extent;
+        cursor.index[n] = (int64_t)index;
+        cursor.cell += index * weight->axes[n].stride;
+        cursor.column += index * weight->axes[n].columns;
+        position /= extent;
+    }
+    return cursor;
+}
+
+/* Gives the cell's place among all the weights, in bytes, and moves on. */
+static size_t advance(struct cursor *cursor) {
+    const struct weight *weight = cursor->weight;
+    size_t cell = cursor->cell, width = weight->panel_width;
+    if (width) cell += cursor->column / width * weight->panel_cells + cursor->column % width;
+    cursor->cell += !weight->axes;
+    for (int n = weight->described.rank - 1; weight->axes && n >= 0; n--) {
+        bool wraps = ++cursor->index[n] == weight->described.shape[n];
+        size_t steps = wraps ? (size_t)(1 - cursor->index[n]) : 1;
+        cursor->cell += steps * weight->axes[n].stride;
+        cursor->column += steps * weight->axes[n].columns;
+        if (!wraps) break;
+        cursor->index[n] = 0;
+    }
+    return weight->offset + cell * types[weight->stored].size;
+}
+
+/* The value of a narrow float's pattern that has no sign. */
+static double magnitude(const struct type *type, unsigned bits) {
+    if (bits >= type->overflow) return bits == type->overflow && bits != type->nan ? INFINITY : NAN;
+    int exponent = bits >> type->fraction_bits ? (int)(bits >> type->fraction_bits) : 1;
+    return ldexp(bits - ((unsigned)(exponent - 1) << type->fraction_bits), exponent - type->bias - type->fraction_bits);
+}
+
+static unsigned nearest_pattern(const struct type *type, double size) {
+    if (!isfinite(size)) return isnan(size) ? type->nan : type->overflow;
+    int exponent = size && ilogb(size) + type->bias > 1 ? ilogb(size) + type->bias : 1;
+    unsigned steps = (unsigned)nearbyint(ldexp(size, type->bias + type->fraction_bits - exponent));
+    unsigned bits = steps + ((unsigned)(exponent - 1) << type->fraction_bits);
+    return bits < type->overflow ? bits : type->overflow;
+}
+
+static double decode(model_type type, const char *cell) {
+    union { double f64; float f32; unsigned bits; } read = {0};
+    if (type == MODEL_TYPE_F64) return memcpy(&read, cell, 8), read.f64;
+    if (type == MODEL_TYPE_F32) return memcpy(&read, cell, 4), read.f32;
+    memcpy(&read, cell, types[type].size);
+    unsigned sign = 1u << (8 * types[type].size - 1);
+    return copysign(magnitude(&types[type], read.bits & ~sign), read.bits & sign ? -1 : 1);
+}
+
+/* Narrow types are reached through f32. */
+static void encode(model_type type, double value, char *cell) {
+    union { double f64; float f32; unsigned bits; } written = {value};
+    if (type != MODEL_TYPE_F64) written.f32 = (float)value;
+    if (type < MODEL_TYPE_F32) {
+        unsigned sign = signbit(value) ? 1u << (8 * types[type].size - 1) : 0;
+        written.bits = sign | nearest_pattern(&types[type], fabsf(written.f32));
+    }
+    memcpy(cell, &written, types[type].size);
+}
+
+bool all_finite(model_type type, const char *values, size_t count) {
+    for (size_t n = 0; n < count && is_float(type); n++)
+        if (!isfinite(decode(type, values + n * types[type].size))) return false;
+    return true;
+}
+
+/* The least power of two that brings every value into range. */
+static double scale_for(const struct weight *weight, model_type type, const char *values) {
+    if (!weight->has_scale) return 1;
+    double largest = 0;
+    for (size_t n = 0; n < weight->described.cells; n++) {
+        float size = fabsf((float)decode(type, values + n * types[type].size));
+        if (isfinite(size) && size > largest) largest = size;
+    }
+    const struct type *stored = &types[weight->stored];
+    int exponent;
+    double fraction = frexp(largest / magnitude(stored, stored->overflow - 1), &exponent);
+    exponent -= fraction == 0.5;
+    return ldexp(1, exponent > LEAST_F32_EXPONENT ? exponent : LEAST_F32_EXPONENT);
+}
+
+static bool converts(const struct weight *weight, model_type type) {
+    return weight->has_scale || type != weight->stored;
+}
+
+bool values_fit(const struct weight *weight, model_type type, const char *values) {
+    if (!converts(weight, type)) return true;
+    double scale = scale_for(weight, type, values);
+    for (size_t n = 0; n < weight->described.cells; n++) {
+        char cell[8];
+        double value = decode(type, values + n * types[type].size);
+        encode(weight->stored, value / scale, cell);
+        double held = decode(weight->stored, cell);
+        if (!isfinite(held) && !isnan(value) && held != value) return false;
+    }
+    return true;
+}
+
+void store_values(model_context *context, const struct weight *weight, model_type type, const char *values) {
+    size_t size = types[type].size, count = weight->described.cells;
+    double scale = scale_for(weight, type, values);
+    struct cursor cursor = cursor_at(weight, 0);
+    if (converts(weight, type))
+        for (size_t n = 0; n < count; n++)
+            encode(weight->stored, decode(type, values + n * size) / scale, context->weights + advance(&cursor));
+    else if (weight->axes)
+        for (size_t n = 0; n < count; n++) memcpy(context->weights + advance(&cursor), values + n * size, size);
+    else
+        memcpy(context->weights + weight->offset, values, count * size);
+    if (weight->has_scale) encode(MODEL_TYPE_F32, scale, context->weights + weight->scale_offset);
+    memset(context->prepared, 0, (size_t)program.plan_count * sizeof(bool));
+}
+
+void fetch_cells(const model_context *context, const struct weight *weight, size_t first, size_t count, char *values) {
+    size_t size = types[weight->described.type].size;
+    struct cursor cursor = cursor_at(weight, first);
+    if (weight->has_scale) {
+        double scale = decode(MODEL_TYPE_F32, context->weights + weight->scale_offset);
+        for (size_t n = 0; n < count; n++)
+            encode(MODEL_TYPE_F32, scale * decode(weight->stored, context->weights + advance(&cursor)), values + n * size);
+    } else if (weight->axes) {
+        for (size_t n = 0; n < count; n++) memcpy(values + n * size, context->weights + advance(&cursor), size);
+    } else {
+        memcpy(values, context->weights + advance(&cursor), count * size);
+    }
+}
+
+model_status require_own_weights(const model_context *context, model_error *error) {
+    if (!context->borrows_weights) return MODEL_SUCCESS;
+    return fail(error, MODEL_ERROR_ARGUMENT, "this context only borrows its weights; create it with weights_path");
+}
+
+/* NULL if the arguments are wrong. */
+static const struct weight *requested(const model_context *context, const char *name, const void *values, size_t bytes,
+                                      model_error *error) {
+    const struct weight *weight = name ? find_weight(name) : NULL;
+    if (!context || !name || !values)
+        fail(error, MODEL_ERROR_ARGUMENT, "the context, the name or the array is NULL");
+    else if (!weight)
+        fail(error, MODEL_ERROR_ARGUMENT, "the program has no weight %s", name);
+    else if (bytes != weight->described.bytes)
+        fail(error, MODEL_ERROR_ARGUMENT, "the weight %s has %zu bytes, not %zu", name, weight->described.bytes, bytes);
+    else
+        return weight;
+    return NULL;
+}
+
+model_status model_read_weight(model_context *context, const char *name, void *values, size_t bytes,
+                               model_error *error) {
+    const struct weight *weight = requested(context, name, values, bytes, error);
+    if (!weight) return MODEL_ERROR_ARGUMENT;
+    begin_turn(context);
+    fetch_cells(context, weight, 0, weight->described.cells, values);
+    end_turn(context);
+    return MODEL_SUCCESS;
+}
+
+model_status model_write_weight(model_context *context, const char *name, const void *values, size_t bytes,
+                                model_error *error) {
+    const struct weight *weight = requested(context, name, values, bytes, error);
+    if (!weight || require_own_weights(context, error)) return MODEL_ERROR_ARGUMENT;
+    begin_turn(context);
+    bool fits = values_fit(weight, weight->described.type, values);
+    if (fits) store_values(context, weight, weight->described.type, values);
+    end_turn(context);
+    return fits ? MODEL_SUCCESS : fail(error, MODEL_ERROR_ARGUMENT, "a value overflows the type of the weight %s", name);
+}

@@ -1,0 +1,63 @@
+/* Gives the object's own thread pool its threads and semaphores. */
+#include "internal.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <signal.h>
+#include <unistd.h>
+
+/* In the object's code. */
+void work(uint64_t *frame, int64_t seat);
+void dismiss(uint64_t *frame, int64_t seat);
+
+static int wait_for(sem_t *alarm, int blocking) {
+    while (sem_wait(alarm) && errno == EINTR) continue;
+    return blocking;
+}
+
+static void wake(sem_t *alarm) { sem_post(alarm); }
+
+static void *live(void *argument) {
+    struct worker *worker = argument;
+    use_default_float_mode();
+    work(worker->frame, worker->seat);
+    return NULL;
+}
+
+model_status start_workers(model_context *context, int threads, model_error *error) {
+    uint64_t *frame = context->frame;
+    frame[FRAME_THREADS] = (uint64_t)threads;
+    frame[FRAME_WAIT] = (uintptr_t)wait_for;
+    frame[FRAME_WAKE] = (uintptr_t)wake;
+    frame[FRAME_YIELD] = (uintptr_t)sched_yield;
+    context->process = getpid();
+
+    /* Workers inherit this mask, so the program's signals go to its own threads. */
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int problem = 0;
+    for (int seat = 1; seat < threads && !problem; seat++) {
+        struct worker *worker = &context->workers[seat - 1];
+        worker->frame = frame;
+        worker->seat = seat;
+        sem_init(&worker->alarm, 0, 0);
+        frame[FRAME_SEATS + seat * WORDS_PER_LINE + SEAT_LOCK] = (uintptr_t)&worker->alarm;
+        problem = pthread_create(&worker->thread, NULL, live, worker);
+        context->started_workers += !problem;
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (!problem) return MODEL_SUCCESS;
+    return fail(error, MODEL_ERROR_RESOURCES, "this process may start only %d of %d threads; set threads lower",
+                context->started_workers + 1, threads);
+}
+
+void stop_workers(model_context *context) {
+    /* A forked child has none of them: its calls have taken all the tasks themselves. */
+    if (context->process != getpid()) return;
+    for (int n = 0; n < context->started_workers; n++) dismiss(context->frame, context->workers[n].seat);
+    for (int n = 0; n < context->started_workers; n++) {
+        pthread_join(context->workers[n].thread, NULL);
+        sem_destroy(&context->workers[n].alarm);
+    }
+}

@@ -1,0 +1,143 @@
+"""The C that describes one object to the library's runtime. `library/internal.h` declares its records."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from math import prod
+
+from ocannlc.formats import checkpoints, safetensors
+from ocannlc.formats.dtypes import DType
+from ocannlc.formats.keys import MAX_THREADS
+from ocannlc.formats.layout import Layout
+from ocannlc.formats.objects import WORDS_PER_LINE, Frame, Object, Placement, Plan, Seat
+from ocannlc.formats.program import (
+    EVALUATION_SUFFIX,
+    MAX_RANK,
+    STEP,
+    TOTAL_STEPS,
+    TRAINING_PREFIX,
+    AnyEntry,
+    Port,
+    Shape,
+    Weight,
+)
+from ocannlc.formats.records import Ref
+from ocannlc.formats.scheduled import ALIGNMENT, aligned
+from ocannlc.passes.export import weights_file
+from ocannlc.passes.export.c_text import string, utf8
+from ocannlc.passes.export.folder import MARK, library_mark
+
+
+def constants() -> str:
+    values: dict[str, int | str] = {
+        **{f"FRAME_{word.name}": word.value for word in Frame},
+        **{f"SEAT_{word.name}": word.value for word in Seat},
+        "WORDS_PER_LINE": WORDS_PER_LINE,
+        "ALIGNMENT": ALIGNMENT,
+        "MAX_RANK": MAX_RANK,
+        "MAX_THREADS": MAX_THREADS,
+        "MARK": MARK,
+        "WEIGHTS_VERSION": weights_file.VERSION,
+        "WEIGHTS_HEADER_BYTES": weights_file.HEADER_BYTES,
+        "TRAINING_PREFIX": TRAINING_PREFIX,
+        "STEP": STEP,
+        "TOTAL_STEPS": TOTAL_STEPS,
+        "METADATA": safetensors.METADATA,
+        "CHECKPOINT_VERSION_KEY": checkpoints.VERSION_KEY,
+        "CHECKPOINT_VERSION": str(checkpoints.CHECKPOINT_VERSION),
+    }
+    return "".join(f"#define {name} {string(v) if isinstance(v, str) else v}\n" for name, v in values.items())
+
+
+def _record(*fields: object) -> str:
+    return f"{{{', '.join(str(int(field) if isinstance(field, bool) else field) for field in fields)}}}"
+
+
+def _array(kind: str, items: Iterable[object]) -> str:
+    """It ends in a zeroed item, because C has no empty arrays."""
+    return f"({kind} const[]){_record(*items, '{0}')}"
+
+
+def _type(dtype: DType) -> str:
+    return f"MODEL_TYPE_{dtype.name}"
+
+
+def _tensor(name: str, dtype: DType, shape: Shape) -> str:
+    cells = prod(shape)
+    return _record(string(name), _type(dtype), len(shape), _array("int64_t", shape), cells, cells * dtype.size)
+
+
+def _ports(ports: Sequence[Port]) -> str:
+    return _array("model_tensor", (_tensor(port.name, port.dtype, port.shape) for port in ports))
+
+
+def _check(offset: int, message: str) -> str:
+    before, has_value, after = message.partition("{}")
+    return _record(offset, string(before), string(after) if has_value else "NULL")
+
+
+def _plan(number: int, entry: AnyEntry, plan: Plan, constants_offset: int) -> str:
+    ports = len(entry.inputs), len(entry.outputs), _ports(entry.inputs), _ports(entry.outputs)
+    described = _record(string(entry.name), entry.name.endswith(EVALUATION_SUFFIX), *ports)
+    kernels = sum(kernel.setup for kernel in plan.kernels), len(plan.kernels)
+    checks = _array("struct check", (_check(*check) for check in plan.checks))
+    return _record(described, f"step_{number}", *kernels, constants_offset, checks)
+
+
+def _strides(axes: Sequence[int], shape: Shape, unit: int) -> dict[int, int]:
+    return {axis: unit * prod(shape[inner] for inner in axes[n + 1 :]) for n, axis in enumerate(axes)}
+
+
+def _arrangement(layout: Layout, shape: Shape) -> tuple[str, int, int]:
+    """Its axes, and the width and the cells of a panel."""
+    if not layout.width and list(layout.order) == sorted(layout.order):
+        return "NULL", 0, 0
+    inner = layout.physical_shape(shape)[len(layout.order) :]
+    strides = _strides(layout.order, shape, prod(inner)) | _strides(layout.down, shape, layout.width)
+    columns = _strides(layout.across, shape, 1)
+    axes = (_record(strides.get(axis, 0), columns.get(axis, 0)) for axis in range(len(shape)))
+    return _array("struct axis", axes), layout.width, prod(inner[1:])
+
+
+def _weight(name: str, weight: Weight, places: Mapping[Ref, Placement], is_updated: bool) -> str:
+    place, described = places[weight.tensor], _tensor(name, DType.F32 if weight.scale else weight.dtype, weight.shape)
+    scale = (True, places[weight.scale].offset) if weight.scale else (False, 0)
+    arrangement = _arrangement(place.layout, weight.shape)
+    return _record(described, _type(weight.dtype), place.offset, *arrangement, is_updated, *scale)
+
+
+def _types() -> Iterator[str]:
+    for code, dtype in safetensors.TYPES.items():
+        yield f"[{_type(dtype)}] = {_record(string(code), dtype.size, *dtype.encoding[1:] if dtype.is_narrow else ())},"
+
+
+def program(made: Object, library: str, stored: weights_file.WeightsFile, threads: int) -> str:
+    entries, plans, weights = made.source.entries, made.plans, made.source.weights
+    places = dict(zip((weight.tensor for weight in weights), made.placements, strict=True))
+    updated = {update.weight for entry in entries for update in entry.updates}
+    named = sorted(((weight.name, weight) for weight in weights if weight.name), key=lambda pair: utf8(pair[0]))
+    *offsets, constant_bytes = accumulate((aligned(plan.constant_bytes) for plan in plans), initial=0)
+    fields = {
+        "features": _array("char const *", map(string, made.cpu.features)),
+        "plan_count": len(plans),
+        "plans": _array("struct plan", map(_plan, range(len(plans)), entries, plans, offsets)),
+        "weight_count": len(named),
+        "weights": _array("struct weight", (_weight(name, w, places, w.tensor in updated) for name, w in named)),
+        "most_ports": max(len(entry.inputs) + len(entry.outputs) for entry in entries),
+        "weight_bytes": stored.size,
+        "constant_bytes": constant_bytes,
+        "arena_bytes": max(plan.arena_bytes for plan in plans),
+        "scratch_bytes": max(plan.scratch_bytes for plan in plans),
+        "identity": hex(stored.identity),
+        "checksum": hex(stored.checksum),
+        "default_threads": threads,
+        "is_parallel": int(any(kernel.tasks > 1 for plan in plans for kernel in plan.kernels)),
+        "has_state": int(bool(updated)),
+    }
+    lines = [
+        '#include "internal.h"',
+        f"__attribute__((used)) static const char mark[] = {string(library_mark(library))};",
+        *(f"int64_t step_{number}(uint64_t *, int64_t, int64_t);" for number in range(len(plans))),
+        *("const struct type types[] = {", *_types(), "};"),
+        *("const struct program program = {", *(f".{name} = {value}," for name, value in fields.items()), "};\n"),
+    ]
+    return "\n".join(lines)
