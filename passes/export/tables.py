@@ -54,7 +54,8 @@ def _record(*fields: object) -> str:
 
 def _array(kind: str, items: Iterable[object]) -> str:
     """It ends in a zeroed item, because C has no empty arrays."""
-    return f"({kind} const[]){_record(*items, '{0}')}"
+    is_scalar = kind == "int64_t" or kind.endswith("*")
+    return f"({kind} const[]){_record(*items, 0 if is_scalar else _record(0))}"
 
 
 def _type(dtype: DType) -> str:
