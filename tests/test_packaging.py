@@ -34,6 +34,10 @@ def test_a_wheel_holds_one_package_that_runs_outside_the_checkout():
     shell(f"{sys.executable} -m build --wheel --outdir dist source")
     zipfile.ZipFile(next(Path("dist").glob("*.whl"))).extractall("installed")
     assert sorted(path.name.partition("-")[0] for path in Path("installed").iterdir()) == ["ocannlc", "ocannlc"]
+    in_wheel, in_tree = (
+        sorted(path.name for path in top.glob("passes/export/library/*")) for top in (Path("installed/ocannlc"), ROOT)
+    )
+    assert in_wheel == in_tree != []
     done = shell(
         """
         python -c 'import ocannlc.passes.lower as module; print(module.__file__)'

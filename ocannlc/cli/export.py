@@ -14,7 +14,7 @@ Name = Annotated[
     Option("--name", metavar="NAME", help="Of the files, and the prefix in C. Default: the object's, or else model."),
 ]
 Compiler = Annotated[
-    str | None, Option("--cc", metavar="COMMAND", help="A C compiler for the object's target. Default: $CC, or gcc.")
+    str | None, Option("--cc", metavar="COMMAND", help="A C compiler for the object's target. Default: $CC, or cc.")
 ]
 
 

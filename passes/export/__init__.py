@@ -12,6 +12,8 @@ from ocannlc.passes.export.c_text import check_name
 from ocannlc.passes.export.toolchain import Toolchain
 from ocannlc.passes.export.weights_file import WeightsFile
 
+_SYSTEM_LIBRARIES = ("c", "m", "gcc", "gcc_s")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Wishes:
@@ -56,4 +58,7 @@ def export(unit: Unit[Object], path: PathLike, wishes: Wishes) -> list[str]:
     if not (example.exists() or example.is_symlink()):
         files[example] = (starter,)
     folder.write_together(target, files)
-    return [] if folder.holds(example, starter) else [f"{example} was there already, and is left as it is"]
+    notes = [] if folder.holds(example, starter) else [f"{example} was there already, and is left as it is"]
+    if name in _SYSTEM_LIBRARIES:
+        notes.append(f"warning: with -L, lib{name} would hide the system's own, so link it by its path")
+    return notes

@@ -66,9 +66,10 @@ def test_refusals(command, status, message):
 def test_an_object_of_version_1_exports_with_clang():
     if "x86-64-v2" not in TARGETS:
         pytest.skip("the stored object is for x86-64")
-    shell(f"ocannlc export {STORED}/object.ocir -o deep/out --cc '{tool('clang-19')} -Wall -Werror'")
+    done = shell(f"ocannlc export {STORED}/object.ocir -o deep/out --name m --cc '{tool('clang-19')} -Wall -Werror'")
+    assert "libm would hide the system's own" in done.stderr
     program, inputs = oc.load(STORED / "object.ocir"), {"x": np.array([1, 5, 1]), "y": np.array([0, 3, 2])}
-    with Library("deep/out", "object").context() as context:
+    with Library("deep/out", "m").context() as context:
         for _ in range(2):
             assert_same_bits(context(inputs), program(**inputs))
 

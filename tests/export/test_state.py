@@ -74,7 +74,7 @@ def test_a_failed_step_changes_nothing(step):
     with step.context() as context:
         before = context.weights()
         context(BATCH, evaluates=True)
-        with pytest.raises(Failure, match=r"ARGUMENT: .* set total_steps"):
+        with pytest.raises(Failure, match=r"ARGUMENT: .* set options\.total_steps"):
             context(BATCH)
         assert_same_bits(context.weights(), before)
     with step.context(total_steps=9) as context:

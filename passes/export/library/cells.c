@@ -150,8 +150,8 @@ void fetch_cells(const model_context *context, const struct weight *weight, size
     struct cursor cursor = cursor_at(weight, first);
     if (weight->has_scale) {
         double scale = decode(MODEL_TYPE_F32, context->weights + weight->scale_offset);
-        for (size_t n = 0; n < count; n++)
-            encode(MODEL_TYPE_F32, scale * decode(weight->stored, context->weights + advance(&cursor)), values + n * size);
+        for (size_t n = 0; n < count; n++, values += size)
+            encode(MODEL_TYPE_F32, scale * decode(weight->stored, context->weights + advance(&cursor)), values);
     } else if (weight->axes) {
         for (size_t n = 0; n < count; n++) memcpy(values + n * size, context->weights + advance(&cursor), size);
     } else {
@@ -197,5 +197,6 @@ model_status model_write_weight(model_context *context, const char *name, const 
     bool fits = values_fit(weight, weight->described.type, values);
     if (fits) store_values(context, weight, weight->described.type, values);
     end_turn(context);
-    return fits ? MODEL_SUCCESS : fail(error, MODEL_ERROR_ARGUMENT, "a value overflows the type of the weight %s", name);
+    if (fits) return MODEL_SUCCESS;
+    return fail(error, MODEL_ERROR_ARGUMENT, "a value overflows the type of the weight %s", name);
 }

@@ -149,8 +149,8 @@ model_status model_create(model_context **created, const model_options *options,
     model_context *context;
     if (options->memory) {
         if (options->memory_bytes < at.end)
-            return fail(error, MODEL_ERROR_RESOURCES, "the context needs %zu bytes of memory, and was given %zu", at.end,
-                        options->memory_bytes);
+            return fail(error, MODEL_ERROR_RESOURCES, "the context needs %zu bytes of memory, and was given %zu",
+                        at.end, options->memory_bytes);
         memset((char *)options->memory + at.constants, 0, at.end - at.constants);
         context = context_in(options->memory, &at);
     } else if (!(context = mapped_context(&at))) {
@@ -196,7 +196,7 @@ static model_status run(model_context *context, int entry, model_error *error) {
     const struct plan *plan = &program.plans[entry];
     if (context->total_steps && !*context->total_steps && !plan->described.evaluates)
         return fail(error, MODEL_ERROR_ARGUMENT,
-                    "the learning rate decays over a number of steps that is not known: set total_steps in the options");
+                    "the learning rate decays over a number of steps that is not known: set options.total_steps");
     context->frame[FRAME_CONSTANTS] = (uintptr_t)(context->constants + plan->constants_offset);
     if (!context->prepared[entry]) {
         plan->step(context->frame, 0, plan->setup_kernels);
@@ -216,7 +216,7 @@ model_status model_call(model_context *context, int entry, const void *const inp
     const model_entry *called = model_describe(entry);
     if (!context) return fail(error, MODEL_ERROR_ARGUMENT, "the context is NULL");
     if (!called)
-        return fail(error, MODEL_ERROR_ARGUMENT, "there is no entry %d: they are 0 to %d", entry, program.plan_count - 1);
+        return fail(error, MODEL_ERROR_ARGUMENT, "there is no entry %d: there are %d", entry, program.plan_count);
     begin_turn(context);
     model_status status = bind(context->ports, "input", called->inputs, called->input_count, inputs, error);
     if (!status)

@@ -19,6 +19,6 @@ void json_string(struct json *json);
 uint64_t json_size(struct json *json);
 void json_skip(struct json *json);
 
-/* `for (int n = 0; json_item(json, n); n++)` reads an array. `json_member` does so for an object, and reads each key. */
+/* `for (int n = 0; json_item(json, n); n++)` reads an array, and `json_member` an object and its keys. */
 bool json_item(struct json *json, int number);
 bool json_member(struct json *json, int number);

@@ -124,7 +124,8 @@ static model_status assign(model_context *context, const struct checkpoint *file
 static model_status load(model_context *context, struct checkpoint *file, const char *content, size_t bytes) {
     uint64_t length;
     if (bytes <= sizeof length || content[sizeof length] != '{')
-        return fail(file->error, MODEL_ERROR_CHECKPOINT, "%s is not a checkpoint: it is not a safetensors file", file->path);
+        return fail(file->error, MODEL_ERROR_CHECKPOINT, "%s is not a checkpoint: it is not a safetensors file",
+                    file->path);
     memcpy(&length, content, sizeof length);
     if (length > bytes - sizeof length || length > MAX_HEADER) return damaged(file, "it ends inside its header");
     file->cells = content + sizeof length + length;

@@ -81,7 +81,8 @@ model_status check_processor(model_error *error) {
     }
     if (!*missing) return MODEL_SUCCESS;
     return fail(error, MODEL_ERROR_CPU,
-                "the code needs instructions that this processor lacks: %s; compile it with a lower cpu.target", missing);
+                "the code needs instructions that this processor lacks: %s; compile it with a lower cpu.target",
+                missing);
 }
 
 /* A program that was linked with -ffast-math flushes subnormals, which would change the results. */

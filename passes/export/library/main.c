@@ -36,7 +36,8 @@ static void read_array(const char *path, const model_tensor *tensor, void *cells
 
 static void write_array(const char *path, const model_tensor *tensor, const void *cells) {
     FILE *file = fopen(path, "wb");
-    if (!file || fwrite(cells, 1, tensor->bytes, file) != tensor->bytes || fclose(file)) quit(path, "cannot be written");
+    if (!file || fwrite(cells, 1, tensor->bytes, file) != tensor->bytes || fclose(file))
+        quit(path, "cannot be written");
 }
 
 static void print_array(const model_tensor *tensor, const void *cells) {
@@ -58,7 +59,8 @@ static void print_array(const model_tensor *tensor, const void *cells) {
 int main(int argc, char **argv) {
     const model_entry *entry = model_describe(0);
     const int files = argc - 1, ins = entry->input_count, outs = entry->output_count;
-    if (files && files != ins && files != ins + outs) quit(argv[0], "give a file for each input, and perhaps each output");
+    if (files && files != ins && files != ins + outs)
+        quit(argv[0], "give a file for each input, and perhaps each output");
 
     /* C has no empty arrays. */
     void *inputs[MODEL_INPUTS + 1] = {0}, *outputs[MODEL_OUTPUTS] = {0};

@@ -24,7 +24,8 @@ static void write_entry(FILE *file, const model_tensor *tensor, size_t offset) {
     for (const unsigned char *c = (const unsigned char *)tensor->name; *c; c++)
         fprintf(file, *c < ' ' || *c == '"' || *c == '\\' ? "\\u%04x" : "%c", *c);
     fprintf(file, "\":{\"dtype\":\"%s\",\"shape\":[", types[tensor->type].safetensors_name);
-    for (int axis = 0; axis < tensor->rank; axis++) fprintf(file, "%s%lld", axis ? "," : "", (long long)tensor->shape[axis]);
+    for (int axis = 0; axis < tensor->rank; axis++)
+        fprintf(file, "%s%lld", axis ? "," : "", (long long)tensor->shape[axis]);
     fprintf(file, "],\"data_offsets\":[%zu,%zu]}", offset, offset + tensor->bytes);
 }
 

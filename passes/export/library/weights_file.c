@@ -47,7 +47,8 @@ static model_status check_weights(const char *what, const struct header *header,
         problem = "is damaged: it ends too early";
     else if (bytes - sizeof *header > program.weight_bytes)
         problem = "is damaged: there are bytes after its end";
-    else if (memcmp(header->padding, zeros, sizeof zeros) || checksum(weights, program.weight_bytes) != program.checksum)
+    else if (memcmp(header->padding, zeros, sizeof zeros) ||
+             checksum(weights, program.weight_bytes) != program.checksum)
         problem = "is damaged: its checksum does not match";
     return problem ? fail(error, MODEL_ERROR_WEIGHTS, "%s %s", what, problem) : MODEL_SUCCESS;
 }
