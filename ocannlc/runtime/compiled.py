@@ -1,9 +1,11 @@
 """What a loaded object offers on every back end."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from ocannlc.formats.objects import Kept, Object
+from ocannlc.formats.program import Weight
 from ocannlc.formats.unit import Unit
 from ocannlc.formats.weights import Array
 from ocannlc.runtime.gpu.driver import Device
@@ -28,6 +30,17 @@ class CompiledProgram(Program):
     def unit(self) -> Unit[Object]:
         """The object, with its weights as they are now."""
         return self._unit
+
+    @contextmanager
+    def editing(self, weights: Sequence[Weight]) -> Iterator[None]:
+        """In the block, these weights may be read and changed where they lie in `unit.weights`."""
+        yield
+
+    def run_in_parts(
+        self, variant: int, inputs: Sequence[Array], stops: Sequence[int], reached: Callable[[int], None]
+    ) -> dict[str, Array]:
+        """One call, which tells `reached` once so many kernels have run. A device runs on, and tells nothing."""
+        return self.run(variant, inputs)
 
     @abstractmethod
     def time_kernels(self, variant: int, inputs: Sequence[Array]) -> list[float]:

@@ -131,6 +131,16 @@ class NativeProgram(CompiledProgram):
             self._run_kernels(variant, chosen.setup_kernels, len(chosen.plan.kernels))
         return results
 
+    def run_in_parts(
+        self, variant: int, inputs: Sequence[Array], stops: Sequence[int], reached: Callable[[int], None]
+    ) -> dict[str, Array]:
+        with self._lock:
+            results, chosen = self._enter(variant, inputs), self._variants[variant]
+            for first, last in zip([chosen.setup_kernels, *stops], [*stops, len(chosen.plan.kernels)], strict=True):
+                self._run_kernels(variant, first, last)
+                reached(last)
+        return results
+
     def time_kernels(self, variant: int, inputs: Sequence[Array]) -> list[float]:
         with self._lock:
             results, chosen, seconds = self._enter(variant, inputs), self._variants[variant], []

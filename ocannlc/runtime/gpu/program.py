@@ -153,6 +153,15 @@ class GpuProgram(CompiledProgram):
                 variant.prepared = False
             self._driver.wait()
 
+    @contextmanager
+    def editing(self, weights: Sequence[Weight]) -> Iterator[None]:
+        with self._turn():
+            self._refresh(weights)
+            yield
+            for weight in weights:
+                self._upload(*self._weight_span(weight))
+            self._driver.wait()
+
     def save(self, path: PathLike) -> None:
         with self._turn(), writing(path) as file:
             self._refresh(self.declared_weights)
