@@ -21,6 +21,9 @@ TRAINING_PREFIX = "train."
 """Starts the names of what only training needs: the optimizer's state, counters, and a step's own outputs."""
 STEP, TOTAL_STEPS, RATE, GRADIENT_NORM = (TRAINING_PREFIX + name for name in ("step", "total_steps", "lr", "grad_norm"))
 LOSS_SCALE, GRADIENT_SUMS = TRAINING_PREFIX + "loss_scale", TRAINING_PREFIX + "sum."
+CALLS, GRADIENTS, RANK = TRAINING_PREFIX + "calls", TRAINING_PREFIX + "gradient.", TRAINING_PREFIX + "rank"
+UPDATE_ENTRY = TRAINING_PREFIX + "update"
+"""In a step for several ranks, the entry with no inputs that updates from the gradients which the others left."""
 EVALUATION_SUFFIX = " evaluation"
 """Ends the name of an entry that gives a training step's outputs on held-out data, and changes nothing."""
 
@@ -80,6 +83,16 @@ class AnyEntry(Protocol):
     def outputs(self) -> tuple[Port, ...]: ...
     @property
     def updates(self) -> tuple[Update, ...]: ...
+
+
+def is_replica(entries: Iterable[AnyEntry]) -> bool:
+    """Whether it is a step for several ranks, so that no one entry is a whole step."""
+    return any(entry.name == UPDATE_ENTRY for entry in entries)
+
+
+def is_per_rank(name: str) -> bool:
+    """State that each rank has for itself, and that no later step needs."""
+    return name == RANK or name.startswith(GRADIENTS)
 
 
 @frozen
