@@ -11,6 +11,7 @@ from ocannlc.formats.gpu import Gpu, Launch
 from ocannlc.formats.memory import allocate
 from ocannlc.formats.narrowing import initial_cells
 from ocannlc.formats.objects import Kept, Object, Placement, Plan
+from ocannlc.formats.program import GRADIENTS
 from ocannlc.formats.scheduled import Entry, Scheduled, aligned, describe_kernels, without_schedule
 from ocannlc.formats.weights import store
 
@@ -18,7 +19,9 @@ from ocannlc.formats.weights import store
 def _place_weights(program: Scheduled) -> tuple[tuple[Placement, ...], int]:
     """In the order of their use, so that fetching past one weight's last panel fetches the next weight."""
     uses = [load.tensor for entry in program.entries for _, nest in entry.nests() for load in nest.stage.loads]
-    first_use = {tensor: number for number, tensor in enumerate(dict.fromkeys(uses))}
+    # A replica's gradients stay together and as declared, so that its ranks can sum them in place.
+    together = {weight.tensor for weight in program.weights if (weight.name or "").startswith(GRADIENTS)}
+    first_use = {tensor: number for number, tensor in enumerate(dict.fromkeys(uses)) if tensor not in together}
     pairs = list(zip(program.weights, program.layouts, strict=True))
     placed, end = {}, 0
     for weight, layout in sorted(pairs, key=lambda pair: first_use.get(pair[0].tensor, -1)):
