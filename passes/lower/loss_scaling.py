@@ -31,7 +31,7 @@ def _is_optimized(weight: Weight) -> bool:
 def _scaled(entry: shaped.Entry, weights: Sequence[Weight], namer: Namer) -> shaped.Entry:
     """The last two weights are the scale, and the number of calls since it changed."""
     ends = [node for node in entry.nodes if function_of(node) == "scale_down"]
-    if not ends:
+    if not any(function_of(node) in ("scale_up", "scale_down") for node in entry.nodes):
         return entry
     builder = Builder(leaf_types(weights, entry.inputs), (), namer)
     scale, streak = (builder.whole(weight.tensor) for weight in weights[-2:])
@@ -41,11 +41,14 @@ def _scaled(entry: shaped.Entry, weights: Sequence[Weight], namer: Namer) -> sha
         return renamed.get(name, name)
 
     # `grad` has written every gradient before the optimizer takes the first.
-    first = entry.nodes.index(ends[0])
+    first = entry.nodes.index(ends[0]) if ends else len(entry.nodes)
     for node in entry.nodes[:first]:
         value = builder.keep(rename_refs(node, current))
         if function_of(node) == "scale_up":
             renamed[node.name] = (value * scale.cast(node.dtype)).tensor
+    if not ends:
+        # A replica's gradients stay scaled until its update, so that all ranks judge the same sum.
+        return replace(entry, nodes=tuple(builder.nodes.values()))
     gradients = {node.name: builder.whole(current(shaped.operands(node.operation)[0])) for node in ends}
     scalars = next((port.dtype for port in entry.outputs if port.name == RATE), DType.F64)
     total = reduce(Value.__add__, (builder.reduce([g], (), ()).cast(scalars) for g in gradients.values()))
