@@ -88,6 +88,13 @@ def _memory(text: str) -> Value:
     raise ValueError("none, minimize, or bytes with K, M or G, such as 64M")
 
 
+def _bucket(text: str) -> Value:
+    with suppress(ValueError):
+        if isinstance(size := _memory(text), int) and 1 << 10 <= size <= 1 << 30:
+            return size
+    raise ValueError("bytes from 1K to 1G, such as 4M")
+
+
 def _text(text: str) -> Value:
     if not text:
         raise ValueError("a value")
@@ -191,6 +198,14 @@ KEYS = {
     "train.accumulate": Key(lambda: 1, _whole(1, 1 << 20), "grad", "Calls whose mean gradient makes one step."),
     "train.scalars": Key(
         lambda: "f64", _choice("f64", "f32"), "grad", "The type of the learning rate, bias corrections and norm."
+    ),
+    "train.replicas": Key(lambda: 1, _whole(1, 1 << 20), "grad", "The MPI ranks that take each step together."),
+    "train.reduce": Key(
+        lambda: "mean", _choice("mean", "sum"), "grad", "How the ranks' losses make that of the global batch."
+    ),
+    "train.bucket": Key(lambda: 2 << 20, _bucket, "train", "The bytes of gradients that the ranks sum at a time."),
+    "train.overlap": Key(
+        lambda: AUTO, _or_auto(_switch), "train", "Whether they sum during the backward pass. `auto` times both ways."
     ),
     "train.shuffle": Key(lambda: True, _switch, "train", "Whether each pass over the data has an order of its own."),
     "train.checkpoint_every": Key(

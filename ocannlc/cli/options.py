@@ -98,8 +98,10 @@ def request(profile: str | None, sets: list[str] | None, config: str | None, **k
     return asked
 
 
-def settings_for(asked: Request, unit: Unit[Any] | None = None, *, running: bool = False) -> Settings:
+def settings_for(
+    asked: Request, unit: Unit[Any] | None = None, *, running: bool = False, quiet: bool = False
+) -> Settings:
     settings = resolve(asked, unit.settings if unit else (), running=running)
-    for warning in settings.warnings:
+    for warning in () if quiet else settings.warnings:
         print(f"ocannlc: warning: {warning}", file=sys.stderr)
     return settings

@@ -3,6 +3,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from ocannlc.cli import options, streams
+from ocannlc.formats.errors import InputError
 from ocannlc.formats.keys import MAX_STEPS
 from ocannlc.harness import pipeline
 
@@ -33,12 +34,22 @@ def command(
     sets: options.Sets = None,
     config: options.Config = None,
 ) -> None:
-    """Run a training step over a data set."""
+    """Run a training step over a data set, alone or under mpiexec."""
+    from ocannlc.harness.replicas import settings_of_rank
     from ocannlc.harness.training import Job, train
+    from ocannlc.runtime.ranks import joined
 
-    request = options.request(profile, sets, config)
-    unit = streams.read(source, "train", "object")
-    settings = options.settings_for(request, unit, running=True)
     job = Job(data=data, eval_data=eval_data, steps=steps, checkpoint=checkpoint, resume=resume, log=log)
-    if stopped_by := train(pipeline.native(unit, settings), settings, job):
+    with joined() as ranks:
+        with ranks.together():
+            request = options.request(profile, sets, config)
+            if source == streams.STANDARD and ranks.count > 1:
+                raise InputError("only one rank could read standard input, so name the object's file")
+            unit = streams.read(source, "train", "object")
+            settings = options.settings_for(request, unit, running=True, quiet=not ranks.leads)
+        settings = settings_of_rank(unit, settings, ranks)
+        with ranks.together():
+            program = pipeline.native(unit, settings)
+        stopped_by = train(program, settings, job, ranks)
+    if stopped_by:
         raise Exit(128 + stopped_by)

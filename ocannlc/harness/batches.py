@@ -7,15 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from ocannlc.formats.data import STREAM_BITS, stream_key
-from ocannlc.formats.datasets import open_dataset
+from ocannlc.formats.data import STREAM_BITS, digest, stream_key
+from ocannlc.formats.datasets import READ_WHOLE, open_dataset
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import PathLike
+from ocannlc.formats.program import UPDATE_ENTRY
 from ocannlc.formats.weights import Array, fractions
 from ocannlc.runtime.program import AnyEntry, Program, signature
 
 _ROUNDS = 8
 _LOOKAHEAD = 1 << 13
+_SAMPLED_ROWS = 1 << 10
 
 
 def shuffled(positions: Array, count: int, seed: int) -> Array:
@@ -62,7 +64,9 @@ class Examples:
                     found.append(f"{port.name} has the shape {list(given)}, and must have [{wanted}]")
             return found
 
-        entry = min(program.entries, key=lambda entry: len(misfits(entry)))
+        variants = (number for number, entry in enumerate(program.entries) if entry.name != UPDATE_ENTRY)
+        self.variant = min(variants, key=lambda number: len(misfits(program.entries[number])))
+        entry = program.entries[self.variant]
         if problems := misfits(entry):
             raise InputError(f"{path}: {'; '.join(problems)}")
         self.batch = _batch_size(entry)
@@ -77,11 +81,24 @@ class Examples:
     def at(self, rows: Array) -> dict[str, Array]:
         return self.fixed | {name: array[rows] for name, array in self.drawn.items()}
 
-    def stream(self, position: int, seed: int | None) -> Iterator[dict[str, Array]]:
-        """Batches from this position on. They run across the end of a pass, so their size changes no order."""
-        length = -(-_LOOKAHEAD // self.batch) * self.batch
+    def checksums(self) -> dict[str, str]:
+        """Of each array's type, shape and cells. Of one that is too large to read at once, of rows throughout it."""
+        found = {}
+        for name, array in (self.fixed | self.drawn).items():
+            stride = 1 if array.nbytes <= READ_WHOLE else max(len(array) // _SAMPLED_ROWS, array.nbytes // READ_WHOLE)
+            cells = digest((array[::stride] if array.ndim else array).tobytes())
+            found[name] = f"{array.dtype.name}{list(array.shape)} with the checksum {cells[:12]}"
+        return found
+
+    def stream(self, position: int, seed: int | None, part: int = 0, parts: int = 1) -> Iterator[dict[str, Array]]:
+        """Batches from this position on. They run across the end of a pass, so their size changes no order.
+
+        Each is that `part` of a batch which is `parts` times as large.
+        """
+        count = -(-_LOOKAHEAD // self.batch)
+        offsets = ((np.arange(count)[:, None] * parts + part) * self.batch + np.arange(self.batch)).reshape(-1)
         while True:
-            positions = np.arange(position, position := position + length)
+            positions, position = position + offsets, position + count * parts * self.batch
             rows = positions % self.count if seed is None else shuffled(positions, self.count, seed)
             yield from map(self.at, rows.reshape(-1, self.batch))
 

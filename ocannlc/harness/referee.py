@@ -39,7 +39,9 @@ class _Runner:
         self.program, self.warn, self._is_slow = program, warn, False
         self.entries = entries = [entry for entry in program.entries if not entry.name.endswith(EVALUATION_SUFFIX)]
         drawn = (random_inputs(entry, seed=0) for entry in entries)
-        self.calls = [program.bind({name: abs(x) if positive else x for name, x in each.items()}) for each in drawn]
+        self.calls = [
+            (n, [np.asarray(abs(x)) if positive else x for x in each.values()]) for n, each in enumerate(drawn)
+        ]
 
     @contextmanager
     def _calling(self) -> Iterator[None]:

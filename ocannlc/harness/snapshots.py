@@ -14,7 +14,7 @@ from ocannlc.formats.checkpoints import open_checkpoint, remove_leftovers, save_
 from ocannlc.formats.errors import CheckError, FormatError, InputError
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.keys import Value
-from ocannlc.formats.program import STEP, TOTAL_STEPS
+from ocannlc.formats.program import CALLS, GRADIENT_SUMS, STEP, TOTAL_STEPS, is_per_rank
 from ocannlc.runtime.program import Program
 
 _RUN_KEY = "ocannlc.run"
@@ -47,10 +47,17 @@ class Snapshots:
             self.note(f"there is no {self.path} yet, so this is a new run")
             return fresh
         checkpoint, weights = open_checkpoint(self.path), self.program.weights
-        # The total belongs to this run's `--steps`.
-        arrays = {name: array for name, array in checkpoint.items() if name != TOTAL_STEPS}
+        between_steps = not np.any(checkpoint.get(CALLS, 0))
+
+        def matters(name: str) -> bool:
+            """The total is this run's `--steps`. Between steps nothing is accumulated, so a step may be cut up anew."""
+            if between_steps and (name == CALLS or name.startswith(GRADIENT_SUMS)):
+                return name in checkpoint and name in weights
+            return name != TOTAL_STEPS and not is_per_rank(name)
+
+        arrays = {name: array for name, array in checkpoint.items() if matters(name)}
         try:
-            weights.assign(arrays, exactly=[name for name in weights if name != TOTAL_STEPS])
+            weights.assign(arrays, exactly=list(filter(matters, weights)))
         except InputError as error:
             raise InputError(f"{self.path} does not fit the program: {error}") from None
         self.saved_step = int(weights[STEP])
@@ -92,13 +99,14 @@ class Snapshots:
         )
 
     def save(self, run: Run) -> None:
-        arrays = dict(self.program.weights)
+        weights = self.program.weights
+        arrays = {name: weights[name] for name in weights if not is_per_rank(name)}
         if (step := int(arrays[STEP])) == self.saved_step:
             return
         # A frozen weight may hold infinities on purpose, as a mask does.
         changing = {update.weight for entry in self.program.entries for update in entry.updates}
         names = (weight.name for weight in self.program.declared_weights if weight.tensor in changing and weight.name)
-        if broken := [name for name in names if not np.isfinite(arrays[name]).all()]:
+        if broken := [name for name in names if name in arrays and not np.isfinite(arrays[name]).all()]:
             raise CheckError(f"after step {step - 1}, {', '.join(broken[:5])} is not finite; {self.kept()}")
         save_checkpoint(self.path, arrays, {_RUN_KEY: json.dumps(asdict(run))})
         self.saved_step = step

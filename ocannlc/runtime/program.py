@@ -13,7 +13,16 @@ from ocannlc.formats.errors import InputError, suggestion
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.narrowing import cells_for
-from ocannlc.formats.program import EVALUATION_SUFFIX, TRAINING_PREFIX, Port, Shape, TensorType, Weight
+from ocannlc.formats.program import (
+    EVALUATION_SUFFIX,
+    TRAINING_PREFIX,
+    UPDATE_ENTRY,
+    Port,
+    Shape,
+    TensorType,
+    Weight,
+    is_replica,
+)
 from ocannlc.formats.weights import Array
 
 AnyEntry = shaped.Entry | affine.Entry
@@ -93,7 +102,8 @@ class Program(ABC):
     def __init__(self, weights: Sequence[Weight], entries: Sequence[AnyEntry]) -> None:
         self.declared_weights, self.entries = weights, entries
         evaluations = [number for number, entry in enumerate(entries) if entry.name.endswith(EVALUATION_SUFFIX)]
-        self._evaluations, self._calls = evaluations, [n for n in range(len(entries)) if n not in evaluations]
+        self._evaluations, self._is_replica = evaluations, is_replica(entries)
+        self._calls = [n for n, entry in enumerate(entries) if n not in evaluations and entry.name != UPDATE_ENTRY]
         self.inputs, self.outputs = _types(entries[0].inputs), _types(entries[0].outputs)
 
     @property
@@ -139,8 +149,15 @@ class Program(ABC):
         variants = "".join(f"\n  {self.entries[n].name} takes {signature(self.entries[n])}" for n in choices)
         raise InputError(f"no variant takes {given}{variants}")
 
-    def bind(self, inputs: Mapping[str, ArrayLike], *, evaluating: bool = False) -> tuple[int, list[Array]]:
+    def bind(
+        self, inputs: Mapping[str, ArrayLike], *, evaluating: bool = False, as_replica: bool = False
+    ) -> tuple[int, list[Array]]:
         """The variant that these inputs fit, and them in its order, types and layout."""
+        if self._is_replica and not (evaluating or as_replica):
+            raise InputError(
+                "this step was built with train.replicas above 1, so only `ocannlc train` under mpiexec can take it; "
+                "build it without that key to call or time it alone"
+            )
         choices = self._evaluations if evaluating else self._calls
         if not choices:
             raise InputError("only a training step, as `grad --optimizer` makes it, can both evaluate and be called")

@@ -1,10 +1,10 @@
 """`grad`: adds gradients to a shaped program, or makes each of its calls a training step."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.program import EVALUATION_SUFFIX, Port, Weight, leaf_types
+from ocannlc.formats.program import EVALUATION_SUFFIX, UPDATE_ENTRY, Port, Weight, leaf_types
 from ocannlc.formats.records import Ref
 from ocannlc.formats.settings import Settings
 from ocannlc.formats.shaped import Entry, Node, Pointwise, Shaped, namer_for
@@ -12,6 +12,7 @@ from ocannlc.formats.values import Builder, Value
 from ocannlc.passes.grad.backward import backpropagate
 from ocannlc.passes.grad.masters import with_masters
 from ocannlc.passes.grad.optimizers import Step, check_settings
+from ocannlc.passes.grad.replicas import apply_summed, gradient_updates, keep_with_own_draws
 from ocannlc.passes.grad.selection import chosen_leaves, loss_of
 
 
@@ -25,6 +26,11 @@ def _extended(entry: Entry, builder: Builder, outputs: Sequence[Port]) -> Entry:
     entry = replace(entry, outputs=(*entry.outputs, *outputs))
     results = [*(port.tensor for port in entry.outputs), *(update.tensor for update in entry.updates)]
     return replace(entry, nodes=builder.needed_by(results))
+
+
+def _stepping(entry: Entry, step: Step) -> Entry:
+    ports = [Port(name, value.tensor, value.dtype, (), "|->") for name, value in step.outputs.items()]
+    return _extended(replace(entry, updates=(*entry.updates, *step.updates)), step.builder, ports)
 
 
 def _evaluating(node: Node) -> Node:
@@ -45,16 +51,20 @@ class _Differentiation:
     def builder(self, entry: Entry, nodes: Iterable[Node]) -> Builder:
         return Builder(leaf_types(self.program.weights, entry.inputs), nodes, self.namer)
 
-    def gradients(self, entry: Entry) -> tuple[Builder, dict[Ref, Value]]:
-        builder, (loss,) = self.builder(entry, entry.nodes), (p.tensor for p in entry.outputs if p.name == self.loss)
+    def gradients(self, entry: Entry, builder: Builder) -> dict[Ref, Value]:
+        (loss,) = (port.tensor for port in entry.outputs if port.name == self.loss)
         if not (found := backpropagate(builder, loss, (leaf.tensor for leaf in self.leaves))):
             names = ", ".join(leaf.name or "" for leaf in self.leaves[:10]) + ", ..." * (len(self.leaves) > 10)
             raise InputError(f"there is nothing to train: no gradient of {self.loss} reaches {names}")
         self.reached.update(found)
-        return builder, found
+        return found
+
+    def by_weight(self, gradients: Mapping[Ref, Value]) -> dict[Weight, Value]:
+        return {weight: gradients[weight.tensor] for weight in self.program.weights if weight.tensor in gradients}
 
     def with_gradients(self, entry: Entry) -> Entry:
-        (builder, gradients), ports = self.gradients(entry), []
+        builder = self.builder(entry, entry.nodes)
+        gradients, ports = self.gradients(entry, builder), []
         inputs = {port.tensor: port for port in entry.inputs}
         for leaf in (inputs.get(leaf.tensor, leaf) for leaf in self.leaves):
             gradient = gradients.get(leaf.tensor) or builder.constant(0, leaf.dtype, leaf.shape)
@@ -62,11 +72,21 @@ class _Differentiation:
         return _extended(entry, builder, ports)
 
     def training_step(self, entry: Entry) -> Entry:
-        builder, gradients = self.gradients(entry)
-        step = Step(builder, self.settings, self.state)
-        step.apply({weight: gradients[weight.tensor] for weight in self.program.weights if weight.tensor in gradients})
-        ports = [Port(name, value.tensor, value.dtype, (), "|->") for name, value in step.outputs.items()]
-        return _extended(replace(entry, updates=(*entry.updates, *step.updates)), builder, ports)
+        step = Step(self.builder(entry, entry.nodes), self.settings, self.state)
+        step.apply(self.by_weight(self.gradients(entry, step.builder)))
+        return _stepping(entry, step)
+
+    def replica_gradients(self, entry: Entry) -> Entry:
+        step = Step(self.builder(entry, ()), self.settings, self.state)
+        keep_with_own_draws(step, entry.nodes)
+        step.updates += gradient_updates(step, self.by_weight(self.gradients(entry, step.builder)))
+        return _stepping(entry, step)
+
+    def replica_update(self) -> Entry:
+        entry = Entry(UPDATE_ENTRY, (), (), ())
+        step = Step(self.builder(entry, ()), self.settings, self.state)
+        apply_summed(step, [weight for weight in self.program.weights if weight.tensor in self.reached])
+        return _stepping(entry, step)
 
     def evaluation(self, entry: Entry) -> Entry:
         builder = self.builder(entry, map(_evaluating, entry.nodes))
@@ -80,7 +100,11 @@ def differentiate(program: Shaped, settings: Settings, patterns: Sequence[str]) 
     work = _Differentiation(program, settings, patterns)
     if work.trains:
         check_settings(settings)
-        entries = (*map(work.training_step, program.entries), *map(work.evaluation, program.entries))
+        if settings.whole("train.replicas") > 1:
+            entries = (*map(work.replica_gradients, program.entries), work.replica_update())
+        else:
+            entries = tuple(map(work.training_step, program.entries))
+        entries += tuple(map(work.evaluation, program.entries))
     else:
         entries = tuple(map(work.with_gradients, program.entries))
     _refuse_taken("a parameter", work.state, (weight.name for weight in program.weights))

@@ -9,6 +9,7 @@ from ocannlc.formats.dtypes import BY_NAME, DType
 from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.keys import KEYS
 from ocannlc.formats.program import (
+    CALLS,
     GRADIENT_NORM,
     GRADIENT_SUMS,
     RATE,
@@ -85,7 +86,7 @@ class Step:
         return learning_rate(step.cast(self.scalars), total and total.cast(self.scalars), settings)
 
     def accumulated(self, gradients: Mapping[Weight, Value], count: int) -> dict[Weight, Value]:
-        calls = self.held(f"{TRAINING_PREFIX}calls")
+        calls = self.held(CALLS)
         due = self.is_due = (calls + 1).apply("eq", count)
         self.updates.append(Update(calls.tensor, due.where(0, calls + 1).tensor))
         means = {}
@@ -118,11 +119,16 @@ class Step:
         return mean * size.cast(mean.dtype) / (square.apply("sqrt") * unbiasing.cast(mean.dtype) + eps)
 
     def apply(self, gradients: Mapping[Weight, Value]) -> None:
-        builder, settings = self.builder, self.settings
-        builder.stem = "step"
+        """`gradients` are those of this call."""
+        self.builder.stem = "step"
         gradients = {parameter: gradient.apply("scale_down") for parameter, gradient in gradients.items()}
-        if (count := settings.whole("train.accumulate")) > 1:
+        if (count := self.settings.whole("train.accumulate")) > 1:
             gradients = self.accumulated(gradients, count)
+        self.descend(gradients)
+
+    def descend(self, gradients: Mapping[Weight, Value]) -> None:
+        """`gradients` are those of the whole step."""
+        builder, settings = self.builder, self.settings
         if most := settings.number("train.clip_norm"):
             gradients = self.clipped(gradients, most)
         step = self.held(STEP)

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from math import prod
 
 from ocannlc.formats.errors import InputError, suggestion
-from ocannlc.formats.program import GRADIENT_NORM, RATE, AnyEntry, Port, TensorType, Weight
+from ocannlc.formats.program import GRADIENT_NORM, RATE, UPDATE_ENTRY, AnyEntry, Port, TensorType, Weight
 from ocannlc.formats.records import Ref
 from ocannlc.formats.settings import Settings
 from ocannlc.formats.shaped import Shaped
@@ -18,7 +18,7 @@ def loss_of(entries: Sequence[AnyEntry], settings: Settings) -> str:
         if len(names) > 1 and "loss" not in names:
             raise InputError(f"no output is named loss: choose one of {', '.join(names)} with --of")
         name = "loss" if "loss" in names else names[0]
-    for entry in entries:
+    for entry in (entry for entry in entries if entry.name != UPDATE_ENTRY):
         if (port := next((port for port in entry.outputs if port.name == name), None)) is None:
             raise InputError(f"--of {name}: there is no such output{suggestion(name, names)}")
         if not port.dtype.is_float:

@@ -215,7 +215,7 @@ def test_refusals():
             "c does not fit",
             "train.momentum.last.bias is missing",
             "first.bias has the shape [20]",
-            "'train.calls'",
+            "'train.mean.last.bias'",
         ),
     ]:
         found = shell(f"ocannlc train {arguments}", 2).stderr
