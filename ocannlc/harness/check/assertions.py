@@ -85,7 +85,7 @@ def assert_numbers(fixture: Fixture, settings: Settings, supplied: Supplied) -> 
     expected = None if fixture.expect is None else read_expected(fixture.expect, program)
     reference = None if expected else pipeline.runnable(source, settings, reference=True)
     if fixture.inputs or expected:
-        calls = [program.bind(supplied.inputs_of(program, None if fixture.inputs else 0))]
+        calls = [program.bind(supplied.inputs_of(program, None if fixture.inputs else 0), as_replica=True)]
     else:
         calls = [(number, list(random_inputs(entry, 0).values())) for number, entry in enumerate(program.entries)]
     shaped = unit if unit.stage == "shaped" else source
