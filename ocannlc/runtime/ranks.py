@@ -16,9 +16,7 @@ T = TypeVar("T")
 
 # As the launchers of MPICH and its relatives, and of Open MPI, tell a process.
 _COUNT_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
-_PLACE_ON_HOST_VARIABLES = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "PMI_RANK")
-# Slurm's `srun --mpi=pmix` gives no count.
-_PMIX_VARIABLE = "PMIX_RANK"
+_PLACE_ON_HOST_VARIABLES = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID", "PMI_RANK")
 # Before MPI 4, a count is a 32-bit integer.
 _MOST_BYTES = 1 << 30
 
@@ -105,7 +103,7 @@ def _started_mpi(count: int) -> Any:
     except (ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise UnsupportedError(f"mpi4py found no MPI library ({cause}); `pip install mpich` brings one") from None
-    if count and MPI.COMM_WORLD.size != count:
+    if MPI.COMM_WORLD.size != count:
         library = MPI.get_vendor()[0]
         raise UnsupportedError(f"{count} ranks were launched, and cannot find each other: use {library}'s own mpiexec")
     return MPI
@@ -114,8 +112,9 @@ def _started_mpi(count: int) -> Any:
 @contextmanager
 def joined() -> Iterator[Ranks]:
     """Only rank 0 lets out an error that all have. Any other failure ends the whole job, so that no rank waits."""
-    count = _from_launcher(_COUNT_VARIABLES, 0 if _PMIX_VARIABLE in os.environ else 1)
-    if count == 1:
+    # Slurm's tasks are ranks only if it has joined them.
+    slurm = ("SLURM_STEP_NUM_TASKS",) if "PMIX_RANK" in os.environ else ()
+    if (count := _from_launcher(_COUNT_VARIABLES + slurm, 1)) <= 1:
         yield Ranks()
         return
     try:

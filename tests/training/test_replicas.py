@@ -126,6 +126,26 @@ def test_batch_norm_is_for_each_rank_and_its_running_statistics_are_their_mean()
     np.testing.assert_allclose(column("two"), column("parts"), rtol=1e-5)
 
 
+@pytest.mark.slow
+def test_integer_state_becomes_rank_0s():
+    write(
+        "model.py",
+        """
+        import ocannlc as oc
+
+        def main(batch: int):
+            seen, y = oc.param("seen", 0, input=(), output=(), dtype="i64"), oc.input("y", f"{batch}|", dtype="i64")
+            loss = oc.cast(seen, "f32") + oc.param("w", 0.0, input=(), output=())
+            return {"loss": oc.with_updates(loss, {seen: seen + oc.einsum("b| => |", y)})}
+        """,
+    )
+    np.savez("data.npz", y=[1, 2, 30, 40])
+    build("two", 2, {"train.lr": 0, "train.shuffle": False}, "sgd", batch=4)
+    train(2, "two", "--steps 3")
+    assert column("two") == [0, 3, 6]
+
+
+@pytest.mark.slow
 def test_an_overflow_on_one_rank_skips_the_step_on_all():
     x = np.random.default_rng(0).standard_normal((8, 5))
     # The second rank's part of the first batch.
