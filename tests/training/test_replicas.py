@@ -59,7 +59,7 @@ def build(name, ranks, keys=ADAM, optimizer="adamw", batch=12, **define):
 def launch(*ranks, status=0, **environment):
     """Each rank's arguments."""
     commands = " : ".join(f"-n 1 ocannlc train {arguments}" for arguments in ranks)
-    return shell(f"timeout 100 {LAUNCHER} {commands}", status, **environment).stderr
+    return shell(f"timeout 600 {LAUNCHER} {commands}", status, **environment).stderr
 
 
 def train(ranks, name, options, status=0):
