@@ -109,6 +109,7 @@ def test_a_loss_that_is_a_sum():
     assert_same_run("two", "one")
 
 
+@pytest.mark.slow
 def test_batch_norm_is_for_each_rank_and_its_running_statistics_are_their_mean():
     """One process that accumulates normalises the same parts of the batch."""
     build("parts", 1, ADAM | {"train.accumulate": 2}, batch=6, norm=True)
