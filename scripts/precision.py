@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice, takewhile
 from operator import eq
@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from measuring import interleaved, print_table
 
 import ocannlc as oc
 from ocannlc.formats.host import usable_cores
@@ -28,31 +29,15 @@ from ocannlc.formats.host import usable_cores
 GPT2 = Path(__file__).parent.parent / "fixtures" / "gpt2"
 PUBLISHED = "openai-community/gpt2"
 PROMPT = "The best thing about a compiler is"
-# Another engine's threads spin for a while after its last call.
-PAUSE_SECONDS = 0.2
 LONGEST_ROUND_SECONDS = 4
 
-Timer = Callable[[], float]
 Generator = Callable[[], Iterator[int]]
-
-
-def interleaved(timers: Mapping[Any, Timer], rounds: int) -> dict[Any, list[float]]:
-    seconds: dict[Any, list[float]] = {name: [] for name in timers}
-    for _ in range(rounds):
-        for name, timer in timers.items():
-            time.sleep(PAUSE_SECONDS)
-            seconds[name].append(timer())
-    return seconds
 
 
 def gain(base: list[float], other: list[float]) -> str:
     """Round by round, so that the machine's drift cancels."""
     ratios = [first / second for first, second in zip(base, other, strict=True)]
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
-def print_table(head: list[str], rows: list[list[str]]) -> None:
-    print("\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)), end="\n\n", flush=True)
 
 
 def compiled(model: object, kind: str, threads: int, **options: Any) -> oc.Program:

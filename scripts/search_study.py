@@ -10,7 +10,6 @@ AFFINE is a file that `ocannlc lower` wrote.
 
 import math
 import multiprocessing
-import resource
 import sys
 import tempfile
 import time
@@ -21,6 +20,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 import numpy as np
+from measuring import peak_resident_mib
 
 import ocannlc as oc
 from ocannlc import nn
@@ -155,9 +155,7 @@ def _steps(path: str) -> tuple[float, list[float]]:
     program = oc.load(path)
     inputs = random_inputs(program.entries[0], seed=0)
     losses = [float(next(iter(program(**inputs).values())).mean()) for _ in range(4)]
-    status = Path("/proc/self/status")
-    peak = status.read_text().partition("VmHWM:")[2].split()[0] if status.exists() else None
-    return int(peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10) / 1024, losses
+    return peak_resident_mib(), losses
 
 
 def memory(path: str) -> None:

@@ -1,0 +1,1 @@
+"""ocannlc against other engines. `scripts/race.sh` runs it."""

@@ -1,0 +1,49 @@
+"""Whether an engine computes what PyTorch does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.linalg import norm
+
+from race.exported import Arrays, Exported
+
+CHECKED_STEPS = 4
+MOST_ERROR = 1e-4
+
+
+class RunnerError(Exception):
+    """An engine failed, or is wrong."""
+
+
+@dataclass(frozen=True)
+class Step:
+    call: Callable[[], Any]
+    # Copies of the parameters under PyTorch's names, where the engine has them so.
+    weights: Callable[[], Arrays] = dict
+
+
+def first_results(step: Step, training: bool) -> tuple[np.ndarray, Arrays, Arrays]:
+    """The output or the first losses, the parameters before them, and what was added to each."""
+    if not training:
+        return np.array(step.call()), {}, {}
+    before = step.weights()
+    losses = np.array([np.array(step.call()) for _ in range(CHECKED_STEPS)]).reshape(CHECKED_STEPS)
+    return losses, before, {name: after - before[name] for name, after in step.weights().items()}
+
+
+def checked_error(step: Step, files: Exported) -> float:
+    """The norm of the difference over that of PyTorch's result. Every comparison fails on a NaN."""
+    wanted = files.read("wanted")["result"]
+    result, before, moves = first_results(step, bool(files.rate))
+    error = float(norm(result.reshape(wanted.shape) - wanted) / norm(wanted))
+    if not error < MOST_ERROR:
+        raise RunnerError(f"its result differs from PyTorch's by {error:.2g}")
+    if files.rate and not abs((result[0] - result[-1]) / (wanted[0] - wanted[-1]) - 1) < 0.01:
+        raise RunnerError("its loss does not fall as PyTorch's does")
+    for name, move in files.read("moves").items() if moves else ():
+        rounding = 1e-7 * (norm(before[name]) + 1)
+        if not norm(moves[name] - move) <= 0.03 * norm(move) + rounding:
+            raise RunnerError(f"{name} does not move as in PyTorch")
+    return error

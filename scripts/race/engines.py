@@ -1,0 +1,104 @@
+"""A workload on each engine, set up as its makers advise for latency in f32. Each imports only its own packages."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from ocannlc.formats.host import usable_cores
+from race.checks import RunnerError, Step
+from race.exported import Exported
+from race.workloads import OURS
+
+
+def ours(files: Exported, compiled: str) -> Step:
+    import ocannlc as oc
+
+    program, inputs = oc.load(compiled), files.read("inputs")
+    return Step(
+        lambda: program(**inputs)["out"],
+        lambda: {name: np.array(program.weights[name]) for name in files.read("moves")},
+    )
+
+
+def pytorch(files: Exported, compiled: bool = False) -> Step:
+    import torch
+
+    from race.models import build
+
+    torch.set_num_threads(usable_cores())
+    module, inputs = build(files.name)
+    if inputs[0].ndim == 4:
+        module = module.to(memory_format=torch.channels_last)
+        inputs = (inputs[0].contiguous(memory_format=torch.channels_last), *inputs[1:])
+    forward = module
+    if compiled:
+        from torch._inductor import config
+
+        config.freezing = not files.rate
+        forward = torch.compile(module)
+    torch.set_grad_enabled(bool(files.rate))
+    if not files.rate:
+        return Step(lambda: forward(*inputs).numpy())
+    optimizer = torch.optim.SGD(module.parameters(), files.rate)
+
+    def train() -> np.ndarray:
+        optimizer.zero_grad()
+        loss = forward(*inputs)
+        loss.backward()
+        optimizer.step()
+        return loss.detach().numpy()
+
+    return Step(train, lambda: {name: weight.detach().numpy().copy() for name, weight in module.named_parameters()})
+
+
+def onnx_runtime(files: Exported) -> Step:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = usable_cores()
+    session, inputs = onnxruntime.InferenceSession(str(files.onnx), options), files.read("inputs")
+    return Step(lambda: session.run(None, inputs)[0])
+
+
+def open_vino(files: Exported) -> Step:
+    # OpenVINO reports its use to its makers, unless this package cannot be imported.
+    sys.modules["openvino_telemetry"] = None
+    import openvino
+
+    config = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": usable_cores()}
+    request = openvino.Core().compile_model(str(files.onnx), "CPU", config).create_infer_request()
+    inputs = files.read("inputs")
+    return Step(lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0])
+
+
+def jax(files: Exported) -> Step:
+    from race.jax_twins import twin
+
+    return Step(twin(files))
+
+
+def open_blas(files: Exported) -> Step:
+    from threadpoolctl import threadpool_info
+
+    kernels = [library["architecture"] for library in threadpool_info() if library["internal_api"] == "openblas"]
+    if not kernels:
+        raise RunnerError("this NumPy does not use OpenBLAS")
+    if (asked := os.environ.get("OPENBLAS_CORETYPE")) and kernels != [asked]:
+        raise RunnerError(f"OpenBLAS uses its kernels for {kernels[0]}, and not those for {asked}")
+    x, y = files.read("inputs").values()
+    out = x @ y
+    return Step(lambda: np.matmul(x, y, out=out))
+
+
+SET_UP: dict[str, Callable[..., Step]] = {
+    OURS: ours,
+    "torch": pytorch,
+    "inductor": partial(pytorch, compiled=True),
+    "ort": onnx_runtime,
+    "openvino": open_vino,
+    "jax": jax,
+    "openblas": open_blas,
+}

@@ -1,0 +1,80 @@
+"""The heats that are not races against every peer: figures with targets of their own, and growth."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from ocannlc.formats.host import features, usable_cores
+from race.heat import Entrant
+from race.results import Run
+from race.workloads import OURS
+
+# Of the inference and training tables, those with more than a GFLOP.
+LARGE = ("gemm_1024", "gpt2_mini", "minilm", "resnet18", "gpt2_prefill", "gpt2_mini_train", "mlp_wide", "cifar_conv")
+
+
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    entrants: Mapping[str, Entrant]
+    # From the runs in the order of the entrants, and the peak.
+    value: Callable[[list[Run], float], float]
+    target: float
+    form: str = "{:.2f}"
+    lower_is_better: bool = False
+
+    def is_met(self, value: float) -> bool:
+        return value < self.target if self.lower_is_better else value >= self.target
+
+
+def _first_over_second(runs: list[Run], _: float) -> float:
+    return runs[0].ms / runs[1].ms
+
+
+THREADS = {
+    f"threads_{name}": Figure(
+        f"Two threads' speed over one's, {name}",
+        {"one": Entrant(OURS, name, {"threads": "1"}), "two": Entrant(OURS, name, {"threads": "2"})},
+        _first_over_second,
+        1.8,
+    )
+    for name in LARGE
+}
+FIGURES = {
+    "peak": Figure(
+        "Share of the peak, product of 2048² matrices",
+        {"ocannlc": Entrant(OURS, "gemm_2048"), "OpenBLAS": Entrant("openblas", "gemm_2048")},
+        lambda runs, peak: runs[0].share_of(peak),
+        0.85,
+        "{:.1%}",
+    ),
+    "avx2": Figure(
+        "Speed over OpenBLAS's with both held to AVX2, gemm_1024",
+        {
+            "OpenBLAS": Entrant("openblas", "gemm_1024", environment={"OPENBLAS_CORETYPE": "Haswell"}),
+            "ocannlc": Entrant(OURS, "gemm_1024", {"cpu.target": "x86-64-v3"}),
+        },
+        _first_over_second,
+        0.9,
+    ),
+    "call": Figure(
+        "A call from Python that adds two numbers",
+        {"ocannlc": Entrant(OURS, "one_addition"), "ONNX Runtime": Entrant("ort", "one_addition")},
+        lambda runs, _: 1e3 * runs[0].ms,
+        10,
+        "{:.1f} µs",
+        lower_is_better=True,
+    ),
+    **THREADS,
+}
+GROWTH = {
+    "Batch 8, 4 layers": Entrant(OURS, "gpt2_mini"),
+    "Ten times the batch": Entrant(OURS, "gpt2_mini_batch_80"),
+    "Ten times the depth": Entrant(OURS, "gpt2_mini_depth_40"),
+}
+
+
+def lacking(name: str) -> str | None:
+    """What this machine would need for that heat."""
+    if name == "avx2" and "avx2" not in features():
+        return "AVX2"
+    return "a second core" if name in THREADS and usable_cores() < 2 else None

@@ -1,0 +1,57 @@
+"""What a heat measured, as a JSON file of its own."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import median
+
+from ocannlc.formats.errors import InputError
+from ocannlc.formats.files import writing
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Run:
+    rounds_ms: list[float]
+    error: float
+    # Of the direct algorithm, whichever the engine uses.
+    flops: int
+    resident_mib: float
+    # Only ocannlc has one.
+    compile_s: float | None = None
+
+    @property
+    def ms(self) -> float:
+        return median(self.rounds_ms)
+
+    def share_of(self, peak_flops: float) -> float:
+        return self.flops / (self.ms / 1e3) / peak_flops
+
+
+@dataclass(frozen=True)
+class Result:
+    # The machine, the versions and the options, in words.
+    conditions: str
+    # Of all the cores, for one second.
+    peak_flops: float = 0.0
+    # By entrant. There are none if any failed.
+    runs: dict[str, Run] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+
+
+def save(result: Result, folder: Path, name: str) -> None:
+    with writing(folder / f"{name}.json") as file:
+        file.write(json.dumps({"version": VERSION} | asdict(result), indent=1).encode())
+
+
+def load(folder: Path, name: str) -> Result:
+    if not (path := folder / f"{name}.json").exists():
+        return Result("", failures=[f"there is no result in {folder}"])
+    try:
+        fields = json.loads(path.read_bytes())
+        if (version := fields.pop("version")) != VERSION:
+            raise InputError(f"{path} has version {version}, and this race reads version {VERSION}")
+        return Result(**fields | {"runs": {entrant: Run(**run) for entrant, run in fields["runs"].items()}})
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{path} is not a result of the race: {error!r}") from None

@@ -1,0 +1,82 @@
+"""Results as Markdown. A function that prints a table with targets returns those that were missed."""
+
+from collections.abc import Mapping
+from statistics import geometric_mean
+
+from measuring import print_table
+
+from race.figures import FIGURES
+from race.results import Result, Run
+from race.workloads import ENGINES, OURS
+
+Runs = Mapping[str, Run]
+
+
+def _digits(value: float) -> str:
+    return f"{value:.0f}" if value >= 999.5 else f"{value:#.3g}".rstrip(".")
+
+
+def _fastest_peer(runs: Runs) -> str | None:
+    return min((engine for engine in runs if engine != OURS), key=lambda engine: runs[engine].ms, default=None)
+
+
+def print_conditions(results: Mapping[str, Result], peak: float) -> None:
+    """Results of separate invocations may differ in them."""
+    kinds = dict.fromkeys(result.conditions for result in results.values())
+    for kind in kinds:
+        names = ", ".join(name for name, result in results.items() if result.conditions == kind)
+        print(f"{names}: {kind}." if len(kinds) > 1 else f"{kind}.")
+    print(f"The measured FMA peak is {peak / 1e9:.0f} GFLOP/s.\n")
+
+
+def print_times(group: str, races: Mapping[str, Runs], need: float, geomean: float) -> list[str]:
+    engines = [engine for engine in ENGINES if any(engine in runs for runs in races.values())]
+    ratios = {name: runs[peer].ms / runs[OURS].ms for name, runs in races.items() if (peer := _fastest_peer(runs))}
+    rows = [
+        [
+            name,
+            *(_digits(runs[engine].ms) if engine in runs else "" for engine in engines),
+            f"{ratios[name]:.2f}" if name in ratios else "",
+        ]
+        for name, runs in races.items()
+    ]
+    missed = [f"{name}: it has no peer, so no ratio" for name in races if name not in ratios and (need or geomean)]
+    missed += [f"{name}: the ratio is {ratio:.3f}, below {need}" for name, ratio in ratios.items() if ratio < need]
+    if ratios:
+        mean = geometric_mean(ratios.values())
+        rows.append(["Geometric mean", *[""] * len(engines), f"{mean:.2f}"])
+        missed += [f"{group}: the geometric mean is {mean:.3f}, below {geomean}"] * (mean < geomean)
+    print_table([f"{group.replace('_', ' ').capitalize()}, ms", *(ENGINES[name] for name in engines), "Ratio"], rows)
+    return missed
+
+
+def print_costs(races: Mapping[str, Runs], peak: float) -> None:
+    rows = []
+    for name, runs in races.items():
+        ours, peer = runs[OURS], _fastest_peer(runs)
+        own = [_digits(ours.flops / 1e9), f"{ours.share_of(peak):.0%}", f"{ours.compile_s:.1f}"]
+        theirs = [ENGINES[peer], f"{runs[peer].resident_mib:.0f}"] if peer else ["", ""]
+        rows.append([name, *own, f"{ours.resident_mib:.0f}", *theirs])
+    print_table(["Workload", "GFLOP", "Share of peak", "Compile, s", "Memory, MiB", "Fastest peer", "Its MiB"], rows)
+
+
+def print_figures(heats: Mapping[str, Runs], peak: float) -> list[str]:
+    rows, missed = [], []
+    for name, runs in heats.items():
+        figure = FIGURES[name]
+        value = figure.value([runs[entrant] for entrant in figure.entrants], peak)
+        shown, target, met = figure.form.format(value), figure.form.format(figure.target), figure.is_met(value)
+        times = ", ".join(f"{entrant} {_digits(run.ms)}" for entrant, run in runs.items())
+        rows.append([figure.title, times, shown, target, "met" if met else "missed"])
+        missed += [f"{name}: {shown} misses the target of {target}"] * (not met)
+    print_table(["Figure", "Times, ms", "Value", "Target", ""], rows)
+    return missed
+
+
+def print_growth(runs: Runs) -> None:
+    (title, first), *others = ((name, (run.ms, run.resident_mib, run.compile_s)) for name, run in runs.items())
+    rows = [
+        [name, *(f"{_digits(value)} ({value / base:.1f} times)" for value, base in zip(values, first, strict=True))]
+        for name, values in others
+    ]
+    print_table(["gpt2_mini", "ms", "Memory, MiB", "Compile, s"], [[title, *map(_digits, first)], *rows])
