@@ -124,6 +124,13 @@ class Generator:
         weights = self.leaf([filters, shape[1] // groups, *options["kernel_shape"]], 0.3 / shape[1] ** 0.5)
         return self.node("Conv", x, weights, group=groups, **options), [shape[0], filters, *sizes]
 
+    def model(self, shapes):
+        """With those outputs, and its inputs."""
+        outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in shapes.items()]
+        graph = helper.make_graph(self.nodes, "random", self.inputs, outputs, self.initializers)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
+        return model, {declared.name: self.feeds[declared.name] for declared in self.inputs}
+
 
 def random_model(seed, steps=9):
     """A model and its inputs."""
@@ -143,10 +150,7 @@ def random_model(seed, steps=9):
         elif made[0] != x:
             g.pool.append(made)
     kept = dict([g.pool[-1], *g.random.sample(g.pool[1:], g.random.randrange(3))])
-    outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in kept.items()]
-    graph = helper.make_graph(g.nodes, "random", g.inputs, outputs, g.initializers)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
-    return model, {declared.name: g.feeds[declared.name] for declared in g.inputs}
+    return g.model(kept)
 
 
 def run_onnxruntime(model, inputs):

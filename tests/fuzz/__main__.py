@@ -12,56 +12,71 @@ from contextlib import chdir
 from functools import partial
 from itertools import count
 
+from ocannlc.harness import pipeline
 from ocannlc.harness.check.isolation import Died, isolated
 from tests.fuzz import differential, parsers
+from tests.fuzz.families import FAMILIES
 
-# name: (the fuzzer, how many seeds share a process)
-FUZZERS = {"programs": (differential.programs, 5)} | {
-    name: (getattr(parsers, name), 100) for name in ("specs", "text", "records", "fixtures")
-}
-HANG_SECONDS = 60
+# name: how many seeds share a process
+FUZZERS = {"programs": 12, "convolutions": 4, "attention": 4, "specs": 100, "text": 60, "records": 60, "fixtures": 30}
+# A case that uses so much processor time, or takes so long, has hung.
+HANG_CPU_SECONDS, HANG_SECONDS = 60, 400
 
 
-def attempt(name, seeds):
+def attempt(name, seeds, options):
+    """A count of each kind of case and its outcome."""
     outcomes = Counter()
     for seed in seeds:
+        if outcomes and time.monotonic() > options.end:
+            break
         signal.alarm(HANG_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, HANG_CPU_SECONDS)
+        case, trace = differential.draw(name, seed, options.backend) if name in FAMILIES else "", ""
         try:
-            outcomes[name, FUZZERS[name][0](seed)] += 1
+            outcome = differential.check(case) if case else getattr(parsers, name)(seed)
         except Exception:
-            outcomes[name, "FAULT"] += 1
-            print(f"{name} {seed}:\n{traceback.format_exc(-4)[-2000:]}", flush=True)
+            outcome, trace = "FAULT", f"\n{traceback.format_exc(-4)[-2000:]}"
+        outcomes.update((word, outcome) for word in [name, *str(case).split()])
+        if trace or (case and options.verbose):
+            print(f"{name} {seed}: {case} {outcome}{trace}", flush=True)
     return outcomes
 
 
-def survived(name, seeds):
+def survived(name, seeds, options):
     """A crash or a hang is narrowed down to its seed."""
     try:
-        return isolated(partial(attempt, name, seeds))
+        return isolated(partial(attempt, name, seeds, options))
     except Died as death:
         if len(seeds) > 1:
-            half = len(seeds) // 2
-            return survived(name, seeds[:half]) + survived(name, seeds[half:])
-        print(f"{name} {seeds[0]}: {death}", flush=True)
+            return sum((survived(name, [seed], options) for seed in seeds), Counter())
+        print(f"{name} {seeds[0]}: FAULT {death}", flush=True)
         return Counter({(name, "FAULT"): 1})
 
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
     parser.add_argument("--only", action="append", choices=FUZZERS)
+    parser.add_argument(
+        "--backend", choices=sorted(set(differential.BACKENDS)), help="By default, each case draws one."
+    )
     parser.add_argument("--minutes", type=float, default=1, help="With 0, only the first seed is tried.")
     parser.add_argument("--seed", type=int, default=0, help="The first seed.")
+    parser.add_argument("--verbose", action="store_true", help="Print a line for each program.")
     options, outcomes = parser.parse_args(), Counter()
-    end = time.monotonic() + 60 * options.minutes
+    options.end = time.monotonic() + 60 * options.minutes
+    for name in ("frontend.onnx.importer", "shapes", "grad", "lower", "schedule", "codegen"):
+        pipeline.preload(name)
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        os.environ["OCANNLC_CACHE_DIR"] = folder
+        os.environ["OCANNLC_CACHE_DIR"] = os.environ["POCL_CACHE_DIR"] = folder
         for turn in count():
             for name in options.only or FUZZERS:
-                size = FUZZERS[name][1] if options.minutes else 1
-                outcomes += survived(name, range(first := options.seed + turn * size, first + size))
-            if time.monotonic() > end:
+                first = options.seed + turn * FUZZERS[name]
+                outcomes += survived(name, range(first, first + (FUZZERS[name] if options.minutes else 1)), options)
+            if time.monotonic() > options.end:
                 break
-    print(*(f"{name}: {total} {outcome}" for (name, outcome), total in sorted(outcomes.items())), sep="\n")
+    for kind in sorted({kind for kind, _ in outcomes}):
+        print(f"{kind}:", ", ".join(f"{total} {outcome}" for (of, outcome), total in outcomes.items() if of == kind))
+    print(f"{sum(os.times()[:4]):.0f} s of processor time")
     sys.exit(any(outcome == "FAULT" for _, outcome in outcomes))
 
 

@@ -1,38 +1,130 @@
 """A random model, under random settings and schedules and between guard pages, against the reference evaluator."""
 
 import random
+from dataclasses import dataclass
 
+import numpy as np
+
+import ocannlc as oc
+from ocannlc import nn
 from ocannlc.formats.settings import Request, resolve
 from ocannlc.harness import pipeline
 from ocannlc.harness.tolerances import check_within, output_limits
-from tests.fuzz.guards import GuardedProgram
-from tests.programs import random_model
+from ocannlc.harness.updates import share_for, state_of, update_problem
+from tests.fuzz.families import FAMILIES
+from tests.fuzz.guards import GuardedGpuProgram, GuardedProgram
+from tests.gpu.blockings import reblocked
+from tests.gpu.dialects import ARCHS
 from tests.schedules import drawn_schedule, edited
-from tests.support import TARGETS, assert_close
+from tests.support import TARGETS
+
+BACKENDS = ("cpu",) * 14 + ("opencl",) * 3 + ("cuda", "hip", "metal")
+OPTIMIZERS = (
+    {"train.optimizer": "sgd"},
+    {"train.optimizer": "sgd", "train.momentum": 0.9, "train.nesterov": True, "train.weight_decay": 0.1},
+    {"train.optimizer": "sgd", "train.clip_norm": 0.1, "train.accumulate": 2},
+    {"train.optimizer": "adamw", "train.eps": 1e-4},
+)
 
 
-def programs(seed):
-    choose = random.Random(seed)
-    model, inputs = random_model(seed, steps=choose.choice((2, 4, 9)))
+@dataclass
+class Case:
+    family: str
+    seed: int
+    backend: str
+    job: str
+    storage: str
+    schedule: str
+
+    def __str__(self):
+        return f"{self.backend} {self.job} {self.storage} {self.schedule}"
+
+
+def draw(family, seed, backend=None):
+    choose = random.Random(f"{family} {seed}")
+    drawn = choose.choice(BACKENDS)
+    job = choose.choice(("inference",) * 3 + ("gradient",) * 3 + ("step",))
+    storage = choose.choice(("source",) * 8 + ("bf16", "f16", "e4m3", "e5m2")[: 4 if job == "inference" else 2])
+    return Case(family, seed, backend or drawn, job, storage, choose.choice(("searched", "drawn", "retiled")))
+
+
+def _with_loss(model, inputs, seed):
+    """The distance from random targets: it does not cancel, and gives each cell a gradient of its own."""
+    plain, numbers = oc.compile(model, reference=True), np.random.default_rng(seed)
+    outputs, loss = model if isinstance(model, dict) else oc.from_onnx(model), 0
+    for name, port in plain.outputs.items():
+        inputs[f"target_{name}"] = numbers.standard_normal(port.shape).astype(np.float32)
+        loss += nn.mean((outputs[name] - oc.input(f"target_{name}", port.rows)) ** 2)
+    return {"loss": loss}
+
+
+def prepared(case):
+    """The shaped unit, the settings and the inputs."""
+    choose = random.Random(case.seed)
+    model, inputs = FAMILIES[case.family](case.seed)
     keys = {
         "threads": choose.choice((1, 2, 5)),
         "cpu.target": choose.choice(TARGETS),
-        "schedule.search": choose.choice(("model", "model", "none")),
-        "numerics.reorder": choose.random() < 0.7,
-        "precision.storage": choose.choice(("source",) * 6 + ("bf16", "f16", "e4m3", "e5m2")),
+        "schedule.search": choose.choice(("model", "model", "model", "none")),
+        "numerics.reorder": choose.random() < 0.8,
+        "precision.storage": case.storage,
     }
+    if case.backend != "cpu":
+        keys |= {"backend": case.backend, "gpu.arch": ARCHS[case.backend]}
+    wrt, varied = [], [name for name, array in inputs.items() if array.dtype.kind == "f"]
+    if case.job != "inference":
+        model = _with_loss(model, inputs, case.seed)
+        plain = oc.compile(model, reference=True)
+        inputs = {name: inputs[name] for name in plain.inputs}
+        trained = [name for name in plain.trainable_params if plain.weights[name].ndim]
+        if case.job == "step" and trained:
+            keys |= choose.choice(OPTIMIZERS) | {"train.lr": 0.01, "train.scalars": "f32"}
+            wrt = trained
+        else:
+            names = [name for name in varied if name in inputs] + trained
+            case.job, wrt = "gradient", choose.choice((names, names, choose.sample(names, (len(names) + 1) // 2)))
     settings = resolve(Request(keys))
-    affine = pipeline.lower(pipeline.shapes(pipeline.frontend(model, settings, {}, None), settings, {}), settings)
-    kind = choose.choice(("searched", "drawn", "retiled"))
-    unit = pipeline.schedule(affine, settings) if kind == "searched" else drawn_schedule(affine, settings, seed)
-    unit = edited(unit, choose) if kind == "retiled" else unit
-    reference = pipeline.runnable(pipeline.codegen(unit, settings), settings, reference=True)
-    wanted, limits = reference(**inputs), output_limits(reference, reference.entries[0], settings, None, None)
-    for at_end in (True, False):
-        got = GuardedProgram(unit, settings, at_end=at_end)(**inputs)
-        for name, values in wanted.items():
-            if limits[name].rms is None:
-                assert_close(got[name], values, 3e-5)
-            else:
-                check_within(got, {name: values}, limits)
-    return kind
+    shaped = pipeline.shapes(pipeline.frontend(model, settings, {}, None), settings, {})
+    return pipeline.grad(shaped, settings, wrt) if wrt else shaped, settings, inputs
+
+
+def scheduled(case, shaped, settings):
+    affine = pipeline.lower(shaped, settings)
+    if case.schedule == "searched":
+        return pipeline.schedule(affine, settings)
+    unit = drawn_schedule(affine, settings, case.seed)
+    retiled = edited if case.backend == "cpu" else reblocked
+    return retiled(unit, random.Random(case.seed)) if case.schedule == "retiled" else unit
+
+
+def _largest(values):
+    return np.abs(values[np.isfinite(values)]).max(initial=0)
+
+
+def _compare(got, wanted, limits):
+    # A gradient that cancels to nothing still carries the rounding of the others.
+    floor = max((_largest(values) for name, values in wanted.items() if name.startswith("grad.")), default=0) / 10
+    for name, values in wanted.items():
+        if limits[name].rms is None:
+            scale = max(_largest(values), floor * name.startswith("grad."))
+            np.testing.assert_allclose(got[name], values, rtol=0, atol=3e-5 * scale, err_msg=name, strict=True)
+        else:
+            check_within(got, {name: values}, limits)
+
+
+def check(case):
+    shaped, settings, inputs = prepared(case)
+    unit = scheduled(case, shaped, settings)
+    # A GPU's source takes too long to compile twice.
+    guard, ends = (GuardedProgram, (True, False)) if case.backend == "cpu" else (GuardedGpuProgram, [case.seed % 3 > 0])
+    for at_end in ends:
+        guarded = guard(unit, settings, at_end=at_end)
+        reference = pipeline.runnable(guarded.program.unit, settings, reference=True)
+        limits = output_limits(reference, reference.entries[0], settings, None, None)
+        for _ in range(2 if case.job == "step" else 1):
+            before = state_of(guarded.program, reference.entries)
+            reference.write_weights(list(before.items()))
+            _compare(guarded(**inputs), reference(**inputs), limits)
+            after = [state_of(program, reference.entries) for program in (guarded.program, reference)]
+            assert not (problem := update_problem(before, *after, share_for(limits))), problem
+    return "right"

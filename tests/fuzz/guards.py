@@ -17,6 +17,10 @@ from ocannlc.formats.scheduled import aligned
 from ocannlc.harness import pipeline
 from ocannlc.passes import codegen
 from ocannlc.runtime import native
+from ocannlc.runtime.gpu.program import GpuProgram
+from tests.gpu.dialects import load_object
+from tests.gpu.emulated import Emulator
+from tests.schedules import with_kernels
 
 PAGE = mmap.PAGESIZE
 POISON = 0xFF  # NaN, in every float type.
@@ -32,6 +36,10 @@ def _fenced(size):
     for offset in (0, len(block) - PAGE):
         _forbid(address_of(block) + offset)
     return block[PAGE:-PAGE]
+
+
+def _allocate(size, _):
+    return _fenced(size)[:size]
 
 
 class _Space:
@@ -58,35 +66,36 @@ class _Space:
         return parts
 
 
+def _spread(scheduled, settings, spaces):
+    """The object, with each weight and each of the first entry's tensors where its space puts it."""
+
+    def moved(kernel, nest):
+        if not (space := spaces.get(nest.storage.space)):
+            return nest
+        return replace(nest, storage=replace(nest.storage, offset=space.place(kernel.stored_bytes(nest))))
+
+    def place_weights(program):
+        pairs = zip(program.weights, program.layouts, strict=True)
+        places = [Placement(spaces["weights"].place(form.cells(w.shape) * w.dtype.size), form) for w, form in pairs]
+        return tuple(places), spaces["weights"].end
+
+    kernels = scheduled.program.entries[0].kernels
+    unit = with_kernels(scheduled, [replace(k, nests=tuple(moved(k, nest) for nest in k.nests)) for k in kernels])
+    with patch.multiple(codegen, allocate=_allocate, _place_weights=place_weights):
+        return pipeline.codegen(unit, settings)
+
+
+def _require_untouched(poisoned):
+    assert [name for name, part in poisoned if (part != POISON).any()] == [], "a write beside a tensor"
+
+
 class GuardedProgram:
-    """For a schedule of one entry."""
+    """Only the first entry may be called."""
 
     def __init__(self, scheduled, settings, *, at_end):
         self.at_end, spaces = at_end, {name: _Space(at_end) for name in ("arena", "scratch", "constant", "weights")}
-
-        def moved(kernel, nest):
-            space = spaces.get(nest.storage.space)
-            return (
-                replace(nest, storage=replace(nest.storage, offset=space.place(kernel.stored_bytes(nest))))
-                if space
-                else nest
-            )
-
-        def place_weights(program):
-            pairs = zip(program.weights, program.layouts, strict=True)
-            places = [Placement(spaces["weights"].place(form.cells(w.shape) * w.dtype.size), form) for w, form in pairs]
-            return tuple(places), spaces["weights"].end
-
-        (entry,) = scheduled.program.entries
-        kernels = tuple(replace(k, nests=tuple(moved(k, nest) for nest in k.nests)) for k in entry.kernels)
-        unit = replace(scheduled, program=replace(scheduled.program, entries=(replace(entry, kernels=kernels),)))
-
-        def allocate(size, _):
-            return _fenced(size)[:size]
-
-        with patch.multiple(codegen, allocate=allocate, _place_weights=place_weights):
-            made = pipeline.codegen(unit, settings)
-        with patch.multiple(native, allocate=allocate, _PAGE=PAGE):
+        made = _spread(scheduled, settings, spaces)
+        with patch.multiple(native, allocate=_allocate, _PAGE=PAGE):
             self.program = program = pipeline.native(made, settings)
         words = program._context.words
         arena, stride = words[Frame.SCRATCH] - words[Frame.ARENA], words[Frame.SCRATCH_STRIDE]
@@ -108,6 +117,42 @@ class GuardedProgram:
             copy[...] = inputs[name]
         with patch.object(native, "_new_output", self._array):
             results = self.program(**copies)
-        assert [name for name, part in self.poisoned if (part != POISON).any()] == [], "a write beside a tensor"
+        _require_untouched(self.poisoned)
         assert all(copy.tobytes() == inputs[name].tobytes() for name, copy in copies.items()), "a write to an input"
         return results
+
+
+class GuardedGpuProgram:
+    """PoCL and the emulator both run kernels on the host's memory, so its guard pages work for them too."""
+
+    def __init__(self, scheduled, settings, *, at_end):
+        spaces = {name: _Space(at_end) for name in ("weights", "arena", "constant")}
+        made, blocks, self.poisoned = _spread(scheduled, settings, spaces), {}, []
+
+        def allocate(program, size):
+            # The weights come first, then the arena. A space's size is no multiple of a page, as its last slack is cut.
+            block = np.frombuffer(_fenced(max(size, 1)), np.uint8)
+            ports = max(len(entry.inputs) + len(entry.outputs) for entry in program.entries)
+            start = len(block) - aligned(max(size, 1)) if at_end and 2 <= len(blocks) < 2 + ports else 0
+            memory = block[start:][: max(size, 1)]
+            self.poisoned += [("port", block[:start]), ("end", block[start + len(memory) :])]
+            block[:], memory[:] = POISON, 0
+            buffer = memory if isinstance(program._driver, Emulator) else _over(memory, program._driver)
+            blocks[id(buffer)] = memory.data
+            return buffer
+
+        with patch.object(GpuProgram, "_allocate", allocate):
+            self.program = program = load_object(made, settings)
+        buffers = {"weights": program._weights, "arena": program._arena, "constant": program._variants[0].constants}
+        self.poisoned += [(name, part) for name in spaces for part in spaces[name].arm(blocks[id(buffers[name])])]
+
+    def __call__(self, **inputs):
+        results = self.program(**inputs)
+        _require_untouched(self.poisoned)
+        return results
+
+
+def _over(memory, driver):
+    import pyopencl as cl
+
+    return cl.Buffer(driver._context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory)

@@ -38,7 +38,10 @@ SHIMS = {
 
 
 def loaded(scheduled, settings):
-    unit = pipeline.codegen(scheduled, settings)
+    return load_object(pipeline.codegen(scheduled, settings), settings)
+
+
+def load_object(unit, settings):
     backend = unit.program.gpu.backend
     return pipeline.runnable(unit, settings) if backend == "opencl" else emulated(unit, **SHIMS[backend])
 

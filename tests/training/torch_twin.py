@@ -16,9 +16,18 @@ def _pad(x, pads, value):
     return functional.pad(x, pairs, value=float(value))
 
 
-def _window(name, x, *arguments, kernel_shape, strides, pads, **options):
+def _window(name, x, kernel_shape, strides, pads, **options):
     function = getattr(functional, f"{name}{len(kernel_shape)}d")
-    return function(x, *(arguments or [kernel_shape]), stride=strides, padding=pads[: len(strides)], **options)
+    return function(x, kernel_shape, stride=strides, padding=pads[: len(strides)], **options)
+
+
+def _conv(x, *weights, group, strides, pads, dilations=1, kernel_shape=None):
+    padded = _pad(x, [0, 0, *pads[: len(strides)], 0, 0, *pads[len(strides) :]], 0)
+    return getattr(functional, f"conv{len(strides)}d")(padded, *weights, stride=strides, dilation=dilations, groups=group)
+
+
+def _tensor(array, **options):
+    return torch.tensor(array.astype("f8") if array.dtype.kind == "f" else array, **options)
 
 
 OPERATORS = {
@@ -40,21 +49,28 @@ OPERATORS = {
     "Gather": lambda x, indices, axis: x.index_select(axis, indices % x.shape[axis]),
     "MaxPool": lambda x, **options: _window("max_pool", x, **options),
     "AveragePool": lambda x, **options: _window("avg_pool", x, count_include_pad=False, **options),
-    "Conv": lambda x, weights, group, **options: _window("conv", x, weights, groups=group, **options),
+    "Conv": _conv,
+    "Where": torch.where,
+    "Constant": lambda value: _tensor(numpy_helper.to_array(value)),
 }
+
+
+def torch_values(model, inputs, varied=()):
+    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer} | inputs
+    values = {name: _tensor(array, requires_grad=name in varied) for name, array in arrays.items()}
+    for node in model.graph.node:
+        attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        values[node.output[0]] = OPERATORS[node.op_type](*(values[name] for name in node.input), **attributes)
+    return values
+
+
+def gradients_of(loss, values, names):
+    if loss.requires_grad:
+        loss.backward()
+    return {name: np.zeros(values[name].shape) if values[name].grad is None else values[name].grad.numpy() for name in names}
 
 
 def torch_gradients(model, inputs, names):
     """Of the model's first output."""
-    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer} | inputs
-    values = {
-        name: torch.tensor(array.astype("f8") if array.dtype.kind == "f" else array, requires_grad=name in names)
-        for name, array in arrays.items()
-    }
-    for node in model.graph.node:
-        attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-        values[node.output[0]] = OPERATORS[node.op_type](*(values[name] for name in node.input), **attributes)
-    values[model.graph.output[0].name].backward()
-    return {
-        name: np.zeros(arrays[name].shape) if values[name].grad is None else values[name].grad.numpy() for name in names
-    }
+    values = torch_values(model, inputs, names)
+    return gradients_of(values[model.graph.output[0].name], values, names)
