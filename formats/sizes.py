@@ -117,8 +117,20 @@ CALCULATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _stays_affine(function: str, operands: list[Any]) -> bool:
+    """For operands of which some are index expressions."""
+    match function, operands:
+        case ("mul", [int(), _] | [_, int()]) | ("where", [int(), _, _]):
+            return True
+        case "floordiv" | "mod", [_, int(by)]:
+            return by > 0
+    return function in ("add", "sub") and not any(isinstance(operand, float) for operand in operands)
+
+
 def _apply(function: str, operands: list[Any]) -> Any:
     try:
+        if not (all(isinstance(operand, int | float) for operand in operands) or _stays_affine(function, operands)):
+            raise ValueError("it is not an affine index")
         return CALCULATIONS[function](*operands)
     except (ArithmeticError, TypeError, ValueError) as error:
         raise ShapeError(f"cannot compute {function}({', '.join(map(str, operands))}): {error}") from None
