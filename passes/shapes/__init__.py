@@ -6,6 +6,7 @@ from math import prod
 
 from ocannlc.formats.errors import ShapeError, UnsupportedError, suggestion
 from ocannlc.formats.graph import Compose, Graph, Pointwise
+from ocannlc.formats.program import verify_weights
 from ocannlc.formats.records import parts
 from ocannlc.formats.shaped import Shaped
 from ocannlc.formats.sizes import Named
@@ -35,4 +36,7 @@ def infer_shapes(graph: Graph, dims: Mapping[str, Sequence[int]], seed: int) -> 
         bindings = dict(zip(names, sizes, strict=True))
         label = ",".join(f"{name}={size}" for name, size in bindings.items() if len(choices[name]) > 1)
         entries.append(projector.entry(label or "main", solve_sizes(graph, ranks, bindings)))
-    return Shaped(tuple(projector.weights.values()), tuple(entries))
+    weights = tuple(projector.weights.values())
+    # What the graph states and this pass only copies can be checked once sizes are known.
+    verify_weights(weights, [entry.name for entry in entries])
+    return Shaped(weights, tuple(entries))

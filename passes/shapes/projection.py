@@ -9,7 +9,7 @@ from ocannlc.formats import shaped
 from ocannlc.formats.data import Data, Drawn, Inline, stream_key
 from ocannlc.formats.errors import FormatError, ShapeError
 from ocannlc.formats.index import ZERO, Index, axes, axis, named, names_in
-from ocannlc.formats.program import Port, Shape, Types, Weight, declare
+from ocannlc.formats.program import Port, Shape, Types, Weight, declare, verify_ports, verify_updates
 from ocannlc.formats.records import Namer, Ref
 from ocannlc.formats.rows import BATCH, INPUT, OUTPUT, format_rows, in_memory_order
 from ocannlc.formats.shaped import Access, Contract
@@ -75,6 +75,8 @@ class Projector:
             except (ShapeError, FormatError) as error:
                 raise ShapeError(f"{error}\n  at {line_of(node)}") from None
         outputs = tuple(port(name, tensor) for name, tensor in self.graph.outputs)
+        verify_ports(inputs, outputs, types)
+        verify_updates(self.graph.updates, list(self.weights.values()), types)
         return shaped.Entry(name, tuple(inputs), tuple(self.nodes), outputs, self.graph.updates)
 
     def add_weight(self, node: ir.Node, param: ir.Param) -> None:
