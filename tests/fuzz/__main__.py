@@ -18,7 +18,7 @@ from tests.fuzz import differential, parsers
 from tests.fuzz.families import FAMILIES
 
 # name: how many seeds share a process
-FUZZERS = {"programs": 12, "convolutions": 4, "attention": 4, "specs": 100, "text": 60, "records": 60, "fixtures": 30}
+FUZZERS = {"programs": 12, "convolutions": 4, "attention": 4, "specs": 100, "text": 100, "records": 100, "fixtures": 30}
 # A case that uses so much processor time, or takes so long, has hung.
 HANG_CPU_SECONDS, HANG_SECONDS = 60, 400
 
@@ -68,6 +68,9 @@ def main():
         pipeline.preload(name)
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         os.environ["OCANNLC_CACHE_DIR"] = os.environ["POCL_CACHE_DIR"] = folder
+        if {"text", "records"} & set(options.only or FUZZERS):
+            for number in range(len(parsers.SAMPLES)):
+                parsers.sample_units(number)
         for turn in count():
             for name in options.only or FUZZERS:
                 first = options.seed + turn * FUZZERS[name]

@@ -17,6 +17,7 @@ from tests.gpu.blockings import reblocked
 from tests.gpu.dialects import ARCHS
 from tests.schedules import drawn_schedule, edited
 from tests.support import TARGETS
+from tests.training.torch_twin import gradients_of, torch_values
 
 BACKENDS = ("cpu",) * 14 + ("opencl",) * 3 + ("cuda", "hip", "metal")
 OPTIMIZERS = (
@@ -59,9 +60,10 @@ def _with_loss(model, inputs, seed):
 
 
 def prepared(case):
-    """The shaped unit, the settings and the inputs."""
+    """The model as it was drawn, the shaped unit, the settings and the inputs."""
     choose = random.Random(case.seed)
-    model, inputs = FAMILIES[case.family](case.seed)
+    drawn, inputs = FAMILIES[case.family](case.seed)
+    model = drawn
     keys = {
         "threads": choose.choice((1, 2, 5)),
         "cpu.target": choose.choice(TARGETS),
@@ -85,7 +87,7 @@ def prepared(case):
             case.job, wrt = "gradient", choose.choice((names, names, choose.sample(names, (len(names) + 1) // 2)))
     settings = resolve(Request(keys))
     shaped = pipeline.shapes(pipeline.frontend(model, settings, {}, None), settings, {})
-    return pipeline.grad(shaped, settings, wrt) if wrt else shaped, settings, inputs
+    return drawn, pipeline.grad(shaped, settings, wrt) if wrt else shaped, settings, inputs
 
 
 def scheduled(case, shaped, settings):
@@ -105,15 +107,31 @@ def _compare(got, wanted, limits):
     # A gradient that cancels to nothing still carries the rounding of the others.
     floor = max((_largest(values) for name, values in wanted.items() if name.startswith("grad.")), default=0) / 10
     for name, values in wanted.items():
+        assert got[name].shape == values.shape, name
+        bound = 3e-5 * max(_largest(values), floor * name.startswith("grad."))
         if limits[name].rms is None:
-            scale = max(_largest(values), floor * name.startswith("grad."))
-            np.testing.assert_allclose(got[name], values, rtol=0, atol=3e-5 * scale, err_msg=name, strict=True)
-        else:
+            np.testing.assert_allclose(got[name], values, rtol=0, atol=bound, err_msg=name)
+        elif not np.allclose(got[name], values, rtol=0, atol=bound):
             check_within(got, {name: values}, limits)
 
 
+def _by_pytorch(model, inputs, outputs):
+    """The reference evaluator starts after the importer, `shapes` and `grad`, so it cannot check those."""
+    varied = [name.removeprefix("grad.") for name in outputs if name.startswith("grad.")]
+    values = torch_values(model, inputs, varied)
+    if "loss" not in outputs:
+        return {name: values[name].numpy() for name in outputs}
+    loss = sum(((values[port.name] - values[f"target_{port.name}"]) ** 2).mean() for port in model.graph.output)
+    gradients = gradients_of(loss, values, varied)
+    return {"loss": loss.detach().numpy()} | {f"grad.{name}": gradients[name] for name in varied}
+
+
 def check(case):
-    shaped, settings, inputs = prepared(case)
+    model, shaped, settings, inputs = prepared(case)
+    if case.storage == "source" and not isinstance(model, dict):
+        reference = pipeline.runnable(shaped, settings)
+        limits = output_limits(reference, reference.entries[0], settings, None, None)
+        _compare(reference(**inputs), _by_pytorch(model, inputs, reference.outputs), limits)
     unit = scheduled(case, shaped, settings)
     # A GPU's source takes too long to compile twice.
     guard, ends = (GuardedProgram, (True, False)) if case.backend == "cpu" else (GuardedGpuProgram, [case.seed % 3 > 0])

@@ -9,12 +9,14 @@ from pathlib import Path
 import msgpack
 
 import ocannlc as oc
+from ocannlc import nn
 from ocannlc.formats import binary
 from ocannlc.formats.fixtures import read_fixture
 from ocannlc.formats.irfile import read_unit
+from ocannlc.formats.settings import Request, resolve
 from ocannlc.formats.text.document import show_text
 from ocannlc.harness import pipeline
-from tests.support import FIXTURES, inputs_for, stages
+from tests.support import FIXTURES, inputs_for
 
 # spec: the shapes of its operands
 SPECS = {
@@ -52,13 +54,44 @@ def _edited(text, choose):
     return "".join(tokens)
 
 
+def _step():
+    tokens, wanted = (oc.input(name, "2,3|", "i64") for name in ("tokens", "wanted"))
+    hidden = nn.dropout(nn.embedding(tokens, oc.param("table", input=8, output=5)), "drop", 0.1, training=True)
+    return {"loss": nn.cross_entropy(nn.linear(hidden, "head", 5), wanted)}
+
+
+def _image():
+    return nn.max_pool2d(nn.conv2d(oc.input("x", "2|8,8,16"), "conv", 16))
+
+
+# What each sample is made from, and its settings
+SAMPLES = (
+    (lambda: FIXTURES / "onnx_block/model.onnx", {}),
+    (lambda: FIXTURES / "attention/model.py", {}),
+    (lambda: FIXTURES / "attention/model.py", {"backend": "opencl", "gpu.arch": "generic"}),
+    (_step, {"train.optimizer": "sgd"}),
+    (_image, {"precision.storage": "e4m3"}),
+    (_image, {"backend": "cuda", "gpu.arch": "sm_80", "precision.storage": "bf16"}),
+)
+
+
+def _dims(graph):
+    return {"batch": [2]} if "Named(name='batch')" in repr(graph.program) else {}
+
+
 @cache
-def _stages(source):
-    return stages(FIXTURES / source, {"batch": [2]} if source.endswith("onnx") else {}, threads=2)
+def sample_units(number):
+    """From the graph to the schedule, and their settings."""
+    model, keys = SAMPLES[number]
+    settings = resolve(Request(keys | {"threads": 2}))
+    graph = pipeline.frontend(model(), settings, {}, None)
+    shaped = pipeline.grad_if_asked(pipeline.shapes(graph, settings, _dims(graph)), settings, ())
+    affine = pipeline.lower(shaped, settings)
+    return [graph, shaped, affine, pipeline.schedule(affine, settings)], settings
 
 
 def _some_unit(choose):
-    units, settings = _stages(choose.choice(("onnx_block/model.onnx", "attention/model.py")))
+    units, settings = sample_units(choose.randrange(len(SAMPLES)))
     return choose.choice(units), settings
 
 
@@ -66,7 +99,7 @@ def _next_pass(data, settings):
     unit = read_unit(io.BytesIO(data), "file")
     show_text(unit)
     if unit.stage == "graph":
-        pipeline.shapes(unit, settings, {"batch": [2]} if "batch" in repr(unit.program.nodes[0]) else {})
+        pipeline.shapes(unit, settings, _dims(unit))
     else:
         {"shaped": pipeline.lower, "affine": pipeline.schedule, "scheduled": pipeline.codegen}[unit.stage](
             unit, settings

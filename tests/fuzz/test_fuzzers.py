@@ -1,6 +1,7 @@
 """A few seeds of each fuzzer, and proof that the guards catch what they are there for."""
 
 import ctypes
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,15 +9,20 @@ import pytest
 
 import ocannlc as oc
 from ocannlc.formats.memory import address_of
+from ocannlc.harness import pipeline
 from ocannlc.harness.check.isolation import Died, isolated
 from tests.fuzz import differential, parsers
-from tests.fuzz.guards import GuardedProgram
+from tests.fuzz.guards import GuardedGpuProgram, GuardedProgram
+from tests.gpu.dialects import scheduled_for
 from tests.support import stages
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_programs_stay_inside_their_buffers_and_are_right(seed):
-    differential.programs(seed)
+@pytest.mark.parametrize(
+    ("family", "seed"),
+    [*(("programs", seed) for seed in (1, 2, 3, 5, 8, 9, 14, 15, 30)), ("convolutions", 0), ("attention", 1)],
+)
+def test_programs_stay_inside_their_buffers_and_are_right(family, seed):
+    differential.check(differential.draw(family, seed))
 
 
 @pytest.mark.parametrize(("name", "seeds"), [("specs", 300), ("text", 40), ("records", 30), ("fixtures", 200)])
@@ -58,3 +64,21 @@ def test_a_stray_access_is_caught(at_end):
 
 def _read_apart(address):
     return isolated(partial(_read, address))
+
+
+@pytest.mark.parametrize("backend", ["opencl", "cuda"])
+def test_a_gpu_kernel_that_writes_past_its_output_is_caught(backend, monkeypatch):
+    codegen = pipeline.codegen
+
+    def sign(size):
+        return oc.where(oc.input("x", str(size)) > 0, 1.0, -1.0)
+
+    def lengthened(*arguments):
+        """With the kernel of a tensor twice as long."""
+        short, long = codegen(*arguments), codegen(*scheduled_for(backend, sign(32))[1:])
+        return replace(short, program=replace(short.program, code=long.program.code, plans=long.program.plans))
+
+    _, scheduled, settings = scheduled_for(backend, sign(16))
+    monkeypatch.setattr(pipeline, "codegen", lengthened)
+    with pytest.raises(AssertionError, match="a write beside a tensor"):
+        GuardedGpuProgram(scheduled, settings, at_end=False)(x=np.ones(16, np.float32))

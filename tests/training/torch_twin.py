@@ -23,7 +23,9 @@ def _window(name, x, kernel_shape, strides, pads, **options):
 
 def _conv(x, *weights, group, strides, pads, dilations=1, kernel_shape=None):
     padded = _pad(x, [0, 0, *pads[: len(strides)], 0, 0, *pads[len(strides) :]], 0)
-    return getattr(functional, f"conv{len(strides)}d")(padded, *weights, stride=strides, dilation=dilations, groups=group)
+    return getattr(functional, f"conv{len(strides)}d")(
+        padded, *weights, stride=strides, dilation=dilations, groups=group
+    )
 
 
 def _tensor(array, **options):
@@ -67,7 +69,9 @@ def torch_values(model, inputs, varied=()):
 def gradients_of(loss, values, names):
     if loss.requires_grad:
         loss.backward()
-    return {name: np.zeros(values[name].shape) if values[name].grad is None else values[name].grad.numpy() for name in names}
+    return {
+        name: np.zeros(values[name].shape) if values[name].grad is None else values[name].grad.numpy() for name in names
+    }
 
 
 def torch_gradients(model, inputs, names):
