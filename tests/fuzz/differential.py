@@ -9,17 +9,20 @@ import ocannlc as oc
 from ocannlc import nn
 from ocannlc.formats.settings import Request, resolve
 from ocannlc.harness import pipeline
-from ocannlc.harness.tolerances import check_within, output_limits
+from ocannlc.harness.tolerances import check_within, output_limits, stated_limit
 from ocannlc.harness.updates import share_for, state_of, update_problem
+from ocannlc.runtime.reference.program import ReferenceProgram
 from tests.fuzz.families import FAMILIES
 from tests.fuzz.guards import GuardedGpuProgram, GuardedProgram
 from tests.gpu.blockings import reblocked
-from tests.gpu.dialects import ARCHS
 from tests.schedules import drawn_schedule, edited
 from tests.support import TARGETS
 from tests.training.torch_twin import gradients_of, torch_values
 
 BACKENDS = ("cpu",) * 14 + ("opencl",) * 3 + ("cuda", "hip", "metal")
+ARCHS = {"opencl": ["generic"], "cuda": ["sm_80", "sm_89", "sm_90"], "hip": ["gfx90a", "gfx1100"], "metal": ["apple7"]}
+# As a share of a tensor's largest value.
+WIDE_TOLERANCE = 3e-5
 OPTIMIZERS = (
     {"train.optimizer": "sgd"},
     {"train.optimizer": "sgd", "train.momentum": 0.9, "train.nesterov": True, "train.weight_decay": 0.1},
@@ -71,19 +74,23 @@ def prepared(case):
         "numerics.reorder": choose.random() < 0.8,
         "precision.storage": case.storage,
     }
+    rare = random.Random(-case.seed - 1)
     if case.backend != "cpu":
-        keys |= {"backend": case.backend, "gpu.arch": ARCHS[case.backend]}
+        keys |= {"backend": case.backend, "gpu.arch": rare.choice(ARCHS[case.backend])}
+    if case.schedule == "searched" and rare.random() < 0.3:
+        keys["memory.budget"] = "minimize"
+    if case.storage in ("bf16", "f16") and case.backend == "cpu" and rare.random() < 0.3:
+        keys["precision.compute"] = "native"
     wrt, varied = [], [name for name, array in inputs.items() if array.dtype.kind == "f"]
     if case.job != "inference":
         model = _with_loss(model, inputs, case.seed)
         plain = oc.compile(model, reference=True)
-        inputs = {name: inputs[name] for name in plain.inputs}
         trained = [name for name in plain.trainable_params if plain.weights[name].ndim]
         if case.job == "step" and trained:
             keys |= choose.choice(OPTIMIZERS) | {"train.lr": 0.01, "train.scalars": "f32"}
             wrt = trained
         else:
-            names = [name for name in varied if name in inputs] + trained
+            names = [name for name in varied if name in plain.inputs] + trained
             case.job, wrt = "gradient", choose.choice((names, names, choose.sample(names, (len(names) + 1) // 2)))
     settings = resolve(Request(keys))
     shaped = pipeline.shapes(pipeline.frontend(model, settings, {}, None), settings, {})
@@ -103,16 +110,17 @@ def _largest(values):
     return np.abs(values[np.isfinite(values)]).max(initial=0)
 
 
-def _compare(got, wanted, limits):
-    # A gradient that cancels to nothing still carries the rounding of the others.
-    floor = max((_largest(values) for name, values in wanted.items() if name.startswith("grad.")), default=0) / 10
+def _compare(got, wanted, limits, unrounded):
+    """A gradient may cancel to nothing, as that of the keys' bias does. It still carries the rounding of the others."""
+    others = max((_largest(values) for name, values in wanted.items() if name.startswith("grad.")), default=0) / 10
     for name, values in wanted.items():
-        assert got[name].shape == values.shape, name
-        bound = 3e-5 * max(_largest(values), floor * name.startswith("grad."))
-        if limits[name].rms is None:
-            np.testing.assert_allclose(got[name], values, rtol=0, atol=bound, err_msg=name)
-        elif not np.allclose(got[name], values, rtol=0, atol=bound):
+        floor, rms = others * name.startswith("grad."), limits[name].rms
+        if rms and not (floor and _largest(unrounded[name]) < WIDE_TOLERANCE * floor):
             check_within(got, {name: values}, limits)
+        else:
+            assert got[name].shape == values.shape, name
+            bound = (rms or WIDE_TOLERANCE) * max(_largest(values), floor)
+            np.testing.assert_allclose(got[name], values, rtol=0, atol=bound, err_msg=name)
 
 
 def _by_pytorch(model, inputs, outputs):
@@ -127,11 +135,11 @@ def _by_pytorch(model, inputs, outputs):
 
 
 def check(case):
-    model, shaped, settings, inputs = prepared(case)
-    if case.storage == "source" and not isinstance(model, dict):
-        reference = pipeline.runnable(shaped, settings)
-        limits = output_limits(reference, reference.entries[0], settings, None, None)
-        _compare(reference(**inputs), _by_pytorch(model, inputs, reference.outputs), limits)
+    model, shaped, settings, given = prepared(case)
+    inputs = {port.name: given[port.name] for port in shaped.program.entries[0].inputs}
+    unrounded = ReferenceProgram(shaped)(**inputs)
+    if not isinstance(model, dict):
+        _compare(unrounded, _by_pytorch(model, given, unrounded), dict.fromkeys(unrounded, stated_limit(())), unrounded)
     unit = scheduled(case, shaped, settings)
     # A GPU's source takes too long to compile twice.
     guard, ends = (GuardedProgram, (True, False)) if case.backend == "cpu" else (GuardedGpuProgram, [case.seed % 3 > 0])
@@ -142,7 +150,7 @@ def check(case):
         for _ in range(2 if case.job == "step" else 1):
             before = state_of(guarded.program, reference.entries)
             reference.write_weights(list(before.items()))
-            _compare(guarded(**inputs), reference(**inputs), limits)
+            _compare(guarded(**inputs), reference(**inputs), limits, unrounded)
             after = [state_of(program, reference.entries) for program in (guarded.program, reference)]
             assert not (problem := update_problem(before, *after, share_for(limits))), problem
     return "right"

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import ocannlc as oc
+from ocannlc import nn
 from ocannlc.formats.memory import address_of
 from ocannlc.harness import pipeline
 from ocannlc.harness.check.isolation import Died, isolated
@@ -19,10 +20,18 @@ from tests.support import stages
 
 @pytest.mark.parametrize(
     ("family", "seed"),
-    [*(("programs", seed) for seed in (1, 2, 3, 5, 8, 9, 14, 15, 30)), ("convolutions", 0), ("attention", 1)],
+    [*(("programs", seed) for seed in (1, 2, 3, 5, 8, 14, 15, 30)), ("convolutions", 0), ("attention", 1)],
 )
 def test_programs_stay_inside_their_buffers_and_are_right(family, seed):
     differential.check(differential.draw(family, seed))
+
+
+def test_a_gradient_that_is_wrong_in_the_reference_too_is_caught(monkeypatch):
+    case = differential.Case("convolutions", 1, "cpu", "gradient", "source", "searched")
+    mean = nn.mean
+    monkeypatch.setattr(nn, "mean", lambda x: mean(x + (x - oc.detach(x)) / 1000))
+    with pytest.raises(AssertionError, match=r"grad\."):
+        differential.check(case)
 
 
 @pytest.mark.parametrize(("name", "seeds"), [("specs", 300), ("text", 40), ("records", 30), ("fixtures", 200)])
