@@ -34,6 +34,16 @@ class KernelRow:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Series:
+    """Samples, and what the machine was like meanwhile. The fields are as in a row."""
+
+    samples_ms: tuple[float, ...]
+    yardsticks_ms: Mapping[str, tuple[float, ...]]
+    best_pace: float
+    waiting: tuple[float, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Row:
     name: str
     backend: str
@@ -64,6 +74,14 @@ class Row:
     calm_rounds: int = 0
     # For each round, how long threads waited for a core, over the round's length.
     waiting: tuple[float, ...] = ()
+    # The same code on one thread and by that thread's clock, if it is quick.
+    one_thread: Series | None = None
+
+    @property
+    def series(self) -> Series:
+        return Series(
+            samples_ms=self.samples_ms, yardsticks_ms=self.yardsticks_ms, best_pace=self.best_pace, waiting=self.waiting
+        )
 
     @property
     def key(self) -> tuple[str, str]:
@@ -115,6 +133,16 @@ def _kernel_row(record: Record) -> KernelRow:
     )
 
 
+def _series(record: Record) -> Series:
+    yardsticks = record.part("yardsticks_ms")
+    return Series(
+        samples_ms=record.durations("samples_ms"),
+        yardsticks_ms={name: yardsticks.durations(name) for name in yardsticks.fields},
+        best_pace=record.amount("best_pace", 0),
+        waiting=record.amounts("waiting"),
+    )
+
+
 def read_row(record: Record) -> Row:
     """Percentiles are taken from the samples again, and fields that this version does not know are passed over."""
     record.require_version(ROW_VERSION)
@@ -122,14 +150,14 @@ def read_row(record: Record) -> Row:
         record.refuse("this is not a row of `ocannlc bench --json`: it has no samples_ms")
     if not record.get("checked", bool):
         record.refuse("the row's result was not checked, so its times mean nothing")
-    peaks, yardsticks = record.part("peaks"), record.part("yardsticks_ms")
+    peaks = record.part("peaks")
     return Row(
+        **vars(_series(record)),
         name=record.name("name"),
         backend=record.get("backend", str),
         chosen_by=record.get("pass", str),
         fixture_sha256=record.get("fixture_sha256", str),
         program_sha256=record.get("program_sha256", str),
-        samples_ms=record.durations("samples_ms"),
         compile_s=record.amount("compile_s", 0),
         search_s=record.amount("search_s", 0),
         checked_against=record.get("checked_against", str, ""),
@@ -144,11 +172,9 @@ def read_row(record: Record) -> Row:
         time=record.get("time", str, ""),
         label=record.get("label", str, ""),
         peaks={name: peaks.amount(name) for name in peaks.fields},
-        yardsticks_ms={name: yardsticks.durations(name) for name in yardsticks.fields},
         yardstick_version=record.get("yardstick_version", str, ""),
-        best_pace=record.amount("best_pace", 0),
         calm_rounds=record.get("calm_rounds", int, 0),
-        waiting=record.amounts("waiting"),
+        one_thread=_series(record.part("one_thread")) if record.has("one_thread") else None,
     )
 
 

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Measures how often `ocannlc compare` is wrong on this machine, for rows and for objects.
+"""Measures how often `ocannlc compare` is wrong on this machine, for rows and for objects, with default options.
 
-A model is compared with itself, and with a twin that does more of the same work. Exits 1 unless at most one in 40 of
-the first is called slower or faster, and at least 9 in 10 of the second are called slower.
+A model is compared 40 times with itself, and 10 times with a twin that does 15% more of the same work. Exits 1 unless
+at most one of the first is called slower or faster, and at least 9 of the second are called slower.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 from statistics import median
@@ -36,55 +37,77 @@ def ocannlc(*arguments: object, statuses: tuple[int, ...] = (0,)) -> str:
     return done.stdout
 
 
-def compared(old: Path, new: Path, *options: object) -> dict:
-    return json.loads(ocannlc("compare", old, new, "--json", *options, statuses=(0, 1, 4)))
+def compared(old: Path, new: Path, *options: str) -> str:
+    return ocannlc("compare", old, new, "--json", *options, statuses=(0, 1, 4))
 
 
-def by_objects(folder: Path, plan: list[str], options: list[str]) -> list[dict]:
-    return [compared(folder / "base.ocir", folder / f"{twin}.ocir", *options) for twin in plan]
+def records(text: str) -> list[dict]:
+    return [json.loads(line) for line in text.splitlines()]
 
 
-def by_rows(folder: Path, plan: list[str], options: list[str]) -> list[dict]:
-    """Every old row is timed before any new one, so that the machine has time to drift between the two of a pair."""
-    for side, twins in (("old", ["base"] * len(plan)), ("new", plan)):
-        for number, twin in enumerate(twins):
-            row = ocannlc("bench", folder / f"{twin}.ocir", "--json", "--name", "study", *options)
-            (folder / f"{side}{number}.jsonl").write_text(row)
-    return [compared(folder / f"old{number}.jsonl", folder / f"new{number}.jsonl") for number in range(len(plan))]
+def measured(mode: str, twin: Path, options: list[str]) -> str:
+    if mode == "rows":
+        return ocannlc("bench", twin, "--json", *options)
+    return compared(twin.with_stem("base"), twin, *options)
 
 
-def meets_criterion(mode: str, plan: list[str], results: list[dict]) -> bool:
+def verdicts_of_rows(rows: list[dict], folder: Path) -> list[dict]:
+    """Each row is the new one once. Its old one is a third of the study away, so that the machine has time to drift."""
+    bases = [row for row in rows if row["name"] == "base"]
+    olds = [bases[(number * len(bases) // len(rows) - len(bases) // 3) % len(bases)] for number in range(len(rows))]
+    for side, found in (("old", olds), ("new", rows)):
+        named = (row | {"name": f"{rows[number]['name']} {number}"} for number, row in enumerate(found))
+        (folder / f"{side}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in named))
+    return records(compared(folder / "old.jsonl", folder / "new.jsonl"))
+
+
+def meets_criterion(mode: str, results: list[dict]) -> bool:
     verdicts = {}
     for twin in LAYERS:
-        found = [result for planned, result in zip(plan, results, strict=True) if planned == twin]
+        found = [result for result in results if result["name"].split()[0] == twin]
         verdicts[twin], changes = Counter(result["verdict"] for result in found), [result["change"] for result in found]
         counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts[twin].most_common())
+        alone = sum(result["note"].startswith("judged on one thread") for result in found)
+        counts += f" ({alone} judged on one thread)" * bool(alone)
         spread = f"{min(changes):+.1%} to {max(changes):+.1%}, median {median(changes):+.1%}"
         print(f"{mode}, base against {twin}: {counts}; changes from {spread}", flush=True)
     alarms, caught = verdicts["base"]["slower"] + verdicts["base"]["faster"], verdicts["planted"]["slower"]
-    return 40 * alarms <= plan.count("base") and 10 * caught >= 9 * plan.count("planted")
+    return 40 * alarms <= verdicts["base"].total() and 10 * caught >= 9 * verdicts["planted"].total()
+
+
+def study(mode: str, folder: Path, asked: argparse.Namespace) -> bool:
+    kept = folder / f"{mode}.jsonl"
+    if not asked.replay:
+        start, options = time.monotonic(), ["--seconds", asked.seconds] * bool(asked.seconds)
+        with kept.open("w") as file:
+            for twin in (["base"] * 4 + ["planted"]) * asked.planted:
+                print(measured(mode, folder / f"{twin}.ocir", options), end="", file=file, flush=True)
+        print(f"{mode} took {time.monotonic() - start:.0f} s")
+    found = records(kept.read_text())
+    return meets_criterion(mode, verdicts_of_rows(found, folder) if mode == "rows" else found)
 
 
 def main() -> None:
-    studies = {"rows": by_rows, "objects": by_objects}
+    modes = ("rows", "objects")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=studies)
+    parser.add_argument("--only", choices=modes)
     parser.add_argument("--planted", type=int, default=10, help="planted slowdowns, each with four self-comparisons")
     parser.add_argument("--seconds", help="for `bench` and `compare`")
     parser.add_argument("--threads")
-    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="where to leave the objects and rows")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="where to leave rows.jsonl and objects.jsonl")
+    parser.add_argument("--replay", action="store_true", help="time nothing, and judge the kept rows again")
     asked = parser.parse_args()
     if asked.planted < 1:
         parser.error("--planted must be at least 1")
-    plan, options = (["base"] * 4 + ["planted"]) * asked.planted, ["--seconds", asked.seconds] * bool(asked.seconds)
+    if asked.replay and not asked.keep:
+        parser.error("--replay needs the folder of --keep")
     with tempfile.TemporaryDirectory() as scratch:
         (folder := asked.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         (model := folder / "model.py").write_text(MODEL)
         threads = ["--set", f"threads={asked.threads}"] * bool(asked.threads)
-        for twin, layers in LAYERS.items():
+        for twin, layers in () if asked.replay else LAYERS.items():
             ocannlc("compile", model, "-D", f"layers={layers}", *threads, "-o", folder / f"{twin}.ocir")
-        modes = [asked.only] if asked.only else studies
-        met = [meets_criterion(mode, plan, studies[mode](folder, plan, options)) for mode in modes]
+        met = [study(mode, folder, asked) for mode in ([asked.only] if asked.only else modes)]
     sys.exit(0 if all(met) else 1)
 
 

@@ -4,12 +4,14 @@ from typing import Annotated
 from typer import Option
 
 from ocannlc.cli import options, run, streams
+from ocannlc.cli.groups import Passes, Trial, with_groups
 from ocannlc.formats.trace import Trace
 from ocannlc.harness import pipeline
 
 TraceFile = Annotated[str | None, Option("--trace", metavar="FILE", help="Write a timeline that Perfetto opens.")]
 
 
+@with_groups
 def command(
     source: run.Source = streams.STANDARD,
     name: Annotated[str | None, Option("--name", help="The row's name. Default: the file's.")] = None,
@@ -17,24 +19,10 @@ def command(
     as_json: Annotated[bool, Option("--json", help="One line of JSON in place of the table.")] = False,
     seconds: Annotated[float, Option("--seconds", min=0, max=3600, help="How long to keep timing, at least.")] = 1.0,
     trace_file: TraceFile = None,
-    inputs: options.Inputs = None,
-    singles: options.Input = None,
-    random_inputs: options.RandomInputs = False,
-    input_seed: options.InputSeed = 0,
     weights: options.Weights = None,
-    expect: options.Expect = None,
-    rtol: options.StatedRtol = None,
-    atol: options.Atol = None,
-    defines: options.Defines = None,
-    dims: options.Dims = None,
-    of: options.Of = None,
-    wrt: options.Wrt = None,
-    optimizer: options.Optimizer = None,
-    backend: options.Backend = None,
-    search: options.Search = None,
-    budget: options.Budget = None,
-    lock: options.Lock = None,
-    locked: options.Locked = False,
+    *,
+    trial: Trial,
+    passes: Passes,
     profile: options.Profile = None,
     sets: options.Sets = None,
     config: options.Config = None,
@@ -49,24 +37,25 @@ def command(
     from ocannlc.harness.inputs import Supplied
     from ocannlc.harness.tables import row_table
 
-    keys = {"backend": backend, "schedule_search": search, "schedule_budget": budget}
-    request = options.request(profile, sets, config, train_loss=of, train_optimizer=optimizer, **keys)
-    Tolerance.of(rtol, atol)
+    request = passes.request(profile, sets, config)
+    Tolerance.of(trial.rtol, trial.atol)
     if trace_file is not None:
-        streams.protect(trace_file, source, inputs, expect, weights, lock)
-    supplied, trace = Supplied.read(inputs, options.pairs("--input", singles)), Trace()
+        streams.protect(trace_file, source, trial.inputs, trial.expect, weights, passes.lock)
+    supplied, trace = Supplied.read(trial.inputs, options.pairs("--input", trial.singles)), Trace()
     with trace.span("compile" if run.is_model(source) else "input", "read"):
-        unit = run.read_source(source, options.pairs("-D", defines), request, "bench")
+        unit = run.read_source(source, options.pairs("-D", passes.defines), request, "bench")
     settings = options.settings_for(request, unit, running=unit.stage in ("scheduled", "object"))
-    differentiates, wishes = bool(of or wrt or optimizer), pipeline.Wishes(lock, locked)
-    recipe = Recipe(supplied.arrays, options.sizes(dims), wrt or (), differentiates, wishes)
+    differentiates = bool(passes.of or passes.wrt or passes.optimizer)
+    wishes = pipeline.Wishes(passes.lock, passes.locked)
+    recipe = Recipe(supplied.arrays, options.sizes(passes.dims), passes.wrt or (), differentiates, wishes)
     made = built(unit, settings, recipe, trace)
     with trace.span("compile", "link"):
         program = pipeline.native(made, settings)
     if weights is not None:
         program.weights.assign(read_arrays(weights))
-    given = supplied.inputs_of(program, input_seed if random_inputs or not (inputs or singles) else None)
-    call = Call(program, Fixture(given, None if expect is None else read_expected(expect, program), rtol, atol))
+    given = supplied.inputs_of(program, trial.seed)
+    expected = None if trial.expect is None else read_expected(trial.expect, program)
+    call = Call(program, Fixture(given, expected, trial.rtol, trial.atol))
     name = name or ("program" if source == streams.STANDARD else Path(source).stem)
     origin = "model" if run.is_model(source) else unit.stage
     row = bench(call, settings, trace, name=name, label=label, seconds=seconds, compiled_from=origin)

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ocannlc.cli import options, streams
+from ocannlc.cli.groups import Trial, with_groups
 from ocannlc.formats import binary
 from ocannlc.formats.bench_rows import read_rows
 from ocannlc.formats.errors import ConfigError, InputError
@@ -14,10 +15,11 @@ from ocannlc.harness import compare, gate
 
 Only = Annotated[list[str] | None, Option("--only", metavar="GLOB", help="Compare just the rows with such names.")]
 Seconds = Annotated[
-    float | None, Option("--seconds", min=0, max=3600, help="How long to time two objects, at first. Default: 2.")
+    float | None, Option("--seconds", min=0, max=3600, help="How long to time two objects, at first. Default: 1.")
 ]
 
 
+@with_groups
 def command(
     old: Annotated[str, Argument(metavar="OLD", help="A file of bench rows, or an object.", show_default=False)],
     new: Annotated[str, Argument(metavar="NEW", help="Another of the same kind, or - for standard input.")],
@@ -27,13 +29,8 @@ def command(
     as_json: Annotated[bool, Option("--json", help="A line of JSON for each pair in place of the table.")] = False,
     only: Only = None,
     seconds: Seconds = None,
-    inputs: options.Inputs = None,
-    singles: options.Input = None,
-    random_inputs: options.RandomInputs = False,
-    input_seed: options.InputSeed = 0,
-    expect: options.Expect = None,
-    rtol: options.StatedRtol = None,
-    atol: options.Atol = None,
+    *,
+    trial: Trial,
     profile: options.Profile = None,
     sets: options.Sets = None,
     config: options.Config = None,
@@ -43,7 +40,7 @@ def command(
     files = [streams.read_bytes(source) for source in (old, new)]
     are_objects = {bool(data) and binary.looks_binary(data) for data, _ in files}
     if are_objects == {False}:
-        if singles or random_inputs or input_seed or {seconds, inputs, expect, rtol, atol} != {None}:
+        if seconds is not None or trial != Trial():
             raise ConfigError("rows are already timed; --seconds, inputs and tolerances are for two objects")
         comparisons = compare.compare_rows(read_rows(*files[0]), read_rows(*files[1]), least, only or ())
     elif are_objects == {True}:
@@ -59,11 +56,12 @@ def command(
             data, source = files.pop(0)
             require_stage(unit := read_unit(io.BytesIO(data), source), "compare", "object")
             sides.append(Contender(source, unit, options.settings_for(request, unit, running=True)))
-        program, seed = sides[0].load(), input_seed if random_inputs or not (inputs or singles) else None
-        given = gather_inputs(program, inputs, options.pairs("--input", singles), seed)
-        fixture = Fixture(given, None if expect is None else read_expected(expect, program), rtol, atol)
+        program = sides[0].load()
+        given = gather_inputs(program, trial.inputs, options.pairs("--input", trial.singles), trial.seed)
+        expected = None if trial.expect is None else read_expected(trial.expect, program)
+        fixture = Fixture(given, expected, trial.rtol, trial.atol)
         name = Path(old if new == streams.STANDARD else new).stem
-        comparisons = [duel(name, sides[0], sides[1], fixture, 2.0 if seconds is None else seconds, least)]
+        comparisons = [duel(name, sides[0], sides[1], fixture, 1.0 if seconds is None else seconds, least)]
     else:
         raise InputError(f"give two files of rows or two objects; of {old} and {new}, only one is IR")
     lines = map(gate.comparison_line, comparisons) if as_json else [gate.comparison_table(comparisons)]

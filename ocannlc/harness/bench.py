@@ -3,25 +3,28 @@
 import hashlib
 import math
 import platform
+import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from ocannlc.formats import binary
-from ocannlc.formats.bench_rows import KernelRow, Row
+from ocannlc.formats.bench_rows import KernelRow, Row, Series
 from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.host import host_cpu, shared_cache_bytes, usable_cores
 from ocannlc.formats.scheduled import KernelInfo
 from ocannlc.formats.settings import Settings
 from ocannlc.formats.trace import Trace
 from ocannlc.harness.calibration import calibrated
-from ocannlc.harness.calls import Call, Verifier
+from ocannlc.harness.calls import WARM_UP_SECONDS, Call, Verifier
 from ocannlc.harness.roofline import Roofline
-from ocannlc.harness.rounds import Rounds
-from ocannlc.harness.yardsticks import VERSION, Yardsticks
+from ocannlc.harness.rounds import Rounds, ms_of
+from ocannlc.harness.yardsticks import VERSION
+from ocannlc.runtime.native import NativeProgram
 
-
-def _ms(seconds: float) -> float:
-    return float(f"{seconds * 1e3:.6g}")
+# In units of `--seconds`: how long to wait for calm in all, and the least and most of that to spend on one thread.
+_PATIENCE, _ONE_THREAD_LEAST, _ONE_THREAD_MOST = 4, 0.3, 2
+# A program is timed on one thread too if this many such calls surely fit in the most.
+_ONE_THREAD_CALLS = 20
 
 
 def _kernel_rows(
@@ -33,15 +36,32 @@ def _kernel_rows(
             name=kernel.name,
             instructions=kernel.instructions,
             tasks=kernel.tasks,
-            ms=_ms(taken),
+            ms=ms_of(taken),
             gflops=kernel.flops / taken / 1e9,
             bytes=kernel.bytes,
-            floor_ms=_ms(floor),
+            floor_ms=ms_of(floor),
             bound=bound,
-            estimate_ms=_ms(kernel.cycles / hertz) if hertz else 0.0,
+            estimate_ms=ms_of(kernel.cycles / hertz) if hertz else 0.0,
         )
         for kernel, taken, (floor, bound) in zip(kernels, times, floors, strict=True)
     )
+
+
+def _timed(rounds: Rounds, settings: Settings, seconds: float, trace: Trace) -> tuple[Series, Series | None]:
+    """One thread needs only one calm core, and does not care where the host has put the others."""
+    call = rounds.call
+    with trace.span("timing", "warm up"):
+        batch, taken = call.warm_up(WARM_UP_SECONDS)
+    longest_alone = taken * (call.program.threads if call.is_parallel else 1)
+    if call.program.device or _ONE_THREAD_CALLS * longest_alone > _ONE_THREAD_MOST * seconds:
+        return rounds.take(batch, taken, seconds, _PATIENCE * seconds), None
+    series = rounds.take(batch, taken, seconds, (_PATIENCE - _ONE_THREAD_MOST) * seconds)
+    with trace.span("timing", "on one thread"):
+        # A thread's own clock stops while other work has its core, but some systems advance it only in ticks.
+        clock = time.thread_time if len({time.thread_time() for _ in range(10)}) > 5 else time.perf_counter
+        alone = Call(NativeProgram(call.program.unit, 1), call.fixture, clock)
+        times = _ONE_THREAD_LEAST * seconds, _ONE_THREAD_MOST * seconds
+        return series, Rounds(alone, settings.cache, None).take(*alone.warm_up(WARM_UP_SECONDS / 10), *times)
 
 
 def bench(
@@ -54,8 +74,8 @@ def bench(
     program_digest = hashlib.sha256(binary.header(program.unit)).hexdigest()
     with trace.span("checking", "check"):
         verifier = Verifier(call, settings)
-    machine = Yardsticks(program.threads, settings.cache)
-    rounds = Rounds(call, machine, seconds, trace)
+    rounds = Rounds(call, settings.cache, trace)
+    series, one_thread = _timed(rounds, settings, seconds, trace)
     with trace.span("checking", "check again"):
         verifier.check_again()
     cpu, device = host_cpu(), program.device
@@ -68,12 +88,12 @@ def bench(
         hertz = peaks.hertz
     loosest = max((verifier.limits[output] for output in verifier.wanted), key=lambda limit: limit.cell.rtol)
     return Row(
+        **vars(series),
         name=name,
         backend=settings.text("backend"),
         chosen_by=search.chosen_by,
         fixture_sha256=call.inputs_digest(),
         program_sha256=program_digest,
-        samples_ms=tuple(map(_ms, rounds.samples)),
         compile_s=trace.seconds("compile"),
         search_s=trace.seconds("search") or search.seconds,
         checked_against="reference" if call.fixture.expected is None else "expected",
@@ -94,9 +114,7 @@ def bench(
         time=datetime.now(UTC).isoformat(timespec="seconds"),
         label=label,
         peaks=roofline.peaks if roofline else {},
-        yardsticks_ms={key: tuple(round(found[key], 5) for found in machine.readings) for key in machine.readings[0]},
         yardstick_version=VERSION,
-        best_pace=machine.best_pace,
-        calm_rounds=rounds.calm_rounds(),
-        waiting=tuple(round(share, 3) for share in rounds.waiting),
+        calm_rounds=rounds.calm(),
+        one_thread=one_thread,
     )

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import median
 
@@ -18,6 +18,8 @@ from ocannlc.harness.updates import share_for, state_of, update_problem
 from ocannlc.passes.grad.selection import loss_of
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.reference.program import ReferenceProgram
+
+Clock = Callable[[], float]
 
 _SAMPLE_SECONDS = 1e-3
 # The reference's BLAS threads spin for a while after their last product.
@@ -37,11 +39,12 @@ class Fixture:
 class Call:
     """A program with its inputs."""
 
-    def __init__(self, program: CompiledProgram, fixture: Fixture) -> None:
-        self.program, self.fixture = program, fixture
+    def __init__(self, program: CompiledProgram, fixture: Fixture, clock: Clock = time.perf_counter) -> None:
+        self.program, self.fixture, self.clock = program, fixture, clock
         self.variant, self.arrays = program.bind(fixture.inputs)
         self.entry = program.entries[self.variant]
         self.kernels = [kernel for kernel in program.unit.program.plans[self.variant].kernels if not kernel.setup]
+        self.is_parallel = not program.device and program.threads > 1 and any(k.tasks > 1 for k in self.kernels)
 
     def run(self) -> dict[str, Array]:
         return self.program.run(self.variant, self.arrays)
@@ -52,10 +55,10 @@ class Call:
         return (batch := max(int(_SAMPLE_SECONDS / taken), 1)), batch * taken
 
     def sample(self, batch: int) -> float:
-        start = time.perf_counter()
+        start = self.clock()
         for _ in range(batch):
             self.program.run(self.variant, self.arrays)
-        return (time.perf_counter() - start) / batch
+        return (self.clock() - start) / batch
 
     def time_kernels(self) -> list[float]:
         return self.program.time_kernels(self.variant, self.arrays)

@@ -97,7 +97,7 @@ def obstacle(old: Row, new: Row) -> str | None:
 
 
 def compare_pair(old: Row, new: Row, threshold: float) -> Comparison:
-    change, rows = change_between(old, new), (old, new)
+    change, rows = change_between(old, new, threshold), (old, new)
     notes = [change.note, f"{old.threads} threads became {new.threads}" * (old.threads != new.threads)]
     kernels = [[(kernel.name, kernel.ms) for kernel in row.kernels] for row in rows]
     note = "; ".join(filter(None, notes))

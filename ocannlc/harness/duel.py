@@ -17,7 +17,7 @@ from ocannlc.formats.unit import Unit
 from ocannlc.harness import pipeline
 from ocannlc.harness.calls import WARM_UP_SECONDS, Call, Fixture, Verifier
 from ocannlc.harness.compare import Comparison, judged
-from ocannlc.harness.verdicts import INCONCLUSIVE, Change, median_change
+from ocannlc.harness.verdicts import INCONCLUSIVE, Change, quantile_of
 from ocannlc.harness.yardsticks import undisturbed, with_waiting
 from ocannlc.runtime.compiled import CompiledProgram
 
@@ -75,7 +75,7 @@ def settled(next_bout: Callable[[], Bout], threshold: float) -> tuple[list[Bout]
     bouts: list[Bout] = []
     while True:
         bouts += [next_bout() for _ in range(_BOUTS_AT_A_TIME)]
-        change = median_change([bout.change for bout in bouts])
+        change = quantile_of([bout.change for bout in bouts], 0.5)
         if change.verdict(threshold) != INCONCLUSIVE or len(bouts) >= _MOST_BOUTS:
             return bouts, change
 

@@ -1,16 +1,22 @@
 """Times a call in short rounds, and notes what the machine was like in each."""
 
 import time
+from pathlib import Path
 
 import numpy as np
 
+from ocannlc.formats.bench_rows import Series
 from ocannlc.formats.trace import Trace
-from ocannlc.harness.calls import WARM_UP_SECONDS, Call
-from ocannlc.harness.yardsticks import MOST_WAITING, Yardsticks, undisturbed, with_waiting
+from ocannlc.harness.calls import Call
+from ocannlc.harness.yardsticks import MOST_WAITING, Yardsticks, undisturbed, waited_seconds, with_waiting
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 10, 200
-_ROUND_SECONDS = 0.02
-_CALM_ROUNDS, _PATIENCE = 16, 4
+_ROUND_SECONDS = 0.012
+_CALM_ROUNDS = 16
+
+
+def ms_of(seconds: float) -> float:
+    return float(f"{seconds * 1e3:.6g}")
 
 
 def _traced_kernels(call: Call, trace: Trace) -> list[float]:
@@ -26,38 +32,54 @@ def _traced_kernels(call: Call, trace: Trace) -> list[float]:
 
 
 class Rounds:
-    """Each has equally many samples and a call made a kernel at a time, between two readings of the yardsticks."""
+    """Each has equally many samples, between two readings of the yardsticks. With a trace, it times the kernels too."""
 
-    def __init__(self, call: Call, machine: Yardsticks, seconds: float, trace: Trace) -> None:
-        self.call, self.machine, self.trace = call, machine, trace
-        self.samples: list[float] = []
-        self.waiting: list[float] = []
+    def __init__(self, call: Call, cache: Path, trace: Trace | None) -> None:
+        self.call, self.trace = call, trace
+        self.machine = Yardsticks(call.program.threads if call.is_parallel else 1, cache)
+        self._samples: list[float] = []
+        self._waiting: list[float] = []
         self._kernels: list[tuple[list[float], float]] = []
-        with trace.span("timing", "warm up"):
-            self._batch, sample_seconds = call.warm_up(WARM_UP_SECONDS)
+
+    def take(self, batch: int, sample_seconds: float, seconds: float, longest: float) -> Series:
+        """Goes on past `seconds`, up to `longest`, for want of calm rounds."""
         round_seconds = min(max(_ROUND_SECONDS, seconds / _MOST_ROUNDS), seconds / _FEWEST_ROUNDS)
-        self._each, start = max(int(round_seconds / sample_seconds), 1), time.perf_counter()
-        machine.read()
-        while not has_timed_enough(time.perf_counter() - start, seconds, len(self.waiting), self.calm_rounds()):
-            self._take_one()
-        machine.remember()
+        each, start = max(int(round_seconds / sample_seconds), 1), time.perf_counter()
+        self.machine.read()
+        while not has_timed_enough(time.perf_counter() - start, seconds, longest, len(self._waiting), self.calm()):
+            self._take_one(batch, each)
+        self.machine.remember()
+        readings = self.machine.readings
+        return Series(
+            samples_ms=tuple(map(ms_of, self._samples)),
+            yardsticks_ms={key: tuple(round(reading[key], 5) for reading in readings) for key in readings[0]},
+            best_pace=self.machine.best_pace(),
+            waiting=tuple(round(share, 3) for share in self._waiting),
+        )
 
-    def _take_one(self) -> None:
-        with self.trace.span("timing", "samples"):
-            found, waiting = with_waiting(lambda: [self.call.sample(self._batch) for _ in range(self._each)])
-        self.samples += found
-        self.waiting.append(waiting)
-        self._kernels.append(with_waiting(lambda: _traced_kernels(self.call, self.trace)))
-        with self.trace.span("timing", "yardsticks"):
-            self.machine.read()
+    def _take_one(self, batch: int, each: int) -> None:
+        start, before = time.perf_counter(), waited_seconds()
+        self._samples += [self.call.sample(batch) for _ in range(each)]
+        if trace := self.trace:
+            trace.add("timing", "samples", start, time.perf_counter(), {})
+            self._kernels.append(with_waiting(lambda: _traced_kernels(self.call, trace)))
+        # A wait is counted only once it ends, which for a starved worker may be after the samples.
+        self.machine.read()
+        waited = 0 if self.call.clock is time.thread_time else max(waited_seconds() - before, 0)
+        self._waiting.append(waited / (time.perf_counter() - start))
+        if not (self.call.is_parallel or self.call.program.device or self._was_calm(len(self._waiting) - 1)):
+            self.machine.try_another_core()
 
-    def calm_rounds(self) -> int:
-        return sum(share <= MOST_WAITING and self.machine.was_calm(n) for n, share in enumerate(self.waiting))
+    def _was_calm(self, number: int) -> bool:
+        return self._waiting[number] <= MOST_WAITING and self.machine.was_calm(number)
+
+    def calm(self) -> int:
+        return sum(map(self._was_calm, range(len(self._waiting))))
 
     def kernel_seconds(self) -> list[float]:
         return list(map(float, np.median(undisturbed(self._kernels), axis=0)))
 
 
-def has_timed_enough(spent: float, seconds: float, rounds: int, calm_rounds: int) -> bool:
+def has_timed_enough(spent: float, seconds: float, longest: float, rounds: int, calm_rounds: int) -> bool:
     """Only calm rounds repeat from run to run, so it is worth waiting a while for some."""
-    return rounds >= _FEWEST_ROUNDS and spent >= seconds * (1 if calm_rounds >= _CALM_ROUNDS else _PATIENCE)
+    return rounds >= _FEWEST_ROUNDS and spent >= (seconds if calm_rounds >= _CALM_ROUNDS else longest)

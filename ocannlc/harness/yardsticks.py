@@ -7,9 +7,10 @@ import math
 import os
 import platform
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from heapq import nsmallest
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import geometric_mean, harmonic_mean, median
@@ -27,11 +28,13 @@ T = TypeVar("T")
 
 VERSION = f"2, NumPy {np.__version__}, Python {platform.python_version()}"
 """Times of different versions say nothing of each other."""
-CLOCK, STREAM = "clock", "stream"
+CLOCK, STREAM, HANDOFF = "clock", "stream", "handoff"
 MOST_WAITING = 0.1
 
 _MOST_CORES = 2
-_CALM_WITHIN = 1.25
+_CALM_WITHIN = 1.12
+# The best pace is one that this many rounds have kept up, so that no fluke is remembered for ever.
+_WITNESSES = 3
 
 
 def _workloads() -> dict[str, Callable[[], object]]:
@@ -49,13 +52,14 @@ def _workloads() -> dict[str, Callable[[], object]]:
     }
 
 
-def _best_ms(work: Callable[[], object]) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        work()
-        return 1e3 * (time.perf_counter() - start)
+def _once_ms(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return 1e3 * (time.perf_counter() - start)
 
-    return min(once(), once())
+
+def _best_ms(work: Callable[[], object]) -> float:
+    return min(_once_ms(work), _once_ms(work))
 
 
 def _together_ms(cores: Sequence[int | None]) -> float:
@@ -78,9 +82,10 @@ def _together_ms(cores: Sequence[int | None]) -> float:
         return harmonic_mean(list(pool.map(on, cores)))
 
 
-def pace_of(reading: Mapping[str, float]) -> float:
-    """One figure for the state of the cores themselves. It rises as they slow."""
-    return geometric_mean([ms for name, ms in reading.items() if name not in (CLOCK, STREAM)] or reading.values())
+def pace_between(*readings: Mapping[str, float]) -> float:
+    """One figure for the state of the cores themselves, whatever their clock. It rises as they slow."""
+    kept = ([ms for name, ms in found.items() if name not in (CLOCK, STREAM, HANDOFF)] for found in readings)
+    return max(geometric_mean(times or [1]) for times in kept) / min(found[CLOCK] for found in readings)
 
 
 class Yardsticks:
@@ -89,47 +94,62 @@ class Yardsticks:
     def __init__(self, threads: int, cache: Path) -> None:
         self.readings: list[dict[str, float]] = []
         self._paces: list[float] = []
-        self._workloads = _workloads()
-        self._allowed = os.sched_getaffinity(0) if threads > 1 and hasattr(os, "sched_getaffinity") else set()
+        self._workloads, self._handed = _workloads(), np.ones(1 << 15, np.float32)
+        self._allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+        self._visited = sorted(self._allowed)[:_MOST_CORES] if threads > 1 else []
         self._turns = cycle(sorted(self._allowed))
-        self._record = cache / "machines" / f"pace-{digest(repr((VERSION, host_cpu())).encode())[:12]}"
-        self.best_pace = math.inf
+        self._record = cache / "machines" / f"calm-{digest(repr((VERSION, host_cpu())).encode())[:12]}"
+        self._best = math.inf
         with suppress(OSError, ValueError):
-            self.best_pace = kept if (kept := float(self._record.read_bytes())) > 0 else math.inf
+            self._best = kept if (kept := float(self._record.read_bytes())) > 0 else math.inf
 
-    def _on_each_core(self) -> Iterator[None]:
-        """Cores drift apart, so for a parallel program this thread visits them in turn."""
-        if not self._allowed:
-            yield
-            return
-        try:
-            for core in islice(self._turns, _MOST_CORES):
-                os.sched_setaffinity(0, {core})
-                yield
-        finally:
+    def try_another_core(self) -> None:
+        """Its neighbour on the host may be idle. The thread stays free to move on."""
+        for core in islice(self._turns, 1):
+            os.sched_setaffinity(0, {core})
             os.sched_setaffinity(0, self._allowed)
 
+    def _read_here(self) -> dict[str, float]:
+        return {name: _best_ms(work) for name, work in self._workloads.items()}
+
+    def _read_several_cores(self) -> dict[str, float]:
+        """Cores drift apart, so this thread visits them in turn. Threads steal work, so it is rates that add up."""
+        cores = []
+        try:
+            for core in islice(self._turns, _MOST_CORES):
+                self._handed.fill(1)
+                os.sched_setaffinity(0, {core})
+                # Reading what the last core wrote shows how near to it the host has put this one.
+                handoff = _once_ms(self._handed.max)
+                cores.append(self._read_here())
+        finally:
+            os.sched_setaffinity(0, self._allowed)
+        return {name: harmonic_mean([core[name] for core in cores]) for name in self._workloads} | {HANDOFF: handoff}
+
     def read(self) -> None:
-        """Threads steal work, so it is the cores' rates that add up."""
-        cores = [{name: _best_ms(work) for name, work in self._workloads.items()} for _ in self._on_each_core()]
-        self.readings.append({name: harmonic_mean([core[name] for core in cores]) for name in self._workloads})
-        self.readings[-1]["together"] = _together_ms(sorted(self._allowed)[:_MOST_CORES] or [None])
+        reading = self._read_several_cores() if len(self._visited) > 1 else self._read_here()
+        self.readings.append(reading | {"together": _together_ms(self._visited or [None])})
         if len(self.readings) > 1:
-            self._paces.append(max(map(pace_of, self.readings[-2:])))
-            self.best_pace = min(self.best_pace, self._paces[-1])
+            self._paces.append(pace_between(*self.readings[-2:]))
+            if len(self._paces) >= _WITNESSES:
+                self._best = min(self._best, nsmallest(_WITNESSES, self._paces)[-1])
 
     def was_calm(self, number: int) -> bool:
         """Between that reading and the next."""
-        return self._paces[number] <= _CALM_WITHIN * self.best_pace
+        return self._paces[number] <= _CALM_WITHIN * self._best
+
+    def best_pace(self) -> float:
+        """In milliseconds, at the fastest clock of these readings."""
+        return self._best * min(reading[CLOCK] for reading in self.readings)
 
     def remember(self) -> None:
         with suppress(OSError, InputError):
             self._record.parent.mkdir(parents=True, exist_ok=True)
             with writing(self._record) as file:
-                file.write(repr(self.best_pace).encode())
+                file.write(repr(self._best).encode())
 
 
-def _waited_seconds() -> float:
+def waited_seconds() -> float:
     total = 0
     for path in Path("/proc/self/task").glob("*/schedstat"):
         with suppress(OSError, ValueError, IndexError):
@@ -139,9 +159,9 @@ def _waited_seconds() -> float:
 
 def with_waiting(work: Callable[[], T]) -> tuple[T, float]:
     """Also how long threads were ready to run and had no core, over the work's time. Only Linux tells."""
-    start, before = time.perf_counter(), _waited_seconds()
+    start, before = time.perf_counter(), waited_seconds()
     result = work()
-    return result, max(_waited_seconds() - before, 0) / (time.perf_counter() - start)
+    return result, max(waited_seconds() - before, 0) / (time.perf_counter() - start)
 
 
 def undisturbed(results: Sequence[tuple[T, float]]) -> list[T]:

@@ -11,6 +11,8 @@ from ocannlc.harness.rounds import has_timed_enough
 
 FIRST_ROWS = Path(__file__).parent / "first_rows.jsonl"
 """As the first version of `bench` wrote them, before rows had yardsticks. Never written again."""
+SECOND_ROWS = Path(__file__).parent / "second_rows.jsonl"
+"""With yardsticks, but before the handoff and the times on one thread. Never written again."""
 
 # What a busy neighbour on the same core does to each yardstick.
 SLOWING = {"clock": 1.0, "stream": 1.1, "product": 1.45, "pointwise": 1.65, "scalar": 1.7}
@@ -29,7 +31,7 @@ def synthetic(seed, slowdown=1.0, *, busy=0.0, feels=1.16, noise=0.01, contended
     draw = np.random.default_rng(seed)
     spells, waits = busy_spells(draw, 4 * rounds, busy), draw.random(4 * rounds) < contended
     calm = np.cumsum(~(spells[:-1] | spells[1:] | waits))
-    rounds = next(n for n in range(1, 4 * rounds + 1) if has_timed_enough(n, rounds, n, calm[n - 1]))
+    rounds = next(n for n in range(1, 4 * rounds + 1) if has_timed_enough(n, rounds, 4 * rounds, n, calm[n - 1]))
     spells, waits = spells[: rounds + 1], waits[:rounds]
     levels = 10 * slowdown * draw.lognormal(0, 0.01) * np.where(spells[1:], feels, 1) * np.where(waits, 1.9, 1)
     yardsticks = {

@@ -1,6 +1,8 @@
 """`bench`: what it checks, and what its rows and its trace say."""
 
 import json
+import os
+import sys
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -12,6 +14,7 @@ import pytest
 import ocannlc as oc
 from ocannlc import nn
 from ocannlc.formats.errors import CheckError, InputError
+from ocannlc.formats.host import usable_cores
 from ocannlc.formats.machine import LEVELS
 from ocannlc.formats.scheduled import KernelInfo, describe_kernels
 from ocannlc.formats.settings import Request, resolve
@@ -81,6 +84,22 @@ def test_a_result_that_goes_wrong_while_it_is_timed_gives_no_row(monkeypatch):
     monkeypatch.setattr(Call, "time_kernels", corrupt)
     with pytest.raises(CheckError, match="a later one is not"):
         row_of(program, inputs_for(program))
+
+
+def test_a_quick_parallel_program_is_timed_on_one_thread_too(monkeypatch):
+    program = oc.compile(oc.tanh(oc.param("w", output=256) @ oc.input("x", "192|256")), set={"threads": 2})
+    call, allowed = Call(program, Fixture(inputs_for(program), None, None, None)), usable_cores()
+    monkeypatch.setattr(Call, "sample", lambda call, batch: 1e-3 / call.program.threads)
+
+    def row(sample_seconds):
+        monkeypatch.setattr(Call, "warm_up", lambda call, seconds: (1, sample_seconds))
+        return bench(call, resolve(Request()), Trace(), name="net", label="", seconds=0.02, compiled_from="object")
+
+    quick, slow = row(5e-4), row(5e-3)
+    assert (set(quick.samples_ms), set(quick.one_thread.samples_ms), slow.one_thread) == ({0.5}, {1.0}, None)
+    assert "handoff" not in quick.one_thread.yardsticks_ms and usable_cores() == allowed
+    if sys.platform == "linux":
+        assert ("handoff" in quick.yardsticks_ms) == (len(os.sched_getaffinity(0)) > 1)
 
 
 def test_a_result_of_nothing_but_nan_is_no_check():

@@ -17,7 +17,7 @@ from tests.support import inputs_for, shell
 
 def test_slower_exits_1_and_names_the_kernel():
     saved("old.jsonl", synthetic(0), synthetic(1, name="noisy", noise=0.6, rounds=8))
-    saved("new rows é.jsonl", synthetic(2, 0.7), synthetic(3, 1.15), synthetic(4, name="noisy"))
+    saved("new rows é.jsonl", synthetic(2, 0.7), synthetic(3, 1.15), synthetic(4, name="noisy", noise=0.6, rounds=8))
     done = shell("ocannlc compare old.jsonl 'new rows é.jsonl'", 1)
     assert "net is slower" in done.stderr and "k1_b" in done.stderr
     assert "k1_b" in done.stdout and "k0_a" not in done.stdout

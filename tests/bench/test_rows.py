@@ -11,9 +11,12 @@ from ocannlc.formats.errors import Error, FormatError
 from ocannlc.harness.compare import compare_rows
 from ocannlc.harness.gate import comparison_line, comparison_table
 from ocannlc.harness.report import page
-from tests.bench.support import FIRST_ROWS, synthetic
+from tests.bench.support import FIRST_ROWS, SECOND_ROWS, synthetic
 
-ROWS = [synthetic(0, rounds=8, name="café"), synthetic(1, rounds=8, name="two\u2028lines")]
+ROWS = [
+    synthetic(0, rounds=8, name="café", one_thread=synthetic(2, rounds=8).series),
+    synthetic(1, rounds=8, name="two\u2028lines"),
+]
 TEXT = "".join(map(row_line, ROWS))
 RECORDS = [json.loads(line) for line in TEXT.splitlines()]
 LOG = [{"step": step, "loss": 1 / (1 + step), "lr": 0.1, "eval": {"loss": 0.5, "accuracy": 1}} for step in range(3)]
@@ -49,6 +52,16 @@ def test_rows_of_the_first_version_still_open():
     slower = replace(rows[-1], samples_ms=tuple(2 * ms for ms in rows[-1].samples_ms))
     assert [found.verdict for found in compare_rows(rows, [slower], 0.05, ())] == ["slower"]
     assert "no roofline" in page([(FIRST_ROWS.read_bytes(), "rows")], "")
+
+
+def test_rows_from_before_the_handoff_open_whole_and_their_yardsticks_still_count():
+    (row,), stored = read_rows(SECOND_ROWS.read_bytes(), "rows"), json.loads(SECOND_ROWS.read_bytes())
+    assert json.loads(row_line(row)) == stored | {"one_thread": None}
+    old = replace(row, samples_ms=(5.0,) * len(row.samples_ms), waiting=(0.0,) * len(row.waiting))
+    slowed = {name: tuple(3 * ms for ms in found) for name, found in old.yardsticks_ms.items()}
+    new = replace(old, samples_ms=(15.0,) * len(row.samples_ms), yardsticks_ms=slowed | {"handoff": slowed["clock"]})
+    (found,) = compare_rows([old], [new], 0.05, ())
+    assert found.change.estimate == pytest.approx(0, abs=0.02)
 
 
 @pytest.mark.parametrize(

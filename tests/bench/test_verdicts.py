@@ -8,10 +8,11 @@ from itertools import count
 import numpy as np
 import pytest
 
+from ocannlc.harness import yardsticks
 from ocannlc.harness.compare import moved_kernels
 from ocannlc.harness.duel import Bout, settled
 from ocannlc.harness.rounds import has_timed_enough
-from ocannlc.harness.verdicts import Change, change_between, median_change
+from ocannlc.harness.verdicts import Change, change_between, quantile_of
 from ocannlc.harness.yardsticks import Yardsticks, undisturbed
 from tests.bench.support import synthetic
 
@@ -41,7 +42,8 @@ def test_drift_with_no_common_ground_is_neither_an_alarm_nor_a_pass(feels, old, 
 def test_a_slower_clock_is_no_slowdown_and_a_faster_one_hides_none():
     def clocked(row, factor):
         yardsticks = {name: tuple(factor * np.array(ms)) for name, ms in row.yardsticks_ms.items()}
-        return replace(row, samples_ms=tuple(factor * np.array(row.samples_ms)), yardsticks_ms=yardsticks)
+        samples = tuple(factor * np.array(row.samples_ms))
+        return replace(row, samples_ms=samples, yardsticks_ms=yardsticks, best_pace=factor * row.best_pace)
 
     assert change_between(synthetic(0), clocked(synthetic(1), 1.5)).verdict(0.05) == "same"
     assert change_between(clocked(synthetic(0), 1.5), synthetic(1, 1.15)).verdict(0.05) == "slower"
@@ -61,6 +63,56 @@ def test_drift_of_shared_memory_excuses_only_kernels_that_wait_for_it():
     assert change_between(old, streaming).verdict(0.05) == "inconclusive"
 
 
+def placed(seed, slowdown, far, *, alone=None):
+    """`far` is the share of the rounds, from the first, in which the cores share no cache. That costs 12%."""
+    row = synthetic(seed, slowdown)
+    is_far = np.arange(len(row.waiting) + 1) < far * (len(row.waiting) + 1)
+    handoffs = np.where(is_far, 0.055, 0.02) * np.random.default_rng(seed).lognormal(0, 0.1, len(is_far))
+    return replace(
+        row,
+        samples_ms=tuple(np.array(row.samples_ms) * np.repeat(np.where(is_far[1:], 1.12, 1), 2)),
+        yardsticks_ms=row.yardsticks_ms | {"handoff": tuple(handoffs)},
+        one_thread=alone and synthetic(seed + 9, 2 * alone).series,
+    )
+
+
+@pytest.mark.parametrize(
+    ("old_far", "new_far", "slowdown", "alone", "verdict"),
+    [
+        (1, 1, 1.0, 1.0, "same"),
+        (0.5, 1, 1.0, 1.0, "same"),
+        (1, 0.5, 1.15, 1.0, "slower"),
+        (0, 1, 1.0, 1.0, "inconclusive"),
+        # The better placement hides a loss of parallelism, which one thread cannot see.
+        (1, 0, 1.12, 1.0, "inconclusive"),
+        (1, 0, 1.15, 1.15, "slower"),
+        (0, 1, 1.15, 1.15, "slower"),
+        (1, 0, 0.8, 0.8, "inconclusive"),
+        # More work in all, but better shared out.
+        (0, 0, 1.0, 1.3, "same"),
+        (0, 1, 0.5, 1.5, "inconclusive"),
+    ],
+)
+def test_where_the_host_puts_the_cores_is_neither_an_alarm_nor_a_pass(old_far, new_far, slowdown, alone, verdict):
+    change = change_between(placed(0, 1, old_far, alone=1), placed(1, slowdown, new_far, alone=alone))
+    assert change.verdict(0.05) == verdict
+    assert ("judged on one thread" in change.note) == (verdict == "slower" and alone > 1)
+
+
+def test_one_thread_does_not_speak_for_another_number_of_threads():
+    old, new = placed(0, 1, 1, alone=1), replace(placed(1, 1.15, 0, alone=1.15), threads=4)
+    assert change_between(old, new).verdict(0.05) == "inconclusive"
+
+
+def test_noise_that_no_yardstick_sees_is_passed_over_but_a_slowdown_of_most_calls_is_not():
+    def slowed_in(share):
+        samples = np.array((row := synthetic(1)).samples_ms)
+        samples[: round(share * len(samples))] *= 1.5
+        return change_between(synthetic(0), replace(row, samples_ms=tuple(samples))).verdict(0.05)
+
+    assert (slowed_in(0.5), slowed_in(0.95)) == ("same", "slower")
+
+
 def test_contention_and_noise_are_inconclusive():
     assert verdicts(5, {}, {"contended": 1.0}) == {"inconclusive": 5}
     assert verdicts(5, {}, {"contended": 0.7}) == {"same": 5}
@@ -73,12 +125,13 @@ def test_yardsticks_of_another_version_are_not_used_and_it_says_so():
     assert change.verdict(0.05) == "slower" and "no yardsticks" in change.note
 
 
-def test_the_interval_holds_the_median_of_any_distribution():
+@pytest.mark.parametrize(("share", "sizes"), [(0.5, (7, 11, 33)), (0.25, (17, 40, 3000))])
+def test_the_interval_holds_the_quantile_of_any_distribution(share, sizes):
     draw = np.random.default_rng(0)
-    for size in (7, 11, 33):
-        found = [median_change(draw.standard_cauchy(size).tolist()) for _ in range(500)]
-        assert 0.97 < np.mean([change.low < 0 < change.high for change in found]) < 1
-    assert median_change([1.0] * 6).high == math.inf
+    for size in sizes:
+        found = [quantile_of(draw.standard_cauchy(size), share) for _ in range(500)]
+        assert 0.96 < np.mean([change.low < math.tan(math.pi * (share - 0.5)) < change.high for change in found]) < 1
+    assert quantile_of([1.0] * 6, 0.5).high == math.inf
 
 
 @pytest.mark.parametrize(
@@ -121,23 +174,26 @@ def test_kernels_move_by_their_shares_whatever_the_drift_and_their_numbers():
 
 
 def test_timing_goes_on_for_a_while_until_the_machine_has_been_calm():
-    assert has_timed_enough(1.0, 1.0, rounds=30, calm_rounds=16)
-    assert not has_timed_enough(3.9, 1.0, rounds=99, calm_rounds=15)
-    assert has_timed_enough(4.0, 1.0, rounds=99, calm_rounds=0)
-    assert not has_timed_enough(9.0, 0.0, rounds=9, calm_rounds=9)
+    assert has_timed_enough(1.0, 1.0, 4.0, rounds=30, calm_rounds=16)
+    assert not has_timed_enough(3.9, 1.0, 4.0, rounds=99, calm_rounds=15)
+    assert has_timed_enough(4.0, 1.0, 4.0, rounds=99, calm_rounds=0)
+    assert not has_timed_enough(9.0, 0.0, 0.0, rounds=9, calm_rounds=9)
 
 
-def test_calm_is_judged_by_the_best_pace_of_earlier_runs(tmp_path):
-    def run():
-        machine = Yardsticks(2, tmp_path)
-        machine.read(), machine.read()
-        return machine
+def test_calm_is_judged_by_the_best_pace_that_earlier_runs_kept_up_whatever_the_clock(tmp_path, monkeypatch):
+    def is_calm(*readings):
+        machine = Yardsticks(1, tmp_path)
+        for clock, work in readings:
+            monkeypatch.setattr(machine, "_read_here", {"clock": clock, "scalar": work}.copy)
+            monkeypatch.setattr(yardsticks, "_together_ms", lambda cores, work=work: work)
+            machine.read()
+        machine.remember()
+        return machine.was_calm(-1)
 
-    (first := run()).best_pace /= 1000
-    first.remember()
-    assert not run().was_calm(0)
+    assert is_calm((1, 0.1), (1, 0.1), *[(1, 1)] * 3)
+    assert is_calm(*[(2, 2)] * 4) and not is_calm(*[(1, 1.3)] * 4)
     next(tmp_path.glob("machines/*")).write_text("damaged")
-    assert run().was_calm(0)
+    assert is_calm(*[(1, 1.3)] * 4)
 
 
 def test_timings_that_waited_for_a_core_count_only_if_there_are_no_others():

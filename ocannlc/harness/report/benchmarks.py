@@ -26,8 +26,8 @@ def _histories(rows: Sequence[Row]) -> list[list[Row]]:
 def _latest_change(history: Sequence[Row]) -> list[Content]:
     if len(history) < 2:
         return ["-", "-"]
-    change = change_between(history[-2], history[-1])
-    verdict = change.verdict(parse_threshold(DEFAULT_THRESHOLD))
+    change = change_between(history[-2], history[-1], threshold := parse_threshold(DEFAULT_THRESHOLD))
+    verdict = change.verdict(threshold)
     return [change_text(change)[0], tag("span", verdict, class_=f"verdict {verdict}", title=change.note or verdict)]
 
 
