@@ -28,6 +28,7 @@ cd "$HOSTS/$2" && XDG_CACHE_HOME=$PWD exec sh -c "$3"
 """
 
 # For the tests of the script's own logic, it stands in for Python, and answers as the fixture's name says.
+# It also fails to be prepared unless the host's lock is held.
 STAND_IN = """\
 #!/bin/bash
 echo "${*:4}" >> "$HOSTS/commands"
@@ -37,6 +38,9 @@ check*opencl*) exit 3 ;;
 check*hangs*) exec flock "$HANGING" sleep 9999 ;;
 check*broken*) exit 2 ;;
 bench*miscompiled*) exit 1 ;;
+bench*unsupported*) exit 3 ;;
+bench*untidy*) flock "$HANGING" sleep 90 >/dev/null 2>&1 & while flock -n "$HANGING" true; do :; done; echo '{}' ;;
+--version) ! flock -n "$XDG_CACHE_HOME/ocannlc-sweep/lock" true ;;
 bench*) echo '{}' ;;
 report*) [ -z "${NO_REPORT:-}" ] && cp "$5" "$7" ;;
 esac
@@ -52,6 +56,9 @@ def repository(tmp_path_factory):
     for name in ("ocannlc", "formats", "passes", "profiles", "scripts"):
         shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     models = {"right 'one'": MODEL, "broken": "def main(:", "hangs": HANGS, "miscompiled": MODEL}
+    for name in ("unsupported", "untidy"):
+        (folder / "stand-ins" / name).mkdir(parents=True)
+        write(folder / "stand-ins" / name / "fixture.yaml", "")
     for name, model in models.items():
         (fixture := folder / "fixtures" / name).mkdir(parents=True)
         write(fixture / "model.py", model)
@@ -138,6 +145,7 @@ def test_a_sweep_reports_exactly_the_broken_fixture_and_the_one_that_hangs():
         (RIGHT, 0, "1 pass, 0 fail, 0 timeout, 0 error, 1 skip"),
         (f"{RIGHT} fixtures/broken", 1, "1 pass, 0 fail, 0 timeout, 1 error"),
         (f"{RIGHT} fixtures/miscompiled", 1, "1 pass, 1 fail, 0 timeout, 0 error"),
+        (f"{RIGHT} stand-ins/unsupported --backends cpu", 1, "1 pass, 0 fail, 0 timeout, 1 error"),
         (f"{RIGHT} --backends opencl", 1, "nothing ran"),
         (f"{RIGHT} --hosts ,", 1, "nothing ran"),
         (f"{RIGHT} --python false", 1, "could not prepare local"),
@@ -148,6 +156,11 @@ def test_a_sweep_reports_exactly_the_broken_fixture_and_the_one_that_hangs():
 )
 def test_it_is_green_only_if_something_passed_and_nothing_went_wrong(arguments, status, message):
     assert message in shell(f"{SWEEP} {arguments}", status).stderr
+
+
+def test_nothing_outlives_its_cell():
+    shell(f"{SWEEP} stand-ins/untidy --backends cpu")
+    eventually(lambda: not is_hanging())
 
 
 def test_a_timeout_alone_is_red():

@@ -63,18 +63,18 @@ class Rounds:
         if trace := self.trace:
             trace.add("timing", "samples", start, time.perf_counter(), {})
             self._kernels.append(with_waiting(lambda: _traced_kernels(self.call, trace)))
-        # A wait is counted only once it ends, which for a starved worker may be after the samples.
+        end, after = time.perf_counter(), waited_seconds()
         self.machine.read()
-        waited = 0 if self.call.clock is time.thread_time else max(waited_seconds() - before, 0)
-        self._waiting.append(waited / (time.perf_counter() - start))
-        if not (self.call.is_parallel or self.call.program.device or self._was_calm(len(self._waiting) - 1)):
+        # A starved worker's wait is counted only once it ends. The yardsticks may keep one waiting too, while they run.
+        late = max(waited_seconds() - after - (time.perf_counter() - end), 0)
+        waited = 0 if self.call.clock is time.thread_time else max(after - before, 0) + late
+        self._waiting.append(waited / (end - start))
+        is_calm_here = self._waiting[-1] <= MOST_WAITING and self.machine.was_calm(now := len(self._waiting), now)
+        if not (is_calm_here or self.call.is_parallel or self.call.program.device):
             self.machine.try_another_core()
 
-    def _was_calm(self, number: int) -> bool:
-        return self._waiting[number] <= MOST_WAITING and self.machine.was_calm(number)
-
     def calm(self) -> int:
-        return sum(map(self._was_calm, range(len(self._waiting))))
+        return sum(share <= MOST_WAITING and self.machine.was_calm(n, n + 1) for n, share in enumerate(self._waiting))
 
     def kernel_seconds(self) -> list[float]:
         return list(map(float, np.median(undisturbed(self._kernels), axis=0)))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ocannlc.formats.bench_rows import Row, Series
-from ocannlc.harness.yardsticks import CLOCK, HANDOFF, MOST_WAITING, STREAM, pace_between
+from ocannlc.harness.yardsticks import CLOCK, HANDOFF, MOST_WAITING, STREAM, clock_in, pace_of
 
 Logs = NDArray[np.float64]
 
@@ -93,10 +93,10 @@ class _Rounds:
         times = np.array([median_low(part) for part in parts])
         rounds = _Rounds(times, {}, np.zeros(len(times)))
         if measured:
-            readings = [{name: ms[n] for name, ms in sticks.items()} for n in range(count + 1)]
-            clock = np.log(np.minimum(sticks[CLOCK][:-1], sticks[CLOCK][1:]))
+            read = np.log([pace_of({name: ms[n] for name, ms in sticks.items()}) for n in range(count + 1)])
+            clock = np.log([clock_in(sticks[CLOCK], n) for n in range(count)])
             yardsticks = {name: (np.log(ms[:-1]) + np.log(ms[1:])) / 2 - clock for name, ms in sticks.items()}
-            paces = np.log(list(map(pace_between, readings, readings[1:])))
+            paces = np.maximum(read[:-1], read[1:]) - clock
             calm = math.log(series.best_pace / min(sticks[CLOCK])) if series.best_pace else float(paces.min())
             rounds = _Rounds(times - clock, yardsticks, paces, calm)
         return rounds.where(np.array(series.waiting) <= MOST_WAITING) if _has_yardsticks(series) else rounds
@@ -111,13 +111,14 @@ def _has_yardsticks(series: Series) -> bool:
     return 0 < count <= len(series.samples_ms) and lengths == {count + 1} and CLOCK in series.yardsticks_ms
 
 
-def _difference(old: _Rounds, new: _Rounds, doubt: float) -> Change:
+def _difference(old: _Rounds, new: _Rounds, old_doubt: float = 0, new_doubt: float = 0) -> Change:
+    """A side's doubt is how much of its time may be the machine's fault."""
     before, after = (quantile_of(side.times, _QUANTILE) for side in (old, new))
     # Too few rounds leave a low quantile with no lower bound, and then the quickest round stands in.
     old_low, new_low = max(before.low, old.times.min()), max(after.low, new.times.min())
     estimate = after.estimate - before.estimate
-    below = math.hypot(after.estimate - new_low, before.high - before.estimate, _BETWEEN_RUNS, doubt)
-    above = math.hypot(after.high - after.estimate, before.estimate - old_low, _BETWEEN_RUNS, doubt)
+    below = math.hypot(after.estimate - new_low, before.high - before.estimate, _BETWEEN_RUNS, new_doubt)
+    above = math.hypot(after.high - after.estimate, before.estimate - old_low, _BETWEEN_RUNS, old_doubt)
     return Change(estimate, estimate - below, estimate + above)
 
 
@@ -132,11 +133,11 @@ def _allowing_for_drift(old: _Rounds, new: _Rounds, streaming: float) -> Change:
     drifts[STREAM] = streaming * drifts.get(STREAM, 0)
     least, most = min(drifts.values()), max(drifts.values())
     least, most = (_KEENER * end if abs(end - drifts[STREAM]) > 2 * _ALIKE else end for end in (least, most))
-    slowed = max(_quantile(side.paces, 0.5) for side in (old, new)) - min(old.calm, new.calm)
-    raw = _difference(old, new, math.hypot(_SLOWED_DOUBT * max(slowed, 0), _PLACEMENT_DOUBT * has_moved))
+    slowed = [max(_quantile(side.paces, 0.5) - min(old.calm, new.calm), 0) for side in (old, new)]
+    raw = _difference(old, new, *(math.hypot(_SLOWED_DOUBT * by, _PLACEMENT_DOUBT * has_moved) for by in slowed))
     notes = (
         f"the machine's own times moved by {math.expm1(max(least, most, key=abs)):+.0%}" * (max(-least, most) > _ALIKE),
-        "the machine was not calm for both" * (slowed > 2 * _ALIKE),
+        "the machine was not calm for both" * (max(slowed) > 2 * _ALIKE),
         "the cores were placed differently" * has_moved,
     )
     return Change(raw.estimate - drifts[STREAM], raw.low - most, raw.high - least, "; ".join(filter(None, notes)))
@@ -168,7 +169,7 @@ def _change(old: Series, new: Series, *, same_yardsticks: bool, streaming: float
             ratio = np.median(new.samples_ms) / np.median(old.samples_ms)
             return Change(math.log(ratio), note=f"{cause} the {side} row")
     if not measured:
-        return replace(_difference(before, after, 0), note="the rows share no yardsticks, so drift counts as change")
+        return replace(_difference(before, after), note="the rows share no yardsticks, so drift counts as change")
     enough = (sides for sides in _alike(before, after) if all(len(side.times) >= _FEWEST_ROUNDS for side in sides))
     return min((_allowing_for_drift(*sides, streaming) for sides in enough), key=lambda found: found.high - found.low)
 

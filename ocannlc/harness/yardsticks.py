@@ -31,9 +31,10 @@ VERSION = f"2, NumPy {np.__version__}, Python {platform.python_version()}"
 CLOCK, STREAM, HANDOFF = "clock", "stream", "handoff"
 MOST_WAITING = 0.1
 
+_TASKS = Path("/proc/self/task")
 _MOST_CORES = 2
 _CALM_WITHIN = 1.12
-# The best pace is one that this many rounds have kept up, so that no fluke is remembered for ever.
+# The best pace is one that this many readings have reached, so that no fluke is remembered for ever.
 _WITNESSES = 3
 
 
@@ -82,18 +83,23 @@ def _together_ms(cores: Sequence[int | None]) -> float:
         return harmonic_mean(list(pool.map(on, cores)))
 
 
-def pace_between(*readings: Mapping[str, float]) -> float:
-    """One figure for the state of the cores themselves, whatever their clock. It rises as they slow."""
-    kept = ([ms for name, ms in found.items() if name not in (CLOCK, STREAM, HANDOFF)] for found in readings)
-    return max(geometric_mean(times or [1]) for times in kept) / min(found[CLOCK] for found in readings)
+def pace_of(reading: Mapping[str, float]) -> float:
+    """One figure for the state of the cores themselves. It rises as they slow."""
+    return geometric_mean([ms for name, ms in reading.items() if name not in (CLOCK, STREAM, HANDOFF)] or [1])
+
+
+def clock_in(clocks: Sequence[float], number: int) -> float:
+    """Between that reading and the next. Noise only lengthens a reading, and the clock itself changes slowly."""
+    return min(clocks[max(number - 2, 0) : number + 4])
 
 
 class Yardsticks:
-    """The cache remembers the best pace that this machine has kept up, which is what calm means."""
+    """The cache remembers the best pace that this machine has kept up, over its clock, which is what calm means."""
 
     def __init__(self, threads: int, cache: Path) -> None:
         self.readings: list[dict[str, float]] = []
         self._paces: list[float] = []
+        self._clocks: list[float] = []
         self._workloads, self._handed = _workloads(), np.ones(1 << 15, np.float32)
         self._allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
         self._visited = sorted(self._allowed)[:_MOST_CORES] if threads > 1 else []
@@ -102,6 +108,7 @@ class Yardsticks:
         self._best = math.inf
         with suppress(OSError, ValueError):
             self._best = kept if (kept := float(self._record.read_bytes())) > 0 else math.inf
+        self._remembered = self._best
 
     def try_another_core(self) -> None:
         """Its neighbour on the host may be idle. The thread stays free to move on."""
@@ -129,18 +136,18 @@ class Yardsticks:
     def read(self) -> None:
         reading = self._read_several_cores() if len(self._visited) > 1 else self._read_here()
         self.readings.append(reading | {"together": _together_ms(self._visited or [None])})
-        if len(self.readings) > 1:
-            self._paces.append(pace_between(*self.readings[-2:]))
-            if len(self._paces) >= _WITNESSES:
-                self._best = min(self._best, nsmallest(_WITNESSES, self._paces)[-1])
+        self._clocks.append(reading[CLOCK])
+        self._paces.append(pace_of(self.readings[-1]))
+        if len(self._paces) >= _WITNESSES:
+            self._best = min(self._remembered, nsmallest(_WITNESSES, self._paces)[-1] / min(self._clocks))
 
-    def was_calm(self, number: int) -> bool:
-        """Between that reading and the next."""
-        return self._paces[number] <= _CALM_WITHIN * self._best
+    def was_calm(self, first: int, last: int) -> bool:
+        """At each of those readings."""
+        return max(self._paces[first : last + 1]) <= _CALM_WITHIN * self._best * clock_in(self._clocks, first)
 
     def best_pace(self) -> float:
         """In milliseconds, at the fastest clock of these readings."""
-        return self._best * min(reading[CLOCK] for reading in self.readings)
+        return self._best * min(self._clocks)
 
     def remember(self) -> None:
         with suppress(OSError, InputError):
@@ -151,7 +158,7 @@ class Yardsticks:
 
 def waited_seconds() -> float:
     total = 0
-    for path in Path("/proc/self/task").glob("*/schedstat"):
+    for path in _TASKS.glob("*/schedstat"):
         with suppress(OSError, ValueError, IndexError):
             total += int(path.read_bytes().split()[1])
     return total / 1e9

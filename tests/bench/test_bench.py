@@ -4,8 +4,9 @@ import json
 import os
 import sys
 from dataclasses import replace
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
+from time import perf_counter, thread_time
 
 import ml_dtypes
 import numpy as np
@@ -19,17 +20,23 @@ from ocannlc.formats.machine import LEVELS
 from ocannlc.formats.scheduled import KernelInfo, describe_kernels
 from ocannlc.formats.settings import Request, resolve
 from ocannlc.formats.trace import Trace
+from ocannlc.harness import yardsticks
 from ocannlc.harness.bench import bench
 from ocannlc.harness.calibration import Peaks
 from ocannlc.harness.calls import Call, Fixture
 from ocannlc.harness.roofline import Roofline
+from ocannlc.harness.rounds import Rounds
+from ocannlc.harness.tables import row_table
 from ocannlc.harness.tolerances import check_within, output_limits, stated_limit
 from tests.support import CLASSIFIER, inputs_for, shell, stages, write
 
 
 def test_a_model_is_compiled_anew_and_traced():
     write("model.py", CLASSIFIER)
-    done = shell("ocannlc bench model.py -D batch=7 --optimizer sgd --json --seconds 0 --label abc --trace trace.json")
+    command = "ocannlc bench model.py -D batch=7 --optimizer sgd --json --seconds 0 --label abc --trace trace.json"
+    kept = set(Path(os.environ["OCANNLC_CACHE_DIR"]).glob("kernels/**/*"))
+    done = shell(command)
+    assert set(Path(os.environ["OCANNLC_CACHE_DIR"]).glob("kernels/**/*")) == kept
     row, events = json.loads(done.stdout), json.loads(Path("trace.json").read_text())["traceEvents"]
     assert (row["compiled_from"], row["pass"], row["search_s"], row["label"]) == ("model", "model", 0, "abc")
     assert all(kernel[key] for kernel in row["kernels"] for key in ("bytes", "floor_ms", "bound", "estimate_ms"))
@@ -107,6 +114,48 @@ def test_a_result_of_nothing_but_nan_is_no_check():
         row_of(oc.compile(oc.log(oc.input("x", "4"))), {"x": -np.ones(4)})
 
 
+def test_a_row_has_the_digests_of_what_ran_and_its_table_has_each_kernels_rates(monkeypatch):
+    monkeypatch.setattr(Call, "warm_up", lambda call, seconds: (1, 1e-3))
+    monkeypatch.setattr(Call, "time_kernels", lambda call: [1e-6] * len(call.kernels))
+    program, trace = oc.compile(oc.param("w", output=50) @ oc.input("x", "10|20")), Trace()
+    trace.add("compile", "lower", 0, 2, {}), trace.add("search", "search", 2, 7, {})
+    call = Call(program, Fixture(inputs_for(program), None, None, None))
+    row = bench(call, resolve(Request()), trace, name="a\x1b[2Jb", label="", seconds=0, compiled_from="model")
+    assert (row.compile_s, row.search_s, row.machine["cores"]) == (2, 5, usable_cores())
+    other_inputs = row_of(program, inputs_for(program, 1))
+    other_program = row_of(oc.compile(oc.param("w", output=51) @ oc.input("x", "10|20")), inputs_for(program))
+    assert other_program.fixture_sha256 == row.fixture_sha256 != other_inputs.fixture_sha256
+    assert other_inputs.program_sha256 == row.program_sha256 != other_program.program_sha256
+    table = row_table(replace(row, kernels=(replace(row.kernels[0], floor_ms=0.0004),)))
+    assert table.splitlines()[-1].split()[1:8] == ["0.0010", "100.0%", "20.0", "6.8", "kB", "0.0004", "2.50x"]
+    assert table.startswith("a\\x1b[2Jb: ")
+
+
+def test_a_round_says_how_long_its_threads_waited_unless_their_own_clock_timed_it(monkeypatch, tmp_path):
+    (task := tmp_path / "7").mkdir()
+    monkeypatch.setattr(yardsticks, "_TASKS", tmp_path)
+    # Each sample waits a year for its core.
+    years = count(1)
+    monkeypatch.setattr(Call, "sample", lambda *_: (task / "schedstat").write_text(f"1 {next(years) * 3 * 10**16} 1"))
+    program = oc.compile(oc.input("x", "4") * oc.param("w", 2.0))
+    calls = (Call(program, Fixture(inputs_for(program), None, None, None), c) for c in (perf_counter, thread_time))
+    by_wall, by_thread = (Rounds(call, tmp_path, None).take(1, 1, 0, 0) for call in calls)
+    assert min(by_wall.waiting) > 1 and max(by_thread.waiting) == 0
+
+
+def test_one_thread_leaves_a_slowed_core_and_stays_on_a_calm_one(monkeypatch, tmp_path):
+    program, paces = oc.compile(oc.input("x", "4") * oc.param("w", 2.0)), [1.0, 1.6]
+    rounds = Rounds(Call(program, Fixture(inputs_for(program), None, None, None), thread_time), tmp_path, None)
+    monkeypatch.setattr(yardsticks, "_together_ms", lambda cores: paces[0])
+    monkeypatch.setattr(rounds.machine, "_read_here", lambda: {"clock": 1.0})
+    monkeypatch.setattr(rounds.machine, "try_another_core", paces.reverse)
+    samples = count()
+    # A neighbour comes to its core in the fourth round.
+    monkeypatch.setattr(Call, "sample", lambda *_: (next(samples) == 3 and paces.reverse()) or 1.0)
+    assert rounds.take(1, 1, 0, 0).yardsticks_ms["together"] == (*[1.0] * 4, 1.6, *[1.0] * 6)
+    assert rounds.calm() == 8
+
+
 def test_a_row_states_its_tolerance():
     program = oc.compile(oc.cast(oc.exp(oc.input("x", "64")), "bf16"))
     stated, own = (row_of(program, inputs_for(program), rtol) for rtol in (None, 0.01))
@@ -148,6 +197,7 @@ def test_each_tolerance_passes_rounding_and_fails_a_fault(storage):
     check_within({"y": got}, {"y": wanted}, limits)
     spike = got.copy()
     spike[3, 5] += 8
+    assert limits["y"].cell.rtol == {"f16": 1 / 64, "bf16": 1 / 8, "e4m3": 2, "e5m2": 4}[storage]
     for fault in (np.zeros_like(got), np.roll(got, 1, 0), got * (1 + 3 * ml_dtypes.finfo(kind).eps.item()), spike):
         with pytest.raises(CheckError):
             check_within({"y": fault}, {"y": wanted}, limits)

@@ -72,6 +72,13 @@ def test_objects_are_checked_before_they_are_timed():
     assert found["name"] == "right" and found["low"] <= found["change"] <= found["high"]
 
 
+def test_objects_whose_inputs_have_different_types_are_refused():
+    programs = [oc.compile({"y": oc.cast(oc.input("x", "8", dtype), "f32")}) for dtype in ("i32", "i64")]
+    sides = [duel.Contender("net", program.unit, resolve(Request())) for program in programs]
+    with pytest.raises(InputError, match="different fixture bytes"):
+        duel.duel("net", *sides, Fixture(inputs_for(programs[0]), None, None, None), 0, 0.05)
+
+
 @pytest.mark.parametrize(("slowdown", "verdict"), [(1.0, "same"), (1.15, "slower")])
 def test_objects_take_turns_so_that_drift_cancels(monkeypatch, slowdown, verdict):
     """The machine slows by a hundredth with every sample, which soon dwarfs the slowdown."""

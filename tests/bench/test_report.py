@@ -51,6 +51,7 @@ def test_one_page_has_every_plot_and_needs_nothing_else():
     assert "|slower|" in found.text and "|k1_b|" in found.text and "goes from 1.335" in found.plots()[-1]
     links = {value for _, attributes in found.tags for key, value in attributes.items() if key in ("href", "src")}
     assert links == {f"#{attributes['id']}" for _, attributes in found.tags if "id" in attributes}
+    assert any(tag.get("content", "").startswith("default-src 'none'") for _, tag in found.tags)
     assert not any(word in html for word in ("<script", "url(", "@import", "://"))
     assert "would overwrite" in shell("ocannlc report rows.jsonl -o rows.jsonl", 2).stderr
     assert "holds no bench row" in shell("ocannlc report -o page.html", 2).stderr
@@ -93,4 +94,5 @@ def test_a_long_log_stays_small_and_keeps_its_spike_and_its_failure():
     (band,) = found.of_class("band")
     heights = [float(point.partition(",")[2]) for point in band["points"].split()]
     assert len(heights) < 500 and min(heights) == round(254 - 242 * Scale.linear("", 1, 9).share(9), 1)
+    assert [len(line["points"].split()) for line in found.of_class("first") if "line" in line["class"]][-1] == 120
     assert "first at step 10,000" in found.text and "file, run 2" in found.text

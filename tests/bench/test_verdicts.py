@@ -49,6 +49,11 @@ def test_a_slower_clock_is_no_slowdown_and_a_faster_one_hides_none():
     assert change_between(clocked(synthetic(0), 1.5), synthetic(1, 1.15)).verdict(0.05) == "slower"
 
 
+def test_steady_samples_leave_room_for_what_differs_between_processes():
+    change = change_between(row := synthetic(0, noise=0, yardsticks_ms={}), row)
+    assert change.low < -0.02 and change.high > 0.02
+
+
 def test_a_machine_that_is_never_calm_widens_the_interval():
     calm, busy = (change_between(synthetic(0, busy=busy), synthetic(1, busy=busy)) for busy in (0, 1))
     assert busy.high - busy.low > 2 * (calm.high - calm.low)
@@ -188,9 +193,10 @@ def test_calm_is_judged_by_the_best_pace_that_earlier_runs_kept_up_whatever_the_
             monkeypatch.setattr(yardsticks, "_together_ms", lambda cores, work=work: work)
             machine.read()
         machine.remember()
-        return machine.was_calm(-1)
+        return machine.was_calm(len(readings) - 2, len(readings) - 1)
 
-    assert is_calm((1, 0.1), (1, 0.1), *[(1, 1)] * 3)
+    # Neither two lucky readings nor three of a slowed clock set the standard.
+    assert is_calm((1, 0.1), (1, 0.1), *[(2, 1)] * 3, *[(1, 1)] * 3)
     assert is_calm(*[(2, 2)] * 4) and not is_calm(*[(1, 1.3)] * 4)
     next(tmp_path.glob("machines/*")).write_text("damaged")
     assert is_calm(*[(1, 1.3)] * 4)
