@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from itertools import accumulate
 from pathlib import Path
 from statistics import median
 
@@ -54,7 +55,8 @@ def measured(mode: str, twin: Path, options: list[str]) -> str:
 def verdicts_of_rows(rows: list[dict], folder: Path) -> list[dict]:
     """Each row is the new one once. Its old one is a third of the study away, so that the machine has time to drift."""
     bases = [row for row in rows if row["name"] == "base"]
-    olds = [bases[(number * len(bases) // len(rows) - len(bases) // 3) % len(bases)] for number in range(len(rows))]
+    places = accumulate((row["name"] == "base" for row in rows[:-1]), initial=0)
+    olds = [bases[place - len(bases) // 3] for place in places]
     for side, found in (("old", olds), ("new", rows)):
         named = (row | {"name": f"{rows[number]['name']} {number}"} for number, row in enumerate(found))
         (folder / f"{side}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in named))
