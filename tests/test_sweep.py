@@ -191,7 +191,7 @@ def test_a_sweep_is_locked_stops_its_cell_and_resumes_at_its_own_commit():
     with subprocess.Popen(["bash", "-c", sweep]) as running:
         try:
             eventually(is_hanging)
-            assert "another sweep is running" in shell(f"{sweep} --resume", 2).stderr
+            assert "another sweep is running" in shell(f"{sweep} --resume".replace("exec", "timeout 60", 1), 2).stderr
         finally:
             running.terminate()
     assert running.returncode == 143

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
@@ -70,6 +70,14 @@ def _bout(contenders: Sequence[Contender], fixture: Fixture, seconds: float) -> 
     return Bout(median(changes), typical, [np.median(undisturbed(side), axis=0).tolist() for side in kernels])
 
 
+def _bouts(old: Contender, new: Contender, fixture: Fixture, seconds: float) -> Iterator[Bout]:
+    """The sides take turns to be loaded and timed first, so that any gain from that is no one's."""
+    while True:
+        yield _bout((old, new), fixture, seconds)
+        swapped = _bout((new, old), fixture, seconds)
+        yield Bout(-swapped.change, swapped.seconds[::-1], swapped.kernels[::-1])
+
+
 def settled(next_bout: Callable[[], Bout], threshold: float) -> tuple[list[Bout], Change]:
     """Where memory lies changes a program's speed, so only bouts, which load it anew, are independent."""
     bouts: list[Bout] = []
@@ -95,7 +103,7 @@ def duel(name: str, old: Contender, new: Contender, fixture: Fixture, seconds: f
     digests, names = zip(*(_checked(contender, fixture) for contender in (old, new)), strict=True)
     if digests[0] != digests[1]:
         raise InputError("the objects take inputs of different types, so they would time different fixture bytes")
-    bouts, change = settled(partial(_bout, (old, new), fixture, seconds / _BOUTS_AT_A_TIME), threshold)
+    bouts, change = settled(partial(next, _bouts(old, new, fixture, seconds / _BOUTS_AT_A_TIME)), threshold)
     ms = [1e3 * median(bout.seconds[side] for bout in bouts) for side in (0, 1)]
     kernels = [
         list(zip(names[side], (1e3 * np.median([bout.kernels[side] for bout in bouts], axis=0)).tolist(), strict=True))

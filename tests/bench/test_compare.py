@@ -96,3 +96,10 @@ def test_objects_take_turns_so_that_drift_cancels(monkeypatch, slowdown, verdict
     assert found.verdict == verdict and found.change.estimate == pytest.approx(slowdown - 1, abs=0.011)
     assert bool(found.moves) == (verdict == "slower")
     assert len(set(map(id, weights))) == 16
+
+
+def test_a_gain_from_going_first_is_no_alarm(monkeypatch):
+    monkeypatch.setattr(duel, "_bout", lambda *_: duel.Bout(0.1, (1.0, 1.1), ([1.0], [1.1])))
+    monkeypatch.setattr(duel, "_checked", lambda *_: ("digest", ["k0"]))
+    side = duel.Contender("net", None, resolve(Request()))
+    assert duel.duel("net", side, side, None, 0, 0.05).verdict == "inconclusive"
