@@ -17,7 +17,7 @@ from tests.support import inputs_for, shell
 
 def test_slower_exits_1_and_names_the_kernel():
     saved("old.jsonl", synthetic(0), synthetic(1, name="noisy", noise=0.6, rounds=8))
-    saved("new rows é.jsonl", synthetic(2, 0.7), synthetic(3, 1.15), synthetic(4, name="noisy"))
+    saved("new rows é.jsonl", synthetic(2, 0.7), synthetic(3, 1.15), synthetic(4, name="noisy", noise=0.6, rounds=8))
     done = shell("ocannlc compare old.jsonl 'new rows é.jsonl'", 1)
     assert "net is slower" in done.stderr and "k1_b" in done.stderr
     assert "k1_b" in done.stdout and "k0_a" not in done.stdout
@@ -72,6 +72,13 @@ def test_objects_are_checked_before_they_are_timed():
     assert found["name"] == "right" and found["low"] <= found["change"] <= found["high"]
 
 
+def test_objects_whose_inputs_have_different_types_are_refused():
+    programs = [oc.compile({"y": oc.cast(oc.input("x", "8", dtype), "f32")}) for dtype in ("i32", "i64")]
+    sides = [duel.Contender("net", program.unit, resolve(Request())) for program in programs]
+    with pytest.raises(InputError, match="different fixture bytes"):
+        duel.duel("net", *sides, Fixture(inputs_for(programs[0]), None, None, None), 0, 0.05)
+
+
 @pytest.mark.parametrize(("slowdown", "verdict"), [(1.0, "same"), (1.15, "slower")])
 def test_objects_take_turns_so_that_drift_cancels(monkeypatch, slowdown, verdict):
     """The machine slows by a hundredth with every sample, which soon dwarfs the slowdown."""
@@ -89,3 +96,10 @@ def test_objects_take_turns_so_that_drift_cancels(monkeypatch, slowdown, verdict
     assert found.verdict == verdict and found.change.estimate == pytest.approx(slowdown - 1, abs=0.011)
     assert bool(found.moves) == (verdict == "slower")
     assert len(set(map(id, weights))) == 16
+
+
+def test_a_gain_from_going_first_is_no_alarm(monkeypatch):
+    monkeypatch.setattr(duel, "_bout", lambda *_: duel.Bout(0.1, (1.0, 1.1), ([1.0], [1.1])))
+    monkeypatch.setattr(duel, "_checked", lambda *_: ("digest", ["k0"]))
+    side = duel.Contender("net", None, resolve(Request()))
+    assert duel.duel("net", side, side, None, 0, 0.05).verdict == "inconclusive"
