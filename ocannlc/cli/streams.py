@@ -42,7 +42,7 @@ def protect(output: str, *sources: str | None) -> None:
     for source in sources:
         with suppress(OSError):
             if source is not None and output != STANDARD and os.path.samefile(output, source):
-                raise InputError(f"-o {output} would overwrite the source {source}")
+                raise InputError(f"writing {output} would overwrite the source {source}")
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from tests.export.support import Library, aarch64_compiler, assert_same_bits, bu
 from tests.formats.test_stored import STORED
 from tests.support import ROOT, TARGETS, shell, tool, write
 
+LEARNER = Path(__file__).with_name("learner.py")
 PRODUCT = "ocannlc compile --einsum 'ij;jk=>ik' --operand 4,8 8,16"
 OTHER = "aarch64" if architecture() == "x86_64" else "x86-64-v2"
 
@@ -54,6 +55,7 @@ def test_files_that_it_did_not_write_stop_it(net):
         ("ocannlc export -o out --name pthread", 2, "clash with names in the C library"),
         (f"ocannlc export {STORED}/scheduled.ocir -o out", 2, "ocannlc codegen"),
         (f"{PRODUCT} --backend cuda --set gpu.arch=sm_80 | ocannlc export -o out", 3, "only a CPU object"),
+        (f"ocannlc compile {LEARNER} --optimizer sgd --set train.replicas=2 | ocannlc export -o out", 3, "replicas"),
         (f"PATH= {sys.executable} -m ocannlc export {STORED}/object.ocir -o out", 3, "needs a C compiler for x86_64"),
         (f"{PRODUCT} --set cpu.target={OTHER} | ocannlc export -o out --cc cc", 3, "and cc is for .*-cross"),
     ],
