@@ -158,6 +158,9 @@ def schedule(unit: Unit[Affine], settings: Settings, wishes: Wishes | None = Non
 def codegen(unit: Unit[Scheduled], settings: Settings, tick: Callable[[], None] = lambda: None) -> Unit[Object]:
     from ocannlc.passes.codegen import generate
 
+    scheduled_for = unit.program.gpu.backend if unit.program.gpu else "cpu"
+    if settings.chosen["backend"].rank and (wanted := settings.text("backend")) != scheduled_for:
+        raise ConfigError(f"backend is {wanted}, and the program was scheduled for {scheduled_for}")
     program, weights = generate(unit.program, unit.source, settings.cache, tick)
     return _after("codegen", unit, program, settings, weights=weights)
 

@@ -29,6 +29,10 @@ def _sorted(flow: Flow) -> list[Stage]:
     waits = {s.name: {load.tensor for load in s.loads if load.tensor in numbers} for s in flow.stages}
     # An update's own place is as early as it may run, so that what it reads is soon freed.
     keys = dict(numbers)
+    # So the numbers that updates wait for, such as a learning rate, come first.
+    for stage in flow.stages:
+        if stage.type.cells == 1 and not stage.reduce and all(keys[name] < 0 for name in waits[stage.name]):
+            keys[stage.name] = -2
     for update in flow.updates:
         waits[update.tensor] |= {*readers[update.weight], *flow.checks} - {update.tensor}
         keys[update.tensor] = -1
