@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ocannlc.formats.errors import FormatError, InputError, UnsupportedError
+from ocannlc.formats.errors import ConfigError, FormatError, InputError, UnsupportedError
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.settings import Rank, Settings
 from ocannlc.formats.unit import Unit, verify
