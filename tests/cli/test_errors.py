@@ -88,7 +88,11 @@ def files(tmp_path_factory):
         ("frontend model.py -o ./model.py", 2, "would overwrite the source model.py"),
         ("compile model.py --weights typo.npz -o typo.npz", 2, "would overwrite the source typo.npz"),
         ("compile model.py --set cpu.target=x86-64", 2, "the most portable x86-64-v2"),
-        ("show scheduled.ocir | grep -v ^setting | ocannlc codegen --set backend=metal", 2, "scheduled for cpu"),
+        (
+            "lower shaped.ocir | ocannlc schedule | ocannlc show | grep -v ^setting | ocannlc codegen --set backend=metal",
+            2,
+            "scheduled for cpu",
+        ),
         ("compile model.py --weights typo.npz", 2, "not parameters: logit"),
         ("compile model.py --backend metal | ocannlc run --random-inputs", 3, "use --backend opencl"),
         ("compile model.py --set precision.weights=w3=bf16", 2, "w3 matches no weight"),
