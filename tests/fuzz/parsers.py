@@ -46,7 +46,8 @@ def _outcome(attempt):
 
 
 def _edited(text, choose):
-    tokens = re.findall(r"\w+|\W", text)
+    # A path is one token, so that a seed means the same in any folder.
+    tokens = re.findall(r'(?<=stored\()"[^"]*"|\w+|\W', text)
     for _ in range(choose.choice((1, 1, 2, 4))):
         at, other = choose.randrange(len(tokens)), choose.choice(tokens)
         odd = choose.choice([*map(str, NUMBERS), *"\0\t\n\\\"'[]{}():,*&!|-.é²", "1e999", "9" * 5000])
@@ -83,7 +84,7 @@ def _dims(graph):
 def sample_units(number):
     """From the graph to the schedule, and their settings."""
     model, keys = SAMPLES[number]
-    settings = resolve(Request(keys | {"threads": 2}))
+    settings = resolve(Request(keys | {"threads": 2, "cpu.target": "x86-64-v3"}))
     graph = pipeline.frontend(model(), settings, {}, None)
     shaped = pipeline.grad_if_asked(pipeline.shapes(graph, settings, _dims(graph)), settings, ())
     affine = pipeline.lower(shaped, settings)
