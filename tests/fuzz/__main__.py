@@ -16,11 +16,14 @@ from ocannlc.harness import pipeline
 from ocannlc.harness.check.isolation import Died, isolated
 from tests.fuzz import differential, parsers
 from tests.fuzz.families import FAMILIES
+from tests.gpu.dialects import SHIMS
 
 # name: how many seeds share a process
 FUZZERS = {"programs": 12, "convolutions": 4, "attention": 4, "specs": 100, "text": 100, "records": 100, "fixtures": 30}
 # A case that uses so much processor time, or takes so long, has hung.
-HANG_CPU_SECONDS, HANG_SECONDS = 60, 400
+HANG_CPU_SECONDS, HANG_SECONDS = 60, 900
+# The emulator switches fibers at each shuffle, and has taken over a minute on a right program.
+EMULATED_CPU_SECONDS = 300
 
 
 def attempt(name, seeds, options):
@@ -30,8 +33,10 @@ def attempt(name, seeds, options):
         if outcomes and time.monotonic() > options.end:
             break
         signal.alarm(HANG_SECONDS)
-        signal.setitimer(signal.ITIMER_PROF, HANG_CPU_SECONDS)
         case, trace = differential.draw(name, seed, options.backend) if name in FAMILIES else "", ""
+        signal.setitimer(
+            signal.ITIMER_PROF, EMULATED_CPU_SECONDS if case and case.backend in SHIMS else HANG_CPU_SECONDS
+        )
         try:
             outcome = differential.check(case) if case else getattr(parsers, name)(seed)
         except Exception:

@@ -110,10 +110,17 @@ def _largest(values):
     return np.abs(values[np.isfinite(values)]).max(initial=0)
 
 
+def _cancels(got, wanted):
+    """Terms of about 1 whose sum is zero leave only f64's rounding in the reference, and f32's in the program."""
+    return _largest(wanted) < 1e-14 and np.abs(got).max(initial=0) < 1e-6
+
+
 def _compare(got, wanted, limits, unrounded):
     """A gradient may cancel to nothing, as that of the keys' bias does. It still carries the rounding of the others."""
     others = max((_largest(values) for name, values in wanted.items() if name.startswith("grad.")), default=0) / 10
     for name, values in wanted.items():
+        if name.startswith("grad.") and others < 1e-14 and _cancels(got[name], values):
+            continue
         floor, rms = others * name.startswith("grad."), limits[name].rms
         if rms and not (floor and _largest(unrounded[name]) < WIDE_TOLERANCE * floor):
             check_within(got, {name: values}, limits)
@@ -144,7 +151,7 @@ def check(case):
     # A GPU's source takes too long to compile twice.
     guard, ends = (GuardedProgram, (True, False)) if case.backend == "cpu" else (GuardedGpuProgram, [case.seed % 3 > 0])
     for at_end in ends:
-        guarded = guard(unit, settings, at_end=at_end)
+        guarded, noise = guard(unit, settings, at_end=at_end), set()
         reference = pipeline.runnable(guarded.program.unit, settings, reference=True)
         limits = output_limits(reference, reference.entries[0], settings, None, None)
         for _ in range(2 if case.job == "step" else 1):
@@ -152,5 +159,8 @@ def check(case):
             reference.write_weights(list(before.items()))
             _compare(guarded(**inputs), reference(**inputs), limits, unrounded)
             after = [state_of(program, reference.entries) for program in (guarded.program, reference)]
-            assert not (problem := update_problem(before, *after, share_for(limits))), problem
+            # An optimizer's mean of such a gradient holds nothing but rounding, in the next call too.
+            noise |= {weight for weight, got in after[0].items() if got.any() and _cancels(got, after[1][weight])}
+            states = ({weight: state[weight] for weight in state if weight not in noise} for state in (before, *after))
+            assert not (problem := update_problem(*states, share_for(limits))), problem
     return "right"
