@@ -37,8 +37,8 @@ command -v oclgrind >/dev/null || missing+=(oclgrind)
 command -v clang-19 >/dev/null || missing+=(clang-19)
 command -v g++ >/dev/null || missing+=(g++)
 command -v valgrind >/dev/null || missing+=(valgrind)
+command -v qemu-aarch64 >/dev/null || missing+=(qemu-user)
 if [ "$(uname -m)" = x86_64 ]; then
-    command -v qemu-aarch64 >/dev/null || missing+=(qemu-user)
     command -v aarch64-linux-gnu-gcc >/dev/null || missing+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
 fi
 if [ ${#missing[@]} -gt 0 ]; then

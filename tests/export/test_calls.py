@@ -124,14 +124,25 @@ def test_wrong_arguments_are_errors(net):
     ]:
         with pytest.raises(Failure, match=f"ARGUMENT: .*{message}"):
             net.context(**options)
-    inputs = list(batch_of(3).values())
+    inputs, block = list(batch_of(3).values()), np.zeros(634, "f4")
+    # They touch, and do not overlap.
+    outputs = [block[63:], block, block[93:], block[94:]]
     with net.context() as context:
+        net.checked("call", context.handle, 0, pointers(inputs), pointers(outputs))
         for arguments, message in [
             ((None, 0, None, None), "the context is NULL"),
             ((context.handle, 2, None, None), "there is no entry 2"),
             ((context.handle, 0, None, None), "the input int is NULL"),
             ((context.handle, 0, pointers(inputs), None), "the output a.b is NULL"),
             ((context.handle, 0, pointers([np.zeros(9, "u1")[1:]] * 2), None), "the input int is not aligned"),
+            (
+                (context.handle, 0, pointers(inputs), pointers([*outputs[:3], inputs[0]])),
+                ".* 損失 overlaps int",
+            ),
+            (
+                (context.handle, 0, pointers(inputs), pointers([block[62:], *outputs[1:]])),
+                ".* a_b overlaps a.b",
+            ),
         ]:
             with pytest.raises(Failure, match=f"ARGUMENT: {message}"):
                 net.checked("call", *arguments)

@@ -84,6 +84,7 @@ def test_a_processor_without_the_instructions_is_an_error(net):
     assert "this processor lacks: popcnt, sse4.1, sse4.2" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_arm_core_without_f16_arithmetic_is_an_error():
     compiler, qemu = aarch64_compiler(), tool("qemu-aarch64")
     write(

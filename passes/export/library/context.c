@@ -192,6 +192,21 @@ static model_status bind(const void **ports, const char *kind, const model_tenso
     return MODEL_SUCCESS;
 }
 
+/* A kernel may write an output before it has read all its inputs, or after it has checked their indices. */
+static model_status check_apart(const model_entry *entry, const void **ports, model_error *error) {
+    const int inputs = entry->input_count;
+    for (int n = 0; n < entry->output_count; n++) {
+        const model_tensor *output = &entry->outputs[n];
+        uintptr_t start = (uintptr_t)ports[inputs + n], end = start + output->bytes;
+        for (int m = 0; m < inputs + n && output->bytes; m++) {
+            const model_tensor *other = m < inputs ? &entry->inputs[m] : &entry->outputs[m - inputs];
+            if (other->bytes && start < (uintptr_t)ports[m] + other->bytes && (uintptr_t)ports[m] < end)
+                return fail(error, MODEL_ERROR_ARGUMENT, "the output %s overlaps %s", output->name, other->name);
+        }
+    }
+    return MODEL_SUCCESS;
+}
+
 static model_status run(model_context *context, int entry, model_error *error) {
     const struct plan *plan = &program.plans[entry];
     if (context->total_steps && !*context->total_steps && !plan->described.evaluates)
@@ -222,6 +237,7 @@ model_status model_call(model_context *context, int entry, const void *const inp
     if (!status)
         status = bind(context->ports + called->input_count, "output", called->outputs, called->output_count,
                       (const void *const *)outputs, error);
+    if (!status) status = check_apart(called, context->ports, error);
     if (!status) status = run(context, entry, error);
     end_turn(context);
     return status;

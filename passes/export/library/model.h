@@ -17,7 +17,7 @@ extern "C" {
 
 typedef enum {
     MODEL_SUCCESS = 0,
-    MODEL_ERROR_ARGUMENT = 1,   /* A null or misaligned pointer, or an entry, name or size that does not fit. */
+    MODEL_ERROR_ARGUMENT = 1,   /* A null, misaligned or overlapping array, or a wrong entry, name or size. */
     MODEL_ERROR_CPU = 2,        /* The processor lacks instructions that the code uses. */
     MODEL_ERROR_RESOURCES = 3,  /* Too little memory, or a thread cannot be started. */
     MODEL_ERROR_FILE = 4,       /* A file cannot be read or written. */
