@@ -22,6 +22,8 @@ TRAINING_PREFIX = "train."
 STEP, TOTAL_STEPS, RATE, GRADIENT_NORM = (TRAINING_PREFIX + name for name in ("step", "total_steps", "lr", "grad_norm"))
 LOSS_SCALE, GRADIENT_SUMS = TRAINING_PREFIX + "loss_scale", TRAINING_PREFIX + "sum."
 CALLS, GRADIENTS, RANK = TRAINING_PREFIX + "calls", TRAINING_PREFIX + "gradient.", TRAINING_PREFIX + "rank"
+LOSS_WEIGHT = TRAINING_PREFIX + "loss_weight"
+"""In a step for several ranks whose loss is a weighted mean, the output that tells how much a call counts."""
 UPDATE_ENTRY = TRAINING_PREFIX + "update"
 """In a step for several ranks, the entry with no inputs that updates from the gradients which the others left."""
 EVALUATION_SUFFIX = " evaluation"

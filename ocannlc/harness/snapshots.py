@@ -101,6 +101,11 @@ class Snapshots:
     def save(self, run: Run) -> None:
         weights = self.program.weights
         arrays = {name: weights[name] for name in weights if not is_per_rank(name)}
+        if CALLS in weights:
+            # Ranks accumulate in their gradients. One process has sums for that, which are zero between steps.
+            for weight in self.program.declared_weights:
+                if weight.trainable and (name := f"{GRADIENT_SUMS}{weight.name}") not in arrays:
+                    arrays[name] = np.zeros(weight.shape, weight.dtype.numpy)
         if (step := int(arrays[STEP])) == self.saved_step:
             return
         # A frozen weight may hold infinities on purpose, as a mask does.

@@ -1,5 +1,6 @@
 """One rank's part in a data-parallel step: its gradients, their sum over the ranks, and the update that all make."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,7 +9,7 @@ from statistics import median
 import numpy as np
 
 from ocannlc.formats.errors import InputError, UnsupportedError
-from ocannlc.formats.program import GRADIENTS, RANK, TRAINING_PREFIX, UPDATE_ENTRY, Weight, is_per_rank
+from ocannlc.formats.program import GRADIENTS, LOSS_WEIGHT, RANK, TRAINING_PREFIX, UPDATE_ENTRY, Weight, is_per_rank
 from ocannlc.formats.settings import Settings
 from ocannlc.formats.weights import Array
 from ocannlc.runtime.buckets import Bucket, buckets_of
@@ -44,7 +45,7 @@ class Replica:
     def __init__(self, program: CompiledProgram, ranks: Ranks, settings: Settings, loss: str) -> None:
         self.program, self.ranks, self.loss = program, ranks, loss
         self._calls, self._bucket_bytes = settings.whole("train.accumulate"), settings.whole("train.bucket")
-        self._losses = self._calls * (ranks.count if settings.text("train.reduce") == "mean" else 1)
+        self._loss_factor = 1 if settings.text("train.reduce") == "mean" else ranks.count
         self._object, self._block = program.unit.program, program.unit.weights
         self._places = dict(zip((w.tensor for w in program.declared_weights), self._object.placements, strict=True))
         self._update = [entry.name for entry in program.entries].index(UPDATE_ENTRY)
@@ -104,15 +105,16 @@ class Replica:
 
     def _summed_gradients(
         self, variant: int, batches: Iterator[Mapping[str, Array]]
-    ) -> tuple[float, InputError | None]:
-        """Gives this rank's sum of losses. One that fails still takes part in the sums, since the others wait there."""
-        loss, error, sent = 0.0, None, list[Future[None]]()
+    ) -> tuple[float, float, InputError | None]:
+        """Gives this rank's sum of losses, and their weight. One that fails still sums, since the others wait there."""
+        loss, weight, error, sent = 0.0, 0.0, None, list[Future[None]]()
         try:
             for call in range(1, self._calls + 1):
                 inputs = self.program.bind(next(batches), as_replica=True)[1]
                 overlaps = call == self._calls and self.overlap.is_on
                 outputs = self._overlapped(variant, inputs, sent) if overlaps else self.program.run(variant, inputs)
-                loss += outputs[self.loss].item()
+                own = outputs[LOSS_WEIGHT].item() if LOSS_WEIGHT in outputs else 1
+                loss, weight = loss + own * outputs[self.loss].item(), weight + own
         except InputError as caught:
             error = caught
         for future in sent:
@@ -120,7 +122,7 @@ class Replica:
         with self.program.editing(self._gradients):
             for bucket in self.buckets(variant)[len(sent) :]:
                 self.ranks.add_up(bucket.cells)
-        return loss, error
+        return loss, weight, error
 
     def _added_with_state(self, *numbers: float) -> list[float]:
         """Their sums. In the same message, float state becomes the ranks' mean, and any other is then rank 0's."""
@@ -138,9 +140,10 @@ class Replica:
     def step(self, variant: int, batches: Iterator[Mapping[str, Array]]) -> tuple[float, dict[str, Array]]:
         """The global batch's loss, and the update's outputs. A failure on any rank is raised on all."""
         start = time.perf_counter()
-        loss, error = self._summed_gradients(variant, batches)
-        loss, failures, seconds = self._added_with_state(loss, error is not None, time.perf_counter() - start)
+        loss, weight, error = self._summed_gradients(variant, batches)
+        seconds = time.perf_counter() - start
+        loss, weight, failures, seconds = self._added_with_state(loss, weight, error is not None, seconds)
         if failures:
             self.ranks.fail(error)
         self.overlap.observe(seconds)
-        return loss / self._losses, self.program.run(self._update, ())
+        return loss * self._loss_factor / weight if weight else math.nan, self.program.run(self._update, ())

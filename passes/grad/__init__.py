@@ -10,9 +10,10 @@ from ocannlc.formats.settings import Settings
 from ocannlc.formats.shaped import Entry, Node, Pointwise, Shaped, namer_for
 from ocannlc.formats.values import Builder, Value
 from ocannlc.passes.grad.backward import backpropagate
+from ocannlc.passes.grad.loss_forms import LossForm
 from ocannlc.passes.grad.masters import with_masters
 from ocannlc.passes.grad.optimizers import Step, check_settings
-from ocannlc.passes.grad.replicas import apply_summed, gradient_updates, keep_with_own_draws
+from ocannlc.passes.grad.replicas import apply_summed, gradient_updates, keep_as_a_part, weighted_mean_of
 from ocannlc.passes.grad.selection import chosen_leaves, loss_of
 
 
@@ -78,7 +79,8 @@ class _Differentiation:
 
     def replica_gradients(self, entry: Entry) -> Entry:
         step = Step(self.builder(entry, ()), self.settings, self.state)
-        keep_with_own_draws(step, entry.nodes)
+        form = LossForm(entry, self.loss, [leaf.tensor for leaf in self.leaves])
+        keep_as_a_part(step, entry.nodes, weighted_mean_of(form, self.settings))
         step.updates += gradient_updates(step, self.by_weight(self.gradients(entry, step.builder)))
         return _stepping(entry, step)
 

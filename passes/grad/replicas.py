@@ -3,16 +3,47 @@
 Each variant's entry leaves its gradients in state. One more entry updates the parameters from that state.
 """
 
+import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from ocannlc.formats.dtypes import DType
-from ocannlc.formats.program import CALLS, GRADIENTS, RANK, Update, Weight
-from ocannlc.formats.shaped import Node, Random
+from ocannlc.formats.program import CALLS, GRADIENTS, LOSS_WEIGHT, RANK, Update, Weight
+from ocannlc.formats.records import Ref
+from ocannlc.formats.settings import ConfigWarning, Settings
+from ocannlc.formats.shaped import Node, Pointwise, Random
 from ocannlc.formats.values import Value
+from ocannlc.passes.grad.loss_forms import LossForm
 from ocannlc.passes.grad.optimizers import Step
 
+# The ranks sum it as they do a parameter's gradient.
+_WEIGHT = Weight(LOSS_WEIGHT, Ref("loss_weight"), DType.F32, (), "|->", None, trainable=False)
 
-def keep_with_own_draws(step: Step, nodes: tuple[Node, ...]) -> None:
+
+def weighted_mean_of(form: LossForm, settings: Settings) -> Node | None:
+    """The loss's division, if the ranks are to count by its divisor. Warns where they may differ from one process."""
+    if settings.text("train.reduce") == "sum":
+        return None
+    division, doubt = form.weighted_mean(), ""
+    if form.seems_a_sum():
+        doubt = "the loss seems to be a sum, and the ranks take the mean of theirs: set train.reduce=sum to add them"
+    elif not division and form.has_weighted_mean():
+        doubt = "a term of the loss is a weighted mean, and every rank will count equally in it, whatever its weight"
+    if doubt and not settings.chosen["train.reduce"].rank:
+        warnings.warn(f"{doubt}; train.reduce=mean says that this is meant", ConfigWarning, stacklevel=1)
+    return division
+
+
+def _with_weight_told(step: Step, division: Node) -> Node:
+    """A rank whose examples weigh nothing has a loss of 0, where alone it would have NaN."""
+    assert isinstance(division.operation, Pointwise)
+    total, divisor = division.operation.operands
+    step.builder.stem, weight = f"{division.name}_weight", Value(step.builder, divisor, division.shape)
+    step.outputs[LOSS_WEIGHT] = step.builder.reduce([weight], (), ()).cast(_WEIGHT.dtype).apply("detach")
+    return replace(division, operation=Pointwise("div", (total, weight.apply("eq", 0).where(1, weight).access)))
+
+
+def keep_as_a_part(step: Step, nodes: tuple[Node, ...], weighted_mean: Node | None) -> None:
     """Adds the nodes. The ranks take consecutive parts of each draw, as they do of the batch.
 
     A draw with no step is one of the model's constants, so it is the same on every rank.
@@ -23,7 +54,7 @@ def keep_with_own_draws(step: Step, nodes: tuple[Node, ...]) -> None:
             builder.stem = f"{node.name}_turn"
             turn = builder.whole(draw.step).cast(DType.I64) * step.settings.whole("train.replicas") + step.held(RANK)
             node = Node(node.name, node.dtype, node.shape, Random(draw.key, turn.tensor))
-        builder.keep(node)
+        builder.keep(_with_weight_told(step, node) if node is weighted_mean else node)
 
 
 def _state(step: Step, parameter: Weight) -> Value:
@@ -33,6 +64,8 @@ def _state(step: Step, parameter: Weight) -> Value:
 def gradient_updates(step: Step, gradients: Mapping[Weight, Value]) -> Iterator[Update]:
     """The state is declared in the order in which it is written, so that a bucket is complete early."""
     builder, is_first = step.builder, None
+    if weight := step.outputs.get(LOSS_WEIGHT):
+        gradients = {_WEIGHT: weight, **gradients}
     places = {name: number for number, name in enumerate(builder.nodes)}
     if step.settings.whole("train.accumulate") > 1:
         builder.stem, calls = "step", step.held(CALLS)
@@ -40,6 +73,8 @@ def gradient_updates(step: Step, gradients: Mapping[Weight, Value]) -> Iterator[
         yield Update(calls.tensor, (calls + 1).tensor)
     for parameter, gradient in sorted(gradients.items(), key=lambda item: places[item[1].tensor]):
         builder.stem, kept = f"d_{parameter.tensor}", _state(step, parameter)
+        if weight and parameter is not _WEIGHT:
+            gradient = gradient * weight.cast(gradient.dtype)
         # A scatter would be read back from the state, where the ranks may already be summing it. A copy is not.
         new = is_first.where(gradient, kept + gradient) if is_first else gradient.apply("detach")
         yield Update(kept.tensor, new.tensor)
@@ -51,6 +86,7 @@ def apply_summed(step: Step, parameters: list[Weight]) -> None:
     calls = settings.whole("train.accumulate")
     parts = calls * (settings.whole("train.replicas") if settings.text("train.reduce") == "mean" else 1)
     sums = {parameter: _state(step, parameter).apply("scale_down") for parameter in parameters}
-    step.descend({parameter: total * (1 / parts) for parameter, total in sums.items()})
+    share = 1 / _state(step, _WEIGHT) if f"{GRADIENTS}{LOSS_WEIGHT}" in step.state else None
+    step.descend({name: total * (share.cast(total.dtype) if share else 1 / parts) for name, total in sums.items()})
     if calls > 1:
         step.updates.append(Update(step.held(CALLS).tensor, step.builder.constant(0, DType.I64).tensor))

@@ -5,14 +5,14 @@ from fnmatch import fnmatchcase
 from math import prod
 
 from ocannlc.formats.errors import InputError, suggestion
-from ocannlc.formats.program import GRADIENT_NORM, RATE, UPDATE_ENTRY, AnyEntry, Port, TensorType, Weight
+from ocannlc.formats.program import GRADIENT_NORM, LOSS_WEIGHT, RATE, UPDATE_ENTRY, AnyEntry, Port, TensorType, Weight
 from ocannlc.formats.records import Ref
 from ocannlc.formats.settings import Settings
 from ocannlc.formats.shaped import Shaped
 
 
 def loss_of(entries: Sequence[AnyEntry], settings: Settings) -> str:
-    names = [port.name for port in entries[0].outputs if port.name not in (RATE, GRADIENT_NORM)]
+    names = [port.name for port in entries[0].outputs if port.name not in (RATE, GRADIENT_NORM, LOSS_WEIGHT)]
     name = settings.text("train.loss")
     if settings.is_auto("train.loss") and name not in names:
         if len(names) > 1 and "loss" not in names:

@@ -34,6 +34,7 @@ def main(batch: int, total: bool = False, norm: bool = False):
 # MPICH's launcher for one host, which opens no socket. The ranks talk through shared memory.
 LAUNCHER = str(Path(sys.executable).parent / "mpiexec.gforker")
 LOOPBACK = {"UCX_TLS": "self,sm", "UCX_NET_DEVICES": "lo", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+SGD_ON_TWO = {"train.optimizer": "sgd", "train.replicas": 2}
 ADAM = {"train.lr": 0.02, "train.clip_norm": 0.5, "train.schedule": "cosine", "train.total_steps": 12}
 
 
@@ -74,13 +75,14 @@ def column(name, key="loss"):
 def assert_same_run(got, wanted):
     np.testing.assert_allclose(column(got), column(wanted), rtol=1e-5)
     ours, theirs = (oc.open_checkpoint(f"{name}.safetensors") for name in (got, wanted))
-    for name in ours.keys() & theirs.keys():
+    assert ours.keys() == theirs.keys()
+    for name in ours:
         assert_close(ours[name], theirs[name], 1e-4)
 
 
-def test_ranks_follow_one_process_and_resume_on_any_number():
+def test_ranks_follow_one_process_and_hand_a_run_to_it():
     keys = ADAM | {"train.accumulate": 2}
-    for name, ranks in (("one", 1), ("two", 2), ("three", 3)):
+    for name, ranks in (("one", 1), ("two", 2)):
         build(name, ranks, keys)
     train(1, "one", "--eval-data data.npz")
     said = train(2, "two", "--eval-data data.npz --set train.bucket=1K")
@@ -93,14 +95,103 @@ def test_ranks_follow_one_process_and_resume_on_any_number():
     # With overlap, and a stop on the way, every bit is the same.
     shell("cp two cut")
     train(2, "cut", "--steps 5 --set train.bucket=1K --set train.overlap=true")
+    shell("cp one moved; cp cut.safetensors moved.safetensors; cp cut.jsonl moved.jsonl")
     assert "with overlap" in train(2, "cut", "--resume --set train.bucket=1K --set train.overlap=true")
     shell("cmp cut.safetensors two.safetensors")
+    assert "warning" not in train(1, "moved", "--resume")
+    assert_same_run("moved", "one")
+
+
+@pytest.mark.slow
+def test_a_run_resumes_on_any_number_of_ranks():
+    for name, ranks in (("one", 1), ("two", 2), ("three", 3)):
+        build(name, ranks, ADAM | {"train.accumulate": 2})
+    train(1, "one", "")
     for ranks, name, steps in ((2, "two", 3), (3, "three", 6), (1, "one", 9), (2, "two", 12)):
         shell(f"cp {name} moved")
         assert "warning" not in train(ranks, "moved", f"--steps {steps} --resume")
     assert_same_run("moved", "one")
 
 
+TAGGER = """
+import ocannlc as oc
+from ocannlc import nn
+
+
+def main(batch: int):
+    x, y = (oc.input(name, f"{batch}|", dtype="i64") for name in "xy")
+    table, counted = oc.param("table", input=40, output=16), y >= 0
+    hidden = oc.tanh(nn.linear(oc.gather("v->d; b| => b|d", table, x, along="v"), "mix", 16))
+    logs = nn.log_softmax(oc.einsum("v->d; b|d => b|v", table, hidden))
+    own = oc.gather("b|v; b| => b|", logs, oc.where(counted, y, 0), along="v")
+    return {"loss": -(oc.einsum("b| => |", oc.where(counted, own, 0)) / oc.einsum("b| => |", oc.cast(counted, "f32")))}
+"""
+
+
+def tagged():
+    """Of each batch of 6, the ranks' shares of the labels differ, and in the first one rank has none."""
+    write("model.py", TAGGER)
+    x = np.arange(18) * 7 % 11
+    np.savez("data.npz", x=x, y=np.where(np.isin(np.arange(18), [3, 4, 5, 6, 7, 17]), -100, x + 1))
+    return {"train.lr": 0.3, "train.clip_norm": 1.5, "train.shuffle": False}
+
+
+def test_ignored_labels_and_a_tied_table():
+    for name, ranks in (("one", 1), ("two", 2)):
+        build(name, ranks, tagged(), "sgd", batch=6)
+        train(ranks, name, "--steps 6" + " --set train.overlap=true --set train.bucket=1K" * (ranks > 1))
+    assert_same_run("two", "one")
+    np.testing.assert_allclose(column("two", "grad_norm"), column("one", "grad_norm"), rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("storage", ["f16", "bf16"])
+def test_ignored_labels_in_narrow_storage(storage):
+    for name, ranks in (("one", 1), ("two", 2)):
+        build(name, ranks, tagged() | {"precision.storage": storage}, "sgd", batch=6)
+        train(ranks, name, "--steps 9")
+    np.testing.assert_allclose(column("two"), column("one"), rtol=5e-3)
+    assert column("one")[6] < column("one")[0]
+
+
+@pytest.mark.slow
+def test_ranks_that_accumulate_weigh_all_of_a_steps_labels_alike():
+    build("one", 1, tagged(), "sgd", batch=12)
+    build("two", 2, tagged() | {"train.accumulate": 2}, "sgd", batch=6)
+    for name, ranks in (("one", 1), ("two", 2)):
+        train(ranks, name, "--steps 6")
+    np.testing.assert_allclose(column("two"), column("one"), rtol=1e-5)
+    np.savez("data.npz", x=np.zeros(12, int), y=np.full(12, -100))
+    assert "the loss is nan" in train(2, "two", "--steps 7 --resume", 1)
+
+
+@pytest.mark.parametrize(
+    ("loss", "keys", "is_weighted", "warning"),
+    [
+        ("nn.mean(errors)", {}, False, ""),
+        ("total(errors / 4)", {}, False, ""),
+        ("total(errors * 0.25)", {}, False, ""),
+        ("total(errors)", {}, False, "seems to be a sum"),
+        ("total(errors) + total(errors * mask)", {}, False, "seems to be a sum"),
+        ("total(errors)", {"train.reduce": "mean"}, False, ""),
+        ("total(errors)", {"train.reduce": "sum"}, False, ""),
+        ("total(errors) / total(mask)", {}, True, ""),
+        ("-2 * (nn.mean(errors) / (nn.mean(mask) + 1e-9)) / 3", {}, True, ""),
+        ("total(errors) / total(mask)", {"train.reduce": "sum"}, False, ""),
+        ("1 / (total(errors) / total(mask))", {}, False, "a weighted mean"),
+        ("total(errors) / total(mask) + nn.mean(errors)", {}, False, "a weighted mean"),
+        ("total(mask) / total(errors)", {}, False, ""),
+    ],
+)
+def test_the_form_of_a_loss(loss, keys, is_weighted, warning, recwarn):
+    errors, mask = oc.exp(oc.param("w", output=()) @ oc.input("x", "4|3")), oc.input("mask", "4|")
+    names = {"nn": oc.nn, "errors": errors, "mask": mask, "total": lambda each: oc.einsum("b| => |", each)}
+    step = oc.compile({"loss": eval(loss, names)}, set=keys | SGD_ON_TWO, reference=True)
+    assert ("train.loss_weight" in [port.name for port in step.entries[0].outputs]) == is_weighted
+    assert [warning in str(each.message) for each in recwarn] == [True] * bool(warning)
+
+
+@pytest.mark.slow
 def test_a_loss_that_is_a_sum():
     keys = {"train.lr": 0.01, "train.momentum": 0.9, "train.reduce": "sum"}
     for name, ranks in (("one", 1), ("two", 2)):
@@ -226,6 +317,27 @@ def test_a_failure_on_one_rank_is_told_once_and_keeps_the_checkpoint():
     assert oc.open_checkpoint("two.safetensors")["train.step"] == 2
 
 
+@pytest.mark.slow
+def test_a_fault_that_only_one_rank_knows_of_leaves_none_waiting():
+    build("two", 2, {}, "sgd")
+    options = "two --data data.npz --steps 9 --checkpoint c"
+    assert "No space left" in launch(*[f"{options} --log /dev/full"] * 2, status=2)
+    assert oc.open_checkpoint("c")["train.step"] == 1
+    Path("broken").mkdir()
+    write(
+        "broken/sitecustomize.py",
+        """
+        import os
+        from ocannlc.runtime.replica import Replica
+
+        if os.environ.get("PMI_RANK") == "1":
+            Replica._added_with_state = lambda *_: bytes(1 << 60)
+        """,
+    )
+    path = os.pathsep.join(["broken", *filter(None, [os.environ.get("PYTHONPATH")])])
+    assert "run out of memory" in launch(*[f"{options} --resume"] * 2, status=3, PYTHONPATH=path)
+
+
 def test_refusals():
     build("one", 1, {}, "sgd")
     build("two", 2, {}, "sgd")
@@ -271,6 +383,27 @@ def test_buckets_cover_the_gradients_with_no_break():
     before, after = oc.load("two").weights, ReferenceProgram(unit).weights
     for name in before:
         np.testing.assert_array_equal(after[name], before[name] + name.startswith("train.gradient."))
+
+
+def test_no_kernel_touches_a_bucket_once_it_is_sent():
+    """The two biases have one gradient, which is also that of the layer before them."""
+    x, y = oc.input("x", "1|9"), oc.input("y", "1|", dtype="i64")
+    row = oc.gather("v->d; b| => b|d", oc.param("table", input=5, output=9), y, along="v")
+    hidden = oc.nn.linear(oc.tanh(x + row), "first", 20) + oc.param("bias", output=20)
+    step = oc.compile({"loss": oc.nn.mean(oc.tanh(hidden))}, set=SGD_ON_TWO)
+    inputs = step.bind({"x": np.ones((1, 9)), "y": [2]}, as_replica=True)[1]
+    buckets, sent = buckets_of(step.unit.program, step.unit.weights, 0, 64), {}
+
+    def send(kernels):
+        for number, bucket in enumerate(buckets):
+            if bucket.kernels <= kernels and number not in sent:
+                sent[number], bucket.cells[:] = bucket.cells.copy(), np.nan
+
+    step.run(0, inputs)
+    wanted = np.concatenate([bucket.cells for bucket in buckets])
+    step.run_in_parts(0, inputs, sorted({bucket.kernels for bucket in buckets}), send)
+    assert np.array_equal(np.concatenate(list(sent.values())), wanted) and wanted.any()
+    assert all(np.isnan(bucket.cells).all() for bucket in buckets)
 
 
 @pytest.mark.parametrize(
