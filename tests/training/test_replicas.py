@@ -338,24 +338,35 @@ def test_a_fault_that_only_one_rank_knows_of_leaves_none_waiting():
     assert "run out of memory" in launch(*[f"{options} --resume"] * 2, status=3, PYTHONPATH=path)
 
 
-def test_refusals():
+def assert_refused(ranks, message):
+    said = launch(*ranks, status=2)
+    assert said.count(message) == said.count("ocannlc train:") == 1, said
+
+
+def test_the_wrong_ranks_programs_or_data_are_refused():
     build("one", 1, {}, "sgd")
     build("two", 2, {}, "sgd")
-    build("other", 2, {"seed": 1}, "sgd")
+    # It differs in one weight alone.
+    changed = oc.load("two")
+    changed.weights["last.bias"] = np.ones(3)
+    changed.save("other")
     np.savez("other.npz", x=np.ones((29, 5)), y=np.zeros(29, int))
     one, two, other = (f"{name} --steps 1 --data data.npz" for name in ("one", "two", "other"))
-    for ranks, message in [
-        ([two], "built with train.replicas=2, and is running on 1 rank: run it under `mpiexec -n 2`"),
-        ([one, one], "built with train.replicas=1, and is running on 2 ranks"),
-        ([two, other], "the ranks must agree on the program"),
-        ([two, f"{two} --data other.npz"], "the ranks must agree on the data's x"),
-        ([two, f"{two} --steps 2"], "agree on --steps: rank 0 has 1, and rank 1 has 2"),
-        ([two, f"{two} --data none.npz"], "rank 1: cannot read none.npz"),
-        ([f"{two} --log nowhere/log"] * 2, "cannot write nowhere/log"),
-        (["--steps 1 --data data.npz"] * 2, "name the object's file"),
-    ]:
-        said = launch(*ranks, status=2)
-        assert said.count(message) == said.count("ocannlc train:") == 1, said
+    assert_refused([two], "built with train.replicas=2, and is running on 1 rank: run it under `mpiexec -n 2`")
+    assert_refused([one, one], "built with train.replicas=1, and is running on 2 ranks")
+    assert_refused([two, other], "the ranks must agree on the program")
+    assert_refused([two, f"{two} --data other.npz"], "the ranks must agree on the data's x")
+
+
+@pytest.mark.slow
+def test_wrong_options_and_a_missing_mpi4py_are_told_once():
+    build("one", 1, {}, "sgd")
+    build("two", 2, {}, "sgd")
+    one, two = (f"{name} --steps 1 --data data.npz" for name in ("one", "two"))
+    assert_refused([two, f"{two} --steps 2"], "agree on --steps: rank 0 has 1, and rank 1 has 2")
+    assert_refused([two, f"{two} --data none.npz"], "rank 1: cannot read none.npz")
+    assert_refused([f"{two} --log nowhere/log"] * 2, "cannot write nowhere/log")
+    assert_refused(["--steps 1 --data data.npz"] * 2, "name the object's file")
     Path("hidden").mkdir()
     write("hidden/sitecustomize.py", "import sys; sys.modules['mpi4py'] = None")
     path = os.pathsep.join(["hidden", *filter(None, [os.environ.get("PYTHONPATH")])])
