@@ -91,8 +91,8 @@ class Reduce:
 
     With a `limit`, an index and an i64 step that is the same everywhere, a term counts only if the index is below it.
 
-    A `span` is an index and two i64 steps that no term changes. It promises that wherever the index is not from the
-    first up to the second, the term is zero or the cell is never needed. It only lets code skip work.
+    A sum's `span` is an index and two i64 steps that no term changes. It promises that wherever the index is not from
+    the first up to the second, the term is zero or the cell is never needed. It only lets code skip work.
 
     With `into`, a position, it is a scatter: a cell starts as the step `onto`, and takes only the terms whose
     position is its `i0`. It is then the stage's last step, and neither the terms nor their positions use `i0`.
@@ -319,12 +319,11 @@ def _problem(stage: Stage, types: Types) -> str | None:
     if reduce and reduce.span:
         index, *ends = reduce.span
         by_term = any(name[0] == "k" for end in ends for name in dependencies(stage.body)[end])
-        if (
-            by_term
-            or any(name[0] == "p" for name in index.names())
-            or {stage.body[end].dtype for end in ends} != {DType.I64}
-        ):
+        looked_up = any(name[0] == "p" for name in index.names())
+        if by_term or looked_up or any(stage.body[end].dtype is not DType.I64 for end in ends):
             return "a span is an index of plain axes, between two i64 values that are the same for every term"
+        if reduce.reduction != "sum":
+            return "only a sum can have a span"
     if reduce and (reduce.into, reduce.onto, reduce.reduction == "last") != (None, None, False):
         return _scatter_problem(stage, reduce) or _use_problem(stage)
     return _use_problem(stage)

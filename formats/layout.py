@@ -19,7 +19,7 @@ class Layout:
 
     With a `width`, the axes `across` are taken as one and cut into panels of that many cells, the
     last one padded. Memory then runs over `order`, the panels, the axes `down`, and a panel's width.
-    A layout without panels may have `margins`, and its innermost axis may be padded to a `multiple`.
+    Without panels, a stage on a CPU may have `margins`, and its innermost axis may be padded to a `multiple`.
     """
 
     order: tuple[int, ...]
@@ -32,6 +32,10 @@ class Layout:
     @property
     def axes(self) -> tuple[int, ...]:
         return self.order + self.down + self.across
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self.margins) or self.multiple > 1
 
     def fits(self, shape: Shape) -> bool:
         panelled = 0 < self.width <= 1024 if self.across else not self.width and not self.down

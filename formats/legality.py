@@ -203,6 +203,8 @@ def verify(program: Scheduled) -> None:
     fitting = [layout.fits(w.shape) for w, layout in zip(program.weights, program.layouts, strict=False)]
     if len(program.layouts) != len(program.weights) or not all(fitting):
         raise FormatError("each weight needs a layout that fits its shape")
+    if any(layout.is_padded for layout in program.layouts):
+        raise FormatError("a weight has no margins or multiple")
     state = {update.weight for entry in program.entries for update in entry.updates}
     for entry in program.entries:
         _verify_entry(entry, state, cpu, program.gpu)

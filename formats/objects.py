@@ -63,7 +63,7 @@ class Placement:
 
 @frozen
 class Kept:
-    """A stage that can be read just after its kernel has run, which is any that is not in scratch.
+    """A stage that can be read just after its kernel has run, which is any that is whole and not in scratch.
 
     In the spaces `output` and `weight`, `target` is the output's name or the weight's tensor.
     """
@@ -144,7 +144,7 @@ def verify(program: Object) -> None:
     if len(program.plans) != len(program.source.entries) or len(program.placements) != len(weights):
         raise FormatError("each entry needs a plan, and each weight a place")
     for weight, place in zip(weights, program.placements, strict=True):
-        if not place.layout.fits(weight.shape):
+        if not place.layout.fits(weight.shape) or place.layout.is_padded:
             raise FormatError(f"the layout of {weight.tensor} does not fit its shape")
         if not _lies_within(place, weight.dtype, weight.shape, program.weight_bytes):
             raise FormatError(f"{weight.tensor} lies outside the object's weights")

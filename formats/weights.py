@@ -86,7 +86,7 @@ def store(weight: Weight, place: Placement, block: memoryview, values: Array) ->
     layout, physical = place.layout, _cells(weight, place, block)
     ordered = values.transpose(layout.axes)
     if not layout.width:
-        _within_margins(layout, weight.shape, physical)[...] = ordered
+        physical.reshape(ordered.shape)[...] = ordered
         return
     panels, columns = _panels(layout, weight.shape, physical)
     matrix = ordered.reshape(*panels.shape[:2], columns)

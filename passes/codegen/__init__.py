@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ocannlc.formats import shaped
+from ocannlc.formats.affine import Stage
 from ocannlc.formats.cache import KernelCache
 from ocannlc.formats.gpu import Gpu, Launch
 from ocannlc.formats.memory import allocate
@@ -30,11 +31,17 @@ def _place_weights(program: Scheduled) -> tuple[tuple[Placement, ...], int]:
     return tuple(placed[weight.tensor] for weight in program.weights), end
 
 
+def _skips_cells(stage: Stage) -> bool:
+    """Those that nothing needs may then hold anything, so the stage cannot be compared with the model's tensor."""
+    span = stage.reduce.span if stage.reduce else None
+    return span is not None and all(name[0] == "i" for name in span[0].names())
+
+
 def _kept(entry: Entry) -> Iterator[Kept]:
     targets = {port.tensor: port.name for port in entry.outputs} | {u.tensor: str(u.weight) for u in entry.updates}
     for number, kernel in enumerate(entry.kernels):
         for stage, storage in ((nest.stage, nest.storage) for nest in kernel.nests):
-            if storage.space != "scratch":
+            if storage.space != "scratch" and (stage.name in targets or not _skips_cells(stage)):
                 place, target = Placement(storage.offset, storage.layout), targets.get(stage.name, "")
                 yield Kept(stage.name, number, stage.dtype, stage.shape, storage.space, place, target)
 

@@ -73,7 +73,8 @@ def _in_pairs(builder: BodyBuilder, reduce: Reduce, along: int, operands: list[i
     terms = [axis(name, count) * 2 + half for half in (0, 1)]
     pairs = (builder.add(Apply(DType.U32, "pair", tuple(at(operand, term) for term in terms))) for operand in operands)
     extents = (*reduce.extents[:along], count, *reduce.extents[along + 1 :])
-    return replace(reduce, operands=tuple(pairs), extents=extents, pairs=True)
+    # A span counts single terms, and only permits skipping.
+    return replace(reduce, operands=tuple(pairs), extents=extents, pairs=True, span=None)
 
 
 def _native_product(stage: Stage, twins: Twins, cpu: Cpu) -> Stage:

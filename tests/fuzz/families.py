@@ -49,7 +49,22 @@ def _convolved(g, x, shape):
     return y, [batch, filters, *sizes]
 
 
+def _other_windows(g):
+    """One to three windows of any sizes on part of a signal, with channels enough for Winograd's convolution."""
+    least, most, taps = g.random.choice(((150, 400, [7]), (12, 26, [7, 5]), (12, 26, [5, 7]), (6, 10, [3] * 3)))
+    taps, channels, filters = [g.random.randint(2, count) for count in taps], _size(g, 40, 70), _size(g, 40, 70)
+    image = [g.random.randint(least, most) for _ in taps]
+    x = g.node("Tanh", g.feed(_normal(g, [1, channels, *image[:-1], image[-1] + 3])))
+    start, pads = g.random.randint(0, 3), [g.random.randint(0, count) for count in taps * 2]
+    x = g.node("Slice", x, *(g.constant([n]) for n in (start, start + image[-1], len(image) + 1, 1)))
+    weights = g.constant(_normal(g, [filters, channels, *taps], (channels * math.prod(taps)) ** -0.5))
+    y = g.node("Conv", x, weights, group=1, pads=pads, strides=[1] * len(taps))
+    return g.model({y: [1, filters, *(n + sum(pads[a :: len(taps)]) - taps[a] + 1 for a, n in enumerate(image))]})
+
+
 def convolutions(seed):
+    if seed % 3 == 2:
+        return _other_windows(Generator(seed))
     g, shape = Generator(seed), [MOST_TERMS]
     while math.prod(shape) * 9 * 70 > 2 * MOST_TERMS:
         shape = [g.random.choice((1, 1, 2, 3)), _size(g, 1, 70), _size(g, 3, 33), _size(g, 3, 33)]
@@ -89,7 +104,8 @@ def _fixed(g, values):
 
 def _masked(g, scores, seen):
     lowest = np.float32(g.random.choice((-np.inf, -np.inf, -np.inf, -1e4)))
-    seen, stated = seen[(None,) * g.random.choice((0, 2))], g.random.choice((g.constant, lambda v: _fixed(g, v)))
+    seen = seen[(None,) * g.random.choice((0, 2))]
+    stated = g.random.choice((g.constant, g.feed, lambda values: _fixed(g, values)))
     match g.random.randrange(4):
         case 0:
             return g.node("Where", stated(seen), scores, _fixed(g, lowest))

@@ -1,5 +1,6 @@
 """Attention skips what its mask hides, whatever form the mask takes."""
 
+import io
 import math
 import random
 
@@ -8,7 +9,11 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import nn
+from ocannlc.formats.irfile import read_unit
+from ocannlc.formats.settings import Request, resolve
 from ocannlc.harness import pipeline
+from ocannlc.harness.checking import Tolerance
+from ocannlc.harness.divergence import checked_call
 from tests.schedules import edited
 from tests.support import assert_close, shell, stages, write
 
@@ -93,3 +98,43 @@ def test_spans_pass_through_text():
         """
     )
     assert "span=[index, first, end]" in shell("sed 's/span=\\[/span=[0, /' scheduled.txt | ocannlc show", 2).stderr
+
+
+WRITTEN = """ocannlc(format_version=1, stage="affine", passes=[])
+with entry("main"):
+    a: f32[37, 50] = input("a", "|->37,50")
+    b: f32[50, 21] = input("b", "|->50,21")
+    p[i0, i1]: f32[37, 21] = {}
+    y[i0, i1]: f32[37, 21] = p[0, i1] - 2.0 * p[1, i1]
+    output("out", y, f32[37, 21], "|->37,21")
+"""
+
+
+def written(expression):
+    return read_unit(io.BytesIO(WRITTEN.format(expression).encode()), "file")
+
+
+@pytest.mark.parametrize(
+    "span", ["k0, 9, 30", "k0 - 20, -11, 9223372036854775807", "49 - k0, 20, 41", "k0 // 3, 3, 10", "i0, -5, 2"]
+)
+def test_what_a_written_span_skips_is_no_divergence(span):
+    settings = resolve(Request({"threads": 1, "schedule.search": "none"}))
+    unit = pipeline.schedule(written(f"dot(a[i0, k0], b[k0, i1], over=[50], span=[{span}])"), settings)
+    a, b = np.zeros((37, 50), np.float32), np.arange(50 * 21, dtype=np.float32).reshape(50, 21)
+    a[:, 9:30] = np.arange(1, 38)[:, None]
+    program = pipeline.runnable(pipeline.codegen(unit, settings), settings)
+    results, _ = checked_call(program, {"a": a, "b": b}, Tolerance(), None)
+    assert_close(results["out"][0], (a[0] - 2 * a[1]) @ b)
+
+
+@pytest.mark.parametrize(
+    ("expression", "reason"),
+    [
+        ("max(a[i0, k0], over=[50], span=[k0, 9, 30])", "only a sum"),
+        ("sum(a[i0, k0], over=[50], span=[k0, 9, 30.0])", "two i64 values"),
+        ("sum(a[i0, k0], over=[50], span=[k0, 9, cast(a[i0, k0], i64)])", "the same for every term"),
+    ],
+)
+def test_a_span_that_means_nothing_is_refused(expression, reason):
+    with pytest.raises(oc.Error, match=reason):
+        written(expression)

@@ -1,6 +1,7 @@
 """Winograd's convolution and margins in place of padding, against the reference evaluator."""
 
 import random
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
@@ -8,10 +9,12 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import nn
+from ocannlc.formats.layout import Layout
+from ocannlc.formats.legality import verify
 from ocannlc.formats.settings import Request, resolve
 from ocannlc.harness import pipeline
 from ocannlc.passes.schedule.winograd.matrices import SIZES, matrices
-from tests.schedules import edited
+from tests.schedules import edited, with_kernels
 from tests.support import assert_close, inputs_for, shell, stages, write
 
 
@@ -84,6 +87,22 @@ def test_windows_read_margins_and_no_padded_copy():
         # The second call finds the first's values wherever the margins share memory with another tensor.
         for inputs in (inputs_for(program, call) for call in range(2)):
             assert_close(program(**inputs)["out"], reference(**inputs)["out"])
+
+
+@pytest.mark.parametrize("padding", [{"margins": ((1, 0), (0, 2))}, {"multiple": 8}])
+def test_a_weight_and_a_gpus_stage_cannot_be_padded(padding):
+    model = oc.param("w", input=5, output=3) @ nn.softmax(oc.input("x", "7|5"))
+    (*_, unit), _ = stages(model, backend="opencl", gpu_arch="generic", schedule_search="none")
+    with pytest.raises(oc.Error, match="a weight has no margins"):
+        verify(replace(unit.program, layouts=(Layout((0, 1), **padding),)))
+
+    def padded(nest):
+        is_stored = nest.storage.space != "output" and len(nest.stage.shape) == 2
+        return replace(nest, storage=replace(nest.storage, layout=Layout((0, 1), **padding))) if is_stored else nest
+
+    kernels = [replace(kernel, nests=tuple(map(padded, kernel.nests))) for kernel in unit.program.entries[0].kernels]
+    with pytest.raises(oc.Error, match="a GPU has no margins"):
+        verify(with_kernels(unit, kernels).program)
 
 
 def test_transforms_and_margins_pass_through_text_and_a_lock():

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import permutations
 
-from ocannlc.formats.affine import Load, Reduce, Stage
+from ocannlc.formats.affine import Load, Reduce, Stage, indices
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.index import ZERO, Axis, Index, axes, axis, named, names_in
@@ -44,7 +44,7 @@ def _factors(stage: Stage, stages: Mapping[Ref, Stage], extents: dict[str, int])
     *loads, total = stage.body
     if not (isinstance(total, Reduce) and total.reduction == "sum" and total.dtype is DType.F32):
         return None
-    if total.limit or total.pairs or stage.scatters or not all(isinstance(load, Load) for load in loads):
+    if indices(total) or total.pairs or stage.scatters or not all(isinstance(load, Load) for load in loads):
         return None
     names = [f"k{len(extents) + number}" for number in range(len(total.extents))]
     extents.update(zip(names, total.extents, strict=True))
