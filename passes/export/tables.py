@@ -7,7 +7,7 @@ from math import prod
 from ocannlc.formats import checkpoints, safetensors
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.keys import MAX_THREADS
-from ocannlc.formats.layout import row_major
+from ocannlc.formats.layout import Layout
 from ocannlc.formats.objects import WORDS_PER_LINE, Frame, Object, Placement, Plan, Seat
 from ocannlc.formats.program import (
     EVALUATION_SUFFIX,
@@ -84,28 +84,26 @@ def _plan(number: int, entry: AnyEntry, plan: Plan, constants_offset: int) -> st
     return _record(described, f"step_{number}", *kernels, constants_offset, checks)
 
 
-def _strides(axes: Sequence[int], extents: Sequence[int], unit: int) -> dict[int, int]:
-    return {axis: unit * prod(extents[n + 1 :]) for n, axis in enumerate(axes)}
+def _strides(axes: Sequence[int], shape: Shape, unit: int) -> dict[int, int]:
+    return {axis: unit * prod(shape[inner] for inner in axes[n + 1 :]) for n, axis in enumerate(axes)}
 
 
-def _arrangement(place: Placement, weight: Weight) -> tuple[int, str, int, int]:
-    """Its first cell's offset, its axes, and the width and the cells of a panel."""
-    layout, shape = place.layout, weight.shape
-    if layout == row_major(len(shape)):
-        return place.offset, "NULL", 0, 0
-    physical = layout.physical_shape(shape)
-    outer, inner = physical[: len(layout.order)], physical[len(layout.order) :]
-    strides = _strides(layout.order, outer, prod(inner)) | _strides(layout.down, inner[1:-1], layout.width)
-    columns = _strides(layout.across, [shape[axis] for axis in layout.across], 1)
+def _arrangement(layout: Layout, shape: Shape) -> tuple[str, int, int]:
+    """Its axes, and the width and the cells of a panel."""
+    if not layout.width and list(layout.order) == sorted(layout.order):
+        return "NULL", 0, 0
+    inner = layout.physical_shape(shape)[len(layout.order) :]
+    strides = _strides(layout.order, shape, prod(inner)) | _strides(layout.down, shape, layout.width)
+    columns = _strides(layout.across, shape, 1)
     axes = (_record(strides.get(axis, 0), columns.get(axis, 0)) for axis in range(len(shape)))
-    first = sum(strides[axis] * layout.margin(axis)[0] for axis in layout.order)
-    return place.offset + first * weight.dtype.size, _array("struct axis", axes), layout.width, prod(inner[1:])
+    return _array("struct axis", axes), layout.width, prod(inner[1:])
 
 
 def _weight(name: str, weight: Weight, places: Mapping[Ref, Placement], is_updated: bool) -> str:
     place, described = places[weight.tensor], _tensor(name, DType.F32 if weight.scale else weight.dtype, weight.shape)
     scale = (True, places[weight.scale].offset) if weight.scale else (False, 0)
-    return _record(described, _type(weight.dtype), *_arrangement(place, weight), is_updated, *scale)
+    arrangement = _arrangement(place.layout, weight.shape)
+    return _record(described, _type(weight.dtype), place.offset, *arrangement, is_updated, *scale)
 
 
 def _types() -> Iterator[str]:

@@ -214,6 +214,9 @@ def with_spans(flow: Flow) -> Flow:
         elif found[-1] and not stage.reduce:
             terms[stage.name] = masks.zeros[stage.name] = found[-1]
 
+    # A softmax that no product reads is a classifier's, and its "mask" a bias.
+    mixed = {shown.tensor for name, shown in terms.items() if shown and _is_product(masks.named[name])}
+
     def narrowed(stage: Stage) -> Stage:
         if not _is_product(stage) or len(stage.body) > MAX_STEPS - _ADDED_STEPS:
             return stage
@@ -222,6 +225,6 @@ def with_spans(flow: Flow) -> Flow:
             return masks.spanned(stage, shown, summed[0]) if len(summed) == 1 else stage
         readers = ((masks.named[name], terms.get(name)) for name in masks.readers[stage.name])
         shown = None if stage.name in results else masks.needed.get(stage.name) or _needed_by(readers, stage)
-        return masks.spanned(stage, shown, masks.keys[shown.tensor]) if shown else stage
+        return masks.spanned(stage, shown, masks.keys[shown.tensor]) if shown and shown.tensor in mixed else stage
 
-    return flow.with_stages(_in_order(list(map(narrowed, flow.stages)), masks.stages.made)) if masks.keys else flow
+    return flow.with_stages(_in_order(list(map(narrowed, flow.stages)), masks.stages.made)) if mixed else flow

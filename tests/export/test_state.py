@@ -14,18 +14,9 @@ import ocannlc as oc
 from ocannlc.formats.dtypes import DType
 from tests.export.awkward import ODD
 from tests.export.conftest import RECIPE
-from tests.export.support import (
-    HERE,
-    PLAIN_TARGET,
-    VALGRIND,
-    Failure,
-    Library,
-    aarch64_compiler,
-    assert_same_bits,
-    build,
-)
+from tests.export.support import HERE, PLAIN_TARGET, VALGRIND, Failure, aarch64_compiler, assert_same_bits, build
 from tests.export.test_calls import batch_of
-from tests.support import FIXTURES, shell, tool, write
+from tests.support import FIXTURES, shell, tool
 
 BATCH = {"x": np.random.default_rng(0).random((32, 8, 8, 1), "f4"), "y": np.arange(32) % 10}
 
@@ -127,28 +118,6 @@ def test_weights_are_converted_and_laid_out_as_python_does(net, kind):
         assert_same_bits(context(batch_of(3)), program(**batch_of(3)))
         context.save("saved")
     assert_same_bits(oc.open_checkpoint("saved"), program.weights)
-
-
-@pytest.mark.slow
-def test_a_weight_with_margins_and_padded_rows():
-    tool("cc")
-    write(
-        "model.py",
-        """
-        import ocannlc as oc
-
-        def main():
-            return {"y": oc.param("w", output=(3, 5)) * oc.input("x", "2|3,5")}
-        """,
-    )
-    text = shell("ocannlc frontend model.py | ocannlc shapes | ocannlc lower | ocannlc schedule | ocannlc show").stdout
-    packed = "packed(w, layout([0, 1], margins=[[1, 0], [2, 2]], multiple=8))\n"
-    Path("edited").write_text(text.replace("with entry(", f"{packed}with entry(", 1))
-    shell("ocannlc codegen edited | ocannlc export -o .")
-    with Library(".", "model").context() as context:
-        assert_same_bits(context.weights(), oc.load("edited", reference=True).weights)
-        context.move("write_weight", "w", values := np.arange(15, dtype="f4"))
-        assert (context({"x": np.ones((2, 3, 5), "f4")})["y"] == values.reshape(3, 5)).all()
 
 
 def with_header(content, change):

@@ -11,8 +11,8 @@ from ocannlc.passes.schedule.pricing import EXPOSED
 from ocannlc.passes.schedule.winograd.matrices import SIZES
 from ocannlc.passes.schedule.winograd.windows import Correlation
 
-# Longer tiles lose too many digits, and so do more windows than two with the most points.
-_LONGEST_TILE = 4
+# Longer tiles and windows lose too many digits, and so do more windows than two with the most points.
+_LONGEST_TILE, _LONGEST_WINDOW = 4, 5
 _MOST_WINDOWS, _MOST_POINTS = 3, 6**3
 # What each of its points adds to the one cycle that a transform takes to write a vector.
 _POINT_CYCLES = 0.35
@@ -62,7 +62,7 @@ class Cut:
 def _cuts(found: Correlation, cell: str, tap: str) -> Iterator[Cut]:
     cells, taps = found.extents[cell], found.extents[tap]
     for step in (size + 1 - min(cells, taps) for size in SIZES):
-        if 1 < step <= _LONGEST_TILE:
+        if 1 < step <= _LONGEST_TILE and min(cells, taps) <= _LONGEST_WINDOW:
             shape = (cells, step) if taps > cells else (step, taps)
             yield Cut(cell, tap, *shape, -(-max(cells, taps) // step), taps > cells)
 

@@ -19,7 +19,7 @@ from ocannlc.passes.schedule.winograd.matrices import SIZES, Matrix, matrices, r
 from ocannlc.passes.schedule.winograd.windows import Correlation
 
 # Gathering magnifies the rounding of a long sum, and most of all after the largest transforms.
-_FEW_POINTS, _SHORT_CHAIN = 6**2, 256
+_FEW_POINTS, _SHORT_CHAIN = 6**2, 128
 
 At = dict[str, Index]
 Read = Callable[[BodyBuilder, At], int]
