@@ -32,6 +32,8 @@ _ALIKE = 0.08
 _PLACED_ALIKE = math.log(1.5)
 _PLACEMENT_DOUBT = math.log(2)
 _ROUNDS_IF_UNKNOWN = 12
+# The threads' time over one thread's.
+_CLEAR_GAIN, _NO_GAIN = 2 / 3, 0.9
 
 
 @dataclass(frozen=True)
@@ -180,10 +182,30 @@ def _streaming_share(row: Row) -> float:
     return shared and shared / row.kernels_ms
 
 
+def _over_one_thread(row: Row) -> Logs:
+    """Each round's time over that of one thread, if the row has both and most of its time is in shared-out kernels."""
+    shared = sum(kernel.ms for kernel in row.kernels if kernel.tasks > 1)
+    if not (row.one_thread and _has_yardsticks(row.series) and row.threads > 1 and 2 * shared > row.kernels_ms):
+        return np.zeros(0)
+    rounds = np.array_split(np.array(row.samples_ms), len(row.waiting))
+    return np.array([median_low(part) for part in rounds]) / _quantile(row.one_thread.samples_ms, _QUANTILE)
+
+
+def _on_separate_cores(old: Row, new: Row) -> list[Series]:
+    """A host may run two of our cores as the halves of one. Nothing waits then, but threads that can gain do not."""
+    rows, ratios = (old, new), [_over_one_thread(old), _over_one_thread(new)]
+    if not any(len(each) and _quantile(each, _QUANTILE) <= _CLEAR_GAIN for each in ratios):
+        return [row.series for row in rows]
+    return [
+        replace(row.series, waiting=tuple(np.maximum(row.waiting, each >= _NO_GAIN))) if len(each) else row.series
+        for row, each in zip(rows, ratios, strict=True)
+    ]
+
+
 def change_between(old: Row, new: Row, threshold: float = 0.05) -> Change:
     """Where the threads' times cannot tell, one thread's may show a slowdown, but never that there is none."""
     is_alike, streaming = old.yardstick_version == new.yardstick_version, max(map(_streaming_share, (old, new)))
-    whole = _change(old.series, new.series, same_yardsticks=is_alike, streaming=streaming)
+    whole = _change(*_on_separate_cores(old, new), same_yardsticks=is_alike, streaming=streaming)
     if whole.verdict(threshold) == INCONCLUSIVE and old.one_thread and new.one_thread and old.threads == new.threads:
         alone = _change(old.one_thread, new.one_thread, same_yardsticks=is_alike, streaming=streaming)
         if alone.verdict(threshold) == SLOWER and alone.low < whole.high:

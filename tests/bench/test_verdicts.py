@@ -8,6 +8,7 @@ from itertools import count
 import numpy as np
 import pytest
 
+from ocannlc.formats.bench_rows import KernelRow
 from ocannlc.harness import yardsticks
 from ocannlc.harness.compare import moved_kernels
 from ocannlc.harness.duel import Bout, settled
@@ -102,6 +103,16 @@ def test_where_the_host_puts_the_cores_is_neither_an_alarm_nor_a_pass(old_far, n
     change = change_between(placed(0, 1, old_far, alone=1), placed(1, slowdown, new_far, alone=alone))
     assert change.verdict(0.05) == verdict
     assert ("judged on one thread" in change.note) == (verdict == "slower" and alone > 1)
+
+
+@pytest.mark.parametrize(("tasks", "verdict"), [(8, "inconclusive"), (1, "slower")])
+def test_two_cores_that_act_as_one_are_no_alarm_but_a_serial_schedule_is(tasks, verdict):
+    def of_kernel(row, tasks):
+        kernel = KernelRow(name="k0", instructions="", tasks=tasks, ms=1.0, gflops=1.0)
+        return replace(row, threads=2, kernels=(kernel,))
+
+    old, new = of_kernel(placed(0, 1, 0, alone=1), 8), of_kernel(placed(1, 2, 0, alone=1), tasks)
+    assert change_between(old, new).verdict(0.05) == verdict
 
 
 def test_one_thread_does_not_speak_for_another_number_of_threads():

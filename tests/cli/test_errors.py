@@ -89,7 +89,8 @@ def files(tmp_path_factory):
         ("compile model.py --weights typo.npz -o typo.npz", 2, "would overwrite the source typo.npz"),
         ("compile model.py --set cpu.target=x86-64", 2, "the most portable x86-64-v2"),
         (
-            "lower shaped.ocir | ocannlc schedule | ocannlc show | grep -v ^setting | ocannlc codegen --set backend=metal",
+            "lower shaped.ocir | ocannlc schedule | ocannlc show | sed /^setting/d > bare"
+            " && ocannlc codegen bare --set backend=metal",
             2,
             "scheduled for cpu",
         ),
