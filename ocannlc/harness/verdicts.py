@@ -188,7 +188,8 @@ def _over_one_thread(row: Row) -> Logs:
     if not (row.one_thread and _has_yardsticks(row.series) and row.threads > 1 and 2 * shared > row.kernels_ms):
         return np.zeros(0)
     rounds = np.array_split(np.array(row.samples_ms), len(row.waiting))
-    return np.array([median_low(part) for part in rounds]) / _quantile(row.one_thread.samples_ms, _QUANTILE)
+    alone = _quantile(row.one_thread.samples_ms, _QUANTILE)
+    return np.array([median_low(part) / alone for part in rounds])
 
 
 def _on_separate_cores(old: Row, new: Row) -> list[Series]:
