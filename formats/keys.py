@@ -34,7 +34,7 @@ def _choice(*choices: str) -> Callable[[str], Value]:
     def parse(text: str) -> Value:
         if text not in choices:
             hint = suggestion(text.lower(), choices)
-            raise ValueError(f"one of {', '.join(choices)}{hint if 'mean' in hint else ''}")
+            raise ValueError(f"one of {', '.join(choices)}{hint if hint.endswith('?') else ''}")
         return text
 
     return parse

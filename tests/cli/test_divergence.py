@@ -150,7 +150,10 @@ def test_state_is_compared_from_its_value_before_the_call():
 @pytest.mark.parametrize(
     "model",
     [
-        "gpt2_mini/model.py -D layers=24 -D batch=2 -D sequence=24 -D hidden=96 -D vocabulary=50",
+        pytest.param(
+            "gpt2_mini/model.py -D layers=24 -D batch=2 -D sequence=24 -D hidden=96 -D vocabulary=50",
+            marks=pytest.mark.slow,
+        ),
         "lenet/model.py --search none",
         "char_gpt/model.py --optimizer adamw -D layers=1 -D batch=4",
     ],

@@ -75,6 +75,7 @@ def test_a_budget_that_is_met_anyway_changes_nothing(step):
     assert under(affine, size(free))[0].program == free.program
 
 
+@pytest.mark.slow
 def test_the_least_that_is_named_can_be_had_and_no_less(step):
     affine, free, _ = step
     with pytest.raises(oc.ConfigError, match="the least that this program can run in") as refusal:
