@@ -42,7 +42,7 @@ def tiling_problem(stage: Stage, tiling: Tiling) -> str | None:
             return "lanes run along a reduction's last axes, in a number of vectors that is a power of two"
     if stage.scatters and (tiling.down or tiling.rows > 1 or any(n == "i0" or n[0] == "k" for n in tiling.across)):
         return "a scatter has one row, and its lanes run along the result's later axes"
-    if min(tiling.rows, tiling.vectors, tiling.unroll) < 1:
+    if min(tiling.rows, tiling.vectors, tiling.unroll, tiling.run + 1) < 1:
         return "a tile has at least one row and one vector"
     if tiling.rows * tiling.vectors > MAX_TILE or tiling.unroll > 16:
         return f"a tile has at most {MAX_TILE} vectors, and is unrolled at most 16 times"
@@ -56,6 +56,8 @@ def order_problem(stage: Stage, tiling: Tiling, cpu: Cpu) -> str | None:
     reduce, along = stage.reduce, [name for name in tiling.across if name[0] == "k"]
     if not reduce or not reduce.dtype.is_float:
         return None
+    if tiling.run:
+        return "its terms are taken one after another, and not in runs"
     if reduce.lanes == 1:
         dealt = prod(stage.extents[name] for name in along) > 1
         return "its terms are taken one after another, so lanes cannot run along them" if dealt else None

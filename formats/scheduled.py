@@ -38,6 +38,8 @@ class Tiling:
     rolled: bool = False
     # A panelled operand whose next panel is fetched while this one is used.
     prefetch: Ref | None = None
+    # If it is not 0, the innermost loop of terms is summed in runs of about so many, which loses fewer digits.
+    run: int = 0
 
 
 @frozen

@@ -29,7 +29,7 @@ def any_tiling(stage, choose):
     vectors, rows = choose.choice((1, 2, 4, 8) if horizontal else (1, 2, 3)), choose.choice((1, 2, 3, 5))
     switches = choose.random() < 0.5, choose.choice((1, 2)), choose.random() < 0.5
     prefetch = choose.choice([None, *(load.tensor for load in stage.loads)])
-    return Tiling(tuple(across), vectors, tuple(down), rows, *switches, prefetch)
+    return Tiling(tuple(across), vectors, tuple(down), rows, *switches, prefetch, 3 * (rows == 2))
 
 
 def with_kernels(unit, kernels):

@@ -119,10 +119,18 @@ class _Nest:
             if most := self.limit.turns(last):
                 return self.e.loop(self.extents[last], carried, lambda start, held: steps(start, 1, held), most)
             extent, unroll = self.extents[last], self.tiling.unroll
-            if last != self.span.shortened:
+            if last == self.span.shortened:
+                carried = self.span.blocks(points, unroll, carried, lambda start, held: steps(start, unroll, held))
+                return steps(ZERO + extent - extent % unroll, extent % unroll, carried)
+            if not 0 < self.tiling.run < extent:
                 return self.blocks(extent, unroll, carried, steps)
-            carried = self.span.blocks(points, unroll, carried, lambda start, held: steps(start, unroll, held))
-            return steps(ZERO + extent - extent % unroll, extent % unroll, carried)
+
+            def run(first: Index, length: int, held: Carried) -> Carried:
+                parts = self.blocks(length, unroll, starts, lambda start, *rest: steps(first + start, *rest))
+                return list(map(self.combine, held, parts))
+
+            runs = -(-extent // self.tiling.run)
+            return self.blocks(extent, -(-extent // (runs * unroll)) * unroll, carried, run)
 
         starts = [self.start(self.e.lanes if point.filled > 1 else 1) for point in points]
         whole = partial(self.over, outer, dict.fromkeys(self.reduced, ZERO), starts, innermost)

@@ -3,15 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ocannlc.formats.affine import Stage
 from ocannlc.formats.layout import Layout
 from ocannlc.formats.locks import ChosenBy, Key
 from ocannlc.formats.records import Ref
 from ocannlc.formats.scheduled import Kernel, Nest, Storage, Tiling
 from ocannlc.passes.schedule.dataflow import Flow, renamed
 from ocannlc.passes.schedule.kernels import Planned
+from ocannlc.passes.schedule.model import Model
 from ocannlc.passes.schedule.planning import Plan, Planner
 from ocannlc.passes.schedule.subgraphs import Subgraph
 
+_LONGEST_RUN = 256
 MOST_CYCLES = 1 << 62
 
 
@@ -49,6 +52,15 @@ class Placed:
         return ((self.names[name], layout) for name, layout in self.solution.plan.arrangement.claims.items())
 
 
+def _run(stage: Stage, flow: Flow, model: Model) -> int:
+    """Runs cost about 1%, so they go where later layers magnify a sum's rounding and no gradient's noise drowns it."""
+    reduce = stage.reduce
+    if not reduce or len(reduce.operands) != 2 or reduce.arithmetic.is_narrow or model.gpu or not model.reorder:
+        return 0
+    is_built_on = not flow.updates and stage.name not in flow.outputs
+    return _LONGEST_RUN if is_built_on and max(reduce.extents) > _LONGEST_RUN else 0
+
+
 def _nests(
     kernel: Planned,
     placed: Placed,
@@ -64,7 +76,13 @@ def _nests(
         elif nest.name in kernel.scratch:
             storage = replace(storage, space="scratch")
         prefetch = names[nest.panelled] if chosen.prefetch and nest.panelled else None
-        loops = chosen.rows_outside, chosen.unroll, chosen.rolled, prefetch
+        loops = (
+            chosen.rows_outside,
+            chosen.unroll,
+            chosen.rolled,
+            prefetch,
+            _run(stage, flow, placed.solution.planner.model),
+        )
         tiling = Tiling(nest.form.across, chosen.vectors, nest.form.down, chosen.rows, *loops)
         sites = (placed.names[site] for site in placed.solution.plan.arrangement.taken.get(nest.name, ()))
         inlined = [name for site in sites for name in (*absorbed.get(site, ()), site)]

@@ -80,3 +80,13 @@ def test_batch_norm_folds_into_the_weights_only_if_sums_may_be_reordered(reorder
         for program in (native, reference):
             program.weights.assign(weights)
         assert_close(native(x=x)["out"], reference(x=x)["out"])
+
+
+def test_small_terms_survive_beside_an_outlier_in_an_inner_layer():
+    weights = np.full((48, 1001), 2.0**-25, np.float32)
+    weights[:, 0] = 1
+    model, x = oc.param("w", weights, input=1001, output=48) @ oc.input("x", "16|1001"), np.ones((16, 1001), "f4")
+    model = oc.einmax("b|o => b|", model)
+    in_runs, in_order = (oc.compile(model, set={"numerics.reorder": each})(x=x)["out"] for each in (True, False))
+    assert (in_order == 1).all()
+    assert (in_runs - 1 > 700 * 2.0**-25).all()
