@@ -76,13 +76,8 @@ def _nests(
         elif nest.name in kernel.scratch:
             storage = replace(storage, space="scratch")
         prefetch = names[nest.panelled] if chosen.prefetch and nest.panelled else None
-        loops = (
-            chosen.rows_outside,
-            chosen.unroll,
-            chosen.rolled,
-            prefetch,
-            _run(stage, flow, placed.solution.planner.model),
-        )
+        run = _run(stage, flow, placed.solution.planner.model)
+        loops = chosen.rows_outside, chosen.unroll, chosen.rolled, prefetch, run
         tiling = Tiling(nest.form.across, chosen.vectors, nest.form.down, chosen.rows, *loops)
         sites = (placed.names[site] for site in placed.solution.plan.arrangement.taken.get(nest.name, ()))
         inlined = [name for site in sites for name in (*absorbed.get(site, ()), site)]
