@@ -4,7 +4,7 @@ An expression is a straight-line body, so that shared values stay shared. Steps 
 by position, and the last step is the result.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
 from ocannlc.formats.dtypes import DType, Number
@@ -47,6 +47,10 @@ class Load:
     dtype: DType
     tensor: Ref
     index: tuple[Index, ...]
+
+    def at(self, values: Mapping[str, Index]) -> "Load":
+        """With these values for its axes."""
+        return Load(self.dtype, self.tensor, tuple(part.substitute(values) for part in self.index))
 
 
 @frozen

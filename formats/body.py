@@ -28,8 +28,8 @@ def _rewired(step: Step, moved: Mapping[int, int], axes: Mapping[str, Index]) ->
     match step:
         case Const():
             return step
-        case Load(dtype, tensor, index):
-            return Load(dtype, tensor, tuple(part.substitute(axes) for part in index)) if axes else step
+        case Load():
+            return step.at(axes) if axes else step
         case IndexValue() | Within():
             return replace(step, index=step.index.substitute(axes))
         case Position(operand, extent):

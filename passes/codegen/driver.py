@@ -7,11 +7,10 @@ from itertools import product
 from ocannlc.formats.affine import NO_FAULT
 from ocannlc.formats.data import digest
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.layout import row_major
 from ocannlc.formats.objects import Frame, Placement
 from ocannlc.formats.records import Ref
 from ocannlc.formats.scheduled import Entry, Kernel, Scheduled
-from ocannlc.passes.codegen.jobs import Job, Slot, job_of, slot_of
+from ocannlc.passes.codegen.jobs import Job, job_of, slots_of
 from ocannlc.passes.codegen.nests import nest_module
 from ocannlc.passes.codegen.pool import pool_module, word
 
@@ -31,16 +30,12 @@ class _EntryWriter:
         self.entry, self.jobs = entry, jobs
         self.targets = {update.tensor: update.weight for update in entry.updates}
         self.declarations = {"declare void @launch(ptr, ptr, i64)": None}
-        self.slots: dict[Ref, Slot] = {}
+        self.slots = slots_of(program, entry)
         # A space and an offset in bytes, or for a port its number.
         self.places: dict[Ref, tuple[str, int]] = {}
         for weight, place in zip(program.weights, placements, strict=True):
-            self.slots[weight.tensor] = Slot(weight.shape, weight.shape, place.layout)
             self.places[weight.tensor] = "weight", place.offset
-        for port in entry.inputs:
-            self.slots[port.tensor] = Slot(port.shape, port.shape, row_major(len(port.shape)))
-        for kernel, nest in entry.nests():
-            self.slots[nest.stage.name] = slot_of(kernel, nest)
+        for _, nest in entry.nests():
             self.places[nest.stage.name] = nest.storage.space, nest.storage.offset
         self.places.update((port.tensor, ("port", n)) for n, port in enumerate(entry.inputs + entry.outputs))
         self.places.update((update.tensor, self.places[update.weight]) for update in entry.updates)

@@ -48,6 +48,10 @@ class Value:
         return f"{self.type} {self.text}"
 
 
+Carried = list[Value]
+"""What one turn of a loop hands to the next."""
+
+
 def constant(dtype: DType, number: Number) -> Value:
     number = dtype.convert(number)
     if dtype.is_narrow:

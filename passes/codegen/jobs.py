@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from ocannlc.formats.affine import Stage
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.layout import Layout
+from ocannlc.formats.layout import Layout, row_major
 from ocannlc.formats.program import Shape
 from ocannlc.formats.records import Ref, rename_refs
-from ocannlc.formats.scheduled import Kernel, Nest, Tiling
+from ocannlc.formats.scheduled import Entry, Kernel, Nest, Scheduled, Tiling
 
 
 @frozen
@@ -40,6 +40,13 @@ class Job:
 def slot_of(kernel: Kernel, nest: Nest) -> Slot:
     tiled = nest.bound if nest.storage.space == "scratch" else ()
     return Slot(nest.stage.shape, kernel.stored_shape(nest), nest.storage.layout, tiled)
+
+
+def slots_of(program: Scheduled, entry: Entry) -> dict[Ref, Slot]:
+    """Of every tensor that the entry's nests may read or write."""
+    slots = {w.tensor: Slot(w.shape, w.shape, x) for w, x in zip(program.weights, program.layouts, strict=True)}
+    slots.update((port.tensor, Slot(port.shape, port.shape, row_major(len(port.shape)))) for port in entry.inputs)
+    return slots | {nest.stage.name: slot_of(kernel, nest) for kernel, nest in entry.nests()}
 
 
 def job_of(

@@ -16,14 +16,13 @@ from ocannlc.formats.scheduled import lanes_of
 from ocannlc.passes.codegen import functions, products
 from ocannlc.passes.codegen.access import Buffer, first_lanes
 from ocannlc.passes.codegen.body import COLUMN, ROW, Evaluator, Point
-from ocannlc.passes.codegen.emitter import LANE, Emitter, Value, constant, scalar_type
+from ocannlc.passes.codegen.emitter import LANE, Carried, Emitter, Value, constant, scalar_type
 from ocannlc.passes.codegen.jobs import Job
 from ocannlc.passes.codegen.limits import Limiter
 from ocannlc.passes.codegen.margins import clear_margins
 from ocannlc.passes.codegen.prefetching import Prefetcher
 from ocannlc.passes.codegen.spans import Spanner
 
-Carried = list[Value]
 _SIDE_BY_SIDE = 4
 
 

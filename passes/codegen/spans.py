@@ -6,9 +6,7 @@ from functools import partial, reduce
 from ocannlc.formats.dtypes import DType
 from ocannlc.formats.index import ZERO, Index, axis
 from ocannlc.passes.codegen.body import COLUMN, ROW, Evaluator, Point
-from ocannlc.passes.codegen.emitter import Value, mangled
-
-Carried = list[Value]
+from ocannlc.passes.codegen.emitter import Carried, Value, mangled
 
 
 class Spanner:

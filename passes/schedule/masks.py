@@ -34,7 +34,7 @@ Shown = Load
 
 def _at(load: Load, index: tuple[Index, ...]) -> Load:
     """A load in a stage, as seen by whatever reads that stage at this index."""
-    return replace(load, index=tuple(part.substitute(named("i", index)) for part in load.index))
+    return load.at(named("i", index))
 
 
 def _is_product(stage: Stage | None) -> bool:
@@ -181,7 +181,7 @@ def _seen_from(load: Load, shown: Shown, shape: Shape) -> Shown | None:
     values = {found.name: own for found, own in sole if found}
     if not names_in(shown.index) <= values.keys():
         return None
-    return replace(shown, index=tuple(index.substitute(values) for index in shown.index))
+    return shown.at(values)
 
 
 def _needed_by(readers: Iterable[tuple[Stage, Shown | None]], source: Stage) -> Shown | None:

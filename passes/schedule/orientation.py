@@ -89,12 +89,14 @@ _recent: deque[tuple[Stage, Steps]] = deque(maxlen=8)
 
 
 def _cases(stage: Stage) -> Run:
+    if stage.reduce:
+        return ()
     tests = {name for step in stage.body if isinstance(step, Within) for name in step.index.names()}
     for step in stage.body:
         if not isinstance(step, Within) or len(step.index.names()) > 1:
             tests -= names_in(indices(step))
     short = (name for name in sorted(tests) if name[0] == "i" and stage.extents[name] <= _MOST_CASES)
-    return () if stage.reduce else tuple(short)[:1]
+    return tuple(short)[:1]
 
 
 def steps_of(stage: Stage) -> Steps:

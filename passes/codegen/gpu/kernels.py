@@ -13,7 +13,6 @@ from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.gpu import Blocking, Gpu, Launch
 from ocannlc.formats.index import ZERO, Index, axis, unflatten
-from ocannlc.formats.layout import row_major
 from ocannlc.formats.objects import Placement
 from ocannlc.formats.records import Ref
 from ocannlc.formats.scheduled import Entry, Kernel, Nest, Scheduled
@@ -22,7 +21,7 @@ from ocannlc.passes.codegen.gpu.body import Evaluator
 from ocannlc.passes.codegen.gpu.nests import plain_nest
 from ocannlc.passes.codegen.gpu.printer import Printer
 from ocannlc.passes.codegen.gpu.products import staged_product
-from ocannlc.passes.codegen.jobs import Slot, job_of, slot_of
+from ocannlc.passes.codegen.jobs import job_of, slots_of
 
 Place = tuple[Literal["weight", "constant", "arena", "port"], int]
 Tiles = tuple[int, Callable[[Index], None]]
@@ -50,18 +49,15 @@ class EntryWriter:
     def __init__(self, program: Scheduled, gpu: Gpu, placements: Sequence[Placement], entry: Entry) -> None:
         self.gpu, self.entry = gpu, entry
         self.targets = {update.tensor: update.weight for update in entry.updates}
-        self.slots: dict[Ref, Slot] = {}
+        self.slots = slots_of(program, entry)
         self.places: dict[Ref, Place] = {}
         self.dtypes = {weight.tensor: weight.dtype for weight in program.weights}
         self.dtypes.update((port.tensor, port.dtype) for port in entry.inputs)
         for weight, place in zip(program.weights, placements, strict=True):
-            self.slots[weight.tensor] = Slot(weight.shape, weight.shape, place.layout)
             self.places[weight.tensor] = "weight", place.offset
-        for port in entry.inputs:
-            self.slots[port.tensor] = Slot(port.shape, port.shape, row_major(len(port.shape)))
-        for kernel, nest in entry.nests():
+        for _, nest in entry.nests():
             name, storage = nest.stage.name, nest.storage
-            self.slots[name], self.dtypes[name] = slot_of(kernel, nest), nest.stage.dtype
+            self.dtypes[name] = nest.stage.dtype
             if storage.space in ("arena", "constant"):
                 self.places[name] = "arena" if storage.space == "arena" else "constant", storage.offset
         self.places.update((port.tensor, ("port", n)) for n, port in enumerate(entry.inputs + entry.outputs))

@@ -5,7 +5,6 @@ so a register tile that spans that axis computes them together.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from math import prod
 
 from ocannlc.formats.affine import Load, Stage
@@ -73,7 +72,7 @@ class Writer:
             return any(high < 0 or low >= size for (low, high), size in zip(beyond, shape, strict=True))
 
         def read(body: BodyBuilder, at: At) -> int:
-            value = self.stages.load(body, load.tensor, [index.substitute(at) for index in load.index])
+            value = self.stages.load(body, load.tensor, load.at(at).index)
             guards = [(at[name], length) for name, length in lengths.items() if not is_outside(name)]
             return body.guarded(guards, value, body.const(load.dtype, 0))
 
@@ -92,9 +91,8 @@ class Writer:
 
     def _signal(self) -> Read:
         found, cuts, extents = self.found, self.cuts, self.found.extents
-        index = tuple(part.substitute({cut.tap: ZERO for cut in cuts}) for part in found.signal.index)
         lengths = {cut.cell: extents[cut.cell] + extents[cut.tap] - 1 for cut in cuts}
-        read = self._source(replace(found.signal, index=index), lengths)
+        read = self._source(found.signal.at({cut.tap: ZERO for cut in cuts}), lengths)
         return self._spread("signal", read, found.plain.signal, {cut.cell: cut.count for cut in cuts}, 0)
 
     def _kernel(self) -> Read:

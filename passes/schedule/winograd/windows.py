@@ -1,7 +1,6 @@
 """Finds the products in which taps slide over a signal one cell at a time: convolutions, and both their gradients."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import permutations
 
 from ocannlc.formats.affine import Load, Reduce, Stage, indices
@@ -35,10 +34,6 @@ class Correlation:
     plain: Plain
 
 
-def _moved(load: Load, values: Mapping[str, Index]) -> Load:
-    return replace(load, index=tuple(index.substitute(values) for index in load.index))
-
-
 def _factors(stage: Stage, stages: Mapping[Ref, Stage], extents: dict[str, int]) -> list[Load] | None:
     """Of a plain sum of products, whose reduced axes it adds to `extents`. It sees through a sum of chunks."""
     *loads, total = stage.body
@@ -48,14 +43,14 @@ def _factors(stage: Stage, stages: Mapping[Ref, Stage], extents: dict[str, int])
         return None
     names = [f"k{len(extents) + number}" for number in range(len(total.extents))]
     extents.update(zip(names, total.extents, strict=True))
-    factors = [_moved(load, named("k", map(axis, names, total.extents))) for load in stage.loads]
+    factors = [load.at(named("k", map(axis, names, total.extents))) for load in stage.loads]
     if len(total.operands) == 2:
         return factors if len(factors) == 2 else None
     (part,) = factors
     if (chunks := stages.get(part.tensor)) is None or not all(map(Index.is_within, part.index, chunks.shape)):
         return None
     inner = _factors(chunks, stages, extents)
-    return inner and [_moved(load, named("i", part.index)) for load in inner]
+    return inner and [load.at(named("i", part.index)) for load in inner]
 
 
 def _rejoined(loads: list[Load], extents: dict[str, int]) -> list[Load]:
@@ -64,7 +59,7 @@ def _rejoined(loads: list[Load], extents: dict[str, int]) -> list[Load]:
         steps = [(index.stride(outer), index.stride(inner)) for load in loads for index in load.index]
         if all(small is not None and large == small * extents[inner] for large, small in steps):
             extents[inner] *= extents.pop(outer)
-            return _rejoined([_moved(x, {outer: ZERO, inner: axis(inner, extents[inner])}) for x in loads], extents)
+            return _rejoined([x.at({outer: ZERO, inner: axis(inner, extents[inner])}) for x in loads], extents)
     return loads
 
 
@@ -73,7 +68,7 @@ def _unpadded(load: Load, stages: Mapping[Ref, Stage]) -> Load:
     match stages.get(load.tensor):
         case Stage(shape=shape, body=(Load() as source,)) if all(map(Index.is_within, load.index, shape)):
             if all(index.is_linear() and all(scale == 1 for _, scale in index.terms) for index in source.index):
-                return _moved(source, named("i", load.index))
+                return source.at(named("i", load.index))
     return load
 
 
@@ -98,7 +93,7 @@ def _sliding(signal: Load, kernel: Load, extents: dict[str, int]) -> Correlation
                 if index.stride(cell) == 1 and index.stride(tap) in (1, -1) and of_kernel & {cell, tap} == {tap}:
                     windows[cell] = tap
                     flips.update({tap: extents[tap] - 1 - axis(tap, extents[tap])} if index.stride(tap) == -1 else {})
-    return Correlation(_moved(signal, flips), _moved(kernel, flips), extents, windows, _plain(signal, kernel, windows))
+    return Correlation(signal.at(flips), kernel.at(flips), extents, windows, _plain(signal, kernel, windows))
 
 
 def correlation_in(stage: Stage, stages: Mapping[Ref, Stage]) -> Correlation | None:
