@@ -11,10 +11,10 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from ocannlc.formats.data import Stored, digest
+from ocannlc.formats.config.settings import ConfigWarning
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import writing
-from ocannlc.formats.settings import ConfigWarning
+from ocannlc.formats.ir.data import Stored, digest
 
 MAX_KERNEL_BYTES = 256 << 20
 MAX_WEIGHT_BYTES = 4 << 30

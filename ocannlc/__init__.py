@@ -8,7 +8,7 @@ __version__ = "0.1.0"
 # Names are imported on first use, because every command of a pipeline imports this package.
 _HOMES = {
     "api": "compile from_onnx load",
-    "formats.checkpoints": "Checkpoint open_checkpoint save_checkpoint",
+    "formats.tensors.checkpoints": "Checkpoint open_checkpoint save_checkpoint",
     "formats.errors": "CheckError ConfigError Error FormatError InputError ShapeError UnsupportedError",
     "lang.calls": "arange concat dim einmax einsum gather scatter stretch transpose tropical with_updates",
     "lang.elementwise": (
@@ -23,8 +23,8 @@ _MODULES = {name: module for module, names in _HOMES.items() for name in names.s
 
 if TYPE_CHECKING:
     from ocannlc.api import *  # noqa: F403
-    from ocannlc.formats.checkpoints import *  # noqa: F403
     from ocannlc.formats.errors import *  # noqa: F403
+    from ocannlc.formats.tensors.checkpoints import *  # noqa: F403
     from ocannlc.lang.calls import *  # noqa: F403
     from ocannlc.lang.elementwise import *  # noqa: F403
     from ocannlc.lang.leaves import *  # noqa: F403

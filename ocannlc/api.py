@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ocannlc import driver
+from ocannlc.formats.codec.irfile import open_unit
+from ocannlc.formats.config.settings import ConfigWarning, Request, Settings, resolve
 from ocannlc.formats.errors import InputError, require_extra
 from ocannlc.formats.files import PathLike
-from ocannlc.formats.irfile import open_unit
-from ocannlc.formats.settings import ConfigWarning, Request, Settings, resolve
-from ocannlc.formats.unit import Unit, require_stage
-from ocannlc.harness import pipeline
+from ocannlc.formats.ir.unit import Unit, require_stage
 from ocannlc.lang.tensor import Tensor
 from ocannlc.runtime.program import Program
 
@@ -58,10 +58,10 @@ def compile(
     direct = {key: value for key, value in (("train.loss", of), ("train.optimizer", optimizer)) if value is not None}
     settings = _resolved(Request({**(set or {}), **direct}, profile, config, _SOURCE))
     sizes = {name: _sizes(name, value) for name, value in (dims or {}).items()}
-    unit: Unit[Any] = pipeline.shapes(pipeline.frontend(model, settings, define or {}, weights), settings, sizes)
-    unit = pipeline.grad_if_asked(unit, settings, [wrt] if isinstance(wrt, str) else wrt)
-    wishes = pipeline.Wishes(lock, locked)
-    return pipeline.runnable(unit if reference else pipeline.from_shaped(unit, settings, wishes), settings)
+    unit: Unit[Any] = driver.shapes(driver.frontend(model, settings, define or {}, weights), settings, sizes)
+    unit = driver.grad_if_asked(unit, settings, [wrt] if isinstance(wrt, str) else wrt)
+    wishes = driver.Wishes(lock, locked)
+    return driver.runnable(unit if reference else driver.from_shaped(unit, settings, wishes), settings)
 
 
 def load(
@@ -74,8 +74,8 @@ def load(
 ) -> Program:
     """Load an object. With `reference`, run any stage from `shapes` on with the reference evaluator."""
     unit = open_unit(path)
-    require_stage(unit, "oc.load", *(pipeline.RUNNABLE if reference else ("object",)))
-    return pipeline.runnable(unit, _resolved(Request(set or {}, profile, config, _SOURCE), unit), reference=reference)
+    require_stage(unit, "oc.load", *(driver.RUNNABLE if reference else ("object",)))
+    return driver.runnable(unit, _resolved(Request(set or {}, profile, config, _SOURCE), unit), reference=reference)
 
 
 def from_onnx(model: object, /, **inputs: Tensor) -> dict[str, Tensor]:

@@ -8,10 +8,10 @@ import onnx
 from onnx.backend import base
 
 from ocannlc import api
-from ocannlc.formats.arrays import conform
 from ocannlc.formats.errors import InputError, UnsupportedError, suggestion
-from ocannlc.formats.sizes import Named
-from ocannlc.formats.weights import Array
+from ocannlc.formats.ir.sizes import Named
+from ocannlc.formats.tensors.arrays import conform
+from ocannlc.formats.tensors.weights import Array
 from ocannlc.lang.collect import collect
 from ocannlc.passes.frontend.onnx.builder import UnknownValuesError
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS

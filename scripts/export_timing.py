@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 import ocannlc as oc
-from ocannlc.formats.weights import Array
-from ocannlc.harness.inputs import random_inputs
+from ocannlc.formats.tensors.weights import Array
+from ocannlc.runtime.inputs import random_inputs
 
 BOUTS, ROUNDS, ROUND_SECONDS = 5, 8, 0.25
 

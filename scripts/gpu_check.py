@@ -17,19 +17,19 @@ from statistics import median
 import numpy as np
 
 import ocannlc as oc
-from ocannlc.formats.dtypes import DType
-from ocannlc.formats.gpu import Blocking
-from ocannlc.formats.matrix import INSTRUCTIONS
-from ocannlc.formats.settings import Request, Settings, resolve
-from ocannlc.harness import pipeline
-from ocannlc.harness.inputs import random_inputs
-from ocannlc.harness.timing import samples
+from ocannlc import driver
+from ocannlc.bench.timing import samples
+from ocannlc.formats.config.settings import Request, Settings, resolve
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.gpu import Blocking
+from ocannlc.formats.targets.matrix import INSTRUCTIONS
 from ocannlc.runtime.gpu.devices import RUNNING_BACKENDS, choose_device
 from ocannlc.runtime.gpu.driver import Device
+from ocannlc.runtime.inputs import random_inputs
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))
-from tests.gpu.products import Batch, Plan  # noqa: E402
+from tests.support.gpu.products import Batch, Plan  # noqa: E402
 
 PARTS = ("instructions", "fixtures", "timings")
 # A fixture, its twin in PyTorch and the type of its weights, from the most telling.
@@ -67,7 +67,7 @@ def variants(device: Device) -> Iterator[Batch]:
 def check_instructions(device: Device, settings: Settings) -> bool:
     right = True
     for batch in variants(device):
-        wrong = batch.wrong(pipeline.native(batch.unit(), settings))
+        wrong = batch.wrong(driver.native(batch.unit(), settings))
         name = batch.kernels[0].nests[0].blocking.instruction or "register tiles"
         print(f"{'fail' if wrong else 'pass'}  {name}: {len(batch.kernels)} products", *wrong, sep="\n      ")
         right &= not wrong

@@ -24,7 +24,7 @@ import numpy as np
 from measuring import interleaved, print_table
 
 import ocannlc as oc
-from ocannlc.formats.host import usable_cores
+from ocannlc.formats.targets.host import usable_cores
 
 GPT2 = Path(__file__).parent.parent / "fixtures" / "gpt2"
 PUBLISHED = "openai-community/gpt2"

@@ -55,17 +55,17 @@ def train(ranks: int, steps: int) -> tuple[float, list[float]]:
 
 def time_parts(repeats: int) -> None:
     """On each rank. Rank 0 prints the median seconds of each part of a step, which take turns."""
-    from ocannlc.formats.irfile import open_unit
-    from ocannlc.formats.settings import Request, resolve
-    from ocannlc.harness import pipeline
-    from ocannlc.harness.inputs import random_inputs
+    from ocannlc import driver
+    from ocannlc.formats.codec.irfile import open_unit
+    from ocannlc.formats.config.settings import Request, resolve
+    from ocannlc.runtime.inputs import random_inputs
     from ocannlc.runtime.ranks import joined
     from ocannlc.runtime.replica import Overlap, Replica
 
     with joined() as ranks:
         unit = open_unit("2.ocir")
         settings = resolve(Request(), unit.settings, running=True)
-        replica = Replica(program := pipeline.native(unit, settings), ranks, settings, "loss")
+        replica = Replica(program := driver.native(unit, settings), ranks, settings, "loss")
         batch, buckets = random_inputs(program.entries[0], ranks.number), replica.buckets(0)
 
         def step(overlap: bool) -> None:

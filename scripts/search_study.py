@@ -23,23 +23,22 @@ import numpy as np
 from measuring import peak_resident_mib
 
 import ocannlc as oc
-from ocannlc import nn
-from ocannlc.formats.irfile import open_unit
-from ocannlc.formats.settings import Request, resolve
-from ocannlc.formats.unit import Unit
-from ocannlc.harness import pipeline
-from ocannlc.harness.calibration import clock_rate
-from ocannlc.harness.checking import Tolerance, check_outputs
-from ocannlc.harness.inputs import random_inputs
-from ocannlc.harness.scheduling import machine_of
-from ocannlc.harness.timing import samples
+from ocannlc import driver, nn
+from ocannlc.bench.calibration import clock_rate
+from ocannlc.bench.timing import samples
+from ocannlc.check.comparison import Tolerance, check_outputs
+from ocannlc.formats.codec.irfile import open_unit
+from ocannlc.formats.config.settings import Request, resolve
+from ocannlc.formats.ir.unit import Unit
 from ocannlc.passes.schedule import Scheduler
-from ocannlc.passes.schedule.model import Model
-from ocannlc.passes.schedule.moves import Move, applied
-from ocannlc.passes.schedule.planning import Plan, Planner
-from ocannlc.passes.schedule.search import Strategy
-from ocannlc.passes.schedule.solving import Locking, Solver
+from ocannlc.passes.schedule.search.branch_and_bound import Strategy
+from ocannlc.passes.schedule.search.model import Model
+from ocannlc.passes.schedule.search.planning import Plan, Planner
+from ocannlc.passes.schedule.search.solving import Locking, Solver
+from ocannlc.passes.schedule.tuning.neighbours import Move, applied
+from ocannlc.runtime.inputs import random_inputs
 from ocannlc.runtime.native import NativeProgram
+from ocannlc.scheduling import machine_of
 
 BUDGET = 60
 ROUNDS = 30
@@ -47,13 +46,11 @@ ROUNDS = 30
 
 def loaded(scheduled: Unit[Any]) -> NativeProgram:
     settings = resolve(Request(), scheduled.settings)
-    return pipeline.native(pipeline.codegen(scheduled, settings), settings)
+    return driver.native(driver.codegen(scheduled, settings), settings)
 
 
 def scheduled(affine: Unit[Any], **keys: object) -> Unit[Any]:
-    return pipeline.schedule(
-        affine, resolve(Request({k.replace("_", "."): v for k, v in keys.items()}), affine.settings)
-    )
+    return driver.schedule(affine, resolve(Request({k.replace("_", "."): v for k, v in keys.items()}), affine.settings))
 
 
 def raced(programs: Sequence[NativeProgram]) -> tuple[list[float], list[float]]:
@@ -91,7 +88,7 @@ def cases() -> None:
     }
     for name, (model, alternative) in studied.items():
         settings = resolve(Request())
-        affine = pipeline.lower(pipeline.shapes(pipeline.frontend(model, settings, {}, None), settings, {}), settings)
+        affine = driver.lower(driver.shapes(driver.frontend(model, settings, {}, None), settings, {}), settings)
         solver = Solver(Model(machine_of(settings), settings.whole("threads"), reorder=True), Strategy(), Locking())
         ((placed,),) = (scheduler := Scheduler(affine.program, solver)).outcome().subgraphs
         chosen, solution = scheduled(affine), placed.solution

@@ -7,12 +7,13 @@ import onnx
 import pytest
 
 import ocannlc as oc
-from ocannlc.formats import host, memory
-from ocannlc.formats.irfile import open_unit
-from ocannlc.formats.locks import read_lock
-from ocannlc.formats.settings import Request, resolve
-from ocannlc.formats.yaml_files import read_keys
-from ocannlc.harness import pipeline
+from ocannlc import driver
+from ocannlc.formats.codec.irfile import open_unit
+from ocannlc.formats.config.settings import Request, resolve
+from ocannlc.formats.config.yaml_files import read_keys
+from ocannlc.formats.results.locks import read_lock
+from ocannlc.formats.targets import host
+from ocannlc.formats.tensors import memory
 from tests.support import inputs_for, write
 
 AFFINE = "ocannlc(format_version=1, stage='affine', passes=[])\nwith entry('main'):\n    "
@@ -54,8 +55,8 @@ def yaml_keys(count):
 
 
 def cells(count):
-    pipeline.shapes(
-        pipeline.frontend(oc.input("x", "n,2"), settings := resolve(Request()), {}, None),
+    driver.shapes(
+        driver.frontend(oc.input("x", "n,2"), settings := resolve(Request()), {}, None),
         settings,
         {"n": [(count + 1) // 2]},
     )

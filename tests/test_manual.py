@@ -9,7 +9,7 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import nn
-from ocannlc.formats.irfile import read_unit
+from ocannlc.formats.codec.irfile import read_unit
 from ocannlc.runtime.reference.program import ReferenceProgram
 from tests.support import ROOT
 

@@ -40,7 +40,7 @@ jobs:
       - name: Test the installed package
         run: |
           rm -r ocannlc
-          pytest -q tests/nn tests/passes/test_random_programs.py tests/training/test_gradients.py --junitxml junit-tests.xml
+          pytest -q tests/nn tests/passes/test_random_programs.py tests/passes/grad/test_gradients.py --junitxml junit-tests.xml
       - uses: actions/upload-artifact@v4
         if: always()
         with:

@@ -3,10 +3,10 @@ from typing import Annotated
 
 from typer import Option
 
+from ocannlc import driver
 from ocannlc.cli import options, run, streams
 from ocannlc.cli.groups import Passes, Trial, with_groups
-from ocannlc.formats.trace import Trace
-from ocannlc.harness import pipeline
+from ocannlc.formats.results.trace import Trace
 
 TraceFile = Annotated[str | None, Option("--trace", metavar="FILE", help="Write a timeline that Perfetto opens.")]
 
@@ -28,14 +28,14 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Check an object's result, and time it. A model or earlier IR is compiled first."""
-    from ocannlc.formats.arrays import read_arrays
-    from ocannlc.formats.bench_rows import row_line
-    from ocannlc.harness.bench import bench
-    from ocannlc.harness.building import Recipe, built
-    from ocannlc.harness.calls import Call, Fixture
-    from ocannlc.harness.checking import Tolerance, read_expected
-    from ocannlc.harness.inputs import Supplied
-    from ocannlc.harness.tables import row_table
+    from ocannlc.bench.benchmark import bench
+    from ocannlc.bench.building import Recipe, built
+    from ocannlc.bench.calls import Call, Fixture
+    from ocannlc.check.comparison import Tolerance, read_expected
+    from ocannlc.formats.results.bench_rows import row_line
+    from ocannlc.formats.tensors.arrays import read_arrays
+    from ocannlc.runtime.inputs import Supplied
+    from ocannlc.show.tables import row_table
 
     request = passes.request(profile, sets, config)
     Tolerance.of(trial.rtol, trial.atol)
@@ -46,11 +46,11 @@ def command(
         unit = run.read_source(source, options.pairs("-D", passes.defines), request, "bench")
     settings = options.settings_for(request, unit, running=unit.stage in ("scheduled", "object"))
     differentiates = bool(passes.of or passes.wrt or passes.optimizer)
-    wishes = pipeline.Wishes(passes.lock, passes.locked)
+    wishes = driver.Wishes(passes.lock, passes.locked)
     recipe = Recipe(supplied.arrays, options.sizes(passes.dims), passes.wrt or (), differentiates, wishes)
     made = built(unit, settings, recipe, trace)
     with trace.span("compile", "link"):
-        program = pipeline.native(made, settings)
+        program = driver.native(made, settings)
     if weights is not None:
         program.weights.assign(read_arrays(weights))
     given = supplied.inputs_of(program, trial.seed)

@@ -34,10 +34,10 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Run fixtures: their numbers on a back end, and the text of their stages."""
-    from ocannlc.formats.fixtures import find_fixtures, read_fixture
-    from ocannlc.formats.junit import Verdict, write_junit
-    from ocannlc.harness.check import Checker, exit_status, tally
-    from ocannlc.harness.check.stages import command_arguments
+    from ocannlc.check.runner import Checker, exit_status, tally
+    from ocannlc.check.stages import command_arguments
+    from ocannlc.formats.config.fixtures import find_fixtures, read_fixture
+    from ocannlc.formats.results.junit import Verdict, write_junit
 
     request = options.request(profile, sets, config, backend=backend)
     if arguments:

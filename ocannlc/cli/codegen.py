@@ -3,11 +3,11 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from ocannlc import driver
 from ocannlc.cli import options, streams
+from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.formats.settings import Settings
-from ocannlc.formats.unit import Unit
-from ocannlc.harness import pipeline
+from ocannlc.formats.ir.unit import Unit
 
 
 class Language(StrEnum):
@@ -32,7 +32,7 @@ def write_code(unit: Unit[Any], settings: Settings, emit: Language | None, outpu
     elif emit:
         streams.write_text("\n".join(listing(unit.program, assembly=emit is Language.ASM)), output)
     else:
-        streams.write(pipeline.codegen(unit, settings), output)
+        streams.write(driver.codegen(unit, settings), output)
 
 
 def command(
@@ -45,6 +45,6 @@ def command(
 ) -> None:
     """Generate machine code: scheduled IR to an object."""
     request = options.request(profile, sets, config)
-    pipeline.preload("codegen")
+    driver.preload("codegen")
     unit = streams.read(source, "codegen", "scheduled")
     write_code(unit, options.settings_for(request, unit), emit, output)

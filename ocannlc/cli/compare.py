@@ -4,14 +4,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ocannlc.bench.compare import gate, pairing
 from ocannlc.cli import options, streams
 from ocannlc.cli.groups import Trial, with_groups
-from ocannlc.formats import binary
-from ocannlc.formats.bench_rows import read_rows
+from ocannlc.formats.codec import binary
+from ocannlc.formats.codec.irfile import read_unit
 from ocannlc.formats.errors import ConfigError, InputError
-from ocannlc.formats.irfile import read_unit
-from ocannlc.formats.unit import require_stage
-from ocannlc.harness import compare, gate
+from ocannlc.formats.ir.unit import require_stage
+from ocannlc.formats.results.bench_rows import read_rows
 
 Only = Annotated[list[str] | None, Option("--only", metavar="GLOB", help="Compare just the rows with such names.")]
 Seconds = Annotated[
@@ -25,7 +25,7 @@ def command(
     new: Annotated[str, Argument(metavar="NEW", help="Another of the same kind, or - for standard input.")],
     threshold: Annotated[
         str, Option("--threshold", metavar="PERCENT", help="The least change that counts.")
-    ] = compare.DEFAULT_THRESHOLD,
+    ] = pairing.DEFAULT_THRESHOLD,
     as_json: Annotated[bool, Option("--json", help="A line of JSON for each pair in place of the table.")] = False,
     only: Only = None,
     seconds: Seconds = None,
@@ -36,18 +36,18 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Say whether NEW is slower than OLD. Exits 1 if it is, and 4 if it is too noisy to tell."""
-    request, least = options.request(profile, sets, config), compare.parse_threshold(threshold)
+    request, least = options.request(profile, sets, config), pairing.parse_threshold(threshold)
     files = [streams.read_bytes(source) for source in (old, new)]
     are_objects = {bool(data) and binary.looks_binary(data) for data, _ in files}
     if are_objects == {False}:
         if seconds is not None or trial != Trial():
             raise ConfigError("rows are already timed; --seconds, inputs and tolerances are for two objects")
-        comparisons = compare.compare_rows(read_rows(*files[0]), read_rows(*files[1]), least, only or ())
+        comparisons = pairing.compare_rows(read_rows(*files[0]), read_rows(*files[1]), least, only or ())
     elif are_objects == {True}:
-        from ocannlc.harness.calls import Fixture
-        from ocannlc.harness.checking import read_expected
-        from ocannlc.harness.duel import Contender, duel
-        from ocannlc.harness.inputs import gather_inputs
+        from ocannlc.bench.calls import Fixture
+        from ocannlc.bench.compare.interleaved import Contender, duel
+        from ocannlc.check.comparison import read_expected
+        from ocannlc.runtime.inputs import gather_inputs
 
         if only:
             raise ConfigError("--only is for files of rows")

@@ -1,6 +1,6 @@
+from ocannlc import driver
 from ocannlc.cli import codegen, frontend, options, streams
 from ocannlc.cli.groups import Passes, with_groups
-from ocannlc.harness import pipeline
 
 
 @with_groups
@@ -22,7 +22,7 @@ def command(
     streams.protect(output, source, weights, passes.lock)
     settings, sizes = options.settings_for(passes.request(profile, sets, config)), options.sizes(passes.dims)
     graph = frontend.read_graph(source, einsum, operands, passes.defines, weights, settings)
-    shaped = pipeline.grad_if_asked(pipeline.shapes(graph, settings, sizes), settings, passes.wrt or ())
-    wishes = pipeline.Wishes(passes.lock, passes.locked, explain)
-    scheduled = pipeline.schedule(pipeline.lower(shaped, settings), settings, wishes)
+    shaped = driver.grad_if_asked(driver.shapes(graph, settings, sizes), settings, passes.wrt or ())
+    wishes = driver.Wishes(passes.lock, passes.locked, explain)
+    scheduled = driver.schedule(driver.lower(shaped, settings), settings, wishes)
     codegen.write_code(scheduled, settings, emit, output)

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from ocannlc.cli import options, streams
-from ocannlc.formats.settings import Rank, config_file
+from ocannlc.formats.config.settings import Rank, config_file
 
 
 def command(

@@ -13,7 +13,7 @@ def command(
     config: options.Config = None,
 ) -> None:
     """List the devices of the GPU back ends, and mark those that `gpu.device` chooses."""
-    from ocannlc.harness.survey import Survey
+    from ocannlc.show.devices import Survey
 
     settings = options.settings_for(options.request(profile, sets, config, backend=backend))
     survey = Survey(settings.text("backend") if backend else None, settings.text("gpu.device"))

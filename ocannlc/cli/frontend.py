@@ -2,14 +2,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
+from ocannlc import driver
 from ocannlc.cli import options, streams
+from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.settings import Settings
-from ocannlc.formats.unit import Unit
-from ocannlc.harness import pipeline
+from ocannlc.formats.ir.unit import Unit
 
 if TYPE_CHECKING:
-    from ocannlc.formats.graph import Graph
+    from ocannlc.formats.ir.graph import Graph
 
 Model = Annotated[str | None, Argument(metavar="[SOURCE]", help="A .py or .onnx model.", show_default=False)]
 
@@ -27,7 +27,7 @@ def read_graph(
     if (source is None) == (einsum is None) or (operands and einsum is None):
         raise InputError("give either a .py or .onnx model, or --einsum with --operand and a shape for each operand")
     model = source if einsum is None else einsum_graph(einsum, operands or ())
-    return pipeline.frontend(model, settings, options.pairs("-D", defines), weights)
+    return driver.frontend(model, settings, options.pairs("-D", defines), weights)
 
 
 def command(
@@ -45,4 +45,4 @@ def command(
     streams.protect(output, source, weights)
     settings = options.settings_for(options.request(profile, sets, config))
     unit = read_graph(source, einsum, operands, defines, weights, settings)
-    streams.write(pipeline.portable(unit, settings), output)
+    streams.write(driver.portable(unit, settings), output)

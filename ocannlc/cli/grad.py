@@ -1,5 +1,5 @@
+from ocannlc import driver
 from ocannlc.cli import options, streams
-from ocannlc.harness import pipeline
 
 
 def command(
@@ -14,6 +14,6 @@ def command(
 ) -> None:
     """Add the outputs grad.NAME, or make a training step: shaped to shaped IR."""
     request = options.request(profile, sets, config, train_loss=of, train_optimizer=optimizer)
-    pipeline.preload("grad")
+    driver.preload("grad")
     unit = streams.read(source, "grad", "shaped")
-    streams.write(pipeline.grad(unit, options.settings_for(request, unit), wrt or ()), output)
+    streams.write(driver.grad(unit, options.settings_for(request, unit), wrt or ()), output)

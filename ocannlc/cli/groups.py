@@ -7,8 +7,8 @@ from functools import wraps
 from typing import Any
 
 from ocannlc.cli import options
+from ocannlc.formats.config.settings import Request
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.settings import Request
 
 
 @frozen

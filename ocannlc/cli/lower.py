@@ -1,5 +1,5 @@
+from ocannlc import driver
 from ocannlc.cli import options, streams
-from ocannlc.harness import pipeline
 
 
 def command(
@@ -11,6 +11,6 @@ def command(
 ) -> None:
     """Write each tensor as one expression: shaped to affine IR."""
     request = options.request(profile, sets, config)
-    pipeline.preload("lower")
+    driver.preload("lower")
     unit = streams.read(source, "lower", "shaped")
-    streams.write(pipeline.lower(unit, options.settings_for(request, unit)), output)
+    streams.write(driver.lower(unit, options.settings_for(request, unit)), output)

@@ -14,9 +14,9 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Print the machine as the cost model sees it, as a file for `cpu.machine`."""
-    from ocannlc.formats.description import show_machine
-    from ocannlc.harness.calibration import with_measured_rates
-    from ocannlc.harness.scheduling import machine_of
+    from ocannlc.bench.calibration import with_measured_rates
+    from ocannlc.formats.targets.description import show_machine
+    from ocannlc.scheduling import machine_of
 
     settings = options.settings_for(options.request(profile, sets, config))
     machine = machine_of(settings)

@@ -10,8 +10,8 @@ from typing import Any
 import typer
 
 from ocannlc import __version__
+from ocannlc.formats.config.settings import ConfigWarning
 from ocannlc.formats.errors import Error
-from ocannlc.formats.settings import ConfigWarning
 
 COMMANDS = (
     *("frontend", "shapes", "grad", "lower", "schedule", "codegen"),

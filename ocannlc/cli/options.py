@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from ocannlc.formats.config.settings import Request, Settings, resolve
 from ocannlc.formats.errors import ConfigError
-from ocannlc.formats.settings import Request, Settings, resolve
-from ocannlc.formats.unit import Unit
+from ocannlc.formats.ir.unit import Unit
 
 Source = Annotated[
     str, Argument(metavar="[IR]", help="An IR file, binary or text. Default: standard input.", show_default=False)

@@ -19,7 +19,7 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Plot bench rows and training logs on one self-contained HTML page."""
-    from ocannlc.harness.report import page
+    from ocannlc.bench.report import page
 
     options.request(profile, sets, config)
     streams.protect(output, *sources or ())

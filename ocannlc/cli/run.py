@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from ocannlc import driver
 from ocannlc.cli import options, streams
+from ocannlc.formats.config.settings import Request
 from ocannlc.formats.errors import ConfigError
-from ocannlc.formats.settings import Request
-from ocannlc.formats.unit import Unit
-from ocannlc.harness import pipeline
+from ocannlc.formats.ir.unit import Unit
 
 Source = Annotated[
     str,
@@ -29,7 +29,7 @@ def is_model(source: str) -> bool:
 
 def read_source(source: str, defines: dict[str, str], request: Request, command: str) -> Unit[Any]:
     if is_model(source):
-        return pipeline.frontend(source, options.settings_for(request), defines, None)
+        return driver.frontend(source, options.settings_for(request), defines, None)
     if defines:
         raise ConfigError("-D is for .py models, and this is IR")
     return streams.read(source, command)
@@ -57,9 +57,9 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Run a model or an object natively, or earlier IR on the reference evaluator."""
-    from ocannlc.formats import arrays
-    from ocannlc.harness.checking import Tolerance, check_outputs, read_expected
-    from ocannlc.harness.inputs import Supplied
+    from ocannlc.check.comparison import Tolerance, check_outputs, read_expected
+    from ocannlc.formats.tensors import arrays
+    from ocannlc.runtime.inputs import Supplied
 
     request, tolerance = options.request(profile, sets, config), Tolerance.of(rtol, atol)
     sizes, checked = options.sizes(dims), expect is not None or find_divergence
@@ -74,20 +74,20 @@ def command(
     settings, graph = options.settings_for(request, unit, running=True), None
     supplied = Supplied.read(inputs, options.pairs("--input", singles))
     if unit.stage == "graph":
-        from ocannlc.harness.sizes import bind_sizes
+        from ocannlc.runtime.sizes import bind_sizes
 
         graph = unit.program
-        unit = pipeline.shapes(unit, settings, bind_sizes(graph, supplied.arrays, sizes))
-        unit = pipeline.from_shaped(unit, settings) if is_native else unit
+        unit = driver.shapes(unit, settings, bind_sizes(graph, supplied.arrays, sizes))
+        unit = driver.from_shaped(unit, settings) if is_native else unit
     elif sizes:
         raise ConfigError(f"--dim is for a model or graph IR, and the sizes of {unit.stage} IR are already fixed")
-    program = pipeline.runnable(unit, settings, reference=reference)
+    program = driver.runnable(unit, settings, reference=reference)
     if weights is not None:
         program.weights.assign(arrays.read_arrays(weights))
     expected = None if expect is None else read_expected(expect, program)
     given = supplied.inputs_of(program, input_seed if random_inputs else None)
     if find_divergence:
-        from ocannlc.harness.divergence import checked_call
+        from ocannlc.check.divergence import checked_call
 
         results, compared = checked_call(program, given, tolerance, graph)
         print(f"ocannlc run: no divergence in {compared} stored tensors", file=sys.stderr)

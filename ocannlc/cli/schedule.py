@@ -1,5 +1,5 @@
+from ocannlc import driver
 from ocannlc.cli import options, streams
-from ocannlc.harness import pipeline
 
 
 def command(
@@ -18,7 +18,7 @@ def command(
     """Choose fusion, layouts, tiles and threads: affine to scheduled IR."""
     streams.protect(output, lock)
     request = options.request(profile, sets, config, backend=backend, schedule_search=search, schedule_budget=budget)
-    pipeline.preload("schedule")
+    driver.preload("schedule")
     unit = streams.read(source, "schedule", "affine")
-    wishes = pipeline.Wishes(lock, locked, explain)
-    streams.write(pipeline.schedule(unit, options.settings_for(request, unit), wishes), output)
+    wishes = driver.Wishes(lock, locked, explain)
+    streams.write(driver.schedule(unit, options.settings_for(request, unit), wishes), output)

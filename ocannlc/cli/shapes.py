@@ -1,5 +1,5 @@
+from ocannlc import driver
 from ocannlc.cli import options, streams
-from ocannlc.harness import pipeline
 
 
 def command(
@@ -12,6 +12,6 @@ def command(
 ) -> None:
     """Infer every size: graph to shaped IR."""
     request, sizes = options.request(profile, sets, config), options.sizes(dims)
-    pipeline.preload("shapes")
+    driver.preload("shapes")
     unit = streams.read(source, "shapes", "graph")
-    streams.write(pipeline.shapes(unit, options.settings_for(request, unit), sizes), output)
+    streams.write(driver.shapes(unit, options.settings_for(request, unit), sizes), output)

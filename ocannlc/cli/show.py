@@ -18,9 +18,9 @@ def command(
     """Print IR as text, which every command reads back."""
     import json
 
-    from ocannlc.formats.dot import draw
-    from ocannlc.formats.summary import summarise
-    from ocannlc.formats.text.document import show_text
+    from ocannlc.formats.ir.text.document import show_text
+    from ocannlc.show.dot import draw
+    from ocannlc.show.summary import summarise
 
     options.request(profile, sets, config)
     if as_json and as_dot:

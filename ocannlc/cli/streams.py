@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
-from ocannlc.formats import binary
+from ocannlc.formats.codec import binary
+from ocannlc.formats.codec.irfile import open_unit, read_unit
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import reading, writing
-from ocannlc.formats.irfile import open_unit, read_unit
-from ocannlc.formats.unit import Unit, require_stage
+from ocannlc.formats.ir.unit import Unit, require_stage
 
 STANDARD = "-"
 
@@ -68,6 +68,6 @@ def write(unit: Unit[Any], output: str) -> None:
         if not file.isatty():
             binary.write(unit, file)
             return
-    from ocannlc.formats.text.document import show_text
+    from ocannlc.formats.ir.text.document import show_text
 
     write_text(show_text(unit), output)

@@ -2,10 +2,10 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from ocannlc import driver
 from ocannlc.cli import options, streams
+from ocannlc.formats.config.keys import MAX_STEPS
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.keys import MAX_STEPS
-from ocannlc.harness import pipeline
 
 Step = Annotated[
     str, Argument(metavar="[OBJECT]", help="A training step. Default: standard input.", show_default=False)
@@ -35,9 +35,9 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Run a training step over a data set, alone or under mpiexec."""
-    from ocannlc.harness.replicas import settings_of_rank
-    from ocannlc.harness.training import Job, train
     from ocannlc.runtime.ranks import joined
+    from ocannlc.train.loop import Job, train
+    from ocannlc.train.replicas import settings_of_rank
 
     job = Job(data=data, eval_data=eval_data, steps=steps, checkpoint=checkpoint, resume=resume, log=log)
     with joined() as ranks:
@@ -49,7 +49,7 @@ def command(
             settings = options.settings_for(request, unit, running=True, quiet=not ranks.leads)
         settings = settings_of_rank(unit, settings, ranks)
         with ranks.together():
-            program = pipeline.native(unit, settings)
+            program = driver.native(unit, settings)
         stopped_by = train(program, settings, job, ranks)
     if stopped_by:
         raise Exit(128 + stopped_by)

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ocannlc.formats import graph
-from ocannlc.formats.dtypes import DType, parse_dtype
 from ocannlc.formats.errors import InputError, ShapeError, suggestion
-from ocannlc.formats.program import MAX_CELLS
-from ocannlc.formats.sizes import Captured, Size, calc
-from ocannlc.formats.spec import parse_spec
+from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.dtypes import DType, parse_dtype
+from ocannlc.formats.ir.program import MAX_CELLS
+from ocannlc.formats.ir.sizes import Captured, Size, calc
+from ocannlc.formats.ir.spec import parse_spec
 from ocannlc.lang.tensor import Operand, Tensor, cast, is_between, make, promote
 
 Dims = Mapping[str, int | Tensor]

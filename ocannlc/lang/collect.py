@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
+from ocannlc.formats.codec.records import Namer, Ref, rename_refs
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.graph import Graph, Input, Node, Param
-from ocannlc.formats.program import Update
-from ocannlc.formats.records import Namer, Ref, rename_refs
+from ocannlc.formats.ir.graph import Graph, Input, Node, Param
+from ocannlc.formats.ir.program import Update
 from ocannlc.lang.tensor import Tensor
 
 Outputs = Mapping[str, Tensor] | Tensor

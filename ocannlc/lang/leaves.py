@@ -9,16 +9,16 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ocannlc.formats import graph
-from ocannlc.formats.arrays import conform
-from ocannlc.formats.data import Data, Drawn, Filled, Inline
-from ocannlc.formats.dtypes import BY_NUMPY_NAME, DType, parse_dtype
 from ocannlc.formats.errors import InputError, ShapeError
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.rows import Dim, Row, parse_row, parse_rows
-from ocannlc.formats.saved import SavedArrays
-from ocannlc.formats.sizes import Named
+from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.data import Data, Drawn, Filled, Inline
+from ocannlc.formats.ir.dtypes import BY_NUMPY_NAME, DType, parse_dtype
+from ocannlc.formats.ir.rows import Dim, Row, parse_row, parse_rows
+from ocannlc.formats.ir.sizes import Named
+from ocannlc.formats.tensors.arrays import conform
+from ocannlc.formats.tensors.saved import SavedArrays
 from ocannlc.lang.tensor import Tensor, is_between, make
 
 RowLike = int | str | Sequence[int | str]

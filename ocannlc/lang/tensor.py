@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NoReturn, TypeGuard
 
-from ocannlc.formats import graph
-from ocannlc.formats.dtypes import DType, Number, parse_dtype
+from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.functions import FUNCTIONS, result_type
-from ocannlc.formats.graph import Node, Operation, Origin
-from ocannlc.formats.records import Ref
+from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.dtypes import DType, Number, parse_dtype
+from ocannlc.formats.ir.functions import FUNCTIONS, result_type
+from ocannlc.formats.ir.graph import Node, Operation, Origin
 
 _serials = itertools.count()
 

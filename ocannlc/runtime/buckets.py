@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ocannlc.formats.objects import Object
-from ocannlc.formats.program import GRADIENTS
-from ocannlc.formats.scheduled import aligned
-from ocannlc.formats.weights import Array
+from ocannlc.formats.ir.objects import Object
+from ocannlc.formats.ir.program import GRADIENTS
+from ocannlc.formats.ir.scheduled import aligned
+from ocannlc.formats.tensors.weights import Array
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from ocannlc.formats.objects import Kept, Object
-from ocannlc.formats.program import Weight
-from ocannlc.formats.unit import Unit
-from ocannlc.formats.weights import Array
+from ocannlc.formats.ir.objects import Kept, Object
+from ocannlc.formats.ir.program import Weight
+from ocannlc.formats.ir.unit import Unit
+from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.gpu.driver import Device
 from ocannlc.runtime.program import Program
 

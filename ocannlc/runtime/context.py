@@ -11,9 +11,9 @@ from typing import Any
 from llvmlite import binding as llvm
 
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.formats.host import require_runnable
-from ocannlc.formats.memory import address_of, allocate
-from ocannlc.formats.objects import WORDS_PER_LINE, Frame, Object, Seat
+from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Object, Seat
+from ocannlc.formats.targets.host import require_runnable
+from ocannlc.formats.tensors.memory import address_of, allocate
 
 Step = Callable[[int, int, int], int]
 

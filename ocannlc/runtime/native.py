@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from ocannlc.formats import binary
+from ocannlc.formats.codec import binary
+from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.files import PathLike, writing
-from ocannlc.formats.host import require_memory
-from ocannlc.formats.memory import address_of, allocate
-from ocannlc.formats.objects import Frame, Kept, Object, Plan
-from ocannlc.formats.program import Shape, Weight, fault
-from ocannlc.formats.records import Ref
-from ocannlc.formats.scheduled import ALIGNMENT, aligned
-from ocannlc.formats.unit import Unit
-from ocannlc.formats.weights import Array, fetch, store
+from ocannlc.formats.ir.objects import Frame, Kept, Object, Plan
+from ocannlc.formats.ir.program import Shape, Weight, fault
+from ocannlc.formats.ir.scheduled import ALIGNMENT, aligned
+from ocannlc.formats.ir.unit import Unit
+from ocannlc.formats.targets.host import require_memory
+from ocannlc.formats.tensors.memory import address_of, allocate
+from ocannlc.formats.tensors.weights import Array, fetch, store
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.context import Context
 

@@ -7,13 +7,11 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ocannlc.formats import affine, shaped
-from ocannlc.formats.arrays import conform
 from ocannlc.formats.errors import InputError, suggestion
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.narrowing import cells_for
-from ocannlc.formats.program import (
+from ocannlc.formats.ir import affine, shaped
+from ocannlc.formats.ir.program import (
     EVALUATION_SUFFIX,
     TRAINING_PREFIX,
     UPDATE_ENTRY,
@@ -23,7 +21,9 @@ from ocannlc.formats.program import (
     Weight,
     is_replica,
 )
-from ocannlc.formats.weights import Array
+from ocannlc.formats.tensors.arrays import conform
+from ocannlc.formats.tensors.narrowing import cells_for
+from ocannlc.formats.tensors.weights import Array
 
 AnyEntry = shaped.Entry | affine.Entry
 _MOST_LISTED = 30

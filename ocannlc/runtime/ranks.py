@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ocannlc.formats.errors import Error, UnsupportedError, require_extra
-from ocannlc.formats.host import usable_cores
-from ocannlc.formats.weights import Array
+from ocannlc.formats.targets.host import usable_cores
+from ocannlc.formats.tensors.weights import Array
 
 T = TypeVar("T")
 

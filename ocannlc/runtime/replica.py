@@ -8,10 +8,10 @@ from statistics import median
 
 import numpy as np
 
+from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import InputError, UnsupportedError
-from ocannlc.formats.program import GRADIENTS, LOSS_WEIGHT, RANK, TRAINING_PREFIX, UPDATE_ENTRY, Weight, is_per_rank
-from ocannlc.formats.settings import Settings
-from ocannlc.formats.weights import Array
+from ocannlc.formats.ir.program import GRADIENTS, LOSS_WEIGHT, RANK, TRAINING_PREFIX, UPDATE_ENTRY, Weight, is_per_rank
+from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.buckets import Bucket, buckets_of
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.ranks import Ranks

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ocannlc.formats import shaped
-from ocannlc.formats.affine import Stage
 from ocannlc.formats.cache import KernelCache
-from ocannlc.formats.gpu import Gpu, Launch
-from ocannlc.formats.memory import allocate
-from ocannlc.formats.narrowing import initial_cells
-from ocannlc.formats.objects import Kept, Object, Placement, Plan
-from ocannlc.formats.program import GRADIENTS
-from ocannlc.formats.scheduled import Entry, Scheduled, aligned, describe_kernels, without_schedule
-from ocannlc.formats.weights import store
+from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.gpu import Gpu, Launch
+from ocannlc.formats.ir.objects import Kept, Object, Placement, Plan
+from ocannlc.formats.ir.program import GRADIENTS
+from ocannlc.formats.ir.scheduled import Entry, Scheduled, aligned, describe_kernels, without_schedule
+from ocannlc.formats.tensors.memory import allocate
+from ocannlc.formats.tensors.narrowing import initial_cells
+from ocannlc.formats.tensors.weights import store
 
 
 def _place_weights(program: Scheduled) -> tuple[tuple[Placement, ...], int]:
@@ -61,8 +61,8 @@ def _plan(program: Scheduled, entry: Entry, launches: tuple[Launch, ...]) -> Pla
 
 def listing(program: Scheduled, *, assembly: bool) -> Iterator[str]:
     """The code of each module, as LLVM IR or as assembly."""
-    from ocannlc.passes.codegen.driver import program_modules
-    from ocannlc.passes.codegen.native import compiler_for
+    from ocannlc.passes.codegen.cpu.driver import program_modules
+    from ocannlc.passes.codegen.cpu.native import compiler_for
 
     for module in program_modules(program, _place_weights(program)[0]):
         yield compiler_for(program.cpu).assembly(module) if assembly else module.write()
@@ -83,8 +83,8 @@ def _code(
 
         source, launches = translate(program, program.gpu, placements, tick)
         return (source.encode(),), launches
-    from ocannlc.passes.codegen.driver import program_modules
-    from ocannlc.passes.codegen.native import object_files
+    from ocannlc.passes.codegen.cpu.driver import program_modules
+    from ocannlc.passes.codegen.cpu.native import object_files
 
     code = object_files(program_modules(program, placements), program.cpu, KernelCache(cache), tick)
     return code, [()] * len(program.entries)

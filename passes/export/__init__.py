@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.files import PathLike
-from ocannlc.formats.objects import Object
-from ocannlc.formats.unit import Unit
+from ocannlc.formats.ir.objects import Object
+from ocannlc.formats.ir.unit import Unit
 from ocannlc.passes.export import folder, public, tables
 from ocannlc.passes.export.c_text import check_name
 from ocannlc.passes.export.toolchain import Toolchain

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ocannlc.formats.objects import Object
-from ocannlc.formats.program import STEP, TOTAL_STEPS, AnyEntry, TensorType
+from ocannlc.formats.ir.objects import Object
+from ocannlc.formats.ir.program import STEP, TOTAL_STEPS, AnyEntry, TensorType
 from ocannlc.passes.export.c_text import distinct_words, string
 
 LIBRARY = Path(__file__).parent / "library"

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from math import prod
 
-from ocannlc.formats import checkpoints, safetensors
-from ocannlc.formats.dtypes import DType
-from ocannlc.formats.keys import MAX_THREADS
-from ocannlc.formats.layout import Layout
-from ocannlc.formats.objects import WORDS_PER_LINE, Frame, Object, Placement, Plan, Seat
-from ocannlc.formats.program import (
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.config.keys import MAX_THREADS
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Object, Placement, Plan, Seat
+from ocannlc.formats.ir.program import (
     EVALUATION_SUFFIX,
     MAX_RANK,
     STEP,
@@ -20,8 +20,8 @@ from ocannlc.formats.program import (
     Shape,
     Weight,
 )
-from ocannlc.formats.records import Ref
-from ocannlc.formats.scheduled import ALIGNMENT, aligned
+from ocannlc.formats.ir.scheduled import ALIGNMENT, aligned
+from ocannlc.formats.tensors import checkpoints, safetensors
 from ocannlc.passes.export import weights_file
 from ocannlc.passes.export.c_text import string, utf8
 from ocannlc.passes.export.folder import MARK, library_mark

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ocannlc.formats import host
 from ocannlc.formats.errors import ConfigError, InputError, UnsupportedError
+from ocannlc.formats.targets import host
 from ocannlc.passes.export.public import LIBRARY, PREFIX, functions
 
 # The runtime must run on any processor, to be able to say what that one lacks.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import xxhash
 
-from ocannlc.formats import binary
-from ocannlc.formats.objects import Object
-from ocannlc.formats.scheduled import aligned
-from ocannlc.formats.unit import Unit
+from ocannlc.formats.codec import binary
+from ocannlc.formats.ir.objects import Object
+from ocannlc.formats.ir.scheduled import aligned
+from ocannlc.formats.ir.unit import Unit
 from ocannlc.passes.export.folder import MARK
 
 VERSION = 1

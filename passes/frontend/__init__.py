@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ocannlc.formats.errors import InputError, require_extra
 from ocannlc.formats.files import PathLike
-from ocannlc.formats.graph import Graph
+from ocannlc.formats.ir.graph import Graph
 
 
 def read_model(path: PathLike, defines: Mapping[str, object]) -> Graph:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from string import ascii_lowercase
 
-from ocannlc.formats.dtypes import DType
+from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import ShapeError
-from ocannlc.formats.graph import Einsum, Graph, Input, Node, Origin, check_einsum
-from ocannlc.formats.records import Ref
-from ocannlc.formats.rows import parse_rows
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.graph import Einsum, Graph, Input, Node, Origin, check_einsum
+from ocannlc.formats.ir.rows import parse_rows
 
 
 def einsum_graph(spec: str, shapes: Sequence[str]) -> Graph:

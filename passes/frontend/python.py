@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ocannlc.formats.errors import Error, InputError, suggestion
 from ocannlc.formats.files import reading
-from ocannlc.formats.graph import Graph
+from ocannlc.formats.ir.graph import Graph
 from ocannlc.lang.collect import collect
 from ocannlc.lang.tensor import is_ours
 

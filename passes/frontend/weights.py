@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ocannlc.formats.cache import store_cells, trim_weights
-from ocannlc.formats.data import INLINE_LIMIT, Inline
 from ocannlc.formats.errors import InputError, suggestion
 from ocannlc.formats.files import PathLike
-from ocannlc.formats.graph import Graph, Node, Param
-from ocannlc.formats.program import TRAINING_PREFIX
-from ocannlc.formats.saved import SavedArrays
+from ocannlc.formats.ir.data import INLINE_LIMIT, Inline
+from ocannlc.formats.ir.graph import Graph, Node, Param
+from ocannlc.formats.ir.program import TRAINING_PREFIX
+from ocannlc.formats.tensors.saved import SavedArrays
 
 
 def _map_params(graph: Graph, change: Callable[[Node, Param], Param]) -> Graph:

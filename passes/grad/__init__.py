@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.program import EVALUATION_SUFFIX, UPDATE_ENTRY, Port, Weight, leaf_types
-from ocannlc.formats.records import Ref
-from ocannlc.formats.settings import Settings
-from ocannlc.formats.shaped import Entry, Node, Pointwise, Shaped, namer_for
-from ocannlc.formats.values import Builder, Value
+from ocannlc.formats.ir.program import EVALUATION_SUFFIX, UPDATE_ENTRY, Port, Weight, leaf_types
+from ocannlc.formats.ir.shaped import Entry, Node, Pointwise, Shaped, namer_for
+from ocannlc.passes.common.values import Builder, Value
 from ocannlc.passes.grad.backward import backpropagate
 from ocannlc.passes.grad.loss_forms import LossForm
 from ocannlc.passes.grad.masters import with_masters

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from ocannlc.formats import shaped
-from ocannlc.formats.dtypes import DType
+from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.formats.index import axes, axis, names_in
-from ocannlc.formats.records import Ref
-from ocannlc.formats.shaped import Access, Node
-from ocannlc.formats.values import Builder, Value
+from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.index import axes, axis, names_in
+from ocannlc.formats.ir.shaped import Access, Node
+from ocannlc.passes.common.values import Builder, Value
 from ocannlc.passes.grad.contraction import contraction_shares
 from ocannlc.passes.grad.elementwise import RULES
 

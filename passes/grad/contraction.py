@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
-from ocannlc.formats import shaped
-from ocannlc.formats.dtypes import DType
-from ocannlc.formats.index import axes
-from ocannlc.formats.shaped import Access, Contract, Node
-from ocannlc.formats.values import Builder, Value
+from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.index import axes
+from ocannlc.formats.ir.shaped import Access, Contract, Node
+from ocannlc.passes.common.values import Builder, Value
 
 
 class _Loops:

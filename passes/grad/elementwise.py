@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ocannlc.formats.values import Value
+from ocannlc.passes.common.values import Value
 
 Rule = Callable[..., Value | tuple[Value, Value]]
 """From the result's gradient `g`, the result `y` and the operands, to one operand's share. A pair is a product."""

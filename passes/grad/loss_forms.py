@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator
 from math import prod
 
-from ocannlc.formats.records import Ref
-from ocannlc.formats.shaped import Contract, Entry, Node, Pointwise, Reshape, operands
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.shaped import Contract, Entry, Node, Pointwise, Reshape, operands
 
 
 def _function(node: Node) -> str | None:

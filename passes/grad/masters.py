@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from ocannlc.formats.dtypes import DType
-from ocannlc.formats.index import axes
-from ocannlc.formats.records import Ref
-from ocannlc.formats.shaped import Access, Node, Pointwise, Shaped, namer_for
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.index import axes
+from ocannlc.formats.ir.shaped import Access, Node, Pointwise, Shaped, namer_for
 
 
 def with_masters(program: Shaped, trained: Collection[Ref]) -> Shaped:

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from functools import reduce
 
-from ocannlc.formats import shaped
-from ocannlc.formats.data import Filled
-from ocannlc.formats.dtypes import BY_NAME, DType
+from ocannlc.formats.config.keys import KEYS
+from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import ConfigError
-from ocannlc.formats.keys import KEYS
-from ocannlc.formats.program import (
+from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.data import Filled
+from ocannlc.formats.ir.dtypes import BY_NAME, DType
+from ocannlc.formats.ir.program import (
     CALLS,
     GRADIENT_NORM,
     GRADIENT_SUMS,
@@ -20,8 +21,7 @@ from ocannlc.formats.program import (
     Weight,
     declare,
 )
-from ocannlc.formats.settings import Settings
-from ocannlc.formats.values import Builder, Value
+from ocannlc.passes.common.values import Builder, Value
 from ocannlc.passes.grad.rates import learning_rate
 
 _SGD_KEYS = ("train.momentum", "train.nesterov")

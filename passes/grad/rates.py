@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from ocannlc.formats.settings import Settings
-from ocannlc.formats.values import Value
+from ocannlc.formats.config.settings import Settings
+from ocannlc.passes.common.values import Value
 
 # schedule: the share of the way from the final rate to the base one, given the progress through the decay
 _DECAYS: dict[str, Callable[[Value], Value]] = {

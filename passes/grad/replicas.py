@@ -7,12 +7,12 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from ocannlc.formats.dtypes import DType
-from ocannlc.formats.program import CALLS, GRADIENTS, LOSS_WEIGHT, RANK, Update, Weight
-from ocannlc.formats.records import Ref
-from ocannlc.formats.settings import ConfigWarning, Settings
-from ocannlc.formats.shaped import Node, Pointwise, Random
-from ocannlc.formats.values import Value
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.config.settings import ConfigWarning, Settings
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.program import CALLS, GRADIENTS, LOSS_WEIGHT, RANK, Update, Weight
+from ocannlc.formats.ir.shaped import Node, Pointwise, Random
+from ocannlc.passes.common.values import Value
 from ocannlc.passes.grad.loss_forms import LossForm
 from ocannlc.passes.grad.optimizers import Step
 

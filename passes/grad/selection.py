@@ -4,11 +4,20 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from math import prod
 
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import InputError, suggestion
-from ocannlc.formats.program import GRADIENT_NORM, LOSS_WEIGHT, RATE, UPDATE_ENTRY, AnyEntry, Port, TensorType, Weight
-from ocannlc.formats.records import Ref
-from ocannlc.formats.settings import Settings
-from ocannlc.formats.shaped import Shaped
+from ocannlc.formats.ir.program import (
+    GRADIENT_NORM,
+    LOSS_WEIGHT,
+    RATE,
+    UPDATE_ENTRY,
+    AnyEntry,
+    Port,
+    TensorType,
+    Weight,
+)
+from ocannlc.formats.ir.shaped import Shaped
 
 
 def loss_of(entries: Sequence[AnyEntry], settings: Settings) -> str:

@@ -1,7 +1,7 @@
 """`lower`: each shaped primitive becomes affine stages. Nothing is fused, so that `schedule` can choose."""
 
-from ocannlc.formats.affine import Affine
-from ocannlc.formats.shaped import Shaped
+from ocannlc.formats.ir.affine import Affine
+from ocannlc.formats.ir.shaped import Shaped
 from ocannlc.passes.lower.primitives import lower_entry
 
 

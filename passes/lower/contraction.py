@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
-from ocannlc.formats.body import BodyBuilder, Guard
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.functions import neutral
-from ocannlc.formats.index import ZERO, Axis, Index, axes, axis, named, names_in
-from ocannlc.formats.program import Shape
-from ocannlc.formats.reductions import Sum, add_reduction
-from ocannlc.formats.shaped import Access, Contract, Node
-from ocannlc.formats.stages import Stages
+from ocannlc.formats.ir.body import BodyBuilder, Guard
+from ocannlc.formats.ir.functions import neutral
+from ocannlc.formats.ir.index import ZERO, Axis, Index, axes, axis, named, names_in
+from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.shaped import Access, Contract, Node
+from ocannlc.passes.common.reductions import Sum, add_reduction
+from ocannlc.passes.common.stages import Stages
 from ocannlc.passes.lower.lookups import load_index
 
 

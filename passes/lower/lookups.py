@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from math import prod
 
-from ocannlc.formats import shaped
-from ocannlc.formats.affine import NO_FAULT, Check, IndexValue, Position, Reduce
-from ocannlc.formats.body import BodyBuilder
-from ocannlc.formats.dtypes import DType
-from ocannlc.formats.index import Index, axes, axis, named, names_in
-from ocannlc.formats.program import Shape
-from ocannlc.formats.reductions import Sum, add_reduction
-from ocannlc.formats.shaped import Access, Gather, Node, Scatter
-from ocannlc.formats.stages import Stages
+from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.affine import NO_FAULT, Check, IndexValue, Position, Reduce
+from ocannlc.formats.ir.body import BodyBuilder
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.index import Index, axes, axis, named, names_in
+from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.shaped import Access, Gather, Node, Scatter
+from ocannlc.passes.common.reductions import Sum, add_reduction
+from ocannlc.passes.common.stages import Stages
 
 
 def load_index(stages: Stages, body: BodyBuilder, indices: Access, at: Mapping[str, Index]) -> int:

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
-from ocannlc.formats import shaped
-from ocannlc.formats.data import Filled
-from ocannlc.formats.dtypes import DType
+from ocannlc.formats.codec.records import Namer, Ref, rename_refs
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.program import GRADIENT_SUMS, LOSS_SCALE, RATE, TRAINING_PREFIX, Update, Weight, leaf_types
-from ocannlc.formats.records import Namer, Ref, rename_refs
-from ocannlc.formats.shaped import Shaped, namer_for
-from ocannlc.formats.values import Builder, Value
+from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.data import Filled
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.program import GRADIENT_SUMS, LOSS_SCALE, RATE, TRAINING_PREFIX, Update, Weight, leaf_types
+from ocannlc.formats.ir.shaped import Shaped, namer_for
+from ocannlc.passes.common.values import Builder, Value
 from ocannlc.passes.lower.roles import function_of
 
 _FIRST, _LEAST, _MOST = 2.0**16, 2.0**-8, 2.0**32

@@ -6,17 +6,17 @@ from dataclasses import replace
 from itertools import accumulate
 from math import prod
 
-from ocannlc.formats import affine, shaped
-from ocannlc.formats.affine import NO_FAULT, Check, Const, IndexValue
-from ocannlc.formats.body import BodyBuilder
-from ocannlc.formats.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP
-from ocannlc.formats.dtypes import DType
-from ocannlc.formats.functions import MARKERS
-from ocannlc.formats.index import ZERO, axes, flatten, names_in, unflatten
-from ocannlc.formats.program import Shape, TensorType, Weight, leaf_types
-from ocannlc.formats.records import Namer, Ref
-from ocannlc.formats.shaped import Node
-from ocannlc.formats.stages import Stages
+from ocannlc.formats.codec.records import Namer, Ref
+from ocannlc.formats.ir import affine, shaped
+from ocannlc.formats.ir.affine import NO_FAULT, Check, Const, IndexValue
+from ocannlc.formats.ir.body import BodyBuilder
+from ocannlc.formats.ir.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.functions import MARKERS
+from ocannlc.formats.ir.index import ZERO, axes, flatten, names_in, unflatten
+from ocannlc.formats.ir.program import Shape, TensorType, Weight, leaf_types
+from ocannlc.formats.ir.shaped import Node
+from ocannlc.passes.common.stages import Stages
 from ocannlc.passes.lower.contraction import lower_contraction
 from ocannlc.passes.lower.lookups import lower_gather, lower_scatter, range_check
 from ocannlc.passes.lower.roles import overwritten_by, widened_by

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
 
-from ocannlc.formats import shaped
-from ocannlc.formats.dtypes import DType
-from ocannlc.formats.functions import COMPARISONS
-from ocannlc.formats.index import axes, extents_of, names_in
-from ocannlc.formats.program import TensorType, Types, Weight, leaf_types
-from ocannlc.formats.records import Ref
-from ocannlc.formats.shaped import Concat, Contract, Gather, Node, Pointwise, Reshape, Scatter
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.functions import COMPARISONS
+from ocannlc.formats.ir.index import axes, extents_of, names_in
+from ocannlc.formats.ir.program import TensorType, Types, Weight, leaf_types
+from ocannlc.formats.ir.shaped import Concat, Contract, Gather, Node, Pointwise, Reshape, Scatter
 
 # Their error grows with their operand's size. Every mask that is added to scores ends in `exp`.
 _SENSITIVE = ("exp", "sin", "cos")

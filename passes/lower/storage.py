@@ -5,14 +5,14 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from math import prod
 
-from ocannlc.formats.data import Filled
-from ocannlc.formats.dtypes import BY_NAME, DType
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.config.keys import weight_rules
+from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import ConfigError, suggestion
-from ocannlc.formats.keys import weight_rules
-from ocannlc.formats.program import Weight
-from ocannlc.formats.records import Ref
-from ocannlc.formats.settings import Settings
-from ocannlc.formats.shaped import Shaped, namer_for
+from ocannlc.formats.ir.data import Filled
+from ocannlc.formats.ir.dtypes import BY_NAME, DType
+from ocannlc.formats.ir.program import Weight
+from ocannlc.formats.ir.shaped import Shaped, namer_for
 from ocannlc.passes.lower.loss_scaling import with_loss_scaling
 from ocannlc.passes.lower.roles import Roles, overwritten_by
 from ocannlc.passes.lower.rounding import Plan, with_roundings

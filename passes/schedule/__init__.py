@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from math import prod
 
-from ocannlc.formats import affine
-from ocannlc.formats.affine import Affine
-from ocannlc.formats.layout import Layout, row_major
-from ocannlc.formats.locks import Key, Lock, Locked, Recomputation, outranks
-from ocannlc.formats.records import Ref
-from ocannlc.formats.scheduled import Entry, Scheduled, Search
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir import affine
+from ocannlc.formats.ir.affine import Affine
+from ocannlc.formats.ir.layout import Layout, row_major
+from ocannlc.formats.ir.scheduled import Entry, Scheduled, Search
+from ocannlc.formats.results.locks import Key, Lock, Locked, Recomputation, outranks
 from ocannlc.passes.schedule.assembly import MOST_CYCLES, Placed, assembled
-from ocannlc.passes.schedule.budget import Budget, Fit, within
+from ocannlc.passes.schedule.cpu.rules import CpuRules
 from ocannlc.passes.schedule.dataflow import Flow
-from ocannlc.passes.schedule.memory import plan_memory
-from ocannlc.passes.schedule.planning import Plan
-from ocannlc.passes.schedule.recomputing import Rung, ladder
-from ocannlc.passes.schedule.rules import CpuRules
-from ocannlc.passes.schedule.solving import Solver
-from ocannlc.passes.schedule.subgraphs import Analysis, Rules, Subgraph
+from ocannlc.passes.schedule.memory.arena import plan_memory
+from ocannlc.passes.schedule.memory.budget import Budget, Fit, within
+from ocannlc.passes.schedule.memory.rematerialization import Rung, ladder
+from ocannlc.passes.schedule.search.planning import Plan
+from ocannlc.passes.schedule.search.solving import Solver
+from ocannlc.passes.schedule.search.subgraphs import Analysis, Rules, Subgraph
 
 
 @dataclass(frozen=True)

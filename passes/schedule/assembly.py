@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ocannlc.formats.affine import Stage
-from ocannlc.formats.layout import Layout
-from ocannlc.formats.locks import ChosenBy, Key
-from ocannlc.formats.records import Ref
-from ocannlc.formats.scheduled import Kernel, Nest, Storage, Tiling
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.scheduled import Kernel, Nest, Storage, Tiling
+from ocannlc.formats.results.locks import ChosenBy, Key
+from ocannlc.passes.schedule.cpu.kernels import Planned
 from ocannlc.passes.schedule.dataflow import Flow, renamed
-from ocannlc.passes.schedule.kernels import Planned
-from ocannlc.passes.schedule.model import Model
-from ocannlc.passes.schedule.planning import Plan, Planner
-from ocannlc.passes.schedule.subgraphs import Subgraph
+from ocannlc.passes.schedule.search.model import Model
+from ocannlc.passes.schedule.search.planning import Plan, Planner
+from ocannlc.passes.schedule.search.subgraphs import Subgraph
 
 _LONGEST_RUN = 256
 MOST_CYCLES = 1 << 62
@@ -87,7 +87,7 @@ def _nests(
 def _threads(nest: Nest) -> int:
     if not nest.blocking:
         return 0
-    from ocannlc.formats.staging import block_threads
+    from ocannlc.formats.ir.staging import block_threads
 
     return block_threads(nest.blocking)
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from ocannlc.formats import affine
-from ocannlc.formats.affine import Affine, Load, Stage
+from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.index import Index
-from ocannlc.formats.program import Types, Update, leaf_types
-from ocannlc.formats.records import Namer, Ref
+from ocannlc.formats.ir import affine
+from ocannlc.formats.ir.affine import Affine, Load, Stage
+from ocannlc.formats.ir.index import Index
+from ocannlc.formats.ir.program import Types, Update, leaf_types
 
 
 @frozen

@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ocannlc.formats.choices import Form
-from ocannlc.formats.locks import Key
-from ocannlc.formats.records import Ref
-from ocannlc.formats.scheduled import Entry, Kernel, Nest
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest
+from ocannlc.formats.results.choices import Form
+from ocannlc.formats.results.locks import Key
 from ocannlc.passes.schedule import Outcome
 from ocannlc.passes.schedule.assembly import Placed, Solution
+from ocannlc.passes.schedule.cpu.kernels import Planned
+from ocannlc.passes.schedule.cpu.pricing import Arranged, Priced
 from ocannlc.passes.schedule.gpu.explain import against_nest, blocking_text
-from ocannlc.passes.schedule.kernels import Planned
-from ocannlc.passes.schedule.pricing import Arranged, Priced
-from ocannlc.passes.schedule.search import Refuted, Tally
-from ocannlc.passes.schedule.solving import place_of
+from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Tally
+from ocannlc.passes.schedule.search.solving import place_of
 
 _SOURCES = {"rule": "the fixed rule", "model": "the cost model", "measure": "timings"}
 

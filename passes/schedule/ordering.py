@@ -3,9 +3,9 @@
 from dataclasses import replace
 from heapq import heapify, heappop, heappush
 
-from ocannlc.formats.affine import Load, Stage, reads_other_cells
-from ocannlc.formats.index import axes
-from ocannlc.formats.records import Ref
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.affine import Load, Stage, reads_other_cells
+from ocannlc.formats.ir.index import axes
 from ocannlc.passes.schedule.dataflow import Flow, renamed
 
 

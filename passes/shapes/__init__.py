@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from math import prod
 
+from ocannlc.formats.codec.records import parts
 from ocannlc.formats.errors import ShapeError, UnsupportedError, suggestion
-from ocannlc.formats.graph import Compose, Graph, Pointwise
-from ocannlc.formats.program import verify_weights
-from ocannlc.formats.records import parts
-from ocannlc.formats.shaped import Shaped
-from ocannlc.formats.sizes import Named
+from ocannlc.formats.ir.graph import Compose, Graph, Pointwise
+from ocannlc.formats.ir.program import verify_weights
+from ocannlc.formats.ir.shaped import Shaped
+from ocannlc.formats.ir.sizes import Named
 from ocannlc.passes.shapes.projection import Projector
 from ocannlc.passes.shapes.ranks import solve_ranks
 from ocannlc.passes.shapes.solution import solve_sizes

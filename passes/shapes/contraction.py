@@ -4,12 +4,12 @@ from collections.abc import Callable, Container, Sequence
 from itertools import combinations
 from math import prod
 
-from ocannlc.formats.index import ZERO, Index, axes, axis
-from ocannlc.formats.program import Shape
-from ocannlc.formats.records import Ref
-from ocannlc.formats.rows import in_memory_order
-from ocannlc.formats.shaped import Access, Contract
-from ocannlc.formats.spec import Entry, Fixed, Label, Parts, Slot, Strided, live_parts
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.index import ZERO, Index, axes, axis
+from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.rows import in_memory_order
+from ocannlc.formats.ir.shaped import Access, Contract
+from ocannlc.formats.ir.spec import Entry, Fixed, Label, Parts, Slot, Strided, live_parts
 
 _ASSUMED_BATCH = 32
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from ocannlc.formats import graph as ir
+from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import ShapeError
-from ocannlc.formats.graph import Graph, Node
-from ocannlc.formats.records import Ref
-from ocannlc.formats.rows import KIND_NAMES, format_rows
-from ocannlc.formats.spec import parse_spec
+from ocannlc.formats.ir import graph as ir
+from ocannlc.formats.ir.graph import Graph, Node
+from ocannlc.formats.ir.rows import KIND_NAMES, format_rows
+from ocannlc.formats.ir.spec import parse_spec
 from ocannlc.passes.shapes.bounds import Conflict, Site
 
 CYCLIC = "a row would have to be longer than itself"

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod, sqrt
 
-from ocannlc.formats import graph as ir
-from ocannlc.formats import shaped
-from ocannlc.formats.data import Data, Drawn, Inline, stream_key
+from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.errors import FormatError, ShapeError
-from ocannlc.formats.index import ZERO, Index, axes, axis, named, names_in
-from ocannlc.formats.program import Port, Shape, Types, Weight, declare, verify_ports, verify_updates
-from ocannlc.formats.records import Namer, Ref
-from ocannlc.formats.rows import BATCH, INPUT, OUTPUT, format_rows, in_memory_order
-from ocannlc.formats.shaped import Access, Contract
-from ocannlc.formats.sizes import Size
-from ocannlc.formats.spec import parse_spec
+from ocannlc.formats.ir import graph as ir
+from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.data import Data, Drawn, Inline, stream_key
+from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named, names_in
+from ocannlc.formats.ir.program import Port, Shape, Types, Weight, declare, verify_ports, verify_updates
+from ocannlc.formats.ir.rows import BATCH, INPUT, OUTPUT, format_rows, in_memory_order
+from ocannlc.formats.ir.shaped import Access, Contract
+from ocannlc.formats.ir.sizes import Size
+from ocannlc.formats.ir.spec import parse_spec
 from ocannlc.passes.shapes.contraction import SpecLoops, in_cheapest_order
 from ocannlc.passes.shapes.messages import line_of
 from ocannlc.passes.shapes.solution import Solution

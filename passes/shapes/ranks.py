@@ -2,14 +2,14 @@
 
 from functools import partial
 
-from ocannlc.formats import graph as ir
+from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import ShapeError, UnsupportedError
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.graph import Graph, Node
-from ocannlc.formats.program import MAX_RANK
-from ocannlc.formats.records import Ref
-from ocannlc.formats.rows import BATCH, INPUT, KIND_NAMES, KINDS, OUTPUT
-from ocannlc.formats.spec import parse_spec
+from ocannlc.formats.ir import graph as ir
+from ocannlc.formats.ir.graph import Graph, Node
+from ocannlc.formats.ir.program import MAX_RANK
+from ocannlc.formats.ir.rows import BATCH, INPUT, KIND_NAMES, KINDS, OUTPUT
+from ocannlc.formats.ir.spec import parse_spec
 from ocannlc.passes.shapes.bounds import Bounds, Conflict, Site, Unsolvable, Variable
 from ocannlc.passes.shapes.messages import CYCLIC, Explainer
 from ocannlc.passes.shapes.relations import relations

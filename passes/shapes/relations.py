@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from ocannlc.formats import graph as ir
+from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.records import Ref
-from ocannlc.formats.rows import BATCH, INPUT, KINDS, OUTPUT
+from ocannlc.formats.ir import graph as ir
+from ocannlc.formats.ir.rows import BATCH, INPUT, KINDS, OUTPUT
 
 
 @frozen

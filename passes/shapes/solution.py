@@ -7,16 +7,16 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-from ocannlc.formats import graph as ir
-from ocannlc.formats import sizes
+from ocannlc.formats.codec.records import Ref, parts
 from ocannlc.formats.errors import ShapeError
-from ocannlc.formats.graph import Graph, Node
-from ocannlc.formats.index import Index
-from ocannlc.formats.program import Shape, Update
-from ocannlc.formats.records import Ref, parts
-from ocannlc.formats.rows import INPUT, KIND_NAMES, KINDS, OUTPUT, in_memory_order
-from ocannlc.formats.sizes import Captured, Extent, Loop, Named, Size
-from ocannlc.formats.spec import Entry, Fixed, Label, Parts, Strided, parse_spec
+from ocannlc.formats.ir import graph as ir
+from ocannlc.formats.ir import sizes
+from ocannlc.formats.ir.graph import Graph, Node
+from ocannlc.formats.ir.index import Index
+from ocannlc.formats.ir.program import Shape, Update
+from ocannlc.formats.ir.rows import INPUT, KIND_NAMES, KINDS, OUTPUT, in_memory_order
+from ocannlc.formats.ir.sizes import Captured, Extent, Loop, Named, Size
+from ocannlc.formats.ir.spec import Entry, Fixed, Label, Parts, Strided, parse_spec
 from ocannlc.passes.shapes.bounds import Conflict, Site, Unsolvable, Variable
 from ocannlc.passes.shapes.equations import UNIT, Axis, AxisSize, SizeBounds, inferred
 from ocannlc.passes.shapes.messages import Explainer

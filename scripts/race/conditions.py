@@ -7,8 +7,8 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from ocannlc.formats.host import host_cpu, usable_cores
-from ocannlc.harness.calibration import calibrated
+from ocannlc.bench.calibration import calibrated
+from ocannlc.formats.targets.host import host_cpu, usable_cores
 from race.exported import CACHE
 
 ROOT = Path(__file__).parents[2]

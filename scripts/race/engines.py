@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ocannlc.formats.host import usable_cores
+from ocannlc.formats.targets.host import usable_cores
 from race.checks import RunnerError, Step
 from race.exported import Exported
 from race.workloads import OURS

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from ocannlc.formats.host import features, usable_cores
+from ocannlc.formats.targets.host import features, usable_cores
 from race.heat import Entrant
 from race.results import Run
 from race.workloads import OURS

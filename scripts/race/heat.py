@@ -16,7 +16,7 @@ from typing import Any, TextIO
 
 from measuring import PAUSE_SECONDS, interleaved
 
-from ocannlc.formats.host import usable_cores
+from ocannlc.formats.targets.host import usable_cores
 from race.checks import RunnerError
 from race.conditions import conditions, peak_flops
 from race.exported import Exported

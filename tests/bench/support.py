@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ocannlc.formats.bench_rows import KernelRow, Row, row_line
-from ocannlc.harness.rounds import has_timed_enough
+from ocannlc.bench.rounds import has_timed_enough
+from ocannlc.formats.results.bench_rows import KernelRow, Row, row_line
 
 FIRST_ROWS = Path(__file__).parent / "first_rows.jsonl"
 """As the first version of `bench` wrote them, before rows had yardsticks. Never written again."""

@@ -14,20 +14,20 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import nn
+from ocannlc.bench import yardsticks
+from ocannlc.bench.benchmark import bench
+from ocannlc.bench.calibration import Peaks
+from ocannlc.bench.calls import Call, Fixture
+from ocannlc.bench.roofline import Roofline
+from ocannlc.bench.rounds import Rounds
+from ocannlc.check.tolerances import check_within, output_limits, stated_limit
+from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import CheckError, InputError
-from ocannlc.formats.host import usable_cores
-from ocannlc.formats.machine import LEVELS
-from ocannlc.formats.scheduled import KernelInfo, describe_kernels
-from ocannlc.formats.settings import Request, resolve
-from ocannlc.formats.trace import Trace
-from ocannlc.harness import yardsticks
-from ocannlc.harness.bench import bench
-from ocannlc.harness.calibration import Peaks
-from ocannlc.harness.calls import Call, Fixture
-from ocannlc.harness.roofline import Roofline
-from ocannlc.harness.rounds import Rounds
-from ocannlc.harness.tables import row_table
-from ocannlc.harness.tolerances import check_within, output_limits, stated_limit
+from ocannlc.formats.ir.scheduled import KernelInfo, describe_kernels
+from ocannlc.formats.results.trace import Trace
+from ocannlc.formats.targets.host import usable_cores
+from ocannlc.formats.targets.machine import LEVELS
+from ocannlc.show.tables import row_table
 from tests.support import CLASSIFIER, inputs_for, shell, stages, write
 
 
@@ -57,7 +57,9 @@ def test_a_search_has_a_process_of_its_own_and_its_time_is_kept_apart():
     write("model.py", f"import os\nopen('timer', 'w').write(str(os.getpid()))\n{CLASSIFIER}")
     Path("site").mkdir()
     note = "atexit.register(lambda: MEASURE in sys.modules and open('searcher', 'a').write(str(os.getpid())))"
-    write("site/sitecustomize.py", f"import atexit, os, sys\nMEASURE = 'ocannlc.passes.schedule.measure'\n{note}")
+    write(
+        "site/sitecustomize.py", f"import atexit, os, sys\nMEASURE = 'ocannlc.passes.schedule.tuning.measure'\n{note}"
+    )
     write("ocannlc.yaml", "backend: metal"), write("own.yaml", "profile: performance")
     command = "ocannlc bench model.py --config own.yaml --budget 0.5 --json --seconds 0 --trace trace.json"
     row = json.loads(shell(f"PYTHONPATH=site:${{PYTHONPATH:-}} {command}").stdout)

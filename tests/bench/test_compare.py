@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 import ocannlc as oc
+from ocannlc.bench.calls import Call, Fixture
+from ocannlc.bench.compare import interleaved
+from ocannlc.bench.compare.pairing import compare_rows, parse_threshold
+from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import ConfigError, InputError
-from ocannlc.formats.settings import Request, resolve
-from ocannlc.harness import duel
-from ocannlc.harness.calls import Call, Fixture
-from ocannlc.harness.compare import compare_rows, parse_threshold
 from ocannlc.runtime.native import NativeProgram
 from tests.bench.support import lines_of, saved, synthetic
 from tests.support import inputs_for, shell
@@ -74,9 +74,9 @@ def test_objects_are_checked_before_they_are_timed():
 
 def test_objects_whose_inputs_have_different_types_are_refused():
     programs = [oc.compile({"y": oc.cast(oc.input("x", "8", dtype), "f32")}) for dtype in ("i32", "i64")]
-    sides = [duel.Contender("net", program.unit, resolve(Request())) for program in programs]
+    sides = [interleaved.Contender("net", program.unit, resolve(Request())) for program in programs]
     with pytest.raises(InputError, match="different fixture bytes"):
-        duel.duel("net", *sides, Fixture(inputs_for(programs[0]), None, None, None), 0, 0.05)
+        interleaved.interleaved("net", *sides, Fixture(inputs_for(programs[0]), None, None, None), 0, 0.05)
 
 
 @pytest.mark.parametrize(("slowdown", "verdict"), [(1.0, "same"), (1.15, "slower")])
@@ -91,15 +91,15 @@ def test_objects_take_turns_so_that_drift_cancels(monkeypatch, slowdown, verdict
 
     monkeypatch.setattr(Call, "sample", sample)
     monkeypatch.setattr(Call, "warm_up", lambda call, seconds: (1, 1e-3))
-    sides = [duel.Contender("net", program.unit, resolve(Request())) for program in programs]
-    found = duel.duel("net", *sides, Fixture(inputs_for(programs[0]), None, None, None), 0, 0.05)
+    sides = [interleaved.Contender("net", program.unit, resolve(Request())) for program in programs]
+    found = interleaved.interleaved("net", *sides, Fixture(inputs_for(programs[0]), None, None, None), 0, 0.05)
     assert found.verdict == verdict and found.change.estimate == pytest.approx(slowdown - 1, abs=0.011)
     assert bool(found.moves) == (verdict == "slower")
     assert len(set(map(id, weights))) == 16
 
 
 def test_a_gain_from_going_first_is_no_alarm(monkeypatch):
-    monkeypatch.setattr(duel, "_bout", lambda *_: duel.Bout(0.1, (1.0, 1.1), ([1.0], [1.1])))
-    monkeypatch.setattr(duel, "_checked", lambda *_: ("digest", ["k0"]))
-    side = duel.Contender("net", None, resolve(Request()))
-    assert duel.duel("net", side, side, None, 0, 0.05).verdict == "inconclusive"
+    monkeypatch.setattr(interleaved, "_bout", lambda *_: interleaved.Bout(0.1, (1.0, 1.1), ([1.0], [1.1])))
+    monkeypatch.setattr(interleaved, "_checked", lambda *_: ("digest", ["k0"]))
+    side = interleaved.Contender("net", None, resolve(Request()))
+    assert interleaved.interleaved("net", side, side, None, 0, 0.05).verdict == "inconclusive"

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from ocannlc.formats.bench_rows import row_line
-from ocannlc.harness.report import page
-from ocannlc.harness.report.plots import Scale
+from ocannlc.bench.report import page
+from ocannlc.bench.report.plots import Scale
+from ocannlc.formats.results.bench_rows import row_line
 from tests.bench.support import saved, synthetic
 from tests.support import ROOT, shell
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from ocannlc.formats.bench_rows import read_rows, row_line
+from ocannlc.bench.compare.gate import comparison_line, comparison_table
+from ocannlc.bench.compare.pairing import compare_rows
+from ocannlc.bench.report import page
 from ocannlc.formats.errors import Error, FormatError
-from ocannlc.harness.compare import compare_rows
-from ocannlc.harness.gate import comparison_line, comparison_table
-from ocannlc.harness.report import page
+from ocannlc.formats.results.bench_rows import read_rows, row_line
 from tests.bench.support import FIRST_ROWS, SECOND_ROWS, synthetic
 
 ROWS = [

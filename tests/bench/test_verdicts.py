@@ -8,13 +8,13 @@ from itertools import count
 import numpy as np
 import pytest
 
-from ocannlc.formats.bench_rows import KernelRow
-from ocannlc.harness import yardsticks
-from ocannlc.harness.compare import moved_kernels
-from ocannlc.harness.duel import Bout, settled
-from ocannlc.harness.rounds import has_timed_enough
-from ocannlc.harness.verdicts import Change, change_between, quantile_of
-from ocannlc.harness.yardsticks import Yardsticks, undisturbed
+from ocannlc.bench import yardsticks
+from ocannlc.bench.compare.interleaved import Bout, settled
+from ocannlc.bench.compare.pairing import moved_kernels
+from ocannlc.bench.compare.verdicts import Change, change_between, quantile_of
+from ocannlc.bench.rounds import has_timed_enough
+from ocannlc.bench.yardsticks import Yardsticks, undisturbed
+from ocannlc.formats.results.bench_rows import KernelRow
 from tests.bench.support import synthetic
 
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import ocannlc as oc
-from ocannlc.formats.host import architecture
+from ocannlc.formats.targets.host import architecture
 from tests.support import CLASSIFIER, shell, write
 
 FOREIGN = "aarch64" if architecture() == "x86_64" else "x86-64-v3"

@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 
 import ocannlc as oc
-from ocannlc.formats.irfile import open_unit
-from ocannlc.formats.keys import KEYS
-from ocannlc.formats.settings import Request, resolve
+from ocannlc.formats.codec.irfile import open_unit
+from ocannlc.formats.config.keys import KEYS
+from ocannlc.formats.config.settings import Request, resolve
 from tests.support import ROOT, shell, write
 
 SUM = "ocannlc frontend --einsum 'i=>0' --operand 4"

@@ -9,9 +9,9 @@ import pytest
 import safetensors.numpy
 
 import ocannlc as oc
-from ocannlc.formats.arrays import conform, read_arrays, write_arrays
-from ocannlc.formats.dtypes import DType
 from ocannlc.formats.files import decode_text, writing
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.tensors.arrays import conform, read_arrays, write_arrays
 from tests.support import ROOT, write
 
 ARRAYS = {

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import ocannlc as oc
+from ocannlc import driver
 from ocannlc.formats import cache
-from ocannlc.formats.data import digest
-from ocannlc.formats.settings import Request, resolve
-from ocannlc.harness import pipeline
+from ocannlc.formats.config.settings import Request, resolve
+from ocannlc.formats.ir.data import digest
 from tests.support import shell, write
 
 MODEL = """
@@ -45,9 +45,9 @@ def test_weights_are_bounded_but_for_those_that_a_build_may_still_need(monkeypat
     settings = resolve(Request())
     for limit, kept in ((35_000, [old, recent]), (0, [recent])):
         monkeypatch.setattr(cache, "MAX_WEIGHT_BYTES", limit)
-        unit = pipeline.portable(pipeline.frontend("model.py", settings, {}, None), settings)
+        unit = driver.portable(driver.frontend("model.py", settings, {}, None), settings)
         assert [path for path in (old, older, recent, *drafts, users) if path.exists()] == [*kept, drafts[0], users]
-        assert pipeline.runnable(pipeline.shapes(unit, settings, {}), settings)()["out"] == float(TOTAL)
+        assert driver.runnable(driver.shapes(unit, settings, {}), settings)()["out"] == float(TOTAL)
 
 
 def test_kernels_are_bounded_and_the_least_recently_used_go(monkeypatch):

@@ -9,18 +9,18 @@ import numpy as np
 import pytest
 
 import ocannlc as oc
-from ocannlc.formats import binary
-from ocannlc.formats.data import digest
-from ocannlc.formats.irfile import read_unit
-from ocannlc.formats.text.document import show_text
-from ocannlc.harness import pipeline
+from ocannlc import driver
+from ocannlc.formats.codec import binary
+from ocannlc.formats.codec.irfile import read_unit
+from ocannlc.formats.ir.data import digest
+from ocannlc.formats.ir.text.document import show_text
 from tests.support import CLASSIFIER, inputs_for, stages, write
 
 
 @pytest.fixture
 def units():
     found, settings = stages(write("model.py", CLASSIFIER), threads=2)
-    return [*found, pipeline.codegen(found[-1], settings)], settings
+    return [*found, driver.codegen(found[-1], settings)], settings
 
 
 def packed(unit):
@@ -77,7 +77,7 @@ def test_edited_text_is_refused_or_runs(units, stage):
     (found, settings), choose = units, random.Random(stage)
     tokens = re.findall(r"\w+|\W", show_text(found[stage]).partition("with source")[0])
     words = [n for n, token in enumerate(tokens) if token.isalnum()]
-    passes = [lambda u, s: pipeline.shapes(u, s, {}), pipeline.lower, pipeline.schedule, pipeline.codegen]
+    passes = [lambda u, s: driver.shapes(u, s, {}), driver.lower, driver.schedule, driver.codegen]
     outcomes = set()
     for _ in range(120):
         edited, at = list(tokens), choose.choice(words)
@@ -87,7 +87,7 @@ def test_edited_text_is_refused_or_runs(units, stage):
             unit = read("".join(edited).encode())
             for apply in passes[stage:]:
                 unit = apply(unit, settings)
-            program = pipeline.runnable(unit, settings)
+            program = driver.runnable(unit, settings)
             program(**inputs_for(program))
             outcomes.add("ran")
         except oc.Error:
@@ -105,9 +105,9 @@ with entry("main"):
 
 def test_a_load_outside_its_tensor_is_zero(units):
     settings, x = units[1], np.arange(1, 41, dtype=np.float32)
-    compiled = pipeline.codegen(pipeline.schedule(read(AFFINE.encode()), settings), settings)
+    compiled = driver.codegen(driver.schedule(read(AFFINE.encode()), settings), settings)
     for unit in (read(AFFINE.encode()), compiled):
-        np.testing.assert_array_equal(pipeline.runnable(unit, settings)(x=x)["y"], [40, 0, 0, *x[:-3]])
+        np.testing.assert_array_equal(driver.runnable(unit, settings)(x=x)["y"], [40, 0, 0, *x[:-3]])
 
 
 SCHEDULED = """ocannlc(format_version=1, stage="scheduled", passes=[])

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from ocannlc.formats.index import ZERO, axes, axis, flatten, unflatten
+from ocannlc.formats.ir.index import ZERO, axes, axis, flatten, unflatten
 
 EXTENTS = {"a": 4, "b": 6, "c": 8}
 

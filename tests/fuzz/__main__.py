@@ -12,11 +12,11 @@ from contextlib import chdir
 from functools import partial
 from itertools import count
 
-from ocannlc.harness import pipeline
-from ocannlc.harness.check.isolation import Died, isolated
+from ocannlc import driver
+from ocannlc.check.isolation import Died, isolated
 from tests.fuzz import differential, parsers
 from tests.fuzz.families import FAMILIES
-from tests.gpu.dialects import SHIMS
+from tests.support.gpu.dialects import SHIMS
 
 # name: how many seeds share a process
 FUZZERS = {"programs": 12, "convolutions": 4, "attention": 4, "specs": 100, "text": 100, "records": 100, "fixtures": 30}
@@ -70,7 +70,7 @@ def main():
     options, outcomes = parser.parse_args(), Counter()
     options.end = time.monotonic() + 60 * options.minutes
     for name in ("frontend.onnx.importer", "shapes", "grad", "lower", "schedule", "codegen"):
-        pipeline.preload(name)
+        driver.preload(name)
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         os.environ["OCANNLC_CACHE_DIR"] = os.environ["POCL_CACHE_DIR"] = folder
         if {"text", "records"} & set(options.only or FUZZERS):

@@ -6,18 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 
 import ocannlc as oc
-from ocannlc import nn
-from ocannlc.formats.settings import Request, resolve
-from ocannlc.harness import pipeline
-from ocannlc.harness.tolerances import check_within, output_limits, stated_limit
-from ocannlc.harness.updates import share_for, state_of, update_problem
+from ocannlc import driver, nn
+from ocannlc.check.tolerances import check_within, output_limits, stated_limit
+from ocannlc.check.updates import share_for, state_of, update_problem
+from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.runtime.reference.program import ReferenceProgram
 from tests.fuzz.families import FAMILIES
 from tests.fuzz.guards import GuardedGpuProgram, GuardedProgram
-from tests.gpu.blockings import reblocked
-from tests.schedules import drawn_schedule, edited
 from tests.support import TARGETS
-from tests.training.torch_twin import gradients_of, torch_values
+from tests.support.gpu.blockings import reblocked
+from tests.support.schedules import drawn_schedule, edited
+from tests.support.torch_twin import gradients_of, torch_values
 
 BACKENDS = ("cpu",) * 14 + ("opencl",) * 3 + ("cuda", "hip", "metal")
 ARCHS = {"opencl": ["generic"], "cuda": ["sm_80", "sm_89", "sm_90"], "hip": ["gfx90a", "gfx1100"], "metal": ["apple7"]}
@@ -93,14 +92,14 @@ def prepared(case):
             names = [name for name in varied if name in plain.inputs] + trained
             case.job, wrt = "gradient", choose.choice((names, names, choose.sample(names, (len(names) + 1) // 2)))
     settings = resolve(Request(keys))
-    shaped = pipeline.shapes(pipeline.frontend(model, settings, {}, None), settings, {})
-    return drawn, pipeline.grad(shaped, settings, wrt) if wrt else shaped, settings, inputs
+    shaped = driver.shapes(driver.frontend(model, settings, {}, None), settings, {})
+    return drawn, driver.grad(shaped, settings, wrt) if wrt else shaped, settings, inputs
 
 
 def scheduled(case, shaped, settings):
-    affine = pipeline.lower(shaped, settings)
+    affine = driver.lower(shaped, settings)
     if case.schedule == "searched":
-        return pipeline.schedule(affine, settings)
+        return driver.schedule(affine, settings)
     unit = drawn_schedule(affine, settings, case.seed)
     retiled = edited if case.backend == "cpu" else reblocked
     return retiled(unit, random.Random(case.seed)) if case.schedule == "retiled" else unit
@@ -152,7 +151,7 @@ def check(case):
     guard, ends = (GuardedProgram, (True, False)) if case.backend == "cpu" else (GuardedGpuProgram, [case.seed % 3 > 0])
     for at_end in ends:
         guarded, noise = guard(unit, settings, at_end=at_end), set()
-        reference = pipeline.runnable(guarded.program.unit, settings, reference=True)
+        reference = driver.runnable(guarded.program.unit, settings, reference=True)
         limits = output_limits(reference, reference.entries[0], settings, None, None)
         for _ in range(2 if case.job == "step" else 1):
             before = state_of(guarded.program, reference.entries)

@@ -7,7 +7,7 @@ from onnx import numpy_helper
 
 import ocannlc as oc
 from ocannlc import nn
-from tests.programs import Generator, random_model
+from tests.support.programs import Generator, random_model
 
 MOST_TERMS = 12_000_000
 

@@ -11,16 +11,16 @@ from unittest.mock import patch
 
 import numpy as np
 
-from ocannlc.formats.memory import address_of
-from ocannlc.formats.objects import Frame, Placement
-from ocannlc.formats.scheduled import aligned
-from ocannlc.harness import pipeline
+from ocannlc import driver
+from ocannlc.formats.ir.objects import Frame, Placement
+from ocannlc.formats.ir.scheduled import aligned
+from ocannlc.formats.tensors.memory import address_of
 from ocannlc.passes import codegen
 from ocannlc.runtime import native
 from ocannlc.runtime.gpu.program import GpuProgram
-from tests.gpu.dialects import load_object
-from tests.gpu.emulated import Emulator
-from tests.schedules import with_kernels
+from tests.support.gpu.dialects import load_object
+from tests.support.gpu.emulated import Emulator
+from tests.support.schedules import with_kernels
 
 PAGE = mmap.PAGESIZE
 POISON = 0xFF  # NaN, in every float type.
@@ -82,7 +82,7 @@ def _spread(scheduled, settings, spaces):
     kernels = scheduled.program.entries[0].kernels
     unit = with_kernels(scheduled, [replace(k, nests=tuple(moved(k, nest) for nest in k.nests)) for k in kernels])
     with patch.multiple(codegen, allocate=_allocate, _place_weights=place_weights):
-        return pipeline.codegen(unit, settings)
+        return driver.codegen(unit, settings)
 
 
 def _require_untouched(poisoned):
@@ -96,7 +96,7 @@ class GuardedProgram:
         self.at_end, spaces = at_end, {name: _Space(at_end) for name in ("arena", "scratch", "constant", "weights")}
         made = _spread(scheduled, settings, spaces)
         with patch.multiple(native, allocate=_allocate, _PAGE=PAGE):
-            self.program = program = pipeline.native(made, settings)
+            self.program = program = driver.native(made, settings)
         words = program._context.words
         arena, stride = words[Frame.SCRATCH] - words[Frame.ARENA], words[Frame.SCRATCH_STRIDE]
         blocks = [

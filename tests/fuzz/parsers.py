@@ -9,13 +9,12 @@ from pathlib import Path
 import msgpack
 
 import ocannlc as oc
-from ocannlc import nn
-from ocannlc.formats import binary
-from ocannlc.formats.fixtures import read_fixture
-from ocannlc.formats.irfile import read_unit
-from ocannlc.formats.settings import Request, resolve
-from ocannlc.formats.text.document import show_text
-from ocannlc.harness import pipeline
+from ocannlc import driver, nn
+from ocannlc.formats.codec import binary
+from ocannlc.formats.codec.irfile import read_unit
+from ocannlc.formats.config.fixtures import read_fixture
+from ocannlc.formats.config.settings import Request, resolve
+from ocannlc.formats.ir.text.document import show_text
 from tests.support import FIXTURES, inputs_for
 
 # spec: the shapes of its operands
@@ -85,10 +84,10 @@ def sample_units(number):
     """From the graph to the schedule, and their settings."""
     model, keys = SAMPLES[number]
     settings = resolve(Request(keys | {"threads": 2, "cpu.target": "x86-64-v3"}))
-    graph = pipeline.frontend(model(), settings, {}, None)
-    shaped = pipeline.grad_if_asked(pipeline.shapes(graph, settings, _dims(graph)), settings, ())
-    affine = pipeline.lower(shaped, settings)
-    return [graph, shaped, affine, pipeline.schedule(affine, settings)], settings
+    graph = driver.frontend(model(), settings, {}, None)
+    shaped = driver.grad_if_asked(driver.shapes(graph, settings, _dims(graph)), settings, ())
+    affine = driver.lower(shaped, settings)
+    return [graph, shaped, affine, driver.schedule(affine, settings)], settings
 
 
 def _some_unit(choose):
@@ -100,11 +99,9 @@ def _next_pass(data, settings):
     unit = read_unit(io.BytesIO(data), "file")
     show_text(unit)
     if unit.stage == "graph":
-        pipeline.shapes(unit, settings, _dims(unit))
+        driver.shapes(unit, settings, _dims(unit))
     else:
-        {"shaped": pipeline.lower, "affine": pipeline.schedule, "scheduled": pipeline.codegen}[unit.stage](
-            unit, settings
-        )
+        {"shaped": driver.lower, "affine": driver.schedule, "scheduled": driver.codegen}[unit.stage](unit, settings)
 
 
 @_outcome

@@ -5,9 +5,9 @@ import io
 import pytest
 
 import ocannlc as oc
-from ocannlc.formats.irfile import read_unit
-from ocannlc.formats.settings import Request, resolve
-from ocannlc.harness import pipeline
+from ocannlc import driver
+from ocannlc.formats.codec.irfile import read_unit
+from ocannlc.formats.config.settings import Request, resolve
 
 GRAPH = """ocannlc(format_version=1, stage="graph", passes=[])
 origin("here")
@@ -18,7 +18,7 @@ output("y", y)
 
 
 def shaped(text):
-    return pipeline.shapes(read_unit(io.BytesIO(text.encode()), "file"), resolve(Request({})), {})
+    return driver.shapes(read_unit(io.BytesIO(text.encode()), "file"), resolve(Request({})), {})
 
 
 @pytest.mark.parametrize(

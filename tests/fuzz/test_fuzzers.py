@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 
 import ocannlc as oc
-from ocannlc import nn
-from ocannlc.formats.memory import address_of
-from ocannlc.harness import pipeline
-from ocannlc.harness.check.isolation import Died, isolated
+from ocannlc import driver, nn
+from ocannlc.check.isolation import Died, isolated
+from ocannlc.formats.tensors.memory import address_of
 from tests.fuzz import differential, parsers
 from tests.fuzz.guards import GuardedGpuProgram, GuardedProgram
-from tests.gpu.dialects import scheduled_for
 from tests.support import stages
+from tests.support.gpu.dialects import scheduled_for
 
 
 @pytest.mark.parametrize(
@@ -77,7 +76,7 @@ def _read_apart(address):
 
 @pytest.mark.parametrize("backend", ["opencl", "cuda"])
 def test_a_gpu_kernel_that_writes_past_its_output_is_caught(backend, monkeypatch):
-    codegen = pipeline.codegen
+    codegen = driver.codegen
 
     def sign(size):
         return oc.where(oc.input("x", str(size)) > 0, 1.0, -1.0)
@@ -88,6 +87,6 @@ def test_a_gpu_kernel_that_writes_past_its_output_is_caught(backend, monkeypatch
         return replace(short, program=replace(short.program, code=long.program.code, plans=long.program.plans))
 
     _, scheduled, settings = scheduled_for(backend, sign(16))
-    monkeypatch.setattr(pipeline, "codegen", lengthened)
+    monkeypatch.setattr(driver, "codegen", lengthened)
     with pytest.raises(AssertionError, match="a write beside a tensor"):
         GuardedGpuProgram(scheduled, settings, at_end=False)(x=np.ones(16, np.float32))

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import ocannlc as oc
-from ocannlc.formats import binary
-from ocannlc.formats.irfile import read_unit
-from ocannlc.formats.text.document import show_text
-from ocannlc.harness import pipeline
-from tests.schedules import drawn_schedule, edited
+from ocannlc import driver
+from ocannlc.formats.codec import binary
+from ocannlc.formats.codec.irfile import read_unit
+from ocannlc.formats.ir.text.document import show_text
+from tests.passes.grad.test_gradients import assert_matches_differences
 from tests.support import TARGETS, assert_close, both_ways, inputs_for, stages
-from tests.training.test_gradients import assert_matches_differences
+from tests.support.schedules import drawn_schedule, edited
 
 
 def at_every_stage(model, seed=0):
@@ -23,8 +23,8 @@ def at_every_stage(model, seed=0):
     for unit in units:
         assert binary.header(read_unit(io.BytesIO(show_text(unit).encode()), "text")) == binary.header(unit)
     retiled = edited(drawn_schedule(units[-2], settings, seed), choose)
-    objects = [pipeline.codegen(unit, settings) for unit in (units[-1], retiled)]
-    return [pipeline.runnable(unit, settings) for unit in (*units[1:], *objects)]
+    objects = [driver.codegen(unit, settings) for unit in (units[-1], retiled)]
+    return [driver.runnable(unit, settings) for unit in (*units[1:], *objects)]
 
 
 @pytest.mark.parametrize("seed", range(3))

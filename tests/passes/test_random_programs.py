@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 import ocannlc as oc
-from ocannlc.formats import binary
-from ocannlc.formats.irfile import read_unit
-from ocannlc.formats.text.document import show_text
-from ocannlc.harness import pipeline
-from tests.programs import random_model, run_onnxruntime
-from tests.schedules import drawn_schedule, edited
+from ocannlc import driver
+from ocannlc.formats.codec import binary
+from ocannlc.formats.codec.irfile import read_unit
+from ocannlc.formats.ir.text.document import show_text
 from tests.support import TARGETS, assert_close, stages
+from tests.support.programs import random_model, run_onnxruntime
+from tests.support.schedules import drawn_schedule, edited
 
 
 def assert_runs_right(unit, settings, inputs, expected):
-    got = pipeline.runnable(unit, settings)(**inputs)
+    got = driver.runnable(unit, settings)(**inputs)
     for name, values in expected.items():
         assert_close(got[name], values, 3e-5)
 
@@ -27,7 +27,7 @@ def test_every_stage_matches_onnxruntime(seed):
     model, inputs = random_model(seed)
     units, settings = stages(model, threads=1 + seed % 3, cpu_target=TARGETS[seed % len(TARGETS)])
     expected = run_onnxruntime(model, inputs)
-    for unit in [*units[1:], pipeline.codegen(units[-1], settings)]:
+    for unit in [*units[1:], driver.codegen(units[-1], settings)]:
         assert_runs_right(unit, settings, inputs, expected)
 
 
@@ -44,7 +44,7 @@ def test_any_tiling_that_the_verifier_allows_is_right(seed):
     choose, (model, inputs) = random.Random(seed), random_model(seed, steps=6)
     (_, _, affine, _), settings = stages(model, threads=3, cpu_target=choose.choice(TARGETS))
     unit = edited(drawn_schedule(affine, settings, seed), choose)
-    assert_runs_right(pipeline.codegen(unit, settings), settings, inputs, run_onnxruntime(model, inputs))
+    assert_runs_right(driver.codegen(unit, settings), settings, inputs, run_onnxruntime(model, inputs))
 
 
 @pytest.mark.parametrize("seed", range(400, 412))
@@ -52,13 +52,13 @@ def test_drawn_schedules_agree_with_the_reference_however_much_is_inlined(seed):
     model, inputs = random_model(seed, steps=7)
     keys = {"threads": 3, "cpu_target": TARGETS[seed % len(TARGETS)], "numerics_reorder": seed % 4 > 0}
     (_, shaped, affine, _), settings = stages(model, **keys)
-    expected, counts = pipeline.runnable(shaped, settings)(**inputs), []
+    expected, counts = driver.runnable(shaped, settings)(**inputs), []
     for inlining in (True, None, False):
         unit = drawn_schedule(affine, settings, seed, inlining)
         counts.append(
             sum("_pack" not in n.stage.name and "_rows" not in n.stage.name for _, n in unit.program.entries[0].nests())
         )
-        assert_runs_right(pipeline.codegen(unit, settings), settings, inputs, expected)
+        assert_runs_right(driver.codegen(unit, settings), settings, inputs, expected)
     assert counts[0] <= counts[2]
 
 

@@ -9,12 +9,12 @@ from onnx import TensorProto, helper
 
 import ocannlc as oc
 from ocannlc import nn
-from ocannlc.formats.dtypes import DType
-from ocannlc.formats.functions import FUNCTIONS
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.functions import FUNCTIONS
 from ocannlc.lang.tensor import pointwise
-from tests.machines import run_scheduled
-from tests.schedules import schedules
 from tests.support import shell, write
+from tests.support.machines import run_scheduled
+from tests.support.schedules import schedules
 
 WITH_FMA = ("x86-64-v3", "x86-64-v4", "aarch64")
 KINDS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}

@@ -4,8 +4,8 @@ import os
 from importlib import import_module
 from types import ModuleType
 
+from ocannlc.formats.config.keys import AUTO
 from ocannlc.formats.errors import UnsupportedError, require_extra
-from ocannlc.formats.keys import AUTO
 from ocannlc.runtime.gpu.driver import Device, Driver
 
 RUNNING_BACKENDS = ("opencl", "cuda", "hip")

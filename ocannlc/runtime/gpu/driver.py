@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.gpu import Gpu, Launch
-from ocannlc.formats.weights import Array
+from ocannlc.formats.ir.gpu import Gpu, Launch
+from ocannlc.formats.tensors.weights import Array
 
 Buffer = Any
 Module = Any

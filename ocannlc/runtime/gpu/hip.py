@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.formats.gpu import Gpu, Launch
-from ocannlc.formats.weights import Array
+from ocannlc.formats.ir.gpu import Gpu, Launch
+from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.gpu.driver import Buffer, Device, Kernel, Module, Place
 from ocannlc.runtime.gpu.graphs import GraphDriver
 from ocannlc.runtime.gpu.limits import out_of_memory, require_shared_memory

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.formats.gpu import Gpu
-from ocannlc.formats.objects import Object
+from ocannlc.formats.ir.gpu import Gpu
+from ocannlc.formats.ir.objects import Object
 from ocannlc.runtime.gpu.driver import Device
 
 _ADVICE = "use a smaller batch, memory.budget or precision.storage"

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from ocannlc.formats.cache import KernelCache
-from ocannlc.formats.data import digest
 from ocannlc.formats.errors import UnsupportedError
+from ocannlc.formats.ir.data import digest
 from ocannlc.runtime.gpu.driver import Rejected
 
 # The source says where a product and a sum fuse.

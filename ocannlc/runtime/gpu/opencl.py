@@ -15,8 +15,8 @@ import numpy as np
 import pyopencl as cl
 
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.formats.gpu import Gpu, Launch
-from ocannlc.formats.weights import Array
+from ocannlc.formats.ir.gpu import Gpu, Launch
+from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.gpu.driver import Buffer, Device, Driver, Kernel, Module, Place, Rejected
 from ocannlc.runtime.gpu.limits import out_of_memory, require_shared_memory
 

@@ -13,15 +13,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ocannlc.formats import binary
-from ocannlc.formats.affine import NO_FAULT
+from ocannlc.formats.codec import binary
+from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.files import PathLike, writing
-from ocannlc.formats.layout import Layout
-from ocannlc.formats.objects import Kept, Object, Placement, Plan
-from ocannlc.formats.program import Weight, fault
-from ocannlc.formats.records import Ref
-from ocannlc.formats.unit import Unit
-from ocannlc.formats.weights import Array, fetch, store
+from ocannlc.formats.ir.affine import NO_FAULT
+from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.objects import Kept, Object, Placement, Plan
+from ocannlc.formats.ir.program import Weight, fault
+from ocannlc.formats.ir.unit import Unit
+from ocannlc.formats.tensors.weights import Array, fetch, store
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.gpu.devices import choose_device, open_driver, require_same_process
 from ocannlc.runtime.gpu.driver import Buffer, Device, Kernel, Place

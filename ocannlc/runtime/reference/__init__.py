@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from ocannlc.formats import affine, shaped
-from ocannlc.formats.program import fault
-from ocannlc.formats.records import Ref
-from ocannlc.formats.weights import Array
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir import affine, shaped
+from ocannlc.formats.ir.program import fault
+from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.reference.arithmetic import widened
 from ocannlc.runtime.reference.nodes import evaluate_node
 from ocannlc.runtime.reference.stages import evaluate_stage

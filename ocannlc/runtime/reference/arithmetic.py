@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ocannlc.formats.arrays import is_float
-from ocannlc.formats.dtypes import DType
-from ocannlc.formats.functions import MARKERS, Reduction
-from ocannlc.formats.host import require_memory
-from ocannlc.formats.index import Axis, Index, Quotient
-from ocannlc.formats.weights import Array
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.functions import MARKERS, Reduction
+from ocannlc.formats.ir.index import Axis, Index, Quotient
+from ocannlc.formats.targets.host import require_memory
+from ocannlc.formats.tensors.arrays import is_float
+from ocannlc.formats.tensors.weights import Array
 
 Grid = Mapping[str, Array]
 """Each axis's values, along a dimension of its own."""

@@ -5,14 +5,14 @@ from math import prod
 
 import numpy as np
 
-from ocannlc.formats import shaped
-from ocannlc.formats.functions import neutral
-from ocannlc.formats.host import require_memory
-from ocannlc.formats.index import axes, extents_of, names_in
-from ocannlc.formats.program import fault
-from ocannlc.formats.records import Ref
-from ocannlc.formats.shaped import Node
-from ocannlc.formats.weights import Array, fractions
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.functions import neutral
+from ocannlc.formats.ir.index import axes, extents_of, names_in
+from ocannlc.formats.ir.program import fault
+from ocannlc.formats.ir.shaped import Node
+from ocannlc.formats.targets.host import require_memory
+from ocannlc.formats.tensors.weights import Array, fractions
 from ocannlc.runtime.reference.arithmetic import (
     ACCUMULATORS,
     Grid,

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ocannlc.formats.affine import Affine
-from ocannlc.formats.narrowing import initial_cells
-from ocannlc.formats.objects import Object
-from ocannlc.formats.program import Weight
-from ocannlc.formats.scheduled import Scheduled, without_schedule
-from ocannlc.formats.shaped import Shaped
-from ocannlc.formats.unit import Unit
-from ocannlc.formats.weights import Array, fetch
+from ocannlc.formats.ir.affine import Affine
+from ocannlc.formats.ir.objects import Object
+from ocannlc.formats.ir.program import Weight
+from ocannlc.formats.ir.scheduled import Scheduled, without_schedule
+from ocannlc.formats.ir.shaped import Shaped
+from ocannlc.formats.ir.unit import Unit
+from ocannlc.formats.tensors.narrowing import initial_cells
+from ocannlc.formats.tensors.weights import Array, fetch
 from ocannlc.runtime.program import Program
 from ocannlc.runtime.reference import evaluate
 

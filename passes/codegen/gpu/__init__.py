@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from ocannlc.formats.gpu import Gpu, Launch
-from ocannlc.formats.objects import Placement
-from ocannlc.formats.scheduled import Scheduled
+from ocannlc.formats.ir.gpu import Gpu, Launch
+from ocannlc.formats.ir.objects import Placement
+from ocannlc.formats.ir.scheduled import Scheduled
 from ocannlc.passes.codegen.gpu.command_buffers import with_launch_plan
 from ocannlc.passes.codegen.gpu.dialects import DIALECTS
 from ocannlc.passes.codegen.gpu.kernels import EntryWriter

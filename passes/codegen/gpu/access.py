@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ocannlc.formats.dtypes import DType
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.index import Index
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.index import Index
 from ocannlc.passes.codegen.gpu.printer import Printer, Value
 
 VECTOR_BYTES = 16

@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from math import prod
 
-from ocannlc.formats import affine
-from ocannlc.formats.affine import Load
-from ocannlc.formats.body import Guard
-from ocannlc.formats.dtypes import DType
+from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.functions import ACCUMULATE, neutral
-from ocannlc.formats.index import Index, axes, axis, unflatten
-from ocannlc.formats.records import Ref
+from ocannlc.formats.ir import affine
+from ocannlc.formats.ir.affine import Load
+from ocannlc.formats.ir.body import Guard
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.functions import ACCUMULATE, neutral
+from ocannlc.formats.ir.index import Index, axes, axis, unflatten
+from ocannlc.passes.codegen.cpu.jobs import Job
 from ocannlc.passes.codegen.gpu import functions
 from ocannlc.passes.codegen.gpu.access import Buffer
 from ocannlc.passes.codegen.gpu.printer import Printer, Value
-from ocannlc.passes.codegen.jobs import Job
 
 ROW, COLUMN = "m", "n"
 """The tiling's runs of axes, each taken as one."""

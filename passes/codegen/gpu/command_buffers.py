@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from ocannlc.formats.gpu import Launch
-from ocannlc.formats.scheduled import Entry
+from ocannlc.formats.ir.gpu import Launch
+from ocannlc.formats.ir.scheduled import Entry
 
 _DECLARATIONS = """\
 // Each entry has constants of its own. The ports are the inputs and then the outputs, in row-major order.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.gpu import Backend
+from ocannlc.formats.ir.gpu import Backend
 
 
 @frozen

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ocannlc.formats.dtypes import DType
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.passes.codegen.gpu.access import in_shared
 from ocannlc.passes.codegen.gpu.body import Evaluator
 from ocannlc.passes.codegen.gpu.library import helper

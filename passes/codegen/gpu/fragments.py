@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from ocannlc.formats.dtypes import DType
-from ocannlc.formats.gpu import Backend, Blocking
-from ocannlc.formats.index import ZERO, Index
-from ocannlc.formats.matrix import CELL, LANE, Fragment, Instruction
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.gpu import Backend, Blocking
+from ocannlc.formats.ir.index import ZERO, Index
+from ocannlc.formats.targets.matrix import CELL, LANE, Fragment, Instruction
 from ocannlc.passes.codegen.gpu import ptx
 from ocannlc.passes.codegen.gpu.access import Buffer
 from ocannlc.passes.codegen.gpu.body import Evaluator

@@ -6,22 +6,22 @@ from itertools import product
 from math import prod
 from typing import Literal
 
-from ocannlc.formats.affine import NO_FAULT
-from ocannlc.formats.data import digest
-from ocannlc.formats.dtypes import DType
+from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.gpu import Blocking, Gpu, Launch
-from ocannlc.formats.index import ZERO, Index, axis, unflatten
-from ocannlc.formats.objects import Placement
-from ocannlc.formats.records import Ref
-from ocannlc.formats.scheduled import Entry, Kernel, Nest, Scheduled
+from ocannlc.formats.ir.affine import NO_FAULT
+from ocannlc.formats.ir.data import digest
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.gpu import Blocking, Gpu, Launch
+from ocannlc.formats.ir.index import ZERO, Index, axis, unflatten
+from ocannlc.formats.ir.objects import Placement
+from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled
+from ocannlc.passes.codegen.cpu.jobs import job_of, slots_of
 from ocannlc.passes.codegen.gpu.access import Buffer, in_shared
 from ocannlc.passes.codegen.gpu.body import Evaluator
 from ocannlc.passes.codegen.gpu.nests import plain_nest
 from ocannlc.passes.codegen.gpu.printer import Printer
 from ocannlc.passes.codegen.gpu.products import staged_product
-from ocannlc.passes.codegen.jobs import job_of, slots_of
 
 Place = tuple[Literal["weight", "constant", "arena", "port"], int]
 Tiles = tuple[int, Callable[[Index], None]]

@@ -7,8 +7,8 @@ import math
 import re
 from collections.abc import Sequence
 
-from ocannlc.formats.dtypes import DType
-from ocannlc.passes.codegen import vector_math as fits
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.passes.codegen.cpu import vector_math as fits
 from ocannlc.passes.codegen.gpu.printer import Printer, float_literal
 
 

@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from math import prod
 
-from ocannlc.formats.body import Guard
-from ocannlc.formats.dtypes import DType
-from ocannlc.formats.gpu import Blocking
-from ocannlc.formats.index import ZERO, Index, axis, unflatten
+from ocannlc.formats.ir.body import Guard
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.gpu import Blocking
+from ocannlc.formats.ir.index import ZERO, Index, axis, unflatten
 from ocannlc.passes.codegen.gpu import functions
 from ocannlc.passes.codegen.gpu.body import COLUMN, ROW, Evaluator, Point
 from ocannlc.passes.codegen.gpu.folding import across_threads, folded

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from textwrap import indent
 from typing import Any, TypeVar
 
-from ocannlc.formats.dtypes import DType, Number
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.gpu import Gpu
-from ocannlc.formats.index import ZERO, Axis, Index, Quotient, axis
+from ocannlc.formats.ir.dtypes import DType, Number
+from ocannlc.formats.ir.gpu import Gpu
+from ocannlc.formats.ir.index import ZERO, Axis, Index, Quotient, axis
 from ocannlc.passes.codegen.gpu.dialects import DIALECTS
 
 T = TypeVar("T")

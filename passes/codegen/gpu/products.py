@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import gcd, prod
 
-from ocannlc.formats.dtypes import DType
-from ocannlc.formats.gpu import Blocking
-from ocannlc.formats.index import ZERO, Index, axis, unflatten
-from ocannlc.formats.staging import (
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.gpu import Blocking
+from ocannlc.formats.ir.index import ZERO, Index, axis, unflatten
+from ocannlc.formats.ir.staging import (
     Part,
     as_staged,
     block_threads,

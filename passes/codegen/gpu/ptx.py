@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ocannlc.formats.dtypes import DType
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.passes.codegen.gpu.printer import Printer, Value
 
 _SHARED = "const u32 address = (u32)__cvta_generic_to_shared(cells);\n"

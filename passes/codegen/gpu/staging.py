@@ -7,11 +7,11 @@ column that one is fetched again, and its sums are never stored. A term that doe
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-from ocannlc.formats.affine import Apply, Load, inputs, reachable
-from ocannlc.formats.body import Guard
-from ocannlc.formats.dtypes import DType
-from ocannlc.formats.index import Index, unflatten
-from ocannlc.formats.staging import CHUNK, Operand, copied, limits_terms
+from ocannlc.formats.ir.affine import Apply, Load, inputs, reachable
+from ocannlc.formats.ir.body import Guard
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.index import Index, unflatten
+from ocannlc.formats.ir.staging import CHUNK, Operand, copied, limits_terms
 from ocannlc.passes.codegen.gpu import ptx
 from ocannlc.passes.codegen.gpu.access import Buffer, in_shared
 from ocannlc.passes.codegen.gpu.body import COLUMN, ROW, Evaluator, Point

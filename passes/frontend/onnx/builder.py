@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import reduce
 from math import prod
 
-from ocannlc.formats import graph
-from ocannlc.formats.dtypes import DType, Number
+from ocannlc.formats.codec.records import Ref, refs_in
 from ocannlc.formats.errors import InputError, ShapeError, UnsupportedError
-from ocannlc.formats.functions import Reduction, result_type
-from ocannlc.formats.graph import Origin, Read
-from ocannlc.formats.records import Ref, refs_in
-from ocannlc.formats.sizes import Calc, Extent, Loop, Size, calc, product
+from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.dtypes import DType, Number
+from ocannlc.formats.ir.functions import Reduction, result_type
+from ocannlc.formats.ir.graph import Origin, Read
+from ocannlc.formats.ir.sizes import Calc, Extent, Loop, Size, calc, product
 from ocannlc.lang.tensor import Tensor, make
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, Cells, fold
 

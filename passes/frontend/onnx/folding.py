@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ocannlc.formats import graph
-from ocannlc.formats.dtypes import DType
+from ocannlc.formats.codec.records import parts
 from ocannlc.formats.errors import ShapeError
-from ocannlc.formats.functions import ACCUMULATE, COMPARISONS, neutral
-from ocannlc.formats.records import parts
-from ocannlc.formats.sizes import CALCULATIONS, Calc, Loop, Size, calc, evaluate
+from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.functions import ACCUMULATE, COMPARISONS, neutral
+from ocannlc.formats.ir.sizes import CALCULATIONS, Calc, Loop, Size, calc, evaluate
 
 MAX_KNOWN_CELLS = 64
 _MAX_EXPRESSION_PARTS = 400

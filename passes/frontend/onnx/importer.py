@@ -8,13 +8,13 @@ from types import MappingProxyType
 import onnx
 from google.protobuf.message import DecodeError
 
-from ocannlc.formats import graph
 from ocannlc.formats.errors import FormatError, InputError, UnsupportedError, suggestion
 from ocannlc.formats.files import reading
-from ocannlc.formats.graph import Origin
-from ocannlc.formats.program import Shape
-from ocannlc.formats.rows import Dim
-from ocannlc.formats.sizes import Extent, Named, calc
+from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.graph import Origin
+from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.rows import Dim
+from ocannlc.formats.ir.sizes import Extent, Named, calc
 from ocannlc.lang.tensor import Tensor, cast, make
 from ocannlc.passes.frontend.onnx.builder import Builder, Value
 from ocannlc.passes.frontend.onnx.functions import nodes_within

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import onnx
 
-from ocannlc.formats.dtypes import DType
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.passes.frontend.onnx.builder import Held, Value
 
 # These see to the types of their results themselves.

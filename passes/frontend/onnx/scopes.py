@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ocannlc.formats import graph
-from ocannlc.formats.data import Inline
 from ocannlc.formats.errors import Error, FormatError, UnsupportedError
-from ocannlc.formats.graph import Origin
-from ocannlc.formats.rows import Dim
+from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.data import Inline
+from ocannlc.formats.ir.graph import Origin
+from ocannlc.formats.ir.rows import Dim
 from ocannlc.lang.tensor import make
 from ocannlc.passes.frontend.onnx.builder import Builder, Held, Listed, Value
 from ocannlc.passes.frontend.onnx.fixed import fixed_initializers
@@ -27,9 +27,9 @@ from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, as_cells
 from ocannlc.passes.frontend.onnx.functions import EXPANDED, specialised, standard_body
 from ocannlc.passes.frontend.onnx.idioms import with_idioms_joined
 from ocannlc.passes.frontend.onnx.narrow import in_f32
+from ocannlc.passes.frontend.onnx.operators.sequences import check_kinds
 from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, Refusals, place_of
 from ocannlc.passes.frontend.onnx.registry import FIRST_OPSET, converter_for
-from ocannlc.passes.frontend.onnx.sequences import check_kinds
 from ocannlc.passes.frontend.onnx.tensors import TensorReader, element_type
 
 _MOST_NESTED = 32

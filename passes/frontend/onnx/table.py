@@ -7,7 +7,8 @@ import re
 import sys
 from pathlib import Path
 
-from ocannlc.passes.frontend.onnx import (
+from ocannlc.passes.frontend.onnx.functions import EXPANDED
+from ocannlc.passes.frontend.onnx.operators import (
     activations,
     arithmetic,
     control,
@@ -24,7 +25,6 @@ from ocannlc.passes.frontend.onnx import (
     sequences,
     windows,
 )
-from ocannlc.passes.frontend.onnx.functions import EXPANDED
 from ocannlc.passes.frontend.onnx.registry import OPERATORS
 
 _FAMILIES = {

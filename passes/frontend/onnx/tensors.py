@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from ocannlc.formats.data import INLINE_LIMIT, Inline, Stored, digest
-from ocannlc.formats.dtypes import DType
 from ocannlc.formats.errors import FormatError, InputError, UnsupportedError
 from ocannlc.formats.files import reading
+from ocannlc.formats.ir.data import INLINE_LIMIT, Inline, Stored, digest
+from ocannlc.formats.ir.dtypes import DType
 
 # Not the 8-bit floats: ONNX's casts to them saturate, and ours do not.
 _DTYPES: dict[int, DType] = {

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple
 
-from ocannlc.formats.affine import Apply, Load, Reduce, Stage, Step, reachable
-from ocannlc.formats.choices import Form
-from ocannlc.formats.index import ZERO, Index, axes
-from ocannlc.formats.layout import Layout
-from ocannlc.formats.staging import CHUNK
-from ocannlc.passes.schedule.model import operations
-from ocannlc.passes.schedule.orientation import Storage, address_of, steps_of
+from ocannlc.formats.ir.affine import Apply, Load, Reduce, Stage, Step, reachable
+from ocannlc.formats.ir.index import ZERO, Index, axes
+from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.staging import CHUNK
+from ocannlc.formats.results.choices import Form
+from ocannlc.passes.schedule.cpu.orientation import Storage, address_of, steps_of
+from ocannlc.passes.schedule.search.model import operations
 
 # A GPU has the rest of these functions' work in hardware.
 _MOST_OPERATIONS = 40

@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from ocannlc.formats import staging
-from ocannlc.formats.affine import Stage
-from ocannlc.formats.gpu import Blocking, Gpu
-from ocannlc.formats.gpu_legality import work_bytes
-from ocannlc.formats.gpu_machines import GpuMachine
-from ocannlc.formats.matrix import Instruction
-from ocannlc.formats.scheduled import Tiling
+from ocannlc.formats.ir import staging
+from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.gpu import Blocking, Gpu
+from ocannlc.formats.ir.gpu_legality import work_bytes
+from ocannlc.formats.ir.scheduled import Tiling
+from ocannlc.formats.targets.gpu_machines import GpuMachine
+from ocannlc.formats.targets.matrix import Instruction
 
 # Threads down and across, and then a thread's rows, vectors and width.
 _THREADS = ((16, 16), (8, 16), (16, 8), (8, 8), (32, 4), (4, 32))

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ocannlc.formats import staging
-from ocannlc.formats.gpu import Blocking
-from ocannlc.formats.scheduled import Tiling
+from ocannlc.formats.ir import staging
+from ocannlc.formats.ir.gpu import Blocking
+from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.passes.schedule.gpu.blockings import family_of
 from ocannlc.passes.schedule.gpu.pricing import Price
 

@@ -7,28 +7,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ocannlc.formats import gpu_legality, staging
-from ocannlc.formats.affine import Stage
-from ocannlc.formats.choices import Form
-from ocannlc.formats.dtypes import DType
+from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.formats.gpu import Blocking
-from ocannlc.formats.index import axes
-from ocannlc.formats.layout import row_major
-from ocannlc.formats.legality import tiling_problem
-from ocannlc.formats.matrix import takes, usable
-from ocannlc.formats.records import Ref
-from ocannlc.formats.scheduled import Tiling
-from ocannlc.passes.schedule.forms import Formed, Former, Situation, Verdict, lanes_last
+from ocannlc.formats.ir import gpu_legality, staging
+from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.gpu import Blocking
+from ocannlc.formats.ir.index import axes
+from ocannlc.formats.ir.layout import row_major
+from ocannlc.formats.ir.legality import tiling_problem
+from ocannlc.formats.ir.scheduled import Tiling
+from ocannlc.formats.results.choices import Form
+from ocannlc.formats.targets.matrix import takes, usable
+from ocannlc.passes.schedule.cpu.forms import Formed, Former, Situation, Verdict, lanes_last
+from ocannlc.passes.schedule.cpu.orientation import Run, address_of, product_runs
+from ocannlc.passes.schedule.cpu.pricing import Priced
 from ocannlc.passes.schedule.gpu.blockings import Staged, staged_with
 from ocannlc.passes.schedule.gpu.kernels import Grouping
 from ocannlc.passes.schedule.gpu.pricing import Price, Seat
-from ocannlc.passes.schedule.model import Model
-from ocannlc.passes.schedule.orientation import Run, address_of, product_runs
-from ocannlc.passes.schedule.pricing import Priced
-from ocannlc.passes.schedule.search import Found, Refuted, Strategy, Tally
-from ocannlc.passes.schedule.sharing import Effects
-from ocannlc.passes.schedule.trees import Tree
+from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Strategy, Tally
+from ocannlc.passes.schedule.search.model import Model
+from ocannlc.passes.schedule.search.sharing import Effects
+from ocannlc.passes.schedule.search.trees import Tree
 
 # A form cannot see its readers, who mostly expect the stage's own order of axes. Another must gain this much.
 _TURNED = 1.2

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from math import prod
 
-from ocannlc.formats.legality import MAX_TASKS
-from ocannlc.formats.program import Shape
+from ocannlc.formats.ir.legality import MAX_TASKS
+from ocannlc.formats.ir.program import Shape
+from ocannlc.passes.schedule.cpu.grids import Bound
 from ocannlc.passes.schedule.gpu.pricing import Price
-from ocannlc.passes.schedule.grids import Bound
 
 # A task should have work for a block's threads, and intermediates that its shared memory can hold.
 _FEWEST_POINTS, _MOST_CELLS = 128, 16384

@@ -11,22 +11,22 @@ from math import inf, prod
 from operator import itemgetter
 from typing import NamedTuple
 
-from ocannlc.formats import gpu_legality, staging
-from ocannlc.formats.choices import KernelChoice, NestChoice
-from ocannlc.formats.gpu_machines import GpuMachine
-from ocannlc.formats.legality import tiling_problem
-from ocannlc.formats.program import Shape
-from ocannlc.formats.records import Ref
-from ocannlc.formats.scheduled import Tiling, aligned, tiles_of
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir import gpu_legality, staging
+from ocannlc.formats.ir.legality import tiling_problem
+from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.scheduled import Tiling, aligned, tiles_of
+from ocannlc.formats.results.choices import KernelChoice, NestChoice
+from ocannlc.formats.targets.gpu_machines import GpuMachine
+from ocannlc.passes.schedule.cpu.grids import Bound
+from ocannlc.passes.schedule.cpu.kernels import Planned, last_readers
+from ocannlc.passes.schedule.cpu.pricing import Priced
 from ocannlc.passes.schedule.gpu.blockings import Leaf, block_sizes, family_of, leaf_of, refusal
 from ocannlc.passes.schedule.gpu.grids import grids_of
 from ocannlc.passes.schedule.gpu.pricing import UNROLL, Price, Seat
-from ocannlc.passes.schedule.grids import Bound
-from ocannlc.passes.schedule.kernels import Planned, last_readers
-from ocannlc.passes.schedule.model import Model
-from ocannlc.passes.schedule.pricing import Priced
-from ocannlc.passes.schedule.search import Found, Refuted, Strategy, Tally
-from ocannlc.passes.schedule.sharing import Effects, bounds_under, shared_axes, uneven_cut
+from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Strategy, Tally
+from ocannlc.passes.schedule.search.model import Model
+from ocannlc.passes.schedule.search.sharing import Effects, bounds_under, shared_axes, uneven_cut
 
 # Scratch is priced in steps of this many bytes, so that kernels which differ a little share their nests' searches.
 _SCRATCH_STEP = 2048

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from ocannlc.formats.affine import Load, Reduce, Stage, Step, dependencies
-from ocannlc.formats.body import BodyBuilder
-from ocannlc.formats.gpu_machines import GpuMachine
-from ocannlc.formats.index import axes, axis, named
-from ocannlc.formats.program import MAX_RANK, Shape, Types
-from ocannlc.formats.records import Ref
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.affine import Load, Reduce, Stage, Step, dependencies
+from ocannlc.formats.ir.body import BodyBuilder
+from ocannlc.formats.ir.index import axes, axis, named
+from ocannlc.formats.ir.program import MAX_RANK, Shape, Types
+from ocannlc.formats.targets.gpu_machines import GpuMachine
 from ocannlc.passes.schedule.dataflow import Flow
 
 # A block of this many threads on each unit fills the device.

@@ -9,20 +9,20 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from ocannlc.formats import staging
-from ocannlc.formats.affine import Stage
-from ocannlc.formats.choices import Form
-from ocannlc.formats.gpu import Blocking
-from ocannlc.formats.gpu_machines import GpuMachine
-from ocannlc.formats.layout import Layout
-from ocannlc.formats.program import Shape
-from ocannlc.formats.scheduled import Tiling
+from ocannlc.formats.ir import staging
+from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.gpu import Blocking
+from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.scheduled import Tiling
+from ocannlc.formats.results.choices import Form
+from ocannlc.formats.targets.gpu_machines import GpuMachine
+from ocannlc.passes.schedule.cpu.grids import Bound
+from ocannlc.passes.schedule.cpu.orientation import Storage
+from ocannlc.passes.schedule.cpu.pricing import follows_of
 from ocannlc.passes.schedule.gpu.accesses import Use, fetched_bytes, is_copy, operand_uses, uses_of
 from ocannlc.passes.schedule.gpu.blockings import Family, Leaf, Staged, block_sizes, family_of, leaf_of, plain_blockings
-from ocannlc.passes.schedule.grids import Bound
-from ocannlc.passes.schedule.orientation import Storage
-from ocannlc.passes.schedule.pricing import follows_of
-from ocannlc.passes.schedule.search import Found, Strategy, Tally
+from ocannlc.passes.schedule.search.branch_and_bound import Found, Strategy, Tally
 
 UNROLL = 4
 # The turns of a loop whose loads are on their way together.

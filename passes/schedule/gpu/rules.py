@@ -1,12 +1,12 @@
 """What a GPU settles for a whole entry before the search, because no one subgraph can see it."""
 
-from ocannlc.formats.affine import Load, Stage
-from ocannlc.formats.gpu_machines import GpuMachine
-from ocannlc.formats.layout import Layout
-from ocannlc.formats.records import Ref
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.affine import Load, Stage
+from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.targets.gpu_machines import GpuMachine
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.gpu.partial_sums import with_partial_sums
-from ocannlc.passes.schedule.subgraphs import Rules
+from ocannlc.passes.schedule.search.subgraphs import Rules
 
 # The cells of the widest load of 16-bit data.
 _VECTOR = 8

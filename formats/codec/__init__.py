@@ -1,0 +1,1 @@
+"""Between IR records and the bytes of an IR file."""

@@ -1,0 +1,121 @@
+"""The binary form of an IR file: one msgpack map, and after an object's, its aligned weights."""
+
+from dataclasses import replace
+from typing import Any, BinaryIO
+
+import msgpack
+
+from ocannlc.formats.codec.records import decode, encode, encode_one
+from ocannlc.formats.config.settings import Setting
+from ocannlc.formats.errors import FormatError
+from ocannlc.formats.ir.data import digest
+from ocannlc.formats.ir.unit import FORMAT_VERSION, Unit, check_version, program_class
+
+WEIGHTS_ALIGNMENT = 4096
+_CHECKED = ("format_version", "stage", "passes", "settings", "program", "source", "weights_bytes", "weights_checksum")
+_UNPACK_ERRORS = (ValueError, TypeError, msgpack.UnpackException)
+_DAMAGED = "it is damaged"
+
+
+def looks_binary(start: bytes) -> bool:
+    return 0x80 <= start[0] <= 0x8F
+
+
+def _checksum(envelope: dict[str, Any]) -> str:
+    return digest(msgpack.packb([envelope.get(key) for key in _CHECKED]))
+
+
+def _packed(records: object) -> bytes:
+    return bytes(msgpack.packb(records, default=encode_one, unicode_errors="surrogateescape"))
+
+
+def _unpacked(packed: Any) -> Any:
+    try:
+        return msgpack.unpackb(packed, unicode_errors="surrogateescape")
+    except _UNPACK_ERRORS:
+        raise FormatError(f"{_DAMAGED}: its program is not msgpack") from None
+
+
+def header(unit: Unit[Any]) -> bytes:
+    envelope = {
+        "format": "ocannlc",
+        "format_version": FORMAT_VERSION,
+        "stage": unit.stage,
+        "passes": encode(unit.passes),
+        "settings": encode(unit.settings),
+        "program": _packed(unit.program),
+        "source": _packed(unit.source),
+        "weights_bytes": len(unit.weights),
+        "weights_checksum": digest(unit.weights),
+    }
+    return bytes(msgpack.packb({**envelope, "checksum": _checksum(envelope)}))
+
+
+def write(unit: Unit[Any], file: BinaryIO) -> None:
+    file.write(packed := header(unit))
+    if unit.weights:
+        file.write(bytes(-len(packed) % WEIGHTS_ALIGNMENT))
+        file.write(unit.weights)
+
+
+def _read_envelope(start: bytes, file: BinaryIO) -> tuple[dict[str, Any], bytes, int]:
+    """The map, the bytes that were read past it, and its length."""
+    unpacker = msgpack.Unpacker(max_buffer_size=0, max_array_len=1 << 16, max_map_len=1 << 8)
+    chunk, seen = start, 0
+    while chunk:
+        seen += len(chunk)
+        try:
+            unpacker.feed(chunk)
+            envelope = next(unpacker, None)
+        except _UNPACK_ERRORS:
+            raise FormatError(f"{_DAMAGED}, or not an ocannlc file") from None
+        if envelope is not None:
+            if envelope.get("format") != "ocannlc":
+                raise FormatError(f"{_DAMAGED}, or not an ocannlc file")
+            return envelope, chunk[len(chunk) - (seen - unpacker.tell()) :], unpacker.tell()
+        chunk = file.read(1 << 20)
+    raise FormatError(f"{_DAMAGED}: it ends too early")
+
+
+def _read_weights(size: int, padding: int, pending: bytes, file: BinaryIO) -> tuple[memoryview, bytes]:
+    from ocannlc.formats.tensors.memory import allocate
+
+    pending += file.read(max(padding - len(pending), 0))
+    if any(pending[:padding]):
+        raise FormatError(f"{_DAMAGED}: the padding before its weights is not zero")
+    weights = allocate(size, "the object")
+    filled = len(early := pending[padding : padding + size])
+    weights[:filled] = early
+    while filled < size and (count := file.readinto(weights[filled:])):  # type: ignore[attr-defined]
+        filled += count
+    if filled < size:
+        raise FormatError(f"{_DAMAGED}: it ends {size - filled} bytes too early")
+    return weights, pending[padding + size :]
+
+
+def read(start: bytes, file: BinaryIO) -> Unit[Any]:
+    """Read a file whose first bytes are `start`."""
+    envelope, pending, length = _read_envelope(start, file)
+    check_version(envelope.get("format_version"))
+    if envelope.get("checksum") != _checksum(envelope):
+        raise FormatError(f"{_DAMAGED}: its checksum does not match")
+    unit = Unit(
+        decode(program_class(envelope.get("stage")), _unpacked(envelope.get("program"))),
+        decode(tuple[str, ...], envelope.get("passes")),
+        decode(tuple[Setting, ...], envelope.get("settings")),
+    )
+    if source := _unpacked(envelope.get("source")):
+        from ocannlc.formats.ir.shaped import Entry
+
+        unit = replace(unit, source=decode(tuple[Entry, ...], source))
+    size = getattr(unit.program, "weight_bytes", 0)
+    if size < 0 or size != envelope.get("weights_bytes"):
+        raise FormatError(f"{_DAMAGED}: the size of its weights is wrong")
+    if size:
+        weights, pending = _read_weights(size, -length % WEIGHTS_ALIGNMENT, pending, file)
+        if digest(weights) != envelope.get("weights_checksum"):
+            raise FormatError(f"{_DAMAGED}: the checksum of its weights does not match")
+        unit = replace(unit, weights=weights)
+    if pending or file.read(1):
+        raise FormatError(f"{_DAMAGED}: there are bytes after its end")
+    return unit

@@ -1,0 +1,157 @@
+"""A fixture: a folder whose `fixture.yaml` names a program, and says what must be true of it."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+from ocannlc.formats.config.settings import YAML_VERSION, Request, resolve
+from ocannlc.formats.config.yaml_files import read_keys_and_lists
+from ocannlc.formats.errors import ConfigError, InputError, suggestion
+from ocannlc.formats.ir.unit import STAGES
+
+FIXTURE_NAME = "fixture.yaml"
+GOLDEN_STAGES = STAGES[:-1]
+
+_FILES = ("source", "inputs", "expect", "weights")
+_MAPS = ("dims", "define", "set")
+_GRAD_SETTINGS = {"grad.of": "train.loss", "grad.optimizer": "train.optimizer"}
+_KEYS = ("version", *_FILES, "rtol", "atol", *_MAPS, "grad", "grad.wrt", *_GRAD_SETTINGS, "goldens")
+
+
+@dataclass
+class Fixture:
+    """`keys` are its settings. With any pattern in `wrt`, `grad` runs."""
+
+    folder: Path
+    source: Path = field(init=False)
+    inputs: Path | None = None
+    expect: Path | None = None
+    weights: Path | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    dims: dict[str, list[int]] = field(default_factory=dict)
+    define: dict[str, str] = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)
+    wrt: list[str] = field(default_factory=list)
+    goldens: list[str] = field(default_factory=list)
+
+    @property
+    def is_model(self) -> bool:
+        return self.source.suffix.lower() in (".py", ".onnx")
+
+    def golden(self, stage: str) -> Path:
+        return self.folder / f"{stage}.txt"
+
+
+def _unreadable(error: OSError) -> NoReturn:
+    raise InputError(f"cannot read {error.filename}: {error.strerror}")
+
+
+def _fixtures_under(path: str) -> Iterator[Path]:
+    walked = set()
+    for folder, folders, files in os.walk(path, onerror=_unreadable, followlinks=True):
+        is_new = os.path.realpath(folder) not in walked
+        walked.add(os.path.realpath(folder))
+        folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
+        # Near misses count, because a fixture that is passed over would look like one that passed.
+        yield from (Path(folder, name) for name in sorted(files) if name.lower() in (FIXTURE_NAME, "fixture.yml"))
+
+
+def find_fixtures(paths: Sequence[str]) -> list[Path]:
+    """The YAML file of each fixture in or under these paths, once. Every path must lead to one."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        if not (files := [Path(path)] if os.path.isfile(path) else list(_fixtures_under(path))):
+            raise InputError(f"there is no {FIXTURE_NAME} in or under {path}, so nothing would be checked")
+        for file in files:
+            found.setdefault(file.parent.resolve() / file.name, file)
+    return list(found.values())
+
+
+def _one(value: str | list[str]) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("one value")
+    return value.strip()
+
+
+def _several(value: str | list[str]) -> list[str]:
+    return [item.strip() for item in (value.split(",") if isinstance(value, str) else value) if item.strip()]
+
+
+def _bound(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise ValueError("a finite number from 0, such as 1e-5")
+
+
+def _sizes(items: list[str]) -> list[int]:
+    if not items or not all(item.isascii() and item.isdigit() and len(item) < 19 for item in items):
+        raise ValueError("a whole number, or a list of them")
+    return list(map(int, items))
+
+
+def _take(fixture: Fixture, key: str, value: str | list[str], where: str) -> None:
+    """Raises ValueError with what it expected."""
+    group, _, name = key.partition(".")
+    if key in _FILES:
+        setattr(fixture, key, fixture.folder / _one(value))
+    elif key in ("rtol", "atol"):
+        setattr(fixture, key, _bound(_one(value)))
+    elif key in _MAPS:
+        if value:
+            raise ValueError("names with values, as in {name: 1}")
+    elif group == "dims":
+        fixture.dims[name] = _sizes(_several(value))
+    elif group == "define":
+        fixture.define[name] = value if isinstance(value, str) else _python_list(value)
+    elif group == "set" or key in _GRAD_SETTINGS:
+        fixture.keys |= (chosen := {_GRAD_SETTINGS.get(key, name): _one(value)})
+        resolve(Request(chosen, source=where))
+    elif key == "grad.wrt":
+        fixture.wrt = [_one(value)] if isinstance(value, str) or not value else value
+    elif key == "grad":
+        if (switch := _one(value).lower() if value != [] else "on") in ("true", "yes", "on"):
+            fixture.wrt = fixture.wrt or ["*"]
+        elif switch not in ("false", "no", "off"):
+            raise ValueError("true, false, or any of `of`, `wrt` and `optimizer` with their values")
+    elif key == "goldens":
+        fixture.goldens = list(dict.fromkeys(_several(value)))
+        if wrong := [stage for stage in fixture.goldens if stage not in GOLDEN_STAGES]:
+            raise ValueError(f"stages{suggestion(wrong[0].lower(), GOLDEN_STAGES)}")
+    elif key != "version":
+        raise ConfigError(f"{where}: unknown key {key!r}{suggestion(key.lower(), _KEYS)}")
+    elif value != str(YAML_VERSION):
+        raise ConfigError(f"{where}: this ocannlc reads version {YAML_VERSION}, not {value}")
+
+
+def _python_list(items: list[str]) -> str:
+    """As `-D` takes it: numbers are bare, and the rest is text."""
+
+    def literal(item: str) -> str:
+        for kind in (int, float):
+            with suppress(ValueError):
+                return repr(kind(item))
+        return {"true": "True", "false": "False"}.get(item.lower(), repr(item))
+
+    return f"[{', '.join(map(literal, items))}]"
+
+
+def read_fixture(path: Path) -> Fixture:
+    fixture = Fixture(path.parent)
+    for key, value, line in read_keys_and_lists(path):
+        try:
+            _take(fixture, key, value, where := f"{path}, line {line}")
+        except ValueError as expected:
+            raise ConfigError(f"{where}: {key} is {value!r}; expected {expected}") from None
+    if not hasattr(fixture, "source"):
+        raise ConfigError(f"{path} has no `source`")
+    own = {os.path.realpath(file): key for key in _FILES if (file := getattr(fixture, key))}
+    for stage in fixture.goldens:
+        if role := own.get(os.path.realpath(fixture.golden(stage))):
+            raise ConfigError(f"{path}: {stage}.txt is both its {role} and a golden, so --update would overwrite it")
+    return fixture

@@ -1,0 +1,93 @@
+"""YAML as users write it. Scalars stay text, so that each key's own rule decides what `off` means."""
+
+import re
+from collections.abc import Iterator
+
+import yaml
+
+from ocannlc.formats.config.keys import KEYS
+from ocannlc.formats.errors import ConfigError, FormatError
+from ocannlc.formats.files import PathLike, decode_text, reading
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 8
+# Aliases let a small file spell out any number of them.
+MAX_KEYS = 1000
+
+# Text pasted from a page often has these, where YAML needs a plain space.
+_ODD_SPACE = re.compile(r"^[ \t\w.-]*:?([^\S\x00-\x7f])", re.MULTILINE)
+# What the parser says, and what that means to someone who wrote a glob or a Windows path.
+_PLAINER = {
+    "'\\t'": "YAML takes spaces, not tabs",
+    "alias": "a value that starts with * needs quotes, unless it names an &anchor above",
+    "escape": "a backslash in double quotes starts an escape; use single quotes",
+}
+
+
+def _values(node: yaml.Node, prefix: str, path: PathLike) -> Iterator[tuple[str, str | list[str], int]]:
+    where = f"{path}, line {(line := node.start_mark.line + 1)}"
+    items = node.value if isinstance(node, yaml.SequenceNode) else []
+    if any(part.tag.rpartition(":")[2] not in ("str", "map", "seq") for part in (node, *items)):
+        raise ConfigError(f"{where}: YAML tags are not allowed")
+    if isinstance(node, yaml.ScalarNode) and prefix:
+        yield prefix, node.value, line
+    elif isinstance(node, yaml.MappingNode) and (node.value or not prefix) and prefix.count(".") < MAX_DEPTH:
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode) or not key.value:
+                raise ConfigError(f"{where}: a key must be plain text")
+            yield from _values(value, f"{prefix}.{key.value}" if prefix else key.value, path)
+    elif prefix and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        yield prefix, [item.value for item in items], line
+    else:
+        raise ConfigError(f"{where}: {f'{prefix} takes one value' if prefix else 'expected `key: value`'}")
+
+
+def composed(path: PathLike, most_bytes: int = MAX_BYTES) -> yaml.Node | None:
+    """The file's tree of nodes, unless it is empty."""
+    with reading(path) as file:
+        data = file.read(most_bytes + 1)
+    if len(data) > most_bytes:
+        raise ConfigError(f"{path} is larger than {most_bytes >> 20} MiB, the limit for such a YAML file")
+    try:
+        text = decode_text(data, path)
+        if odd := _ODD_SPACE.search(text):
+            line = text.count("\n", 0, odd.end()) + 1
+            raise ConfigError(f"{path}, line {line}: U+{ord(odd[1]):04X} only looks like a space; type a plain one")
+        root: yaml.Node | None = yaml.compose(text, Loader=yaml.BaseLoader)
+    except FormatError as error:
+        raise ConfigError(str(error)) from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        told = f"{error.context} {error.problem}"
+        problem = next((plain for sign, plain in _PLAINER.items() if sign in told), error.problem)
+        raise ConfigError(f"{path}, line {line}: {problem}") from None
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from None
+    return None if root is None or root.value == "" else root
+
+
+def read_keys(path: PathLike) -> Iterator[tuple[str, str, int]]:
+    """Each dotted key of a file, with its one value and its line. Keys may be nested or written with dots."""
+    for key, value, line in read_keys_and_lists(path):
+        if not value and any(known.startswith(f"{key}.") for known in KEYS):
+            # A group whose keys are all commented out.
+            continue
+        if not isinstance(value, str):
+            raise ConfigError(f"{path}, line {line}: {key} takes one value")
+        yield key, value, line
+
+
+def read_keys_and_lists(path: PathLike) -> Iterator[tuple[str, str | list[str], int]]:
+    """A value may also be a list. `{}` is an empty one."""
+    if (root := composed(path)) is None:
+        return
+    lines: dict[str, int] = {}
+    for key, value, line in _values(root, "", path):
+        if len(lines) == MAX_KEYS:
+            raise ConfigError(f"{path} has more than {MAX_KEYS} keys, the limit for a YAML file")
+        if key in lines:
+            raise ConfigError(f"{path}, line {line}: {key} is already set on line {lines[key]}")
+        lines[key] = line
+        yield key, value, line

@@ -1,0 +1,130 @@
+"""Builds the bodies of affine stages, sharing equal steps and dropping guards that always hold."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeGuard
+
+from ocannlc.formats.ir.affine import (
+    Apply,
+    Body,
+    Const,
+    IndexValue,
+    Load,
+    Position,
+    Reduce,
+    Step,
+    Within,
+    inputs,
+    reachable,
+)
+from ocannlc.formats.ir.dtypes import DType, Number
+from ocannlc.formats.ir.functions import COMPARISONS
+from ocannlc.formats.ir.index import Index, axis
+
+Guard = tuple[Index, int]
+
+
+def _rewired(step: Step, moved: Mapping[int, int], axes: Mapping[str, Index]) -> Step:
+    match step:
+        case Const():
+            return step
+        case Load():
+            return step.at(axes) if axes else step
+        case IndexValue() | Within():
+            return replace(step, index=step.index.substitute(axes))
+        case Position(operand, extent):
+            return Position(moved[operand], extent)
+        case Apply(dtype, function, operands):
+            return Apply(dtype, function, tuple(moved[operand] for operand in operands))
+        case Reduce(operands=operands):
+            into, onto = (None if extra is None else moved[extra] for extra in (step.into, step.onto))
+            limit = (step.limit[0].substitute(axes), moved[step.limit[1]]) if step.limit else None
+            span = (step.span[0].substitute(axes), moved[step.span[1]], moved[step.span[2]]) if step.span else None
+            operands = tuple(moved[operand] for operand in operands)
+            return replace(step, operands=operands, into=into, onto=onto, limit=limit, span=span)
+
+
+class BodyBuilder:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._positions: dict[object, int] = {}
+
+    def add(self, step: Step) -> int:
+        # By its text, because 0.0 equals -0.0 and NaN does not equal itself.
+        key = (step.dtype, repr(step.value)) if isinstance(step, Const) else step
+        position = self._positions.setdefault(key, len(self.steps))
+        if position == len(self.steps):
+            self.steps.append(step)
+        return position
+
+    def const(self, dtype: DType, value: Number) -> int:
+        return self.add(Const(dtype, dtype.convert(value)))
+
+    def apply(self, function: str, *operands: int) -> int:
+        dtype = DType.BOOL if function in COMPARISONS else self.steps[operands[-1]].dtype
+        return self.add(Apply(dtype, function, operands))
+
+    def cast(self, value: int, dtype: DType) -> int:
+        return value if self.steps[value].dtype is dtype else self.add(Apply(dtype, "cast", (value,)))
+
+    def position(self, value: int, extent: int) -> Index:
+        return axis(f"p{self.add(Position(value, extent))}", extent)
+
+    def guarded(self, guards: Iterable[Guard], value: int, otherwise: int) -> int:
+        """`value` where every index is within its extent."""
+        condition = None
+        for index, extent in dict.fromkeys(guards):
+            if not index.is_within(extent):
+                holds = self.add(Within(index, extent))
+                condition = holds if condition is None else self.apply("and", condition, holds)
+        return value if condition is None else self.apply("where", condition, value, otherwise)
+
+    def redirect(self, position: int, value: int) -> None:
+        """Make a step stand for another, even a later one. `finish` puts them in order."""
+        self.steps[position] = Apply(self.steps[value].dtype, "cast", (value,))
+
+    def _is_alias(self, step: Step) -> TypeGuard[Apply]:
+        is_cast = isinstance(step, Apply) and step.function == "cast"
+        return is_cast and self.steps[inputs(step)[0]].dtype is step.dtype
+
+    def copy(
+        self,
+        body: Sequence[Step],
+        axes: Mapping[str, Index],
+        rewrite: Callable[[int, Step], int | None] = lambda position, step: None,
+        root: int | None = None,
+    ) -> int:
+        """Add another body with its axes substituted. `rewrite` may supply a step's replacement."""
+        order = range(len(body)) if root is None else reachable(body, [root])
+        return self._copy(body, order, dict(axes), rewrite)
+
+    def _copy(
+        self,
+        body: Sequence[Step],
+        order: Sequence[int],
+        axes: dict[str, Index],
+        rewrite: Callable[[int, Step], int | None],
+    ) -> int:
+        moved: dict[int, int] = {}
+        for position in order:
+            step = _rewired(body[position], moved, axes)
+            replacement = step.operands[0] if self._is_alias(step) else rewrite(position, step)
+            moved[position] = self.add(step) if replacement is None else replacement
+            if isinstance(step, Position):
+                axes[f"p{position}"] = axis(f"p{moved[position]}", step.extent)
+        return moved[order[-1]]
+
+    def finish(self, result: int) -> Body:
+        """The steps that `result` needs, depth first, so that equal expressions have equal bodies."""
+        order: dict[int, None] = {}
+
+        def visit(position: int) -> None:
+            if position not in order:
+                for operand in inputs(self.steps[position]):
+                    visit(operand)
+                order[position] = None
+
+        visit(result)
+        ordered = BodyBuilder()
+        ordered._copy(self.steps, list(order), {}, lambda position, step: None)
+        return tuple(ordered.steps)

@@ -1,0 +1,70 @@
+"""The scalar functions and reductions that every stage shares, and their typing rules."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from ocannlc.formats.ir.dtypes import DType, Number
+
+Reduction = Literal["sum", "max", "min", "prod", "last"]
+"""Only a scatter, whose terms come in order, may keep the `last`."""
+
+_FLOATS = frozenset(dtype for dtype in DType if dtype.is_float and not dtype.is_narrow)
+_INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
+_NUMBERS = _FLOATS | _INTEGERS
+_BITS = _INTEGERS | {DType.BOOL}
+_ANY = frozenset(DType)
+
+COMPARISONS = ("eq", "ne", "lt", "le")
+
+# name: (number of operands, the types that they may have)
+FUNCTIONS: dict[str, tuple[int, frozenset[DType]]] = {
+    **dict.fromkeys(("exp", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos"), (1, _FLOATS)),
+    **dict.fromkeys(("sqrt", "floor", "ceil", "round"), (1, _FLOATS)),
+    **dict.fromkeys(("neg", "abs", "relu"), (1, _NUMBERS)),
+    **dict.fromkeys(("add", "sub", "mul", "div", "rem"), (2, _NUMBERS)),
+    **dict.fromkeys(("max", "min", *COMPARISONS), (2, _NUMBERS | _BITS)),
+    **dict.fromkeys(("and", "or", "xor"), (2, _BITS)),
+    **dict.fromkeys(("shl", "shr"), (2, _INTEGERS)),
+    "pow": (2, _FLOATS),
+    "not": (1, _BITS),
+    "cast": (1, _ANY),
+    "where": (3, _ANY),
+    "second": (2, _ANY),
+    "detach": (1, _ANY),
+    "scale_up": (1, _FLOATS),
+    "scale_down": (1, _FLOATS),
+    "unless_evaluating": (2, _ANY),
+}
+
+MARKERS = ("detach", "unless_evaluating", "scale_up", "scale_down")
+"""Functions that give their first operand, and that `lower` removes.
+
+Only `grad` tells the first two from a copy. It writes the others where gradients start and where an optimizer takes
+them, so that `lower` can scale what lies between.
+"""
+
+ACCUMULATE: dict[Reduction, str] = {"sum": "add", "max": "max", "min": "min", "prod": "mul", "last": "second"}
+
+
+def result_type(function: str, operands: Sequence[DType], cast_to: DType) -> DType | str:
+    """The type that a function gives, or the reason why it cannot take these operands."""
+    if function not in FUNCTIONS:
+        return f"there is no function {function!r}"
+    arity, allowed = FUNCTIONS[function]
+    if len(operands) != arity:
+        return f"{function} takes {arity} operands, not {len(operands)}"
+    if function == "where":
+        if operands[0] is not DType.BOOL:
+            return f"the condition of where must be bool, not {operands[0]}"
+        operands = operands[1:]
+    if any(dtype is not operands[0] for dtype in operands):
+        return f"{function} needs operands of one type, not {' and '.join(map(str, operands))}"
+    if operands[0] not in allowed:
+        return f"{function} does not take {operands[0]}"
+    if function == "cast":
+        return cast_to
+    return DType.BOOL if function in COMPARISONS else operands[0]
+
+
+def neutral(reduction: Reduction, dtype: DType) -> Number:
+    return dtype.convert({"sum": 0, "last": 0, "prod": 1, "max": dtype.lowest, "min": dtype.highest}[reduction])

@@ -1,0 +1,302 @@
+"""The graph stage: operations whose sizes are not solved yet.
+
+The tensor language writes operations whose shapes are inferred. Imported models write explicit
+ones, which state their result's sizes, put every axis in the output row, and broadcast any size 1.
+"""
+
+import typing
+
+from ocannlc.formats.codec.records import Ref, parts
+from ocannlc.formats.errors import FormatError
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.data import Data
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.functions import Reduction, result_type
+from ocannlc.formats.ir.program import Update
+from ocannlc.formats.ir.rows import Row
+from ocannlc.formats.ir.sizes import CALCULATIONS, Calc, Captured, Size
+from ocannlc.formats.ir.spec import check_spec, parse_spec
+
+
+@frozen
+class Origin:
+    """Where the user wrote an operation, and what stands there."""
+
+    place: str
+    code: str = ""
+
+
+@frozen
+class Input:
+    name: str
+    batch: Row = ()
+    input: Row = ()
+    output: Row = ()
+    explicit: bool = False
+
+
+@frozen
+class Param:
+    """A weight. A row that is None is open, and one with no name is a constant."""
+
+    name: str | None
+    data: Data
+    input: Row | None = None
+    output: Row | None = None
+    trainable: bool = True
+    explicit: bool = False
+    # The shape of the array that the data came from, which the solved shape must equal.
+    given_shape: tuple[int, ...] | None = None
+    # The type that `lower` is to keep it in.
+    storage: DType | None = None
+
+
+@frozen
+class Literal:
+    """Explicit: a small constant, whose cells may depend on sizes."""
+
+    cells: tuple[Size, ...]
+    shape: tuple[int, ...] = ()
+
+
+@frozen
+class Iota:
+    """0, 1, 2 and so on along one output axis."""
+
+    size: Size
+    explicit: bool = False
+
+
+@frozen
+class Random:
+    """Uniform in [0, 1), shaped like a tensor. Each value of the scalar `step` gives a new draw."""
+
+    like: Ref
+    stream: str
+    step: Ref | None = None
+
+
+@frozen
+class Pointwise:
+    function: str
+    operands: tuple[Ref, ...]
+
+
+@frozen
+class Compose:
+    left: Ref
+    right: Ref
+
+
+@frozen
+class Transpose:
+    source: Ref
+
+
+@frozen
+class Stretch:
+    source: Ref
+
+
+@frozen
+class Einsum:
+    """Any of the calls that take a spec. `gather` reads its first operand `along` a label, and `scatter` writes it."""
+
+    spec: str
+    operands: tuple[Ref, ...]
+    call: typing.Literal["einsum", "einmax", "tropical", "concat", "gather", "scatter"] = "einsum"
+    dims: tuple[tuple[str, Size], ...] = ()
+    along: str = ""
+    # A scalar integer. Only the positions of the label `along` that are below it take part.
+    limit: Ref | None = None
+
+
+@frozen
+class Read:
+    tensor: Ref
+    subscripts: tuple[Size, ...]
+
+
+@frozen
+class Contract:
+    """Explicit: the operands' product, reduced over the loops `k0`..., for each cell `i0`...
+
+    A combination that reads outside an operand is skipped. With `result`, the only loops are `k0`..., and each
+    combination goes to the cell at those subscripts, if there is one.
+    """
+
+    shape: tuple[Size, ...]
+    operands: tuple[Read, ...]
+    over: tuple[Size, ...] = ()
+    reduction: Reduction = "sum"
+    result: tuple[Size, ...] | None = None
+
+
+@frozen
+class Gather:
+    """Explicit: the table, with the loop `p0` taken from `indices`. Negative ones count from the end."""
+
+    shape: tuple[Size, ...]
+    table: Read
+    indices: Read
+    extent: Size
+
+
+@frozen
+class Scatter:
+    """Explicit: the base, with a value accumulated into the cell `[index, i1, i2...]` for each `k0`..., in order.
+
+    The reads use the base's axes from `i1` on, and the loops `over`. Negative indices count from the end.
+    """
+
+    shape: tuple[Size, ...]
+    base: Ref
+    values: Read
+    indices: Read
+    over: tuple[Size, ...]
+    reduction: Reduction = "last"
+
+
+@frozen
+class Reshape:
+    """Explicit. With `rank`, the source must have that many axes."""
+
+    source: Ref
+    shape: tuple[Size, ...]
+    rank: int | None = None
+
+
+@frozen
+class Concat:
+    """Explicit."""
+
+    shape: tuple[Size, ...]
+    operands: tuple[Ref, ...]
+    axis: int
+
+
+Leaf = Input | Param | Literal | Iota
+Explicit = Contract | Gather | Scatter | Reshape | Concat
+Operation = Leaf | Explicit | Random | Pointwise | Compose | Transpose | Stretch | Einsum
+
+OPERAND_COUNTS = {"einsum": range(1, 4), "einmax": (1,), "tropical": (2,), "gather": (2,), "scatter": (3,)}
+_LOOKUPS = ("gather", "scatter")
+
+
+@frozen
+class Node:
+    name: Ref
+    dtype: DType
+    operation: Operation
+    origin: Origin
+
+
+@frozen
+class Graph:
+    nodes: tuple[Node, ...]
+    outputs: tuple[tuple[str, Ref], ...]
+    updates: tuple[Update, ...] = ()
+
+
+def operands(operation: Operation) -> tuple[Ref, ...]:
+    """The tensors whose values an operation reads."""
+    match operation:
+        case Input() | Param() | Literal() | Iota():
+            return ()
+        case Random(step=step):
+            return (step,) if step else ()
+        case Einsum(limit=limit) if limit:
+            return (*operation.operands, limit)
+        case Pointwise() | Einsum() | Concat():
+            return operation.operands
+        case Compose(left, right):
+            return left, right
+        case Transpose(source) | Stretch(source) | Reshape(source):
+            return (source,)
+        case Contract():
+            return tuple(read.tensor for read in operation.operands)
+        case Gather(table=table, indices=indices):
+            return table.tensor, indices.tensor
+        case Scatter(base=base, values=values, indices=indices):
+            return base, values.tensor, indices.tensor
+
+
+def type_problem(operation: Operation, dtype: DType, given: list[DType]) -> str | None:
+    """Why an operation cannot give this type from operands of those types."""
+    if isinstance(operation, Pointwise):
+        found = result_type(operation.function, given, dtype)
+        if isinstance(found, str):
+            return found
+        given = [found]
+    elif isinstance(operation, Random):
+        fits = dtype is DType.F32 and all(step.is_integer for step in given)
+        return None if fits else "random values are f32, and their step is an integer"
+    elif isinstance(operation, Gather | Scatter) or (isinstance(operation, Einsum) and operation.along):
+        if not given[-1].is_integer:
+            return f"indices and limits must be integers, not {given[-1]}"
+        given = given[:-1]
+    if any(other is not dtype for other in given):
+        return f"the types {' and '.join(sorted({str(other) for other in [*given, dtype]}))} do not match"
+    return None
+
+
+def check_einsum(einsum: Einsum) -> str | None:
+    """Why the call is wrong, whatever the shapes are. A wrong spec raises."""
+    count = len(einsum.operands)
+    if count not in OPERAND_COUNTS.get(einsum.call, range(1, count + 1)):
+        return f"{einsum.call} does not take {count} operands"
+    if einsum.call not in _LOOKUPS and bool(einsum.along) != bool(einsum.limit):
+        return "a limit and its label go together"
+    if einsum.limit and (einsum.call in (*_LOOKUPS, "concat") or count > 2):
+        return "only a reduction of one or two operands takes a limit"
+    spec = check_spec(einsum.spec, count, concat=einsum.call == "concat")
+    wanted = [name for name, _ in einsum.dims] + (
+        [einsum.along] if einsum.along or einsum.limit or einsum.call in _LOOKUPS else []
+    )
+    for name in wanted:
+        if name not in spec.labels | spec.variables:
+            return f"the spec {einsum.spec!r} has no label {name!r}"
+    return None
+
+
+def _problem(node: Node, earlier: dict[Ref, Node]) -> str | None:
+    if node.name in earlier:
+        return "it is defined twice"
+    operation = node.operation
+    for part in parts(operation):
+        if isinstance(part, Ref) and part not in earlier:
+            return f"{part} is not defined before it"
+        if isinstance(part, Calc) and part.function not in CALCULATIONS:
+            return f"sizes have no function {part.function!r}"
+        if isinstance(part, Captured) and part.tensor in earlier:
+            maker = earlier[part.tensor].operation
+            spec = parse_spec(maker.spec) if isinstance(maker, Einsum) else None
+            if spec is None or part.label not in spec.labels | spec.variables:
+                return f"{part.tensor} was not made by a spec with the label {part.label!r}"
+    if isinstance(operation, Einsum) and (problem := check_einsum(operation)):
+        return problem
+    if isinstance(operation, Param) and operation.storage and not (operation.storage.is_float and node.dtype.is_float):
+        return "only a float can be stored as another type, which must be a float too"
+    if isinstance(operation, Contract | Concat) and not operation.operands:
+        return "it has no operands"
+    return type_problem(operation, node.dtype, [earlier[name].dtype for name in operands(operation)])
+
+
+def verify(graph: Graph) -> None:
+    nodes: dict[Ref, Node] = {}
+    claimed: dict[tuple[type, str], Node] = {}
+    for node in graph.nodes:
+        if isinstance(leaf := node.operation, Input | Param) and leaf.name is not None:
+            first = claimed.setdefault((type(leaf), leaf.name), node)
+            if first is not node:
+                raise FormatError(f"{node.name}: {first.name} already has the name {leaf.name!r}")
+        if problem := _problem(node, nodes):
+            raise FormatError(f"{node.name}: {problem}")
+        nodes[node.name] = node
+    for name, tensor in graph.outputs:
+        if tensor not in nodes:
+            raise FormatError(f"output {name!r}: {tensor} is not defined")
+    for update in graph.updates:
+        weight, value = nodes.get(update.weight), nodes.get(update.tensor)
+        if not (weight and value and isinstance(weight.operation, Param) and weight.dtype is value.dtype):
+            raise FormatError(f"{update.weight} must be a parameter with the type of {update.tensor}")

@@ -1,0 +1,152 @@
+"""The object stage: machine code, what it computes, and how to call it.
+
+The code exports `step_N(frame, first, last)` for entry N. It runs that range of the entry's kernels
+and returns 0, or one more than the number of the check that failed. `work(frame, thread)` is a
+worker's whole life. A frame is an array of 64-bit words, laid out by `Frame`.
+"""
+
+from enum import IntEnum
+from typing import Literal
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.errors import FormatError
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir import affine, shaped
+from ocannlc.formats.ir.affine import Affine
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.gpu import Gpu, Launch
+from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.program import AnyEntry, Shape
+from ocannlc.formats.ir.scheduled import KernelInfo, Search
+from ocannlc.formats.ir.shaped import Shaped
+from ocannlc.formats.targets.machine import Cpu
+
+WORDS_PER_LINE = 16
+"""Words that different threads write lie this far apart: two cache lines, which are fetched in pairs."""
+
+
+class Frame(IntEnum):
+    """The words of a frame."""
+
+    WEIGHTS = 0
+    CONSTANTS = 1
+    ARENA = 2
+    SCRATCH = 3
+    SCRATCH_STRIDE = 4
+    # The address of an array of addresses: the inputs, then the outputs.
+    PORTS = 5
+    THREADS = 6
+    # The host's functions: wait(lock, 1) and wake(lock) on a binary semaphore, and yield().
+    WAIT = 7
+    WAKE = 8
+    YIELD = 9
+    STOP = 10
+    TASK_FUNCTION = WORDS_PER_LINE
+    UNFINISHED = WORDS_PER_LINE + 1
+    IN_CALL = 2 * WORDS_PER_LINE
+    # One line for each thread follows, laid out by `Seat`.
+    SEATS = 3 * WORDS_PER_LINE
+
+
+class Seat(IntEnum):
+    # The thread's unclaimed tasks: the first in the low half, and the end in the high half.
+    TASKS = 0
+    ASLEEP = 1
+    LOCK = 2
+
+
+@frozen
+class Placement:
+    offset: int
+    layout: Layout
+
+
+@frozen
+class Kept:
+    """A stage that can be read just after its kernel has run, which is any that is whole and not in scratch.
+
+    In the spaces `output` and `weight`, `target` is the output's name or the weight's tensor.
+    """
+
+    name: Ref
+    kernel: int
+    dtype: DType
+    shape: Shape
+    space: Literal["arena", "constant", "output", "weight"]
+    place: Placement
+    target: str = ""
+
+
+@frozen
+class Plan:
+    """What an entry needs. Each check is an offset in the arena and a message."""
+
+    kernels: tuple[KernelInfo, ...]
+    arena_bytes: int
+    scratch_bytes: int
+    constant_bytes: int
+    checks: tuple[tuple[int, str], ...]
+    # In running order.
+    kept: tuple[Kept, ...] = ()
+    # On a GPU, one for each kernel.
+    launches: tuple[Launch, ...] = ()
+
+    def transient_bytes(self, threads: int) -> int:
+        """That of the scheduled entry that it was made from."""
+        busy = 0 if self.launches else threads if any(kernel.tasks > 1 for kernel in self.kernels) else 1
+        return self.arena_bytes + busy * self.scratch_bytes
+
+
+@frozen
+class Object:
+    """`plans` has one item for each of the source's entries, and `placements` for each of its weights."""
+
+    # Affine only if the object was made from text that had no shaped source.
+    source: Shaped | Affine
+    plans: tuple[Plan, ...]
+    placements: tuple[Placement, ...]
+    weight_bytes: int
+    # Relocatable object files, which refer to each other's symbols.
+    code: tuple[bytes, ...]
+    # `sys.platform` of the machine that made them.
+    system: str
+    cpu: Cpu
+    threads: int
+    search: Search
+    # As `Scheduled.compute`.
+    compute: str = "f32"
+    # With one, `code` is one source file in its language, which is compiled for the device when it is loaded.
+    gpu: Gpu | None = None
+
+
+def _lies_within(place: Placement, dtype: DType, shape: Shape, space_bytes: int) -> bool:
+    return place.layout.fits(shape) and 0 <= place.offset <= space_bytes - place.layout.cells(shape) * dtype.size
+
+
+def _verify_kept(plan: Plan, entry: AnyEntry) -> None:
+    spaces = {"arena": plan.arena_bytes, "constant": plan.constant_bytes}
+    targets = {("output", port.name) for port in entry.outputs} | {("weight", u.weight) for u in entry.updates}
+    for kept in plan.kept:
+        if kept.space in spaces:
+            placed = _lies_within(kept.place, kept.dtype, kept.shape, spaces[kept.space])
+        else:
+            placed = (kept.space, kept.target) in targets
+        if not (placed and 0 <= kept.kernel < len(plan.kernels)):
+            raise FormatError(f"the plan keeps {kept.name} in a place that does not exist")
+
+
+def verify(program: Object) -> None:
+    if isinstance(program.source, Shaped):
+        shaped.verify(program.source)
+    else:
+        affine.verify(program.source)
+    weights = program.source.weights
+    if len(program.plans) != len(program.source.entries) or len(program.placements) != len(weights):
+        raise FormatError("each entry needs a plan, and each weight a place")
+    for weight, place in zip(weights, program.placements, strict=True):
+        if not place.layout.fits(weight.shape) or place.layout.is_padded:
+            raise FormatError(f"the layout of {weight.tensor} does not fit its shape")
+        if not _lies_within(place, weight.dtype, weight.shape, program.weight_bytes):
+            raise FormatError(f"{weight.tensor} lies outside the object's weights")
+    for number, plan in enumerate(program.plans):
+        _verify_kept(plan, program.source.entries[number])

@@ -1,0 +1,209 @@
+"""What every stage after `shapes` says about a program's inputs, outputs and weights."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Protocol
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.errors import FormatError, InputError, UnsupportedError
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.data import Data, Inline
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.index import Axis, Index
+
+MAX_RANK = 24
+MAX_CELLS = 1 << 40
+
+Shape = tuple[int, ...]
+
+TRAINING_PREFIX = "train."
+"""Starts the names of what only training needs: the optimizer's state, counters, and a step's own outputs."""
+STEP, TOTAL_STEPS, RATE, GRADIENT_NORM = (TRAINING_PREFIX + name for name in ("step", "total_steps", "lr", "grad_norm"))
+LOSS_SCALE, GRADIENT_SUMS = TRAINING_PREFIX + "loss_scale", TRAINING_PREFIX + "sum."
+CALLS, GRADIENTS, RANK = TRAINING_PREFIX + "calls", TRAINING_PREFIX + "gradient.", TRAINING_PREFIX + "rank"
+LOSS_WEIGHT = TRAINING_PREFIX + "loss_weight"
+"""In a step for several ranks whose loss is a weighted mean, the output that tells how much a call counts."""
+UPDATE_ENTRY = TRAINING_PREFIX + "update"
+"""In a step for several ranks, the entry with no inputs that updates from the gradients which the others left."""
+EVALUATION_SUFFIX = " evaluation"
+"""Ends the name of an entry that gives a training step's outputs on held-out data, and changes nothing."""
+
+
+@frozen
+class Port:
+    """An input or an output. An output's tensor has the same cells, perhaps in another shape."""
+
+    name: str
+    tensor: Ref
+    dtype: DType
+    shape: Shape
+    rows: str
+
+
+@frozen
+class Weight:
+    """A tensor that is stored with the program. One with no name is a constant.
+
+    Inside an object `data` is None, because the object holds the values.
+
+    `storage` is the type that the model asks `lower` to keep it in. Once a pass has changed its type, `given_as` is
+    that of `data`. With a `scale`, a scalar f32 among the weights, its values are its cells times that.
+    """
+
+    name: str | None
+    tensor: Ref
+    dtype: DType
+    shape: Shape
+    rows: str
+    data: Data | None
+    trainable: bool
+    storage: DType | None = None
+    given_as: DType | None = None
+    scale: Ref | None = None
+
+    def retyped(self, dtype: DType) -> "Weight":
+        return replace(self, dtype=dtype, given_as=self.given_as or self.dtype)
+
+
+@frozen
+class Update:
+    """State: once a call has succeeded, the weight holds the tensor. The call itself reads the old value."""
+
+    weight: Ref
+    tensor: Ref
+
+
+class AnyEntry(Protocol):
+    """An entry point of any stage."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def inputs(self) -> tuple[Port, ...]: ...
+    @property
+    def outputs(self) -> tuple[Port, ...]: ...
+    @property
+    def updates(self) -> tuple[Update, ...]: ...
+
+
+def is_replica(entries: Iterable[AnyEntry]) -> bool:
+    """Whether it is a step for several ranks, so that no one entry is a whole step."""
+    return any(entry.name == UPDATE_ENTRY for entry in entries)
+
+
+def is_per_rank(name: str) -> bool:
+    """State that each rank has for itself, and that no later step needs."""
+    return name == RANK or name.startswith(GRADIENTS)
+
+
+@frozen
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    @property
+    def cells(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.cells * self.dtype.size
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape)) or '()'}]"
+
+
+Types = dict[Ref, TensorType]
+
+
+def fault(message: str, value: int) -> InputError:
+    """The error of a failed check. The first `{}` of its message stands for the offending value."""
+    return InputError(message.replace("{}", str(value), 1))
+
+
+def declare(types: Types, name: Ref, dtype: DType, shape: Shape) -> None:
+    if name in types:
+        raise FormatError(f"{name} is defined twice")
+    if any(size < 0 for size in shape):
+        raise FormatError(f"{name} has a negative size")
+    if len(shape) > MAX_RANK or prod(size or 1 for size in shape) > MAX_CELLS:
+        raise UnsupportedError(f"{name} has the shape {list(shape)}; the limits are {MAX_RANK} axes and 2^40 cells")
+    types[name] = TensorType(dtype, shape)
+
+
+def leaf_types(weights: Iterable[Weight], inputs: Iterable[Port]) -> Types:
+    types: Types = {}
+    leaves: list[Weight | Port] = [*weights, *inputs]
+    for leaf in leaves:
+        declare(types, leaf.tensor, leaf.dtype, leaf.shape)
+    return types
+
+
+def _verify_distinct(kind: str, names: Iterable[str | None]) -> None:
+    seen = set()
+    for name in names:
+        if name is not None and name in seen:
+            raise FormatError(f"two {kind} are named {name!r}")
+        seen.add(name)
+
+
+def verify_weights(weights: Sequence[Weight], entries: Sequence[str]) -> None:
+    if not entries:
+        raise FormatError("the program has no entry point")
+    _verify_distinct("entry points", entries)
+    _verify_distinct("weights", (weight.name for weight in weights))
+    scalars = {weight.tensor for weight in weights if (weight.dtype, weight.shape) == (DType.F32, ())}
+    for weight in weights:
+        if weight.scale and (weight.scale not in scalars or not weight.dtype.is_narrow):
+            raise FormatError(f"{weight.tensor} has a scale, so it must be narrow, and {weight.scale} a scalar f32")
+        if not all(dtype.is_float and weight.dtype.is_float for dtype in (weight.storage, weight.given_as) if dtype):
+            raise FormatError(f"{weight.tensor} changes its type, which only floats can")
+        expected = prod(weight.shape) * (weight.given_as or weight.dtype).size
+        if isinstance(weight.data, Inline) and len(weight.data.cells) != expected:
+            raise FormatError(f"{weight.tensor} holds {len(weight.data.cells)} bytes, not {expected}")
+
+
+def verify_ports(inputs: Sequence[Port], outputs: Sequence[Port], types: Types) -> None:
+    _verify_distinct("inputs", (port.name for port in inputs))
+    _verify_distinct("outputs", (port.name for port in outputs))
+    if not outputs:
+        raise FormatError("the program has no output")
+    for port in outputs:
+        declare({}, port.tensor, port.dtype, port.shape)
+        found = types.get(port.tensor)
+        if found is None or found.dtype is not port.dtype or found.cells != prod(port.shape):
+            raise FormatError(f"output {port.name!r} does not match its tensor {port.tensor}")
+
+
+def verify_updates(updates: Sequence[Update], weights: Sequence[Weight], types: Types) -> None:
+    unchanged = {weight.tensor for weight in weights if weight.name is not None}
+    for update in updates:
+        if update.weight not in unchanged or types[update.weight] != types.get(update.tensor):
+            raise FormatError(f"{update.weight} must be a weight like {update.tensor}, and updated only once")
+        unchanged.remove(update.weight)
+
+
+def index_problem(indices: Iterable[Index], extents: Mapping[str, int]) -> str | None:
+    """Why these index expressions cannot stand where only those axes exist."""
+    for index in indices:
+        if (plain := index.sole_axis()) and extents.get(plain.name) == plain.extent > 1:
+            continue
+        for atom in index.atoms():
+            if isinstance(atom, Axis):
+                if extents.get(atom.name) != atom.extent or atom.extent < 2:
+                    return f"there is no axis {atom.name} of extent {atom.extent} here"
+            elif atom.by < 1:
+                return f"an index is divided by {atom.by}"
+        inner = [atom.of for atom in index.atoms() if not isinstance(atom, Axis)]
+        if any(abs(bound) > MAX_CELLS << 8 for part in (index, *inner) for bound in part.bounds()):
+            return f"the index {index} is too large"
+    return None
+
+
+def access_problem(tensor: Ref, index: Sequence[Index], extents: Mapping[str, int], types: Types) -> str | None:
+    if tensor not in types:
+        return f"{tensor} is not defined before it"
+    if len(index) != len(types[tensor].shape):
+        return f"{tensor} has {len(types[tensor].shape)} axes, but {len(index)} subscripts"
+    return index_problem(index, extents)

@@ -1,0 +1,305 @@
+"""The scheduled stage: fused stages, and plain records of how each one is run and stored."""
+
+from collections.abc import Callable, Collection, Iterator
+from math import prod
+from typing import Literal
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir import affine
+from ocannlc.formats.ir.affine import Check, Load, Stage
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.gpu import Blocking, Gpu
+from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.program import Port, Shape, Update, Weight
+from ocannlc.formats.ir.traffic import traffic
+from ocannlc.formats.targets.machine import Cpu
+
+ALIGNMENT = 64
+
+
+@frozen
+class Tiling:
+    """A register tile of `rows` by `vectors`, and the loops around it.
+
+    The axes `across` are taken as one, and run along the vector lanes. They are either axes of the
+    result or, for a reduction that ends in a horizontal step, its last axes. The axes `down` are taken
+    as one too, and give the tile's rows. The remaining axes loop outside, in the order of memory.
+    """
+
+    across: tuple[str, ...] = ()
+    vectors: int = 1
+    down: tuple[str, ...] = ()
+    rows: int = 1
+    # Whether each row tile visits every column, or each panel of columns visits every row.
+    rows_outside: bool = True
+    unroll: int = 1
+    # Whether the totals pass through the stack, so that what follows the reduction is emitted once.
+    rolled: bool = False
+    # A panelled operand whose next panel is fetched while this one is used.
+    prefetch: Ref | None = None
+    # If it is not 0, the innermost loop of terms is summed in runs of about so many, which loses fewer digits.
+    run: int = 0
+
+
+@frozen
+class Storage:
+    """Where a stage is kept.
+
+    `arena` lasts for a call, `constant` until a weight changes, and `output` is the caller's array.
+    `weight` is an update's, written in place. `scratch` belongs to one thread, and holds only the tile
+    of the task that is running.
+    """
+
+    space: Literal["arena", "scratch", "constant", "output", "weight"]
+    layout: Layout
+    offset: int = 0
+
+
+@frozen
+class Nest:
+    """A stage's loops. `bound` says which of its axes follows each axis of the kernel's grid."""
+
+    stage: Stage
+    bound: tuple[int, ...]
+    tiling: Tiling
+    storage: Storage
+    inlined: tuple[Ref, ...] = ()
+    blocking: Blocking | None = None
+
+
+@frozen
+class Kernel:
+    """Nests that share outer axes. A task runs them in turn on one tile of the grid.
+
+    The grid lists `(extent, tile)` for each axis. Tasks are independent, and threads share them out.
+    """
+
+    name: str
+    grid: tuple[tuple[int, int], ...]
+    nests: tuple[Nest, ...]
+    # Setup kernels read only weights. They run when the program is loaded or a weight is assigned.
+    setup: bool = False
+    # The cost model's estimate.
+    cycles: int = 0
+    # On a GPU, those of a block.
+    threads: int = 0
+
+    @property
+    def tasks(self) -> int:
+        """On a GPU, its blocks."""
+        if not self.grid and len(self.nests) == 1 and (nest := self.nests[0]).blocking:
+            return tiles_of(nest.stage, nest.tiling, nest.blocking)
+        return prod(-(-extent // tile) for extent, tile in self.grid)
+
+    def stored_shape(self, nest: Nest) -> Shape:
+        if nest.storage.space != "scratch":
+            return nest.stage.shape
+        tiles = {axis: tile for axis, (_, tile) in zip(nest.bound, self.grid, strict=True)}
+        return tuple(tiles.get(axis, size) for axis, size in enumerate(nest.stage.shape))
+
+    def stored_bytes(self, nest: Nest) -> int:
+        return nest.storage.layout.cells(self.stored_shape(nest)) * nest.stage.dtype.size
+
+
+@frozen
+class Entry:
+    name: str
+    inputs: tuple[Port, ...]
+    kernels: tuple[Kernel, ...]
+    outputs: tuple[Port, ...]
+    updates: tuple[Update, ...] = ()
+    checks: tuple[Check, ...] = ()
+
+    def nests(self) -> Iterator[tuple[Kernel, Nest]]:
+        return ((kernel, nest) for kernel in self.kernels for nest in kernel.nests)
+
+    def bytes_in(self, space: str) -> int:
+        ends = (n.storage.offset + k.stored_bytes(n) for k, n in self.nests() if n.storage.space == space)
+        return aligned(max(ends, default=0))
+
+    def transient_bytes(self, threads: int) -> int:
+        """The arena, and the scratch of each thread that has work. A GPU's scratch is its shared memory."""
+        if any(kernel.threads for kernel in self.kernels):
+            return self.bytes_in("arena")
+        busy = threads if any(kernel.tasks > 1 for kernel in self.kernels) else 1
+        return self.bytes_in("arena") + busy * self.bytes_in("scratch")
+
+
+@frozen
+class KernelInfo:
+    """What `show` and `bench` say of a kernel. `flops` counts its contractions."""
+
+    name: str
+    stages: tuple[str, ...]
+    instructions: str
+    tasks: int
+    flops: int
+    setup: bool = False
+    # The cost model's estimate, or 0 if there is none.
+    cycles: int = 0
+    # Its compulsory traffic, and the part of that which reads weights and constants.
+    bytes: int = 0
+    weight_bytes: int = 0
+
+
+@frozen
+class Search:
+    """How the schedule was found. `cost` is the model's estimate of one call, in cycles."""
+
+    chosen_by: Literal["model", "search", "replay"]
+    space: int
+    expanded: int
+    scored: int
+    fathomed: int
+    refuted: int
+    timed: int
+    cost: int
+    seconds: float = 0.0
+
+
+@frozen
+class Scheduled:
+    weights: tuple[Weight, ...]
+    # One for each weight.
+    layouts: tuple[Layout, ...]
+    entries: tuple[Entry, ...]
+    cpu: Cpu
+    threads: int
+    search: Search
+    # With one, `cpu` and `threads` play no part.
+    gpu: Gpu | None = None
+
+    @property
+    def compute(self) -> str:
+        """The 16-bit arithmetic that some product really uses, as `f16`, `bf16` or `bf16+f16`, or else `f32`."""
+        reductions = (nest.stage.reduce for entry in self.entries for _, nest in entry.nests())
+        return "+".join(sorted({str(r.arithmetic) for r in reductions if r and r.arithmetic.is_narrow})) or "f32"
+
+
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
+def tiles_of(stage: Stage, tiling: Tiling, blocking: Blocking) -> int:
+    """How many tiles of a block cover a stage."""
+    from ocannlc.formats.ir.staging import block_tile
+
+    cells = {f"i{n}": size for n, size in enumerate(stage.shape) if n or not stage.scatters}
+    rows, columns = (prod([cells.pop(name, 1) for name in run]) for run in (tiling.down, tiling.across))
+    height, width = block_tile(tiling, blocking)
+    return -(-rows // height) * -(-columns // width) * prod(cells.values())
+
+
+def lanes_of(stage: Stage, cpu: Cpu) -> int:
+    reduce = stage.reduce
+    if reduce and reduce.dtype is DType.F16:
+        # Its accumulators fill a register, but a vector never spans more than the virtual lanes.
+        lanes = cpu.vector_bytes // reduce.dtype.size
+        return min(lanes, reduce.lanes) if reduce.lanes > 1 else lanes
+    return cpu.lanes((reduce or stage).dtype)
+
+
+def followed_axes(load: Load, dimensions: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The axes of a stage that a load uses, just as they are, for these dimensions of its tensor."""
+    found = []
+    for dimension in dimensions:
+        axis = load.index[dimension].sole_axis()
+        if axis is None or axis.name[0] != "i":
+            return None
+        found.append(int(axis.name[1:]))
+    return tuple(found)
+
+
+def _block_instructions(nest: Nest, blocking: Blocking) -> str:
+    """The type and width of a thread's arithmetic and, for a product, its register tile."""
+    stage, tiling, reduce = nest.stage, nest.tiling, nest.stage.reduce
+    dtype = (reduce or stage).dtype
+    label = f"{dtype}x{blocking.width}"
+    if reduce and len(reduce.operands) == 2:
+        label = f"{'fma' if dtype.is_float else 'mul+add'}.{label} {tiling.rows}x{tiling.vectors}"
+    shares = blocking.across > 1 and any(name[0] == "k" for name in tiling.across)
+    return f"{label} reduce.{blocking.across}" if shares else label
+
+
+def _instructions(kernel: Kernel, nest: Nest, cpu: Cpu) -> str:
+    """The type and lanes of a nest's arithmetic and, for a product, its instruction and its largest register tile."""
+    stage, tiling, reduce, lanes = nest.stage, nest.tiling, nest.stage.reduce, lanes_of(nest.stage, cpu)
+    extents = stage.extents | {f"i{axis}": tile for axis, (_, tile) in zip(nest.bound, kernel.grid, strict=True)}
+    rows, columns = (prod(extents[name] for name in run) for run in (tiling.down, tiling.across))
+    dtype = (reduce or stage).dtype
+    if not reduce and any(step.dtype is dtype.widened for step in stage.body):
+        dtype = dtype.widened
+    vector = f"{dtype}x{lanes}" if columns > 1 else f"{dtype}x1" if reduce and dtype.is_narrow else "scalar"
+    if not reduce or len(reduce.operands) != 2:
+        return vector
+    instruction = "dpbf16" if reduce.pairs else "fma" if cpu.has_fma and dtype.is_float else "mul+add"
+    return f"{instruction}.{vector} {min(tiling.rows, rows)}x{min(tiling.vectors, -(-columns // lanes))}"
+
+
+def _labeller(program: Scheduled, entry: Entry) -> Callable[[Kernel, Nest], str]:
+    if (gpu := program.gpu) is None:
+        return lambda kernel, nest: _instructions(kernel, nest, program.cpu)
+    from ocannlc.formats.ir import staging
+
+    homes = staging.homes_of(program, entry)
+
+    def label(kernel: Kernel, nest: Nest) -> str:
+        assert nest.blocking
+        staged = nest.blocking.depth
+        return staging.product_label(kernel, nest, gpu, homes) if staged else _block_instructions(nest, nest.blocking)
+
+    return label
+
+
+def _described(kernel: Kernel, label: Callable[[Kernel, Nest], str], lasting: Collection[Ref]) -> KernelInfo:
+    labels = dict.fromkeys(label(kernel, nest) for nest in kernel.nests)
+    flops = sum(
+        (4 if reduce.pairs else 2) * prod(nest.stage.extents.values())
+        for nest in kernel.nests
+        if (reduce := nest.stage.reduce) and len(reduce.operands) == 2
+    )
+    stages = tuple(str(nest.stage.name) for nest in kernel.nests)
+    instructions, flops = ", ".join(labels), min(flops, 1 << 62)
+    scratch, updates = ({n.stage.name for n in kernel.nests if n.storage.space == s} for s in ("scratch", "weight"))
+    moved = traffic((nest.stage for nest in kernel.nests), scratch, updates)
+    sizes = moved.total(), sum(size for name, size in moved.items() if name in lasting)
+    return KernelInfo(kernel.name, stages, instructions, kernel.tasks, flops, kernel.setup, kernel.cycles, *sizes)
+
+
+def describe_kernels(program: Scheduled, entry: Entry) -> tuple[KernelInfo, ...]:
+    lasting = {weight.tensor for weight in program.weights}
+    lasting.update(nest.stage.name for _, nest in entry.nests() if nest.storage.space == "constant")
+    label = _labeller(program, entry)
+    return tuple(_described(kernel, label, lasting) for kernel in entry.kernels)
+
+
+def without_schedule(program: Scheduled) -> affine.Affine:
+    """What the program computes."""
+    entries = tuple(
+        affine.Entry(e.name, e.inputs, tuple(nest.stage for _, nest in e.nests()), e.outputs, e.updates, e.checks)
+        for e in program.entries
+    )
+    return affine.Affine(program.weights, entries)
+
+
+def lifetimes(entry: Entry) -> dict[Ref, tuple[int, int]]:
+    """The first and last nest during which each stage must stay intact, counted through the entry.
+
+    Tasks run at their own pace, so whatever the arena holds is in use for whole kernels.
+    """
+    spans: dict[Ref, tuple[int, int]] = {}
+    shared: set[Ref] = set()
+    start = 0
+    for kernel in entry.kernels:
+        end = start + len(kernel.nests) - 1
+        for now, nest in enumerate(kernel.nests, start):
+            for name in (load.tensor for load in nest.stage.loads if load.tensor in spans):
+                spans[name] = spans[name][0], end if name in shared else now
+            if nest.storage.space != "scratch":
+                shared.add(nest.stage.name)
+            spans[nest.stage.name] = (start, end) if nest.stage.name in shared else (now, now)
+        start = end + 1
+    forever = {nest.stage.name for _, nest in entry.nests() if nest.storage.space == "constant"}
+    forever.update(check.tensor for check in entry.checks)
+    return spans | dict.fromkeys(forever, (0, start))

@@ -1,0 +1,74 @@
+"""A whole IR file as text: a header and the settings, and then the stage's own lines."""
+
+import ast
+import warnings
+from importlib import import_module
+from typing import Any, BinaryIO
+
+from ocannlc.formats.config.settings import Setting
+from ocannlc.formats.errors import FormatError
+from ocannlc.formats.files import decode_text
+from ocannlc.formats.ir.text.syntax import PLAIN, Records, called, indented, keyword
+from ocannlc.formats.ir.unit import FORMAT_VERSION, Unit, check_version, program_class
+
+_SETTINGS = Records(Setting)
+_NOT_IR = "it is not ocannlc IR; `ocannlc frontend` makes that from a .py or .onnx model"
+
+
+def _stage_module(stage: str) -> Any:
+    return import_module(f"ocannlc.formats.ir.text.{stage}")
+
+
+def _arithmetic_note(unit: Unit[Any]) -> list[str]:
+    """What came of asking for native arithmetic."""
+    if unit.stage not in ("scheduled", "object") or unit.setting("precision.compute") != "native":
+        return []
+    if unit.program.compute == "f32":
+        return ["# Compute stays f32: the target has no 16-bit instructions for any product here."]
+    return [f"# Compute is {unit.program.compute} in products of such data, and f32 elsewhere."]
+
+
+def show_text(unit: Unit[Any]) -> str:
+    lines = [f'ocannlc(format_version={FORMAT_VERSION}, stage="{unit.stage}", passes={PLAIN.show(unit.passes)})']
+    lines += [_SETTINGS.show(setting, keywords=True) for setting in unit.settings] + _arithmetic_note(unit)
+    body = list(_stage_module(unit.stage).show(unit.program))
+    if unit.source:
+        body += ["", "# The shaped program that the object will be checked against.", "with source():"]
+        body += list(indented(_stage_module("shaped").show_entries(unit.source)))[1:]
+    return "\n".join([*lines, *([""] if body[0] else []), *body, ""])
+
+
+def _parse(text: str) -> Unit[Any]:
+    with warnings.catch_warnings(action="ignore"):
+        header, *statements = ast.parse(text).body
+    if not (isinstance(header, ast.Expr) and isinstance(header.value, ast.Call)):
+        raise FormatError(_NOT_IR)
+    stage = keyword(header.value, "stage", str)
+    program_class(stage)
+    calls = [s.value for s in statements if isinstance(s, ast.Expr) and called(s) == "setting"]
+    program = _stage_module(stage).read([s for s in statements if called(s) not in ("setting", "source")])
+    blocks = [line for s in statements if isinstance(s, ast.With) and called(s) == "source" for line in s.body]
+    source = _stage_module("shaped").read(blocks).entries if blocks else ()
+    settings = tuple(_SETTINGS.read(Setting, call) for call in calls)
+    return Unit(program, keyword(header.value, "passes", tuple[str, ...]), settings, source)
+
+
+def read_text(start: bytes, file: BinaryIO) -> Unit[Any]:
+    """Read a file whose first bytes are `start`."""
+    if b"ocannlc(" not in start.replace(b"\0", b""):
+        raise FormatError(_NOT_IR)
+    text = decode_text(start + file.read(), "its text")
+    first = next((line for line in text.splitlines() if line.strip() and line.strip()[0] != "#"), "")
+    if not first.startswith("ocannlc("):
+        raise FormatError(_NOT_IR)
+    # Before parsing, because a newer version's syntax may differ.
+    version = first.partition("format_version")[2].strip("= ").partition(",")[0][:20]
+    check_version(int(version) if version.isascii() and version.isdigit() else version)
+    try:
+        return _parse(text)
+    except SyntaxError as error:
+        raise FormatError(f"line {error.lineno or 1}: {error.msg}") from None
+    except (RecursionError, MemoryError):
+        raise FormatError("an expression is nested too deeply, or defined by itself") from None
+    except (ValueError, OverflowError) as error:
+        raise FormatError(str(error)) from None

@@ -1,0 +1,78 @@
+"""The text form of the graph stage."""
+
+import ast
+import re
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.data import Data
+from ocannlc.formats.ir.graph import Graph, Node, Origin
+from ocannlc.formats.ir.program import Update
+from ocannlc.formats.ir.rows import Dim, parse_row
+from ocannlc.formats.ir.sizes import CALCULATIONS, Calc, Captured, Extent, Loop, Named, Size
+from ocannlc.formats.ir.text import syntax
+from ocannlc.formats.ir.text.syntax import PLAIN, Phrase, Records, called, fail
+
+
+class _GraphRecords(Records):
+    """Adds size expressions, and rows as users write them."""
+
+    def phrase(self, size: Size) -> Phrase:
+        if isinstance(size, Calc):
+            return syntax.show_function(size.function, list(map(self.phrase, size.operands)))
+        return size.name if isinstance(size, Loop) else super().show(size), syntax.TIGHTEST
+
+    def show(self, value: Any, **options: Any) -> str:
+        if isinstance(value, tuple) and value and isinstance(value[0], Dim):
+            return f"row({syntax.show_string(','.join(map(str, value)))})"
+        return self.phrase(value)[0] if isinstance(value, Calc | Loop) else super().show(value, **options)
+
+    def value(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.Name) and re.fullmatch(r"[ikp]\d+", node.id):
+            return Loop(node.id)
+        function, operands = syntax.read_function(node) or ("", [])
+        if function == "row" and len(operands) == 1:
+            return parse_row(PLAIN.read(str, operands[0]))
+        if function in CALCULATIONS:
+            return Calc(function, tuple(map(self.value, operands)))
+        return super().value(node)
+
+
+_RECORDS = _GraphRecords(
+    *typing.get_args(graph.Operation), *typing.get_args(Data), graph.Read, Origin, Update, Named, Extent, Captured
+)
+
+
+def show(program: Graph) -> Iterator[str]:
+    origin = None
+    for node in program.nodes:
+        if node.origin != origin:
+            origin = node.origin
+            yield from ("", _RECORDS.show(origin))
+        yield f"{node.name}: {node.dtype} = {_RECORDS.show(node.operation)}"
+    yield ""
+    for name, tensor in program.outputs:
+        yield f"output({syntax.show_string(name)}, {tensor})"
+    yield from map(_RECORDS.show, program.updates)
+
+
+def read(statements: list[ast.stmt]) -> Graph:
+    nodes, outputs, updates, origin = [], [], [], None
+    for statement in statements:
+        match statement:
+            case ast.Expr(value=call) if called(call) == "origin":
+                origin = _RECORDS.read(Origin, call)
+            case ast.Expr(value=call) if called(call) == "update":
+                updates.append(_RECORDS.read(Update, call))
+            case ast.Expr(value=ast.Call(args=[name, tensor], keywords=[])) if called(statement) == "output":
+                outputs.append((PLAIN.read(str, name), PLAIN.read(Ref, tensor)))
+            case ast.AnnAssign(target=target, annotation=dtype, value=ast.expr() as call):
+                operation: Any = _RECORDS.read(typing.cast(Any, graph.Operation), call)
+                place = origin or Origin(f"line {statement.lineno}")
+                nodes.append(Node(PLAIN.read(Ref, target), syntax.read_dtype(dtype), operation, place))
+            case _:
+                fail(statement, "expected `name: type = operation(...)`, origin(...) or output(...)")
+    return Graph(tuple(nodes), tuple(outputs), tuple(updates))

@@ -1,0 +1,1 @@
+"""What commands leave behind: bench rows, training logs, lock files, traces and JUnit XML."""

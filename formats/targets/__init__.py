@@ -1,0 +1,1 @@
+"""Descriptions of CPUs and GPUs, and tables of their instructions."""

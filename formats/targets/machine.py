@@ -1,0 +1,64 @@
+"""Machine descriptions. Passes read their fields, and never branch on a machine's name."""
+
+from collections.abc import Container
+from dataclasses import replace
+from typing import Literal
+
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.dtypes import DType
+
+
+@frozen
+class Cpu:
+    """`features` are all that generated code may use. `tune` only guides instruction scheduling."""
+
+    architecture: Literal["x86_64", "aarch64"]
+    features: tuple[str, ...]
+    tune: str
+    vector_bytes: int
+    registers: int
+    has_fma: bool
+    l1_bytes: int
+    l2_bytes: int
+
+    def lanes(self, dtype: DType) -> int:
+        # Narrow types keep f32's lane count, because they are widened as soon as they are used.
+        return self.vector_bytes // max(dtype.size, 4)
+
+    def multiplies(self, dtype: DType) -> bool:
+        """Whether it has instructions for sums of products of this 16-bit type."""
+        return any(each.dtype is dtype and each.feature in self.features for each in EXTENSIONS)
+
+    def with_extensions(self, features: Container[str]) -> "Cpu":
+        """With just those extensions of its level that are among these features."""
+        level = tuple(name for name in self.features if all(name != each.feature for each in EXTENSIONS))
+        added = (each.feature for each in EXTENSIONS if each.needs in level and each.feature in features)
+        return replace(self, features=(*level, *added))
+
+
+@frozen
+class Extension:
+    """Arithmetic on a 16-bit type, which a processor may have on top of a level with the feature `needs`."""
+
+    feature: str
+    needs: str
+    dtype: DType
+
+
+EXTENSIONS = (
+    Extension("avx512bf16", "avx512f", DType.BF16),
+    Extension("avx512fp16", "avx512f", DType.F16),
+    Extension("fullfp16", "neon", DType.F16),
+)
+
+_V2 = ("cx16", "popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")
+_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+# From the most capable to the least, with cache sizes that are typical of each.
+LEVELS = {
+    "x86-64-v4": Cpu("x86_64", _V4, "x86-64-v4", 64, 32, True, 32 << 10, 1 << 20),
+    "x86-64-v3": Cpu("x86_64", _V3, "x86-64-v3", 32, 16, True, 32 << 10, 512 << 10),
+    "x86-64-v2": Cpu("x86_64", _V2, "x86-64-v2", 16, 16, False, 32 << 10, 256 << 10),
+    "aarch64": Cpu("aarch64", ("neon",), "generic", 16, 32, True, 64 << 10, 1 << 20),
+}

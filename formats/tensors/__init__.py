@@ -1,0 +1,1 @@
+"""Files of arrays: inputs, weights, checkpoints and data sets."""

@@ -1,0 +1,59 @@
+"""Between a weight's values and the cells that hold them, which may be narrower, and scaled."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.config.settings import ConfigWarning
+from ocannlc.formats.errors import InputError
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.program import Weight
+from ocannlc.formats.tensors.arrays import conform
+from ocannlc.formats.tensors.weights import Array, values_of
+
+_LEAST_F32_EXPONENT = -126
+
+
+def _scale_for(values: Array, dtype: DType) -> float:
+    """The least power of two that brings every value into range. Scaling by it is exact, either way."""
+    largest = float(np.max(np.abs(values), where=np.isfinite(values), initial=0))
+    fraction, exponent = math.frexp(largest / dtype.encoding.largest)
+    return math.ldexp(1, max(exponent - (fraction == 0.5), _LEAST_F32_EXPONENT))
+
+
+def _warn_if_most_vanish(values: Array, cells: Array, weight: Weight, remedy: str) -> None:
+    # By their bits, less the sign, because NumPy compares narrow floats slowly.
+    kept = np.count_nonzero(cells.view(f"u{cells.itemsize}") << 1)
+    if 2 * kept < cells.size and 2 * kept < (given := np.count_nonzero(values)):
+        problem = f"{given - kept} of its {given} nonzero values are too small for {weight.dtype}, and become zero"
+        warnings.warn(f"the weight {weight.name or weight.tensor}: {problem}{remedy}", ConfigWarning, stacklevel=1)
+
+
+def cells_for(weight: Weight, given: ArrayLike, weights: Mapping[Ref, Weight]) -> list[tuple[Weight, Array]]:
+    """What to store so that the weight has these values: its cells, and its scale if it has one."""
+    name = weight.name or weight.tensor
+    if not (weight.dtype.is_narrow and (weight.given_as or weight.scale)):
+        return [(weight, conform(given, weight.dtype, weight.shape, f"the weight {name}"))]
+    values = conform(given, DType.F32, weight.shape, f"the weight {name}")
+    scale = np.array(_scale_for(values, weight.dtype) if weight.scale else 1, np.float32)
+    with np.errstate(all="ignore"):
+        cells = np.asarray(values / scale if weight.scale else values).astype(weight.dtype.numpy)
+        suspects = ~np.isfinite(cells)
+    before, after = values[suspects], cells[suspects].astype(np.float32)
+    remedy = f"; --set precision.weights={name}=f32 keeps it as it is" if weight.name else ""
+    if (lost := before[(before != after) & ~np.isnan(before)]).size:
+        raise InputError(f"the weight {name} holds {lost[0]:g}, which overflows {weight.dtype}{remedy}")
+    _warn_if_most_vanish(values, cells, weight, remedy)
+    return [(weight, cells), *([(weights[weight.scale], scale)] if weight.scale else [])]
+
+
+def initial_cells(weights: Sequence[Weight]) -> Iterator[tuple[Weight, Array]]:
+    """Every weight's, one weight at a time."""
+    by_tensor, scales = {weight.tensor: weight for weight in weights}, {weight.scale for weight in weights}
+    for weight in weights:
+        if weight.tensor not in scales:
+            yield from cells_for(weight, values_of(weight), by_tensor)

@@ -1,0 +1,1 @@
+"""`bench`, `compare` and `report`: timings of checked programs."""

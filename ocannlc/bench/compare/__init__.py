@@ -1,0 +1,1 @@
+"""`compare`: a gate on two sets of rows, or on two objects."""

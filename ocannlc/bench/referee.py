@@ -1,0 +1,155 @@
+"""Builds, checks and times the candidates of measured search."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from statistics import median
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from ocannlc.bench.calibration import clock_rate
+from ocannlc.check.updates import NARROW_SHARE, WIDE_SHARE, State, state_of, update_problem
+from ocannlc.formats.config.settings import ConfigWarning
+from ocannlc.formats.errors import InputError
+from ocannlc.formats.ir.program import EVALUATION_SUFFIX
+from ocannlc.formats.ir.scheduled import Scheduled
+from ocannlc.formats.targets.host import require_runnable
+from ocannlc.formats.targets.machine import Cpu
+from ocannlc.formats.tensors.weights import Array
+from ocannlc.passes.schedule.tuning.measure import OutOfTime
+from ocannlc.runtime.compiled import CompiledProgram
+from ocannlc.runtime.inputs import random_inputs
+
+Tick = Callable[[], None]
+
+_SAMPLE_SECONDS = 0.01
+# The other program's workers spin for less than this, and then leave their cores.
+_SETTLE_SECONDS = 0.001
+# Of an output's largest value, by the bytes of the narrowest float that the program rounds to.
+_OUTPUT_TOLERANCES = {1: 0.25, 2: 0.03, 4: 1e-4, 8: 1e-4}
+
+
+class _Runner:
+    """A schedule's own program and weights, with seeded random inputs for each variant."""
+
+    def __init__(self, program: CompiledProgram, warn: Callable[[str], None], positive: bool) -> None:
+        self.program, self.warn, self._is_slow = program, warn, False
+        self.entries = entries = [entry for entry in program.entries if not entry.name.endswith(EVALUATION_SUFFIX)]
+        drawn = (random_inputs(entry, seed=0) for entry in entries)
+        self.calls = [
+            (n, [np.asarray(abs(x)) if positive else x for x in each.values()]) for n, each in enumerate(drawn)
+        ]
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.warn(f"measured search stops, because the program refuses its random inputs: {error}")
+            raise OutOfTime from None
+
+    def results(self, tick: Tick) -> tuple[list[Array], State]:
+        """The outputs, and then the state. A second call shows what the updates have done."""
+        outputs: list[Array] = []
+        with self._calling():
+            for call in self.calls * (2 if any(entry.updates for entry in self.entries) else 1):
+                tick()
+                outputs += self.program.run(*call).values()
+        return outputs, state_of(self.program, self.entries)
+
+    def _repeated(self, once: Callable[[], list[float]]) -> list[float]:
+        """The first call only refills the caches, unless it is so long that it empties them again."""
+        time.sleep(_SETTLE_SECONDS)
+        with self._calling():
+            if not self._is_slow:
+                self._is_slow = sum(once()) > 3 * _SAMPLE_SECONDS
+            runs, end = [once()], time.perf_counter() + _SAMPLE_SECONDS
+            while time.perf_counter() + sum(runs[0]) < end:
+                runs.append(once())
+        return [median(times) for times in zip(*runs, strict=True)]
+
+    def kernel_seconds(self) -> list[float]:
+        return self._repeated(lambda: [seconds for call in self.calls for seconds in self.program.time_kernels(*call)])
+
+    def call_seconds(self) -> float:
+        def once() -> list[float]:
+            start = time.perf_counter()
+            for call in self.calls:
+                self.program.run(*call)
+            return [time.perf_counter() - start]
+
+        return self._repeated(once)[0]
+
+
+def _outputs_agree(ours: Array, theirs: Array, tolerance: float) -> bool:
+    if theirs.dtype.kind in "biu":
+        return np.array_equal(ours, theirs)
+    ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+    slack = tolerance * np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+    return np.allclose(ours, theirs, rtol=0, atol=slack, equal_nan=True)
+
+
+def _is_void(outputs: list[Array]) -> bool:
+    return any(output.size and not np.isfinite(output.astype(np.float64)).any() for output in outputs)
+
+
+class Referee:
+    """With `exact`, every candidate must give the first one's very values."""
+
+    def __init__(
+        self, build: Callable[[Scheduled, Tick], CompiledProgram], exact: bool, bar: "tqdm[Any]", hertz: float
+    ) -> None:
+        self.build, self.exact, self.bar = build, exact, bar
+        self.hertz = hertz
+        self._wanted: tuple[list[Array], State] | None = None
+        self._before: State = {}
+        self._positive = False
+        self._warned: set[str] = set()
+
+    def runner(self, program: Scheduled, tick: Tick) -> _Runner | None:
+        runner = _Runner(self.build(program, tick), self.warn, self._positive)
+        self._before = self._before or state_of(runner.program, runner.entries)
+        outputs, state = runner.results(tick)
+        if self._wanted is None and _is_void(outputs):
+            if self._positive:
+                self.warn("measured search stops: on random inputs an output is not finite, so it could check nothing")
+                raise OutOfTime
+            self._positive = True
+            return self.runner(program, tick)
+        wanted = self._wanted = self._wanted or (outputs, state)
+        steps = (step for entry in program.entries for _, nest in entry.nests() for step in nest.stage.body)
+        narrowest = min((step.dtype.size for step in steps if step.dtype.is_float), default=8)
+        if any(nest.blocking and "tf32" in nest.blocking.instruction for e in program.entries for _, nest in e.nests()):
+            narrowest = min(narrowest, 2)
+        tolerance = 0 if self.exact else _OUTPUT_TOLERANCES[narrowest]
+        with np.errstate(all="ignore"):
+            same = all(_outputs_agree(*pair, tolerance) for pair in zip(outputs, wanted[0], strict=True))
+        share = 0 if self.exact else WIDE_SHARE if narrowest >= 4 else NARROW_SHARE
+        return runner if same and not update_problem(self._before, state, wanted[1], share) else None
+
+    def progress(self, share: float, text: str) -> None:
+        self.bar.set_postfix_str(text, refresh=False)
+        self.bar.update(min(share, 1) - self.bar.n)
+
+    def warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.bar.clear()
+            warnings.warn(text, ConfigWarning, stacklevel=1)
+
+
+@contextmanager
+def refereeing(
+    cpu: Cpu, build: Callable[[Scheduled, Tick], CompiledProgram], *, exact: bool, hertz: float | None = None
+) -> Iterator[Referee]:
+    """Progress shows on a terminal. `hertz` is a GPU's, where one runs the candidates."""
+    if hertz is None:
+        require_runnable(cpu)
+    # Its monitor would be a thread, and code is compiled in forked processes only while there is none.
+    quiet = type("Bar", (tqdm,), {"monitor_interval": 0})
+    shape = "measuring {percentage:3.0f}% of the budget |{bar:20}|{postfix}"
+    with quiet(total=1, disable=None, leave=False, bar_format=shape, miniters=0) as bar:
+        yield Referee(build, exact, bar, hertz or clock_rate())

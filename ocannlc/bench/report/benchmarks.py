@@ -1,0 +1,147 @@
+"""The page's sections for bench rows: a summary, and for each benchmark its history, roofline and kernels."""
+
+import math
+from collections.abc import Iterator, Sequence
+from xml.etree.ElementTree import Element
+
+from ocannlc.bench.compare.gate import change_text
+from ocannlc.bench.compare.pairing import DEFAULT_THRESHOLD, parse_threshold
+from ocannlc.bench.compare.verdicts import change_between
+from ocannlc.bench.report.markup import Content, counted, folded, table, tag
+from ocannlc.bench.report.plots import Plot, Scale, legend
+from ocannlc.formats.results.bench_rows import KernelRow, Row
+from ocannlc.show.tables import KERNEL_ALIGNMENTS, KERNEL_HEADINGS, build_text, check_text, kernel_cells
+
+_KERNELS_SHOWN = 12
+
+
+def _histories(rows: Sequence[Row]) -> list[list[Row]]:
+    """Only rows that can be compared share a history. It is in the order of time, or else of the files."""
+    found: dict[tuple[object, ...], list[Row]] = {}
+    for row in rows:
+        found.setdefault((*row.key, row.machine_name, row.fixture_sha256, row.threads), []).append(row)
+    return [sorted(history, key=lambda row: row.time) for history in found.values()]
+
+
+def _latest_change(history: Sequence[Row]) -> list[Content]:
+    if len(history) < 2:
+        return ["-", "-"]
+    change = change_between(history[-2], history[-1], threshold := parse_threshold(DEFAULT_THRESHOLD))
+    verdict = change.verdict(threshold)
+    return [change_text(change)[0], tag("span", verdict, class_=f"verdict {verdict}", title=change.note or verdict)]
+
+
+def _summary(histories: Sequence[Sequence[Row]]) -> Element:
+    def cells(number: int, history: Sequence[Row]) -> list[Content]:
+        row = history[-1]
+        return [
+            tag("a", row.title, href=f"#benchmark-{number}"),
+            f"{row.percentile(50):.4g}",
+            f"{row.percentile(10):.4g} to {row.percentile(90):.4g}",
+            *_latest_change(history),
+            f"{row.kernels_ms / row.floor_ms:.2f}x" if row.floor_ms else "-",
+            row.chosen_by,
+            str(row.threads or "-"),
+            str(row.machine.get("device", row.machine.get("cpu", "-"))),
+            str(len(history)),
+        ]
+
+    headings = "benchmark, median ms, p10 to p90, change, verdict, over floor, schedule, threads, processor, rows"
+    caption = "The latest row of each benchmark, and its change from the row before, as compare judges it"
+    lines = [cells(number, history) for number, history in enumerate(histories, 1)]
+    return tag("section", tag("h2", "Summary"), table(caption, headings.split(", "), "<>>><><><>", lines))
+
+
+def _history_plot(history: Sequence[Row]) -> Element:
+    lows, medians, highs = ([(n, row.percentile(p)) for n, row in enumerate(history, 1)] for p in (10, 50, 90))
+    plot = Plot(
+        Scale.linear("row", 0.5, len(history) + 0.5, counts=True),
+        Scale.linear("ms for a call", 0, max(ms for _, ms in highs)),
+        f"History of {counted(len(history), 'row')}, from {medians[0][1]:.4g} ms to {medians[-1][1]:.4g} ms",
+    )
+    plot.band(lows, highs, "first")
+    if len(history) == 1:
+        plot.line([*lows, *highs], "first", "p10 to p90")
+    plot.line(medians, "first", "median")
+    for number, (row, point) in enumerate(zip(history, medians, strict=True)):
+        is_new = not number or row.program_sha256 != history[number - 1].program_sha256
+        tip = ", ".join(filter(None, (f"{point[1]:.4g} ms", row.label, row.time)))
+        plot.dot(point, 4 if is_new else 2.5, "first" if is_new else "first hollow", tip)
+    return plot.figure("History.", "Medians, in a band from p10 to p90. A filled dot is a program that has changed.")
+
+
+def _history_table(history: Sequence[Row]) -> Element:
+    def cells(number: int, row: Row) -> list[Content]:
+        times = [f"{row.percentile(share):.4g}" for share in (10, 50, 90)]
+        compiling = "-" if row.compiled_from == "object" else f"{row.compile_s:.3g}"
+        known = [row.time or "-", row.label or "-", row.program_sha256[:12], row.chosen_by]
+        return [str(number), *known, *times, compiling, f"{row.search_s:.3g}"]
+
+    headings = ["row", "time", "label", "program", "schedule", "p10 ms", "median ms", "p90 ms", "compile s", "search s"]
+    lines = [cells(number, row) for number, row in enumerate(history, 1)]
+    return folded("History as a table", table("Every row, from the oldest", headings, "<<<<<>>>>>", lines))
+
+
+def _roofline(row: Row) -> Element:
+    placed = [(kernel, kernel.flops / kernel.bytes) for kernel in row.kernels if kernel.flops and kernel.bytes]
+    peak = row.peaks.get("compute")
+    if not (placed and peak):
+        lack = "No kernel has a product" if peak else "This row has no peaks"
+        return tag("p", f"{lack}, so there is no roofline.", class_="aside")
+    peaks = sorted(row.peaks.items(), key=lambda item: -item[1])
+    roofs = {name: bandwidth for name, bandwidth in peaks if name != "compute" and bandwidth}
+    ridges, speeds = [peak / bandwidth for bandwidth in roofs.values()], [kernel.gflops for kernel, _ in placed]
+    intensities = [*ridges, *(intensity for _, intensity in placed)]
+    x = Scale.log("flops for each byte", min(intensities) / 2, max(intensities) * 1.2)
+    y = Scale.log("GFLOP/s", min(*speeds, peak / 20), max(*speeds, peak))
+    best = f"the fastest reaches {max(speeds):.3g} of {peak:.3g} GFLOP/s"
+    plot, keys = Plot(x, y, f"Roofline of {counted(len(placed), 'kernel')}: {best}"), []
+    for number, ((name, bandwidth), ridge) in enumerate(zip(roofs.items(), ridges, strict=True)):
+        keys.append((f"roof dashes-{len(roofs) - 1 - number}", f"{name} {bandwidth:.0f} GB/s"))
+        start = max(x.low, y.low / bandwidth)
+        plot.line([(start, start * bandwidth), (ridge, peak)], *keys[-1])
+    plot.line([(min(ridges, default=x.low), peak), (x.high, peak)], "roof", f"{peak:.0f} GFLOP/s")
+    for kernel, intensity in sorted(placed, key=lambda item: -item[0].ms):
+        tip = f"{kernel.name}: {kernel.gflops:.3g} GFLOP/s, {kernel.ms:.3g} ms"
+        plot.dot((intensity, kernel.gflops), 2.5 + 9 * math.sqrt(kernel.ms / row.kernels_ms), "first faint", tip)
+    about = f"Kernels with products, sized by their time, under a peak of {peak:.0f} GFLOP/s."
+    return plot.figure("Roofline.", about, legend(keys))
+
+
+def _bar(kernel: KernelRow, longest_ms: float) -> Element:
+    spans = {"time": kernel.ms, "floor": min(kernel.floor_ms, kernel.ms)}
+    parts = (tag("rect", width=f"{ms / longest_ms:.1%}", height="100%", class_=name) for name, ms in spans.items())
+    return tag("svg", *parts, class_="bar", aria_hidden="true")
+
+
+def _kernel_tables(row: Row) -> Iterator[Element]:
+    kernels, total = sorted(row.kernels, key=lambda kernel: -kernel.ms), row.kernels_ms
+    if not total:
+        return
+    lines: list[list[Content]] = [[*kernel_cells(kernel, total)] for kernel in kernels]
+    for line, kernel in zip(lines, kernels, strict=True):
+        line[-1] = tag("span", kernel.instructions, class_="clipped", title=kernel.instructions)
+        line.insert(1, _bar(kernel, kernels[0].ms))
+    shape = (KERNEL_HEADINGS[0], "time", *KERNEL_HEADINGS[1:]), f"<{KERNEL_ALIGNMENTS}"
+    caption = "Kernels of the latest row, from the slowest. The solid part of a bar is the floor"
+    yield table(caption, *shape, lines[:_KERNELS_SHOWN])
+    if rest := lines[_KERNELS_SHOWN:]:
+        share = sum(kernel.ms for kernel in kernels[_KERNELS_SHOWN:]) / total
+        summary = f"{counted(len(rest), 'more kernel')}, with {share:.0%} of the time"
+        yield folded(summary, table("The other kernels", *shape, rest))
+
+
+def benchmark_sections(rows: Sequence[Row]) -> Iterator[Element]:
+    yield _summary(histories := _histories(rows))
+    for number, history in enumerate(histories, 1):
+        row = history[-1]
+        facts = [check_text(row), build_text(row), f"inputs {row.fixture_sha256[:12]}", row.machine_name]
+        yield tag(
+            "section",
+            tag("h2", row.title, " ", tag("small", f"{row.percentile(50):.4g} ms")),
+            tag("ul", *(tag("li", fact) for fact in facts), class_="facts"),
+            tag("div", _history_plot(history), _roofline(row), class_="plots"),
+            *_kernel_tables(row),
+            _history_table(history),
+            id=f"benchmark-{number}",
+        )

@@ -1,0 +1,163 @@
+"""Finds the first tensor in which an object's own code departs from the reference evaluator."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from math import prod
+
+import numpy as np
+
+from ocannlc.check.comparison import Tolerance, mismatch
+from ocannlc.check.retracing import Value, items_of, reads, retrace
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.errors import CheckError, InputError
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.graph import Graph
+from ocannlc.formats.ir.objects import Kept
+from ocannlc.formats.tensors.weights import Array
+from ocannlc.runtime.compiled import CompiledProgram
+from ocannlc.runtime.program import Program
+from ocannlc.runtime.reference.arithmetic import widened
+
+_ROUNDING_MARGIN = 32
+"""How much more than NumPy a kernel may lose to rounding. It sums in longer chains, and approximates functions."""
+_NARROW_RTOL = {dtype: 2.0 ** (1 - dtype.encoding.fraction_bits) for dtype in DType if dtype.is_narrow}
+"""Two units in the last place, because a value near a tie may be rounded either way."""
+_MOST_LISTED = 12
+
+
+def _allowed(value: Value, dtypes: Iterable[DType], asked: Tolerance) -> Tolerance:
+    """The default `atol` is measured, on the cells that cancel too much for `rtol` to cover their rounding.
+
+    The cells' typical size would not do: a mask makes it huge, and a gradient that should be zero makes it nothing.
+    """
+    rtol = max([asked.rtol, *(_NARROW_RTOL.get(dtype, 0) for dtype in dtypes)])
+    if asked.atol is not None or value.exact.dtype.kind != "f":
+        return Tolerance(rtol, asked.atol)
+    with np.errstate(all="ignore"):
+        sizes, rounding = np.abs(value.exact), _ROUNDING_MARGIN * np.abs(widened(value.rounded) - value.exact)
+    measured = np.max(rounding, where=np.isfinite(rounding) & (rounding > rtol * sizes), initial=0)
+    # Where only a few cells cancel, NumPy may have been lucky in all of them.
+    ordinary = sizes[np.isfinite(sizes) & (sizes > 0)]
+    return Tolerance(rtol, max(float(measured), rtol * float(np.quantile(ordinary, 0.1)) if ordinary.size else 0))
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(names[:_MOST_LISTED]) + more
+
+
+class _Call:
+    """One native call, and the tensors of the object's source that it was seen to store."""
+
+    def __init__(self, program: CompiledProgram, variant: int, inputs: Sequence[Array]) -> None:
+        self.program, self.plan = program, program.unit.program.plans[variant]
+        entry = program.entries[variant]
+        self.items = items_of(entry)
+        self.weights = {weight.tensor: weight for weight in program.declared_weights}
+        self.leaf_names = {port.tensor: port.name for port in entry.inputs} | {
+            weight.tensor: weight.name for weight in program.declared_weights if weight.name
+        }
+        # The call overwrites its state, and the reference must start from the same.
+        self.before = {port.tensor: array for port, array in zip(entry.inputs, inputs, strict=True)} | {
+            update.weight: program.read_weight(self.weights[update.weight]) for update in entry.updates
+        }
+        self.results = {("output", port.name): port.tensor for port in entry.outputs} | {
+            ("weight", update.weight): update.tensor for update in entry.updates
+        }
+        self.seen: dict[Ref, list[tuple[Kept, Array]]] = defaultdict(list)
+        # Those that later stages read. A result may instead be a copy, under another name.
+        self.stored: dict[Ref, Array] = {}
+
+    def tensor_of(self, kept: Kept) -> Ref | None:
+        """None for a stage that lowering or scheduling made up."""
+        item = self.items.get(kept.name)
+        is_same = item is not None and (item.dtype, prod(item.shape)) == (kept.dtype, prod(kept.shape))
+        return self.results.get((kept.space, kept.target), kept.name if is_same else None)
+
+    def see(self, kept: Kept, values: Array) -> None:
+        if tensor := self.tensor_of(kept):
+            self.seen[tensor].append((kept, values))
+            if tensor == kept.name:
+                self.stored[tensor] = values
+
+    def leaf(self, name: Ref) -> Array:
+        return self.before[name] if name in self.before else self.program.read_weight(self.weights[name])
+
+    def ancestry(self, tensor: Ref) -> tuple[list[Ref], list[Ref]]:
+        """The unstored tensors that lead to it, nearest first, and the leaves and stored ones that they start from."""
+        fused, met = [tensor], {tensor}
+        sources: list[Ref] = []
+        for reader in fused:
+            for name in reads(self.items[reader]) if reader in self.items else ():
+                if name not in met:
+                    met.add(name)
+                    (fused if name in self.items and name not in self.stored else sources).append(name)
+        return fused[1:], sources
+
+    def problems(self, tensor: Ref, value: Value, tolerance: Tolerance) -> Iterable[tuple[Kept, str]]:
+        for kept, values in self.seen.get(tensor, ()):
+            dtypes = [kept.dtype, *(self.items[name].dtype for name in self.ancestry(tensor)[0])]
+            got, rounded = values.reshape(value.exact.shape), value.rounded
+            # Rounding alone may overflow, or decide a comparison.
+            expected = np.where((got == rounded) | ((got != got) & (rounded != rounded)), widened(got), value.exact)
+            if problem := mismatch(tensor, got, expected, _allowed(value, dtypes, tolerance)):
+                yield kept, problem
+
+    def describe(self, kept: Kept, problem: str, graph: Graph | None) -> list[str]:
+        tensor, kernel = self.tensor_of(kept), self.plan.kernels[kept.kernel]
+        assert tensor is not None
+        fused, sources = self.ancestry(tensor)
+        role = {
+            "output": f", the output {kept.target},",
+            "weight": f", the new value of {self.leaf_names.get(Ref(kept.target))},",
+        }.get(kept.space, "")
+        lines = [f"the first tensor to diverge is {tensor}{role} in the kernel {kernel.name}", problem]
+        lines += [f"fused into it: {_listed(fused)}"] if fused else []
+        # A name of the user's says more than one of ours.
+        names = [self.leaf_names.get(name, name) for name in sorted(sources, key=lambda s: s not in self.leaf_names)]
+        lines += [f"computed from: {_listed(names)}"] if names else []
+        return lines + _places([tensor, *fused], graph)
+
+
+def _places(tensors: Collection[Ref], graph: Graph | None) -> list[str]:
+    if graph is None:
+        return ["`ocannlc frontend MODEL | ocannlc show` lists these tensors under their places in the model"]
+    origins = {node.name: node.origin for node in graph.nodes}
+    # `shapes` names the steps of an operation after it, with a suffix.
+    found = (origins.get(name) or origins.get(Ref(name.rpartition("_")[0])) for name in tensors)
+    places = [f"at {origin.place}: {origin.code}".rstrip(": ") for origin in dict.fromkeys(found) if origin]
+    return places[:_MOST_LISTED]
+
+
+def checked_call(
+    program: Program, inputs: Mapping[str, Array], tolerance: Tolerance, graph: Graph | None
+) -> tuple[dict[str, Array], int]:
+    """A call's results, and how many tensors were compared. `graph` is the model, if it is at hand."""
+    assert isinstance(program, CompiledProgram)
+    variant, arrays = program.bind(inputs)
+    call = _Call(program, variant, arrays)
+    if not call.plan.kept:
+        raise InputError("the object does not say where its tensors are kept; compile it again")
+    results: dict[str, Array] = {}
+    found: dict[Kept, str] = {}
+    # An index out of range may be the work of an earlier divergence, which then is the thing to report.
+    faults: list[InputError] = []
+    try:
+        results = program.watch(variant, arrays, call.see)
+    except InputError as fault:
+        faults.append(fault)
+    try:
+        for name in call.seen.keys() - call.items.keys():
+            found.update(call.problems(name, Value.of(call.leaf(name)), tolerance))
+        for name, value in retrace(call.items, call.leaf, call.stored):
+            found.update(call.problems(name, value, tolerance))
+    except InputError:
+        if not found:
+            raise
+    if first := next((kept for kept in call.plan.kept if kept in found), None):
+        lines = call.describe(first, found[first], graph)
+        later = [str(call.tensor_of(kept)) for kept in call.plan.kept if kept in found and kept != first]
+        raise CheckError("\n  ".join(lines + ([f"later ones that diverge too: {_listed(later)}"] if later else [])))
+    if faults:
+        raise CheckError(f"the object fails where the reference evaluator does not: {faults[0]}")
+    return results, sum(map(len, call.seen.values()))

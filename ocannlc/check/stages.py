@@ -1,0 +1,120 @@
+"""Takes a fixture's source through the passes."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ocannlc import driver
+from ocannlc.formats.codec.irfile import open_unit
+from ocannlc.formats.config.fixtures import Fixture
+from ocannlc.formats.config.keys import KEYS
+from ocannlc.formats.config.settings import ConfigWarning, Rank, Request, Setting, Settings, resolve
+from ocannlc.formats.errors import ConfigError, InputError, UnsupportedError, suggestion
+from ocannlc.formats.ir.data import Inline
+from ocannlc.formats.ir.program import Weight
+from ocannlc.formats.ir.unit import Unit
+from ocannlc.formats.tensors.arrays import conform, read_arrays
+from ocannlc.formats.tensors.weights import Array
+from ocannlc.runtime.sizes import bind_sizes
+
+
+class Skipped(UnsupportedError):
+    """The model is fine, and it cannot run as asked: on this back end, with these settings, or on this machine."""
+
+
+def _with_keys_of(fixture: Fixture, request: Request) -> Request:
+    """The fixture's keys rank below those of the command line, and above everything else."""
+    return replace(request, keys={**fixture.keys, **request.keys})
+
+
+def settings_of(fixture: Fixture, request: Request) -> Settings:
+    """IR brings its settings, as in a pipe. A pass under those would say nothing of others that were asked for."""
+    asked = resolve(request := _with_keys_of(fixture, request))
+    if fixture.is_model:
+        return asked
+    unit, backend = open_unit(fixture.source), asked.chosen["backend"]
+    if unit.stage == "scheduled" and backend.rank:
+        own = unit.program.gpu.backend if unit.program.gpu else "cpu"
+        if own != backend.value:
+            raise Skipped(f"{fixture.source} is scheduled for {own}, so it cannot run on {backend.value}")
+    try:
+        settings = resolve(request, unit.settings, running=True)
+    except ConfigError as error:
+        raise Skipped(f"{fixture.source} is {unit.stage} IR: {error}") from None
+    for warning in settings.warnings:
+        warnings.warn(f"{fixture.source}: {warning}", ConfigWarning, stacklevel=1)
+    return settings
+
+
+def own_settings(fixture: Fixture, request: Request) -> Settings:
+    """The fixture's keys over the defaults, whoever runs it and wherever."""
+    defaults = {name: Setting(name, key.default(), 0, "default") for name, key in KEYS.items()}
+    own = {
+        name: Setting(name, KEYS[name].parse(text), int(Rank.COMMAND), "fixture") for name, text in fixture.keys.items()
+    }
+    return Settings(defaults | own | {"cache.dir": resolve(_with_keys_of(fixture, request)).chosen["cache.dir"]})
+
+
+def _with_weights(unit: Unit[Any], arrays: Mapping[str, Array]) -> Unit[Any]:
+    names = {weight.name for weight in unit.program.weights if weight.name}
+    if unknown := [name for name in arrays if name not in names]:
+        raise InputError(f"the program has no weight {unknown[0]!r}{suggestion(unknown[0], names)}")
+
+    def given(weight: Weight) -> Weight:
+        if weight.name is None or weight.name not in arrays:
+            return weight
+        values = conform(arrays[weight.name], weight.dtype, weight.shape, f"the weight {weight.name}")
+        return replace(weight, data=Inline(values.tobytes()))
+
+    return replace(unit, program=replace(unit.program, weights=tuple(map(given, unit.program.weights))))
+
+
+def first_unit(fixture: Fixture, settings: Settings) -> Unit[Any]:
+    if fixture.is_model:
+        return driver.frontend(fixture.source, settings, fixture.define, fixture.weights)
+    if (unit := open_unit(fixture.source)).stage == "graph":
+        return driver.frontend(unit.program, settings, fixture.define, fixture.weights)
+    if unit.stage == "object":
+        raise InputError(f"{fixture.source} is an object, and a fixture's source is a model or earlier IR")
+    if fixture.define or fixture.dims or (fixture.wrt and unit.stage != "shaped"):
+        raise ConfigError(f"{fixture.source} is {unit.stage} IR, so it is too late for `define`, `dims` or `grad`")
+    return unit if fixture.weights is None else _with_weights(unit, read_arrays(fixture.weights))
+
+
+def early_units(fixture: Fixture, settings: Settings, inputs: Mapping[str, Array]) -> list[Unit[Any]]:
+    """From the source's own stage to the shaped one, with its gradients. No back end has a say in these."""
+    units = [first_unit(fixture, settings)]
+    if units[0].stage == "graph":
+        units.append(driver.shapes(units[0], settings, bind_sizes(units[0].program, inputs, fixture.dims)))
+    if units[-1].stage == "shaped" and (fixture.wrt or "grad" not in units[-1].passes):
+        units[-1] = driver.grad_if_asked(units[-1], settings, fixture.wrt)
+    return units
+
+
+def later_units(unit: Unit[Any], settings: Settings) -> Iterator[Unit[Any]]:
+    """Each stage after this one, as it is asked for."""
+    passes: dict[str, Any] = {"shaped": driver.lower, "affine": driver.schedule, "scheduled": driver.codegen}
+    while unit.stage in passes:
+        yield (unit := passes[unit.stage](unit, settings))
+
+
+def command_arguments(fixture: Fixture, command: str, request: Request) -> list[str]:
+    """What makes `compile` build the fixture's object, or makes `run` and `bench` call it as `check` does."""
+    if command != "compile":
+        given = {"inputs": fixture.inputs, "expect": fixture.expect, "rtol": fixture.rtol, "atol": fixture.atol}
+        return [f"--{name}={value}" for name, value in given.items() if value is not None] + (
+            [] if fixture.inputs else ["--random-inputs"]
+        )
+    if not fixture.is_model:
+        return []
+    graph = first_unit(fixture, settings_of(fixture, request)).program
+    dims = bind_sizes(graph, read_arrays(fixture.inputs) if fixture.inputs else {}, fixture.dims)
+    return [
+        str(fixture.source.absolute()),
+        *(f"--define={name}={value}" for name, value in fixture.define.items()),
+        *(f"--dim={name}={','.join(map(str, sizes))}" for name, sizes in dims.items()),
+        *(f"--set={key}={value}" for key, value in fixture.keys.items()),
+        *(f"--wrt={pattern}" for pattern in fixture.wrt),
+        *([f"--weights={fixture.weights}"] if fixture.weights else []),
+    ]

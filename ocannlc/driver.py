@@ -1,0 +1,195 @@
+"""Each pass as a function from unit to unit. It records the pass and verifies what comes out.
+
+A pass is imported only when it runs, so `shapes` loads neither NumPy nor LLVM.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ocannlc.formats.config.settings import Rank, Settings
+from ocannlc.formats.errors import ConfigError, FormatError, InputError, UnsupportedError
+from ocannlc.formats.files import PathLike
+from ocannlc.formats.ir.unit import Unit, verify
+
+if TYPE_CHECKING:
+    from ocannlc.formats.ir.affine import Affine
+    from ocannlc.formats.ir.graph import Graph
+    from ocannlc.formats.ir.objects import Object
+    from ocannlc.formats.ir.scheduled import Scheduled
+    from ocannlc.formats.ir.shaped import Shaped
+    from ocannlc.runtime.compiled import CompiledProgram
+    from ocannlc.runtime.program import Program
+
+P = TypeVar("P")
+
+RUNNABLE = ("shaped", "affine", "scheduled", "object")
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """IR is many small objects that stay alive, which the cycle collector would only walk again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def preload(name: str) -> None:
+    """Import a pass now, while the one before it in the pipe is still at work."""
+    import_module("ocannlc.scheduling" if name == "schedule" else f"ocannlc.passes.{name}")
+
+
+def _after(name: str, before: Unit[Any] | None, program: P, settings: Settings, **fields: Any) -> Unit[P]:
+    passes = (*(before.passes if before else ()), name)
+    unit = Unit(program, passes, settings.recorded_after(passes), **fields)
+    try:
+        verify(unit)
+    except FormatError as error:
+        raise AssertionError(f"{name} made IR that is not valid: {error}") from error
+    return unit
+
+
+def frontend(model: object, settings: Settings, defines: Mapping[str, object], weights: PathLike | None) -> Unit[Graph]:
+    """`model` is a graph, tensors by name, a path or an `onnx.ModelProto`."""
+    from ocannlc.formats.ir.graph import Graph
+    from ocannlc.lang.collect import collect
+    from ocannlc.passes.frontend import read_model, read_onnx
+
+    if isinstance(model, str | os.PathLike):
+        graph = read_model(model, defines)
+    elif defines:
+        raise InputError("only a .py model takes definitions")
+    elif isinstance(model, Graph):
+        graph = model
+    else:
+        graph = read_onnx(model) if type(model).__name__ == "ModelProto" else collect(model)
+    if weights is not None:
+        from ocannlc.passes.frontend.weights import replace_weights
+
+        graph = replace_weights(graph, weights)
+    return _after("frontend", None, graph, settings)
+
+
+def portable(unit: Unit[Graph], settings: Settings) -> Unit[Graph]:
+    """The unit as it may be written: every large weight is named by a file."""
+    from ocannlc.passes.frontend.weights import store_large_values
+
+    return replace(unit, program=store_large_values(unit.program, settings.cache))
+
+
+@_uncollected()
+def shapes(unit: Unit[Graph], settings: Settings, dims: Mapping[str, Sequence[int]]) -> Unit[Shaped]:
+    from ocannlc.passes.shapes import infer_shapes
+
+    return _after("shapes", unit, infer_shapes(unit.program, dims, settings.whole("seed")), settings)
+
+
+@_uncollected()
+def grad(unit: Unit[Shaped], settings: Settings, wrt: Sequence[str]) -> Unit[Shaped]:
+    from ocannlc.passes.grad import differentiate
+
+    if "grad" in unit.passes:
+        raise InputError("`grad` has already run on this program")
+    return _after("grad", unit, differentiate(unit.program, settings, wrt), settings)
+
+
+def grad_if_asked(unit: Unit[Shaped], settings: Settings, wrt: Sequence[str]) -> Unit[Shaped]:
+    """A config file that names an optimizer does not turn every compilation into a training step."""
+    asked = wrt or any(settings.chosen[key].rank > Rank.ENVIRONMENT for key in ("train.loss", "train.optimizer"))
+    return grad(unit, settings, wrt) if asked else unit
+
+
+def _require(settings: Settings, key: str, *served: str) -> None:
+    if settings.text(key) not in served:
+        raise UnsupportedError(f"{key}={settings.text(key)} is not supported yet; use {' or '.join(served)}")
+
+
+@_uncollected()
+def lower(unit: Unit[Shaped], settings: Settings) -> Unit[Affine]:
+    from ocannlc.passes.lower import lower as lower_program
+    from ocannlc.passes.lower.storage import with_storage
+
+    # Objects are checked against this, so that the reference evaluator rounds wherever they do.
+    source = with_storage(unit.program, settings)
+    return _after("lower", unit, lower_program(source), settings, source=source.entries)
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What `schedule` is asked beyond the settings. It explains on standard error."""
+
+    lock: PathLike | None = None
+    locked: bool = False
+    explain: bool = False
+
+
+def schedule(unit: Unit[Affine], settings: Settings, wishes: Wishes | None = None) -> Unit[Scheduled]:
+    from ocannlc.scheduling import searched
+
+    if settings.text("backend") == "cpu":
+        _require(settings, "precision.compute", "f32", "native")
+
+    def scheduled(program: Scheduled) -> Unit[Scheduled]:
+        return _after("schedule", unit, program, settings, source=unit.source)
+
+    def build(program: Scheduled, tick: Callable[[], None]) -> CompiledProgram:
+        return native(codegen(scheduled(program), settings, tick), settings)
+
+    wishes = wishes or Wishes()
+    outcome = searched(unit.program, settings, wishes.lock, wishes.locked, build)
+    if wishes.explain:
+        from ocannlc.passes.schedule.explain import explanation
+
+        print(*explanation(outcome), sep="\n", file=sys.stderr)
+    return scheduled(outcome.program)
+
+
+def codegen(unit: Unit[Scheduled], settings: Settings, tick: Callable[[], None] = lambda: None) -> Unit[Object]:
+    from ocannlc.passes.codegen import generate
+
+    scheduled_for = unit.program.gpu.backend if unit.program.gpu else "cpu"
+    if settings.chosen["backend"].rank and (wanted := settings.text("backend")) != scheduled_for:
+        raise ConfigError(f"backend is {wanted}, and the program was scheduled for {scheduled_for}")
+    program, weights = generate(unit.program, unit.source, settings.cache, tick)
+    return _after("codegen", unit, program, settings, weights=weights)
+
+
+def from_shaped(unit: Unit[Shaped], settings: Settings, wishes: Wishes | None = None) -> Unit[Object]:
+    return codegen(schedule(lower(unit, settings), settings, wishes), settings)
+
+
+def runnable(unit: Unit[Any], settings: Settings, *, reference: bool = False) -> Program:
+    """An object runs natively, and an earlier stage on the reference evaluator."""
+    if reference or unit.stage != "object":
+        from ocannlc.runtime.reference.program import ReferenceProgram
+
+        if unit.stage == "shaped":
+            from ocannlc.passes.lower.storage import with_storage
+
+            unit = replace(unit, program=with_storage(unit.program, settings))
+        return ReferenceProgram(unit)
+    return native(unit, settings)
+
+
+def native(unit: Unit[Object], settings: Settings) -> CompiledProgram:
+    """Unless someone chose a number of threads, a CPU object uses this machine's cores, whatever the compiler's had."""
+    if unit.program.gpu:
+        from ocannlc.runtime.gpu.program import GpuProgram
+
+        return GpuProgram(unit, settings.text("gpu.device"), settings.cache)
+    from ocannlc.formats.targets.host import usable_cores
+    from ocannlc.runtime.native import NativeProgram
+
+    chosen = settings.chosen["threads"]
+    return NativeProgram(unit, int(chosen.value) if chosen.rank else usable_cores())

@@ -1,1 +1,0 @@
-"""What drives the passes and the runtime: the pipeline, checks and benchmarks."""

@@ -1,0 +1,94 @@
+"""The arrays that a command gives a program: from files, or seeded and random."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.errors import InputError, suggestion
+from ocannlc.formats.files import PathLike
+from ocannlc.formats.ir import affine, shaped
+from ocannlc.formats.ir.data import stream_key
+from ocannlc.formats.ir.program import TensorType
+from ocannlc.formats.targets.host import require_memory
+from ocannlc.formats.tensors.arrays import read_array, read_arrays
+from ocannlc.formats.tensors.weights import Array
+from ocannlc.runtime.program import AnyEntry, Program
+
+
+def _index_limits(entry: AnyEntry) -> dict[Ref, int]:
+    """For each tensor that becomes an index, the size of the smallest axis that it goes into."""
+    limits: dict[Ref, int] = {}
+
+    def limit(names: tuple[Ref, ...], extent: int | None) -> None:
+        limits.update({name: min(limits.get(name, extent), extent) for name in names} if extent else {})
+
+    if isinstance(entry, shaped.Entry):
+        for node in reversed(entry.nodes):
+            if isinstance(gather := node.operation, shaped.Gather):
+                limit((gather.indices.tensor,), gather.extent)
+            limit(shaped.operands(node.operation), limits.get(node.name))
+    else:
+        for stage in reversed(entry.stages):
+            sources = tuple(load.tensor for load in stage.loads if load.dtype.is_integer)
+            for step in stage.body:
+                limit(sources, step.extent if isinstance(step, affine.Position) else limits.get(stage.name))
+    return limits
+
+
+def random_inputs(entry: AnyEntry, seed: int) -> dict[str, Array]:
+    """Floats are standard normal. Integers cover the table that they index, or else are 0 or 1."""
+    limits, arrays = _index_limits(entry), {}
+    for port in entry.inputs:
+        require_memory(2 * TensorType(port.dtype, port.shape).bytes, f"the input {port.name}")
+        generator = np.random.default_rng(stream_key(seed, f"input {port.name}"))
+        if port.dtype.is_float:
+            values = generator.standard_normal(port.shape, np.dtype(port.dtype.widened.numpy))
+        else:
+            values = generator.integers(min(limits.get(port.tensor, 2), int(port.dtype.highest) + 1), size=port.shape)
+        arrays[port.name] = np.asarray(values).astype(port.dtype.numpy)
+    return arrays
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """The arrays of `--inputs` and `--input`. They are read once, and before there need be a program."""
+
+    file: PathLike | None
+    in_file: dict[str, Array]
+    singles: dict[str, Array]
+
+    @staticmethod
+    def read(file: PathLike | None, singles: Mapping[str, str]) -> "Supplied":
+        in_file = {} if file is None else read_arrays(file)
+        return Supplied(file, in_file, {name: read_array(path) for name, path in singles.items()})
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return self.in_file | self.singles
+
+    def inputs_of(self, program: Program, seed: int | None) -> dict[str, Array]:
+        """A file may hold other arrays too, but no weights. With a seed, whatever is not given is random."""
+        if weights := [name for name in self.arrays if name in program.weights and name not in program.inputs]:
+            raise InputError(
+                f"these are weights and not inputs, so give them with --weights: {', '.join(weights[:10])}"
+            )
+        for name in self.singles:
+            if name not in program.inputs:
+                raise InputError(f"the program has no input {name!r}{suggestion(name, program.inputs)}")
+        given = {name: array for name, array in self.arrays.items() if name in program.inputs}
+        if seed is not None:
+            fitting = (e for e in program.entries if all(given.get(p.name, p).shape == p.shape for p in e.inputs))
+            return random_inputs(next(fitting, program.entries[0]), seed) | given
+        if missing := [name for name in program.inputs if name not in given]:
+            held = f"{self.file} holds {', '.join(self.in_file) or 'nothing'}"
+            remedy = "give --inputs, --input or --random-inputs" if self.file is None else held
+            raise InputError(f"the input {', '.join(missing)} is missing: {remedy}")
+        return given
+
+
+def gather_inputs(
+    program: Program, file: PathLike | None, singles: Mapping[str, str], seed: int | None
+) -> dict[str, Array]:
+    return Supplied.read(file, singles).inputs_of(program, seed)

@@ -1,0 +1,39 @@
+"""Binds a graph's named sizes from the shapes of the arrays that it is to be called with."""
+
+from collections.abc import Mapping, Sequence
+
+from ocannlc.formats.errors import InputError
+from ocannlc.formats.ir.graph import Graph, Input
+from ocannlc.formats.ir.rows import in_memory_order
+from ocannlc.formats.ir.sizes import Named
+from ocannlc.formats.tensors.weights import Array
+
+
+def bind_sizes(
+    graph: Graph, arrays: Mapping[str, Array], dims: Mapping[str, Sequence[int]]
+) -> dict[str, Sequence[int]]:
+    """`dims`, with the one size that the arrays have for each name that they show."""
+    shown: dict[str, tuple[int, str]] = {}
+    absent: dict[str, str] = {}
+    for port in (node.operation for node in graph.nodes if isinstance(node.operation, Input)):
+        axes = in_memory_order((port.batch, port.input, port.output))
+        names = {axis: dim.size.name for axis, dim in enumerate(axes) if isinstance(dim.size, Named)}
+        if port.name not in arrays:
+            absent = dict.fromkeys(names.values(), port.name) | absent
+            continue
+        shape = arrays[port.name].shape
+        if len(shape) != len(axes):
+            declared = ", ".join(map(str, axes))
+            raise InputError(f"the input {port.name} has the shape {list(shape)}, and must have [{declared}]")
+        for axis, name in names.items():
+            size, where = shape[axis], f"{shape[axis]} in axis {axis} of the input {port.name}"
+            if size not in dims.get(name, (size,)):
+                raise InputError(f"the size {name} is {where}, but --dim gives {','.join(map(str, dims[name]))}")
+            first, first_where = shown.setdefault(name, (size, where))
+            if first != size:
+                raise InputError(f"the size {name} is {first_where}, but {where}")
+    if unbound := [name for name in absent if name not in shown and name not in dims]:
+        ports = ", ".join(dict.fromkeys(absent[name] for name in unbound))
+        options = " ".join(f"--dim {name}=N" for name in unbound)
+        raise InputError(f"named sizes are not bound; give the input {ports}, or add {options}")
+    return {**dims, **{name: (size,) for name, (size, _) in shown.items()}}

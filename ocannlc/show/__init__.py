@@ -1,0 +1,1 @@
+"""Describes programs and machines to people: `show` and `devices`."""

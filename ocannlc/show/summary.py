@@ -1,0 +1,85 @@
+"""What `show --json` says of a unit."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.objects import Object
+from ocannlc.formats.ir.program import Port, Weight
+from ocannlc.formats.ir.rows import KIND_NAMES, in_memory_order
+from ocannlc.formats.ir.scheduled import KernelInfo, Scheduled, describe_kernels
+from ocannlc.formats.ir.sizes import Named
+from ocannlc.formats.ir.unit import FORMAT_VERSION, Unit
+
+Summary = dict[str, Any]
+
+
+def _stated(node: graph.Node) -> Summary:
+    """A shape that is not solved yet is null, and a named size is its name."""
+    shape = None
+    if isinstance(node.operation, graph.Input | graph.Param):
+        rows = [getattr(node.operation, kind, ()) for kind in KIND_NAMES]
+        if None not in rows:
+            shape = [d.size.name if isinstance(d.size, Named) else d.size for d in in_memory_order(rows)]
+    return {"shape": shape, "dtype": str(node.dtype)}
+
+
+def _graph(program: graph.Graph) -> Summary:
+    def leaves(kind: type[graph.Input | graph.Param]) -> Summary:
+        return {
+            n.operation.name: _stated(n) for n in program.nodes if isinstance(n.operation, kind) and n.operation.name
+        }
+
+    nodes = {node.name: node for node in program.nodes}
+    outputs = {name: _stated(nodes[tensor]) for name, tensor in program.outputs}
+    return {"inputs": leaves(graph.Input), "outputs": outputs, "parameters": leaves(graph.Param)}
+
+
+def _tensor(tensor: Port | Weight) -> Summary:
+    return {"shape": list(tensor.shape), "dtype": str(tensor.dtype), "rows": tensor.rows}
+
+
+def _work(kernels: Sequence[KernelInfo], transient_bytes: int) -> Summary:
+    return {
+        "kernels": [asdict(kernel) for kernel in kernels if not kernel.setup],
+        "setup_kernels": [asdict(kernel) for kernel in kernels if kernel.setup],
+        "arena_bytes": transient_bytes,
+    }
+
+
+def _entries(program: Any) -> list[Summary]:
+    source: Any = program.source if isinstance(program, Object) else program
+    entries = []
+    for number, entry in enumerate(source.entries):
+        found = {"name": entry.name}
+        found |= {side: {port.name: _tensor(port) for port in getattr(entry, side)} for side in ("inputs", "outputs")}
+        if isinstance(program, Scheduled):
+            found |= _work(describe_kernels(program, entry), entry.transient_bytes(program.threads))
+        elif isinstance(program, Object):
+            plan = program.plans[number]
+            found |= _work(plan.kernels, plan.transient_bytes(program.threads))
+        entries.append(found)
+    return entries
+
+
+def summarise(unit: Unit[Any]) -> Summary:
+    """The top level describes the first entry, and `entries` lists them all if there are several."""
+    program = unit.program
+    summary: Summary = {"stage": unit.stage, "format_version": FORMAT_VERSION, "passes": list(unit.passes)}
+    summary["settings"] = {setting.key: setting.value for setting in unit.settings}
+    if isinstance(program, graph.Graph):
+        return summary | _graph(program)
+    entries = _entries(program)
+    summary |= {key: value for key, value in entries[0].items() if key != "name"}
+    weights = (program.source if isinstance(program, Object) else program).weights
+    summary["parameters"] = {w.name: _tensor(w) | {"trainable": w.trainable} for w in weights if w.name}
+    summary["trainable_params"] = [w.name for w in weights if w.name and w.trainable]
+    if isinstance(program, Scheduled | Object):
+        summary["arena_bytes"] = max(entry["arena_bytes"] for entry in entries)
+        summary["search"] = asdict(program.search)
+        summary |= (
+            {"gpu": asdict(program.gpu)} if program.gpu else {"cpu": asdict(program.cpu), "threads": program.threads}
+        )
+        summary["compute"] = program.compute
+    return summary | ({"entries": entries} if len(entries) > 1 else {})

@@ -1,0 +1,1 @@
+"""`train`: the loop around a compiled training step."""

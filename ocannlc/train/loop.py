@@ -1,0 +1,241 @@
+"""The training loop. A step is a function of the weights and its batch alone, so a resumed run repeats every bit."""
+
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm import tqdm
+
+from ocannlc.formats.config.keys import KEYS, Value
+from ocannlc.formats.config.settings import Settings
+from ocannlc.formats.errors import CheckError, ConfigError, InputError
+from ocannlc.formats.ir.program import GRADIENT_NORM, LOSS_SCALE, RATE, STEP, TOTAL_STEPS
+from ocannlc.formats.results.training_log import open_log
+from ocannlc.formats.tensors.weights import Array
+from ocannlc.passes.grad.selection import loss_of
+from ocannlc.runtime.compiled import CompiledProgram
+from ocannlc.runtime.program import Program
+from ocannlc.runtime.ranks import Ranks
+from ocannlc.runtime.replica import Replica
+from ocannlc.train.batches import Examples, evaluate_on
+from ocannlc.train.replicas import require_same
+from ocannlc.train.snapshots import Run, Snapshots
+
+_SECONDS_BETWEEN_CHECKPOINTS = 60
+_EVALUATIONS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    data: str
+    eval_data: str | None
+    steps: int | None
+    checkpoint: str | None
+    resume: bool
+    log: str | None
+
+
+def _note(message: str) -> None:
+    tqdm.write(f"ocannlc train: {message}", sys.stderr)
+
+
+@contextmanager
+def _deferred_signals(*, only_first: bool) -> Iterator[list[int]]:
+    """Collects requests to stop, so that the step under way ends and is saved."""
+    received: list[int] = []
+
+    def defer(number: int, frame: object) -> None:
+        received.append(number)
+        if only_first:
+            signal.signal(number, signal.SIG_DFL)
+
+    before = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _total_steps(job: Job, settings: Settings) -> int:
+    if job.steps is None and settings.is_auto("train.total_steps"):
+        raise ConfigError("say how many steps to take in all, with --steps")
+    return settings.whole("train.total_steps") if job.steps is None else job.steps
+
+
+class _Trainer:
+    """Every rank takes the steps. Only rank 0 has held-out data and snapshots."""
+
+    def __init__(self, program: Program, settings: Settings, job: Job, ranks: Ranks) -> None:
+        self.program, self.settings, self.total = program, settings, _total_steps(job, settings)
+        self.job, self.ranks = job, ranks
+        self.calls, self.loss = settings.whole("train.accumulate"), loss_of(program.entries, settings)
+        self.examples = Examples(program, job.data, settings.cache)
+        self.batch = self.examples.batch * ranks.count
+        held_out, checkpoint = (job.eval_data, job.checkpoint) if ranks.leads else (None, None)
+        self.held_out = None if held_out is None else Examples(program, held_out, settings.cache)
+        self.snapshots = None if checkpoint is None else Snapshots(checkpoint, program, _note)
+        self.run = Run(-1, settings.whole("seed"), self._conditions())
+        if self.snapshots and job.resume:
+            self.run = self.snapshots.resume(self.run)
+        if (step := int(program.weights[STEP])) > self.total:
+            raise InputError(f"--steps is the total, {self.total}, and {step} have already been taken")
+        self.replica: Replica | None = None
+
+    def join(self, program: CompiledProgram) -> None:
+        """The other ranks go on from where rank 0 is, so only it needs to see the checkpoint."""
+        job, chosen = self.job, self.settings.chosen
+        options = {"--steps": self.total, "--resume": job.resume, "--checkpoint": job.checkpoint, "--log": job.log}
+        keys = {name: chosen[name].value for name in KEYS if name.startswith("train.") or name == "seed"}
+        data = {f"the data's {name}": checksum for name, checksum in self.examples.checksums().items()}
+        require_same(self.ranks, options | {"--eval-data": job.eval_data} | keys | data)
+        self.replica = Replica(program, self.ranks, self.settings, self.loss)
+        self.run = self.ranks.gathered(self.run)[0]
+        if job.resume:
+            self.replica.take_leaders_weights()
+
+    def start(self) -> None:
+        program, settings, ranks = self.program, self.settings, self.ranks
+        self.step, self.scales_loss = int(program.weights[STEP]), LOSS_SCALE in program.weights
+        if self.run.drawn < 0:
+            self.run.drawn = self.step * self.calls * self.batch
+        if TOTAL_STEPS in program.weights:
+            program.weights[TOTAL_STEPS] = self.total
+        seed = self.run.shuffle_seed if settings.switch("train.shuffle") else None
+        self.batches: Iterator[dict[str, Array]] = self.examples.stream(self.run.drawn, seed, ranks.number, ranks.count)
+        self.last_save = time.monotonic()
+
+    def _conditions(self) -> dict[str, Value]:
+        """What a resumed run must share with the first, to go on as that would have."""
+        keys = [name for name, key in KEYS.items() if key.used_by == "grad" or name in ("seed", "train.shuffle")]
+        found = {name: self.settings.chosen[name].value for name in keys if name != "train.replicas"}
+        found |= {"the number of examples": self.examples.count, "the batch size": self.batch}
+        return found | ({"the length of the decay": self.total} if TOTAL_STEPS in self.program.weights else {})
+
+    def failure(self, problem: str) -> str:
+        return f"step {self.step}: {problem}" + (f"; {self.snapshots.kept()}" if self.snapshots else "")
+
+    def step_alone(self) -> tuple[float, dict[str, Array]]:
+        loss = 0.0
+        for _ in range(self.calls):
+            outputs = self.program(**next(self.batches))
+            loss += outputs[self.loss].item() / self.calls
+        return loss, outputs
+
+    def take_step(self) -> dict[str, Any]:
+        """Gives its line of the log."""
+        try:
+            loss, outputs = (
+                self.replica.step(self.examples.variant, self.batches) if self.replica else self.step_alone()
+            )
+        except InputError as error:
+            raise InputError(self.failure(str(error))) from None
+        if not math.isfinite(loss):
+            self.ranks.fail(CheckError(self.failure(f"the loss is {loss}")))
+        line = {"step": self.step, "loss": loss, "lr": outputs[RATE].item()}
+        if self.scales_loss:
+            line["loss_scale"] = self.program.weights[LOSS_SCALE].item()
+        self.step += 1
+        self.run.drawn += self.calls * self.batch
+        return line | ({"grad_norm": outputs[GRADIENT_NORM].item()} if GRADIENT_NORM in outputs else {})
+
+    def evaluation_is_due(self) -> bool:
+        auto = self.settings.is_auto("train.eval_every")
+        period = -(-self.total // _EVALUATIONS) if auto else self.settings.whole("train.eval_every")
+        return self.step % period == 0 or self.step == self.total
+
+    def evaluate(self, held_out: Examples) -> dict[str, float]:
+        try:
+            found = evaluate_on(self.program, held_out)
+        except InputError as error:
+            raise InputError(f"{self.job.eval_data}: {error}") from None
+        _note(f"after {self.step} steps, held-out {', '.join(f'{name} {value:.4g}' for name, value in found.items())}")
+        return found
+
+    def checkpoint_is_due(self) -> bool:
+        if self.settings.is_auto("train.checkpoint_every"):
+            return time.monotonic() - self.last_save > _SECONDS_BETWEEN_CHECKPOINTS
+        return self.step % self.settings.whole("train.checkpoint_every") == 0
+
+    def save(self) -> None:
+        if self.snapshots:
+            self.snapshots.save(self.run)
+        self.last_save = time.monotonic()
+
+    def record(self, line: dict[str, Any], log: Callable[[dict[str, Any]], None]) -> None:
+        try:
+            if self.held_out and self.evaluation_is_due():
+                line["eval"] = self.evaluate(self.held_out)
+        finally:
+            log(line)
+
+    def after_step(self, line: dict[str, Any], log: Callable[[dict[str, Any]], None], is_first: bool) -> None:
+        if self.snapshots and is_first:
+            self.snapshots.set_aside(self.job.log)
+        try:
+            self.record(line, log)
+        except (InputError, OSError):
+            self.save()
+            raise
+        if self.checkpoint_is_due():
+            self.save()
+
+    def loop(self, log: Callable[[dict[str, Any]], None], stops: list[int]) -> int | None:
+        """Gives the signal that stopped it early, on any rank."""
+        first, start, line, stop = self.step, time.monotonic(), {}, 0
+        hidden = None if self.ranks.leads else True
+        with tqdm(total=self.total, initial=first, unit="step", disable=hidden, leave=False, dynamic_ncols=True) as bar:
+            while self.step < self.total and not (stop := self.ranks.highest(stops[0] if stops else 0)):
+                line = self.take_step()
+                with self.ranks.together():
+                    self.after_step(line, log, self.step == first + 1)
+                bar.set_postfix_str(f"loss {line['loss']:.4g}", refresh=False)
+                bar.update()
+        with self.ranks.together():
+            if self.ranks.leads:
+                self.finish(line, (self.step - first) / (time.monotonic() - start))
+        return stop or None
+
+    def finish(self, line: dict[str, Any], speed: float) -> None:
+        if line:
+            self.save()
+        elif self.held_out:
+            self.evaluate(self.held_out)
+        parts = [f"{'stopped' if self.step < self.total else 'done'} after {self.step} steps"]
+        if line:
+            kept = f"saved in {self.snapshots.path}" if self.snapshots else "with no --checkpoint to keep"
+            team = f" on {self.replica}" if self.replica else ""
+            parts += [f"loss {line['loss']:.4g}", f"{speed:.4g} steps a second{team}", kept]
+        _note(", ".join(parts if line else [*parts, "none of them in this run"]))
+
+
+def _check(program: Program, settings: Settings, job: Job) -> None:
+    if settings.text("train.optimizer") == "none" or STEP not in program.weights:
+        raise InputError("this program is not a training step: build it with `grad --optimizer sgd`, adam or adamw")
+    if job.resume and job.checkpoint is None:
+        raise ConfigError("--resume needs --checkpoint")
+    if job.log and job.checkpoint and os.path.realpath(job.log) == os.path.realpath(job.checkpoint):
+        raise ConfigError(f"--log and --checkpoint are the same file, {job.log}")
+
+
+def train(program: Program, settings: Settings, job: Job, ranks: Ranks | None = None) -> int | None:
+    """Gives the signal that stopped it early, if one did."""
+    ranks = ranks or Ranks()
+    # A rank may get one request twice: from a scheduler, and passed on by its launcher.
+    with _deferred_signals(only_first=ranks.count == 1) as stops, ExitStack() as stack:
+        with ranks.together():
+            _check(program, settings, job)
+            trainer = _Trainer(program, settings, job, ranks)
+        if ranks.count > 1:
+            assert isinstance(program, CompiledProgram)
+            trainer.join(program)
+        with ranks.together():
+            trainer.start()
+            log = stack.enter_context(open_log(job.log if ranks.leads else None, trainer.step))
+        return trainer.loop(log, stops)

@@ -1,0 +1,117 @@
+"""Saves a training run to its checkpoint, and resumes it from there."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from itertools import chain, count
+from pathlib import Path
+
+import numpy as np
+
+from ocannlc.formats.config.keys import Value
+from ocannlc.formats.errors import CheckError, FormatError, InputError
+from ocannlc.formats.files import PathLike
+from ocannlc.formats.ir.program import CALLS, GRADIENT_SUMS, STEP, TOTAL_STEPS, is_per_rank
+from ocannlc.formats.tensors.checkpoints import open_checkpoint, remove_leftovers, save_checkpoint, saved_at
+from ocannlc.runtime.program import Program
+
+_RUN_KEY = "ocannlc.run"
+
+
+@dataclass
+class Run:
+    """What decides the rest of a run, beside the program's weights. `drawn` counts examples."""
+
+    drawn: int
+    shuffle_seed: int
+    conditions: dict[str, Value]
+
+
+class Snapshots:
+    def __init__(self, path: PathLike, program: Program, note: Callable[[str], None]) -> None:
+        self.path, self.program, self.note = Path(path), program, note
+        self.saved_step: int | None = None
+        folder = Path(os.path.realpath(path)).parent
+        if self.path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise InputError(f"cannot write {path}: it must be a file in a folder that exists and can be written")
+        if self.path.exists():
+            # So that a slip of the keyboard cannot replace the data or the program.
+            open_checkpoint(path)
+        remove_leftovers(path, "part")
+
+    def resume(self, fresh: Run) -> Run:
+        """With no checkpoint yet, a run starts from its beginning."""
+        if saved_at(self.path) is None:
+            self.note(f"there is no {self.path} yet, so this is a new run")
+            return fresh
+        checkpoint, weights = open_checkpoint(self.path), self.program.weights
+        between_steps = not np.any(checkpoint.get(CALLS, 0))
+
+        def matters(name: str) -> bool:
+            """The total is this run's `--steps`. Between steps nothing is accumulated, so a step may be cut up anew."""
+            if between_steps and (name == CALLS or name.startswith(GRADIENT_SUMS)):
+                return name in checkpoint and name in weights
+            return name != TOTAL_STEPS and not is_per_rank(name)
+
+        arrays = {name: array for name, array in checkpoint.items() if matters(name)}
+        try:
+            weights.assign(arrays, exactly=list(filter(matters, weights)))
+        except InputError as error:
+            raise InputError(f"{self.path} does not fit the program: {error}") from None
+        self.saved_step = int(weights[STEP])
+        if _RUN_KEY not in checkpoint.metadata:
+            self.note(f"{self.path} does not say where in the data it was, so that is worked out from its step")
+            return fresh
+        try:
+            stored = json.loads(checkpoint.metadata[_RUN_KEY])
+            run = Run(int(stored["drawn"]), int(stored["shuffle_seed"]), dict(stored["conditions"]))
+            if not 0 <= run.drawn < 1 << 62:
+                raise ValueError(f"it has drawn {run.drawn} examples")
+        except (ValueError, TypeError, KeyError, OverflowError) as error:
+            raise FormatError(f"{self.path} is damaged: its record of the run is not valid ({error})") from None
+        for name, value in fresh.conditions.items():
+            if run.conditions.get(name, value) != value:
+                self.note(f"warning: {name} was {run.conditions[name]} in {self.path}, and is now {value}")
+        return Run(run.drawn, run.shuffle_seed, fresh.conditions)
+
+    def set_aside(self, log: PathLike | None) -> None:
+        """Keeps an earlier run's checkpoint and log, under names that `--resume` cannot take for this run's."""
+        if self.saved_step is not None or (found := saved_at(self.path)) is None:
+            return
+        logs = [log] if log and os.path.isfile(log) and os.path.getsize(log) else []
+        target = os.path.realpath(self.path) if self.path.is_symlink() else self.path
+        suffixes = chain([".previous"], (f".previous.{number}" for number in count(2)))
+        suffix = next(s for s in suffixes if not any(os.path.lexists(f"{path}{s}") for path in (target, *logs)))
+        try:
+            for path in logs:
+                shutil.copyfile(path, f"{path}{suffix}")
+            os.rename(os.path.realpath(found), f"{target}{suffix}")
+        except OSError as error:
+            raise InputError(f"cannot set aside the run that wrote {self.path}: {error.strerror}") from None
+        self.note(f"{self.path} is from another run, and has become {target}{suffix}; --resume would have continued it")
+
+    def kept(self) -> str:
+        """The end of a message about a run that has failed."""
+        return (
+            "nothing was saved" if self.saved_step is None else f"{self.path} is kept as after {self.saved_step} steps"
+        )
+
+    def save(self, run: Run) -> None:
+        weights = self.program.weights
+        arrays = {name: weights[name] for name in weights if not is_per_rank(name)}
+        if CALLS in weights:
+            # Ranks accumulate in their gradients. One process has sums for that, which are zero between steps.
+            for weight in self.program.declared_weights:
+                if weight.trainable and (name := f"{GRADIENT_SUMS}{weight.name}") not in arrays:
+                    arrays[name] = np.zeros(weight.shape, weight.dtype.numpy)
+        if (step := int(arrays[STEP])) == self.saved_step:
+            return
+        # A frozen weight may hold infinities on purpose, as a mask does.
+        changing = {update.weight for entry in self.program.entries for update in entry.updates}
+        names = (weight.name for weight in self.program.declared_weights if weight.tensor in changing and weight.name)
+        if broken := [name for name in names if name in arrays and not np.isfinite(arrays[name]).all()]:
+            raise CheckError(f"after step {step - 1}, {', '.join(broken[:5])} is not finite; {self.kept()}")
+        save_checkpoint(self.path, arrays, {_RUN_KEY: json.dumps(asdict(run))})
+        self.saved_step = step

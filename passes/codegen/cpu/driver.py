@@ -1,0 +1,133 @@
+"""A program's modules: one for each distinct nest, the pool, and for each entry the code that calls them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.affine import NO_FAULT
+from ocannlc.formats.ir.data import digest
+from ocannlc.formats.ir.objects import Frame, Placement
+from ocannlc.formats.ir.scheduled import Entry, Kernel, Scheduled
+from ocannlc.passes.codegen.cpu.jobs import Job, job_of, slots_of
+from ocannlc.passes.codegen.cpu.nests import nest_module
+from ocannlc.passes.codegen.cpu.pool import pool_module, word
+
+_SPACES = {"weight": Frame.WEIGHTS, "constant": Frame.CONSTANTS, "arena": Frame.ARENA, "port": Frame.PORTS}
+
+
+@frozen
+class Module:
+    """`write` gives its LLVM IR. Only `hot` code is worth optimising."""
+
+    write: Callable[[], str]
+    hot: bool
+
+
+class _EntryWriter:
+    def __init__(self, program: Scheduled, placements: Sequence[Placement], entry: Entry, jobs: dict[str, Job]) -> None:
+        self.entry, self.jobs = entry, jobs
+        self.targets = {update.tensor: update.weight for update in entry.updates}
+        self.declarations = {"declare void @launch(ptr, ptr, i64)": None}
+        self.slots = slots_of(program, entry)
+        # A space and an offset in bytes, or for a port its number.
+        self.places: dict[Ref, tuple[str, int]] = {}
+        for weight, place in zip(program.weights, placements, strict=True):
+            self.places[weight.tensor] = "weight", place.offset
+        for _, nest in entry.nests():
+            self.places[nest.stage.name] = nest.storage.space, nest.storage.offset
+        self.places.update((port.tensor, ("port", n)) for n, port in enumerate(entry.inputs + entry.outputs))
+        self.places.update((update.tensor, self.places[update.weight]) for update in entry.updates)
+
+    def address(self, tensor: Ref) -> Iterator[str]:
+        space, offset = self.places[tensor]
+        if space == "port":
+            yield f"%at.{tensor} = getelementptr ptr, ptr %port, i64 {offset}"
+            yield f"%t.{tensor} = load ptr, ptr %at.{tensor}"
+        else:
+            yield f"%t.{tensor} = getelementptr i8, ptr %{space}, i64 {offset}"
+
+    def calls(self, kernel: Kernel, ragged: tuple[bool, ...]) -> Iterator[str]:
+        for nest in kernel.nests:
+            job, tensors = job_of(kernel, nest, self.slots, ragged, self.targets.get(nest.stage.name))
+            # By its text, because 0.0 equals -0.0.
+            self.jobs[symbol := f"nest_{digest(repr(job).encode())[:16]}"] = job
+            arguments = [("ptr", f"%t.{name}") for name in tensors] + [("i64", f"%g{n}") for n in range(len(ragged))]
+            self.declarations[f"declare void @{symbol}({', '.join(kind for kind, _ in arguments)})"] = None
+            yield f"call void @{symbol}({', '.join(map(' '.join, arguments))}) ; {nest.stage.name}"
+        yield "ret void"
+
+    def task(self, number: int, kernel: Kernel) -> Iterator[str]:
+        yield f"define internal void @task{number}(ptr %frame, i64 %rest{len(kernel.grid)}, i64 %thread) nounwind {{"
+        for space, field in (*_SPACES.items(), ("scratches", Frame.SCRATCH)):
+            yield from (word(f"{space}.at", field), f"%{space} = load ptr, ptr %{space}.at")
+        yield from (word("stride.at", Frame.SCRATCH_STRIDE), "%stride = load i64, ptr %stride.at")
+        yield from ("%own = mul i64 %stride, %thread", "%scratch = getelementptr i8, ptr %scratches, i64 %own")
+        touched = (name for nest in kernel.nests for name in (*(x.tensor for x in nest.stage.loads), nest.stage.name))
+        for tensor in dict.fromkeys(touched):
+            yield from self.address(tensor)
+        # Bit n of the variant says that the task has the short last tile of the grid's axis n.
+        yield f"%variant{len(kernel.grid)} = add i64 0, 0"
+        for n, (extent, tile) in reversed(list(enumerate(kernel.grid))):
+            yield f"%g{n} = urem i64 %rest{n + 1}, {-(-extent // tile)}"
+            yield f"%rest{n} = udiv i64 %rest{n + 1}, {-(-extent // tile)}"
+            yield f"%short{n} = icmp eq i64 %g{n}, {extent // tile}"
+            yield f"%bit{n} = select i1 %short{n}, i64 {1 << n}, i64 0"
+            yield f"%variant{n} = or i64 %variant{n + 1}, %bit{n}"
+        variants = {
+            sum(short << n for n, short in enumerate(ragged)): ragged
+            for ragged in product(*((False, True) if extent % tile else (False,) for extent, tile in kernel.grid))
+        }
+        yield f"switch i64 %variant0, label %case0 [{' '.join(f'i64 {n}, label %case{n}' for n in variants if n)}]"
+        for case, ragged in variants.items():
+            yield from (f"case{case}:", *self.calls(kernel, ragged))
+        yield "}"
+
+    def step(self, symbol: str) -> Iterator[str]:
+        checks = {check.tensor: number for number, check in enumerate(self.entry.checks, 1)}
+        failures = []
+        yield f"define i64 @{symbol}(ptr %frame, i64 %first, i64 %last) nounwind {{"
+        yield from (word("arena.at", Frame.ARENA), "%arena = load ptr, ptr %arena.at", "br label %kernel0")
+        for n, kernel in enumerate(self.entry.kernels):
+            yield from (f"kernel{n}: ; {kernel.name!a}", f"%from{n} = icmp sle i64 %first, {n}")
+            yield from (f"%until{n} = icmp sgt i64 %last, {n}", f"%wanted{n} = and i1 %from{n}, %until{n}")
+            yield from (f"br i1 %wanted{n}, label %run{n}, label %kernel{n + 1}", f"run{n}:")
+            if kernel.tasks > 1:
+                yield f"call void @launch(ptr %frame, ptr @task{n}, i64 {kernel.tasks})"
+            else:
+                yield f"call void @task{n}(ptr %frame, i64 0, i64 0)"
+            for name in (nest.stage.name for nest in kernel.nests if nest.stage.name in checks):
+                yield from (*self.address(name), f"%value.{name} = load i64, ptr %t.{name}")
+                yield from (f"%fine.{name} = icmp eq i64 %value.{name}, {NO_FAULT}", f"br label %check.{name}")
+                yield from (
+                    f"check.{name}:",
+                    f"br i1 %fine.{name}, label %passed.{name}, label %done",
+                    f"passed.{name}:",
+                )
+                failures.append(f"[{checks[name]}, %check.{name}]")
+            yield f"br label %kernel{n + 1}"
+        end = f"kernel{len(self.entry.kernels)}"
+        yield from (f"{end}:", "br label %done", "done:", f"%status = phi i64 {', '.join([f'[0, %{end}]', *failures])}")
+        yield from (word("in_call", Frame.IN_CALL), "store atomic i64 0, ptr %in_call monotonic, align 8")
+        yield from ("ret i64 %status", "}")
+
+    def module(self, symbol: str) -> str:
+        tasks = (line for number, kernel in enumerate(self.entry.kernels) for line in self.task(number, kernel))
+        lines = [*tasks, *self.step(symbol), *self.declarations, ""]
+        flush_left = (
+            line.startswith(("define", "declare", "}")) or line.partition(" ")[0].endswith(":") for line in lines
+        )
+        return "\n".join(
+            line if flush or not line else f"  {line}" for line, flush in zip(lines, flush_left, strict=True)
+        )
+
+
+def program_modules(program: Scheduled, placements: Sequence[Placement]) -> list[Module]:
+    jobs: dict[str, Job] = {}
+    steps = [_EntryWriter(program, placements, e, jobs).module(f"step_{n}") for n, e in enumerate(program.entries)]
+    return [
+        *(Module(partial(nest_module, symbol, job, program.cpu), hot=True) for symbol, job in jobs.items()),
+        *(Module(partial(str, text), hot=False) for text in steps),
+        Module(partial(pool_module, program.cpu), hot=True),
+    ]

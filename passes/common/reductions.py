@@ -1,0 +1,85 @@
+"""Fixes each reduction's canonical order, from its reduced extents alone.
+
+A long sum is cut into chunks, each a cell of a stage of partial sums. That keeps it from drifting,
+lets threads share it, and blocks a product's operands for the cache.
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.affine import VIRTUAL_LANES, IndexValue, Reduce
+from ocannlc.formats.ir.body import BodyBuilder
+from ocannlc.formats.ir.functions import ACCUMULATE, Reduction, neutral
+from ocannlc.formats.ir.index import Index, axes
+from ocannlc.formats.ir.program import Shape
+from ocannlc.passes.common.stages import Stages
+
+MAX_CHAIN = 1024
+"""The most terms that one accumulator takes."""
+
+Terms = Callable[[BodyBuilder, Sequence[Index], Sequence[Index]], tuple[int, ...]]
+"""Adds a term's one or two factors to a body, given the cell and the point of the reduced axes."""
+
+
+@frozen
+class Sum:
+    """`along_memory`: the last reduced axis is the operands' own last, so it is dealt to virtual lanes."""
+
+    reduction: Reduction
+    extents: Shape
+    terms: Terms
+    along_memory: bool
+    # Gives an index, and the step that it must be below.
+    limit: Callable[[BodyBuilder, Sequence[Index], Sequence[Index]], tuple[Index, int]] | None = None
+    chain: int = MAX_CHAIN
+
+    def step(self, body: BodyBuilder, cell: Sequence[Index], extents: Shape, point: Sequence[Index]) -> int:
+        factors = self.terms(body, cell, point)
+        limit, dtype = self.limit(body, cell, point) if self.limit else None, body.steps[factors[0]].dtype
+        if prod(extents) == 1:
+            term = body.apply("mul", *factors) if len(factors) == 2 else factors[0]
+            if limit is None:
+                return term
+            holds = body.apply("lt", body.add(IndexValue(limit[0])), limit[1])
+            return body.apply("where", holds, term, body.const(dtype, neutral(self.reduction, dtype)))
+        lanes = VIRTUAL_LANES if self.along_memory and extents[-1] >= VIRTUAL_LANES else 1
+        return body.add(Reduce(dtype, self.reduction, factors, extents, lanes, limit=limit))
+
+
+def _chunk(extent: int, most: int) -> int:
+    """As even a chunk as there is, preferring one that divides the extent."""
+    fewest = -(-extent // most)
+    even = (extent // count for count in range(fewest, 4 * fewest) if extent % count == 0)
+    return next(even, -(-extent // fewest))
+
+
+def add_reduction(stages: Stages, name: Ref, shape: Shape, total: Sum) -> Ref:
+    extents, cell, body = total.extents, axes("i", shape), BodyBuilder()
+    limit = total.chain * (4 if total.along_memory and extents and extents[-1] >= VIRTUAL_LANES else 1)
+    if prod(extents) <= limit:
+        return stages.add(name, shape, body, total.step(body, cell, extents, axes("k", extents)))
+
+    cut = max(axis for axis in range(len(extents)) if prod(extents[axis:]) > limit)
+    outer, inner = extents[:cut], extents[cut + 1 :]
+    chunk = _chunk(extents[cut], limit // prod(inner))
+
+    def chunks(count: int, length: int, start: int) -> Sum:
+        """Adds the stage of partial results for these chunks, and gives their own reduction."""
+        counts, body = (*outer, count), BodyBuilder()
+        where, within = axes("i", (*counts, *shape)), axes("k", (length, *inner))
+        point = (*where[:cut], where[cut] * length + within[0] + start, *within[1:])
+        partial = total.step(body, where[cut + 1 :], (length, *inner), point)
+        tensor = stages.add(stages.fresh(f"{name}_chunks"), (*counts, *shape), body, partial)
+        return Sum(total.reduction, counts, lambda b, cell, k: (stages.load(b, tensor, (*k, *cell)),), False)
+
+    count, rest = divmod(extents[cut], chunk)
+    if not rest:
+        return add_reduction(stages, name, shape, chunks(count, chunk, 0))
+    halves = [
+        add_reduction(stages, stages.fresh(f"{name}_part"), shape, chunks(*part))
+        for part in ((count, chunk, 0), (1, rest, count * chunk))
+    ]
+    joined = body.apply(ACCUMULATE[total.reduction], *(stages.load(body, half, cell) for half in halves))
+    return stages.add(name, shape, body, joined)

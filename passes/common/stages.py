@@ -1,0 +1,33 @@
+"""A list of affine stages, as a pass grows it."""
+
+from collections.abc import Mapping, Sequence
+
+from ocannlc.formats.codec.records import Namer, Ref
+from ocannlc.formats.ir.affine import Load, Stage
+from ocannlc.formats.ir.body import BodyBuilder
+from ocannlc.formats.ir.index import Index
+from ocannlc.formats.ir.program import Shape, Types
+from ocannlc.formats.ir.shaped import Access
+
+
+class Stages:
+    def __init__(self, types: Types, fresh: Namer) -> None:
+        self.types, self.fresh = types, fresh
+        self.made: list[Stage] = []
+        # Narrow weights, widened. These are no stages, so no schedule can store them: each reader widens what it loads.
+        self.widenings: dict[Ref, Ref] = {}
+
+    def add(self, name: Ref, shape: Shape, body: BodyBuilder, result: int) -> Ref:
+        self.made.append(Stage(name, shape, body.finish(result)))
+        self.types[name] = self.made[-1].type
+        return name
+
+    def load(self, body: BodyBuilder, tensor: Ref, index: Sequence[Index]) -> int:
+        kind = self.types[tensor]
+        if tensor in self.widenings:
+            return body.cast(self.load(body, self.widenings[tensor], index), kind.dtype)
+        return body.add(Load(kind.dtype, tensor, tuple(index))) if kind.cells else body.const(kind.dtype, 0)
+
+    def read(self, body: BodyBuilder, access: Access, at: Mapping[str, Index]) -> int:
+        """An access, with these values for its loops."""
+        return self.load(body, access.tensor, [index.substitute(at) for index in access.index])

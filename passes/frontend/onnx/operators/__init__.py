@@ -1,0 +1,1 @@
+"""The converters, by family of operator. `table` imports them all."""

@@ -1,0 +1,92 @@
+"""Elementwise arithmetic, logic and casts."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+from ocannlc.passes.frontend.onnx.builder import Builder, Value
+from ocannlc.passes.frontend.onnx.operators import integers
+from ocannlc.passes.frontend.onnx.registry import operator, require_choice
+from ocannlc.passes.frontend.onnx.tensors import element_type
+
+_DIRECT = {
+    **{name: name.lower() for name in ("Abs", "Neg", "Exp", "Log", "Log1p", "Sqrt", "Tanh", "Erf", "Sigmoid", "Sin")},
+    **{name: name.lower() for name in ("Cos", "Floor", "Ceil", "Round", "Relu", "Add", "Sub", "Mul", "Div", "Where")},
+    **{f"{kind}{name}": name.lower() for kind in ("", "Bitwise") for name in ("And", "Or", "Xor", "Not")},
+    "Equal": "eq",
+    "Less": "lt",
+    "LessOrEqual": "le",
+}
+
+
+def _direct(function: str) -> Callable[..., Value]:
+    return lambda builder, *operands: builder.pointwise(function, *operands)
+
+
+def _variadic(function: str) -> Callable[..., Value]:
+    return lambda builder, *operands: reduce(lambda a, b: a.apply(function, b), operands)
+
+
+for _name, _function in _DIRECT.items():
+    operator(_name)(_direct(_function))
+for _name, _function in {"Max": "max", "Min": "min", "Sum": "add"}.items():
+    operator(_name)(_variadic(_function))
+
+operator("Greater")(lambda builder, a, b: b < a)
+operator("GreaterOrEqual")(lambda builder, a, b: b <= a)
+operator("Reciprocal")(lambda builder, x: 1 / x)
+operator("IsNaN")(lambda builder, x: x.apply("ne", x))
+operator("Mean")(lambda builder, *operands: reduce(Value.__add__, operands) / len(operands))
+
+
+@operator("Cast")
+def cast(builder: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    """The attributes beside `to` concern only 8-bit floats, which `element_type` refuses."""
+    return x.cast(element_type(to))
+
+
+@operator("CastLike")
+def cast_like(builder: Builder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return x.cast(like.dtype)
+
+
+@operator("Pow")
+def power(builder: Builder, base: Value, exponent: Value) -> Value:
+    exponent = builder.frozen(exponent)
+    return base.apply("pow", exponent.cast(base.dtype)) if base.dtype.is_float else integers.power(base, exponent)
+
+
+@operator("Mod")
+def mod(builder: Builder, a: Value, b: Value, *, fmod: int = 0) -> Value:
+    rest = a.apply("rem", b)
+    if fmod or not a.dtype.is_signed:
+        return rest
+    wrong_sign = rest.apply("ne", 0).apply("and", (rest < 0).apply("xor", b < 0))
+    return wrong_sign.where(rest + b, rest)
+
+
+@operator("Sign")
+def sign(builder: Builder, x: Value) -> Value:
+    return (x > 0).where(1, (x < 0).where(-1, x) if x.dtype.is_signed else x)
+
+
+@operator("IsInf")
+def is_inf(builder: Builder, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    low, high = -math.inf if detect_negative else math.nan, math.inf if detect_positive else math.nan
+    return x.apply("eq", low).apply("or", x.apply("eq", high))
+
+
+@operator("Clip")
+def clip(builder: Builder, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    x = x if low is None else x.apply("max", low)
+    return x if high is None else x.apply("min", high)
+
+
+@operator("BitShift")
+def bit_shift(builder: Builder, x: Value, amount: Value, *, direction: str) -> Value:
+    require_choice("direction", direction, "LEFT", "RIGHT")
+    if direction == "LEFT":
+        return x.apply("shl", amount)
+    # `shr` brings in zeros, so a negative number is inverted before and after.
+    sign = -(x < 0).cast(x.dtype)
+    return x.apply("xor", sign).apply("shr", amount).apply("xor", sign)

@@ -1,0 +1,231 @@
+"""Products, normalisations and losses."""
+
+from collections.abc import Sequence
+
+from ocannlc.formats.errors import ShapeError
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.sizes import Loop, calc
+from ocannlc.passes.frontend.onnx.builder import Builder, Value, broadcast_shapes, loops
+from ocannlc.passes.frontend.onnx.operators.lookups import gather, gather_elements
+from ocannlc.passes.frontend.onnx.operators.reductions import log_of_total
+from ocannlc.passes.frontend.onnx.registry import operator, require_choice
+
+
+@operator("MatMul")
+def matmul(builder: Builder, a: Value, b: Value) -> Value:
+    if not a.rank or not b.rank:
+        raise ShapeError("its operands need at least one axis")
+    batch, k = broadcast_shapes(a.shape[:-2], b.shape[:-2]), Loop("k0")
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
+    index = loops("i", len(batch) + len(rows) + len(columns))
+    outer, row, column = (index[: len(batch)], index[len(batch) :][: len(rows)], index[len(batch) + len(rows) :])
+    reads = [
+        a.at(*a.broadcast_at(outer, a.shape[:-2]), *row, k),
+        b.at(*b.broadcast_at(outer, b.shape[:-2]), k, *column),
+    ]
+    depth = calc("same", a.shape[-1], b.shape[-min(b.rank, 2)])
+    return builder.contract((*batch, *rows, *columns), a.dtype, reads, [depth])
+
+
+@operator("Gemm")
+def gemm(
+    builder: Builder,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    if b.rank != 2:
+        raise ShapeError("its second operand must be a matrix")
+    a = a.transpose([*range(a.rank - 2), a.axis(-1), a.axis(-2)]) if transA and a.rank > 1 else a
+    result = matmul(builder, a, b.transpose([1, 0]) if transB else b)
+    result = result if alpha == 1 else result * alpha
+    return result if c is None or beta == 0 else result + (c if beta == 1 else c * beta).within(result)
+
+
+def _below_peak(x: Value, axes: Sequence[int]) -> Value:
+    """A softmax does not depend on the shift, so the shift needs no gradient."""
+    return x - x.reduce("max", axes).apply("detach")
+
+
+def _softmax(x: Value, axes: Sequence[int]) -> Value:
+    powers = _below_peak(x, axes).apply("exp")
+    return powers * (1 / powers.reduce("sum", axes))
+
+
+def _log_softmax(x: Value, axes: Sequence[int]) -> Value:
+    shifted = _below_peak(x, axes)
+    return shifted - log_of_total(shifted, axes)
+
+
+# Before opset 13 they cover every axis from `axis` on.
+operator("Softmax")(lambda builder, x, *, axis=1: _softmax(x, range(x.axis(axis), x.rank)))
+operator("Softmax", since=13)(lambda builder, x, *, axis=-1: _softmax(x, [x.axis(axis)]))
+operator("LogSoftmax")(lambda builder, x, *, axis=1: _log_softmax(x, range(x.axis(axis), x.rank)))
+operator("LogSoftmax", since=13)(lambda builder, x, *, axis=-1: _log_softmax(x, [x.axis(axis)]))
+
+
+def _standardised(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
+    """Also the mean and the inverse deviation. Two passes, so that a large mean does not cancel."""
+    mean = x.mean(axes)
+    centred = x - mean
+    inverse = 1 / ((centred * centred).mean(axes) + epsilon).apply("sqrt")
+    return centred * inverse, mean, inverse
+
+
+def per_channel(values: Value, like: Value) -> Value:
+    return values.reshape([like.shape[like.axis(1)], *[1] * (like.rank - 2)])
+
+
+@operator("LayerNormalization")
+def layer_norm(
+    builder: Builder,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Value]:
+    normed, mean, inverse = _standardised(x, range(x.axis(axis), x.rank), epsilon)
+    result = normed * scale.within(x)
+    return [result if bias is None else result + bias.within(x), mean.cast(DType.F32), inverse.cast(DType.F32)]
+
+
+@operator("RMSNormalization")
+def rms_norm(
+    builder: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    inverse = 1 / ((x * x).mean(range(x.axis(axis), x.rank)) + epsilon).apply("sqrt")
+    return (x * inverse).cast(scale.dtype) * scale.within(x)
+
+
+@operator("InstanceNormalization")
+def instance_norm(builder: Builder, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return _standardised(x, range(2, x.rank), epsilon)[0] * per_channel(scale, x) + per_channel(bias, x)
+
+
+def _group_standardised(x: Value, groups: int, epsilon: float) -> Value:
+    """With the channels' axis split into groups."""
+    each = calc("exactdiv", x.shape[x.axis(1)], groups)
+    grouped = x.reshape([x.shape[0], groups, each, *x.shape[2:]])
+    return _standardised(grouped, range(2, grouped.rank), epsilon)[0]
+
+
+@operator("GroupNormalization")
+def group_norm_scaled_by_group(
+    builder: Builder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5
+) -> Value:
+    normed = _group_standardised(x, num_groups, epsilon)
+    return (normed * per_channel(scale, normed) + per_channel(bias, normed)).reshape(x.shape)
+
+
+@operator("GroupNormalization", since=21)
+def group_norm(
+    builder: Builder,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    return _group_standardised(x, num_groups, epsilon).reshape(x.shape) * per_channel(scale, x) + per_channel(bias, x)
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_norm(builder: Builder, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    chosen = x.axes(axes) or range(x.rank)
+    centred = x - x.mean(chosen)
+    return centred / ((centred * centred).mean(chosen).apply("sqrt") + epsilon)
+
+
+@operator("LpNormalization")
+def lp_norm(builder: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    require_choice("p", p, 1, 2)
+    total = (x * x if p == 2 else x.apply("abs")).reduce("sum", [x.axis(axis)])
+    total = total.apply("eq", 0).where(1, total)
+    return x / (total.apply("sqrt") if p == 2 else total)
+
+
+@operator("LRN")
+def local_response_norm(
+    builder: Builder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    if size < 1:
+        raise ShapeError("its size must be at least 1")
+    index = loops("i", x.rank)
+    index[x.axis(1)] = calc("add", Loop("i1"), calc("sub", Loop("k0"), (size - 1) // 2))
+    squares = builder.contract(x.shape, x.dtype, [(x * x).at(*index)], [size])
+    return x / (squares * (alpha / size) + bias).apply("pow", beta)
+
+
+@operator("BatchNormalization")
+def batch_norm(
+    builder: Builder,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Value:
+    """`refusals` lets no training mode through. The statistics get no gradient, whatever computes them."""
+    mean, variance = mean.apply("detach"), variance.apply("detach")
+    factor = scale / (variance + epsilon).apply("sqrt")
+    # A vector is a batch with one channel.
+    batch = x.along(0, 2) if x.rank == 1 else x
+    return ((batch - per_channel(mean, batch)) * per_channel(factor, batch) + per_channel(bias, batch)).reshape(x.shape)
+
+
+@operator("NegativeLogLikelihoodLoss")
+def likelihood_loss(
+    builder: Builder,
+    log_probabilities: Value,
+    labels: Value,
+    class_weights: Value | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Value:
+    dtype = log_probabilities.dtype
+    counted = builder.scalar(True, DType.BOOL).expand(labels.shape)
+    if ignore_index is not None:
+        counted = labels.apply("ne", ignore_index)
+        labels = counted.where(labels, 0)
+    rows = log_probabilities.shape[: log_probabilities.axis(1)], log_probabilities.shape[2:]
+    shape = [*rows[0], *rows[1]]
+    picked = gather_elements(builder, log_probabilities, labels.reshape([*rows[0], 1, *rows[1]]), axis=1)
+    weights = counted.cast(dtype)
+    if class_weights is not None:
+        weights = counted.where(gather(builder, class_weights, labels), 0)
+    losses = counted.where(-picked.reshape(shape) * weights, 0)
+    if reduction == "none":
+        return losses
+    total = losses.reduce("sum", range(losses.rank), keep=False)
+    require_choice("reduction", reduction, "sum", "mean")
+    return total if reduction == "sum" else total / weights.reduce("sum", range(weights.rank), keep=False)
+
+
+@operator("SoftmaxCrossEntropyLoss")
+def cross_entropy_loss(
+    builder: Builder,
+    scores: Value,
+    labels: Value,
+    class_weights: Value | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> list[Value]:
+    logs = _log_softmax(scores, [scores.axis(1)])
+    loss = likelihood_loss(builder, logs, labels, class_weights, ignore_index=ignore_index, reduction=reduction)
+    return [loss, logs]

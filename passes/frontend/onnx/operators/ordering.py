@@ -1,0 +1,127 @@
+"""Running totals and the largest cells. Both work in blocks, level by level, so that their cost is linear."""
+
+import math
+from collections.abc import Callable
+
+from ocannlc.formats.errors import UnsupportedError
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.functions import Reduction
+from ocannlc.formats.ir.sizes import Loop, Size, calc, product
+from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
+from ocannlc.passes.frontend.onnx.operators.lookups import gather_elements
+from ocannlc.passes.frontend.onnx.operators.movement import ceiling_quotient, cut
+from ocannlc.passes.frontend.onnx.operators.reductions import log_sum_exp
+from ocannlc.passes.frontend.onnx.registry import operator
+
+_BLOCK = 16
+# A named size cannot say how many levels it needs. It gets these, and the last takes whatever is left.
+_LEVELS = 7
+MOST_CHOSEN = 2048
+
+
+def _block_size(size: Size, limit: int, level: int) -> tuple[Size, bool]:
+    """Also whether one block is known to hold everything."""
+    whole = size <= limit if isinstance(size, int) else level == _LEVELS
+    return calc("max", size if whole else calc("min", size, limit), 1), whole
+
+
+def _in_blocks(x: Value, block: Size) -> Value:
+    """Axis 1 cut in two, with zeros after its end."""
+    first, outer, inner, *rest = loops("i", x.rank + 1)
+    shape = [x.shape[0], ceiling_quotient(x.shape[1], block), block, *x.shape[2:]]
+    return x.view(shape, [first, calc("add", calc("mul", outer, block), inner), *rest])
+
+
+@frozen
+class Total:
+    """A kind of running total. It starts at the neutral element of `reduction`."""
+
+    reduction: Reduction
+    of_axis: Callable[[Value, int], Value]
+    of_pair: Callable[[Value, Value], Value]
+
+    def delayed(self, x: Value) -> Value:
+        """By one cell along the middle of three axes."""
+        read = x.at(Loop("i0"), calc("sub", Loop("i1"), 1), Loop("i2"))
+        return x.builder.contract(x.shape, x.dtype, [read], (), self.reduction)
+
+    def running(self, x: Value, level: int = 1) -> Value:
+        """Along the middle of three axes."""
+        block, whole = _block_size(x.shape[1], _BLOCK, level)
+        blocks = _in_blocks(x, block)
+        (outer, count, _, inner), (i0, i1, back, i3, i4) = blocks.shape, loops("i", 5)
+        read = blocks.at(i0, i1, calc("sub", i3, back), i4)
+        earlier = x.builder.contract([outer, count, block, block, inner], x.dtype, [read], (), self.reduction)
+        totals = self.of_axis(earlier, 2)
+        if not whole:
+            lasts = totals.view([outer, count, inner], [i0, i1, calc("sub", block, 1), Loop("i2")])
+            totals = self.of_pair(
+                self.delayed(self.running(lasts, level + 1)).reshape([outer, count, 1, inner]), totals
+            )
+        return totals.view(x.shape, [i0, calc("floordiv", i1, block), calc("mod", i1, block), Loop("i2")])
+
+    def along(self, x: Value, axis: int, exclusive: int = 0, reverse: int = 0) -> Value:
+        size = x.shape[axis := x.axis(axis)]
+
+        def oriented(lines: Value) -> Value:
+            return cut(lines, {1: (calc("sub", size, 1), size, -1)}) if reverse else lines
+
+        totals = self.running(oriented(x.reshape([product(x.shape[:axis]), size, product(x.shape[axis + 1 :])])))
+        return oriented(self.delayed(totals) if exclusive else totals).reshape(x.shape)
+
+
+def _log_add_exp(a: Value, b: Value) -> Value:
+    peak = a.apply("max", b)
+    return (peak.apply("abs") < math.inf).where(peak + (-(a - b).apply("abs")).apply("exp").apply("log1p"), peak)
+
+
+def _cumulative(name: str, reduction: Reduction, of_pair: Callable[[Value, Value], Value]) -> None:
+    total = Total(reduction, lambda x, axis: x.reduce(reduction, [axis], keep=False), of_pair)
+
+    @operator(name)
+    def convert(builder: Builder, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+        return total.along(x, axis.integer("its axis"), exclusive, reverse)
+
+
+_cumulative("CumSum", "sum", Value.__add__)
+_cumulative("CumProd", "prod", Value.__mul__)
+_LOG_SUM = Total("max", lambda x, axis: log_sum_exp(x, [axis], keep=False), _log_add_exp)
+operator("LogCumSumExp")(lambda builder, x, *, axis=0: _LOG_SUM.along(x, axis))
+
+
+def _leaders(blocks: Value, count: int, largest: bool) -> Value:
+    """The positions of each block's best cells, in order. A cell's place is the number of those that beat it."""
+
+    def beats(a: Value, b: Value) -> Value:
+        a, b = (a, b) if largest else (b, a)
+        return (a > b).apply("or", a.apply("ne", a).apply("and", b.apply("eq", b)))
+
+    builder, (*outer, size) = blocks.builder, blocks.shape
+    own, other, positions = blocks.reshape([*outer, 1, size]), blocks.reshape([*outer, size, 1]), builder.iota(size)
+    wins_tie = (positions.along(0, 2) < positions).apply("and", beats(own, other).apply("not"))
+    places = beats(other, own).apply("or", wins_tie).cast(DType.I32).reduce("sum", [len(outer)])
+    placed = places.apply("eq", builder.iota(count, DType.I32).along(0, 2))
+    return placed.where(builder.iota(size, DType.I32), 0).reduce("sum", [len(outer) + 1], keep=False)
+
+
+@operator("TopK")
+def top_k(builder: Builder, x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
+    """A tournament. Ties go to the earlier cell, and NaN is larger than any number."""
+    count, axis = k.integer("its count"), x.axis(axis)
+    if count > MOST_CHOSEN:
+        raise UnsupportedError(f"its cost grows with k, which may be at most {MOST_CHOSEN}")
+    *outer, size = (lines := x.moved(axis, x.rank - 1)).shape
+    values = lines.reshape([rows := product(tuple(outer)), size])
+    indices = builder.iota(size).expand(values.shape)
+    worst = x.dtype.lowest if largest else math.nan if x.dtype.is_float else x.dtype.highest
+    level, whole = 0, False
+    while not whole:
+        block, whole = _block_size(values.shape[1], max(8 * count, _BLOCK), level := level + 1)
+        real = _in_blocks(builder.scalar(True, DType.BOOL).expand([1, values.shape[1]]), block)
+        blocks = real.where(_in_blocks(values, block), worst)
+        leaders, kept = _leaders(blocks, count, bool(largest)), [rows, calc("mul", blocks.shape[1], count)]
+        values = gather_elements(builder, blocks, leaders, axis=2).reshape(kept)
+        indices = gather_elements(builder, _in_blocks(indices, block), leaders, axis=2).reshape(kept)
+    shape = [*outer, calc("same", count, calc("min", count, size))]
+    return [result.reshape(shape).moved(x.rank - 1, axis) for result in (values, indices)]

@@ -1,0 +1,93 @@
+"""Finds indices that are evenly spaced constants. A lookup at them needs no check, no copy and no scatter."""
+
+from collections.abc import Sequence
+from itertools import product
+from operator import mul
+
+from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.index import ZERO, Index, axes, flatten, named, strides, unflatten, weighted_sum
+from ocannlc.formats.ir.sizes import Calc, Loop, Size, calc
+from ocannlc.passes.frontend.onnx.builder import Value
+
+_MOST_STEPS = 32
+
+
+class _Irregular(Exception):
+    """The cells are not an index expression, or not one that can be seen."""
+
+
+def _static(sizes: Sequence[Size]) -> list[int]:
+    found = [size for size in sizes if type(size) is int]
+    if len(found) < len(sizes):
+        raise _Irregular
+    return found
+
+
+def _fitted(cells: Sequence[int], shape: Sequence[int]) -> Index:
+    steps = [cells[stride] - cells[0] if size > 1 else 0 for stride, size in zip(strides(shape), shape, strict=True)]
+    if list(cells) != [cells[0] + sum(map(mul, steps, point)) for point in product(*map(range, shape))]:
+        raise _Irregular
+    return weighted_sum(zip(axes("i", shape), steps, strict=True), cells[0])
+
+
+def _subscript(size: Size, cell: Sequence[Index]) -> Index:
+    match size:
+        case int():
+            return ZERO + size
+        case Loop(name):
+            return named("i", cell)[name]
+        case Calc("add", (first, second)):
+            return _subscript(first, cell) + _subscript(second, cell)
+        case Calc("mul", (int(factor), other)):
+            return _subscript(other, cell) * factor
+    raise _Irregular
+
+
+def _cells(value: Value, steps: int) -> Index:
+    """In terms of its axes `i0`... It follows one chain of operations, for at most that many steps."""
+    shape, values = _static(value.shape), value.builder.values
+    if not steps or 0 in shape:
+        raise _Irregular
+    cell = axes("i", shape)
+    match value.tensor.node.operation:
+        case graph.Literal(cells):
+            return _fitted(_static(cells), shape)
+        case graph.Iota() if value.dtype is DType.I64:
+            return cell[0]
+        case graph.Reshape(source) if source in values:
+            position = flatten(cell, shape)
+            return _read(values[source], unflatten(position, _static(values[source].shape)), steps)
+        case graph.Contract(_, (read,), (), _, None):
+            return _read(values[read.tensor], [_subscript(size, cell) for size in read.subscripts], steps)
+        case graph.Pointwise("add" | "sub" | "mul" as function, (first, second)) if value.dtype is DType.I64:
+            match values[second].tensor.node.operation:
+                case graph.Literal((int(number),)) if values[first].shape == value.shape:
+                    index = _cells(values[first], steps - 1)
+                    return index * number if function == "mul" else index + (number if function == "add" else -number)
+    raise _Irregular
+
+
+def _read(value: Value, at: Sequence[Index], steps: int) -> Index:
+    if not all(map(Index.is_within, at, _static(value.shape))):
+        raise _Irregular
+    return _cells(value, steps - 1).substitute(named("i", at))
+
+
+def spacing(indices: Value, extent: Size) -> tuple[int, list[int]] | None:
+    """The first position and the step along each axis, if all lie within the extent."""
+    try:
+        index, (size,) = _cells(indices, _MOST_STEPS), _static([extent])
+    except _Irregular:
+        return None
+    index += size if index.offset < 0 else 0
+    if not (indices.dtype.is_integer and index.is_linear() and index.is_within(size)):
+        return None
+    return index.offset, [index.stride(f"i{axis}") or 0 for axis in range(indices.rank)]
+
+
+def spaced(first: int, steps: Sequence[int], loop: Sequence[Size]) -> Size:
+    subscript: Size = first
+    for step, i in zip(steps, loop, strict=True):
+        subscript = calc("add", subscript, calc("mul", step, i)) if step else subscript
+    return subscript

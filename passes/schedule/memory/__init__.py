@@ -1,0 +1,1 @@
+"""Where tensors are kept, and what is recomputed to fit a budget."""

@@ -1,0 +1,146 @@
+"""Rematerialization: lets a tensor die before the peak of memory, and computes it again for its later readers."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+from math import prod
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.affine import Stage
+from ocannlc.passes.schedule.dataflow import Flow, renamed
+from ocannlc.passes.schedule.ordering import in_running_order
+from ocannlc.passes.schedule.search.model import operations
+
+# A tensor that lives for fewer stages may well stay in a task's scratch.
+_BRIEF = 8
+# The share of the peak that one round tries to free.
+_STEP = 0.05
+_LONGEST_CHAIN = 24
+_FRUITLESS_ROUNDS = 6
+# The work and the stages of a call grow at most so many times.
+_MOST_GROWTH = 3
+# What moving a byte costs, in operations on one cell.
+_BYTE = 2
+
+
+@frozen
+class Rung:
+    """An entry with so many stages recomputed. `estimate` is the peak of its long-lived tensors."""
+
+    flow: Flow
+    recomputed: int
+    estimate: int
+
+
+@frozen
+class _Eviction:
+    """`chain` ends in the tensor. It runs again from `sources`, just before the stage numbered `before`."""
+
+    chain: tuple[int, ...]
+    sources: frozenset[int]
+    before: int
+    freed: int
+    work: float
+
+
+def _work(stage: Stage) -> float:
+    each = max(sum(map(operations, stage.body)), 1)
+    if stage.reduce and len(stage.reduce.operands) == 2:
+        return prod(stage.extents.values()) + stage.type.cells * each + _BYTE * stage.type.bytes
+    return prod(stage.extents.values()) * each + _BYTE * stage.type.bytes * (1 + len(stage.loads))
+
+
+class _Liveness:
+    """Stages go by their numbers. Results and constants are always at hand, and take no transient memory."""
+
+    def __init__(self, flow: Flow) -> None:
+        self.flow, stages, lasting = flow, flow.stages, flow.results() | flow.constants()
+        numbers = {stage.name: n for n, stage in enumerate(stages) if stage.name not in lasting}
+        self.sizes = {n: stages[n].type.bytes for n in numbers.values()}
+        self.operands = [{numbers[x.tensor] for x in stage.loads if x.tensor in numbers} for stage in stages]
+        self.uses = {n: [n] for n in self.sizes}
+        for reader, operands in enumerate(self.operands):
+            for operand in operands:
+                self.uses[operand].append(reader)
+        changes = [0] * (len(stages) + 1)
+        for number, uses in self.uses.items():
+            if uses[-1] - number >= _BRIEF:
+                changes[number] += self.sizes[number]
+                changes[uses[-1] + 1] -= self.sizes[number]
+        live = list(accumulate(changes))
+        self.peak = max(live)
+        self.at = live.index(self.peak)
+
+    def _eviction(self, tensor: int, before: int, *, deep: bool) -> _Eviction | None:
+        """An operand that is dead at the peak is either kept alive or, if `deep` and it is not tiny, recomputed too."""
+        chain, sources, pending, freed = {tensor}, set[int](), [tensor], self.sizes[tensor]
+        while pending and len(chain) <= _LONGEST_CHAIN:
+            for operand in self.operands[pending.pop()] - chain - sources:
+                dead = self.uses[operand][-1] < self.at
+                if dead and deep and 16 * self.sizes[operand] > self.sizes[tensor]:
+                    chain.add(operand)
+                    pending.append(operand)
+                else:
+                    sources.add(operand)
+                    freed -= self.sizes[operand] * dead
+        if pending or freed <= 0:
+            return None
+        # A tensor that nothing has read yet is only computed later.
+        repeated = chain if self.uses[tensor][1] < before else chain - {tensor}
+        work = sum(_work(self.flow.stages[number]) for number in repeated)
+        return _Eviction(tuple(sorted(chain)), frozenset(sources), before, freed, work)
+
+    def cheapest_evictions(self) -> list[_Eviction]:
+        """Enough for one round, by the work for each byte freed, and independent of each other."""
+        found: list[_Eviction] = []
+        for tensor, uses in self.uses.items():
+            if tensor < self.at < uses[-1] and uses[-1] - tensor >= _BRIEF:
+                after = bisect_right(uses, self.at)
+                if uses[after - 1] < self.at:
+                    found += filter(None, (self._eviction(tensor, uses[after], deep=deep) for deep in (False, True)))
+        found.sort(key=lambda eviction: (eviction.work / eviction.freed, -eviction.before))
+        chosen, moved, relied_on, freed = list[_Eviction](), set[int](), set[int](), 0
+        for eviction in found:
+            if freed >= _STEP * self.peak:
+                break
+            if moved.isdisjoint((*eviction.chain, *eviction.sources)) and relied_on.isdisjoint(eviction.chain):
+                chosen.append(eviction)
+                moved.update(eviction.chain)
+                relied_on.update(eviction.sources)
+                freed += eviction.freed
+        return chosen
+
+
+def _evicted(flow: Flow, evictions: list[_Eviction]) -> Flow:
+    due, stages, moved = defaultdict[int, list[_Eviction]](list), [], dict[Ref, Ref]()
+    for eviction in evictions:
+        due[eviction.before].append(eviction)
+    for number, stage in enumerate(flow.stages):
+        for eviction in due[number]:
+            chain = [flow.stages[link] for link in eviction.chain]
+            names = {link.name: flow.namer(f"{link.name.partition('_again')[0]}_again") for link in chain}
+            stages += [renamed(link, names) for link in chain]
+            moved[chain[-1].name] = names[chain[-1].name]
+        stages.append(renamed(stage, moved) if any(load.tensor in moved for load in stage.loads) else stage)
+    # An update waits for the new readers of its weight.
+    return in_running_order(flow.with_stages(stages))
+
+
+def ladder(flow: Flow) -> Iterator[Rung]:
+    """The entry as it is, and then with ever lower peaks. The rungs do not depend on any budget."""
+    yield (rung := Rung(flow, 0, (liveness := _Liveness(flow)).peak))
+    flow, count, fruitless = flow.with_own_namer(), 0, 0
+    most_stages, spare_work = _MOST_GROWTH * len(flow.stages), (_MOST_GROWTH - 1) * sum(map(_work, flow.stages))
+    while fruitless < _FRUITLESS_ROUNDS and (evictions := liveness.cheapest_evictions()):
+        spare_work -= sum(eviction.work for eviction in evictions)
+        count += sum(len(eviction.chain) for eviction in evictions)
+        flow = _evicted(flow, evictions)
+        if spare_work < 0 or len(flow.stages) > most_stages:
+            return
+        liveness = _Liveness(flow)
+        fruitless += 1
+        if liveness.peak <= (1 - _STEP / 2) * rung.estimate:
+            fruitless = 0
+            yield (rung := Rung(flow.with_own_namer(), count, liveness.peak))

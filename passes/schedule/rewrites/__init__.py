@@ -1,0 +1,1 @@
+"""Rewrites of affine stages into other affine stages."""

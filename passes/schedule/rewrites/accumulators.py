@@ -1,0 +1,164 @@
+"""Settles each reduction's arithmetic before any schedule is chosen, so that no schedule can change it.
+
+Sums are in f32 or wider. With `precision.compute: native`, a sum of products whose operands are both 16-bit data
+uses the target's instructions for that type. From `dot(cast(a[k0], f32), cast(b[k0], f32), over=[64])` comes
+
+    for f16:   cast(dot(a[k0], b[k0], over=[64]), f32)
+    for bf16:  dot(pair(a[2*k0], a[2*k0 + 1]), pair(b[2*k0], b[2*k0 + 1]), over=[32], pairs=True)
+
+`lower` has already cut a long sum into chunks. Only the chunks are products, so they are still added up in f32.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+from ocannlc.formats.codec.records import Namer, Ref
+from ocannlc.formats.errors import UnsupportedError
+from ocannlc.formats.ir.affine import MAX_STEPS, Affine, Apply, Body, Const, Entry, Load, Reduce, Stage, Step
+from ocannlc.formats.ir.body import BodyBuilder
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.index import Index, axis
+from ocannlc.formats.ir.program import leaf_types
+from ocannlc.formats.targets.machine import EXTENSIONS, Cpu
+
+Twins = Mapping[Ref, Stage]
+"""For an f32 stage that only widens and moves 16-bit data, the stage that moves them as they are."""
+
+
+def _source_type(body: Body, number: int, twins: Twins) -> DType | None:
+    """The narrow type whose values an f32 step merely passes on."""
+    match body[number]:
+        case Apply(DType.F32, "cast", (source,)) if body[source].dtype.is_narrow:
+            return body[source].dtype
+        case Load(tensor=tensor) if tensor in twins:
+            return twins[tensor].dtype
+        case Apply(DType.F32, "where", (_, *branches)):
+            fills = [step.value for n in branches if isinstance(step := body[n], Const)]
+            match list({_source_type(body, n, twins) for n in branches if not isinstance(body[n], Const)}):
+                case [DType() as dtype] if all(map(dtype.holds, fills)):
+                    return dtype
+    return None
+
+
+def _unwidened(builder: BodyBuilder, number: int, dtype: DType, twins: Twins) -> int:
+    """A step whose `_source_type` is `dtype`, in that type."""
+    match builder.steps[number]:
+        case Const(value=value):
+            return builder.const(dtype, value)
+        case Load(_, tensor, index):
+            return builder.add(Load(dtype, twins[tensor].name, index))
+        case Apply(_, "where", (condition, *branches)):
+            return builder.apply("where", condition, *(_unwidened(builder, n, dtype, twins) for n in branches))
+        case step:
+            assert isinstance(step, Apply)
+            return step.operands[0]
+
+
+def _paired_axis(reduce: Reduce) -> int | None:
+    """The last axis that needs no padding, or else the longest. A limit could end between the two terms of a pair."""
+    limited = reduce.limit[0].names() if reduce.limit else set()
+    free = [n for n, extent in enumerate(reduce.extents) if extent > 1 and f"k{n}" not in limited]
+    even = [n for n in free if reduce.extents[n] % 2 == 0]
+    return even[-1] if even else max(free, key=reduce.extents.__getitem__, default=None)
+
+
+def _in_pairs(builder: BodyBuilder, reduce: Reduce, along: int, operands: list[int]) -> Reduce:
+    name, extent = f"k{along}", reduce.extents[along]
+    count, zero = -(-extent // 2), builder.const(DType.BF16, 0)
+
+    def at(operand: int, term: Index) -> int:
+        return builder.guarded([(term, extent)], builder.copy(tuple(builder.steps), {name: term}, root=operand), zero)
+
+    terms = [axis(name, count) * 2 + half for half in (0, 1)]
+    pairs = (builder.add(Apply(DType.U32, "pair", tuple(at(operand, term) for term in terms))) for operand in operands)
+    extents = (*reduce.extents[:along], count, *reduce.extents[along + 1 :])
+    # A span counts single terms, and only permits skipping.
+    return replace(reduce, operands=tuple(pairs), extents=extents, pairs=True, span=None)
+
+
+def _native_product(stage: Stage, twins: Twins, cpu: Cpu) -> Stage:
+    reduce, builder = stage.reduce, BodyBuilder()
+    if not reduce or len(reduce.operands) != 2:
+        return stage
+    dtype, other = (_source_type(stage.body, operand, twins) for operand in reduce.operands)
+    if dtype is None or dtype is not other or not cpu.multiplies(dtype):
+        return stage
+
+    def rewrite(position: int, step: Step) -> int | None:
+        if not isinstance(step, Reduce):
+            return None
+        operands = [_unwidened(builder, operand, dtype, twins) for operand in step.operands]
+        if dtype is DType.F16:
+            return builder.cast(builder.add(replace(step, dtype=dtype, operands=tuple(operands))), step.dtype)
+        along = _paired_axis(step)
+        return None if along is None else builder.add(_in_pairs(builder, step, along, operands))
+
+    body = builder.finish(builder.copy(stage.body, {}, rewrite))
+    return replace(stage, body=body) if len(body) <= MAX_STEPS else stage
+
+
+def _reading_twins(stage: Stage, twins: Twins) -> Stage:
+    builder = BodyBuilder()
+
+    def rewrite(position: int, step: Step) -> int | None:
+        if not isinstance(step, Load) or step.tensor not in twins:
+            return None
+        return builder.cast(
+            builder.add(Load(twins[step.tensor].dtype, twins[step.tensor].name, step.index)), step.dtype
+        )
+
+    if not any(load.tensor in twins for load in stage.loads):
+        return stage
+    body = builder.finish(builder.copy(stage.body, {}, rewrite))
+    return replace(stage, body=body) if len(body) <= MAX_STEPS else stage
+
+
+def _native_stages(program: Affine, entry: Entry, rewritten: Callable[[Stage, Twins], Stage]) -> Iterator[Stage]:
+    """With every twin, needed or not."""
+    twins: dict[Ref, Stage] = {}
+    fresh = Namer([*leaf_types(program.weights, entry.inputs), *(stage.name for stage in entry.stages)])
+    for stage in entry.stages:
+        yield rewritten(stage, twins)
+        if not stage.reduce and (dtype := _source_type(stage.body, len(stage.body) - 1, twins)):
+            builder = BodyBuilder()
+            body = builder.finish(_unwidened(builder, builder.copy(stage.body, {}), dtype, twins))
+            twins[stage.name] = Stage(fresh(f"{stage.name}_{dtype}"), stage.shape, body)
+            yield twins[stage.name]
+
+
+def _native_entry(program: Affine, entry: Entry, rewritten: Callable[[Stage, Twins], Stage]) -> Entry:
+    needed, kept = set(entry.results), []
+    for stage in reversed(list(_native_stages(program, entry, rewritten))):
+        if stage.name in needed:
+            kept.append(stage)
+            needed.update(load.tensor for load in stage.loads)
+    return replace(entry, stages=tuple(reversed(kept)))
+
+
+def widened_where_read(program: Affine) -> Affine:
+    """Narrow data stays narrow in memory. That spares a GPU traffic, and shows what its tensor cores can take."""
+    return replace(program, entries=tuple(_native_entry(program, entry, _reading_twins) for entry in program.entries))
+
+
+def settle_accumulators(program: Affine, cpu: Cpu, *, native: bool) -> tuple[Affine, Cpu]:
+    """The program, and the processor with only the extensions that it uses, so that an object asks for no others."""
+    cpu = cpu if native else cpu.with_extensions(())
+    if any(cpu.multiplies(extension.dtype) for extension in EXTENSIONS):
+        rewritten = partial(_native_product, cpu=cpu)
+        program = replace(program, entries=tuple(_native_entry(program, entry, rewritten) for entry in program.entries))
+    used = {
+        reduce.arithmetic: stage.name
+        for entry in program.entries
+        for stage in entry.stages
+        if (reduce := stage.reduce) and len(reduce.operands) == 2 and reduce.arithmetic.is_narrow
+    }
+    for dtype, name in used.items():
+        if not cpu.multiplies(dtype):
+            raise UnsupportedError(
+                f"{name} is written in {dtype} arithmetic, which needs precision.compute=native and a cpu.target "
+                "that has it; cast its operands to f32"
+            )
+    return program, cpu.with_extensions(
+        [e.feature for e in EXTENSIONS if e.dtype in used and e.feature in cpu.features]
+    )

@@ -1,0 +1,171 @@
+"""Inlining, and the fixed rule for it. The reader of an inlined reduction becomes its epilogue."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from math import prod
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.affine import MAX_STEPS, Load, Stage
+from ocannlc.formats.ir.body import BodyBuilder
+from ocannlc.formats.ir.index import axes, named, names_in
+from ocannlc.formats.ir.program import Types
+from ocannlc.passes.schedule.dataflow import Flow, is_inside
+from ocannlc.passes.schedule.search.model import operations
+
+# Leaves room for an epilogue's reduction, and for the guards that inlining adds.
+_MOST_STEPS = MAX_STEPS * 3 // 5
+STORE = 2
+_GUARD = 4
+
+
+def evaluations(reader: Stage, loads: Iterable[Load]) -> int:
+    """How often a stage makes these loads, if nothing is hoisted out of the loops over its cells."""
+    terms = prod(reader.extents.values()) // max(reader.type.cells, 1)
+    inner = (any(name[0] != "i" for name in names_in(load.index)) for load in loads)
+    return prod(reader.shape[reader.scatters :]) * sum(terms if within else 1 for within in inner)
+
+
+class Growing:
+    """A stage that takes in producers, each in time proportional to the producer alone."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.builder = stage, BodyBuilder()
+        self.result = self.builder.copy(stage.body, {})
+        self.loads: dict[Ref, dict[int, Load]] = defaultdict(dict)
+        self.taken: list[Ref] = []
+        self._note_loads(0)
+
+    def _note_loads(self, start: int) -> None:
+        for position, step in enumerate(self.builder.steps[start:], start):
+            if isinstance(step, Load):
+                self.loads[step.tensor][position] = step
+
+    def has_room(self, producer: Stage, most: int = _MOST_STEPS) -> bool:
+        guards = sum(
+            3 * sum(not index.is_within(size) for index, size in zip(load.index, producer.shape, strict=True))
+            for load in self.loads[producer.name].values()
+        )
+        return len(self.builder.steps) + len(self.loads[producer.name]) * len(producer.body) + guards <= most
+
+    def take(self, producer: Stage) -> None:
+        builder, start = self.builder, len(self.builder.steps)
+        for position, load in self.loads.pop(producer.name).items():
+            value = builder.copy(producer.body, named("i", load.index))
+            guards = [pair for pair in zip(load.index, producer.shape, strict=True) if not pair[0].is_within(pair[1])]
+            builder.redirect(
+                position, builder.guarded(guards, value, builder.const(load.dtype, 0)) if guards else value
+            )
+        self._note_loads(start)
+        self.taken.append(producer.name)
+
+    def finished(self) -> Stage:
+        return replace(self.stage, body=self.builder.finish(self.result)) if self.taken else self.stage
+
+    def recorded_in(self, flow: Flow) -> Stage:
+        if self.taken:
+            names = [name for taken in reversed(self.taken) for name in (*flow.inlined.get(taken, ()), taken)]
+            flow.inlined[self.stage.name] = tuple(dict.fromkeys((*names, *flow.inlined.get(self.stage.name, ()))))
+        return self.finished()
+
+
+def _is_free(stage: Stage, types: Types) -> bool:
+    """A view or a number: inlining it costs no more than reading it."""
+    (step, *others) = stage.body
+    return not others and (is_inside(step, types) if isinstance(step, Load) else not operations(step))
+
+
+def cell_cost(stage: Stage, types: Types) -> float:
+    # A small operand is broadcast, and mostly stays in a register.
+    loads = sum(1 if types[load.tensor].cells >= stage.type.cells else 0.25 for load in stage.loads)
+    guards = sum(_GUARD for load in stage.loads if not is_inside(load, types))
+    return loads + guards + sum(map(operations, stage.body))
+
+
+def takes_epilogue(stage: Stage) -> bool:
+    return stage.reduce is not None and not stage.scatters
+
+
+def hosted(flow: Flow) -> set[Ref]:
+    """The stages that could be a reduction's epilogue, where storing them costs nothing extra."""
+    readers, types, results = flow.readers(), flow.types(), flow.results()
+    hosts: set[Ref] = set()
+    for stage in flow.stages:
+        sources = (load.tensor for load in stage.loads if load.tensor in hosts and load.tensor not in results)
+        if takes_epilogue(stage) or any(len(readers[s]) == 1 and types[s].cells == stage.type.cells for s in sources):
+            hosts.add(stage.name)
+    return hosts
+
+
+def inline_maps(flow: Flow, *, only_certain: bool) -> Flow:
+    """Consumers come first, so that a value used twice within one chain counts as used once.
+
+    It is certain to pay for a view, and for a map that one other map reads no more than once.
+    """
+    types, constants, epilogues, results = flow.types(), flow.constants(), hosted(flow), flow.results()
+    kept: list[Growing] = []
+    consumers: dict[Ref, dict[Growing, None]] = defaultdict(dict)
+
+    def pays(stage: Stage, users: list[Growing]) -> bool:
+        cells, cost = stage.type.cells, cell_cost(stage, types)
+        times = sum(evaluations(user.stage, user.loads[stage.name].values()) for user in users)
+        if only_certain and (len(users) > 1 or times > cells or any(user.stage.reduce for user in users)):
+            return False
+        if stage.name in constants and stage.loads and any(u.stage.name not in constants for u in users):
+            return times < cells
+        if stage.name in epilogues:
+            return times < cells or (times == cells and not any(u.stage.reduce for u in users))
+        return times * cost <= cells * (cost + STORE) + times
+
+    for stage in reversed(flow.stages):
+        users = list(consumers.pop(stage.name, ()))
+        if stage.reduce or stage.name in results or stage.name in flow.laid_out:
+            takers = []
+        elif only_certain and _is_free(stage, types):
+            takers = [user for user in users if user.has_room(stage, MAX_STEPS)]
+        else:
+            takers = users if all(user.has_room(stage) for user in users) and pays(stage, users) else []
+        for user in takers:
+            user.take(stage)
+        if stage.name in results or len(takers) < len(users):
+            kept.append(Growing(stage))
+            takers.append(kept[-1])
+        for load in stage.loads:
+            consumers[load.tensor].update(dict.fromkeys(user for user in takers if user.loads[load.tensor]))
+    return flow.with_stages(growing.recorded_in(flow) for growing in reversed(kept))
+
+
+def _reads_each_cell_once(consumer: Stage, producer: Stage) -> bool:
+    loads = [load for load in consumer.loads if load.tensor == producer.name]
+    return (
+        len(loads) == 1
+        and consumer.type.cells == producer.type.cells
+        and is_inside(loads[0], {producer.name: producer.type})
+        and all(index.is_linear() for index in loads[0].index)
+        and names_in(loads[0].index) == names_in(axes("i", consumer.shape))
+    )
+
+
+def fuse_epilogues(flow: Flow) -> Flow:
+    readers, constants, stored = flow.readers(), flow.constants(), flow.results() | flow.laid_out
+    # Reductions that one stage reads, and their places in the order.
+    hosts: dict[Ref, tuple[int, Stage]] = {}
+    placed: list[tuple[int, int, Stage]] = []
+    places: dict[Ref, int] = {}
+    for number, stage in enumerate(flow.stages):
+        place, growing = number, Growing(stage)
+        is_map = not stage.reduce and stage.name not in flow.laid_out
+        candidates = [hosts[name] for name in growing.loads if name in hosts and is_map]
+        for _, host in sorted(candidates, key=lambda candidate: -candidate[0]):
+            alike = (host.name in constants) == (stage.name in constants)
+            if alike and _reads_each_cell_once(stage, host) and growing.has_room(host, MAX_STEPS):
+                # It runs where the reduction did, or as soon after as its other operands allow.
+                place = max(places.get(load.tensor, 0) for load in stage.loads)
+                growing.take(host)
+                stage = growing.recorded_in(flow)
+                break
+        if takes_epilogue(stage) and len(readers[stage.name]) == 1 and stage.name not in stored:
+            hosts[stage.name] = place, stage
+        places[stage.name] = place
+        placed.append((place, number, stage))
+    return flow.with_stages(stage for _, _, stage in sorted(placed, key=lambda item: item[:2]))

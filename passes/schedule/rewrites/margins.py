@@ -1,0 +1,70 @@
+"""Padding without a copy: a tensor under a window is stored with margins of zeros, which need no guard."""
+
+from collections.abc import Iterable, Iterator
+from math import prod
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.affine import Load, Stage, reachable
+from ocannlc.formats.ir.layout import MOST_BORDERED_AXES, Margins
+from ocannlc.formats.ir.program import Shape
+from ocannlc.passes.schedule.dataflow import Flow
+from ocannlc.passes.schedule.rewrites.inlining import Growing
+
+_MOST_GROWTH = 4
+
+
+def _reaching(loads: Iterable[Load], shape: Shape) -> Margins:
+    """Those that hold these loads, if there are any worth having."""
+    reaches = [[index.bounds() for index in load.index] for load in loads]
+    margins = tuple(
+        (max(0, *(-low for low, _ in bounds)), max(0, *(high + 1 - size for _, high in bounds)))
+        for size, *bounds in zip(shape, *reaches, strict=True)
+    )
+    cells = prod(size + sum(margin) for size, margin in zip(shape, margins, strict=True))
+    fits = prod(shape) < cells <= _MOST_GROWTH * prod(shape) and sum(map(any, margins)) <= MOST_BORDERED_AXES
+    return margins if fits else ()
+
+
+def _summed(stage: Stage) -> Iterator[Load]:
+    operands = stage.reduce.operands if stage.reduce and stage.reduce.reduction == "sum" else ()
+    return (step for number in reachable(stage.body, operands) if isinstance(step := stage.body[number], Load))
+
+
+def _owned(flow: Flow) -> dict[Ref, Stage]:
+    """The stages whose layout is the scheduler's to choose."""
+    fixed = flow.results() | flow.laid_out
+    return {stage.name: stage for stage in flow.stages if stage.name not in fixed}
+
+
+def without_padded_copies(flow: Flow) -> Flow:
+    """Windows read the tensor itself, where it can have margins."""
+    owned, readers, named = _owned(flow), flow.readers(), {stage.name: stage for stage in flow.stages}
+
+    def is_border(copy: Stage) -> bool:
+        (source, *others), users = copy.body, [named[name] for name in readers[copy.name]]
+        if others or not isinstance(source, Load) or source.tensor not in owned or not copy.shape:
+            return False
+        shifts = all(
+            index.names() <= {f"i{n}"} and index.stride(f"i{n}") in (0, 1) for n, index in enumerate(source.index)
+        )
+        summed = all(any(load.tensor == copy.name for load in _summed(user)) for user in users)
+        return shifts and summed and bool(_reaching([source], owned[source.tensor].shape))
+
+    copies = {name: stage for name, stage in owned.items() if is_border(stage)}
+
+    def reading_sources(stage: Stage) -> Stage:
+        if not (read := [copies[name] for name in dict.fromkeys(x.tensor for x in stage.loads) if name in copies]):
+            return stage
+        growing = Growing(stage)
+        for copy in (copy for copy in read if growing.has_room(copy)):
+            growing.take(copy)
+        return growing.recorded_in(flow)
+
+    return flow.with_stages(map(reading_sources, flow.stages)) if copies else flow
+
+
+def margins_in(flow: Flow) -> dict[Ref, Margins]:
+    owned, loads = _owned(flow), dict[Ref, list[Load]]()
+    for load in (load for stage in flow.stages for load in _summed(stage) if load.tensor in owned):
+        loads.setdefault(load.tensor, []).append(load)
+    return {name: margins for name, each in loads.items() if (margins := _reaching(each, owned[name].shape))}

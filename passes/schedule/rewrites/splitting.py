@@ -1,0 +1,118 @@
+"""Splits axes where a reshape cuts them, so that `x[i // 32, i % 32]` becomes `x[h, d]`."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from itertools import pairwise
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.affine import Load, Reduce, Stage, Step, indices
+from ocannlc.formats.ir.body import BodyBuilder
+from ocannlc.formats.ir.index import Axis, Index, axes, flatten, named, unflatten
+from ocannlc.formats.ir.program import MAX_RANK, Shape
+from ocannlc.passes.schedule.dataflow import Flow
+
+
+def _overlaps(index: Index) -> bool:
+    """Whether one axis slides over the steps of another, as a window's do."""
+    spans = [(abs(scale), Index(((atom, abs(scale)),)).bounds()[1]) for atom, scale in index.terms]
+    return any(reach >= step for (step, _), (_, reach) in pairwise(spans))
+
+
+def _under_windows(flow: Flow) -> dict[Ref, set[str]]:
+    """Each stage's axes that a window slides along. Splitting one would put divisions in the window's inner loop."""
+    found: dict[Ref, set[str]] = defaultdict(set)
+    for stage in reversed(flow.stages):
+        for load in stage.loads:
+            for dimension, index in enumerate(load.index):
+                if _overlaps(index) or (index.is_linear() and index.names() & found[stage.name]):
+                    found[load.tensor].add(f"i{dimension}")
+    return found
+
+
+def _cut(stage: Stage, allowed: Collection[str]) -> tuple[Axis, int] | None:
+    """One of these axes, and the extent of an inner part of it that some division needs."""
+    for index in (index for step in stage.body for index in indices(step)):
+        for atom in index.atoms():
+            for part, scale in () if isinstance(atom, Axis) else atom.of.terms:
+                if isinstance(part, Axis) and part.name in allowed and not isinstance(atom, Axis):
+                    inner, rest = divmod(atom.by, abs(scale))
+                    if not rest and 1 < inner < part.extent and part.extent % inner == 0:
+                        return part, inner
+    return None
+
+
+def with_loops(stage: Stage, prefix: str, extents: Shape, old_axes: Mapping[str, Index]) -> Stage:
+    """The stage with other axes for its result (`i`) or its reduction (`k`), given the old ones in terms of those."""
+    builder = BodyBuilder()
+
+    def rewrite(position: int, step: Step) -> int | None:
+        return builder.add(replace(step, extents=extents)) if isinstance(step, Reduce) and prefix == "k" else None
+
+    result = builder.copy(stage.body, old_axes, rewrite)
+    return Stage(stage.name, extents if prefix == "i" else stage.shape, builder.finish(result))
+
+
+def _split(stage: Stage, axis: Axis, inner: int) -> Stage:
+    prefix, at = axis.name[0], int(axis.name[1:])
+    old = stage.reduce.extents if stage.reduce and prefix == "k" else stage.shape
+    new = (*old[:at], axis.extent // inner, inner, *old[at + 1 :])
+    loops = axes(prefix, new)
+    values = (*loops[:at], flatten(loops[at : at + 2], new[at : at + 2]), *loops[at + 2 :])
+    return with_loops(stage, prefix, new, named(prefix, values))
+
+
+def _parts(old: Shape, new: Shape) -> list[Shape]:
+    """For each old axis, the extents of the new ones that make it up."""
+    found, rest = [], list(new)
+    for size in old:
+        group = [rest.pop(0)]
+        while size > group[-1]:
+            size //= group[-1]
+            group.append(rest.pop(0))
+        found.append(tuple(group))
+    return found
+
+
+def _follow(stage: Stage, reshaped: dict[Ref, list[Shape]]) -> Stage:
+    """The stage, reading tensors in the shapes that they have now."""
+    builder = BodyBuilder()
+
+    def rewrite(position: int, step: Step) -> int | None:
+        if not isinstance(step, Load) or step.tensor not in reshaped:
+            return None
+        index: list[Index] = []
+        for subscript, extents in zip(step.index, reshaped[step.tensor], strict=True):
+            index += unflatten(subscript, extents)
+        return builder.add(replace(step, index=tuple(index)))
+
+    return replace(stage, body=builder.finish(builder.copy(stage.body, {}, rewrite)))
+
+
+def split_axes(flow: Flow, *, keep_order: bool) -> Flow:
+    updates = {update.tensor for update in flow.updates}
+    reshaped: dict[Ref, list[Shape]] = {}
+    stages, windowed = [], _under_windows(flow)
+    for original in flow.stages:
+        stage = original
+        if any(load.tensor in reshaped for load in stage.loads):
+            stage = _follow(stage, reshaped)
+        # An update keeps its weight's shape, and virtual lanes are dealt along a whole axis.
+        dealt = keep_order and stage.reduce is not None and stage.reduce.lanes > 1
+        # A product needs its split more, to keep a strided window's phases out of its rows.
+        whole = () if stage.reduce and len(stage.reduce.operands) == 2 else windowed[stage.name]
+        cells = [stage.name not in updates and f"i{n}" not in whole for n in range(len(stage.shape))]
+        if stage.scatters:
+            # Its positions count along one axis.
+            cells[0] = False
+        while len(stage.extents) < MAX_RANK and stage.name not in flow.laid_out:
+            allowed = [name for name in stage.extents if (not dealt if name[0] == "k" else cells[int(name[1:])])]
+            if not (cut := _cut(stage, allowed)):
+                break
+            if cut[0].name[0] == "i":
+                cells.insert(int(cut[0].name[1:]), True)
+            stage = _split(stage, *cut)
+        if stage.shape != original.shape:
+            reshaped[stage.name] = _parts(original.shape, stage.shape)
+        stages.append(stage)
+    return flow.with_stages(stages)

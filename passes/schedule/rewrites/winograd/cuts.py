@@ -1,0 +1,104 @@
+"""The ways to cut a correlation's windows into tiles, and an estimate that chooses among them and the direct sum."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import prod
+
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.program import MAX_RANK
+from ocannlc.formats.targets.description import Machine
+from ocannlc.passes.schedule.cpu.pricing import EXPOSED
+from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES
+from ocannlc.passes.schedule.rewrites.winograd.windows import Correlation
+
+# Longer tiles and windows lose too many digits, and so do more windows than two with the most points.
+_LONGEST_TILE, _LONGEST_WINDOW = 4, 5
+_MOST_WINDOWS, _MOST_POINTS = 3, 6**3
+# What each of its points adds to the one cycle that a transform takes to write a vector.
+_POINT_CYCLES = 0.35
+_KERNELS = 4
+# Under two, because a kernel often keeps a transformed tile in the cache.
+_ROUND_TRIP = 1.25
+# A register tile that is one vector wide loads something for every multiplication.
+_ONE_VECTOR = 1.7
+# It costs accuracy and memory, so it must be clearly quicker.
+_MARGIN = 0.85
+
+
+@frozen
+class Cut:
+    """A window in `count` tiles, each of so many `cells` and `taps`."""
+
+    cell: str
+    tap: str
+    cells: int
+    taps: int
+    count: int
+    # A kernel's gradient has few cells and many taps, so its taps are cut, and their tiles added up at each point.
+    by_taps: bool
+
+    @property
+    def points(self) -> int:
+        return self.cells + self.taps - 1
+
+    @property
+    def step(self) -> int:
+        return self.taps if self.by_taps else self.cells
+
+    @property
+    def kernel_tiles(self) -> int:
+        return self.count if self.by_taps else 1
+
+    @property
+    def result_tiles(self) -> int:
+        return 1 if self.by_taps else self.count
+
+    @property
+    def point(self) -> str:
+        """The name of the points' axis."""
+        return f"{self.cell}'"
+
+
+def _cuts(found: Correlation, cell: str, tap: str) -> Iterator[Cut]:
+    cells, taps = found.extents[cell], found.extents[tap]
+    for step in (size + 1 - min(cells, taps) for size in SIZES):
+        if 1 < step <= _LONGEST_TILE and min(cells, taps) <= _LONGEST_WINDOW:
+            shape = (cells, step) if taps > cells else (step, taps)
+            yield Cut(cell, tap, *shape, -(-max(cells, taps) // step), taps > cells)
+
+
+def _cycles(found: Correlation, cuts: Sequence[Cut], machine: Machine, is_fixed: bool) -> float:
+    """Of the direct sum, if there are no cuts."""
+    plain, extents, lanes = found.plain, found.extents, machine.cpu.lanes(found.signal.dtype)
+    moving = machine.cpu.vector_bytes / machine.far_bytes_per_cycle
+
+    def vectors(names: Sequence[str]) -> int:
+        return prod(extents[name] for name in names[:-1]) * -(-extents[names[-1]] // lanes)
+
+    def transform(names: Sequence[str], before: Sequence[int], after: Sequence[int]) -> float:
+        sizes = (prod(after[: done + 1]) * prod(before[done + 1 :]) for done in range(len(cuts)))
+        work = sum(size * (1 + _POINT_CYCLES * cut.points) for size, cut in zip(sizes, cuts, strict=True))
+        return vectors(names) * (work + _ROUND_TRIP * moving * max(prod(before), prod(after)))
+
+    cells, taps = ([extents[name] for name in names] for names in (found.windows, found.windows.values()))
+    points, kernel, overhead = [prod(cells) * prod(taps)], taps, 0.0
+    if cuts:
+        points, kernel = [cut.points * cut.count for cut in cuts], [cut.points * cut.kernel_tiles for cut in cuts]
+        overhead = _KERNELS * machine.launch_cycles + (0 if is_fixed else transform(plain.kernel, taps, kernel))
+        overhead += transform(plain.signal, [sum(pair) for pair in zip(cells, taps, strict=True)], points)
+        overhead += transform(plain.result, [cut.points * cut.result_tiles for cut in cuts], cells)
+    terms = vectors(plain.result) * prod(extents[name] for name in plain.reduced) * prod(points)
+    arithmetic = terms / machine.vector_ports * (_ONE_VECTOR if extents[plain.result[-1]] <= lanes else 1)
+    hidden, exposed = sorted((arithmetic, vectors(plain.kernel) * prod(kernel) * moving))
+    return overhead + exposed + EXPOSED * hidden
+
+
+def cheapest_cuts(found: Correlation, machine: Machine, is_fixed: bool) -> Sequence[Cut]:
+    """None, if the direct sum is about as good. A kernel that `is_fixed` is transformed only once."""
+    plain, windows = found.plain, len(found.windows)
+    if not (plain.own and plain.signal) or windows > _MOST_WINDOWS or len(found.extents) + 2 * windows >= MAX_RANK:
+        return ()
+    choices = product(*(_cuts(found, *window) for window in found.windows.items()))
+    accurate = (cuts for cuts in choices if prod(cut.points for cut in cuts) <= _MOST_POINTS)
+    cuts = min(accurate, key=lambda cuts: _cycles(found, cuts, machine, is_fixed), default=())
+    return cuts if _cycles(found, cuts, machine, is_fixed) < _MARGIN * _cycles(found, (), machine, is_fixed) else ()

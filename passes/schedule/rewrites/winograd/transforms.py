@@ -1,0 +1,134 @@
+"""Writes the stages that take a correlation's place.
+
+Each transform is a stage for one window. Its cells along the points' axis are different expressions of the same loads,
+so a register tile that spans that axis computes them together.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.affine import Load, Stage
+from ocannlc.formats.ir.body import BodyBuilder
+from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named
+from ocannlc.passes.common.reductions import MAX_CHAIN, Sum, add_reduction
+from ocannlc.passes.common.stages import Stages
+from ocannlc.passes.schedule.rewrites.winograd.cuts import Cut
+from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES, Matrix, matrices, rows_times
+from ocannlc.passes.schedule.rewrites.winograd.windows import Correlation
+
+# Gathering magnifies the rounding of a long sum, and most of all after the largest transforms.
+_FEW_POINTS, _SHORT_CHAIN = 6**2, 128
+
+At = dict[str, Index]
+Read = Callable[[BodyBuilder, At], int]
+"""Adds a value to a body, given the place along each of the correlation's axes."""
+
+
+def _transformed(read: Read, matrix: Matrix, point: str, along: str, step: int) -> Read:
+    """The row `point` of a matrix, times a tile's values."""
+
+    def transformed(body: BodyBuilder, at: At) -> int:
+        values = [read(body, at | {along: at[along] * step + offset}) for offset in range(len(matrix[0]))]
+        *rows, value = rows_times(body, matrix, values)
+        for number in reversed(range(len(rows))):
+            value = body.guarded([(at[point] - number, 1)], rows[number], value)
+        return value
+
+    return transformed
+
+
+class Writer:
+    def __init__(self, stages: Stages, stage: Stage, found: Correlation, cuts: Sequence[Cut]) -> None:
+        self.stages, self.stage, self.found, self.cuts = stages, stage, found, cuts
+        self.matrices = [matrices(cut.cells, cut.taps, scale_taps=not cut.by_taps) for cut in cuts]
+        self.origin = dict.fromkeys([*found.extents, *(cut.point for cut in cuts)], ZERO)
+        self.laid_out: set[Ref] = set()
+
+    def _name(self, suffix: str) -> Ref:
+        return self.stages.fresh(f"{self.stage.name}_{suffix}")
+
+    def _reader(self, tensor: Ref, names: Sequence[str]) -> Read:
+        self.laid_out.add(tensor)
+        return lambda body, at: self.stages.load(body, tensor, [at[name] for name in names])
+
+    def _stored(self, suffix: str, extents: Mapping[str, int], read: Read) -> Read:
+        names, body = [name for name, extent in extents.items() if extent > 1], BodyBuilder()
+        shape = tuple(extents[name] for name in names)
+        value = read(body, self.origin | dict(zip(names, axes("i", shape), strict=True)))
+        return self._reader(self.stages.add(self._name(suffix), shape, body, value), names)
+
+    def _around(self, plain: Sequence[str], windows: Sequence[Mapping[str, int]]) -> dict[str, int]:
+        """The plain axes, with the windows' inside all but the last."""
+        *outer, last = ((name, self.found.extents[name]) for name in plain)
+        return dict([*outer, *(pair for window in windows for pair in window.items()), last])
+
+    def _source(self, load: Load, lengths: Mapping[str, int]) -> Read:
+        """Zero where a last tile reaches past these lengths."""
+        shape = self.stages.types[load.tensor].shape
+
+        def is_outside(name: str) -> bool:
+            beyond = (index.substitute({name: axis(name, max(SIZES)) + lengths[name]}).bounds() for index in load.index)
+            return any(high < 0 or low >= size for (low, high), size in zip(beyond, shape, strict=True))
+
+        def read(body: BodyBuilder, at: At) -> int:
+            value = self.stages.load(body, load.tensor, load.at(at).index)
+            guards = [(at[name], length) for name, length in lengths.items() if not is_outside(name)]
+            return body.guarded(guards, value, body.const(load.dtype, 0))
+
+        return read
+
+    def _spread(self, suffix: str, read: Read, plain: Sequence[str], tiles: Mapping[str, int], side: int) -> Read:
+        """An operand at every point, with the points outermost. `tiles` has its axis and their count for each cut."""
+        steps = list(zip(tiles.items(), self.cuts, (each[side] for each in self.matrices), strict=True))
+        windows = [{name: (count - 1) * cut.step + len(matrix[0])} for (name, count), cut, matrix in steps]
+        for number, ((name, count), cut, matrix) in enumerate(steps):
+            windows[number] = {name: count, cut.point: cut.points}
+            leading = {each.point: each.points for each in self.cuts if cut is self.cuts[-1]}
+            transform = _transformed(read, matrix, cut.point, name, cut.step)
+            read = self._stored(suffix, leading | self._around(plain, windows), transform)
+        return read
+
+    def _signal(self) -> Read:
+        found, cuts, extents = self.found, self.cuts, self.found.extents
+        lengths = {cut.cell: extents[cut.cell] + extents[cut.tap] - 1 for cut in cuts}
+        read = self._source(found.signal.at({cut.tap: ZERO for cut in cuts}), lengths)
+        return self._spread("signal", read, found.plain.signal, {cut.cell: cut.count for cut in cuts}, 0)
+
+    def _kernel(self) -> Read:
+        found, cuts = self.found, self.cuts
+        read = self._source(found.kernel, {cut.tap: found.extents[cut.tap] for cut in cuts})
+        return self._spread("kernel", read, found.plain.kernel, {cut.tap: cut.kernel_tiles for cut in cuts}, 1)
+
+    def _multiplied(self, kernel: Read, signal: Read) -> Read:
+        cuts, plain, points = self.cuts, self.found.plain, {cut.point: cut.points for cut in self.cuts}
+        cells = points | self._around(plain.result, [{cut.cell: cut.count} for cut in cuts if cut.result_tiles > 1])
+        terms = {name: self.found.extents[name] for name in plain.reduced}
+        terms |= {cut.tap: cut.count for cut in cuts if cut.kernel_tiles > 1}
+
+        def factors(body: BodyBuilder, cell: Sequence[Index], term: Sequence[Index]) -> tuple[int, ...]:
+            at = self.origin | dict(zip([*cells, *terms], [*cell, *term], strict=True))
+            return signal(body, at | {cut.cell: at[cut.tap] for cut in cuts if cut.by_taps}), kernel(body, at)
+
+        chain = MAX_CHAIN if prod(points.values()) <= _FEW_POINTS else _SHORT_CHAIN
+        total = Sum("sum", tuple(terms.values()), factors, along_memory=False, chain=chain)
+        return self._reader(add_reduction(self.stages, self._name("points"), tuple(cells.values()), total), [*cells])
+
+    def _gathered(self, read: Read) -> Read:
+        """Each points' axis becomes that of a tile's cells."""
+        windows = [{cut.cell: cut.result_tiles} for cut in self.cuts]
+        for number, cut in enumerate(self.cuts):
+            windows[number][cut.point] = cut.cells
+            leading = {later.point: later.points for later in self.cuts[number + 1 :]}
+            transform = _transformed(read, self.matrices[number][2], cut.point, cut.point, 0)
+            read = self._stored("tiles", leading | self._around(self.found.plain.result, windows), transform)
+        return read
+
+    def write(self) -> set[Ref]:
+        """Gives the new stages that must be stored as they are. The kernel's come first, out of the signal's way."""
+        stage, body = self.stage, BodyBuilder()
+        read, at = self._gathered(self._multiplied(self._kernel(), self._signal())), named("i", axes("i", stage.shape))
+        for cut in self.cuts:
+            at |= {cut.cell: at[cut.cell] // cut.cells, cut.point: at[cut.cell] % cut.cells}
+        self.stages.add(stage.name, stage.shape, body, read(body, at))
+        return self.laid_out

@@ -1,0 +1,109 @@
+"""Finds the products in which taps slide over a signal one cell at a time: convolutions, and both their gradients."""
+
+from collections.abc import Mapping
+from itertools import permutations
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.affine import Load, Reduce, Stage, indices
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.index import ZERO, Axis, Index, axes, axis, named, names_in
+
+
+@frozen
+class Plain:
+    """The axes that no window uses, in their tensors' order. The last of each tensor's runs along the lanes."""
+
+    signal: list[str]
+    kernel: list[str]
+    result: list[str]
+    reduced: list[str]
+    # Those of the result that only the kernel has.
+    own: list[str]
+
+
+@frozen
+class Correlation:
+    """The sum of `signal * kernel`. For each window, the signal is read at `cell + tap`, and the kernel at `tap`."""
+
+    signal: Load
+    kernel: Load
+    extents: dict[str, int]
+    # Each cell's axis, and its tap's.
+    windows: dict[str, str]
+    plain: Plain
+
+
+def _factors(stage: Stage, stages: Mapping[Ref, Stage], extents: dict[str, int]) -> list[Load] | None:
+    """Of a plain sum of products, whose reduced axes it adds to `extents`. It sees through a sum of chunks."""
+    *loads, total = stage.body
+    if not (isinstance(total, Reduce) and total.reduction == "sum" and total.dtype is DType.F32):
+        return None
+    if indices(total) or total.pairs or stage.scatters or not all(isinstance(load, Load) for load in loads):
+        return None
+    names = [f"k{len(extents) + number}" for number in range(len(total.extents))]
+    extents.update(zip(names, total.extents, strict=True))
+    factors = [load.at(named("k", map(axis, names, total.extents))) for load in stage.loads]
+    if len(total.operands) == 2:
+        return factors if len(factors) == 2 else None
+    (part,) = factors
+    if (chunks := stages.get(part.tensor)) is None or not all(map(Index.is_within, part.index, chunks.shape)):
+        return None
+    inner = _factors(chunks, stages, extents)
+    return inner and [load.at(named("i", part.index)) for load in inner]
+
+
+def _rejoined(loads: list[Load], extents: dict[str, int]) -> list[Load]:
+    """With one reduced axis wherever two only ever count as one, as a chunk's number and its terms do."""
+    for outer, inner in permutations([name for name, extent in extents.items() if name[0] == "k" and extent > 1], 2):
+        steps = [(index.stride(outer), index.stride(inner)) for load in loads for index in load.index]
+        if all(small is not None and large == small * extents[inner] for large, small in steps):
+            extents[inner] *= extents.pop(outer)
+            return _rejoined([x.at({outer: ZERO, inner: axis(inner, extents[inner])}) for x in loads], extents)
+    return loads
+
+
+def _unpadded(load: Load, stages: Mapping[Ref, Stage]) -> Load:
+    """From the tensor itself, if this reads a copy with a border."""
+    match stages.get(load.tensor):
+        case Stage(shape=shape, body=(Load() as source,)) if all(map(Index.is_within, load.index, shape)):
+            if all(index.is_linear() and all(scale == 1 for _, scale in index.terms) for index in source.index):
+                return source.at(named("i", load.index))
+    return load
+
+
+def _plain(signal: Load, kernel: Load, windows: Mapping[str, str]) -> Plain:
+    def names(load: Load) -> list[str]:
+        atoms = (atom.name for index in load.index for atom in index.atoms() if isinstance(atom, Axis))
+        return [name for name in dict.fromkeys(atoms) if name not in windows and name not in windows.values()]
+
+    first, second = names(signal), names(kernel)
+    own = [name for name in second if name[0] == "i" and name not in first]
+    cells = sorted((name for name in first if name[0] == "i"), key=lambda name: name not in second)
+    reduced = [name for name in dict.fromkeys(first + second) if name[0] == "k"]
+    return Plain(first, sorted(second, key=own.__contains__), cells + own, reduced, own)
+
+
+def _sliding(signal: Load, kernel: Load, extents: dict[str, int]) -> Correlation:
+    windows, flips, of_kernel = {}, {}, names_in(kernel.index)
+    for number, index in enumerate(signal.index):
+        elsewhere = names_in(signal.index[:number] + signal.index[number + 1 :])
+        match sorted(index.names()):
+            case [cell, tap] if (cell[0], tap[0]) == ("i", "k") and elsewhere.isdisjoint((cell, tap)):
+                if index.stride(cell) == 1 and index.stride(tap) in (1, -1) and of_kernel & {cell, tap} == {tap}:
+                    windows[cell] = tap
+                    flips.update({tap: extents[tap] - 1 - axis(tap, extents[tap])} if index.stride(tap) == -1 else {})
+    return Correlation(signal.at(flips), kernel.at(flips), extents, windows, _plain(signal, kernel, windows))
+
+
+def correlation_in(stage: Stage, stages: Mapping[Ref, Stage]) -> Correlation | None:
+    extents = {str(index): size for index, size in zip(axes("i", stage.shape), stage.shape, strict=True) if size > 1}
+    reduced: dict[str, int] = {}
+    if not stage.type.cells or not (factors := _factors(stage, stages, reduced)):
+        return None
+    factors = [_unpadded(load, stages) for load in _rejoined(factors, reduced)]
+    extents.update((name, size) for name, size in reduced.items() if size > 1)
+    if names_in(factors[0].index + factors[1].index) != extents.keys():
+        return None
+    found = (_sliding(signal, kernel, extents) for signal, kernel in permutations(factors))
+    return next((correlation for correlation in found if correlation.windows), None)

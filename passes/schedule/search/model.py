@@ -1,0 +1,63 @@
+"""The cost model's inputs. Costs are in cycles of one core."""
+
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.affine import Apply, Const, Load, Position, Reduce, Stage, Step
+from ocannlc.formats.targets.description import Machine
+from ocannlc.formats.targets.gpu_machines import GpuMachine
+from ocannlc.formats.targets.machine import Cpu
+
+# The widest register tile, in vectors.
+MOST_VECTORS = 4
+
+_OPERATIONS = {
+    "exp": 16,
+    "log": 24,
+    "log1p": 44,
+    "tanh": 30,
+    "erf": 25,
+    "sigmoid": 20,
+    "div": 16,
+    "sqrt": 24,
+    "max": 2,
+    "min": 2,
+    # In f64, so on twice the vectors.
+    **dict.fromkeys(("sin", "cos", "pow"), 140),
+    # A call to the C library for each lane.
+    "rem": 600,
+}
+
+
+def operations(step: Step) -> int:
+    """How many vector operations a step is worth, its memory access aside."""
+    if isinstance(step, Const | Load):
+        return 0
+    if isinstance(step, Apply):
+        return _OPERATIONS.get(step.function, 1)
+    if isinstance(step, Reduce):
+        return _OPERATIONS.get(step.reduction, 1)
+    return 3 if isinstance(step, Position) else 1
+
+
+def unwidened(stage: Stage, operand: int) -> int:
+    """The narrow step that an operand only widens, or else the operand."""
+    match stage.body[operand]:
+        case Apply(_, "cast", (source,)) if stage.body[source].dtype.is_narrow:
+            return source
+    return operand
+
+
+@frozen
+class Model:
+    machine: Machine
+    threads: int
+    reorder: bool
+    # Cycles charged for each byte of transient memory, when it is short.
+    byte_price: float = 0.0
+    # With one, `machine` and `threads` play no part.
+    gpu: GpuMachine | None = None
+    tf32: bool = False
+    winograd: bool = False
+
+    @property
+    def cpu(self) -> Cpu:
+        return self.machine.cpu

@@ -1,0 +1,177 @@
+"""Searches one subgraph: its sites in turn, under each its stages' forms in order, and under those its kernels."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.layout import Layout, row_major
+from ocannlc.formats.results.choices import Choices, Form, KernelChoice
+from ocannlc.passes.schedule.cpu.forms import Former, Situation, Verdict
+from ocannlc.passes.schedule.cpu.kernels import Planned
+from ocannlc.passes.schedule.cpu.pricing import Arranged
+from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Tally
+from ocannlc.passes.schedule.search.sites import Sites
+from ocannlc.passes.schedule.search.subgraphs import Subgraph
+from ocannlc.passes.schedule.search.trees import Tree
+
+# Packs this close together run one after the other, so that a kernel can start after both.
+_HOIST_OVER = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Arrangement:
+    """A partial schedule: all but the kernels. `claims` are the layouts that it has fixed for weights."""
+
+    inlined: frozenset[Ref]
+    setup: list[Arranged]
+    call: list[Arranged]
+    claims: dict[Ref, Layout]
+    taken: dict[Ref, tuple[Ref, ...]]
+    verdicts: dict[Ref, Verdict]
+
+
+@frozen
+class Plan:
+    arrangement: Arrangement
+    setup: tuple[Planned, ...]
+    call: tuple[Planned, ...]
+
+    @property
+    def cycles(self) -> float:
+        return sum(kernel.cycles for kernel in self.call)
+
+
+def _with_packs_hoisted(groups: Iterable[Sequence[Arranged]], laid_out: Collection[Ref]) -> list[Arranged]:
+    """Each group is a stage's packs, and then the stage. What is made only to be packed is packed at once."""
+    order: list[Arranged] = []
+    last = -_HOIST_OVER
+    for *packs, nest in groups:
+        for pack in packs:
+            if sources := [n for n, made in enumerate(order) if pack.reads == (made.name,) and made.name in laid_out]:
+                order.insert(sources[0] + 1, pack)
+                continue
+            near = len(order) - last < _HOIST_OVER and not any(n.name in pack.reads for n in order[last + 1 :])
+            last = last + 1 if near and pack.name.endswith(".pack") else len(order)
+            order.insert(last, pack)
+        last = -_HOIST_OVER if nest.form.row_panels else last
+        order.append(nest)
+    return order
+
+
+def _common(first: Iterable[Arranged], second: Iterable[Arranged]) -> int:
+    pairs = zip(first, second, strict=False)
+    return sum(
+        1 for _ in takewhile(lambda pair: pair[0].name == pair[1].name and pair[0].price is pair[1].price, pairs)
+    )
+
+
+class Planner:
+    """`layouts` has each input's, or None for a weight whose layout is still to be chosen."""
+
+    def __init__(self, subgraph: Subgraph, layouts: Mapping[Ref, Layout | None], former: Former) -> None:
+        self.subgraph, self.layouts, self.former = subgraph, layouts, former
+        self.model, self.strategy = former.model, former.strategy
+        self.sites = Sites(subgraph, reorder=self.model.reorder, reuse=former.reuse)
+        self.tallies = defaultdict[Ref, Tally](Tally)
+        # For each site that was tried the other way: the reason against it, or the floor and the cycles of each way.
+        self.trials: dict[Ref, str | tuple[float, dict[bool, float]]] = {}
+
+    def arranged(self, inlined: frozenset[Ref], forms: Mapping[Ref, Form]) -> Arrangement:
+        """Stages with no form given take their cheapest."""
+        subgraph, effects = self.subgraph, self.subgraph.effects
+        lying = {name: layout or subgraph.layouts.get(name) for name, layout in self.layouts.items()}
+        storage = {n: (lying[n] or row_major(len(t.shape)), t.shape) for n, t in subgraph.inputs.items()}
+        unclaimed = {name for name, layout in self.layouts.items() if layout is None}
+        made, constants, groups = Arrangement(inlined, [], [], {}, {}, {}), set(subgraph.constants), []
+        for fused in self.sites.fused(inlined):
+            stage, target = fused.stage, effects.targets.get(fused.stage.name)
+            layout = row_major(len(stage.shape)) if stage.name in effects.results else subgraph.layouts.get(stage.name)
+            read = {load.tensor: storage[load.tensor] for load in stage.loads}
+            roles = constants, subgraph.weights, unclaimed - {target}
+            fixed, weights, free = (frozenset(read.keys() & group) for group in roles)
+            margins = subgraph.margins.get(stage.name, ())
+            situation = Situation(read, storage[target][0] if target else layout, fixed, weights, free, margins)
+            try:
+                formed, verdict = self.former.formed(stage, situation, forms, self.tallies[stage.name])
+            except Refuted as reason:
+                raise Refuted(f"{stage.name}: {reason}") from None
+            storage.update((name, (panels, storage[name][1])) for name, panels in formed.claims)
+            storage[stage.name] = formed.nests[-1].price.layout, stage.shape
+            # A map is right and about as quick with any layout, so it leaves the choice to a later product.
+            for name in unclaimed.intersection([*(read if stage.reduce else ()), target]):
+                made.claims[name] = storage[name][0]
+                unclaimed.remove(name)
+            constants |= formed.constants
+            made.taken[stage.name] = fused.taken
+            made.verdicts.update({stage.name: verdict} if verdict else {})
+            groups.append(formed.nests)
+        made.setup.extend(nest for nests in groups for nest in nests if nest.name in constants)
+        varying = ([nest for nest in nests if nest.name not in constants] for nests in groups)
+        made.call.extend(_with_packs_hoisted(filter(None, varying), subgraph.laid_out))
+        return made
+
+    def grouping(self, arrangement: Arrangement, nests: Sequence[Arranged]) -> Tree:
+        inside, effects = {nest.name for nest in nests}, self.subgraph.effects
+        others = (nest for nest in arrangement.setup + arrangement.call if nest.name not in inside)
+        kept = effects.kept.union(*(nest.reads for nest in others))
+        return self.former.grouping(nests, kept, effects, self.tallies)
+
+    def _kernels(
+        self, arrangement: Arrangement, nests: list[Arranged], chosen: Mapping[Ref, KernelChoice]
+    ) -> Iterator[Planned]:
+        gap = at = 0
+        while at <= len(nests):
+            choice = chosen.get(nests[at].name) if at < len(nests) else None
+            members = nests[at : at + len(choice.nests)] if choice else []
+            matches = choice and [nest.name for nest in members] == [nest.name for nest in choice.nests]
+            if (matches or at == len(nests)) and gap < at:
+                yield from self.grouping(arrangement, nests[gap:at]).searched()
+            if choice and matches:
+                yield self.grouping(arrangement, members).as_chosen(choice)
+                gap = at + len(members)
+            at = max(gap, at + 1)
+
+    def completed(self, arrangement: Arrangement, kernels: Iterable[KernelChoice] = ()) -> Plan:
+        """With these kernels wherever their nests follow each other, and the cheapest ones between them."""
+        chosen = {kernel.nests[0].name: kernel for kernel in kernels}
+        setup, call = (self._kernels(arrangement, nests, chosen) for nests in (arrangement.setup, arrangement.call))
+        return Plan(arrangement, tuple(setup), tuple(call))
+
+    def _revisited(self, current: Arrangement, site: Ref) -> Arrangement:
+        """The site either way, judged by the cheapest kernels for the run of nests that it changes."""
+        try:
+            other = self.arranged(self.sites.flipped(current.inlined, site), {})
+        except Refuted as reason:
+            self.tallies[site].refuted += 1
+            self.trials[site] = str(reason)
+            return current
+        start = _common(current.call, other.call)
+        rest = _common(reversed(current.call[start:]), reversed(other.call[start:]))
+        trees = [(a, self.grouping(a, a.call[start : len(a.call) - rest]).counted()) for a in (current, other)]
+        cycles: dict[bool, float] = {}
+
+        def solve(branch: tuple[Arrangement, Tree], ceiling: float) -> Found[Arrangement] | None:
+            if not (found := branch[1].cheapest(ceiling)):
+                return None
+            cycles[site in branch[0].inlined] = found[0]
+            return found[0], branch[0]
+
+        found = self.strategy.cheapest([(tree.floor(), (a, tree)) for a, tree in trees], solve, self.tallies[site])
+        assert found is not None
+        self.trials[site] = trees[found[1] is current][1].floor(), cycles
+        return found[1]
+
+    def searched(self) -> Plan:
+        arrangement = self.arranged(self.subgraph.inlined, {})
+        packed = {name for nest in arrangement.call if nest.name not in arrangement.taken for name in nest.reads}
+        for site in self.sites.open(packed) if self.strategy.revisits_sites else ():
+            arrangement = self._revisited(arrangement, site)
+        return self.completed(arrangement)
+
+    def choices(self, plan: Plan) -> Choices:
+        names = self.subgraph.names
+        inlined = tuple(name for name in names if name in plan.arrangement.inlined)
+        return Choices(names, inlined, tuple(kernel.choice for kernel in plan.setup + plan.call))

@@ -1,0 +1,129 @@
+"""The top of the tree: each stage of a subgraph is a site, either inlined into its readers or stored.
+
+What inlining costs, and whether it is legal, follows from the loads' index expressions and the extents of their axes.
+"""
+
+from collections.abc import Collection, Iterator
+from math import prod
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.affine import MAX_STEPS, Stage, indices, reads_other_cells
+from ocannlc.formats.ir.index import names_in
+from ocannlc.passes.schedule.rewrites.inlining import STORE, Growing, cell_cost, evaluations
+from ocannlc.passes.schedule.rewrites.scaling import with_scale_folded
+from ocannlc.passes.schedule.search.branch_and_bound import Refuted
+from ocannlc.passes.schedule.search.subgraphs import Subgraph
+
+# The rule's choice stands if the other takes this many times the operations, or if so little of the work is at stake.
+_DECISIVE = 3
+_SLIGHT = 0.002
+# A register tile uses each value of a product's operand about this often.
+TILE_REUSE = 16
+# An epilogue with so many operations may be better run in vectors of its own.
+_COSTLY = 16
+
+
+@frozen
+class Fused:
+    stage: Stage
+    # The sites that it has taken in, producers first.
+    taken: tuple[Ref, ...]
+
+
+class Sites:
+    def __init__(self, subgraph: Subgraph, *, reorder: bool, reuse: int = TILE_REUSE) -> None:
+        self.subgraph, self.reorder, self.reuse = subgraph, reorder, reuse
+        self.stages = {stage.name: stage for stage in subgraph.stages}
+        self.readers: dict[Ref, list[Stage]] = {name: [] for name in self.stages}
+        for stage in subgraph.stages:
+            for name in self.stages.keys() & {load.tensor for load in stage.loads}:
+                self.readers[name].append(stage)
+        self._types = subgraph.inputs | {stage.name: stage.type for stage in subgraph.stages}
+        self._fused: dict[tuple[Ref, ...], Fused] = {}
+
+    def refusal(self, name: Ref) -> str | None:
+        """Why this site cannot be inlined, whatever else is."""
+        effects = self.subgraph.effects
+        if name in effects.results:
+            return "it is a result"
+        if name in effects.kept:
+            return "a later subgraph reads it"
+        if name in self.subgraph.laid_out:
+            return "it is a step of Winograd's convolution"
+        return "it is a scatter" if self.stages[name].scatters else None
+
+    def _is_open(self, stage: Stage, work: float, is_packed: bool) -> bool:
+        types = self._types
+        readers, cells = self.readers[stage.name], stage.type.cells
+        counts = [evaluations(r, (load for load in r.loads if load.tensor == stage.name)) for r in readers]
+        if stage.reduce:
+            if stage.name not in self.subgraph.inlined:
+                return sum(counts) <= cells and not any(reader.reduce for reader in readers)
+            return stage.reduce.lanes > 1 and any(cell_cost(reader, types) >= _COSTLY for reader in readers)
+        # An operand that is packed anyway would be computed only once, by its pack.
+        times = sum(
+            min(count / self.reuse, cells if is_packed else count)
+            if r.reduce and len(r.reduce.operands) == 2
+            else count
+            for r, count in zip(readers, counts, strict=True)
+        )
+        cost = cell_cost(stage, types)
+        least, most = sorted((times * cost, cells * (cost + STORE) + times))
+        hosts = any(load.tensor in self.subgraph.inlined and self.stages[load.tensor].reduce for load in stage.loads)
+        return not hosts and most <= _DECISIVE * least + STORE * cells and most >= _SLIGHT * work
+
+    def open(self, packed: Collection[Ref]) -> list[Ref]:
+        """Those that counting operations does not settle. `packed` are the tensors that packs read."""
+        varying = [stage for stage in self.subgraph.stages if stage.name not in self.subgraph.constants]
+        work = sum(prod(stage.extents.values()) for stage in varying)
+        return [s.name for s in varying if not self.refusal(s.name) and self._is_open(s, work, s.name in packed)]
+
+    def flipped(self, inlined: frozenset[Ref], name: Ref) -> frozenset[Ref]:
+        """A map that is inlined stops being the epilogue of a reduction."""
+        if name in inlined:
+            return inlined - {name}
+        return inlined - {n for n in self._taken(self.stages[name], inlined) if self.stages[n].reduce} | {name}
+
+    def _taken(self, stage: Stage, inlined: frozenset[Ref]) -> Iterator[Ref]:
+        """Readers before their producers."""
+        wanted = {load.tensor for load in stage.loads} & inlined
+        for name in reversed(self.stages) if wanted else ():
+            if name in wanted:
+                wanted |= {load.tensor for load in self.stages[name].loads} & inlined
+                yield name
+
+    def _grown(self, stage: Stage, taken: tuple[Ref, ...]) -> Stage:
+        growing, reduces = Growing(stage), stage.reduce is not None
+        for producer in map(self.stages.__getitem__, taken):
+            loads, refused = growing.loads[producer.name].values(), f"{producer.name} cannot be inlined in {stage.name}"
+            if producer.reduce:
+                if reduces or len(loads) > 1:
+                    raise Refuted(f"{refused}, which would then have two reductions")
+                if indices(producer.reduce) and any(n[0] == "p" for load in loads for n in names_in(load.index)):
+                    raise Refuted(f"{refused}, because its limit or span would depend on a looked-up index")
+                reduces = True
+            if not growing.has_room(producer, 2 * MAX_STEPS):
+                raise Refuted(f"{refused}, which would then have over {MAX_STEPS} steps")
+            growing.take(producer)
+        if len((grown := growing.finished()).body) > MAX_STEPS:
+            raise Refuted(f"{stage.name} would have over {MAX_STEPS} steps with {', '.join(taken)} inlined")
+        return with_scale_folded(grown, self.subgraph.constants) if self.reorder else grown
+
+    def fused(self, inlined: frozenset[Ref]) -> list[Fused]:
+        """The stored stages, or else `Refuted`. An inlined one keeps its guards, and a reduction its loops."""
+        found, overwritten = [], set[Ref]()
+        for name, stage in self.stages.items():
+            if name in inlined:
+                if reason := self.refusal(name):
+                    raise Refuted(f"{name} cannot be inlined: {reason}")
+                continue
+            if (key := (name, *self._taken(stage, inlined))) not in self._fused:
+                self._fused[key] = Fused(self._grown(stage, key[1:]), key[:0:-1])
+            found.append(self._fused[key])
+            stage, weight = found[-1].stage, self.subgraph.effects.targets.get(name)
+            late = [load.tensor for load in stage.loads if load.tensor in overwritten]
+            if late or (weight and reads_other_cells(stage, weight)):
+                raise Refuted(f"{name} would read {late[0] if late else weight} after its update has begun")
+            overwritten.update([weight] if weight else ())
+        return found

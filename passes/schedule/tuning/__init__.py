@@ -1,0 +1,1 @@
+"""The autotuner, behind `--search measure`."""

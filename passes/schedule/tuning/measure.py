@@ -1,0 +1,309 @@
+"""Measured search: times the most promising neighbours of the model's schedule, inside the whole program.
+
+A round changes several kernels at once, and times every kernel of the champion and of the rival in turn. Changes that
+win are built together and must win again. In the end the whole call must beat the model's schedule.
+"""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from math import comb, exp
+from statistics import median
+from typing import Protocol
+
+from ocannlc.formats.ir.affine import indices
+from ocannlc.formats.ir.program import EVALUATION_SUFFIX
+from ocannlc.formats.ir.scheduled import Scheduled
+from ocannlc.formats.results.locks import Key
+from ocannlc.passes.schedule import Outcome, Scheduler
+from ocannlc.passes.schedule.assembly import Solution
+from ocannlc.passes.schedule.cpu.kernels import Planned
+from ocannlc.passes.schedule.search.branch_and_bound import Refuted
+from ocannlc.passes.schedule.search.planning import Plan
+from ocannlc.passes.schedule.tuning.neighbours import Move, applied, moves_around
+
+# A round is worth timing while it is expected to save this share of a call, and a kernel if it takes this share.
+_LEAST_PROMISE, _LEAST_SHARE = 0.002, 0.005
+# The model's usual error, as a share of a kernel's time.
+_DOUBT = 0.1
+_LEAST_GAIN = 0.01
+_SCREENING_PAIRS, _CONFIRMING_PAIRS, _MOST_PAIRS = 8, 12, 40
+# A kernel this far below its floor shows that the machine's peaks are understated.
+_BELOW_FLOOR = 0.7
+
+Sample = dict[Hashable, float]
+"""The seconds of one call, by the label of each kernel."""
+
+
+class OutOfTime(Exception):
+    """The deadline has come."""
+
+
+class Runner(Protocol):
+    def kernel_seconds(self) -> list[float]:
+        """For each kernel of a call of each entry, evaluations aside, with the caches as a real call leaves them."""
+
+    def call_seconds(self) -> float: ...
+
+
+class Referee(Protocol):
+    hertz: float
+
+    def runner(self, program: Scheduled, tick: Callable[[], None]) -> Runner | None:
+        """On state of its own. None if its results differ from the first program's. `tick` is called between steps."""
+
+    def progress(self, share: float, text: str) -> None: ...
+
+    def warn(self, text: str) -> None: ...
+
+
+def _wins(ratios: Sequence[float], chance: float) -> bool:
+    """Whether so many of the new times are lower that a coin would do as well with at most this chance."""
+    wins = sum(ratio < 1 for ratio in ratios)
+    by_luck = sum(comb(len(ratios), count) for count in range(wins, len(ratios) + 1)) / 2 ** len(ratios)
+    return by_luck <= chance and median(ratios) < 1 - _LEAST_GAIN
+
+
+def _label(key: Key, kernel: Planned) -> Hashable:
+    return key, kernel.choice, kernel.scratch, *(nest.price for nest in kernel.nests)
+
+
+@dataclass
+class _Entrant:
+    plans: dict[Key, Plan]
+    outcome: Outcome
+    runner: Runner | None = None
+    samples: list[Sample] = field(default_factory=list)
+
+    def solutions(self) -> list[Solution]:
+        pairs = zip(self.outcome.program.entries, self.outcome.subgraphs, strict=True)
+        return [p.solution for entry, placed in pairs if not entry.name.endswith(EVALUATION_SUFFIX) for p in placed]
+
+    def keys(self) -> list[Key]:
+        return [solution.key for solution in self.solutions()]
+
+    def labels(self) -> list[Hashable]:
+        return [_label(solution.key, kernel) for solution in self.solutions() for kernel in solution.plan.call]
+
+    def call_seconds(self) -> float:
+        assert self.runner is not None
+        return self.runner.call_seconds()
+
+    def sample(self) -> Sample:
+        assert self.runner is not None
+        found = defaultdict[Hashable, float](float)
+        for label, seconds in zip(self.labels(), self.runner.kernel_seconds(), strict=True):
+            found[label] += seconds
+        self.samples = [*self.samples[-_MOST_PAIRS:], found]
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class _Trial:
+    """A move, with the labels of the kernels that it removes and adds."""
+
+    solution: Solution
+    move: Move
+    gone: frozenset[Hashable]
+    added: frozenset[Hashable]
+
+
+class _Contest:
+    def __init__(self, scheduler: Scheduler, first: Outcome, referee: Referee, start: float, budget: float) -> None:
+        self.scheduler, self.referee, self.start, self.deadline = scheduler, referee, start, start + budget
+        self.budget = budget
+        self.champion = self.baseline = _Entrant({}, first)
+        self.timed, self.gain, self.exhausted = 0, 1.0, False
+        # For each kernel, the moves not yet tried, the likeliest last.
+        self.untried: dict[Hashable, list[tuple[float, Move]]] = {}
+        self.tried: set[tuple[Key, Move]] = set()
+        self._last_tick, self._longest_step, self._pair_seconds = time.monotonic(), 0.0, 1.0
+
+    def tick(self) -> None:
+        """Stops before a step that is likely to end past the deadline."""
+        now = time.monotonic()
+        self._longest_step, self._last_tick = max(0.9 * self._longest_step, now - self._last_tick), now
+        if now + self._longest_step > self.deadline:
+            raise OutOfTime
+        self.referee.progress((now - self.start) / self.budget, f"{self.timed} timed, {1 - self.gain:.1%} gained")
+
+    def _promising(self) -> list[tuple[float, Solution, Hashable]]:
+        """Each kernel that has a move left, by the share of a call that the move is expected to save."""
+        champion, found = self.champion, []
+        counts = Counter(champion.labels())
+        seconds = {label: median(sample[label] for sample in champion.samples) for label in counts}
+        for solution in {s.key: s for s in champion.solutions() if s.chosen_by != "measure"}.values():
+            for position, kernel in enumerate(solution.plan.call):
+                label = _label(solution.key, kernel)
+                room = max(1 - self._floor_share(kernel, seconds[label] / counts[label]), 0.05)
+                share = seconds[label] / sum(seconds.values())
+                if label not in self.untried and share >= _LEAST_SHARE:
+                    moves = []
+                    for doubt, move in moves_around(solution.planner, solution.plan, position):
+                        moves += [] if (solution.key, move) in self.tried else [(doubt, move)]
+                        self.tick()
+                    self.untried[label] = sorted(moves, key=lambda pair: -pair[0])
+                for doubt, _ in self.untried.get(label, [])[-1:]:
+                    found.append((room * share * exp(-max(doubt, 0) / _DOUBT) / 4, solution, label))
+        return sorted(found, key=lambda each: -each[0])
+
+    def _floor_share(self, kernel: Planned, seconds: float) -> float:
+        """A limit, a span or a scatter may do far less than its loops could, so its floor says nothing."""
+        if any(nest.stage.scatters or (nest.stage.reduce and indices(nest.stage.reduce)) for nest in kernel.nests):
+            return 0.0
+        if (share := kernel.floor / self.referee.hertz / seconds) * _BELOW_FLOOR <= 1:
+            return share
+        self.referee.warn("a kernel ran faster than its floor; `ocannlc machine --calibrate` describes this machine")
+        return 0.0
+
+    def _with(self, moves: Sequence[tuple[Solution, Move]]) -> tuple[_Entrant, list[_Trial]]:
+        """The champion with those of the moves that leave each other alone, if the memory budget allows."""
+        plans, trials, touched = dict(self.champion.plans), [], set[Hashable]()
+        for solution, move in moves:
+            before = plans.get(solution.key, solution.plan)
+            with suppress(Refuted):
+                after = applied(solution.planner, before, move)
+                old, new = ({_label(solution.key, kernel) for kernel in plan.call} for plan in (before, after))
+                if old - new and new - old and touched.isdisjoint(old - new):
+                    plans[solution.key] = after
+                    touched |= new - old
+                    trials.append(_Trial(solution, move, frozenset(old - new), frozenset(new - old)))
+        rival = _Entrant(plans, self.scheduler.outcome(plans))
+        self.tick()
+        if rival.keys() != self.champion.keys():
+            old, new = set(self.champion.labels()), set(rival.labels())
+            trials = [replace(trial, gone=frozenset(old - new), added=frozenset(new - old)) for trial in trials]
+        return rival, trials if self._fits(rival.outcome.program) else []
+
+    def _reaches_far(self, solution: Solution, move: Move) -> bool:
+        """Whether it changes a layout that other subgraphs read. It is then judged alone, by all that it changes."""
+        return not move.kernels and self._with([(solution, move)])[0].keys() != self.champion.keys()
+
+    def _fits(self, program: Scheduled) -> bool:
+        def size(program: Scheduled) -> int:
+            return max(entry.transient_bytes(program.threads) for entry in program.entries)
+
+        budget = self.scheduler.budget
+        return budget is None or size(program) <= (
+            size(self.baseline.outcome.program) if budget == "minimize" else budget
+        )
+
+    def _pairs(self, rival: _Entrant) -> Iterator[tuple[Sample, Sample]]:
+        """Each goes first in turn, so that a drift favours neither."""
+        while True:
+            for order in ((self.champion, rival), (rival, self.champion)):
+                self.tick()
+                samples = {id(entrant): entrant.sample() for entrant in order}
+                yield samples[id(self.champion)], samples[id(rival)]
+
+    def _winners(self, rival: _Entrant, trials: list[_Trial], fewest: int, chance: float) -> list[_Trial]:
+        """Where calls are quick, it times as many pairs as take about as long as the build did."""
+        if not trials:
+            return []
+        began = time.monotonic()
+        rival.runner = self.referee.runner(rival.outcome.program, self.tick)
+        if rival.runner is None:
+            self.referee.warn("measured search dropped a candidate whose results differ from the model's schedule")
+            return []
+        pairs = min(max(round((time.monotonic() - began) / self._pair_seconds), fewest), _MOST_PAIRS)
+        ratios = {trial: list[float]() for trial in trials}
+        for _, (old, new) in zip(range(pairs), self._pairs(rival), strict=False):
+            # Kernels that both have show how the machine's speed moved between the two samples.
+            before, after = (sum(sample[label] for label in old.keys() & new.keys()) for sample in (old, new))
+            drift = after / before if before > sum(old.values()) / 4 else 1.0
+            for trial, found in list(ratios.items()):
+                found.append(sum(new[x] for x in trial.added) / sum(old[x] for x in trial.gone) / drift)
+                if sum(ratio >= 1 for ratio in found) > pairs // 3:
+                    del ratios[trial]
+            if not ratios:
+                break
+        return [trial for trial, found in ratios.items() if _wins(found, chance)]
+
+    def round(self) -> None:
+        promising = self._promising()
+        if sum(promise for promise, _, _ in promising) < _LEAST_PROMISE:
+            self.exhausted = True
+            return
+        moves = {
+            label: (s, self.untried[label][-1][1]) for promise, s, label in promising if 8 * promise >= promising[0][0]
+        }
+        first, *others = moves.values()
+        others = [] if self._reaches_far(*first) else [move for move in others if not self._reaches_far(*move)]
+        rival, trials = self._with([first, *others])
+        for label, (solution, move) in moves.items():
+            if move is first[1] or any(trial.move is move for trial in trials):
+                self.tried.add((solution.key, self.untried[label].pop()[1]))
+        winners = self._winners(rival, trials, _SCREENING_PAIRS, 0.15)
+        self.timed += len(trials)
+        while winners:
+            rival, trials = self._with([(trial.solution, trial.move) for trial in winners])
+            if (winners := self._winners(rival, trials, _CONFIRMING_PAIRS, 0.02)) and winners == trials:
+                self._crown(rival)
+                return
+
+    def _crown(self, rival: _Entrant) -> None:
+        """Unless what its kernels gain is lost again in their neighbours."""
+        old, new = ([sum(s.values()) for s in e.samples[-len(rival.samples) :]] for e in (self.champion, rival))
+        if (ratio := median(b / a for a, b in zip(old, new, strict=True))) < 1:
+            self.champion, self.gain = rival, self.gain * ratio
+
+    def search(self) -> None:
+        """Leaves time for the last word."""
+        baseline = self.baseline
+        baseline.runner = self.referee.runner(baseline.outcome.program, self.tick)
+        if baseline.runner is None:
+            raise OutOfTime
+        began = time.monotonic()
+        for _ in range(3):
+            self.tick()
+            baseline.sample()
+        deadline, left = self.deadline, self.deadline - time.monotonic()
+        self._pair_seconds = 2 * (time.monotonic() - began) / 3
+        self.deadline -= min(left / 4, 1.1 * _MOST_PAIRS * self._pair_seconds)
+        with suppress(OutOfTime):
+            while not self.exhausted:
+                self.round()
+        self.deadline, self._longest_step = deadline, 0.0
+
+    def last_word(self) -> None:
+        ratios = []
+        with suppress(OutOfTime):
+            for turn in range(_MOST_PAIRS if self.champion is not self.baseline else 0):
+                self.tick()
+                order = 1 if turn % 2 else -1
+                old, new = [entrant.call_seconds() for entrant in (self.baseline, self.champion)[::order]][::order]
+                ratios.append(new / old)
+        if not _wins(ratios, 0.05):
+            self.champion = self.baseline
+
+
+def is_measured(outcome: Outcome) -> bool:
+    return all(solution.chosen_by == "measure" for solution in _Entrant({}, outcome).solutions())
+
+
+def measured(scheduler: Scheduler, first: Outcome, referee: Referee, start: float, budget: float) -> Outcome:
+    """`start` is when the budget began, by `time.monotonic`. Ctrl-C keeps the best so far."""
+    contest, interrupted = _Contest(scheduler, first, referee, start, budget), False
+    try:
+        with suppress(OutOfTime):
+            contest.search()
+            contest.last_word()
+    except KeyboardInterrupt:
+        interrupted = True
+    if not contest.timed:
+        if not contest.exhausted:
+            referee.warn("measured search timed no candidate, so the schedule is the cost model's")
+        return first
+    # What an interrupted search has not changed is left for the next one.
+    timed = set(contest.champion.plans if interrupted else contest.champion.keys())
+
+    def settled(solution: Solution) -> Solution:
+        is_new = solution.key in timed and solution.chosen_by != "measure"
+        return replace(solution, chosen_by="measure", replayed=False) if is_new else solution
+
+    best = contest.champion.outcome
+    subgraphs = [[replace(placed, solution=settled(placed.solution)) for placed in entry] for entry in best.subgraphs]
+    counts = replace(first.program.search, cost=best.program.search.cost, chosen_by="search", timed=contest.timed)
+    return Outcome(replace(best.program, search=replace(counts, seconds=time.monotonic() - start)), subgraphs)

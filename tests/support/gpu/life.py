@@ -1,0 +1,109 @@
+"""A program's life on a device, beside the reference evaluator. As a script, it runs over a back end's double."""
+
+import gc
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+import ocannlc as oc
+from ocannlc import nn
+from ocannlc.formats.ir.gpu import Blocking
+from ocannlc.runtime.gpu import nvrtc, rocm
+from ocannlc.runtime.gpu.program import GpuProgram
+from tests.support import assert_close
+from tests.support.gpu.products import F32, Batch, Plan
+
+STEPS = 4
+KEYS = {"train.lr": 0.5, "train.warmup": STEPS, "train.momentum": 0.5}
+
+
+def model():
+    logits = oc.param("w", output=3) @ oc.input("x", "n|5")
+    return {"logits": logits, "loss": nn.cross_entropy(logits, oc.input("y", "n|", dtype="i64"))}
+
+
+def batch(size, seed):
+    draw = np.random.default_rng(seed)
+    return {"x": draw.normal(size=(size, 5)).astype("f4"), "y": draw.integers(0, 3, size)}
+
+
+def compiled(backend, **options):
+    return oc.compile(model(), dims={"n": [2, 7]}, optimizer="sgd", set=KEYS | {"backend": backend}, **options)
+
+
+def take_steps(program, reference):
+    """Each has new inputs and a new learning rate, and the two variants share their weights."""
+    rates = set()
+    for step in range(STEPS):
+        inputs = batch((2, 7)[step % 2], step)
+        got, wanted = program(**inputs), reference(**inputs)
+        for name in wanted:
+            assert_close(got[name], wanted[name])
+        rates.add(got["train.lr"].item())
+    assert len(rates) == STEPS
+
+
+def use_weights(program, reference):
+    assert_close(trained := program.weights["w"], reference.weights["w"])
+    with pytest.raises(oc.InputError, match="9"):
+        program(**batch(2, 0) | {"y": np.array([0, 9])})
+    np.testing.assert_array_equal(program.weights["w"], trained)
+
+    for each in (program, reference):
+        each(**batch(7, 0))
+        each.weights["w"] = np.arange(15).reshape(3, 5) / 9
+    with ThreadPoolExecutor(1) as other_thread:
+        got = other_thread.submit(program, **batch(7, 1)).result()
+    assert_close(got["logits"], reference(**batch(7, 1))["logits"])
+    program.save("trained.ocir")
+    assert_close(oc.load("trained.ocir")(**batch(2, 5))["loss"], reference(**batch(2, 5))["loss"])
+
+
+def ask_for_shared_memory(gpu):
+    """Beyond 48 KiB, CUDA gives it only to a kernel that has asked."""
+    products = Batch(gpu)
+    products.plain(Plan(Blocking(4, 4, 1, 512, 4)), (F32, F32), (4, 4, 2048))
+    unit = products.unit()
+    assert unit.program.plans[0].launches[0].shared_bytes > 48 << 10
+    cache = Path("cache")
+    assert products.wrong(GpuProgram(unit, "auto", cache)) == []
+    with patch.dict(os.environ, DOUBLE_SHARED="49152"), pytest.raises(oc.UnsupportedError, match="of shared memory"):
+        GpuProgram(unit, "auto", cache)
+
+
+def over_a_double(backend):
+    from tests.support.gpu.doubles import emulate_kernels
+
+    count = emulate_kernels(backend)
+    program, reference = compiled(backend), compiled(backend, reference=True)
+    uploaded = count("bytes up")
+    take_steps(program, reference)
+    assert (count("captures"), count("replays")) == (2, STEPS)
+    assert count("bytes up") - uploaded == sum(array.nbytes for n in (2, 7) * 2 for array in batch(n, 0).values())
+
+    launches, downloaded = count("launches"), count("bytes down")
+    outputs, _ = program(**batch(2, 0)), reference(**batch(2, 0))
+    assert count("launches") == launches
+    assert count("bytes down") - downloaded == sum(array.nbytes for array in outputs.values()) + 8  # And a check.
+
+    # The saved object is loaded again, and its code must come from the cache.
+    with patch.object(nvrtc, "cubin", None), patch.object(rocm, "_code_object", None):
+        use_weights(program, reference)
+    assert program.time_kernels(*program.bind(batch(2, 0))) == pytest.approx(
+        [1e-3 for kernel in program.unit.program.plans[0].kernels if not kernel.setup]
+    )
+    if backend == "cuda":
+        ask_for_shared_memory(program.device.gpu)
+    del program
+    gc.collect()
+    assert (count("alive"), count("bytes")) == (0, 0)
+
+
+if __name__ == "__main__":
+    over_a_double(sys.argv[1])
+    print("lived")
