@@ -109,7 +109,7 @@ def dim(tensor: Tensor, label: str) -> Tensor:
     names = [name for name in spec.labels | spec.variables if name[0].isalpha()]
     if label not in names:
         raise ShapeError(f"the spec {operation.spec!r} has no label {label!r}{suggestion(str(label), names)}")
-    return make(graph.Literal((Captured(tensor.ref, label),)), DType.F32, (tensor,), hint="dim")
+    return make(graph.Literal((Captured(tensor.ref, label),)), DType.F32, (tensor,))
 
 
 def arange(size: int | Tensor, dtype: str | DType = "i64") -> Tensor:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
-from ocannlc.formats.codec.records import Namer, Ref, rename_refs
+from ocannlc.formats.codec.records import Ref, rename_refs
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.ir.graph import Graph, Input, Node, Param
+from ocannlc.formats.ir.graph import Graph, Input, Node
 from ocannlc.formats.ir.program import Update
+from ocannlc.lang.naming import given_name, stable_names
 from ocannlc.lang.tensor import Tensor
 
 Outputs = Mapping[str, Tensor] | Tensor
@@ -22,8 +23,8 @@ def _by_name(outputs: object) -> Mapping[str, Tensor]:
     return outputs
 
 
-def _reach(roots: Iterable[Tensor]) -> tuple[list[Node], dict[Ref, Ref]]:
-    """The nodes in creation order, and each updated parameter's new value."""
+def _reach(roots: Iterable[Tensor]) -> tuple[list[Tensor], dict[Ref, Ref]]:
+    """The tensors in creation order, and each updated parameter's new value."""
     seen: dict[int, Tensor] = {}
     updates: dict[Ref, Ref] = {}
     pending = list(roots)
@@ -36,34 +37,28 @@ def _reach(roots: Iterable[Tensor]) -> tuple[list[Node], dict[Ref, Ref]]:
             if updates.setdefault(state.ref, value.ref) != value.ref:
                 raise InputError(f"the parameter from {state.node.origin.place} is updated twice")
             pending += (state, value)
-    nodes = {tensor.serial: tensor.node for tensor in seen.values()}
-    return [nodes[serial] for serial in sorted(nodes)], updates
+    by_serial = {tensor.serial: tensor for tensor in seen.values()}
+    return [by_serial[serial] for serial in sorted(by_serial)], updates
 
 
-def _names(nodes: list[Node]) -> dict[Ref, Ref]:
-    """Names that depend on the model alone, and not on what else this process has built."""
-    namer, names = Namer(), {}
+def _refuse_shared_names(tensors: Iterable[Tensor]) -> None:
     claimed: dict[tuple[type, str], Node] = {}
-    for position, node in enumerate(nodes):
-        operation = node.operation
-        if isinstance(operation, Input | Param) and operation.name:
-            if (first := claimed.setdefault((type(operation), operation.name), node)) is not node:
-                raise InputError(
-                    f"two {'inputs' if isinstance(operation, Input) else 'parameters'} are named "
-                    f"{operation.name!r}, at {first.origin.place} and {node.origin.place}; "
-                    "to share one, make it once and use that tensor twice"
-                )
-            names[node.name] = namer(operation.name)
-        else:
-            names[node.name] = namer(f"{node.name.rpartition('_')[0]}{position}")
-    return names
+    for tensor in tensors:
+        node, name = tensor.node, given_name(tensor)
+        if name and (first := claimed.setdefault((type(node.operation), name), node)) is not node:
+            raise InputError(
+                f"two {'inputs' if isinstance(node.operation, Input) else 'parameters'} are named "
+                f"{name!r}, at {first.origin.place} and {node.origin.place}; "
+                "to share one, make it once and use that tensor twice"
+            )
 
 
 def collect(outputs: object, inputs: Iterable[Tensor] = ()) -> Graph:
     """The graph of these outputs. `inputs` are kept even if no output needs them."""
     named = _by_name(outputs)
-    nodes, updates = _reach([*named.values(), *inputs])
-    names = _names(nodes)
+    tensors, updates = _reach([*named.values(), *inputs])
+    _refuse_shared_names(tensors)
+    nodes, names = [tensor.node for tensor in tensors], stable_names(tensors)
     return Graph(
         tuple(Node(names[n.name], n.dtype, rename_refs(n.operation, names.__getitem__), n.origin) for n in nodes),
         tuple((name, names[tensor.ref]) for name, tensor in named.items()),

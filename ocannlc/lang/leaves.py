@@ -138,13 +138,13 @@ def constant(values: ArrayLike, shape: str | None = None, dtype: str | DType | N
             raise InputError(f"the value of a constant is not an array: {error}") from None
         dtype = DType.F32 if natural.is_float else natural
     operation = replace(_holding(None, values, parse_dtype(dtype), [None, None]), trainable=False)
-    tensor = make(operation, parse_dtype(dtype), hint="constant")
+    tensor = make(operation, parse_dtype(dtype))
     if shape is None:
         return tensor
     batch, inputs, outputs = parse_rows(shape)
     if any(isinstance(dim.size, Named) for dim in batch + inputs + outputs):
         raise ShapeError(f"the shape of a constant takes numbers, and {shape!r} has a name")
-    tensor = make(replace(operation, input=inputs, output=batch + outputs), tensor.dtype, hint="constant")
+    tensor = make(replace(operation, input=inputs, output=batch + outputs), tensor.dtype)
     labels = "".join(f"b{position}," for position in range(len(batch)))
     spec = f"|{labels}..o.. => {labels}|..o.."
     return make(graph.Einsum(spec, (tensor.ref,)), tensor.dtype, (tensor,)) if batch else tensor

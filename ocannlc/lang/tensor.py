@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import linecache
 import numbers
-import os
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any, NoReturn, TypeGuard
 
 from ocannlc.formats.codec.records import Ref
@@ -17,24 +13,10 @@ from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.dtypes import DType, Number, parse_dtype
 from ocannlc.formats.ir.functions import FUNCTIONS, result_type
-from ocannlc.formats.ir.graph import Node, Operation, Origin
+from ocannlc.formats.ir.graph import Node, Operation
+from ocannlc.lang.call_sites import CallSite, call_site
 
 _serials = itertools.count()
-
-
-def is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] == "ocannlc"
-
-
-def user_origin() -> Origin:
-    """The innermost line of the user's own code."""
-    frame = sys._getframe()
-    while is_ours(frame) and frame.f_back:
-        frame = frame.f_back
-    if is_ours(frame):
-        return Origin("the command line")
-    file, line = frame.f_code.co_filename, frame.f_lineno
-    return Origin(f"{os.path.basename(file)}:{line}", linecache.getline(file, line).strip()[:200])
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -45,6 +27,7 @@ class Tensor:
     sources: tuple[Tensor, ...]
     # Creation order, which the graph keeps.
     serial: int
+    site: CallSite
     updates: tuple[tuple[Tensor, Tensor], ...] = ()
 
     # Makes NumPy's scalars defer to our reflected operators.
@@ -141,14 +124,10 @@ class Tensor:
 Operand = Tensor | Number
 
 
-def make(
-    operation: Operation, dtype: DType, sources: Iterable[Tensor] = (), origin: Origin | None = None, hint: str = ""
-) -> Tensor:
-    """`sources` holds every tensor that the operation names. `hint` becomes part of its name in IR."""
-    serial = next(_serials)
-    hint = hint or getattr(operation, "function", getattr(operation, "call", type(operation).__name__.lower()))
-    node = Node(Ref(f"{hint}_{serial}"), dtype, operation, origin or user_origin())
-    return Tensor(node, tuple(sources), serial)
+def make(operation: Operation, dtype: DType, sources: Iterable[Tensor] = (), site: CallSite | None = None) -> Tensor:
+    """`sources` holds every tensor that the operation names."""
+    serial, site = next(_serials), site or call_site()
+    return Tensor(Node(Ref(f"t{serial}"), dtype, operation, site.origin), tuple(sources), serial, site)
 
 
 def is_between(value: Any, low: float, high: float) -> TypeGuard[float]:

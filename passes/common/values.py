@@ -90,7 +90,7 @@ class Builder:
     """Equal nodes are added once. New ones are named after `stem`."""
 
     def __init__(self, types: Types, nodes: Iterable[Node], namer: Namer) -> None:
-        self.types, self.namer, self.stem = types, namer, "step"
+        self.types, self.namer, self.stem = types, namer, "optimizer"
         self.nodes: dict[Ref, Node] = {}
         self._made: dict[object, Ref] = {}
         for node in nodes:

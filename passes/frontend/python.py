@@ -13,8 +13,8 @@ from pathlib import Path
 from ocannlc.formats.errors import Error, InputError, suggestion
 from ocannlc.formats.files import reading
 from ocannlc.formats.ir.graph import Graph
+from ocannlc.lang.call_sites import is_ours
 from ocannlc.lang.collect import collect
-from ocannlc.lang.tensor import is_ours
 
 _MODULE = "__model__"
 

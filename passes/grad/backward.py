@@ -118,7 +118,7 @@ def backpropagate(builder: Builder, loss: Ref, leaves: Iterable[Ref]) -> dict[Re
     for node in reversed(forward):
         if (gradient := gradients.pop(node.name, None)) is None:
             continue
-        builder.stem = f"d_{node.name}"
+        builder.stem = f"{node.name}_grad"
         # Leaves first: their shares are small, and the others then flow straight on to the next node.
         wanted = sorted((p for p in _differentiable(node) if p[1] in varying), key=lambda p: p[1] in builder.nodes)
         for (_, name), share in zip(wanted, backward.shares(node, gradient, [n for n, _ in wanted]), strict=True):

@@ -1,6 +1,6 @@
 """From gradients to updates: accumulation, clipping, and PyTorch's SGD, Adam and AdamW."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import reduce
 
 from ocannlc.formats.config.keys import KEYS
@@ -72,6 +72,13 @@ class Step:
     def slot(self, kind: str, parameter: Weight) -> Value:
         return self.held(f"{TRAINING_PREFIX}{kind}.{parameter.name}", parameter)
 
+    def each(self, gradients: Mapping[Weight, Value], suffix: str) -> Iterator[tuple[Weight, Value]]:
+        """Names the nodes that are added for a parameter after that parameter."""
+        for parameter, gradient in gradients.items():
+            self.builder.stem = f"{parameter.tensor}_{suffix}"
+            yield parameter, gradient
+        self.builder.stem = "optimizer"
+
     def advance(self, old: Value, new: Value) -> Value:
         self.updates.append(Update(old.tensor, (self.is_due.where(new, old) if self.is_due else new).tensor))
         return new
@@ -90,17 +97,17 @@ class Step:
         due = self.is_due = (calls + 1).apply("eq", count)
         self.updates.append(Update(calls.tensor, due.where(0, calls + 1).tensor))
         means = {}
-        for parameter, gradient in gradients.items():
+        for parameter, gradient in self.each(gradients, "accumulated"):
             so_far = self.held(f"{GRADIENT_SUMS}{parameter.name}", parameter)
             self.updates.append(Update(so_far.tensor, due.where(0, so_far + gradient).tensor))
             means[parameter] = (so_far + gradient) / count
         return means
 
     def clipped(self, gradients: Mapping[Weight, Value], most: float) -> dict[Weight, Value]:
-        squares = (self.builder.reduce([g, g], (), ()).cast(self.scalars) for g in gradients.values())
+        squares = (self.builder.reduce([g, g], (), ()).cast(self.scalars) for _, g in self.each(gradients, "norm"))
         norm = self.outputs[GRADIENT_NORM] = reduce(Value.__add__, squares).apply("sqrt")
         scale = (most / (norm + 1e-6)).apply("min", 1)
-        return {parameter: g * scale.cast(g.dtype) for parameter, g in gradients.items()}
+        return {parameter: g * scale.cast(g.dtype) for parameter, g in self.each(gradients, "clipped")}
 
     def sgd(self, parameter: Weight, gradient: Value, rate: Value) -> Value:
         if momentum := self.settings.number("train.momentum"):
@@ -120,8 +127,7 @@ class Step:
 
     def apply(self, gradients: Mapping[Weight, Value]) -> None:
         """`gradients` are those of this call."""
-        self.builder.stem = "step"
-        gradients = {parameter: gradient.apply("scale_down") for parameter, gradient in gradients.items()}
+        gradients = {parameter: gradient.apply("scale_down") for parameter, gradient in self.each(gradients, "grad")}
         if (count := self.settings.whole("train.accumulate")) > 1:
             gradients = self.accumulated(gradients, count)
         self.descend(gradients)
@@ -134,8 +140,7 @@ class Step:
         step = self.held(STEP)
         rate = self.outputs[RATE] = self.rate(step)
         taken = self.advance(step, step + 1).cast(self.scalars)
-        for parameter, gradient in gradients.items():
-            builder.stem = f"new_{parameter.tensor}"
+        for parameter, gradient in self.each(gradients, "new"):
             old = kept = builder.whole(parameter.tensor)
             if self.decay and self.optimizer == "adamw":
                 kept = old * (1 - rate * self.decay).cast(old.dtype)

@@ -68,11 +68,11 @@ def gradient_updates(step: Step, gradients: Mapping[Weight, Value]) -> Iterator[
         gradients = {_WEIGHT: weight, **gradients}
     places = {name: number for number, name in enumerate(builder.nodes)}
     if step.settings.whole("train.accumulate") > 1:
-        builder.stem, calls = "step", step.held(CALLS)
+        builder.stem, calls = "optimizer", step.held(CALLS)
         is_first = calls.apply("eq", 0)
         yield Update(calls.tensor, (calls + 1).tensor)
     for parameter, gradient in sorted(gradients.items(), key=lambda item: places[item[1].tensor]):
-        builder.stem, kept = f"d_{parameter.tensor}", _state(step, parameter)
+        builder.stem, kept = f"{parameter.tensor}_grad", _state(step, parameter)
         if weight and parameter is not _WEIGHT:
             gradient = gradient * weight.cast(gradient.dtype)
         # A scatter would be read back from the state, where the ranks may already be summing it. A copy is not.

@@ -35,7 +35,7 @@ def _scaled(entry: shaped.Entry, weights: Sequence[Weight], namer: Namer) -> sha
         return entry
     builder = Builder(leaf_types(weights, entry.inputs), (), namer)
     scale, streak = (builder.whole(weight.tensor) for weight in weights[-2:])
-    builder.stem, renamed = "loss_scale", dict[Ref, Ref]()
+    builder.stem, renamed = "optimizer_loss_scale", dict[Ref, Ref]()
 
     def current(name: Ref) -> Ref:
         return renamed.get(name, name)
@@ -56,6 +56,7 @@ def _scaled(entry: shaped.Entry, weights: Sequence[Weight], namer: Namer) -> sha
     fine = (total - total).apply("eq", 0).apply("or", scale.apply("le", _LEAST))
     for node in entry.nodes[first:]:
         if gradient := gradients.get(node.name):
+            builder.stem = f"{node.name}_unscaled"
             renamed[node.name] = fine.where(gradient * (1 / scale).cast(node.dtype), 0).tensor
         else:
             builder.keep(rename_refs(node, current))
@@ -63,9 +64,10 @@ def _scaled(entry: shaped.Entry, weights: Sequence[Weight], namer: Namer) -> sha
     accumulates = any((weight.name or "").startswith(GRADIENT_SUMS) for weight in weights)
     guarded, updates = {weight.tensor for weight in weights if _is_optimized(weight) and not accumulates}, []
     for update in entry.updates:
-        new = builder.whole(update.tensor)
+        builder.stem, new = f"{update.weight}_guarded", builder.whole(update.tensor)
         new = fine.where(new, builder.whole(update.weight)) if update.weight in guarded else new
         updates.append(Update(update.weight, new.tensor))
+    builder.stem = "optimizer_loss_scale"
     run = fine.where(streak + 1, 0)
     grows = run > _CALLS_BEFORE_GROWTH - 1
     next_scale = fine.where(grows.where((scale * 2).apply("min", _MOST), scale), scale * 0.5)

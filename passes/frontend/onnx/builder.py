@@ -14,6 +14,7 @@ from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import Reduction, result_type
 from ocannlc.formats.ir.graph import Origin, Read
 from ocannlc.formats.ir.sizes import Calc, Extent, Loop, Size, calc, product
+from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import Tensor, make
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, Cells, fold
 
@@ -216,8 +217,7 @@ def _short(size: Size, tensor: Ref, axis: int) -> Size:
 
 class Builder:
     def __init__(self) -> None:
-        self.origin = Origin("")
-        self.hint = ""
+        self.site = CallSite(Origin(""))
         self.values: dict[Ref, Value] = {}
         # For a node's 16-bit result, the f32 value that it was rounded from.
         self.unrounded: dict[Value, Value] = {}
@@ -245,7 +245,7 @@ class Builder:
             operation = graph.Literal(tuple(cells.flat), static)
         sources = [self.values[name].tensor for name in refs_in(operation)]
         inputs = frozenset[str]().union(*(operand.inputs for operand in operands))
-        return self.adopt(make(operation, dtype, sources, self.origin, self.hint), shape, cells, inputs)
+        return self.adopt(make(operation, dtype, sources, self.site), shape, cells, inputs)
 
     def scalar(self, value: Size, dtype: DType) -> Value:
         return self.add(graph.Literal((value,)), dtype, ())

@@ -15,6 +15,7 @@ from ocannlc.formats.ir.graph import Origin
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.rows import Dim
 from ocannlc.formats.ir.sizes import Extent, Named, calc
+from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import Tensor, cast, make
 from ocannlc.passes.frontend.onnx.builder import Builder, Value
 from ocannlc.passes.frontend.onnx.functions import nodes_within
@@ -73,16 +74,17 @@ def _input(builder: Builder, declared: onnx.ValueInfoProto, given: Tensor | None
     sizes = declared_sizes(declared) if bound is None else bound
     if sizes is None:
         raise UnsupportedError("it is not a tensor of known rank")
-    dtype, origin = element_type(declared.type.tensor_type.elem_type), Origin(f"the ONNX input {declared.name}")
+    dtype = element_type(declared.type.tensor_type.elem_type)
+    site = CallSite(Origin(f"the ONNX input {declared.name}"))
     if given is None:
         operation = graph.Input(declared.name, output=tuple(map(Dim, sizes)), explicit=True)
-        return builder.adopt(make(operation, dtype, (), origin), sizes, inputs=frozenset([declared.name]))
+        return builder.adopt(make(operation, dtype, (), site), sizes, inputs=frozenset([declared.name]))
     given = cast(given, dtype)
     shape = tuple(
         calc("same", size, Extent(given.ref, axis)) if isinstance(size, int) else Extent(given.ref, axis)
         for axis, size in enumerate(sizes)
     )
-    adapter = make(graph.Reshape(given.ref, shape, len(shape)), dtype, (given,), origin)
+    adapter = make(graph.Reshape(given.ref, shape, len(shape)), dtype, (given,), site)
     own = [size if isinstance(size, int) else Extent(adapter.ref, axis) for axis, size in enumerate(sizes)]
     return builder.adopt(adapter, own)
 
@@ -112,7 +114,7 @@ def import_model(
     builder, values, refusals = conversion.builder, scope.values, conversion.refusals
     if model.graph.sparse_initializer:
         refusals.add("the model", "sparse initializers are not supported")
-    builder.origin, builder.hint = Origin("the ONNX initializers"), "constant"
+    builder.site = CallSite(Origin("the ONNX initializers"))
     constants = {tensor.name: tensor for tensor in model.graph.initializer if tensor.name not in bindings}
     constants |= {name: bound for name, bound in bindings.items() if isinstance(bound, onnx.TensorProto)}
     shapes = {name: bound for name, bound in bindings.items() if isinstance(bound, tuple)}

@@ -20,6 +20,7 @@ from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.data import Inline
 from ocannlc.formats.ir.graph import Origin
 from ocannlc.formats.ir.rows import Dim
+from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import make
 from ocannlc.passes.frontend.onnx.builder import Builder, Held, Listed, Value
 from ocannlc.passes.frontend.onnx.fixed import fixed_initializers
@@ -43,6 +44,10 @@ def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
     return max(int(opset), 0)
 
 
+def _label(node: onnx.NodeProto) -> str:
+    return str(node.name or f"{node.op_type.lower()} {''.join(node.output[:1])}")
+
+
 class Conversion:
     """What all the scopes of a model share."""
 
@@ -62,7 +67,7 @@ class Conversion:
                 return self.builder.add(graph.Literal(tuple(cells.flat), shape), dtype, shape)
         trainable = bool(name) and dtype.is_float and name not in self.fixed
         param = graph.Param(name, data, (), tuple(map(Dim, shape)), trainable, explicit=True)
-        return self.builder.adopt(make(param, dtype, (), self.builder.origin, "constant"), shape, cells)
+        return self.builder.adopt(make(param, dtype, (), self.builder.site), shape, cells)
 
     def check(self, node: onnx.NodeProto, opset: int) -> None:
         # The checker rejects a withdrawn version of an operator, which exporters have written all the same.
@@ -95,6 +100,8 @@ class Scope:
     callers: tuple[str, ...] = ()
     # In the body of a standard operator, which messages name instead of nodes that the user never wrote.
     hidden: bool = False
+    # The labels of those same nodes, which start the names of this scope's tensors.
+    layer: str = ""
 
     def value(self, name: str) -> Held:
         if name not in self.values:
@@ -108,7 +115,8 @@ class Scope:
         for written, node in with_idioms_joined(nodes):
             own = place_of(written)
             place = self.callers[0] if self.hidden else " in ".join([own, *self.callers[-1:]])
-            builder.origin, builder.hint = Origin(place), node.op_type.lower()
+            layer = self.layer if self.hidden else f"{self.layer} {_label(written)}"
+            builder.site = CallSite(Origin(place), layer)
             function = self.conversion.functions.get((node.domain, node.op_type, node.overload))
             if function is None and not refusals.admits(written, self.opset, place):
                 continue
@@ -117,7 +125,7 @@ class Scope:
                     if function is None and not self.hidden:
                         self.conversion.check(written, self.opset)
                     inputs = [self.value(name) if name else None for name in node.input]
-                    inner = replace(self, callers=(place, *self.callers))
+                    inner = replace(self, callers=(place, *self.callers), layer=layer)
                     results = inner._call(function, node, inputs) if function else inner._operator(node, inputs)
                     self.values.update(zip(written.output, results, strict=False))
             except Error as error:
@@ -138,12 +146,12 @@ class Scope:
     def _subgraph(self, body: onnx.GraphProto, *inputs: Held) -> list[Held]:
         if len(inputs) != len(body.input):
             raise FormatError(f"its subgraph takes {len(body.input)} inputs, and is given {len(inputs)}")
-        builder, origin = self.conversion.builder, self.conversion.builder.origin
+        builder, site = self.conversion.builder, self.conversion.builder.site
         own: dict[str, Held] = {tensor.name: self.conversion.constant(tensor, None) for tensor in body.initializer}
         own.update(zip((port.name for port in body.input), inputs, strict=True))
         scope = replace(self, values=ChainMap(own, self.values))
         scope.convert(body.node)
-        builder.origin = origin
+        builder.site = site
         return [scope.value(port.name) for port in body.output]
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
