@@ -83,10 +83,10 @@ def test_a_fault_is_named_with_its_kernel_its_weight_and_its_worst_cell():
     x = np.random.default_rng(0).standard_normal((40, 64), np.float32)
     np.save("x.npy", x)
     report = find(1, "--input x=x.npy")
-    tensor, kernel = re.search(r"the first tensor to diverge is (tanh\d+) in the kernel (\w+)", report).groups()
+    tensor, kernel = re.search(r"the first tensor to diverge is (\w+_tanh) in the kernel (\w+)", report).groups()
     assert re.search(rf'name="{kernel}", stages=\S*"{tensor}"', shell("ocannlc show model.ocir").stdout)
-    assert re.search(r"fused into it: mul\d+", report)
-    assert re.search(r"computed from: w2, tanh\d+", report)
+    assert re.search(r"fused into it: \w+_mul", report)
+    assert re.search(r"computed from: w2, w1_first_tanh", report)
     assert "later ones" not in report
 
     row, column, got, expected = re.search(r"at \[(\d+), (\d+)\]: got (\S+), expected (\S+)", report).groups()
@@ -103,13 +103,13 @@ def test_of_two_faults_the_earlier_is_first():
     plant(LAYERS, {"1.25": "1.26", "2.25": "2.26"}, "none")
     report = find(1)
     assert "computed from: w1, x" in report
-    assert re.search(r"later ones that diverge too: mul\d+\n", report)
+    assert re.search(r"later ones that diverge too: \w+_mul\d*\n", report)
 
 
 def test_a_fault_in_scratch_shows_in_its_reader():
     plant(SOFTMAX, {"1.25": "1.26"})
     assert 'storage("scratch"' in Path("scheduled.txt").read_text()
-    assert re.search(r"the output out, .*fused into it: .*exp\d+", find(1), re.DOTALL)
+    assert re.search(r"the output out, .*fused into it: .*_exp", find(1), re.DOTALL)
 
 
 def test_the_model_gives_its_lines():
