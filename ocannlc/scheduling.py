@@ -131,13 +131,13 @@ def searched(program: Affine, settings: Settings, lock: PathLike | None, locked:
             )
         scheduler, outcome = by(Exhaustive())
     if search == "measure" and not locked:
-        from ocannlc.bench.referee import refereeing
+        from ocannlc.bench.measurer import measuring
         from ocannlc.passes.schedule.tuning.measure import is_measured, measured
 
         if not is_measured(outcome):
             hertz, exact = _timing_device(settings).hertz if model.gpu else None, not model.reorder
-            with suppress(KeyboardInterrupt), refereeing(model.cpu, build, exact=exact, hertz=hertz) as referee:
-                outcome = measured(scheduler, outcome, referee, start, settings.number("schedule.budget"))
+            with suppress(KeyboardInterrupt), measuring(model.cpu, build, exact=exact, hertz=hertz) as measurer:
+                outcome = measured(scheduler, outcome, measurer, start, settings.number("schedule.budget"))
         elif sys.stderr.isatty():
             print(f"ocannlc: {lock} holds measured choices; delete its entries to measure again", file=sys.stderr)
     if lock is not None and not locked:

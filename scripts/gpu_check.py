@@ -12,13 +12,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
 import ocannlc as oc
 from ocannlc import driver
-from ocannlc.bench.timing import samples
+from ocannlc.bench.timing import median_seconds
 from ocannlc.formats.config.settings import Request, Settings, resolve
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
@@ -169,7 +168,7 @@ def time_workloads(device: Device, arguments: argparse.Namespace, deadline: floa
             print(f"{title:<32}not timed, because it is wrong")
             right = False
             continue
-        rounds = [[median(samples(call, ROUND_SECONDS, 1)) for call in calls.values()] for _ in range(ROUNDS)]
+        rounds = [[median_seconds(call, ROUND_SECONDS) for call in calls.values()] for _ in range(ROUNDS)]
         ours, *theirs = 1e3 * np.median(rounds, axis=0)
         print(f"{title:<32}", *(f"{value:>14.3f}" for value in (ours, *theirs, min(theirs) / ours)), sep="")
     return right

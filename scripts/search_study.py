@@ -25,7 +25,7 @@ from measuring import peak_resident_mib
 import ocannlc as oc
 from ocannlc import driver, nn
 from ocannlc.bench.calibration import clock_rate
-from ocannlc.bench.timing import samples
+from ocannlc.bench.timing import median_seconds
 from ocannlc.check.comparison import Tolerance, check_outputs
 from ocannlc.formats.codec.irfile import open_unit
 from ocannlc.formats.config.settings import Request, resolve
@@ -63,7 +63,7 @@ def raced(programs: Sequence[NativeProgram]) -> tuple[list[float], list[float]]:
     for _ in range(ROUNDS):
         for program, found in zip(programs, times, strict=True):
             time.sleep(0.002)
-            found.append(1e3 * median(samples(lambda: program(**inputs), 0.02, 1)))  # noqa: B023
+            found.append(1e3 * median_seconds(lambda: program(**inputs), 0.02))  # noqa: B023
     return [median(each) for each in times], [median(np.divide(each, times[0])) for each in times]
 
 

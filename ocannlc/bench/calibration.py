@@ -2,7 +2,6 @@
 
 import json
 import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from ctypes import CFUNCTYPE, c_int64, c_void_p
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from llvmlite import binding as llvm
 
+from ocannlc.bench.timing import repeat, warmed_timer
 from ocannlc.formats.errors import ConfigError, InputError
 from ocannlc.formats.files import writing
 from ocannlc.formats.frozen import frozen
@@ -22,8 +22,7 @@ from ocannlc.formats.targets.machine import Cpu
 from ocannlc.formats.tensors.memory import address_of, allocate
 
 _VERSION = 1
-_TRIALS = 12
-_TRIAL_SECONDS = 2e-3
+_FEWEST_TRIALS, _PROBE_SECONDS = 12, 0.024
 _UNROLLED = 16
 _TURNS = 1 << 13
 _BEYOND_CACHES = 192 << 20
@@ -105,18 +104,6 @@ def _probes(cpu: Cpu) -> str:
     )
 
 
-def _best_rate(work: Callable[[], object]) -> float:
-    """Calls each second."""
-    best = 0.0
-    for _ in range(_TRIALS):
-        calls, start = 0, time.perf_counter()
-        while (taken := time.perf_counter() - start) < _TRIAL_SECONDS:
-            work()
-            calls += 1
-        best = max(best, calls / taken)
-    return best
-
-
 @contextmanager
 def _compiled(cpu: Cpu) -> Iterator[Callable[..., float]]:
     """Gives a probe's best calls each second, by its name and arguments."""
@@ -130,7 +117,8 @@ def _compiled(cpu: Cpu) -> Iterator[Callable[..., float]]:
 
         def rate(name: str, memory: memoryview, *counts: int) -> float:
             probe = CFUNCTYPE(None, c_void_p, *[c_int64] * len(counts))(engine.get_function_address(name))
-            return _best_rate(partial(probe, address_of(memory), *counts))
+            timer = warmed_timer(partial(probe, address_of(memory), *counts))
+            return 1 / min(repeat(timer, _PROBE_SECONDS, _FEWEST_TRIALS))
 
         yield rate
 

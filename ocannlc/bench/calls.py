@@ -8,7 +8,7 @@ from statistics import median
 
 import numpy as np
 
-from ocannlc.bench.timing import samples
+from ocannlc.bench.timing import repeat, seconds_of
 from ocannlc.check.tolerances import check_within, output_limits
 from ocannlc.check.updates import share_for, state_of, update_problem
 from ocannlc.formats.config.settings import Settings
@@ -51,7 +51,7 @@ class Call:
 
     def warm_up(self, seconds: float) -> tuple[int, float]:
         """How many calls make a sample that is long enough to lose the clock's own cost, and its seconds."""
-        taken = median(samples(self.run, seconds, 1))
+        taken = median(repeat(lambda: seconds_of(self.run), seconds))
         return (batch := max(int(_SAMPLE_SECONDS / taken), 1)), batch * taken
 
     def sample(self, batch: int) -> float:

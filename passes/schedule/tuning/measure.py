@@ -1,7 +1,8 @@
 """Measured search: times the most promising neighbours of the model's schedule, inside the whole program.
 
-A round changes several kernels at once, and times every kernel of the champion and of the rival in turn. Changes that
-win are built together and must win again. In the end the whole call must beat the model's schedule.
+A round changes several kernels at once, and times every kernel of the best schedule so far and of the
+candidate in turn. Changes that win are built together and must win again. In the end the whole call must
+beat the model's schedule.
 """
 
 import time
@@ -9,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from math import comb, exp
+from math import exp
 from statistics import median
 from typing import Protocol
 
@@ -48,22 +49,18 @@ class Runner(Protocol):
     def call_seconds(self) -> float: ...
 
 
-class Referee(Protocol):
+class Measurer(Protocol):
     hertz: float
 
     def runner(self, program: Scheduled, tick: Callable[[], None]) -> Runner | None:
         """On state of its own. None if its results differ from the first program's. `tick` is called between steps."""
 
+    def is_faster(self, ratios: Sequence[float], risk: float) -> bool:
+        """Whether ratios of new times over old ones show a gain, which luck does with probability `risk` at most."""
+
     def progress(self, share: float, text: str) -> None: ...
 
     def warn(self, text: str) -> None: ...
-
-
-def _wins(ratios: Sequence[float], chance: float) -> bool:
-    """Whether so many of the new times are lower that a coin would do as well with at most this chance."""
-    wins = sum(ratio < 1 for ratio in ratios)
-    by_luck = sum(comb(len(ratios), count) for count in range(wins, len(ratios) + 1)) / 2 ** len(ratios)
-    return by_luck <= chance and median(ratios) < 1 - _LEAST_GAIN
 
 
 def _label(key: Key, kernel: Planned) -> Hashable:
@@ -71,7 +68,7 @@ def _label(key: Key, kernel: Planned) -> Hashable:
 
 
 @dataclass
-class _Entrant:
+class _Candidate:
     plans: dict[Key, Plan]
     outcome: Outcome
     runner: Runner | None = None
@@ -110,11 +107,11 @@ class _Trial:
     added: frozenset[Hashable]
 
 
-class _Contest:
-    def __init__(self, scheduler: Scheduler, first: Outcome, referee: Referee, start: float, budget: float) -> None:
-        self.scheduler, self.referee, self.start, self.deadline = scheduler, referee, start, start + budget
+class _Autotuner:
+    def __init__(self, scheduler: Scheduler, first: Outcome, measurer: Measurer, start: float, budget: float) -> None:
+        self.scheduler, self.measurer, self.start, self.deadline = scheduler, measurer, start, start + budget
         self.budget = budget
-        self.champion = self.baseline = _Entrant({}, first)
+        self.best = self.baseline = _Candidate({}, first)
         self.timed, self.gain, self.exhausted = 0, 1.0, False
         # For each kernel, the moves not yet tried, the likeliest last.
         self.untried: dict[Hashable, list[tuple[float, Move]]] = {}
@@ -127,14 +124,14 @@ class _Contest:
         self._longest_step, self._last_tick = max(0.9 * self._longest_step, now - self._last_tick), now
         if now + self._longest_step > self.deadline:
             raise OutOfTime
-        self.referee.progress((now - self.start) / self.budget, f"{self.timed} timed, {1 - self.gain:.1%} gained")
+        self.measurer.progress((now - self.start) / self.budget, f"{self.timed} timed, {1 - self.gain:.1%} gained")
 
     def _promising(self) -> list[tuple[float, Solution, Hashable]]:
         """Each kernel that has a move left, by the share of a call that the move is expected to save."""
-        champion, found = self.champion, []
-        counts = Counter(champion.labels())
-        seconds = {label: median(sample[label] for sample in champion.samples) for label in counts}
-        for solution in {s.key: s for s in champion.solutions() if s.chosen_by != "measure"}.values():
+        best, found = self.best, []
+        counts = Counter(best.labels())
+        seconds = {label: median(sample[label] for sample in best.samples) for label in counts}
+        for solution in {s.key: s for s in best.solutions() if s.chosen_by != "measure"}.values():
             for position, kernel in enumerate(solution.plan.call):
                 label = _label(solution.key, kernel)
                 room = max(1 - self._floor_share(kernel, seconds[label] / counts[label]), 0.05)
@@ -153,14 +150,14 @@ class _Contest:
         """A limit, a span or a scatter may do far less than its loops could, so its floor says nothing."""
         if any(nest.stage.scatters or (nest.stage.reduce and indices(nest.stage.reduce)) for nest in kernel.nests):
             return 0.0
-        if (share := kernel.floor / self.referee.hertz / seconds) * _BELOW_FLOOR <= 1:
+        if (share := kernel.floor / self.measurer.hertz / seconds) * _BELOW_FLOOR <= 1:
             return share
-        self.referee.warn("a kernel ran faster than its floor; `ocannlc machine --calibrate` describes this machine")
+        self.measurer.warn("a kernel ran faster than its floor; `ocannlc machine --calibrate` describes this machine")
         return 0.0
 
-    def _with(self, moves: Sequence[tuple[Solution, Move]]) -> tuple[_Entrant, list[_Trial]]:
-        """The champion with those of the moves that leave each other alone, if the memory budget allows."""
-        plans, trials, touched = dict(self.champion.plans), [], set[Hashable]()
+    def _with(self, moves: Sequence[tuple[Solution, Move]]) -> tuple[_Candidate, list[_Trial]]:
+        """The best schedule with those of the moves that leave each other alone, if the memory budget allows."""
+        plans, trials, touched = dict(self.best.plans), [], set[Hashable]()
         for solution, move in moves:
             before = plans.get(solution.key, solution.plan)
             with suppress(Refuted):
@@ -170,16 +167,16 @@ class _Contest:
                     plans[solution.key] = after
                     touched |= new - old
                     trials.append(_Trial(solution, move, frozenset(old - new), frozenset(new - old)))
-        rival = _Entrant(plans, self.scheduler.outcome(plans))
+        candidate = _Candidate(plans, self.scheduler.outcome(plans))
         self.tick()
-        if rival.keys() != self.champion.keys():
-            old, new = set(self.champion.labels()), set(rival.labels())
+        if candidate.keys() != self.best.keys():
+            old, new = set(self.best.labels()), set(candidate.labels())
             trials = [replace(trial, gone=frozenset(old - new), added=frozenset(new - old)) for trial in trials]
-        return rival, trials if self._fits(rival.outcome.program) else []
+        return candidate, trials if self._fits(candidate.outcome.program) else []
 
     def _reaches_far(self, solution: Solution, move: Move) -> bool:
         """Whether it changes a layout that other subgraphs read. It is then judged alone, by all that it changes."""
-        return not move.kernels and self._with([(solution, move)])[0].keys() != self.champion.keys()
+        return not move.kernels and self._with([(solution, move)])[0].keys() != self.best.keys()
 
     def _fits(self, program: Scheduled) -> bool:
         def size(program: Scheduled) -> int:
@@ -190,26 +187,30 @@ class _Contest:
             size(self.baseline.outcome.program) if budget == "minimize" else budget
         )
 
-    def _pairs(self, rival: _Entrant) -> Iterator[tuple[Sample, Sample]]:
+    def _pairs(self, candidate: _Candidate) -> Iterator[tuple[Sample, Sample]]:
         """Each goes first in turn, so that a drift favours neither."""
         while True:
-            for order in ((self.champion, rival), (rival, self.champion)):
-                self.tick()
-                samples = {id(entrant): entrant.sample() for entrant in order}
-                yield samples[id(self.champion)], samples[id(rival)]
+            self.tick()
+            yield self.best.sample(), candidate.sample()
+            self.tick()
+            new = candidate.sample()
+            yield self.best.sample(), new
 
-    def _winners(self, rival: _Entrant, trials: list[_Trial], fewest: int, chance: float) -> list[_Trial]:
+    def _wins(self, ratios: Sequence[float], risk: float) -> bool:
+        return self.measurer.is_faster(ratios, risk) and median(ratios) < 1 - _LEAST_GAIN
+
+    def _winners(self, candidate: _Candidate, trials: list[_Trial], fewest: int, risk: float) -> list[_Trial]:
         """Where calls are quick, it times as many pairs as take about as long as the build did."""
         if not trials:
             return []
         began = time.monotonic()
-        rival.runner = self.referee.runner(rival.outcome.program, self.tick)
-        if rival.runner is None:
-            self.referee.warn("measured search dropped a candidate whose results differ from the model's schedule")
+        candidate.runner = self.measurer.runner(candidate.outcome.program, self.tick)
+        if candidate.runner is None:
+            self.measurer.warn("measured search dropped a candidate whose results differ from the model's schedule")
             return []
         pairs = min(max(round((time.monotonic() - began) / self._pair_seconds), fewest), _MOST_PAIRS)
         ratios = {trial: list[float]() for trial in trials}
-        for _, (old, new) in zip(range(pairs), self._pairs(rival), strict=False):
+        for _, (old, new) in zip(range(pairs), self._pairs(candidate), strict=False):
             # Kernels that both have show how the machine's speed moved between the two samples.
             before, after = (sum(sample[label] for label in old.keys() & new.keys()) for sample in (old, new))
             drift = after / before if before > sum(old.values()) / 4 else 1.0
@@ -219,7 +220,7 @@ class _Contest:
                     del ratios[trial]
             if not ratios:
                 break
-        return [trial for trial, found in ratios.items() if _wins(found, chance)]
+        return [trial for trial, found in ratios.items() if self._wins(found, risk)]
 
     def round(self) -> None:
         promising = self._promising()
@@ -231,28 +232,28 @@ class _Contest:
         }
         first, *others = moves.values()
         others = [] if self._reaches_far(*first) else [move for move in others if not self._reaches_far(*move)]
-        rival, trials = self._with([first, *others])
+        candidate, trials = self._with([first, *others])
         for label, (solution, move) in moves.items():
             if move is first[1] or any(trial.move is move for trial in trials):
                 self.tried.add((solution.key, self.untried[label].pop()[1]))
-        winners = self._winners(rival, trials, _SCREENING_PAIRS, 0.15)
+        winners = self._winners(candidate, trials, _SCREENING_PAIRS, 0.15)
         self.timed += len(trials)
         while winners:
-            rival, trials = self._with([(trial.solution, trial.move) for trial in winners])
-            if (winners := self._winners(rival, trials, _CONFIRMING_PAIRS, 0.02)) and winners == trials:
-                self._crown(rival)
+            candidate, trials = self._with([(trial.solution, trial.move) for trial in winners])
+            if (winners := self._winners(candidate, trials, _CONFIRMING_PAIRS, 0.02)) and winners == trials:
+                self._accept(candidate)
                 return
 
-    def _crown(self, rival: _Entrant) -> None:
+    def _accept(self, candidate: _Candidate) -> None:
         """Unless what its kernels gain is lost again in their neighbours."""
-        old, new = ([sum(s.values()) for s in e.samples[-len(rival.samples) :]] for e in (self.champion, rival))
+        old, new = ([sum(s.values()) for s in e.samples[-len(candidate.samples) :]] for e in (self.best, candidate))
         if (ratio := median(b / a for a, b in zip(old, new, strict=True))) < 1:
-            self.champion, self.gain = rival, self.gain * ratio
+            self.best, self.gain = candidate, self.gain * ratio
 
     def search(self) -> None:
-        """Leaves time for the last word."""
+        """Leaves time to confirm the gain on whole calls."""
         baseline = self.baseline
-        baseline.runner = self.referee.runner(baseline.outcome.program, self.tick)
+        baseline.runner = self.measurer.runner(baseline.outcome.program, self.tick)
         if baseline.runner is None:
             raise OutOfTime
         began = time.monotonic()
@@ -267,43 +268,43 @@ class _Contest:
                 self.round()
         self.deadline, self._longest_step = deadline, 0.0
 
-    def last_word(self) -> None:
+    def confirm(self) -> None:
         ratios = []
         with suppress(OutOfTime):
-            for turn in range(_MOST_PAIRS if self.champion is not self.baseline else 0):
+            for turn in range(_MOST_PAIRS if self.best is not self.baseline else 0):
                 self.tick()
                 order = 1 if turn % 2 else -1
-                old, new = [entrant.call_seconds() for entrant in (self.baseline, self.champion)[::order]][::order]
+                old, new = [candidate.call_seconds() for candidate in (self.baseline, self.best)[::order]][::order]
                 ratios.append(new / old)
-        if not _wins(ratios, 0.05):
-            self.champion = self.baseline
+        if not self._wins(ratios, 0.05):
+            self.best = self.baseline
 
 
 def is_measured(outcome: Outcome) -> bool:
-    return all(solution.chosen_by == "measure" for solution in _Entrant({}, outcome).solutions())
+    return all(solution.chosen_by == "measure" for solution in _Candidate({}, outcome).solutions())
 
 
-def measured(scheduler: Scheduler, first: Outcome, referee: Referee, start: float, budget: float) -> Outcome:
+def measured(scheduler: Scheduler, first: Outcome, measurer: Measurer, start: float, budget: float) -> Outcome:
     """`start` is when the budget began, by `time.monotonic`. Ctrl-C keeps the best so far."""
-    contest, interrupted = _Contest(scheduler, first, referee, start, budget), False
+    tuner, interrupted = _Autotuner(scheduler, first, measurer, start, budget), False
     try:
         with suppress(OutOfTime):
-            contest.search()
-            contest.last_word()
+            tuner.search()
+            tuner.confirm()
     except KeyboardInterrupt:
         interrupted = True
-    if not contest.timed:
-        if not contest.exhausted:
-            referee.warn("measured search timed no candidate, so the schedule is the cost model's")
+    if not tuner.timed:
+        if not tuner.exhausted:
+            measurer.warn("measured search timed no candidate, so the schedule is the cost model's")
         return first
     # What an interrupted search has not changed is left for the next one.
-    timed = set(contest.champion.plans if interrupted else contest.champion.keys())
+    timed = set(tuner.best.plans if interrupted else tuner.best.keys())
 
     def settled(solution: Solution) -> Solution:
         is_new = solution.key in timed and solution.chosen_by != "measure"
         return replace(solution, chosen_by="measure", replayed=False) if is_new else solution
 
-    best = contest.champion.outcome
+    best = tuner.best.outcome
     subgraphs = [[replace(placed, solution=settled(placed.solution)) for placed in entry] for entry in best.subgraphs]
-    counts = replace(first.program.search, cost=best.program.search.cost, chosen_by="search", timed=contest.timed)
+    counts = replace(first.program.search, cost=best.program.search.cost, chosen_by="search", timed=tuner.timed)
     return Outcome(replace(best.program, search=replace(counts, seconds=time.monotonic() - start)), subgraphs)

@@ -1,4 +1,4 @@
-"""Measured search, against a referee whose clock and timings are made up, and once against the real one."""
+"""Measured search, against a measurer whose clock and timings are made up, and once against the real one."""
 
 import json
 import random
@@ -9,7 +9,8 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import driver, nn
-from ocannlc.bench.referee import refereeing
+from ocannlc.bench.measurer import measuring
+from ocannlc.bench.sign_test import is_faster
 from ocannlc.formats.ir.legality import verify
 from ocannlc.formats.results.locks import Lock
 from ocannlc.formats.targets.description import Machine
@@ -39,6 +40,7 @@ class Pretence:
     """A machine on which `factor(kernel)` says how far the model is out. It is its own clock."""
 
     hertz = 1e9
+    is_faster = staticmethod(is_faster)
 
     def __init__(self, factor, noise=0.02, is_right=lambda program: True, interrupt_at=np.inf):
         self.factor, self.noise, self.is_right, self.interrupt_at = factor, noise, is_right, interrupt_at
@@ -174,7 +176,7 @@ def test_every_move_is_legal_and_right(seed):
 
 
 @pytest.mark.parametrize("planted", ["loss", "up3.weight"])
-def test_the_referee_sees_a_wrong_output_and_a_wrong_update(planted):
+def test_the_measurer_sees_a_wrong_output_and_a_wrong_update(planted):
     affine = lowered(deep(), {"train.optimizer": "sgd"})
     settings = stages(oc.input("x", "1"))[1]
     unit = driver.schedule(affine, settings)
@@ -193,14 +195,14 @@ def test_the_referee_sees_a_wrong_output_and_a_wrong_update(planted):
         made.run = faulty
         return made
 
-    with refereeing(host_cpu(), build, exact=False) as referee:
-        assert all(referee.runner(unit.program, lambda: None) for _ in range(2))
+    with measuring(host_cpu(), build, exact=False) as measurer:
+        assert all(measurer.runner(unit.program, lambda: None) for _ in range(2))
         faults.append(planted)
-        assert referee.runner(unit.program, lambda: None) is None
+        assert measurer.runner(unit.program, lambda: None) is None
 
 
 @pytest.mark.parametrize(("shift", "checkable"), [(0, True), (-100, False)])
-def test_the_referee_never_compares_only_nan(shift, checkable):
+def test_the_measurer_never_compares_only_nan(shift, checkable):
     (*_, unit), settings = stages(oc.einsum("i =>", oc.log(oc.input("x", "50") + shift)))
     gains = [1]
 
@@ -210,14 +212,14 @@ def test_the_referee_never_compares_only_nan(shift, checkable):
         made.run = lambda *call: {"out": run(*call)["out"] * gain}
         return made
 
-    with refereeing(host_cpu(), build, exact=False) as referee:
+    with measuring(host_cpu(), build, exact=False) as measurer:
         if not checkable:
             with pytest.warns(match="not finite"), pytest.raises(measure.OutOfTime):
-                referee.runner(unit.program, lambda: None)
+                measurer.runner(unit.program, lambda: None)
             return
-        assert referee.runner(unit.program, lambda: None)
+        assert measurer.runner(unit.program, lambda: None)
         gains.append(-7)
-        assert referee.runner(unit.program, lambda: None) is None
+        assert measurer.runner(unit.program, lambda: None) is None
 
 
 def test_a_training_step_is_measured_on_state_of_its_own():

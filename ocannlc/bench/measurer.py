@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import median
 from typing import Any
@@ -11,6 +11,8 @@ import numpy as np
 from tqdm import tqdm
 
 from ocannlc.bench.calibration import clock_rate
+from ocannlc.bench.sign_test import is_faster
+from ocannlc.bench.timing import repeat, seconds_of
 from ocannlc.check.updates import NARROW_SHARE, WIDE_SHARE, State, state_of, update_problem
 from ocannlc.formats.config.settings import ConfigWarning
 from ocannlc.formats.errors import InputError
@@ -25,7 +27,7 @@ from ocannlc.runtime.inputs import random_inputs
 
 Tick = Callable[[], None]
 
-_SAMPLE_SECONDS = 0.01
+_SAMPLE_SECONDS = 0.008
 # The other program's workers spin for less than this, and then leave their cores.
 _SETTLE_SECONDS = 0.001
 # Of an output's largest value, by the bytes of the narrowest float that the program rounds to.
@@ -60,28 +62,20 @@ class _Runner:
                 outputs += self.program.run(*call).values()
         return outputs, state_of(self.program, self.entries)
 
-    def _repeated(self, once: Callable[[], list[float]]) -> list[float]:
+    def _medians(self, once: Callable[[], list[float]]) -> list[float]:
         """The first call only refills the caches, unless it is so long that it empties them again."""
         time.sleep(_SETTLE_SECONDS)
         with self._calling():
             if not self._is_slow:
                 self._is_slow = sum(once()) > 3 * _SAMPLE_SECONDS
-            runs, end = [once()], time.perf_counter() + _SAMPLE_SECONDS
-            while time.perf_counter() + sum(runs[0]) < end:
-                runs.append(once())
+            runs = repeat(once, _SAMPLE_SECONDS)
         return [median(times) for times in zip(*runs, strict=True)]
 
     def kernel_seconds(self) -> list[float]:
-        return self._repeated(lambda: [seconds for call in self.calls for seconds in self.program.time_kernels(*call)])
+        return self._medians(lambda: [seconds for call in self.calls for seconds in self.program.time_kernels(*call)])
 
     def call_seconds(self) -> float:
-        def once() -> list[float]:
-            start = time.perf_counter()
-            for call in self.calls:
-                self.program.run(*call)
-            return [time.perf_counter() - start]
-
-        return self._repeated(once)[0]
+        return self._medians(lambda: [seconds_of(lambda: [self.program.run(*call) for call in self.calls])])[0]
 
 
 def _outputs_agree(ours: Array, theirs: Array, tolerance: float) -> bool:
@@ -96,7 +90,7 @@ def _is_void(outputs: list[Array]) -> bool:
     return any(output.size and not np.isfinite(output.astype(np.float64)).any() for output in outputs)
 
 
-class Referee:
+class Measurer:
     """With `exact`, every candidate must give the first one's very values."""
 
     def __init__(
@@ -130,6 +124,9 @@ class Referee:
         share = 0 if self.exact else WIDE_SHARE if narrowest >= 4 else NARROW_SHARE
         return runner if same and not update_problem(self._before, state, wanted[1], share) else None
 
+    def is_faster(self, ratios: Sequence[float], risk: float) -> bool:
+        return is_faster(ratios, risk)
+
     def progress(self, share: float, text: str) -> None:
         self.bar.set_postfix_str(text, refresh=False)
         self.bar.update(min(share, 1) - self.bar.n)
@@ -142,9 +139,9 @@ class Referee:
 
 
 @contextmanager
-def refereeing(
+def measuring(
     cpu: Cpu, build: Callable[[Scheduled, Tick], CompiledProgram], *, exact: bool, hertz: float | None = None
-) -> Iterator[Referee]:
+) -> Iterator[Measurer]:
     """Progress shows on a terminal. `hertz` is a GPU's, where one runs the candidates."""
     if hertz is None:
         require_runnable(cpu)
@@ -152,4 +149,4 @@ def refereeing(
     quiet = type("Bar", (tqdm,), {"monitor_interval": 0})
     shape = "measuring {percentage:3.0f}% of the budget |{bar:20}|{postfix}"
     with quiet(total=1, disable=None, leave=False, bar_format=shape, miniters=0) as bar:
-        yield Referee(build, exact, bar, hertz or clock_rate())
+        yield Measurer(build, exact, bar, hertz or clock_rate())
