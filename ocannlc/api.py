@@ -11,6 +11,7 @@ from ocannlc.formats.config.settings import ConfigWarning, Request, Settings, re
 from ocannlc.formats.errors import InputError, require_extra
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.ir.unit import Unit, require_stage
+from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.lang.tensor import Tensor
 from ocannlc.runtime.program import Program
 
@@ -22,7 +23,7 @@ _SOURCE = "Python call"
 def _resolved(request: Request, unit: Unit[Any] | None = None) -> Settings:
     settings = resolve(request, unit.settings if unit else (), running=True)
     for warning in settings.warnings:
-        warnings.warn(warning, ConfigWarning, stacklevel=3)
+        warnings.warn(warning, ConfigWarning, stacklevel=4)
     return settings
 
 
@@ -33,6 +34,7 @@ def _sizes(name: str, value: int | Sequence[int]) -> list[int]:
     return [int(size) for size in sizes]
 
 
+@in_standard_mode
 def compile(
     model: object,
     *,
@@ -64,6 +66,7 @@ def compile(
     return driver.runnable(unit if reference else driver.from_shaped(unit, settings, wishes), settings)
 
 
+@in_standard_mode
 def load(
     path: PathLike,
     *,
@@ -78,6 +81,7 @@ def load(
     return driver.runnable(unit, _resolved(Request(set or {}, profile, config, _SOURCE), unit), reference=reference)
 
 
+@in_standard_mode
 def from_onnx(model: object, /, **inputs: Tensor) -> dict[str, Tensor]:
     """An ONNX model's outputs as tensors, with every axis in the output row.
 

@@ -188,8 +188,7 @@ def native(unit: Unit[Object], settings: Settings) -> CompiledProgram:
         from ocannlc.runtime.gpu.program import GpuProgram
 
         return GpuProgram(unit, settings.text("gpu.device"), settings.cache)
-    from ocannlc.formats.targets.host import usable_cores
     from ocannlc.runtime.native import NativeProgram
 
     chosen = settings.chosen["threads"]
-    return NativeProgram(unit, int(chosen.value) if chosen.rank else usable_cores())
+    return NativeProgram(unit, int(chosen.value) if chosen.rank else None)

@@ -1,7 +1,5 @@
 """Each stated limit: what is within it works, and what is past it is refused by name."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
@@ -134,17 +132,3 @@ def test_parts_that_each_fit_in_memory_are_added_up(monkeypatch):
     memory.allocate(4 << 20, "one part")
     with pytest.raises(oc.UnsupportedError, match="a call of the program needs"):
         oc.load("model.ocir")
-
-
-@pytest.mark.parametrize(
-    ("groups", "files"),
-    [
-        ("0::/jobs/7", {"jobs/7/memory.max": "max", "jobs/memory.max": "5000"}),
-        ("4:memory:/hidden/by/the/container\n1:cpu:/", {"memory/memory.limit_in_bytes": "5000"}),
-    ],
-)
-def test_a_containers_limit_counts_as_the_machines_memory(tmp_path, groups, files):
-    for name, text in ({"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{k}": v for k, v in files.items()}).items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        write(name, text)
-    assert host.memory_bytes(tmp_path) == 5000

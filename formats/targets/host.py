@@ -5,36 +5,52 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.targets.machine import LEVELS, Cpu
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, -(-int(quota) // int(period)))
-    return cores
-
-
-def _container_memory(root: Path) -> Iterator[int]:
-    """The limits of this process's control group and of those above it, in either version."""
+def _control_groups(controller: str, root: Path) -> Iterator[Path]:
+    """The folders of this process's control group and of all groups above it, in cgroup v1 and v2."""
+    lines = ["0::/"]
     with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers):
-                for level in (own := Path(group.lstrip("/")), *own.parents):
-                    with suppress(OSError, ValueError):
-                        yield int((root / "sys/fs/cgroup" / controllers / level / name).read_text())
+        lines = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / controllers
+        if not os.path.isdir(mount):
+            mount = mount.with_name(controller)
+        # A container may have only its own subtree mounted, which then lacks the start of the group's path.
+        parts = Path(group).parts[1:]
+        while parts and not os.path.isdir(mount.joinpath(*parts)):
+            parts = parts[1:]
+        yield from (mount.joinpath(*parts[:depth]) for depth in range(len(parts) + 1))
+
+
+def _limits(controller: str, root: Path, *layouts: tuple[str, ...]) -> Iterator[list[int]]:
+    """The numbers in each group's files. A layout names the files of one cgroup version."""
+    for folder, files in product(_control_groups(controller, root), layouts):
+        # A group with no limit says `max` or -1.
+        with suppress(OSError, ValueError):
+            numbers = [int(word) for name in files for word in (folder / name).read_text().split()]
+            if min(numbers) > 0:
+                yield numbers
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may run on, within the CPU quotas of its control groups."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = _limits("cpu", root, ("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+    return min([cores, *(-(-quota // period) for quota, period in quotas)])
 
 
 @cache
 def memory_bytes(root: Path = Path("/")) -> int | None:
     """Past a container's limit, the kernel kills the process with no message."""
-    limits = list(_container_memory(root))
+    limits = [limit for (limit,) in _limits("memory", root, ("memory.max",), ("memory.limit_in_bytes",))]
     with suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     return min(limits, default=None)

@@ -17,6 +17,7 @@ from ocannlc.formats.ir.data import Data, Drawn, Filled, Inline
 from ocannlc.formats.ir.dtypes import BY_NUMPY_NAME, DType, parse_dtype
 from ocannlc.formats.ir.rows import Dim, Row, parse_row, parse_rows
 from ocannlc.formats.ir.sizes import Named
+from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.tensors.arrays import conform
 from ocannlc.formats.tensors.saved import SavedArrays
 from ocannlc.lang.tensor import Tensor, is_between, make
@@ -52,6 +53,7 @@ def _finite(**values: object) -> None:
             raise InputError(f"an initialiser's {name} is a finite number; found {value!r:.60}")
 
 
+@in_standard_mode
 def uniform(low: float = 0.0, high: float = 1.0, *, per_fan_in: bool = False) -> Drawn:
     """An initialiser. With `per_fan_in`, its spread is divided by the root of the input row's size."""
     _finite(low=low, high=high)
@@ -95,6 +97,7 @@ def _holding(name: str | None, values: ArrayLike | _Saved, dtype: DType, rows: l
     return graph.Param(name, data, inputs, outputs, given_shape=shape)
 
 
+@in_standard_mode
 def param(
     name: str,
     init: Drawn | _Saved | ArrayLike | None = None,
@@ -129,6 +132,7 @@ def param(
     return make(replace(operation, trainable=trainable and dtype.is_float, storage=stored), dtype)
 
 
+@in_standard_mode
 def constant(values: ArrayLike, shape: str | None = None, dtype: str | DType | None = None) -> Tensor:
     """Fixed values. Their axes are all output axes, unless `shape` sorts them into rows. Floats default to f32."""
     if dtype is None:

@@ -14,6 +14,7 @@ from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.dtypes import DType, Number, parse_dtype
 from ocannlc.formats.ir.functions import FUNCTIONS, result_type
 from ocannlc.formats.ir.graph import Node, Operation
+from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.lang.call_sites import CallSite, call_site
 
 _serials = itertools.count()
@@ -146,6 +147,7 @@ def _natural_type(operand: object) -> DType:
     raise InputError(f"expected a tensor or a number, found {type(operand).__name__}{remedy}")
 
 
+@in_standard_mode
 def cast(operand: Operand, dtype: str | DType) -> Tensor:
     """Convert to another type. Floats truncate toward zero, and saturate."""
     dtype = parse_dtype(dtype)

@@ -1,10 +1,10 @@
 """Loads an object's code into this process, and keeps the frame and the threads that run it."""
 
 import ctypes
-import os
 import sys
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from ctypes import CFUNCTYPE, c_int64, c_void_p
 from typing import Any
 
@@ -32,19 +32,45 @@ def _yield_address() -> int:
     return _function_address(_python.sched_yield)
 
 
+def _link(code: Sequence[bytes], symbols: Sequence[str]) -> Any:
+    """Links object files into this process. The result maps each symbol to its address, and owns the code.
+
+    Code reaches its constants by 32-bit offsets. JITLink gives each file one block of memory, so they always reach,
+    whereas LLVM's older linker maps each section by itself, and aborts if two land over 2 GB apart.
+    """
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    library = llvm.JITLibraryBuilder().add_current_process()
+    for object_file in code:
+        library.add_object_img(object_file)
+    for symbol in symbols:
+        library.export_symbol(symbol)
+    try:
+        return library.link(llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32"), "program")
+    except RuntimeError as error:
+        raise UnsupportedError(f"the object's code cannot be loaded: {error}") from None
+
+
+class _Semaphore:
+    """What a worker sleeps on. It starts out taken."""
+
+    def __init__(self) -> None:
+        self.address = c_void_p(_python.PyThread_allocate_lock())
+        _python.PyThread_acquire_lock(self.address, 1)
+        # A daemon thread may still be in a call when Python exits.
+        weakref.finalize(self, _python.PyThread_free_lock, self.address).atexit = False
+
+
 class Context:
+    """The code, the frame and the semaphores live as long as it does, and every worker holds on to it."""
+
     def __init__(self, program: Object, threads: int) -> None:
         require_runnable(program.cpu)
         if program.system != sys.platform:
             raise UnsupportedError(f"the code is for {program.system}, and this machine runs {sys.platform}")
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        for code in program.code:
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
-        self.steps: list[Step] = [self._function(f"step_{n}", c_int64, 2) for n in range(len(program.plans))]
+        steps = [f"step_{n}" for n in range(len(program.plans))]
+        self._library = _link(program.code, [*steps, "work", "dismiss"])
+        self.steps: list[Step] = [self._function(step, c_int64, 2) for step in steps]
         self._work, self._dismiss = self._function("work", None, 1), self._function("dismiss", None, 1)
 
         self.threads = threads
@@ -54,38 +80,39 @@ class Context:
         self.words[Frame.WAIT] = _function_address(_python.PyThread_acquire_lock)
         self.words[Frame.WAKE] = _function_address(_python.PyThread_release_lock)
         self.words[Frame.YIELD] = _yield_address()
-        self._workers: list[tuple[threading.Thread, c_void_p]] = []
-        self.process = 0
+        self._semaphores: list[_Semaphore] = []
+        self._workers: list[threading.Thread] = []
 
     def _function(self, name: str, result: Any, numbers: int) -> Any:
-        return CFUNCTYPE(result, c_void_p, *[c_int64] * numbers)(self._engine.get_function_address(name))
+        return CFUNCTYPE(result, c_void_p, *[c_int64] * numbers)(self._library[name])
+
+    def _serve(self, seat: int) -> None:
+        self._work(self.frame, seat)
 
     def start(self) -> None:
-        """Start the workers of this process. After a fork, the frame still describes the parent's."""
-        self.process, self._workers = os.getpid(), []
+        """Starts new workers, which inherit this thread's float mode. After a fork, the old ones are gone."""
+        self.stop()
         for word in range(Frame.STOP, len(self.words)):
             self.words[word] = 0
-        for number in range(1, self.threads):
-            lock = c_void_p(_python.PyThread_allocate_lock())
-            _python.PyThread_acquire_lock(lock, 1)
-            self.words[Frame.SEATS + number * WORDS_PER_LINE + Seat.LOCK] = lock.value or 0
-            worker = threading.Thread(target=self._work, args=(self.frame, number), name="ocannlc", daemon=True)
+        self._semaphores = [_Semaphore() for _ in range(1, self.threads)]
+        for seat, semaphore in enumerate(self._semaphores, 1):
+            self.words[Frame.SEATS + seat * WORDS_PER_LINE + Seat.LOCK] = semaphore.address.value or 0
+            self._workers.append(threading.Thread(target=self._serve, args=(seat,), name="ocannlc", daemon=True))
             try:
-                worker.start()
+                self._workers[-1].start()
             except RuntimeError:
-                _python.PyThread_free_lock(lock)
-                self.close()
-                problem = f"this process may start only {number} of {self.threads} threads; set threads lower"
+                self.stop()
+                problem = f"this process may start only {seat} of {self.threads} threads; set threads lower"
                 raise UnsupportedError(problem) from None
-            self._workers.append((worker, lock))
 
-    def close(self) -> None:
-        """The workers must have left the code before it is freed."""
-        if self.process == os.getpid():
-            self.words[Frame.IN_CALL] = 0
-            for number in range(1, len(self._workers) + 1):
-                self._dismiss(self.frame, number)
-            for worker, lock in self._workers:
+    def stop(self) -> None:
+        """Ends the workers. A call can still be made, and its own thread then runs every task."""
+        self.words[Frame.IN_CALL] = 0
+        workers, self._workers = self._workers, []
+        for seat, worker in enumerate(workers, 1):
+            if worker.is_alive():
+                self._dismiss(self.frame, seat)
+        for worker in workers:
+            # The garbage collector may call this on any thread.
+            if worker.is_alive() and worker is not threading.current_thread():
                 worker.join()
-                _python.PyThread_free_lock(lock)
-        self.process, self._workers = 0, []

@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -13,14 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from ocannlc.formats.codec import binary
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.files import PathLike, writing
 from ocannlc.formats.ir.objects import Frame, Kept, Object, Plan
 from ocannlc.formats.ir.program import Shape, Weight, fault
 from ocannlc.formats.ir.scheduled import ALIGNMENT, aligned
 from ocannlc.formats.ir.unit import Unit
-from ocannlc.formats.targets.host import require_memory
+from ocannlc.formats.targets.float_mode import in_standard_mode
+from ocannlc.formats.targets.host import require_memory, usable_cores
 from ocannlc.formats.tensors.memory import address_of, allocate
 from ocannlc.formats.tensors.weights import Array, fetch, store
 from ocannlc.runtime.compiled import CompiledProgram
@@ -59,11 +59,14 @@ class _Variant:
 
 
 class NativeProgram(CompiledProgram):
-    def __init__(self, unit: Unit[Object], threads: int) -> None:
-        super().__init__(unit, threads)
-        program = unit.program
+    def __init__(self, unit: Unit[Object], threads: int | None) -> None:
+        """With no number of threads, it uses this process's cores."""
+        super().__init__(unit, threads or usable_cores())
+        self._options, program = threads, unit.program
         parallel = any(kernel.tasks > 1 for plan in program.plans for kernel in plan.kernels)
-        self._context = context = Context(program, threads if parallel else 1)
+        # A child that was forked now would inherit LLVM's locks while they are held.
+        with _forking:
+            self._context = context = Context(program, self.threads if parallel else 1)
         arena = aligned(max(plan.arena_bytes for plan in program.plans), _PAGE)
         scratch = aligned(max(plan.scratch_bytes for plan in program.plans), _PAGE)
         results = max(sum(prod(port.shape) * port.dtype.size for port in entry.outputs) for entry in self.entries)
@@ -80,7 +83,7 @@ class NativeProgram(CompiledProgram):
         context.words[Frame.PORTS] = ctypes.addressof(self._ports)
         self._lock = threading.Lock()
         self._started = False
-        weakref.finalize(self, context.close)
+        weakref.finalize(self, context.stop)
         with _forking:
             _loaded.add(self)
 
@@ -101,9 +104,11 @@ class NativeProgram(CompiledProgram):
             for variant in self._variants:
                 variant.prepared = False
 
-    def save(self, path: PathLike) -> None:
-        with self._lock, writing(path) as file:
-            binary.write(self.unit, file)
+    def _between_calls(self) -> AbstractContextManager[object]:
+        return self._lock
+
+    def _reload(self, unit: Unit[Object], options: int | None) -> None:
+        NativeProgram.__init__(self, unit, options)
 
     def _enter(self, number: int, inputs: Sequence[Array]) -> dict[str, Array]:
         """Point the frame at a call's arrays, and return those that it will fill."""
@@ -125,12 +130,14 @@ class NativeProgram(CompiledProgram):
             offset, message = self._variants[number].plan.checks[failed - 1]
             raise fault(message, self._arena[offset : offset + 8].cast("q")[0])
 
+    @in_standard_mode
     def run(self, variant: int, inputs: Sequence[Array]) -> dict[str, Array]:
         with self._lock:
             results, chosen = self._enter(variant, inputs), self._variants[variant]
             self._run_kernels(variant, chosen.setup_kernels, len(chosen.plan.kernels))
         return results
 
+    @in_standard_mode
     def run_in_parts(
         self, variant: int, inputs: Sequence[Array], stops: Sequence[int], reached: Callable[[int], None]
     ) -> dict[str, Array]:
@@ -141,6 +148,7 @@ class NativeProgram(CompiledProgram):
                 reached(last)
         return results
 
+    @in_standard_mode
     def time_kernels(self, variant: int, inputs: Sequence[Array]) -> list[float]:
         with self._lock:
             results, chosen, seconds = self._enter(variant, inputs), self._variants[variant], []
@@ -159,6 +167,7 @@ class NativeProgram(CompiledProgram):
             return fetch(tensor, self._places[Ref(kept.target)], self.unit.weights)
         return fetch(tensor, kept.place, self._arena if kept.space == "arena" else variant.constants)
 
+    @in_standard_mode
     def watch(self, variant: int, inputs: Sequence[Array], see: Callable[[Kept, Array], None]) -> dict[str, Array]:
         with self._lock:
             results, chosen = self._enter(variant, inputs), self._variants[variant]

@@ -21,12 +21,14 @@ from ocannlc.formats.ir.program import (
     Weight,
     is_replica,
 )
+from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.tensors.arrays import conform
 from ocannlc.formats.tensors.narrowing import cells_for
 from ocannlc.formats.tensors.weights import Array
 
 AnyEntry = shaped.Entry | affine.Entry
 _MOST_LISTED = 30
+_converted = in_standard_mode(conform)
 
 
 @frozen
@@ -52,6 +54,7 @@ class Weights(MutableMapping[str, Array]):
         self._named = {weight.name: weight for weight in program.declared_weights if weight.name}
         self._by_tensor = {weight.tensor: weight for weight in program.declared_weights}
 
+    @in_standard_mode
     def __getitem__(self, name: str) -> Array:
         values = self._program.read_weight(weight := self._named[name])
         if weight.scale:
@@ -75,6 +78,7 @@ class Weights(MutableMapping[str, Array]):
     def __len__(self) -> int:
         return len(self._named)
 
+    @in_standard_mode
     def assign(self, arrays: Mapping[str, ArrayLike], *, exactly: Collection[str] | None = None) -> None:
         """All of them or, if any does not fit, none. Training state that the program lacks is passed over.
 
@@ -171,7 +175,7 @@ class Program(ABC):
                 and value.flags.c_contiguous
                 and value.flags.aligned
             ):
-                value = conform(value, port.dtype, port.shape, f"the input {port.name}")
+                value = _converted(value, port.dtype, port.shape, f"the input {port.name}")
             arrays.append(value)
         return variant, arrays
 

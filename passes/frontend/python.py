@@ -13,6 +13,7 @@ from pathlib import Path
 from ocannlc.formats.errors import Error, InputError, suggestion
 from ocannlc.formats.files import reading
 from ocannlc.formats.ir.graph import Graph
+from ocannlc.formats.targets import float_mode
 from ocannlc.lang.call_sites import is_ours
 from ocannlc.lang.collect import collect
 
@@ -85,6 +86,8 @@ def _users_code(path: Path) -> Iterator[None]:
         last = "".join(traceback.format_exception_only(error)).rstrip()
         raise InputError("\n".join(filter(None, (f"{path} failed:", frames, last)))) from None
     finally:
+        # The file, or a library that it imports, may have changed it.
+        float_mode.reset()
         with suppress(ValueError):
             sys.path.remove(folder)
 

@@ -13,9 +13,13 @@ RUNNING_BACKENDS = ("opencl", "cuda", "hip")
 _started_by: dict[str, int] = {}
 
 
+def is_inherited(backend: str) -> bool:
+    """A forked child inherits a driver's state without its threads, and would hang or crash if it used it."""
+    return _started_by.setdefault(backend, os.getpid()) != os.getpid()
+
+
 def require_same_process(backend: str) -> None:
-    """A forked child inherits a driver's state without its threads, and would hang or crash."""
-    if _started_by.setdefault(backend, os.getpid()) != os.getpid():
+    if is_inherited(backend):
         raise UnsupportedError(
             f"the {backend} driver was started before this process was forked, and cannot be used after; "
             "start processes with multiprocessing's `spawn`"

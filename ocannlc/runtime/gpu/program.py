@@ -13,17 +13,16 @@ from pathlib import Path
 
 import numpy as np
 
-from ocannlc.formats.codec import binary
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.files import PathLike, writing
 from ocannlc.formats.ir.affine import NO_FAULT
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.objects import Kept, Object, Placement, Plan
 from ocannlc.formats.ir.program import Weight, fault
 from ocannlc.formats.ir.unit import Unit
+from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.tensors.weights import Array, fetch, store
 from ocannlc.runtime.compiled import CompiledProgram
-from ocannlc.runtime.gpu.devices import choose_device, open_driver, require_same_process
+from ocannlc.runtime.gpu.devices import choose_device, is_inherited, open_driver, require_same_process
 from ocannlc.runtime.gpu.driver import Buffer, Device, Kernel, Place
 from ocannlc.runtime.gpu.limits import require_fit, require_room
 
@@ -70,6 +69,7 @@ class GpuProgram(CompiledProgram):
         program = unit.program
         assert program.gpu is not None
         self.device = choose_device(program.gpu.backend, wanted_device)
+        self._options = wanted_device, cache, self.device
         require_fit(program, program.gpu, self.device)
         sizes = ([prod(p.shape) * p.dtype.size for p in (*entry.inputs, *entry.outputs)] for entry in self.entries)
         ports = [max(across_variants) for across_variants in zip_longest(*sizes, fillvalue=0)]
@@ -134,9 +134,8 @@ class GpuProgram(CompiledProgram):
 
     @property
     def unit(self) -> Unit[Object]:
-        with self._turn():
-            self._refresh(self.declared_weights)
-        return self._unit
+        with self._between_calls():
+            return self._unit
 
     def read_weight(self, weight: Weight) -> Array:
         with self._turn():
@@ -162,10 +161,19 @@ class GpuProgram(CompiledProgram):
                 self._upload(*self._weight_span(weight))
             self._driver.wait()
 
-    def save(self, path: PathLike) -> None:
-        with self._turn(), writing(path) as file:
+    @contextmanager
+    def _between_calls(self) -> Iterator[None]:
+        with self._turn():
             self._refresh(self.declared_weights)
-            binary.write(self._unit, file)
+            yield
+
+    def _reload(self, unit: Unit[Object], options: tuple[str, Path, Device]) -> None:
+        wanted_device, cache, self.device = options
+        if is_inherited(self.device.gpu.backend):
+            # Its first use will raise the error. Raised while unpickling, that would hang a pool of workers.
+            super().__init__(unit, threads=1)
+        else:
+            GpuProgram.__init__(self, unit, wanted_device, cache)
 
     def _enter(self, number: int, inputs: Sequence[Array]) -> _Variant:
         variant = self._variants[number]
@@ -197,6 +205,7 @@ class GpuProgram(CompiledProgram):
         self._finish(checks)
         return results
 
+    @in_standard_mode
     def run(self, variant: int, inputs: Sequence[Array]) -> dict[str, Array]:
         with self._turn():
             chosen = self._enter(variant, inputs)

@@ -9,6 +9,7 @@ from ocannlc.formats.ir.program import Weight
 from ocannlc.formats.ir.scheduled import Scheduled, without_schedule
 from ocannlc.formats.ir.shaped import Shaped
 from ocannlc.formats.ir.unit import Unit
+from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.tensors.narrowing import initial_cells
 from ocannlc.formats.tensors.weights import Array, fetch
 from ocannlc.runtime.program import Program
@@ -29,11 +30,16 @@ class ReferenceProgram(Program):
         source = without_schedule(source) if isinstance(source, Scheduled) else source
         super().__init__(source.weights, source.entries)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy gets its own table of weights. It can share the arrays, which are replaced but never changed."""
+        return {**vars(self), "_values": dict(self._values)}
+
     def read_weight(self, weight: Weight) -> Array:
         return self._values[weight.tensor].copy()
 
     def write_weights(self, values: Sequence[tuple[Weight, Array]]) -> None:
         self._values.update((weight.tensor, array.copy()) for weight, array in values)
 
+    @in_standard_mode
     def run(self, variant: int, inputs: Sequence[Array]) -> dict[str, Array]:
         return evaluate(self.entries[variant], self._values, inputs)

@@ -73,16 +73,26 @@ def _object_file(cpu: Cpu, cache: KernelCache, module: Module) -> tuple[bytes, b
     return compiler_for(cpu).object_file(module, cache)
 
 
+def _process_pool(workers: int) -> ProcessPoolExecutor | None:
+    """Forked processes, because llvmlite lets only one thread into LLVM. None if they are not safe or possible."""
+    if workers < 2 or sys.platform != "linux" or threading.active_count() > 1 or current_process().daemon:
+        return None
+    try:
+        return ProcessPoolExecutor(workers, get_context("fork"), signal, (SIGINT, SIG_IGN))
+    except (OSError, NotImplementedError, ImportError):
+        # A pool needs POSIX semaphores, which a container without /dev/shm lacks.
+        return None
+
+
 def object_files(
     modules: Sequence[Module], cpu: Cpu, cache: KernelCache, tick: Callable[[], None]
 ) -> tuple[bytes, ...]:
-    """In forked processes where that is safe, because llvmlite lets only one thread into LLVM."""
-    compile_one, workers = partial(_object_file, cpu, cache), min(usable_cores(), len(modules) // _MODULES_PER_WORKER)
+    """Each module's machine code. `tick` is called after each."""
+    compile_one = partial(_object_file, cpu, cache)
     results: Iterator[tuple[bytes, bool]] = map(compile_one, modules)
     made = []
     with ExitStack() as cleanup:
-        if workers > 1 and sys.platform == "linux" and threading.active_count() == 1 and not current_process().daemon:
-            processes = ProcessPoolExecutor(workers, get_context("fork"), signal, (SIGINT, SIG_IGN))
+        if processes := _process_pool(min(usable_cores(), len(modules) // _MODULES_PER_WORKER)):
             cleanup.callback(processes.shutdown, cancel_futures=True)
             results = processes.map(compile_one, modules)
         for result in results:

@@ -153,6 +153,10 @@ model_status model_create(model_context **created, const model_options *options,
                         at.end, options->memory_bytes);
         memset((char *)options->memory + at.constants, 0, at.end - at.constants);
         context = context_in(options->memory, &at);
+    } else if (at.end > usable_memory()) {
+        /* The mapping might succeed, and the kernel would then kill the process as it is filled. */
+        return fail(error, MODEL_ERROR_RESOURCES, "the context needs %zu bytes of memory, and this process may use %zu",
+                    at.end, usable_memory());
     } else if (!(context = mapped_context(&at))) {
         return fail(error, MODEL_ERROR_RESOURCES, "the context needs %zu bytes of memory: %m", at.end);
     }

@@ -96,10 +96,13 @@ void end_turn(model_context *context);
 
 /* machine.c */
 model_status check_processor(model_error *error);
-int usable_cores(void);
 /* Gives the mode that was in force. */
 uint64_t use_default_float_mode(void);
 void restore_float_mode(uint64_t mode);
+
+/* limits.c */
+int usable_cores(void);
+size_t usable_memory(void);
 
 /* workers.c */
 model_status start_workers(model_context *context, int threads, model_error *error);

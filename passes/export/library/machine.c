@@ -1,10 +1,8 @@
 /* What the processor has. This file, like all the library's C, is compiled for the architecture's baseline. */
 #include "internal.h"
 
-#include <sched.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -94,18 +92,4 @@ uint64_t use_default_float_mode(void) {
 
 void restore_float_mode(uint64_t mode) {
     if ((mode & ~(uint64_t)NOT_MODE) != DEFAULT_MODE) set_float_mode(mode);
-}
-
-/* The cores that this process may run on, within its container's quota. */
-int usable_cores(void) {
-    cpu_set_t allowed;
-    long cores = sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
-    FILE *limits = fopen("/sys/fs/cgroup/cpu.max", "re");
-    if (limits) {
-        long quota, period;
-        if (fscanf(limits, "%ld %ld", &quota, &period) == 2 && period > 0 && quota / period < cores)
-            cores = (quota + period - 1) / period;
-        fclose(limits);
-    }
-    return cores < 1 ? 1 : cores > MAX_THREADS ? MAX_THREADS : (int)cores;
 }
