@@ -18,6 +18,8 @@ import numpy as np
 import ocannlc as oc
 from ocannlc import driver
 from ocannlc.bench.timing import median_seconds
+from ocannlc.check.comparison import Tolerance, mismatch
+from ocannlc.check.tolerances import default_tolerance
 from ocannlc.formats.config.settings import Request, Settings, resolve
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
@@ -42,7 +44,7 @@ WORKLOADS = (
 )
 SMALL = {"gpt2_mini": {"batch": 2, "sequence": 16, "layers": 1, "heads": 2, "hidden": 64, "vocabulary": 64}}
 # Of the largest value. Each engine rounds to bf16 in places of its own.
-TOLERANCES = {"source": 1e-3, "bf16": 3e-2}
+TOLERANCES = {"source": Tolerance(1e-3), "bf16": default_tolerance(["bf16"], native=["bf16"])}
 RATE, ROUNDS, ROUND_SECONDS = 0.05, 5, 0.1
 
 Call = Callable[[], dict[str, np.ndarray]]
@@ -124,13 +126,13 @@ def in_torch(twin: str, weights: dict, inputs: dict, where: str, storage: str, t
     return call
 
 
-def agree(calls: dict[str, Call], tolerance: float) -> bool:
+def agree(calls: dict[str, Call], tolerance: Tolerance) -> bool:
     """With eager PyTorch, twice, since only the second call shows a step's update."""
     for _ in range(2):
         results = {engine: call() for engine, call in calls.items()}
         for engine, (name, wanted) in product(results, results["eager"].items()):
-            if not np.abs(results[engine][name] - wanted).max() <= tolerance * np.abs(wanted).max():
-                print(f"fail  {engine} and eager PyTorch differ in {name}")
+            if problem := mismatch(name, results[engine][name], wanted, tolerance):
+                print(f"fail  {engine} and eager PyTorch differ in {problem}")
                 return False
     return True
 

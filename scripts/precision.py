@@ -24,6 +24,7 @@ import numpy as np
 from measuring import interleaved, print_table
 
 import ocannlc as oc
+from ocannlc.check.comparison import Tolerance, check_outputs
 from ocannlc.formats.targets.host import usable_cores
 
 GPT2 = Path(__file__).parent.parent / "fixtures" / "gpt2"
@@ -62,7 +63,7 @@ def matrix_vector(size: int, threads: int, rounds: int) -> None:
         program = compiled(model, kind, threads)
         program.weights["w"] = matrix
         wanted = program.weights["w"].astype(np.float32) @ x
-        np.testing.assert_allclose(program(x=x)["out"], wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())
+        check_outputs(program(x=x), {"out": wanted}, Tolerance())
         timers[kind], sizes[kind] = partial(median_call, partial(program, x=x)), size * size * itemsize
     seconds, rows = interleaved(timers, rounds), []
     for kind, taken in seconds.items():

@@ -58,7 +58,7 @@ def raced(programs: Sequence[NativeProgram]) -> tuple[list[float], list[float]]:
     inputs = random_inputs(programs[0].entries[0], seed=0)
     first, *others = (program(**inputs) for program in programs)
     for outputs in others:
-        check_outputs(outputs, first, Tolerance(1e-3))
+        check_outputs(outputs, first, Tolerance())
     times: list[list[float]] = [[] for _ in programs]
     for _ in range(ROUNDS):
         for program, found in zip(programs, times, strict=True):

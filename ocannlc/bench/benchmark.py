@@ -12,6 +12,7 @@ from ocannlc.bench.calls import WARM_UP_SECONDS, Call, Verifier
 from ocannlc.bench.roofline import Roofline
 from ocannlc.bench.rounds import Rounds, ms_of
 from ocannlc.bench.yardsticks import VERSION
+from ocannlc.check.tolerances import loosest
 from ocannlc.formats.codec import binary
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import ConfigError
@@ -86,7 +87,7 @@ def bench(
         peaks = calibrated(settings.cache)
         roofline = Roofline.of(peaks, cpu, shared_cache_bytes(), min(program.threads, usable_cores()))
         hertz = peaks.hertz
-    loosest = max((verifier.limits[output] for output in verifier.wanted), key=lambda limit: limit.cell.rtol)
+    tolerance = loosest([verifier.tolerances[output] for output in verifier.wanted])
     return Row(
         **vars(series),
         name=name,
@@ -97,8 +98,8 @@ def bench(
         compile_s=trace.seconds("compile"),
         search_s=trace.seconds("search") or search.seconds,
         checked_against="reference" if call.fixture.expected is None else "expected",
-        rtol=loosest.cell.rtol,
-        atol=loosest.cell.atol,
+        rtol=tolerance.rtol,
+        atol=tolerance.atol,
         threads=program.threads,
         machine={
             "cpu": cpu.tune,
@@ -109,8 +110,8 @@ def bench(
         },
         kernels=_kernel_rows(call.kernels, rounds.kernel_seconds(), roofline, hertz),
         compiled_from=compiled_from,
-        precision=loosest.precision,
-        rms_tolerance=loosest.rms,
+        precision=tolerance.precision,
+        rms_tolerance=tolerance.rms,
         time=datetime.now(UTC).isoformat(timespec="seconds"),
         label=label,
         peaks=roofline.peaks if roofline else {},

@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import median
 
-import numpy as np
-
 from ocannlc.bench.timing import repeat, seconds_of
-from ocannlc.check.tolerances import check_within, output_limits
-from ocannlc.check.updates import share_for, state_of, update_problem
+from ocannlc.check.comparison import check_outputs, count_compared
+from ocannlc.check.tolerances import loosest, output_tolerances
+from ocannlc.check.updates import state_of, update_problem
 from ocannlc.formats.config.settings import Settings
-from ocannlc.formats.errors import CheckError, InputError
+from ocannlc.formats.errors import CheckError
 from ocannlc.formats.ir.program import STEP
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.passes.grad.selection import loss_of
@@ -77,7 +76,7 @@ class Verifier:
     def __init__(self, call: Call, settings: Settings) -> None:
         self.call, fixture = call, call.fixture
         own, by_reference = (fixture.rtol, fixture.atol), fixture.expected is None
-        self.limits = output_limits(call.program, call.entry, settings, *own, by_reference=by_reference)
+        self.tolerances = output_tolerances(call.program, call.entry, settings, *own, by_reference=by_reference)
         if fixture.expected is not None:
             self.wanted = fixture.expected
             self._check()
@@ -89,13 +88,12 @@ class Verifier:
         if STEP in call.program.weights:
             self._check_update(reference, settings)
         got, wanted = (state_of(side, [call.entry]) for side in (call.program, reference))
-        if problem := update_problem(before, got, wanted, share_for(self.limits)):
+        if problem := update_problem(before, got, wanted, loosest(self.tolerances.values())):
             raise CheckError(problem)
 
     def _check(self) -> None:
-        check_within(self.call.run(), self.wanted, self.limits)
-        if not any(np.isfinite(array.astype(np.float64)).any() for array in self.wanted.values()):
-            raise InputError("no expected value is finite, so nothing would be checked; give other inputs")
+        check_outputs(self.call.run(), self.wanted, self.tolerances)
+        count_compared(self.wanted)
 
     def _check_update(self, reference: ReferenceProgram, settings: Settings) -> None:
         """A training step's outputs come before its update, so the next loss checks that."""
@@ -103,7 +101,7 @@ class Verifier:
         for _ in range(settings.whole("train.accumulate")):
             got, later = call.run()[loss], reference.run(call.variant, call.arrays)[loss]
         name = f"{loss} after a step"
-        check_within({name: got}, {name: later}, {name: self.limits[loss]})
+        check_outputs({name: got}, {name: later}, {name: self.tolerances[loss]})
 
     def check_again(self) -> None:
         """Only a program with no state gives the same result after it has been timed."""

@@ -13,7 +13,9 @@ from tqdm import tqdm
 from ocannlc.bench.calibration import clock_rate
 from ocannlc.bench.sign_test import is_faster
 from ocannlc.bench.timing import repeat, seconds_of
-from ocannlc.check.updates import NARROW_SHARE, WIDE_SHARE, State, state_of, update_problem
+from ocannlc.check.comparison import EXACT, Tolerance, mismatch
+from ocannlc.check.tolerances import default_tolerance
+from ocannlc.check.updates import State, state_of, update_problem
 from ocannlc.formats.config.settings import ConfigWarning
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir.program import EVALUATION_SUFFIX
@@ -30,8 +32,6 @@ Tick = Callable[[], None]
 _SAMPLE_SECONDS = 0.008
 # The other program's workers spin for less than this, and then leave their cores.
 _SETTLE_SECONDS = 0.001
-# Of an output's largest value, by the bytes of the narrowest float that the program rounds to.
-_OUTPUT_TOLERANCES = {1: 0.25, 2: 0.03, 4: 1e-4, 8: 1e-4}
 
 
 class _Runner:
@@ -78,12 +78,13 @@ class _Runner:
         return self._medians(lambda: [seconds_of(lambda: [self.program.run(*call) for call in self.calls])])[0]
 
 
-def _outputs_agree(ours: Array, theirs: Array, tolerance: float) -> bool:
-    if theirs.dtype.kind in "biu":
-        return np.array_equal(ours, theirs)
-    ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
-    slack = tolerance * np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-    return np.allclose(ours, theirs, rtol=0, atol=slack, equal_nan=True)
+def _tolerance(program: Scheduled) -> Tolerance:
+    """That of the narrowest type that the program rounds to. Every candidate reads the same 8-bit weights."""
+    nests = [nest for entry in program.entries for _, nest in entry.nests()]
+    floats = {step.dtype for nest in nests for step in nest.stage.body if step.dtype.is_float}
+    rounded = {str(dtype) if dtype.size > 1 else "bf16" for dtype in floats}
+    rounded |= {"tf32" for nest in nests if nest.blocking and "tf32" in nest.blocking.instruction}
+    return default_tolerance(rounded)
 
 
 def _is_void(outputs: list[Array]) -> bool:
@@ -114,15 +115,9 @@ class Measurer:
             self._positive = True
             return self.runner(program, tick)
         wanted = self._wanted = self._wanted or (outputs, state)
-        steps = (step for entry in program.entries for _, nest in entry.nests() for step in nest.stage.body)
-        narrowest = min((step.dtype.size for step in steps if step.dtype.is_float), default=8)
-        if any(nest.blocking and "tf32" in nest.blocking.instruction for e in program.entries for _, nest in e.nests()):
-            narrowest = min(narrowest, 2)
-        tolerance = 0 if self.exact else _OUTPUT_TOLERANCES[narrowest]
-        with np.errstate(all="ignore"):
-            same = all(_outputs_agree(*pair, tolerance) for pair in zip(outputs, wanted[0], strict=True))
-        share = 0 if self.exact else WIDE_SHARE if narrowest >= 4 else NARROW_SHARE
-        return runner if same and not update_problem(self._before, state, wanted[1], share) else None
+        tolerance = EXACT if self.exact else _tolerance(program)
+        differs = any(mismatch("an output", *pair, tolerance) for pair in zip(outputs, wanted[0], strict=True))
+        return None if differs or update_problem(self._before, state, wanted[1], tolerance) else runner
 
     def is_faster(self, ratios: Sequence[float], risk: float) -> bool:
         return is_faster(ratios, risk)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from ocannlc import driver
-from ocannlc.check.comparison import read_expected
+from ocannlc.check.comparison import check_outputs
+from ocannlc.check.expected import read_expected
 from ocannlc.check.stages import Skipped, early_units, later_units
-from ocannlc.check.tolerances import check_within, output_limits
-from ocannlc.check.updates import share_for, state_of, update_problem
+from ocannlc.check.tolerances import loosest, output_tolerances
+from ocannlc.check.updates import state_of, update_problem
 from ocannlc.formats.config.fixtures import Fixture
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import CheckError, InputError, UnsupportedError
@@ -54,7 +55,9 @@ def on_back_end(unit: Unit[Any], settings: Settings) -> tuple[Program, Unit[Any]
 def compare(trial: Trial, program: Program, reference: Program | None) -> int:
     """The number of cells that were compared. Agreeing with the reference on NaN proves nothing."""
     entry, cells = program.entries[trial.variant], 0
-    limits = output_limits(program, entry, trial.settings, trial.rtol, trial.atol, by_reference=reference is not None)
+    limits = output_tolerances(
+        program, entry, trial.settings, trial.rtol, trial.atol, by_reference=reference is not None
+    )
     # Outputs come before a call's updates, so a program with state is called until it has used them.
     repeats = trial.settings.whole("train.accumulate") if entry.updates and reference else 0
     before = state_of(reference, [reference.entries[trial.variant]]) if reference else {}
@@ -62,14 +65,14 @@ def compare(trial: Trial, program: Program, reference: Program | None) -> int:
         got = program.run(trial.variant, trial.inputs)
         wanted = reference.run(trial.variant, trial.inputs) if reference else trial.expected or {}
         try:
-            check_within(got, wanted, limits)
+            check_outputs(got, wanted, limits)
         except CheckError as error:
             where = f"in {entry.name}: " * (len(program.entries) > 1) + f"in call {call + 1}: " * (call > 0)
             raise Mismatch(f"{where}{error}", trial) from None
         cells += sum(int(np.count_nonzero(array == array)) if reference else array.size for array in wanted.values())
     if reference:
         states = (state_of(side, [side.entries[trial.variant]]) for side in (program, reference))
-        if problem := update_problem(before, next(states), next(states), share_for(limits)):
+        if problem := update_problem(before, next(states), next(states), loosest(limits.values())):
             raise Mismatch(problem, trial)
     return cells
 

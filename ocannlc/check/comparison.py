@@ -1,85 +1,203 @@
-"""Compares results with what was expected. Comparing nothing is an error, never a pass."""
+"""The one comparison of results with expected values. Comparing nothing is an error, never a pass.
+
+A float passes within `atol + rtol * |expected|`. The default `atol` stands for the rounding that a cell inherits from
+terms larger than itself. Those terms cannot be seen, so it is estimated from the other cells. It is the largest of:
+
+- `rtol` times the size of the output's smaller cells, so that large cells never excuse a fault among small ones;
+- the rounding that is seen around the cell, in the whole output or in its row, column or channel;
+- the resolution of the output: a few roundoffs of its largest value, or of 1 if that is less.
+
+Zeros, masks such as -1e9, and values that are not finite say nothing about the size of the terms, and are left out.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from ocannlc.formats.errors import CheckError, ConfigError, InputError, suggestion
-from ocannlc.formats.files import PathLike
-from ocannlc.formats.tensors.arrays import is_float, read_any
+from ocannlc.formats.errors import CheckError, ConfigError, InputError
+from ocannlc.formats.tensors.arrays import is_float
 from ocannlc.formats.tensors.weights import Array
-from ocannlc.runtime.program import Program
 
-DEFAULT_RTOL = 1e-4
+F32_RTOL = 1e-4
+
+_SMALLEST_MASK = 50
+# How many times the median rounding error the worst one may be.
+_WORST_OVER_MEDIAN = 32
+# As a share of `rtol`. In f32 it makes 5e-7, or four units in the last place of 1.
+_RESOLUTION = 1 / 200
+# What is left when f32 values near 1 cancel is a multiple of this.
+_F32_STEP_NEAR_ONE = 2.0**-25
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """A float passes within `atol + rtol * |expected|`. Integers and booleans must be equal.
+    """The bounds on a float result. Integers and booleans must be equal.
 
-    The default `atol` is `rtol` times the output's median size, because a sum that happens to cancel
-    still carries the rounding of its terms.
+    With no `atol`, each cell gets the default. A narrow type needs so wide an `rtol` that it would hide a fault,
+    so `rms` also bounds the root mean square of the errors, as a share of that of the expected values.
     """
 
-    rtol: float = DEFAULT_RTOL
+    rtol: float = F32_RTOL
     atol: float | None = None
+    rms: float | None = None
+    precision: str = "f32"
 
     def __post_init__(self) -> None:
         if not all(0 <= bound < math.inf for bound in (self.rtol, self.atol or 0)):
             raise ConfigError("--rtol and --atol must be finite, and not negative")
 
-    @staticmethod
-    def of(rtol: float | None, atol: float | None) -> "Tolerance":
-        return Tolerance(DEFAULT_RTOL if rtol is None else rtol, atol)
-
-    def absolute(self, expected: Array) -> float:
-        if self.atol is not None:
-            return self.atol
-        sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
-        return self.rtol * float(np.sort(sizes)[(sizes.size - 1) // 2]) if sizes.size else 0.0
+    def overridden(self, rtol: float | None, atol: float | None) -> "Tolerance":
+        """A user's own `rtol` or `atol` replaces the default one, and the bound on the root mean square."""
+        if (rtol, atol) == (None, None):
+            return self
+        return Tolerance(self.rtol if rtol is None else rtol, atol, None, self.precision)
 
 
-def read_expected(path: PathLike, program: Program) -> dict[str, Array]:
-    """The file may hold the program's inputs too. An array with no name is that of the only output."""
-    found = read_any(path)
-    if not isinstance(found, dict):
-        if len(program.outputs) > 1:
-            raise InputError(f"{path} holds one array with no name, and the outputs are {', '.join(program.outputs)}")
-        return dict.fromkeys(program.outputs, found)
-    for name in found:
-        if name not in program.outputs and name not in program.inputs:
-            raise InputError(f"{path} names {name!r}, which is not an output{suggestion(name, program.outputs)}")
-    if expected := {name: array for name, array in found.items() if name in program.outputs}:
-        return expected
-    raise InputError(f"{path} names none of the outputs {', '.join(program.outputs)}, so nothing would be checked")
+EXACT = Tolerance(0, 0)
 
 
-def mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance) -> str | None:
+def _ordinary_sizes(sizes: Array) -> Array:
+    """The sizes in ascending order, less zeros, masks and those that are not finite.
+
+    A mask is several large cells of nearly one size, well above the rest. Two masks may add up, so there may be more.
+    """
+    ordered = np.sort(sizes[np.isfinite(sizes) & (sizes > 0)])
+    while ordered.size and ordered[-1] >= _SMALLEST_MASK:
+        below_gap, below_cluster = np.searchsorted(ordered, ordered[-1] * np.array([0.6, 0.9]))
+        if below_gap != below_cluster or ordered.size - below_cluster < 2:
+            break
+        ordered = ordered[:below_cluster]
+    return ordered
+
+
+def _resolution(ordered: Array, expected: Array, rtol: float) -> float:
+    """The error that any cell may have, however small its neighbours are."""
+    resolution = _RESOLUTION * rtol * min(ordered.max(initial=0), 1)
+    # Zeros, or what another framework's sigmoid makes of very negative numbers, are known only as well as 1 is.
+    if not ordered.size or (expected.itemsize >= 4 and not np.fmod(ordered[ordered < 1], _F32_STEP_NEAR_ONE).any()):
+        resolution = max(resolution, _RESOLUTION * min(rtol, F32_RTOL))
+    return float(resolution)
+
+
+def _neighbourhoods(rank: int) -> Iterator[tuple[int, ...]]:
+    """The axes that each group of cells spans: the whole output, each slice across one axis, and each row."""
+    yield (every := tuple(range(rank)))
+    if rank > 1:
+        yield from (every[:axis] + every[axis + 1 :] for axis in every)
+    if rank > 2:
+        yield every[-1:]
+
+
+def _medians(values: Array, counted: Array, axes: tuple[int, ...]) -> Array:
+    """The lower median of the counted cells over these axes, which keep a size of 1. It is 0 where none is counted."""
+    counts = counted.sum(axes, keepdims=True)
+    groups = np.moveaxis(np.where(counted, values, np.inf), axes, range(-len(axes), 0)).reshape(counts.size, -1)
+    middle = np.take_along_axis(np.sort(groups), np.maximum(counts.reshape(-1, 1) - 1, 0) // 2, 1)
+    return np.where(counts > 0, middle.reshape(counts.shape), 0)
+
+
+def _default_atol(errors: Array, sizes: Array, ordered: Array, rtol: float, least: float) -> Array:
+    if not ordered.size:
+        return np.asarray(least)
+    # For values that are spread evenly around zero, ten times the 5th percentile is the median.
+    small = min(10 * ordered[ordered.size // 20], ordered[(ordered.size - 1) // 2])
+    atol = np.asarray(max(rtol * small, least))
+    ordinary = (sizes > 0) & (sizes <= ordered[-1])
+    for axes in _neighbourhoods(sizes.ndim):
+        if not (errors > atol + rtol * sizes).any():
+            break
+        seen = _WORST_OVER_MEDIAN * _medians(errors, ordinary, axes)
+        atol = np.maximum(atol, np.minimum(seen, rtol * _medians(sizes, ordinary, axes)))
+    return atol
+
+
+def _relative_rms(errors: Array, sizes: Array, bounds: Array, ordered: Array, rtol: float) -> float:
+    """Masks are left out and outliers are scaled down, because they would outweigh all the rest."""
+    if not ordered.size:
+        return 0.0
+    most = max(3 * ordered[ordered.size * 9 // 10], 1)
+    weights = np.where(sizes <= ordered[-1], np.minimum(most * rtol / bounds, 1), 0)
+    return float(np.linalg.norm(errors * weights) / np.linalg.norm(sizes * weights))
+
+
+def _worst_cell(name: str, got: Array, expected: Array, excess: Array, bounds: str) -> str:
+    worst = np.unravel_index(np.argmax(excess), got.shape)
+    return (
+        f"{name}: {np.count_nonzero(excess > 0)} of {got.size} cells differ{bounds}; "
+        f"the worst is at {list(map(int, worst))}: got {got[worst]!s}, expected {expected[worst]!s}"
+    )
+
+
+def _float_mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance, noise: float) -> str | None:
+    ours, theirs = (np.atleast_1d(array).astype(np.float64) for array in (got, expected))
+    # The expected value may be beyond the range of the result's type.
+    overflows = np.isinf(ours) & (got == expected.astype(got.dtype))
+    same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs)) | overflows
+    if same.all():
+        return None
+    errors = np.where(same, 0, np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf))
+    sizes = np.where(np.isfinite(theirs), np.abs(theirs), 0)
+    rtol, atol, ordered = tolerance.rtol, np.asarray(tolerance.atol), _ordinary_sizes(sizes)
+    if tolerance.atol is None:
+        underflow = 2.0**-24 if got.dtype == np.float16 else np.finfo(np.result_type(got, np.float32)).tiny
+        noise = max(noise, _resolution(ordered, expected, rtol), float(underflow) if rtol else 0)
+        atol = _default_atol(errors, sizes, ordered, rtol, noise)
+    bounds = atol + rtol * sizes
+    if (excess := np.where(errors > bounds, errors, 0)).any():
+        worst_atol = np.broadcast_to(atol, sizes.shape).flat[excess.argmax()]
+        return _worst_cell(name, got, expected, excess, f" by more than rtol {rtol:g} and atol {worst_atol:.3g}")
+    beyond_noise = np.where(errors > noise, errors, 0)
+    if tolerance.rms and (rms := _relative_rms(beyond_noise, sizes, bounds, ordered, rtol)) > tolerance.rms:
+        return (
+            f"{name}: the error's root mean square is {rms:.3g} of the expected values', "
+            f"and {tolerance.precision} allows {tolerance.rms:.3g}"
+        )
+    return None
+
+
+def mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance, noise: float = 0) -> str | None:
+    """Says how a result is wrong, or gives None. `noise` is rounding that the caller knows of: a least `atol`."""
     if got.shape != expected.shape:
         raise InputError(
             f"the expected {name} has the shape {list(expected.shape)}, and the output has {list(got.shape)}"
         )
     if expected.dtype.kind not in "biuf" and not is_float(expected):
         raise InputError(f"the expected {name} holds {expected.dtype}, and not numbers")
-    shown = got
     with np.errstate(all="ignore"):
-        got, wanted = got.astype(np.float64) if is_float(got) else got, expected.astype(np.float64)
-        gap, wrong, limits = np.abs(got - wanted), np.asarray(got != expected), ""
-        if got.dtype.kind == "f":
-            atol = tolerance.absolute(wanted)
-            wrong = ~np.isclose(got, wanted, tolerance.rtol, atol, equal_nan=True)
-            limits = f" by more than rtol {tolerance.rtol:g} and atol {atol:.3g}"
-    if not wrong.any():
-        return None
-    worst = np.unravel_index(np.argmax(np.where(wrong, np.nan_to_num(gap, nan=np.inf), -1)), got.shape)
-    return (
-        f"{name}: {np.count_nonzero(wrong)} of {got.size} cells differ{limits}; "
-        f"the worst is at {list(map(int, worst))}: got {shown[worst]!s}, expected {expected[worst]!s}"
-    )
+        if is_float(got):
+            return _float_mismatch(name, got, expected, tolerance, noise)
+        if not (wrong := np.asarray(got != expected)).any():
+            return None
+        gaps = np.fmax(np.abs(got.astype(np.float64) - expected.astype(np.float64)), 1)
+        return _worst_cell(name, got, expected, np.where(wrong, gaps, 0), "")
 
 
-def check_outputs(outputs: Mapping[str, Array], expected: Mapping[str, Array], tolerance: Tolerance) -> None:
-    if problems := [found for name in expected if (found := mismatch(name, outputs[name], expected[name], tolerance))]:
+def _largest(values: Array) -> float:
+    return float(_ordinary_sizes(np.abs(values.astype(np.float64))).max(initial=0))
+
+
+def _gradient_noise(expected: Mapping[str, Array], tolerances: Mapping[str, Tolerance]) -> dict[str, float]:
+    """A whole gradient may cancel, as that of the keys' bias does. It still carries the rounding of the others."""
+    largest = {name: _largest(values) for name, values in expected.items() if name.startswith("grad.")}
+    noise = {name: 10 * _RESOLUTION * tolerances[name].rtol * max(largest.values()) for name in largest}
+    return {name: noise[name] for name in largest if largest[name] < noise[name] / 10}
+
+
+def check_outputs(
+    got: Mapping[str, Array], expected: Mapping[str, Array], tolerance: Tolerance | Mapping[str, Tolerance]
+) -> None:
+    """Raises CheckError with a line for each expected output that is wrong."""
+    tolerances = dict.fromkeys(expected, tolerance) if isinstance(tolerance, Tolerance) else tolerance
+    noise = _gradient_noise(expected, tolerances)
+    found = (mismatch(name, got[name], expected[name], tolerances[name], noise.get(name, 0)) for name in expected)
+    if problems := list(filter(None, found)):
         raise CheckError("\n".join(problems))
+
+
+def count_compared(expected: Mapping[str, Array]) -> int:
+    """The number of cells that a comparison with these values checks. Agreeing on NaN or infinity proves nothing."""
+    if cells := sum(int(np.count_nonzero(np.isfinite(array.astype(np.float64)))) for array in expected.values()):
+        return cells
+    raise InputError("no expected value is finite, so nothing was compared; give other inputs")

@@ -25,20 +25,13 @@ _NARROW_RTOL = {dtype: 2.0 ** (1 - dtype.encoding.fraction_bits) for dtype in DT
 _MOST_LISTED = 12
 
 
-def _allowed(value: Value, dtypes: Iterable[DType], asked: Tolerance) -> Tolerance:
-    """The default `atol` is measured, on the cells that cancel too much for `rtol` to cover their rounding.
-
-    The cells' typical size would not do: a mask makes it huge, and a gradient that should be zero makes it nothing.
-    """
-    rtol = max([asked.rtol, *(_NARROW_RTOL.get(dtype, 0) for dtype in dtypes)])
-    if asked.atol is not None or value.exact.dtype.kind != "f":
-        return Tolerance(rtol, asked.atol)
+def _measured_noise(value: Value, rtol: float) -> float:
+    """NumPy's own rounding, with a margin, in the cells that cancel too much for `rtol` to cover it."""
+    if value.exact.dtype.kind != "f":
+        return 0
     with np.errstate(all="ignore"):
         sizes, rounding = np.abs(value.exact), _ROUNDING_MARGIN * np.abs(widened(value.rounded) - value.exact)
-    measured = np.max(rounding, where=np.isfinite(rounding) & (rounding > rtol * sizes), initial=0)
-    # Where only a few cells cancel, NumPy may have been lucky in all of them.
-    ordinary = sizes[np.isfinite(sizes) & (sizes > 0)]
-    return Tolerance(rtol, max(float(measured), rtol * float(np.quantile(ordinary, 0.1)) if ordinary.size else 0))
+    return float(np.max(rounding, where=np.isfinite(rounding) & (rounding > rtol * sizes), initial=0))
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -100,7 +93,9 @@ class _Call:
             got, rounded = values.reshape(value.exact.shape), value.rounded
             # Rounding alone may overflow, or decide a comparison.
             expected = np.where((got == rounded) | ((got != got) & (rounded != rounded)), widened(got), value.exact)
-            if problem := mismatch(tensor, got, expected, _allowed(value, dtypes, tolerance)):
+            rtol = max([tolerance.rtol, *(_NARROW_RTOL.get(dtype, 0) for dtype in dtypes)])
+            allowed = Tolerance(rtol, tolerance.atol)
+            if problem := mismatch(tensor, got, expected, allowed, _measured_noise(value, rtol)):
                 yield kept, problem
 
     def describe(self, kept: Kept, problem: str, graph: Graph | None) -> list[str]:

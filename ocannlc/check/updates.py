@@ -1,19 +1,24 @@
-"""Compares what two programs' calls do to their weights. A loss can hide a wrong update for many steps."""
+"""Compares what two programs' calls do to their weights. A loss can hide a wrong update for many steps.
 
+A training step is judged by each weight's change as a whole, and not cell by cell: one `relu` whose input rounds to the
+other side of zero changes a whole row of a gradient.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ocannlc.check.tolerances import Limit
-from ocannlc.formats.ir.program import Weight
+from ocannlc.check.comparison import Tolerance, mismatch
+from ocannlc.formats.ir.program import TRAINING_PREFIX, Weight
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.program import AnyEntry, Program
 
-# The share of a change that may be wrong. Adam turns a gradient that is all rounding into a whole step either way.
-WIDE_SHARE, NARROW_SHARE = 0.02, 0.25
-# Of the largest change in a weight of the same kind, because a whole gradient may cancel to nothing but rounding.
-_OF_LARGEST = 0.005
+# The share of a change that may be wrong, and the share of the largest change of its kind that may be rounding.
+_WIDE_SHARES, _NARROW_SHARES = (0.02, 1e-4), (0.25, 0.02)
+# Two units in the last place of an f32 weight.
 _ROUNDOFF = 2.0**-22
+_ADAM_MEAN = TRAINING_PREFIX + "mean."
 
 State = dict[Weight, Array]
 
@@ -24,29 +29,46 @@ def state_of(program: Program, entries: Iterable[AnyEntry]) -> State:
     return {weight: program.read_weight(weight) for weight in program.declared_weights if weight.tensor in updated}
 
 
-def _size(values: Array) -> float:
-    return float(np.linalg.norm(values[np.isfinite(values)]))
+def _rms(values: Array) -> float:
+    finite = values[np.isfinite(values)].astype(np.float64)
+    return float(np.sqrt(np.mean(finite**2))) if finite.size else 0.0
 
 
-def update_problem(before: State, got: State, wanted: State, share: float) -> str | None:
-    """The states list the same weights in the same order. Integers must be equal, and with no `share` so must all."""
-    changes: dict[Weight, float] = {}
-    largest = {True: 0.0, False: 0.0}
-    with np.errstate(all="ignore"):
-        for (weight, old), new in zip(before.items(), wanted.values(), strict=True):
-            if weight.dtype.is_float and share:
-                changes[weight] = _size(new.astype(np.float64) - old.astype(np.float64))
-                # Scalars are counters and scales, whose changes say nothing of the others'.
-                largest[weight.trainable] = max(largest[weight.trainable], changes[weight] * bool(weight.shape))
-        for weight, ours, theirs in zip(before, got.values(), wanted.values(), strict=True):
-            ours, theirs, slack = ours.astype(np.float64), theirs.astype(np.float64), 0.0
-            if weight in changes:
-                slack = share * changes[weight] + _OF_LARGEST * largest[weight.trainable] + _ROUNDOFF * _size(theirs)
-            if (error := _size(ours - theirs)) > slack or not np.array_equal(np.isfinite(ours), np.isfinite(theirs)):
-                name = weight.name or weight.tensor
-                return f"the update of {name} is off by {error:.3g} in norm, and may be by {slack:.3g}"
+def _kind(weight: Weight) -> str:
+    """Weights of one kind have comparable changes: all parameters, all of Adam's means, and so on."""
+    name = weight.name or ""
+    return "parameter" if weight.trainable else name.split(".")[1] if name.startswith(TRAINING_PREFIX) else name
+
+
+def _cells_with_a_gradient(state: State, noise_share: float) -> Mapping[str | None, Array]:
+    """For each parameter under Adam, which makes a whole step of a gradient that is nothing but rounding."""
+    means = {w.name.removeprefix(_ADAM_MEAN): mean for w, mean in state.items() if w.name and _ADAM_MEAN in w.name}
+    noise = noise_share * max(map(_rms, means.values()), default=0)
+    return {name: (np.abs(mean) > noise) | (mean == 0) for name, mean in means.items()}
+
+
+def _step_problem(before: State, got: State, wanted: State, tolerance: Tolerance) -> str | None:
+    share, noise_share = _WIDE_SHARES if tolerance.precision == "f32" else _NARROW_SHARES
+    changes = [new.astype(np.float64) - old for old, new in zip(before.values(), wanted.values(), strict=True)]
+    largest: dict[str, float] = defaultdict(float)
+    for weight, change in zip(before, changes, strict=True):
+        largest[_kind(weight)] = max(largest[_kind(weight)], _rms(change))
+    meaningful = _cells_with_a_gradient(wanted, noise_share)
+    for weight, change, ours, theirs in zip(before, changes, got.values(), wanted.values(), strict=True):
+        cells, allowed = meaningful.get(weight.name, np.True_), 0.0
+        if weight.dtype.is_float:
+            allowed = share * _rms(change[cells]) + noise_share * largest[_kind(weight)] + _ROUNDOFF * _rms(theirs)
+        error = _rms((ours.astype(np.float64) - theirs)[cells])
+        if error > allowed or not np.array_equal(np.isfinite(ours), np.isfinite(theirs)):
+            return f"the update of {weight.name} is off by {error:.3g} (root mean square), and may be by {allowed:.3g}"
     return None
 
 
-def share_for(limits: Mapping[str, Limit]) -> float:
-    return WIDE_SHARE if all(limit.precision == "f32" for limit in limits.values()) else NARROW_SHARE
+def update_problem(before: State, got: State, wanted: State, tolerance: Tolerance) -> str | None:
+    """The states list the same weights in the same order. State that is not trained is compared as an output is."""
+    if tolerance.rtol and any(weight.trainable for weight in before):
+        with np.errstate(all="ignore"):
+            return _step_problem(before, got, wanted, tolerance)
+    pairs = zip(before, got.values(), wanted.values(), strict=True)
+    problems = (mismatch(f"the update of {weight.name}", ours, theirs, tolerance) for weight, ours, theirs in pairs)
+    return next(filter(None, problems), None)

@@ -31,14 +31,15 @@ def command(
     from ocannlc.bench.benchmark import bench
     from ocannlc.bench.building import Recipe, built
     from ocannlc.bench.calls import Call, Fixture
-    from ocannlc.check.comparison import Tolerance, read_expected
+    from ocannlc.check.comparison import Tolerance
+    from ocannlc.check.expected import read_expected
     from ocannlc.formats.results.bench_rows import row_line
     from ocannlc.formats.tensors.arrays import read_arrays
     from ocannlc.runtime.inputs import Supplied
     from ocannlc.show.tables import row_table
 
     request = passes.request(profile, sets, config)
-    Tolerance.of(trial.rtol, trial.atol)
+    Tolerance().overridden(trial.rtol, trial.atol)
     if trace_file is not None:
         streams.protect(trace_file, source, trial.inputs, trial.expect, weights, passes.lock)
     supplied, trace = Supplied.read(trial.inputs, options.pairs("--input", trial.singles)), Trace()

@@ -46,7 +46,7 @@ def command(
     elif are_objects == {True}:
         from ocannlc.bench.calls import Fixture
         from ocannlc.bench.compare.interleaved import Contender, duel
-        from ocannlc.check.comparison import read_expected
+        from ocannlc.check.expected import read_expected
         from ocannlc.runtime.inputs import gather_inputs
 
         if only:

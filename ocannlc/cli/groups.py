@@ -40,7 +40,7 @@ class Trial:
     random_inputs: options.RandomInputs = False
     input_seed: options.InputSeed = 0
     expect: options.Expect = None
-    rtol: options.StatedRtol = None
+    rtol: options.Rtol = None
     atol: options.Atol = None
 
     @property

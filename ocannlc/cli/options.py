@@ -63,9 +63,8 @@ RandomInputs = Annotated[
 ]
 InputSeed = Annotated[int, Option("--input-seed", metavar="N", help="The seed of random inputs.")]
 Expect = Annotated[str | None, Option("--expect", metavar="FILE", help="Check the outputs that this file names.")]
-Rtol = Annotated[float | None, Option("--rtol", help="Default: 1e-4.")]
-StatedRtol = Annotated[float | None, Option("--rtol", help="Default: 1e-4, or that of a narrower precision.")]
-Atol = Annotated[float | None, Option("--atol", help="Default: rtol times the median size of the expected values.")]
+Rtol = Annotated[float | None, Option("--rtol", help="Default: 1e-4, or that of a narrower precision.")]
+Atol = Annotated[float | None, Option("--atol", help="Default: estimated for each cell from the others.")]
 
 
 def pairs(option: str, items: Iterable[str] | None) -> dict[str, str]:

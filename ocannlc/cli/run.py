@@ -57,11 +57,13 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Run a model or an object natively, or earlier IR on the reference evaluator."""
-    from ocannlc.check.comparison import Tolerance, check_outputs, read_expected
+    from ocannlc.check.comparison import Tolerance, check_outputs
+    from ocannlc.check.expected import read_expected
+    from ocannlc.check.tolerances import output_tolerances
     from ocannlc.formats.tensors import arrays
     from ocannlc.runtime.inputs import Supplied
 
-    request, tolerance = options.request(profile, sets, config), Tolerance.of(rtol, atol)
+    request, tolerance = options.request(profile, sets, config), Tolerance().overridden(rtol, atol)
     sizes, checked = options.sizes(dims), expect is not None or find_divergence
     if not checked and (rtol, atol) != (None, None):
         raise ConfigError("--rtol and --atol need --expect or --find-divergence; without either nothing is checked")
@@ -101,5 +103,6 @@ def command(
     elif not checked:
         streams.write_text(arrays.show_arrays(results))
     if expected is not None:
-        check_outputs(results, expected, tolerance)
+        tolerances = output_tolerances(program, program.entries[0], settings, rtol, atol, by_reference=False)
+        check_outputs(results, expected, tolerances)
         print(f"ocannlc run: {', '.join(expected)} as expected", file=sys.stderr)

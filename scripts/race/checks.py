@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import norm
 
+from ocannlc.check.comparison import Tolerance, mismatch
 from race.exported import Arrays, Exported
 
 CHECKED_STEPS = 4
@@ -38,8 +39,8 @@ def checked_error(step: Step, files: Exported) -> float:
     wanted = files.read("wanted")["result"]
     result, before, moves = first_results(step, bool(files.rate))
     error = float(norm(result.reshape(wanted.shape) - wanted) / norm(wanted))
-    if not error < MOST_ERROR:
-        raise RunnerError(f"its result differs from PyTorch's by {error:.2g}")
+    if problem := mismatch("its result", result.reshape(wanted.shape), wanted, Tolerance(rms=MOST_ERROR)):
+        raise RunnerError(f"it differs from PyTorch's: {problem}")
     if files.rate and not abs((result[0] - result[-1]) / (wanted[0] - wanted[-1]) - 1) < 0.01:
         raise RunnerError("its loss does not fall as PyTorch's does")
     for name, move in files.read("moves").items() if moves else ():

@@ -20,7 +20,8 @@ from ocannlc.bench.calibration import Peaks
 from ocannlc.bench.calls import Call, Fixture
 from ocannlc.bench.roofline import Roofline
 from ocannlc.bench.rounds import Rounds
-from ocannlc.check.tolerances import check_within, output_limits, stated_limit
+from ocannlc.check.comparison import check_outputs
+from ocannlc.check.tolerances import default_tolerance, output_tolerances
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import CheckError, InputError
 from ocannlc.formats.ir.scheduled import KernelInfo, describe_kernels
@@ -181,7 +182,8 @@ def test_the_narrowest_rounding_sets_the_tolerance(storage, compute, given, cast
     program = oc.compile(oc.exp(oc.cast(oc.exp(oc.input("x", "4", given)), cast)), reference=True)
     settings = resolve(Request({"precision.storage": storage, "precision.compute": compute}))
     limits = (
-        output_limits(program, program.entries[0], settings, None, None, by_reference=side) for side in (True, False)
+        output_tolerances(program, program.entries[0], settings, None, None, by_reference=side)
+        for side in (True, False)
     )
     assert [found["out"].precision for found in limits] == [by_reference, by_file]
 
@@ -195,14 +197,14 @@ def test_each_tolerance_passes_rounding_and_fails_a_fault(storage):
     wanted = got = draw.standard_normal((64, 64))
     for weight in draw.standard_normal((8, 64, 64)) / 8:
         wanted, got = np.tanh(wanted @ weight), np.tanh(got @ weight).astype(kind).astype(float)
-    limits = {"y": stated_limit([storage])}
-    check_within({"y": got}, {"y": wanted}, limits)
+    limits = {"y": default_tolerance([storage])}
+    check_outputs({"y": got}, {"y": wanted}, limits)
     spike = got.copy()
     spike[3, 5] += 8
-    assert limits["y"].cell.rtol == {"f16": 1 / 64, "bf16": 1 / 8, "e4m3": 2, "e5m2": 4}[storage]
+    assert limits["y"].rtol == {"f16": 1 / 64, "bf16": 1 / 8, "e4m3": 2, "e5m2": 4}[storage]
     for fault in (np.zeros_like(got), np.roll(got, 1, 0), got * (1 + 3 * ml_dtypes.finfo(kind).eps.item()), spike):
         with pytest.raises(CheckError):
-            check_within({"y": fault}, {"y": wanted}, limits)
+            check_outputs({"y": fault}, {"y": wanted}, limits)
 
 
 def traffic(model, **keys):

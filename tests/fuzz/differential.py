@@ -7,8 +7,9 @@ import numpy as np
 
 import ocannlc as oc
 from ocannlc import driver, nn
-from ocannlc.check.tolerances import check_within, output_limits, stated_limit
-from ocannlc.check.updates import share_for, state_of, update_problem
+from ocannlc.check.comparison import check_outputs
+from ocannlc.check.tolerances import default_tolerance, loosest, output_tolerances
+from ocannlc.check.updates import state_of, update_problem
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.runtime.reference.program import ReferenceProgram
 from tests.fuzz.families import FAMILIES
@@ -122,7 +123,7 @@ def _compare(got, wanted, limits, unrounded):
             continue
         floor, rms = others * name.startswith("grad."), limits[name].rms
         if rms and not (floor and _largest(unrounded[name]) < WIDE_TOLERANCE * floor):
-            check_within(got, {name: values}, limits)
+            check_outputs(got, {name: values}, limits)
         else:
             assert got[name].shape == values.shape, name
             bound = (rms or WIDE_TOLERANCE) * max(_largest(values), floor)
@@ -145,14 +146,16 @@ def check(case):
     inputs = {port.name: given[port.name] for port in shaped.program.entries[0].inputs}
     unrounded = ReferenceProgram(shaped)(**inputs)
     if not isinstance(model, dict):
-        _compare(unrounded, _by_pytorch(model, given, unrounded), dict.fromkeys(unrounded, stated_limit(())), unrounded)
+        _compare(
+            unrounded, _by_pytorch(model, given, unrounded), dict.fromkeys(unrounded, default_tolerance(())), unrounded
+        )
     unit = scheduled(case, shaped, settings)
     # A GPU's source takes too long to compile twice.
     guard, ends = (GuardedProgram, (True, False)) if case.backend == "cpu" else (GuardedGpuProgram, [case.seed % 3 > 0])
     for at_end in ends:
         guarded, noise = guard(unit, settings, at_end=at_end), set()
         reference = driver.runnable(guarded.program.unit, settings, reference=True)
-        limits = output_limits(reference, reference.entries[0], settings, None, None)
+        limits = output_tolerances(reference, reference.entries[0], settings, None, None)
         for _ in range(2 if case.job == "step" else 1):
             before = state_of(guarded.program, reference.entries)
             reference.write_weights(list(before.items()))
@@ -161,5 +164,5 @@ def check(case):
             # An optimizer's mean of such a gradient holds nothing but rounding, in the next call too.
             noise |= {weight for weight, got in after[0].items() if got.any() and _cancels(got, after[1][weight])}
             states = ({weight: state[weight] for weight in state if weight not in noise} for state in (before, *after))
-            assert not (problem := update_problem(*states, share_for(limits))), problem
+            assert not (problem := update_problem(*states, loosest(limits.values()))), problem
     return "right"

@@ -1,0 +1,22 @@
+"""Reads the file that says what a program's results should be."""
+
+from ocannlc.formats.errors import InputError, suggestion
+from ocannlc.formats.files import PathLike
+from ocannlc.formats.tensors.arrays import read_any
+from ocannlc.formats.tensors.weights import Array
+from ocannlc.runtime.program import Program
+
+
+def read_expected(path: PathLike, program: Program) -> dict[str, Array]:
+    """The file may hold the program's inputs too. An array with no name is that of the only output."""
+    found = read_any(path)
+    if not isinstance(found, dict):
+        if len(program.outputs) > 1:
+            raise InputError(f"{path} holds one array with no name, and the outputs are {', '.join(program.outputs)}")
+        return dict.fromkeys(program.outputs, found)
+    for name in found:
+        if name not in program.outputs and name not in program.inputs:
+            raise InputError(f"{path} names {name!r}, which is not an output{suggestion(name, program.outputs)}")
+    if expected := {name: array for name, array in found.items() if name in program.outputs}:
+        return expected
+    raise InputError(f"{path} names none of the outputs {', '.join(program.outputs)}, so nothing would be checked")
