@@ -17,6 +17,8 @@ Each PATH is searched for fixtures (default: fixtures). A relative one is inside
   --hosts A,B       Each runs every cell. `local` is this machine, without ssh (local).
   --timeout SECONDS For each cell (900).
   --seconds SECONDS How long bench times each cell (1).
+  --baseline ROWS   Exit 1 if any row is slower than these. If ROWS is the rows.jsonl in an earlier sweep's folder,
+                    that sweep's objects are timed in turns with the new ones, which shows smaller changes.
   --history FILE    Earlier rows, for the report.
   --python COMMAND  A Python that has the dependencies, in place of a new virtual environment.
   --extras A,B      What that environment installs (onnx,opencl).
@@ -31,14 +33,15 @@ die() {
 scripts=$(cd "$(dirname "$0")" && pwd)
 repository=$(dirname "$scripts")
 revision="" out=$repository/build/sweep/$(date -u +%F) resume=false paths=()
-backends=cpu,opencl profiles=reproducible,performance hosts=local timeout=900 seconds=1 history="" python="" extras=onnx,opencl
+backends=cpu,opencl profiles=reproducible,performance hosts=local timeout=900 seconds=1 baseline="" history="" python=""
+extras=onnx,opencl
 
 while [ $# -gt 0 ]; do
     case $1 in
     --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
     -h | --help) usage && exit ;;
     --resume) resume=true ;;
-    --commit | --out | --backends | --profiles | --hosts | --timeout | --seconds | --history | --python | --extras)
+    --commit | --out | --backends | --profiles | --hosts | --timeout | --seconds | --baseline | --history | --python | --extras)
         [ -n "${2:-}" ] || die "$1 needs a value"
         name=${1#--}
         printf -v "${name/commit/revision}" %s "$2"
@@ -51,7 +54,10 @@ while [ $# -gt 0 ]; do
 done
 [[ $timeout =~ ^[1-9][0-9]*$ ]] || die "--timeout takes a whole number of seconds, not $timeout"
 [[ $seconds =~ ^[0-9]+(\.[0-9]+)?$ ]] || die "--seconds takes a number, not $seconds"
-[ -z "$history" ] || [ -r "$history" ] || die "cannot read $history"
+for earlier in "$baseline" "$history"; do
+    [ -z "$earlier" ] || { [ ! -d "$earlier" ] && [ -r "$earlier" ]; } || die "cannot read $earlier"
+    [ ! "$earlier" -ef "$out/rows.jsonl" ] || die "this sweep would replace $earlier; choose another --out"
+done
 command -v flock >/dev/null || die "it needs flock, from util-linux"
 
 # split ARRAY TEXT: the distinct items between commas.
@@ -90,6 +96,13 @@ for path in "${paths[@]:-fixtures}"; do
     fixtures+=("${found[@]}")
 done
 mapfile -d '' fixtures < <(printf '%s\0' "${fixtures[@]}" | sort -zu)
+if [ -n "$baseline" ]; then
+    cat "$baseline" >"$out/baseline.part"
+    [ -s "$out/baseline.part" ] || die "$baseline holds no rows"
+    # What a resumed sweep found against another baseline no longer counts.
+    cmp -s "$out"/baseline.{part,jsonl} || find "$out" -path '*/cells/*.turns' -delete
+    mv "$out"/baseline.{part,jsonl}
+fi
 echo "$commit" >"$out/commit"
 
 # on HOST ACTION ARGUMENT...: becomes sweep_host.sh there, so that a signal to this process reaches it or its ssh.
@@ -127,14 +140,29 @@ each_cell() {
     done
 }
 
+# Prints the name of the cell's object in the baseline's sweep, if the baseline's rows are of that object.
+baseline_object() {
+    local stem digest
+    stem=$(dirname "$baseline")${cell#"$out"}
+    if [ -n "$baseline" ] && [ -e "$stem.ocir" ]; then
+        digest=$(sed -n '1s/.*"program_sha256": "\([0-9a-f]*\)".*/\1/p' "$stem.jsonl")
+        [ -z "$digest" ] || ! grep -qF "$digest" "$out/baseline.jsonl" || echo "$stem.ocir"
+    fi
+}
+
 run_cell() {
-    local status=0 start=$SECONDS verdict row_name="${name#fixtures/} $profile"
+    local status=0 start=$SECONDS verdict old kind row_name="${name#fixtures/} $profile"
     [ ! -e "$cell.verdict" ] || return 0
     [ "$host" = local ] || row_name+=" on $host"
     mkdir -p "$(dirname "$cell")"
+    old=$(baseline_object)
     on "$host" cell "$timeout" "$fixture" "$backend" "$profile" "$row_name" "$seconds" \
-        </dev/null >"$cell.jsonl" 2>"$cell.log" &
+        <"${old:-/dev/null}" >"$cell.tar" 2>"$cell.log" &
     wait $! || status=$?
+    for kind in jsonl ocir turns; do
+        [ "$status" != 0 ] || tar -x -O -f "$cell.tar" "cell.$kind" >"$cell.$kind" || status=2
+    done
+    rm "$cell.tar"
     case $status in
     0) verdict=pass ;;
     1) verdict=fail ;;
@@ -173,6 +201,7 @@ list_cell() {
     pass) note="" reporter=$host && cat "$cell.jsonl" >>"$out/rows.jsonl" ;;
     timeout) note="stopped after $taken s" ;;
     esac
+    [ ! -e "$cell.turns" ] || cat "$cell.turns" >>"$out/turns.jsonl"
     count[$verdict]=$((count[$verdict] + 1))
     printf '%s\t' "$verdict" "$host" "$name" "$backend" "$profile" "$taken"
     printf '%s\n' "$note"
@@ -180,7 +209,7 @@ list_cell() {
 
 trap 'stop_jobs 130' INT
 trap 'stop_jobs 143' TERM HUP
-rm -f "$out/table.tsv" "$out/rows.jsonl" "$out/report.html"
+rm -f "$out"/{table.tsv,rows.jsonl,report.html,comparison.tsv}
 git -C "$repository" archive "$commit" >"$out/commit.tar" || die "cannot archive $commit"
 for host in "${each_host[@]}"; do
     sweep_host "$host" &
@@ -189,6 +218,7 @@ wait
 rm "$out/commit.tar"
 
 : >"$out/rows.jsonl"
+: >"$out/turns.jsonl"
 {
     printf 'verdict\thost\tfixture\tbackend\tprofile\tseconds\tnote\n'
     for host in "${each_host[@]}"; do
@@ -203,6 +233,13 @@ if [ -s "$out/rows.jsonl" ] && ! awk 1 "${history:-/dev/null}" "$out/rows.jsonl"
     echo "sweep: the report could not be made" >&2
     status=1
 fi
+compared=0
+if [ -n "$baseline" ] && [ -s "$out/rows.jsonl" ]; then
+    tar -c -f - -C "$out" baseline.jsonl rows.jsonl turns.jsonl | on "$reporter" compare >"$out/comparison.tsv" || compared=$?
+    echo
+    cat "$out/comparison.tsv"
+fi
+rm "$out/turns.jsonl"
 echo "sweep of ${commit:0:12}: ${count[pass]} pass, ${count[fail]} fail, ${count[timeout]} timeout," \
     "${count[error]} error, ${count[skip]} skip; see $out" >&2
 if [ $((count[fail] + count[timeout] + count[error])) -gt 0 ]; then
@@ -211,4 +248,4 @@ elif [ "${count[pass]}" = 0 ]; then
     echo "sweep: nothing ran" >&2
     status=1
 fi
-exit "$status"
+exit $((status ? status : compared))

@@ -7,8 +7,12 @@ shift 3
 trees=${XDG_CACHE_HOME:-$HOME/.cache}/ocannlc-sweep
 tree=$trees/$commit
 
+interpreter() {
+    PYTHONPATH=$tree "${python:-$tree/.venv/bin/python}" -P "$@"
+}
+
 ocannlc() {
-    PYTHONPATH=$tree "${python:-$tree/.venv/bin/python}" -P -m ocannlc "$@"
+    interpreter -m ocannlc "$@"
 }
 
 # prepare EXTRAS: unpacks the archive on standard input, and installs it.
@@ -31,7 +35,7 @@ prepare() {
     ocannlc --version
 }
 
-# steps FIXTURE BACKEND PROFILE NAME SECONDS: the status is that of `check`, and the output a bench row.
+# steps FIXTURE BACKEND PROFILE NAME SECONDS: the status is that of `check`. It fills the files of `cell`.
 steps() {
     local fixture=$1 options=(--backend "$2" --profile "$3") build call
     ocannlc check "$fixture" "${options[@]}" >/dev/null || return
@@ -41,21 +45,30 @@ steps() {
     mapfile -d '' call <"$scratch/call"
     # A fixture whose source is IR has nothing for `compile`, and so no row.
     [ ${#build[@]} -gt 0 ] || return 0
-    build+=("${options[@]}" --lock "$scratch/lock" -o "$scratch/object")
+    build+=("${options[@]}" --lock "$scratch/lock" -o "$scratch/cell.ocir")
     ocannlc compile "${build[@]}" || return 2
     # What is timed is a replay in a fresh process, which is what users of a lock get.
     ocannlc compile "${build[@]}" --locked || return 2
+    # Variants that the fixture's inputs do not fit are timed too.
+    call+=(--random-inputs --json --name "$4" --seconds "$5")
     # What has just been checked cannot now be a skip.
-    ocannlc bench "$scratch/object" "${call[@]}" --json --name "$4" --label "${commit:0:12}" --seconds "$5" || return $(($? == 1 ? 1 : 2))
+    ocannlc bench "${call[@]}" --label "${commit:0:12}" <"$scratch/cell.ocir" >"$scratch/cell.jsonl" ||
+        return $(($? == 1 ? 1 : 2))
+    # If the old object no longer fits the fixture, this gives no verdict, and the rows decide.
+    [ ! -s "$scratch/old.ocir" ] || ocannlc compare "$scratch"/{old,cell}.ocir "${call[@]}" >"$scratch/cell.turns" || true
 }
 
-# cell TIMEOUT ARGUMENT...: `timeout` ends the whole group of processes, which is also why Ctrl-C must be passed on.
+# cell TIMEOUT ARGUMENT...: takes the baseline's object, if there is one, on standard input. It writes an archive of
+# the new object, its rows, and the verdicts from timing the two objects in turns.
+# `timeout` ends the whole group of processes, which is also why Ctrl-C must be passed on.
 cell() {
     local limit=$1 start=$SECONDS status=0
     shift
     cd "$tree" || return 2
+    cat >"$scratch/old.ocir"
+    touch "$scratch"/cell.{ocir,jsonl,turns}
     export tree commit python scratch
-    export -f ocannlc steps
+    export -f interpreter ocannlc steps
     timeout --kill-after=10 "$limit" bash -c 'steps "$@"' steps "$@" 8>&- &
     group=$!
     trap 'kill -KILL -- "-$group"; exit 143' INT TERM HUP
@@ -65,6 +78,7 @@ cell() {
     if [ "$status" = 137 ] && [ $((SECONDS - start)) -ge "$limit" ]; then
         status=124
     fi
+    [ "$status" != 0 ] || tar -c -f - -C "$scratch" cell.{ocir,jsonl,turns} || status=2
     return "$status"
 }
 
@@ -73,6 +87,37 @@ report() {
     cat >"$scratch/rows.jsonl"
     ocannlc report "$scratch/rows.jsonl" -o "$scratch/report.html" >&2
     cat "$scratch/report.html"
+}
+
+# compare: takes an archive of the baseline, the rows and the cells' own verdicts. It writes a table, and exits as
+# `ocannlc compare` does, except that a row of the baseline that this sweep has no cell for is only listed.
+compare() {
+    tar -x -f - -C "$scratch"
+    cd "$scratch"
+    ocannlc compare baseline.jsonl rows.jsonl --json >by_rows.jsonl 2>errors || [ -s by_rows.jsonl ] || {
+        cat errors >&2
+        return 2
+    }
+    interpreter - <<'PYTHON'
+import json, sys
+
+in_turns, by_rows = ([json.loads(line) for line in open(name)] for name in ("turns.jsonl", "by_rows.jsonl"))
+timed = {(line["name"], line["backend"]) for line in in_turns}
+lines = [line | {"by": "objects"} for line in in_turns]
+for line in by_rows:
+    if (line["name"], line["backend"]) not in timed:
+        is_absent = line["verdict"] == "inconclusive" and line["new_ms"] is None
+        lines.append(line | {"by": "rows", "verdict": "absent" if is_absent else line["verdict"]})
+keys = ("verdict", "name", "backend", "inputs", "change", "by", "note")
+print(*keys, sep="\t")
+for line in lines:
+    line["change"] = "" if line["change"] is None else f"{line['change']:+.1%}"
+    print(*(line.get(key, "") for key in keys), sep="\t")
+for verdict, status in (("slower", 1), ("inconclusive", 4)):
+    if names := [line["name"] for line in lines if line["verdict"] == verdict]:
+        print(f"sweep: {verdict} against the baseline: {', '.join(names)}", file=sys.stderr)
+        sys.exit(status)
+PYTHON
 }
 
 # Cells of different sweeps take turns, or they would spoil each other's timings.
@@ -85,5 +130,6 @@ case $action in
 prepare) prepare "$@" ;;
 cell) cell "$@" ;;
 report) report ;;
+compare) compare ;;
 *) exit 2 ;;
 esac

@@ -1,35 +1,48 @@
 """Benchmarks a loaded object. A result that is wrong gives no row."""
 
-import hashlib
-import math
 import platform
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
+import numpy as np
+
+from ocannlc import __version__
 from ocannlc.bench.calibration import calibrated
-from ocannlc.bench.calls import WARM_UP_SECONDS, Call, Verifier
+from ocannlc.bench.calls import WARM_UP_SECONDS, Call, Verifier, loaded_anew, program_digest
 from ocannlc.bench.roofline import Roofline
-from ocannlc.bench.rounds import Rounds, ms_of
-from ocannlc.bench.yardsticks import VERSION
+from ocannlc.bench.timing import repeat, warmed_timer
+from ocannlc.bench.variants import Variants
 from ocannlc.check.tolerances import loosest
-from ocannlc.formats.codec import binary
 from ocannlc.formats.config.settings import Settings
-from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.ir.scheduled import KernelInfo
-from ocannlc.formats.results.bench_rows import KernelRow, Row, Series
+from ocannlc.formats.results.bench_rows import KernelRow, Row
 from ocannlc.formats.results.trace import Trace
 from ocannlc.formats.targets.host import host_cpu, shared_cache_bytes, usable_cores
-from ocannlc.runtime.native import NativeProgram
+from ocannlc.runtime.compiled import CompiledProgram
+from ocannlc.runtime.program import signature
 
-# In units of `--seconds`: how long to wait for calm in all, and the least and most of that to spend on one thread.
-_PATIENCE, _ONE_THREAD_LEAST, _ONE_THREAD_MOST = 4, 0.3, 2
-# A program is timed on one thread too if this many such calls surely fit in the most.
-_ONE_THREAD_CALLS = 20
+_FEWEST_ROUNDS, _MOST_ROUNDS = 10, 50
 
 
-def _kernel_rows(
-    kernels: Sequence[KernelInfo], times: Sequence[float], roofline: Roofline | None, hertz: float
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What the user asked of `bench`. The fields other than `seconds` go into each row as they are."""
+
+    name: str
+    label: str = ""
+    source: str = ""
+    compiled_from: str = "object"
+    seconds: float
+
+
+def _ms_of(seconds: float) -> float:
+    return float(f"{seconds * 1e3:.6g}")
+
+
+def kernel_rows(
+    kernels: Sequence[KernelInfo], seconds: Sequence[float], roofline: Roofline | None = None, hertz: float = 0
 ) -> tuple[KernelRow, ...]:
     floors = roofline.floors(kernels) if roofline else [(0.0, "")] * len(kernels)
     return tuple(
@@ -37,46 +50,53 @@ def _kernel_rows(
             name=kernel.name,
             instructions=kernel.instructions,
             tasks=kernel.tasks,
-            ms=ms_of(taken),
+            ms=_ms_of(taken),
             gflops=kernel.flops / taken / 1e9,
             bytes=kernel.bytes,
-            floor_ms=ms_of(floor),
+            floor_ms=_ms_of(floor),
             bound=bound,
-            estimate_ms=ms_of(kernel.cycles / hertz) if hertz else 0.0,
+            estimate_ms=_ms_of(kernel.cycles / hertz) if hertz else 0.0,
         )
-        for kernel, taken, (floor, bound) in zip(kernels, times, floors, strict=True)
+        for kernel, taken, (floor, bound) in zip(kernels, seconds, floors, strict=True)
     )
 
 
-def _timed(rounds: Rounds, settings: Settings, seconds: float, trace: Trace) -> tuple[Series, Series | None]:
-    """One thread needs only one calm core, and does not care where the host has put the others."""
-    call = rounds.call
+def _traced_kernels(call: Call, trace: Trace) -> list[float]:
+    with trace.span("timing", "a call, a kernel at a time"):
+        seconds = call.time_kernels()
+        # The kernels ran back to back, and the last has just ended.
+        end = time.perf_counter()
+    for kernel, taken in zip(reversed(call.kernels), reversed(seconds), strict=True):
+        details = {key: getattr(kernel, key) for key in ("stages", "instructions", "tasks", "flops", "bytes")}
+        trace.add("kernel", kernel.name, end - taken, end, details)
+        end -= taken
+    return seconds
+
+
+def _timed(call: Call, seconds: float, trace: Trace) -> tuple[list[float], list[float]]:
+    """Returns samples of a whole call, and each kernel's median. Rounds time the one and then the other."""
     with trace.span("timing", "warm up"):
-        batch, taken = call.warm_up(WARM_UP_SECONDS)
-    longest_alone = taken * (call.program.threads if call.is_parallel else 1)
-    if call.program.device or _ONE_THREAD_CALLS * longest_alone > _ONE_THREAD_MOST * seconds:
-        return rounds.take(batch, taken, seconds, _PATIENCE * seconds), None
-    series = rounds.take(batch, taken, seconds, (_PATIENCE - _ONE_THREAD_MOST) * seconds)
-    with trace.span("timing", "on one thread"):
-        # A thread's own clock stops while other work has its core, but some systems advance it only in ticks.
-        clock = time.thread_time if len({time.thread_time() for _ in range(10)}) > 5 else time.perf_counter
-        alone = Call(NativeProgram(call.program.unit, 1), call.fixture, clock)
-        times = _ONE_THREAD_LEAST * seconds, _ONE_THREAD_MOST * seconds
-        return series, Rounds(alone, settings.cache, None).take(*alone.warm_up(WARM_UP_SECONDS / 10), *times)
+        timer = warmed_timer(call.run, WARM_UP_SECONDS)
+
+    def one_round() -> tuple[list[float], list[float]]:
+        with trace.span("timing", "samples"):
+            samples = repeat(timer, seconds / _MOST_ROUNDS)
+        return samples, _traced_kernels(call, trace)
+
+    samples, kernels = zip(*repeat(one_round, seconds, _FEWEST_ROUNDS), strict=True)
+    return np.concatenate(samples).tolist(), np.median(kernels, axis=0).tolist()
 
 
-def bench(
-    call: Call, settings: Settings, trace: Trace, *, name: str, label: str, seconds: float, compiled_from: str
-) -> Row:
-    """`trace` holds what it took to build the program, and gains the rest."""
-    if math.isnan(seconds):
-        raise ConfigError("--seconds must be a number")
-    program, search = call.program, call.program.unit.program.search
-    program_digest = hashlib.sha256(binary.header(program.unit)).hexdigest()
+def _profile_of(settings: Settings) -> str:
+    sources = dict.fromkeys(setting.source for setting in settings.chosen.values())
+    return ", ".join(source.removeprefix("profile ") for source in sources if source.startswith("profile "))
+
+
+def _row(call: Call, settings: Settings, trace: Trace, job: Job) -> Row:
+    program, search, digest = call.program, call.program.unit.program.search, program_digest(call.program.unit)
     with trace.span("checking", "check"):
         verifier = Verifier(call, settings)
-    rounds = Rounds(call, settings.cache, trace)
-    series, one_thread = _timed(rounds, settings, seconds, trace)
+    samples, kernel_seconds = _timed(call, job.seconds, trace)
     with trace.span("checking", "check again"):
         verifier.check_again()
     cpu, device = host_cpu(), program.device
@@ -88,18 +108,25 @@ def bench(
         roofline = Roofline.of(peaks, cpu, shared_cache_bytes(), min(program.threads, usable_cores()))
         hertz = peaks.hertz
     tolerance = loosest([verifier.tolerances[output] for output in verifier.wanted])
+    used = {each.key: each.value for each in settings.recorded_after(program.unit.passes) if each.used_by}
     return Row(
-        **vars(series),
-        name=name,
+        name=job.name,
+        label=job.label,
+        source=job.source,
+        compiled_from=job.compiled_from,
+        inputs=signature(call.entry),
         backend=settings.text("backend"),
         chosen_by=search.chosen_by,
         fixture_sha256=call.inputs_digest(),
-        program_sha256=program_digest,
+        program_sha256=digest,
+        samples_ms=tuple(map(_ms_of, samples)),
         compile_s=trace.seconds("compile"),
         search_s=trace.seconds("search") or search.seconds,
         checked_against="reference" if call.fixture.expected is None else "expected",
+        precision=tolerance.precision,
         rtol=tolerance.rtol,
         atol=tolerance.atol,
+        rms_tolerance=tolerance.rms,
         threads=program.threads,
         machine={
             "cpu": cpu.tune,
@@ -108,14 +135,21 @@ def bench(
             "system": platform.system(),
             **({"device": device.name, "device_kind": device.kind, "driver": device.driver} if device else {}),
         },
-        kernels=_kernel_rows(call.kernels, rounds.kernel_seconds(), roofline, hertz),
-        compiled_from=compiled_from,
-        precision=tolerance.precision,
-        rms_tolerance=tolerance.rms,
+        kernels=kernel_rows(call.kernels, kernel_seconds, roofline, hertz),
         time=datetime.now(UTC).isoformat(timespec="seconds"),
-        label=label,
         peaks=roofline.peaks if roofline else {},
-        yardstick_version=VERSION,
-        calm_rounds=rounds.calm(),
-        one_thread=one_thread,
+        profile=_profile_of(settings),
+        settings=used | {"threads": program.threads},
+        version=__version__,
     )
+
+
+def bench(program: CompiledProgram, variants: Variants, settings: Settings, trace: Trace, job: Job) -> list[Row]:
+    """Gives a row for each variant. `trace` holds what it took to build the program, and gains the rest."""
+    chosen = variants.of(program)
+    # Each variant of a program with state starts from the weights as they were given.
+    needs_copies = len(chosen) > 1 and any(entry.updates for entry in program.entries)
+    return [
+        _row(Call(loaded_anew(program.unit, settings) if needs_copies else program, fixture), settings, trace, job)
+        for _, fixture in chosen
+    ]

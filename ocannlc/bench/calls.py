@@ -1,28 +1,38 @@
 """A program with its inputs, and the check of its result that comes before any timing."""
 
 import hashlib
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from statistics import median
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-from ocannlc.bench.timing import repeat, seconds_of
+from ocannlc import driver
 from ocannlc.check.comparison import check_outputs, count_compared
 from ocannlc.check.tolerances import loosest, output_tolerances
 from ocannlc.check.updates import state_of, update_problem
+from ocannlc.formats.codec import binary
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import CheckError
+from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.program import STEP
+from ocannlc.formats.ir.unit import Unit
+from ocannlc.formats.tensors.memory import allocate
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.passes.grad.selection import loss_of
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.reference.program import ReferenceProgram
 
-Clock = Callable[[], float]
-
-_SAMPLE_SECONDS = 1e-3
 # The reference's BLAS threads spin for a while after their last product.
 WARM_UP_SECONDS = 0.2
+
+
+def program_digest(unit: Unit[Object]) -> str:
+    return hashlib.sha256(binary.header(unit)).hexdigest()
+
+
+def loaded_anew(unit: Unit[Object], settings: Settings) -> CompiledProgram:
+    """Loads an object at new addresses, with a copy of its weights, which a training step may then change."""
+    weights = allocate(len(unit.weights), "the program's weights")
+    weights[:] = unit.weights
+    return driver.native(replace(unit, weights=weights), settings)
 
 
 @dataclass(frozen=True)
@@ -38,26 +48,14 @@ class Fixture:
 class Call:
     """A program with its inputs."""
 
-    def __init__(self, program: CompiledProgram, fixture: Fixture, clock: Clock = time.perf_counter) -> None:
-        self.program, self.fixture, self.clock = program, fixture, clock
+    def __init__(self, program: CompiledProgram, fixture: Fixture) -> None:
+        self.program, self.fixture = program, fixture
         self.variant, self.arrays = program.bind(fixture.inputs)
         self.entry = program.entries[self.variant]
         self.kernels = [kernel for kernel in program.unit.program.plans[self.variant].kernels if not kernel.setup]
-        self.is_parallel = not program.device and program.threads > 1 and any(k.tasks > 1 for k in self.kernels)
 
     def run(self) -> dict[str, Array]:
         return self.program.run(self.variant, self.arrays)
-
-    def warm_up(self, seconds: float) -> tuple[int, float]:
-        """How many calls make a sample that is long enough to lose the clock's own cost, and its seconds."""
-        taken = median(repeat(lambda: seconds_of(self.run), seconds))
-        return (batch := max(int(_SAMPLE_SECONDS / taken), 1)), batch * taken
-
-    def sample(self, batch: int) -> float:
-        start = self.clock()
-        for _ in range(batch):
-            self.program.run(self.variant, self.arrays)
-        return (self.clock() - start) / batch
 
     def time_kernels(self) -> list[float]:
         return self.program.time_kernels(self.variant, self.arrays)

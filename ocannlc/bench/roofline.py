@@ -50,7 +50,5 @@ class Roofline:
             near = self._holding(others := kernel.bytes - kernel.weight_bytes)
             moves = (kernel.weight_bytes / far.bandwidth, far.name), (others / near.bandwidth, near.name)
             moving = sum(seconds for seconds, _ in moves), max(moves)[1]
-            floor = max((kernel.flops / self.flops, "compute"), moving)
-            # An object from before kernels knew their traffic has no floor.
-            found.append(floor if kernel.bytes else (0.0, ""))
+            found.append(max((kernel.flops / self.flops, "compute"), moving))
         return found

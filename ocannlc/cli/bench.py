@@ -1,3 +1,5 @@
+import math
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -6,6 +8,7 @@ from typer import Option
 from ocannlc import driver
 from ocannlc.cli import options, run, streams
 from ocannlc.cli.groups import Passes, Trial, with_groups
+from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.results.trace import Trace
 
 TraceFile = Annotated[str | None, Option("--trace", metavar="FILE", help="Write a timeline that Perfetto opens.")]
@@ -14,10 +17,10 @@ TraceFile = Annotated[str | None, Option("--trace", metavar="FILE", help="Write 
 @with_groups
 def command(
     source: run.Source = streams.STANDARD,
-    name: Annotated[str | None, Option("--name", help="The row's name. Default: the file's.")] = None,
+    name: Annotated[str | None, Option("--name", help="The rows' name. Default: the file's.")] = None,
     label: Annotated[str, Option("--label", help="Kept in the row for `report`: a commit, say.")] = "",
-    as_json: Annotated[bool, Option("--json", help="One line of JSON in place of the table.")] = False,
-    seconds: Annotated[float, Option("--seconds", min=0, max=3600, help="How long to keep timing, at least.")] = 1.0,
+    as_json: Annotated[bool, Option("--json", help="A line of JSON for each variant in place of the table.")] = False,
+    seconds: Annotated[float, Option("--seconds", min=0, max=3600, help="How long to time each variant.")] = 1.0,
     trace_file: TraceFile = None,
     weights: options.Weights = None,
     *,
@@ -27,18 +30,19 @@ def command(
     sets: options.Sets = None,
     config: options.Config = None,
 ) -> None:
-    """Check an object's result, and time it. A model or earlier IR is compiled first."""
-    from ocannlc.bench.benchmark import bench
+    """Check an object's result, and time each of its variants. A model or earlier IR is compiled first."""
+    from ocannlc.bench.benchmark import Job, bench
     from ocannlc.bench.building import Recipe, built
-    from ocannlc.bench.calls import Call, Fixture
+    from ocannlc.bench.tables import row_table
+    from ocannlc.bench.variants import Variants
     from ocannlc.check.comparison import Tolerance
-    from ocannlc.check.expected import read_expected
     from ocannlc.formats.results.bench_rows import row_line
     from ocannlc.formats.tensors.arrays import read_arrays
     from ocannlc.runtime.inputs import Supplied
-    from ocannlc.show.tables import row_table
 
     request = passes.request(profile, sets, config)
+    if math.isnan(seconds):
+        raise ConfigError("--seconds must be a number")
     Tolerance().overridden(trial.rtol, trial.atol)
     if trace_file is not None:
         streams.protect(trace_file, source, trial.inputs, trial.expect, weights, passes.lock)
@@ -54,12 +58,14 @@ def command(
         program = driver.native(made, settings)
     if weights is not None:
         program.weights.assign(read_arrays(weights))
-    given = supplied.inputs_of(program, trial.seed)
-    expected = None if trial.expect is None else read_expected(trial.expect, program)
-    call = Call(program, Fixture(given, expected, trial.rtol, trial.atol))
-    name = name or ("program" if source == streams.STANDARD else Path(source).stem)
-    origin = "model" if run.is_model(source) else unit.stage
-    row = bench(call, settings, trace, name=name, label=label, seconds=seconds, compiled_from=origin)
-    streams.write_text(row_line(row) if as_json else row_table(row))
+    job = Job(
+        name=name or ("program" if source == streams.STANDARD else Path(source).stem),
+        label=label,
+        source=shlex.join([source, *(f"-D{define}" for define in passes.defines or ())]),
+        compiled_from="model" if run.is_model(source) else unit.stage,
+        seconds=seconds,
+    )
+    rows = bench(program, Variants(supplied, trial.seed, trial.expect, trial.rtol, trial.atol), settings, trace, job)
+    streams.write_text("".join(map(row_line, rows)) if as_json else "\n".join(map(row_table, rows)))
     if trace_file is not None:
-        streams.write_text(trace.to_json(f"ocannlc bench {name}"), trace_file)
+        streams.write_text(trace.to_json(f"ocannlc bench {job.name}"), trace_file)

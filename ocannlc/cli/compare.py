@@ -4,7 +4,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ocannlc.bench.compare import gate, pairing
+from ocannlc.bench.compare import gate
+from ocannlc.bench.compare.rows import compare_rows
+from ocannlc.bench.compare.verdicts import DEFAULT_THRESHOLD
 from ocannlc.cli import options, streams
 from ocannlc.cli.groups import Trial, with_groups
 from ocannlc.formats.codec import binary
@@ -15,7 +17,7 @@ from ocannlc.formats.results.bench_rows import read_rows
 
 Only = Annotated[list[str] | None, Option("--only", metavar="GLOB", help="Compare just the rows with such names.")]
 Seconds = Annotated[
-    float | None, Option("--seconds", min=0, max=3600, help="How long to time two objects, at first. Default: 1.")
+    float | None, Option("--seconds", min=0, max=3600, help="How long to time each variant, at first. Default: 1.")
 ]
 
 
@@ -25,10 +27,11 @@ def command(
     new: Annotated[str, Argument(metavar="NEW", help="Another of the same kind, or - for standard input.")],
     threshold: Annotated[
         str, Option("--threshold", metavar="PERCENT", help="The least change that counts.")
-    ] = pairing.DEFAULT_THRESHOLD,
+    ] = f"{DEFAULT_THRESHOLD:.0%}",
     as_json: Annotated[bool, Option("--json", help="A line of JSON for each pair in place of the table.")] = False,
     only: Only = None,
     seconds: Seconds = None,
+    name: Annotated[str | None, Option("--name", help="What to call two objects. Default: NEW's name.")] = None,
     *,
     trial: Trial,
     profile: options.Profile = None,
@@ -36,18 +39,17 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Say whether NEW is slower than OLD. Exits 1 if it is, and 4 if it is too noisy to tell."""
-    request, least = options.request(profile, sets, config), pairing.parse_threshold(threshold)
+    request, least = options.request(profile, sets, config), gate.parse_threshold(threshold)
     files = [streams.read_bytes(source) for source in (old, new)]
     are_objects = {bool(data) and binary.looks_binary(data) for data, _ in files}
     if are_objects == {False}:
-        if seconds is not None or trial != Trial():
-            raise ConfigError("rows are already timed; --seconds, inputs and tolerances are for two objects")
-        comparisons = pairing.compare_rows(read_rows(*files[0]), read_rows(*files[1]), least, only or ())
+        if seconds is not None or name or trial != Trial():
+            raise ConfigError("rows are already timed; --seconds, --name, inputs and tolerances are for two objects")
+        comparisons = compare_rows(read_rows(*files[0]), read_rows(*files[1]), least, only or ())
     elif are_objects == {True}:
-        from ocannlc.bench.calls import Fixture
-        from ocannlc.bench.compare.interleaved import Contender, duel
-        from ocannlc.check.expected import read_expected
-        from ocannlc.runtime.inputs import gather_inputs
+        from ocannlc.bench.compare.objects import Side, compare_objects
+        from ocannlc.bench.variants import Variants
+        from ocannlc.runtime.inputs import Supplied
 
         if only:
             raise ConfigError("--only is for files of rows")
@@ -55,13 +57,11 @@ def command(
         while files:
             data, source = files.pop(0)
             require_stage(unit := read_unit(io.BytesIO(data), source), "compare", "object")
-            sides.append(Contender(source, unit, options.settings_for(request, unit, running=True)))
-        program = sides[0].load()
-        given = gather_inputs(program, trial.inputs, options.pairs("--input", trial.singles), trial.seed)
-        expected = None if trial.expect is None else read_expected(trial.expect, program)
-        fixture = Fixture(given, expected, trial.rtol, trial.atol)
-        name = Path(old if new == streams.STANDARD else new).stem
-        comparisons = [duel(name, sides[0], sides[1], fixture, 1.0 if seconds is None else seconds, least)]
+            sides.append(Side(source, unit, options.settings_for(request, unit, running=True)))
+        supplied = Supplied.read(trial.inputs, options.pairs("--input", trial.singles))
+        variants = Variants(supplied, trial.seed, trial.expect, trial.rtol, trial.atol)
+        name = name or Path(old if new == streams.STANDARD else new).stem
+        comparisons = compare_objects(name, sides[0], sides[1], variants, 1.0 if seconds is None else seconds, least)
     else:
         raise InputError(f"give two files of rows or two objects; of {old} and {new}, only one is IR")
     lines = map(gate.comparison_line, comparisons) if as_json else [gate.comparison_table(comparisons)]

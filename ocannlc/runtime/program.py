@@ -107,7 +107,8 @@ class Program(ABC):
         self.declared_weights, self.entries = weights, entries
         evaluations = [number for number, entry in enumerate(entries) if entry.name.endswith(EVALUATION_SUFFIX)]
         self._evaluations, self._is_replica = evaluations, is_replica(entries)
-        self._calls = [n for n, entry in enumerate(entries) if n not in evaluations and entry.name != UPDATE_ENTRY]
+        # The numbers of the entries that a call chooses among.
+        self.variants = [n for n, entry in enumerate(entries) if n not in evaluations and entry.name != UPDATE_ENTRY]
         self.inputs, self.outputs = _types(entries[0].inputs), _types(entries[0].outputs)
 
     @property
@@ -162,7 +163,7 @@ class Program(ABC):
                 "this step was built with train.replicas above 1, so only `ocannlc train` under mpiexec can take it; "
                 "build it without that key to call or time it alone"
             )
-        choices = self._evaluations if evaluating else self._calls
+        choices = self._evaluations if evaluating else self.variants
         if not choices:
             raise InputError("only a training step, as `grad --optimizer` makes it, can both evaluate and be called")
         variant, arrays = self._variant(inputs, choices), []

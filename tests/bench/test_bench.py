@@ -2,11 +2,9 @@
 
 import json
 import os
-import sys
 from dataclasses import replace
-from itertools import count, pairwise
+from itertools import pairwise
 from pathlib import Path
-from time import perf_counter, thread_time
 
 import ml_dtypes
 import numpy as np
@@ -14,21 +12,21 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import nn
-from ocannlc.bench import yardsticks
-from ocannlc.bench.benchmark import bench
+from ocannlc.bench.benchmark import Job, bench
 from ocannlc.bench.calibration import Peaks
-from ocannlc.bench.calls import Call, Fixture
+from ocannlc.bench.calls import Call
 from ocannlc.bench.roofline import Roofline
-from ocannlc.bench.rounds import Rounds
+from ocannlc.bench.tables import row_table
+from ocannlc.bench.variants import Variants
 from ocannlc.check.comparison import check_outputs
 from ocannlc.check.tolerances import default_tolerance, output_tolerances
-from ocannlc.formats.config.settings import Request, resolve
+from ocannlc.formats.config.settings import ConfigWarning, Request, resolve
 from ocannlc.formats.errors import CheckError, InputError
 from ocannlc.formats.ir.scheduled import KernelInfo, describe_kernels
 from ocannlc.formats.results.trace import Trace
 from ocannlc.formats.targets.host import usable_cores
 from ocannlc.formats.targets.machine import LEVELS
-from ocannlc.show.tables import row_table
+from ocannlc.runtime.inputs import Supplied
 from tests.support import CLASSIFIER, inputs_for, shell, stages, write
 
 
@@ -36,18 +34,20 @@ def test_a_model_is_compiled_anew_and_traced():
     write("model.py", CLASSIFIER)
     command = "ocannlc bench model.py -D batch=7 --optimizer sgd --json --seconds 0 --label abc --trace trace.json"
     kept = set(Path(os.environ["OCANNLC_CACHE_DIR"]).glob("kernels/**/*"))
-    done = shell(command)
+    done = shell(f"{command} --profile reproducible")
     assert set(Path(os.environ["OCANNLC_CACHE_DIR"]).glob("kernels/**/*")) == kept
     row, events = json.loads(done.stdout), json.loads(Path("trace.json").read_text())["traceEvents"]
     assert (row["compiled_from"], row["pass"], row["search_s"], row["label"]) == ("model", "model", 0, "abc")
     assert all(kernel[key] for kernel in row["kernels"] for key in ("bytes", "floor_ms", "bound", "estimate_ms"))
-    assert {len(found) for found in row["yardsticks_ms"].values()} == {len(row["waiting"]) + 1}
+    assert (row["source"], row["inputs"]) == ("model.py -Dbatch=7", "x: f32[7, 12], y: i64[7]")
+    assert (row["profile"], row["version"]) == ("reproducible", oc.__version__)
+    assert (row["settings"]["train.optimizer"], row["settings"]["numerics.reorder"]) == ("sgd", False)
     spans = [event for event in events if event["ph"] == "X"]
     passes = [span for span in spans if span["cat"] == "compile"]
     assert [span["name"] for span in passes] == ["read", "shapes", "grad and lower", "schedule", "codegen", "link"]
     assert row["compile_s"] == pytest.approx(sum(span["dur"] for span in passes) / 1e6)
     kernels = [span["name"] for span in spans if span["cat"] == "kernel"]
-    assert kernels == [kernel["name"] for kernel in row["kernels"]] * len(row["waiting"])
+    assert kernels == [kernel["name"] for kernel in row["kernels"]] * len(row["samples_ms"])
     # Perfetto drops a slice that only partly overlaps another.
     ranges = [(round(1e3 * span["ts"]), round(1e3 * (span["ts"] + span["dur"]))) for span in spans]
     assert not any(start < other < end < last for start, end in ranges for other, last in ranges)
@@ -79,9 +79,30 @@ def test_options_that_could_have_no_effect_are_refused():
     assert "would overwrite" in shell("ocannlc bench net.ocir --trace net.ocir", 2).stderr
 
 
-def row_of(program, inputs, rtol=None, **keys):
-    call, settings = Call(program, Fixture(inputs, None, rtol, None)), resolve(Request(keys))
-    return bench(call, settings, Trace(), name="net", label="", seconds=0, compiled_from="object")
+def rows_of(program, inputs, rtol=None, *, seed=None, trace=None, name="net"):
+    variants = Variants(Supplied(None, inputs, {}), seed, None, rtol, None)
+    return bench(program, variants, resolve(Request()), trace or Trace(), Job(name=name, seconds=0))
+
+
+def row_of(*arguments, **options):
+    (row,) = rows_of(*arguments, **options)
+    return row
+
+
+@pytest.fixture(autouse=True)
+def no_warm_up(monkeypatch):
+    monkeypatch.setattr("ocannlc.bench.benchmark.WARM_UP_SECONDS", 0)
+
+
+def test_each_variant_has_a_row_and_starts_from_the_given_weights():
+    loss = oc.einsum("b|i =>", oc.param("w", 2.0) * oc.input("x", "batch|4"))
+    step = oc.compile({"loss": loss}, dims={"batch": [2, 8]}, optimizer="sgd")
+    small, large = rows_of(step, {}, seed=0)
+    assert (small.inputs, large.inputs) == ("x: f32[2, 4]", "x: f32[8, 4]")
+    assert small.program_sha256 == large.program_sha256 and small.fixture_sha256 != large.fixture_sha256
+    assert [row.inputs for row in rows_of(step, {"x": np.ones((8, 4))}, seed=0)] == [small.inputs, large.inputs]
+    with pytest.warns(ConfigWarning, match=r"x: f32\[2, 4\] is not timed"):
+        assert row_of(step, {"x": np.ones((8, 4))}).inputs == large.inputs
 
 
 def test_a_result_that_goes_wrong_while_it_is_timed_gives_no_row(monkeypatch):
@@ -96,67 +117,24 @@ def test_a_result_that_goes_wrong_while_it_is_timed_gives_no_row(monkeypatch):
         row_of(program, inputs_for(program))
 
 
-def test_a_quick_parallel_program_is_timed_on_one_thread_too(monkeypatch):
-    program = oc.compile(oc.tanh(oc.param("w", output=256) @ oc.input("x", "192|256")), set={"threads": 2})
-    call, allowed = Call(program, Fixture(inputs_for(program), None, None, None)), usable_cores()
-    monkeypatch.setattr(Call, "sample", lambda call, batch: 1e-3 / call.program.threads)
-
-    def row(sample_seconds):
-        monkeypatch.setattr(Call, "warm_up", lambda call, seconds: (1, sample_seconds))
-        return bench(call, resolve(Request()), Trace(), name="net", label="", seconds=0.02, compiled_from="object")
-
-    quick, slow = row(5e-4), row(5e-3)
-    assert (set(quick.samples_ms), set(quick.one_thread.samples_ms), slow.one_thread) == ({0.5}, {1.0}, None)
-    assert "handoff" not in quick.one_thread.yardsticks_ms and usable_cores() == allowed
-    if sys.platform == "linux":
-        assert ("handoff" in quick.yardsticks_ms) == (len(os.sched_getaffinity(0)) > 1)
-
-
 def test_a_result_of_nothing_but_nan_is_no_check():
-    with pytest.raises(InputError, match="nothing would be checked"):
+    with pytest.raises(InputError, match="nothing was compared"):
         row_of(oc.compile(oc.log(oc.input("x", "4"))), {"x": -np.ones(4)})
 
 
 def test_a_row_has_the_digests_of_what_ran_and_its_table_has_each_kernels_rates(monkeypatch):
-    monkeypatch.setattr(Call, "warm_up", lambda call, seconds: (1, 1e-3))
     monkeypatch.setattr(Call, "time_kernels", lambda call: [1e-6] * len(call.kernels))
     program, trace = oc.compile(oc.param("w", output=50) @ oc.input("x", "10|20")), Trace()
     trace.add("compile", "lower", 0, 2, {}), trace.add("search", "search", 2, 7, {})
-    call = Call(program, Fixture(inputs_for(program), None, None, None))
-    row = bench(call, resolve(Request()), trace, name="a\x1b[2Jb", label="", seconds=0, compiled_from="model")
+    row = row_of(program, inputs_for(program), trace=trace, name="a\x1b[2Jb")
     assert (row.compile_s, row.search_s, row.machine["cores"]) == (2, 5, usable_cores())
     other_inputs = row_of(program, inputs_for(program, 1))
     other_program = row_of(oc.compile(oc.param("w", output=51) @ oc.input("x", "10|20")), inputs_for(program))
     assert other_program.fixture_sha256 == row.fixture_sha256 != other_inputs.fixture_sha256
     assert other_inputs.program_sha256 == row.program_sha256 != other_program.program_sha256
     table = row_table(replace(row, kernels=(replace(row.kernels[0], floor_ms=0.0004),)))
-    assert table.splitlines()[-1].split()[1:8] == ["0.0010", "100.0%", "20.0", "6.8", "kB", "0.0004", "2.50x"]
+    assert table.splitlines()[6].split()[1:8] == ["0.0010", "100.0%", "20.0", "6.8", "kB", "0.0004", "2.50x"]
     assert table.startswith("a\\x1b[2Jb: ")
-
-
-def test_a_round_says_how_long_its_threads_waited_unless_their_own_clock_timed_it(monkeypatch, tmp_path):
-    (task := tmp_path / "7").mkdir()
-    monkeypatch.setattr(yardsticks, "_TASKS", tmp_path)
-    # Each sample waits a year for its core.
-    years = count(1)
-    monkeypatch.setattr(Call, "sample", lambda *_: (task / "schedstat").write_text(f"1 {next(years) * 3 * 10**16} 1"))
-    program = oc.compile(oc.input("x", "4") * oc.param("w", 2.0))
-    calls = (Call(program, Fixture(inputs_for(program), None, None, None), c) for c in (perf_counter, thread_time))
-    by_wall, by_thread = (Rounds(call, tmp_path, None).take(1, 1, 0, 0) for call in calls)
-    assert min(by_wall.waiting) > 1 and max(by_thread.waiting) == 0
-
-
-def test_one_thread_leaves_a_slowed_core_and_stays_on_a_calm_one(monkeypatch, tmp_path):
-    program, paces = oc.compile(oc.input("x", "4") * oc.param("w", 2.0)), [1.0, 1.6]
-    rounds = Rounds(Call(program, Fixture(inputs_for(program), None, None, None), thread_time), tmp_path, None)
-    monkeypatch.setattr(yardsticks, "_together_ms", lambda cores: paces[0])
-    monkeypatch.setattr(rounds.machine, "_read_here", lambda: {"clock": 1.0})
-    monkeypatch.setattr(rounds.machine, "try_another_core", paces.reverse)
-    samples = count()
-    # A neighbour comes to its core in the fourth round.
-    monkeypatch.setattr(Call, "sample", lambda *_: (next(samples) == 3 and paces.reverse()) or 1.0)
-    assert rounds.take(1, 1, 0, 0).yardsticks_ms["together"] == (*[1.0] * 4, 1.6, *[1.0] * 6)
-    assert rounds.calm() == 8
 
 
 def test_a_row_states_its_tolerance():
@@ -229,6 +207,6 @@ def test_the_floor_is_the_longer_of_arithmetic_and_traffic_from_where_the_data_m
     roofline = Roofline.of(peaks, LEVELS["x86-64-v3"], 32 << 20, cores=2)
     blank = KernelInfo("k", (), "", 1, 0)
     streaming = replace(blank, bytes=10**7, weight_bytes=10**7)
-    others = [replace(blank, flops=10**9, bytes=10**6), replace(blank, bytes=10**6), replace(blank, flops=9)]
-    assert roofline.floors([streaming, *others]) == [(2e-4, "L3"), (1e-2, "compute"), (1e-5, "L2"), (0, "")]
+    others = [replace(blank, flops=10**9, bytes=10**6), replace(blank, bytes=10**6)]
+    assert roofline.floors([streaming, *others]) == [(2e-4, "L3"), (1e-2, "compute"), (1e-5, "L2")]
     assert roofline.floors([streaming] * 4)[0] == (1e-3, "memory")

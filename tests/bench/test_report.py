@@ -61,8 +61,12 @@ def test_one_page_has_every_plot_and_needs_nothing_else():
 def test_names_stay_text():
     def with_names(name):
         row = synthetic(0)
-        kernels = tuple(replace(kernel, name=name, instructions=name, bound=name) for kernel in row.kernels)
+        kernels = tuple(
+            replace(kernel, name=name, instructions=name, bound=name, origins=(name,), weights=(name,))
+            for kernel in row.kernels
+        )
         texts = ("name", "backend", "chosen_by", "label", "time", "precision", "checked_against", "compiled_from")
+        texts += ("inputs", "source", "profile", "version")
         row = replace(row, **dict.fromkeys(texts, name), kernels=kernels, machine={"cpu": name, name: 1})
         row = replace(row, peaks={"compute": 9.0, name: 1.0}, program_sha256=name, fixture_sha256=name)
         return page_of(row, row, log=[{"step": 0, "loss": 1, "eval": {name: 1}}], name=name, title=name)
@@ -75,8 +79,10 @@ def test_names_stay_text():
 def test_a_history_is_in_the_order_of_time_and_of_one_machine_and_fixture():
     late, early = (synthetic(0, time=time, samples_ms=(ms,)) for time, ms in (("2031", 7.0), ("2030", 5.0)))
     strangers = [replace(late, machine={"cpu": "other"}), replace(late, fixture_sha256="e"), replace(late, threads=1)]
+    strangers.append(replace(late, source="other.py"))
+    late, early = (replace(row, source="net.py") for row in (late, early))
     plots = page_of(late, early, *strangers).plots()
-    assert plots[0] == "History of 2 rows, from 5 ms to 7 ms" and len(plots) == 8
+    assert plots[0] == "History of 2 rows, from 5 ms to 7 ms" and len(plots) == 10
 
 
 def test_the_roofline_places_a_kernel_by_its_flops_and_bytes():

@@ -2,20 +2,19 @@
 
 import json
 import random
-from dataclasses import replace
 
 import pytest
 
 from ocannlc.bench.compare.gate import comparison_line, comparison_table
-from ocannlc.bench.compare.pairing import compare_rows
+from ocannlc.bench.compare.rows import compare_rows
 from ocannlc.bench.report import page
 from ocannlc.formats.errors import Error, FormatError
 from ocannlc.formats.results.bench_rows import read_rows, row_line
-from tests.bench.support import FIRST_ROWS, SECOND_ROWS, synthetic
+from tests.bench.support import synthetic
 
 ROWS = [
-    synthetic(0, rounds=8, name="café", one_thread=synthetic(2, rounds=8).series),
-    synthetic(1, rounds=8, name="two\u2028lines"),
+    synthetic(0, samples=16, name="café", settings={"seed": 0}),
+    synthetic(1, samples=16, name="two\u2028lines"),
 ]
 TEXT = "".join(map(row_line, ROWS))
 RECORDS = [json.loads(line) for line in TEXT.splitlines()]
@@ -28,13 +27,11 @@ def lines(records, **style):
 
 SAVED = {
     "BOM and CRLF": lambda records: lines(records).replace("\n", "\r\n").encode("utf-8-sig"),
-    "PowerShell": lambda records: lines(records).encode("utf-16"),
     "joined files": lambda records: b"".join(lines([record]).encode("utf-8-sig") for record in records),
     "no newlines": lambda records: lines(records).replace("\n", "").encode(),
-    "comments and gaps": lambda records: ("# main\n// today\n" + lines(records).replace("\n", " \t\n\n")).encode(),
+    "gaps": lambda records: lines(records).replace("\n", " \t\n\n").encode(),
     "jq": lambda records: lines(records, indent=2, sort_keys=True, ensure_ascii=False).encode(),
     "jq -s": lambda records: json.dumps(records, indent=2).encode(),
-    "macOS accents": lambda records: lines(records).replace("\\u00e9", "e\\u0301").encode(),
     "own fields": lambda records: lines([record | {"commit": {"id": 1}} for record in records]).encode(),
 }
 
@@ -45,47 +42,28 @@ def test_files_as_they_are_saved(way):
     assert page([(SAVED[way](RECORDS + LOG), "file")], "") == page([(lines(RECORDS + LOG).encode(), "file")], "")
 
 
-def test_rows_of_the_first_version_still_open():
-    rows = read_rows(FIRST_ROWS.read_bytes(), "rows")
-    stored = [json.loads(line) for line in FIRST_ROWS.read_text().splitlines()]
-    assert [row.percentile(50) for row in rows] == [row["p50_ms"] for row in stored]
-    slower = replace(rows[-1], samples_ms=tuple(2 * ms for ms in rows[-1].samples_ms))
-    assert [found.verdict for found in compare_rows(rows, [slower], 0.05, ())] == ["slower"]
-    assert "no roofline" in page([(FIRST_ROWS.read_bytes(), "rows")], "")
-
-
-def test_rows_from_before_the_handoff_open_whole_and_their_yardsticks_still_count():
-    (row,), stored = read_rows(SECOND_ROWS.read_bytes(), "rows"), json.loads(SECOND_ROWS.read_bytes())
-    assert json.loads(row_line(row)) == stored | {"one_thread": None}
-    old = replace(row, samples_ms=(5.0,) * len(row.samples_ms), waiting=(0.0,) * len(row.waiting))
-    slowed = {name: tuple(3 * ms for ms in found) for name, found in old.yardsticks_ms.items()}
-    new = replace(old, samples_ms=(15.0,) * len(row.samples_ms), yardsticks_ms=slowed | {"handoff": slowed["clock"]})
-    (found,) = compare_rows([old], [new], 0.05, ())
-    assert found.change.estimate == pytest.approx(0, abs=0.02)
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("\n", "rows holds no rows"),
         (TEXT[:-50], "line 2: the record is cut short"),
         (TEXT[:200] + "\n" + TEXT, "line 1: the record is cut short"),
-        (TEXT + "<<<<<<< HEAD\n", "line 3: expected a JSON object, and found '<<<<<<< HEAD'"),
-        (TEXT.replace('"backend"', '"name": "x", "backend"'), "line 1: the key 'name' is repeated"),
+        (TEXT + "<<<<<<< HEAD\n", "line 3: the record is cut short or is not JSON"),
+        (TEXT + "\udcff", "rows is not UTF-8 text"),
         (TEXT.replace('"format_version": 1', '"format_version": 2'), "upgrade ocannlc"),
         (TEXT.replace('"checked": true', '"checked": false'), "was not checked"),
         (TEXT.replace('"samples_ms": [', '"samples_ms": [NaN, '), "an item of samples_ms is NaN"),
-        (TEXT.replace('"samples_ms": [', '"samples_ms": [0, '), "an item of samples_ms is 0"),
-        (TEXT.replace('"ms": 5.99', '"ms": "5,99"'), 'line 1, in kernels, item 1: ms is "5,99"'),
+        (TEXT.replace('"samples_ms": [', '"samples_ms": [0, '), "each must be above 0"),
+        (TEXT.replace('"ms": 5.99', '"ms": "5,99"'), 'line 1, in an item of kernels: ms is "5,99"'),
         (TEXT.replace('"fixture_sha256"', '"fixture"'), "fixture_sha256 is missing"),
         (lines(LOG), "this is not a row"),
         ("[" * 100_000, "line 1"),
     ],
-    ids=lambda value: value[-24:],
+    ids=lambda value: ascii(value[-24:]),
 )
 def test_damage_is_named(text, message):
     with pytest.raises(FormatError) as refusal:
-        read_rows(text.encode(), "rows")
+        read_rows(text.encode(errors="surrogateescape"), "rows")
     assert message in str(refusal.value)
 
 

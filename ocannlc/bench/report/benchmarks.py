@@ -4,31 +4,47 @@ import math
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element
 
-from ocannlc.bench.compare.gate import change_text
-from ocannlc.bench.compare.pairing import DEFAULT_THRESHOLD, parse_threshold
-from ocannlc.bench.compare.verdicts import change_between
+from ocannlc.bench.compare.rows import changed_settings
+from ocannlc.bench.compare.verdicts import DEFAULT_THRESHOLD, row_change
 from ocannlc.bench.report.markup import Content, counted, folded, table, tag
 from ocannlc.bench.report.plots import Plot, Scale, legend
+from ocannlc.bench.tables import (
+    KERNEL_ALIGNMENTS,
+    KERNEL_HEADINGS,
+    build_text,
+    check_text,
+    kernel_cells,
+    nest_lines,
+    origin_text,
+)
 from ocannlc.formats.results.bench_rows import KernelRow, Row
-from ocannlc.show.tables import KERNEL_ALIGNMENTS, KERNEL_HEADINGS, build_text, check_text, kernel_cells
 
 _KERNELS_SHOWN = 12
 
 
+def _continues(earlier: Row, later: Row) -> bool:
+    """Whether they are runs of one command, as far as their optional fields tell."""
+    return earlier.source in ("", later.source) and not changed_settings(earlier, later)
+
+
 def _histories(rows: Sequence[Row]) -> list[list[Row]]:
-    """Only rows that can be compared share a history. It is in the order of time, or else of the files."""
-    found: dict[tuple[object, ...], list[Row]] = {}
-    for row in rows:
-        found.setdefault((*row.key, row.machine_name, row.fixture_sha256, row.threads), []).append(row)
-    return [sorted(history, key=lambda row: row.time) for history in found.values()]
+    """Only runs of one command share a history. It is in the order of time, or else of the files."""
+    found: dict[object, list[list[Row]]] = {}
+    for row in sorted(rows, key=lambda row: row.time):
+        candidates = found.setdefault((row.benchmark, row.machine_name, row.precision), [])
+        if history := next((history for history in candidates if _continues(history[-1], row)), None):
+            history.append(row)
+        else:
+            candidates.append([row])
+    return [history for histories in found.values() for history in histories]
 
 
 def _latest_change(history: Sequence[Row]) -> list[Content]:
     if len(history) < 2:
         return ["-", "-"]
-    change = change_between(history[-2], history[-1], threshold := parse_threshold(DEFAULT_THRESHOLD))
-    verdict = change.verdict(threshold)
-    return [change_text(change)[0], tag("span", verdict, class_=f"verdict {verdict}", title=change.note or verdict)]
+    change = row_change(history[-2], history[-1], DEFAULT_THRESHOLD)
+    verdict = tag("span", change.verdict, class_=f"verdict {change.verdict}", title=change.note or change.verdict)
+    return [f"{change.ratio - 1:+.1%}", verdict]
 
 
 def _summary(histories: Sequence[Sequence[Row]]) -> Element:
@@ -36,6 +52,7 @@ def _summary(histories: Sequence[Sequence[Row]]) -> Element:
         row = history[-1]
         return [
             tag("a", row.title, href=f"#benchmark-{number}"),
+            tag("span", row.inputs_text, class_="clipped", title=row.inputs_text),
             f"{row.percentile(50):.4g}",
             f"{row.percentile(10):.4g} to {row.percentile(90):.4g}",
             *_latest_change(history),
@@ -46,10 +63,12 @@ def _summary(histories: Sequence[Sequence[Row]]) -> Element:
             str(len(history)),
         ]
 
-    headings = "benchmark, median ms, p10 to p90, change, verdict, over floor, schedule, threads, processor, rows"
+    headings = (
+        "benchmark, inputs, median ms, p10 to p90, change, verdict, over floor, schedule, threads, processor, rows"
+    )
     caption = "The latest row of each benchmark, and its change from the row before, as compare judges it"
     lines = [cells(number, history) for number, history in enumerate(histories, 1)]
-    return tag("section", tag("h2", "Summary"), table(caption, headings.split(", "), "<>>><><><>", lines))
+    return tag("section", tag("h2", "Summary"), table(caption, headings.split(", "), "<<>>><><><>", lines))
 
 
 def _history_plot(history: Sequence[Row]) -> Element:
@@ -121,6 +140,8 @@ def _kernel_tables(row: Row) -> Iterator[Element]:
     lines: list[list[Content]] = [[*kernel_cells(kernel, total)] for kernel in kernels]
     for line, kernel in zip(lines, kernels, strict=True):
         line[-1] = tag("span", kernel.instructions, class_="clipped", title=kernel.instructions)
+        details = [origin_text(kernel.origins, kernel.weights), *nest_lines(kernel)]
+        line[0] = tag("div", kernel.name, *(tag("div", text, class_="detail") for text in details if text))
         line.insert(1, _bar(kernel, kernels[0].ms))
     shape = (KERNEL_HEADINGS[0], "time", *KERNEL_HEADINGS[1:]), f"<{KERNEL_ALIGNMENTS}"
     caption = "Kernels of the latest row, from the slowest. The solid part of a bar is the floor"
@@ -131,11 +152,17 @@ def _kernel_tables(row: Row) -> Iterator[Element]:
         yield folded(summary, table("The other kernels", *shape, rest))
 
 
+def _settings_table(row: Row) -> Iterator[Element]:
+    if lines := [[key, str(value)] for key, value in row.settings.items()]:
+        yield folded("Settings", table("The settings of the latest row", ("key", "value"), "<<", lines))
+
+
 def benchmark_sections(rows: Sequence[Row]) -> Iterator[Element]:
     yield _summary(histories := _histories(rows))
     for number, history in enumerate(histories, 1):
         row = history[-1]
-        facts = [check_text(row), build_text(row), f"inputs {row.fixture_sha256[:12]}", row.machine_name]
+        version = f"ocannlc {row.version}" if row.version else ""
+        facts = filter(None, [row.source, row.inputs_text, check_text(row), build_text(row), row.machine_name, version])
         yield tag(
             "section",
             tag("h2", row.title, " ", tag("small", f"{row.percentile(50):.4g} ms")),
@@ -143,5 +170,6 @@ def benchmark_sections(rows: Sequence[Row]) -> Iterator[Element]:
             tag("div", _history_plot(history), _roofline(row), class_="plots"),
             *_kernel_tables(row),
             _history_table(history),
+            *_settings_table(row),
             id=f"benchmark-{number}",
         )

@@ -1,0 +1,88 @@
+"""A bench row as plain text."""
+
+from collections.abc import Sequence
+
+from ocannlc.formats.results.bench_rows import KernelRow, Row
+from ocannlc.show.tables import columns, printable, size_text
+
+_MOST_NAMED = 6
+KERNEL_HEADINGS = (
+    "kernel",
+    "ms",
+    "share",
+    "GFLOP/s",
+    "bytes",
+    "floor ms",
+    "over floor",
+    "bound",
+    "tasks",
+    "instructions",
+)
+KERNEL_ALIGNMENTS = "<>>>>>><><"
+
+
+def kernel_cells(kernel: KernelRow, total_ms: float) -> list[str]:
+    return [
+        kernel.name,
+        f"{kernel.ms:.4f}",
+        f"{kernel.ms / total_ms:.1%}" if total_ms else "-",
+        f"{kernel.gflops:.1f}" if kernel.gflops else "-",
+        size_text(kernel.bytes) if kernel.bytes else "-",
+        f"{kernel.floor_ms:.4f}" if kernel.floor_ms else "-",
+        f"{kernel.ms / kernel.floor_ms:.2f}x" if kernel.floor_ms else "-",
+        kernel.bound or "-",
+        str(kernel.tasks),
+        kernel.instructions,
+    ]
+
+
+def check_text(row: Row) -> str:
+    bounds = {"rtol": row.rtol, "atol": row.atol, "rms": row.rms_tolerance}
+    within = ", ".join(f"{name} {bound:.3g}" for name, bound in bounds.items() if bound is not None)
+    return f"checked against the {row.checked_against} result{row.precision and f' as {row.precision}'}: {within}"
+
+
+def build_text(row: Row) -> str:
+    made = "linked" if row.compiled_from == "object" else f"compiled ({row.compiled_from} to object)"
+    searched = f", searched for {row.search_s:.3g} s" if row.search_s else ""
+    profile = f", with the profile {row.profile}" if row.profile else ""
+    return f"schedule by {row.chosen_by}{searched}, {made} in {row.compile_s:.3g} s{profile}"
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def origin_text(origins: Sequence[str], weights: Sequence[str]) -> str:
+    """Says which part of the model a kernel is."""
+    parts = {"from": origins, "weights": weights}
+    return "; ".join(f"{word} {_some(names)}" for word, names in parts.items() if names)
+
+
+def nest_lines(kernel: KernelRow) -> list[str]:
+    return [f"{ms:.4f} ms in {stage}" for stage, ms in kernel.nests_ms.items()]
+
+
+def _runs_on(row: Row) -> str:
+    if "device" in row.machine:
+        return f"the {row.backend} {row.machine['device_kind']} {row.machine['device']}"
+    return f"{row.threads} threads"
+
+
+def row_table(row: Row) -> str:
+    total, floor = row.kernels_ms, row.floor_ms
+    lines = [
+        f"{row.name}: {row.percentile(50):.4g} ms (p10 {row.percentile(10):.4g}, p90 {row.percentile(90):.4g}, "
+        f"{len(row.samples_ms)} samples) on {_runs_on(row)}, for {row.inputs_text}",
+        check_text(row),
+        build_text(row),
+    ]
+    if floor:
+        lines.append(f"the kernels take {total / floor:.2f} times their floor of {floor:.4g} ms")
+    headings, *cells = columns([KERNEL_HEADINGS, *(kernel_cells(k, total) for k in row.kernels)], KERNEL_ALIGNMENTS)
+    lines += ["", headings]
+    for kernel, line in zip(row.kernels, cells, strict=True):
+        details = [origin_text(kernel.origins, kernel.weights), *nest_lines(kernel)]
+        lines += [line, *(f"    {detail}" for detail in details if detail)]
+    return "".join(f"{printable(line)}\n" for line in lines)
