@@ -13,7 +13,7 @@ _HOMES = {
     "lang.calls": "arange concat dim einmax einsum gather scatter stretch transpose tropical with_updates",
     "lang.elementwise": (
         "abs ceil clip cos detach erf exp floor log maximum minimum relu round rsqrt sigmoid sin sqrt tanh "
-        "unless_evaluating where"
+        "unless_evaluating unless_training where"
     ),
     "lang.leaves": "constant input normal param random saved uniform",
     "lang.tensor": "Tensor cast",

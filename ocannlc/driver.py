@@ -115,13 +115,20 @@ def _require(settings: Settings, key: str, *served: str) -> None:
         raise UnsupportedError(f"{key}={settings.text(key)} is not supported yet; use {' or '.join(served)}")
 
 
+def _as_it_runs(program: Shaped, settings: Settings) -> Shaped:
+    """Training that `grad` has not taken up is dropped, and every change of type is written out."""
+    from ocannlc.passes.common.modes import for_inference
+    from ocannlc.passes.lower.storage import with_storage
+
+    return with_storage(for_inference(program), settings)
+
+
 @_uncollected()
 def lower(unit: Unit[Shaped], settings: Settings) -> Unit[Affine]:
     from ocannlc.passes.lower import lower as lower_program
-    from ocannlc.passes.lower.storage import with_storage
 
     # Objects are checked against this, so that the reference evaluator rounds wherever they do.
-    source = with_storage(unit.program, settings)
+    source = _as_it_runs(unit.program, settings)
     return _after("lower", unit, lower_program(source), settings, source=source.entries)
 
 
@@ -175,9 +182,7 @@ def runnable(unit: Unit[Any], settings: Settings, *, reference: bool = False) ->
         from ocannlc.runtime.reference.program import ReferenceProgram
 
         if unit.stage == "shaped":
-            from ocannlc.passes.lower.storage import with_storage
-
-            unit = replace(unit, program=with_storage(unit.program, settings))
+            unit = replace(unit, program=_as_it_runs(unit.program, settings))
         return ReferenceProgram(unit)
     return native(unit, settings)
 

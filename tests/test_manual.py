@@ -1,5 +1,6 @@
 """The manual's examples run, and its tables are true."""
 
+import inspect
 import io
 import re
 
@@ -52,5 +53,12 @@ def test_the_text_example_runs():
     np.testing.assert_array_equal(program(x=np.ones((4, 20)))["y"], np.full((4, 10), 10))
 
 
-def test_lists_are_complete():
-    assert [name for name in nn.__all__ if f"`{name}" not in PAGES["nn.md"]] == []
+def signature(function):
+    """As nn.md writes it: with no types, and with a default that is a function by its name."""
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(bare)))
+
+
+def test_nn_has_the_signatures_that_its_page_shows():
+    shown = dict(re.findall(r"^\| `([a-z]\w*)(\(.*?\))` \|", PAGES["nn.md"], re.MULTILINE))
+    assert shown == {name: signature(getattr(nn, name)) for name in nn.__all__}

@@ -28,7 +28,7 @@ class Stored:
 
 @frozen
 class Filled:
-    value: float
+    value: int | float
 
 
 @frozen

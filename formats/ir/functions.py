@@ -34,12 +34,13 @@ FUNCTIONS: dict[str, tuple[int, frozenset[DType]]] = {
     "scale_up": (1, _FLOATS),
     "scale_down": (1, _FLOATS),
     "unless_evaluating": (2, _ANY),
+    "unless_training": (2, _ANY),
 }
 
-MARKERS = ("detach", "unless_evaluating", "scale_up", "scale_down")
+MARKERS = ("detach", "unless_evaluating", "unless_training", "scale_up", "scale_down")
 """Functions that give their first operand, and that `lower` removes.
 
-Only `grad` tells the first two from a copy. It writes the others where gradients start and where an optimizer takes
+Only `grad` tells the first three from a copy. It writes the others where gradients start and where an optimizer takes
 them, so that `lower` can scale what lies between.
 """
 

@@ -10,7 +10,7 @@ from ocannlc.formats.ir.dtypes import DType, parse_dtype
 from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.sizes import Captured, Size, calc
 from ocannlc.formats.ir.spec import parse_spec
-from ocannlc.lang.tensor import Operand, Tensor, cast, is_between, make, promote
+from ocannlc.lang.tensor import Operand, Tensor, cast, convert, derive, is_between, make, promote
 
 Dims = Mapping[str, int | Tensor]
 Limit = Mapping[str, int | Tensor]
@@ -50,7 +50,7 @@ def _call(
     if problem := graph.type_problem(operation, dtype, [operand.dtype for operand in operands]):
         raise InputError(problem)
     captured = [value for value in (dims or {}).values() if isinstance(value, Tensor)]
-    return make(operation, dtype, [*operands, *captured])
+    return derive(operation, dtype, [*operands, *captured])
 
 
 def _operands(call: str, spec: object, operands: Sequence[Operand], *, numeric: bool = True) -> list[Tensor]:
@@ -97,7 +97,9 @@ def scatter(spec: str, table: Tensor, values: Operand, indices: Tensor, *, along
     If it updates the table, and `along` is the table's first axis, only those cells are touched.
     """
     (table,) = [table] if isinstance(table, Tensor) else promote(table)
-    return _call("scatter", spec, [table, cast(values, table.dtype), *promote(indices)], None, along)
+    if table.unrounded and isinstance(values, Tensor) and values.dtype is DType.F64:
+        table = convert(table, DType.F64)
+    return _call("scatter", spec, [table, convert(values, table.dtype), *promote(indices)], None, along)
 
 
 def dim(tensor: Tensor, label: str) -> Tensor:
@@ -109,7 +111,7 @@ def dim(tensor: Tensor, label: str) -> Tensor:
     names = [name for name in spec.labels | spec.variables if name[0].isalpha()]
     if label not in names:
         raise ShapeError(f"the spec {operation.spec!r} has no label {label!r}{suggestion(str(label), names)}")
-    return make(graph.Literal((Captured(tensor.ref, label),)), DType.F32, (tensor,))
+    return derive(graph.Literal((Captured(tensor.ref, label),)), DType.F32, (tensor,))
 
 
 def arange(size: int | Tensor, dtype: str | DType = "i64") -> Tensor:
@@ -120,13 +122,13 @@ def arange(size: int | Tensor, dtype: str | DType = "i64") -> Tensor:
 def transpose(operand: Operand) -> Tensor:
     """Swap the input and output rows."""
     (source,) = promote(operand)
-    return make(graph.Transpose(source.ref), source.dtype, (source,))
+    return derive(graph.Transpose(source.ref), source.dtype, (source,))
 
 
 def stretch(operand: Operand) -> Tensor:
     """The operand, broadcast to the shape that its uses offer."""
-    source = operand if isinstance(operand, Tensor) else cast(operand, DType.F32)
-    return make(graph.Stretch(source.ref), source.dtype, (source,))
+    source = operand if isinstance(operand, Tensor) else convert(operand, DType.F32)
+    return derive(graph.Stretch(source.ref), source.dtype, (source,))
 
 
 def with_updates(result: Tensor, updates: Mapping[Tensor, Operand]) -> Tensor:
@@ -139,4 +141,4 @@ def with_updates(result: Tensor, updates: Mapping[Tensor, Operand]) -> Tensor:
         ):
             raise InputError(f"only a parameter can be updated, and {state!r} is not one")
     pairs = tuple((state, cast(value, state.dtype)) for state, value in updates.items())
-    return replace(result, updates=result.updates + pairs)
+    return replace(result, updates=result.updates + pairs, unrounded=None)

@@ -53,6 +53,11 @@ def unless_evaluating(usual: Operand, evaluating: Operand) -> Tensor:
     return pointwise("unless_evaluating", usual, evaluating)
 
 
+def unless_training(usual: Operand, training: Operand) -> Tensor:
+    """`usual`, except where an optimizer's step trains. That step's held-out evaluation gives `usual` too."""
+    return pointwise("unless_training", usual, training)
+
+
 def rsqrt(x: Operand) -> Tensor:
     return 1 / sqrt(x)
 

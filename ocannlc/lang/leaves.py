@@ -20,7 +20,7 @@ from ocannlc.formats.ir.sizes import Named
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.tensors.arrays import conform
 from ocannlc.formats.tensors.saved import SavedArrays
-from ocannlc.lang.tensor import Tensor, is_between, make
+from ocannlc.lang.tensor import Tensor, Unrounded, derive, is_between, make
 
 RowLike = int | str | Sequence[int | str]
 
@@ -125,33 +125,50 @@ def param(
         data = init or uniform(-1.0, 1.0, per_fan_in=True)
         operation = graph.Param(name, data, rows[0], rows[1])
     elif not isinstance(init, _Saved) and isinstance(init, numbers.Real):
-        filled = Filled(float(conform(init, dtype, (), f"the value of {name}")))
+        value = conform(init, dtype, (), f"the value of {name}").item()
+        # Only an integer that no float holds is kept as one.
+        filled = Filled(value if dtype.is_integer and float(value) != value else float(value))
         operation = graph.Param(name, filled, rows[0], rows[1])
     else:
         operation = _holding(name, init, dtype, rows)
     return make(replace(operation, trainable=trainable and dtype.is_float, storage=stored), dtype)
 
 
+def _default_type(values: np.ndarray) -> DType:
+    """Floats are f32, unless they are too large for it."""
+    natural = BY_NUMPY_NAME.get(values.dtype.name, DType.F32)
+    if natural is DType.F64 and np.max(np.abs(values), where=np.isfinite(values), initial=0) > np.finfo("f4").max:
+        return natural
+    return DType.F32 if natural.is_float else natural
+
+
 @in_standard_mode
 def constant(values: ArrayLike, shape: str | None = None, dtype: str | DType | None = None) -> Tensor:
-    """Fixed values. Their axes are all output axes, unless `shape` sorts them into rows. Floats default to f32."""
-    if dtype is None:
-        try:
-            natural = BY_NUMPY_NAME.get(np.asarray(values).dtype.name, DType.F32)
-        except (ValueError, TypeError) as error:
-            raise InputError(f"the value of a constant is not an array: {error}") from None
-        dtype = DType.F32 if natural.is_float else natural
-    operation = replace(_holding(None, values, parse_dtype(dtype), [None, None]), trainable=False)
-    tensor = make(operation, parse_dtype(dtype))
-    if shape is None:
-        return tensor
-    batch, inputs, outputs = parse_rows(shape)
-    if any(isinstance(dim.size, Named) for dim in batch + inputs + outputs):
+    """Fixed values. Their axes are all output axes, unless `shape` sorts them into rows.
+
+    Floats with no `dtype` are f32, and keep all their digits wherever they meet f64.
+    """
+    if isinstance(values, Tensor):
+        raise InputError("oc.constant takes an array, and this is a tensor already")
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"the value of a constant is not an array: {error}") from None
+    batch, inputs, outputs = ((), None, None) if shape is None else parse_rows(shape)
+    if any(isinstance(dim.size, Named) for row in (batch, inputs, outputs) for dim in row or ()):
         raise ShapeError(f"the shape of a constant takes numbers, and {shape!r} has a name")
-    tensor = make(replace(operation, input=inputs, output=batch + outputs), tensor.dtype)
+
+    def holding(dtype: DType) -> graph.Param:
+        rows = [inputs, None if outputs is None else batch + outputs]
+        return replace(_holding(None, values, dtype, rows), trainable=False)
+
+    chosen = _default_type(array) if dtype is None else parse_dtype(dtype)
+    tensor = make(holding(chosen), chosen)
+    if dtype is None and chosen is DType.F32 and array.itemsize > chosen.size:
+        tensor = replace(tensor, unrounded=Unrounded(holding(DType.F64)))
     labels = "".join(f"b{position}," for position in range(len(batch)))
     spec = f"|{labels}..o.. => {labels}|..o.."
-    return make(graph.Einsum(spec, (tensor.ref,)), tensor.dtype, (tensor,)) if batch else tensor
+    return derive(graph.Einsum(spec, (tensor.ref,)), chosen, (tensor,)) if batch else tensor
 
 
 def random(like: Tensor, stream: str, step: Tensor | None = None) -> Tensor:

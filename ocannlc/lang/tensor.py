@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import numbers
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, NoReturn, TypeGuard
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NoReturn, TypeGuard
 
-from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.codec.records import Ref, rename_refs
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.dtypes import DType, Number, parse_dtype
@@ -18,6 +20,26 @@ from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.lang.call_sites import CallSite, call_site
 
 _serials = itertools.count()
+
+
+@dataclass(slots=True)
+class Unrounded:
+    """A tensor's operation as it is in f64, and the f64 tensor once some use has asked for it."""
+
+    operation: Operation
+    tensor: Tensor | None = None
+
+
+def _refused(what: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise _numpy_style().refusal(what)
+
+    return refuse
+
+
+def _numpy_style() -> Any:
+    """That module is written with tensors, so it is imported late."""
+    return import_module("ocannlc.lang.numpy_style")
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -30,9 +52,8 @@ class Tensor:
     serial: int
     site: CallSite
     updates: tuple[tuple[Tensor, Tensor], ...] = ()
-
-    # Makes NumPy's scalars defer to our reflected operators.
-    __array_ufunc__ = None
+    # Set if it is f32 only by default: it comes from numbers, integers and constants that were given no type.
+    unrounded: Unrounded | None = None
 
     @property
     def dtype(self) -> DType:
@@ -52,10 +73,10 @@ class Tensor:
         return self.serial
 
     def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
-        return pointwise("eq", self, other) if isinstance(other, Tensor | int | float) else NotImplemented
+        return pointwise("eq", self, other) if _is_comparable(other) else NotImplemented
 
     def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
-        return pointwise("ne", self, other) if isinstance(other, Tensor | int | float) else NotImplemented
+        return pointwise("ne", self, other) if _is_comparable(other) else NotImplemented
 
     def __lt__(self, other: Operand) -> Tensor:
         return pointwise("lt", self, other)
@@ -119,7 +140,35 @@ class Tensor:
 
     def __matmul__(self, other: Operand) -> Tensor:
         left, right = promote(self, other, numeric=True)
-        return make(graph.Compose(left.ref, right.ref), left.dtype, (left, right))
+        return derive(graph.Compose(left.ref, right.ref), left.dtype, (left, right))
+
+    def __rmatmul__(self, other: Operand) -> Tensor:
+        return promote(other, self, numeric=True)[0] @ self
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+    __getitem__, __setitem__, __iter__ = _refused("indexing"), _refused("assignment"), _refused("iteration")
+    __len__, __float__, __array__ = _refused("len"), _refused("float()"), _refused("array")
+    __int__ = __index__ = _refused("int()")
+    __floordiv__ = __rfloordiv__ = _refused("//")
+    __mod__ = __rmod__ = _refused("%")
+
+    def __array_ufunc__(self, ufunc: Any, how: str, *operands: object, **keywords: object) -> Any:
+        name = ufunc.__name__ if how == "__call__" else f"{ufunc.__name__}.{how}"
+        return _numpy_style().numpy_function(name, operands, keywords)
+
+    def __array_function__(self, function: Any, _: object, arguments: object, keywords: object) -> Any:
+        return _numpy_style().numpy_function(function.__name__, arguments, keywords)
+
+    # Hidden from type checkers, which would otherwise accept any attribute.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_"):
+                raise AttributeError(name)
+            return _numpy_style().method(self, name)
 
 
 Operand = Tensor | Number
@@ -131,37 +180,97 @@ def make(operation: Operation, dtype: DType, sources: Iterable[Tensor] = (), sit
     return Tensor(Node(Ref(f"t{serial}"), dtype, operation, site.origin), tuple(sources), serial, site)
 
 
+def derive(operation: Operation, dtype: DType, sources: Sequence[Tensor]) -> Tensor:
+    """`make`, for an operation whose result is f32 only by default if all its float operands are."""
+    tensor, read = make(operation, dtype, sources), graph.operands(operation)
+    floats = [source for source in sources if source.dtype.is_float and source.ref in read]
+    if dtype is DType.F32 and all(source.unrounded for source in floats):
+        return replace(tensor, unrounded=Unrounded(operation))
+    return tensor
+
+
+def _in_f64(result: Tensor) -> Tensor:
+    """Computes a tensor again in f64, from the values that the user gave, so that no digit is lost to f32."""
+    found, pending = dict[int, tuple[Tensor, Unrounded]](), [result]
+    while pending:
+        tensor = pending.pop()
+        if tensor.unrounded and tensor.unrounded.tensor is None and tensor.serial not in found:
+            found[tensor.serial] = tensor, tensor.unrounded
+            pending += (source for source in tensor.sources if source.ref in graph.operands(tensor.node.operation))
+    for _, (tensor, unrounded) in sorted(found.items()):
+        wide = {source.ref: _wide_form(source) for source in tensor.sources}
+        operation = rename_refs(unrounded.operation, partial(_ref_in, wide))
+        unrounded.tensor = make(operation, DType.F64, wide.values(), tensor.site)
+    return _wide_form(result)
+
+
+def _ref_in(tensors: dict[Ref, Tensor], name: Ref) -> Ref:
+    return tensors[name].ref if name in tensors else name
+
+
+def _wide_form(tensor: Tensor) -> Tensor:
+    return tensor if tensor.unrounded is None or tensor.unrounded.tensor is None else tensor.unrounded.tensor
+
+
 def is_between(value: Any, low: float, high: float) -> TypeGuard[float]:
     """Whether it is a number in this range. NaN and booleans are not."""
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and value <= high and not value < low
 
 
-def _natural_type(operand: object) -> DType:
+def _is_comparable(value: object) -> TypeGuard[Operand]:
+    """With anything else `==` is simply false, so that a tensor can be looked for in a list."""
+    return isinstance(value, Tensor | numbers.Number | list | tuple) or hasattr(value, "__array__")
+
+
+def as_operand(value: Any) -> Operand:
+    """A tensor or a Python number. NumPy's scalars become numbers."""
+    if not isinstance(value, Tensor) and getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, Tensor | numbers.Real):
+        return value  # type: ignore[return-value]
+    remedy = "; wrap it with oc.constant" if hasattr(value, "__len__") else ""
+    raise InputError(f"expected a tensor or a number, found {type(value).__name__}{remedy}")
+
+
+def _natural_type(operand: Operand) -> DType:
     if isinstance(operand, Tensor):
         return operand.dtype
     if isinstance(operand, bool):
         return DType.BOOL
-    if isinstance(operand, numbers.Real):
-        return DType.I64 if isinstance(operand, numbers.Integral) else DType.F32
-    remedy = "; wrap it with oc.constant" if hasattr(operand, "__len__") else ""
-    raise InputError(f"expected a tensor or a number, found {type(operand).__name__}{remedy}")
+    return DType.I64 if isinstance(operand, numbers.Integral) else DType.F32
 
 
 @in_standard_mode
+def convert(operand: Operand, dtype: DType) -> Tensor:
+    """`cast`, where the user has not asked for the type. So f32 gives way if the result later meets f64."""
+    operand = as_operand(operand)
+    if not isinstance(operand, Tensor):
+        if dtype.is_integer and not dtype.lowest <= operand <= dtype.highest:
+            raise InputError(f"{operand} is not a value of {dtype}")
+        literal = make(graph.Literal((dtype.convert(operand),)), dtype)
+        if dtype is not DType.F32:
+            return literal
+        return replace(literal, unrounded=Unrounded(graph.Literal((float(operand),))))
+    if operand.dtype is dtype:
+        return operand
+    if operand.unrounded and dtype is DType.F64:
+        return _in_f64(operand)
+    is_size = operand.unrounded and operand.sources and isinstance(operand.node.operation, graph.Literal)
+    if is_size and dtype.is_integer and dtype.size >= 4:
+        # The result of `oc.dim` may have more digits than f32 holds.
+        return make(operand.node.operation, dtype, operand.sources)
+    return derive(graph.Pointwise("cast", (operand.ref,)), dtype, (operand,))
+
+
 def cast(operand: Operand, dtype: str | DType) -> Tensor:
     """Convert to another type. Floats truncate toward zero, and saturate."""
-    dtype = parse_dtype(dtype)
-    if isinstance(operand, Tensor):
-        if operand.dtype is dtype:
-            return operand
-        return make(graph.Pointwise("cast", (operand.ref,)), dtype, (operand,))
-    if _natural_type(operand) and dtype.is_integer and not dtype.lowest <= operand <= dtype.highest:
-        raise InputError(f"{operand} is not a value of {dtype}")
-    return make(graph.Literal((dtype.convert(operand),)), dtype)
+    result = convert(operand, parse_dtype(dtype))
+    return replace(result, unrounded=None) if result.unrounded else result
 
 
 def promote(*operands: Operand, numeric: bool = False, floating: bool = False) -> list[Tensor]:
     """The operands in one type: the widest float, or else integer. A number defers to a tensor of its kind."""
+    operands = tuple(map(as_operand, operands))
 
     def rank(operand: Operand) -> tuple[bool, bool, bool, int, bool]:
         dtype = _natural_type(operand).widened
@@ -175,7 +284,7 @@ def promote(*operands: Operand, numeric: bool = False, floating: bool = False) -
     integers = [item.dtype for item in operands if isinstance(item, Tensor) and item.dtype.is_integer]
     if dtype.is_integer and any(t.lowest < dtype.lowest or t.highest > dtype.highest for t in integers):
         dtype = DType.I64
-    return [cast(operand, dtype) for operand in operands]
+    return [convert(operand, dtype) for operand in operands]
 
 
 def pointwise(function: str, *operands: Operand) -> Tensor:
@@ -187,4 +296,4 @@ def pointwise(function: str, *operands: Operand) -> Tensor:
     dtype = result_type(function, [tensor.dtype for tensor in tensors], values[0].dtype)
     if isinstance(dtype, str):
         raise InputError(dtype)
-    return make(graph.Pointwise(function, tuple(tensor.ref for tensor in tensors)), dtype, tensors)
+    return derive(graph.Pointwise(function, tuple(tensor.ref for tensor in tensors)), dtype, tensors)

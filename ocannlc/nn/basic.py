@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 import ocannlc as oc
+from ocannlc.nn.modes import by_mode, may_train
 
 Width = int | oc.Tensor
 
@@ -79,15 +80,15 @@ def silu(x: oc.Tensor) -> oc.Tensor:
     return x * oc.sigmoid(x)
 
 
-def dropout(x: oc.Tensor, name: str, rate: float, *, training: bool) -> oc.Tensor:
+def dropout(x: oc.Tensor, name: str, rate: float, *, training: bool | None = None) -> oc.Tensor:
     """Each call draws a new mask: the parameter `train.draws.NAME` counts them."""
     if not 0 <= rate < 1:
         raise oc.InputError(f"a dropout rate is at least 0 and below 1, and {name}'s is {rate}")
-    if not training or rate == 0:
+    if not may_train(training) or rate == 0:
         return x
     step = oc.param(f"train.draws.{name}", 0, input=(), output=(), dtype="i64")
     kept = oc.where(oc.random(x, name, step) >= rate, x * (1 / (1 - rate)), 0)
-    return oc.with_updates(oc.unless_evaluating(kept, x), {step: step + 1})
+    return by_mode(training, x, kept, {step: step + 1})
 
 
 def _reducing(over: str | None) -> str:

@@ -50,14 +50,14 @@ def global_avg_pool2d(x: oc.Tensor) -> oc.Tensor:
 
 
 def conv_bn_relu(
-    x: oc.Tensor, name: str, channels: int, kernel: int = 3, *, stride: int = 1, training: bool = False
+    x: oc.Tensor, name: str, channels: int, kernel: int = 3, *, stride: int = 1, training: bool | None = None
 ) -> oc.Tensor:
     y = conv2d(x, f"{name}.conv", channels, kernel, stride=stride, bias=False)
     return oc.relu(batch_norm2d(y, f"{name}.norm", training=training))
 
 
 def resnet_block(
-    x: oc.Tensor, name: str, channels: int, *, stride: int = 1, project: bool = False, training: bool = False
+    x: oc.Tensor, name: str, channels: int, *, stride: int = 1, project: bool = False, training: bool | None = None
 ) -> oc.Tensor:
     """The shortcut is a 1x1 convolution if there is a stride. Ask for it with `project` to change channels."""
     y = conv_bn_relu(x, f"{name}.first", channels, stride=stride, training=training)
@@ -68,7 +68,7 @@ def resnet_block(
     return oc.relu(x + y)
 
 
-def vgg_block(x: oc.Tensor, name: str, channels: int, layers: int = 2, *, training: bool = False) -> oc.Tensor:
+def vgg_block(x: oc.Tensor, name: str, channels: int, layers: int = 2, *, training: bool | None = None) -> oc.Tensor:
     for layer in range(layers):
         x = conv_bn_relu(x, f"{name}.{layer}", channels, training=training)
     return max_pool2d(x)
@@ -90,7 +90,7 @@ def mobile_cnn(
     stages: Sequence[tuple[int, int]] = ((64, 1), (128, 2), (128, 1), (256, 2)),
     *,
     stem: int = 32,
-    training: bool = False,
+    training: bool | None = None,
 ) -> oc.Tensor:
     """`stages` gives the channels and the stride of each separable convolution."""
     x = conv_bn_relu(x, f"{name}.stem", stem, stride=2, training=training)

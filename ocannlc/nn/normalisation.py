@@ -2,6 +2,7 @@
 
 import ocannlc as oc
 from ocannlc.nn.basic import tied_width
+from ocannlc.nn.modes import by_mode, may_train
 
 
 def _row_mean(x: oc.Tensor, y: oc.Tensor | None = None) -> oc.Tensor:
@@ -33,7 +34,7 @@ def _less_one(count: oc.Tensor) -> oc.Tensor:
 
 
 def batch_norm1d(
-    x: oc.Tensor, name: str, *, training: bool = False, eps: float = 1e-5, momentum: float = 0.1
+    x: oc.Tensor, name: str, *, training: bool | None = None, eps: float = 1e-5, momentum: float = 0.1
 ) -> oc.Tensor:
     """For each channel, the last output axis. In training, each call also updates the running statistics."""
     slot = "..batch..|->..space..,c"
@@ -47,24 +48,25 @@ def batch_norm1d(
     running_mean, mean = per_channel("running_mean", 0.0, False)
     running_variance, variance = per_channel("running_var", 1.0, False)
     settled = (x - mean) * (gamma * oc.rsqrt(variance + eps)) + beta
-    if not training:
+    if not may_train(training):
         return settled
 
     count = oc.dim(total, "batch") * oc.dim(total, "space")
     batch_mean = total / count
     centred = x - batch_mean
     squares = oc.einsum(f"{slot}; {slot} => |->c", centred, centred)
-    return oc.with_updates(
-        oc.unless_evaluating(centred * (gamma * oc.rsqrt(squares / count + eps)) + beta, settled),
-        {
-            running_mean: (1 - momentum) * mean + momentum * batch_mean,
-            running_variance: (1 - momentum) * variance + momentum * (squares / _less_one(count)),
-        },
-    )
+    trained = centred * (gamma * oc.rsqrt(squares / count + eps)) + beta
+    # Inference may have one value for each channel, so by default it is left to `grad` to refuse that.
+    unbiased = squares / (_less_one(count) if training else count - 1)
+    updates = {
+        running_mean: (1 - momentum) * mean + momentum * batch_mean,
+        running_variance: (1 - momentum) * variance + momentum * unbiased,
+    }
+    return by_mode(training, settled, trained, updates)
 
 
 def batch_norm2d(
-    x: oc.Tensor, name: str, *, training: bool = False, eps: float = 1e-5, momentum: float = 0.1
+    x: oc.Tensor, name: str, *, training: bool | None = None, eps: float = 1e-5, momentum: float = 0.1
 ) -> oc.Tensor:
     """`batch_norm1d`, for images only."""
     return batch_norm1d(oc.einsum("hwc => hwc", x), name, training=training, eps=eps, momentum=momentum)

@@ -25,6 +25,8 @@ def _typed(name: str, text: str, parameter: inspect.Parameter | None) -> object:
     declared = "" if parameter is None else getattr(parameter.annotation, "__name__", parameter.annotation)
     if parameter is not None and parameter.annotation is parameter.empty:
         declared = type(parameter.default).__name__
+    if str(declared).endswith(" | None") and text != "None":
+        declared = str(declared).removesuffix(" | None")
     words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
     try:
         if declared == "bool":

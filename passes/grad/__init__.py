@@ -8,6 +8,7 @@ from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir.program import EVALUATION_SUFFIX, UPDATE_ENTRY, Port, Weight, leaf_types
 from ocannlc.formats.ir.shaped import Entry, Node, Pointwise, Shaped, namer_for
+from ocannlc.passes.common.modes import for_inference, for_training
 from ocannlc.passes.common.values import Builder, Value
 from ocannlc.passes.grad.backward import backpropagate
 from ocannlc.passes.grad.loss_forms import LossForm
@@ -98,7 +99,10 @@ class _Differentiation:
 def differentiate(program: Shaped, settings: Settings, patterns: Sequence[str]) -> Shaped:
     """Afterwards, the trainable weights are just those that get a gradient."""
     if settings.text("train.optimizer") != "none":
+        program = for_training(program)
         program = with_masters(program, {leaf.tensor for leaf in chosen_leaves(program, patterns, with_inputs=False)})
+    else:
+        program = for_inference(program)
     work = _Differentiation(program, settings, patterns)
     if work.trains:
         check_settings(settings)

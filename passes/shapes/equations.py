@@ -29,6 +29,19 @@ def inferred(size: int) -> AxisSize:
     return UNIT if size == 1 else AxisSize(size)
 
 
+def _remedy(cells: int, steps: int, leftover: int, stride: int) -> str:
+    """For an axis that holds so many whole steps of a stride, with cells left over."""
+    if steps < 1:
+        return f"\n  an axis of {cells} is too short: use a larger input, or a smaller window or stride"
+    missing = stride - leftover
+    return (
+        f"\n  an axis of {cells} does not divide evenly, and {cells - leftover} or {cells + missing} would"
+        "; for an image x"
+        f'\n    crop it, as PyTorch\'s unpadded windows do: oc.einsum("h^{leftover}, w^{leftover}, c => h, w, c", x)'
+        f'\n    or add zeros at its end: oc.einsum("h, w, c => h^{missing}, w^{missing}, c", x)'
+    )
+
+
 class SizeBounds(Bounds[AxisSize]):
     """Arithmetic gives a number, but not its basis, nor whether a 1 is a unit. So it only proposes a size,
     which is applied once matching axes have had their say.
@@ -114,7 +127,7 @@ class SizeBounds(Bounds[AxisSize]):
         return name if (found := self.settled(axis)) is None else str(found.size)
 
     def linear(self, terms: Sequence[tuple[Axis, int]], constant: int, site: Site, text: Callable[[], str]) -> None:
-        """The terms and the constant add up to zero."""
+        """The terms and the constant add up to zero. The first is the axis that the others divide up."""
 
         def rule() -> None:
             total = constant
@@ -131,6 +144,8 @@ class SizeBounds(Bounds[AxisSize]):
                 size, rest = divmod(-total, scaled[0][1])
                 if rest or size < 1:
                     problem = f"{text()} has no whole solution of at least 1"
+                    if self.settled(terms[0][0]) and scaled[0][1] > 0:
+                        problem += _remedy(self.size(terms[0][0]), size, rest, scaled[0][1])
                     raise Unsolvable(site, problem, [axis for axis, _ in terms])
                 self.propose(scaled[0][0], inferred(size), site)
 

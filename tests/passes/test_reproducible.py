@@ -87,7 +87,7 @@ def test_functions_and_casts_give_the_same_bits_even_for_nans_and_signed_zeros()
     a, b = np.concatenate([np.array(list(itertools.product(edges, repeat=2))).T, uneven(0, (2, 1024))], axis=1)
     inputs = {"a": a, "b": b, "zeros": np.where(uneven(1, (16, 48)) < 0, np.float32(-0.0), np.float32(0))}
     x, y, zeros = tensors(inputs)
-    skipped = ("cast", "where", "second", "detach", "unless_evaluating", "eq", "ne", "lt", "le")
+    skipped = ("cast", "where", "second", "detach", "unless_evaluating", "unless_training", "eq", "ne", "lt", "le")
     model = {
         name: pointwise(name, *(x, y)[:arity])
         for name, (arity, allowed) in FUNCTIONS.items()

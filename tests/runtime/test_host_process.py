@@ -78,15 +78,12 @@ import atexit, mmap, numpy as np
 atexit.register(lambda: print(*{round(float(program(x=x)["out"].mean()), 4) for program in programs}))
 import ocannlc as oc
 x, programs, walls = np.ones((300, 300), np.float32), [], []
-for n in range(24):
-    # Holes of a page or two, 3 GB apart, where a linker that maps each section by itself puts them.
-    holes = []
-    for _ in range(4):
-        holes.append(mmap.mmap(-1, 4096 << n % 2, mmap.MAP_PRIVATE, 0))
-        walls.append(mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE, 0))
-    del holes
-    programs.append(oc.load("model.ocir", set={"threads": 2}))
-    programs[-1](x=x)
+for _ in range(12):
+    # Sections that are mapped one by one soon land on both sides of such a wall.
+    walls.append(mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE, 0))
+    programs += [oc.load("model.ocir", set={"threads": 1}) for _ in range(20)]
+programs.append(oc.load("model.ocir", set={"threads": 3}))
+programs[-1](x=x)
 """
 
 
