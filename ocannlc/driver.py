@@ -165,7 +165,7 @@ def schedule(unit: Unit[Affine], settings: Settings, wishes: Wishes | None = Non
 def codegen(unit: Unit[Scheduled], settings: Settings, tick: Callable[[], None] = lambda: None) -> Unit[Object]:
     from ocannlc.passes.codegen import generate
 
-    scheduled_for = unit.program.gpu.backend if unit.program.gpu else "cpu"
+    scheduled_for = unit.program.target.backend
     if settings.chosen["backend"].rank and (wanted := settings.text("backend")) != scheduled_for:
         raise ConfigError(f"backend is {wanted}, and the program was scheduled for {scheduled_for}")
     program, weights = generate(unit.program, unit.source, settings.cache, tick)
@@ -189,7 +189,7 @@ def runnable(unit: Unit[Any], settings: Settings, *, reference: bool = False) ->
 
 def native(unit: Unit[Object], settings: Settings) -> CompiledProgram:
     """Unless someone chose a number of threads, a CPU object uses this machine's cores, whatever the compiler's had."""
-    if unit.program.gpu:
+    if unit.program.target.backend != "cpu":
         from ocannlc.runtime.gpu.program import GpuProgram
 
         return GpuProgram(unit, settings.text("gpu.device"), settings.cache)

@@ -6,10 +6,11 @@ from typing import Any, BinaryIO
 import msgpack
 
 from ocannlc.formats.codec.records import decode, encode, encode_one
+from ocannlc.formats.codec.schema import FORMAT_VERSION
 from ocannlc.formats.config.settings import Setting
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.data import digest
-from ocannlc.formats.ir.unit import FORMAT_VERSION, Unit, check_version, program_class
+from ocannlc.formats.ir.unit import Unit, checked_version, program_class
 
 WEIGHTS_ALIGNMENT = 4096
 _CHECKED = ("format_version", "stage", "passes", "settings", "program", "source", "weights_bytes", "weights_checksum")
@@ -96,15 +97,20 @@ def _read_weights(size: int, padding: int, pending: bytes, file: BinaryIO) -> tu
 def read(start: bytes, file: BinaryIO) -> Unit[Any]:
     """Read a file whose first bytes are `start`."""
     envelope, pending, length = _read_envelope(start, file)
-    check_version(envelope.get("format_version"))
+    version = checked_version(envelope.get("format_version"))
     if envelope.get("checksum") != _checksum(envelope):
         raise FormatError(f"{_DAMAGED}: its checksum does not match")
+    program, source = _unpacked(envelope.get("program")), _unpacked(envelope.get("source"))
+    if version < FORMAT_VERSION:
+        from ocannlc.formats.codec.migration import migrate_binary
+
+        migrate_binary(program, source)
     unit = Unit(
-        decode(program_class(envelope.get("stage")), _unpacked(envelope.get("program"))),
+        decode(program_class(envelope.get("stage")), program),
         decode(tuple[str, ...], envelope.get("passes")),
         decode(tuple[Setting, ...], envelope.get("settings")),
     )
-    if source := _unpacked(envelope.get("source")):
+    if source:
         from ocannlc.formats.ir.shaped import Entry
 
         unit = replace(unit, source=decode(tuple[Entry, ...], source))

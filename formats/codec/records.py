@@ -1,7 +1,6 @@
-"""Frozen dataclasses to plain msgpack data and back, checked against their annotations.
+"""Records to plain msgpack data and back, checked against their annotations.
 
-A record is `[class name, field, ...]`, so class names and field order are part of the file format.
-A field added at the end, with a default, leaves older files readable.
+A record is `[tag, field, ...]`, as `schema` lists it.
 """
 
 import keyword
@@ -11,11 +10,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import cache
-from operator import call
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar
 
+from ocannlc.formats.codec.schema import stored_form
 from ocannlc.formats.errors import FormatError
+from ocannlc.formats.ir.axes import AxisName
 
 T = TypeVar("T")
 Decoder = Callable[[Any], Any]
@@ -55,7 +55,7 @@ class Namer:
 
 
 def field_names(value: object) -> tuple[str, ...] | None:
-    """Of a record or its class. Anything else has none."""
+    """The field names of a record or of its class, or None for any other value."""
     return getattr(value, "__match_args__", None)
 
 
@@ -91,8 +91,9 @@ def rename_refs(value: T, new_name: Callable[[Ref], Ref]) -> T:
 
 def encode_one(value: Any) -> Any:
     """One level of a record or an enum. As msgpack's `default`, it leaves the walk to C."""
-    if (names := field_names(value)) is not None:
-        return [type(value).__name__, *[getattr(value, name) for name in names]]
+    if field_names(value) is not None:
+        tag, fields = stored_form(value.__class__)
+        return [tag, *[getattr(value, name) for name in fields.values()]]
     return value.value if isinstance(value, Enum) else value
 
 
@@ -119,6 +120,8 @@ def _decoder(hint: Any) -> Decoder:
         return _tuple_decoder(arguments)
     if origin is Literal:
         return _choice_decoder({choice: choice for choice in arguments})
+    if hint is AxisName:
+        return lambda plain: AxisName(_decoder(str)(plain))
     if hint is Ref:
         return _decode_ref
     if isinstance(hint, type) and issubclass(hint, Enum):
@@ -155,13 +158,14 @@ def _tuple_decoder(arguments: tuple[Any, ...]) -> Decoder:
 
 
 @cache
-def _field_decoders(cls: type) -> list[Decoder]:
-    return [_decoder(hint) for hint in typing.get_type_hints(cls).values()]
+def _field_decoders(cls: type) -> list[tuple[str, Decoder]]:
+    hints = typing.get_type_hints(cls)
+    return [(name, _decoder(hints[name])) for name in stored_form(cls).fields.values()]
 
 
 def _union_decoder(options: tuple[Any, ...]) -> Decoder:
     primitives = {option for option in options if option in (bool, int, float, str, bytes, NoneType)}
-    records = {option.__name__: option for option in options if field_names(option) is not None}
+    records = {stored_form(option).tag: option for option in options if field_names(option) is not None}
     others = [option for option in options if option not in primitives and not is_dataclass(option)]
 
     def decode_union(plain: Any) -> Any:
@@ -172,7 +176,7 @@ def _union_decoder(options: tuple[Any, ...]) -> Decoder:
             decoders = _field_decoders(cls)
             try:
                 if len(plain) - 1 <= len(decoders):
-                    return cls(*map(call, decoders, plain[1:]))
+                    return cls(**{name: read(item) for (name, read), item in zip(decoders, plain[1:], strict=False)})
             except TypeError:
                 pass
             raise _wrong(f"the fields of {plain[0]}", plain[1:])

@@ -10,11 +10,13 @@ from math import prod
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.axes import LOOKUP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import ACCUMULATE, MARKERS, Reduction, result_type
 from ocannlc.formats.ir.index import Index, axes, extents_of, names_in
 from ocannlc.formats.ir.program import (
     Port,
+    Role,
     Shape,
     TensorType,
     Types,
@@ -48,7 +50,7 @@ class Load:
     tensor: Ref
     index: tuple[Index, ...]
 
-    def at(self, values: Mapping[str, Index]) -> "Load":
+    def at(self, values: Mapping[AxisName, Index]) -> "Load":
         """With these values for its axes."""
         return Load(self.dtype, self.tensor, tuple(part.substitute(values) for part in self.index))
 
@@ -87,34 +89,65 @@ class Apply:
 
 
 @frozen
+class Limit:
+    """A term counts only if `index` is below `bound`, an i64 step that is the same everywhere."""
+
+    index: Index
+    bound: int
+
+
+@frozen
+class Span:
+    """A promise that lets code skip work: unless `first <= index < end`, the term is zero or the cell is never needed.
+
+    `first` and `end` are i64 steps that no term changes.
+    """
+
+    index: Index
+    first: int
+    end: int
+
+
+@frozen
 class Reduce:
-    """One operand reduced over the axes `k0`, `k1`..., or the sum of two operands' fused products.
+    """The sum, product, maximum or minimum of `term` over the axes `k0`, `k1`... Only a sum can have a span.
 
     The canonical order is row-major. With `lanes` above 1, the last axis is dealt in turn to that
     many accumulators, and the upper half of them is then folded onto the lower until one is left.
-
-    With a `limit`, an index and an i64 step that is the same everywhere, a term counts only if the index is below it.
-
-    A sum's `span` is an index and two i64 steps that no term changes. It promises that wherever the index is not from
-    the first up to the second, the term is zero or the cell is never needed. It only lets code skip work.
-
-    With `into`, a position, it is a scatter: a cell starts as the step `onto`, and takes only the terms whose
-    position is its `i0`. It is then the stage's last step, and neither the terms nor their positions use `i0`.
-
-    Two sums of products need a processor's 16-bit arithmetic. One of f16 operands rounds every step to f16. With
-    `pairs`, each operand is a `pair`, and a term adds to an f32 the product of the high halves and then of the low.
     """
 
     dtype: DType
     reduction: Reduction
-    operands: tuple[int, ...]
+    term: int
     extents: Shape
     lanes: int = 1
-    into: int | None = None
-    onto: int | None = None
-    limit: tuple[Index, int] | None = None
+    limit: Limit | None = None
+    span: Span | None = None
+
+    @property
+    def operands(self) -> tuple[int]:
+        return (self.term,)
+
+
+@frozen
+class Dot:
+    """The sum of two operands' fused products, in the order of a `Reduce`: a matmul, a convolution and their kin.
+
+    Two kinds need a processor's 16-bit arithmetic. One of f16 operands rounds every step to f16. With `pairs`,
+    each operand is a `pair`, and a term adds to an f32 the product of the high halves and then of the low.
+    """
+
+    dtype: DType
+    operands: tuple[int, int]
+    extents: Shape
+    lanes: int = 1
+    limit: Limit | None = None
+    span: Span | None = None
     pairs: bool = False
-    span: tuple[Index, int, int] | None = None
+
+    @property
+    def reduction(self) -> Reduction:
+        return "sum"
 
     @property
     def arithmetic(self) -> DType:
@@ -122,7 +155,28 @@ class Reduce:
         return DType.BF16 if self.pairs else self.dtype
 
 
-Step = Const | Load | IndexValue | Within | Position | Apply | Reduce
+@frozen
+class Scatter:
+    """A cell starts as the step `onto`, and takes in order each `term` whose position `into` is the cell's `i0`.
+
+    It is the last step of its stage, and neither the terms nor their positions use `i0`.
+    """
+
+    dtype: DType
+    reduction: Reduction
+    term: int
+    extents: Shape
+    into: int
+    onto: int
+
+    @property
+    def operands(self) -> tuple[int]:
+        return (self.term,)
+
+
+Reducing = Reduce | Dot | Scatter
+"""The steps that run over reduced axes."""
+Step = Const | Load | IndexValue | Within | Position | Apply | Reducing
 Body = tuple[Step, ...]
 
 
@@ -143,27 +197,44 @@ class Stage:
         return TensorType(self.dtype, self.shape)
 
     @property
-    def reduce(self) -> Reduce | None:
-        return next((step for step in self.body if isinstance(step, Reduce)), None)
+    def reduce(self) -> Reducing | None:
+        return next((step for step in self.body if isinstance(step, Reducing)), None)
+
+    @property
+    def dot(self) -> Dot | None:
+        return step if isinstance(step := self.reduce, Dot) else None
+
+    @property
+    def limit(self) -> Limit | None:
+        return step.limit if isinstance(step := self.reduce, Reduce | Dot) else None
+
+    @property
+    def span(self) -> Span | None:
+        return step.span if isinstance(step := self.reduce, Reduce | Dot) else None
+
+    @property
+    def virtual_lanes(self) -> int:
+        """How many accumulators the canonical order deals its terms to."""
+        return step.lanes if isinstance(step := self.reduce, Reduce | Dot) else 1
 
     @property
     def scatters(self) -> bool:
-        return isinstance(last := self.body[-1], Reduce) and last.into is not None
+        return isinstance(self.body[-1], Scatter)
 
     @property
     def scatter_base(self) -> Ref | None:
         """The tensor that a scatter's cells start from, if they are simply its cells."""
-        start = self.body[last.onto] if isinstance(last := self.body[-1], Reduce) and last.onto is not None else None
-        return start.tensor if isinstance(start, Load) and start.index == axes("i", self.shape) else None
+        start = self.body[last.onto] if isinstance(last := self.body[-1], Scatter) else None
+        return start.tensor if isinstance(start, Load) and start.index == axes(RESULT, self.shape) else None
 
     @property
     def loads(self) -> list[Load]:
         return [step for step in self.body if isinstance(step, Load)]
 
     @property
-    def extents(self) -> dict[str, int]:
+    def extents(self) -> dict[AxisName, int]:
         reduce = self.reduce
-        return extents_of("i", self.shape) | extents_of("k", reduce.extents if reduce else ())
+        return extents_of(RESULT, self.shape) | extents_of(REDUCED, reduce.extents if reduce else ())
 
 
 @frozen
@@ -184,6 +255,7 @@ class Entry:
     outputs: tuple[Port, ...]
     updates: tuple[Update, ...] = ()
     checks: tuple[Check, ...] = ()
+    role: Role = Role.CALL
 
     @property
     def results(self) -> list[Ref]:
@@ -199,31 +271,33 @@ class Affine:
 def indices(step: Step) -> tuple[Index, ...]:
     if isinstance(step, Load):
         return step.index
-    if isinstance(step, Reduce):
-        return tuple(each[0] for each in (step.limit, step.span) if each)
+    if isinstance(step, Reduce | Dot):
+        return tuple(each.index for each in (step.limit, step.span) if each)
     return (step.index,) if isinstance(step, IndexValue | Within) else ()
 
 
 def inputs(step: Step) -> tuple[int, ...]:
     """The earlier steps that this one uses, as operands or as position axes."""
-    if isinstance(step, Reduce):
-        extras = step.into, step.onto, step.limit[1] if step.limit else None, *(step.span[1:] if step.span else ())
-        return (*step.operands, *(extra for extra in extras if extra is not None))
+    if isinstance(step, Scatter):
+        return step.term, step.into, step.onto
+    if isinstance(step, Reduce | Dot):
+        limit, span = step.limit, step.span
+        return (*step.operands, *([limit.bound] if limit else []), *([span.first, span.end] if span else []))
     if isinstance(step, Apply):
         return step.operands
     if isinstance(step, Position):
         return (step.operand,)
-    return tuple(sorted(int(name[1:]) for name in names_in(indices(step)) if name[0] == "p"))
+    return tuple(sorted(name.number for name in names_in(indices(step)) if name.is_lookup))
 
 
-def dependencies(body: Body) -> list[frozenset[str]]:
-    """For each step, the `i` and `k` axes that its value varies with."""
-    found: list[frozenset[str]] = []
+def dependencies(body: Body) -> list[frozenset[AxisName]]:
+    """For each step, the result's axes and the reduced ones that its value varies with."""
+    found: list[frozenset[AxisName]] = []
     for step in body:
-        names = {name for name in names_in(indices(step)) if name[0] != "p"}
+        names = {name for name in names_in(indices(step)) if not name.is_lookup}
         names.update(*(found[operand] for operand in inputs(step)))
-        names.update(["i0"] if isinstance(step, Reduce) and step.into is not None else ())
-        found.append(frozenset(n for n in names if n[0] == "i" or not isinstance(step, Reduce)))
+        names.update([RESULT.axis(0)] if isinstance(step, Scatter) else ())
+        found.append(frozenset(n for n in names if n.is_result or not isinstance(step, Reducing)))
     return found
 
 
@@ -231,15 +305,15 @@ def reachable(body: Sequence[Step], roots: Iterable[int], *, through_reduce: boo
     """The steps that the roots need, in order."""
     needed = set(roots)
     for position in range(max(needed, default=-1), -1, -1):
-        if position in needed and (through_reduce or not isinstance(body[position], Reduce)):
+        if position in needed and (through_reduce or not isinstance(body[position], Reducing)):
             needed.update(inputs(body[position]))
     return sorted(needed)
 
 
 def reads_other_cells(stage: Stage, tensor: Ref) -> bool:
     """Whether the stage, written over this tensor, could read a cell that it has already changed."""
-    reduce, own = stage.reduce, axes("i", stage.shape)
-    per_term = reachable(stage.body, inputs(reduce)[:2]) if reduce and stage.scatters else []
+    last, own = stage.body[-1], axes(RESULT, stage.shape)
+    per_term = reachable(stage.body, [last.term, last.into]) if isinstance(last, Scatter) else []
     loads = ((n, step) for n, step in enumerate(stage.body) if isinstance(step, Load) and step.tensor == tensor)
     return any(load.index != own or number in per_term for number, load in loads)
 
@@ -248,7 +322,7 @@ def types_of(weights: Iterable[Weight], entry: Entry) -> Types:
     return leaf_types(weights, entry.inputs) | {stage.name: stage.type for stage in entry.stages}
 
 
-def _step_problem(step: Step, earlier: Body, extents: dict[str, int], types: Types) -> str | None:
+def _step_problem(step: Step, earlier: Body, extents: dict[AxisName, int], types: Types) -> str | None:
     if problem := index_problem(indices(step), extents):
         return problem
     if not all(0 <= operand < len(earlier) for operand in inputs(step)):
@@ -272,69 +346,74 @@ def _step_problem(step: Step, earlier: Body, extents: dict[str, int], types: Typ
             found = (
                 f"{function} is not part of this stage" if function in MARKERS else result_type(function, given, dtype)
             )
-        case Reduce(dtype, reduction, operands, sizes, lanes):
-            given = given[: len(operands)]
-            declare({}, Ref("a reduction"), dtype, sizes)
-            fused = len(given) == 2 and reduction == "sum"
-            if step.pairs:
-                found = DType.F32 if fused and given == [DType.U32] * 2 else "a dot of pairs takes two u32 operands"
-            elif fused and given == [DType.F16] * 2:
-                found = DType.F16
-            else:
-                found = result_type(ACCUMULATE[reduction], given if fused else given * 2, dtype)
-            if not sizes or prod(sizes) < 1 or lanes not in (1, VIRTUAL_LANES):
-                found = f"a reduction needs at least one term, and 1 or {VIRTUAL_LANES} lanes"
+        case Reduce() | Dot() | Scatter():
+            found = _total_type(step, given[: len(step.operands)])
     return None if found is step.dtype else found if isinstance(found, str) else f"a step gives {found}"
 
 
-def _scatter_problem(stage: Stage, reduce: Reduce) -> str | None:
-    if reduce.into is None or reduce.onto is None:
+def _total_type(step: Reducing, operands: list[DType]) -> DType | str:
+    """The type of a reduction's total, or why it has none."""
+    declare({}, Ref("a reduction"), step.dtype, step.extents)
+    if not step.extents or prod(step.extents) < 1:
+        return "a reduction needs at least one term"
+    if not isinstance(step, Scatter) and step.lanes not in (1, VIRTUAL_LANES):
+        return f"a reduction has 1 or {VIRTUAL_LANES} lanes"
+    if isinstance(step, Reduce) and step.reduction == "last":
         return "a scatter needs both `into` and `onto`"
-    position, varies = stage.body[reduce.into], dependencies(stage.body)
+    if not isinstance(step, Dot):
+        return result_type(ACCUMULATE[step.reduction], operands * 2, step.dtype)
+    if step.pairs:
+        return DType.F32 if operands == [DType.U32] * 2 else "a dot of pairs takes two u32 operands"
+    return DType.F16 if operands == [DType.F16] * 2 else result_type("add", operands, step.dtype)
+
+
+def _scatter_problem(stage: Stage, scatter: Scatter) -> str | None:
+    position, varies = stage.body[scatter.into], dependencies(stage.body)
     valid = (
         stage.scatters
-        and (len(reduce.operands), reduce.lanes, reduce.limit or reduce.span, stage.body[reduce.onto].dtype)
-        == (1, 1, None, reduce.dtype)
+        and stage.body[scatter.onto].dtype is scatter.dtype
         and isinstance(position, Position)
         and stage.shape[:1] == (position.extent,)
-        and "i0" not in varies[reduce.operands[0]] | varies[reduce.into]
-        and not any(name[0] == "k" for name in varies[reduce.onto])
+        and RESULT.axis(0) not in varies[scatter.term] | varies[scatter.into]
+        and not any(name.is_reduced for name in varies[scatter.onto])
     )
     return None if valid else "a scatter is a last step of one operand, and only `onto` may use i0"
+
+
+def _bounds_problem(stage: Stage, step: Reduce | Dot) -> str | None:
+    if limit := step.limit:
+        varies = dependencies(stage.body)[limit.bound] or any(name.is_lookup for name in limit.index.names())
+        if varies or stage.body[limit.bound].dtype is not DType.I64:
+            return "a limit compares an index of plain axes with one i64"
+    if span := step.span:
+        ends = span.first, span.end
+        by_term = any(name.is_reduced for end in ends for name in dependencies(stage.body)[end])
+        looked_up = any(name.is_lookup for name in span.index.names())
+        if by_term or looked_up or any(stage.body[end].dtype is not DType.I64 for end in ends):
+            return "a span is an index of plain axes, between two i64 values that are the same for every term"
+        if step.reduction != "sum":
+            return "only a sum can have a span"
+    return None
 
 
 def _problem(stage: Stage, types: Types) -> str | None:
     if not 1 <= len(stage.body) <= MAX_STEPS:
         return f"an expression has 1 to {MAX_STEPS} steps"
-    if sum(isinstance(step, Reduce) for step in stage.body) > 1:
+    if sum(isinstance(step, Reducing) for step in stage.body) > 1:
         return "an expression has at most one reduction"
     extents = stage.extents
     for position, step in enumerate(stage.body):
         if problem := _step_problem(step, stage.body[:position], extents, types):
             return problem
         if isinstance(step, Position):
-            extents[f"p{position}"] = step.extent
-    reduce = stage.reduce
-    if reduce and reduce.limit:
-        index, bound = reduce.limit
-        varies = dependencies(stage.body)[bound] or any(name[0] == "p" for name in index.names())
-        if varies or stage.body[bound].dtype is not DType.I64:
-            return "a limit compares an index of plain axes with one i64"
-    if reduce and reduce.span:
-        index, *ends = reduce.span
-        by_term = any(name[0] == "k" for end in ends for name in dependencies(stage.body)[end])
-        looked_up = any(name[0] == "p" for name in index.names())
-        if by_term or looked_up or any(stage.body[end].dtype is not DType.I64 for end in ends):
-            return "a span is an index of plain axes, between two i64 values that are the same for every term"
-        if reduce.reduction != "sum":
-            return "only a sum can have a span"
-    if reduce and (reduce.into, reduce.onto, reduce.reduction == "last") != (None, None, False):
-        return _scatter_problem(stage, reduce) or _use_problem(stage)
-    return _use_problem(stage)
+            extents[LOOKUP.axis(position)] = step.extent
+    if reduce := stage.reduce:
+        problem = _scatter_problem(stage, reduce) if isinstance(reduce, Scatter) else _bounds_problem(stage, reduce)
+    return problem or _use_problem(stage)
 
 
 def _use_problem(stage: Stage) -> str | None:
-    if any(name[0] == "k" for name in dependencies(stage.body)[-1]):
+    if any(name.is_reduced for name in dependencies(stage.body)[-1]):
         return "a reduced axis is used outside its reduction"
     if len(reachable(stage.body, [len(stage.body) - 1])) != len(stage.body):
         return "a step is never used"

@@ -8,15 +8,20 @@ from ocannlc.formats.ir.affine import (
     Apply,
     Body,
     Const,
+    Dot,
     IndexValue,
+    Limit,
     Load,
     Position,
     Reduce,
+    Scatter,
+    Span,
     Step,
     Within,
     inputs,
     reachable,
 )
+from ocannlc.formats.ir.axes import LOOKUP, AxisName
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import COMPARISONS
 from ocannlc.formats.ir.index import Index, axis
@@ -24,7 +29,7 @@ from ocannlc.formats.ir.index import Index, axis
 Guard = tuple[Index, int]
 
 
-def _rewired(step: Step, moved: Mapping[int, int], axes: Mapping[str, Index]) -> Step:
+def _rewired(step: Step, moved: Mapping[int, int], axes: Mapping[AxisName, Index]) -> Step:
     match step:
         case Const():
             return step
@@ -36,12 +41,15 @@ def _rewired(step: Step, moved: Mapping[int, int], axes: Mapping[str, Index]) ->
             return Position(moved[operand], extent)
         case Apply(dtype, function, operands):
             return Apply(dtype, function, tuple(moved[operand] for operand in operands))
-        case Reduce(operands=operands):
-            into, onto = (None if extra is None else moved[extra] for extra in (step.into, step.onto))
-            limit = (step.limit[0].substitute(axes), moved[step.limit[1]]) if step.limit else None
-            span = (step.span[0].substitute(axes), moved[step.span[1]], moved[step.span[2]]) if step.span else None
-            operands = tuple(moved[operand] for operand in operands)
-            return replace(step, operands=operands, into=into, onto=onto, limit=limit, span=span)
+        case Scatter():
+            return replace(step, term=moved[step.term], into=moved[step.into], onto=moved[step.onto])
+        case Reduce(limit=limit, span=span) | Dot(limit=limit, span=span):
+            limit = limit and Limit(limit.index.substitute(axes), moved[limit.bound])
+            span = span and Span(span.index.substitute(axes), moved[span.first], moved[span.end])
+            if isinstance(step, Reduce):
+                return replace(step, term=moved[step.term], limit=limit, span=span)
+            left, right = step.operands
+            return replace(step, operands=(moved[left], moved[right]), limit=limit, span=span)
 
 
 class BodyBuilder:
@@ -68,7 +76,7 @@ class BodyBuilder:
         return value if self.steps[value].dtype is dtype else self.add(Apply(dtype, "cast", (value,)))
 
     def position(self, value: int, extent: int) -> Index:
-        return axis(f"p{self.add(Position(value, extent))}", extent)
+        return axis(LOOKUP.axis(self.add(Position(value, extent))), extent)
 
     def guarded(self, guards: Iterable[Guard], value: int, otherwise: int) -> int:
         """`value` where every index is within its extent."""
@@ -90,7 +98,7 @@ class BodyBuilder:
     def copy(
         self,
         body: Sequence[Step],
-        axes: Mapping[str, Index],
+        axes: Mapping[AxisName, Index],
         rewrite: Callable[[int, Step], int | None] = lambda position, step: None,
         root: int | None = None,
     ) -> int:
@@ -102,7 +110,7 @@ class BodyBuilder:
         self,
         body: Sequence[Step],
         order: Sequence[int],
-        axes: dict[str, Index],
+        axes: dict[AxisName, Index],
         rewrite: Callable[[int, Step], int | None],
     ) -> int:
         moved: dict[int, int] = {}
@@ -111,7 +119,7 @@ class BodyBuilder:
             replacement = step.operands[0] if self._is_alias(step) else rewrite(position, step)
             moved[position] = self.add(step) if replacement is None else replacement
             if isinstance(step, Position):
-                axes[f"p{position}"] = axis(f"p{moved[position]}", step.extent)
+                axes[LOOKUP.axis(position)] = axis(LOOKUP.axis(moved[position]), step.extent)
         return moved[order[-1]]
 
     def finish(self, result: int) -> Body:

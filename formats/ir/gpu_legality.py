@@ -4,6 +4,7 @@ from math import prod
 
 from ocannlc.formats.ir import staging
 from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.axes import REDUCED
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.scheduled import Kernel, Nest, Tiling, aligned
 
@@ -14,7 +15,7 @@ def work_bytes(stage: Stage, tiling: Tiling, blocking: Blocking) -> int:
     """The shared memory that a nest needs while it runs, after its kernel's scratch."""
     if blocking.depth:
         return staging.shared_bytes(stage, tiling, blocking)
-    if stage.reduce and blocking.across > 1 and any(name[0] == "k" for name in tiling.across):
+    if stage.reduce and blocking.across > 1 and any(name.is_reduced for name in tiling.across):
         return blocking.across * blocking.down * tiling.rows * max(stage.reduce.dtype.size, 4)
     return 0
 
@@ -28,24 +29,24 @@ def blocking_problem(stage: Stage, tiling: Tiling, blocking: Blocking, gpu: Gpu)
         return "only a product with a depth has an instruction, buffers or a swizzle"
     if (threads := blocking.across * blocking.down) > gpu.most_threads:
         return f"it needs {threads} threads, and a block has at most {gpu.most_threads}"
-    if any(name[0] == "k" for name in tiling.across) and blocking.across.bit_count() != 1:
+    if any(name.is_reduced for name in tiling.across) and blocking.across.bit_count() != 1:
         return "the threads that share a sum are a power of two"
     return None
 
 
 def order_problem(stage: Stage, tiling: Tiling, blocking: Blocking) -> str | None:
     """Why a block would take a reduction's terms out of their canonical order."""
-    reduce, along = stage.reduce, [name for name in tiling.across if name[0] == "k"]
+    reduce, along = stage.reduce, [name for name in tiling.across if name.is_reduced]
     if not reduce or not reduce.dtype.is_float:
         return None
     if blocking.instruction:
         return "a matrix instruction sums in an order of its own"
-    if reduce.lanes == 1:
+    if stage.virtual_lanes == 1:
         dealt = prod(stage.extents[name] for name in along) > 1
         return "its terms are taken one after another, so threads cannot share them" if dealt else None
-    last = f"k{len(reduce.extents) - 1}"
-    if (along, blocking.across, tiling.vectors, blocking.width) != ([last], reduce.lanes, 1, 1):
-        return f"its terms are dealt to {reduce.lanes} lanes, so as many threads must take one each along {last}"
+    last = REDUCED.axis(len(reduce.extents) - 1)
+    if (along, blocking.across, tiling.vectors, blocking.width) != ([last], stage.virtual_lanes, 1, 1):
+        return f"its terms are dealt to {stage.virtual_lanes} lanes, so as many threads must take one each along {last}"
     return None
 
 
@@ -56,8 +57,8 @@ def nest_problem(kernel: Kernel, nest: Nest, gpu: Gpu) -> str | None:
         return "a GPU has no panels"
     if nest.storage.layout.is_padded:
         return "a GPU has no margins or multiple"
-    if (reduce := nest.stage.reduce) and len(reduce.operands) == 2 and reduce.arithmetic.is_narrow:
-        return f"a GPU sums products in f32 or f64, and this one needs a processor's {reduce.arithmetic} arithmetic"
+    if (dot := nest.stage.dot) and dot.arithmetic.is_narrow:
+        return f"a GPU sums products in f32 or f64, and this one needs a processor's {dot.arithmetic} arithmetic"
     if problem := blocking_problem(nest.stage, nest.tiling, nest.blocking, gpu):
         return problem
     if (threads := staging.block_threads(nest.blocking)) != kernel.threads:

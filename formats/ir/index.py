@@ -11,13 +11,14 @@ from functools import lru_cache
 from math import gcd, prod
 
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.axes import AxisKind, AxisName
 
 
 @frozen
 class Axis:
     """A variable that runs over `range(extent)`."""
 
-    name: str
+    name: AxisName
     extent: int
 
     def __str__(self) -> str:
@@ -144,7 +145,7 @@ class Index:
             if not isinstance(atom, Axis):
                 yield from atom.of.atoms()
 
-    def names(self) -> set[str]:
+    def names(self) -> set[AxisName]:
         return {atom.name for atom in self.atoms() if isinstance(atom, Axis)}
 
     def is_linear(self) -> bool:
@@ -166,7 +167,7 @@ class Index:
         atom, scale = self.terms[0]
         return atom if scale == 1 and isinstance(atom, Axis) else None
 
-    def substitute(self, values: Mapping[str, Index]) -> Index:
+    def substitute(self, values: Mapping[AxisName, Index]) -> Index:
         def replace(atom: Atom) -> Index:
             if isinstance(atom, Axis):
                 return values.get(atom.name) or Index(((atom, 1),))
@@ -198,24 +199,24 @@ ZERO = Index()
 
 @lru_cache(maxsize=4096)
 def axis(name: str, extent: int) -> Index:
-    return Index(((Axis(name, extent), 1),)) if extent > 1 else ZERO
+    return Index(((Axis(AxisName(name), extent), 1),)) if extent > 1 else ZERO
 
 
-def axes(prefix: str, extents: Sequence[int]) -> tuple[Index, ...]:
+def axes(kind: AxisKind, extents: Sequence[int]) -> tuple[Index, ...]:
     """One axis for each extent, named by its position: `i0`, `i1` and so on."""
-    return tuple(axis(f"{prefix}{position}", extent) for position, extent in enumerate(extents))
+    return tuple(axis(kind.axis(position), extent) for position, extent in enumerate(extents))
 
 
-def named(prefix: str, values: Iterable[Index]) -> dict[str, Index]:
+def named(kind: AxisKind, values: Iterable[Index]) -> dict[AxisName, Index]:
     """The substitution that gives `i0`, `i1` and so on these values."""
-    return {f"{prefix}{position}": value for position, value in enumerate(values)}
+    return {kind.axis(position): value for position, value in enumerate(values)}
 
 
-def extents_of(prefix: str, extents: Iterable[int]) -> dict[str, int]:
-    return {f"{prefix}{position}": extent for position, extent in enumerate(extents)}
+def extents_of(kind: AxisKind, extents: Iterable[int]) -> dict[AxisName, int]:
+    return {kind.axis(position): extent for position, extent in enumerate(extents)}
 
 
-def names_in(indices: Iterable[Index]) -> set[str]:
+def names_in(indices: Iterable[Index]) -> set[AxisName]:
     return {name for index in indices for name in index.names()}
 
 

@@ -9,6 +9,7 @@ from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir import affine, gpu_legality
 from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.axes import REDUCED
 from ocannlc.formats.ir.gpu import Gpu
 from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.program import MAX_CELLS
@@ -18,6 +19,7 @@ from ocannlc.formats.ir.scheduled import (
     Kernel,
     Nest,
     Scheduled,
+    Target,
     Tiling,
     followed_axes,
     lanes_of,
@@ -34,13 +36,13 @@ def tiling_problem(stage: Stage, tiling: Tiling) -> str | None:
     names, chosen = list(stage.extents), tiling.across + tiling.down
     if len(set(chosen)) < len(chosen) or not set(chosen) <= set(names):
         return "the tiling repeats an axis, or names one that does not exist"
-    if any(name[0] == "k" for name in tiling.down):
+    if any(name.is_reduced for name in tiling.down):
         return "a tile's rows must be axes of the result"
-    if any(name[0] == "k" for name in tiling.across):
-        reduced = [name for name in names if name[0] == "k"]
+    if any(name.is_reduced for name in tiling.across):
+        reduced = [name for name in names if name.is_reduced]
         if list(tiling.across) != reduced[-len(tiling.across) :] or tiling.vectors.bit_count() != 1:
             return "lanes run along a reduction's last axes, in a number of vectors that is a power of two"
-    if stage.scatters and (tiling.down or tiling.rows > 1 or any(n == "i0" or n[0] == "k" for n in tiling.across)):
+    if stage.scatters and (tiling.down or tiling.rows > 1 or any(n.is_reduced or n.number == 0 for n in tiling.across)):
         return "a scatter has one row, and its lanes run along the result's later axes"
     if min(tiling.rows, tiling.vectors, tiling.unroll, tiling.run + 1) < 1:
         return "a tile has at least one row and one vector"
@@ -53,30 +55,30 @@ def tiling_problem(stage: Stage, tiling: Tiling) -> str | None:
 
 def order_problem(stage: Stage, tiling: Tiling, cpu: Cpu) -> str | None:
     """Why a tiling would take a reduction's terms out of their canonical order. Integers have no order to keep."""
-    reduce, along = stage.reduce, [name for name in tiling.across if name[0] == "k"]
+    reduce, along = stage.reduce, [name for name in tiling.across if name.is_reduced]
     if not reduce or not reduce.dtype.is_float:
         return None
     if tiling.run:
         return "its terms are taken one after another, and not in runs"
-    if reduce.lanes == 1:
+    if stage.virtual_lanes == 1:
         dealt = prod(stage.extents[name] for name in along) > 1
         return "its terms are taken one after another, so lanes cannot run along them" if dealt else None
-    last, vectors = f"k{len(reduce.extents) - 1}", reduce.lanes // lanes_of(stage, cpu)
+    last, vectors = REDUCED.axis(len(reduce.extents) - 1), stage.virtual_lanes // lanes_of(stage, cpu)
     if (along, tiling.vectors) != ([last], vectors):
-        return f"its terms are dealt to {reduce.lanes} lanes, so {vectors} vectors must run along {last}"
+        return f"its terms are dealt to {stage.virtual_lanes} lanes, so {vectors} vectors must run along {last}"
     return None
 
 
 def _arithmetic_problem(stage: Stage, cpu: Cpu) -> str | None:
-    if (reduce := stage.reduce) and len(reduce.operands) == 2 and reduce.arithmetic.is_narrow:
-        return None if cpu.multiplies(reduce.arithmetic) else f"the processor has no {reduce.arithmetic} arithmetic"
+    if (dot := stage.dot) and dot.arithmetic.is_narrow:
+        return None if cpu.multiplies(dot.arithmetic) else f"the processor has no {dot.arithmetic} arithmetic"
     return None
 
 
-def _target_problem(kernel: Kernel, nest: Nest, cpu: Cpu, gpu: Gpu | None) -> str | None:
-    if gpu:
-        return gpu_legality.nest_problem(kernel, nest, gpu)
-    return "only a GPU has blocks" if nest.blocking or kernel.threads else _arithmetic_problem(nest.stage, cpu)
+def _target_problem(kernel: Kernel, nest: Nest, target: Target) -> str | None:
+    if isinstance(target, Gpu):
+        return gpu_legality.nest_problem(kernel, nest, target)
+    return "only a GPU has blocks" if nest.blocking or kernel.threads else _arithmetic_problem(nest.stage, target)
 
 
 def _sharing_problem(kernel: Kernel, nest: Nest, homes: dict[Ref, tuple[Kernel, Nest]]) -> str | None:
@@ -163,13 +165,13 @@ def _verify_updates(entry: Entry, layouts: dict[Ref, Layout]) -> None:
             unchecked.discard(stage.name)
 
 
-def _verify_entry(entry: Entry, state: set[Ref], cpu: Cpu, gpu: Gpu | None) -> None:
+def _verify_entry(entry: Entry, state: set[Ref], target: Target) -> None:
     homes: dict[Ref, tuple[Kernel, Nest]] = {}
     varying = state | {port.tensor for port in entry.inputs}
     for kernel, nest in entry.nests():
         problem = (
             tiling_problem(nest.stage, nest.tiling)
-            or _target_problem(kernel, nest, cpu, gpu)
+            or _target_problem(kernel, nest, target)
             or _sharing_problem(kernel, nest, homes)
             or _storage_problem(entry, kernel, nest)
         )
@@ -183,9 +185,9 @@ def _verify_entry(entry: Entry, state: set[Ref], cpu: Cpu, gpu: Gpu | None) -> N
     if any(not kernel.nests or kernel.tasks > MAX_TASKS for kernel in entry.kernels):
         raise FormatError("a kernel has at least one nest and at most 2^30 tasks")
     for kernel in entry.kernels:
-        if gpu and (needed := gpu_legality.shared_bytes(kernel)) > gpu.shared_bytes:
+        if isinstance(target, Gpu) and (needed := gpu_legality.shared_bytes(kernel)) > target.shared_bytes:
             raise FormatError(
-                f"{kernel.name} needs {needed} bytes of shared memory, and a block has {gpu.shared_bytes}"
+                f"{kernel.name} needs {needed} bytes of shared memory, and a block has {target.shared_bytes}"
             )
     if any(later.setup and not earlier.setup for earlier, later in pairwise(entry.kernels)):
         raise FormatError("setup kernels come first")
@@ -193,15 +195,21 @@ def _verify_entry(entry: Entry, state: set[Ref], cpu: Cpu, gpu: Gpu | None) -> N
         _verify_disjoint(entry, space)
 
 
-def verify(program: Scheduled) -> None:
-    affine.verify(without_schedule(program))
-    cpu = program.cpu
+def _verify_cpu(cpu: Cpu) -> None:
     described = (cpu.architecture, cpu.features, cpu.vector_bytes, cpu.has_fma)
     known = (level.with_extensions(cpu.features) for level in LEVELS.values())
     if described not in [(c.architecture, c.features, c.vector_bytes, c.has_fma) for c in known]:
         raise FormatError(f"the processor is none of {', '.join(LEVELS)}")
-    if not cpu.tune.replace("-", "_").replace(".", "_").isidentifier() or program.threads < 1:
-        raise FormatError("the processor's name or the number of threads is not valid")
+    if not cpu.tune.replace("-", "_").replace(".", "_").isidentifier():
+        raise FormatError("the processor's name is not valid")
+
+
+def verify(program: Scheduled) -> None:
+    affine.verify(without_schedule(program))
+    if isinstance(program.target, Cpu):
+        _verify_cpu(program.target)
+    if program.threads < 1:
+        raise FormatError("the number of threads is not valid")
     fitting = [layout.fits(w.shape) for w, layout in zip(program.weights, program.layouts, strict=False)]
     if len(program.layouts) != len(program.weights) or not all(fitting):
         raise FormatError("each weight needs a layout that fits its shape")
@@ -209,7 +217,7 @@ def verify(program: Scheduled) -> None:
         raise FormatError("a weight has no margins or multiple")
     state = {update.weight for entry in program.entries for update in entry.updates}
     for entry in program.entries:
-        _verify_entry(entry, state, cpu, program.gpu)
+        _verify_entry(entry, state, program.target)
         _verify_updates(entry, {w.tensor: x for w, x in zip(program.weights, program.layouts, strict=True)})
 
 
@@ -217,9 +225,10 @@ def verify_order(program: Scheduled) -> None:
     """What `numerics.reorder: false` asks on top of `verify`."""
     for entry in program.entries:
         for _, nest in entry.nests():
-            if nest.blocking:
-                problem = gpu_legality.order_problem(nest.stage, nest.tiling, nest.blocking)
+            if isinstance(program.target, Cpu):
+                problem = order_problem(nest.stage, nest.tiling, program.target)
             else:
-                problem = order_problem(nest.stage, nest.tiling, program.cpu)
+                assert nest.blocking
+                problem = gpu_legality.order_problem(nest.stage, nest.tiling, nest.blocking)
             if problem:
                 raise FormatError(f"{nest.stage.name}: numerics.reorder is false, and {problem}")

@@ -9,15 +9,15 @@ from enum import IntEnum
 from typing import Literal
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.errors import FormatError
+from ocannlc.formats.errors import FormatError, UnsupportedError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.affine import Affine
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.gpu import Gpu, Launch
+from ocannlc.formats.ir.gpu import Launch
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.program import AnyEntry, Shape
-from ocannlc.formats.ir.scheduled import KernelInfo, Search
+from ocannlc.formats.ir.scheduled import KernelInfo, Search, Target
 from ocannlc.formats.ir.shaped import Shaped
 from ocannlc.formats.targets.machine import Cpu
 
@@ -106,17 +106,23 @@ class Object:
     plans: tuple[Plan, ...]
     placements: tuple[Placement, ...]
     weight_bytes: int
-    # Relocatable object files, which refer to each other's symbols.
+    # For a CPU, relocatable object files that refer to each other's symbols.
+    # For a GPU, one source file in its language, which is compiled for the device when it is loaded.
     code: tuple[bytes, ...]
     # `sys.platform` of the machine that made them.
     system: str
-    cpu: Cpu
+    target: Target
     threads: int
     search: Search
     # As `Scheduled.compute`.
     compute: str = "f32"
-    # With one, `code` is one source file in its language, which is compiled for the device when it is loaded.
-    gpu: Gpu | None = None
+
+    @property
+    def cpu(self) -> Cpu:
+        """The target, for code that can only serve a CPU."""
+        if not isinstance(self.target, Cpu):
+            raise UnsupportedError(f"this needs a CPU object, and was given one for {self.target.backend}")
+        return self.target
 
 
 def _lies_within(place: Placement, dtype: DType, shape: Shape, space_bytes: int) -> bool:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from enum import StrEnum
 from math import prod
 from typing import Protocol
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import FormatError, InputError, UnsupportedError
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.data import Data, Inline
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import Axis, Index
@@ -24,10 +26,17 @@ LOSS_SCALE, GRADIENT_SUMS = TRAINING_PREFIX + "loss_scale", TRAINING_PREFIX + "s
 CALLS, GRADIENTS, RANK = TRAINING_PREFIX + "calls", TRAINING_PREFIX + "gradient.", TRAINING_PREFIX + "rank"
 LOSS_WEIGHT = TRAINING_PREFIX + "loss_weight"
 """In a step for several ranks whose loss is a weighted mean, the output that tells how much a call counts."""
-UPDATE_ENTRY = TRAINING_PREFIX + "update"
-"""In a step for several ranks, the entry with no inputs that updates from the gradients which the others left."""
-EVALUATION_SUFFIX = " evaluation"
-"""Ends the name of an entry that gives a training step's outputs on held-out data, and changes nothing."""
+
+
+class Role(StrEnum):
+    """What an entry is for."""
+
+    # What a user calls: one for each variant.
+    CALL = "call"
+    # Gives a training step's outputs on held-out data, and changes nothing.
+    EVALUATION = "evaluation"
+    # In a step for several ranks, it takes no inputs, and updates from the gradients that the calls have left.
+    UPDATE = "update"
 
 
 @frozen
@@ -80,6 +89,8 @@ class AnyEntry(Protocol):
     @property
     def name(self) -> str: ...
     @property
+    def role(self) -> Role: ...
+    @property
     def inputs(self) -> tuple[Port, ...]: ...
     @property
     def outputs(self) -> tuple[Port, ...]: ...
@@ -89,7 +100,7 @@ class AnyEntry(Protocol):
 
 def is_replica(entries: Iterable[AnyEntry]) -> bool:
     """Whether it is a step for several ranks, so that no one entry is a whole step."""
-    return any(entry.name == UPDATE_ENTRY for entry in entries)
+    return any(entry.role is Role.UPDATE for entry in entries)
 
 
 def is_per_rank(name: str) -> bool:
@@ -184,7 +195,7 @@ def verify_updates(updates: Sequence[Update], weights: Sequence[Weight], types: 
         unchanged.remove(update.weight)
 
 
-def index_problem(indices: Iterable[Index], extents: Mapping[str, int]) -> str | None:
+def index_problem(indices: Iterable[Index], extents: Mapping[AxisName, int]) -> str | None:
     """Why these index expressions cannot stand where only those axes exist."""
     for index in indices:
         if (plain := index.sole_axis()) and extents.get(plain.name) == plain.extent > 1:
@@ -201,7 +212,7 @@ def index_problem(indices: Iterable[Index], extents: Mapping[str, int]) -> str |
     return None
 
 
-def access_problem(tensor: Ref, index: Sequence[Index], extents: Mapping[str, int], types: Types) -> str | None:
+def access_problem(tensor: Ref, index: Sequence[Index], extents: Mapping[AxisName, int], types: Types) -> str | None:
     if tensor not in types:
         return f"{tensor} is not defined before it"
     if len(index) != len(types[tensor].shape):

@@ -7,15 +7,18 @@ from typing import Literal
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
-from ocannlc.formats.ir.affine import Check, Load, Stage
+from ocannlc.formats.ir.affine import Check, Dot, Load, Stage
+from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.layout import Layout
-from ocannlc.formats.ir.program import Port, Shape, Update, Weight
+from ocannlc.formats.ir.program import Port, Role, Shape, Update, Weight
 from ocannlc.formats.ir.traffic import traffic
 from ocannlc.formats.targets.machine import Cpu
 
 ALIGNMENT = 64
+
+Target = Cpu | Gpu
 
 
 @frozen
@@ -27,9 +30,9 @@ class Tiling:
     as one too, and give the tile's rows. The remaining axes loop outside, in the order of memory.
     """
 
-    across: tuple[str, ...] = ()
+    across: tuple[AxisName, ...] = ()
     vectors: int = 1
-    down: tuple[str, ...] = ()
+    down: tuple[AxisName, ...] = ()
     rows: int = 1
     # Whether each row tile visits every column, or each panel of columns visits every row.
     rows_outside: bool = True
@@ -110,6 +113,7 @@ class Entry:
     outputs: tuple[Port, ...]
     updates: tuple[Update, ...] = ()
     checks: tuple[Check, ...] = ()
+    role: Role = Role.CALL
 
     def nests(self) -> Iterator[tuple[Kernel, Nest]]:
         return ((kernel, nest) for kernel in self.kernels for nest in kernel.nests)
@@ -164,17 +168,16 @@ class Scheduled:
     # One for each weight.
     layouts: tuple[Layout, ...]
     entries: tuple[Entry, ...]
-    cpu: Cpu
+    target: Target
+    # Of the host, so 1 for a GPU.
     threads: int
     search: Search
-    # With one, `cpu` and `threads` play no part.
-    gpu: Gpu | None = None
 
     @property
     def compute(self) -> str:
         """The 16-bit arithmetic that some product really uses, as `f16`, `bf16` or `bf16+f16`, or else `f32`."""
-        reductions = (nest.stage.reduce for entry in self.entries for _, nest in entry.nests())
-        return "+".join(sorted({str(r.arithmetic) for r in reductions if r and r.arithmetic.is_narrow})) or "f32"
+        dots = (nest.stage.dot for entry in self.entries for _, nest in entry.nests())
+        return "+".join(sorted({str(dot.arithmetic) for dot in dots if dot and dot.arithmetic.is_narrow})) or "f32"
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -185,7 +188,7 @@ def tiles_of(stage: Stage, tiling: Tiling, blocking: Blocking) -> int:
     """How many tiles of a block cover a stage."""
     from ocannlc.formats.ir.staging import block_tile
 
-    cells = {f"i{n}": size for n, size in enumerate(stage.shape) if n or not stage.scatters}
+    cells = {RESULT.axis(n): size for n, size in enumerate(stage.shape) if n or not stage.scatters}
     rows, columns = (prod([cells.pop(name, 1) for name in run]) for run in (tiling.down, tiling.across))
     height, width = block_tile(tiling, blocking)
     return -(-rows // height) * -(-columns // width) * prod(cells.values())
@@ -196,7 +199,7 @@ def lanes_of(stage: Stage, cpu: Cpu) -> int:
     if reduce and reduce.dtype is DType.F16:
         # Its accumulators fill a register, but a vector never spans more than the virtual lanes.
         lanes = cpu.vector_bytes // reduce.dtype.size
-        return min(lanes, reduce.lanes) if reduce.lanes > 1 else lanes
+        return min(lanes, stage.virtual_lanes) if stage.virtual_lanes > 1 else lanes
     return cpu.lanes((reduce or stage).dtype)
 
 
@@ -205,9 +208,9 @@ def followed_axes(load: Load, dimensions: tuple[int, ...]) -> tuple[int, ...] | 
     found = []
     for dimension in dimensions:
         axis = load.index[dimension].sole_axis()
-        if axis is None or axis.name[0] != "i":
+        if axis is None or not axis.name.is_result:
             return None
-        found.append(int(axis.name[1:]))
+        found.append(axis.name.number)
     return tuple(found)
 
 
@@ -216,30 +219,30 @@ def _block_instructions(nest: Nest, blocking: Blocking) -> str:
     stage, tiling, reduce = nest.stage, nest.tiling, nest.stage.reduce
     dtype = (reduce or stage).dtype
     label = f"{dtype}x{blocking.width}"
-    if reduce and len(reduce.operands) == 2:
+    if isinstance(reduce, Dot):
         label = f"{'fma' if dtype.is_float else 'mul+add'}.{label} {tiling.rows}x{tiling.vectors}"
-    shares = blocking.across > 1 and any(name[0] == "k" for name in tiling.across)
+    shares = blocking.across > 1 and any(name.is_reduced for name in tiling.across)
     return f"{label} reduce.{blocking.across}" if shares else label
 
 
 def _instructions(kernel: Kernel, nest: Nest, cpu: Cpu) -> str:
     """The type and lanes of a nest's arithmetic and, for a product, its instruction and its largest register tile."""
     stage, tiling, reduce, lanes = nest.stage, nest.tiling, nest.stage.reduce, lanes_of(nest.stage, cpu)
-    extents = stage.extents | {f"i{axis}": tile for axis, (_, tile) in zip(nest.bound, kernel.grid, strict=True)}
+    extents = stage.extents | {RESULT.axis(axis): tile for axis, (_, tile) in zip(nest.bound, kernel.grid, strict=True)}
     rows, columns = (prod(extents[name] for name in run) for run in (tiling.down, tiling.across))
     dtype = (reduce or stage).dtype
     if not reduce and any(step.dtype is dtype.widened for step in stage.body):
         dtype = dtype.widened
     vector = f"{dtype}x{lanes}" if columns > 1 else f"{dtype}x1" if reduce and dtype.is_narrow else "scalar"
-    if not reduce or len(reduce.operands) != 2:
+    if not isinstance(reduce, Dot):
         return vector
     instruction = "dpbf16" if reduce.pairs else "fma" if cpu.has_fma and dtype.is_float else "mul+add"
     return f"{instruction}.{vector} {min(tiling.rows, rows)}x{min(tiling.vectors, -(-columns // lanes))}"
 
 
 def _labeller(program: Scheduled, entry: Entry) -> Callable[[Kernel, Nest], str]:
-    if (gpu := program.gpu) is None:
-        return lambda kernel, nest: _instructions(kernel, nest, program.cpu)
+    if isinstance(target := program.target, Cpu):
+        return lambda kernel, nest: _instructions(kernel, nest, target)
     from ocannlc.formats.ir import staging
 
     homes = staging.homes_of(program, entry)
@@ -247,7 +250,9 @@ def _labeller(program: Scheduled, entry: Entry) -> Callable[[Kernel, Nest], str]
     def label(kernel: Kernel, nest: Nest) -> str:
         assert nest.blocking
         staged = nest.blocking.depth
-        return staging.product_label(kernel, nest, gpu, homes) if staged else _block_instructions(nest, nest.blocking)
+        return (
+            staging.product_label(kernel, nest, target, homes) if staged else _block_instructions(nest, nest.blocking)
+        )
 
     return label
 
@@ -257,7 +262,7 @@ def _described(kernel: Kernel, label: Callable[[Kernel, Nest], str], lasting: Co
     flops = sum(
         (4 if reduce.pairs else 2) * prod(nest.stage.extents.values())
         for nest in kernel.nests
-        if (reduce := nest.stage.reduce) and len(reduce.operands) == 2
+        if (reduce := nest.stage.reduce) and isinstance(reduce, Dot)
     )
     stages = tuple(str(nest.stage.name) for nest in kernel.nests)
     instructions, flops = ", ".join(labels), min(flops, 1 << 62)
@@ -277,7 +282,9 @@ def describe_kernels(program: Scheduled, entry: Entry) -> tuple[KernelInfo, ...]
 def without_schedule(program: Scheduled) -> affine.Affine:
     """What the program computes."""
     entries = tuple(
-        affine.Entry(e.name, e.inputs, tuple(nest.stage for _, nest in e.nests()), e.outputs, e.updates, e.checks)
+        affine.Entry(
+            e.name, e.inputs, tuple(nest.stage for _, nest in e.nests()), e.outputs, e.updates, e.checks, e.role
+        )
         for e in program.entries
     )
     return affine.Affine(program.weights, entries)

@@ -9,11 +9,13 @@ from typing import Literal
 from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import ACCUMULATE, FUNCTIONS, Reduction, result_type
 from ocannlc.formats.ir.index import Index, extents_of
 from ocannlc.formats.ir.program import (
     Port,
+    Role,
     Shape,
     TensorType,
     Types,
@@ -151,6 +153,7 @@ class Entry:
     nodes: tuple[Node, ...]
     outputs: tuple[Port, ...]
     updates: tuple[Update, ...] = ()
+    role: Role = Role.CALL
 
 
 @frozen
@@ -199,9 +202,9 @@ def _access_problem(node: Node, types: Types) -> str | None:
     operation = node.operation
     loops = operation.loops if isinstance(operation, Contract | Scatter) else node.shape
     for access in accesses(operation):
-        extents = extents_of("i", loops)
+        extents = extents_of(RESULT, loops)
         if isinstance(operation, Gather) and access is operation.table:
-            extents["p0"] = operation.extent
+            extents[LOOKUP.axis(0)] = operation.extent
         if wrong := access_problem(access.tensor, access.index, extents, types):
             return wrong
         shape = types[access.tensor].shape
@@ -215,7 +218,7 @@ def _access_problem(node: Node, types: Types) -> str | None:
 def _contract_problem(node: Node, contract: Contract) -> str | None:
     declare({}, node.name, node.dtype, tuple(min(extent, 1) for extent in contract.loops))
     if wrong := index_problem(
-        (*contract.result, *([contract.limit.index] if contract.limit else ())), extents_of("i", contract.loops)
+        (*contract.result, *([contract.limit.index] if contract.limit else ())), extents_of(RESULT, contract.loops)
     ):
         return wrong
     if len(contract.result) != len(node.shape) or not 1 <= len(contract.operands) <= 2:

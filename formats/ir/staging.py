@@ -14,8 +14,8 @@ from ocannlc.formats.ir.affine import (
     Apply,
     Body,
     Const,
+    Dot,
     Load,
-    Reduce,
     Stage,
     Step,
     dependencies,
@@ -23,6 +23,7 @@ from ocannlc.formats.ir.affine import (
     inputs,
     reachable,
 )
+from ocannlc.formats.ir.axes import GRID, RESULT, AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
@@ -37,7 +38,7 @@ CHUNK = 16
 BANK_CHUNKS = 8
 MOST_BUFFERS = 8
 MOST_SUMS = 256
-_MEMBER = "member"
+_MEMBER = AxisName("member")
 
 Homes = Mapping[Ref, tuple[Shape, Layout]]
 """The tensors in the device's memory, which is all of them but scratch."""
@@ -93,8 +94,8 @@ class Operand:
 class Part:
     """What a task runs of a stage: the extent of each axis, and where some of them start."""
 
-    extents: Mapping[str, int]
-    origins: Mapping[str, Index]
+    extents: Mapping[AxisName, int]
+    origins: Mapping[AxisName, Index]
 
 
 def instruction_of(blocking: Blocking) -> Instruction | None:
@@ -115,9 +116,9 @@ def block_threads(blocking: Blocking) -> int:
 
 def sides(stage: Stage, tiling: Tiling) -> tuple[int, int] | None:
     """The operand that is the same for every column, and the one that is the same for every row."""
-    if not stage.reduce or len(stage.reduce.operands) != 2:
+    if not stage.dot:
         return None
-    varies, (one, other) = dependencies(stage.body), stage.reduce.operands
+    varies, (one, other) = dependencies(stage.body), stage.dot.operands
     for first, second in ((one, other), (other, one)):
         if varies[first].isdisjoint(tiling.across) and varies[second].isdisjoint(tiling.down):
             return first, second
@@ -159,12 +160,12 @@ def registers(stage: Stage, tiling: Tiling, blocking: Blocking) -> int:
 def product_problem(stage: Stage, tiling: Tiling, blocking: Blocking, gpu: Gpu) -> str | None:
     """Why a stage cannot be run with a blocking that has a depth."""
     reduce = stage.reduce
-    if not reduce or len(reduce.operands) != 2 or reduce.arithmetic.is_narrow:
+    if not isinstance(reduce, Dot) or reduce.arithmetic.is_narrow:
         return "only a sum of products in 32 bits or more is staged"
-    if any(name[0] != "i" for name in tiling.across + tiling.down) or not (operands := sides(stage, tiling)):
+    if any(not name.is_result for name in tiling.across + tiling.down) or not (operands := sides(stage, tiling)):
         return "a staged product needs one operand that its columns share, and one that its rows share"
-    limited = reduce.limit[0].names() if reduce.limit else set()
-    if any(name[0] == "k" for name in limited) and not limited.isdisjoint(tiling.across + tiling.down):
+    limited = reduce.limit.index.names() if reduce.limit else set()
+    if any(name.is_reduced for name in limited) and not limited.isdisjoint(tiling.across + tiling.down):
         return "its limit differs between the cells that share a term"
     if min(blocking.across, blocking.down, blocking.depth, tiling.rows, tiling.vectors) < 1:
         return "a staged product has at least one thread, one cell and one term"
@@ -193,10 +194,11 @@ def as_staged(stage: Stage, tiling: Tiling, blocking: Blocking) -> Stage:
     order = 1 if operands == stage.reduce.operands else -1
 
     def rewrite(position: int, step: Step) -> int | None:
-        if not isinstance(step, Reduce):
+        if not isinstance(step, Dot):
             return None
         pairs = zip(step.operands[::order], _staged_types(stage, blocking), strict=True)
-        return builder.add(replace(step, operands=tuple(in_type(builder, *pair) for pair in pairs)))
+        rows, columns = (in_type(builder, *pair) for pair in pairs)
+        return builder.add(replace(step, operands=(rows, columns)))
 
     return replace(stage, body=builder.finish(builder.copy(stage.body, {}, rewrite)))
 
@@ -214,8 +216,8 @@ def copied(body: Body, number: int) -> tuple[int, list[int]] | None:
 
 def limits_terms(stage: Stage) -> bool:
     """Otherwise a limit leaves a cell all of its terms or none."""
-    limit = stage.reduce.limit if stage.reduce else None
-    return limit is not None and any(name[0] == "k" for name in limit[0].names())
+    limit = stage.limit
+    return limit is not None and any(name.is_reduced for name in limit.index.names())
 
 
 def has_async_copies(gpu: Gpu) -> bool:
@@ -228,7 +230,7 @@ def _is_vector(address: Index, width: int) -> bool:
     return address.stride(_MEMBER) == 1 and not any(n % width for n in (start.offset, *(n for _, n in start.terms)))
 
 
-def _is_one_access(load: Load, homes: Homes, place: Mapping[str, Index], width: int) -> bool:
+def _is_one_access(load: Load, homes: Homes, place: Mapping[AxisName, Index], width: int) -> bool:
     """Whether one vector under one guard gives a whole group."""
     (shape, layout), index = homes[load.tensor], [part.substitute(place) for part in load.index]
     guarded = ((part, size) for part, size in zip(index, shape, strict=True) if not part.is_within(size))
@@ -242,12 +244,12 @@ def _operand(
     assert stage.reduce
     body, root, extents = stage.body, stage.reduce.operands[side], part.extents
     dtype, sizes = body[root].dtype, (block_tile(tiling, blocking)[side], blocking.depth)
-    runs = (tiling.down, tiling.across)[side], tuple(name for name in extents if name[0] == "k")
+    runs = (tiling.down, tiling.across)[side], tuple(name for name in extents if name.is_reduced)
     lengths = [prod(extents[name] for name in run) for run in runs]
     loads = {n: s for n in reachable(body, [root]) if isinstance(s := body[n], Load) and s.tensor in homes}
     loads = {n: load for n, load in loads.items() if 0 not in homes[load.tensor][0]}
 
-    def grouped(along_terms: bool, width: int) -> dict[str, Index]:
+    def grouped(along_terms: bool, width: int) -> dict[AxisName, Index]:
         """The stage's axes at a member of a group."""
         run, position = runs[along_terms], axis("group", lengths[along_terms] // width) * width + axis(_MEMBER, width)
         place = {name: axis(name, extent) for name, extent in extents.items()}
@@ -287,10 +289,10 @@ def operands_of(staged: Stage, tiling: Tiling, blocking: Blocking, part: Part, g
 def _parts(kernel: Kernel, nest: Nest) -> Iterator[Part]:
     """A short last tile of the grid has code of its own."""
     choices = [
-        [(tile, axis(f"g{n}", extent // tile) * tile), (extent % tile, ZERO + extent // tile * tile)]
+        [(tile, axis(GRID.axis(n), extent // tile) * tile), (extent % tile, ZERO + extent // tile * tile)]
         for n, (extent, tile) in enumerate(kernel.grid)
     ]
-    names = [f"i{bound}" for bound in nest.bound]
+    names = [RESULT.axis(bound) for bound in nest.bound]
     for chosen in product(*choices):
         extents = nest.stage.extents | {name: size for name, (size, _) in zip(names, chosen, strict=True)}
         if all(extents.values()):

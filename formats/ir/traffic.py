@@ -6,10 +6,11 @@ from math import prod
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Load, Stage, dependencies
+from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.program import MAX_CELLS
 
 
-def _cells_read(load: Load, varying: frozenset[str], stage: Stage) -> int:
+def _cells_read(load: Load, varying: frozenset[AxisName], stage: Stage) -> int:
     """No more than there are turns of the loops that move the load, or places in the box of its subscripts."""
     turns = prod(extent for axis, extent in stage.extents.items() if axis in varying)
     return min(

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from ocannlc.formats.codec.schema import FORMAT_VERSION
 from ocannlc.formats.config import settings
 from ocannlc.formats.config.settings import Setting
 from ocannlc.formats.errors import FormatError, InputError
@@ -12,8 +13,6 @@ if TYPE_CHECKING:
     from ocannlc.formats.ir.shaped import Entry
 
 P = TypeVar("P")
-
-FORMAT_VERSION = 1
 
 # stage: (the pass that makes it, its module, its class, its verifier's module).
 # They are imported by name, so that a command loads only the stages that it meets.
@@ -46,13 +45,14 @@ class Unit(Generic[P]):
         return next((setting.value for setting in self.settings if setting.key == key), None)
 
 
-def check_version(version: object) -> None:
+def checked_version(version: object) -> int:
     if type(version) is not int or version < 1:
         raise FormatError(f"its format version is {version!r:.30}, which does not exist")
     if version > FORMAT_VERSION:
         raise FormatError(
             f"it has format version {version}, and this ocannlc reads up to {FORMAT_VERSION}; upgrade ocannlc"
         )
+    return version
 
 
 def program_class(stage: object) -> type[Any]:
@@ -64,7 +64,8 @@ def program_class(stage: object) -> type[Any]:
 
 
 def _ports(entry: Any) -> list[object]:
-    return [[(port.name, port.dtype, port.shape) for port in ports] for ports in (entry.inputs, entry.outputs)]
+    sides = ([(port.name, port.dtype, port.shape) for port in ports] for ports in (entry.inputs, entry.outputs))
+    return [entry.role, *sides]
 
 
 def verify(unit: Unit[Any]) -> None:
@@ -79,7 +80,7 @@ def verify(unit: Unit[Any]) -> None:
             raise FormatError(f"{unit.stage} IR has no source")
         shaped.verify(shaped.Shaped(unit.program.weights, unit.source))
         if list(map(_ports, unit.source)) != list(map(_ports, unit.program.entries)):
-            raise FormatError("its entries and those of its source have different inputs or outputs")
+            raise FormatError("its entries and those of its source have different inputs or outputs, or roles")
 
 
 def require_stage(unit: Unit[Any], command: str, *stages: str) -> None:

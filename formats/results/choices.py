@@ -2,6 +2,7 @@
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.gpu import Blocking
 
 
@@ -9,8 +10,8 @@ from ocannlc.formats.ir.gpu import Blocking
 class Form:
     """The axes along a nest's lanes and down its tile's rows, and how a product's operands are packed for that."""
 
-    across: tuple[str, ...] = ()
-    down: tuple[str, ...] = ()
+    across: tuple[AxisName, ...] = ()
+    down: tuple[AxisName, ...] = ()
     # The operand along the lanes lies in panels this wide: in a copy, or else as a weight that is stored so.
     panels: int = 0
     copied: bool = False

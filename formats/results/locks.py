@@ -14,6 +14,7 @@ from ocannlc.formats.config.yaml_files import composed
 from ocannlc.formats.errors import ConfigError, suggestion
 from ocannlc.formats.files import PathLike, writing
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.results.choices import Choices, Form, KernelChoice, NestChoice
 
@@ -180,8 +181,8 @@ class _Reader:
     def name(self, node: yaml.Node) -> Ref:
         return Ref(self.matching(node, r"\w+(\.pack|\.rows)?", "the name of a stage"))
 
-    def axes(self, node: yaml.Node | None) -> tuple[str, ...]:
-        return tuple(self.matching(item, r"[ik]\d\d?", "an axis, such as i0") for item in self.items(node))
+    def axes(self, node: yaml.Node | None) -> tuple[AxisName, ...]:
+        return tuple(AxisName(self.matching(item, r"[ik]\d\d?", "an axis, such as i0")) for item in self.items(node))
 
     def blocking(self, found: dict[str, yaml.Node]) -> Blocking | None:
         get = found.get

@@ -21,6 +21,10 @@ class Cpu:
     l1_bytes: int
     l2_bytes: int
 
+    @property
+    def backend(self) -> Literal["cpu"]:
+        return "cpu"
+
     def lanes(self, dtype: DType) -> int:
         # Narrow types keep f32's lane count, because they are widened as soon as they are used.
         return self.vector_bytes // max(dtype.size, 4)

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Apply, Body, Const, Stage
+from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Backend, Gpu
 from ocannlc.formats.ir.index import Index, axis
 
-LANE, CELL = "lane", "cell"
+LANE, CELL = AxisName("lane"), AxisName("cell")
 
 
 @frozen
@@ -151,7 +152,7 @@ def in_type(builder: BodyBuilder, number: int, dtype: DType) -> int:
 
 def takes(instruction: Instruction, stage: Stage, operands: tuple[int, ...]) -> bool:
     """Whether it can sum the products of these two steps, the first of which gives the rows."""
-    if not stage.reduce or stage.reduce.dtype is not DType.F32 or stage.reduce.pairs or len(operands) != 2:
+    if not stage.dot or stage.dot.dtype is not DType.F32 or stage.dot.pairs or len(operands) != 2:
         return False
     pairs = zip(operands, instruction.types, strict=True)
     return instruction.rounds or all(_is_exact(stage.body, operand, dtype) for operand, dtype in pairs)

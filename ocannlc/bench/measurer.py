@@ -18,7 +18,7 @@ from ocannlc.check.tolerances import default_tolerance
 from ocannlc.check.updates import State, state_of, update_problem
 from ocannlc.formats.config.settings import ConfigWarning
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.ir.program import EVALUATION_SUFFIX
+from ocannlc.formats.ir.program import Role
 from ocannlc.formats.ir.scheduled import Scheduled
 from ocannlc.formats.targets.host import require_runnable
 from ocannlc.formats.targets.machine import Cpu
@@ -39,7 +39,7 @@ class _Runner:
 
     def __init__(self, program: CompiledProgram, warn: Callable[[str], None], positive: bool) -> None:
         self.program, self.warn, self._is_slow = program, warn, False
-        self.entries = entries = [entry for entry in program.entries if not entry.name.endswith(EVALUATION_SUFFIX)]
+        self.entries = entries = [entry for entry in program.entries if entry.role is not Role.EVALUATION]
         drawn = (random_inputs(entry, seed=0) for entry in entries)
         self.calls = [
             (n, [np.asarray(abs(x)) if positive else x for x in each.values()]) for n, each in enumerate(drawn)

@@ -35,7 +35,7 @@ def settings_of(fixture: Fixture, request: Request) -> Settings:
         return asked
     unit, backend = open_unit(fixture.source), asked.chosen["backend"]
     if unit.stage == "scheduled" and backend.rank:
-        own = unit.program.gpu.backend if unit.program.gpu else "cpu"
+        own = unit.program.target.backend
         if own != backend.value:
             raise Skipped(f"{fixture.source} is scheduled for {own}, so it cannot run on {backend.value}")
     try:

@@ -7,6 +7,7 @@ from ocannlc import driver
 from ocannlc.cli import options, streams
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import UnsupportedError
+from ocannlc.formats.ir.gpu import Gpu
 from ocannlc.formats.ir.unit import Unit
 
 
@@ -22,17 +23,17 @@ Emit = Annotated[Language | None, Option("--emit", help="Print code instead of w
 def write_code(unit: Unit[Any], settings: Settings, emit: Language | None, output: str) -> None:
     from ocannlc.passes.codegen import gpu_source, listing
 
-    gpu = unit.program.gpu
-    if emit is Language.SOURCE and not gpu:
-        raise UnsupportedError("only a GPU back end has source code; for the CPU use --emit llvm or --emit asm")
-    if emit and gpu:
-        if emit is not Language.SOURCE:
-            raise UnsupportedError(f"the device's own compiler makes {gpu.backend} machine code; use --emit source")
-        streams.write_text(gpu_source(unit.program, gpu), output)
-    elif emit:
-        streams.write_text("\n".join(listing(unit.program, assembly=emit is Language.ASM)), output)
-    else:
+    program, target = unit.program, unit.program.target
+    if emit is None:
         streams.write(driver.codegen(unit, settings), output)
+    elif isinstance(target, Gpu):
+        if emit is not Language.SOURCE:
+            raise UnsupportedError(f"the device's own compiler makes {target.backend} machine code; use --emit source")
+        streams.write_text(gpu_source(program, target), output)
+    else:
+        if emit is Language.SOURCE:
+            raise UnsupportedError("only a GPU back end has source code; for the CPU use --emit llvm or --emit asm")
+        streams.write_text("\n".join(listing(program, target, assembly=emit is Language.ASM)), output)
 
 
 def command(

@@ -12,10 +12,9 @@ from ocannlc.formats.files import PathLike
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.program import (
-    EVALUATION_SUFFIX,
     TRAINING_PREFIX,
-    UPDATE_ENTRY,
     Port,
+    Role,
     Shape,
     TensorType,
     Weight,
@@ -105,10 +104,10 @@ class Program(ABC):
 
     def __init__(self, weights: Sequence[Weight], entries: Sequence[AnyEntry]) -> None:
         self.declared_weights, self.entries = weights, entries
-        evaluations = [number for number, entry in enumerate(entries) if entry.name.endswith(EVALUATION_SUFFIX)]
+        evaluations = [number for number, entry in enumerate(entries) if entry.role is Role.EVALUATION]
         self._evaluations, self._is_replica = evaluations, is_replica(entries)
         # The numbers of the entries that a call chooses among.
-        self.variants = [n for n, entry in enumerate(entries) if n not in evaluations and entry.name != UPDATE_ENTRY]
+        self.variants = [n for n, entry in enumerate(entries) if entry.role is Role.CALL]
         self.inputs, self.outputs = _types(entries[0].inputs), _types(entries[0].outputs)
 
     @property

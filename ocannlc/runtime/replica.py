@@ -10,7 +10,15 @@ import numpy as np
 
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import InputError, UnsupportedError
-from ocannlc.formats.ir.program import GRADIENTS, LOSS_WEIGHT, RANK, TRAINING_PREFIX, UPDATE_ENTRY, Weight, is_per_rank
+from ocannlc.formats.ir.program import (
+    GRADIENTS,
+    LOSS_WEIGHT,
+    RANK,
+    TRAINING_PREFIX,
+    Role,
+    Weight,
+    is_per_rank,
+)
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.buckets import Bucket, buckets_of
 from ocannlc.runtime.compiled import CompiledProgram
@@ -48,7 +56,7 @@ class Replica:
         self._loss_factor = 1 if settings.text("train.reduce") == "mean" else ranks.count
         self._object, self._block = program.unit.program, program.unit.weights
         self._places = dict(zip((w.tensor for w in program.declared_weights), self._object.placements, strict=True))
-        self._update = [entry.name for entry in program.entries].index(UPDATE_ENTRY)
+        self._update = [entry.role for entry in program.entries].index(Role.UPDATE)
         written = {update.weight for update in program.entries[0].updates}
         changing = {weight.name: weight for weight in program.declared_weights if weight.tensor in written}
         self._gradients = [weight for name, weight in changing.items() if name and name.startswith(GRADIENTS)]

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from ocannlc.formats.codec.schema import FORMAT_VERSION
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.program import Port, Weight
 from ocannlc.formats.ir.rows import KIND_NAMES, in_memory_order
 from ocannlc.formats.ir.scheduled import KernelInfo, Scheduled, describe_kernels
 from ocannlc.formats.ir.sizes import Named
-from ocannlc.formats.ir.unit import FORMAT_VERSION, Unit
+from ocannlc.formats.ir.unit import Unit
 
 Summary = dict[str, Any]
 
@@ -79,7 +80,9 @@ def summarise(unit: Unit[Any]) -> Summary:
         summary["arena_bytes"] = max(entry["arena_bytes"] for entry in entries)
         summary["search"] = asdict(program.search)
         summary |= (
-            {"gpu": asdict(program.gpu)} if program.gpu else {"cpu": asdict(program.cpu), "threads": program.threads}
+            {"cpu": asdict(program.target), "threads": program.threads}
+            if program.target.backend == "cpu"
+            else {"gpu": asdict(program.target)}
         )
         summary["compute"] = program.compute
     return summary | ({"entries": entries} if len(entries) > 1 else {})

@@ -10,7 +10,7 @@ import numpy as np
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.ir.data import STREAM_BITS, digest, stream_key
-from ocannlc.formats.ir.program import UPDATE_ENTRY
+from ocannlc.formats.ir.program import Role
 from ocannlc.formats.tensors.datasets import READ_WHOLE, open_dataset
 from ocannlc.formats.tensors.weights import Array, fractions
 from ocannlc.runtime.program import AnyEntry, Program, signature
@@ -64,7 +64,7 @@ class Examples:
                     found.append(f"{port.name} has the shape {list(given)}, and must have [{wanted}]")
             return found
 
-        variants = (number for number, entry in enumerate(program.entries) if entry.name != UPDATE_ENTRY)
+        variants = (number for number, entry in enumerate(program.entries) if entry.role is not Role.UPDATE)
         self.variant = min(variants, key=lambda number: len(misfits(program.entries[number])))
         entry = program.entries[self.variant]
         if problems := misfits(entry):

@@ -12,6 +12,7 @@ from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.ir.objects import Kept, Object, Placement, Plan
 from ocannlc.formats.ir.program import GRADIENTS
 from ocannlc.formats.ir.scheduled import Entry, Scheduled, aligned, describe_kernels, without_schedule
+from ocannlc.formats.targets.machine import Cpu
 from ocannlc.formats.tensors.memory import allocate
 from ocannlc.formats.tensors.narrowing import initial_cells
 from ocannlc.formats.tensors.weights import store
@@ -33,8 +34,8 @@ def _place_weights(program: Scheduled) -> tuple[tuple[Placement, ...], int]:
 
 def _skips_cells(stage: Stage) -> bool:
     """Those that nothing needs may then hold anything, so the stage cannot be compared with the model's tensor."""
-    span = stage.reduce.span if stage.reduce else None
-    return span is not None and all(name[0] == "i" for name in span[0].names())
+    span = stage.span
+    return span is not None and all(name.is_result for name in span.index.names())
 
 
 def _kept(entry: Entry) -> Iterator[Kept]:
@@ -59,13 +60,13 @@ def _plan(program: Scheduled, entry: Entry, launches: tuple[Launch, ...]) -> Pla
     )
 
 
-def listing(program: Scheduled, *, assembly: bool) -> Iterator[str]:
+def listing(program: Scheduled, cpu: Cpu, *, assembly: bool) -> Iterator[str]:
     """The code of each module, as LLVM IR or as assembly."""
     from ocannlc.passes.codegen.cpu.driver import program_modules
     from ocannlc.passes.codegen.cpu.native import compiler_for
 
-    for module in program_modules(program, _place_weights(program)[0]):
-        yield compiler_for(program.cpu).assembly(module) if assembly else module.write()
+    for module in program_modules(program, cpu, _place_weights(program)[0]):
+        yield compiler_for(cpu).assembly(module) if assembly else module.write()
 
 
 def gpu_source(program: Scheduled, gpu: Gpu) -> str:
@@ -78,15 +79,16 @@ def _code(
     program: Scheduled, placements: tuple[Placement, ...], cache: Path, tick: Callable[[], None]
 ) -> tuple[tuple[bytes, ...], list[tuple[Launch, ...]]]:
     """The code, and each entry's launches. Only a CPU's code needs LLVM to be loaded."""
-    if program.gpu:
+    if isinstance(program.target, Gpu):
         from ocannlc.passes.codegen.gpu import translate
 
-        source, launches = translate(program, program.gpu, placements, tick)
+        source, launches = translate(program, program.target, placements, tick)
         return (source.encode(),), launches
     from ocannlc.passes.codegen.cpu.driver import program_modules
     from ocannlc.passes.codegen.cpu.native import object_files
 
-    code = object_files(program_modules(program, placements), program.cpu, KernelCache(cache), tick)
+    modules = program_modules(program, program.target, placements)
+    code = object_files(modules, program.target, KernelCache(cache), tick)
     return code, [()] * len(program.entries)
 
 
@@ -107,7 +109,11 @@ def generate(
     held = tuple(replace(weight, data=None) for weight in program.weights)
     source = shaped.Shaped(held, entries) if entries else replace(without_schedule(program), weights=held)
     plans = tuple(_plan(program, *pair) for pair in zip(program.entries, launches, strict=True))
-    made = Object(source, plans, placements, size, code, sys.platform, program.cpu, program.threads, program.search)
-    # An object asks of its device only what its code uses.
-    gpu = program.gpu and replace(program.gpu, has_f64=any(b"typedef double" in source for source in code))
-    return replace(made, compute=program.compute, gpu=gpu), weights
+    target = program.target
+    if isinstance(target, Gpu):
+        # An object asks of its device only what its code uses.
+        target = replace(target, has_f64=any(b"typedef double" in text for text in code))
+    made = Object(
+        source, plans, placements, size, code, sys.platform, target, program.threads, program.search, program.compute
+    )
+    return made, weights

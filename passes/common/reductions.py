@@ -9,7 +9,8 @@ from math import prod
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.affine import VIRTUAL_LANES, IndexValue, Reduce
+from ocannlc.formats.ir.affine import VIRTUAL_LANES, Dot, IndexValue, Limit, Reduce
+from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.functions import ACCUMULATE, Reduction, neutral
 from ocannlc.formats.ir.index import Index, axes
@@ -31,8 +32,7 @@ class Sum:
     extents: Shape
     terms: Terms
     along_memory: bool
-    # Gives an index, and the step that it must be below.
-    limit: Callable[[BodyBuilder, Sequence[Index], Sequence[Index]], tuple[Index, int]] | None = None
+    limit: Callable[[BodyBuilder, Sequence[Index], Sequence[Index]], Limit] | None = None
     chain: int = MAX_CHAIN
 
     def step(self, body: BodyBuilder, cell: Sequence[Index], extents: Shape, point: Sequence[Index]) -> int:
@@ -42,10 +42,12 @@ class Sum:
             term = body.apply("mul", *factors) if len(factors) == 2 else factors[0]
             if limit is None:
                 return term
-            holds = body.apply("lt", body.add(IndexValue(limit[0])), limit[1])
+            holds = body.apply("lt", body.add(IndexValue(limit.index)), limit.bound)
             return body.apply("where", holds, term, body.const(dtype, neutral(self.reduction, dtype)))
         lanes = VIRTUAL_LANES if self.along_memory and extents[-1] >= VIRTUAL_LANES else 1
-        return body.add(Reduce(dtype, self.reduction, factors, extents, lanes, limit=limit))
+        if len(factors) == 2:
+            return body.add(Dot(dtype, (factors[0], factors[1]), extents, lanes, limit))
+        return body.add(Reduce(dtype, self.reduction, factors[0], extents, lanes, limit))
 
 
 def _chunk(extent: int, most: int) -> int:
@@ -56,10 +58,10 @@ def _chunk(extent: int, most: int) -> int:
 
 
 def add_reduction(stages: Stages, name: Ref, shape: Shape, total: Sum) -> Ref:
-    extents, cell, body = total.extents, axes("i", shape), BodyBuilder()
+    extents, cell, body = total.extents, axes(RESULT, shape), BodyBuilder()
     limit = total.chain * (4 if total.along_memory and extents and extents[-1] >= VIRTUAL_LANES else 1)
     if prod(extents) <= limit:
-        return stages.add(name, shape, body, total.step(body, cell, extents, axes("k", extents)))
+        return stages.add(name, shape, body, total.step(body, cell, extents, axes(REDUCED, extents)))
 
     cut = max(axis for axis in range(len(extents)) if prod(extents[axis:]) > limit)
     outer, inner = extents[:cut], extents[cut + 1 :]
@@ -68,7 +70,7 @@ def add_reduction(stages: Stages, name: Ref, shape: Shape, total: Sum) -> Ref:
     def chunks(count: int, length: int, start: int) -> Sum:
         """Adds the stage of partial results for these chunks, and gives their own reduction."""
         counts, body = (*outer, count), BodyBuilder()
-        where, within = axes("i", (*counts, *shape)), axes("k", (length, *inner))
+        where, within = axes(RESULT, (*counts, *shape)), axes(REDUCED, (length, *inner))
         point = (*where[:cut], where[cut] * length + within[0] + start, *within[1:])
         partial = total.step(body, where[cut + 1 :], (length, *inner), point)
         tensor = stages.add(stages.fresh(f"{name}_chunks"), (*counts, *shape), body, partial)

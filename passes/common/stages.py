@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.ir.affine import Load, Stage
+from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import Index
 from ocannlc.formats.ir.program import Shape, Types
@@ -28,6 +29,6 @@ class Stages:
             return body.cast(self.load(body, self.widenings[tensor], index), kind.dtype)
         return body.add(Load(kind.dtype, tensor, tuple(index))) if kind.cells else body.const(kind.dtype, 0)
 
-    def read(self, body: BodyBuilder, access: Access, at: Mapping[str, Index]) -> int:
+    def read(self, body: BodyBuilder, access: Access, at: Mapping[AxisName, Index]) -> int:
         """An access, with these values for its loops."""
         return self.load(body, access.tensor, [index.substitute(at) for index in access.index])

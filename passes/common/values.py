@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import COMPARISONS, Reduction
 from ocannlc.formats.ir.index import Index, axes
@@ -33,7 +34,7 @@ class Value:
     @property
     def is_whole(self) -> bool:
         """Whether it is its tensor, just as that is stored."""
-        return self.shape == self.builder.types[self.tensor].shape and self.access.index == axes("i", self.shape)
+        return self.shape == self.builder.types[self.tensor].shape and self.access.index == axes(RESULT, self.shape)
 
     @property
     def is_inside(self) -> bool:
@@ -104,7 +105,7 @@ class Builder:
 
     def whole(self, tensor: Ref) -> Value:
         shape = self.types[tensor].shape
-        return Value(self, Access(tensor, axes("i", shape)), shape)
+        return Value(self, Access(tensor, axes(RESULT, shape)), shape)
 
     def add(self, operation: shaped.Operation, dtype: DType, shape: Shape) -> Value:
         # A constant by its text, because 0.0 equals -0.0.

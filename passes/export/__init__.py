@@ -26,8 +26,8 @@ class Wishes:
 
 def _require_exportable(unit: Unit[Object]) -> None:
     program = unit.program
-    if program.gpu:
-        problem = f"only a CPU object can be exported, and this one is for {program.gpu.backend}"
+    if program.target.backend != "cpu":
+        problem = f"only a CPU object can be exported, and this one is for {program.target.backend}"
         raise UnsupportedError(f"{problem}; compile it with --backend cpu")
     if program.system != "linux":
         raise UnsupportedError(f"only code for Linux can be exported, and this object is for {program.system}")

@@ -10,13 +10,13 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Object, Placement, Plan, Seat
 from ocannlc.formats.ir.program import (
-    EVALUATION_SUFFIX,
     MAX_RANK,
     STEP,
     TOTAL_STEPS,
     TRAINING_PREFIX,
     AnyEntry,
     Port,
+    Role,
     Shape,
     Weight,
 )
@@ -78,7 +78,7 @@ def _check(offset: int, message: str) -> str:
 
 def _plan(number: int, entry: AnyEntry, plan: Plan, constants_offset: int) -> str:
     ports = len(entry.inputs), len(entry.outputs), _ports(entry.inputs), _ports(entry.outputs)
-    described = _record(string(entry.name), entry.name.endswith(EVALUATION_SUFFIX), *ports)
+    described = _record(string(entry.name), entry.role is Role.EVALUATION, *ports)
     kernels = sum(kernel.setup for kernel in plan.kernels), len(plan.kernels)
     checks = _array("struct check", (_check(*check) for check in plan.checks))
     return _record(described, f"step_{number}", *kernels, constants_offset, checks)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.ir.program import EVALUATION_SUFFIX, UPDATE_ENTRY, Port, Weight, leaf_types
+from ocannlc.formats.ir.program import Port, Role, Weight, leaf_types
 from ocannlc.formats.ir.shaped import Entry, Node, Pointwise, Shaped, namer_for
 from ocannlc.passes.common.modes import for_inference, for_training
 from ocannlc.passes.common.values import Builder, Value
@@ -86,14 +86,14 @@ class _Differentiation:
         return _stepping(entry, step)
 
     def replica_update(self) -> Entry:
-        entry = Entry(UPDATE_ENTRY, (), (), ())
+        entry = Entry("train.update", (), (), (), role=Role.UPDATE)
         step = Step(self.builder(entry, ()), self.settings, self.state)
         apply_summed(step, [weight for weight in self.program.weights if weight.tensor in self.reached])
         return _stepping(entry, step)
 
     def evaluation(self, entry: Entry) -> Entry:
         builder = self.builder(entry, map(_evaluating, entry.nodes))
-        return _extended(replace(entry, name=entry.name + EVALUATION_SUFFIX, updates=()), builder, ())
+        return _extended(replace(entry, name=f"{entry.name} evaluation", updates=(), role=Role.EVALUATION), builder, ())
 
 
 def differentiate(program: Shaped, settings: Settings, patterns: Sequence[str]) -> Shaped:

@@ -7,6 +7,7 @@ from itertools import accumulate
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import axes, axis, names_in
 from ocannlc.formats.ir.shaped import Access, Node
@@ -45,16 +46,16 @@ class _Backward:
     def gather(self, node: Node, gather: shaped.Gather, gradient: Value) -> Value:
         """Rows are added up by position, and then put where the table has them."""
         used = names_in(gather.table.index)
-        order = sorted(range(len(node.shape)), key=lambda n: f"i{n}" not in used)
-        loops, kept = tuple(node.shape[n] for n in order), len(used - {"p0"})
-        moved = {f"i{n}": loop for n, loop in zip(order, axes("i", loops), strict=True)}
+        order = sorted(range(len(node.shape)), key=lambda n: RESULT.axis(n) not in used)
+        loops, kept = tuple(node.shape[n] for n in order), len(used - {LOOKUP.axis(0)})
+        moved = {RESULT.axis(n): loop for n, loop in zip(order, axes(RESULT, loops), strict=True)}
         reads = (
             Access(r.tensor, tuple(i.substitute(moved) for i in r.index)) for r in (gradient.access, gather.indices)
         )
         zeros = self.builder.constant(0, gradient.dtype, (gather.extent, *loops[:kept]))
         scatter = shaped.Scatter(zeros.tensor, loops, next(reads), next(reads), "sum", gather.wrap, gather.origin)
         rows = self.builder.add(scatter, zeros.dtype, zeros.shape)
-        cell = dict(zip(["p0", *(f"i{n}" for n in order)], rows.access.index, strict=False))
+        cell = dict(zip([LOOKUP.axis(0), *(RESULT.axis(n) for n in order)], rows.access.index, strict=False))
         return self.summed(Access(gather.table.tensor, tuple(i.substitute(cell) for i in gather.table.index)), [rows])
 
     def scatter(self, node: Node, scatter: shaped.Scatter, gradient: Value, number: int) -> Value:
@@ -66,7 +67,7 @@ class _Backward:
             return builder.add(replace(scatter, base=base.tensor, values=values.access), base.dtype, node.shape)
 
         def read_back(cells: Value) -> Value:
-            row = Access(cells.tensor, (axis("p0", node.shape[0]), *axes("i", node.shape[1:])))
+            row = Access(cells.tensor, (axis(LOOKUP.axis(0), node.shape[0]), *axes(RESULT, node.shape[1:])))
             gather = shaped.Gather(row, scatter.indices, node.shape[0], scatter.wrap, scatter.origin)
             return builder.add(gather, cells.dtype, loops)
 
@@ -99,7 +100,7 @@ class _Backward:
             case shaped.Concat(operands, along):
                 starts = list(accumulate((builder.types[name].shape[along] for name in operands), initial=0))
                 for number in wanted:
-                    cell = axes("i", shape := builder.types[operands[number]].shape)
+                    cell = axes(RESULT, shape := builder.types[operands[number]].shape)
                     piece = gradient.at((*cell[:along], cell[along] + starts[number], *cell[along + 1 :]), shape)
                     yield builder.reduce([piece], cell, shape)
             case shaped.Constant() | shaped.Iota() | shaped.Random():

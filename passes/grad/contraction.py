@@ -5,6 +5,7 @@ from dataclasses import replace
 from math import prod
 
 from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import axes
 from ocannlc.formats.ir.shaped import Access, Contract, Node
@@ -16,7 +17,7 @@ class _Loops:
 
     def __init__(self, builder: Builder, node: Node, contract: Contract) -> None:
         self.builder, self.node, self.contract = builder, node, contract
-        self.point = axes("i", contract.loops)
+        self.point = axes(RESULT, contract.loops)
 
     def spread(self, cells: Value) -> Value:
         """A tensor like the result, at each point."""
@@ -38,7 +39,7 @@ class _Loops:
     def numbered(self) -> Value:
         """Numbers that rise in the order of the loops, among the points of any one cell."""
         fixed = {axis.name for index in self.contract.result if (axis := index.sole_axis())}
-        free = [n for n in range(len(self.point)) if f"i{n}" not in fixed]
+        free = [n for n in range(len(self.point)) if RESULT.axis(n) not in fixed]
         extents = tuple(self.contract.loops[n] for n in free)
         dtype = DType.I32 if prod(extents) < DType.I32.highest else DType.I64
         return self.builder.add(shaped.Iota(), dtype, extents).at([self.point[n] for n in free], self.contract.loops)

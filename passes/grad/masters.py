@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import axes
 from ocannlc.formats.ir.shaped import Access, Node, Pointwise, Shaped, namer_for
@@ -14,7 +15,7 @@ def with_masters(program: Shaped, trained: Collection[Ref]) -> Shaped:
     namer, weights, copies = namer_for(program), [], []
     for weight in program.weights:
         if weight.tensor in trained and weight.dtype.is_narrow:
-            master = Access(namer(f"{weight.tensor}_master"), axes("i", weight.shape))
+            master = Access(namer(f"{weight.tensor}_master"), axes(RESULT, weight.shape))
             copies.append(Node(weight.tensor, weight.dtype, weight.shape, Pointwise("cast", (master,))))
             weight = replace(weight.retyped(DType.F32), tensor=master.tensor)
         weights.append(weight)

@@ -11,9 +11,9 @@ from ocannlc.formats.ir.program import (
     GRADIENT_NORM,
     LOSS_WEIGHT,
     RATE,
-    UPDATE_ENTRY,
     AnyEntry,
     Port,
+    Role,
     TensorType,
     Weight,
 )
@@ -27,7 +27,7 @@ def loss_of(entries: Sequence[AnyEntry], settings: Settings) -> str:
         if len(names) > 1 and "loss" not in names:
             raise InputError(f"no output is named loss: choose one of {', '.join(names)} with --of")
         name = "loss" if "loss" in names else names[0]
-    for entry in (entry for entry in entries if entry.name != UPDATE_ENTRY):
+    for entry in (entry for entry in entries if entry.role is not Role.UPDATE):
         if (port := next((port for port in entry.outputs if port.name == name), None)) is None:
             raise InputError(f"--of {name}: there is no such output{suggestion(name, names)}")
         if not port.dtype.is_float:

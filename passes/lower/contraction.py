@@ -5,6 +5,8 @@ from dataclasses import replace
 from math import prod
 
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.affine import Limit
+from ocannlc.formats.ir.axes import LOOP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.body import BodyBuilder, Guard
 from ocannlc.formats.ir.functions import neutral
 from ocannlc.formats.ir.index import ZERO, Axis, Index, axes, axis, named, names_in
@@ -19,12 +21,12 @@ from ocannlc.passes.lower.lookups import load_index
 class Gathering:
     """The contraction's loops in terms of the cell `i0`... and the reduced axes `k0`..., where `guards` hold."""
 
-    loops: dict[str, Index]
+    loops: dict[AxisName, Index]
     extents: Shape
     guards: list[Guard]
 
 
-Solution = tuple[dict[str, Index], list[Guard]]
+Solution = tuple[dict[AxisName, Index], list[Guard]]
 
 
 def _solutions(gap: Index) -> Iterator[tuple[float, int, str, Solution]]:
@@ -35,7 +37,7 @@ def _solutions(gap: Index) -> Iterator[tuple[float, int, str, Solution]]:
     free = [
         (atom.name, atom.extent, -scale)
         for atom, scale in gap.terms
-        if isinstance(atom, Axis) and atom.name[0] == "l" and gap.stride(atom.name) is not None
+        if isinstance(atom, Axis) and atom.name.kind is LOOP and gap.stride(atom.name) is not None
     ]
     yield 1, 0, "", ({}, [(gap, 1)])
     for name, extent, scale in free:
@@ -54,16 +56,16 @@ def _solutions(gap: Index) -> Iterator[tuple[float, int, str, Solution]]:
 
 def _invert(contract: Contract, shape: Shape) -> Gathering:
     """Solve each of the result's subscripts for a loop. The loops left over are reduced."""
-    loops = named("i", axes("l", contract.loops))
+    loops = named(RESULT, axes(LOOP, contract.loops))
     guards: list[Guard] = []
-    for subscript, cell in zip(contract.result, axes("i", shape), strict=True):
+    for subscript, cell in zip(contract.result, axes(RESULT, shape), strict=True):
         *_, (solved, needed) = max(_solutions(cell - subscript.substitute(loops)), key=lambda found: found[:3])
         guards = [(index.substitute(solved), size) for index, size in guards] + needed
         loops = {loop: index.substitute(solved) for loop, index in loops.items()}
     unsolved = {a.name: a.extent for index in loops.values() for a in index.atoms() if isinstance(a, Axis)}
-    reduced = [name for n in range(len(contract.loops)) if (name := f"l{n}") in unsolved]
+    reduced = [name for n in range(len(contract.loops)) if (name := LOOP.axis(n)) in unsolved]
     extents = tuple(unsolved[name] for name in reduced)
-    renamed = dict(zip(reduced, axes("k", extents), strict=True))
+    renamed = dict(zip(reduced, axes(REDUCED, extents), strict=True))
     return Gathering(
         {loop: index.substitute(renamed) for loop, index in loops.items()},
         extents,
@@ -78,7 +80,7 @@ def _zero_padded(stages: Stages, access: Access) -> Access:
         return access
     lows, highs = zip(*(index.bounds() for index in access.index), strict=True)
     padded, body = tuple(high - low + 1 for low, high in zip(lows, highs, strict=True)), BodyBuilder()
-    cell = stages.load(body, access.tensor, [i + low for i, low in zip(axes("i", padded), lows, strict=True)])
+    cell = stages.load(body, access.tensor, [i + low for i, low in zip(axes(RESULT, padded), lows, strict=True)])
     name = stages.add(stages.fresh(f"{access.tensor}_padded"), padded, body, cell)
     return Access(name, tuple(index - low for index, low in zip(access.index, lows, strict=True)))
 
@@ -90,25 +92,25 @@ def _runs_along_memory(contract: Contract, reads: Sequence[Access]) -> bool:
     """
     if len(reads) == 2 and any(len(read.index) != len(contract.loops) for read in reads):
         return False
-    last = max((name for read in reads for name in names_in(read.index) if name[0] == "k"), default="")
+    last = max((name for read in reads for name in names_in(read.index) if name.is_reduced), default="")
     return all(read.index and read.index[-1].stride(last) == 1 for read in reads)
 
 
 def _without_gaps(stages: Stages, node: Node, contract: Contract) -> list[tuple[Node, Contract]]:
     """If strides or offsets leave cells unwritten: the contraction into the others alone, and their spreading out."""
-    cell = list(axes("i", node.shape))
+    cell = list(axes(RESULT, node.shape))
     shape, packed = list(node.shape), list(contract.result)
     for dimension, index in enumerate(contract.result):
         match index.terms:
             case ((Axis(name, extent), _),) if index.is_within(shape[dimension]):
                 shape[dimension], packed[dimension] = extent, axis(name, extent)
-                cell[dimension] = index.substitute({name: axis(f"i{dimension}", extent)})
+                cell[dimension] = index.substitute({name: axis(RESULT.axis(dimension), extent)})
             case () if index.is_within(shape[dimension]):
                 shape[dimension], packed[dimension], cell[dimension] = 1, ZERO, index
     if tuple(shape) == node.shape:
         return []
     dense = replace(node, name=stages.fresh(f"{node.name}_dense"), shape=tuple(shape))
-    spreading = Contract(dense.shape, tuple(cell), (Access(dense.name, axes("i", shape)),), contract.reduction)
+    spreading = Contract(dense.shape, tuple(cell), (Access(dense.name, axes(RESULT, shape)),), contract.reduction)
     return [(dense, replace(contract, result=tuple(packed))), (node, spreading)]
 
 
@@ -139,7 +141,7 @@ def lower_contraction(stages: Stages, node: Node, contract: Contract) -> None:
     guards = [(index, extent) for index, extent in guards if not index.is_within(extent)]
 
     def terms(body: BodyBuilder, cell: Sequence[Index], point: Sequence[Index]) -> tuple[int, ...]:
-        at = named("i", cell) | named("k", point)
+        at = named(RESULT, cell) | named(REDUCED, point)
         factors = [stages.read(body, read, at) for read in reads]
         if is_product and not guards:
             return tuple(factors)
@@ -151,8 +153,9 @@ def lower_contraction(stages: Stages, node: Node, contract: Contract) -> None:
     if contract.limit:
         limited, bound = contract.limit.index.substitute(gathering.loops), Access(contract.limit.tensor, ())
 
-        def limit(body: BodyBuilder, cell: Sequence[Index], point: Sequence[Index]) -> tuple[Index, int]:
-            return limited.substitute(named("i", cell) | named("k", point)), load_index(stages, body, bound, {})
+        def limit(body: BodyBuilder, cell: Sequence[Index], point: Sequence[Index]) -> Limit:
+            index = limited.substitute(named(RESULT, cell) | named(REDUCED, point))
+            return Limit(index, load_index(stages, body, bound, {}))
 
         total = replace(total, limit=limit)
     add_reduction(stages, node.name, node.shape, total)

@@ -9,6 +9,7 @@ from math import prod
 from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.affine import NO_FAULT, Check, Const, IndexValue
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP
 from ocannlc.formats.ir.dtypes import DType
@@ -52,7 +53,7 @@ class _Lowering:
         def word(value: int) -> int:
             return body.const(DType.U64, value)
 
-        bits = body.cast(body.add(IndexValue(flatten(axes("i", node.shape), node.shape))), DType.U64)
+        bits = body.cast(body.add(IndexValue(flatten(axes(RESULT, node.shape), node.shape))), DType.U64)
         if operation.step:
             step = self.stages.load(body, operation.step, [ZERO] * len(self.stages.types[operation.step].shape))
             bits = body.apply("add", bits, body.apply("mul", body.cast(step, DType.U64), word(prod(node.shape))))
@@ -67,7 +68,7 @@ class _Lowering:
         """Once for all the lookups that take the same cells of the same indices into the same range."""
         indices = lookup.indices
         is_plain = all(index.sole_axis() or not index.terms for index in indices.index)
-        cells = prod(loops[int(name[1:])] for name in names_in(indices.index))
+        cells = prod(loops[name.number] for name in names_in(indices.index))
         is_whole = is_plain and cells == self.stages.types[indices.tensor].cells
         key = indices.tensor if is_whole else node.name, extent, lookup.wrap
         if prod(loops) and key not in self.checked:
@@ -80,7 +81,7 @@ class _Lowering:
         verdict = test.apply("where", holds, *(test.const(DType.I64, value) for value in verdicts))
         name = self.stages.add(self.stages.fresh(f"{node.name}_check"), (), test, verdict)
         self.checks.append(Check(name, require.message))
-        return self.stages.load(body, require.source, axes("i", node.shape))
+        return self.stages.load(body, require.source, axes(RESULT, node.shape))
 
     def concat(self, body: BodyBuilder, node: Node, operands: Sequence[Ref], along: int) -> int:
         """A tree of joins, because every cell of a stage tests each of its operands."""
@@ -94,7 +95,7 @@ class _Lowering:
                 joined = self.concat(inner, part, group, along)
                 groups.append(stages.add(stages.fresh(f"{node.name}_part"), part.shape, inner, joined))
             operands = groups
-        cell, result = axes("i", node.shape), None
+        cell, result = axes(RESULT, node.shape), None
         lengths = [stages.types[name].shape[along] for name in operands]
         for name, length, start in zip(operands, lengths, accumulate(lengths, initial=0), strict=False):
             piece = stages.load(body, name, (*cell[:along], cell[along] - start, *cell[along + 1 :]))
@@ -103,7 +104,7 @@ class _Lowering:
         return result
 
     def add(self, node: Node) -> None:
-        stages, body, cell = self.stages, BodyBuilder(), axes("i", node.shape)
+        stages, body, cell = self.stages, BodyBuilder(), axes(RESULT, node.shape)
         if self.stored.issuperset(shaped.operands(node.operation)) or overwritten_by(node) in self.stored:
             self.stored.add(node.name)
         if (narrow := widened_by(node, stages.types)) and narrow in self.stored:
@@ -140,7 +141,7 @@ class _Lowering:
 
     def copy(self, tensor: Ref) -> Ref:
         shape, body = self.stages.types[tensor].shape, BodyBuilder()
-        cell = self.stages.load(body, tensor, axes("i", shape))
+        cell = self.stages.load(body, tensor, axes(RESULT, shape))
         return self.stages.add(self.stages.fresh(f"{tensor}_out"), shape, body, cell)
 
 
@@ -162,4 +163,4 @@ def lower_entry(weights: Sequence[Weight], entry: shaped.Entry) -> affine.Entry:
         replace(u, tensor=(own_stage if u.tensor in scatters else lowering.copy)(u.tensor)) for u in entry.updates
     )
     stages = tuple(lowering.stages.made)
-    return affine.Entry(entry.name, entry.inputs, stages, outputs, updates, tuple(lowering.checks))
+    return affine.Entry(entry.name, entry.inputs, stages, outputs, updates, tuple(lowering.checks), entry.role)

@@ -5,6 +5,7 @@ from math import prod
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import COMPARISONS
 from ocannlc.formats.ir.index import axes, extents_of, names_in
@@ -23,7 +24,7 @@ def widened_by(node: Node, types: Types) -> Ref | None:
     """The narrow tensor of which the node is the f32 copy."""
     match node.operation:
         case Pointwise("cast", (read,)) if node.dtype is DType.F32 and types[read.tensor].dtype.is_narrow:
-            is_whole = (types[read.tensor].shape, read.index) == (node.shape, axes("i", node.shape))
+            is_whole = (types[read.tensor].shape, read.index) == (node.shape, axes(RESULT, node.shape))
             return read.tensor if is_whole else None
     return None
 
@@ -33,7 +34,7 @@ def _sums_nothing(node: Node) -> bool:
     if not isinstance(operation := node.operation, Contract):
         return isinstance(operation, Pointwise | Concat)
     kept = {axis.name for index in operation.result if (axis := index.sole_axis())}
-    return all(name in kept or extent == 1 for name, extent in extents_of("i", operation.loops).items())
+    return all(name in kept or extent == 1 for name, extent in extents_of(RESULT, operation.loops).items())
 
 
 def moved_by(node: Node) -> Ref | None:

@@ -58,7 +58,7 @@ class Scheduler:
             placed.append(Placed.of(subgraph, solution))
             layouts.update([*placed[-1].layouts(), *placed[-1].claims()])
         kernels = assembled(flow, placed, cut.analysis.absorbed)
-        entry = Entry(source.name, source.inputs, kernels, source.outputs, flow.updates, source.checks)
+        entry = Entry(source.name, source.inputs, kernels, source.outputs, flow.updates, source.checks, source.role)
         return plan_memory(entry), placed
 
     def _rules(self) -> Rules:
@@ -111,8 +111,8 @@ class Scheduler:
         entries, subgraphs = tuple(made[n][0] for n in sorted(made)), [made[n][1] for n in sorted(made)]
         layouts = tuple(claimed.get(weight.tensor) or row_major(len(weight.shape)) for weight in program.weights)
         model, search = self.solver.model, self._search(entries, subgraphs)
-        target = model.cpu, model.threads, search, model.gpu.gpu if model.gpu else None
-        return Outcome(Scheduled(program.weights, layouts, entries, *target), subgraphs)
+        target = model.gpu.gpu if model.gpu else model.cpu
+        return Outcome(Scheduled(program.weights, layouts, entries, target, model.threads, search), subgraphs)
 
     def _search(self, entries: Sequence[Entry], subgraphs: Sequence[list[Placed]]) -> Search:
         tally, cost = self.solver.tally(), min(max(map(_cycles, entries)), MOST_CYCLES)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.affine import Dot, Stage
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.scheduled import Kernel, Nest, Storage, Tiling
 from ocannlc.formats.results.locks import ChosenBy, Key
@@ -55,7 +55,7 @@ class Placed:
 def _run(stage: Stage, flow: Flow, model: Model) -> int:
     """Runs cost about 1%, so they go where later layers magnify a sum's rounding and no gradient's noise drowns it."""
     reduce = stage.reduce
-    if not reduce or len(reduce.operands) != 2 or reduce.arithmetic.is_narrow or model.gpu or not model.reorder:
+    if not isinstance(reduce, Dot) or reduce.arithmetic.is_narrow or model.gpu or not model.reorder:
         return 0
     is_built_on = not flow.updates and stage.name not in flow.outputs
     return _LONGEST_RUN if is_built_on and max(reduce.extents) > _LONGEST_RUN else 0

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.affine import Dot
+from ocannlc.formats.ir.gpu import Gpu
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest
 from ocannlc.formats.results.choices import Form
 from ocannlc.formats.results.locks import Key
@@ -40,7 +42,7 @@ def _nest(nest: Nest, form: Form) -> str:
     stage, tiling, reduce = nest.stage, nest.tiling, nest.stage.reduce
     parts = [f"{stage.name}: {stage.type} in {nest.storage.space}"]
     if reduce:
-        parts.append(f"{'dot' if len(reduce.operands) == 2 else reduce.reduction} over {list(reduce.extents)}")
+        parts.append(f"{'dot' if isinstance(reduce, Dot) else reduce.reduction} over {list(reduce.extents)}")
     parts += [
         form_text(form),
         blocking_text(tiling, nest.blocking) if nest.blocking else f"tile {tiling.rows}x{tiling.vectors}",
@@ -132,13 +134,16 @@ def _entry(entry: Entry, subgraphs: list[Placed], firsts: dict[Key, Ref]) -> Ite
 def explanation(outcome: Outcome) -> Iterator[str]:
     program, search, firsts = outcome.program, outcome.program.search, dict[Key, Ref]()
     counters = _counters(Tally(search.space, search.scored, search.expanded, search.fathomed, search.refuted))
-    gpu = program.gpu
-    target = f"{gpu.arch} through {gpu.backend}" if gpu else f"{program.cpu.tune} on {program.threads} threads"
+    match program.target:
+        case Gpu(backend, arch):
+            target, worker = f"{arch} through {backend}", "block"
+        case cpu:
+            target, worker = f"{cpu.tune} on {program.threads} threads", "thread"
     yield f"for {target}: about {search.cost} cycles"
     yield f"{counters}; {search.timed} candidates timed"
     for entry, subgraphs in zip(program.entries, outcome.subgraphs, strict=True):
         arena, scratch = entry.bytes_in("arena"), entry.bytes_in("scratch")
         again = [nest.stage.name for _, nest in entry.nests() if "_again" in nest.stage.name]
-        yield f"{entry.name}: an arena of {arena} bytes, and {scratch} for each {'block' if gpu else 'thread'}"
+        yield f"{entry.name}: an arena of {arena} bytes, and {scratch} for each {worker}"
         yield from [f"recomputed for memory.budget: {', '.join(again)}"] if again else ()
         yield from _entry(entry, subgraphs, firsts)

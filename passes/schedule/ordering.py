@@ -5,6 +5,7 @@ from heapq import heapify, heappop, heappush
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Load, Stage, reads_other_cells
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.index import axes
 from ocannlc.passes.schedule.dataflow import Flow, renamed
 
@@ -18,7 +19,7 @@ def _staged(flow: Flow, names: set[Ref]) -> Flow:
         if stage.name in names:
             moved[stage.name] = flow.namer(f"{stage.name}_staged")
             stages.append(replace(stage, name=moved[stage.name]))
-            stage = replace(stage, body=(Load(stage.dtype, moved[stage.name], axes("i", stage.shape)),))
+            stage = replace(stage, body=(Load(stage.dtype, moved[stage.name], axes(RESULT, stage.shape)),))
         stages.append(stage)
     return flow.with_stages(stages)
 

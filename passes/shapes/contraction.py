@@ -5,6 +5,7 @@ from itertools import combinations
 from math import prod
 
 from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.axes import LOOKUP, RESULT, AxisName
 from ocannlc.formats.ir.index import ZERO, Index, axes, axis
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.rows import in_memory_order
@@ -23,16 +24,16 @@ class SpecLoops:
     def __init__(self, sizes: dict[str, list[int]], slots: list[Slot], along: str = "") -> None:
         self.sizes, self.slots = sizes, slots
         self.extents: list[int] = []
-        self.loops = {along: [axis("p0", sizes[along][0])]} if along else {}
-        self._names: dict[str, set[str]] = {}
-        self._mentioned: set[str] = set()
+        self.loops = {along: [axis(LOOKUP.axis(0), sizes[along][0])]} if along else {}
+        self._names: dict[str, set[AxisName]] = {}
+        self._mentioned: set[AxisName] = set()
 
     def of(self, name: str) -> list[Index]:
         if name not in self.loops:
             first = len(self.extents)
             self.extents += self.sizes[name]
-            self.loops[name] = [axis(f"i{n}", size) for n, size in enumerate(self.sizes[name], first)]
-            self._names[name] = {f"i{n}" for n in range(first, len(self.extents))}
+            self.loops[name] = [axis(RESULT.axis(n), size) for n, size in enumerate(self.sizes[name], first)]
+            self._names[name] = {RESULT.axis(n) for n in range(first, len(self.extents))}
         self._mentioned.update(self._names.get(name, ()))
         return self.loops[name]
 
@@ -61,17 +62,17 @@ class SpecLoops:
             found += map(self.position, row.after)
         return tuple(found)
 
-    def used_by(self, slot: Slot) -> set[str]:
+    def used_by(self, slot: Slot) -> set[AxisName]:
         """The names of a slot's loops. Its index does not show those of size 1."""
         self._mentioned = set()
         self.index(slot)
         return set(self._mentioned)
 
 
-def _nest(extents: dict[str, int], result: Sequence[Index], operands: Sequence[Access]) -> Contract:
+def _nest(extents: dict[AxisName, int], result: Sequence[Index], operands: Sequence[Access]) -> Contract:
     """A contraction over just these loops, renumbered."""
     loops = tuple(extents.values())
-    renamed = dict(zip(extents, axes("i", loops), strict=True))
+    renamed = dict(zip(extents, axes(RESULT, loops), strict=True))
 
     def moved(index: Sequence[Index]) -> tuple[Index, ...]:
         return tuple(part.substitute(renamed) for part in index)
@@ -80,17 +81,17 @@ def _nest(extents: dict[str, int], result: Sequence[Index], operands: Sequence[A
 
 
 def in_cheapest_order(
-    contract: Contract, uses: Sequence[set[str]], store: Callable[[Shape, Contract], Ref]
+    contract: Contract, uses: Sequence[set[AxisName]], store: Callable[[Shape, Contract], Ref]
 ) -> Contract:
     """A product of two or three operands in steps. `store` adds the earlier ones, and the last is returned.
 
     `uses` are the loops of each operand and then of the result, even those of size 1. The steps are the same for
     any size of the result's first axis, so that a row's bits do not depend on the batch that it is in.
     """
-    extents = {f"i{position}": extent for position, extent in enumerate(contract.loops)}
+    extents = {RESULT.axis(position): extent for position, extent in enumerate(contract.loops)}
     operands, (*used, in_result) = list(contract.operands), uses
 
-    def summed(group: Sequence[Access], loops: dict[str, int], later: Container[str]) -> Access:
+    def summed(group: Sequence[Access], loops: dict[AxisName, int], later: Container[AxisName]) -> Access:
         kept = {name: extent for name, extent in loops.items() if name in later}
         index = tuple(axis(name, extent) for name, extent in kept.items())
         return Access(store(tuple(kept.values()), _nest(kept | loops, index, group)), index)
@@ -104,7 +105,7 @@ def in_cheapest_order(
     if len(operands) == 2:
         return contract if len(extents) == len(contract.loops) else _nest(extents, contract.result, operands)
 
-    def split(pair: tuple[int, ...]) -> tuple[dict[str, int], dict[str, int], Access]:
+    def split(pair: tuple[int, ...]) -> tuple[dict[AxisName, int], dict[AxisName, int], Access]:
         """The loops of the first contraction, those of the second, and the operand left for it."""
         (third,) = set(range(3)).difference(pair)
         first, later = used[pair[0]] | used[pair[1]], used[third] | in_result
@@ -115,7 +116,7 @@ def in_cheapest_order(
         )
 
     def cost(pair: tuple[int, ...]) -> int:
-        assumed = extents | dict.fromkeys(in_result & {"i0"}, _ASSUMED_BATCH)
+        assumed = extents | dict.fromkeys(in_result & {RESULT.axis(0)}, _ASSUMED_BATCH)
         return sum(prod(assumed[name] for name in loops) for loops in split(pair)[:2])
 
     pair = min(combinations(range(3), 2), key=cost)

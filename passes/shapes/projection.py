@@ -8,6 +8,7 @@ from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.errors import FormatError, ShapeError
 from ocannlc.formats.ir import graph as ir
 from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.axes import LOOKUP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.data import Data, Drawn, Inline, stream_key
 from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named, names_in
 from ocannlc.formats.ir.program import Port, Shape, Types, Weight, declare, verify_ports, verify_updates
@@ -110,13 +111,13 @@ class Projector:
         ]
         return Access(tensor, tuple(in_memory_order(rows)))
 
-    def index(self, tensor: Ref, subscripts: Sequence[Size], loops: dict[str, Index]) -> tuple[Index, ...]:
+    def index(self, tensor: Ref, subscripts: Sequence[Size], loops: dict[AxisName, Index]) -> tuple[Index, ...]:
         values = [self.solution.evaluate(subscript, loops) for subscript in subscripts]
         if not all(isinstance(value, int | Index) for value in values):
             raise ShapeError(f"the subscripts of {tensor} are not whole numbers")
         return tuple(ZERO + value for value in values)
 
-    def read(self, read: ir.Read, loops: dict[str, Index]) -> Access:
+    def read(self, read: ir.Read, loops: dict[AxisName, Index]) -> Access:
         return Access(read.tensor, self.index(read.tensor, read.subscripts, loops))
 
     def literal(self, node: ir.Node, literal: ir.Literal) -> shaped.Operation:
@@ -157,26 +158,28 @@ class Projector:
                 return self.gather(node, nests[0], shape, sizes[einsum.along][0])
         total: shaped.Operation = nests[0]
         for nest in nests[1:]:
-            parts = (Access(self.store(node, shape, part), axes("i", shape)) for part in (total, nest))
+            parts = (Access(self.store(node, shape, part), axes(RESULT, shape)) for part in (total, nest))
             total = shaped.Pointwise("add", tuple(parts))
         return total
 
     def gather(self, node: ir.Node, nest: Contract, shape: Shape, extent: int) -> shaped.Gather:
-        found = zip(nest.result, axes("i", shape), strict=True)
+        found = zip(nest.result, axes(RESULT, shape), strict=True)
         renamed = {loop.name: position for index, position in found if (loop := index.sole_axis())}
         table, indices = (Access(o.tensor, tuple(i.substitute(renamed) for i in o.index)) for o in nest.operands)
-        kept = tuple(index.substitute(renamed) for index in nest.result) == axes("i", shape)
-        positioned = any("p0" in index.names() for index in (*nest.result, *indices.index))
+        kept = tuple(index.substitute(renamed) for index in nest.result) == axes(RESULT, shape)
+        positioned = any(LOOKUP.axis(0) in index.names() for index in (*nest.result, *indices.index))
         if positioned or not kept or prod(nest.loops) != prod(shape):
             raise ShapeError("only the table may have the label `along`, and the result has every other label")
         return shaped.Gather(table, indices, extent, False, node.origin.place)
 
     def scatter(self, node: ir.Node, nest: Contract, shape: Shape) -> shaped.Operation:
         table, values, indices = nest.operands
-        kept, cell = axes("i", nest.loops[: len(shape) - 1]), axes("i", shape)
-        fitting = (n for n, size in enumerate(shape) if table.index == (*kept[:n], axis("p0", size), *kept[n:]))
+        kept, cell = axes(RESULT, nest.loops[: len(shape) - 1]), axes(RESULT, shape)
+        fitting = (
+            n for n, size in enumerate(shape) if table.index == (*kept[:n], axis(LOOKUP.axis(0), size), *kept[n:])
+        )
         along = next(fitting, None)
-        if along is None or table.index != nest.result or "p0" in names_in((*values.index, *indices.index)):
+        if along is None or table.index != nest.result or LOOKUP.axis(0) in names_in((*values.index, *indices.index)):
             raise ShapeError(
                 "the table and the result have the same plain labels, and only they have the label `along`"
             )
@@ -193,7 +196,7 @@ class Projector:
     def project(self, node: ir.Node) -> shaped.Operation:
         solution, operation = self.solution, node.operation
         shape = solution.shapes[node.name]
-        loops = axes("i", shape)
+        loops = axes(RESULT, shape)
         rows = _as_rows(loops, solution.rows[node.name])
         match operation:
             case ir.Input() | ir.Param():
@@ -214,7 +217,7 @@ class Projector:
                 return Contract(shape, loops, (self.broadcast(source, [rows[BATCH], rows[OUTPUT], rows[INPUT]]),))
             case ir.Compose(left, right):
                 extents = (*shape, *solution.rows[left][INPUT])
-                summed = axes("i", extents)[len(shape) :]
+                summed = axes(RESULT, extents)[len(shape) :]
                 first = self.broadcast(left, [rows[BATCH], summed, rows[OUTPUT]])
                 return Contract(extents, loops, (first, self.broadcast(right, [rows[BATCH], rows[INPUT], summed])))
             case ir.Einsum():
@@ -222,18 +225,18 @@ class Projector:
             case ir.Contract(_, reads, over, reduction, result):
                 own = shape if result is None else ()
                 extents = (*own, *map(solution.extent, over))
-                variables = named("i", axes("i", own)) | named("k", axes("i", extents)[len(own) :])
+                variables = named(RESULT, axes(RESULT, own)) | named(REDUCED, axes(RESULT, extents)[len(own) :])
                 written = loops if result is None else self.index(node.name, result, variables)
                 return Contract(extents, written, tuple(self.read(r, variables) for r in reads), reduction)
             case ir.Gather(_, table, indices, size):
                 extent = solution.extent(size)
-                variables = named("i", loops) | {"p0": axis("p0", extent)}
+                variables = named(RESULT, loops) | {LOOKUP.axis(0): axis(LOOKUP.axis(0), extent)}
                 accesses = self.read(table, variables), self.read(indices, variables)
                 return shaped.Gather(*accesses, extent, True, node.origin.place)
             case ir.Scatter(_, base, values, indices, over, reduction):
                 extents = (*shape[1:], *map(solution.extent, over))
-                kept, reduced = axes("i", extents)[: len(shape) - 1], axes("i", extents)[len(shape) - 1 :]
-                variables = named("i", (ZERO, *kept)) | named("k", reduced)
+                kept, reduced = axes(RESULT, extents)[: len(shape) - 1], axes(RESULT, extents)[len(shape) - 1 :]
+                variables = named(RESULT, (ZERO, *kept)) | named(REDUCED, reduced)
                 accesses = self.read(values, variables), self.read(indices, variables)
                 return shaped.Scatter(base, extents, *accesses, reduction, True, node.origin.place)
             case ir.Reshape(source):

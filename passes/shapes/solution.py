@@ -11,6 +11,7 @@ from ocannlc.formats.codec.records import Ref, parts
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir import graph as ir
 from ocannlc.formats.ir import sizes
+from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.graph import Graph, Node
 from ocannlc.formats.ir.index import Index
 from ocannlc.formats.ir.program import Shape, Update
@@ -55,12 +56,12 @@ class Solution:
             raise ShapeError(f"{size.tensor} has no axis {size.axis}")
         return [found[size.axis]]
 
-    def evaluate(self, size: Size, loops: Mapping[str, Index] | None = None) -> Any:
+    def evaluate(self, size: Size, loops: Mapping[AxisName, Index] | None = None) -> Any:
         def value_of(leaf: Named | Extent | Captured | Loop) -> int | Index:
             if isinstance(leaf, Loop):
                 if loops is None or leaf.name not in loops:
                     raise ShapeError(f"there is no loop {leaf.name} here")
-                return loops[leaf.name]
+                return loops[AxisName(leaf.name)]
             if isinstance(leaf, Named):
                 return self.bindings[leaf.name]
             return prod(map(self.bounds.size, self.axes_of(leaf)))

@@ -120,7 +120,7 @@ def test_graphviz_draws_every_stage_with_names_as_text():
 def test_a_terminal_gets_text(classifier):
     ours, theirs = pty.openpty()
     subprocess.run([sys.executable, "-m", "ocannlc", "frontend", "--einsum", "i=>i", "--operand", "3"], stdout=theirs)
-    assert os.read(ours, 100).startswith(b'ocannlc(format_version=1, stage="graph"')
+    assert os.read(ours, 100).startswith(b'ocannlc(format_version=2, stage="graph"')
 
 
 def test_a_closed_pipe_ends_it_quietly():

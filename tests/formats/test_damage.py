@@ -52,7 +52,7 @@ def test_a_cut_or_lengthened_file_is_noticed(units):
 def test_a_newer_file_asks_for_an_upgrade(units):
     unit = units[0][1]
     newer = msgpack.packb(msgpack.unpackb(packed(unit)) | {"format_version": 99})
-    for data in (newer, show_text(unit).replace("format_version=1", "format_version=99").encode() + b"new syntax!"):
+    for data in (newer, show_text(unit).replace("format_version=2", "format_version=99").encode() + b"new syntax!"):
         with pytest.raises(oc.FormatError, match=r"format version 99.*upgrade ocannlc"):
             read(data)
 

@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.index import ZERO, axes, axis, flatten, unflatten
 
 EXTENTS = {"a": 4, "b": 6, "c": 8}
@@ -38,11 +39,11 @@ def test_simplifying_keeps_every_value_within_the_bounds(seed):
 
 
 def test_splitting_heads_needs_no_division():
-    split = unflatten(flatten(axes("i", (2, 5, 8, 32)), (2, 5, 8, 32)), (10, 256))
+    split = unflatten(flatten(axes(RESULT, (2, 5, 8, 32)), (2, 5, 8, 32)), (10, 256))
     assert list(map(str, split)) == ["5*i0 + i1", "32*i2 + i3"]
 
 
 @pytest.mark.parametrize("shape", [(6, 10), (3, 4, 5), (2, 3, 2, 5)])
 def test_digits_join_up_again(shape):
-    position = flatten(axes("i", (4, 15)), (4, 15))
+    position = flatten(axes(RESULT, (4, 15)), (4, 15))
     assert flatten(unflatten(position, shape), shape) == position

@@ -111,10 +111,10 @@ def _portable(module, old, new):
 def _with_stand_in(unit, settings):
     """The object of a schedule for x86, with code for this processor or, if it has f16 arithmetic, for AArch64."""
     program = unit.program
-    cpu = LEVELS["aarch64"].with_extensions(["fullfp16"]) if program.cpu.multiplies(DType.F16) else host_cpu()
+    cpu = LEVELS["aarch64"].with_extensions(["fullfp16"]) if program.target.multiplies(DType.F16) else host_cpu()
 
     def compiled(modules, _, cache, tick):
-        *own, _pool = (Module(partial(_portable, module, program.cpu, cpu), module.hot) for module in modules)
+        *own, _pool = (Module(partial(_portable, module, program.target, cpu), module.hot) for module in modules)
         return object_files([*own, Module(partial(pool_module, cpu), hot=True)], cpu, cache, tick)
 
     with patch("ocannlc.passes.codegen.cpu.native.object_files", compiled):
@@ -143,7 +143,7 @@ def _under_qemu(unit, inputs, calls, cache):
     for number, code in enumerate(program.code):
         (folder / f"{number}.o").write_bytes(code)
     # The plain Armv8.0 core stops at any instruction that the object has not asked for.
-    core = "max" if "fullfp16" in program.cpu.features else "cortex-a53"
+    core = "max" if "fullfp16" in program.target.features else "cortex-a53"
     shell(f"{compiler} -static {host} {folder}/*.o -lm -o {folder}/step")
     shell(f"{tool('qemu-aarch64')} -cpu {core} {folder}/step {calls} {' '.join(map(str, files))}")
     outputs = zip(entry.outputs, files[1 + len(entry.inputs) :], strict=True)
@@ -154,10 +154,10 @@ def _under_qemu(unit, inputs, calls, cache):
 
 def run_scheduled(unit, settings, inputs, calls=1):
     """The outputs of the last call, and the named weights after it."""
-    cpu = unit.program.cpu
+    cpu = unit.program.target
     stands_in = cpu.architecture == "x86_64" and not _can_run(cpu)
     unit = _with_stand_in(unit, settings) if stands_in else driver.codegen(unit, settings)
-    if not _can_run(unit.program.cpu):
+    if not _can_run(unit.program.target):
         return _under_qemu(unit, inputs, calls, settings.cache)
     program = driver.runnable(unit, settings)
     return [program(**inputs) for _ in range(calls)][-1] | dict(program.weights)

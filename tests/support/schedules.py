@@ -10,6 +10,7 @@ from unittest import mock
 from ocannlc import driver, scheduling
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import FormatError
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.legality import order_problem
 from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.formats.ir.unit import verify
@@ -18,8 +19,8 @@ from ocannlc.passes.schedule.search.planning import Planner
 
 
 def any_tiling(stage, choose):
-    cells = [name for name in stage.extents if name[0] == "i" and (name != "i0" or not stage.scatters)]
-    reduced = [name for name in stage.extents if name[0] == "k"]
+    cells = [name for name in stage.extents if name.is_result and (name != RESULT.axis(0) or not stage.scatters)]
+    reduced = [name for name in stage.extents if name.is_reduced]
     choose.shuffle(cells)
     if stage.scatters:
         return Tiling(tuple(cells[: choose.randint(0, 1)]), choose.randint(1, 2))
@@ -44,7 +45,7 @@ def edited(unit, choose):
     def retiled(nest):
         while True:
             tiling = any_tiling(nest.stage, choose)
-            if reorder or not order_problem(nest.stage, tiling, unit.program.cpu):
+            if reorder or not order_problem(nest.stage, tiling, unit.program.target):
                 return replace(nest, tiling=tiling)
 
     for number, kernel in enumerate(kernels):

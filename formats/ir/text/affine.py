@@ -6,7 +6,24 @@ from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 from ocannlc.formats.ir import affine
-from ocannlc.formats.ir.affine import Affine, Apply, Check, Const, Entry, Load, Position, Reduce, Stage, Step
+from ocannlc.formats.ir.affine import (
+    Affine,
+    Apply,
+    Check,
+    Const,
+    Dot,
+    Entry,
+    Limit,
+    Load,
+    Position,
+    Reduce,
+    Reducing,
+    Scatter,
+    Span,
+    Stage,
+    Step,
+)
+from ocannlc.formats.ir.axes import LOOKUP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import BY_NAME, DType, Number
 from ocannlc.formats.ir.functions import FUNCTIONS, Reduction
@@ -39,16 +56,20 @@ def _phrase(step: Step, operands: list[Phrase]) -> Phrase:
             text = f"cast({texts[0]}, {dtype})"
         case Apply(_, function):
             return syntax.show_function(function, operands)
-        case Reduce(_, reduction, _, extents, lanes, into, _, limit):
-            options = f"over={list(extents)}" + (f", lanes={lanes}" if lanes > 1 else "") + ", pairs=True" * step.pairs
+        case Scatter(_, reduction, _, extents):
+            text = f"{reduction}({texts[0]}, over={list(extents)}, into={texts[1]}, onto={texts[2]})"
+        case Reduce() | Dot():
+            options = [f"over={list(step.extents)}"]
+            if step.lanes > 1:
+                options.append(f"lanes={step.lanes}")
+            if isinstance(step, Dot) and step.pairs:
+                options.append("pairs=True")
             if step.span:
                 end, first = texts.pop(), texts.pop()
-                options += f", span=[{step.span[0]}, {first}, {end}]"
-            if limit:
-                options += f", where={limit[0]} < ({texts.pop()})"
-            if into is not None:
-                options += f", into={texts.pop(1)}, onto={texts.pop(1)}"
-            text = f"{'dot' if len(texts) == 2 else reduction}({', '.join(texts)}, {options})"
+                options.append(f"span=[{step.span.index}, {first}, {end}]")
+            if step.limit:
+                options.append(f"where={step.limit.index} < ({texts.pop()})")
+            text = f"{'dot' if isinstance(step, Dot) else step.reduction}({', '.join(texts + options)})"
     return text, TIGHTEST
 
 
@@ -58,8 +79,8 @@ def show_stage(stage: Stage) -> Iterator[str]:
     for position, step in enumerate(stage.body):
         phrase = _phrase(step, [phrases[operand] for operand in affine.inputs(step)])
         shared = uses[position] > 1 and not isinstance(step, Const)
-        if uses[position] and (shared or len(phrase[0]) > _LONG or isinstance(step, Position | Reduce)):
-            name = "total" if isinstance(step, Reduce) else f"{'vp'[isinstance(step, Position)]}{position}"
+        if uses[position] and (shared or len(phrase[0]) > _LONG or isinstance(step, Position | Reducing)):
+            name = "total" if isinstance(step, Reducing) else f"{'vp'[isinstance(step, Position)]}{position}"
             yield f"{name} = {phrase[0]}"
             phrase = name, TIGHTEST
         phrases.append(phrase)
@@ -73,11 +94,15 @@ def show(program: Affine) -> Iterator[str]:
         yield from show_entry(entry, [*lines, *map(CHECKS.show, entry.checks)])
 
 
-class _BodyReader(dict[str, int | Index]):
+def _reduction(call: ast.Call) -> Reduction:
+    return cast(Reduction, PLAIN.read(cast(Any, Reduction), call.func))
+
+
+class _BodyReader(dict[AxisName, int | Index]):
     """Reads one stage's expression. As a mapping it gives the axes, reading positions on demand."""
 
     def __init__(self, shape: Shape, definitions: dict[str, ast.expr], types: Types) -> None:
-        super().__init__(extents_of("i", shape))
+        super().__init__(extents_of(RESULT, shape))
         self.definitions, self.types = definitions, types
         self.builder = BodyBuilder()
         self.defined: dict[str, int] = {}
@@ -86,7 +111,7 @@ class _BodyReader(dict[str, int | Index]):
         if called(self.definitions[name]) != "position":
             raise KeyError(name)
         position = self.definition(name)
-        return axis(f"p{position}", cast(Position, self.builder.steps[position]).extent)
+        return axis(LOOKUP.axis(position), cast(Position, self.builder.steps[position]).extent)
 
     def definition(self, name: str) -> int:
         if name not in self.defined:
@@ -98,33 +123,39 @@ class _BodyReader(dict[str, int | Index]):
         dtype = dtype or _BARE_TYPES[type(value)]
         return self.builder.add(Const(dtype, dtype.convert(value) if dtype.is_float else value))
 
-    def span(self, call: ast.Call) -> tuple[Index, int, int] | None:
+    def span(self, call: ast.Call) -> Span | None:
         match next((given.value for given in call.keywords if given.arg == "span"), None):
             case None:
                 return None
             case ast.List(elts=[index, first, end]):
-                return syntax.read_index(index, self), self.step(first), self.step(end)
+                return Span(syntax.read_index(index, self), self.step(first), self.step(end))
             case given:
                 fail(given, "expected `span=[index, first, end]`")
 
     def reduce(self, call: ast.Call) -> int:
         syntax.only_keywords(call, "over", "lanes", "into", "onto", "where", "pairs", "span")
         extents = keyword(call, "over", Shape)
-        self.update(extents_of("k", extents))
+        self.update(extents_of(REDUCED, extents))
         if len(call.args) != (2 if called(call) == "dot" else 1):
             fail(call, "dot takes two operands, and other reductions take one")
-        reduction: Any = "sum" if called(call) == "dot" else PLAIN.read(cast(Any, Reduction), call.func)
-        operands = tuple(map(self.step, call.args))
-        pairs = keyword(call, "pairs", bool, False)
-        dtype = DType.F32 if pairs else self.builder.steps[operands[0]].dtype
-        steps = {given.arg: self.step(given.value) for given in call.keywords if given.arg in ("into", "onto")}
-        lanes = keyword(call, "lanes", int, 1)
-        sides = syntax.read_limit(call)
-        limit = (syntax.read_index(sides[0], self), self.step(sides[1])) if sides else None
-        into, onto = steps.get("into"), steps.get("onto")
-        return self.builder.add(
-            Reduce(dtype, reduction, operands, extents, lanes, into, onto, limit, pairs, self.span(call))
-        )
+        operands, given = list(map(self.step, call.args)), {item.arg: item.value for item in call.keywords}
+        dtype = self.builder.steps[operands[0]].dtype
+        if "into" in given or "onto" in given:
+            if given.keys() != {"over", "into", "onto"} or len(operands) != 1:
+                fail(call, "a scatter has one operand, and needs both `into` and `onto` and nothing but `over`")
+            into, onto = self.step(given["into"]), self.step(given["onto"])
+            return self.builder.add(Scatter(dtype, _reduction(call), operands[0], extents, into, onto))
+        lanes, sides = keyword(call, "lanes", int, 1), syntax.read_limit(call)
+        limit = Limit(syntax.read_index(sides[0], self), self.step(sides[1])) if sides else None
+        span, pairs = self.span(call), keyword(call, "pairs", bool, False)
+        if len(operands) == 2:
+            left, right = operands
+            return self.builder.add(
+                Dot(DType.F32 if pairs else dtype, (left, right), extents, lanes, limit, span, pairs)
+            )
+        if pairs:
+            fail(call, "a dot of pairs takes two u32 operands")
+        return self.builder.add(Reduce(dtype, _reduction(call), operands[0], extents, lanes, limit, span))
 
     def step(self, node: ast.expr) -> int:
         add = self.builder.add
@@ -186,5 +217,5 @@ def read(statements: list[ast.stmt]) -> Affine:
         items = list(read_stages(text.statements, text.types))
         stages = tuple(item for item in items if isinstance(item, Stage))
         checks = tuple(CHECKS.read(Check, item.value) for item in items if isinstance(item, ast.Expr))
-        entries.append(Entry(text.name, text.inputs, stages, text.outputs, text.updates, checks))
+        entries.append(Entry(text.name, text.inputs, stages, text.outputs, text.updates, checks, text.role))
     return Affine(weights, tuple(entries))

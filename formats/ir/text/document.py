@@ -5,11 +5,12 @@ import warnings
 from importlib import import_module
 from typing import Any, BinaryIO
 
+from ocannlc.formats.codec.schema import FORMAT_VERSION
 from ocannlc.formats.config.settings import Setting
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.files import decode_text
 from ocannlc.formats.ir.text.syntax import PLAIN, Records, called, indented, keyword
-from ocannlc.formats.ir.unit import FORMAT_VERSION, Unit, check_version, program_class
+from ocannlc.formats.ir.unit import Unit, checked_version, program_class
 
 _SETTINGS = Records(Setting)
 _NOT_IR = "it is not ocannlc IR; `ocannlc frontend` makes that from a .py or .onnx model"
@@ -38,11 +39,15 @@ def show_text(unit: Unit[Any]) -> str:
     return "\n".join([*lines, *([""] if body[0] else []), *body, ""])
 
 
-def _parse(text: str) -> Unit[Any]:
+def _parse(text: str, version: int) -> Unit[Any]:
     with warnings.catch_warnings(action="ignore"):
         header, *statements = ast.parse(text).body
     if not (isinstance(header, ast.Expr) and isinstance(header.value, ast.Call)):
         raise FormatError(_NOT_IR)
+    if version < FORMAT_VERSION:
+        from ocannlc.formats.codec.migration import migrate_text
+
+        migrate_text(statements)
     stage = keyword(header.value, "stage", str)
     program_class(stage)
     calls = [s.value for s in statements if isinstance(s, ast.Expr) and called(s) == "setting"]
@@ -62,10 +67,10 @@ def read_text(start: bytes, file: BinaryIO) -> Unit[Any]:
     if not first.startswith("ocannlc("):
         raise FormatError(_NOT_IR)
     # Before parsing, because a newer version's syntax may differ.
-    version = first.partition("format_version")[2].strip("= ").partition(",")[0][:20]
-    check_version(int(version) if version.isascii() and version.isdigit() else version)
+    stated = first.partition("format_version")[2].strip("= ").partition(",")[0][:20]
+    version = checked_version(int(stated) if stated.isascii() and stated.isdigit() else stated)
     try:
-        return _parse(text)
+        return _parse(text, version)
     except SyntaxError as error:
         raise FormatError(f"line {error.lineno or 1}: {error.msg}") from None
     except (RecursionError, MemoryError):

@@ -12,7 +12,7 @@ from ocannlc.formats.ir.text.syntax import PLAIN
 
 
 def show(program: Object) -> Iterator[str]:
-    yield PLAIN.show(program.cpu, keywords=True)
+    yield PLAIN.show(program.target, keywords=True)
     yield PLAIN.show(program.search, keywords=True)
     yield f"sizes(code_bytes={sum(map(len, program.code))}, weight_bytes={program.weight_bytes})"
     yield from map(show_weight, program.source.weights)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.data import Data
-from ocannlc.formats.ir.program import AnyEntry, Port, TensorType, Types, Update, Weight, leaf_types
+from ocannlc.formats.ir.program import AnyEntry, Port, Role, TensorType, Types, Update, Weight, leaf_types
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.syntax import PLAIN, Records, called, fail, show_string
 
@@ -28,7 +28,8 @@ def read_weight(statement: ast.stmt) -> Weight:
 
 
 def show_entry(entry: AnyEntry, lines: Iterable[str]) -> Iterator[str]:
-    yield from ("", f"with entry({show_string(entry.name)}):")
+    role = "" if entry.role is Role.CALL else f", role={show_string(entry.role)}"
+    yield from ("", f"with entry({show_string(entry.name)}{role}):")
     for port in entry.inputs:
         kind = TensorType(port.dtype, port.shape)
         yield f"    {port.tensor}: {kind} = input({show_string(port.name)}, {show_string(port.rows)})"
@@ -44,6 +45,7 @@ class EntryText:
     """An entry with its ports read, and the statements that only its stage understands."""
 
     name: str
+    role: Role
     types: Types
     statements: list[ast.stmt] = field(default_factory=list)
     inputs: tuple[Port, ...] = ()
@@ -58,8 +60,9 @@ def _port(name: ast.expr, tensor: ast.expr, annotation: ast.expr, rows: ast.expr
 
 def _read_entry(block: ast.stmt, weights: Sequence[Weight]) -> EntryText:
     match block:
-        case ast.With(items=[ast.withitem(context_expr=ast.Call(args=[name], keywords=[]))]):
-            entry = EntryText(PLAIN.read(str, name), {})
+        case ast.With(items=[ast.withitem(context_expr=ast.Call(args=[name]) as header)]):
+            syntax.only_keywords(header, "role")
+            entry = EntryText(PLAIN.read(str, name), syntax.keyword(header, "role", Role, Role.CALL), {})
         case _:
             fail(block, 'expected `with entry("name"):`')
     for statement in block.body:

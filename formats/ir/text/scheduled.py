@@ -19,10 +19,11 @@ from ocannlc.formats.targets.machine import Cpu
 
 @frozen
 class Target:
-    cpu: Cpu
+    """The first statement."""
+
+    machine: Cpu | Gpu
     threads: int
     search: Search
-    gpu: Gpu | None = None
 
 
 @frozen
@@ -48,9 +49,8 @@ def _show_kernel(kernel: Kernel) -> Iterator[str]:
 
 def show(program: Scheduled) -> Iterator[str]:
     yield "target("
-    yield f"    {_RECORDS.show(program.cpu, keywords=True)},"
+    yield f"    {_RECORDS.show(program.target, keywords=True)},"
     yield f"    threads={program.threads},"
-    yield from [f"    gpu={_RECORDS.show(program.gpu, keywords=True)},"] if program.gpu else ()
     yield f"    search={_RECORDS.show(program.search, keywords=True)})"
     for weight, layout in zip(program.weights, program.layouts, strict=True):
         yield show_weight(weight)
@@ -91,6 +91,6 @@ def read(statements: list[ast.stmt]) -> Scheduled:
     for text in texts:
         kernels = tuple(_read_kernel(s, text.types) for s in text.statements if not isinstance(s, ast.Expr))
         checks = tuple(CHECKS.read(Check, s.value) for s in text.statements if isinstance(s, ast.Expr))
-        entries.append(Entry(text.name, text.inputs, kernels, text.outputs, text.updates, checks))
+        entries.append(Entry(text.name, text.inputs, kernels, text.outputs, text.updates, checks, text.role))
     ordered = tuple(layouts[weight.tensor] for weight in weights)
-    return Scheduled(weights, ordered, tuple(entries), target.cpu, target.threads, target.search, target.gpu)
+    return Scheduled(weights, ordered, tuple(entries), target.machine, target.threads, target.search)

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.index import extents_of
 from ocannlc.formats.ir.program import Shape, TensorType
@@ -56,7 +57,7 @@ def show(program: Shaped) -> Iterator[str]:
 def _read_contract(target: ast.expr, call: ast.Call) -> tuple[Access, Contract]:
     syntax.only_keywords(call, "loops", "where")
     loops = keyword(call, "loops", Shape)
-    extents = extents_of("i", loops)
+    extents = extents_of(RESULT, loops)
     combine, terms = syntax.read_function(call.args[0]) or ("mul", call.args)
     if combine not in ("mul", "add"):
         fail(call, "a reduction takes one tensor, or the product or sum of two")
@@ -68,16 +69,16 @@ def _read_contract(target: ast.expr, call: ast.Call) -> tuple[Access, Contract]:
 
 
 def _read_operation(value: ast.expr, kind: TensorType) -> shaped.Operation:
-    extents = extents_of("i", kind.shape)
+    extents = extents_of(RESULT, kind.shape)
     if isinstance(value, ast.Call) and called(value) == "gather" and len(value.args) == 2:
         syntax.only_keywords(value, "extent", "wrap", "origin")
         extent = keyword(value, "extent", int)
-        table, indices = (Access(*syntax.read_access(read, extents | {"p0": extent})) for read in value.args)
+        table, indices = (Access(*syntax.read_access(read, extents | {LOOKUP.axis(0): extent})) for read in value.args)
         return Gather(table, indices, extent, keyword(value, "wrap", bool), keyword(value, "origin", str))
     if isinstance(value, ast.Call) and called(value) == "scatter" and len(value.args) == 3:
         syntax.only_keywords(value, "loops", "reduction", "wrap", "origin")
         base, loops = PLAIN.read(Ref, value.args[0]), keyword(value, "loops", Shape)
-        values, indices = (Access(*syntax.read_access(read, extents_of("i", loops))) for read in value.args[1:])
+        values, indices = (Access(*syntax.read_access(read, extents_of(RESULT, loops))) for read in value.args[1:])
         reduction, wrap = keyword(value, "reduction", cast(Any, Reduction)), keyword(value, "wrap", bool)
         return shaped.Scatter(base, loops, values, indices, reduction, wrap, keyword(value, "origin", str))
     if called(value) not in _RECORDS.classes and (found := syntax.read_function(value)):
@@ -102,7 +103,7 @@ def _read_node(statement: ast.stmt) -> Node:
 def read(statements: list[ast.stmt]) -> Shaped:
     weights, texts = read_program(statements)
     entries = (
-        Entry(text.name, text.inputs, tuple(map(_read_node, text.statements)), text.outputs, text.updates)
+        Entry(text.name, text.inputs, tuple(map(_read_node, text.statements)), text.outputs, text.updates, text.role)
         for text in texts
     )
     return Shaped(weights, tuple(entries))

@@ -11,7 +11,9 @@ from functools import cache
 from typing import Any, NoReturn, TypeVar
 
 from ocannlc.formats.codec.records import Ref, decode, encode, field_names
+from ocannlc.formats.codec.schema import stored_form
 from ocannlc.formats.errors import Error, FormatError
+from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import BY_NAME, DType, Number
 from ocannlc.formats.ir.index import Index, axis
 from ocannlc.formats.ir.program import TensorType
@@ -39,7 +41,7 @@ def located(node: ast.AST) -> Iterator[None]:
 
 @cache
 def tag(cls: type) -> str:
-    return re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", stored_form(cls).tag).lower()
 
 
 def show_number(value: Number, dtype: DType) -> str:
@@ -68,12 +70,11 @@ class Records:
             return f"[{', '.join(map(self.show, value))}]"
         if field_names(value) is None:
             return repr(value)
-        arguments = []
-        for field in fields(value):
-            item = getattr(value, field.name)
-            if field.name not in omit and item != field.default:
-                by_keyword = keywords or field.default is not MISSING
-                arguments.append(f"{field.name}={self.show(item)}" if by_keyword else self.show(item))
+        arguments, defaults = [], {field.name: field.default for field in fields(value)}
+        for label, name in stored_form(value.__class__).fields.items():
+            if name not in omit and (item := getattr(value, name)) != defaults[name]:
+                by_keyword = keywords or defaults[name] is not MISSING
+                arguments.append(f"{label}={self.show(item)}" if by_keyword else self.show(item))
         return f"{tag(value.__class__)}({', '.join(arguments)})"
 
     def value(self, node: ast.expr) -> Any:
@@ -96,12 +97,12 @@ class Records:
         if not isinstance(node, ast.Call) or name not in self.classes:
             fail(node, f"expected one of {', '.join(self.classes)}, found `{ast.unparse(node):.60}`")
         cls = self.classes[name]
-        written = [field for field in field_names(cls) or () if field not in given]
-        by_keyword = {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
+        written = {label: field for label, field in stored_form(cls).fields.items() if field not in given}
         try:
-            by_position = dict(zip(written[: len(node.args)], map(self.value, node.args), strict=True))
+            by_position = dict(zip([*written.values()][: len(node.args)], map(self.value, node.args), strict=True))
+            by_keyword = {written[str(keyword.arg)]: self.value(keyword.value) for keyword in node.keywords}
             return cls(**given, **by_position, **by_keyword)
-        except (TypeError, ValueError):
+        except (KeyError, TypeError, ValueError):
             fail(node, f"{name} takes {', '.join(written)}")
 
     def read(self, cls: type[T], node: ast.expr, **given: Any) -> T:
@@ -156,7 +157,7 @@ def show_access(tensor: Ref, index: Iterable[object]) -> str:
 
 
 def show_target(tensor: Ref, rank: int) -> str:
-    return show_access(tensor, (f"i{position}" for position in range(rank)))
+    return show_access(tensor, (RESULT.axis(position) for position in range(rank)))
 
 
 def read_target(target: ast.expr, rank: int) -> Ref:
@@ -169,13 +170,13 @@ def read_target(target: ast.expr, rank: int) -> Ref:
     return name
 
 
-def read_index(node: ast.expr, extents: Mapping[str, int | Index]) -> Index:
+def read_index(node: ast.expr, extents: Mapping[AxisName, int | Index]) -> Index:
     match node:
         case ast.Constant(value=int(value)) if not isinstance(value, bool):
             return Index((), value)
         case ast.Name(id=name):
             try:
-                found = extents[name]
+                found = extents[AxisName(name)]
             except KeyError:
                 fail(node, f"there is no axis {name} here")
             return axis(name, found) if isinstance(found, int) else found
@@ -192,7 +193,7 @@ def read_index(node: ast.expr, extents: Mapping[str, int | Index]) -> Index:
     fail(node, f"`{ast.unparse(node):.60}` is not an affine index")
 
 
-def read_access(node: ast.expr, extents: Mapping[str, int | Index]) -> tuple[Ref, tuple[Index, ...]]:
+def read_access(node: ast.expr, extents: Mapping[AxisName, int | Index]) -> tuple[Ref, tuple[Index, ...]]:
     if not isinstance(node, ast.Subscript):
         fail(node, f"expected a tensor with subscripts, found `{ast.unparse(node):.60}`")
     return PLAIN.read(Ref, node.value), tuple(read_index(part, extents) for part in subscripts(node))

@@ -15,6 +15,7 @@ import numpy as np
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import NO_FAULT
+from ocannlc.formats.ir.gpu import Gpu
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.objects import Kept, Object, Placement, Plan
 from ocannlc.formats.ir.program import Weight, fault
@@ -67,10 +68,10 @@ class GpuProgram(CompiledProgram):
     def __init__(self, unit: Unit[Object], wanted_device: str, cache: Path) -> None:
         super().__init__(unit, threads=1)
         program = unit.program
-        assert program.gpu is not None
-        self.device = choose_device(program.gpu.backend, wanted_device)
+        assert isinstance(program.target, Gpu)
+        self.device = choose_device(program.target.backend, wanted_device)
         self._options = wanted_device, cache, self.device
-        require_fit(program, program.gpu, self.device)
+        require_fit(program, program.target, self.device)
         sizes = ([prod(p.shape) * p.dtype.size for p in (*entry.inputs, *entry.outputs)] for entry in self.entries)
         ports = [max(across_variants) for across_variants in zip_longest(*sizes, fillvalue=0)]
         arena = max(plan.arena_bytes for plan in program.plans)
@@ -85,7 +86,7 @@ class GpuProgram(CompiledProgram):
             self._weights, self._arena = self._allocate(program.weight_bytes), self._allocate(arena)
             self._ports = [self._allocate(size) for size in ports]
             self._upload((self._weights, 0), self._host_weights[: program.weight_bytes])
-            self._module = self._driver.load(program.code[0].decode(), program.gpu, cache)
+            self._module = self._driver.load(program.code[0].decode(), program.target, cache)
             self._variants = [self._variant_of(number, plan) for number, plan in enumerate(program.plans)]
             self._driver.wait()
 

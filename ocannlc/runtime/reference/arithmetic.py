@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import MARKERS, Reduction
 from ocannlc.formats.ir.index import Axis, Index, Quotient
@@ -78,7 +79,7 @@ def apply(function: str, operands: Sequence[Array], dtype: DType) -> Array:
     return _cast(operands[0], dtype) if function == "cast" else np.asarray(_FUNCTIONS[function](*operands))
 
 
-def open_grid(extents: Mapping[str, int]) -> dict[str, Array]:
+def open_grid(extents: Mapping[AxisName, int]) -> dict[str, Array]:
     for extent in extents.values():
         require_memory(8 * extent, "the reference evaluator")
     return dict(zip(extents, np.ix_(*map(np.arange, extents.values())), strict=True))

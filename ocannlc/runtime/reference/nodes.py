@@ -7,6 +7,7 @@ import numpy as np
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.functions import neutral
 from ocannlc.formats.ir.index import axes, extents_of, names_in
 from ocannlc.formats.ir.program import fault
@@ -30,7 +31,7 @@ def _contract(node: Node, contract: shaped.Contract, tensors: Mapping[Ref, Array
     identity = np.array(neutral(contract.reduction, node.dtype), held_as(node.dtype))
     if not prod(contract.loops):
         return identity
-    grid = open_grid(extents_of("i", contract.loops))
+    grid = open_grid(extents_of(RESULT, contract.loops))
     cells, inside = zip(*(read(tensors[o.tensor], o.index, grid) for o in contract.operands), strict=True)
     factors = list(cells)
     if contract.limit:
@@ -44,7 +45,7 @@ def _contract(node: Node, contract: shaped.Contract, tensors: Mapping[Ref, Array
     written = names_in(contract.result)
     kept = [loop for loop, name in enumerate(grid) if name in written]
     totals = reduced(contract.reduction, factors, contract.loops, kept)
-    if contract.result == axes("i", node.shape) and node.shape == contract.loops[: len(node.shape)]:
+    if contract.result == axes(RESULT, node.shape) and node.shape == contract.loops[: len(node.shape)]:
         return totals.reshape(totals.shape[: len(node.shape)])
     result = np.full(node.shape, identity)
     *cell, totals = np.broadcast_arrays(*(positions(index, grid) for index in contract.result), totals)
@@ -66,15 +67,15 @@ def _positions(lookup: shaped.Gather | shaped.Scatter, extent: int, tensors: Map
 def _scatter(node: Node, scatter: shaped.Scatter, tensors: Mapping[Ref, Array]) -> Array:
     if not prod(scatter.loops):
         return tensors[scatter.base]
-    grid = open_grid(extents_of("i", scatter.loops))
+    grid = open_grid(extents_of(RESULT, scatter.loops))
     values, _ = read(tensors[scatter.values.tensor], scatter.values.index, grid)
     rows = _positions(scatter, node.shape[0], tensors, grid)
     return scattered(scatter.reduction, tensors[scatter.base], rows, values, list(grid.values()))
 
 
 def _gather(node: Node, gather: shaped.Gather, tensors: Mapping[Ref, Array]) -> Array:
-    grid = open_grid(extents_of("i", node.shape))
-    grid["p0"] = _positions(gather, gather.extent, tensors, grid)
+    grid = open_grid(extents_of(RESULT, node.shape))
+    grid[LOOKUP.axis(0)] = _positions(gather, gather.extent, tensors, grid)
     return read(tensors[gather.table.tensor], gather.table.index, grid)[0]
 
 
@@ -89,7 +90,7 @@ def _cells(node: Node, tensors: Mapping[Ref, Array]) -> Array:
             first = int(tensors[step].item()) * count % (1 << 64) if step else 0
             return fractions(key, np.arange(count, dtype=np.uint64) + np.uint64(first)).reshape(node.shape)
         case shaped.Pointwise(function, operands):
-            grid = open_grid(extents_of("i", node.shape))
+            grid = open_grid(extents_of(RESULT, node.shape))
             return apply(function, [read(tensors[o.tensor], o.index, grid)[0] for o in operands], node.dtype)
         case shaped.Contract():
             return _contract(node, node.operation, tensors)

@@ -8,6 +8,7 @@ import numpy as np
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.axes import LOOKUP
 from ocannlc.formats.ir.functions import neutral
 from ocannlc.formats.targets.host import require_memory
 from ocannlc.formats.tensors.weights import Array
@@ -41,20 +42,20 @@ def evaluate_stage(stage: Stage, tensors: Mapping[Ref, Array]) -> Array:
             case affine.Within(index, extent):
                 value = (positions(index, grid) >= 0) & (positions(index, grid) < extent)
             case affine.Position(operand, extent):
-                value = grid[f"p{number}"] = np.asarray(values[operand].clip(0, extent - 1))
+                value = grid[LOOKUP.axis(number)] = np.asarray(values[operand].clip(0, extent - 1))
             case affine.Apply(_, "pair", (low, high)):
                 value = _pair(values[low], values[high])
             case affine.Apply(dtype, function, operands):
                 value = apply(function, [values[operand] for operand in operands], dtype)
-            case affine.Reduce(_, reduction, (term,), into=int(into), onto=int(onto)):
+            case affine.Scatter(_, reduction, term, _, into, onto):
                 base = np.broadcast_to(values[onto].reshape(values[onto].shape[:rank]), stage.shape)
                 value = scattered(reduction, base, values[into], values[term], list(grid.values())[1 : len(extents)])
-            case affine.Reduce(dtype, reduction, operands, limit=limit):
-                factors = [values[operand] for operand in operands]
+            case affine.Reduce(dtype, limit=limit) | affine.Dot(dtype, limit=limit):
+                reduction, factors = step.reduction, [values[operand] for operand in step.operands]
                 if limit:
-                    holds, skipped = positions(limit[0], grid) < values[limit[1]], neutral(reduction, dtype)
+                    holds, skipped = positions(limit.index, grid) < values[limit.bound], neutral(reduction, dtype)
                     factors = [np.where(holds, factor, np.array(skipped, factor.dtype)) for factor in factors]
-                if step.pairs:
+                if isinstance(step, affine.Dot) and step.pairs:
                     low_sum, high_sum = (
                         reduced(reduction, [_half_of(factor, half) for factor in factors], extents, range(rank))
                         for half in (0, 1)

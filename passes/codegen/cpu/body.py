@@ -8,6 +8,7 @@ from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Load
+from ocannlc.formats.ir.axes import GRID, LOOKUP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import ZERO, Index, axes, axis, names_in, unflatten
@@ -16,7 +17,7 @@ from ocannlc.passes.codegen.cpu.access import Buffer, all_of, first_lanes, trans
 from ocannlc.passes.codegen.cpu.emitter import LANE, Emitter, Value, constant
 from ocannlc.passes.codegen.cpu.jobs import Job
 
-ROW, COLUMN = "m", "n"
+ROW, COLUMN = AxisName("m"), AxisName("n")
 """The tiling's runs of axes, each taken as one."""
 
 
@@ -24,13 +25,13 @@ ROW, COLUMN = "m", "n"
 class Point:
     """A value for each of the nest's axes. The column is that of the first lane, and `filled` lanes are real."""
 
-    at: Mapping[str, Index]
+    at: Mapping[AxisName, Index]
     filled: int = 1
     # The tile's first row and its height, where its rows are unrolled.
     block: tuple[Index, int] | None = None
     total: Value | None = None
 
-    def but(self, **values: Index) -> "Point":
+    def but(self, values: Mapping[AxisName, Index]) -> "Point":
         return Point({**self.at, **values}, self.filled, self.block, self.total)
 
 
@@ -42,32 +43,32 @@ class Evaluator:
         # Where the task's tile starts along each axis of the grid.
         self.origins: list[Index] = []
         for number, (bound, (extent, tile), last) in enumerate(zip(job.bound, job.grid, job.ragged, strict=True)):
-            e.axes[f"g{number}"] = Value(f"%g{number}", DType.I64)
-            self.origins.append((ZERO + extent // tile if last else axis(f"g{number}", extent // tile)) * tile)
-            self.extents[f"i{bound}"] = extent % tile if last else tile
+            e.axes[GRID.axis(number)] = Value(f"%g{number}", DType.I64)
+            self.origins.append((ZERO + extent // tile if last else axis(GRID.axis(number), extent // tile)) * tile)
+            self.extents[RESULT.axis(bound)] = extent % tile if last else tile
         self.local = {name: axis(name, extent) for name, extent in self.extents.items()}
         for name, run in ((ROW, tiling.down), (COLUMN, tiling.across)):
             sizes = [self.extents.pop(each) for each in run]
             self.extents[name] = prod(sizes)
             self.local.update(zip(run, unflatten(axis(name, prod(sizes)), sizes), strict=True))
         for bound, origin in zip(job.bound, self.origins, strict=True):
-            self.local[f"i{bound}"] += origin
+            self.local[RESULT.axis(bound)] += origin
         runs = dict.fromkeys(tiling.down, ROW) | dict.fromkeys(tiling.across, COLUMN)
         self.varies = [sorted({runs.get(name, name) for name in names}) for names in affine.dependencies(self.body)]
         self.after_reduce: set[int] = set()
         for number, step in enumerate(self.body):
-            if isinstance(step, affine.Reduce) or not self.after_reduce.isdisjoint(affine.inputs(step)):
+            if isinstance(step, affine.Reducing) or not self.after_reduce.isdisjoint(affine.inputs(step)):
                 self.after_reduce.add(number)
         self.reads = {n: self.locate(s.tensor, s.index) for n, s in enumerate(self.body) if isinstance(s, Load)}
         self.result = Buffer(f"%{stage.name}", stage.dtype)
-        self.written, _ = self.locate(stage.name, axes("i", stage.shape))
+        self.written, _ = self.locate(stage.name, axes(RESULT, stage.shape))
         layout, self._name = self.slots[stage.name].layout, stage.name
         is_even = all(
-            f"i{n}" not in tiling.across or tile % e.lanes == 0
+            RESULT.axis(n) not in tiling.across or tile % e.lanes == 0
             for n, (_, tile) in zip(job.bound, job.grid, strict=True)
         )
         padded = layout.across or layout.order[-1:] * (layout.multiple > 1)
-        self._ends_in_padding = is_even and tiling.across == tuple(f"i{n}" for n in padded)
+        self._ends_in_padding = is_even and tiling.across == tuple(RESULT.axis(n) for n in padded)
         self._blocks: dict[Value, list[Value]] = {}
 
     def locate(self, tensor: Ref, index: tuple[Index, ...]) -> tuple[Index, list[Guard]]:
@@ -84,8 +85,8 @@ class Evaluator:
         values = dict(point.at)
         if COLUMN in values:
             values[COLUMN] += axis(LANE, point.filled)
-        for name in (name for name in index.names() if name[0] == "p"):
-            step, position = self.body[int(name[1:])], self.value(int(name[1:]), point)
+        for name in (name for name in index.names() if name.is_lookup):
+            step, position = self.body[name.number], self.value(name.number, point)
             assert isinstance(step, affine.Position)
             self.e.axes[position.text] = position
             values[name] = axis(position.text, step.extent)
@@ -97,7 +98,7 @@ class Evaluator:
         if not point.block or point.filled == 1 or stride in (0, 1):
             return None
         first, height = point.block
-        if not e.lanes // 2 <= height <= e.lanes or any(name[0] in "pk" for name in names_in([address])):
+        if not e.lanes // 2 <= height <= e.lanes or any(name.kind in (LOOKUP, REDUCED) for name in names_in([address])):
             return None
         down = address.substitute({ROW: first + axis(LANE, height)})
         if down.stride(LANE) != 1:
@@ -116,7 +117,7 @@ class Evaluator:
         slot, lanes = self.slots[tensor], self.e.lanes
         if not 1 < point.filled < lanes or not slot.shape or slot.layout.physical_shape(slot.stored_shape)[-1] % lanes:
             return False
-        if any(name[0] == "p" for name in address.names()):
+        if any(name.is_lookup for name in address.names()):
             return False
         whole = self.placed(address, replace(point, filled=lanes))
         return whole.stride(LANE) == 1 and whole.substitute({LANE: ZERO}) % lanes == ZERO
@@ -162,7 +163,7 @@ class Evaluator:
                 return self._pair(low, high, point)
             case affine.Apply(dtype, function, operands):
                 return functions.apply(e, function, [self.value(operand, point) for operand in operands], dtype)
-            case affine.Reduce():
+            case affine.Reduce() | affine.Dot() | affine.Scatter():
                 assert point.total is not None
                 return point.total
 

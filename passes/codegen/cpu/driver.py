@@ -10,6 +10,7 @@ from ocannlc.formats.ir.affine import NO_FAULT
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.objects import Frame, Placement
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Scheduled
+from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.cpu.jobs import Job, job_of, slots_of
 from ocannlc.passes.codegen.cpu.nests import nest_module
 from ocannlc.passes.codegen.cpu.pool import pool_module, word
@@ -123,11 +124,11 @@ class _EntryWriter:
         )
 
 
-def program_modules(program: Scheduled, placements: Sequence[Placement]) -> list[Module]:
+def program_modules(program: Scheduled, cpu: Cpu, placements: Sequence[Placement]) -> list[Module]:
     jobs: dict[str, Job] = {}
     steps = [_EntryWriter(program, placements, e, jobs).module(f"step_{n}") for n, e in enumerate(program.entries)]
     return [
-        *(Module(partial(nest_module, symbol, job, program.cpu), hot=True) for symbol, job in jobs.items()),
+        *(Module(partial(nest_module, symbol, job, cpu), hot=True) for symbol, job in jobs.items()),
         *(Module(partial(str, text), hot=False) for text in steps),
-        Module(partial(pool_module, program.cpu), hot=True),
+        Module(partial(pool_module, cpu), hot=True),
     ]

@@ -6,11 +6,12 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.index import ZERO, Axis, Index, Quotient, axis
 from ocannlc.formats.targets.machine import Cpu
 
-LANE = "lane"
+LANE = AxisName("lane")
 """The axis that runs across a vector."""
 _NAMES = re.compile(r"%v\d+")
 

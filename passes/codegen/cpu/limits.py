@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from ocannlc.formats.ir.affine import Reduce
+from ocannlc.formats.ir.affine import Limit
+from ocannlc.formats.ir.axes import GRID, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import ZERO
 from ocannlc.passes.codegen.cpu.body import COLUMN, Evaluator, Point
@@ -12,11 +13,11 @@ from ocannlc.passes.codegen.cpu.emitter import Value
 class Limiter:
     """With no limit, it changes nothing."""
 
-    def __init__(self, values: Evaluator, reduce: Reduce | None, loops: Sequence[str], horizontal: bool) -> None:
-        self.values, self.e, limit = values, values.e, reduce.limit if reduce else None
-        self.index = limit[0].substitute(values.local) if limit else ZERO
-        self.bound: int | None = limit[1] if limit else None
-        names = {name for name in self.index.names() if name[0] != "g"}
+    def __init__(self, values: Evaluator, limit: Limit | None, loops: Sequence[AxisName], horizontal: bool) -> None:
+        self.values, self.e = values, values.e
+        self.index = limit.index.substitute(values.local) if limit else ZERO
+        self.bound: int | None = limit.bound if limit else None
+        names = {name for name in self.index.names() if name.kind is not GRID}
         by_term = names & {*loops, *[COLUMN] * horizontal}
         self.shortened = next((n for n in loops if names == {n} and self.index.stride(n) == 1), None)
         self.masks_terms = bool(by_term) and self.shortened is None
@@ -29,7 +30,7 @@ class Limiter:
     def _holds(self, point: Point) -> Value:
         return self.e.binary("icmp slt", *self._sides(point))
 
-    def turns(self, loop: str) -> Value | None:
+    def turns(self, loop: AxisName) -> Value | None:
         if loop != self.shortened:
             return None
         first, bound = self._sides(Point({loop: ZERO}))

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from ocannlc.formats.ir.affine import Dot, Scatter
+from ocannlc.formats.ir.axes import LOOKUP, RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import ACCUMULATE, neutral
 from ocannlc.formats.ir.index import ZERO, Index, axis
@@ -32,16 +34,16 @@ class _Nest:
         self.e = Emitter(cpu, lanes_of(job.stage, cpu))
         self.values = Evaluator(self.e, job)
         self.extents = self.values.extents
-        order = [f"i{number}" for number in job.slots[-1][1].layout.axes]
+        order = [RESULT.axis(number) for number in job.slots[-1][1].layout.axes]
         self.outer = [name for name in order if name in self.extents]
-        self.reduced = [name for name, extent in self.extents.items() if name[0] == "k"]
-        self.horizontal = any(name[0] == "k" for name in self.tiling.across)
+        self.reduced = [name for name, extent in self.extents.items() if name.is_reduced]
+        self.horizontal = any(name.is_reduced for name in self.tiling.across)
         # Each step of these reads most of a window again, so within a panel that is still in the first-level cache.
         windows = [index.names() for load in job.stage.loads for index in load.index if len(index.names()) > 1]
         slid = {name for names in windows if not names.isdisjoint(self.reduced) for name in names}
         self.sliding = [] if self.tiling.rows_outside or self.horizontal else [n for n in self.outer if n in slid]
-        self.limit = Limiter(self.values, self.reduce, self.reduced, self.horizontal)
-        self.span = Spanner(self.values, self.reduce.span if self.reduce else None, self.reduced)
+        self.limit = Limiter(self.values, self.stage.limit, self.reduced, self.horizontal)
+        self.span = Spanner(self.values, self.stage.span, self.reduced)
         self.fetch = Prefetcher(self.values, job, self.reduced)
 
     def blocks(
@@ -61,10 +63,10 @@ class _Nest:
 
     def over(
         self,
-        names: Sequence[str],
-        at: dict[str, Index],
+        names: Sequence[AxisName],
+        at: dict[AxisName, Index],
         carried: Carried,
-        body: Callable[[dict[str, Index], Carried], Carried],
+        body: Callable[[dict[AxisName, Index], Carried], Carried],
     ) -> Carried:
         if not names:
             return body(at, carried)
@@ -74,7 +76,7 @@ class _Nest:
             self.extents[name], carried, lambda n, held: self.over(inner, at | {name: n}, held, body), most
         )
 
-    def points(self, at: dict[str, Index], row: Index, height: int, column: Index, width: int) -> list[Point]:
+    def points(self, at: dict[AxisName, Index], row: Index, height: int, column: Index, width: int) -> list[Point]:
         lanes = self.e.lanes
         return [
             Point(at | {ROW: row + down, COLUMN: column + across}, min(lanes, width - across), (row, height))
@@ -85,7 +87,7 @@ class _Nest:
     def accumulate(self, total: Value, point: Point) -> Value:
         assert self.reduce is not None
         factors = [self.values.value(operand, point) for operand in self.reduce.operands]
-        if len(factors) == 2:
+        if isinstance(self.reduce, Dot):
             more = products.multiply_add(self.e, self.reduce.arithmetic, factors[0], factors[1], total)
         else:
             more = self.combine(total, *factors)
@@ -105,14 +107,12 @@ class _Nest:
         """The reduction at each point, with the accumulators in registers throughout."""
         *outer, last = [name for name in self.reduced if self.extents[name] > 1] or self.reduced[:1]
 
-        def innermost(at: dict[str, Index], carried: Carried) -> Carried:
+        def innermost(at: dict[AxisName, Index], carried: Carried) -> Carried:
             def steps(start: Index, count: int, held: Carried) -> Carried:
                 self.fetch.ahead(points[0], at | {last: start}, last, count)
                 for step in range(count):
                     here = at | {last: start + step}
-                    held = [
-                        self.accumulate(total, point.but(**here)) for total, point in zip(held, points, strict=True)
-                    ]
+                    held = [self.accumulate(total, point.but(here)) for total, point in zip(held, points, strict=True)]
                 return held
 
             if most := self.limit.turns(last):
@@ -139,7 +139,7 @@ class _Nest:
         for start in range(0, len(points), _SIDE_BY_SIDE):
             self.e.side_by_side(partial(self.values.store, point) for point in points[start : start + _SIDE_BY_SIDE])
 
-    def tile(self, at: dict[str, Index], row: Index, height: int, column: Index, width: int) -> None:
+    def tile(self, at: dict[AxisName, Index], row: Index, height: int, column: Index, width: int) -> None:
         e, points = self.e, self.points(at, row, height, column, width)
         if not self.reduce:
             self.store(points)
@@ -163,11 +163,11 @@ class _Nest:
 
         self.each_block(height, max(_SIDE_BY_SIDE // vectors, 1), finish_rows)
 
-    def horizontal_tile(self, at: dict[str, Index], row: Index, height: int) -> None:
+    def horizontal_tile(self, at: dict[AxisName, Index], row: Index, height: int) -> None:
         """Rows whose lanes run along the reduction, and are folded in halves at the end."""
         e, vectors = self.e, self.tiling.vectors
 
-        def along(where: dict[str, Index], carried: Carried) -> Carried:
+        def along(where: dict[AxisName, Index], carried: Carried) -> Carried:
             def step(column: Index, width: int, held: Carried) -> Carried:
                 held, used = list(held), -(-width // e.lanes)
                 for number, point in enumerate(self.points(where, row, height, column, width)):
@@ -194,10 +194,10 @@ class _Nest:
     def scatter(self, *, sparse: bool) -> None:
         """Starts the task's part of the result, and then brings each term to its row, in order."""
         e, values, reduce = self.e, self.values, self.reduce
-        assert reduce is not None
+        assert isinstance(reduce, Scatter)
 
-        def along_row(action: Callable[[Point], None]) -> Callable[[dict[str, Index], Carried], Carried]:
-            def row(at: dict[str, Index], carried: Carried) -> Carried:
+        def along_row(action: Callable[[Point], None]) -> Callable[[dict[AxisName, Index], Carried], Carried]:
+            def row(at: dict[AxisName, Index], carried: Carried) -> Carried:
                 def vectors(column: Index, width: int) -> None:
                     for point in self.points(at, ZERO, 1, column, width):
                         action(point)
@@ -208,11 +208,10 @@ class _Nest:
             return row
 
         def start(point: Point) -> None:
-            assert reduce.onto is not None
             values.result.store(e, values.placed(values.written, point), values.value(reduce.onto, point), point.filled)
 
         def add(point: Point) -> None:
-            chosen = values.written.substitute({"i0": axis(f"p{reduce.into}", self.stage.shape[0])})
+            chosen = values.written.substitute({RESULT.axis(0): axis(LOOKUP.axis(reduce.into), self.stage.shape[0])})
             address, filled = values.placed(chosen, point), point.filled
             values.result.store(
                 e, address, self.accumulate(values.result.load(e, address, None, filled), point), filled
@@ -220,9 +219,9 @@ class _Nest:
 
         if not sparse:
             self.over(self.outer, {}, [], along_row(start))
-        self.over([*(name for name in self.outer if name != "i0"), *self.reduced], {}, [], along_row(add))
+        self.over([*(name for name in self.outer if name != RESULT.axis(0)), *self.reduced], {}, [], along_row(add))
 
-    def tiles(self, at: dict[str, Index], carried: Carried) -> Carried:
+    def tiles(self, at: dict[AxisName, Index], carried: Carried) -> Carried:
         rows, columns = (
             (self.extents[ROW], self.tiling.rows),
             (self.extents[COLUMN], self.tiling.vectors * self.e.lanes),
@@ -235,7 +234,7 @@ class _Nest:
         else:
 
             def panel(column: Index, width: int) -> None:
-                def strip(where: dict[str, Index], held: Carried) -> Carried:
+                def strip(where: dict[AxisName, Index], held: Carried) -> Carried:
                     each(*rows, lambda row, height: self.tile(where, row, height, column, width))
                     return held
 

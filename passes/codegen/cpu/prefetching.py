@@ -5,6 +5,7 @@ from math import prod
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Load, reachable
+from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.index import ZERO, Index, flatten
 from ocannlc.passes.codegen.cpu.access import Buffer
 from ocannlc.passes.codegen.cpu.body import COLUMN, ROW, Evaluator, Point
@@ -18,13 +19,13 @@ _ALIASING_BYTES = 2048
 
 
 class Prefetcher:
-    def __init__(self, values: Evaluator, job: Job, reduced: Sequence[str]) -> None:
+    def __init__(self, values: Evaluator, job: Job, reduced: Sequence[AxisName]) -> None:
         self.values, self.e, self.stage, self.tiling = values, values.e, job.stage, job.tiling
         self.terms = {name: values.extents[name] for name in reduced}
         self.loads = {
             number: (step, values.reads[number][0])
             for number, step in enumerate(job.stage.body)
-            if isinstance(step, Load) and not any(name[0] == "p" for name in values.reads[number][0].names())
+            if isinstance(step, Load) and not any(name.is_lookup for name in values.reads[number][0].names())
         }
 
     def _is_far(self, tensor: Ref) -> bool:
@@ -43,7 +44,7 @@ class Prefetcher:
                 if (point.at[COLUMN] - points[0].at[COLUMN]).offset * dtype.size % _LINE_BYTES == 0:
                     Buffer(f"%{tensor}", dtype).prefetch(self.e, address.substitute(point.at))
 
-    def ahead(self, corner: Point, at: Mapping[str, Index], last: str, steps: int) -> None:
+    def ahead(self, corner: Point, at: Mapping[AxisName, Index], last: AxisName, steps: int) -> None:
         """At every turn of the innermost loop, which takes so many steps along `last`."""
         panels = [pair for pair in self.loads.values() if pair[0].tensor == self.tiling.prefetch]
         for load, address in panels[:1]:
@@ -52,7 +53,7 @@ class Prefetcher:
             if number in self.loads and {ROW, COLUMN} & {*self.values.varies[number]} == {ROW}:
                 self._next_rows(*self.loads[number], corner, at, last)
 
-    def _next_panel(self, load: Load, address: Index, corner: Point, at: Mapping[str, Index], steps: int) -> None:
+    def _next_panel(self, load: Load, address: Index, corner: Point, at: Mapping[AxisName, Index], steps: int) -> None:
         """Each row tile fetches its share."""
         assert corner.block
         width, sizes = self.tiling.vectors * self.e.lanes, list(self.terms.values())
@@ -62,7 +63,9 @@ class Prefetcher:
         for offset in range(0, share * steps, _LINE_BYTES // load.dtype.size):
             Buffer(f"%{load.tensor}", load.dtype).prefetch(self.e, start + progress * share + offset)
 
-    def _next_rows(self, load: Load, address: Index, corner: Point, at: Mapping[str, Index], last: str) -> None:
+    def _next_rows(
+        self, load: Load, address: Index, corner: Point, at: Mapping[AxisName, Index], last: AxisName
+    ) -> None:
         """The turns that share a cache line deal out the rows."""
         assert corner.block
         (first, height), line, apart = corner.block, _LINE_BYTES // load.dtype.size, address.stride(ROW)

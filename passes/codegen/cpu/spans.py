@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
+from ocannlc.formats.ir.affine import Span
+from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import ZERO, Index, axis
 from ocannlc.passes.codegen.cpu.body import COLUMN, ROW, Evaluator, Point
@@ -12,9 +14,9 @@ from ocannlc.passes.codegen.cpu.emitter import Carried, Value, mangled
 class Spanner:
     """A span only permits skipping, so one that does not suit these loops is passed over."""
 
-    def __init__(self, values: Evaluator, span: tuple[Index, int, int] | None, reduced: Sequence[str]) -> None:
-        self.values, self.e, self.ends = values, values.e, span[1:] if span else ()
-        self.index = span[0].substitute(values.local) if span else ZERO
+    def __init__(self, values: Evaluator, span: Span | None, reduced: Sequence[AxisName]) -> None:
+        self.values, self.e, self.ends = values, values.e, (span.first, span.end) if span else ()
+        self.index = span.index.substitute(values.local) if span else ZERO
         names = self.index.names()
         taken, rises = names & {*reduced}, all((self.index.stride(name) or 0) > 0 for name in names)
         self.of_cells = bool(span) and rises and not taken

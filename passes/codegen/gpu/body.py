@@ -8,6 +8,7 @@ from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Load
+from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import ACCUMULATE, neutral
@@ -17,7 +18,7 @@ from ocannlc.passes.codegen.gpu import functions
 from ocannlc.passes.codegen.gpu.access import Buffer
 from ocannlc.passes.codegen.gpu.printer import Printer, Value
 
-ROW, COLUMN = "m", "n"
+ROW, COLUMN = AxisName("m"), AxisName("n")
 """The tiling's runs of axes, each taken as one."""
 
 
@@ -28,10 +29,10 @@ class Point:
     Each index must lie within its axis when the code runs: clamp it, or evaluate it under a condition.
     """
 
-    at: Mapping[str, Index]
+    at: Mapping[AxisName, Index]
     total: Value | None = None
 
-    def but(self, **values: Index) -> "Point":
+    def but(self, values: Mapping[AxisName, Index]) -> "Point":
         return Point({**self.at, **values}, self.total)
 
 
@@ -46,7 +47,7 @@ class Evaluator:
         self.stage, self.tiling, self.body, self.slots = job.stage, job.tiling, job.stage.body, dict(job.slots)
         self.extents = self.stage.extents
         for bound, (extent, tile), last in zip(job.bound, job.grid, job.ragged, strict=True):
-            self.extents[f"i{bound}"] = extent % tile if last else tile
+            self.extents[RESULT.axis(bound)] = extent % tile if last else tile
         # The stage's axes in terms of the nest's.
         self.local = {name: axis(name, extent) for name, extent in self.extents.items()}
         for name, run in ((ROW, self.tiling.down), (COLUMN, self.tiling.across)):
@@ -54,21 +55,23 @@ class Evaluator:
             self.extents[name] = prod(sizes)
             self.local.update(zip(run, unflatten(axis(name, prod(sizes)), sizes), strict=True))
         for bound, origin in zip(job.bound, origins, strict=True):
-            self.local[f"i{bound}"] += origin
+            self.local[RESULT.axis(bound)] += origin
         # The ends of the stage that the task may reach beyond. There it reads zeros, and writes only its scratch.
-        ends = ((self.local[f"i{bound}"], extent) for bound, (extent, _) in zip(job.bound, job.grid, strict=True))
+        ends = (
+            (self.local[RESULT.axis(bound)], extent) for bound, (extent, _) in zip(job.bound, job.grid, strict=True)
+        )
         self._ends = [(index, extent) for index, extent in ends if not index.is_within(extent)]
-        self.outer = [f"i{n}" for n in self.slots[self.stage.name].layout.axes if f"i{n}" in self.extents]
-        self.reduced = [name for name in self.extents if name[0] == "k"]
+        self.outer = [RESULT.axis(n) for n in self.slots[self.stage.name].layout.axes if RESULT.axis(n) in self.extents]
+        self.reduced = [name for name in self.extents if name.is_reduced]
         runs = dict.fromkeys(self.tiling.down, ROW) | dict.fromkeys(self.tiling.across, COLUMN)
         self.varies = [sorted({runs.get(name, name) for name in names}) for names in affine.dependencies(self.body)]
         self._after_reduce: set[int] = set()
         for number, step in enumerate(self.body):
-            if isinstance(step, affine.Reduce) or not self._after_reduce.isdisjoint(affine.inputs(step)):
+            if isinstance(step, affine.Reducing) or not self._after_reduce.isdisjoint(affine.inputs(step)):
                 self._after_reduce.add(number)
         self.reads = {n: self.locate(s.tensor, s.index) for n, s in enumerate(self.body) if isinstance(s, Load)}
         self.result = buffers[self.stage.name]
-        self.written, _ = self.locate(self.stage.name, axes("i", self.stage.shape))
+        self.written, _ = self.locate(self.stage.name, axes(RESULT, self.stage.shape))
 
     def locate(self, tensor: Ref, index: tuple[Index, ...]) -> tuple[Index, list[Guard]]:
         """A cell's address in the nest's own axes, and the guards that it needs."""
@@ -86,10 +89,10 @@ class Evaluator:
     def placed(self, index: Index, point: Point) -> Index:
         """An index of the nest's axes at a point, in terms of the kernel's variables."""
         values = dict(point.at)
-        for name in sorted(name for name in index.names() if name[0] == "p"):
-            step = self.body[int(name[1:])]
+        for name in sorted(name for name in index.names() if name.is_lookup):
+            step = self.body[name.number]
             assert isinstance(step, affine.Position)
-            values[name] = self.p.axis(self.value(int(name[1:]), point).text, step.extent)
+            values[name] = self.p.axis(self.value(name.number, point).text, step.extent)
         return index.substitute(values)
 
     def source(self, number: int, point: Point) -> tuple[Buffer, Index, str]:
@@ -123,7 +126,7 @@ class Evaluator:
                 return p.let(DType.I64, f"{given} < 0 ? 0 : {given} < {extent} ? {given} : {extent - 1}")
             case affine.Apply(dtype, function, operands):
                 return functions.apply(p, function, [self.value(operand, point) for operand in operands], dtype)
-            case affine.Reduce():
+            case affine.Reduce() | affine.Dot() | affine.Scatter():
                 assert point.total is not None
                 return p.now(step.dtype, point.total.text)
 
@@ -162,7 +165,7 @@ class Evaluator:
         return [] if in_scratch else [(self.placed(index, point), extent) for index, extent in self._ends]
 
     @property
-    def reduce(self) -> affine.Reduce:
+    def reduce(self) -> affine.Reducing:
         assert self.stage.reduce is not None
         return self.stage.reduce
 
@@ -175,9 +178,9 @@ class Evaluator:
 
     def limit(self, point: Point) -> tuple[Index, Value] | None:
         """A term counts only if this index is below this value."""
-        if not (limit := self.reduce.limit):
+        if not (limit := self.stage.limit):
             return None
-        return self.placed(limit[0].substitute(self.local), point), self.value(limit[1], point)
+        return self.placed(limit.index.substitute(self.local), point), self.value(limit.bound, point)
 
     def counts(self, point: Point) -> str:
         """The condition under which the term at a point counts, or nothing if there is no limit."""

@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from math import prod
 
+from ocannlc.formats.ir.affine import Scatter
+from ocannlc.formats.ir.axes import LOOKUP, RESULT, AxisName
 from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
@@ -27,13 +29,13 @@ class _Nest:
     def __init__(self, values: Evaluator, blocking: Blocking) -> None:
         self.values, self.p, self.blocking = values, values.p, blocking
         self.tiling, self.extents, self.reduce = values.tiling, values.extents, values.stage.reduce
-        self.horizontal = any(name[0] == "k" for name in self.tiling.across)
+        self.horizontal = any(name.is_reduced for name in self.tiling.across)
         self.x, self.y = self.p.thread % blocking.across, self.p.thread // blocking.across
         self.height = blocking.down * self.tiling.rows
         self.span = blocking.across * self.tiling.vectors * blocking.width
         runs = {ROW: -(-self.extents[ROW] // self.height), COLUMN: -(-self.extents[COLUMN] // self.span)}
         order = [ROW] if self.horizontal else [ROW, COLUMN] if self.tiling.rows_outside else [COLUMN, ROW]
-        outer = [name for name in values.outer if name != "i0" or not values.stage.scatters]
+        outer = [name for name in values.outer if name != RESULT.axis(0) or not values.stage.scatters]
         self.counts = {name: self.extents[name] for name in outer} | {name: runs[name] for name in order}
 
     def rows(self, tile: Index) -> list[Spot]:
@@ -75,17 +77,17 @@ class _Nest:
             condition = " && ".join(filter(None, [p.within(guards), values.counts(point)]))
             p.line(f"if ({condition}) {total} = {more};" if condition else f"{total} = {more};")
 
-    def turns(self, name: str, points: Sequence[Point], count: int, step: int = 1) -> str:
+    def turns(self, name: AxisName, points: Sequence[Point], count: int, step: int = 1) -> str:
         """How many turns of a loop, each of `step` terms along an axis, the limit leaves to any of these points."""
-        p, limit = self.p, self.values.reduce.limit
+        p, limit = self.p, self.values.stage.limit
         if not limit:
             return ""
-        index = limit[0].substitute(self.values.local)
+        index = limit.index.substitute(self.values.local)
         inner = index.names() & {*self.values.reduced, *[COLUMN] * self.horizontal}
         if inner - {name} or index.stride(name) not in (0, 1):
             return ""
         most = "0"
-        for first, bound in dict.fromkeys(filter(None, (self.values.limit(at.but(**{name: ZERO})) for at in points))):
+        for first, bound in dict.fromkeys(filter(None, (self.values.limit(at.but({name: ZERO})) for at in points))):
             start = p.index(first)
             # The difference is right as an unsigned number, even if it would overflow.
             needed = f"((u64){bound} - (u64)(i64){start} - 1) / {step} + 1" if inner else str(count)
@@ -94,12 +96,12 @@ class _Nest:
         return p.index(p.axis(f"{most} < {count} ? {most} : {count}", count + 1))
 
     @contextmanager
-    def over(self, names: Sequence[str], points: Sequence[Point]) -> Iterator[dict[str, Index]]:
+    def over(self, names: Sequence[AxisName], points: Sequence[Point]) -> Iterator[dict[AxisName, Index]]:
         with ExitStack() as loops:
             turns = {name: self.turns(name, points, self.extents[name]) for name in names}
             yield {name: loops.enter_context(self.p.loop(self.extents[name], turns[name])) for name in names}
 
-    def in_steps(self, name: str, step: int, points: Sequence[Point]) -> Iterator[tuple[Index, int]]:
+    def in_steps(self, name: AxisName, step: int, points: Sequence[Point]) -> Iterator[tuple[Index, int]]:
         """A loop over the whole steps along an axis and then the rest, each as its start and its length."""
         count, rest = divmod(self.extents[name], step)
         if count:
@@ -113,10 +115,10 @@ class _Nest:
         values = self.values
         totals = [self.p.variable(values.start()) for _ in points]
         *outer, last = [name for name in values.reduced if self.extents[name] > 1] or values.reduced[:1]
-        points = [point.but(**dict.fromkeys(values.reduced, ZERO)) for point in points]
+        points = [point.but(dict.fromkeys(values.reduced, ZERO)) for point in points]
         with self.over(outer, points) as at:
             for start, length in self.in_steps(last, self.tiling.unroll, points):
-                steps = [[point.but(**at, **{last: start + n}) for point in points] for n in range(length)]
+                steps = [[point.but(at | {last: start + n}) for point in points] for n in range(length)]
                 for operand in values.reduce.operands:
                     # An operand that is the same across a row is loaded as vectors of terms.
                     if COLUMN not in values.varies[operand] or self.blocking.width == 1:
@@ -125,7 +127,7 @@ class _Nest:
                     self.accumulate(totals, [(point, []) for point in step])
         return totals
 
-    def tile(self, at: dict[str, Index]) -> None:
+    def tile(self, at: dict[AxisName, Index]) -> None:
         columns = self.columns(at[COLUMN] * self.span)
         cells = [
             (Point(at | {ROW: row, COLUMN: column}), [is_row, is_column])
@@ -138,7 +140,7 @@ class _Nest:
         for points in self.each_real(cells):
             self.values.store(points)
 
-    def shared_sums(self, at: dict[str, Index]) -> None:
+    def shared_sums(self, at: dict[AxisName, Index]) -> None:
         """A row of threads deals each sum's terms to its lanes, and then folds them."""
         values, blocking, rows = self.values, self.blocking, self.rows(at[ROW])
         points = [Point(at | {ROW: row}) for row, _ in rows]
@@ -146,7 +148,7 @@ class _Nest:
         with self.over(values.reduced, points) as where:
             for start, _ in self.in_steps(COLUMN, self.span, points):
                 columns = self.columns(start)
-                terms = [(point.but(**where, **{COLUMN: n}), [is_term]) for point in points for n, is_term in columns]
+                terms = [(point.but(where | {COLUMN: n}), [is_term]) for point in points for n, is_term in columns]
                 self.accumulate([total for own in lanes for total in own[: len(columns)]], terms)
         totals = across_threads(values, [folded(values, own) for own in lanes], blocking.across, blocking.down)
         cells = [
@@ -156,24 +158,24 @@ class _Nest:
         for real in self.each_real(cells):
             values.store(real)
 
-    def scatter(self, at: dict[str, Index]) -> None:
+    def scatter(self, at: dict[AxisName, Index]) -> None:
         """A cell belongs to one thread, which starts it and then brings it its terms in order."""
         p, values, reduce, down = self.p, self.values, self.values.reduce, self.blocking.down
-        assert reduce.onto is not None
+        assert isinstance(reduce, Scatter)
         height = values.stage.shape[0]
-        position = axis(f"p{reduce.into}", height)
-        chosen = values.written.substitute({"i0": position})
+        position = axis(LOOKUP.axis(reduce.into), height)
+        chosen = values.written.substitute({RESULT.axis(0): position})
         cells = [
             (Point(at | {COLUMN: column}), [is_column]) for column, is_column in self.columns(at[COLUMN] * self.span)
         ]
         for points in self.each_real([(point, [*guards, *values.exists(point)]) for point, guards in cells]):
             if not values.job.sparse:
                 with p.loop(-(-height // down)) as turn, p.when(p.within([(row := turn * down + self.y, height)])):
-                    starts = [point.but(i0=p.clamped(row, height)) for point in points]
+                    starts = [point.but({RESULT.axis(0): p.clamped(row, height)}) for point in points]
                     addresses = [values.placed(values.written, point) for point in starts]
                     values.result.store(p, addresses, values.values(reduce.onto, starts))
             with self.over(values.reduced, points) as where:
-                terms = [point.but(**where) for point in points]
+                terms = [point.but(where) for point in points]
                 for row, run in groupby(terms, key=lambda term: values.placed(position, term)):
                     together = list(run)
                     with p.when(f"{p.index(row % down)} == {p.index(self.y)}" if down > 1 else ""):

@@ -139,7 +139,7 @@ class Printer:
             return str(index.offset) if index.offset >= 0 else f"({index.offset})"
         narrow = _fits_int(index)
         if narrow and (sole := (index - index.offset).sole_axis()):
-            varying = sole.name
+            varying = str(sole.name)
         else:
             varying = self._sum(index - index.offset, DType.I32 if narrow else DType.I64)
         return f"({varying} {'+-'[index.offset < 0]} {abs(index.offset)})" if index.offset else varying
@@ -148,7 +148,7 @@ class Printer:
         text = ""
         for atom, scale in index.terms:
             if isinstance(atom, Axis):
-                term = atom.name
+                term = str(atom.name)
             else:
                 # C rounds towards zero, so the dividend is first made positive.
                 lift = max(-(atom.of.bounds()[0] // atom.by), 0)

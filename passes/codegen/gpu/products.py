@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import gcd, prod
 
+from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.index import ZERO, Index, axis, unflatten
@@ -70,8 +71,10 @@ class _Product:
         self.values = values = Evaluator(given.p, replace(job, stage=stage), given.buffers, given.origins)
         self.p, self.blocking, extents = values.p, blocking, stage.extents
         for bound, (extent, tile), last in zip(job.bound, job.grid, job.ragged, strict=True):
-            extents[f"i{bound}"] = extent % tile if last else tile
-        part = Part(extents, {f"i{bound}": origin for bound, origin in zip(job.bound, given.origins, strict=True)})
+            extents[RESULT.axis(bound)] = extent % tile if last else tile
+        part = Part(
+            extents, {RESULT.axis(bound): origin for bound, origin in zip(job.bound, given.origins, strict=True)}
+        )
         homes = {tensor: (slot.shape, slot.layout) for tensor, slot in job.slots if not slot.tiled}
         self.operands = operands_of(stage, job.tiling, blocking, part, self.p.gpu, homes)
         self.terms = prod(values.reduce.extents)
@@ -80,12 +83,12 @@ class _Product:
         for name in (ROW, COLUMN) if job.tiling.rows_outside else (COLUMN, ROW):
             self.counts[name] = -(-values.extents[name] // self.sizes[name])
 
-    def _needed(self, at: Mapping[str, Index]) -> Index:
+    def _needed(self, at: Mapping[AxisName, Index]) -> Index:
         """How many terms, from the first, a run-time limit leaves to any cell of the tile."""
         p, values, everything = self.p, self.values, ZERO + self.terms
-        if not values.reduce.limit:
+        if not values.stage.limit:
             return everything
-        index = values.reduce.limit[0].substitute(values.local)
+        index = values.stage.limit.index.substitute(values.local)
         slowest = next((name for name in values.reduced if values.extents[name] > 1), values.reduced[0])
         rises = all(
             (stride := index.stride(name)) is not None and stride >= 0 for name in (ROW, COLUMN, *values.reduced)
@@ -100,7 +103,7 @@ class _Product:
             needed = f"({room} < {extent} ? {room} : {extent}) * {self.terms // extent}"
         return p.axis(f"{first} < {bound} ? {needed} : 0", self.terms + 1)
 
-    def _pipeline(self, at: Mapping[str, Index], tile: _ThreadTile | WarpTile, working: str) -> None:
+    def _pipeline(self, at: Mapping[AxisName, Index], tile: _ThreadTile | WarpTile, working: str) -> None:
         p, depth, buffers = self.p, self.blocking.depth, self.blocking.buffers
         operands = [
             Staged(self.values, side, operand, buffers, self.terms) for side, operand in enumerate(self.operands)
@@ -159,7 +162,7 @@ class _Product:
             for store in stores:
                 store()
 
-    def _store(self, at: Mapping[str, Index], run: Run, working: str) -> None:
+    def _store(self, at: Mapping[AxisName, Index], run: Run, working: str) -> None:
         p, values, rows, columns = self.p, self.values, self.values.extents[ROW], self.values.extents[COLUMN]
         row, column, sums = at[ROW] + run[0], at[COLUMN] + run[1], run[2]
         width = gcd(len(sums), columns)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from ocannlc.formats.ir.affine import Apply, Load, inputs, reachable
+from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import Index, unflatten
@@ -56,7 +57,7 @@ class Staged:
             members = (group * width + member for member in range(width))
             yield [(line, x) if along_terms else (x, line) for x in members], (p.thread + first, count)
 
-    def _points(self, at: Mapping[str, Index], start: Index, spots: list[Spot]) -> tuple[list[Point], list[str]]:
+    def _points(self, at: Mapping[AxisName, Index], start: Index, spots: list[Spot]) -> tuple[list[Point], list[str]]:
         """Where a group is evaluated, and the condition under which each member counts."""
         p, values, along_terms = self.p, self.values, self.operand.along_terms
         widths = (1, len(spots)) if along_terms else (len(spots), 1)
@@ -84,14 +85,16 @@ class Staged:
             return ptx.rounded_in_pairs(p, self.values.values(inputs(step)[0], points), step.dtype)
         return self.values.values(self.step, points)
 
-    def _store(self, buffer: Buffer, spots: list[Spot], points: list[Point], counts: list[str], mine: Guard) -> None:
+    def _store(
+        self, buffer: Buffer, spots: list[Spot], points: list[Point], counts: list[AxisName], mine: Guard
+    ) -> None:
         p, dtype = self.p, self.tile.dtype
         with p.when(p.within([mine])):
             pairs, zero = zip(self._evaluated(points), counts, strict=True), p.constant(dtype, 0)
             cells = [p.now(dtype, f"{holds} ? {value} : {zero}") if holds else value for value, holds in pairs]
             buffer.store(p, [self.address(*spot) for spot in spots], cells)
 
-    def copy(self, at: Mapping[str, Index], start: Index, number: Index) -> None:
+    def copy(self, at: Mapping[AxisName, Index], start: Index, number: Index) -> None:
         """Begins to copy the terms from `start` to a buffer, without passing through registers."""
         p, buffer = self.p, self.buffer(number)
         for spots, mine in self._groups():
@@ -99,7 +102,7 @@ class Staged:
                 points, counts = self._points(at, start, spots)
                 self._copy(points[0], counts[0], f"{buffer.pointer} + {p.index(self.address(*spots[0]))}")
 
-    def load(self, at: Mapping[str, Index], start: Index, number: Index) -> list[Callable[[], None]]:
+    def load(self, at: Mapping[AxisName, Index], start: Index, number: Index) -> list[Callable[[], None]]:
         """Only the loads, because a thread waits for one where it first uses it. Gives what evaluates and stores."""
         values, buffer = self.values, self.buffer(number)
         groups = [(spots, *self._points(at, start, spots), mine) for spots, mine in self._groups()]

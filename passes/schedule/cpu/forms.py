@@ -13,6 +13,7 @@ from typing import Any
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Load, Stage
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.index import names_in
 from ocannlc.formats.ir.layout import Layout, Margins, row_major
 from ocannlc.formats.ir.legality import order_problem, tiling_problem
@@ -84,7 +85,7 @@ class Verdict:
 
 def lanes_last(stage: Stage, across: Run, lanes: int = 1) -> Layout:
     """Rows are padded to whole vectors of so many lanes, which keeps them aligned and spares them a mask."""
-    inner = [int(name[1:]) for name in across if name[0] == "i"]
+    inner = [name.number for name in across if name.is_result]
     order = (*(n for n in range(len(stage.shape)) if n not in inner), *inner)
     is_ragged = len(inner) == 1 and (size := stage.shape[inner[0]]) % lanes and 2 * size > lanes
     return Layout(order, multiple=lanes if is_ragged else 1)
@@ -140,8 +141,8 @@ class Former:
 
     def _plain_forms(self, stage: Stage, storage: Storage, layout: Layout | None) -> Iterator[Form]:
         if layout and layout.width and not stage.scatters:
-            across = tuple(f"i{n}" for n in layout.across)
-            yield from (Form(across, down) for down in [(), *((f"i{n}",) for n in layout.down)])
+            across = tuple(RESULT.axis(n) for n in layout.across)
+            yield from (Form(across, down) for down in [(), *((RESULT.axis(n),) for n in layout.down)])
         for across, down in plain_runs(stage, storage, layout or row_major(len(stage.shape)), self.model):
             yield Form(across, down)
 
@@ -178,14 +179,14 @@ class Former:
         return operand
 
     def _require_legal(self, stage: Stage, form: Form) -> None:
-        reduce, lanes = stage.reduce, lanes_of(stage, self.model.cpu)
+        lanes = lanes_of(stage, self.model.cpu)
         if problem := tiling_problem(stage, Tiling(form.across, 1, form.down)):
             raise Refuted(problem)
         if form.panels % lanes or max(form.panels, form.row_panels) > _WIDEST_PANEL:
             raise Refuted(f"panels are whole vectors of {lanes} lanes, and at most {_WIDEST_PANEL} wide")
         if form.panels or form.copied:
             self._operand(stage, form.across if form.panels else ())
-        dealt = Tiling(form.across, reduce.lanes // lanes if reduce else 1)
+        dealt = Tiling(form.across, stage.virtual_lanes // lanes if stage.reduce else 1)
         if not self.model.reorder and (problem := order_problem(stage, dealt, self.model.cpu)):
             raise Refuted(f"numerics.reorder is false, and {problem}")
 

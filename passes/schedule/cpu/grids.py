@@ -17,8 +17,8 @@ def granules_of(stage: Stage, way: Orientation, layout: Layout) -> Shape:
     """For each axis, what a tile must be a multiple of to keep vectors and panels whole, or 0 to stay whole."""
     shape = stage.shape
     granules = [int(axis > 0 or not stage.scatters) for axis in range(len(shape))]
-    across = [int(name[1:]) for name in way.across if name[0] == "i"]
-    down, height = [int(name[1:]) for name in way.down], way.lanes if way.transposes else way.height
+    across = [name.number for name in way.across if name.is_result]
+    down, height = [name.number for name in way.down], way.lanes if way.transposes else way.height
     for run, width in ((across, way.width or way.lanes), (layout.across, layout.width), (down, height)):
         if run is down and way.unrolls_cases:
             granules[run[0]] = 0
@@ -38,7 +38,7 @@ def _sizes(extent: int, granule: int, threads: int) -> list[int]:
 
 def _cuts(shape: Shape, way: Orientation, granules: Shape, threads: int) -> Iterator[dict[int, int]]:
     """Tiles by axis: one axis, or leading axes taken singly; for a product, also by panels."""
-    across = [int(name[1:]) for name in way.across if name[0] == "i"]
+    across = [name.number for name in way.across if name.is_result]
     columns = [{axis: size} for axis in across[:1] for size in _sizes(shape[axis], granules[axis], threads)]
     yield from columns
     leading: dict[int, int] = {}

@@ -5,7 +5,8 @@ from dataclasses import replace
 from math import prod
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.affine import Load, Reduce, Stage, Step
+from ocannlc.formats.ir.affine import Dot, Load, Stage, Step
+from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import axes, axis, extents_of
 from ocannlc.formats.ir.layout import Layout, row_major
@@ -18,7 +19,7 @@ def panel_layout(load: Load, across: Run, width: int) -> Layout:
     """Sorts a tensor's dimensions by the axes that index them."""
     names = [sorted(index.names()) for index in load.index]
     columns = [n for n, used in enumerate(names) if used and set(used) <= set(across)]
-    terms = [n for n, used in enumerate(names) if n not in columns and any(name[0] == "k" for name in used)]
+    terms = [n for n, used in enumerate(names) if n not in columns and any(name.is_reduced for name in used)]
     columns.sort(key=lambda n: across.index(names[n][0]))
     terms.sort(key=lambda n: names[n][-1])
     outer = tuple(n for n in range(len(names)) if n not in columns + terms)
@@ -41,18 +42,18 @@ def with_pack(stage: Stage, operand: int, run: Run, name: Ref, constants: Collec
     extents, used = stage.extents, steps_of(stage).varies[operand]
     order = [*(each for each in extents if each in used and each not in run), *run]
     shape, builder = tuple(extents[each] for each in order), BodyBuilder()
-    value = builder.copy(stage.body, dict(zip(order, axes("i", shape), strict=True)), root=root)
+    value = builder.copy(stage.body, dict(zip(order, axes(RESULT, shape), strict=True)), root=root)
     pack, builder = Stage(name, shape, builder.finish(value)), BodyBuilder()
     load = Load(pack.dtype, name, tuple(axis(each, extents[each]) for each in order))
     given = stage.body[operand].dtype
 
     def rewrite(position: int, step: Step) -> int | None:
         original = stage.body[position]
-        if not (isinstance(step, Reduce) and isinstance(original, Reduce)):
+        if not (isinstance(step, Dot) and isinstance(original, Dot)):
             return None
         pairs = zip(original.operands, step.operands, strict=True)
-        operands = tuple(builder.cast(builder.add(load), given) if old == operand else new for old, new in pairs)
-        return builder.add(replace(step, operands=operands))
+        left, right = (builder.cast(builder.add(load), given) if old == operand else new for old, new in pairs)
+        return builder.add(replace(step, operands=(left, right)))
 
     product = replace(stage, body=builder.finish(builder.copy(stage.body, {}, rewrite)))
     return pack, load, product
@@ -60,15 +61,15 @@ def with_pack(stage: Stage, operand: int, run: Run, name: Ref, constants: Collec
 
 def is_partly_read(stage: Stage, operand: int) -> bool:
     """Whether a limit spares a product some of an operand, all of which a packing stage would read."""
-    limit = stage.reduce.limit if stage.reduce else None
-    return limit is not None and not limit[0].names().isdisjoint(steps_of(stage).varies[operand])
+    limit = stage.limit
+    return limit is not None and not limit.index.names().isdisjoint(steps_of(stage).varies[operand])
 
 
 def operand_along(stage: Stage, run: Run) -> int | None:
     """The operand of a product that varies with every one of these axes of the result, if the other does with none."""
-    if not (stage.reduce and len(stage.reduce.operands) == 2 and run and all(name[0] == "i" for name in run)):
+    if not (stage.dot and run and all(name.is_result for name in run)):
         return None
-    varies, operands = steps_of(stage).varies, stage.reduce.operands
+    varies, operands = steps_of(stage).varies, stage.dot.operands
     pairs = (operands, operands[::-1])
     return next((n for n, other in pairs if varies[n].issuperset(run) and varies[other].isdisjoint(run)), None)
 
@@ -76,7 +77,7 @@ def operand_along(stage: Stage, run: Run) -> int | None:
 def summed_along_memory(stage: Stage, storage: Storage, adaptable: Collection[Ref]) -> Stage:
     """A product with its reduced axes in the order of its largest operand's memory, the `adaptable` ones aside."""
     reduce = stage.reduce
-    if not reduce or len(reduce.operands) != 2 or len(reduce.extents) < 2 or reduce.lanes > 1:
+    if not isinstance(reduce, Dot) or len(reduce.extents) < 2 or reduce.lanes > 1:
         return stage
     direct = {
         n: step
@@ -86,7 +87,7 @@ def summed_along_memory(stage: Stage, storage: Storage, adaptable: Collection[Re
     if not direct:
         return stage
     largest = max(direct, key=lambda n: prod(storage[direct[n].tensor][1]))
-    extents = {name: extent for name, extent in extents_of("k", reduce.extents).items() if extent > 1}
+    extents = {name: extent for name, extent in extents_of(REDUCED, reduce.extents).items() if extent > 1}
     order = in_memory_order(extents, stage, largest, storage)
     sizes = tuple(extents[name] for name in order)
-    return with_loops(stage, "k", sizes, dict(zip(order, axes("k", sizes), strict=True))) if order else stage
+    return with_loops(stage, REDUCED, sizes, dict(zip(order, axes(REDUCED, sizes), strict=True))) if order else stage

@@ -10,14 +10,26 @@ from math import prod
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.affine import Apply, Load, Position, Reduce, Stage, Within, dependencies, indices, reachable
+from ocannlc.formats.ir.affine import (
+    Apply,
+    Dot,
+    Load,
+    Position,
+    Reducing,
+    Stage,
+    Within,
+    dependencies,
+    indices,
+    reachable,
+)
+from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.index import Index, axes, axis, names_in, unflatten
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.program import MAX_CELLS, Shape
 from ocannlc.formats.ir.scheduled import lanes_of
 from ocannlc.passes.schedule.search.model import MOST_VECTORS, Model, operations, unwidened
 
-Run = tuple[str, ...]
+Run = tuple[AxisName, ...]
 Storage = Mapping[Ref, tuple[Layout, Shape]]
 
 _MOST_CASES = 8
@@ -71,14 +83,14 @@ class Orientation:
 
     @property
     def horizontal(self) -> bool:
-        return bool(self.across) and self.across[0][0] == "k"
+        return bool(self.across) and self.across[0].is_reduced
 
 
 @frozen
 class Steps:
     """For each step, the axes that it varies with; and the steps that each term needs, and each cell."""
 
-    varies: list[frozenset[str]]
+    varies: list[frozenset[AxisName]]
     terms: set[int]
     cells: set[int]
     # A short axis of a map that only chooses among expressions, if there is one.
@@ -95,7 +107,7 @@ def _cases(stage: Stage) -> Run:
     for step in stage.body:
         if not isinstance(step, Within) or len(step.index.names()) > 1:
             tests -= names_in(indices(step))
-    short = (name for name in sorted(tests) if name[0] == "i" and stage.extents[name] <= _MOST_CASES)
+    short = (name for name in sorted(tests) if name.is_result and stage.extents[name] <= _MOST_CASES)
     return tuple(short)[:1]
 
 
@@ -116,10 +128,10 @@ _address = lru_cache(maxsize=4096)(Layout.address)
 def _stride(address: Index, run: Run, sizes: Shape, group: int) -> int | None:
     joined = address.substitute(dict(zip(run, unflatten(axis("n", count := prod(sizes)), sizes), strict=True)))
     position = axis("group", -(-count // group)) * group + axis("member", min(group, count))
-    return joined.substitute({"n": position}).stride("member")
+    return joined.substitute({AxisName("n"): position}).stride("member")
 
 
-def stride_along(address: Index, run: Run, extents: Mapping[str, int], group: int = MAX_CELLS) -> int | None:
+def stride_along(address: Index, run: Run, extents: Mapping[AxisName, int], group: int = MAX_CELLS) -> int | None:
     """How far an address moves with a run of axes taken as one, within each group of so many steps."""
     return _stride(address, run, tuple(extents[name] for name in run), group)
 
@@ -132,7 +144,7 @@ def address_of(load: Load, storage: Storage) -> Index:
 def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layout, model: Model) -> Orientation:
     extents, reduce, lanes, steps = stage.extents, stage.reduce, lanes_of(stage, model.cpu), steps_of(stage)
     varies, terms, cells = steps.varies, steps.terms, steps.cells
-    innermost = next((name for name in reversed(extents) if name[0] == "k" and extents[name] > 1), "")
+    innermost = next((name for name in reversed(extents) if name.is_reduced and extents[name] > 1), "")
     gather = lanes * model.machine.gather_cycles * model.machine.load_ports
     counts = [[0.0] * 4 for _ in range(4)]
     transposes = few_rows = aliases = False
@@ -142,7 +154,7 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
         memory = 0.0
         if isinstance(step, Load):
             address = address_of(step, storage)
-            looked_up = [int(name[1:]) for name in address.names() if name[0] == "p"]
+            looked_up = [name.number for name in address.names() if name.is_lookup]
             stride = stride_along(address, across, extents, lanes) if by_vector else 0
             row_stride = stride_along(address, down, extents) if by_row else 0
             inside = not storage[step.tensor][0].escapes(step.index, storage[step.tensor][1])
@@ -170,20 +182,22 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
         test = stage.body[step.operands[0]] if isinstance(step, Apply) and step.function == "where" else step
         if unrolls_cases and isinstance(test, Within) and test.index.names() == {*down}:
             arithmetic = 0
-        in_term = isinstance(step, Reduce) or (number in terms and any(name[0] == "k" for name in varies[number]))
-        if isinstance(step, Reduce):
+        in_term = isinstance(step, Reducing) or (number in terms and any(name.is_reduced for name in varies[number]))
+        if isinstance(step, Reducing):
             by_row = by_vector = True
         for part, used in ((0, in_term), (2, not in_term and (number in cells or number in terms))):
             counts[part][by_row + 2 * by_vector] += arithmetic * used
             counts[part + 1][by_row + 2 * by_vector] += memory * used
-    written = _address(layout, axes("i", stage.shape), stage.shape)
+    written = _address(layout, axes(RESULT, stage.shape), stage.shape)
     contiguous = stride_along(written, across, extents, lanes) in (0, 1)
     counts[3][3] += model.machine.load_ports if contiguous else gather
     term, cell = (Work(tuple(counts[part]), tuple(counts[part + 1])) for part in (0, 2))
     return Orientation(across, down, lanes, term, cell, transposes, few_rows, aliases, unrolls_cases)
 
 
-def _runs_ending_in(last: str, addresses: list[Index], extents: Mapping[str, int], lanes: int) -> Iterator[Run]:
+def _runs_ending_in(
+    last: AxisName, addresses: list[Index], extents: Mapping[AxisName, int], lanes: int
+) -> Iterator[Run]:
     """The axis alone and then, while vectors are left partly empty, with those around it in memory."""
     run: Run = (last,)
     yield run
@@ -191,7 +205,7 @@ def _runs_ending_in(last: str, addresses: list[Index], extents: Mapping[str, int
         around = [
             name
             for name in extents
-            if name[0] == last[0] and name not in run and any(a.stride(name) == count for a in addresses)
+            if name.kind is last.kind and name not in run and any(a.stride(name) == count for a in addresses)
         ]
         if not around:
             return
@@ -202,12 +216,12 @@ def _runs_ending_in(last: str, addresses: list[Index], extents: Mapping[str, int
 def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: Model) -> Iterator[tuple[Run, Run]]:
     """Every `(across, down)` worth a look, with the operands left where they are."""
     extents, reduce, lanes = stage.extents, stage.reduce, lanes_of(stage, model.cpu)
-    cells = [name for name, extent in extents.items() if name[0] == "i" and extent > 1]
-    reduced = tuple(name for name in extents if name[0] == "k")
+    cells = [name for name, extent in extents.items() if name.is_result and extent > 1]
+    reduced = tuple(name for name in extents if name.is_reduced)
     addresses = [address_of(load, storage) for load in stage.loads]
-    addresses.append(layout.address(axes("i", stage.shape), stage.shape))
+    addresses.append(layout.address(axes(RESULT, stage.shape), stage.shape))
     if stage.scatters:
-        yield from ((run, ()) for run in [(), *((name,) for name in cells if name != "i0")])
+        yield from ((run, ()) for run in [(), *((name,) for name in cells if name != RESULT.axis(0))])
         return
     for first in reversed(range(len(reduced))):
         if prod(extents[name] for name in reduced[first:]) > 1:
@@ -224,7 +238,7 @@ def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: Model) -> 
     yield (), tuple(cells[-1:])
 
 
-def in_memory_order(names: Iterable[str], stage: Stage, operand: int, storage: Storage) -> Run:
+def in_memory_order(names: Iterable[AxisName], stage: Stage, operand: int, storage: Storage) -> Run:
     """Axes from the outermost to the innermost, in the largest tensor that an operand reads."""
     loads = (step for n in reachable(stage.body, [operand]) if isinstance(step := stage.body[n], Load))
     if (load := max(loads, key=lambda load: prod(storage[load.tensor][1]), default=None)) is None:
@@ -237,9 +251,9 @@ def in_memory_order(names: Iterable[str], stage: Stage, operand: int, storage: S
 def product_runs(stage: Stage, storage: Storage) -> Iterator[tuple[Run, Run]]:
     """For a sum of products: axes that only one operand has for the lanes, and those that it lacks for rows."""
     reduce, varies = stage.reduce, steps_of(stage).varies
-    if not reduce or len(reduce.operands) != 2:
+    if not isinstance(reduce, Dot):
         return
-    cells = [name for name, extent in stage.extents.items() if name[0] == "i" and extent > 1]
+    cells = [name for name, extent in stage.extents.items() if name.is_result and extent > 1]
     for operand, other in (reduce.operands[::-1], reduce.operands):
         own = tuple(name for name in cells if name in varies[operand] - varies[other])
         down = in_memory_order((name for name in cells if name not in varies[operand]), stage, other, storage)

@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.index import Index, names_in
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.program import Shape
@@ -49,7 +50,7 @@ class Part:
 
 def _followed(index: Index) -> int | None:
     axis = index.sole_axis()
-    return int(axis.name[1:]) if axis and axis.name[0] == "i" else None
+    return axis.name.number if axis and axis.name.is_result else None
 
 
 def follows_of(stage: Stage) -> list[list[int | None]]:
@@ -99,7 +100,9 @@ class Price:
         far = (size + pieces * _PIECE_CYCLES * machine.far_bytes_per_cycle) * self._far_byte
         return Traffic(size, near, far, sharing)
 
-    def _read(self, load: tuple[set[str], int, int], task: dict[str, int], bound: Bound, sizes: Shape) -> Traffic:
+    def _read(
+        self, load: tuple[set[AxisName], int, int], task: dict[AxisName, int], bound: Bound, sizes: Shape
+    ) -> Traffic:
         used, cells, cell_bytes = load
         if not used <= task.keys():
             return self._traffic(min(prod(task.values()), cells) * cell_bytes)
@@ -107,13 +110,13 @@ class Price:
         share, sharing = 1.5, 1.0
         for axis, size in zip(bound, sizes, strict=True):
             count = self.stage.shape[axis] / size
-            share, sharing = (share / count, 1.0) if f"i{axis}" in used else (share, sharing * count)
+            share, sharing = (share / count, 1.0) if RESULT.axis(axis) in used else (share, sharing * count)
         return self._traffic(min(prod([task[name] for name in used]), min(share, 1) * cells) * cell_bytes, 1, sharing)
 
     def part_with(self, tile: Tile, bound: Bound, sizes: Shape, tally: Tally) -> Part:
-        task = self._extents | {f"i{axis}": size for axis, size in zip(bound, sizes, strict=True)}
+        task = self._extents | {RESULT.axis(axis): size for axis, size in zip(bound, sizes, strict=True)}
         layout = self.layout
-        stored = [task[f"i{axis}"] for axis in layout.axes]
+        stored = [task[RESULT.axis(axis)] for axis in layout.axes]
         innermost_cut = max((n for n, axis in enumerate(layout.axes) if axis in bound), default=0)
         write = self._traffic(prod(stored) * self.stage.dtype.size, 1 if layout.width else prod(stored[:innermost_cut]))
         reads = tuple(self._read(load, task, bound, sizes) for load in self._loads)

@@ -1,6 +1,7 @@
 """What a CPU settles for a whole entry before the search."""
 
 from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.layout import Layout, Margins
 from ocannlc.passes.schedule.cpu.forms import lanes_last
@@ -30,7 +31,7 @@ class CpuRules(Rules):
     def layouts(self, flow: Flow) -> dict[Ref, Layout]:
         lanes = self.model.cpu.lanes(DType.F32)
         return {
-            stage.name: lanes_last(stage, (f"i{len(stage.shape) - 1}",), lanes)
+            stage.name: lanes_last(stage, (RESULT.axis(len(stage.shape) - 1),), lanes)
             for stage in flow.stages
             if stage.name in flow.laid_out
         }

@@ -61,12 +61,12 @@ class Tiles:
         self.stage, self.way, self.model, self.reduce = stage, way, model, stage.reduce
         extents = stage.extents
         looped = [name for name in extents if name not in way.across + way.down]
-        self._terms = prod(extents[name] for name in looped if name[0] == "k")
+        self._terms = prod(extents[name] for name in looped if name.is_reduced)
         self._blocks: dict[tuple[int, int], float] = {}
         self._fitting: dict[tuple[int, int], list[Tile]] = {}
-        runs = [name for name in looped if name[0] == "i"], way.down, way.across
+        runs = [name for name in looped if name.is_result], way.down, way.across
         self._counts = [prod(extents[name] for name in run) for run in runs]
-        self._runs = {int(name[1:]): n for n, run in enumerate(runs) for name in run if name[0] == "i"}
+        self._runs = {name.number: n for n, run in enumerate(runs) for name in run if name.is_result}
         self.whole = self.box((), ())
         self._demanded = self._demanded_vectors()
         self.legal: list[Tile] = []
@@ -227,7 +227,7 @@ class Tiles:
 
     def _unrolling(self, tile: Tile) -> int:
         stage, way, rows = self.stage, self.way, tile.rows
-        name, terms = next(((n, e) for n, e in reversed(stage.extents.items()) if n[0] == "k" and e > 1), ("", 1))
+        name, terms = next(((n, e) for n, e in reversed(stage.extents.items()) if n.is_reduced and e > 1), ("", 1))
         # A window's next term reads what the next row has just read. Unrolled, those values would wait in registers.
         slides = any(name in (used := i.names()) and used & {*way.down} for load in stage.loads for i in load.index)
         if sum(way.term.operations) > 4 or (slides and (rows + 1) * tile.vectors + rows > self.model.cpu.registers):

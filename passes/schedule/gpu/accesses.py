@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple
 
-from ocannlc.formats.ir.affine import Apply, Load, Reduce, Stage, Step, reachable
+from ocannlc.formats.ir.affine import Apply, Load, Reducing, Stage, Step, reachable
+from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.index import ZERO, Index, axes
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.staging import CHUNK
@@ -38,23 +39,23 @@ def _operations(step: Step) -> float:
     return min(operations(step), _MOST_OPERATIONS) * (2 if step.dtype.size == 8 else 1)
 
 
-def _innermost(stage: Stage, names: Iterable[str]) -> list[str]:
+def _innermost(stage: Stage, names: Iterable[AxisName]) -> list[AxisName]:
     extents = stage.extents
     return [name for name in names if extents[name] > 1][-1:]
 
 
-def _is_aligned(address: Index, name: str, extent: int, cells: int) -> bool:
+def _is_aligned(address: Index, name: AxisName, extent: int, cells: int) -> bool:
     start = address.substitute({name: ZERO})
     return all(count % cells == 0 for count in (extent, start.offset, *(scale for _, scale in start.terms)))
 
 
 def uses_of(stage: Stage, form: Form, storage: Storage, layout: Layout) -> list[Use]:
     """One for each step, and then one for the write."""
-    steps, reduced = steps_of(stage), [name for name in stage.extents if name[0] == "k"]
+    steps, reduced = steps_of(stage), [name for name in stage.extents if name.is_reduced]
     column, others = _innermost(stage, form.across), _innermost(stage, form.down) + _innermost(stage, reduced)
 
     def touching(use: Use, address: Index, size: int) -> Use:
-        looked_up = (steps.varies[int(name[1:])] for name in address.names() if name[0] == "p")
+        looked_up = (steps.varies[name.number] for name in address.names() if name.is_lookup)
         stride = address.stride(column[0]) if column and not any(column[0] in each for each in looked_up) else None
         dense = any(address.stride(name) == 1 for name in column + others) or not (use.by_row or use.by_column)
         along = (name for name in column + others if address.stride(name) == 1)
@@ -64,13 +65,13 @@ def uses_of(stage: Stage, form: Form, storage: Storage, layout: Layout) -> list[
     found = []
     for step, varies in zip(stage.body, steps.varies, strict=True):
         by = not varies.isdisjoint(form.down), not varies.isdisjoint(form.across), not varies.isdisjoint(reduced)
-        use = Use(_operations(step), *((True, True, True) if isinstance(step, Reduce) else by))
+        use = Use(_operations(step), *((True, True, True) if isinstance(step, Reducing) else by))
         if isinstance(step, Load):
             guards = sum(not x.is_within(size) for x, size in zip(step.index, storage[step.tensor][1], strict=True))
             use = touching(use._replace(operations=2 * guards), address_of(step, storage), step.dtype.size)
         found.append(use)
-    write = Use(0, True, any(name[0] == "i" for name in form.across), stage.scatters)
-    return [*found, touching(write, layout.address(axes("i", stage.shape), stage.shape), stage.dtype.size)]
+    write = Use(0, True, any(name.is_result for name in form.across), stage.scatters)
+    return [*found, touching(write, layout.address(axes(RESULT, stage.shape), stage.shape), stage.dtype.size)]
 
 
 def operand_uses(stage: Stage, uses: list[Use], operand: int) -> list[Use]:

@@ -11,6 +11,7 @@ from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir import gpu_legality, staging
 from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.index import axes
@@ -77,7 +78,7 @@ class GpuFormer(Former):
         if problem := tiling_problem(stage, tiling):
             raise Refuted(problem)
         ordered = reduce and reduce.dtype.is_float and not self.model.reorder
-        dealt = reduce.lanes if reduce and ordered and reduce.lanes > 1 else 0
+        dealt = stage.virtual_lanes if ordered and stage.virtual_lanes > 1 else 0
         if ordered and (problem := gpu_legality.order_problem(stage, tiling, Blocking(dealt or 1))):
             raise Refuted(f"numerics.reorder is false, and {problem}")
         layout = situation.layout or lanes_last(stage, form.across)
@@ -90,12 +91,12 @@ class GpuFormer(Former):
     def _forms(self, stage: Stage, situation: Situation) -> Iterator[Form]:
         """The result's own innermost axis comes first, and so wins a tie."""
         extents, layout = stage.extents, situation.layout or row_major(len(stage.shape))
-        cells = [f"i{n}" for n in layout.order if stage.shape[n] != 1 and (n or not stage.scatters)]
-        reduced = tuple(name for name in extents if name[0] == "k")
-        addresses = [layout.address(axes("i", stage.shape), stage.shape)]
+        cells = [RESULT.axis(n) for n in layout.order if stage.shape[n] != 1 and (n or not stage.scatters)]
+        reduced = tuple(name for name in extents if name.is_reduced)
+        addresses = [layout.address(axes(RESULT, stage.shape), stage.shape)]
         addresses += [address_of(load, situation.storage) for load in stage.loads]
 
-        def rest(across: tuple[str, ...]) -> tuple[str, ...]:
+        def rest(across: tuple[AxisName, ...]) -> tuple[AxisName, ...]:
             return () if stage.scatters else tuple(name for name in cells if name not in across)
 
         products = [Form(*runs) for runs in product_runs(stage, situation.storage)]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from math import prod
 
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.legality import MAX_TASKS
 from ocannlc.formats.ir.program import Shape
 from ocannlc.passes.schedule.cpu.grids import Bound
@@ -18,10 +19,10 @@ _MOST_CHUNKS, _TILES = 8, ((128, 64), (64, 64), (32, 32))
 def _tiles_of_chunks(price: Price) -> Iterator[dict[int, int]]:
     """A product's tiles, each with the whole of a short first axis. Chunks of a long sum then meet in shared memory."""
     shape, form = price.stage.shape, price.form
-    if price.staged.families and "i0" not in form.across + form.down and 1 < shape[0] <= _MOST_CHUNKS:
+    if price.staged.families and RESULT.axis(0) not in form.across + form.down and 1 < shape[0] <= _MOST_CHUNKS:
         for rows, columns in _TILES:
             sizes = {form.down[-1]: rows, form.across[-1]: columns}
-            cut = {n: step for n in range(1, len(shape)) if (step := sizes.get(f"i{n}", 1)) < shape[n]}
+            cut = {n: step for n in range(1, len(shape)) if (step := sizes.get(RESULT.axis(n), 1)) < shape[n]}
             yield from [cut] if cut and prod(-(-shape[n] // step) for n, step in cut.items()) <= MAX_TASKS else []
 
 
@@ -34,10 +35,10 @@ def grids_of(price: Price) -> dict[Bound, list[Shape]]:
     found: dict[Bound, list[Shape]] = {(): [()]} if stage.type.cells * terms <= _MOST_POINTS_ALONE else {}
     for count in range(len(cuttable), max(len(cuttable) - 3, 0), -1) if stage.type.cells else ():
         outer = cuttable[:count]
-        tiled = [axis for axis in outer if f"i{axis}" in form.down and price.staged.families][-1:] or outer[-1:]
+        tiled = [axis for axis in outer if RESULT.axis(axis) in form.down and price.staged.families][-1:] or outer[-1:]
         whole, extent = prod(shape[axis] for axis in cuttable[count:]), shape[tiled[0]]
         sizes = [1 << n for n in range(extent.bit_length() + 1) if 1 << n < 2 * extent and whole << n <= _MOST_CELLS]
-        least = 16 if price.staged.families and f"i{tiled[0]}" in form.down else 1
+        least = 16 if price.staged.families and RESULT.axis(tiled[0]) in form.down else 1
         worthy = [size for size in sizes if size >= least and size * whole * terms >= _FEWEST_POINTS] or sizes[-2:]
         for size in worthy[:: 1 + (len(worthy) > _MOST_SIZES)][:_MOST_SIZES]:
             cut = {axis: step for axis in sorted(outer) if (step := size if axis in tiled else 1) < shape[axis]}

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ocannlc.formats.ir import staging
 from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.program import Shape
@@ -84,7 +85,7 @@ class Price:
     ) -> None:
         self.stage, self.form, self.layout, self.machine = stage, form, layout, machine
         self.staged, self.dealt, self._extents = staged, dealt, stage.extents
-        self.shares_sums = any(name[0] == "k" for name in form.across)
+        self.shares_sums = any(name.is_reduced for name in form.across)
         self.fetched, self.follows = fetched_bytes(stage, storage), follows_of(stage)
         self.granules = tuple(int(axis > 0 or not stage.scatters) for axis in range(len(stage.shape)))
         self._uses = uses_of(stage, form, storage, layout)
@@ -97,10 +98,16 @@ class Price:
     def box(self, seat: Seat) -> Box:
         if (key := seat[:2]) not in self._boxes:
             stage, form, cuts = self.stage, self.form, list(zip(seat.bound, seat.sizes, strict=True))
-            left = self._extents | {f"i{axis}": size for axis, size in cuts} | ({"i0": 1} if stage.scatters else {})
+            left = (
+                self._extents
+                | {RESULT.axis(axis): size for axis, size in cuts}
+                | ({RESULT.axis(0): 1} if stage.scatters else {})
+            )
             line = [left[name] for name in form.across if left[name] > 1][-1:]
             rows, columns = (prod([left.pop(name) for name in run]) for run in (form.down, form.across))
-            others, terms = (prod(size for name, size in left.items() if name[0] == kind) for kind in "ik")
+            others, terms = (
+                prod(size for name, size in left.items() if name.kind is kind) for kind in (RESULT, REDUCED)
+            )
             tasks = prod(_ceiling(stage.shape[axis], size) for axis, size in cuts)
             self._boxes[key] = Box(tasks, rows, columns, others, terms, prod(line))
         return self._boxes[key]

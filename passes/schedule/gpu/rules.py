@@ -2,6 +2,7 @@
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Load, Stage
+from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.targets.gpu_machines import GpuMachine
 from ocannlc.passes.schedule.dataflow import Flow
@@ -12,15 +13,15 @@ from ocannlc.passes.schedule.search.subgraphs import Rules
 _VECTOR = 8
 
 
-def _dimension_of(load: Load, name: str) -> int | None:
+def _dimension_of(load: Load, name: AxisName) -> int | None:
     return next((n for n, index in enumerate(load.index) if (axis := index.sole_axis()) and axis.name == name), None)
 
 
-def _beside_window(stage: Stage) -> str | None:
+def _beside_window(stage: Stage) -> AxisName | None:
     """If a window slides along an operand's innermost dimension, the nearest axis that is whole vectors instead."""
-    for load in stage.loads if stage.reduce and len(stage.reduce.operands) == 2 else ():
+    for load in stage.loads if stage.dot else ():
         moving = [index for index in load.index if index.terms]
-        if moving and len({name[0] for name in moving[-1].names()}) > 1:
+        if moving and len({name.kind for name in moving[-1].names()}) > 1:
             nearest = next(filter(None, (index.sole_axis() for index in reversed(moving))), None)
             return nearest.name if nearest and nearest.extent % _VECTOR == 0 else None
     return None
@@ -56,7 +57,7 @@ class GpuRules(Rules):
         """A window's steps are never aligned, so its operands and what they are made from run channels-last."""
         innermost: dict[Ref, int] = {}
 
-        def turn(stage: Stage, name: str) -> None:
+        def turn(stage: Stage, name: AxisName) -> None:
             for load in stage.loads:
                 if (dimension := _dimension_of(load, name)) is not None:
                     innermost.setdefault(load.tensor, dimension)
@@ -65,8 +66,8 @@ class GpuRules(Rules):
             if name := _beside_window(stage):
                 turn(stage, name)
         for stage in reversed(flow.stages):
-            if stage.name in innermost and not (stage.reduce and len(stage.reduce.operands) == 2):
-                turn(stage, f"i{innermost[stage.name]}")
+            if stage.name in innermost and not (stage.dot):
+                turn(stage, RESULT.axis(innermost[stage.name]))
         types, free = flow.types(), flow.fixed | ({stage.name for stage in flow.stages} - flow.results())
         orders = {name: sorted(range(len(types[name].shape)), key=last.__eq__) for name, last in innermost.items()}
         return {name: Layout(tuple(order)) for name, order in orders.items() if name in free}

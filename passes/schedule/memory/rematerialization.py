@@ -47,7 +47,7 @@ class _Eviction:
 
 def _work(stage: Stage) -> float:
     each = max(sum(map(operations, stage.body)), 1)
-    if stage.reduce and len(stage.reduce.operands) == 2:
+    if stage.dot:
         return prod(stage.extents.values()) + stage.type.cells * each + _BYTE * stage.type.bytes
     return prod(stage.extents.values()) * each + _BYTE * stage.type.bytes * (1 + len(stage.loads))
 

@@ -15,7 +15,19 @@ from functools import partial
 
 from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.formats.ir.affine import MAX_STEPS, Affine, Apply, Body, Const, Entry, Load, Reduce, Stage, Step
+from ocannlc.formats.ir.affine import (
+    MAX_STEPS,
+    Affine,
+    Apply,
+    Body,
+    Const,
+    Dot,
+    Entry,
+    Load,
+    Stage,
+    Step,
+)
+from ocannlc.formats.ir.axes import REDUCED
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import Index, axis
@@ -55,44 +67,44 @@ def _unwidened(builder: BodyBuilder, number: int, dtype: DType, twins: Twins) ->
             return step.operands[0]
 
 
-def _paired_axis(reduce: Reduce) -> int | None:
+def _paired_axis(dot: Dot) -> int | None:
     """The last axis that needs no padding, or else the longest. A limit could end between the two terms of a pair."""
-    limited = reduce.limit[0].names() if reduce.limit else set()
-    free = [n for n, extent in enumerate(reduce.extents) if extent > 1 and f"k{n}" not in limited]
-    even = [n for n in free if reduce.extents[n] % 2 == 0]
-    return even[-1] if even else max(free, key=reduce.extents.__getitem__, default=None)
+    limited = dot.limit.index.names() if dot.limit else set()
+    free = [n for n, extent in enumerate(dot.extents) if extent > 1 and REDUCED.axis(n) not in limited]
+    even = [n for n in free if dot.extents[n] % 2 == 0]
+    return even[-1] if even else max(free, key=dot.extents.__getitem__, default=None)
 
 
-def _in_pairs(builder: BodyBuilder, reduce: Reduce, along: int, operands: list[int]) -> Reduce:
-    name, extent = f"k{along}", reduce.extents[along]
+def _in_pairs(builder: BodyBuilder, dot: Dot, along: int, operands: list[int]) -> Dot:
+    name, extent = REDUCED.axis(along), dot.extents[along]
     count, zero = -(-extent // 2), builder.const(DType.BF16, 0)
 
     def at(operand: int, term: Index) -> int:
         return builder.guarded([(term, extent)], builder.copy(tuple(builder.steps), {name: term}, root=operand), zero)
 
     terms = [axis(name, count) * 2 + half for half in (0, 1)]
-    pairs = (builder.add(Apply(DType.U32, "pair", tuple(at(operand, term) for term in terms))) for operand in operands)
-    extents = (*reduce.extents[:along], count, *reduce.extents[along + 1 :])
+    left, right = (builder.add(Apply(DType.U32, "pair", tuple(at(each, term) for term in terms))) for each in operands)
+    extents = (*dot.extents[:along], count, *dot.extents[along + 1 :])
     # A span counts single terms, and only permits skipping.
-    return replace(reduce, operands=tuple(pairs), extents=extents, pairs=True, span=None)
+    return replace(dot, operands=(left, right), extents=extents, pairs=True, span=None)
 
 
 def _native_product(stage: Stage, twins: Twins, cpu: Cpu) -> Stage:
-    reduce, builder = stage.reduce, BodyBuilder()
-    if not reduce or len(reduce.operands) != 2:
+    dot, builder = stage.dot, BodyBuilder()
+    if not dot:
         return stage
-    dtype, other = (_source_type(stage.body, operand, twins) for operand in reduce.operands)
+    dtype, other = (_source_type(stage.body, operand, twins) for operand in dot.operands)
     if dtype is None or dtype is not other or not cpu.multiplies(dtype):
         return stage
 
     def rewrite(position: int, step: Step) -> int | None:
-        if not isinstance(step, Reduce):
+        if not isinstance(step, Dot):
             return None
-        operands = [_unwidened(builder, operand, dtype, twins) for operand in step.operands]
+        left, right = (_unwidened(builder, operand, dtype, twins) for operand in step.operands)
         if dtype is DType.F16:
-            return builder.cast(builder.add(replace(step, dtype=dtype, operands=tuple(operands))), step.dtype)
+            return builder.cast(builder.add(replace(step, dtype=dtype, operands=(left, right))), step.dtype)
         along = _paired_axis(step)
-        return None if along is None else builder.add(_in_pairs(builder, step, along, operands))
+        return None if along is None else builder.add(_in_pairs(builder, step, along, [left, right]))
 
     body = builder.finish(builder.copy(stage.body, {}, rewrite))
     return replace(stage, body=body) if len(body) <= MAX_STEPS else stage
@@ -148,10 +160,10 @@ def settle_accumulators(program: Affine, cpu: Cpu, *, native: bool) -> tuple[Aff
         rewritten = partial(_native_product, cpu=cpu)
         program = replace(program, entries=tuple(_native_entry(program, entry, rewritten) for entry in program.entries))
     used = {
-        reduce.arithmetic: stage.name
+        dot.arithmetic: stage.name
         for entry in program.entries
         for stage in entry.stages
-        if (reduce := stage.reduce) and len(reduce.operands) == 2 and reduce.arithmetic.is_narrow
+        if (dot := stage.dot) and dot.arithmetic.is_narrow
     }
     for dtype, name in used.items():
         if not cpu.multiplies(dtype):

@@ -7,6 +7,7 @@ from math import prod
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import MAX_STEPS, Load, Stage
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import axes, named, names_in
 from ocannlc.formats.ir.program import Types
@@ -22,7 +23,7 @@ _GUARD = 4
 def evaluations(reader: Stage, loads: Iterable[Load]) -> int:
     """How often a stage makes these loads, if nothing is hoisted out of the loops over its cells."""
     terms = prod(reader.extents.values()) // max(reader.type.cells, 1)
-    inner = (any(name[0] != "i" for name in names_in(load.index)) for load in loads)
+    inner = (any(not name.is_result for name in names_in(load.index)) for load in loads)
     return prod(reader.shape[reader.scatters :]) * sum(terms if within else 1 for within in inner)
 
 
@@ -51,7 +52,7 @@ class Growing:
     def take(self, producer: Stage) -> None:
         builder, start = self.builder, len(self.builder.steps)
         for position, load in self.loads.pop(producer.name).items():
-            value = builder.copy(producer.body, named("i", load.index))
+            value = builder.copy(producer.body, named(RESULT, load.index))
             guards = [pair for pair in zip(load.index, producer.shape, strict=True) if not pair[0].is_within(pair[1])]
             builder.redirect(
                 position, builder.guarded(guards, value, builder.const(load.dtype, 0)) if guards else value
@@ -142,7 +143,7 @@ def _reads_each_cell_once(consumer: Stage, producer: Stage) -> bool:
         and consumer.type.cells == producer.type.cells
         and is_inside(loads[0], {producer.name: producer.type})
         and all(index.is_linear() for index in loads[0].index)
-        and names_in(loads[0].index) == names_in(axes("i", consumer.shape))
+        and names_in(loads[0].index) == names_in(axes(RESULT, consumer.shape))
     )
 
 

@@ -5,6 +5,7 @@ from math import prod
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Load, Stage, reachable
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.layout import MOST_BORDERED_AXES, Margins
 from ocannlc.formats.ir.program import Shape
 from ocannlc.passes.schedule.dataflow import Flow
@@ -45,7 +46,8 @@ def without_padded_copies(flow: Flow) -> Flow:
         if others or not isinstance(source, Load) or source.tensor not in owned or not copy.shape:
             return False
         shifts = all(
-            index.names() <= {f"i{n}"} and index.stride(f"i{n}") in (0, 1) for n, index in enumerate(source.index)
+            index.names() <= {RESULT.axis(n)} and index.stride(RESULT.axis(n)) in (0, 1)
+            for n, index in enumerate(source.index)
         )
         summed = all(any(load.tensor == copy.name for load in _summed(user)) for user in users)
         return shifts and summed and bool(_reaching([source], owned[source.tensor].shape))

@@ -10,7 +10,21 @@ from itertools import product
 from math import prod
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.affine import MAX_STEPS, Apply, Const, IndexValue, Load, Reduce, Stage, dependencies, inputs
+from ocannlc.formats.ir.affine import (
+    MAX_STEPS,
+    Apply,
+    Const,
+    Dot,
+    IndexValue,
+    Load,
+    Reduce,
+    Reducing,
+    Span,
+    Stage,
+    dependencies,
+    inputs,
+)
+from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
@@ -34,18 +48,18 @@ Shown = Load
 
 def _at(load: Load, index: tuple[Index, ...]) -> Load:
     """A load in a stage, as seen by whatever reads that stage at this index."""
-    return load.at(named("i", index))
+    return load.at(named(RESULT, index))
 
 
 def _is_product(stage: Stage | None) -> bool:
-    return bool(stage and stage.reduce and len(stage.reduce.operands) == 2 and not stage.reduce.limit)
+    return bool(stage and stage.dot and not stage.limit)
 
 
 def _is_affine_in(stage: Stage, source: int) -> bool:
     touched = {source}
     for number, step in enumerate(stage.body):
         if used := [n for n, operand in enumerate(inputs(step)) if operand in touched]:
-            function = step.function if isinstance(step, Apply) else "add" if isinstance(step, Reduce) else ""
+            function = step.function if isinstance(step, Apply) else "add" if isinstance(step, Reducing) else ""
             if len(used) > 1 or (function, used[0]) not in _AFFINE:
                 return False
             touched.add(number)
@@ -73,12 +87,12 @@ class _Masks:
     def _along(self, shown: Ref, dimension: int, suffix: str, reduction: Reduction) -> Ref:
         """The first true cell of each row, or the one after the last."""
         shape, body = self.stages.types[shown].shape, BodyBuilder()
-        rows, term = (*shape[:dimension], 1, *shape[dimension + 1 :]), axis("k0", shape[dimension])
-        holds = self.stages.load(body, shown, [term if n == dimension else i for n, i in enumerate(axes("i", rows))])
+        rows, term = (*shape[:dimension], 1, *shape[dimension + 1 :]), axis(REDUCED.axis(0), shape[dimension])
+        holds = self.stages.load(body, shown, [term if n == dimension else i for n, i in enumerate(axes(RESULT, rows))])
         place = body.cast(body.add(IndexValue(term + (reduction == "max"))), DType.I32)
         value = body.apply("where", holds, place, body.const(DType.I32, shape[dimension] * (reduction == "min")))
         return self._add(
-            f"{shown}_{suffix}", rows, body, body.add(Reduce(DType.I32, reduction, (value,), (shape[dimension],)))
+            f"{shown}_{suffix}", rows, body, body.add(Reduce(DType.I32, reduction, value, (shape[dimension],)))
         )
 
     def _mask_of(self, scores: Stage, key: int) -> Shown | None:
@@ -95,7 +109,7 @@ class _Masks:
         hidden = body.apply("le", body.cast(mask, scores.dtype.widened), body.const(scores.dtype.widened, _HIDDEN))
         result = body.apply("not", hidden)
         varies = dependencies(steps := body.finish(result))[-1]
-        shape = tuple(size if f"i{n}" in varies else 1 for n, size in enumerate(scores.shape))
+        shape = tuple(size if RESULT.axis(n) in varies else 1 for n, size in enumerate(scores.shape))
         is_cheap = prod(shape) < scores.type.cells or all(
             x.tensor in self.constants for x in steps if isinstance(x, Load)
         )
@@ -103,7 +117,7 @@ class _Masks:
             return None
         given, body = self._add("unmasked", shape, body, result), BodyBuilder()
         # A row that is hidden whole has a softmax of its own kind, which is left to the ordinary arithmetic.
-        cell = axes("i", shape)
+        cell = axes(RESULT, shape)
         end = self.stages.load(body, self._along(given, key, "end", "max"), (*cell[:key], ZERO, *cell[key + 1 :]))
         either = body.apply("or", self.stages.load(body, given, cell), body.apply("eq", end, body.const(DType.I32, 0)))
         shown = Load(DType.BOOL, self._add("shown", shape, body, either), cell)
@@ -138,7 +152,9 @@ class _Masks:
         match [
             n for n, pair in enumerate(zip(_at(term, peak.index).index, score.index, strict=True)) if pair[0] != pair[1]
         ]:
-            case [key] if term.index[key] == axis("k0", scores.shape[key]) and (shown := self._mask_of(scores, key)):
+            case [key] if term.index[key] == axis(REDUCED.axis(0), scores.shape[key]) and (
+                shown := self._mask_of(scores, key)
+            ):
                 return _at(shown, score.index)
         return None
 
@@ -161,23 +177,23 @@ class _Masks:
                 case Apply(_, "add" | "sub" | "where", operands):
                     parts = {found[n] for n in operands[-2:] if stage.body[n] != Const(step.dtype, 0)}
                     shown = parts.pop() if len(parts) == 1 else None
-            found.append(None if shown and any(name[0] == "p" for name in names_in(shown.index)) else shown)
+            found.append(None if shown and any(name.is_lookup for name in names_in(shown.index)) else shown)
         return found
 
     def spanned(self, stage: Stage, shown: Shown, dimension: int) -> Stage:
         ends = [self._along(shown.tensor, dimension, *each) for each in (("first", "min"), ("end", "max"))]
         row, body = (*shown.index[:dimension], ZERO, *shown.index[dimension + 1 :]), BodyBuilder()
         first, end = (body.cast(self.stages.load(body, tensor, row), DType.I64) for tensor in ends)
-        span = shown.index[dimension], first, end
+        span = Span(shown.index[dimension], first, end)
         result = body.copy(
-            stage.body, {}, lambda _, s: body.add(replace(s, span=span)) if isinstance(s, Reduce) else None
+            stage.body, {}, lambda _, s: body.add(replace(s, span=span)) if isinstance(s, Reduce | Dot) else None
         )
         return replace(stage, body=body.finish(result))
 
 
 def _seen_from(load: Load, shown: Shown, shape: Shape) -> Shown | None:
     """In the axes of the tensor that is loaded."""
-    sole = ((index.sole_axis(), own) for index, own in zip(load.index, axes("i", shape), strict=True))
+    sole = ((index.sole_axis(), own) for index, own in zip(load.index, axes(RESULT, shape), strict=True))
     values = {found.name: own for found, own in sole if found}
     if not names_in(shown.index) <= values.keys():
         return None
@@ -209,7 +225,7 @@ def with_spans(flow: Flow) -> Flow:
     masks, results, terms = _Masks(flow), flow.results(), dict[Ref, Shown | None]()
     for stage in flow.stages:
         found, last = masks.steps(stage), stage.body[-1]
-        if isinstance(last, Reduce) and last.reduction == "sum" and not stage.scatters:
+        if isinstance(last, Reduce | Dot) and last.reduction == "sum":
             terms[stage.name] = next(filter(None, (found[operand] for operand in last.operands)), None)
         elif found[-1] and not stage.reduce:
             terms[stage.name] = masks.zeros[stage.name] = found[-1]
@@ -221,7 +237,7 @@ def with_spans(flow: Flow) -> Flow:
         if not _is_product(stage) or len(stage.body) > MAX_STEPS - _ADDED_STEPS:
             return stage
         if shown := terms.get(stage.name):
-            summed = [n for n, index in enumerate(shown.index) if any(name[0] == "k" for name in index.names())]
+            summed = [n for n, index in enumerate(shown.index) if any(name.is_reduced for name in index.names())]
             return masks.spanned(stage, shown, summed[0]) if len(summed) == 1 else stage
         readers = ((masks.named[name], terms.get(name)) for name in masks.readers[stage.name])
         shown = None if stage.name in results else masks.needed.get(stage.name) or _needed_by(readers, stage)

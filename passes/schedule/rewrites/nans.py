@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from ocannlc.formats.codec.records import Namer
 from ocannlc.formats.ir.affine import MAX_STEPS, Affine, Entry, Load, Stage
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import axes
 from ocannlc.formats.ir.program import leaf_types
@@ -35,7 +36,7 @@ def _entry(program: Affine, entry: Entry) -> Entry:
             continue
         if stage.scatters or len(stage.body) + _ADDED_STEPS > MAX_STEPS:
             stages.append(replace(stage, name=fresh(f"{stage.name}_raw")))
-            stage = replace(stage, body=(Load(stage.dtype, stages[-1].name, axes("i", stage.shape)),))
+            stage = replace(stage, body=(Load(stage.dtype, stages[-1].name, axes(RESULT, stage.shape)),))
         stages.append(_replacing_nans(stage))
     return replace(entry, stages=tuple(stages))
 

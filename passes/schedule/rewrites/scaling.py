@@ -3,14 +3,25 @@
 from dataclasses import replace
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.affine import MAX_STEPS, Apply, Load, Reduce, Stage, Step, dependencies, inputs, reachable
+from ocannlc.formats.ir.affine import (
+    MAX_STEPS,
+    Apply,
+    Dot,
+    Load,
+    Reducing,
+    Stage,
+    Step,
+    dependencies,
+    inputs,
+    reachable,
+)
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.passes.schedule.search.model import unwidened
 
 
 def _is_constant(stage: Stage, number: int, constants: frozenset[Ref]) -> bool:
     steps = (stage.body[n] for n in reachable(stage.body, [number]))
-    return all(step.tensor in constants if isinstance(step, Load) else not isinstance(step, Reduce) for step in steps)
+    return all(step.tensor in constants if isinstance(step, Load) else not isinstance(step, Reducing) for step in steps)
 
 
 def _scaling(stage: Stage, total: int, constants: frozenset[Ref]) -> list[tuple[int, Apply]]:
@@ -30,7 +41,7 @@ def _scaling(stage: Stage, total: int, constants: frozenset[Ref]) -> list[tuple[
 
 def _folded(stage: Stage, constants: frozenset[Ref]) -> Stage:
     reduce = stage.reduce
-    if not reduce or len(reduce.operands) != 2 or not reduce.dtype.is_float or reduce.pairs or stage.name in constants:
+    if not isinstance(reduce, Dot) or not reduce.dtype.is_float or reduce.pairs or stage.name in constants:
         return stage
     if not (chain := _scaling(stage, stage.body.index(reduce), constants)):
         return stage
@@ -47,10 +58,10 @@ def _folded(stage: Stage, constants: frozenset[Ref]) -> Stage:
     scaled: list[int] = []
 
     def rewrite(position: int, step: Step) -> int | None:
-        if isinstance(step, Reduce):
+        if isinstance(step, Dot):
             pairs = zip(reduce.operands, step.operands, strict=True)
-            factors = tuple(builder.apply("mul", new, scale) if old == weights[0] else new for old, new in pairs)
-            scaled.append(builder.add(replace(step, operands=factors)))
+            left, right = (builder.apply("mul", new, scale) if old == weights[0] else new for old, new in pairs)
+            scaled.append(builder.add(replace(step, operands=(left, right))))
             return scaled[0]
         if position == product:
             return builder.apply("add", scaled[0], builder.apply("mul", shift, scale)) if chain[1:] else scaled[0]

@@ -6,7 +6,8 @@ from dataclasses import replace
 from itertools import pairwise
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.affine import Load, Reduce, Stage, Step, indices
+from ocannlc.formats.ir.affine import Load, Reducing, Stage, Step, indices
+from ocannlc.formats.ir.axes import REDUCED, RESULT, AxisKind, AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import Axis, Index, axes, flatten, named, unflatten
 from ocannlc.formats.ir.program import MAX_RANK, Shape
@@ -19,18 +20,18 @@ def _overlaps(index: Index) -> bool:
     return any(reach >= step for (step, _), (_, reach) in pairwise(spans))
 
 
-def _under_windows(flow: Flow) -> dict[Ref, set[str]]:
+def _under_windows(flow: Flow) -> dict[Ref, set[AxisName]]:
     """Each stage's axes that a window slides along. Splitting one would put divisions in the window's inner loop."""
-    found: dict[Ref, set[str]] = defaultdict(set)
+    found: dict[Ref, set[AxisName]] = defaultdict(set)
     for stage in reversed(flow.stages):
         for load in stage.loads:
             for dimension, index in enumerate(load.index):
                 if _overlaps(index) or (index.is_linear() and index.names() & found[stage.name]):
-                    found[load.tensor].add(f"i{dimension}")
+                    found[load.tensor].add(RESULT.axis(dimension))
     return found
 
 
-def _cut(stage: Stage, allowed: Collection[str]) -> tuple[Axis, int] | None:
+def _cut(stage: Stage, allowed: Collection[AxisName]) -> tuple[Axis, int] | None:
     """One of these axes, and the extent of an inner part of it that some division needs."""
     for index in (index for step in stage.body for index in indices(step)):
         for atom in index.atoms():
@@ -42,24 +43,24 @@ def _cut(stage: Stage, allowed: Collection[str]) -> tuple[Axis, int] | None:
     return None
 
 
-def with_loops(stage: Stage, prefix: str, extents: Shape, old_axes: Mapping[str, Index]) -> Stage:
-    """The stage with other axes for its result (`i`) or its reduction (`k`), given the old ones in terms of those."""
+def with_loops(stage: Stage, kind: AxisKind, extents: Shape, old_axes: Mapping[AxisName, Index]) -> Stage:
+    """The stage with other axes for its result or its reduction, given the old ones in terms of those."""
     builder = BodyBuilder()
 
     def rewrite(position: int, step: Step) -> int | None:
-        return builder.add(replace(step, extents=extents)) if isinstance(step, Reduce) and prefix == "k" else None
+        return builder.add(replace(step, extents=extents)) if isinstance(step, Reducing) and kind is REDUCED else None
 
     result = builder.copy(stage.body, old_axes, rewrite)
-    return Stage(stage.name, extents if prefix == "i" else stage.shape, builder.finish(result))
+    return Stage(stage.name, extents if kind is RESULT else stage.shape, builder.finish(result))
 
 
 def _split(stage: Stage, axis: Axis, inner: int) -> Stage:
-    prefix, at = axis.name[0], int(axis.name[1:])
-    old = stage.reduce.extents if stage.reduce and prefix == "k" else stage.shape
+    kind, at = axis.name.kind, axis.name.number
+    old = stage.reduce.extents if stage.reduce and kind is REDUCED else stage.shape
     new = (*old[:at], axis.extent // inner, inner, *old[at + 1 :])
-    loops = axes(prefix, new)
+    loops = axes(kind, new)
     values = (*loops[:at], flatten(loops[at : at + 2], new[at : at + 2]), *loops[at + 2 :])
-    return with_loops(stage, prefix, new, named(prefix, values))
+    return with_loops(stage, kind, new, named(kind, values))
 
 
 def _parts(old: Shape, new: Shape) -> list[Shape]:
@@ -98,19 +99,19 @@ def split_axes(flow: Flow, *, keep_order: bool) -> Flow:
         if any(load.tensor in reshaped for load in stage.loads):
             stage = _follow(stage, reshaped)
         # An update keeps its weight's shape, and virtual lanes are dealt along a whole axis.
-        dealt = keep_order and stage.reduce is not None and stage.reduce.lanes > 1
+        dealt = keep_order and stage.virtual_lanes > 1
         # A product needs its split more, to keep a strided window's phases out of its rows.
-        whole = () if stage.reduce and len(stage.reduce.operands) == 2 else windowed[stage.name]
-        cells = [stage.name not in updates and f"i{n}" not in whole for n in range(len(stage.shape))]
+        whole = () if stage.dot else windowed[stage.name]
+        cells = [stage.name not in updates and RESULT.axis(n) not in whole for n in range(len(stage.shape))]
         if stage.scatters:
             # Its positions count along one axis.
             cells[0] = False
         while len(stage.extents) < MAX_RANK and stage.name not in flow.laid_out:
-            allowed = [name for name in stage.extents if (not dealt if name[0] == "k" else cells[int(name[1:])])]
+            allowed = [name for name in stage.extents if (not dealt if name.is_reduced else cells[name.number])]
             if not (cut := _cut(stage, allowed)):
                 break
-            if cut[0].name[0] == "i":
-                cells.insert(int(cut[0].name[1:]), True)
+            if cut[0].name.is_result:
+                cells.insert(cut[0].name.number, True)
             stage = _split(stage, *cut)
         if stage.shape != original.shape:
             reshaped[stage.name] = _parts(original.shape, stage.shape)

@@ -1,7 +1,7 @@
 """The cost model's inputs. Costs are in cycles of one core."""
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.affine import Apply, Const, Load, Position, Reduce, Stage, Step
+from ocannlc.formats.ir.affine import Apply, Const, Load, Position, Reducing, Stage, Step
 from ocannlc.formats.targets.description import Machine
 from ocannlc.formats.targets.gpu_machines import GpuMachine
 from ocannlc.formats.targets.machine import Cpu
@@ -33,7 +33,7 @@ def operations(step: Step) -> int:
         return 0
     if isinstance(step, Apply):
         return _OPERATIONS.get(step.function, 1)
-    if isinstance(step, Reduce):
+    if isinstance(step, Reducing):
         return _OPERATIONS.get(step.reduction, 1)
     return 3 if isinstance(step, Position) else 1
 

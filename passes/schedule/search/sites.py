@@ -60,12 +60,10 @@ class Sites:
         if stage.reduce:
             if stage.name not in self.subgraph.inlined:
                 return sum(counts) <= cells and not any(reader.reduce for reader in readers)
-            return stage.reduce.lanes > 1 and any(cell_cost(reader, types) >= _COSTLY for reader in readers)
+            return stage.virtual_lanes > 1 and any(cell_cost(reader, types) >= _COSTLY for reader in readers)
         # An operand that is packed anyway would be computed only once, by its pack.
         times = sum(
-            min(count / self.reuse, cells if is_packed else count)
-            if r.reduce and len(r.reduce.operands) == 2
-            else count
+            min(count / self.reuse, cells if is_packed else count) if r.dot else count
             for r, count in zip(readers, counts, strict=True)
         )
         cost = cell_cost(stage, types)
@@ -100,7 +98,7 @@ class Sites:
             if producer.reduce:
                 if reduces or len(loads) > 1:
                     raise Refuted(f"{refused}, which would then have two reductions")
-                if indices(producer.reduce) and any(n[0] == "p" for load in loads for n in names_in(load.index)):
+                if indices(producer.reduce) and any(n.is_lookup for load in loads for n in names_in(load.index)):
                     raise Refuted(f"{refused}, because its limit or span would depend on a looked-up index")
                 reduces = True
             if not growing.has_room(producer, 2 * MAX_STEPS):

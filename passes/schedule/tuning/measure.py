@@ -15,7 +15,7 @@ from statistics import median
 from typing import Protocol
 
 from ocannlc.formats.ir.affine import indices
-from ocannlc.formats.ir.program import EVALUATION_SUFFIX
+from ocannlc.formats.ir.program import Role
 from ocannlc.formats.ir.scheduled import Scheduled
 from ocannlc.formats.results.locks import Key
 from ocannlc.passes.schedule import Outcome, Scheduler
@@ -76,7 +76,7 @@ class _Candidate:
 
     def solutions(self) -> list[Solution]:
         pairs = zip(self.outcome.program.entries, self.outcome.subgraphs, strict=True)
-        return [p.solution for entry, placed in pairs if not entry.name.endswith(EVALUATION_SUFFIX) for p in placed]
+        return [p.solution for entry, placed in pairs if entry.role is not Role.EVALUATION for p in placed]
 
     def keys(self) -> list[Key]:
         return [solution.key for solution in self.solutions()]

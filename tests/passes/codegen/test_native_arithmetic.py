@@ -148,7 +148,7 @@ def test_terms_beyond_a_limit_do_not_count(kind, target):
 )
 def test_the_label_is_the_register_tile_in_the_assembly(kind, target, label, instruction):
     unit = stages(dense(kind), cpu_target=target, precision_compute="native", threads=1)[0][-1]
-    summary, assembly = summarise(unit), "".join(listing(unit.program, assembly=True))
+    summary, assembly = summarise(unit), "".join(listing(unit.program, unit.program.target, assembly=True))
     assert summary["compute"] == ("f32" if label.startswith("fma.f32") else kind)
     labels = ", ".join(kernel["instructions"] for kernel in summary["kernels"])
     ((rows, vectors),) = re.findall(rf"{label} (\d+)x(\d+)", labels)
@@ -172,7 +172,7 @@ def test_show_says_whether_compute_is_native():
 @pytest.mark.parametrize(("kind", "other"), [("f32", "f32"), ("f32", "f16"), ("bf16", "f16")])
 def test_only_operands_of_one_16_bit_type_are_native_and_need_an_extension(kind, other):
     program = stages(dense(kind, other), cpu_target="sapphirerapids", precision_compute="native")[0][-1].program
-    assert (program.compute, program.cpu.features) == ("f32", LEVELS["x86-64-v4"].features)
+    assert (program.compute, program.target.features) == ("f32", LEVELS["x86-64-v4"].features)
 
 
 def test_16_bit_arithmetic_in_a_file_needs_a_target_that_has_it():
@@ -197,7 +197,7 @@ def test_an_object_names_the_extension_that_the_host_lacks(kind, target, monkeyp
     units, settings = stages(dense(kind), cpu_target=target, precision_compute="native")
     with open("object.ocir", "wb") as file:
         binary.write(driver.codegen(units[-1], settings), file)
-    cpu = units[-1].program.cpu
+    cpu = units[-1].program.target
     monkeypatch.setattr(host, "architecture", lambda: cpu.architecture)
     monkeypatch.setattr(host, "features", lambda: frozenset(cpu.with_extensions(()).features))
     with pytest.raises(oc.UnsupportedError, match=r"lacks: (fullfp16|avx512fp16|avx512bf16);"):

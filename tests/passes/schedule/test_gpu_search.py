@@ -14,6 +14,8 @@ from ocannlc.formats.codec import binary
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import CheckError, FormatError
 from ocannlc.formats.ir import legality
+from ocannlc.formats.ir.affine import Dot
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.scheduled import describe_kernels
 from ocannlc.formats.ir.unit import verify
 from ocannlc.formats.targets.description import Machine
@@ -61,7 +63,7 @@ def on_tensor_cores(unit):
     """The share of the products' operations, by the nests and not by the kernels, which may mix both kinds."""
     work = {True: 0, False: 0}
     for nest in (nest for kernel in kernels(unit) for nest in kernel.nests):
-        if (reduce := nest.stage.reduce) and len(reduce.operands) == 2:
+        if (reduce := nest.stage.reduce) and isinstance(reduce, Dot):
             work[bool(nest.blocking.instruction)] += math.prod(nest.stage.extents.values())
     return work[True] / sum(work.values())
 
@@ -178,7 +180,7 @@ def test_neighbouring_threads_read_neighbouring_cells():
     x = oc.input("x", "2048,2048")
     along, down = (kernels(scheduled(oc.einsum(spec, x)))[0].nests[0] for spec in ("ij=>i", "ij=>j"))
     assert along.tiling.across == ("k0",)
-    assert down.tiling.across == (f"i{len(down.stage.shape) - 1}",)
+    assert down.tiling.across == (RESULT.axis(len(down.stage.shape) - 1),)
     assert min(along.blocking.across, down.blocking.across) >= 32
 
 

@@ -68,8 +68,8 @@ def test_every_product_of_a_step_has_a_span_under_any_tiling():
     model = attention(HIDING["added"])
     (_, shaped, *_), settings = stages(model, train_loss="loss")
     unit = driver.schedule(driver.lower(driver.grad_if_asked(shaped, settings, ()), settings), settings)
-    reductions = [nest.stage.reduce for _, nest in unit.program.entries[0].nests()]
-    assert sum(bool(reduce and reduce.span) for reduce in reductions) >= 6
+    spans = [nest.stage.span for _, nest in unit.program.entries[0].nests()]
+    assert sum(map(bool, spans)) >= 6
     wanted = oc.compile(model, of="loss", reference=True)(mask=MASKS["a sliding window"])
     for seed in range(3):
         program = driver.runnable(driver.codegen(edited(unit, random.Random(seed)), settings), settings)

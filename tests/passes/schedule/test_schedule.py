@@ -17,7 +17,7 @@ def nests(program):
 
 
 def products(program):
-    return [nest for nest in nests(program) if nest.stage.reduce and len(nest.stage.reduce.operands) == 2]
+    return [nest for nest in nests(program) if nest.stage.dot]
 
 
 def test_a_dense_layer_is_one_nest_over_packed_weights():
@@ -35,8 +35,8 @@ def test_any_layout_of_a_product_fills_the_registers(spec, target):
     operands = [oc.input(slot, ",".join(str(sizes[label]) for label in slot)) for slot in slots]
     program = scheduled(oc.einsum(spec, *operands), cpu_target=target)
     (tiling,) = (nest.tiling for nest in products(program))
-    assert tiling.across[0][0] == "i"
-    assert program.cpu.registers // 2 <= tiling.rows * tiling.vectors < program.cpu.registers
+    assert tiling.across[0].is_result
+    assert program.target.registers // 2 <= tiling.rows * tiling.vectors < program.target.registers
 
 
 def test_attention_keeps_its_scores_out_of_the_arena():

@@ -155,8 +155,8 @@ def test_a_companion_costs_a_product_neither_its_tile_nor_its_threads(companion,
     }[companion]()
     program = scheduled(model, cpu_target=target, threads=4)
     ((kernel, nest),) = (pair for pair in program.entries[0].nests() if "w" in (x.tensor for x in pair[1].stage.loads))
-    assert nest.tiling.rows * nest.tiling.vectors >= program.cpu.registers * 5 // 8
-    assert nest.tiling.across[0][0] == "i"
+    assert nest.tiling.rows * nest.tiling.vectors >= program.target.registers * 5 // 8
+    assert nest.tiling.across[0].is_result
     assert kernel.tasks >= 8
 
 

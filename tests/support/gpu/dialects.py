@@ -42,7 +42,7 @@ def loaded(scheduled, settings):
 
 
 def load_object(unit, settings):
-    backend = unit.program.gpu.backend
+    backend = unit.program.target.backend
     return driver.runnable(unit, settings) if backend == "opencl" else emulated(unit, **SHIMS[backend])
 
 

@@ -56,7 +56,7 @@ class Emulator(Driver):
 
 def emulated(unit, **options):
     """An object as a program that runs under the emulator. The options are those of `Module`."""
-    gpu = unit.program.gpu
+    gpu = unit.program.target
     symbols = [launch.symbol for plan in unit.program.plans for launch in plan.launches if launch.blocks]
     device = Device(0, "emulator", "cpu", gpu, 1, 1e9, 1 << 32, 1 << 32, "fibers")
     driver = Emulator(device, lambda source: Module(source, symbols, warp=gpu.warp, **options))

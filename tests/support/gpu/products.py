@@ -10,7 +10,8 @@ import numpy as np
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir import legality
-from ocannlc.formats.ir.affine import Load, Reduce, Stage
+from ocannlc.formats.ir.affine import Dot, Limit, Load, Stage
+from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
@@ -20,7 +21,6 @@ from ocannlc.formats.ir.program import Port
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Search, Storage, Tiling
 from ocannlc.formats.ir.staging import block_threads
 from ocannlc.formats.ir.unit import Unit
-from ocannlc.formats.targets.machine import LEVELS
 from ocannlc.passes.codegen import generate
 
 F32, F16, BF16, E4M3, E5M2 = DType.F32, DType.F16, DType.BF16, DType.E4M3, DType.E5M2
@@ -33,6 +33,9 @@ class Plan:
     blocking: Blocking
     rows: int = 1
     vectors: int = 1
+
+
+ROWS, COLUMNS = (RESULT.axis(0),), (RESULT.axis(1),)
 
 
 class Batch:
@@ -53,7 +56,7 @@ class Batch:
         return step, self.inputs[name].astype(np.float64)
 
     def dot(self, first, second, extents, limit=None):
-        return self.body.add(Reduce(self.body.steps[first].dtype, "sum", (first, second), extents, limit=limit))
+        return self.body.add(Dot(self.body.steps[first].dtype, (first, second), extents, limit=limit and Limit(*limit)))
 
     def nest(self, result, shape, plan, down, across, bound=(), space="output"):
         stage = Stage(Ref(f"y{len(self.kernels)}{space}"), shape, self.body.finish(result))
@@ -66,12 +69,12 @@ class Batch:
         self.kernels.append(Kernel(f"k_{name}", grid, tuple(nests), threads=block_threads(nests[-1].blocking)))
         self.expected[name] = expected.astype(nests[-1].stage.dtype.numpy)
 
-    def add(self, result, expected, plan, down=("i0",), across=("i1",)):
+    def add(self, result, expected, plan, down=ROWS, across=COLUMNS):
         self.kernel([self.nest(result, expected.shape, plan, down, across)], expected)
 
     def matrices(self, types, sizes, transposed, values=(None, None)):
         """The steps and values of rows by terms, and of terms by columns."""
-        (m, n, k), (i, j), (t,) = sizes, axes("i", sizes[:2]), axes("k", sizes[2:])
+        (m, n, k), (i, j), (t,) = sizes, axes(RESULT, sizes[:2]), axes(REDUCED, sizes[2:])
         for dtype, shape, index, flip, cells in zip(
             types, ((m, k), (k, n)), ((i, t), (t, j)), transposed, values, strict=True
         ):
@@ -89,47 +92,53 @@ class Batch:
         """An operand that is computed and rounded, and a bias and a rounding after the sum."""
         (a, x), (b, y) = self.matrices((F32, dtype), sizes, (False, True))
         a = self.body.cast(self.body.cast(self.body.apply("add", a, self.body.const(F32, 1)), dtype), F32)
-        bias, z = self.given(F32, sizes[1:2], axes("i", sizes[:2])[1:])
+        bias, z = self.given(F32, sizes[1:2], axes(RESULT, sizes[:2])[1:])
         total = self.body.apply("relu", self.body.apply("add", self.dot(b, a, sizes[2:]), bias))
         self.add(self.body.cast(total, BF16), np.maximum((x + 1) @ y + z, 0), plan)
 
     def attention(self, plan, dtype, heads=3, length=19, width=16):
         """Scores of heads that lie side by side in a row."""
-        (h, s, t), (d,) = axes("i", (heads, length, length)), axes("k", (width,))
+        (h, s, t), (d,) = axes(RESULT, (heads, length, length)), axes(REDUCED, (width,))
         (q, x), (k, y) = (self.given(dtype, (length, heads * width), (row, h * width + d)) for row in (s, t))
         expected = np.einsum("shd,thd->hst", *(each.reshape(length, heads, width) for each in (x, y)))
-        self.add(self.dot(q, k, (width,)), expected, plan, ("i1",), ("i2",))
+        self.add(self.dot(q, k, (width,)), expected, plan, (RESULT.axis(1),), (RESULT.axis(2),))
 
     def convolution(self, plan, dtype, channels):
         """Three by three with padding, channels last."""
         shape = 2, 5, 6, 10
-        (n, y, x, f), (dy, dx, c) = axes("i", shape), axes("k", (3, 3, channels))
+        (n, y, x, f), (dy, dx, c) = axes(RESULT, shape), axes(REDUCED, (3, 3, channels))
         a, image = self.given(dtype, (*shape[:3], channels), (n, y + dy - 1, x + dx - 1, c))
         b, filters = self.given(dtype, (10, 3, 3, channels), (f, dy, dx, c))
         windows = np.lib.stride_tricks.sliding_window_view(
             np.pad(image, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2)
         )
         expected = np.einsum("nyxcij,fijc->nyxf", windows, filters)
-        self.add(self.dot(a, b, (3, 3, channels)), expected, plan, ("i0", "i1", "i2"), ("i3",))
+        self.add(
+            self.dot(a, b, (3, 3, channels)),
+            expected,
+            plan,
+            (RESULT.axis(0), RESULT.axis(1), RESULT.axis(2)),
+            (RESULT.axis(3),),
+        )
 
     def limited(self, plan, dtype, along, bound, sizes=(20, 40, 72)):
         """What lies beyond the limit is NaN, as the unfilled part of a cache may be."""
         m, n, k = sizes
         x, y = (self.random.integers(-3, 4, shape).astype(float) for shape in ((m, k), (k, n)))
-        counts = np.arange(k if along == "k0" else n) < bound
-        expected = x[:, counts] @ y[counts] if along == "k0" else x @ y * counts
-        if along == "k0":
+        counts = np.arange(k if along == REDUCED.axis(0) else n) < bound
+        expected = x[:, counts] @ y[counts] if along == REDUCED.axis(0) else x @ y * counts
+        if along == REDUCED.axis(0):
             x[:, ~counts] = y[~counts] = np.nan
         else:
             y[:, ~counts] = np.nan
         (a, _), (b, _) = self.matrices((dtype, dtype), sizes, (False, False), (x, y))
         limit, _ = self.given(DType.I64, (), (), bound)
-        index = axes("k", (k,))[0] if along == "k0" else axes("i", (m, n))[1]
+        index = axes(REDUCED, (k,))[0] if along == REDUCED.axis(0) else axes(RESULT, (m, n))[1]
         self.add(self.dot(a, b, (k,), (index, limit)), expected, plan)
 
     def gathered(self, plan, dtype):
         """Rows that are looked up, and terms that a guard cuts off."""
-        (i, j), (t,) = axes("i", (20, 16)), axes("k", (48,))
+        (i, j), (t,) = axes(RESULT, (20, 16)), axes(REDUCED, (48,))
         chosen, rows = self.given(DType.I64, (20,), (i,), self.random.integers(0, 9, 20))
         a, table = self.given(dtype, (9, 48), (self.body.position(chosen, 9), t))
         b, y = self.given(dtype, (48, 16), (t, j))
@@ -140,19 +149,25 @@ class Batch:
         """Two products in one kernel, with the first's result in shared memory."""
         (a, x), (b, y) = self.matrices((dtype, dtype), (rows, 48, 8), (False, False))
         first = self.nest(
-            self.body.cast(self.dot(a, b, (8,)), dtype), (rows, 48), plan, ("i0",), ("i1",), (0,), "scratch"
+            self.body.cast(self.dot(a, b, (8,)), dtype),
+            (rows, 48),
+            plan,
+            (RESULT.axis(0),),
+            (RESULT.axis(1),),
+            (0,),
+            "scratch",
         )
-        (i, j), (t,) = axes("i", (rows, 24)), axes("k", (48,))
+        (i, j), (t,) = axes(RESULT, (rows, 24)), axes(REDUCED, (48,))
         hidden = self.body.cast(self.body.add(Load(dtype, first.stage.name, (i, t))), dtype.widened)
         c, z = self.given(dtype, (48, 24), (t, j))
-        second = self.nest(self.dot(hidden, c, (48,)), (rows, 24), plan, ("i0",), ("i1",), (0,))
+        second = self.nest(self.dot(hidden, c, (48,)), (rows, 24), plan, (RESULT.axis(0),), (RESULT.axis(1),), (0,))
         self.kernel([first, second], x @ y @ z, ((rows, tile),))
 
     def scheduled(self):
         stages = [kernel.nests[-1].stage for kernel in self.kernels]
         outputs = tuple(Port(str(s.name), s.name, s.dtype, s.shape, "") for s in stages)
         entry = Entry("", tuple(self.ports), tuple(self.kernels), outputs)
-        program = Scheduled((), (), (entry,), LEVELS["x86-64-v2"], 1, Search("model", 0, 0, 0, 0, 0, 0, 0), self.gpu)
+        program = Scheduled((), (), (entry,), self.gpu, 1, Search("model", 0, 0, 0, 0, 0, 0, 0))
         legality.verify(program)
         return Unit(program, (), ())
 

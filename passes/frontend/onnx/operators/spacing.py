@@ -5,6 +5,7 @@ from itertools import product
 from operator import mul
 
 from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import ZERO, Index, axes, flatten, named, strides, unflatten, weighted_sum
 from ocannlc.formats.ir.sizes import Calc, Loop, Size, calc
@@ -28,7 +29,7 @@ def _fitted(cells: Sequence[int], shape: Sequence[int]) -> Index:
     steps = [cells[stride] - cells[0] if size > 1 else 0 for stride, size in zip(strides(shape), shape, strict=True)]
     if list(cells) != [cells[0] + sum(map(mul, steps, point)) for point in product(*map(range, shape))]:
         raise _Irregular
-    return weighted_sum(zip(axes("i", shape), steps, strict=True), cells[0])
+    return weighted_sum(zip(axes(RESULT, shape), steps, strict=True), cells[0])
 
 
 def _subscript(size: Size, cell: Sequence[Index]) -> Index:
@@ -36,7 +37,7 @@ def _subscript(size: Size, cell: Sequence[Index]) -> Index:
         case int():
             return ZERO + size
         case Loop(name):
-            return named("i", cell)[name]
+            return named(RESULT, cell)[AxisName(name)]
         case Calc("add", (first, second)):
             return _subscript(first, cell) + _subscript(second, cell)
         case Calc("mul", (int(factor), other)):
@@ -49,7 +50,7 @@ def _cells(value: Value, steps: int) -> Index:
     shape, values = _static(value.shape), value.builder.values
     if not steps or 0 in shape:
         raise _Irregular
-    cell = axes("i", shape)
+    cell = axes(RESULT, shape)
     match value.tensor.node.operation:
         case graph.Literal(cells):
             return _fitted(_static(cells), shape)
@@ -71,7 +72,7 @@ def _cells(value: Value, steps: int) -> Index:
 def _read(value: Value, at: Sequence[Index], steps: int) -> Index:
     if not all(map(Index.is_within, at, _static(value.shape))):
         raise _Irregular
-    return _cells(value, steps - 1).substitute(named("i", at))
+    return _cells(value, steps - 1).substitute(named(RESULT, at))
 
 
 def spacing(indices: Value, extent: Size) -> tuple[int, list[int]] | None:

@@ -5,6 +5,7 @@ from itertools import product
 from math import prod
 
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.program import MAX_RANK
 from ocannlc.formats.targets.description import Machine
 from ocannlc.passes.schedule.cpu.pricing import EXPOSED
@@ -29,8 +30,8 @@ _MARGIN = 0.85
 class Cut:
     """A window in `count` tiles, each of so many `cells` and `taps`."""
 
-    cell: str
-    tap: str
+    cell: AxisName
+    tap: AxisName
     cells: int
     taps: int
     count: int
@@ -54,12 +55,12 @@ class Cut:
         return 1 if self.by_taps else self.count
 
     @property
-    def point(self) -> str:
+    def point(self) -> AxisName:
         """The name of the points' axis."""
-        return f"{self.cell}'"
+        return AxisName(f"{self.cell}'")
 
 
-def _cuts(found: Correlation, cell: str, tap: str) -> Iterator[Cut]:
+def _cuts(found: Correlation, cell: AxisName, tap: AxisName) -> Iterator[Cut]:
     cells, taps = found.extents[cell], found.extents[tap]
     for step in (size + 1 - min(cells, taps) for size in SIZES):
         if 1 < step <= _LONGEST_TILE and min(cells, taps) <= _LONGEST_WINDOW:
@@ -72,10 +73,10 @@ def _cycles(found: Correlation, cuts: Sequence[Cut], machine: Machine, is_fixed:
     plain, extents, lanes = found.plain, found.extents, machine.cpu.lanes(found.signal.dtype)
     moving = machine.cpu.vector_bytes / machine.far_bytes_per_cycle
 
-    def vectors(names: Sequence[str]) -> int:
+    def vectors(names: Sequence[AxisName]) -> int:
         return prod(extents[name] for name in names[:-1]) * -(-extents[names[-1]] // lanes)
 
-    def transform(names: Sequence[str], before: Sequence[int], after: Sequence[int]) -> float:
+    def transform(names: Sequence[AxisName], before: Sequence[int], after: Sequence[int]) -> float:
         sizes = (prod(after[: done + 1]) * prod(before[done + 1 :]) for done in range(len(cuts)))
         work = sum(size * (1 + _POINT_CYCLES * cut.points) for size, cut in zip(sizes, cuts, strict=True))
         return vectors(names) * (work + _ROUND_TRIP * moving * max(prod(before), prod(after)))

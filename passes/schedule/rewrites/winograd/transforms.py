@@ -9,6 +9,7 @@ from math import prod
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Load, Stage
+from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named
 from ocannlc.passes.common.reductions import MAX_CHAIN, Sum, add_reduction
@@ -20,12 +21,12 @@ from ocannlc.passes.schedule.rewrites.winograd.windows import Correlation
 # Gathering magnifies the rounding of a long sum, and most of all after the largest transforms.
 _FEW_POINTS, _SHORT_CHAIN = 6**2, 128
 
-At = dict[str, Index]
+At = dict[AxisName, Index]
 Read = Callable[[BodyBuilder, At], int]
 """Adds a value to a body, given the place along each of the correlation's axes."""
 
 
-def _transformed(read: Read, matrix: Matrix, point: str, along: str, step: int) -> Read:
+def _transformed(read: Read, matrix: Matrix, point: AxisName, along: AxisName, step: int) -> Read:
     """The row `point` of a matrix, times a tile's values."""
 
     def transformed(body: BodyBuilder, at: At) -> int:
@@ -48,26 +49,26 @@ class Writer:
     def _name(self, suffix: str) -> Ref:
         return self.stages.fresh(f"{self.stage.name}_{suffix}")
 
-    def _reader(self, tensor: Ref, names: Sequence[str]) -> Read:
+    def _reader(self, tensor: Ref, names: Sequence[AxisName]) -> Read:
         self.laid_out.add(tensor)
         return lambda body, at: self.stages.load(body, tensor, [at[name] for name in names])
 
-    def _stored(self, suffix: str, extents: Mapping[str, int], read: Read) -> Read:
+    def _stored(self, suffix: str, extents: Mapping[AxisName, int], read: Read) -> Read:
         names, body = [name for name, extent in extents.items() if extent > 1], BodyBuilder()
         shape = tuple(extents[name] for name in names)
-        value = read(body, self.origin | dict(zip(names, axes("i", shape), strict=True)))
+        value = read(body, self.origin | dict(zip(names, axes(RESULT, shape), strict=True)))
         return self._reader(self.stages.add(self._name(suffix), shape, body, value), names)
 
-    def _around(self, plain: Sequence[str], windows: Sequence[Mapping[str, int]]) -> dict[str, int]:
+    def _around(self, plain: Sequence[AxisName], windows: Sequence[Mapping[AxisName, int]]) -> dict[AxisName, int]:
         """The plain axes, with the windows' inside all but the last."""
         *outer, last = ((name, self.found.extents[name]) for name in plain)
         return dict([*outer, *(pair for window in windows for pair in window.items()), last])
 
-    def _source(self, load: Load, lengths: Mapping[str, int]) -> Read:
+    def _source(self, load: Load, lengths: Mapping[AxisName, int]) -> Read:
         """Zero where a last tile reaches past these lengths."""
         shape = self.stages.types[load.tensor].shape
 
-        def is_outside(name: str) -> bool:
+        def is_outside(name: AxisName) -> bool:
             beyond = (index.substitute({name: axis(name, max(SIZES)) + lengths[name]}).bounds() for index in load.index)
             return any(high < 0 or low >= size for (low, high), size in zip(beyond, shape, strict=True))
 
@@ -78,7 +79,9 @@ class Writer:
 
         return read
 
-    def _spread(self, suffix: str, read: Read, plain: Sequence[str], tiles: Mapping[str, int], side: int) -> Read:
+    def _spread(
+        self, suffix: str, read: Read, plain: Sequence[AxisName], tiles: Mapping[AxisName, int], side: int
+    ) -> Read:
         """An operand at every point, with the points outermost. `tiles` has its axis and their count for each cut."""
         steps = list(zip(tiles.items(), self.cuts, (each[side] for each in self.matrices), strict=True))
         windows = [{name: (count - 1) * cut.step + len(matrix[0])} for (name, count), cut, matrix in steps]
@@ -127,7 +130,10 @@ class Writer:
     def write(self) -> set[Ref]:
         """Gives the new stages that must be stored as they are. The kernel's come first, out of the signal's way."""
         stage, body = self.stage, BodyBuilder()
-        read, at = self._gathered(self._multiplied(self._kernel(), self._signal())), named("i", axes("i", stage.shape))
+        read, at = (
+            self._gathered(self._multiplied(self._kernel(), self._signal())),
+            named(RESULT, axes(RESULT, stage.shape)),
+        )
         for cut in self.cuts:
             at |= {cut.cell: at[cut.cell] // cut.cells, cut.point: at[cut.cell] % cut.cells}
         self.stages.add(stage.name, stage.shape, body, read(body, at))

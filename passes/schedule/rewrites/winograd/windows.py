@@ -5,21 +5,22 @@ from itertools import permutations
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.affine import Load, Reduce, Stage, indices
+from ocannlc.formats.ir.affine import Dot, Load, Reduce, Stage, indices
+from ocannlc.formats.ir.axes import REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.index import ZERO, Axis, Index, axes, axis, named, names_in
+from ocannlc.formats.ir.index import ZERO, Axis, Index, axis, extents_of, named, names_in
 
 
 @frozen
 class Plain:
     """The axes that no window uses, in their tensors' order. The last of each tensor's runs along the lanes."""
 
-    signal: list[str]
-    kernel: list[str]
-    result: list[str]
-    reduced: list[str]
+    signal: list[AxisName]
+    kernel: list[AxisName]
+    result: list[AxisName]
+    reduced: list[AxisName]
     # Those of the result that only the kernel has.
-    own: list[str]
+    own: list[AxisName]
 
 
 @frozen
@@ -28,34 +29,34 @@ class Correlation:
 
     signal: Load
     kernel: Load
-    extents: dict[str, int]
+    extents: dict[AxisName, int]
     # Each cell's axis, and its tap's.
-    windows: dict[str, str]
+    windows: dict[AxisName, AxisName]
     plain: Plain
 
 
-def _factors(stage: Stage, stages: Mapping[Ref, Stage], extents: dict[str, int]) -> list[Load] | None:
+def _factors(stage: Stage, stages: Mapping[Ref, Stage], extents: dict[AxisName, int]) -> list[Load] | None:
     """Of a plain sum of products, whose reduced axes it adds to `extents`. It sees through a sum of chunks."""
     *loads, total = stage.body
-    if not (isinstance(total, Reduce) and total.reduction == "sum" and total.dtype is DType.F32):
+    if not (isinstance(total, Reduce | Dot) and total.reduction == "sum" and total.dtype is DType.F32):
         return None
-    if indices(total) or total.pairs or stage.scatters or not all(isinstance(load, Load) for load in loads):
+    if indices(total) or not all(isinstance(load, Load) for load in loads):
         return None
-    names = [f"k{len(extents) + number}" for number in range(len(total.extents))]
+    names = [REDUCED.axis(len(extents) + number) for number in range(len(total.extents))]
     extents.update(zip(names, total.extents, strict=True))
-    factors = [load.at(named("k", map(axis, names, total.extents))) for load in stage.loads]
-    if len(total.operands) == 2:
-        return factors if len(factors) == 2 else None
+    factors = [load.at(named(REDUCED, map(axis, names, total.extents))) for load in stage.loads]
+    if isinstance(total, Dot):
+        return factors if len(factors) == 2 and not total.pairs else None
     (part,) = factors
     if (chunks := stages.get(part.tensor)) is None or not all(map(Index.is_within, part.index, chunks.shape)):
         return None
     inner = _factors(chunks, stages, extents)
-    return inner and [load.at(named("i", part.index)) for load in inner]
+    return inner and [load.at(named(RESULT, part.index)) for load in inner]
 
 
-def _rejoined(loads: list[Load], extents: dict[str, int]) -> list[Load]:
+def _rejoined(loads: list[Load], extents: dict[AxisName, int]) -> list[Load]:
     """With one reduced axis wherever two only ever count as one, as a chunk's number and its terms do."""
-    for outer, inner in permutations([name for name, extent in extents.items() if name[0] == "k" and extent > 1], 2):
+    for outer, inner in permutations([name for name, extent in extents.items() if name.is_reduced and extent > 1], 2):
         steps = [(index.stride(outer), index.stride(inner)) for load in loads for index in load.index]
         if all(small is not None and large == small * extents[inner] for large, small in steps):
             extents[inner] *= extents.pop(outer)
@@ -68,28 +69,28 @@ def _unpadded(load: Load, stages: Mapping[Ref, Stage]) -> Load:
     match stages.get(load.tensor):
         case Stage(shape=shape, body=(Load() as source,)) if all(map(Index.is_within, load.index, shape)):
             if all(index.is_linear() and all(scale == 1 for _, scale in index.terms) for index in source.index):
-                return source.at(named("i", load.index))
+                return source.at(named(RESULT, load.index))
     return load
 
 
-def _plain(signal: Load, kernel: Load, windows: Mapping[str, str]) -> Plain:
-    def names(load: Load) -> list[str]:
+def _plain(signal: Load, kernel: Load, windows: Mapping[AxisName, AxisName]) -> Plain:
+    def names(load: Load) -> list[AxisName]:
         atoms = (atom.name for index in load.index for atom in index.atoms() if isinstance(atom, Axis))
         return [name for name in dict.fromkeys(atoms) if name not in windows and name not in windows.values()]
 
     first, second = names(signal), names(kernel)
-    own = [name for name in second if name[0] == "i" and name not in first]
-    cells = sorted((name for name in first if name[0] == "i"), key=lambda name: name not in second)
-    reduced = [name for name in dict.fromkeys(first + second) if name[0] == "k"]
+    own = [name for name in second if name.is_result and name not in first]
+    cells = sorted((name for name in first if name.is_result), key=lambda name: name not in second)
+    reduced = [name for name in dict.fromkeys(first + second) if name.is_reduced]
     return Plain(first, sorted(second, key=own.__contains__), cells + own, reduced, own)
 
 
-def _sliding(signal: Load, kernel: Load, extents: dict[str, int]) -> Correlation:
+def _sliding(signal: Load, kernel: Load, extents: dict[AxisName, int]) -> Correlation:
     windows, flips, of_kernel = {}, {}, names_in(kernel.index)
     for number, index in enumerate(signal.index):
         elsewhere = names_in(signal.index[:number] + signal.index[number + 1 :])
         match sorted(index.names()):
-            case [cell, tap] if (cell[0], tap[0]) == ("i", "k") and elsewhere.isdisjoint((cell, tap)):
+            case [cell, tap] if cell.is_result and tap.is_reduced and elsewhere.isdisjoint((cell, tap)):
                 if index.stride(cell) == 1 and index.stride(tap) in (1, -1) and of_kernel & {cell, tap} == {tap}:
                     windows[cell] = tap
                     flips.update({tap: extents[tap] - 1 - axis(tap, extents[tap])} if index.stride(tap) == -1 else {})
@@ -97,8 +98,8 @@ def _sliding(signal: Load, kernel: Load, extents: dict[str, int]) -> Correlation
 
 
 def correlation_in(stage: Stage, stages: Mapping[Ref, Stage]) -> Correlation | None:
-    extents = {str(index): size for index, size in zip(axes("i", stage.shape), stage.shape, strict=True) if size > 1}
-    reduced: dict[str, int] = {}
+    extents = {name: size for name, size in extents_of(RESULT, stage.shape).items() if size > 1}
+    reduced: dict[AxisName, int] = {}
     if not stage.type.cells or not (factors := _factors(stage, stages, reduced)):
         return None
     factors = [_unpadded(load, stages) for load in _rejoined(factors, reduced)]

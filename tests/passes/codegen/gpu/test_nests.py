@@ -8,6 +8,7 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import driver, nn
+from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.scheduled import Kernel, Tiling
 from ocannlc.formats.ir.unit import verify
@@ -176,7 +177,11 @@ def test_a_short_last_task_keeps_every_threads_work():
     x = oc.input("x", "2,3|68")
     model = oc.cast(oc.einsum("j=>", x - oc.einmax("j=>", x)), "f16")
     _, unit, settings = scheduled_for("opencl", model, {"numerics.reorder": False})
-    shared = {"bound": (0, 1), "tiling": Tiling(("k0",), down=("i0", "i1")), "blocking": Blocking(16, 16)}
+    shared = {
+        "bound": (0, 1),
+        "tiling": Tiling((REDUCED.axis(0),), down=(RESULT.axis(0), RESULT.axis(1))),
+        "blocking": Blocking(16, 16),
+    }
     first, last = (replace(nest, **shared) for _, nest in unit.program.entries[0].nests())
     first = replace(first, storage=replace(first.storage, space="scratch", offset=0))
     verify(unit := with_kernels(unit, [Kernel("sums", ((2, 1), (3, 2)), (first, last), threads=256)]))

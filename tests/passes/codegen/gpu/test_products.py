@@ -12,6 +12,7 @@ import pytest
 from ocannlc import driver
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.ir import staging
+from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.scheduled import Tiling
@@ -37,7 +38,7 @@ def instructions(arch):
 
 
 def running(unit):
-    backend = unit.program.gpu.backend
+    backend = unit.program.target.backend
     return GpuProgram(unit, "auto", Path()) if backend == "opencl" else emulated(unit, **SHIMS[backend])
 
 
@@ -218,7 +219,7 @@ def test_the_kernel_that_faults_are_planted_in_has_none():
 
 
 def assert_labels_are_emitted(unit):
-    kernels = machine_code.of_nvidia(unit.program.code[0].decode(), unit.program.gpu.arch)
+    kernels = machine_code.of_nvidia(unit.program.code[0].decode(), unit.program.target.arch)
     for label, launch in zip(labels(unit), unit.program.plans[0].launches, strict=True):
         code, name = kernels[launch.symbol], "".join(re.findall(r"mma\.sync\S*", label)[:1])
         assert not re.search(r"\b(STL|LDL)\b", code), f"{label} spills"
@@ -300,4 +301,6 @@ def test_an_instruction_is_usable_only_if_it_changes_no_operand(types, arch, tf3
     ],
 )
 def test_a_blocking_is_refused_with_its_reason(blocking, down, reason):
-    assert reason in staging.product_problem(stage_of((BF16, BF16)), Tiling(("i1",), 1, down), blocking, GPUS["sm_80"])
+    assert reason in staging.product_problem(
+        stage_of((BF16, BF16)), Tiling((AxisName("i1"),), 1, tuple(map(AxisName, down))), blocking, GPUS["sm_80"]
+    )

@@ -23,7 +23,7 @@ def complaints(scheduled, settings, inputs, edit=str):
     with open("object.ocir", "wb") as file:
         binary.write(unit, file)
     np.savez("in.npz", **inputs)
-    simulator = f"{tool('oclgrind')} --data-races --uniform-writes --local-mem-size {unit.program.gpu.shared_bytes}"
+    simulator = f"{tool('oclgrind')} --data-races --uniform-writes --local-mem-size {unit.program.target.shared_bytes}"
     shell(f"{simulator} --log found.txt ocannlc run object.ocir --inputs in.npz -o out.npz")
     return Path("found.txt").read_text()
 

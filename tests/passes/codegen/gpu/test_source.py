@@ -31,7 +31,7 @@ def test_hip_compiles_for_amd_with_no_spills(arch):
 
 def printed(backend, model):
     scheduled = scheduled_for(backend, model)[1].program
-    return gpu_source(scheduled, scheduled.gpu)
+    return gpu_source(scheduled, scheduled.target)
 
 
 def test_real_compilers_keep_a_product_apart_from_the_sum_that_follows_and_move_vectors():
@@ -112,10 +112,10 @@ def test_a_processors_16_bit_sums_are_refused():
     stage = next(nest.stage for _, nest in native.program.entries[0].nests() if nest.stage.reduce)
     scheduled = scheduled_for("metal", x + 1)[1].program
     kernel, nest = next(scheduled.entries[0].nests())
-    assert "needs a processor's f16 arithmetic" in nest_problem(kernel, replace(nest, stage=stage), scheduled.gpu)
+    assert "needs a processor's f16 arithmetic" in nest_problem(kernel, replace(nest, stage=stage), scheduled.target)
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f64"])
 def test_an_object_asks_for_f64_only_if_it_uses_it(dtype):
     units, settings = stages(oc.input("x", "9", dtype=dtype) * 2, backend="opencl", gpu_arch="generic")
-    assert driver.codegen(units[-1], settings).program.gpu.has_f64 == (dtype == "f64")
+    assert driver.codegen(units[-1], settings).program.target.has_f64 == (dtype == "f64")

@@ -54,7 +54,7 @@ def emulate_kernels(backend):
         made = unit.program
         launches = {launch.symbol: launch for plan in made.plans for launch in plan.launches if launch.blocks}
         if made.code not in modules:
-            modules[made.code] = Module(made.code[0].decode(), launches, warp=made.gpu.warp, **SHIMS[backend])
+            modules[made.code] = Module(made.code[0].decode(), launches, warp=made.target.warp, **SHIMS[backend])
         for symbol, launch in launches.items():
             launcher = modules[made.code]._library[f"launch_{symbol}"]
             double.double_define(symbol.encode(), launcher, len(launch.arguments), 48 << 10)
