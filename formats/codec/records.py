@@ -121,7 +121,7 @@ def _decoder(hint: Any) -> Decoder:
     if origin is Literal:
         return _choice_decoder({choice: choice for choice in arguments})
     if hint is AxisName:
-        return lambda plain: AxisName(_decoder(str)(plain))
+        return _decode_axis_name
     if hint is Ref:
         return _decode_ref
     if isinstance(hint, type) and issubclass(hint, Enum):
@@ -133,6 +133,12 @@ def _decode_ref(plain: Any) -> Ref:
     if isinstance(plain, str) and is_valid_ref(plain):
         return Ref(plain)
     raise _wrong("a tensor's name", plain)
+
+
+def _decode_axis_name(plain: Any) -> AxisName:
+    if isinstance(plain, str):
+        return AxisName(plain)
+    raise _wrong("an axis", plain)
 
 
 def _choice_decoder(choices: dict[str, Any]) -> Decoder:
