@@ -53,7 +53,7 @@ class Sum:
 def _chunk(extent: int, most: int) -> int:
     """As even a chunk as there is, preferring one that divides the extent."""
     fewest = -(-extent // most)
-    even = (extent // count for count in range(fewest, 4 * fewest) if extent % count == 0)
+    even = (size for size in range(extent // fewest, extent // (4 * fewest), -1) if extent % size == 0)
     return next(even, -(-extent // fewest))
 
 
