@@ -26,12 +26,18 @@ _DIGEST_LENGTH = len(digest(b""))
 _OURS = re.compile(rf"[0-9a-f]{{{_DIGEST_LENGTH}}}|(?P<draft>\.[0-9a-f]{{{_DIGEST_LENGTH}}}\.[0-9a-f]+\.part)")
 
 
+def make_folder(folder: Path) -> None:
+    """The cache holds weights, whose own folders may be private, so only its owner may enter it."""
+    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+
+
 def _put(path: Path, data: bytes | memoryview) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
     except OSError as error:
         raise InputError(f"cannot make the cache folder {path.parent}: {error.strerror}") from None
-    with writing(path) as file:
+    with writing(path, keep_mode=False) as file:
         file.write(data)
 
 
@@ -74,7 +80,7 @@ class KernelCache:
     def __init__(self, cache: Path) -> None:
         self.folder = cache / "kernels"
         with suppress(OSError):
-            self.folder.mkdir(parents=True, exist_ok=True)
+            make_folder(self.folder)
         if not (os.path.isdir(self.folder) and os.access(self.folder, os.W_OK | os.X_OK)):
             self._warn()
 

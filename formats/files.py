@@ -2,51 +2,74 @@
 
 import codecs
 import os
-import re
 import stat
+import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from ocannlc.formats.errors import FormatError, InputError
+from ocannlc.formats.file_guard import PathLike as PathLike
+from ocannlc.formats.file_guard import is_stream as is_stream
+from ocannlc.formats.file_guard import new_file_permissions, note_source
 
-PathLike = str | os.PathLike[str]
+_LONGEST_STEM = 200
 
 
 @contextmanager
 def reading(path: PathLike, opener: Callable[[str, int], int] | None = None) -> Iterator[BinaryIO]:
     try:
         with open(os.fspath(path), "rb", opener=opener) as file:
+            note_source(file.fileno(), path)
             yield file
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
 def hidden_sibling(path: PathLike, suffix: str) -> Path:
+    """`.NAME.SUFFIX` beside the file. A name that leaves no room for a suffix is replaced by its checksum."""
     target = Path(os.path.realpath(path))
-    return target.parent / f".{target.name[:100]}.{suffix}"
+    name = os.fsencode(target.name)
+    return target.parent / f".{target.name if len(name) <= _LONGEST_STEM else zlib.crc32(name)}.{suffix}"
 
 
-def is_stream(path: PathLike) -> bool:
-    """A device, a pipe, or an open descriptor, even one that the shell has pointed at a file."""
-    is_descriptor = re.fullmatch(r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+", os.path.abspath(path))
-    return bool(is_descriptor) or (os.path.exists(path) and not os.path.isfile(path))
+def creating(path: str, flags: int) -> int:
+    """An opener for `open`. A new file is no more readable than the command's sources."""
+    return os.open(path, flags, new_file_permissions())
+
+
+def _creating_like(old: os.stat_result, path: str, flags: int) -> int:
+    """Nobody else can open the draft before it has the owner, the group and the mode of the file that it replaces."""
+    descriptor, mode = os.open(path, flags, 0o600), stat.S_IMODE(old.st_mode)
+    if sys.platform != "win32":
+        try:
+            os.fchown(descriptor, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+        except OSError:
+            # It has another group, which gets no more than everyone had.
+            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    os.chmod(path, mode)
+    return descriptor
 
 
 @contextmanager
-def writing(path: PathLike, replace: Callable[[Path, Path], object] = Path.replace) -> Iterator[BinaryIO]:
+def writing(
+    path: PathLike, replace: Callable[[Path, Path], object] = Path.replace, *, keep_mode: bool = True
+) -> Iterator[BinaryIO]:
     """A file that takes the path's place only once it is complete. Streams are written to."""
     target, draft = Path(os.path.realpath(path)), hidden_sibling(path, f"{os.urandom(4).hex()}.part")
+
+    def opener(name: str, flags: int) -> int:
+        return _creating_like(target.stat(), name, flags) if keep_mode and target.exists() else creating(name, flags)
+
     try:
         if is_stream(path):
             with open(path, "ab") as file:
                 yield file
             return
-        with open(draft, "xb") as file:
+        with open(os.fspath(draft), "xb", opener=opener) as file:
             yield file
-        with suppress(FileNotFoundError):
-            draft.chmod(stat.S_IMODE(target.stat().st_mode))
         replace(draft, target)
     except BrokenPipeError:
         raise
@@ -55,6 +78,46 @@ def writing(path: PathLike, replace: Callable[[Path, Path], object] = Path.repla
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def _locked(path: Path) -> int:
+    """Opens and locks a lock file. The system releases it when the process ends, however that happens."""
+    if sys.platform == "win32":
+        return os.open(path, os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)
+    import fcntl
+
+    while True:
+        descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise
+        except OSError:
+            # Some cluster file systems have no locks.
+            return descriptor
+        # The last holder may have removed the file between our opening and our locking it.
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                return descriptor
+        os.close(descriptor)
+
+
+@contextmanager
+def sole_writer(path: PathLike) -> Iterator[None]:
+    """Fails if another process is in such a block for the same file."""
+    try:
+        descriptor = _locked(lock := hidden_sibling(path, "lock"))
+    except (BlockingIOError, FileExistsError):
+        raise InputError(f"another run is writing {path}; stop that run, or choose another name") from None
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            lock.unlink()
+        os.close(descriptor)
 
 
 def decode_text(data: bytes, source: PathLike) -> str:

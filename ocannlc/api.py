@@ -41,6 +41,7 @@ def compile(
     dims: Mapping[str, int | Sequence[int]] | None = None,
     define: Mapping[str, object] | None = None,
     weights: PathLike | None = None,
+    partial_weights: bool = False,
     of: str | None = None,
     wrt: str | Sequence[str] = (),
     optimizer: str | None = None,
@@ -54,13 +55,15 @@ def compile(
     """Compile tensors by name, the path of a .py or .onnx file, or an `onnx.ModelProto`.
 
     `of`, `wrt` and `optimizer` are those of `ocannlc grad`, which runs if any is given.
+    `partial_weights` lets the file `weights` leave parameters at their random start.
     `lock` and `locked` are those of `ocannlc schedule`.
     With `reference`, the program runs on the NumPy reference evaluator instead.
     """
     direct = {key: value for key, value in (("train.loss", of), ("train.optimizer", optimizer)) if value is not None}
     settings = _resolved(Request({**(set or {}), **direct}, profile, config, _SOURCE))
     sizes = {name: _sizes(name, value) for name, value in (dims or {}).items()}
-    unit: Unit[Any] = driver.shapes(driver.frontend(model, settings, define or {}, weights), settings, sizes)
+    graph = driver.frontend(model, settings, define or {}, weights, partial_weights)
+    unit: Unit[Any] = driver.shapes(graph, settings, sizes)
     unit = driver.grad_if_asked(unit, settings, [wrt] if isinstance(wrt, str) else wrt)
     wishes = driver.Wishes(lock, locked)
     return driver.runnable(unit if reference else driver.from_shaped(unit, settings, wishes), settings)

@@ -60,7 +60,13 @@ def _after(name: str, before: Unit[Any] | None, program: P, settings: Settings, 
     return unit
 
 
-def frontend(model: object, settings: Settings, defines: Mapping[str, object], weights: PathLike | None) -> Unit[Graph]:
+def frontend(
+    model: object,
+    settings: Settings,
+    defines: Mapping[str, object],
+    weights: PathLike | None,
+    partial_weights: bool = False,
+) -> Unit[Graph]:
     """`model` is a graph, tensors by name, a path or an `onnx.ModelProto`."""
     from ocannlc.formats.ir.graph import Graph
     from ocannlc.lang.collect import collect
@@ -77,7 +83,7 @@ def frontend(model: object, settings: Settings, defines: Mapping[str, object], w
     if weights is not None:
         from ocannlc.passes.frontend.weights import replace_weights
 
-        graph = replace_weights(graph, weights)
+        graph = replace_weights(graph, weights, partial=partial_weights)
     return _after("frontend", None, graph, settings)
 
 

@@ -19,7 +19,7 @@ GOLDEN_STAGES = STAGES[:-1]
 _FILES = ("source", "inputs", "expect", "weights")
 _MAPS = ("dims", "define", "set")
 _GRAD_SETTINGS = {"grad.of": "train.loss", "grad.optimizer": "train.optimizer"}
-_KEYS = ("version", *_FILES, "rtol", "atol", *_MAPS, "grad", "grad.wrt", *_GRAD_SETTINGS, "goldens")
+_KEYS = ("version", *_FILES, "partial_weights", "rtol", "atol", *_MAPS, "grad", "grad.wrt", *_GRAD_SETTINGS, "goldens")
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Fixture:
     inputs: Path | None = None
     expect: Path | None = None
     weights: Path | None = None
+    partial_weights: bool = False
     rtol: float | None = None
     atol: float | None = None
     dims: dict[str, list[int]] = field(default_factory=dict)
@@ -100,6 +101,10 @@ def _take(fixture: Fixture, key: str, value: str | list[str], where: str) -> Non
     group, _, name = key.partition(".")
     if key in _FILES:
         setattr(fixture, key, fixture.folder / _one(value))
+    elif key == "partial_weights":
+        if (switch := _one(value).lower()) not in ("true", "yes", "on", "false", "no", "off"):
+            raise ValueError("true or false")
+        fixture.partial_weights = switch in ("true", "yes", "on")
     elif key in ("rtol", "atol"):
         setattr(fixture, key, _bound(_one(value)))
     elif key in _MAPS:

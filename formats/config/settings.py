@@ -84,11 +84,38 @@ class Settings:
         )
 
 
+# What other tools call these settings.
+_SYNONYMS = {
+    "train.lr": "learning_rate learningrate base_lr max_lr peak_lr init_lr rate",
+    "train.final_frac": "min_lr lr_min final_lr end_lr eta_min min_lr_ratio",
+    "train.schedule": "scheduler lr_schedule lr_scheduler lr_scheduler_type",
+    "train.warmup": "warmup_steps warmup_iters num_warmup_steps warm_up",
+    "train.total_steps": "steps max_steps num_steps max_iters iterations epochs num_epochs",
+    "train.optimizer": "optim opt optimiser",
+    "train.weight_decay": "wd l2 decay",
+    "train.eps": "epsilon adam_epsilon",
+    "train.beta1": "betas b1 adam_beta1",
+    "train.beta2": "b2 adam_beta2",
+    "train.clip_norm": "clip grad_clip gradient_clip gradient_clipping gradient_clip_val max_grad_norm clip_grad_norm",
+    "train.accumulate": "grad_accum accumulation_steps gradient_accumulation_steps accumulate_grad_batches",
+    "train.replicas": "world_size ranks nproc",
+    "train.checkpoint_every": "save_steps save_every save_interval",
+    "train.eval_every": "eval_steps eval_interval val_check_interval",
+    "threads": "num_threads nthreads n_threads intra_op_num_threads jobs",
+    "seed": "random_seed random_state manual_seed",
+    "precision.storage": "dtype",
+    "cpu.target": "march mcpu",
+}
+
+
 def _hint(word: str, spell: Callable[[str], str] = str) -> str:
     """People leave out a key's group, give only the group, or mix up the two ways to name a profile."""
     plain = word.lower().replace("-", "_")
     if parts := [repr(spell(key)) for key in KEYS if plain in key.split(".")]:
         return f"; did you mean {' or '.join(parts)}?"
+    for key, synonyms in _SYNONYMS.items():
+        if plain.rpartition(".")[2].removeprefix("train_") in synonyms.split():
+            return f"; did you mean {spell(key)!r}?"
     if spell is str and plain in ("profile", "extends"):
         return "; a profile is picked by --profile, by `profile:` in a config file, or by `extends:` in a profile"
     return suggestion(spell(plain), map(spell, (*KEYS, "profile")))

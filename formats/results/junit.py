@@ -1,12 +1,15 @@
 """Verdicts on fixtures, and the JUnit XML that CI services read."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 from xml.etree import ElementTree
 
-from ocannlc.formats.files import PathLike, writing
+from ocannlc.formats.errors import InputError
+from ocannlc.formats.file_guard import updating
+from ocannlc.formats.files import PathLike, is_stream, reading, writing
 
 Status = Literal["pass", "fail", "error", "skip"]
 
@@ -29,7 +32,16 @@ def _text(text: str) -> str:
     return _NOT_XML.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def _require_replaceable(path: PathLike) -> None:
+    """A report is first written before the fixtures are read, when it is not yet known which files they need."""
+    if os.path.exists(path) and not is_stream(path):
+        with updating(), reading(path) as file:
+            if (start := file.read(1024).strip()) and b"<testsuite" not in start:
+                raise InputError(f"--junit {path} would overwrite a file that is not a JUnit report")
+
+
 def write_junit(verdicts: Sequence[Verdict], suite_name: str, path: PathLike) -> None:
+    _require_replaceable(path)
     counts = {count: str(sum(v.status == status for v in verdicts)) for status, (_, count) in _MARKS.items()}
     totals = {"name": suite_name, "tests": str(len(verdicts)), "time": f"{sum(v.seconds for v in verdicts):.3f}"}
     root = ElementTree.Element("testsuites")

@@ -12,6 +12,7 @@ import yaml
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.yaml_files import composed
 from ocannlc.formats.errors import ConfigError, suggestion
+from ocannlc.formats.file_guard import updating
 from ocannlc.formats.files import PathLike, writing
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.axes import AxisName
@@ -262,7 +263,8 @@ def _turn_in(folder: str) -> Iterator[None]:
 
 def read_lock(path: PathLike) -> Lock:
     """A file that is absent or empty locks nothing."""
-    root = composed(path, MAX_BYTES) if os.path.lexists(path) else None
+    with updating():
+        root = composed(path, MAX_BYTES) if os.path.lexists(path) else None
     return Lock() if root is None else _Reader(path).lock(root)
 
 

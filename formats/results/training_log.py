@@ -4,11 +4,11 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from ocannlc.formats.config.keys import MAX_STEPS
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.files import PathLike
+from ocannlc.formats.files import PathLike, creating, is_stream
 from ocannlc.formats.results.json_lines import Record
 
 LOG_VERSION = 1
@@ -26,12 +26,9 @@ def _plain(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _length_before(path: PathLike, step: int) -> tuple[int, bool]:
-    """The bytes of the lines of earlier steps, and whether they lack their last newline.
-
-    A run that was killed may have logged steps that it then lost, and a part of one more.
-    """
-    length, is_open = 0, False
+def _length_before(path: PathLike, step: int) -> int:
+    """The bytes of the lines of earlier steps. A run that was killed may have written a part of one more."""
+    length = 0
     with open(path, "rb") as file:
         for number, line in enumerate(file, 1):
             try:
@@ -41,8 +38,8 @@ def _length_before(path: PathLike, step: int) -> tuple[int, bool]:
                 if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)]):
                     break
                 raise InputError(f"{path}, line {number}: this is not a line of a training log") from None
-            length, is_open = length + len(line), not line.endswith(b"\n")
-    return length, is_open
+            length += len(line)
+    return length
 
 
 def read_curves(records: Iterable[Record]) -> list[Curves]:
@@ -69,27 +66,54 @@ def _errors_named(path: PathLike) -> Iterator[None]:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
-@contextmanager
-def open_log(path: PathLike | None, first_step: int) -> Iterator[Callable[[Line], None]]:
-    """Gives the function that writes a line. Each is written at once, so the log is never behind a checkpoint.
+class TrainingLog:
+    """Each line is written at once, so the log is never behind a checkpoint.
 
-    The lines from `first_step` on stay until there is one to replace them.
+    The file may go on past `first_step`. A resumed run repeats the steps that it lost, and so those lines too.
+    Any that it does not repeat are cut, but only once `keep_copy` has been called.
     """
-    if path is None:
-        yield lambda line: None
-        return
-    with ExitStack() as stack:
+
+    def __init__(self, path: PathLike, first_step: int, keep_copy: Callable[[], None]) -> None:
+        self.path, self._keep_copy, self._has_written = path, keep_copy, False
         with _errors_named(path):
-            kept = _length_before(path, first_step) if os.path.isfile(path) else None
-            file = stack.enter_context(open(path, "ab", buffering=0))
+            # Where this run's lines end, for as long as older ones may follow.
+            self._end = None if is_stream(path) or not os.path.exists(path) else _length_before(path, first_step)
+            self._file = open(path, "ab", buffering=0, opener=creating)  # noqa: SIM115
 
-        def write(line: Line) -> None:
-            nonlocal kept
-            with _errors_named(path):
-                if kept:
-                    (length, is_open), kept = kept, None
-                    os.truncate(path, length)
-                    file.write(b"\n" * is_open)
-                file.write(json.dumps(_plain({**line, "format_version": LOG_VERSION})).encode() + b"\n")
+    def start_afresh(self) -> None:
+        """Drops the old lines, which the caller has copied."""
+        if self._end is not None:
+            with _errors_named(self.path):
+                os.truncate(self.path, 0)
+        self._end = None
 
-        yield write
+    def _cut_old_lines(self) -> None:
+        if self._end is None:
+            return
+        with open(self.path, "rb") as file:
+            file.seek(max(self._end - 1, 0))
+            lacks_newline = self._end > 0 and file.read(1) != b"\n"
+            if file.readline().rstrip().endswith(b"}") or file.readline():
+                self._keep_copy()
+        os.truncate(self.path, self._end)
+        self._file.write(b"\n" * lacks_newline)
+        self._end = None
+
+    def write(self, line: Line) -> None:
+        data = json.dumps(_plain({**line, "format_version": LOG_VERSION})).encode() + b"\n"
+        self._has_written = True
+        with _errors_named(self.path):
+            if self._end is not None:
+                with open(self.path, "rb") as file:
+                    file.seek(self._end)
+                    if file.read(len(data)) == data:
+                        self._end += len(data)
+                        return
+            self._cut_old_lines()
+            while data:
+                data = data[self._file.write(data) :]
+
+    def close(self) -> None:
+        with _errors_named(self.path), self._file:
+            if self._has_written:
+                self._cut_old_lines()

@@ -1,8 +1,9 @@
-"""Files of named arrays: `.npz`, `.npy` and `.safetensors`. None of them can run code."""
+"""Files of arrays in any format. None of them can run code."""
 
-import io
-import zipfile
-from collections.abc import Iterator, Mapping
+import os
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -10,15 +11,21 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ocannlc.formats.errors import Error, FormatError, InputError
+from ocannlc.formats.errors import FormatError, InputError
 from ocannlc.formats.files import PathLike, reading, writing
 from ocannlc.formats.ir.dtypes import BY_NUMPY_NAME, DType
 from ocannlc.formats.ir.program import Shape, TensorType
+from ocannlc.formats.tensors import tables
+from ocannlc.formats.tensors.memory import mapped
+from ocannlc.formats.tensors.numpy_files import MAGIC, ML_DTYPES, damage_named, read_npy, read_npz, widened, write_npz
+from ocannlc.formats.tensors.pytorch import is_torch_file, read_torch_file
 from ocannlc.formats.tensors.safetensors import looks_like_safetensors, read_safetensors, write_safetensors
 from ocannlc.formats.tensors.weights import Array
 
-_ML_DTYPES = {dtype.numpy_name for dtype in DType if dtype.needs_ml_dtypes}
-_PICKLED = "holds pickled objects, which are never loaded; save its arrays as .npz or .safetensors"
+UNASSIGNED = ""
+"""The name of a table whose columns have yet to be assigned to inputs."""
+
+_PICKLED = "holds pickled objects, which are never loaded; save numbers, as .npz or .safetensors"
 # What files that are often given in place of arrays start with.
 _OTHER_KINDS = {
     b"\x80": _PICKLED,
@@ -28,61 +35,62 @@ _OTHER_KINDS = {
 
 
 @contextmanager
-def numpy_errors_named(path: PathLike) -> Iterator[None]:
-    """NumPy, zipfile and each decompressor have errors of their own for damage."""
-    try:
-        yield
-    except (Error, OSError):
-        raise
-    except MemoryError as error:
-        raise FormatError(f"{path} is damaged, or too large for this machine's memory: {error}") from None
-    except Exception as error:
-        problem = _PICKLED if "allow_pickle" in str(error) else f"is damaged: {error}"
-        raise FormatError(f"{path} {problem}") from None
+def _mappable(path: PathLike) -> Iterator[BinaryIO]:
+    """What comes through a pipe is first copied to a temporary file."""
+    with reading(path) as file:
+        if file.seekable():
+            yield file
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            yield copy
 
 
-def read_any(path: PathLike, only: str | None = None) -> Array | dict[str, Array]:
-    """Go by the content, because files are often misnamed. If the file has `only`, other arrays may be left out."""
-    with reading(path) as opened:
-        file = opened if opened.seekable() else io.BytesIO(opened.read())
+def _read_folder(folder: Path, only: Collection[str] | None) -> dict[str, Array]:
+    """Each NAME.npy, or else NAME.csv."""
+    files = {file.name[:-4]: file for pattern in ("*.csv", "*.npy") for file in sorted(folder.glob(pattern))}
+    # macOS leaves a ._NAME beside each file in an archive.
+    names = only if only is not None and files.keys() >= set(only) else [n for n in files if not n.startswith(".")]
+    return {name: read_array(files[name]) for name in names}
+
+
+def read_any(
+    path: PathLike, only: Collection[str] | None = None, cache: Path | None = None
+) -> Array | dict[str, Array]:
+    """Goes by the content, because files are often misnamed. `only` and `cache` are those of `read_npz`."""
+    if os.path.isdir(path):
+        return _read_folder(Path(path), only)
+    with _mappable(path) as file, damage_named(path):
         start = file.read(9)
         file.seek(0)
-        if start.startswith((b"PK\3\4", b"PK\5\6", b"\x93NUMPY")):
-            with numpy_errors_named(path):
-                loaded = np.load(file, allow_pickle=False)
-                if isinstance(loaded, np.ndarray):
-                    return loaded
-                # As `torch.save` writes.
-                if any(name.endswith(".pkl") for name in loaded.zip.namelist()):
-                    raise FormatError(f"{path} {_PICKLED}")
-                arrays = {only: loaded[only]} if only is not None and only in loaded else dict(loaded)
-            if strays := [name for name, array in arrays.items() if not isinstance(array, np.ndarray)]:
-                raise FormatError(f"{path} is not an .npz file: {strays[0]} in it is not an array")
-            return arrays
+        if start.startswith(MAGIC):
+            return read_npy(file, os.fstat(file.fileno()).st_size)
         if looks_like_safetensors(start):
-            return read_safetensors(file.read(), path)[0]
-    other = "is not an .npz, .npy or .safetensors file" if start else "is empty"
-    raise FormatError(f"{path} {next((kind for sign, kind in _OTHER_KINDS.items() if start.startswith(sign)), other)}")
+            return read_safetensors(file, mapped(file), path, only)[0]
+        if is_torch_file(file, start):
+            return read_torch_file(file, path)
+        if start.startswith((b"PK\3\4", b"PK\5\6")):
+            return read_npz(file, only, cache)
+        problem = next((kind for sign, kind in _OTHER_KINDS.items() if start.startswith(sign)), None)
+        if not problem and start and (Path(path).suffix.lower() in tables.SUFFIXES or not os.path.isfile(path)):
+            return tables.read_table(file.read(), path)
+    other = "is not an .npz, .npy, .safetensors, .csv or torch.save file" if start else "is empty"
+    raise FormatError(f"{path} {problem or other}")
 
 
-def read_arrays(path: PathLike, only: str | None = None) -> dict[str, Array]:
-    if isinstance(arrays := read_any(path, only), dict):
+def read_arrays(path: PathLike, only: Collection[str] | None = None, cache: Path | None = None) -> dict[str, Array]:
+    if isinstance(arrays := read_any(path, only, cache), dict):
         return arrays
+    if isinstance(arrays, tables.Table):
+        return {UNASSIGNED: arrays}
     raise InputError(f"{path} holds one array with no name; expected an .npz or .safetensors file")
 
 
 def read_array(path: PathLike) -> Array:
     if isinstance(array := read_any(path), dict):
-        raise InputError(f"{path} holds named arrays; expected an .npy file")
+        raise InputError(f"{path} holds named arrays; expected an .npy or .csv file")
     return array
-
-
-def write_npz(arrays: Mapping[str, Array], file: BinaryIO) -> None:
-    # Not numpy.savez, which stamps the time and cannot store an array named "file".
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, _portable(array), allow_pickle=False)
 
 
 def array_suffix(path: PathLike) -> str:
@@ -98,27 +106,22 @@ def write_arrays(arrays: Mapping[str, Array], path: PathLike) -> None:
         raise InputError(f"an .npy file holds one array, and there are {len(arrays)}: {', '.join(arrays)}")
     with writing(path) as file:
         if suffix == ".npy":
-            np.save(file, _portable(*arrays.values()))
+            np.save(file, widened(*arrays.values()))
         else:
             (write_safetensors if suffix == ".safetensors" else write_npz)(arrays, file)
 
 
 def show_arrays(arrays: Mapping[str, Array]) -> str:
-    """For a reader: a large array is abridged."""
+    """The arrays as text for people. A large one is abridged."""
     return "".join(
-        f"{name}: {TensorType(BY_NUMPY_NAME[array.dtype.name], array.shape)}\n"
-        f"{np.array2string(_portable(array), threshold=200)}\n"
+        f"{name if name.isprintable() else repr(name)}: {TensorType(BY_NUMPY_NAME[array.dtype.name], array.shape)}\n"
+        f"{np.array2string(widened(array), threshold=200)}\n"
         for name, array in arrays.items()
     )
 
 
 def is_float(array: Array) -> bool:
-    return array.dtype.kind == "f" or array.dtype.name in _ML_DTYPES
-
-
-def _portable(array: Array) -> Array:
-    """NumPy's own files have no bf16 and no 8-bit floats, so those are widened."""
-    return array.astype(np.float32) if array.dtype.name in _ML_DTYPES else array
+    return array.dtype.kind == "f" or array.dtype.name in ML_DTYPES
 
 
 def conform(value: ArrayLike, dtype: DType, shape: Shape | None, what: str) -> Array:
@@ -127,10 +130,12 @@ def conform(value: ArrayLike, dtype: DType, shape: Shape | None, what: str) -> A
         given = np.asarray(value)
     except (ValueError, TypeError) as error:
         raise InputError(f"{what} is not an array: {error}") from None
+    if given.dtype.hasobject and isinstance(value, np.ndarray):
+        raise InputError(f"{what} {_PICKLED}")
     if shape is not None and given.shape != shape:
         raise InputError(f"{what} has the shape {list(given.shape)}, and must have {list(shape)}")
     if given.dtype.name != dtype.numpy_name:
-        given = _portable(given)
+        given = widened(given)
     if given.dtype.kind not in "biuf" and not is_float(given):
         hint = "; NumPy's files lose bf16 and 8-bit floats, so save f32 or .safetensors" * (given.dtype.kind == "V")
         raise InputError(f"{what} holds {given.dtype}, and must hold {dtype}{hint}")

@@ -4,16 +4,23 @@ import glob
 import mmap
 import os
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.files import PathLike, hidden_sibling, reading, writing
-from ocannlc.formats.tensors.safetensors import looks_like_safetensors, read_safetensors, write_safetensors
+from ocannlc.formats.tensors.safetensors import (
+    CHECKSUM_PREFIX,
+    checksum,
+    looks_like_safetensors,
+    read_safetensors,
+    write_safetensors,
+)
 from ocannlc.formats.tensors.weights import Array
 
 __all__ = ["Checkpoint", "open_checkpoint", "save_checkpoint"]
@@ -45,12 +52,19 @@ def saved_at(path: PathLike) -> Path | None:
     return next(filter(os.path.exists, (Path(path), hidden_sibling(path, "aside"))), None)
 
 
-def open_checkpoint(path: PathLike) -> Checkpoint:
-    """Reads the header alone. Cells are read when they are used."""
+@contextmanager
+def checkpoint_file(path: PathLike) -> Iterator[BinaryIO]:
+    """Opens the file, and refuses one of another kind."""
     with reading(saved_at(path) or path, _opened_for_renaming) as file:
         if not looks_like_safetensors(file.read(9)):
             raise FormatError(f"{path} is not a checkpoint: it is not a safetensors file")
-        arrays, metadata = read_safetensors(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), path)
+        yield file
+
+
+def open_checkpoint(path: PathLike) -> Checkpoint:
+    """Maps the arrays, and verifies their checksums. Nothing is copied."""
+    with checkpoint_file(path) as file:
+        arrays, metadata = read_safetensors(file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), path)
     if (version := metadata.pop(VERSION_KEY, str(CHECKPOINT_VERSION))) != str(CHECKPOINT_VERSION):
         raise FormatError(f"{path} has checkpoint version {version:.20}, not {CHECKPOINT_VERSION}; upgrade ocannlc")
     checkpoint = Checkpoint(arrays)
@@ -86,7 +100,8 @@ def save_checkpoint(path: PathLike, arrays: Mapping[str, ArrayLike], metadata: M
     notes = {str(key): str(value) for key, value in (metadata or getattr(arrays, "metadata", {})).items()}
     with writing(path, _replace_even_if_mapped) as file:
         held = {name: np.asarray(array) for name, array in arrays.items()}
-        write_safetensors(held, file, notes | {VERSION_KEY: str(CHECKPOINT_VERSION)})
+        checksums = {CHECKSUM_PREFIX + name: checksum(array) for name, array in held.items()}
+        write_safetensors(held, file, notes | {VERSION_KEY: str(CHECKPOINT_VERSION)} | checksums)
         file.flush()
         if os.path.isfile(file.name):
             os.fsync(file.fileno())

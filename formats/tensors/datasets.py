@@ -1,86 +1,36 @@
-"""Arrays that may be larger than memory: they are mapped, and only the rows that are used are read."""
+"""Fits arrays, as people save them, to a program's inputs."""
 
-import mmap
-import shutil
-import struct
-import tempfile
-import zipfile
-from collections.abc import Collection
-from pathlib import Path
-from typing import IO, BinaryIO
+from collections.abc import Mapping, Sequence
 
-import numpy as np
-
-from ocannlc.formats.errors import FormatError, InputError
-from ocannlc.formats.files import PathLike, reading
-from ocannlc.formats.tensors.arrays import numpy_errors_named, read_arrays
-from ocannlc.formats.tensors.safetensors import looks_like_safetensors, read_safetensors
+from ocannlc.formats.ir.program import AnyEntry
+from ocannlc.formats.tensors.arrays import UNASSIGNED
+from ocannlc.formats.tensors.tables import OpenShape, Table
 from ocannlc.formats.tensors.weights import Array
 
-READ_WHOLE = 32 << 20
-"""A file, or a member of an archive, of up to so many bytes is simply read."""
+
+def input_shapes(entries: Sequence[AnyEntry]) -> dict[str, OpenShape]:
+    """A size that differs between the variants is None."""
+    shapes: dict[str, OpenShape] = {}
+    for port in (port for entry in entries for port in entry.inputs):
+        sizes = zip(shapes.get(port.name, port.shape), port.shape, strict=False)
+        shapes[port.name] = tuple(own if own == other else None for other, own in sizes)
+    return shapes
 
 
-def _mapped(file: IO[bytes]) -> mmap.mmap:
-    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    if hasattr(mmap, "MADV_RANDOM"):
-        mapping.madvise(mmap.MADV_RANDOM)
-    return mapping
+def _fitted(array: Array, shape: OpenShape) -> Array:
+    """Labels are saved both as [N] and as [N, 1]."""
+    if isinstance(array, Table):
+        return array.shaped(shape)
+    if shape and array.shape[len(shape) :] == (1,):
+        return array[..., 0]
+    if array.ndim and shape[array.ndim :] == (1,):
+        return array[..., None]
+    return array
 
 
-def _mapped_npy(file: IO[bytes], start: int) -> Array:
-    file.seek(start)
-    version = np.lib.format.read_magic(file)
-    read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-    shape, by_columns, dtype = read_header(file)
-    if dtype.hasobject:
-        raise ValueError("allow_pickle")
-    return np.ndarray(shape, dtype, _mapped(file), file.tell(), order="F" if by_columns else "C")
-
-
-def _member(file: BinaryIO, archive: zipfile.ZipFile, member: zipfile.ZipInfo, cache: Path) -> Array:
-    with archive.open(member) as stream:
-        if member.file_size <= READ_WHOLE:
-            return np.asarray(np.lib.format.read_array(stream, allow_pickle=False))
-        if member.compress_type == zipfile.ZIP_STORED:
-            # The data follows a local header of 30 bytes, which ends with the lengths of two more fields.
-            file.seek(member.header_offset + 26)
-            return _mapped_npy(file, member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))))
-        try:
-            cache.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=cache) as unpacked:
-                shutil.copyfileobj(stream, unpacked, 1 << 20)
-                return _mapped_npy(unpacked, 0)
-        except OSError as error:
-            raise InputError(f"cannot unpack {member.filename} into {cache}: {error.strerror}") from None
-
-
-def _npy_in_folder(path: Path) -> Array:
-    with reading(path) as file, numpy_errors_named(path):
-        return _mapped_npy(file, 0)
-
-
-def _arrays(path: Path, names: Collection[str], cache: Path) -> tuple[dict[str, Array], list[str]]:
-    if path.is_dir():
-        files = {file.stem: file for file in sorted(path.glob("*.npy"))}
-        return {name: _npy_in_folder(file) for name, file in files.items() if name in names}, list(files)
-    if not path.is_file() or path.stat().st_size <= READ_WHOLE:
-        return (arrays := read_arrays(path)), list(arrays)
-    with reading(path) as file:
-        if looks_like_safetensors(start := file.read(9)):
-            return (arrays := read_safetensors(_mapped(file), path)[0]), list(arrays)
-        if not start.startswith(b"PK"):
-            raise FormatError(f"{path} is not an .npz or .safetensors file")
-        with numpy_errors_named(path), zipfile.ZipFile(file) as archive:
-            members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-            return {name: _member(file, archive, m, cache) for name, m in members.items() if name in names}, list(
-                members
-            )
-
-
-def open_dataset(path: PathLike, names: Collection[str], cache: Path) -> dict[str, Array]:
-    """These arrays of an .npz or .safetensors file, or of a folder of NAME.npy files."""
-    arrays, held = _arrays(Path(path), names, cache)
-    if missing := [name for name in names if name not in arrays]:
-        raise InputError(f"the input {', '.join(missing)} is missing: {path} holds {', '.join(held) or 'nothing'}")
-    return {name: arrays[name] for name in names}
+def fit_to_inputs(arrays: Mapping[str, Array], shapes: Mapping[str, OpenShape]) -> dict[str, Array]:
+    """Splits a table among the inputs that have no array. What cannot be made to fit is left for the call to refuse."""
+    found = {name: _fitted(array, shapes[name]) if name in shapes else array for name, array in arrays.items()}
+    if isinstance(table := found.pop(UNASSIGNED, None), Table):
+        return table.split(shapes, given=found) | found
+    return found

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from contextlib import suppress
+from typing import IO
 
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.targets.host import require_memory
@@ -12,6 +13,11 @@ HUGE_PAGE = 2 << 20
 
 def address_of(block: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(block)) if len(block) else 0
+
+
+def mapped(file: IO[bytes]) -> mmap.mmap:
+    """The whole file, read-only. The mapping outlives the open file."""
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def allocate(size: int, what: str) -> memoryview:

@@ -1,13 +1,20 @@
-"""The safetensors format: the length of a JSON header, the header, and then each array's cells."""
+"""The safetensors format: the length of a JSON header, the header, and then each array's cells.
+
+The safetensors library parses and checks the header. The arrays are our own views, because it would copy them and
+has no NumPy type for bf16. We write the files too: it orders metadata at random, so its bytes would not repeat.
+"""
 
 import json
 import mmap
+import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from math import prod
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
+import safetensors
+import xxhash
 
 from ocannlc.formats.errors import FormatError, InputError
 from ocannlc.formats.files import PathLike
@@ -16,38 +23,60 @@ from ocannlc.formats.tensors.weights import Array
 
 TYPES = {"F8_" * (dtype.is_narrow and dtype.size == 1) + str(dtype).upper(): dtype for dtype in DType}
 METADATA = "__metadata__"
-_MAX_HEADER = 100_000_000
+CHECKSUM_PREFIX = "ocannlc.checksum."
+"""With an array's name, the key of its checksum in the metadata."""
+
+_STRIPE = 32
 
 
 def looks_like_safetensors(start: bytes) -> bool:
-    return start[8:9] == b"{" and not start.startswith((b"PK\3\4", b"\x93NUMPY"))
+    """Whether these nine bytes are a header's length and the start of its JSON."""
+    return start[4:8] == bytes(4) and start[8:9] in (b"{", b" ", b"\t", b"\n", b"\r")
 
 
-def _view(entry: dict[str, list[int]], code: str, cells: memoryview) -> Array:
-    start, end = entry["data_offsets"]
-    values = np.frombuffer(cells[start:end], TYPES[code].numpy)
-    if start < 0 or values.size != prod(entry["shape"]) or min(entry["shape"], default=0) < 0:
-        raise ValueError("its data does not match its shape")
-    return values.reshape(entry["shape"])
+def _cells(array: Array) -> memoryview:
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
 
 
-def read_safetensors(content: bytes | mmap.mmap, path: PathLike) -> tuple[dict[str, Array], dict[str, str]]:
-    """The arrays and the metadata. The arrays are views of the content."""
-    data, name = memoryview(content), "its header"
-    (length,) = struct.unpack_from("<Q", data)
-    if length > min(len(data) - 8, _MAX_HEADER):
-        raise FormatError(f"{path} is damaged: it ends inside its header")
-    arrays = {}
+def checksum(array: Array) -> str:
+    """XXH64 of the cells and then 1 to 32 zeros, because that of the exported C takes only whole stripes."""
+    running = xxhash.xxh64(_cells(array))
+    running.update(bytes(_STRIPE - array.nbytes % _STRIPE))
+    return running.hexdigest()
+
+
+def _header(file: BinaryIO, path: PathLike) -> tuple[dict[str, tuple[str, list[int]]], dict[str, str]]:
+    """Each array's type and shape, in the order of their cells, which fill the rest of the file. Also the metadata."""
+    # By its descriptor, because a training run may have replaced the file at the path since we opened it.
+    descriptor = f"/dev/fd/{file.fileno()}"
+    safe_open: Any = safetensors.safe_open
     try:
-        header = json.loads(bytes(data[8 : 8 + length]))
-        metadata = {key: str(value) for key, value in (header.pop(METADATA, None) or {}).items()}
-        for name, entry in header.items():
-            if (code := entry["dtype"]) not in TYPES:
-                raise FormatError(f"{path}: {name} has the type {code}, which is not supported")
-            arrays[name] = _view(entry, code, data[8 + length :])
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise FormatError(f"{path} is damaged: {name} is not valid safetensors ({error})") from None
-    return arrays, metadata
+        with safe_open(descriptor if os.path.exists(descriptor) else file.name, "numpy") as opened:
+            slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
+            return {name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()}, opened.metadata() or {}
+    except safetensors.SafetensorError as error:
+        raise FormatError(f"{path} is damaged: it is not valid safetensors ({error})") from None
+
+
+def read_safetensors(
+    file: BinaryIO, content: mmap.mmap, path: PathLike, only: Collection[str] | None = None
+) -> tuple[dict[str, Array], dict[str, str]]:
+    """The arrays, as views of the file's mapped content, and the metadata. Those with a checksum are verified.
+
+    If the file has all of `only`, the rest are left out.
+    """
+    entries, metadata = _header(file, path)
+    wanted = only if only is not None and entries.keys() >= set(only) else entries
+    arrays, offset = {}, 8 + struct.unpack_from("<Q", content)[0]
+    for name, (code, shape) in entries.items():
+        if code not in TYPES:
+            raise FormatError(f"{path}: {name} has the type {code}, which is not supported")
+        if name in wanted:
+            arrays[name] = np.frombuffer(content, TYPES[code].numpy, prod(shape), offset).reshape(shape)
+            if (stated := metadata.get(CHECKSUM_PREFIX + name)) and stated != checksum(arrays[name]):
+                raise FormatError(f"{path} is damaged: {name} does not match its checksum")
+        offset += prod(shape) * TYPES[code].size
+    return arrays, {key: value for key, value in metadata.items() if not key.startswith(CHECKSUM_PREFIX)}
 
 
 def offset_of(array: Array, content: mmap.mmap) -> int:
@@ -70,4 +99,4 @@ def write_safetensors(arrays: Mapping[str, Array], file: BinaryIO, metadata: Map
     header += b" " * (-len(header) % 8)
     file.write(struct.pack("<Q", len(header)) + header)
     for _, array in ordered:
-        file.write(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data)
+        file.write(_cells(array))

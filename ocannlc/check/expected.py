@@ -14,8 +14,8 @@ def read_expected(path: PathLike, program: Program) -> dict[str, Array]:
         if len(program.outputs) > 1:
             raise InputError(f"{path} holds one array with no name, and the outputs are {', '.join(program.outputs)}")
         return dict.fromkeys(program.outputs, found)
-    for name in found:
-        if name not in program.outputs and name not in program.inputs:
+    for name, array in found.items():
+        if name not in program.outputs and name not in program.inputs and not array.dtype.hasobject:
             raise InputError(f"{path} names {name!r}, which is not an output{suggestion(name, program.outputs)}")
     if expected := {name: array for name, array in found.items() if name in program.outputs}:
         return expected

@@ -103,6 +103,8 @@ def _write(case: Case, judge: _Judge, expected: Mapping[str, Array] | None, fold
         if arrays:
             document[key] = f"{key}.npz"
             write_arrays(arrays, folder / f"{key}.npz")
+    if weights:
+        document["partial_weights"] = True
     document |= {key: bound for key, bound in (("rtol", trial.rtol), ("atol", trial.atol)) if bound is not None}
     # The schedule depends on the threads, and their default on the machine.
     document["set"] = {

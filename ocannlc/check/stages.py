@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ocannlc import driver
@@ -10,11 +11,12 @@ from ocannlc.formats.codec.irfile import open_unit
 from ocannlc.formats.config.fixtures import Fixture
 from ocannlc.formats.config.keys import KEYS
 from ocannlc.formats.config.settings import ConfigWarning, Rank, Request, Setting, Settings, resolve
-from ocannlc.formats.errors import ConfigError, InputError, UnsupportedError, suggestion
-from ocannlc.formats.ir.data import Inline
+from ocannlc.formats.errors import ConfigError, InputError, UnsupportedError
+from ocannlc.formats.ir.data import Drawn, Inline
 from ocannlc.formats.ir.program import Weight
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.tensors.arrays import conform, read_arrays
+from ocannlc.formats.tensors.saved import refuse_random_starts, weights_in
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.sizes import bind_sizes
 
@@ -56,10 +58,11 @@ def own_settings(fixture: Fixture, request: Request) -> Settings:
     return Settings(defaults | own | {"cache.dir": resolve(_with_keys_of(fixture, request)).chosen["cache.dir"]})
 
 
-def _with_weights(unit: Unit[Any], arrays: Mapping[str, Array]) -> Unit[Any]:
-    names = {weight.name for weight in unit.program.weights if weight.name}
-    if unknown := [name for name in arrays if name not in names]:
-        raise InputError(f"the program has no weight {unknown[0]!r}{suggestion(unknown[0], names)}")
+def _with_weights(unit: Unit[Any], path: Path, partial: bool) -> Unit[Any]:
+    named = {weight.name: weight for weight in unit.program.weights if weight.name}
+    arrays = weights_in(read_arrays(path), named, path)
+    if not partial:
+        refuse_random_starts([n for n, w in named.items() if n not in arrays and isinstance(w.data, Drawn)], path)
 
     def given(weight: Weight) -> Weight:
         if weight.name is None or weight.name not in arrays:
@@ -72,14 +75,14 @@ def _with_weights(unit: Unit[Any], arrays: Mapping[str, Array]) -> Unit[Any]:
 
 def first_unit(fixture: Fixture, settings: Settings) -> Unit[Any]:
     if fixture.is_model:
-        return driver.frontend(fixture.source, settings, fixture.define, fixture.weights)
+        return driver.frontend(fixture.source, settings, fixture.define, fixture.weights, fixture.partial_weights)
     if (unit := open_unit(fixture.source)).stage == "graph":
-        return driver.frontend(unit.program, settings, fixture.define, fixture.weights)
+        return driver.frontend(unit.program, settings, fixture.define, fixture.weights, fixture.partial_weights)
     if unit.stage == "object":
         raise InputError(f"{fixture.source} is an object, and a fixture's source is a model or earlier IR")
     if fixture.define or fixture.dims or (fixture.wrt and unit.stage != "shaped"):
         raise ConfigError(f"{fixture.source} is {unit.stage} IR, so it is too late for `define`, `dims` or `grad`")
-    return unit if fixture.weights is None else _with_weights(unit, read_arrays(fixture.weights))
+    return unit if fixture.weights is None else _with_weights(unit, fixture.weights, fixture.partial_weights)
 
 
 def early_units(fixture: Fixture, settings: Settings, inputs: Mapping[str, Array]) -> list[Unit[Any]]:
@@ -117,4 +120,5 @@ def command_arguments(fixture: Fixture, command: str, request: Request) -> list[
         *(f"--set={key}={value}" for key, value in fixture.keys.items()),
         *(f"--wrt={pattern}" for pattern in fixture.wrt),
         *([f"--weights={fixture.weights}"] if fixture.weights else []),
+        *(["--partial-weights"] if fixture.partial_weights else []),
     ]

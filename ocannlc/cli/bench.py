@@ -23,6 +23,7 @@ def command(
     seconds: Annotated[float, Option("--seconds", min=0, max=3600, help="How long to time each variant.")] = 1.0,
     trace_file: TraceFile = None,
     weights: options.Weights = None,
+    partial_weights: options.PartialWeights = False,
     *,
     trial: Trial,
     passes: Passes,
@@ -37,15 +38,12 @@ def command(
     from ocannlc.bench.variants import Variants
     from ocannlc.check.comparison import Tolerance
     from ocannlc.formats.results.bench_rows import row_line
-    from ocannlc.formats.tensors.arrays import read_arrays
-    from ocannlc.runtime.inputs import Supplied
+    from ocannlc.runtime.inputs import Supplied, load_weights
 
     request = passes.request(profile, sets, config)
     if math.isnan(seconds):
         raise ConfigError("--seconds must be a number")
     Tolerance().overridden(trial.rtol, trial.atol)
-    if trace_file is not None:
-        streams.protect(trace_file, source, trial.inputs, trial.expect, weights, passes.lock)
     supplied, trace = Supplied.read(trial.inputs, options.pairs("--input", trial.singles)), Trace()
     with trace.span("compile" if run.is_model(source) else "input", "read"):
         unit = run.read_source(source, options.pairs("-D", passes.defines), request, "bench")
@@ -57,7 +55,7 @@ def command(
     with trace.span("compile", "link"):
         program = driver.native(made, settings)
     if weights is not None:
-        program.weights.assign(read_arrays(weights))
+        load_weights(program, weights, partial=partial_weights)
     job = Job(
         name=name or ("program" if source == streams.STANDARD else Path(source).stem),
         label=label,

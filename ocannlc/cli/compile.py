@@ -8,6 +8,7 @@ def command(
     source: frontend.Model = None,
     output: options.Output = streams.STANDARD,
     weights: options.Weights = None,
+    partial_weights: options.PartialWeights = False,
     einsum: options.Einsum = None,
     operands: options.Operands = None,
     *,
@@ -19,9 +20,8 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Run every pass in one process: a model to an object. `grad` runs if one of its options is given."""
-    streams.protect(output, source, weights, passes.lock)
     settings, sizes = options.settings_for(passes.request(profile, sets, config)), options.sizes(passes.dims)
-    graph = frontend.read_graph(source, einsum, operands, passes.defines, weights, settings)
+    graph = frontend.read_graph(source, einsum, operands, passes.defines, weights, partial_weights, settings)
     shaped = driver.grad_if_asked(driver.shapes(graph, settings, sizes), settings, passes.wrt or ())
     wishes = driver.Wishes(passes.lock, passes.locked, explain)
     scheduled = driver.schedule(driver.lower(shaped, settings), settings, wishes)

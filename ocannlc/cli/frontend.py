@@ -20,6 +20,7 @@ def read_graph(
     operands: list[str] | None,
     defines: list[str] | None,
     weights: str | None,
+    partial_weights: bool,
     settings: Settings,
 ) -> "Unit[Graph]":
     from ocannlc.passes.frontend.einsum import einsum_graph
@@ -27,7 +28,7 @@ def read_graph(
     if (source is None) == (einsum is None) or (operands and einsum is None):
         raise InputError("give either a .py or .onnx model, or --einsum with --operand and a shape for each operand")
     model = source if einsum is None else einsum_graph(einsum, operands or ())
-    return driver.frontend(model, settings, options.pairs("-D", defines), weights)
+    return driver.frontend(model, settings, options.pairs("-D", defines), weights, partial_weights)
 
 
 def command(
@@ -35,6 +36,7 @@ def command(
     output: options.Output = streams.STANDARD,
     defines: options.Defines = None,
     weights: options.Weights = None,
+    partial_weights: options.PartialWeights = False,
     einsum: options.Einsum = None,
     operands: options.Operands = None,
     profile: options.Profile = None,
@@ -42,7 +44,6 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Read a model: .py or .onnx to graph IR."""
-    streams.protect(output, source, weights)
     settings = options.settings_for(options.request(profile, sets, config))
-    unit = read_graph(source, einsum, operands, defines, weights, settings)
+    unit = read_graph(source, einsum, operands, defines, weights, partial_weights, settings)
     streams.write(driver.portable(unit, settings), output)

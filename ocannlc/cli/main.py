@@ -4,6 +4,8 @@ import gc
 import signal
 import sys
 import warnings
+from collections.abc import Callable
+from functools import wraps
 from importlib import import_module
 from typing import Any
 
@@ -12,6 +14,8 @@ import typer
 from ocannlc import __version__
 from ocannlc.formats.config.settings import ConfigWarning
 from ocannlc.formats.errors import Error
+from ocannlc.formats.file_guard import guarding, note_source
+from ocannlc.formats.terminal import EscapingStream
 
 COMMANDS = (
     *("frontend", "shapes", "grad", "lower", "schedule", "codegen"),
@@ -19,6 +23,15 @@ COMMANDS = (
     *("show", "config", "machine", "devices"),
 )
 BUG = 70
+# The parameters by which commands name the files that they write, and the option for each.
+_OUTPUTS = {
+    "output": "-o",
+    "lock": "--lock",
+    "checkpoint": "--checkpoint",
+    "log": "--log",
+    "junit": "--junit",
+    "trace_file": "--trace",
+}
 
 _format_python_warning = warnings.formatwarning
 
@@ -41,6 +54,21 @@ def _root(
     """
 
 
+def _guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """The command, unable to overwrite a file that it reads."""
+
+    @wraps(command)
+    def guarded(**values: Any) -> None:
+        paths = {option: values.get(name) for name, option in _OUTPUTS.items()}
+        with guarding({option: path for option, path in paths.items() if path and path != "-"}):
+            # A model may pass one to a library that opens files without Python.
+            for value in (definition.partition("=")[2] for definition in values.get("defines") or ()):
+                note_source(value, value)
+            command(**values)
+
+    return guarded
+
+
 def _application(names: tuple[str, ...]) -> typer.Typer:
     application = typer.Typer(
         add_completion=False,
@@ -51,7 +79,7 @@ def _application(names: tuple[str, ...]) -> typer.Typer:
     )
     application.callback()(_root)
     for name in names:
-        application.command(name)(import_module(f"ocannlc.cli.{name}").command)
+        application.command(name)(_guarded(import_module(f"ocannlc.cli.{name}").command))
     return application
 
 
@@ -75,6 +103,8 @@ def _format_warning(message: Warning | str, category: type[Warning], *place: Any
 def main() -> None:
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if sys.__stderr__ is not None:
+        sys.stderr = EscapingStream(sys.__stderr__)
     # Reading IR makes many objects, and no garbage.
     gc.set_threshold(2_000_000)
     warnings.formatwarning = _format_warning  # type: ignore[assignment]

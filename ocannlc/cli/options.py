@@ -25,7 +25,10 @@ Defines = Annotated[
     list[str] | None, Option("-D", "--define", metavar="NAME=VALUE", help="An argument for a .py model's main.")
 ]
 Weights = Annotated[
-    str | None, Option("--weights", metavar="FILE", help="Replace parameters by name, from .npz or .safetensors.")
+    str | None, Option("--weights", metavar="FILE", help="Replace parameters by name, from .npz, .safetensors or .pt.")
+]
+PartialWeights = Annotated[
+    bool, Option("--partial-weights", help="Let --weights leave parameters at their random start.")
 ]
 Einsum = Annotated[
     str | None, Option("--einsum", metavar="SPEC", help="In place of a model: one einsum of inputs a, b, c.")
@@ -56,8 +59,13 @@ Lock = Annotated[
 Locked = Annotated[bool, Option("--locked", help="Search nothing: exit 1 if the lock file lacks a choice.")]
 Explain = Annotated[bool, Option("--explain", help="Describe the schedule on standard error.")]
 
-Inputs = Annotated[str | None, Option("--inputs", metavar="FILE", help="Arrays by input name: .npz or .safetensors.")]
-Input = Annotated[list[str] | None, Option("--input", metavar="NAME=FILE", help="One input, from an .npy file.")]
+Inputs = Annotated[
+    str | None,
+    Option("--inputs", metavar="FILE", help="Arrays by input name: .npz, .safetensors, .pt, .csv or a folder."),
+]
+Input = Annotated[
+    list[str] | None, Option("--input", metavar="NAME=FILE", help="One input, from an .npy or .csv file.")
+]
 RandomInputs = Annotated[
     bool, Option("--random-inputs", help="Seeded random values for the inputs that are not given.")
 ]

@@ -22,5 +22,4 @@ def command(
     from ocannlc.bench.report import page
 
     options.request(profile, sets, config)
-    streams.protect(output, *sources or ())
     streams.write_text(page(map(streams.read_bytes, sources or [streams.STANDARD]), title), output)

@@ -45,6 +45,7 @@ def command(
     dims: options.Dims = None,
     defines: options.Defines = None,
     weights: options.Weights = None,
+    partial_weights: options.PartialWeights = False,
     expect: options.Expect = None,
     rtol: options.Rtol = None,
     atol: options.Atol = None,
@@ -61,7 +62,8 @@ def command(
     from ocannlc.check.expected import read_expected
     from ocannlc.check.tolerances import output_tolerances
     from ocannlc.formats.tensors import arrays
-    from ocannlc.runtime.inputs import Supplied
+    from ocannlc.formats.tensors.numpy_files import write_npz
+    from ocannlc.runtime.inputs import Supplied, load_weights
 
     request, tolerance = options.request(profile, sets, config), Tolerance().overridden(rtol, atol)
     sizes, checked = options.sizes(dims), expect is not None or find_divergence
@@ -85,7 +87,7 @@ def command(
         raise ConfigError(f"--dim is for a model or graph IR, and the sizes of {unit.stage} IR are already fixed")
     program = driver.runnable(unit, settings, reference=reference)
     if weights is not None:
-        program.weights.assign(arrays.read_arrays(weights))
+        load_weights(program, weights, partial=partial_weights)
     expected = None if expect is None else read_expected(expect, program)
     given = supplied.inputs_of(program, input_seed if random_inputs else None)
     if find_divergence:
@@ -97,7 +99,7 @@ def command(
         results = program(**given)
     if output == streams.STANDARD:
         with streams.destination(output) as file:
-            arrays.write_npz(results, file)
+            write_npz(results, file)
     elif output is not None:
         arrays.write_arrays(results, output)
     elif not checked:

@@ -16,7 +16,6 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Choose fusion, layouts, tiles and threads: affine to scheduled IR."""
-    streams.protect(output, lock)
     request = options.request(profile, sets, config, backend=backend, schedule_search=search, schedule_budget=budget)
     driver.preload("schedule")
     unit = streams.read(source, "schedule", "affine")

@@ -3,51 +3,60 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from ocannlc.formats.codec import binary
 from ocannlc.formats.codec.irfile import open_unit, read_unit
 from ocannlc.formats.errors import InputError
+from ocannlc.formats.file_guard import note_source
 from ocannlc.formats.files import reading, writing
+from ocannlc.formats.ir.data import Stored
 from ocannlc.formats.ir.unit import Unit, require_stage
+from ocannlc.formats.terminal import printable
 
 STANDARD = "-"
+# No command writes IR or text in these, so one that exists is the model or the data of an earlier command in the pipe.
+_SOURCE_SUFFIXES = (".py", ".onnx", ".npy", ".npz", ".safetensors", ".pt", ".pth")
+
+
+def _standard_input(wanted: str) -> BinaryIO:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise InputError(f"give it {wanted}, or pipe one in")
+    note_source(0, "on standard input")
+    return sys.stdin.buffer
+
+
+def _weight_files(unit: Unit[Any]) -> set[str]:
+    """The files that IR names in place of its weights' values. An object has none."""
+    if unit.stage == "object":
+        return set()
+    holders = [node.operation for node in unit.program.nodes] if unit.stage == "graph" else unit.program.weights
+    return {data.path for holder in holders if isinstance(data := getattr(holder, "data", None), Stored)}
 
 
 def read(source: str, command: str, *stages: str) -> Unit[Any]:
-    """Any stage, if none is named."""
-    if source != STANDARD:
-        unit = open_unit(source)
-    elif sys.stdin is None or sys.stdin.isatty():
-        raise InputError("give it an IR file, or pipe one in")
-    else:
-        unit = read_unit(sys.stdin.buffer, "standard input")
+    """Reads IR of one of these stages, or of any if none is named."""
+    unit = read_unit(_standard_input("an IR file"), "standard input") if source == STANDARD else open_unit(source)
     require_stage(unit, command, *stages or (unit.stage,))
+    for path in _weight_files(unit):
+        note_source(path, f"{path}, which holds the weights")
     return unit
 
 
 def read_bytes(source: str) -> tuple[bytes, str]:
-    """And what messages call them."""
-    if source != STANDARD:
-        with reading(source) as file:
-            return file.read(), source
-    if sys.stdin is None or sys.stdin.isatty():
-        raise InputError("give it a file, or pipe one in")
-    return sys.stdin.buffer.read(), "standard input"
-
-
-def protect(output: str, *sources: str | None) -> None:
-    """Refuse to write over a file that the result could not bring back."""
-    for source in sources:
-        with suppress(OSError):
-            if source is not None and output != STANDARD and os.path.samefile(output, source):
-                raise InputError(f"writing {output} would overwrite the source {source}")
+    """A file's bytes, and what messages call it."""
+    if source == STANDARD:
+        return _standard_input("a file").read(), "standard input"
+    with reading(source) as file:
+        return file.read(), source
 
 
 @contextmanager
 def destination(output: str) -> Iterator[BinaryIO]:
     if output != STANDARD:
+        if os.path.realpath(output).lower().endswith(_SOURCE_SUFFIXES) and os.path.isfile(output):
+            raise InputError(f"writing {output} would overwrite a model or its arrays; choose another name")
         with writing(output) as file:
             yield file
         return
@@ -60,7 +69,7 @@ def destination(output: str) -> Iterator[BinaryIO]:
 
 def write_text(text: str, output: str = STANDARD) -> None:
     with destination(output) as file:
-        file.write(text.encode(errors="backslashreplace"))
+        file.write(printable(text).encode(errors="backslashreplace"))
 
 
 def write(unit: Unit[Any], output: str) -> None:

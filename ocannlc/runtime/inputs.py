@@ -9,11 +9,14 @@ from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import InputError, suggestion
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.ir import affine, shaped
-from ocannlc.formats.ir.data import stream_key
-from ocannlc.formats.ir.program import TensorType
+from ocannlc.formats.ir.data import Drawn, stream_key
+from ocannlc.formats.ir.program import TensorType, Weight
 from ocannlc.formats.targets.host import require_memory
 from ocannlc.formats.tensors.arrays import read_array, read_arrays
-from ocannlc.formats.tensors.weights import Array
+from ocannlc.formats.tensors.datasets import fit_to_inputs, input_shapes
+from ocannlc.formats.tensors.narrowing import cells_for
+from ocannlc.formats.tensors.saved import refuse_random_starts, weights_in
+from ocannlc.formats.tensors.weights import Array, values_of
 from ocannlc.runtime.program import AnyEntry, Program
 
 
@@ -77,12 +80,13 @@ class Supplied:
         for name in self.singles:
             if name not in program.inputs:
                 raise InputError(f"the program has no input {name!r}{suggestion(name, program.inputs)}")
-        given = {name: array for name, array in self.arrays.items() if name in program.inputs}
+        arrays = fit_to_inputs(self.arrays, input_shapes(program.entries))
+        given = {name: array for name, array in arrays.items() if name in program.inputs}
         if seed is not None:
             fitting = (e for e in program.entries if all(given.get(p.name, p).shape == p.shape for p in e.inputs))
             return random_inputs(next(fitting, program.entries[0]), seed) | given
         if missing := [name for name in program.inputs if name not in given]:
-            held = f"{self.file} holds {', '.join(self.in_file) or 'nothing'}"
+            held = f"{self.file} holds {', '.join(arrays) or 'nothing'}"
             remedy = "give --inputs, --input or --random-inputs" if self.file is None else held
             raise InputError(f"the input {', '.join(missing)} is missing: {remedy}")
         return given
@@ -92,3 +96,22 @@ def gather_inputs(
     program: Program, file: PathLike | None, singles: Mapping[str, str], seed: int | None
 ) -> dict[str, Array]:
     return Supplied.read(file, singles).inputs_of(program, seed)
+
+
+def load_weights(program: Program, path: PathLike, *, partial: bool) -> None:
+    """`--weights` for a program that is already built. Unless it may be `partial`, it must leave none random."""
+    arrays = weights_in(read_arrays(path), program.weights, path)
+    by_tensor = {weight.tensor: weight for weight in program.declared_weights}
+
+    def is_at_random_start(weight: Weight) -> bool:
+        """An object may have been trained, or given other values, and then saved."""
+        if not isinstance(weight.data, Drawn):
+            return False
+        _, start = cells_for(weight, values_of(weight), by_tensor)[0]
+        # The last bits of a normal draw depend on the libm that made it.
+        return bool(np.allclose(program.read_weight(weight).astype(float), start.astype(float), rtol=1e-6, atol=0))
+
+    program.weights.assign(arrays)
+    if not partial:
+        lacking = (weight for weight in program.declared_weights if weight.name not in arrays)
+        refuse_random_starts([weight.name for weight in lacking if weight.name and is_at_random_start(weight)], path)

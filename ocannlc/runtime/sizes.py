@@ -6,6 +6,7 @@ from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir.graph import Graph, Input
 from ocannlc.formats.ir.rows import in_memory_order
 from ocannlc.formats.ir.sizes import Named
+from ocannlc.formats.tensors.datasets import fit_to_inputs
 from ocannlc.formats.tensors.weights import Array
 
 
@@ -15,8 +16,12 @@ def bind_sizes(
     """`dims`, with the one size that the arrays have for each name that they show."""
     shown: dict[str, tuple[int, str]] = {}
     absent: dict[str, str] = {}
-    for port in (node.operation for node in graph.nodes if isinstance(node.operation, Input)):
-        axes = in_memory_order((port.batch, port.input, port.output))
+    inputs = [node.operation for node in graph.nodes if isinstance(node.operation, Input)]
+    axes_of = {port.name: in_memory_order((port.batch, port.input, port.output)) for port in inputs}
+    shapes = {name: tuple(d.size if isinstance(d.size, int) else None for d in axes) for name, axes in axes_of.items()}
+    arrays = fit_to_inputs(arrays, shapes)
+    for port in inputs:
+        axes = axes_of[port.name]
         names = {axis: dim.size.name for axis, dim in enumerate(axes) if isinstance(dim.size, Named)}
         if port.name not in arrays:
             absent = dict.fromkeys(names.values(), port.name) | absent

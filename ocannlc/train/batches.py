@@ -1,23 +1,23 @@
 """Cuts a data set into a program's batches."""
 
-import math
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import PathLike
-from ocannlc.formats.ir.data import STREAM_BITS, digest, stream_key
+from ocannlc.formats.ir.data import STREAM_BITS, stream_key
 from ocannlc.formats.ir.program import Role
-from ocannlc.formats.tensors.datasets import READ_WHOLE, open_dataset
+from ocannlc.formats.tensors.arrays import read_arrays
+from ocannlc.formats.tensors.datasets import fit_to_inputs, input_shapes
 from ocannlc.formats.tensors.weights import Array, fractions
 from ocannlc.runtime.program import AnyEntry, Program, signature
 
 _ROUNDS = 8
 _LOOKAHEAD = 1 << 13
-_SAMPLED_ROWS = 1 << 10
+_CHECKSUM_BYTES_AT_ONCE = 1 << 24
 
 
 def shuffled(positions: Array, count: int, seed: int) -> Array:
@@ -53,7 +53,12 @@ class Examples:
     """An input whose first axis is not the batch has no rows to draw, and is the same in every call."""
 
     def __init__(self, program: Program, path: PathLike, cache: Path) -> None:
-        arrays = open_dataset(path, program.inputs, cache)
+        found = fit_to_inputs(read_arrays(path, program.inputs, cache), input_shapes(program.entries))
+        if missing := [name for name in program.inputs if name not in found]:
+            raise InputError(f"the input {', '.join(missing)} is missing: {path} holds {', '.join(found) or 'nothing'}")
+        arrays = {name: found[name] for name in program.inputs}
+        if unreadable := [name for name, array in arrays.items() if array.dtype.hasobject]:
+            raise InputError(f"{path}: {unreadable[0]} holds pickled objects, which are never loaded")
 
         def misfits(entry: AnyEntry) -> list[str]:
             batch, found = _batch_size(entry), []
@@ -82,12 +87,14 @@ class Examples:
         return self.fixed | {name: array[rows] for name, array in self.drawn.items()}
 
     def checksums(self) -> dict[str, str]:
-        """Of each array's type, shape and cells. Of one that is too large to read at once, of rows throughout it."""
+        """Each array's type, shape and checksum. An array may be larger than memory."""
         found = {}
         for name, array in (self.fixed | self.drawn).items():
-            stride = 1 if array.nbytes <= READ_WHOLE else max(len(array) // _SAMPLED_ROWS, array.nbytes // READ_WHOLE)
-            cells = digest((array[::stride] if array.ndim else array).tobytes())
-            found[name] = f"{array.dtype.name}{list(array.shape)} with the checksum {cells[:12]}"
+            rows, running = np.atleast_1d(array), xxhash.xxh3_64()
+            step = max(_CHECKSUM_BYTES_AT_ONCE // max(rows[:1].nbytes, 1), 1)
+            for start in range(0, len(rows), step):
+                running.update(rows[start : start + step].tobytes())
+            found[name] = f"{array.dtype.name}{list(array.shape)} with the checksum {running.hexdigest()[:12]}"
         return found
 
     def stream(self, position: int, seed: int | None, part: int = 0, parts: int = 1) -> Iterator[dict[str, Array]]:
@@ -101,26 +108,3 @@ class Examples:
             positions, position = position + offsets, position + count * parts * self.batch
             rows = positions % self.count if seed is None else shuffled(positions, self.count, seed)
             yield from map(self.at, rows.reshape(-1, self.batch))
-
-
-def evaluate_on(program: Program, examples: Examples) -> dict[str, float]:
-    """The mean of each output that is one float, with every example counted once."""
-    names = [port.name for port in program.entries[0].outputs if port.dtype.is_float and math.prod(port.shape) == 1]
-    batch, count = examples.batch, examples.count
-
-    def means(rows: Array) -> dict[str, float]:
-        outputs = program.evaluate(**examples.at(rows))
-        return {name: outputs[name].item() for name in names if name in outputs}
-
-    totals, filler = defaultdict[str, float](float), count - 1
-    if copies := -count % batch:
-        # Copies of one example fill the last batch, and are taken away again. An ignored label has no mean to take.
-        for filler in reversed(range(count)[-batch:]):
-            if all(map(math.isfinite, (alone := means(np.full(batch, filler))).values())):
-                break
-        totals.update({name: -copies * mean for name, mean in alone.items()})
-    for start in range(0, count, batch):
-        rows = np.arange(start, start + batch)
-        for name, mean in means(np.where(rows < count, rows, filler)).items():
-            totals[name] += batch * mean
-    return {name: total / count for name, total in totals.items()}

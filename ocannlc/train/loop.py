@@ -1,12 +1,11 @@
 """The training loop. A step is a function of the weights and its batch alone, so a resumed run repeats every bit."""
 
 import math
-import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,17 +14,20 @@ from tqdm import tqdm
 from ocannlc.formats.config.keys import KEYS, Value
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import CheckError, ConfigError, InputError
+from ocannlc.formats.files import is_stream, sole_writer
 from ocannlc.formats.ir.program import GRADIENT_NORM, LOSS_SCALE, RATE, STEP, TOTAL_STEPS
-from ocannlc.formats.results.training_log import open_log
+from ocannlc.formats.results.training_log import TrainingLog
 from ocannlc.formats.tensors.weights import Array
+from ocannlc.formats.terminal import printable, unescaped
 from ocannlc.passes.grad.selection import loss_of
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.program import Program
 from ocannlc.runtime.ranks import Ranks
 from ocannlc.runtime.replica import Replica
-from ocannlc.train.batches import Examples, evaluate_on
+from ocannlc.train.batches import Examples
+from ocannlc.train.held_out import HeldOut
 from ocannlc.train.replicas import require_same
-from ocannlc.train.snapshots import Run, Snapshots
+from ocannlc.train.snapshots import Run, Snapshots, set_aside
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 _EVALUATIONS = 10
@@ -42,7 +44,7 @@ class Job:
 
 
 def _note(message: str) -> None:
-    tqdm.write(f"ocannlc train: {message}", sys.stderr)
+    tqdm.write(printable(f"ocannlc train: {message}"), unescaped(sys.stderr))
 
 
 @contextmanager
@@ -72,14 +74,14 @@ def _total_steps(job: Job, settings: Settings) -> int:
 class _Trainer:
     """Every rank takes the steps. Only rank 0 has held-out data and snapshots."""
 
-    def __init__(self, program: Program, settings: Settings, job: Job, ranks: Ranks) -> None:
+    def __init__(self, program: CompiledProgram, settings: Settings, job: Job, ranks: Ranks) -> None:
         self.program, self.settings, self.total = program, settings, _total_steps(job, settings)
         self.job, self.ranks = job, ranks
         self.calls, self.loss = settings.whole("train.accumulate"), loss_of(program.entries, settings)
         self.examples = Examples(program, job.data, settings.cache)
         self.batch = self.examples.batch * ranks.count
         held_out, checkpoint = (job.eval_data, job.checkpoint) if ranks.leads else (None, None)
-        self.held_out = None if held_out is None else Examples(program, held_out, settings.cache)
+        self.held_out = None if held_out is None else HeldOut(program, held_out, settings)
         self.snapshots = None if checkpoint is None else Snapshots(checkpoint, program, _note)
         self.run = Run(-1, settings.whole("seed"), self._conditions())
         if self.snapshots and job.resume:
@@ -87,15 +89,16 @@ class _Trainer:
         if (step := int(program.weights[STEP])) > self.total:
             raise InputError(f"--steps is the total, {self.total}, and {step} have already been taken")
         self.replica: Replica | None = None
+        self.log: TrainingLog | None = None
 
-    def join(self, program: CompiledProgram) -> None:
+    def join(self) -> None:
         """The other ranks go on from where rank 0 is, so only it needs to see the checkpoint."""
         job, chosen = self.job, self.settings.chosen
         options = {"--steps": self.total, "--resume": job.resume, "--checkpoint": job.checkpoint, "--log": job.log}
         keys = {name: chosen[name].value for name in KEYS if name.startswith("train.") or name == "seed"}
         data = {f"the data's {name}": checksum for name, checksum in self.examples.checksums().items()}
         require_same(self.ranks, options | {"--eval-data": job.eval_data} | keys | data)
-        self.replica = Replica(program, self.ranks, self.settings, self.loss)
+        self.replica = Replica(self.program, self.ranks, self.settings, self.loss)
         self.run = self.ranks.gathered(self.run)[0]
         if job.resume:
             self.replica.take_leaders_weights()
@@ -150,9 +153,9 @@ class _Trainer:
         period = -(-self.total // _EVALUATIONS) if auto else self.settings.whole("train.eval_every")
         return self.step % period == 0 or self.step == self.total
 
-    def evaluate(self, held_out: Examples) -> dict[str, float]:
+    def evaluate(self, held_out: HeldOut) -> dict[str, float]:
         try:
-            found = evaluate_on(self.program, held_out)
+            found = held_out.evaluate()
         except InputError as error:
             raise InputError(f"{self.job.eval_data}: {error}") from None
         _note(f"after {self.step} steps, held-out {', '.join(f'{name} {value:.4g}' for name, value in found.items())}")
@@ -168,33 +171,50 @@ class _Trainer:
             self.snapshots.save(self.run)
         self.last_save = time.monotonic()
 
-    def record(self, line: dict[str, Any], log: Callable[[dict[str, Any]], None]) -> None:
+    def record(self, line: dict[str, Any]) -> None:
         try:
             if self.held_out and self.evaluation_is_due():
                 line["eval"] = self.evaluate(self.held_out)
         finally:
-            log(line)
+            if self.log:
+                self.log.write(line)
 
-    def after_step(self, line: dict[str, Any], log: Callable[[dict[str, Any]], None], is_first: bool) -> None:
-        if self.snapshots and is_first:
-            self.snapshots.set_aside(self.job.log)
+    def keep_earlier_run(self) -> None:
+        """A run that has not resumed takes the names of its checkpoint and log, once its first step has succeeded."""
+        if self.snapshots and self.snapshots.saved_step is not None:
+            return
+        set_aside(self.snapshots.earlier_run() if self.snapshots else None, self.log.path if self.log else None, _note)
+        if self.log:
+            self.log.start_afresh()
+
+    def after_step(self, line: dict[str, Any], is_first: bool) -> None:
+        if is_first:
+            self.keep_earlier_run()
         try:
-            self.record(line, log)
+            self.record(line)
         except (InputError, OSError):
             self.save()
             raise
         if self.checkpoint_is_due():
             self.save()
 
-    def loop(self, log: Callable[[dict[str, Any]], None], stops: list[int]) -> int | None:
+    def loop(self, stops: list[int]) -> int | None:
         """Gives the signal that stopped it early, on any rank."""
         first, start, line, stop = self.step, time.monotonic(), {}, 0
         hidden = None if self.ranks.leads else True
-        with tqdm(total=self.total, initial=first, unit="step", disable=hidden, leave=False, dynamic_ncols=True) as bar:
+        with tqdm(
+            total=self.total,
+            initial=first,
+            unit="step",
+            file=unescaped(sys.stderr),
+            disable=hidden,
+            leave=False,
+            dynamic_ncols=True,
+        ) as bar:
             while self.step < self.total and not (stop := self.ranks.highest(stops[0] if stops else 0)):
                 line = self.take_step()
                 with self.ranks.together():
-                    self.after_step(line, log, self.step == first + 1)
+                    self.after_step(line, self.step == first + 1)
                 bar.set_postfix_str(f"loss {line['loss']:.4g}", refresh=False)
                 bar.update()
         with self.ranks.together():
@@ -220,22 +240,24 @@ def _check(program: Program, settings: Settings, job: Job) -> None:
         raise InputError("this program is not a training step: build it with `grad --optimizer sgd`, adam or adamw")
     if job.resume and job.checkpoint is None:
         raise ConfigError("--resume needs --checkpoint")
-    if job.log and job.checkpoint and os.path.realpath(job.log) == os.path.realpath(job.checkpoint):
-        raise ConfigError(f"--log and --checkpoint are the same file, {job.log}")
 
 
-def train(program: Program, settings: Settings, job: Job, ranks: Ranks | None = None) -> int | None:
+def train(program: CompiledProgram, settings: Settings, job: Job, ranks: Ranks | None = None) -> int | None:
     """Gives the signal that stopped it early, if one did."""
     ranks = ranks or Ranks()
     # A rank may get one request twice: from a scheduler, and passed on by its launcher.
     with _deferred_signals(only_first=ranks.count == 1) as stops, ExitStack() as stack:
         with ranks.together():
             _check(program, settings, job)
+            for path in (job.checkpoint, job.log) if ranks.leads else ():
+                if path is not None and not is_stream(path):
+                    stack.enter_context(sole_writer(path))
             trainer = _Trainer(program, settings, job, ranks)
         if ranks.count > 1:
-            assert isinstance(program, CompiledProgram)
-            trainer.join(program)
+            trainer.join()
         with ranks.together():
             trainer.start()
-            log = stack.enter_context(open_log(job.log if ranks.leads else None, trainer.step))
-        return trainer.loop(log, stops)
+            if ranks.leads and job.log is not None:
+                log = TrainingLog(job.log, trainer.step, lambda: set_aside(None, job.log, _note))
+                trainer.log = stack.enter_context(closing(log))
+        return trainer.loop(stops)

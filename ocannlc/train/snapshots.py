@@ -12,12 +12,20 @@ import numpy as np
 
 from ocannlc.formats.config.keys import Value
 from ocannlc.formats.errors import CheckError, FormatError, InputError
-from ocannlc.formats.files import PathLike
+from ocannlc.formats.file_guard import updating
+from ocannlc.formats.files import PathLike, creating, is_stream, reading
+from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.program import CALLS, GRADIENT_SUMS, STEP, TOTAL_STEPS, is_per_rank
-from ocannlc.formats.tensors.checkpoints import open_checkpoint, remove_leftovers, save_checkpoint, saved_at
+from ocannlc.formats.tensors.checkpoints import (
+    checkpoint_file,
+    open_checkpoint,
+    remove_leftovers,
+    save_checkpoint,
+    saved_at,
+)
 from ocannlc.runtime.program import Program
 
-_RUN_KEY = "ocannlc.run"
+_RUN_KEY, _RUN_CHECKSUM_KEY = "ocannlc.run", "ocannlc.run_checksum"
 
 
 @dataclass
@@ -29,6 +37,24 @@ class Run:
     conditions: dict[str, Value]
 
 
+def set_aside(checkpoint: Path | None, log: PathLike | None, note: Callable[[str], None]) -> None:
+    """Moves an earlier run's checkpoint, and copies its log, to names with one suffix that no file has yet."""
+    logs = [log] if log and not is_stream(log) and os.path.exists(log) and os.path.getsize(log) else []
+    checkpoints = [os.path.realpath(checkpoint) if checkpoint.is_symlink() else checkpoint] if checkpoint else []
+    suffixes = chain([".previous"], (f".previous.{number}" for number in count(2)))
+    suffix = next(s for s in suffixes if not any(os.path.lexists(f"{path}{s}") for path in (*checkpoints, *logs)))
+    try:
+        for path in logs:
+            with updating(), reading(path) as old, open(f"{path}{suffix}", "xb", opener=creating) as copy:
+                shutil.copyfileobj(old, copy)
+            note(f"{path} has lines of another run, so it is kept as {path}{suffix}")
+        for path in checkpoints:
+            os.rename(saved_at(path) or path, f"{path}{suffix}")
+            note(f"{checkpoint} is from another run, and has become {path}{suffix}; --resume would have continued it")
+    except OSError as error:
+        raise InputError(f"cannot set aside the earlier run's {path}: {error.strerror}") from None
+
+
 class Snapshots:
     def __init__(self, path: PathLike, program: Program, note: Callable[[str], None]) -> None:
         self.path, self.program, self.note = Path(path), program, note
@@ -37,8 +63,9 @@ class Snapshots:
         if self.path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise InputError(f"cannot write {path}: it must be a file in a folder that exists and can be written")
         if self.path.exists():
-            # So that a slip of the keyboard cannot replace the data or the program.
-            open_checkpoint(path)
+            # So that a slip of the keyboard cannot replace a file of another kind.
+            with updating(), checkpoint_file(path):
+                pass
         remove_leftovers(path, "part")
 
     def resume(self, fresh: Run) -> Run:
@@ -46,7 +73,8 @@ class Snapshots:
         if saved_at(self.path) is None:
             self.note(f"there is no {self.path} yet, so this is a new run")
             return fresh
-        checkpoint, weights = open_checkpoint(self.path), self.program.weights
+        with updating():
+            checkpoint, weights = open_checkpoint(self.path), self.program.weights
         between_steps = not np.any(checkpoint.get(CALLS, 0))
 
         def matters(name: str) -> bool:
@@ -65,7 +93,10 @@ class Snapshots:
             self.note(f"{self.path} does not say where in the data it was, so that is worked out from its step")
             return fresh
         try:
-            stored = json.loads(checkpoint.metadata[_RUN_KEY])
+            record = checkpoint.metadata[_RUN_KEY]
+            if checkpoint.metadata.get(_RUN_CHECKSUM_KEY) not in (None, digest(record.encode())):
+                raise ValueError("it does not match its checksum")
+            stored = json.loads(record)
             run = Run(int(stored["drawn"]), int(stored["shuffle_seed"]), dict(stored["conditions"]))
             if not 0 <= run.drawn < 1 << 62:
                 raise ValueError(f"it has drawn {run.drawn} examples")
@@ -76,21 +107,9 @@ class Snapshots:
                 self.note(f"warning: {name} was {run.conditions[name]} in {self.path}, and is now {value}")
         return Run(run.drawn, run.shuffle_seed, fresh.conditions)
 
-    def set_aside(self, log: PathLike | None) -> None:
-        """Keeps an earlier run's checkpoint and log, under names that `--resume` cannot take for this run's."""
-        if self.saved_step is not None or (found := saved_at(self.path)) is None:
-            return
-        logs = [log] if log and os.path.isfile(log) and os.path.getsize(log) else []
-        target = os.path.realpath(self.path) if self.path.is_symlink() else self.path
-        suffixes = chain([".previous"], (f".previous.{number}" for number in count(2)))
-        suffix = next(s for s in suffixes if not any(os.path.lexists(f"{path}{s}") for path in (target, *logs)))
-        try:
-            for path in logs:
-                shutil.copyfile(path, f"{path}{suffix}")
-            os.rename(os.path.realpath(found), f"{target}{suffix}")
-        except OSError as error:
-            raise InputError(f"cannot set aside the run that wrote {self.path}: {error.strerror}") from None
-        self.note(f"{self.path} is from another run, and has become {target}{suffix}; --resume would have continued it")
+    def earlier_run(self) -> Path | None:
+        """The checkpoint's path, if one is there."""
+        return self.path if saved_at(self.path) else None
 
     def kept(self) -> str:
         """The end of a message about a run that has failed."""
@@ -113,5 +132,6 @@ class Snapshots:
         names = (weight.name for weight in self.program.declared_weights if weight.tensor in changing and weight.name)
         if broken := [name for name in names if name in arrays and not np.isfinite(arrays[name]).all()]:
             raise CheckError(f"after step {step - 1}, {', '.join(broken[:5])} is not finite; {self.kept()}")
-        save_checkpoint(self.path, arrays, {_RUN_KEY: json.dumps(asdict(run))})
+        record = json.dumps(asdict(run))
+        save_checkpoint(self.path, arrays, {_RUN_KEY: record, _RUN_CHECKSUM_KEY: digest(record.encode())})
         self.saved_step = step

@@ -8,6 +8,7 @@ from pathlib import Path
 from ocannlc.formats.cache import KernelCache
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.data import Drawn
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.ir.objects import Kept, Object, Placement, Plan
 from ocannlc.formats.ir.program import GRADIENTS
@@ -106,7 +107,8 @@ def generate(
     for weight, cells in initial_cells(program.weights):
         store(weight, places[weight.tensor], weights, cells)
         tick()
-    held = tuple(replace(weight, data=None) for weight in program.weights)
+    # A random start stays on record, so that `--weights` can tell whether a parameter still has it.
+    held = tuple(w if isinstance(w.data, Drawn) else replace(w, data=None) for w in program.weights)
     source = shaped.Shaped(held, entries) if entries else replace(without_schedule(program), weights=held)
     plans = tuple(_plan(program, *pair) for pair in zip(program.entries, launches, strict=True))
     target = program.target

@@ -42,6 +42,7 @@ def constants() -> str:
         "STEP": STEP,
         "TOTAL_STEPS": TOTAL_STEPS,
         "METADATA": safetensors.METADATA,
+        "CHECKSUM_PREFIX": safetensors.CHECKSUM_PREFIX,
         "CHECKPOINT_VERSION_KEY": checkpoints.VERSION_KEY,
         "CHECKPOINT_VERSION": str(checkpoints.CHECKPOINT_VERSION),
     }

@@ -7,13 +7,15 @@ import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 from ocannlc.formats.errors import Error, InputError, suggestion
+from ocannlc.formats.file_guard import noting_what_code_reads
 from ocannlc.formats.files import reading
 from ocannlc.formats.ir.graph import Graph
 from ocannlc.formats.targets import float_mode
+from ocannlc.formats.terminal import unescaped
 from ocannlc.lang.call_sites import is_ours
 from ocannlc.lang.collect import collect
 
@@ -68,7 +70,7 @@ def _output_to_errors() -> Iterator[None]:
             restore.callback(os.dup2, saved, 1)
             os.dup2(2, 1)
         restore.callback(_flush_output)
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(plain := unescaped(sys.stderr)), redirect_stderr(plain):
             yield
 
 
@@ -77,7 +79,7 @@ def _users_code(path: Path) -> Iterator[None]:
     """Lets the file import its neighbours, and keeps its prints out of the IR."""
     sys.path.insert(0, folder := str(path.resolve().parent))
     try:
-        with _output_to_errors():
+        with _output_to_errors(), noting_what_code_reads():
             yield
     except (Exception, SystemExit) as error:
         walked = traceback.walk_tb(error.__traceback__)

@@ -5,12 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ocannlc.formats.cache import store_cells, trim_weights
-from ocannlc.formats.errors import InputError, suggestion
 from ocannlc.formats.files import PathLike
-from ocannlc.formats.ir.data import INLINE_LIMIT, Inline
+from ocannlc.formats.ir.data import INLINE_LIMIT, Drawn, Inline
 from ocannlc.formats.ir.graph import Graph, Node, Param
-from ocannlc.formats.ir.program import TRAINING_PREFIX
-from ocannlc.formats.tensors.saved import SavedArrays
+from ocannlc.formats.tensors.saved import SavedArrays, refuse_random_starts, weights_in
 
 
 def _map_params(graph: Graph, change: Callable[[Node, Param], Param]) -> Graph:
@@ -21,13 +19,14 @@ def _map_params(graph: Graph, change: Callable[[Node, Param], Param]) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def replace_weights(graph: Graph, path: PathLike) -> Graph:
-    """Every array of the file must be a parameter or training state. Parameters that it lacks keep their values."""
-    arrays = (saved := SavedArrays(path)).arrays
-    names = {node.operation.name for node in graph.nodes if isinstance(node.operation, Param)}
-    if unknown := [name for name in arrays if name not in names and not name.startswith(TRAINING_PREFIX)]:
-        hint = suggestion(unknown[0], filter(None, names))
-        raise InputError(f"{path} has arrays that are not parameters: {', '.join(unknown[:10])}{hint}")
+def replace_weights(graph: Graph, path: PathLike, *, partial: bool) -> Graph:
+    """Parameters that the file lacks keep their values. Unless it may be `partial`, those must not be random."""
+    saved = SavedArrays(path)
+    params = {op.name: op for node in graph.nodes if isinstance(op := node.operation, Param) and op.name}
+    arrays = weights_in(saved.arrays, params, path)
+    if not partial:
+        drawn = (name for name, param in params.items() if isinstance(param.data, Drawn))
+        refuse_random_starts([name for name in drawn if name not in arrays], path)
 
     def change(node: Node, param: Param) -> Param:
         if param.name is None or param.name not in arrays:

@@ -90,7 +90,7 @@ class Step:
             total = self.builder.add(shaped.Require(total.tensor, (total > 0).tensor, _NO_TOTAL), total.dtype, ())
         elif settings.text("train.schedule") != "constant":
             total = self.builder.constant(settings.whole("train.total_steps"), DType.I64)
-        return learning_rate(step.cast(self.scalars), total and total.cast(self.scalars), settings)
+        return learning_rate(step.cast(self.scalars), total, settings)
 
     def accumulated(self, gradients: Mapping[Weight, Value], count: int) -> dict[Weight, Value]:
         calls = self.held(CALLS)

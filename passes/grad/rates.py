@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 
 from ocannlc.formats.config.settings import Settings
 from ocannlc.passes.common.values import Value
@@ -14,8 +15,16 @@ _DECAYS: dict[str, Callable[[Value], Value]] = {
 }
 
 
+def _decay_start(total: Value, decay_frac: float) -> Value:
+    """floor((1 - decay_frac) * total), in integers: in floats (1 - 0.8) * 10 is just under 2."""
+    steady = 1 - Fraction(decay_frac).limit_denominator(10**9)
+    # In two parts, so that no product overflows.
+    whole, rest = total / steady.denominator, total.apply("rem", steady.denominator)
+    return whole * steady.numerator + rest * steady.numerator / steady.denominator
+
+
 def learning_rate(step: Value, total: Value | None, settings: Settings) -> Value:
-    """`step` counts from 0, and `total` is None for a constant rate. Past the total, the rate stays at its end."""
+    """`step` counts from 0, and `total` is an integer, or None for a constant rate. Past it, the rate stays."""
     base, warmup, schedule = (
         settings.number("train.lr"),
         settings.whole("train.warmup"),
@@ -25,8 +34,8 @@ def learning_rate(step: Value, total: Value | None, settings: Settings) -> Value
     if total is not None:
         start = step.builder.constant(warmup, step.dtype)
         if schedule == "wsd":
-            start = (total * (1 - settings.number("train.decay_frac"))).apply("floor")
-        progress = ((step - start) / (total - start).apply("max", 1)).apply("max", 0).apply("min", 1)
+            start = _decay_start(total, settings.number("train.decay_frac")).cast(step.dtype)
+        progress = ((step - start) / (total.cast(step.dtype) - start).apply("max", 1)).apply("max", 0).apply("min", 1)
         final = base * settings.number("train.final_frac")
         rate = _DECAYS[schedule](progress) * (base - final) + final
     return (step < warmup).where((step + 1) * base / warmup, rate) if warmup else rate

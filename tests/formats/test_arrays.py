@@ -1,6 +1,9 @@
 import gzip
 import io
+import json
+import os
 import pickle
+import sys
 import zipfile
 from pathlib import Path
 
@@ -12,7 +15,7 @@ import ocannlc as oc
 from ocannlc.formats.files import decode_text, writing
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.tensors.arrays import conform, read_arrays, write_arrays
-from tests.support import ROOT, write
+from tests.support import write
 
 ARRAYS = {
     "file": np.arange(6, dtype=np.int8),
@@ -40,10 +43,69 @@ def test_a_damaged_file_gives_an_error_that_names_it(suffix):
             read_arrays(path)
 
 
-def test_pickles_are_never_loaded():
-    np.savez("objects.npz", x=np.array([{}], object))
-    with pytest.raises(oc.FormatError, match="pickled"):
-        read_arrays("objects.npz")
+def test_a_pickled_entry_is_an_error_only_if_it_is_used():
+    np.savez("objects.npz", x=[1, 2], notes=np.array([{}], object))
+    found = read_arrays("objects.npz")
+    assert found["x"].tolist() == [1, 2]
+    with pytest.raises(oc.InputError, match="notes holds pickled objects"):
+        conform(found["notes"], DType.F32, (1,), "notes")
+
+
+def test_any_name_reads_back_and_none_is_a_path_out_of_the_archive():
+    names = ["x", "x.npy", "../up", "..%2Fup/../", "/root", "a/../../b", "..\\up", "C:/c", "nul\0l", "plain/name"]
+    write_arrays(arrays := {name: np.array(number) for number, name in enumerate(names)}, "out.npz")
+    assert read_arrays("out.npz") == arrays
+    assert [np.load("out.npz")[name] for name in ("x", "x.npy", "plain/name")] == [0, 1, 9]
+    assert [name for name in zipfile.ZipFile("out.npz").namelist() if {"/", "\\"} & set(name)] == ["plain/name.npy"]
+    np.savez("theirs.npz", **{"x": 1, "x.npy": 2})
+    assert read_arrays("theirs.npz") == {"x": 1, "x.npy": 2}
+
+
+def test_a_safetensors_header_may_start_with_a_space_and_its_arrays_may_not_overlap():
+    def saved(start):
+        entries = {n: {"dtype": "U8", "shape": [2], "data_offsets": [at, at + 2]} for n, at in (("a", 0), ("b", start))}
+        header = f" {json.dumps(entries)}".encode()
+        Path("file").write_bytes(len(header).to_bytes(8, "little") + header + bytes(range(start + 2)))
+        return "file"
+
+    assert read_arrays(saved(2))["b"].tolist() == [2, 3]
+    with pytest.raises(oc.FormatError, match="not valid safetensors"):
+        read_arrays(saved(1))
+
+
+def test_arrays_come_through_a_pipe():
+    write_arrays(ARRAYS, "arrays.safetensors")
+    reader, writer = os.pipe()
+    os.write(writer, Path("arrays.safetensors").read_bytes())
+    os.close(writer)
+    np.testing.assert_equal(read_arrays(f"/dev/fd/{reader}"), ARRAYS)
+    os.close(reader)
+
+
+def test_files_of_torch_save():
+    import torch
+
+    state = torch.nn.BatchNorm1d(3).state_dict() | {"half": torch.arange(6.0).reshape(2, 3).T.bfloat16()}
+    torch.save(state, "zip.pt")
+    torch.save({"epoch": 3, "model": state}, "old.pth", _use_new_zipfile_serialization=False)
+    for path in ("zip.pt", "old.pth"):
+        found = read_arrays(path)
+        assert found["half"].dtype.name == "bfloat16"
+        assert {name: a.tolist() for name, a in found.items()} == {name: t.tolist() for name, t in state.items()}
+    torch.save(torch.nn.Linear(1, 1), "module.pt")
+    with pytest.raises(oc.FormatError, match="pickled objects"):
+        read_arrays("module.pt")
+    ones = np.ones(3, "f4").tobytes()
+    Path("zip.pt").write_bytes(Path("zip.pt").read_bytes().replace(ones, bytes(12)))
+    with pytest.raises(oc.FormatError, match="damaged: the CRC"):
+        read_arrays("zip.pt")
+
+
+def test_a_file_of_torch_save_without_pytorch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    Path("model.pt").write_bytes(zipped("model/data.pkl"))
+    with pytest.raises(oc.UnsupportedError, match=r"pickled by torch\.save, and only PyTorch"):
+        read_arrays("model.pt")
 
 
 @pytest.mark.parametrize("kind", [">f4", "f8", "f2", "i4", ">u8"])
@@ -76,7 +138,6 @@ def zipped(name, compression=zipfile.ZIP_STORED):
         ("git lfs pull", b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n"),
         ("gzip", gzip.compress(b"")),
         ("pickled", pickle.dumps(ARRAYS)),
-        ("pickled", zipped("model/data.pkl")),
         ("notes.txt in it is not an array", zipped("notes.txt")),
         ("damaged", (lzma := zipped("x.npy", zipfile.ZIP_LZMA))[:44] + b"\xff" * 9 + lzma[53:]),
     ],
@@ -123,6 +184,7 @@ def test_a_file_that_is_replaced_keeps_its_permissions_and_links():
     Path(write("private", "old")).chmod(0o600)
     Path("link").symlink_to("private")
     with writing("link") as file:
+        assert os.fstat(file.fileno()).st_mode & 0o777 == 0o600
         file.write(b"new")
     assert (Path("private").read_text(), Path("private").stat().st_mode & 0o777) == ("new", 0o600)
 
@@ -143,7 +205,3 @@ def test_a_descriptor_that_the_shell_appends_to_loses_nothing():
 
 def test_every_line_end_is_one_newline():
     assert decode_text(b"a\r\nb\rc\n", "text") == "a\nb\nc\n"
-
-
-def test_the_manual_says_which_files_are_code():
-    assert "Model `.py` files and compiled objects are code." in (ROOT / "README.md").read_text()

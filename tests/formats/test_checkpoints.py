@@ -100,7 +100,8 @@ def test_a_save_that_is_stopped_at_any_rename_leaves_a_whole_checkpoint(rules, m
     ("damage", "message"),
     [
         (lambda data: b"", "not a safetensors file"),
-        (lambda data: data[:20], "ends inside its header"),
+        (lambda data: data[:20], "is not valid safetensors"),
+        (lambda data: data[:-50] + bytes(8) + data[-42:], "w does not match its checksum"),
         (lambda data: data[:-9], "is not valid safetensors"),
         (lambda data: data.replace(b'checkpoint": "1"', b'checkpoint": "2"'), "version 2, not 1; upgrade"),
     ],

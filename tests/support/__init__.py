@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import driver
+from ocannlc.cli.main import _application
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.targets.host import architecture, features
 from ocannlc.formats.targets.machine import LEVELS
@@ -52,6 +54,12 @@ def shell(script, status=0, **environment):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def ocannlc(command):
+    """Runs one command in this process, which is far quicker than `shell`. Its error is raised."""
+    words = shlex.split(command)
+    return _application((words[0],))(words, standalone_mode=False)
 
 
 def write(name, text):

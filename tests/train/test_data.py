@@ -9,8 +9,11 @@ import safetensors.numpy
 
 import ocannlc as oc
 from ocannlc import nn
-from ocannlc.formats.tensors import datasets
-from ocannlc.train.batches import Examples, evaluate_on, shuffled
+from ocannlc.formats.config.settings import Request, resolve
+from ocannlc.formats.tensors import numpy_files
+from ocannlc.formats.tensors.arrays import read_arrays
+from ocannlc.train.batches import shuffled
+from ocannlc.train.held_out import HeldOut
 
 CACHE = Path("cache")
 
@@ -54,39 +57,75 @@ SAVERS = {
 
 @pytest.mark.parametrize("kind", SAVERS)
 def test_large_files_are_mapped(kind, monkeypatch):
-    monkeypatch.setattr(datasets, "READ_WHOLE", 0)
+    monkeypatch.setattr(numpy_files, "READ_WHOLE", 0)
     arrays = {"other": np.ones(3), "x": np.arange(600.0).reshape(50, 3, 4), "y": np.arange(50)}
     SAVERS[kind]("data.npz", arrays)
-    found = datasets.open_dataset("data.npz", ["x", "y"], CACHE)
+    found = read_arrays("data.npz", ["x", "y"], CACHE)
     np.testing.assert_equal(found, {name: arrays[name] for name in "xy"})
     owner = found["x"]
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     assert isinstance(owner, mmap.mmap)
-    with pytest.raises(oc.InputError, match=r"the input z is missing: data\.npz holds"):
-        datasets.open_dataset("data.npz", ["z"], CACHE)
 
 
-def test_a_large_file_that_is_cut_short_or_pickled_is_refused(monkeypatch):
-    monkeypatch.setattr(datasets, "READ_WHOLE", 0)
+@pytest.mark.parametrize("kind", ["stored", "compressed"])
+def test_a_flipped_bit_in_a_mapped_array_is_found(kind, monkeypatch):
+    monkeypatch.setattr(numpy_files, "READ_WHOLE", 0)
+    SAVERS[kind]("data.npz", {"x": np.random.default_rng(0).random(9999)})
+    content = bytearray(Path("data.npz").read_bytes())
+    content[len(content) // 2] ^= 1
+    Path("data.npz").write_bytes(content)
+    with pytest.raises(oc.FormatError, match="is damaged"):
+        read_arrays("data.npz", ["x"], CACHE)
+
+
+def test_a_large_file_that_is_cut_short_is_refused(monkeypatch):
+    monkeypatch.setattr(numpy_files, "READ_WHOLE", 0)
     save_folder("cut", {"x": np.ones(100)})
     Path("cut/x.npy").write_bytes(Path("cut/x.npy").read_bytes()[:-1])
-    np.savez("objects.npz", x=np.array([{}]))
-    for path, message in (("cut", "is damaged"), ("objects.npz", "pickled objects")):
-        with pytest.raises(oc.FormatError, match=message):
-            datasets.open_dataset(path, ["x"], CACHE)
+    with pytest.raises(oc.FormatError, match="is damaged"):
+        read_arrays("cut", ["x"], CACHE)
 
 
-@pytest.mark.parametrize("count", [1, 7, 8, 21])
-def test_evaluation_counts_each_example_once(count):
+def held_out(step, **arrays):
+    np.savez("data.npz", **arrays)
+    return HeldOut(step, "data.npz", resolve(Request()))
+
+
+def test_evaluation_counts_each_example_once():
     scaled = oc.input("x", "8|") * oc.param("w", 2.0, input=(), output=()) + oc.input("shift", "")
-    program = oc.compile({"loss": nn.mean(scaled), "each": scaled}, optimizer="sgd")
-    np.savez("data.npz", x=(x := np.arange(1.0, count + 1) ** 2), shift=5)
-    assert evaluate_on(program, Examples(program, "data.npz", CACHE)) == {"loss": pytest.approx(2 * x.mean() + 5)}
+    step = oc.compile({"loss": nn.mean(scaled), "each": scaled}, optimizer="sgd")
+    for count in (1, 7, 8, 21):
+        evaluation = held_out(step, x=(x := np.arange(1.0, count + 1) ** 2), shift=5)
+        assert evaluation.evaluate() == {"loss": pytest.approx(2 * x.mean() + 5)}
+        assert evaluation.cut is None
 
 
-def test_evaluation_of_data_that_ends_with_an_ignored_example():
-    x, counted = oc.input("x", "4|") * oc.param("w", 1.0, input=(), output=()), oc.input("counted", "4|")
-    program = oc.compile(nn.mean(x * counted) / nn.mean(counted), optimizer="sgd")
-    np.savez("data.npz", x=[2, 2, 2, 2, 2, 9], counted=[1, 1, 1, 1, 1, 0])
-    assert evaluate_on(program, Examples(program, "data.npz", CACHE)) == {"out": pytest.approx(2)}
+def test_evaluation_equals_one_batch_of_all_the_examples():
+    w = oc.param("w", 1.0, input=(), output=())
+    x, mask = oc.input("x", "4|") * w, oc.input("mask", "4|")
+    total, count = (oc.einsum("b| => |", terms) for terms in (x * mask, mask))
+    whole_count = oc.cast(oc.maximum(oc.einsum("b| => |", oc.cast(mask, "i64")), 1), "f32")
+    outputs = {
+        "loss": total / count + nn.mean(x) + w * w,
+        "floored": total / oc.maximum(count, 1),
+        "integer": total / whole_count,
+        "normalised": oc.einsum("b| => |", x * (mask / count)),
+        "deviation": oc.sqrt(nn.mean((x - nn.mean(x)) ** 2)),
+        "worst": oc.einmax("b| => |", x),
+    }
+    step = oc.compile(outputs, optimizer="sgd")
+    # Most batches are wholly ignored, and the last is not full.
+    x, mask = np.random.default_rng(0).random(19), np.isin(np.arange(19), [0, 1, 2, 17])
+    evaluation = held_out(step, x=x, mask=mask)
+    step.weights["w"] = 3
+    weighted = dict.fromkeys(("floored", "integer", "normalised"), mean := 3 * x[mask].mean())
+    others = {"loss": mean + 3 * x.mean() + 9, "deviation": 3 * x.std(), "worst": 3 * x.max()}
+    assert evaluation.evaluate() == pytest.approx(weighted | others, rel=1e-5)
+
+
+def test_evaluation_of_a_weighted_mean_with_one_sequence_in_a_batch():
+    x, mask = oc.input("x", "1|5") * oc.param("w", 1.0, input=(), output=()), oc.input("mask", "1|5")
+    step = oc.compile(nn.mean(x * mask) / nn.mean(mask), optimizer="sgd")
+    x, mask = np.random.default_rng(0).random((6, 5)), np.tri(6, 5, -1, bool)
+    assert held_out(step, x=x, mask=mask).evaluate() == {"out": pytest.approx(x[mask].mean())}

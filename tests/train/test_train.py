@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import pytest
 import safetensors.numpy
 
 import ocannlc as oc
-from tests.support import assert_close, shell, write
+from tests.support import assert_close, ocannlc, shell, write
 
 MODEL = """
 import ocannlc as oc
@@ -31,12 +32,19 @@ COMPILE = "ocannlc compile model.py --optimizer adamw --set train.lr=0.01 --set 
 TRAIN = "ocannlc train step.ocir --data data.npz"
 
 
+@pytest.fixture(scope="module")
+def step(tmp_path_factory):
+    write((folder := tmp_path_factory.mktemp("step")) / "model.py", MODEL)
+    shell(f"cd {folder}; {COMPILE} --set train.accumulate=2 -o step.ocir")
+    return folder / "step.ocir"
+
+
 @pytest.fixture(autouse=True)
-def files():
+def files(step):
     write("model.py", MODEL)
     x = np.random.default_rng(0).standard_normal((101, 5))
     np.savez("data.npz", x=x, y=x[:, :3].argmax(1).astype("i4"))
-    shell(f"{COMPILE} --set train.accumulate=2 -o step.ocir")
+    shutil.copy(step, ".")
 
 
 def lines(path):
@@ -162,6 +170,64 @@ def test_a_run_that_is_killed_before_it_saves_does_not_resume_an_earlier_one():
     shell(f"{TRAIN} --steps 9 --checkpoint c --resume; cmp c whole")
 
 
+def test_no_line_of_a_log_is_lost():
+    run = "train step.ocir --data data.npz --log log"
+    ocannlc(f"{run} --steps 4 --checkpoint c")
+    os.chmod("log", 0o600)
+    shutil.copy("c", "early")
+    # A longer decay, a repeat of those steps, a resume that differs, no checkpoint, and a mistyped one.
+    ocannlc(f"{run} --steps 9 --checkpoint c --resume")
+    for options in (
+        "9 --checkpoint again --resume",
+        "7 --checkpoint early --resume",
+        "3",
+        "2 --checkpoint cc --resume",
+    ):
+        shutil.copy("early", "again")
+        ocannlc(f"{run} --steps {options}")
+    kept = {path.name: len(lines(path)) for path in Path().glob("log*")}
+    assert kept == {"log.previous": 9, "log.previous.2": 7, "log.previous.3": 3, "log": 2}
+    assert {os.stat(name).st_mode & 0o777 for name in kept} == {0o600}
+
+
+def test_a_damaged_checkpoint_is_neither_used_nor_saved_over():
+    ocannlc("train step.ocir --data data.npz --steps 2 --checkpoint c")
+    good = Path("c").read_bytes()
+    for damaged in (good[:-999] + bytes(900) + good[-99:], good.replace(b'drawn\\": 24', b'drawn\\": 25')):
+        Path("c").write_bytes(damaged)
+        with pytest.raises(oc.FormatError, match="does not match its checksum"):
+            ocannlc("train step.ocir --data data.npz --steps 4 --checkpoint c --resume")
+        assert Path("c").read_bytes() == damaged
+    Path("c").write_bytes(good[:-999] + bytes(900) + good[-99:])
+    for command in ("frontend model.py", "run step.ocir --random-inputs"):
+        with pytest.raises(oc.FormatError, match="does not match its checksum"):
+            ocannlc(f"{command} --weights c")
+
+
+def test_a_second_run_on_one_checkpoint_or_log_is_refused():
+    wait_for_log(process := started(f"{TRAIN} --steps 100000000 --checkpoint c --log cut.jsonl"), 1)
+    try:
+        Path("link").symlink_to("c")
+        for option in ("--checkpoint link", "--log ./cut.jsonl"):
+            with pytest.raises(oc.InputError, match="another run is writing"):
+                ocannlc(f"train step.ocir --data data.npz --steps 2 {option}")
+    finally:
+        process.kill()
+        process.communicate()
+
+
+def test_the_same_examples_train_alike_from_any_file():
+    x, y = (data := np.load("data.npz"))["x"], data["y"]
+    np.savez("column.npz", x=x, y=y[:, None], notes=np.array({"source": "tests"}))
+    np.savetxt("named.csv", np.c_[y, x], delimiter=",", header="label,a,b,c,d,e", comments="")
+    Path("folder").mkdir()
+    np.savetxt("folder/x.csv", x, delimiter=",")
+    np.save("folder/y.npy", y)
+    for number, path in enumerate(("data.npz", "column.npz", "named.csv", "folder")):
+        ocannlc(f"train step.ocir --data {path} --eval-data {path} --steps 3 --log {number}.jsonl")
+        assert lines(f"{number}.jsonl") == lines("0.jsonl")
+
+
 def test_a_changed_run_warns():
     shell(f"{TRAIN} --steps 9 --checkpoint c")
     assert (
@@ -198,8 +264,8 @@ def test_refusals():
         ("step.ocir --data data.npz --steps 1 --resume", "--resume needs --checkpoint"),
         ("step.ocir --data data.npz --steps 4 --checkpoint c --resume", "5 have already been taken"),
         ("step.ocir --data data.npz --steps 1 --checkpoint nowhere/c", "cannot write nowhere/c"),
-        ("step.ocir --data data.npz --steps 1 --checkpoint data.npz --resume", "not a checkpoint"),
-        ("step.ocir --data data.npz --steps 1 --checkpoint step.ocir", "not a checkpoint"),
+        ("step.ocir --data data.npz --steps 1 --checkpoint data.npz --resume", "would overwrite"),
+        ("step.ocir --data data.npz --steps 1 --checkpoint forward.ocir", "not a checkpoint"),
         (
             "step.ocir --data data.npz --steps 1 --log model.py",
             "model.py, line 2: this is not a line of a training log",

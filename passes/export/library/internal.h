@@ -109,6 +109,14 @@ model_status start_workers(model_context *context, int threads, model_error *err
 void stop_workers(model_context *context);
 
 /* weights_file.c */
+/* XXH64 with seed 0, of whole stripes. An array's checksum is that of its cells and then 1 to STRIPE zeros. */
+enum { STRIPE = 32 };
+struct hash {
+    uint64_t lanes[4], bytes;
+};
+struct hash start_hash(void);
+void hash_stripes(struct hash *hash, const char *data, size_t bytes);
+uint64_t finish_array_checksum(struct hash *hash, const char *last_cells, size_t bytes);
 model_status read_weights_file(const char *path, char *weights, model_error *error);
 model_status check_weights_image(const char *image, size_t bytes, model_error *error);
 

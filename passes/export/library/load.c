@@ -15,6 +15,9 @@ enum { MAX_HEADER = 100000000 };
 struct array {
     model_type type;
     const char *values;
+    size_t bytes;
+    bool has_checksum;
+    uint64_t checksum;
 };
 
 struct checkpoint {
@@ -39,7 +42,14 @@ static model_status read_metadata(struct checkpoint *file) {
     if (json_accept(json, "null")) return MODEL_SUCCESS;
     for (int n = 0; json_member(json, n); n++) {
         bool is_version = !strcmp(json->text, CHECKPOINT_VERSION_KEY);
+        size_t prefix = strlen(CHECKSUM_PREFIX);
+        bool is_checksum = !strncmp(json->text, CHECKSUM_PREFIX, prefix);
+        const struct weight *summed = is_checksum ? find_weight(json->text + prefix) : NULL;
         json_skip(json);
+        if (summed && !json->is_broken) {
+            file->arrays[summed - program.weights].has_checksum = true;
+            file->arrays[summed - program.weights].checksum = strtoull(json->text, NULL, 16);
+        }
         if (is_version && !json->is_broken && strcmp(json->text, CHECKPOINT_VERSION))
             return fail(file->error, MODEL_ERROR_CHECKPOINT, "%s has checkpoint version %.20s, not " CHECKPOINT_VERSION,
                         file->path, json->text);
@@ -83,7 +93,10 @@ static model_status read_array(struct checkpoint *file, const struct weight *wei
     if (span[0] > span[1] || span[1] - span[0] != wanted->cells * types[type].size)
         return damaged(file, "an array's size does not match its shape");
     if (span[1] > file->cell_bytes) return damaged(file, "it ends too early");
-    file->arrays[weight - program.weights] = (struct array){type, file->cells + span[0]};
+    struct array *array = &file->arrays[weight - program.weights];
+    array->type = type;
+    array->values = file->cells + span[0];
+    array->bytes = span[1] - span[0];
     return MODEL_SUCCESS;
 }
 
@@ -105,6 +118,21 @@ static model_status read_header(struct checkpoint *file) {
     return status || json_at_end(json) ? status : damaged(file, "its header is not valid");
 }
 
+static model_status verify(const struct checkpoint *file) {
+    for (const struct array *array = file->arrays; array < file->arrays + program.weight_count; array++) {
+        if (!array->values) continue;
+        for (const struct array *other = file->arrays; other < array; other++)
+            if (other->values && other->values < array->values + array->bytes &&
+                array->values < other->values + other->bytes)
+                return damaged(file, "two arrays overlap");
+        struct hash hash = start_hash();
+        if (array->has_checksum && array->checksum != finish_array_checksum(&hash, array->values, array->bytes))
+            return fail(file->error, MODEL_ERROR_CHECKPOINT, "%s is damaged: %s does not match its checksum",
+                        file->path, program.weights[array - file->arrays].described.name);
+    }
+    return MODEL_SUCCESS;
+}
+
 static model_status assign(model_context *context, const struct checkpoint *file) {
     for (int n = 0; n < program.weight_count; n++) {
         const struct array *array = &file->arrays[n];
@@ -123,7 +151,7 @@ static model_status assign(model_context *context, const struct checkpoint *file
 
 static model_status load(model_context *context, struct checkpoint *file, const char *content, size_t bytes) {
     uint64_t length;
-    if (bytes <= sizeof length || content[sizeof length] != '{')
+    if (bytes <= sizeof length || !memchr("{ \t\n\r", content[sizeof length], 5))
         return fail(file->error, MODEL_ERROR_CHECKPOINT, "%s is not a checkpoint: it is not a safetensors file",
                     file->path);
     memcpy(&length, content, sizeof length);
@@ -135,6 +163,7 @@ static model_status load(model_context *context, struct checkpoint *file, const 
     model_status status = file->json.text && file->arrays
                               ? read_header(file)
                               : fail(file->error, MODEL_ERROR_RESOURCES, "there is no memory to read %s", file->path);
+    if (!status) status = verify(file);
     if (!status) {
         begin_turn(context);
         status = assign(context, file);

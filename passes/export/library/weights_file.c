@@ -16,19 +16,42 @@ static const uint64_t P1 = 0x9E3779B185EBCA87, P2 = 0xC2B2AE3D27D4EB4F, P3 = 0x1
 static uint64_t rotated(uint64_t word, int by) { return word << by | word >> (64 - by); }
 static uint64_t mixed(uint64_t lane, uint64_t word) { return rotated(lane + word * P2, 31) * P1; }
 
-/* XXH64 with seed 0, of one or more whole stripes of 32 bytes. */
-static uint64_t checksum(const char *data, size_t bytes) {
-    uint64_t lanes[4] = {P1 + P2, P2, 0, -P1}, words[4];
-    for (size_t at = 0; at < bytes; at += sizeof words) {
-        memcpy(words, data + at, sizeof words);
-        for (int n = 0; n < 4; n++) lanes[n] = mixed(lanes[n], words[n]);
+struct hash start_hash(void) { return (struct hash){{P1 + P2, P2, 0, -P1}, 0}; }
+
+void hash_stripes(struct hash *hash, const char *data, size_t bytes) {
+    struct hash running = *hash;
+    for (size_t at = 0; at < bytes; at += STRIPE) {
+        uint64_t words[4];
+        memcpy(words, data + at, STRIPE);
+        for (int n = 0; n < 4; n++) running.lanes[n] = mixed(running.lanes[n], words[n]);
     }
+    running.bytes += bytes;
+    *hash = running;
+}
+
+static uint64_t finish_hash(const struct hash *running) {
+    const uint64_t *lanes = running->lanes;
     uint64_t hash = rotated(lanes[0], 1) + rotated(lanes[1], 7) + rotated(lanes[2], 12) + rotated(lanes[3], 18);
     for (int n = 0; n < 4; n++) hash = (hash ^ mixed(0, lanes[n])) * P1 + P4;
-    hash += bytes;
+    hash += running->bytes;
     hash = (hash ^ hash >> 33) * P2;
     hash = (hash ^ hash >> 29) * P3;
     return hash ^ hash >> 32;
+}
+
+uint64_t finish_array_checksum(struct hash *hash, const char *last_cells, size_t bytes) {
+    char padded[STRIPE] = {0};
+    size_t rest = bytes % STRIPE;
+    hash_stripes(hash, last_cells, bytes - rest);
+    memcpy(padded, last_cells + bytes - rest, rest);
+    hash_stripes(hash, padded, STRIPE);
+    return finish_hash(hash);
+}
+
+static uint64_t checksum(const char *data, size_t bytes) {
+    struct hash hash = start_hash();
+    hash_stripes(&hash, data, bytes);
+    return finish_hash(&hash);
 }
 
 /* `bytes` is the length of the whole file, or any more than the right one. */

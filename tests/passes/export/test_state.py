@@ -117,6 +117,8 @@ def test_weights_are_converted_and_laid_out_as_python_does(net, kind):
             context.move("write_weight", name, values)
         assert_same_bits(context(batch_of(3)), program(**batch_of(3)))
         context.save("saved")
+    with safetensors.safe_open("saved", "numpy") as saved:
+        assert {f"ocannlc.checksum.{name}" for name in program.weights} < saved.metadata().keys()
     assert_same_bits(oc.open_checkpoint("saved"), program.weights)
 
 
@@ -160,9 +162,10 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(net, step):
             (b"", "not a safetensors file"),
             (good[:100], "ends inside its header"),
             (good[:-1], "ends too early"),
+            (good[:-1] + b"1", "does not match its checksum"),
             (good.replace(b'checkpoint": "1"', b'checkpoint": "2"'), "checkpoint version 2"),
             (with_header(good, lambda _: b'{"train.x":' + b"[" * 100_000), "header is not valid"),
-            *((with_header(good, lambda old, n=n: old[:n]), "") for n in range(1, good.index(b"]}}") - 6, 3)),
+            *((with_header(good, lambda old, n=n: old[:n]), "") for n in range(1, good.index(b"]}}") - 6, 5)),
         ]:
             Path("state").write_bytes(content)
             with pytest.raises(Failure, match=f"CHECKPOINT: .*{message}"):
