@@ -1,6 +1,6 @@
 """Times a model's call from a C program and from Python, after checking that both give the same bits.
 
-The two take turns, in alternating order. Each bout starts both afresh, because where the weights lie in memory
+The two take turns, in alternating order. Each trial starts both afresh, because where the weights lie in memory
 moves a time by a few percent. It prints a Markdown table.
 """
 
@@ -9,19 +9,20 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import ocannlc as oc
+from ocannlc.bench.timing import in_turns, repeat, seconds_of
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.inputs import random_inputs
 
-BOUTS, ROUNDS, ROUND_SECONDS = 5, 8, 0.25
+TRIALS, ROUNDS, ROUND_SECONDS = 5, 8, 0.25
 
 
-def bout(folder: Path, inputs: dict[str, Array]) -> list[tuple[float, float]]:
+def trial(folder: Path, inputs: dict[str, Array]) -> list[tuple[float, float]]:
     """For each round, the median seconds of a call from C and from Python."""
     program = oc.load(folder / "model.ocir")
     expected = program(**inputs)
@@ -34,22 +35,14 @@ def bout(folder: Path, inputs: dict[str, Array]) -> list[tuple[float, float]]:
             return statistics.median(map(float, native.stdout.readline().split()))
 
         def from_python(count: int) -> float:
-            seconds = []
-            for _ in range(count):
-                start = time.perf_counter()
-                program(**inputs)
-                seconds.append(time.perf_counter() - start)
-            return statistics.median(seconds)
+            return statistics.median(repeat(partial(seconds_of, partial(program, **inputs)), 0, count))
 
         count = min(max(round(ROUND_SECONDS / max(from_c(3), from_python(3))), 3), 100_000)
         for number, (name, array) in enumerate(expected.items()):
             if (folder / f"out{number}").read_bytes() != array.tobytes():
                 sys.exit(f"C and Python give different bits for {name}")
-        rounds = []
-        for number in range(ROUNDS):
-            found = {side: side(count) for side in (from_c, from_python)[:: 1 if number % 2 else -1]}
-            rounds.append((found[from_c], found[from_python]))
-    return rounds
+        seconds = in_turns({side: partial(side, count) for side in (from_c, from_python)}, ROUNDS)
+    return list(zip(*seconds.values(), strict=True))
 
 
 def main() -> None:
@@ -69,7 +62,7 @@ def main() -> None:
         source = Path(__file__).absolute().with_suffix(".c")
         build = ["cc", "-O2", "-I.", str(source), "libmodel.a", "-lm", "-lpthread", "-o", "timing"]
         subprocess.run(build, cwd=folder, check=True)
-        rounds = [pair for _ in range(BOUTS) for pair in bout(folder, inputs)]
+        rounds = [pair for _ in range(TRIALS) for pair in trial(folder, inputs)]
     c_ms, python_ms = (1000 * statistics.median(side) for side in zip(*rounds, strict=True))
     low, middle, high = statistics.quantiles([c / python for c, python in rounds])
     print("| Model | From C, ms | From Python, ms | C over Python | Its quartiles |\n|---|---|---|---|---|")

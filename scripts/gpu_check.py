@@ -1,53 +1,45 @@
 #!/usr/bin/env python3
 """Checks a GPU back end on a real device, and then times it beside PyTorch. It has never been run on a GPU.
 
-It needs `pip install '.[onnx,cuda]' torch`. The exit status is 0 only if every part ran to its end and was right.
+It needs `pip install '.[onnx,cuda]' torch onnxscript`. The exit status is 0 only if every part ran to its end and
+was right.
 """
 
 import argparse
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
-import numpy as np
+from race.checks import RunnerError
+from race.harness import Case, export, run_race
+from race.tables import print_times
+from race.workloads import OURS
 
 import ocannlc as oc
 from ocannlc import driver
-from ocannlc.bench.timing import median_seconds
-from ocannlc.check.comparison import Tolerance, mismatch
-from ocannlc.check.tolerances import default_tolerance
 from ocannlc.formats.config.settings import Request, Settings, resolve
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.targets.matrix import INSTRUCTIONS
 from ocannlc.runtime.gpu.devices import RUNNING_BACKENDS, choose_device
 from ocannlc.runtime.gpu.driver import Device
-from ocannlc.runtime.inputs import random_inputs
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))
 from tests.support.gpu.products import Batch, Plan  # noqa: E402
 
 PARTS = ("instructions", "fixtures", "timings")
-# A fixture, its twin in PyTorch and the type of its weights, from the most telling.
+MODELS = ("gpt2_mini", "mlp_wide", "cifar_conv", "lenet", "mlp_small")
+# The race's workloads of those models, and whether each is in bf16, from the most telling.
 WORKLOADS = (
-    ("gpt2_mini", "gpt2_mini", "bf16"),
-    ("gpt2_mini", "gpt2_mini", "source"),
-    ("mlp_wide", "mlp", "source"),
-    ("cifar_conv", "lenet", "source"),
-    ("lenet", "lenet", "source"),
-    ("mlp_small", "mlp", "source"),
+    *product(("gpt2_mini", "gpt2_mini_train"), (True, False)),
+    *((name, False) for name in MODELS[1:]),
 )
-SMALL = {"gpt2_mini": {"batch": 2, "sequence": 16, "layers": 1, "heads": 2, "hidden": 64, "vocabulary": 64}}
-# Of the largest value. Each engine rounds to bf16 in places of its own.
-TOLERANCES = {"source": Tolerance(1e-3), "bf16": default_tolerance(["bf16"], native=["bf16"])}
-RATE, ROUNDS, ROUND_SECONDS = 0.05, 5, 0.1
-
-Call = Callable[[], dict[str, np.ndarray]]
+SMALL_WORKLOADS = (("mlp_small", True), ("mlp_small", False))
+ROUNDS = 5
 
 
 def variants(device: Device) -> Iterator[Batch]:
@@ -79,7 +71,7 @@ def check_fixtures(arguments: argparse.Namespace) -> bool:
     """As they are written, as training steps, and in bf16. A skip is a failure."""
     command = [sys.executable, "-m", "ocannlc", "check", f"--backend={arguments.backend}"]
     command.append(f"--set=gpu.device={arguments.device}")
-    timed = ["mlp_small"] if arguments.small else list(dict.fromkeys(name for name, _, _ in WORKLOADS))
+    timed = ["mlp_small"] if arguments.small else MODELS
     runs = [
         ["fixtures/attention"] if arguments.small else ["fixtures"],
         [*(f"fixtures/{name}" for name in timed), "--set=train.optimizer=sgd"],
@@ -95,85 +87,33 @@ def check_fixtures(arguments: argparse.Namespace) -> bool:
     return right
 
 
-def in_torch(twin: str, weights: dict, inputs: dict, where: str, storage: str, training: bool, compiled: bool) -> Call:
-    """Like ours, a call copies its inputs to the device and its outputs back."""
-    import torch
-    import torch_twins
-
-    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
-    narrow = storage == "bf16"
-    kept_as = torch.bfloat16 if narrow and not training else torch.float32
-    parameters = {
-        name: torch.tensor(array.astype("f4"), dtype=kept_as, device=where, requires_grad=training)
-        for name, array in weights.items()
-    }
-    optimizer = torch.optim.SGD(parameters.values(), RATE, fused=True) if training else None
-    forward = getattr(torch_twins, twin)
-    if compiled:
-        torch.compiler.reset()
-        forward = torch.compile(forward, mode="reduce-overhead", dynamic=False)
-
-    def call() -> dict[str, np.ndarray]:
-        given = {name: torch.from_numpy(array).to(where) for name, array in inputs.items()}
-        with torch.set_grad_enabled(training), torch.autocast(where.partition(":")[0], torch.bfloat16, narrow):
-            outputs = forward(parameters, **given)
-        if optimizer:
-            outputs["loss"].backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return {name: value.detach().float().cpu().numpy() for name, value in outputs.items()}
-
-    return call
-
-
-def agree(calls: dict[str, Call], tolerance: Tolerance) -> bool:
-    """With eager PyTorch, twice, since only the second call shows a step's update."""
-    for _ in range(2):
-        results = {engine: call() for engine, call in calls.items()}
-        for engine, (name, wanted) in product(results, results["eager"].items()):
-            if problem := mismatch(name, results[engine][name], wanted, tolerance):
-                print(f"fail  {engine} and eager PyTorch differ in {problem}")
-                return False
-    return True
-
-
 def time_workloads(device: Device, arguments: argparse.Namespace, deadline: float) -> bool:
     import torch
 
     if device.kind == "gpu" and not torch.cuda.is_available():
         raise oc.UnsupportedError("this PyTorch cannot use the GPU, so there is nothing to time against")
     where = "cpu" if device.kind == "cpu" else f"cuda:{0 if arguments.backend == 'opencl' else device.number}"
-    engines = {"eager": False} | ({} if arguments.no_compile else {"torch.compile": True})
-    print(f"Median ms of a call, copies included. PyTorch {torch.__version__} is on {where}. Over 1 is a win.")
-    print(f"{'':<32}{'ocannlc':>14}", *(f"{name:>14}" for name in (*engines, "ratio")), sep="")
-    right = True
-    for (name, twin, storage), training in product(WORKLOADS, (False, True)):
-        if arguments.only and name not in arguments.only:
+    engines = [OURS, "torch"] if arguments.no_compile else [OURS, "torch", "inductor"]
+    settings, environment = {"backend": arguments.backend}, {"OCANNLC_GPU_DEVICE": arguments.device}
+    print(f"A call includes its copies. PyTorch {torch.__version__} is on {where}. A ratio over 1 is a win.")
+    times, failures = {}, []
+    for workload, bf16 in SMALL_WORKLOADS if arguments.small else WORKLOADS:
+        if arguments.only and workload.removesuffix("_train") not in arguments.only:
             continue
-        title = f"{name} {storage.replace('source', 'f32')} {'step' if training else 'inference'}"
+        title = f"{workload} {'bf16' if bf16 else 'f32'}"
         if time.monotonic() > deadline:
-            print(f"{title:<32}not timed, for want of --minutes")
-            right = False
+            failures.append(f"{title}: not timed, for want of --minutes")
             continue
-        keys = {"backend": arguments.backend, "gpu.device": arguments.device, "precision.storage": storage}
-        program = oc.compile(
-            ROOT / "fixtures" / name / "model.py",
-            define=SMALL.get(name, {"batch": 4}) if arguments.small else {},
-            optimizer="sgd" if training else None,
-            set=keys | {"train.lr": RATE},
-        )
-        inputs = random_inputs(program.entries[0], 0)
-        weights = {name: program.weights[name] for name in program.trainable_params}
-        calls = {"ocannlc": partial(program, **inputs)}
-        calls |= {key: in_torch(twin, weights, inputs, where, storage, training, on) for key, on in engines.items()}
-        if not agree(calls, TOLERANCES[storage]):
-            print(f"{title:<32}not timed, because it is wrong")
-            right = False
-            continue
-        rounds = [[median_seconds(call, ROUND_SECONDS) for call in calls.values()] for _ in range(ROUNDS)]
-        ours, *theirs = 1e3 * np.median(rounds, axis=0)
-        print(f"{title:<32}", *(f"{value:>14.3f}" for value in (ours, *theirs, min(theirs) / ours)), sep="")
-    return right
+        export([workload], sys.stderr)
+        cases = {engine: Case(engine, workload, settings, environment, bf16, where) for engine in engines}
+        result = run_race(cases, ROUNDS, {}, sys.stderr)
+        failures += [f"{title}: {failure}" for failure in result.failures]
+        if result.runs:
+            times[title] = result.runs
+    print_times("workload", times, 0, 0)
+    for failure in failures:
+        print(f"fail  {failure}")
+    return bool(times) and not failures
 
 
 def main() -> int:
@@ -181,7 +121,7 @@ def main() -> int:
     parser.add_argument("--backend", choices=RUNNING_BACKENDS, default="cuda")
     parser.add_argument("--device", default="auto", help="the setting gpu.device")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--only", nargs="+", choices=sorted({name for name, _, _ in WORKLOADS}), help="what to time")
+    parser.add_argument("--only", nargs="+", choices=MODELS, help="what to time")
     parser.add_argument("--minutes", type=float, default=9, help="after these, no more timings start (9)")
     parser.add_argument("--small", action="store_true", help="few fixtures and small sizes, to try the script itself")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
@@ -206,6 +146,8 @@ def main() -> int:
 if __name__ == "__main__":
     try:
         sys.exit(int(main()))
+    except RunnerError as error:
+        sys.exit(f"gpu_check: {error}")
     except oc.Error as error:
         print(f"gpu_check: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -1,6 +1,6 @@
 """Measures what narrow storage buys: a matrix-vector product far larger than the caches, and GPT-2's generation.
 
-Every contender's result is checked first, and then their rounds are interleaved. It prints Markdown tables.
+Every engine's result is checked first, and then their rounds are interleaved. It prints Markdown tables.
 Generation needs `pip install torch transformers gguf`, and the folder of llama.cpp's programs.
 """
 
@@ -12,7 +12,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice, takewhile
@@ -21,9 +20,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from measuring import interleaved, print_table
+from race.harness import interleaved
+from race.tables import print_table
 
 import ocannlc as oc
+from ocannlc.bench.timing import median_seconds, seconds_of
 from ocannlc.check.comparison import Tolerance, check_outputs
 from ocannlc.formats.targets.host import usable_cores
 
@@ -46,15 +47,6 @@ def compiled(model: object, kind: str, threads: int, **options: Any) -> oc.Progr
     return oc.compile(model, set=settings, **options)
 
 
-def median_call(call: Callable[[], object]) -> float:
-    seconds = []
-    for _ in range(15):
-        start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
-
-
 def matrix_vector(size: int, threads: int, rounds: int) -> None:
     draw = np.random.default_rng(0)
     matrix, x = draw.standard_normal((size, size), np.float32), draw.standard_normal(size, np.float32)
@@ -64,7 +56,7 @@ def matrix_vector(size: int, threads: int, rounds: int) -> None:
         program.weights["w"] = matrix
         wanted = program.weights["w"].astype(np.float32) @ x
         check_outputs(program(x=x), {"out": wanted}, Tolerance())
-        timers[kind], sizes[kind] = partial(median_call, partial(program, x=x)), size * size * itemsize
+        timers[kind], sizes[kind] = partial(median_seconds, partial(program, x=x), 0, 15), size * size * itemsize
     seconds, rows = interleaved(timers, rounds), []
     for kind, taken in seconds.items():
         median = statistics.median(taken)
@@ -100,11 +92,10 @@ def pytorch(folder: Path, kind: str, threads: int, prompt: list[int]) -> Generat
 def seconds_per_token(generator: Generator, count: int) -> float:
     """The prompt is not timed. An engine that is very slow writes fewer tokens."""
     next(tokens := generator())
-    start, written = time.perf_counter(), 0
-    while written < count and time.perf_counter() < start + LONGEST_ROUND_SECONDS:
-        next(tokens)
-        written += 1
-    return (time.perf_counter() - start) / written
+    seconds: list[float] = []
+    while len(seconds) < count and sum(seconds) < LONGEST_ROUND_SECONDS:
+        seconds.append(seconds_of(partial(next, tokens)))
+    return statistics.mean(seconds)
 
 
 def write_gguf(folder: Path, kind: str, path: Path) -> None:

@@ -14,7 +14,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from itertools import repeat
@@ -22,6 +21,8 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+
+from ocannlc.bench.timing import in_turns, seconds_of
 
 MODEL = Path(__file__).resolve().parent.parent / "fixtures/gpt2_mini/model.py"
 OCANNLC = [sys.executable, "-m", "ocannlc"]
@@ -79,13 +80,13 @@ def time_parts(repeats: int) -> None:
             "step": partial(step, False),
             "overlapped": partial(step, True),
         }
-        seconds: dict[str, list[float]] = {name: [] for name in parts}
-        for _ in range(repeats + 1):
-            for name, part in parts.items():
-                ranks.highest(0)
-                start = time.perf_counter()
-                part()
-                seconds[name].append(time.perf_counter() - start)
+
+        def timed(part: Callable[[], object]) -> float:
+            # The ranks start together.
+            ranks.highest(0)
+            return seconds_of(part)
+
+        seconds = in_turns({name: partial(timed, part) for name, part in parts.items()}, repeats + 1)
         found = {name: median(times[1:]) for name, times in seconds.items()}
         if ranks.leads:
             print(json.dumps(found | {"bytes": sum(b.cells.nbytes for b in buckets), "buckets": len(buckets)}))

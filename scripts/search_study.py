@@ -15,17 +15,18 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
 import numpy as np
-from measuring import peak_resident_mib
+from race.runner import peak_resident_mib
 
 import ocannlc as oc
 from ocannlc import driver, nn
 from ocannlc.bench.calibration import clock_rate
-from ocannlc.bench.timing import median_seconds
+from ocannlc.bench.timing import in_turns, median_seconds
 from ocannlc.check.comparison import Tolerance, check_outputs
 from ocannlc.formats.codec.irfile import open_unit
 from ocannlc.formats.config.settings import Request, resolve
@@ -59,11 +60,8 @@ def raced(programs: Sequence[NativeProgram]) -> tuple[list[float], list[float]]:
     first, *others = (program(**inputs) for program in programs)
     for outputs in others:
         check_outputs(outputs, first, Tolerance())
-    times: list[list[float]] = [[] for _ in programs]
-    for _ in range(ROUNDS):
-        for program, found in zip(programs, times, strict=True):
-            time.sleep(0.002)
-            found.append(1e3 * median_seconds(lambda: program(**inputs), 0.02))  # noqa: B023
+    timers = {n: partial(median_seconds, partial(program, **inputs), 0.02) for n, program in enumerate(programs)}
+    times = [1e3 * np.array(seconds) for seconds in in_turns(timers, ROUNDS, pause=0.002).values()]
     return [median(each) for each in times], [median(np.divide(each, times[0])) for each in times]
 
 

@@ -15,7 +15,7 @@ from race import tables
 from race.checks import RunnerError
 from race.conditions import ROOT
 from race.figures import FIGURES, GROWTH, THREADS, lacking
-from race.heat import Entrant, export, run_heat
+from race.harness import Case, export, run_race
 from race.results import Result, load, save
 from race.workloads import ENGINES, GROUPS, OURS, RACED
 
@@ -33,7 +33,7 @@ def parsed() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help="heats, or sets of them; the default is all but the figures")
+    add("names", nargs="*", metavar="NAME", help="races, or sets of them; the default is all but the figures")
     add("--need", type=float, default=0.0, metavar="RATIO", help="the least ratio of any workload")
     add("--geomean", type=float, default=0.0, metavar="RATIO", help="the least geometric mean of any table")
     add("--targets", action="store_true", help="require the figures' own targets")
@@ -45,7 +45,7 @@ def parsed() -> argparse.Namespace:
     mode.add_argument("--saved", action="store_true", help="run nothing, and print the saved results")
     mode.add_argument("--export", action="store_true", help="only put the models in the cache")
     options = parser.parse_intermixed_args()
-    options.names = list(dict.fromkeys(heat for name in options.names or GROUPS for heat in SETS.get(name, [name])))
+    options.names = list(dict.fromkeys(race for name in options.names or GROUPS for race in SETS.get(name, [name])))
     options.peers = list(filter(None, options.peers.split(",")))
     if unknown := [name for name in options.names if name not in (*RACED, *SETS["figures"])]:
         parser.error(f"nothing is named {unknown[0]}; --help lists the names")
@@ -66,22 +66,22 @@ def parsed() -> argparse.Namespace:
     return options
 
 
-def entrants_of(name: str, peers: list[str]) -> Mapping[str, Entrant]:
+def cases_of(name: str, peers: list[str]) -> Mapping[str, Case]:
     if name in RACED:
-        return {engine: Entrant(engine, name) for engine in RACED[name].engines if engine in (OURS, *peers)}
-    return FIGURES[name].entrants if name in FIGURES else GROWTH
+        return {engine: Case(engine, name) for engine in RACED[name].engines if engine in (OURS, *peers)}
+    return FIGURES[name].cases if name in FIGURES else GROWTH
 
 
 def run(options: argparse.Namespace) -> None:
-    heats = {name: entrants_of(name, options.peers) for name in options.names}
+    races = {name: cases_of(name, options.peers) for name in options.names}
     options.results.mkdir(parents=True, exist_ok=True)
     with (options.results / "race.log").open("a") as log:
         print(f"the engines' own output goes to {log.name}", file=sys.stderr)
-        export((entrant.workload for entrants in heats.values() for entrant in entrants.values()), log)
-        for name in () if options.export else heats:
-            result = run_heat(heats[name], options.rounds, dict(pair.split("=", 1) for pair in options.set), log)
+        export((case.workload for cases in races.values() for case in cases.values()), log)
+        for name in () if options.export else races:
+            result = run_race(races[name], options.rounds, dict(pair.split("=", 1) for pair in options.set), log)
             save(result, options.results, name)
-            times = [f"{entrant} {run.ms:.3g} ms" for entrant, run in result.runs.items()]
+            times = [f"{case} {run.ms:.3g} ms" for case, run in result.runs.items()]
             print(f"{name}: {', '.join(result.failures or times)}", file=sys.stderr)
 
 
@@ -102,8 +102,8 @@ def report(results: Mapping[str, Result], options: argparse.Namespace) -> list[s
             faults += tables.print_times(group, races, options.need, options.geomean)
     if races := runs_of(RACED):
         tables.print_costs(races, peak)
-    if heats := runs_of(FIGURES):
-        missed = tables.print_figures(heats, peak)
+    if races := runs_of(FIGURES):
+        missed = tables.print_figures(races, peak)
         faults += missed if options.targets else []
     if "growth" in sound:
         tables.print_growth(sound["growth"].runs)

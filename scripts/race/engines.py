@@ -2,28 +2,26 @@
 
 import os
 import sys
-from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 from ocannlc.formats.targets.host import usable_cores
 from race.checks import RunnerError, Step
 from race.exported import Exported
-from race.workloads import OURS
+from race.workloads import OBJECT, OURS
 
 
-def ours(files: Exported, compiled: str) -> Step:
+def ours(files: Exported) -> Step:
     import ocannlc as oc
 
-    program, inputs = oc.load(compiled), files.read("inputs")
+    program, inputs = oc.load(OBJECT), files.read("inputs")
     return Step(
         lambda: program(**inputs)["out"],
         lambda: {name: np.array(program.weights[name]) for name in files.read("moves")},
     )
 
 
-def pytorch(files: Exported, compiled: bool = False) -> Step:
+def pytorch(files: Exported, compiled: bool = False, device: str = "cpu", bf16: bool = False) -> Step:
     import torch
 
     from race.models import build
@@ -33,16 +31,25 @@ def pytorch(files: Exported, compiled: bool = False) -> Step:
     if inputs[0].ndim == 4:
         module = module.to(memory_format=torch.channels_last)
         inputs = (inputs[0].contiguous(memory_format=torch.channels_last), *inputs[1:])
-    forward = module
+    forward = module.to(device, torch.bfloat16 if bf16 and not files.rate else None)
     if compiled:
         from torch._inductor import config
 
         config.freezing = not files.rate
-        forward = torch.compile(module)
+        forward = torch.compile(module, mode=None if device == "cpu" else "reduce-overhead")
+    if device != "cpu" or bf16:
+        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
+        on_device = forward
+
+        def forward(*given: torch.Tensor) -> torch.Tensor:
+            """Like ocannlc's, a call copies its inputs to the device and its result back."""
+            with torch.autocast(device.partition(":")[0], torch.bfloat16, bf16):
+                return on_device(*(tensor.to(device) for tensor in given)).float().cpu()
+
     torch.set_grad_enabled(bool(files.rate))
     if not files.rate:
         return Step(lambda: forward(*inputs).numpy())
-    optimizer = torch.optim.SGD(module.parameters(), files.rate)
+    optimizer = torch.optim.SGD(module.parameters(), files.rate, fused=device != "cpu" or None)
 
     def train() -> np.ndarray:
         optimizer.zero_grad()
@@ -51,7 +58,7 @@ def pytorch(files: Exported, compiled: bool = False) -> Step:
         optimizer.step()
         return loss.detach().numpy()
 
-    return Step(train, lambda: {name: weight.detach().numpy().copy() for name, weight in module.named_parameters()})
+    return Step(train, lambda: {name: w.detach().cpu().numpy().copy() for name, w in module.named_parameters()})
 
 
 def onnx_runtime(files: Exported) -> Step:
@@ -93,12 +100,7 @@ def open_blas(files: Exported) -> Step:
     return Step(lambda: np.matmul(x, y, out=out))
 
 
-SET_UP: dict[str, Callable[..., Step]] = {
-    OURS: ours,
-    "torch": pytorch,
-    "inductor": partial(pytorch, compiled=True),
-    "ort": onnx_runtime,
-    "openvino": open_vino,
-    "jax": jax,
-    "openblas": open_blas,
-}
+def set_up(engine: str, files: Exported, device: str, bf16: bool) -> Step:
+    if engine in ("torch", "inductor"):
+        return pytorch(files, engine == "inductor", device, bf16)
+    return {OURS: ours, "ort": onnx_runtime, "openvino": open_vino, "jax": jax, "openblas": open_blas}[engine](files)

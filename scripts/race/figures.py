@@ -1,10 +1,10 @@
-"""The heats that are not races against every peer: figures with targets of their own, and growth."""
+"""The races that are not against every peer: figures with targets of their own, and growth."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ocannlc.formats.targets.host import features, usable_cores
-from race.heat import Entrant
+from race.harness import Case
 from race.results import Run
 from race.workloads import OURS
 
@@ -15,8 +15,8 @@ LARGE = ("gemm_1024", "gpt2_mini", "minilm", "resnet18", "gpt2_prefill", "gpt2_m
 @dataclass(frozen=True)
 class Figure:
     title: str
-    entrants: Mapping[str, Entrant]
-    # From the runs in the order of the entrants, and the peak.
+    cases: Mapping[str, Case]
+    # From the runs in the order of the cases, and the peak.
     value: Callable[[list[Run], float], float]
     target: float
     form: str = "{:.2f}"
@@ -33,7 +33,7 @@ def _first_over_second(runs: list[Run], _: float) -> float:
 THREADS = {
     f"threads_{name}": Figure(
         f"Two threads' speed over one's, {name}",
-        {"one": Entrant(OURS, name, {"threads": "1"}), "two": Entrant(OURS, name, {"threads": "2"})},
+        {"one": Case(OURS, name, {"threads": "1"}), "two": Case(OURS, name, {"threads": "2"})},
         _first_over_second,
         1.8,
     )
@@ -42,7 +42,7 @@ THREADS = {
 FIGURES = {
     "peak": Figure(
         "Share of the peak, product of 2048² matrices",
-        {"ocannlc": Entrant(OURS, "gemm_2048"), "OpenBLAS": Entrant("openblas", "gemm_2048")},
+        {"ocannlc": Case(OURS, "gemm_2048"), "OpenBLAS": Case("openblas", "gemm_2048")},
         lambda runs, peak: runs[0].share_of(peak),
         0.85,
         "{:.1%}",
@@ -50,15 +50,15 @@ FIGURES = {
     "avx2": Figure(
         "Speed over OpenBLAS's with both held to AVX2, gemm_1024",
         {
-            "OpenBLAS": Entrant("openblas", "gemm_1024", environment={"OPENBLAS_CORETYPE": "Haswell"}),
-            "ocannlc": Entrant(OURS, "gemm_1024", {"cpu.target": "x86-64-v3"}),
+            "OpenBLAS": Case("openblas", "gemm_1024", environment={"OPENBLAS_CORETYPE": "Haswell"}),
+            "ocannlc": Case(OURS, "gemm_1024", {"cpu.target": "x86-64-v3"}),
         },
         _first_over_second,
         0.9,
     ),
     "call": Figure(
         "A call from Python that adds two numbers",
-        {"ocannlc": Entrant(OURS, "one_addition"), "ONNX Runtime": Entrant("ort", "one_addition")},
+        {"ocannlc": Case(OURS, "one_addition"), "ONNX Runtime": Case("ort", "one_addition")},
         lambda runs, _: 1e3 * runs[0].ms,
         10,
         "{:.1f} µs",
@@ -67,14 +67,14 @@ FIGURES = {
     **THREADS,
 }
 GROWTH = {
-    "Batch 8, 4 layers": Entrant(OURS, "gpt2_mini"),
-    "Ten times the batch": Entrant(OURS, "gpt2_mini_batch_80"),
-    "Ten times the depth": Entrant(OURS, "gpt2_mini_depth_40"),
+    "Batch 8, 4 layers": Case(OURS, "gpt2_mini"),
+    "Ten times the batch": Case(OURS, "gpt2_mini_batch_80"),
+    "Ten times the depth": Case(OURS, "gpt2_mini_depth_40"),
 }
 
 
 def lacking(name: str) -> str | None:
-    """What this machine would need for that heat."""
+    """What this machine would need for that race."""
     if name == "avx2" and "avx2" not in features():
         return "AVX2"
     return "a second core" if name in THREADS and usable_cores() < 2 else None

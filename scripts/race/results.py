@@ -1,4 +1,4 @@
-"""What a heat measured, as a JSON file of its own."""
+"""What a race measured, as a JSON file of its own."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -35,7 +35,7 @@ class Result:
     conditions: str
     # Of all the cores, for one second.
     peak_flops: float = 0.0
-    # By entrant. There are none if any failed.
+    # By case. There are none if any failed.
     runs: dict[str, Run] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
 
@@ -52,6 +52,6 @@ def load(folder: Path, name: str) -> Result:
         fields = json.loads(path.read_bytes())
         if (version := fields.pop("version")) != VERSION:
             raise InputError(f"{path} has version {version}, and this race reads version {VERSION}")
-        return Result(**fields | {"runs": {entrant: Run(**run) for entrant, run in fields["runs"].items()}})
+        return Result(**fields | {"runs": {case: Run(**run) for case, run in fields["runs"].items()}})
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(f"{path} is not a result of the race: {error!r}") from None

@@ -1,4 +1,4 @@
-"""One engine's process: `ENGINE WORKLOAD [OBJECT]`. It answers each line that it reads with a line of JSON.
+"""One engine's process: `ENGINE WORKLOAD DEVICE PRECISION`. It answers each line that it reads with a line of JSON.
 
 check    sets the engine up, and gives its error or what is wrong
 time     gives one round's time
@@ -10,17 +10,14 @@ import gc
 import json
 import os
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from statistics import median
 
-from measuring import peak_resident_mib
-
+from ocannlc.bench.timing import median_seconds
 from race.checks import checked_error
-from race.engines import SET_UP
+from race.engines import set_up
 from race.exported import Exported
 
 ROUND_SECONDS = 0.4
@@ -28,13 +25,12 @@ FEWEST_CALLS = 3
 
 
 def round_ms(call: Callable[[], object]) -> float:
-    call()
-    seconds, end = [], time.perf_counter() + ROUND_SECONDS
-    while len(seconds) < FEWEST_CALLS or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
-    return 1e3 * median(seconds)
+    return 1e3 * median_seconds(call, ROUND_SECONDS, FEWEST_CALLS)
+
+
+def peak_resident_mib() -> float:
+    """This process's own, where `getrusage` would count its parent's too."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def running_mib(call: Callable[[], object]) -> float:
@@ -48,12 +44,12 @@ def running_mib(call: Callable[[], object]) -> float:
     return peak_resident_mib()
 
 
-def answers(engine: str, workload: str, *compiled: str) -> Iterator[float]:
-    files = Exported(workload)
+def answers(engine: str, workload: str, device: str, precision: str) -> Iterator[float]:
+    files, bf16 = Exported(workload), precision == "bf16"
     for request in map(str.strip, sys.stdin):
         if request == "check":
-            step = SET_UP[engine](files, *compiled)
-            yield checked_error(step, files)
+            step = set_up(engine, files, device, bf16)
+            yield checked_error(step, files, bf16)
         else:
             yield {"time": round_ms, "memory": running_mib}[request](step.call)
 

@@ -1,15 +1,17 @@
 """Results as Markdown. A function that prints a table with targets returns those that were missed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import geometric_mean
-
-from measuring import print_table
 
 from race.figures import FIGURES
 from race.results import Result, Run
 from race.workloads import ENGINES, OURS
 
 Runs = Mapping[str, Run]
+
+
+def print_table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print("\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)), end="\n\n", flush=True)
 
 
 def _digits(value: float) -> str:
@@ -60,13 +62,13 @@ def print_costs(races: Mapping[str, Runs], peak: float) -> None:
     print_table(["Workload", "GFLOP", "Share of peak", "Compile, s", "Memory, MiB", "Fastest peer", "Its MiB"], rows)
 
 
-def print_figures(heats: Mapping[str, Runs], peak: float) -> list[str]:
+def print_figures(races: Mapping[str, Runs], peak: float) -> list[str]:
     rows, missed = [], []
-    for name, runs in heats.items():
+    for name, runs in races.items():
         figure = FIGURES[name]
-        value = figure.value([runs[entrant] for entrant in figure.entrants], peak)
+        value = figure.value([runs[case] for case in figure.cases], peak)
         shown, target, met = figure.form.format(value), figure.form.format(figure.target), figure.is_met(value)
-        times = ", ".join(f"{entrant} {_digits(run.ms)}" for entrant, run in runs.items())
+        times = ", ".join(f"{case} {_digits(run.ms)}" for case, run in runs.items())
         rows.append([figure.title, times, shown, target, "met" if met else "missed"])
         missed += [f"{name}: {shown} misses the target of {target}"] * (not met)
     print_table(["Figure", "Times, ms", "Value", "Target", ""], rows)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 OURS = "ocannlc"
+# Where ocannlc's process finds the compiled model.
+OBJECT = "model.ocir"
 ENGINES = {
     OURS: "ocannlc",
     "torch": "PyTorch",

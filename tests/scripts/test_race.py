@@ -29,8 +29,8 @@ def race(monkeypatch, capsys):
 def save(name, failures=(), **times):
     """The peak is 100 GFLOP/s, and the work is one GFLOP."""
     runs = {
-        entrant: {"rounds_ms": [9 * ms, ms, ms / 2], "error": 0, "flops": 1e9, "resident_mib": 2 * ms, "compile_s": 3}
-        for entrant, ms in times.items()
+        engine: {"rounds_ms": [9 * ms, ms, ms / 2], "error": 0, "flops": 1e9, "resident_mib": 2 * ms, "compile_s": 3}
+        for engine, ms in times.items()
     }
     result = {"version": 1, "conditions": "a machine", "peak_flops": 1e11, "runs": runs, "failures": failures}
     Path(f"{name}.json").write_text(json.dumps(result))
