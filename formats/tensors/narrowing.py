@@ -1,14 +1,12 @@
 """Between a weight's values and the cells that hold them, which may be narrower, and scaled."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.config.settings import ConfigWarning
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.program import Weight
@@ -25,12 +23,23 @@ def _scale_for(values: Array, dtype: DType) -> float:
     return math.ldexp(1, max(exponent - (fraction == 0.5), _LEAST_F32_EXPONENT))
 
 
-def _warn_if_most_vanish(values: Array, cells: Array, weight: Weight, remedy: str) -> None:
+def _underflow(values: Array, cells: Array, dtype: DType) -> str | None:
+    """Why the values are too small for these cells. A few that vanish beside larger ones are ordinary rounding."""
     # By their bits, less the sign, because NumPy compares narrow floats slowly.
-    kept = np.count_nonzero(cells.view(f"u{cells.itemsize}") << 1)
+    sizes = cells.view(f"u{cells.itemsize}") << 1
+    kept = np.count_nonzero(sizes)
     if 2 * kept < cells.size and 2 * kept < (given := np.count_nonzero(values)):
-        problem = f"{given - kept} of its {given} nonzero values are too small for {weight.dtype}, and become zero"
-        warnings.warn(f"the weight {weight.name or weight.tensor}: {problem}{remedy}", ConfigWarning, stacklevel=1)
+        return f"{given - kept} of its {given} nonzero values are too small for {dtype}, and would be zero"
+    digits_left = int(sizes.max(initial=0) >> 1).bit_length()
+    if 2 * digits_left <= dtype.encoding.fraction_bits and (cells != values).any():
+        return f"its largest value is {np.abs(values).max():g}, so {dtype} would lose most of its digits"
+    return None
+
+
+def is_too_small_for(weight: Weight, dtype: DType) -> bool:
+    values = values_of(weight)
+    with np.errstate(all="ignore"):
+        return _underflow(values, values.astype(dtype.numpy), dtype) is not None
 
 
 def cells_for(weight: Weight, given: ArrayLike, weights: Mapping[Ref, Weight]) -> list[tuple[Weight, Array]]:
@@ -47,7 +56,8 @@ def cells_for(weight: Weight, given: ArrayLike, weights: Mapping[Ref, Weight]) -
     remedy = f"; --set precision.weights={name}=f32 keeps it as it is" if weight.name else ""
     if (lost := before[(before != after) & ~np.isnan(before)]).size:
         raise InputError(f"the weight {name} holds {lost[0]:g}, which overflows {weight.dtype}{remedy}")
-    _warn_if_most_vanish(values, cells, weight, remedy)
+    if problem := _underflow(values, cells, weight.dtype):
+        raise InputError(f"the weight {name}: {problem}{remedy}")
     return [(weight, cells), *([(weights[weight.scale], scale)] if weight.scale else [])]
 
 

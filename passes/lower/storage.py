@@ -17,6 +17,9 @@ from ocannlc.passes.lower.loss_scaling import with_loss_scaling
 from ocannlc.passes.lower.roles import Roles, overwritten_by
 from ocannlc.passes.lower.rounding import Plan, with_roundings
 
+# `lower` reads the values of weights up to this size: biases, scales and the like.
+_MOST_CELLS_READ = 1 << 16
+
 
 def _requests(weights: Sequence[Weight], rules: str) -> dict[Ref, DType]:
     """The types asked for by name. The setting overrides the model, and a later glob an earlier one."""
@@ -36,6 +39,15 @@ def _unscaled(dtype: DType) -> DType:
     return DType.BF16 if dtype.size == 1 else dtype
 
 
+def _would_underflow(weight: Weight, dtype: DType) -> bool:
+    """Trained models have biases of 1e-9, which f16 cannot hold. A large weight like that is refused when stored."""
+    if dtype is not DType.F16 or weight.data is None or prod(weight.shape) > _MOST_CELLS_READ:
+        return False
+    from ocannlc.formats.tensors.narrowing import is_too_small_for
+
+    return is_too_small_for(weight, dtype)
+
+
 def _by_role(weight: Weight, storage: DType, entries: Sequence[Roles]) -> DType:
     tensor = weight.tensor
     if prod(weight.shape) < 2 or any(tensor in roles.indexing for roles in entries):
@@ -45,7 +57,7 @@ def _by_role(weight: Weight, storage: DType, entries: Sequence[Roles]) -> DType:
         if not (weight.name or is_table) or any(tensor in roles.sensitive for roles in entries):
             return weight.dtype
         storage = storage if is_table else _unscaled(storage)
-    return storage if storage.size < weight.dtype.size else weight.dtype
+    return storage if storage.size < weight.dtype.size and not _would_underflow(weight, storage) else weight.dtype
 
 
 def _state(program: Shaped, entries: Sequence[Roles]) -> tuple[set[Ref], set[Ref]]:

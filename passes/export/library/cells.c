@@ -117,17 +117,26 @@ static bool converts(const struct weight *weight, model_type type) {
     return weight->has_scale || type != weight->stored;
 }
 
+/* False if a value overflows, or the weight is too small as a whole. It mirrors formats/tensors/narrowing.py. */
 bool values_fit(const struct weight *weight, model_type type, const char *values) {
     if (!converts(weight, type)) return true;
-    double scale = scale_for(weight, type, values);
+    double scale = scale_for(weight, type, values), largest = 0;
+    size_t given = 0, kept = 0, rounded = 0;
     for (size_t n = 0; n < weight->described.cells; n++) {
         char cell[8];
         double value = decode(type, values + n * types[type].size);
         encode(weight->stored, value / scale, cell);
         double held = decode(weight->stored, cell);
         if (!isfinite(held) && !isnan(value) && held != value) return false;
+        given += value != 0;
+        kept += held != 0;
+        rounded += held != value;
+        largest = isnan(held) ? INFINITY : fmax(largest, fabs(held));
     }
-    return true;
+    const struct type *stored = &types[weight->stored];
+    if (stored->size > 2) return true;
+    bool loses_digits = !weight->has_scale && rounded && largest < magnitude(stored, 1u << stored->fraction_bits / 2);
+    return 2 * kept >= given && !loses_digits;
 }
 
 void store_values(model_context *context, const struct weight *weight, model_type type, const char *values) {
@@ -198,5 +207,5 @@ model_status model_write_weight(model_context *context, const char *name, const 
     if (fits) store_values(context, weight, weight->described.type, values);
     end_turn(context);
     if (fits) return MODEL_SUCCESS;
-    return fail(error, MODEL_ERROR_ARGUMENT, "a value overflows the type of the weight %s", name);
+    return fail(error, MODEL_ERROR_ARGUMENT, "a value overflows the type of the weight %s, or most underflow it", name);
 }

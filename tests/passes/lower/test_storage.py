@@ -133,14 +133,19 @@ def test_a_weight_that_overflows_is_named(kind, value):
     np.testing.assert_array_equal(program(x=np.ones(4))["out"], [4] * 4)
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_weight_that_mostly_vanishes_is_named():
-    def compiled(*values):
-        return oc.compile(oc.param("w", np.array(values)) * oc.input("x", "5"), **in_storage("f16"))
+def test_a_weight_that_is_too_small_as_a_whole_is_kept_or_refused():
+    def compiled(*values, storage=None):
+        return oc.compile(oc.param("w", np.array(values), storage=storage) * oc.input("x", "5"), **in_storage("f16"))
 
-    compiled(0, 0, 0, 1, 1e-9)
-    with pytest.warns(UserWarning, match="the weight w: 3 of its 4 nonzero values are too small for f16"):
-        compiled(0, -1e-9, -1e-9, 1, 1e-9)
+    tiny = np.float32([0, -1e-9, -1e-9, 1, 1e-9])
+    np.testing.assert_array_equal(compiled(*tiny)(x=np.ones(5))["out"], tiny)
+    with pytest.raises(oc.InputError, match=r"the weight w: 3 of its 4 nonzero values are too small for f16.*w=f32"):
+        compiled(*tiny, storage="f16")
+    program = compiled(0, 0, 0, 1, 1e-9)
+    with pytest.raises(oc.InputError, match="f16 would lose most of its digits"):
+        program.weights["w"] = np.full(5, 1e-7)
+    for exact in (0, 2**-24):
+        program.weights["w"] = np.full(5, exact)
 
 
 @pytest.mark.parametrize("kind", ["f16", "e4m3"])
