@@ -41,6 +41,9 @@ class Frame(IntEnum):
     WAKE = 8
     YIELD = 9
     STOP = 10
+    # Null, or a table with a line for each boundary between a kernel's nests, and within that for each thread.
+    # Every task adds the cycle counter's reading at that boundary to the line's first word.
+    NEST_TICKS = 11
     TASK_FUNCTION = WORDS_PER_LINE
     UNFINISHED = WORDS_PER_LINE + 1
     IN_CALL = 2 * WORDS_PER_LINE

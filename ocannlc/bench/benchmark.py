@@ -3,8 +3,9 @@
 import platform
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 
 import numpy as np
 
@@ -16,11 +17,13 @@ from ocannlc.bench.timing import repeat, warmed_timer
 from ocannlc.bench.variants import Variants
 from ocannlc.check.tolerances import loosest
 from ocannlc.formats.config.settings import Settings
+from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.scheduled import KernelInfo
 from ocannlc.formats.results.bench_rows import KernelRow, Row
 from ocannlc.formats.results.trace import Trace
 from ocannlc.formats.targets.host import host_cpu, shared_cache_bytes, usable_cores
 from ocannlc.runtime.compiled import CompiledProgram
+from ocannlc.runtime.native import NativeProgram
 from ocannlc.runtime.program import signature
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 10, 50
@@ -28,13 +31,14 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 10, 50
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """What the user asked of `bench`. The fields other than `seconds` go into each row as they are."""
+    """What the user asked of `bench`. The fields before `seconds` go into each row as they are."""
 
     name: str
     label: str = ""
     source: str = ""
     compiled_from: str = "object"
     seconds: float
+    nests: bool = False
 
 
 def _ms_of(seconds: float) -> float:
@@ -87,6 +91,21 @@ def _timed(call: Call, seconds: float, trace: Trace) -> tuple[list[float], list[
     return np.concatenate(samples).tolist(), np.median(kernels, axis=0).tolist()
 
 
+def _nest_shares(call: Call, seconds: float) -> list[dict[str, float]]:
+    """Returns each nest's share of its kernel's time, for the kernels that have several."""
+    if not isinstance(call.program, NativeProgram):
+        raise UnsupportedError("--nests reads the CPU's cycle counter, so it needs the cpu back end")
+    calls = repeat(partial(call.program.count_nest_ticks, call.variant, call.arrays), seconds, _FEWEST_ROUNDS)
+    shares: list[dict[str, float]] = []
+    for kernel, counts in zip(call.kernels, zip(*calls, strict=True), strict=True):
+        # Where the counter is coarse, a quick kernel may take no tick in most calls.
+        ticks = np.median(counts, axis=0) if np.median(counts, axis=0).any() else np.mean(counts, axis=0)
+        shares.append(dict(zip(kernel.stages, (ticks / ticks.sum()).tolist(), strict=True)) if ticks.any() else {})
+    if not any(shares) and any(len(kernel.stages) > 1 for kernel in call.kernels):
+        raise UnsupportedError("this object's code counts no cycles in its nests; compile it again for --nests")
+    return shares
+
+
 def _profile_of(settings: Settings) -> str:
     sources = dict.fromkeys(setting.source for setting in settings.chosen.values())
     return ", ".join(source.removeprefix("profile ") for source in sources if source.startswith("profile "))
@@ -97,6 +116,7 @@ def _row(call: Call, settings: Settings, trace: Trace, job: Job) -> Row:
     with trace.span("checking", "check"):
         verifier = Verifier(call, settings)
     samples, kernel_seconds = _timed(call, job.seconds, trace)
+    nest_shares = _nest_shares(call, job.seconds / 4) if job.nests else [{}] * len(call.kernels)
     with trace.span("checking", "check again"):
         verifier.check_again()
     cpu, device = host_cpu(), program.device
@@ -109,6 +129,10 @@ def _row(call: Call, settings: Settings, trace: Trace, job: Job) -> Row:
         hertz = peaks.hertz
     tolerance = loosest([verifier.tolerances[output] for output in verifier.wanted])
     used = {each.key: each.value for each in settings.recorded_after(program.unit.passes) if each.used_by}
+    kernels = tuple(
+        replace(kernel, nests_ms={stage: share * kernel.ms for stage, share in shares.items()})
+        for kernel, shares in zip(kernel_rows(call.kernels, kernel_seconds, roofline, hertz), nest_shares, strict=True)
+    )
     return Row(
         name=job.name,
         label=job.label,
@@ -135,7 +159,7 @@ def _row(call: Call, settings: Settings, trace: Trace, job: Job) -> Row:
             "system": platform.system(),
             **({"device": device.name, "device_kind": device.kind, "driver": device.driver} if device else {}),
         },
-        kernels=kernel_rows(call.kernels, kernel_seconds, roofline, hertz),
+        kernels=kernels,
         time=datetime.now(UTC).isoformat(timespec="seconds"),
         peaks=roofline.peaks if roofline else {},
         profile=_profile_of(settings),

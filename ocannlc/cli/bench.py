@@ -21,6 +21,7 @@ def command(
     label: Annotated[str, Option("--label", help="Kept in the row for `report`: a commit, say.")] = "",
     as_json: Annotated[bool, Option("--json", help="A line of JSON for each variant in place of the table.")] = False,
     seconds: Annotated[float, Option("--seconds", min=0, max=3600, help="How long to time each variant.")] = 1.0,
+    nests: Annotated[bool, Option("--nests", help="Also time the loop nests within each kernel.")] = False,
     trace_file: TraceFile = None,
     weights: options.Weights = None,
     partial_weights: options.PartialWeights = False,
@@ -62,6 +63,7 @@ def command(
         source=shlex.join([source, *(f"-D{define}" for define in passes.defines or ())]),
         compiled_from="model" if run.is_model(source) else unit.stage,
         seconds=seconds,
+        nests=nests,
     )
     rows = bench(program, Variants(supplied, trial.seed, trial.expect, trial.rtol, trial.atol), settings, trace, job)
     streams.write_text("".join(map(row_line, rows)) if as_json else "\n".join(map(row_table, rows)))

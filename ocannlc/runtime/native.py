@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.objects import Frame, Kept, Object, Plan
+from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Kept, Object, Plan
 from ocannlc.formats.ir.program import Shape, Weight, fault
 from ocannlc.formats.ir.scheduled import ALIGNMENT, aligned
 from ocannlc.formats.ir.unit import Unit
@@ -158,6 +158,28 @@ class NativeProgram(CompiledProgram):
                 seconds.append(time.perf_counter() - start)
             del results
         return seconds
+
+    @in_standard_mode
+    def count_nest_ticks(self, variant: int, inputs: Sequence[Array]) -> list[list[int]]:
+        """For each kernel of one call, the cycle counter's ticks in each nest, summed over the tasks.
+
+        A kernel with one nest does not count, and gives zero.
+        """
+        context, chosen, ticks = self._context, self._variants[variant], []
+        with self._lock:
+            results = self._enter(variant, inputs)
+            for number in range(chosen.setup_kernels, len(chosen.plan.kernels)):
+                boundaries = len(chosen.plan.kernels[number].stages) + 1
+                table = np.zeros((boundaries, context.threads, WORDS_PER_LINE), np.uint64)
+                context.words[Frame.NEST_TICKS] = table.ctypes.data
+                try:
+                    self._run_kernels(variant, number, number + 1)
+                finally:
+                    context.words[Frame.NEST_TICKS] = 0
+                # The sums of readings may wrap around, and their differences are right all the same.
+                ticks.append(np.diff(table.sum(axis=(1, 2))).tolist())
+            del results
+        return ticks
 
     def _read_kept(self, variant: _Variant, kept: Kept, results: dict[str, Array]) -> Array:
         if kept.space == "output":

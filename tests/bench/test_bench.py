@@ -79,9 +79,9 @@ def test_options_that_could_have_no_effect_are_refused():
     assert "would overwrite" in shell("ocannlc bench net.ocir --trace net.ocir", 2).stderr
 
 
-def rows_of(program, inputs, rtol=None, *, seed=None, trace=None, name="net"):
+def rows_of(program, inputs, rtol=None, *, seed=None, trace=None, name="net", nests=False):
     variants = Variants(Supplied(None, inputs, {}), seed, None, rtol, None)
-    return bench(program, variants, resolve(Request()), trace or Trace(), Job(name=name, seconds=0))
+    return bench(program, variants, resolve(Request()), trace or Trace(), Job(name=name, seconds=0, nests=nests))
 
 
 def row_of(*arguments, **options):
@@ -103,6 +103,19 @@ def test_each_variant_has_a_row_and_starts_from_the_given_weights():
     assert [row.inputs for row in rows_of(step, {"x": np.ones((8, 4))}, seed=0)] == [small.inputs, large.inputs]
     with pytest.warns(ConfigWarning, match=r"x: f32\[2, 4\] is not timed"):
         assert row_of(step, {"x": np.ones((8, 4))}).inputs == large.inputs
+
+
+def test_the_nests_of_a_kernel_share_out_its_time():
+    hidden = oc.param("w", output=256) @ oc.input("x", "64|1024")
+    program = oc.compile(nn.softmax(hidden), set={"threads": 2})
+    row, plan = row_of(program, inputs_for(program), nests=True), program.unit.program.plans[0]
+    fused = [(kernel, info) for kernel in row.kernels for info in plan.kernels if kernel.name == info.name]
+    assert any(len(info.stages) > 1 for _, info in fused)
+    for kernel, info in fused:
+        if len(info.stages) > 1:
+            assert tuple(kernel.nests_ms) == info.stages and sum(kernel.nests_ms.values()) == pytest.approx(kernel.ms)
+            assert f"ms in {info.stages[0]}" in row_table(row)
+    assert not any(kernel.nests_ms for kernel in row_of(program, inputs_for(program)).kernels)
 
 
 def test_a_result_that_goes_wrong_while_it_is_timed_gives_no_row(monkeypatch):

@@ -8,7 +8,7 @@ from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import NO_FAULT
 from ocannlc.formats.ir.data import digest
-from ocannlc.formats.ir.objects import Frame, Placement
+from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Placement
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Scheduled
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.cpu.jobs import Job, job_of, slots_of
@@ -16,6 +16,29 @@ from ocannlc.passes.codegen.cpu.nests import nest_module
 from ocannlc.passes.codegen.cpu.pool import pool_module, word
 
 _SPACES = {"weight": Frame.WEIGHTS, "constant": Frame.CONSTANTS, "arena": Frame.ARENA, "port": Frame.PORTS}
+
+# For `bench --nests`. It does nothing unless the frame has a table.
+_STAMP = f"""\
+define internal void @stamp(ptr %frame, i64 %thread, i64 %boundary) nounwind {{
+{word("table.at", Frame.NEST_TICKS)}
+%table = load ptr, ptr %table.at
+%unwanted = icmp eq ptr %table, null
+br i1 %unwanted, label %done, label %add
+add:
+{word("threads.at", Frame.THREADS)}
+%threads = load i64, ptr %threads.at
+%first = mul i64 %boundary, %threads
+%line = add i64 %first, %thread
+%sum.at = getelementptr [{WORDS_PER_LINE} x i64], ptr %table, i64 %line
+%sum = load i64, ptr %sum.at
+%now = call i64 @llvm.readcyclecounter()
+%more = add i64 %sum, %now
+store i64 %more, ptr %sum.at
+br label %done
+done:
+ret void
+}}
+declare i64 @llvm.readcyclecounter()"""
 
 
 @frozen
@@ -50,13 +73,19 @@ class _EntryWriter:
             yield f"%t.{tensor} = getelementptr i8, ptr %{space}, i64 {offset}"
 
     def calls(self, kernel: Kernel, ragged: tuple[bool, ...]) -> Iterator[str]:
-        for nest in kernel.nests:
+        def stamp(boundary: int) -> Iterator[str]:
+            if len(kernel.nests) > 1:
+                yield f"call void @stamp(ptr %frame, i64 %thread, i64 {boundary})"
+
+        yield from stamp(0)
+        for boundary, nest in enumerate(kernel.nests, 1):
             job, tensors = job_of(kernel, nest, self.slots, ragged, self.targets.get(nest.stage.name))
             # By its text, because 0.0 equals -0.0.
             self.jobs[symbol := f"nest_{digest(repr(job).encode())[:16]}"] = job
             arguments = [("ptr", f"%t.{name}") for name in tensors] + [("i64", f"%g{n}") for n in range(len(ragged))]
             self.declarations[f"declare void @{symbol}({', '.join(kind for kind, _ in arguments)})"] = None
             yield f"call void @{symbol}({', '.join(map(' '.join, arguments))}) ; {nest.stage.name}"
+            yield from stamp(boundary)
         yield "ret void"
 
     def task(self, number: int, kernel: Kernel) -> Iterator[str]:
@@ -115,7 +144,7 @@ class _EntryWriter:
 
     def module(self, symbol: str) -> str:
         tasks = (line for number, kernel in enumerate(self.entry.kernels) for line in self.task(number, kernel))
-        lines = [*tasks, *self.step(symbol), *self.declarations, ""]
+        lines = [*tasks, *self.step(symbol), *_STAMP.splitlines(), *self.declarations, ""]
         flush_left = (
             line.startswith(("define", "declare", "}")) or line.partition(" ")[0].endswith(":") for line in lines
         )
