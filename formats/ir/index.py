@@ -145,6 +145,10 @@ class Index:
             if not isinstance(atom, Axis):
                 yield from atom.of.atoms()
 
+    def size(self) -> int:
+        """The number of its atoms, nested ones included."""
+        return sum(1 for _ in self.atoms())
+
     def names(self) -> set[AxisName]:
         return {atom.name for atom in self.atoms() if isinstance(atom, Axis)}
 
@@ -227,13 +231,14 @@ def weighted_sum(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
         for atom, scale in index.terms:
             scales[atom] = scales.get(atom, 0) + scale * weight
     terms = sorted((term for term in scales.items() if term[1]), key=lambda t: (-abs(t[1]), str(t[0])))
-    return _rejoin(Index(tuple(terms), offset))
+    total = Index(tuple(terms), offset)
+    return _rejoin(total) if len(terms) > 1 and not total.is_linear() else total
 
 
+# Division calls this and it divides, so without a cache the time is exponential in the depth of an index.
+@lru_cache(maxsize=4096)
 def _rejoin(index: Index) -> Index:
     """Put digits back together: `c*(x // c) + x % c` is `x`."""
-    if len(index.terms) < 2:
-        return index
     for atom, scale in index.terms:
         if not isinstance(atom, Remainder):
             continue

@@ -102,19 +102,19 @@ def _sharing_problem(kernel: Kernel, nest: Nest, homes: dict[Ref, tuple[Kernel, 
     return None
 
 
-def _storage_problem(entry: Entry, kernel: Kernel, nest: Nest) -> str | None:
+def _storage_problem(kernel: Kernel, nest: Nest, outputs: set[Ref], updates: set[Ref], checks: set[Ref]) -> str | None:
     storage, stage = nest.storage, nest.stage
     if not storage.layout.fits(stage.shape):
         return "its layout does not fit its shape"
     if not 0 <= storage.offset < MAX_CELLS or storage.offset % ALIGNMENT:
         return f"its offset must be a multiple of {ALIGNMENT}"
-    if (storage.space == "output") != any(port.tensor == stage.name for port in entry.outputs):
+    if (storage.space == "output") != (stage.name in outputs):
         return "the outputs, and nothing else, are kept in the output space"
     if storage.space == "output" and storage.layout != row_major(len(stage.shape)):
         return "an output must be row-major"
-    if storage.space != "arena" and any(check.tensor == stage.name for check in entry.checks):
+    if storage.space != "arena" and stage.name in checks:
         return "a check must be kept in the arena"
-    if (storage.space == "weight") != any(update.tensor == stage.name for update in entry.updates):
+    if (storage.space == "weight") != (stage.name in updates):
         return "the updates, and nothing else, are kept in the weight space"
     if storage.space != "scratch" and (storage.space == "constant") != kernel.setup:
         return "setup kernels, and no others, write constants"
@@ -168,12 +168,13 @@ def _verify_updates(entry: Entry, layouts: dict[Ref, Layout]) -> None:
 def _verify_entry(entry: Entry, state: set[Ref], target: Target) -> None:
     homes: dict[Ref, tuple[Kernel, Nest]] = {}
     varying = state | {port.tensor for port in entry.inputs}
+    outputs, updates, checks = ({r.tensor for r in group} for group in (entry.outputs, entry.updates, entry.checks))
     for kernel, nest in entry.nests():
         problem = (
             tiling_problem(nest.stage, nest.tiling)
             or _target_problem(kernel, nest, target)
             or _sharing_problem(kernel, nest, homes)
-            or _storage_problem(entry, kernel, nest)
+            or _storage_problem(kernel, nest, outputs, updates, checks)
         )
         if kernel.setup and any(load.tensor in varying for load in nest.stage.loads):
             problem = "a setup kernel may read only constants, and weights that no call updates"

@@ -1,9 +1,10 @@
 """Turns the plans of an entry's subgraphs into its kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
-from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.ir.affine import Dot, Stage
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.scheduled import Kernel, Nest, Storage, Tiling
@@ -69,6 +70,7 @@ def _nests(
     absorbed: dict[Ref, tuple[Ref, ...]],
     setup: bool,
 ) -> Iterator[Nest]:
+    searched = set(placed.subgraph.names)
     for nest, bound, chosen in zip(kernel.nests, kernel.bounds, kernel.choice.nests, strict=True):
         stage, storage = renamed(nest.stage, names), Storage("constant" if setup else "arena", nest.price.layout)
         if stage.name in flow.outputs or stage.name in placed.subgraph.effects.targets:
@@ -79,7 +81,9 @@ def _nests(
         run = _run(stage, flow, placed.solution.planner.model)
         loops = chosen.rows_outside, chosen.unroll, chosen.rolled, prefetch, run
         tiling = Tiling(nest.form.across, chosen.vectors, nest.form.down, chosen.rows, *loops)
-        sites = (placed.names[site] for site in placed.solution.plan.arrangement.taken.get(nest.name, ()))
+        sites = [placed.names[site] for site in placed.solution.plan.arrangement.taken.get(nest.name, ())]
+        # The parts of a stage that was rewritten after fusion are no sites of the search.
+        sites += [name for name in flow.inlined.get(stage.name, ()) if name not in searched]
         inlined = [name for site in sites for name in (*absorbed.get(site, ()), site)]
         yield Nest(stage, bound, tiling, storage, (*inlined, *absorbed.get(stage.name, ())), chosen.blocking)
 
@@ -90,6 +94,14 @@ def _threads(nest: Nest) -> int:
     from ocannlc.formats.ir.staging import block_threads
 
     return block_threads(nest.blocking)
+
+
+def _title(nests: Sequence[Nest], reductions: Collection[Ref]) -> Ref:
+    """A kernel is named after its largest reduction, which stays whatever is fused before or after it."""
+    largest = max(nests, key=lambda nest: prod(nest.stage.extents.values()) if nest.stage.reduce else 0)
+    if not largest.stage.reduce:
+        return nests[-1].stage.name
+    return next((name for name in largest.inlined if name in reductions), largest.stage.name)
 
 
 def assembled(flow: Flow, subgraphs: Sequence[Placed], absorbed: dict[Ref, tuple[Ref, ...]]) -> tuple[Kernel, ...]:
@@ -104,13 +116,14 @@ def assembled(flow: Flow, subgraphs: Sequence[Placed], absorbed: dict[Ref, tuple
             names[nest.name] = namer(name) if dot or name in used else name
             used.add(name)
         namings.append(names)
-    kernels: list[Kernel] = []
+    kernels, titles = list[Kernel](), Namer()
+    reductions = {stage.name for placed in subgraphs for stage in placed.subgraph.stages if stage.reduce}
     for setup in (True, False):
         for placed, names in zip(subgraphs, namings, strict=True):
             for kernel in placed.solution.plan.setup if setup else placed.solution.plan.call:
                 nests = tuple(_nests(kernel, placed, names, flow, absorbed, setup))
                 grid = tuple((nests[0].stage.shape[axis], size) for axis, size in kernel.choice.grid)
                 cycles = min(round(kernel.cycles), MOST_CYCLES)
-                title = f"k{len(kernels)}_{nests[-1].stage.name}"
+                title = str(titles(_title(nests, reductions)))
                 kernels.append(Kernel(title, grid, nests, setup, cycles, _threads(nests[0])))
     return tuple(kernels)

@@ -56,6 +56,9 @@ class Flow:
                 needed.update(load.tensor for load in stage.loads)
         return replace(self, stages=tuple(reversed(kept)))
 
+    def note_copy(self, original: Ref, copy: Ref) -> None:
+        self.inlined[copy] = (*self.inlined.get(original, ()), original)
+
     def with_own_namer(self) -> "Flow":
         return replace(self, namer=self.namer.copy())
 

@@ -18,6 +18,7 @@ def _staged(flow: Flow, names: set[Ref]) -> Flow:
             stage = renamed(stage, moved)
         if stage.name in names:
             moved[stage.name] = flow.namer(f"{stage.name}_staged")
+            flow.note_copy(stage.name, moved[stage.name])
             stages.append(replace(stage, name=moved[stage.name]))
             stage = replace(stage, body=(Load(stage.dtype, moved[stage.name], axes(RESULT, stage.shape)),))
         stages.append(stage)
@@ -34,21 +35,26 @@ def _sorted(flow: Flow) -> list[Stage]:
     for stage in flow.stages:
         if stage.type.cells == 1 and not stage.reduce and all(keys[name] < 0 for name in waits[stage.name]):
             keys[stage.name] = -2
+    # One made-up stage stands for all the checks, or else each update would wait for each of them.
+    checked = Ref("")
+    waits[checked], keys[checked], numbers[checked] = set(flow.checks), -3, -1
     for update in flow.updates:
-        waits[update.tensor] |= {*readers[update.weight], *flow.checks} - {update.tensor}
+        waits[update.tensor] |= {*readers[update.weight], checked} - {update.tensor}
         keys[update.tensor] = -1
     followers: dict[Ref, list[Ref]] = {name: [] for name in numbers}
     for name, awaited in waits.items():
         for other in awaited:
             followers[other].append(name)
-    heapify(ready := [(keys[name], numbers[name]) for name, awaited in waits.items() if not awaited])
+    heapify(ready := [(keys[name], numbers[name], name) for name, awaited in waits.items() if not awaited])
     ordered = []
     while ready:
-        ordered.append(stage := flow.stages[heappop(ready)[1]])
-        for name in followers[stage.name]:
-            waits[name].remove(stage.name)
+        _, number, done = heappop(ready)
+        if done != checked:
+            ordered.append(flow.stages[number])
+        for name in followers[done]:
+            waits[name].remove(done)
             if not waits[name]:
-                heappush(ready, (keys[name], numbers[name]))
+                heappush(ready, (keys[name], numbers[name], name))
     return ordered
 
 

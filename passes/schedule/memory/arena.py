@@ -1,6 +1,6 @@
 """Plans the arena, the scratch and the constants from the stages' lifetimes."""
 
-from bisect import insort
+from bisect import bisect_left, insort
 from dataclasses import replace
 from heapq import heappop, heappush
 
@@ -30,19 +30,49 @@ def _by_size(blocks: list[Block]) -> dict[Ref, int]:
     return offsets
 
 
+class _Occupancy:
+    """The blocks in use as `(start, end)`, and the gap before each as `(size, start)`. Both are kept sorted."""
+
+    def __init__(self) -> None:
+        self.live: list[tuple[int, int]] = []
+        self.gaps: list[tuple[int, int]] = []
+
+    def _end_before(self, position: int) -> int:
+        return self.live[position - 1][1] if position else 0
+
+    def _gaps_from(self, position: int, count: int) -> list[tuple[int, int]]:
+        positions = range(len(self.live))[position : position + count]
+        return [(self.live[n][0] - self._end_before(n), self._end_before(n)) for n in positions]
+
+    def _splice(self, position: int, removed: int, added: list[tuple[int, int]]) -> None:
+        for gap in self._gaps_from(position, removed + 1):
+            del self.gaps[bisect_left(self.gaps, gap)]
+        self.live[position : position + removed] = added
+        for gap in self._gaps_from(position, len(added) + 1):
+            insort(self.gaps, gap)
+
+    def best_fit(self, size: int) -> int:
+        """The start of the smallest gap that holds so many bytes, or else the end of all the blocks."""
+        found = bisect_left(self.gaps, (size, 0))
+        return self.gaps[found][1] if found < len(self.gaps) else self._end_before(len(self.live))
+
+    def take(self, span: tuple[int, int]) -> None:
+        self._splice(bisect_left(self.live, span), 0, [span])
+
+    def free(self, span: tuple[int, int]) -> None:
+        self._splice(bisect_left(self.live, span), 1, [])
+
+
 def _by_time(blocks: list[Block]) -> dict[Ref, int]:
     """In running order, each takes the smallest gap that holds it."""
-    offsets: dict[Ref, int] = {}
-    live: list[tuple[int, int]] = []
+    offsets, memory = dict[Ref, int](), _Occupancy()
     ending: list[tuple[int, tuple[int, int]]] = []
     for first, last, size, name in sorted(blocks, key=lambda block: (block[0], -block[2])):
         while ending and ending[0][0] < first:
-            live.remove(heappop(ending)[1])
-        ends = [0, *(end for _, end in live)]
-        gaps = [(start - end, end) for (start, _), end in zip(live, ends, strict=False) if start - end >= size]
-        offsets[name] = min(gaps)[1] if gaps else ends[-1]
+            memory.free(heappop(ending)[1])
+        offsets[name] = memory.best_fit(size)
         if size:
-            insort(live, span := (offsets[name], offsets[name] + size))
+            memory.take(span := (offsets[name], offsets[name] + size))
             heappush(ending, (last, span))
     return offsets
 

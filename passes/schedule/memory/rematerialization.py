@@ -121,7 +121,9 @@ def _evicted(flow: Flow, evictions: list[_Eviction]) -> Flow:
         for eviction in due[number]:
             chain = [flow.stages[link] for link in eviction.chain]
             names = {link.name: flow.namer(f"{link.name.partition('_again')[0]}_again") for link in chain}
-            stages += [renamed(link, names) for link in chain]
+            for link in chain:
+                flow.note_copy(link.name, names[link.name])
+                stages.append(renamed(link, names))
             moved[chain[-1].name] = names[chain[-1].name]
         stages.append(renamed(stage, moved) if any(load.tensor in moved for load in stage.loads) else stage)
     # An update waits for the new readers of its weight.

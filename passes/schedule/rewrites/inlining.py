@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import prod
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.affine import MAX_STEPS, Load, Stage
+from ocannlc.formats.ir.affine import MAX_STEPS, Load, Stage, indices
 from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import axes, named, names_in
@@ -16,6 +16,8 @@ from ocannlc.passes.schedule.search.model import operations
 
 # Leaves room for an epilogue's reduction, and for the guards that inlining adds.
 _MOST_STEPS = MAX_STEPS * 3 // 5
+# In a chain of reshapes and transposes, each multiplies the size of an index. One that would pass this is stored.
+_LARGEST_INDEX = 32
 STORE = 2
 _GUARD = 4
 
@@ -48,6 +50,18 @@ class Growing:
             for load in self.loads[producer.name].values()
         )
         return len(self.builder.steps) + len(self.loads[producer.name]) * len(producer.body) + guards <= most
+
+    def keeps_indices_small(self, producer: Stage) -> bool:
+        own = [index for step in producer.body for index in indices(step)]
+        for load in self.loads[producer.name].values():
+            factor, at = max((index.size() for index in load.index), default=0), named(RESULT, load.index)
+            doubtful = (index for index in own if index.size() * factor > _LARGEST_INDEX)
+            if any(index.substitute(at).size() > _LARGEST_INDEX for index in doubtful):
+                return False
+        return True
+
+    def can_take(self, producer: Stage, most: int = _MOST_STEPS) -> bool:
+        return self.has_room(producer, most) and self.keeps_indices_small(producer)
 
     def take(self, producer: Stage) -> None:
         builder, start = self.builder, len(self.builder.steps)
@@ -123,9 +137,9 @@ def inline_maps(flow: Flow, *, only_certain: bool) -> Flow:
         if stage.reduce or stage.name in results or stage.name in flow.laid_out:
             takers = []
         elif only_certain and _is_free(stage, types):
-            takers = [user for user in users if user.has_room(stage, MAX_STEPS)]
+            takers = [user for user in users if user.can_take(stage, MAX_STEPS)]
         else:
-            takers = users if all(user.has_room(stage) for user in users) and pays(stage, users) else []
+            takers = users if all(user.can_take(stage) for user in users) and pays(stage, users) else []
         for user in takers:
             user.take(stage)
         if stage.name in results or len(takers) < len(users):
@@ -159,7 +173,7 @@ def fuse_epilogues(flow: Flow) -> Flow:
         candidates = [hosts[name] for name in growing.loads if name in hosts and is_map]
         for _, host in sorted(candidates, key=lambda candidate: -candidate[0]):
             alike = (host.name in constants) == (stage.name in constants)
-            if alike and _reads_each_cell_once(stage, host) and growing.has_room(host, MAX_STEPS):
+            if alike and _reads_each_cell_once(stage, host) and growing.can_take(host, MAX_STEPS):
                 # It runs where the reduction did, or as soon after as its other operands allow.
                 place = max(places.get(load.tensor, 0) for load in stage.loads)
                 growing.take(host)

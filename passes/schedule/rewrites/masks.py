@@ -115,12 +115,12 @@ class _Masks:
         )
         if shape[key] < _SHORTEST_ROW or not is_cheap or not _is_affine_in(scores, source):
             return None
-        given, body = self._add("unmasked", shape, body, result), BodyBuilder()
+        given, body = self._add(f"{scores.name}_unmasked", shape, body, result), BodyBuilder()
         # A row that is hidden whole has a softmax of its own kind, which is left to the ordinary arithmetic.
         cell = axes(RESULT, shape)
         end = self.stages.load(body, self._along(given, key, "end", "max"), (*cell[:key], ZERO, *cell[key + 1 :]))
         either = body.apply("or", self.stages.load(body, given, cell), body.apply("eq", end, body.const(DType.I32, 0)))
-        shown = Load(DType.BOOL, self._add("shown", shape, body, either), cell)
+        shown = Load(DType.BOOL, self._add(f"{scores.name}_shown", shape, body, either), cell)
         self.keys[shown.tensor] = key
         if self.readers[load.tensor] == [scores.name] and (
             moved := _seen_from(load, shown, self.named[load.tensor].shape)

@@ -4,6 +4,7 @@ What inlining costs, and whether it is legal, follows from the loads' index expr
 """
 
 from collections.abc import Collection, Iterator
+from heapq import nlargest
 from math import prod
 
 from ocannlc.formats.codec.records import Ref
@@ -22,6 +23,8 @@ _SLIGHT = 0.002
 TILE_REUSE = 16
 # An epilogue with so many operations may be better run in vectors of its own.
 _COSTLY = 16
+# Trying a site arranges its subgraph again. The sites tried, times the subgraph's steps, stay below this.
+_EFFORT = 3000
 
 
 @frozen
@@ -53,14 +56,17 @@ class Sites:
             return "it is a step of Winograd's convolution"
         return "it is a scatter" if self.stages[name].scatters else None
 
-    def _is_open(self, stage: Stage, work: float, is_packed: bool) -> bool:
+    def _stake(self, stage: Stage, work: float, is_packed: bool) -> float:
+        """The operations that depend on this site, or 0 if counting them settles it."""
         types = self._types
         readers, cells = self.readers[stage.name], stage.type.cells
         counts = [evaluations(r, (load for load in r.loads if load.tensor == stage.name)) for r in readers]
         if stage.reduce:
             if stage.name not in self.subgraph.inlined:
-                return sum(counts) <= cells and not any(reader.reduce for reader in readers)
-            return stage.virtual_lanes > 1 and any(cell_cost(reader, types) >= _COSTLY for reader in readers)
+                is_open = sum(counts) <= cells and not any(reader.reduce for reader in readers)
+            else:
+                is_open = stage.virtual_lanes > 1 and any(cell_cost(reader, types) >= _COSTLY for reader in readers)
+            return prod(stage.extents.values()) if is_open else 0
         # An operand that is packed anyway would be computed only once, by its pack.
         times = sum(
             min(count / self.reuse, cells if is_packed else count) if r.dot else count
@@ -69,13 +75,16 @@ class Sites:
         cost = cell_cost(stage, types)
         least, most = sorted((times * cost, cells * (cost + STORE) + times))
         hosts = any(load.tensor in self.subgraph.inlined and self.stages[load.tensor].reduce for load in stage.loads)
-        return not hosts and most <= _DECISIVE * least + STORE * cells and most >= _SLIGHT * work
+        return most if not hosts and _SLIGHT * work <= most <= _DECISIVE * least + STORE * cells else 0
 
     def open(self, packed: Collection[Ref]) -> list[Ref]:
-        """Those that counting operations does not settle. `packed` are the tensors that packs read."""
+        """The sites to try the other way, in order. `packed` are the tensors that packs read."""
         varying = [stage for stage in self.subgraph.stages if stage.name not in self.subgraph.constants]
         work = sum(prod(stage.extents.values()) for stage in varying)
-        return [s.name for s in varying if not self.refusal(s.name) and self._is_open(s, work, s.name in packed)]
+        stakes = {s.name: self._stake(s, work, s.name in packed) for s in varying if not self.refusal(s.name)}
+        count = max(_EFFORT // sum(len(stage.body) for stage in self.subgraph.stages), 1)
+        highest = nlargest(count, stakes, key=stakes.__getitem__)
+        return [name for name, stake in stakes.items() if stake and name in highest]
 
     def flipped(self, inlined: frozenset[Ref], name: Ref) -> frozenset[Ref]:
         """A map that is inlined stops being the epilogue of a reduction."""
@@ -93,6 +102,7 @@ class Sites:
 
     def _grown(self, stage: Stage, taken: tuple[Ref, ...]) -> Stage:
         growing, reduces = Growing(stage), stage.reduce is not None
+        is_the_rule = self.subgraph.inlined.issuperset(taken)
         for producer in map(self.stages.__getitem__, taken):
             loads, refused = growing.loads[producer.name].values(), f"{producer.name} cannot be inlined in {stage.name}"
             if producer.reduce:
@@ -103,6 +113,8 @@ class Sites:
                 reduces = True
             if not growing.has_room(producer, 2 * MAX_STEPS):
                 raise Refuted(f"{refused}, which would then have over {MAX_STEPS} steps")
+            if not (is_the_rule or growing.keeps_indices_small(producer)):
+                raise Refuted(f"{refused}, whose indices would grow too large")
             growing.take(producer)
         if len((grown := growing.finished()).body) > MAX_STEPS:
             raise Refuted(f"{stage.name} would have over {MAX_STEPS} steps with {', '.join(taken)} inlined")
