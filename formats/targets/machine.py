@@ -7,6 +7,10 @@ from typing import Literal
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType
 
+CACHE_LINE_BYTES = 64
+ALIASING_BYTES = 4096
+"""Addresses that are a multiple of this apart fall in one set of the first-level cache, and so evict each other."""
+
 
 @frozen
 class Cpu:

@@ -7,15 +7,13 @@ from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Load, reachable
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.index import ZERO, Index, flatten
+from ocannlc.formats.targets.machine import ALIASING_BYTES, CACHE_LINE_BYTES
 from ocannlc.passes.codegen.cpu.access import Buffer
 from ocannlc.passes.codegen.cpu.body import COLUMN, ROW, Evaluator, Point
 from ocannlc.passes.codegen.cpu.jobs import Job
 
-_LINE_BYTES = 64
 # With fewer terms, a line would not arrive before it is needed.
 _FEWEST_TERMS = 16
-# Rows this far apart share so few cache sets that fetching more of them evicts those in use.
-_ALIASING_BYTES = 2048
 
 
 class Prefetcher:
@@ -41,7 +39,7 @@ class Prefetcher:
         places = [(load.tensor, load.dtype, address) for load, address in reads]
         for tensor, dtype, address in (*places, (self.stage.name, self.stage.dtype, values.written)):
             for point in points if self._is_far(tensor) else ():
-                if (point.at[COLUMN] - points[0].at[COLUMN]).offset * dtype.size % _LINE_BYTES == 0:
+                if (point.at[COLUMN] - points[0].at[COLUMN]).offset * dtype.size % CACHE_LINE_BYTES == 0:
                     Buffer(f"%{tensor}", dtype).prefetch(self.e, address.substitute(point.at))
 
     def ahead(self, corner: Point, at: Mapping[AxisName, Index], last: AxisName, steps: int) -> None:
@@ -60,7 +58,7 @@ class Prefetcher:
         share = -(-width // -(-self.values.extents[ROW] // self.tiling.rows))
         start = address.substitute({**corner.at, **dict.fromkeys(self.terms, ZERO), COLUMN: corner.at[COLUMN] + width})
         progress = corner.block[0] // self.tiling.rows * prod(sizes) + flatten([at[k] for k in self.terms], sizes)
-        for offset in range(0, share * steps, _LINE_BYTES // load.dtype.size):
+        for offset in range(0, share * steps, CACHE_LINE_BYTES // load.dtype.size):
             Buffer(f"%{load.tensor}", load.dtype).prefetch(self.e, start + progress * share + offset)
 
     def _next_rows(
@@ -68,11 +66,12 @@ class Prefetcher:
     ) -> None:
         """The turns that share a cache line deal out the rows."""
         assert corner.block
-        (first, height), line, apart = corner.block, _LINE_BYTES // load.dtype.size, address.stride(ROW)
+        (first, height), line, apart = corner.block, CACHE_LINE_BYTES // load.dtype.size, address.stride(ROW)
         turns, uneven = divmod(line, self.tiling.unroll)
         if uneven or address.stride(last) != 1 or self.terms[last] < _FEWEST_TERMS or not self._is_far(load.tensor):
             return
-        if apart is not None and apart * load.dtype.size % _ALIASING_BYTES:
+        # Rows that share only one or two cache sets are left alone, because fetching more would evict those in use.
+        if apart is not None and apart * load.dtype.size % (ALIASING_BYTES // 2):
             for row in range(height, 2 * height, turns):
                 place = {ROW: first + row + at[last] // self.tiling.unroll % turns, last: at[last] // line * line}
                 Buffer(f"%{load.tensor}", load.dtype).prefetch(self.e, address.substitute({**corner.at, **at, **place}))
