@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -132,6 +132,10 @@ def conform(value: ArrayLike, dtype: DType, shape: Shape | None, what: str) -> A
         raise InputError(f"{what} is not an array: {error}") from None
     if given.dtype.hasobject and isinstance(value, np.ndarray):
         raise InputError(f"{what} {_PICKLED}")
+    if dtype.is_integer and given.dtype.kind == "f" and isinstance(value, list | tuple):
+        # NumPy takes a list such as [2**63 + 1, 1] for floats, and rounds it.
+        with suppress(OverflowError, ValueError):
+            given = exact if ((exact := np.array(value, dtype.numpy)) == given).all() else given
     if shape is not None and given.shape != shape:
         raise InputError(f"{what} has the shape {list(given.shape)}, and must have {list(shape)}")
     if given.dtype.name != dtype.numpy_name:

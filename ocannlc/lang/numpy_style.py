@@ -68,7 +68,8 @@ def refusal(what: str) -> NoSuchOperator:
 
 def _reduction_spec(name: str, axis: object, keepdims: bool) -> str:
     if axis is None and not keepdims:
-        return "..b..|..i..->..o.. => |->"
+        # A mean must name the rows to count them. Left out, a parameter's open input row may be empty.
+        return "..b..|..i..->..o.. => |->" if name == "mean" else "... => |->"
     axes: list[Any] = list(axis) if isinstance(axis, tuple | list) else [axis]
     if not axes or not all(isinstance(one, int) and -32 <= one < 0 for one in axes):
         call = "einmax" if name in ("max", "min") else "einsum"

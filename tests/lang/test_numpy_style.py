@@ -91,10 +91,11 @@ def test_large_integers_keep_their_digits():
     model = {
         "filled": oc.param("p", odd, output=(), dtype="i64"),
         "number": oc.constant(0) + np.int64(odd),
+        "listed": oc.constant([2**63 + 1, 1], dtype="u64").max(),
         "size": oc.cast(size, "i64"),
         "size in f64": size + oc.constant(0, dtype="f64"),
     }
-    assert [value.item() for value in values(model).values()] == [odd, odd, 2**24 + 1, 2**24 + 1]
+    assert [value.item() for value in values(model).values()] == [odd, odd, 2**63 + 1, 2**24 + 1, 2**24 + 1]
 
 
 def test_an_uneven_window_gives_a_remedy_that_works():

@@ -4,7 +4,7 @@ import copy
 import gc
 import multiprocessing
 import pickle
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -40,6 +40,13 @@ def test_a_copy_has_its_own_state_and_outlives_the_original(backend):
     gc.collect()
     for each in copies:
         assert [call(each)[0], call(each)[0]] == [[1, 2, 3], [2, 4, 6]]
+
+
+def test_calls_of_the_reference_evaluator_take_turns_too():
+    state = oc.param("state", 0.0, output=1 << 17, trainable=False)
+    program = oc.compile(oc.with_updates(state.max(), {state: state + 1}), reference=True)
+    with ThreadPoolExecutor(4) as callers:
+        assert sorted(callers.map(lambda _: program()["out"], range(40))) == list(range(40))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

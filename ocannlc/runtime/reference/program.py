@@ -1,5 +1,6 @@
 """A program of any stage after `shapes`, run on the reference evaluator."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,17 +30,24 @@ class ReferenceProgram(Program):
             self._values = {weight.tensor: cells for weight, cells in initial_cells(source.weights)}
         source = without_schedule(source) if isinstance(source, Scheduled) else source
         super().__init__(source.weights, source.entries)
+        self._lock = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy gets its own table of weights. It can share the arrays, which are replaced but never changed."""
-        return {**vars(self), "_values": dict(self._values)}
+        with self._lock:
+            return {**vars(self), "_values": dict(self._values), "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     def read_weight(self, weight: Weight) -> Array:
         return self._values[weight.tensor].copy()
 
     def write_weights(self, values: Sequence[tuple[Weight, Array]]) -> None:
-        self._values.update((weight.tensor, array.copy()) for weight, array in values)
+        with self._lock:
+            self._values.update((weight.tensor, array.copy()) for weight, array in values)
 
     @in_standard_mode
     def run(self, variant: int, inputs: Sequence[Array]) -> dict[str, Array]:
-        return evaluate(self.entries[variant], self._values, inputs)
+        with self._lock:
+            return evaluate(self.entries[variant], self._values, inputs)
