@@ -165,7 +165,7 @@ def schedule(unit: Unit[Affine], settings: Settings, wishes: Wishes | None = Non
         from ocannlc.passes.schedule.explain import explanation
 
         print(*explanation(outcome), sep="\n", file=sys.stderr)
-    return scheduled(outcome.program)
+    return scheduled(outcome.finished())
 
 
 def codegen(unit: Unit[Scheduled], settings: Settings, tick: Callable[[], None] = lambda: None) -> Unit[Object]:

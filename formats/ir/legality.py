@@ -1,6 +1,7 @@
 """The verifier of the scheduled stage. A schedule that passes cannot race or leave its buffers."""
 
 from bisect import bisect_left, insort
+from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import pairwise
 from math import prod
@@ -32,6 +33,12 @@ MAX_TILE = 64
 MAX_TASKS = 1 << 30
 
 
+def _has_condition(stage: Stage) -> bool:
+    if not isinstance(last := stage.body[-1], affine.Apply) or last.function != "where":
+        return False
+    return not any(isinstance(stage.body[n], affine.Reducing) for n in affine.reachable(stage.body, last.operands[:1]))
+
+
 def tiling_problem(stage: Stage, tiling: Tiling) -> str | None:
     names, chosen = list(stage.extents), tiling.across + tiling.down
     if len(set(chosen)) < len(chosen) or not set(chosen) <= set(names):
@@ -50,6 +57,8 @@ def tiling_problem(stage: Stage, tiling: Tiling) -> str | None:
         return f"a tile has at most {MAX_TILE} vectors, and is unrolled at most 16 times"
     if tiling.prefetch and tiling.prefetch not in (load.tensor for load in stage.loads):
         return f"it prefetches {tiling.prefetch}, which it does not read"
+    if tiling.conditional and not _has_condition(stage):
+        return "a conditional stage ends in a `where` whose condition does not depend on its reduction"
     return None
 
 
@@ -121,12 +130,28 @@ def _storage_problem(kernel: Kernel, nest: Nest, outputs: set[Ref], updates: set
     return None
 
 
+def _overwriting_problem(kernel: Kernel, nest: Nest, homes: dict[Ref, tuple[Kernel, Nest]]) -> str | None:
+    """A stage that is stored over another must fit it exactly, and change no cell that is still to be read."""
+    stage, storage, name = nest.stage, nest.storage, nest.storage.over
+    if name is None:
+        return None
+    base = homes[name][1] if any(load.tensor == name for load in stage.loads) and name in homes else None
+    if not base or storage.space in ("output", "weight") or nest.blocking or stage.scatters:
+        return f"on a CPU, a stage that is no result may be stored over one that it reads; {name} does not qualify"
+    if (base.stage.type, base.storage) != (stage.type, replace(storage, over=None)):
+        return f"it is stored over {name}, and so must have its type, space, layout and offset"
+    loads = ((reader, load) for reader in kernel.nests for load in reader.stage.loads if load.tensor == name)
+    if affine.reads_other_cells(stage, name) or any(followed_axes(x, nest.bound) != r.bound for r, x in loads):
+        return f"it overwrites cells of {name} that are still to be read"
+    return None
+
+
 def _verify_disjoint(entry: Entry, space: str) -> None:
     spans = lifetimes(entry)
     blocks = sorted(
         (*spans[nest.stage.name], nest.storage.offset, size, nest.stage.name)
         for kernel, nest in entry.nests()
-        if nest.storage.space == space and (size := kernel.stored_bytes(nest))
+        if nest.storage.space == space and not nest.storage.over and (size := kernel.stored_bytes(nest))
     )
     live: list[tuple[int, int, Ref]] = []
     ending: list[tuple[int, tuple[int, int, Ref]]] = []
@@ -167,6 +192,7 @@ def _verify_updates(entry: Entry, layouts: dict[Ref, Layout]) -> None:
 
 def _verify_entry(entry: Entry, state: set[Ref], target: Target) -> None:
     homes: dict[Ref, tuple[Kernel, Nest]] = {}
+    overwritten: set[Ref | None] = set()
     varying = state | {port.tensor for port in entry.inputs}
     outputs, updates, checks = ({r.tensor for r in group} for group in (entry.outputs, entry.updates, entry.checks))
     for kernel, nest in entry.nests():
@@ -175,12 +201,16 @@ def _verify_entry(entry: Entry, state: set[Ref], target: Target) -> None:
             or _target_problem(kernel, nest, target)
             or _sharing_problem(kernel, nest, homes)
             or _storage_problem(kernel, nest, outputs, updates, checks)
+            or _overwriting_problem(kernel, nest, homes)
         )
+        if lost := [load.tensor for load in nest.stage.loads if load.tensor in overwritten]:
+            problem = f"it reads {lost[0]}, which has been overwritten"
         if kernel.setup and any(load.tensor in varying for load in nest.stage.loads):
             problem = "a setup kernel may read only constants, and weights that no call updates"
         if problem:
             raise FormatError(f"{nest.stage.name}: {problem}")
         homes[nest.stage.name] = kernel, nest
+        overwritten.add(nest.storage.over)
         if not kernel.setup:
             varying.add(nest.stage.name)
     if any(not kernel.nests or kernel.tasks > MAX_TASKS for kernel in entry.kernels):

@@ -43,6 +43,9 @@ class Tiling:
     prefetch: Ref | None = None
     # If it is not 0, the innermost loop of terms is summed in runs of about so many, which loses fewer digits.
     run: int = 0
+    # Whether a register tile is skipped if the stage's last step, a `where`, is false in all its cells. They then
+    # keep what memory holds, so either the stage is stored `over` its last operand, or nothing needs those cells.
+    conditional: bool = False
 
 
 @frozen
@@ -57,6 +60,8 @@ class Storage:
     space: Literal["arena", "scratch", "constant", "output", "weight"]
     layout: Layout
     offset: int = 0
+    # An earlier stage whose memory this one takes, cell for cell. Nothing reads that stage afterwards.
+    over: Ref | None = None
 
 
 @frozen
@@ -258,16 +263,14 @@ def _labeller(program: Scheduled, entry: Entry) -> Callable[[Kernel, Nest], str]
 
 
 def _described(kernel: Kernel, label: Callable[[Kernel, Nest], str], lasting: Collection[Ref]) -> KernelInfo:
-    labels = dict.fromkeys(label(kernel, nest) for nest in kernel.nests)
-    flops = sum(
-        (4 if reduce.pairs else 2) * prod(nest.stage.extents.values())
-        for nest in kernel.nests
-        if (reduce := nest.stage.reduce) and isinstance(reduce, Dot)
-    )
+    labels = dict.fromkeys(label(kernel, nest) for nest in kernel.nests if not nest.tiling.conditional)
+    # Conditional nests do next to nothing in an ordinary call.
+    usual = [nest.stage for nest in kernel.nests if not nest.tiling.conditional]
+    flops = sum((4 if stage.dot.pairs else 2) * prod(stage.extents.values()) for stage in usual if stage.dot)
     stages = tuple(str(nest.stage.name) for nest in kernel.nests)
     instructions, flops = ", ".join(labels), min(flops, 1 << 62)
     scratch, updates = ({n.stage.name for n in kernel.nests if n.storage.space == s} for s in ("scratch", "weight"))
-    moved = traffic((nest.stage for nest in kernel.nests), scratch, updates)
+    moved = traffic(usual, scratch, updates)
     sizes = moved.total(), sum(size for name, size in moved.items() if name in lasting)
     return KernelInfo(kernel.name, stages, instructions, kernel.tasks, flops, kernel.setup, kernel.cycles, *sizes)
 
@@ -293,7 +296,8 @@ def without_schedule(program: Scheduled) -> affine.Affine:
 def lifetimes(entry: Entry) -> dict[Ref, tuple[int, int]]:
     """The first and last nest during which each stage must stay intact, counted through the entry.
 
-    Tasks run at their own pace, so whatever the arena holds is in use for whole kernels.
+    Tasks run at their own pace, so whatever the arena holds is in use for whole kernels. A stage that is stored
+    over another is left out, and prolongs the other's life.
     """
     spans: dict[Ref, tuple[int, int]] = {}
     shared: set[Ref] = set()
@@ -307,6 +311,9 @@ def lifetimes(entry: Entry) -> dict[Ref, tuple[int, int]]:
                 shared.add(nest.stage.name)
             spans[nest.stage.name] = (start, end) if nest.stage.name in shared else (now, now)
         start = end + 1
+    for _, nest in reversed(list(entry.nests())):
+        if base := nest.storage.over:
+            spans[base] = spans[base][0], spans.pop(nest.stage.name)[1]
     forever = {nest.stage.name for _, nest in entry.nests() if nest.storage.space == "constant"}
     forever.update(check.tensor for check in entry.checks)
     return spans | dict.fromkeys(forever, (0, start))

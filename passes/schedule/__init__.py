@@ -17,6 +17,8 @@ from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.memory.arena import plan_memory
 from ocannlc.passes.schedule.memory.budget import Budget, Fit, within
 from ocannlc.passes.schedule.memory.rematerialization import Rung, ladder
+from ocannlc.passes.schedule.rewrites.winograd.placement import with_guards
+from ocannlc.passes.schedule.rewrites.winograd.transforms import Convolution
 from ocannlc.passes.schedule.search.planning import Plan
 from ocannlc.passes.schedule.search.solving import Solver
 from ocannlc.passes.schedule.search.subgraphs import Analysis, Rules, Subgraph
@@ -38,6 +40,11 @@ class Outcome:
 
     program: Scheduled
     subgraphs: list[list[Placed]]
+    convolutions: Mapping[str, Sequence[Convolution]]
+
+    def finished(self) -> Scheduled:
+        """The program to run. `program` has only the kernels that the search chose, without Winograd's guards."""
+        return with_guards(self.program, self.convolutions)
 
 
 class Scheduler:
@@ -112,7 +119,10 @@ class Scheduler:
         layouts = tuple(claimed.get(weight.tensor) or row_major(len(weight.shape)) for weight in program.weights)
         model, search = self.solver.model, self._search(entries, subgraphs)
         target = model.gpu.gpu if model.gpu else model.cpu
-        return Outcome(Scheduled(program.weights, layouts, entries, target, model.threads, search), subgraphs)
+        convolutions = {entries[number].name: cut.analysis.flow.convolutions for number, cut in self._cuts.items()}
+        return Outcome(
+            Scheduled(program.weights, layouts, entries, target, model.threads, search), subgraphs, convolutions
+        )
 
     def _search(self, entries: Sequence[Entry], subgraphs: Sequence[list[Placed]]) -> Search:
         tally, cost = self.solver.tally(), min(max(map(_cycles, entries)), MOST_CYCLES)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.frozen import frozen
@@ -9,6 +10,9 @@ from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Affine, Load, Stage
 from ocannlc.formats.ir.index import Index
 from ocannlc.formats.ir.program import Types, Update, leaf_types
+
+if TYPE_CHECKING:
+    from ocannlc.passes.schedule.rewrites.winograd.transforms import Convolution
 
 
 @frozen
@@ -26,6 +30,8 @@ class Flow:
     namer: Namer
     # Stages that were written to be stored just as they are, with their last axis along the lanes.
     laid_out: frozenset[Ref] = frozenset()
+    # Those by Winograd's method, which get their guards after the search.
+    convolutions: "tuple[Convolution, ...]" = ()
 
     @staticmethod
     def of(program: Affine, entry: affine.Entry) -> "Flow":

@@ -1,6 +1,7 @@
 """Loads and stores at an index expression: one scalar, one vector, a gather, or a transposed block."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
@@ -21,6 +22,12 @@ def within(e: Emitter, index: Index, extent: int) -> Value:
     if value.lanes > 1 and max(*map(abs, index.bounds()), extent) < 1 << 30:
         value = cast(e, value, DType.I32)
     return e.binary("icmp ult", value, extent)
+
+
+def any_lane(e: Emitter, tests: Sequence[Value]) -> Value:
+    """Whether any lane of any of these booleans is true."""
+    found = reduce(partial(e.binary, "or"), tests)
+    return e.call(f"llvm.vector.reduce.or.v{found.lanes}i1", [found], DType.BOOL, 1) if found.lanes > 1 else found
 
 
 def all_of(e: Emitter, conditions: Sequence[Value | None]) -> Value | None:

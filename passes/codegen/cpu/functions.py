@@ -60,6 +60,13 @@ def _of_floats(e: Emitter, function: str, operands: Sequence[Value]) -> Value:
     return _library_call(e, function, operands)
 
 
+def larger_size(e: Emitter, first: Value, second: Value) -> Value:
+    """The `max` of absolute values, in one instruction: their bits are in order as integers, with NaN on top."""
+    word = BY_NAME[f"i{8 * first.dtype.size}"]
+    bits = (e.convert("bitcast", value, word) for value in (first, second))
+    return e.convert("bitcast", e.intrinsic("smax", *bits), first.dtype)
+
+
 def _divide(e: Emitter, function: str, first: Value, second: Value) -> Value:
     """Dividing by zero gives zero, and the least integer over -1 wraps."""
     signed = first.dtype.is_signed

@@ -63,7 +63,7 @@ def job_of(
         kernel.grid,
         nest.bound,
         ragged,
-        overwritten is not None,
+        overwritten is not None or nest.storage.over is not None,
         overwritten is not None and nest.stage.scatter_base == overwritten,
     )
     return job, tensors

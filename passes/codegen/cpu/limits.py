@@ -6,6 +6,7 @@ from ocannlc.formats.ir.affine import Limit
 from ocannlc.formats.ir.axes import GRID, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import ZERO
+from ocannlc.passes.codegen.cpu.access import any_lane
 from ocannlc.passes.codegen.cpu.body import COLUMN, Evaluator, Point
 from ocannlc.passes.codegen.cpu.emitter import Value
 
@@ -46,10 +47,5 @@ class Limiter:
         if not self.masks_cells:
             return totals()
         e, holds = self.e, [self._holds(point) for point in points]
-        anywhere = holds[0]
-        for other in holds[1:]:
-            anywhere = e.binary("or", anywhere, other)
-        if anywhere.lanes > 1:
-            anywhere = e.call(f"llvm.vector.reduce.or.v{anywhere.lanes}i1", [anywhere], DType.BOOL, 1)
-        found = e.loop(1, starts, lambda counter, held: totals(), e.convert("zext", anywhere, DType.I64))
+        found = e.loop(1, starts, lambda counter, held: totals(), e.convert("zext", any_lane(e, holds), DType.I64))
         return [e.select(*each) for each in zip(holds, found, starts, strict=True)]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ocannlc.formats.ir.affine import Dot, Scatter
+from ocannlc.formats.ir.affine import Apply, Dot, Scatter, inputs
 from ocannlc.formats.ir.axes import LOOKUP, RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import ACCUMULATE, neutral
@@ -16,7 +16,7 @@ from ocannlc.formats.ir.index import ZERO, Index, axis
 from ocannlc.formats.ir.scheduled import lanes_of
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.cpu import functions, products
-from ocannlc.passes.codegen.cpu.access import Buffer, first_lanes
+from ocannlc.passes.codegen.cpu.access import Buffer, any_lane, first_lanes
 from ocannlc.passes.codegen.cpu.body import COLUMN, ROW, Evaluator, Point
 from ocannlc.passes.codegen.cpu.emitter import LANE, Carried, Emitter, Value, constant, scalar_type
 from ocannlc.passes.codegen.cpu.jobs import Job
@@ -44,6 +44,9 @@ class _Nest:
         self.sliding = [] if self.tiling.rows_outside or self.horizontal else [n for n in self.outer if n in slid]
         self.limit = Limiter(self.values, self.stage.limit, self.reduced, self.horizontal)
         self.span = Spanner(self.values, self.stage.span, self.reduced)
+        term = self.stage.body[self.reduce.operands[0]] if self.reduce and self.reduce.reduction == "max" else None
+        self.is_largest_size = isinstance(term, Apply) and term.function == "abs" and term.dtype.is_float
+        self.condition = inputs(self.stage.body[-1])[0] if self.tiling.conditional else 0
         self.fetch = Prefetcher(self.values, job, self.reduced)
 
     def blocks(
@@ -97,6 +100,8 @@ class _Nest:
         assert self.reduce is not None
         if first.dtype is DType.F16 and self.reduce.reduction == "sum":
             return products.add_halves(self.e, first, second)
+        if self.is_largest_size:
+            return functions.larger_size(self.e, first, second)
         return functions.apply(self.e, ACCUMULATE[self.reduce.reduction], [first, second], first.dtype)
 
     def start(self, lanes: int) -> Value:
@@ -139,7 +144,24 @@ class _Nest:
         for start in range(0, len(points), _SIDE_BY_SIDE):
             self.e.side_by_side(partial(self.values.store, point) for point in points[start : start + _SIDE_BY_SIDE])
 
+    def if_needed(self, points: Sequence[Point], compute: Callable[[], object]) -> Carried:
+        """Computes a part of a conditional stage, unless its condition is false at all these points."""
+        e, tests = self.e, dict.fromkeys(self.values.value(self.condition, point) for point in points)
+
+        def once(_: Index, carried: Carried) -> Carried:
+            compute()
+            return carried
+
+        return e.loop(1, [], once, e.convert("zext", any_lane(e, list(tests)), DType.I64))
+
     def tile(self, at: dict[AxisName, Index], row: Index, height: int, column: Index, width: int) -> None:
+        compute = partial(self.computed_tile, at, row, height, column, width)
+        if self.tiling.conditional:
+            self.if_needed(self.points(at, row, height, column, width), compute)
+        else:
+            compute()
+
+    def computed_tile(self, at: dict[AxisName, Index], row: Index, height: int, column: Index, width: int) -> None:
         e, points = self.e, self.points(at, row, height, column, width)
         if not self.reduce:
             self.store(points)
@@ -243,6 +265,20 @@ class _Nest:
             each(*columns, panel)
         return carried
 
+    def cells(self) -> None:
+        loops = [name for name in self.outer if name not in self.sliding]
+        tested = self.values.varies[self.condition]
+        if not self.tiling.conditional or not set(tested) <= set(loops):
+            self.over(loops, {}, [], self.tiles)
+            return
+        # The condition is tested as far out as it can be, so that one test skips many register tiles.
+        depth = max((loops.index(name) + 1 for name in tested), default=0)
+
+        def inner_loops(at: dict[AxisName, Index], _: Carried) -> Carried:
+            return self.if_needed([Point(at)], partial(self.over, loops[depth:], at, [], self.tiles))
+
+        self.over(loops[:depth], {}, [], inner_loops)
+
 
 def nest_module(name: str, job: Job, cpu: Cpu) -> str:
     """A function of the slots' addresses, and then the task's place along each axis of the grid."""
@@ -251,7 +287,7 @@ def nest_module(name: str, job: Job, cpu: Cpu) -> str:
     if job.stage.type.cells and job.stage.scatters:
         nest.scatter(sparse=job.sparse)
     elif job.stage.type.cells:
-        nest.over([name for name in nest.outer if name not in nest.sliding], {}, [], nest.tiles)
+        nest.cells()
     pointer = "ptr" if job.in_place else "ptr noalias"
     parameters = [f"{pointer} %{slot}" for slot, _ in job.slots] + [f"i64 %g{n}" for n in range(len(job.grid))]
     return nest.e.module(name, parameters)

@@ -83,13 +83,14 @@ def plan_memory(entry: Entry) -> Entry:
         blocks = [
             (*spans[nest.stage.name], aligned(kernel.stored_bytes(nest)), nest.stage.name)
             for kernel, nest in entry.nests()
-            if nest.storage.space == space
+            if nest.storage.space == space and not nest.storage.over
         ]
         plans = [_by_time(blocks), *([_by_size(blocks)] if len(blocks) <= _MOST_BY_SIZE else ())]
         ends = [max((plan[name] + size for _, _, size, name in blocks), default=0) for plan in plans]
         offsets.update(plans[ends.index(min(ends))])
 
     def placed(nest: Nest) -> Nest:
-        return replace(nest, storage=replace(nest.storage, offset=offsets.get(nest.stage.name, 0)))
+        offset = offsets.get(nest.storage.over or nest.stage.name, 0)
+        return replace(nest, storage=replace(nest.storage, offset=offset))
 
     return replace(entry, kernels=tuple(replace(k, nests=tuple(map(placed, k.nests))) for k in entry.kernels))

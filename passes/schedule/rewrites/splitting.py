@@ -75,15 +75,15 @@ def _parts(old: Shape, new: Shape) -> list[Shape]:
     return found
 
 
-def _follow(stage: Stage, reshaped: dict[Ref, list[Shape]]) -> Stage:
-    """The stage, reading tensors in the shapes that they have now."""
+def reading_split(stage: Stage, reshaped: Mapping[Ref, tuple[Shape, Shape]]) -> Stage:
+    """The stage, reading tensors whose axes have been split. `reshaped` has the old and the new shape of each."""
     builder = BodyBuilder()
 
     def rewrite(position: int, step: Step) -> int | None:
         if not isinstance(step, Load) or step.tensor not in reshaped:
             return None
         index: list[Index] = []
-        for subscript, extents in zip(step.index, reshaped[step.tensor], strict=True):
+        for subscript, extents in zip(step.index, _parts(*reshaped[step.tensor]), strict=True):
             index += unflatten(subscript, extents)
         return builder.add(replace(step, index=tuple(index)))
 
@@ -92,12 +92,12 @@ def _follow(stage: Stage, reshaped: dict[Ref, list[Shape]]) -> Stage:
 
 def split_axes(flow: Flow, *, keep_order: bool) -> Flow:
     updates = {update.tensor for update in flow.updates}
-    reshaped: dict[Ref, list[Shape]] = {}
+    reshaped: dict[Ref, tuple[Shape, Shape]] = {}
     stages, windowed = [], _under_windows(flow)
     for original in flow.stages:
         stage = original
         if any(load.tensor in reshaped for load in stage.loads):
-            stage = _follow(stage, reshaped)
+            stage = reading_split(stage, reshaped)
         # An update keeps its weight's shape, and virtual lanes are dealt along a whole axis.
         dealt = keep_order and stage.virtual_lanes > 1
         # A product needs its split more, to keep a strided window's phases out of its rows.
@@ -114,6 +114,6 @@ def split_axes(flow: Flow, *, keep_order: bool) -> Flow:
                 cells.insert(cut[0].name.number, True)
             stage = _split(stage, *cut)
         if stage.shape != original.shape:
-            reshaped[stage.name] = _parts(original.shape, stage.shape)
+            reshaped[stage.name] = original.shape, stage.shape
         stages.append(stage)
     return flow.with_stages(stages)

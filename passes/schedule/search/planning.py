@@ -74,7 +74,7 @@ class Planner:
     def __init__(self, subgraph: Subgraph, layouts: Mapping[Ref, Layout | None], former: Former) -> None:
         self.subgraph, self.layouts, self.former = subgraph, layouts, former
         self.model, self.strategy = former.model, former.strategy
-        self.sites = Sites(subgraph, reorder=self.model.reorder, reuse=former.reuse)
+        self.sites = Sites(subgraph, reuse=former.reuse)
         self.tallies = defaultdict[Ref, Tally](Tally)
         # For each site that was tried the other way: the reason against it, or the floor and the cycles of each way.
         self.trials: dict[Ref, str | tuple[float, dict[bool, float]]] = {}

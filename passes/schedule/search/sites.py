@@ -12,7 +12,6 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import MAX_STEPS, Stage, indices, reads_other_cells
 from ocannlc.formats.ir.index import names_in
 from ocannlc.passes.schedule.rewrites.inlining import STORE, Growing, cell_cost, evaluations
-from ocannlc.passes.schedule.rewrites.scaling import with_scale_folded
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted
 from ocannlc.passes.schedule.search.subgraphs import Subgraph
 
@@ -35,8 +34,8 @@ class Fused:
 
 
 class Sites:
-    def __init__(self, subgraph: Subgraph, *, reorder: bool, reuse: int = TILE_REUSE) -> None:
-        self.subgraph, self.reorder, self.reuse = subgraph, reorder, reuse
+    def __init__(self, subgraph: Subgraph, *, reuse: int = TILE_REUSE) -> None:
+        self.subgraph, self.reuse = subgraph, reuse
         self.stages = {stage.name: stage for stage in subgraph.stages}
         self.readers: dict[Ref, list[Stage]] = {name: [] for name in self.stages}
         for stage in subgraph.stages:
@@ -118,7 +117,7 @@ class Sites:
             growing.take(producer)
         if len((grown := growing.finished()).body) > MAX_STEPS:
             raise Refuted(f"{stage.name} would have over {MAX_STEPS} steps with {', '.join(taken)} inlined")
-        return with_scale_folded(grown, self.subgraph.constants) if self.reorder else grown
+        return grown
 
     def fused(self, inlined: frozenset[Ref]) -> list[Fused]:
         """The stored stages, or else `Refuted`. An inlined one keeps its guards, and a reduction its loops."""

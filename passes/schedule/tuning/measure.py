@@ -307,4 +307,5 @@ def measured(scheduler: Scheduler, first: Outcome, measurer: Measurer, start: fl
     best = tuner.best.outcome
     subgraphs = [[replace(placed, solution=settled(placed.solution)) for placed in entry] for entry in best.subgraphs]
     counts = replace(first.program.search, cost=best.program.search.cost, chosen_by="search", timed=tuner.timed)
-    return Outcome(replace(best.program, search=replace(counts, seconds=time.monotonic() - start)), subgraphs)
+    program = replace(best.program, search=replace(counts, seconds=time.monotonic() - start))
+    return replace(best, program=program, subgraphs=subgraphs)

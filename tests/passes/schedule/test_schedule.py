@@ -5,7 +5,7 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import driver, nn
-from tests.support import FIXTURES, assert_close, stages
+from tests.support import FIXTURES, stages
 
 
 def scheduled(model, **keys):
@@ -67,18 +67,18 @@ def test_three_operands_are_contracted_in_the_cheapest_order():
         assert [np.prod(list(nest.stage.extents.values())) for nest in products(scheduled(model))] == [10_000, 10_000]
 
 
-@pytest.mark.parametrize("reorder", [True, False])
-def test_batch_norm_folds_into_the_weights_only_if_sums_may_be_reordered(reorder):
-    model = oc.relu(nn.batch_norm2d(nn.conv2d(oc.input("x", "2|9,9,8"), "conv", 20), "norm"))
-    (convolution,) = products(scheduled(model, numerics_reorder=reorder))
-    assert ("conv_weight" not in [load.tensor for load in convolution.stage.loads]) == reorder
-    native, reference = (oc.compile(model, set={"numerics.reorder": reorder}, reference=r) for r in (False, True))
-    draw, x = np.random.default_rng(0), np.random.default_rng(1).standard_normal((2, 9, 9, 8))
-    for _ in range(2):
-        weights = {name: draw.uniform(0.5, 2, array.shape) for name, array in native.weights.items()}
-        for program in (native, reference):
-            program.weights.assign(weights)
-        assert_close(native(x=x)["out"], reference(x=x)["out"])
+def test_a_scale_applies_to_the_sum_and_not_to_the_weights():
+    """Scaled weights would be infinite, NaN or zero in these channels, and their sums NaN or zero."""
+    product = oc.param("w", input=2, output=6) @ oc.input("x", "3|2")
+    program = oc.compile((product + oc.param("shift", output=6)) * oc.param("scale", output=6))
+    weights = np.array([[1, -1], [1, 0], [1e30, 1e30], [1e-30, 1e-30], [np.inf, 1], [1, 1]], np.float32)
+    scale = np.array([np.inf, -np.inf, 1e10, 1e-30, 1e-45, np.nan], np.float32)
+    shift = np.array([-1, 1, 0, 0, 0, 0], np.float32)
+    program.weights.assign({"w": weights, "scale": scale, "shift": shift})
+    x = np.array([[4, 1], [1e-20, 1e-20], [1e30, 1e29]], np.float32)
+    with np.errstate(all="ignore"):
+        wanted = ((x[:, None] * weights).sum(-1) + shift) * scale
+    np.testing.assert_allclose(program(x=x)["out"], wanted, rtol=1e-6)
 
 
 def test_small_terms_survive_beside_an_outlier_in_an_inner_layer():

@@ -8,10 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from math import prod
 
 from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Load, Stage
 from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named
+from ocannlc.formats.ir.program import Types
 from ocannlc.passes.common.reductions import MAX_CHAIN, Sum, add_reduction
 from ocannlc.passes.common.stages import Stages
 from ocannlc.passes.schedule.rewrites.winograd.cuts import Cut
@@ -24,6 +26,29 @@ _FEW_POINTS, _SHORT_CHAIN = 6**2, 128
 At = dict[AxisName, Index]
 Read = Callable[[BodyBuilder, At], int]
 """Adds a value to a body, given the place along each of the correlation's axes."""
+
+
+@frozen
+class Tensor:
+    """A stage, and which of the correlation's axes each of its own stands for."""
+
+    name: Ref
+    axes: tuple[AxisName, ...]
+
+
+@frozen
+class Convolution:
+    """What its guard needs to know of a rewritten stage."""
+
+    name: Ref
+    found: Correlation
+    cuts: Sequence[Cut]
+    # The products at every point, and the cells that are gathered from those.
+    points: Tensor
+    tiles: Tensor
+    # The entry's, as this rewrite left them. The search may inline any stage, or split its axes.
+    stages: Mapping[Ref, Stage]
+    types: Types
 
 
 def _transformed(read: Read, matrix: Matrix, point: AxisName, along: AxisName, step: int) -> Read:
@@ -44,13 +69,14 @@ class Writer:
         self.stages, self.stage, self.found, self.cuts = stages, stage, found, cuts
         self.matrices = [matrices(cut.cells, cut.taps, scale_taps=not cut.by_taps) for cut in cuts]
         self.origin = dict.fromkeys([*found.extents, *(cut.point for cut in cuts)], ZERO)
-        self.laid_out: set[Ref] = set()
+        # The new stages that must be stored as they are, in order.
+        self.laid_out: list[Tensor] = []
 
     def _name(self, suffix: str) -> Ref:
         return self.stages.fresh(f"{self.stage.name}_{suffix}")
 
     def _reader(self, tensor: Ref, names: Sequence[AxisName]) -> Read:
-        self.laid_out.add(tensor)
+        self.laid_out.append(Tensor(tensor, tuple(names)))
         return lambda body, at: self.stages.load(body, tensor, [at[name] for name in names])
 
     def _stored(self, suffix: str, extents: Mapping[AxisName, int], read: Read) -> Read:
@@ -127,14 +153,13 @@ class Writer:
             read = self._stored("tiles", leading | self._around(self.found.plain.result, windows), transform)
         return read
 
-    def write(self) -> set[Ref]:
-        """Gives the new stages that must be stored as they are. The kernel's come first, out of the signal's way."""
+    def write(self, definitions: Mapping[Ref, Stage]) -> Convolution:
+        """The kernel's stages come first, out of the signal's way."""
         stage, body = self.stage, BodyBuilder()
-        read, at = (
-            self._gathered(self._multiplied(self._kernel(), self._signal())),
-            named(RESULT, axes(RESULT, stage.shape)),
-        )
+        products = self._multiplied(self._kernel(), self._signal())
+        points = self.laid_out[-1]
+        read, at = self._gathered(products), named(RESULT, axes(RESULT, stage.shape))
         for cut in self.cuts:
             at |= {cut.cell: at[cut.cell] // cut.cells, cut.point: at[cut.cell] % cut.cells}
         self.stages.add(stage.name, stage.shape, body, read(body, at))
-        return self.laid_out
+        return Convolution(stage.name, self.found, self.cuts, points, self.laid_out[-1], definitions, self.stages.types)

@@ -1,0 +1,212 @@
+"""Writes the stages that find the tiles where Winograd's convolution is not accurate, and that sum those directly.
+
+A tile's rounding error follows the largest of its points, and all of its cells share that error. They share a NaN or
+an infinity too. So a tile is redone unless its points are finite, and not far above its smallest cell:
+
+    top[tile]        = max over points and channels of abs(points * their weights in a cell)
+    peaks[tile, c]   = max over channels of abs(tiles)
+    uneven[tile]     = not top[tile] <= limit * (min over c of peaks[tile, c])
+    window[tile, w]  = the signal under the tile                       only where uneven
+    tiles[tile, c]   = dot(window[tile, c + k], kernel[k])             only where uneven, in place
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from math import hypot, inf, prod, sqrt
+
+from ocannlc.formats.codec.records import Namer, Ref
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.affine import Dot, Load, Reduce, Stage
+from ocannlc.formats.ir.axes import REDUCED, RESULT, AxisName
+from ocannlc.formats.ir.body import BodyBuilder, Guard
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.index import ZERO, Axis, axes
+from ocannlc.formats.ir.scheduled import Tiling
+from ocannlc.formats.targets.machine import Cpu
+from ocannlc.passes.schedule.rewrites.winograd.cuts import Cut
+from ocannlc.passes.schedule.rewrites.winograd.matrices import matrices
+from ocannlc.passes.schedule.rewrites.winograd.transforms import At, Convolution, Tensor
+
+# How much more uneven than white noise a tile may be, by its number of points. Larger transforms lose more digits.
+_FEW_POINTS, _SMALL_LIMIT, _LARGE_LIMIT = 6**2, 8.0, 5.0
+# A cell whose window is mostly padding is small for a harmless reason, so it counts as this much larger.
+_BORDER_ALLOWANCE = 3.0
+# Gathering points below this cannot overflow.
+_LARGEST_POINT = 1e34
+# A direct sum of more terms is taken in f64, where `lower` would have cut it into chunks.
+_LONGEST_F32_SUM = 8192
+_SPARE_REGISTERS = 7
+_ROWS = 4
+
+Extents = Mapping[AxisName, int]
+
+
+@frozen
+class GuardStage:
+    """A stage with its register tile. `tensor` says which of the convolution's axes the stage's axes stand for."""
+
+    tensor: Tensor
+    stage: Stage
+    tiling: Tiling
+
+
+def _weights(cut: Cut) -> list[float]:
+    """How far gathering magnifies each point. With white noise, the largest weighted point is the size of a cell."""
+    signal, kernel, gathering = matrices(cut.cells, cut.taps, scale_taps=not cut.by_taps)
+    gains = [float(max(map(abs, column))) for column in zip(*gathering, strict=True)]
+    sizes = (gain * hypot(*first) * hypot(*second) for gain, first, second in zip(gains, signal, kernel, strict=True))
+    scale = sqrt(cut.taps) / max(sizes)
+    return [gain * scale for gain in gains]
+
+
+class _StageBuilder:
+    """Builds one stage in terms of the convolution's axes, of which `at` gives the values."""
+
+    def __init__(self, name: Ref, cells: Extents, terms: Extents) -> None:
+        self.name, self.cells, self.terms, self.body = name, cells, terms, BodyBuilder()
+        self.at: At = {}
+        self._own: dict[AxisName, AxisName] = {}
+        for kind, extents in ((RESULT, cells), (REDUCED, terms)):
+            self.at.update(zip(extents, axes(kind, tuple(extents.values())), strict=True))
+            self._own.update((name, kind.axis(number)) for number, name in enumerate(extents))
+
+    def load(self, tensor: Tensor, at: At | None = None, dtype: DType = DType.F32) -> int:
+        place = self.at | (at or {})
+        return self.body.add(Load(dtype, tensor.name, tuple(place.get(name, ZERO) for name in tensor.axes)))
+
+    def looked_up(self, table: Sequence[float], name: AxisName) -> int:
+        """The table's entry at an axis's value."""
+        value = self.body.const(DType.F32, table[-1])
+        for end in range(len(table) - 1, 0, -1):
+            if table[end - 1] != table[end]:
+                value = self.body.guarded([(self.at[name], end)], self.body.const(DType.F32, table[end - 1]), value)
+        return value
+
+    def finished(self, result: int, across: Sequence[AxisName], down: Sequence[AxisName], tiling: Tiling) -> GuardStage:
+        stage = Stage(self.name, tuple(self.cells.values()), self.body.finish(result))
+        lanes, rows = (tuple(self._own[name] for name in names) for names in (across, down))
+        return GuardStage(Tensor(self.name, tuple(self.cells)), stage, replace(tiling, across=lanes, down=rows))
+
+
+class GuardWriter:
+    def __init__(self, convolution: Convolution, namer: Namer, cpu: Cpu) -> None:
+        self.convolution, self.namer, self.cpu = convolution, namer, cpu
+        self.found, self.cuts = convolution.found, convolution.cuts
+        plain = self.found.plain
+        self.lanes = plain.result[-1]
+        # The axes that count tiles, the channels among them; and those within a tile.
+        self.tile_axes = self._extents(plain.result) | {c.cell: c.result_tiles for c in self.cuts if c.result_tiles > 1}
+        self.cell_axes = {cut.point: cut.cells for cut in self.cuts}
+        # The last transform gives its name to the stage that repairs it.
+        self.unchecked = replace(convolution.tiles, name=self._name("unchecked"))
+        # In a kernel's gradient the operands play equal parts, so an outlier may lie in either one's channels.
+        of_signal = [name for name in plain.result if name not in plain.kernel]
+        self.is_gradient = any(cut.by_taps for cut in self.cuts)
+        self.channel_sets = [plain.own, of_signal] if self.is_gradient and of_signal else [plain.own]
+
+    def _name(self, suffix: str) -> Ref:
+        return self.namer(f"{self.convolution.name}_{suffix}")
+
+    def _extents(self, names: Sequence[AxisName]) -> dict[AxisName, int]:
+        return {name: self.found.extents[name] for name in names}
+
+    def _tiles_without(self, channels: Sequence[AxisName]) -> dict[AxisName, int]:
+        return {name: extent for name, extent in self.tile_axes.items() if name not in channels}
+
+    def _largest(self, new: _StageBuilder, value: int, down: Sequence[AxisName]) -> GuardStage:
+        largest = new.body.add(Reduce(DType.F32, "max", new.body.apply("abs", value), tuple(new.terms.values())))
+        return new.finished(largest, [self.lanes], [name for name in down if name != self.lanes], Tiling(rows=_ROWS))
+
+    def _top(self, channels: Sequence[AxisName]) -> GuardStage:
+        tiles, points = self._tiles_without(channels), {cut.point: cut.points for cut in self.cuts}
+        new = _StageBuilder(self._name("top"), tiles, points | self._extents(channels))
+        weights = (new.looked_up(_weights(cut), cut.point) for cut in self.cuts)
+        weight = reduce(partial(new.body.apply, "mul"), weights)
+        return self._largest(new, new.body.apply("mul", new.load(self.convolution.points), weight), [*tiles][-1:])
+
+    def _peaks(self, channels: Sequence[AxisName]) -> GuardStage:
+        """The last axis of tiles stays last, to run along the lanes of the next stage."""
+        tiles = list(self._tiles_without(channels).items())
+        cells = dict([*tiles[:-1], *self.cell_axes.items(), *tiles[-1:]])
+        new = _StageBuilder(self._name("peaks"), cells, self._extents(channels))
+        return self._largest(new, new.load(self.unchecked), [self.cuts[-1].point])
+
+    def _centred(self, cut: Cut, at: At) -> list[Guard]:
+        """Whether the middle of a cell's window lies in the signal, and not in its padding."""
+        signal = self.found.signal.at({cut.cell: at[cut.cell], cut.tap: ZERO + cut.taps // 2})
+        pairs = zip(self.found.signal.index, signal.index, self.convolution.types[signal.tensor].shape, strict=True)
+        return [(moved, size) for index, moved, size in pairs if index.names() == {cut.cell, cut.tap}]
+
+    def _uneven(self, channels: Sequence[AxisName], top: Tensor, peaks: Tensor) -> GuardStage:
+        # An outlier that is in every window of a tile shows only against cells beyond it, along any one axis.
+        tiles, terms, before = self._tiles_without(channels), dict(self.cell_axes), dict.fromkeys(self.cuts, 0)
+        for cut in [cut for cut in self.cuts if cut.result_tiles > 1][-1:]:
+            last_cells = self.found.extents[cut.cell] - (cut.count - 1) * cut.cells
+            before[cut] = max(cut.taps + 1 - last_cells, 0)
+            terms[cut.point] = before[cut] + max(cut.taps + 1, cut.cells)
+        new = _StageBuilder(self._name("uneven"), tiles, terms)
+        body, number = new.body, partial(new.body.const, DType.F32)
+        cell = {c.cell: new.at.get(c.cell, ZERO) * c.cells + new.at[c.point] - before[c] for c in self.cuts}
+        tile = {c.cell: cell[c.cell] // c.cells for c in self.cuts}
+        size = new.load(peaks, tile | {c.point: cell[c.cell] % c.cells for c in self.cuts})
+        for cut in (cut for cut in self.cuts if not cut.by_taps):
+            size = body.guarded(self._centred(cut, cell), size, body.apply("mul", size, number(_BORDER_ALLOWANCE)))
+        size = body.guarded([(index, self.found.extents[name]) for name, index in cell.items()], size, number(inf))
+        least = body.add(Reduce(DType.F32, "min", size, tuple(terms.values())))
+        limit = _SMALL_LIMIT if prod(cut.points for cut in self.cuts) <= _FEW_POINTS else _LARGE_LIMIT
+        allowed = body.apply("mul", least, number(limit))
+        is_even = body.apply("le", new.load(top), body.apply("min", allowed, number(_LARGEST_POINT)))
+        return new.finished(body.apply("not", is_even), [*tiles][-1:], (), Tiling())
+
+    def _window(self, uneven: Tensor) -> GuardStage:
+        """A copy of the signal in which, for each term, the values for all of a tile's cells lie side by side.
+
+        The cells then run along the lanes of the direct sum, which can read the kernel as it lies, unpacked.
+        """
+        (*outer, channel), (first, *others) = self.found.plain.signal, self.cuts
+        cells = self._extents(outer) | {cut.cell: cut.count for cut in self.cuts} | self._extents([channel])
+        cells |= {cut.tap: cut.taps for cut in others} | {first.tap: first.points} | {c.point: c.cells for c in others}
+        new = _StageBuilder(self._name("window"), cells, {})
+        value, zero = new.body.add(self._signal(new.at)), new.body.const(DType.F32, 0)
+        result = new.body.apply("where", new.load(uneven, dtype=DType.BOOL), value, zero)
+        return new.finished(result, [channel], (), Tiling(conditional=True))
+
+    def _signal(self, at: At) -> Load:
+        cells = {cut.cell: at.get(cut.cell, ZERO) * cut.cells + at.get(cut.point, ZERO) for cut in self.cuts}
+        return self.found.signal.at(at | cells)
+
+    def _direct(self, flags: Sequence[Tensor], window: Tensor | None) -> GuardStage:
+        found, first, tiles = self.found, self.cuts[0], self.convolution.tiles
+        # The kernel is not packed, so the terms follow its memory.
+        in_kernel = (atom.name for index in found.kernel.index for atom in index.atoms() if isinstance(atom, Axis))
+        terms = self._extents([name for name in (*in_kernel, *found.plain.reduced) if name.is_reduced])
+        extents = self.tile_axes | self.cell_axes
+        new = _StageBuilder(tiles.name, {name: extents[name] for name in tiles.axes}, terms)
+        body, at = new.body, new.at
+        if window:
+            signal = new.load(window, {first.tap: at[first.point] + at[first.tap]})
+        else:
+            signal = body.add(self._signal(at))
+        dtype = DType.F32 if prod(terms.values()) <= _LONGEST_F32_SUM else DType.F64
+        factors = body.cast(signal, dtype), body.cast(body.add(found.kernel.at(at)), dtype)
+        total = body.cast(body.add(Dot(dtype, factors, tuple(terms.values()))), DType.F32)
+        is_uneven = reduce(partial(body.apply, "or"), (new.load(flag, dtype=DType.BOOL) for flag in flags))
+        result = body.apply("where", is_uneven, total, new.load(self.unchecked))
+        across, down = ([*self.cell_axes], [self.lanes]) if window else ([self.lanes], [*self.cell_axes])
+        rows = min(prod(extents[name] for name in down), self.cpu.registers - _SPARE_REGISTERS)
+        return new.finished(result, across, down, Tiling(rows=rows, rolled=True, conditional=True))
+
+    def after_points(self) -> list[GuardStage]:
+        return [self._top(channels) for channels in self.channel_sets]
+
+    def after_tiles(self, tops: Sequence[GuardStage]) -> Iterator[GuardStage]:
+        flags, window = [], None
+        for channels, top in zip(self.channel_sets, tops, strict=True):
+            yield (peaks := self._peaks(channels))
+            yield (uneven := self._uneven(channels, top.tensor, peaks.tensor))
+            flags.append(uneven.tensor)
+        if not self.is_gradient:
+            yield (copy := self._window(flags[0]))
+            window = copy.tensor
+        yield self._direct(flags, window)
