@@ -34,7 +34,7 @@ _REMEDIES = {
     name: remedy
     for names, remedy in {
         "shape size ndim dim numel len": _NO_SHAPE,
-        "item tolist numpy data float() int() array": _NO_VALUE,
+        "item tolist numpy data float() int() `in` array": _NO_VALUE,
         "indexing": 'write x[:, 0] as oc.einsum("i0 => i", x), and x[:, 1:] as oc.einsum("i, 1^j => i, j", x). '
         "oc.gather takes a tensor of indices",
         "iteration split chunk unbind": 'take each part with a spec, as in oc.einsum("0j => j", x) for x[0]',

@@ -148,9 +148,13 @@ class Tensor:
     def __pos__(self) -> Tensor:
         return self
 
+    def __round__(self) -> Tensor:
+        return pointwise("round", self)
+
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
     __getitem__, __setitem__, __iter__ = _refused("indexing"), _refused("assignment"), _refused("iteration")
     __len__, __float__, __array__ = _refused("len"), _refused("float()"), _refused("array")
+    __contains__, __torch_function__ = _refused("`in`"), _refused("PyTorch's functions")
     __int__ = __index__ = _refused("int()")
     __floordiv__ = __rfloordiv__ = _refused("//")
     __mod__ = __rmod__ = _refused("%")

@@ -39,7 +39,7 @@ def test_what_works_gives_numpys_result():
         ("x.reshape(3, 2); x.view(-1); x.flatten(); np.reshape(x, 6)", "splits an axis"),
         ("x.sum(0); x.mean(dim=1); np.max(x, axis=0)", '"ij => j"'),
         ("list(x); [*x]; sum(x)", "take each part"),
-        ("float(x); int(x); range(x); x.item(); x.numpy(); np.asarray(x)", "no value until"),
+        ("float(x); int(x); range(x); 1 in x; x.item(); x.numpy(); np.asarray(x)", "no value until"),
         ("bool(x); max(x, x)", "oc.where"),
         ("x.__setitem__(0, 1)", "never changes"),
         ("x // 2; x % 2", "oc.floor"),
