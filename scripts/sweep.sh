@@ -238,6 +238,9 @@ if [ -n "$baseline" ] && [ -s "$out/rows.jsonl" ]; then
     tar -c -f - -C "$out" baseline.jsonl rows.jsonl turns.jsonl | on "$reporter" compare >"$out/comparison.tsv" || compared=$?
     echo
     cat "$out/comparison.tsv"
+elif [ -n "$baseline" ]; then
+    echo "sweep: no cell gave a row, so nothing was compared with the baseline" >&2
+    compared=1
 fi
 rm "$out/turns.jsonl"
 echo "sweep of ${commit:0:12}: ${count[pass]} pass, ${count[fail]} fail, ${count[timeout]} timeout," \

@@ -47,7 +47,8 @@ jobs:
         if: always() && hashFiles('build/sweep/table.tsv') != ''
         run: |
           for table in build/sweep/*.tsv; do
-            sed -e 's/|/\\|/g; s/\t/ | /g; s/.*/| & |/' -e '1a |---|---|---|---|---|---|---|' -e '$G' "$table"
+            sed -e 's/|/\\|/g; s/\t/ | /g; s/.*/| & |/' -e '1a |---|---|---|---|---|---|---|' "$table"
+            echo
           done >>"$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: always()

@@ -16,8 +16,8 @@ _PAIRED_RISK, _ROW_RISK = 0.01, 0.05
 _FEWEST_SAMPLES = 7
 # The most that a row's own spread is taken to say about the machine's drift, as a ratio of times.
 _MOST_DRIFT = 1.25
-# A program whose own time changes by this ratio has met more than everyday noise.
-_IMPLAUSIBLE = 1.5
+# A busy neighbour on the same core can slow a program by nearly this ratio, and seldom by more.
+_IMPLAUSIBLE = 2
 
 
 @dataclass(frozen=True)

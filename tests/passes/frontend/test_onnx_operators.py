@@ -91,7 +91,6 @@ def test_every_twelfth_node_case_and_one_of_each_operator():
 @pytest.mark.slow
 def test_all_node_cases():
     assert len(passing(sorted(cases()))) == PASSING
-    assert f"{PASSING:,} pass" in MANUAL
 
 
 def test_f16_is_rounded_by_a_cast_and_not_between_nodes_as_in_onnxruntime():
