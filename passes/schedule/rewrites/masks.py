@@ -2,6 +2,9 @@
 
 The mask is whatever remains of the scores without their product, so it may be a constant, a weight or an input. Where
 it hides a score, the exponential is zero, and so is whatever that multiplies. New stages find the ends of each row.
+It needs numerics.reorder, because a NaN in a hidden key or value may then be skipped.
+
+    y = dot(p[i0, k0], v[k0, i1])    ->    y = dot(p[i0, k0], v[k0, i1], span=[k0, first[i0], end[i0]])
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -192,7 +195,7 @@ class _Masks:
 
 
 def _seen_from(load: Load, shown: Shown, shape: Shape) -> Shown | None:
-    """In the axes of the tensor that is loaded."""
+    """`shown`, restated in the axes of the tensor that `load` reads."""
     sole = ((index.sole_axis(), own) for index, own in zip(load.index, axes(RESULT, shape), strict=True))
     values = {found.name: own for found, own in sole if found}
     if not names_in(shown.index) <= values.keys():
@@ -212,7 +215,7 @@ def _needed_by(readers: Iterable[tuple[Stage, Shown | None]], source: Stage) -> 
 
 
 def _in_order(stages: Sequence[Stage], added: Iterable[Stage]) -> Iterator[Stage]:
-    """Each as late as its readers allow, and otherwise where it was."""
+    """The stages in their order, with each added one just before its first reader."""
     waiting, stack = {stage.name: stage for stage in (*stages, *added)}, list(reversed(stages))
     while stack:
         if missing := [waiting[x.tensor] for x in stack[-1].loads if x.tensor in waiting]:

@@ -28,7 +28,7 @@ def _with_roots(roots: Sequence[Fraction], length: int) -> list[Fraction]:
 
 
 def matrices(cells: int, taps: int, *, scale_taps: bool) -> tuple[Matrix, Matrix, Matrix]:
-    """Those of the signal, the taps and the products. Interpolation's divisions go to the second or to the third."""
+    """The transforms of the signal, the taps and the products. `scale_taps` puts the divisions in the taps' own."""
     size = cells + taps - 1
     points = [Fraction(0), *(sign * Fraction(point) for point in _POSITIVE_POINTS[size] for sign in (1, -1))]
     others = [[other for other in points if other != point] for point in points]

@@ -91,7 +91,7 @@ class Writer:
         return dict([*outer, *(pair for window in windows for pair in window.items()), last])
 
     def _source(self, load: Load, lengths: Mapping[AxisName, int]) -> Read:
-        """Zero where a last tile reaches past these lengths."""
+        """Reads an operand, as zero where a last tile reaches past these lengths."""
         shape = self.stages.types[load.tensor].shape
 
         def is_outside(name: AxisName) -> bool:

@@ -36,7 +36,7 @@ class Correlation:
 
 
 def _factors(stage: Stage, stages: Mapping[Ref, Stage], extents: dict[AxisName, int]) -> list[Load] | None:
-    """Of a plain sum of products, whose reduced axes it adds to `extents`. It sees through a sum of chunks."""
+    """The two loads of a plain sum of products, even one in chunks. Its reduced axes are added to `extents`."""
     *loads, total = stage.body
     if not (isinstance(total, Reduce | Dot) and total.reduction == "sum" and total.dtype is DType.F32):
         return None
@@ -55,7 +55,7 @@ def _factors(stage: Stage, stages: Mapping[Ref, Stage], extents: dict[AxisName, 
 
 
 def _rejoined(loads: list[Load], extents: dict[AxisName, int]) -> list[Load]:
-    """With one reduced axis wherever two only ever count as one, as a chunk's number and its terms do."""
+    """The loads, with two reduced axes merged wherever they count as one, as a chunk's number and its terms do."""
     for outer, inner in permutations([name for name, extent in extents.items() if name.is_reduced and extent > 1], 2):
         steps = [(index.stride(outer), index.stride(inner)) for load in loads for index in load.index]
         if all(small is not None and large == small * extents[inner] for large, small in steps):
@@ -65,7 +65,7 @@ def _rejoined(loads: list[Load], extents: dict[AxisName, int]) -> list[Load]:
 
 
 def _unpadded(load: Load, stages: Mapping[Ref, Stage]) -> Load:
-    """From the tensor itself, if this reads a copy with a border."""
+    """The same load from the tensor itself, if this one reads a padded copy."""
     match stages.get(load.tensor):
         case Stage(shape=shape, body=(Load() as source,)) if all(map(Index.is_within, load.index, shape)):
             if all(index.is_linear() and all(scale == 1 for _, scale in index.terms) for index in source.index):
