@@ -25,7 +25,7 @@ STEP, TOTAL_STEPS, RATE, GRADIENT_NORM = (TRAINING_PREFIX + name for name in ("s
 LOSS_SCALE, GRADIENT_SUMS = TRAINING_PREFIX + "loss_scale", TRAINING_PREFIX + "sum."
 CALLS, GRADIENTS, RANK = TRAINING_PREFIX + "calls", TRAINING_PREFIX + "gradient.", TRAINING_PREFIX + "rank"
 LOSS_WEIGHT = TRAINING_PREFIX + "loss_weight"
-"""In a step for several ranks whose loss is a weighted mean, the output that tells how much a call counts."""
+"""In a step of several calls or ranks whose loss is a weighted mean, the output that tells how much a call counts."""
 
 
 class Role(StrEnum):
@@ -54,7 +54,7 @@ class Port:
 class Weight:
     """A tensor that is stored with the program. One with no name is a constant.
 
-    Inside an object `data` is None, because the object holds the values.
+    An object holds the values, so there `data` is None, or the random start that the weight was compiled with.
 
     `storage` is the type that the model asks `lower` to keep it in. Once a pass has changed its type, `given_as` is
     that of `data`. With a `scale`, a scalar f32 among the weights, its values are its cells times that.
@@ -101,6 +101,11 @@ class AnyEntry(Protocol):
 def is_replica(entries: Iterable[AnyEntry]) -> bool:
     """Whether it is a step for several ranks, so that no one entry is a whole step."""
     return any(entry.role is Role.UPDATE for entry in entries)
+
+
+def is_training_state(name: str) -> bool:
+    """Whether an array is what only training keeps, ours or PyTorch's. A program with no such weight passes over it."""
+    return name.startswith(TRAINING_PREFIX) or name.rpartition(".")[2] == "num_batches_tracked"
 
 
 def is_per_rank(name: str) -> bool:

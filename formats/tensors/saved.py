@@ -10,7 +10,7 @@ from ocannlc.formats.errors import InputError, suggestion
 from ocannlc.formats.files import PathLike, reading
 from ocannlc.formats.ir.data import INLINE_LIMIT, Inline, Stored, digest
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.program import TRAINING_PREFIX
+from ocannlc.formats.ir.program import is_training_state
 from ocannlc.formats.tensors.arrays import UNASSIGNED, conform, read_arrays
 from ocannlc.formats.tensors.memory import mapped
 from ocannlc.formats.tensors.safetensors import looks_like_safetensors, offset_of, read_safetensors
@@ -46,8 +46,7 @@ def weights_in(arrays: Mapping[str, Array], names: Collection[str], path: PathLi
     """The arrays of a `--weights` file that have these names. It must have one, and nothing that could be a slip."""
 
     def may_be_unused(name: str) -> bool:
-        is_pytorch_counter = name.rpartition(".")[2] == "num_batches_tracked"
-        return name.startswith(TRAINING_PREFIX) or is_pytorch_counter or arrays[name].dtype.hasobject
+        return is_training_state(name) or arrays[name].dtype.hasobject
 
     if UNASSIGNED in arrays:
         raise InputError(f"{path} is one table; give weights as .npz, .safetensors, or a folder with a file for each")

@@ -21,7 +21,7 @@ OpenShape = tuple[int | None, ...]
 
 _ROWS_AT_ONCE = 1024
 _LABEL_NAMES = ("label", "labels", "target", "class", "y")
-_INDEX_NAMES = ("", "id", "index", "unnamed: 0")
+_INDEX_NAMES = ("id", "index", "unnamed: 0")
 _BOOLEANS = {"true": "1", "false": "0"}
 _EXACT_INTEGERS = 1 << 53
 
@@ -47,9 +47,11 @@ class Table(np.ndarray):
         return cells
 
     def data_columns(self) -> list[int]:
-        """All but the rows' index, which comes first."""
-        has_index = bool(self.header) and self.header[0].lower() in _INDEX_NAMES
-        return list(range(1 if has_index else 0, self.shape[1]))
+        """All but the rows' index, which comes first, and those that a header leaves blank."""
+        if not self.header:
+            return list(range(self.shape[1]))
+        first = 1 if self.header[0].lower() in _INDEX_NAMES else 0
+        return [column for column in range(first, self.shape[1]) if self.header[column]]
 
     def _columns_named(self, name: str, others: Sequence[str]) -> list[int]:
         """The input x has the column x, or else x0, x_1, x.2, x[3] and so on, in the order of their numbers."""
@@ -95,16 +97,24 @@ def _is_header(first: list[str], second: list[str]) -> bool:
     return len(numbers) < len(first) or (len(first) > 1 and bool(second) and all("." in cell for cell in second))
 
 
+def _with_decimal_point(cell: str) -> str:
+    """Beside decimal commas, a point could mark thousands, so a number that has one is made unreadable."""
+    if "." in cell:
+        return f"{cell} beside decimal commas" if _number(cell) is not None else cell
+    return cell.replace(",", ".")
+
+
 def _rows(text: str, path: PathLike) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with its line's number. With semicolons, a comma is the decimal mark."""
+    """Each row that is not blank, with its line's number. With semicolons, a comma may be the decimal mark."""
     first, last = (stripped := text.strip()).partition("\n")[0], stripped.rpartition("\n")[2]
     # numpy.savetxt separates by spaces, and a single column may have them in its title.
     delimiter = next((mark for mark in "\t;," if mark in first), " " if " " in first and " " in last else ",")
+    has_decimal_commas = delimiter == ";" and re.search(r"\d,\d", text)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for row in reader:
             if any(map(str.strip, row)):
-                yield reader.line_num, [cell.replace(",", ".") for cell in row] if delimiter == ";" else row
+                yield reader.line_num, list(map(_with_decimal_point, row)) if has_decimal_commas else row
     except csv.Error as error:
         raise FormatError(f"{path}, line {reader.line_num}: {error}") from None
 

@@ -63,7 +63,7 @@ def command(
     from ocannlc.check.tolerances import output_tolerances
     from ocannlc.formats.tensors import arrays
     from ocannlc.formats.tensors.numpy_files import write_npz
-    from ocannlc.runtime.inputs import Supplied, load_weights
+    from ocannlc.runtime.inputs import Supplied, load_weights, refuse_to_replace_weights
 
     request, tolerance = options.request(profile, sets, config), Tolerance().overridden(rtol, atol)
     sizes, checked = options.sizes(dims), expect is not None or find_divergence
@@ -88,6 +88,8 @@ def command(
     program = driver.runnable(unit, settings, reference=reference)
     if weights is not None:
         load_weights(program, weights, partial=partial_weights)
+    if output is not None and output != streams.STANDARD:
+        refuse_to_replace_weights(program, output)
     expected = None if expect is None else read_expected(expect, program)
     given = supplied.inputs_of(program, input_seed if random_inputs else None)
     if find_divergence:

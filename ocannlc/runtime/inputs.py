@@ -1,13 +1,15 @@
 """The arrays that a command gives a program: from files, or seeded and random."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.errors import InputError, suggestion
-from ocannlc.formats.files import PathLike
+from ocannlc.formats.errors import Error, InputError, suggestion
+from ocannlc.formats.file_guard import updating
+from ocannlc.formats.files import PathLike, is_stream
 from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.data import Drawn, stream_key
 from ocannlc.formats.ir.program import TensorType, Weight
@@ -115,3 +117,12 @@ def load_weights(program: Program, path: PathLike, *, partial: bool) -> None:
     if not partial:
         lacking = (weight for weight in program.declared_weights if weight.name not in arrays)
         refuse_random_starts([weight.name for weight in lacking if weight.name and is_at_random_start(weight)], path)
+
+
+def refuse_to_replace_weights(program: Program, path: PathLike) -> None:
+    """An earlier command in the pipe may have read the weights from where the outputs are to go."""
+    names: Collection[str] = ()
+    with updating(), suppress(Error):
+        names = () if is_stream(path) else read_arrays(path)
+    if held := [name for name in names if name in program.weights and name not in program.outputs]:
+        raise InputError(f"-o {path} would overwrite a file of the program's weights, such as {held[0]}")

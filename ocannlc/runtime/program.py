@@ -19,6 +19,7 @@ from ocannlc.formats.ir.program import (
     TensorType,
     Weight,
     is_replica,
+    is_training_state,
 )
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.tensors.arrays import conform
@@ -90,7 +91,7 @@ class Weights(MutableMapping[str, Array]):
                     checked += cells_for(weight, values, self._by_tensor)
                 except InputError as error:
                     problems.append(str(error))
-            elif exactly is not None or not name.startswith(TRAINING_PREFIX):
+            elif exactly is not None or not is_training_state(name):
                 hint = "" if problems or exactly else suggestion(name, self._named)
                 problems.append(f"the program has no weight {name!r}{hint}")
         if problems:

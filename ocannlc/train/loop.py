@@ -15,7 +15,7 @@ from ocannlc.formats.config.keys import KEYS, Value
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import CheckError, ConfigError, InputError
 from ocannlc.formats.files import is_stream, sole_writer
-from ocannlc.formats.ir.program import GRADIENT_NORM, LOSS_SCALE, RATE, STEP, TOTAL_STEPS
+from ocannlc.formats.ir.program import GRADIENT_NORM, LOSS_SCALE, LOSS_WEIGHT, RATE, STEP, TOTAL_STEPS
 from ocannlc.formats.results.training_log import TrainingLog
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.formats.terminal import printable, unescaped
@@ -125,11 +125,12 @@ class _Trainer:
         return f"step {self.step}: {problem}" + (f"; {self.snapshots.kept()}" if self.snapshots else "")
 
     def step_alone(self) -> tuple[float, dict[str, Array]]:
-        loss = 0.0
+        loss, weight = 0.0, 0.0
         for _ in range(self.calls):
             outputs = self.program(**next(self.batches))
-            loss += outputs[self.loss].item() / self.calls
-        return loss, outputs
+            own = outputs[LOSS_WEIGHT].item() if LOSS_WEIGHT in outputs else 1
+            loss, weight = loss + own * outputs[self.loss].item(), weight + own
+        return loss / weight if weight else math.nan, outputs
 
     def take_step(self) -> dict[str, Any]:
         """Gives its line of the log."""

@@ -10,6 +10,8 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Object, Placement, Plan, Seat
 from ocannlc.formats.ir.program import (
+    GRADIENT_SUMS,
+    LOSS_WEIGHT,
     MAX_RANK,
     STEP,
     TOTAL_STEPS,
@@ -41,6 +43,7 @@ def constants() -> str:
         "TRAINING_PREFIX": TRAINING_PREFIX,
         "STEP": STEP,
         "TOTAL_STEPS": TOTAL_STEPS,
+        "SUMMED_LOSS_WEIGHT": GRADIENT_SUMS + LOSS_WEIGHT,
         "METADATA": safetensors.METADATA,
         "CHECKSUM_PREFIX": safetensors.CHECKSUM_PREFIX,
         "CHECKPOINT_VERSION_KEY": checkpoints.VERSION_KEY,

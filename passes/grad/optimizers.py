@@ -1,8 +1,10 @@
 """From gradients to updates: accumulation, clipping, and PyTorch's SGD, Adam and AdamW."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import reduce
 
+from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.keys import KEYS
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import ConfigError
@@ -13,6 +15,7 @@ from ocannlc.formats.ir.program import (
     CALLS,
     GRADIENT_NORM,
     GRADIENT_SUMS,
+    LOSS_WEIGHT,
     RATE,
     STEP,
     TOTAL_STEPS,
@@ -30,6 +33,8 @@ _NO_TOTAL = (
     "the learning rate decays over a number of steps that is not known: "
     "set train.total_steps on `grad`, or run the step with `train --steps`"
 )
+# That of a loss which is a weighted mean. It is summed over a step's calls and ranks, as a parameter's gradient is.
+DIVISOR = Weight(LOSS_WEIGHT, Ref("loss_weight"), DType.F32, (), "|->", None, trainable=False)
 
 
 def check_settings(settings: Settings) -> None:
@@ -92,16 +97,32 @@ class Step:
             total = self.builder.constant(settings.whole("train.total_steps"), DType.I64)
         return learning_rate(step.cast(self.scalars), total, settings)
 
+    def weighted(self, division: shaped.Node) -> shaped.Node:
+        """Makes the divisor of the loss an output. A call whose examples weigh nothing has a loss of 0, and not NaN."""
+        assert isinstance(division.operation, shaped.Pointwise)
+        total, divisor = division.operation.operands
+        self.builder.stem, weight = f"{division.name}_weight", Value(self.builder, divisor, division.shape)
+        self.outputs[LOSS_WEIGHT] = self.builder.reduce([weight], (), ()).cast(DIVISOR.dtype).apply("detach")
+        return replace(
+            division, operation=shaped.Pointwise("div", (total, weight.apply("eq", 0).where(1, weight).access))
+        )
+
     def accumulated(self, gradients: Mapping[Weight, Value], count: int) -> dict[Weight, Value]:
         calls = self.held(CALLS)
         due = self.is_due = (calls + 1).apply("eq", count)
         self.updates.append(Update(calls.tensor, due.where(0, calls + 1).tensor))
-        means = {}
-        for parameter, gradient in self.each(gradients, "accumulated"):
-            so_far = self.held(f"{GRADIENT_SUMS}{parameter.name}", parameter)
-            self.updates.append(Update(so_far.tensor, due.where(0, so_far + gradient).tensor))
-            means[parameter] = (so_far + gradient) / count
-        return means
+
+        def summed(like: Weight, term: Value) -> Value:
+            so_far = self.held(f"{GRADIENT_SUMS}{like.name}", like)
+            self.updates.append(Update(so_far.tensor, due.where(0, so_far + term).tensor))
+            return so_far + term
+
+        each = self.each(gradients, "accumulated")
+        if (weight := self.outputs.get(LOSS_WEIGHT)) is None:
+            return {parameter: summed(parameter, gradient) / count for parameter, gradient in each}
+        total = summed(DIVISOR, weight)
+        total = total.apply("eq", 0).where(1, total)
+        return {parameter: summed(parameter, g * weight.cast(g.dtype)) / total.cast(g.dtype) for parameter, g in each}
 
     def clipped(self, gradients: Mapping[Weight, Value], most: float) -> dict[Weight, Value]:
         squares = (self.builder.reduce([g, g], (), ()).cast(self.scalars) for _, g in self.each(gradients, "norm"))

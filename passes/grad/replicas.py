@@ -5,19 +5,14 @@ Each variant's entry leaves its gradients in state. One more entry updates the p
 
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.settings import ConfigWarning, Settings
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.program import CALLS, GRADIENTS, LOSS_WEIGHT, RANK, Update, Weight
-from ocannlc.formats.ir.shaped import Node, Pointwise, Random
+from ocannlc.formats.ir.shaped import Node, Random
 from ocannlc.passes.common.values import Value
 from ocannlc.passes.grad.loss_forms import LossForm
-from ocannlc.passes.grad.optimizers import Step
-
-# The ranks sum it as they do a parameter's gradient.
-_WEIGHT = Weight(LOSS_WEIGHT, Ref("loss_weight"), DType.F32, (), "|->", None, trainable=False)
+from ocannlc.passes.grad.optimizers import DIVISOR, Step
 
 
 def weighted_mean_of(form: LossForm, settings: Settings) -> Node | None:
@@ -34,15 +29,6 @@ def weighted_mean_of(form: LossForm, settings: Settings) -> Node | None:
     return division
 
 
-def _with_weight_told(step: Step, division: Node) -> Node:
-    """A rank whose examples weigh nothing has a loss of 0, where alone it would have NaN."""
-    assert isinstance(division.operation, Pointwise)
-    total, divisor = division.operation.operands
-    step.builder.stem, weight = f"{division.name}_weight", Value(step.builder, divisor, division.shape)
-    step.outputs[LOSS_WEIGHT] = step.builder.reduce([weight], (), ()).cast(_WEIGHT.dtype).apply("detach")
-    return replace(division, operation=Pointwise("div", (total, weight.apply("eq", 0).where(1, weight).access)))
-
-
 def keep_as_a_part(step: Step, nodes: tuple[Node, ...], weighted_mean: Node | None) -> None:
     """Adds the nodes. The ranks take consecutive parts of each draw, as they do of the batch.
 
@@ -54,7 +40,7 @@ def keep_as_a_part(step: Step, nodes: tuple[Node, ...], weighted_mean: Node | No
             builder.stem = f"{node.name}_turn"
             turn = builder.whole(draw.step).cast(DType.I64) * step.settings.whole("train.replicas") + step.held(RANK)
             node = Node(node.name, node.dtype, node.shape, Random(draw.key, turn.tensor))
-        builder.keep(_with_weight_told(step, node) if node is weighted_mean else node)
+        builder.keep(step.weighted(node) if node is weighted_mean else node)
 
 
 def _state(step: Step, parameter: Weight) -> Value:
@@ -65,7 +51,7 @@ def gradient_updates(step: Step, gradients: Mapping[Weight, Value]) -> Iterator[
     """The state is declared in the order in which it is written, so that a bucket is complete early."""
     builder, is_first = step.builder, None
     if weight := step.outputs.get(LOSS_WEIGHT):
-        gradients = {_WEIGHT: weight, **gradients}
+        gradients = {DIVISOR: weight, **gradients}
     places = {name: number for number, name in enumerate(builder.nodes)}
     if step.settings.whole("train.accumulate") > 1:
         builder.stem, calls = "optimizer", step.held(CALLS)
@@ -73,7 +59,7 @@ def gradient_updates(step: Step, gradients: Mapping[Weight, Value]) -> Iterator[
         yield Update(calls.tensor, (calls + 1).tensor)
     for parameter, gradient in sorted(gradients.items(), key=lambda item: places[item[1].tensor]):
         builder.stem, kept = f"{parameter.tensor}_grad", _state(step, parameter)
-        if weight and parameter is not _WEIGHT:
+        if weight and parameter is not DIVISOR:
             gradient = gradient * weight.cast(gradient.dtype)
         # A scatter would be read back from the state, where the ranks may already be summing it. A copy is not.
         new = is_first.where(gradient, kept + gradient) if is_first else gradient.apply("detach")
@@ -86,7 +72,7 @@ def apply_summed(step: Step, parameters: list[Weight]) -> None:
     calls = settings.whole("train.accumulate")
     parts = calls * (settings.whole("train.replicas") if settings.text("train.reduce") == "mean" else 1)
     sums = {parameter: _state(step, parameter).apply("scale_down") for parameter in parameters}
-    share = 1 / _state(step, _WEIGHT) if f"{GRADIENTS}{LOSS_WEIGHT}" in step.state else None
+    share = 1 / _state(step, DIVISOR) if f"{GRADIENTS}{LOSS_WEIGHT}" in step.state else None
     step.descend({name: total * (share.cast(total.dtype) if share else 1 / parts) for name, total in sums.items()})
     if calls > 1:
         step.updates.append(Update(step.held(CALLS).tensor, step.builder.constant(0, DType.I64).tensor))

@@ -62,6 +62,7 @@ def test_no_command_overwrites_what_it_reads():
         "run object.ocir --inputs in.npz -o hard.npz",
         "run object.ocir --inputs in.npz --weights w.npz -o soft.npz",
         "run object.ocir --inputs folder -o folder/../folder/x.npy",
+        "run object.ocir --inputs in.npz -o w.npz",
         "show graph.ocir -o graph.ocir",
         "shapes graph.ocir -o w.bin",
         "shapes graph.ocir -o model.py",

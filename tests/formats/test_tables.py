@@ -23,6 +23,7 @@ def read(text, **shapes):
         "x0,x1,y\n1.5,2,1\n-3,4e-3,0\n",
         "y,X_10,X_9,name\n1,2,1.5,a\n0,.004,-3,b",
         '\ufeff"a", "b", "y"\r\n1.5, 2, True\r\n\r\n-3, 0.004, False\r\n,,\r\n',
+        "a,b,,y,\n1.5,2,,1,\n-3,4e-3,,0,\n",
         "a;b;target\n1,5;2;1\n-3;0,004;0\n",
         ",0,1,label\n7,1.5,2,1\n8,-3,0.004,0\n",
         "id\ta\tb\tclass\n7\t1.5\t2\t1\n8\t-3\t0.004\t0\n",
@@ -49,6 +50,7 @@ def test_a_sole_input_needs_no_header_and_takes_its_own_shape(text):
         ("a,b,y\n1,2,3\n\n1,2", "line 4: it has 2 columns"),
         ("a,b,y\n1,2,9007199254740993", "9007199254740993 is too large"),
         ('a,b,y\n1,2,"3', "line 2"),
+        ("a;b;y\n1,5;1.234;0", "1.234 beside decimal commas"),
         ("a,b,y\n", "no rows"),
     ],
 )

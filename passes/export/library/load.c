@@ -102,7 +102,8 @@ static model_status read_array(struct checkpoint *file, const struct weight *wei
 
 /* A program that only serves passes over training state. A step must match it, or it would not go on as it was. */
 static bool may_pass_over(const char *name) {
-    return find_weight(STEP) ? !strcmp(name, TOTAL_STEPS) : !strncmp(name, TRAINING_PREFIX, strlen(TRAINING_PREFIX));
+    if (find_weight(STEP)) return !strcmp(name, TOTAL_STEPS) || !strcmp(name, SUMMED_LOSS_WEIGHT);
+    return !strncmp(name, TRAINING_PREFIX, strlen(TRAINING_PREFIX));
 }
 
 static model_status read_header(struct checkpoint *file) {

@@ -41,7 +41,13 @@ static void write_array(const char *path, const model_tensor *tensor, const void
 }
 
 static void print_array(const model_tensor *tensor, const void *cells) {
-    printf("%s [", tensor->name);
+    /* A name comes from the model's file, and a terminal would obey its control characters. */
+    for (const unsigned char *c = (const unsigned char *)tensor->name; *c; c++) {
+        int is_c1 = c[0] == 0xC2 && c[1] < 0xA0;
+        c += is_c1;
+        printf(is_c1 || *c < ' ' || *c == 0x7F ? "\\u%04x" : "%c", *c);
+    }
+    printf(" [");
     for (int axis = 0; axis < tensor->rank; axis++) printf("%s%lld", axis ? ", " : "", (long long)tensor->shape[axis]);
     printf("]:");
     for (size_t n = 0; n < tensor->cells && n < 6; n++) {

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -36,7 +37,7 @@ def rate(step, lr, schedule="constant", warmup=0, final_frac=0.0, decay_frac=0.2
         return lr * (step + 1) / warmup
     if schedule == "constant":
         return lr
-    start = math.floor((1 - decay_frac) * total_steps) if schedule == "wsd" else warmup
+    start = math.floor((1 - Fraction(str(decay_frac))) * total_steps) if schedule == "wsd" else warmup
     r, least = min(max((step - start) / (total_steps - start), 0), 1), lr * final_frac
     return (
         least + (lr - least) * {"linear": 1 - r, "cosine": (1 + math.cos(math.pi * r)) / 2, "wsd": 1 - r**0.5}[schedule]
@@ -159,3 +160,26 @@ def test_reproducible_steps_have_the_same_bits_on_any_threads_and_vectors():
         runs.append(([program(**batch())["loss"] for _ in range(3)], dict(program.weights)))
     for run in runs[1:]:
         np.testing.assert_equal(run, runs[0])
+
+
+@pytest.mark.parametrize(("decay_frac", "total", "start"), [(0.8, 10, 2), (0.9, 10, 1), (0.3, 90, 63), (0.35, 7, 4)])
+def test_the_decay_of_wsd_starts_at_the_exact_step(decay_frac, total, start):
+    keys = {"train.lr": 1, "train.schedule": "wsd", "train.decay_frac": decay_frac}
+    step = oc.compile(oc.param("w", 1.0, input=(), output=()) ** 2, optimizer="sgd", set=keys, reference=True)
+    step.weights.assign({"train.total_steps": total, "train.step": start})
+    assert step()["train.lr"] == 1 and step()["train.lr"] == pytest.approx(1 - (total - start) ** -0.5)
+
+
+def test_accumulating_a_weighted_mean_equals_one_large_batch():
+    x, mask = np.random.default_rng(0).random((3, 4)), np.array([[0, 0, 0, 0], [1, 1, 0, 1], [0, 1, 0, 0]])
+    errors = (oc.param("w", 1.0, input=(), output=()) * oc.input("x", "4|")) ** 2
+    counted = oc.input("mask", "4|")
+    step = oc.compile(
+        nn.mean(errors * counted) / nn.mean(counted), optimizer="sgd", set={"train.lr": 0.1, "train.accumulate": 3}
+    )
+    expected = 1
+    for _ in range(2):
+        for rows in zip(x, mask, strict=True):
+            step(x=rows[0], mask=rows[1])
+        expected *= 1 - 0.1 * 2 * (x[mask == 1] ** 2).mean()
+        assert step.weights["w"] == pytest.approx(expected)
