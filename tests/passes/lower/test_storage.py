@@ -214,8 +214,9 @@ def test_through_the_command_line():
         ocannlc frontend model.py | ocannlc show | ocannlc shapes | ocannlc show |
             ocannlc lower --set precision.storage=e4m3 | ocannlc show > affine.txt
         ocannlc schedule affine.txt | ocannlc codegen -o model.ocir
-        ocannlc run affine.txt --random-inputs --weights new.safetensors -o want.npz
-        ocannlc run model.ocir --random-inputs --weights new.safetensors --expect want.npz --find-divergence
+        ocannlc run affine.txt --random-inputs --weights new.safetensors --partial-weights -o want.npz
+        ocannlc run model.ocir --random-inputs --weights new.safetensors --partial-weights \
+            --expect want.npz --find-divergence
         ocannlc bench model.ocir --seconds 0 >&2
         ocannlc show model.ocir --json
         """
