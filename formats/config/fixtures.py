@@ -19,7 +19,19 @@ GOLDEN_STAGES = STAGES[:-1]
 _FILES = ("source", "inputs", "expect", "weights")
 _MAPS = ("dims", "define", "set")
 _GRAD_SETTINGS = {"grad.of": "train.loss", "grad.optimizer": "train.optimizer"}
-_KEYS = ("version", *_FILES, "partial_weights", "rtol", "atol", *_MAPS, "grad", "grad.wrt", *_GRAD_SETTINGS, "goldens")
+_KEYS = (
+    "version",
+    *_FILES,
+    "partial_weights",
+    "steps",
+    "rtol",
+    "atol",
+    *_MAPS,
+    "grad",
+    "grad.wrt",
+    *_GRAD_SETTINGS,
+    "goldens",
+)
 
 
 @dataclass
@@ -32,6 +44,7 @@ class Fixture:
     expect: Path | None = None
     weights: Path | None = None
     partial_weights: bool = False
+    steps: int = 1
     rtol: float | None = None
     atol: float | None = None
     dims: dict[str, list[int]] = field(default_factory=dict)
@@ -90,6 +103,12 @@ def _bound(text: str) -> float:
     raise ValueError("a finite number from 0, such as 1e-5")
 
 
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
+        raise ValueError("a whole number from 1, below a billion")
+    return int(text)
+
+
 def _sizes(items: list[str]) -> list[int]:
     if not items or not all(item.isascii() and item.isdigit() and len(item) < 19 for item in items):
         raise ValueError("a whole number, or a list of them")
@@ -105,6 +124,8 @@ def _take(fixture: Fixture, key: str, value: str | list[str], where: str) -> Non
         if (switch := _one(value).lower()) not in ("true", "yes", "on", "false", "no", "off"):
             raise ValueError("true or false")
         fixture.partial_weights = switch in ("true", "yes", "on")
+    elif key == "steps":
+        fixture.steps = _count(_one(value))
     elif key in ("rtol", "atol"):
         setattr(fixture, key, _bound(_one(value)))
     elif key in _MAPS:

@@ -1,20 +1,23 @@
-"""A fixture's numeric assertions: its program on the back end, against a file or the reference evaluator."""
+"""A fixture's numeric assertions: its program on the back end, against a file and the reference evaluator."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ocannlc import driver
-from ocannlc.check.comparison import check_outputs
+from ocannlc.check.comparison import Tolerance, check_outputs, count_compared
 from ocannlc.check.expected import read_expected
-from ocannlc.check.stages import Skipped, early_units, later_units
+from ocannlc.check.stages import Skipped, early_units, later_units, through_grad
 from ocannlc.check.tolerances import loosest, output_tolerances
-from ocannlc.check.updates import state_of, update_problem
+from ocannlc.check.training import check_training
+from ocannlc.check.updates import State, cells_with_a_gradient, state_of, update_problem
 from ocannlc.formats.config.fixtures import Fixture
 from ocannlc.formats.config.settings import Settings
-from ocannlc.formats.errors import CheckError, InputError, UnsupportedError
+from ocannlc.formats.errors import CheckError, UnsupportedError
+from ocannlc.formats.ir.program import TOTAL_STEPS
 from ocannlc.formats.ir.shaped import Shaped
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.tensors.weights import Array
@@ -24,12 +27,16 @@ from ocannlc.runtime.program import Program
 
 @dataclass(frozen=True)
 class Trial:
-    """One entry of a program on one set of inputs. With nothing `expected`, the reference evaluator decides."""
+    """One entry of a program, called `steps` times on one set of inputs.
+
+    `expected` holds outputs of the last call, and weights after it. The reference evaluator decides all the rest.
+    """
 
     unit: Unit[Any]
     variant: int
     inputs: Sequence[Array]
-    expected: Mapping[str, Array] | None
+    expected: Mapping[str, Array]
+    steps: int
     rtol: float | None
     atol: float | None
     settings: Settings
@@ -42,7 +49,7 @@ class Mismatch(CheckError):
 
 
 def on_back_end(unit: Unit[Any], settings: Settings) -> tuple[Program, Unit[Any]]:
-    """Also what it must agree with: the shaped IR that `lower` keeps, which rounds wherever the code should."""
+    """The running program, and what it must agree with: the shaped IR of `lower`, which rounds where code should."""
     try:
         units = [unit, *later_units(unit, settings)]
         program = driver.runnable(units[-1], settings)
@@ -52,45 +59,111 @@ def on_back_end(unit: Unit[Any], settings: Settings) -> tuple[Program, Unit[Any]
     return program, next(sources, unit)
 
 
-def compare(trial: Trial, program: Program, reference: Program | None) -> int:
-    """The number of cells that were compared. Agreeing with the reference on NaN proves nothing."""
-    entry, cells = program.entries[trial.variant], 0
-    limits = output_tolerances(
-        program, entry, trial.settings, trial.rtol, trial.atol, by_reference=reference is not None
-    )
+def _tolerances(trial: Trial, program: Program, *, by_reference: bool) -> dict[str, Tolerance]:
+    entry = program.entries[trial.variant]
+    return output_tolerances(program, entry, trial.settings, trial.rtol, trial.atol, by_reference=by_reference)
+
+
+def _plan_steps(program: Program, steps: int) -> None:
+    """A schedule with no total of its own ends with the fixture's steps, as it does with those of `train --steps`."""
+    if TOTAL_STEPS in program.weights and not program.weights[TOTAL_STEPS]:
+        program.weights[TOTAL_STEPS] = steps
+
+
+def _check_expected(trial: Trial, program: Program, outputs: Mapping[str, Array], first: State, exact: State) -> None:
+    """`first` is the state before the first call, and `exact` that of the reference evaluator now."""
+    tolerances = _tolerances(trial, program, by_reference=False)
+    tolerance = loosest(tolerances.values())
+    weights = {name: program.weights[name] for name in trial.expected if name not in outputs}
+    wanted, meaningful = dict(trial.expected), cells_with_a_gradient(exact, tolerance)
+    for name in weights.keys() & meaningful.keys():
+        if wanted[name].shape == weights[name].shape:
+            wanted[name] = np.where(meaningful[name], wanted[name], weights[name])
+    check_outputs({**weights, **outputs}, wanted, dict.fromkeys(weights, tolerance) | tolerances)
+    # A small step in the wrong direction stays within the tolerance of the weight itself.
+    trained = {weight: start for weight, start in first.items() if weight.trainable and weight.name in weights}
+    after = ({weight: arrays[str(weight.name)] for weight in trained} for arrays in (weights, wanted))
+    if (trial.rtol, trial.atol) == (None, None) and (problem := update_problem(trained, *after, tolerance)):
+        raise CheckError(problem)
+
+
+@contextmanager
+def _as_mismatch(trial: Trial, place: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckError as error:
+        raise Mismatch(f"{place}{error}", trial) from None
+
+
+def compare(trial: Trial, program: Program, source: Unit[Any]) -> dict[str, Array]:
+    """Gives the values that the outputs of the last step, and any weights, were compared with."""
+    entry, tolerances = program.entries[trial.variant], _tolerances(trial, program, by_reference=True)
+    unnamed = [port.name for port in entry.outputs if port.name not in trial.expected]
+    reference = driver.runnable(source, trial.settings, reference=True) if unnamed or entry.updates else None
     # Outputs come before a call's updates, so a program with state is called until it has used them.
-    repeats = trial.settings.whole("train.accumulate") if entry.updates and reference else 0
-    before = state_of(reference, [reference.entries[trial.variant]]) if reference else {}
-    for call in range(1 + repeats):
-        got = program.run(trial.variant, trial.inputs)
-        wanted = reference.run(trial.variant, trial.inputs) if reference else trial.expected or {}
-        try:
-            check_outputs(got, wanted, limits)
-        except CheckError as error:
-            where = f"in {entry.name}: " * (len(program.entries) > 1) + f"in call {call + 1}: " * (call > 0)
-            raise Mismatch(f"{where}{error}", trial) from None
-        cells += sum(int(np.count_nonzero(array == array)) if reference else array.size for array in wanted.values())
-    if reference:
-        states = (state_of(side, [side.entries[trial.variant]]) for side in (program, reference))
-        if problem := update_problem(before, next(states), next(states), loosest(limits.values())):
-            raise Mismatch(problem, trial)
-    return cells
+    calls = max(trial.steps, 1 + trial.settings.whole("train.accumulate") if entry.updates else 1)
+    for side in filter(None, (program, reference)):
+        _plan_steps(side, trial.steps)
+    compared, exact = dict(trial.expected), {}
+    first = state_of(program, [entry])
+    for call in range(1, calls + 1):
+        variant = f"in {entry.name}: " if len(program.entries) > 1 else ""
+        with _as_mismatch(trial, variant + (f"in call {call}: " if call > 1 else "")):
+            if reference:
+                # Each call starts from the back end's own state, so that rounding does not add up over the steps.
+                reference.write_weights(list(state_of(program, program.entries).items()))
+                before = state_of(reference, [entry])
+            got = program.run(trial.variant, trial.inputs)
+            if reference:
+                wanted = reference.run(trial.variant, trial.inputs)
+                names = unnamed if call == trial.steps or not entry.updates else wanted
+                check_outputs(got, judged := {name: wanted[name] for name in names}, tolerances)
+                state, exact = state_of(program, [entry]), state_of(reference, [entry])
+                if problem := update_problem(before, state, exact, loosest(tolerances.values())):
+                    raise CheckError(problem)
+                compared |= judged if call == trial.steps else {}
+            if call == trial.steps and trial.expected:
+                _check_expected(trial, program, got, first, exact)
+    return compared
+
+
+def _calls(fixture: Fixture, program: Program, supplied: Supplied) -> list[tuple[int, list[Array]]]:
+    """Random inputs go to every variant, and arrays from a file to the one that they fit."""
+    if not (fixture.inputs or fixture.expect):
+        return [(number, list(random_inputs(entry, 0).values())) for number, entry in enumerate(program.entries)]
+    if fixture.inputs == fixture.expect:
+        # The weights in the file are then results.
+        supplied = replace(supplied, in_file={n: a for n, a in supplied.in_file.items() if n in program.inputs})
+    return [program.bind(supplied.inputs_of(program, None if fixture.inputs else 0), as_replica=True)]
 
 
 def assert_numbers(fixture: Fixture, settings: Settings, supplied: Supplied) -> str:
-    """Says what was compared. Random inputs go to every variant, and arrays from a file to the one that they fit."""
+    """Says what was compared."""
     unit = early_units(fixture, settings, supplied.arrays)[-1]
     program, source = on_back_end(unit, settings)
-    expected = None if fixture.expect is None else read_expected(fixture.expect, program)
-    reference = None if expected else driver.runnable(source, settings, reference=True)
-    if fixture.inputs or expected:
-        calls = [program.bind(supplied.inputs_of(program, None if fixture.inputs else 0), as_replica=True)]
-    else:
-        calls = [(number, list(random_inputs(entry, 0).values())) for number, entry in enumerate(program.entries)]
-    shaped = unit if unit.stage == "shaped" else source
-    trials = (Trial(shaped, *call, expected, fixture.rtol, fixture.atol, settings) for call in calls)
-    cells = sum(compare(trial, program, reference) for trial in trials)
-    if not cells:
-        raise InputError("every output is empty or NaN, so nothing was compared")
-    authority = fixture.expect.name if fixture.expect else "the reference evaluator"
-    return f"it agrees with {authority} in {cells} cell{'s' * (cells > 1)}"
+    expected = {} if fixture.expect is None else read_expected(fixture.expect, program, with_weights=True)
+    shaped, calls = unit if unit.stage == "shaped" else source, _calls(fixture, program, supplied)
+    trials = (Trial(shaped, *call, expected, fixture.steps, fixture.rtol, fixture.atol, settings) for call in calls)
+    compared = [compare(trial, program, source) for trial in trials]
+    cells = sum(map(count_compared, compared))
+    judges = [fixture.expect.name] if fixture.expect else []
+    judges += ["the reference evaluator"] if compared[0].keys() - expected.keys() else []
+    report = f"it agrees with {' and '.join(judges)} in {cells} cell{'s' * (cells > 1)}"
+    # A shrunk program has been cut since `grad` ran, and keeps no record of its settings.
+    if "grad" not in shaped.passes or shaped.stage != "shaped" or shaped.setting("train.optimizer") is None:
+        return report
+    return ", and with ".join([report, *check_training(shaped.program, calls, settings)])
+
+
+def assert_same_results(fixture: Fixture, settings: Settings, supplied: Supplied, *units: Unit[Any]) -> None:
+    """Compares two versions of a stage on the reference evaluator."""
+    old, new = (driver.runnable(through_grad(fixture, u, settings, supplied.arrays)[-1], settings) for u in units)
+    if (old.inputs, old.outputs) != (new.inputs, new.outputs) or len(old.entries) != len(new.entries):
+        raise CheckError("the inputs or the outputs have changed")
+    for variant, inputs in _calls(fixture, new, supplied):
+        entry = new.entries[variant]
+        tolerances = output_tolerances(new, entry, settings, fixture.rtol, fixture.atol)
+        for side in (old, new):
+            _plan_steps(side, fixture.steps)
+        for _ in range(1 + settings.whole("train.accumulate") if entry.updates else 1):
+            check_outputs(new.run(variant, inputs), old.run(variant, inputs), tolerances)

@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 
 from ocannlc import driver
-from ocannlc.check import goldens
-from ocannlc.check.assertions import Mismatch, assert_numbers
+from ocannlc.check.assertions import Mismatch, assert_numbers, assert_same_results
+from ocannlc.check.goldens import Golden, goldens_of
 from ocannlc.check.isolation import Died, isolated
 from ocannlc.check.stages import Skipped, own_settings, settings_of
-from ocannlc.formats.config.fixtures import FIXTURE_NAME, read_fixture
+from ocannlc.formats.config.fixtures import FIXTURE_NAME, Fixture, read_fixture
 from ocannlc.formats.config.settings import Request, Settings
 from ocannlc.formats.errors import CheckError, Error
 from ocannlc.formats.results.junit import Status, Verdict
@@ -60,17 +60,21 @@ class Checker:
         settings, own = settings_of(fixture, self.request), own_settings(fixture, self.request)
         supplied = Supplied.read(fixture.inputs, {})
         report = assert_numbers(fixture, settings, supplied)
-        texts = goldens.golden_texts(fixture, own, supplied.arrays)
-        if not (stale := dict(goldens.differences(texts))):
-            return f"{report}, and with {_names(list(texts))}" if texts else report
-        if not self.update:
-            raise CheckError("\n".join(stale.values()))
-        if _values(own) != _values(settings):
+        goldens = goldens_of(fixture, own, supplied.arrays)
+        differences = {golden.path: found for golden in goldens if (found := golden.difference())}
+        if differences and not self.update:
+            raise CheckError("\n".join(differences.values()))
+        stale = [golden for golden in goldens if golden.path in differences or not golden.is_of_this_model()]
+        if not (stale and self.update):
+            return f"{report}, and with {_names(goldens)}" if goldens else report
+        if differences and _values(own) != _values(settings):
             # What is about to be promoted is the program under the fixture's own settings.
             assert_numbers(fixture, own, supplied)
         for golden in stale:
-            goldens.write_golden(golden, texts[golden])
-        return f"{report}; updated {_names(list(stale))}"
+            _refuse_changed_results(golden, fixture, own, supplied)
+        for golden in stale:
+            golden.write()
+        return f"{report}; updated {_names(stale)}"
 
     def _shrunk(self, path: Path, parent: Path) -> str:
         try:
@@ -101,8 +105,21 @@ def _name(path: Path) -> str:
     return (path.parent if path.name == FIXTURE_NAME else path).as_posix()
 
 
-def _names(paths: Sequence[Path]) -> str:
-    return ", ".join(path.name for path in paths)
+def _names(goldens: Sequence[Golden]) -> str:
+    return ", ".join(golden.path.name for golden in goldens)
+
+
+def _refuse_changed_results(golden: Golden, fixture: Fixture, settings: Settings, supplied: Supplied) -> None:
+    """The reference evaluator cannot see a fault in `frontend` or `shapes`, but a golden of the same model can."""
+    if not (golden.is_of_this_model() and (kept := golden.runnable())):
+        return
+    try:
+        assert_same_results(fixture, settings, supplied, kept, golden.unit)
+    except Error as error:
+        raise CheckError(
+            f"the model is the same, and its results differ from those of {golden.path.name}, so nothing is updated; "
+            f"if the new ones are right, delete that file first\n{error}"
+        ) from None
 
 
 def _values(settings: Settings) -> dict[str, object]:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import yaml
 
-from ocannlc import driver
 from ocannlc.check.assertions import Mismatch, Trial, compare, on_back_end
 from ocannlc.check.cases import Case, fewer_operations, fewer_results, keeping, smaller_sizes
 from ocannlc.check.comparison import Tolerance
@@ -39,11 +38,10 @@ class _Judge:
 
     def fails(self, case: Case, expected: Mapping[str, Array] | None = None) -> bool:
         """A case that is not valid, or that stops with an error, shows another fault or none."""
-        trial = replace(self.trial, unit=self.unit(case), variant=0, inputs=case.inputs, expected=expected)
+        trial = replace(self.trial, unit=self.unit(case), variant=0, inputs=case.inputs, expected=expected or {})
         try:
             verify(trial.unit)
-            program, source = on_back_end(trial.unit, trial.settings)
-            compare(trial, program, None if expected else driver.runnable(source, trial.settings, reference=True))
+            compare(trial, *on_back_end(trial.unit, trial.settings))
         except Error as error:
             return isinstance(error, Mismatch)
         return False
@@ -106,6 +104,8 @@ def _write(case: Case, judge: _Judge, expected: Mapping[str, Array] | None, fold
     if weights:
         document["partial_weights"] = True
     document |= {key: bound for key, bound in (("rtol", trial.rtol), ("atol", trial.atol)) if bound is not None}
+    if trial.steps > 1:
+        document["steps"] = trial.steps
     # The schedule depends on the threads, and their default on the machine.
     document["set"] = {
         key: setting.value
@@ -133,7 +133,9 @@ def shrink(trial: Trial, parent: Path, name: str) -> tuple[Path, str]:
         )
     else:
         # Nothing says what the tensors inside should be, so all that leads to a wrong output stays.
-        wanted = trial.expected or {}
+        wanted = trial.expected
+        if wanted and entry.updates and (trial.steps > 1 or wanted.keys() - {port.name for port in entry.outputs}):
+            raise InputError("the back end agrees with the reference evaluator, so look at the model")
         singles = [(keeping(whole, [p]), {p.name: wanted[p.name]}) for p in entry.outputs if p.name in wanted]
         singles.sort(key=lambda single: len(single[0].entry.nodes))
         if not (found := next((single for single in singles if judge.fails(*single)), None)):

@@ -15,7 +15,7 @@ from ocannlc.formats.errors import ConfigError, InputError, UnsupportedError
 from ocannlc.formats.ir.data import Drawn, Inline
 from ocannlc.formats.ir.program import Weight
 from ocannlc.formats.ir.unit import Unit
-from ocannlc.formats.tensors.arrays import conform, read_arrays
+from ocannlc.formats.tensors.arrays import conform, read_any, read_arrays
 from ocannlc.formats.tensors.saved import refuse_random_starts, weights_in
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.sizes import bind_sizes
@@ -87,7 +87,11 @@ def first_unit(fixture: Fixture, settings: Settings) -> Unit[Any]:
 
 def early_units(fixture: Fixture, settings: Settings, inputs: Mapping[str, Array]) -> list[Unit[Any]]:
     """From the source's own stage to the shaped one, with its gradients. No back end has a say in these."""
-    units = [first_unit(fixture, settings)]
+    return through_grad(fixture, first_unit(fixture, settings), settings, inputs)
+
+
+def through_grad(fixture: Fixture, unit: Unit[Any], settings: Settings, inputs: Mapping[str, Array]) -> list[Unit[Any]]:
+    units = [unit]
     if units[0].stage == "graph":
         units.append(driver.shapes(units[0], settings, bind_sizes(units[0].program, inputs, fixture.dims)))
     if units[-1].stage == "shaped" and (fixture.wrt or "grad" not in units[-1].passes):
@@ -102,12 +106,21 @@ def later_units(unit: Unit[Any], settings: Settings) -> Iterator[Unit[Any]]:
         yield (unit := passes[unit.stage](unit, settings))
 
 
+def _expects_weights(fixture: Fixture, expect: Path, request: Request) -> bool:
+    inputs, expected = read_arrays(fixture.inputs) if fixture.inputs else {}, read_any(expect)
+    weights = early_units(fixture, settings_of(fixture, request), inputs)[-1].program.weights
+    return isinstance(expected, dict) and any(weight.name in expected for weight in weights)
+
+
 def command_arguments(fixture: Fixture, command: str, request: Request) -> list[str]:
     """What makes `compile` build the fixture's object, or makes `run` and `bench` call it as `check` does."""
     if command != "compile":
         given = {"inputs": fixture.inputs, "expect": fixture.expect, "rtol": fixture.rtol, "atol": fixture.atol}
+        if fixture.expect and (fixture.steps > 1 or _expects_weights(fixture, fixture.expect, request)):
+            # Those commands make one call and compare its outputs, so the reference evaluator stands in for the file.
+            given |= {name: None for name, path in given.items() if path == fixture.expect}
         return [f"--{name}={value}" for name, value in given.items() if value is not None] + (
-            [] if fixture.inputs else ["--random-inputs"]
+            [] if given["inputs"] else ["--random-inputs"]
         )
     if not fixture.is_model:
         return []

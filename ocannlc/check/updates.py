@@ -5,11 +5,12 @@ other side of zero changes a whole row of a gradient.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import numpy as np
 
 from ocannlc.check.comparison import Tolerance, mismatch
+from ocannlc.check.optimizers import MEAN
 from ocannlc.formats.ir.program import TRAINING_PREFIX, Weight
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.program import AnyEntry, Program
@@ -18,7 +19,6 @@ from ocannlc.runtime.program import AnyEntry, Program
 _WIDE_SHARES, _NARROW_SHARES = (0.02, 1e-4), (0.25, 0.02)
 # Two units in the last place of an f32 weight.
 _ROUNDOFF = 2.0**-22
-_ADAM_MEAN = TRAINING_PREFIX + "mean."
 
 State = dict[Weight, Array]
 
@@ -40,22 +40,26 @@ def _kind(weight: Weight) -> str:
     return "parameter" if weight.trainable else name.split(".")[1] if name.startswith(TRAINING_PREFIX) else name
 
 
-def _cells_with_a_gradient(state: State, noise_share: float) -> Mapping[str | None, Array]:
+def _shares(tolerance: Tolerance) -> tuple[float, float]:
+    return _WIDE_SHARES if tolerance.precision == "f32" else _NARROW_SHARES
+
+
+def cells_with_a_gradient(state: State, tolerance: Tolerance) -> dict[str, Array]:
     """For each parameter under Adam, which makes a whole step of a gradient that is nothing but rounding."""
-    means = {w.name.removeprefix(_ADAM_MEAN): mean for w, mean in state.items() if w.name and _ADAM_MEAN in w.name}
-    noise = noise_share * max(map(_rms, means.values()), default=0)
+    means = {w.name.removeprefix(MEAN): mean for w, mean in state.items() if w.name and MEAN in w.name}
+    noise = _shares(tolerance)[1] * max(map(_rms, means.values()), default=0)
     return {name: (np.abs(mean) > noise) | (mean == 0) for name, mean in means.items()}
 
 
 def _step_problem(before: State, got: State, wanted: State, tolerance: Tolerance) -> str | None:
-    share, noise_share = _WIDE_SHARES if tolerance.precision == "f32" else _NARROW_SHARES
+    share, noise_share = _shares(tolerance)
     changes = [new.astype(np.float64) - old for old, new in zip(before.values(), wanted.values(), strict=True)]
     largest: dict[str, float] = defaultdict(float)
     for weight, change in zip(before, changes, strict=True):
         largest[_kind(weight)] = max(largest[_kind(weight)], _rms(change))
-    meaningful = _cells_with_a_gradient(wanted, noise_share)
+    meaningful = cells_with_a_gradient(wanted, tolerance)
     for weight, change, ours, theirs in zip(before, changes, got.values(), wanted.values(), strict=True):
-        cells, allowed = meaningful.get(weight.name, np.True_), 0.0
+        cells, allowed = meaningful.get(str(weight.name), np.True_), 0.0
         if weight.dtype.is_float:
             allowed = share * _rms(change[cells]) + noise_share * largest[_kind(weight)] + _ROUNDOFF * _rms(theirs)
         error = _rms((ours.astype(np.float64) - theirs)[cells])

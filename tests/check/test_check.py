@@ -12,6 +12,7 @@ import pytest
 
 import ocannlc as oc
 from ocannlc.check.runner import Checker, exit_status
+from ocannlc.check.stages import command_arguments
 from ocannlc.formats.config.fixtures import find_fixtures, read_fixture
 from ocannlc.formats.config.settings import Request
 from ocannlc.formats.ir.text.document import show_text
@@ -212,11 +213,49 @@ def test_goldens_hold_in_any_folder_under_any_settings_and_line_ends():
     shell("ocannlc check 'é moved' --profile reproducible --set threads=3", OCANNLC_SEED="5")
 
 
+LOOKUP = """import ocannlc as oc
+def main():
+    places = oc.input("x", "3", dtype="i64")
+    return oc.gather("t;s=>s", oc.param("table", output=9), places, along="t") * 2.0
+"""
+
+
+def test_goldens_depend_on_the_program_alone():
+    text = "source: model.py\nset: {threads: 1}\ngoldens: [graph, shaped, affine, scheduled]"
+    path, updating = fixture("f", text, LOOKUP) / "fixture.yaml", Checker(Request(), update=True)
+    assert "updated" in updating._judged(path).detail
+    write("f/model.py", "# A note.\n\n" + LOOKUP.replace("2.0", "2.0  # Another."))
+    assert "updated" not in updating._judged(path).detail
+
+    write("f/other.py", LOOKUP.replace("places", "rows"))
+    write(path, text.replace("model.py", "other.py"))
+    for golden in Path("f").glob("*.txt"):
+        golden.write_text(re.sub(r"\b(\w*gather\w*)(?=[:\[,)\] ])", r"\1_renamed", golden.read_text()))
+    assert Checker(Request())._judged(path).status == "pass"
+
+    write("f/other.py", LOOKUP.replace("2.0", "3.0"))
+    assert Checker(Request())._judged(path).detail.count("differs") == 4
+    assert "updated" in updating._judged(path).detail
+
+
+@pytest.mark.parametrize(
+    ("steps", "sign", "verdict"),
+    [(3, 1, "pass"), (2, 1, "fail: in main: in call 2: the update of w"), (3, -1, "fail: in main: in call 3: the update of w")],
+)
+def test_expect_names_weights_after_the_steps_however_small_they_are(steps, sign, verdict):
+    model = "import ocannlc as oc\ndef main():\n    return oc.einsum('i;i=>', oc.param('w', 1.0), oc.input('x', '2'))"
+    text = f"{FROM_FILES}steps: {steps}\ngrad: {{optimizer: sgd}}\nset: {{train.lr: 1e-5}}"
+    folder = fixture("f", text, model, x=(x := np.array([1.0, 2.0])), w=1 - sign * 3e-5 * x)
+    found = Checker(Request())._judged(folder / "fixture.yaml")
+    assert f"{found.status}: {found.detail}".startswith(verdict)
+    assert command_arguments(read_fixture(folder / "fixture.yaml"), "bench", Request()) == ["--random-inputs"]
+
+
 @pytest.mark.parametrize(
     ("model", "more", "wrong"),
     [
         ("oc.exp(oc.input('x', 'n'))", "dims: {n: [3, 5]}", "in .*5: out"),
-        ("oc.with_updates(s := oc.param('s', output=5, trainable=False), {s: oc.exp(s)})", "", "in call 2: out"),
+        ("oc.with_updates(s := oc.param('s', output=5, trainable=False), {s: oc.exp(s)})", "", "the update of s"),
     ],
 )
 def test_every_variant_and_new_state_is_compared(model, more, wrong):
@@ -279,6 +318,8 @@ def test_fixture_files_as_people_save_them(encoding):
         ("expcet: a.npz", "line 2: unknown key 'expcet'; did you mean 'expect'"),
         ("expcet: {}", "unknown key 'expcet'"),
         ("expect:", "expected one value"),
+        ("steps: 0", "a whole number from 1"),
+        ("steps: 2.5", "a whole number from 1"),
         ("rtol: inf", "a finite number"),
         ("atol: 1,5", "a finite number"),
         ("dims: n=3", "names with values"),

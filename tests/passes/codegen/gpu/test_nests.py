@@ -35,7 +35,9 @@ def assert_all_close(got, expected, tolerance=3e-5):
 NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/fixture.yaml"))
 
 
-@pytest.mark.parametrize("name", [slow_unless(name not in ("char_gpt", "digits"), name) for name in NAMES])
+@pytest.mark.parametrize(
+    "name", [slow_unless(name not in ("char_gpt", "digits", "adam", "adamw"), name) for name in NAMES]
+)
 def test_fixture(name):
     assert "1 passed" in shell(f"ocannlc check '{FIXTURES / name}' --backend opencl").stderr
 

@@ -1,0 +1,91 @@
+"""Gradients and updates are checked by routes that share nothing with `grad`, and raise no false alarm."""
+
+import numpy as np
+import pytest
+
+import ocannlc as oc
+from ocannlc import driver, nn
+from ocannlc.check.training import check_training
+from ocannlc.formats.config.settings import Request, resolve
+from ocannlc.formats.errors import CheckError
+from ocannlc.passes.grad import elementwise, optimizers, rates
+from ocannlc.runtime.inputs import random_inputs
+
+
+def checked(finish, **keys):
+    """A layer with a large weight and a small one, what `finish` makes of it, and a last layer."""
+    hidden = oc.param("w", output=12) @ oc.input("x", "6|30") * 100 + oc.tanh(oc.param("b", 0.0, input=(), output=12))
+    loss = nn.mean(nn.linear(finish(hidden / 20), "last", 3) ** 2)
+    settings = resolve(Request({f"train.{key}": value for key, value in keys.items()}))
+    program = driver.grad(
+        driver.shapes(driver.frontend({"loss": loss}, settings, {}, None), settings, {}), settings, []
+    )
+    inputs = list(random_inputs(program.program.entries[0], 0).values())
+    return check_training(program.program, [(0, inputs)], settings)
+
+
+def straight_through(x):
+    return x + oc.detach(oc.round(x) - x)
+
+
+AWKWARD = {
+    "kinks": lambda x: oc.maximum(oc.relu(x), abs(x) - 1),
+    "detach": lambda x: x * oc.detach(oc.tanh(x)),
+    "steps": lambda x: x * oc.floor(x) + oc.where(x > 0, x, 0.1 * x),
+    "straight through onto kinks": lambda x: oc.relu(oc.minimum(straight_through(x), 2)),
+    "ties in a maximum": lambda x: x - oc.einmax("c=>", straight_through(x / 5)),
+    "dropout": lambda x: nn.dropout(x, "drop", 0.5, training=True),
+    "batch norm": lambda x: nn.batch_norm1d(x, "norm", training=True),
+    "narrow casts": lambda x: oc.cast(oc.cast(x, "bf16"), "f32"),
+    "rows that are all masked": lambda x: nn.softmax(x + oc.constant(np.full(12, -3e38, np.float32))),
+    "minus infinity": lambda x: nn.softmax(oc.where(oc.arange(12) < 5, x, -np.inf)),
+    "no gradient at all": lambda x: oc.detach(x),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_right_gradients_pass_and_one_percent_too_much_fails(name, monkeypatch):
+    assert checked(AWKWARD[name]) == ["finite differences"]
+    if name != "no gradient at all":
+        monkeypatch.setitem(elementwise.RULES, "tanh", (lambda g, y, x: g * (1.01 - y * y),))
+        if name != "batch norm":
+            with pytest.raises(CheckError, match=r"the gradient of (b|w) is wrong"):
+                checked(AWKWARD[name], optimizer="sgd")
+
+
+def test_a_gradient_that_is_not_finite_fails(monkeypatch):
+    monkeypatch.setitem(elementwise.RULES, "tanh", (lambda g, y, x: g * (-1 - y * y).apply("log"),))
+    with pytest.raises(CheckError, match=r"the gradient of b is wrong: .* by nan"):
+        checked(oc.relu)
+
+
+def scaled(owner, name, factor):
+    right = getattr(owner, name)
+
+    def wrong(*arguments):
+        result = right(*arguments)
+        return {key: each * factor for key, each in result.items()} if isinstance(result, dict) else result * factor
+
+    return owner, name, wrong
+
+
+@pytest.mark.parametrize(
+    ("keys", "fault"),
+    [
+        ({"optimizer": "adam"}, scaled(optimizers.Step, "adam", -1)),
+        ({"optimizer": "adam", "weight_decay": 0.1, "scalars": "f32"}, scaled(optimizers.Step, "adam", 1.01)),
+        ({"optimizer": "adamw", "schedule": "wsd", "decay_frac": 0.8}, scaled(optimizers, "learning_rate", 1.001)),
+        ({"optimizer": "sgd", "momentum": 0.9, "nesterov": True, "lr": 1e-7}, scaled(optimizers.Step, "sgd", 0.999)),
+        ({"optimizer": "sgd", "clip_norm": 0.01}, scaled(optimizers.Step, "clipped", 1.001)),
+        ({"optimizer": "adam", "accumulate": 3, "warmup": 4}, scaled(optimizers.Step, "accumulated", 3)),
+        (
+            {"optimizer": "sgd", "schedule": "cosine", "warmup": 100, "total_steps": 9000, "final_frac": 0.1},
+            (rates, "_DECAYS", {"cosine": lambda progress: 1 - progress}),
+        ),
+    ],
+)
+def test_an_update_must_follow_its_formula(keys, fault, monkeypatch):
+    assert checked(oc.relu, **keys)[1] == f"the formula of {keys['optimizer']}"
+    monkeypatch.setattr(*fault)
+    with pytest.raises(CheckError, match="does not follow the formula"):
+        checked(oc.relu, **keys)
