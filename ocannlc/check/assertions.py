@@ -82,8 +82,8 @@ def _check_expected(trial: Trial, program: Program, outputs: Mapping[str, Array]
     check_outputs({**weights, **outputs}, wanted, dict.fromkeys(weights, tolerance) | tolerances)
     # A small step in the wrong direction stays within the tolerance of the weight itself.
     trained = {weight: start for weight, start in first.items() if weight.trainable and weight.name in weights}
-    after = ({weight: arrays[str(weight.name)] for weight in trained} for arrays in (weights, wanted))
-    if (trial.rtol, trial.atol) == (None, None) and (problem := update_problem(trained, *after, tolerance)):
+    ours, theirs = ({weight: arrays[str(weight.name)] for weight in trained} for arrays in (weights, wanted))
+    if (trial.rtol, trial.atol) == (None, None) and (problem := update_problem(trained, ours, theirs, tolerance)):
         raise CheckError(problem)
 
 

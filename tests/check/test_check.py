@@ -240,7 +240,11 @@ def test_goldens_depend_on_the_program_alone():
 
 @pytest.mark.parametrize(
     ("steps", "sign", "verdict"),
-    [(3, 1, "pass"), (2, 1, "fail: in main: in call 2: the update of w"), (3, -1, "fail: in main: in call 3: the update of w")],
+    [
+        (3, 1, "pass"),
+        (2, 1, "fail: in main: in call 2: the update of w"),
+        (3, -1, "fail: in main: in call 3: the update of w"),
+    ],
 )
 def test_expect_names_weights_after_the_steps_however_small_they_are(steps, sign, verdict):
     model = "import ocannlc as oc\ndef main():\n    return oc.einsum('i;i=>', oc.param('w', 1.0), oc.input('x', '2'))"
