@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ocannlc.formats.errors import FormatError, InputError
-from ocannlc.formats.files import PathLike, reading, writing
+from ocannlc.formats.files import PathLike, is_stream, reading, writing
 from ocannlc.formats.ir.dtypes import BY_NUMPY_NAME, DType
 from ocannlc.formats.ir.program import Shape, TensorType
 from ocannlc.formats.tensors import tables
@@ -73,7 +73,7 @@ def read_any(
         if start.startswith((b"PK\3\4", b"PK\5\6")):
             return read_npz(file, only, cache)
         problem = next((kind for sign, kind in _OTHER_KINDS.items() if start.startswith(sign)), None)
-        if not problem and start and (Path(path).suffix.lower() in tables.SUFFIXES or not os.path.isfile(path)):
+        if not problem and start and (Path(path).suffix.lower() in tables.SUFFIXES or is_stream(path)):
             return tables.read_table(file.read(), path)
     other = "is not an .npz, .npy, .safetensors, .csv or torch.save file" if start else "is empty"
     raise FormatError(f"{path} {problem or other}")
