@@ -133,7 +133,7 @@ def judged(text, **keys):
         ("set: {numerics.reorder: off}", {}, "skip: .*`schedule` has already used True"),
         ("define: {by: 3}", {}, "error: .*too late for `define`"),
         ("goldens: [affine]", {}, "error: .*no earlier stage can be a golden"),
-        ("weights: ../other.npz", {}, "error: the program has no weight 'v'; there are none"),
+        ("weights: ../other.npz", {}, "error: .*has arrays that are not parameters: v; there are none"),
     ],
 )
 def test_ir_does_not_pass_for_what_it_is_too_late_to_do(more, keys, verdict):
