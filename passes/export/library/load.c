@@ -140,7 +140,7 @@ static model_status assign(model_context *context, const struct checkpoint *file
         const char *name = program.weights[n].described.name;
         if (!array->values && !may_pass_over(name)) return misfit(file, name, "is missing");
         if (array->values && !values_fit(&program.weights[n], array->type, array->values))
-            return misfit(file, name, "holds a value that overflows its type");
+            return misfit(file, name, "holds a value that overflows its type, or values that mostly underflow it");
     }
     for (int n = 0; n < program.weight_count; n++) {
         const struct array *array = &file->arrays[n];

@@ -151,8 +151,8 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(net, step):
             ({"plain": arrays["plain"].T}, "plain has another shape"),
             ({"plain": arrays["plain"].astype("i4")}, "plain has another type"),
             ({"half": arrays["half"] * 1e5}, "half holds a value that overflows"),
-            ({"half": arrays["half"] * 1e-9}, "half holds a value that overflows"),
-            ({"half": arrays["half"] * 1e-7}, "half holds a value that overflows"),
+            ({"half": arrays["half"] * 1e-9}, "half holds .* underflow"),
+            ({"half": arrays["half"] * 1e-7}, "half holds .* underflow"),
             ({"eight": arrays["eight"] * np.inf}, "eight holds a value that overflows"),
         ]:
             oc.save_checkpoint("state", {name: a for name, a in (arrays | changed).items() if a is not None})
