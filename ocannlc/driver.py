@@ -9,23 +9,27 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ocannlc.formats.config.settings import Rank, Settings
-from ocannlc.formats.errors import ConfigError, FormatError, InputError, UnsupportedError
-from ocannlc.formats.files import PathLike
+from ocannlc.formats.errors import ConfigError, FormatError, InputError
+from ocannlc.formats.file_guard import PathLike
 from ocannlc.formats.ir.unit import Unit, verify
 
 if TYPE_CHECKING:
     from ocannlc.formats.ir.affine import Affine
+    from ocannlc.formats.ir.gpu import Gpu
     from ocannlc.formats.ir.graph import Graph
     from ocannlc.formats.ir.objects import Object
-    from ocannlc.formats.ir.scheduled import Scheduled
+    from ocannlc.formats.ir.scheduled import Scheduled, Target
     from ocannlc.formats.ir.shaped import Shaped
+    from ocannlc.passes.schedule.tuning.measure import Measurer
     from ocannlc.runtime.compiled import CompiledProgram
+    from ocannlc.runtime.gpu.driver import Device
     from ocannlc.runtime.program import Program
 
 P = TypeVar("P")
@@ -47,7 +51,7 @@ def _uncollected() -> Iterator[None]:
 
 def preload(name: str) -> None:
     """Import a pass now, while the one before it in the pipe is still at work."""
-    import_module("ocannlc.scheduling" if name == "schedule" else f"ocannlc.passes.{name}")
+    import_module(f"ocannlc.passes.{name}")
 
 
 def _after(name: str, before: Unit[Any] | None, program: P, settings: Settings, **fields: Any) -> Unit[P]:
@@ -116,11 +120,6 @@ def grad_if_asked(unit: Unit[Shaped], settings: Settings, wrt: Sequence[str]) ->
     return grad(unit, settings, wrt) if asked else unit
 
 
-def _require(settings: Settings, key: str, *served: str) -> None:
-    if settings.text(key) not in served:
-        raise UnsupportedError(f"{key}={settings.text(key)} is not supported yet; use {' or '.join(served)}")
-
-
 def _as_it_runs(program: Shaped, settings: Settings) -> Shaped:
     """Training that `grad` has not taken up is dropped, and every change of type is written out."""
     from ocannlc.passes.common.modes import for_inference
@@ -147,11 +146,19 @@ class Wishes:
     explain: bool = False
 
 
-def schedule(unit: Unit[Affine], settings: Settings, wishes: Wishes | None = None) -> Unit[Scheduled]:
-    from ocannlc.scheduling import searched
+def _device(settings: Settings) -> Device:
+    from ocannlc.runtime.gpu.devices import choose_device
 
-    if settings.text("backend") == "cpu":
-        _require(settings, "precision.compute", "f32", "native")
+    return choose_device(settings.text("backend"), settings.text("gpu.device"))
+
+
+def _device_limits(settings: Settings) -> tuple[Gpu, int]:
+    device = _device(settings)
+    return device.gpu, device.units
+
+
+def schedule(unit: Unit[Affine], settings: Settings, wishes: Wishes | None = None) -> Unit[Scheduled]:
+    from ocannlc.passes import schedule as scheduling
 
     def scheduled(program: Scheduled) -> Unit[Scheduled]:
         return _after("schedule", unit, program, settings, source=unit.source)
@@ -159,13 +166,31 @@ def schedule(unit: Unit[Affine], settings: Settings, wishes: Wishes | None = Non
     def build(program: Scheduled, tick: Callable[[], None]) -> CompiledProgram:
         return native(codegen(scheduled(program), settings, tick), settings)
 
+    def measuring(target: Target) -> AbstractContextManager[Measurer]:
+        from ocannlc.bench import measurer
+
+        exact = not settings.switch("numerics.reorder")
+        return measurer.measuring(target, partial(_device, settings), build, exact=exact)
+
     wishes = wishes or Wishes()
-    outcome = searched(unit.program, settings, wishes.lock, wishes.locked, build)
+    locking = scheduling.locking_for(settings, wishes.lock, strict=wishes.locked)
+    program, outcome = scheduling.schedule(
+        unit.program, settings, locking, partial(_device_limits, settings), measuring
+    )
     if wishes.explain:
         from ocannlc.passes.schedule.explain import explanation
 
         print(*explanation(outcome), sep="\n", file=sys.stderr)
-    return scheduled(outcome.finished())
+    return scheduled(program)
+
+
+def after_rewrite(unit: Unit[Affine], settings: Settings, name: str) -> Unit[Affine]:
+    """The unit as `schedule` has it once the rewrite of this name has run."""
+    from ocannlc.passes import schedule as scheduling
+
+    return replace(
+        unit, program=scheduling.after_rewrite(unit.program, settings, partial(_device_limits, settings), name)
+    )
 
 
 def codegen(unit: Unit[Scheduled], settings: Settings, tick: Callable[[], None] = lambda: None) -> Unit[Object]:

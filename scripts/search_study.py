@@ -31,15 +31,17 @@ from ocannlc.check.comparison import Tolerance, check_outputs
 from ocannlc.formats.codec.irfile import open_unit
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.ir.unit import Unit
-from ocannlc.passes.schedule import Scheduler
+from ocannlc.passes.schedule.dataflow import Flow
+from ocannlc.passes.schedule.rewrites import Context, rewritten
 from ocannlc.passes.schedule.search.branch_and_bound import Strategy
-from ocannlc.passes.schedule.search.model import Model
+from ocannlc.passes.schedule.search.entries import Scheduler
+from ocannlc.passes.schedule.search.model import CpuModel
 from ocannlc.passes.schedule.search.planning import Plan, Planner
 from ocannlc.passes.schedule.search.solving import Locking, Solver
+from ocannlc.passes.schedule.target import machine_of
 from ocannlc.passes.schedule.tuning.neighbours import Move, applied
 from ocannlc.runtime.inputs import random_inputs
 from ocannlc.runtime.native import NativeProgram
-from ocannlc.scheduling import machine_of
 
 BUDGET = 60
 ROUNDS = 30
@@ -71,7 +73,7 @@ def other_way_round(planner: Planner, plan: Plan) -> Plan:
 
 
 def as_one_kernel(planner: Planner, plan: Plan) -> Plan:
-    (cheapest, *_) = planner.grouping(plan.arrangement, plan.arrangement.call).as_one_kernel()
+    (cheapest, *_) = planner.fusion(plan.arrangement, plan.arrangement.call).as_one_kernel()
     return applied(planner, plan, Move((cheapest.choice,)))
 
 
@@ -87,8 +89,10 @@ def cases() -> None:
     for name, (model, alternative) in studied.items():
         settings = resolve(Request())
         affine = driver.lower(driver.shapes(driver.frontend(model, settings, {}, None), settings, {}), settings)
-        solver = Solver(Model(machine_of(settings), settings.whole("threads"), reorder=True), Strategy(), Locking())
-        ((placed,),) = (scheduler := Scheduler(affine.program, solver)).outcome().subgraphs
+        costs = CpuModel(machine_of(settings), settings.whole("threads"), reorder=True)
+        flows = [rewritten(Flow.of(affine.program, entry), Context(costs)) for entry in affine.program.entries]
+        solver = Solver(costs, Strategy(), Locking())
+        ((placed,),) = (scheduler := Scheduler(affine.program, flows, solver)).outcome().subgraphs
         chosen, solution = scheduled(affine), placed.solution
         other = scheduler.outcome({solution.key: alternative(solution.planner, solution.plan)}).program
         (ours, theirs), (_, ratio) = raced([loaded(chosen), loaded(replace(chosen, program=other))])

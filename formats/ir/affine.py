@@ -5,6 +5,8 @@ by position, and the last step is the result.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 from ocannlc.formats.codec.records import Ref
@@ -180,7 +182,7 @@ Step = Const | Load | IndexValue | Within | Position | Apply | Reducing
 Body = tuple[Step, ...]
 
 
-@frozen
+@dataclass(frozen=True)
 class Stage:
     """A tensor and its expression, which has at most one reduction."""
 
@@ -196,7 +198,7 @@ class Stage:
     def type(self) -> TensorType:
         return TensorType(self.dtype, self.shape)
 
-    @property
+    @cached_property
     def reduce(self) -> Reducing | None:
         return next((step for step in self.body if isinstance(step, Reducing)), None)
 
@@ -235,6 +237,28 @@ class Stage:
     def extents(self) -> dict[AxisName, int]:
         reduce = self.reduce
         return extents_of(RESULT, self.shape) | extents_of(REDUCED, reduce.extents if reduce else ())
+
+    @cached_property
+    def varies(self) -> list[frozenset[AxisName]]:
+        """For each step, the axes that its value varies with."""
+        return dependencies(self.body)
+
+    @cached_property
+    def term_steps(self) -> frozenset[int]:
+        """The steps that each term of the reduction needs."""
+        return frozenset(reachable(self.body, self.reduce.operands if self.reduce else ()))
+
+    @cached_property
+    def cell_steps(self) -> frozenset[int]:
+        """The steps that each cell needs, once the reduction is done."""
+        return frozenset(reachable(self.body, [len(self.body) - 1], through_reduce=False))
+
+    @cached_property
+    def signature(self) -> str:
+        """A text that is equal for stages which differ only in their tensors' names."""
+        slots = {name: number for number, name in enumerate(dict.fromkeys(load.tensor for load in self.loads))}
+        steps = [(slots[s.tensor], s.dtype, *map(str, s.index)) if isinstance(s, Load) else s for s in self.body]
+        return repr((self.shape, steps))
 
 
 @frozen

@@ -12,8 +12,8 @@ import yaml
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.yaml_files import composed
 from ocannlc.formats.errors import ConfigError, suggestion
-from ocannlc.formats.file_guard import updating
-from ocannlc.formats.files import PathLike, writing
+from ocannlc.formats.file_guard import PathLike, updating
+from ocannlc.formats.files import writing
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.gpu import Blocking
@@ -52,7 +52,8 @@ class Recomputation:
     """For a whole entry under a memory budget: the stages that run again, and whether memory came before speed."""
 
     stages: int
-    thrifty: bool
+    # `thrifty` in the file: whether the search put memory before speed.
+    memory_first: bool
     chosen_by: ChosenBy
     line: int = 0
 
@@ -118,7 +119,7 @@ def _lines(lock: Lock) -> Iterator[str]:
     yield from ("", "budgets:") if lock.budgets else ()
     for key, again in lock.budgets.items():
         yield from ("", *_key_lines(key, "budget"), f"  chosen_by: {again.chosen_by}")
-        yield from (f"  recomputed: {again.stages}", f"  thrifty: {str(again.thrifty).lower()}")
+        yield from (f"  recomputed: {again.stages}", f"  thrifty: {str(again.memory_first).lower()}")
 
 
 class _Reader:

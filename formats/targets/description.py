@@ -1,32 +1,71 @@
 """A machine as the cost model sees it, and the YAML file that can replace any part of that."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 from ocannlc.formats.config.keys import number_in
 from ocannlc.formats.errors import ConfigError, suggestion
-from ocannlc.formats.files import PathLike
-from ocannlc.formats.frozen import frozen
+from ocannlc.formats.file_guard import PathLike
 from ocannlc.formats.targets.machine import Cpu
 
 VERSION = 1
 
 
-@frozen
+def _key(default: float, meaning: str, least: float = 0, most: float = 1e9) -> Any:
+    return field(default=default, metadata={"key": (least, most, meaning)})
+
+
+@dataclass(frozen=True)
 class Machine:
-    """The defaults suit server cores of the last ten years. None is timed, so schedules repeat."""
+    """Every constant of the CPU's cost model. The defaults suit server cores of the last ten years.
+
+    None is timed when compiling, so schedules repeat.
+    """
 
     cpu: Cpu
     # As `cpu.target` would name it.
     target: str = "host"
-    vector_ports: float = 2.0
-    load_ports: float = 2.0
-    latency: float = 4.0
-    gather_cycles: float = 1.5
-    l2_bytes_per_cycle: float = 32.0
-    far_bytes_per_cycle: float = 6.0
-    launch_cycles: float = 3000.0
-    straggle: float = 0.08
+
+    vector_ports: float = _key(2.0, "vector operations that start each cycle", 0.1, 64)
+    load_ports: float = _key(2.0, "vector loads that start each cycle", 0.1, 64)
+    latency: float = _key(4.0, "cycles for a multiply-add", 1, 1000)
+    gather_cycles: float = _key(1.5, "for each lane of a gather or a scatter", 0.1, 1000)
+    l2_bytes_per_cycle: float = _key(32.0, "from the second-level cache", 0.01, 4096)
+    far_bytes_per_cycle: float = _key(6.0, "from beyond it", 0.01, 4096)
+    launch_cycles: float = _key(3000.0, "to start and join the threads of a kernel")
+    straggle: float = _key(0.08, "the share of a task that the last thread runs alone", most=16)
+
+    task_cycles: float = _key(150, "for a thread to claim a task")
+    nest_cycles: float = _key(40, "to enter a nest's loops")
+    tile_cycles: float = _key(12, "to start and finish a register tile of a reduction")
+    map_tile_cycles: float = _key(0.5, "the same for a tile of an elementwise stage")
+    fold_cycles: float = _key(10, "to fold a vector's lanes into one number")
+    miss_cycles: float = _key(30, "for the miss that starts each separate run of memory")
+    aliasing_cycles: float = _key(1.07, "for each term of each row, where all rows share one cache set")
+
+    guarded_loads: float = _key(3.0, "what a load with a bounds check is worth, in plain loads")
+    guarded_term_loads: float = _key(7.0, "the same inside a reduction's loop, which the check cannot leave")
+    transposing_loads: float = _key(10, "the same for a load that is transposed by shuffles")
+    strided_loads: float = _key(5, "added to a vector load whose next term is too far away to be prefetched")
+    gapped_loads: float = _key(1, "added where it is near, but past lines that the tile does not use")
+    irregular_loads: float = _key(4, "added to a row's load whose terms have no fixed stride")
+    far_row_loads: float = _key(4, "added where each term of the rows takes a new cache line")
+    conflicting_row_loads: float = _key(10, "in its place, where those lines fall into few cache sets")
+    unused_line_loads: float = _key(0.5, "added for each vector of a cache line that a tile leaves unused")
+
+    load_interference: float = _key(0.1, "the share of a term's loads that its arithmetic does not hide", most=1)
+    epilogue_interference: float = _key(0.3, "the same for the lesser of an epilogue's loads and arithmetic", most=1)
+    exposed_fetch: float = _key(0.3, "the same for a product's fetches from beyond the cache", most=1)
+    l1_fetch: float = _key(0.1, "the cost of the first-level cache, as a share of the second's", most=1)
+    l2_fetch: float = _key(0.5, "the same for a nearly empty second-level cache", most=1)
+    l1_share: float = _key(0.75, "the share of the first-level cache that an operand can stay in", most=1)
+    reuse_saving: float = _key(0.9, "the share of a fetch that is saved if the last task made it too", most=1)
+    window_overlap: float = _key(1.5, "what a task's windows read, over the task's share of a tensor", 1)
+
+    transform_point_cycles: float = _key(0.35, "for each point of a Winograd transform, for each vector")
+    transform_traffic: float = _key(1.25, "how often its result crosses the cache, written or read")
+    one_vector_slowdown: float = _key(1.7, "of its product, if the register tile is one vector wide", 1)
 
 
 # key: its least and greatest value, and its meaning
@@ -35,17 +74,8 @@ _CPU_KEYS = {
     "l1_bytes": (1 << 10, 1 << 30, "a core's first-level data cache"),
     "l2_bytes": (1 << 10, 1 << 34, "a core's second-level cache"),
 }
-_RATE_KEYS = {
-    "vector_ports": (0.1, 64, "vector operations that start each cycle"),
-    "load_ports": (0.1, 64, "vector loads that start each cycle"),
-    "latency": (1, 1000, "cycles for a multiply-add"),
-    "gather_cycles": (0.1, 1000, "for each lane of a gather or a scatter"),
-    "l2_bytes_per_cycle": (0.01, 4096, "from the second-level cache"),
-    "far_bytes_per_cycle": (0.01, 4096, "from beyond it"),
-    "launch_cycles": (0, 1e9, "to start and join the threads of a kernel"),
-    "straggle": (0, 16, "the share of a task that the last thread runs alone"),
-}
-KEYS = _CPU_KEYS | _RATE_KEYS
+_COST_KEYS = {each.name: each.metadata["key"] for each in fields(Machine) if each.metadata}
+KEYS = _CPU_KEYS | _COST_KEYS
 
 
 def read_machine(path: PathLike, target: str, describe_target: Callable[[str], Cpu]) -> Machine:
@@ -86,5 +116,5 @@ def show_machine(machine: Machine) -> str:
         f"target: {machine.target}": f"{cpu.tune}, with vectors of {cpu.vector_bytes} bytes",
     }
     lines |= {f"{key}: {getattr(cpu, key)}": meaning for key, (*_, meaning) in _CPU_KEYS.items()}
-    lines |= {f"{key}: {getattr(machine, key):g}": meaning for key, (*_, meaning) in _RATE_KEYS.items()}
-    return "".join(f"{line:<28}# {meaning}\n" if meaning else f"{line}\n" for line, meaning in lines.items())
+    lines |= {f"{key}: {getattr(machine, key):g}": meaning for key, (*_, meaning) in _COST_KEYS.items()}
+    return "".join(f"{line:<32}# {meaning}\n" if meaning else f"{line}\n" for line, meaning in lines.items())

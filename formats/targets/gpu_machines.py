@@ -39,6 +39,17 @@ class GpuMachine:
     launch_cycles: int = 3000
     # That a kernel of several nests may touch. Metal has 31 buffers, and some are kept for checks.
     most_tensors: int = 24
+    # The turns of a loop whose loads are on their way together.
+    turns_in_flight: int = 8
+    # The share of the shorter of a unit's work and its waiting that the longer does not hide.
+    unhidden: float = 0.3
+    # For a thread to find its cells; and to address, load and stage a cell, alone or in a vector.
+    index_operations: int = 12
+    fetch_operations: int = 6
+    vector_fetch_operations: int = 1
+    # A unit issues for so many warps at once, and a warp's next operation waits for about so many cycles.
+    issuing_warps: int = 4
+    issue_cycles: int = 2
 
 
 def _nvidia(arch: str, units: int, threads: int, shared: int, lanes: int, matrix: int, memory: int) -> GpuMachine:

@@ -17,14 +17,15 @@ from ocannlc.check.comparison import EXACT, Tolerance, mismatch
 from ocannlc.check.tolerances import default_tolerance
 from ocannlc.check.updates import State, state_of, update_problem
 from ocannlc.formats.config.settings import ConfigWarning
-from ocannlc.formats.errors import InputError
+from ocannlc.formats.errors import InputError, UnsupportedError
 from ocannlc.formats.ir.program import Role
-from ocannlc.formats.ir.scheduled import Scheduled
+from ocannlc.formats.ir.scheduled import Scheduled, Target
 from ocannlc.formats.targets.host import require_runnable
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.passes.schedule.tuning.measure import OutOfTime
 from ocannlc.runtime.compiled import CompiledProgram
+from ocannlc.runtime.gpu.driver import Device
 from ocannlc.runtime.inputs import random_inputs
 
 Tick = Callable[[], None]
@@ -135,11 +136,15 @@ class Measurer:
 
 @contextmanager
 def measuring(
-    cpu: Cpu, build: Callable[[Scheduled, Tick], CompiledProgram], *, exact: bool, hertz: float | None = None
+    target: Target, device: Callable[[], Device], build: Callable[[Scheduled, Tick], CompiledProgram], *, exact: bool
 ) -> Iterator[Measurer]:
-    """Progress shows on a terminal. `hertz` is a GPU's, where one runs the candidates."""
-    if hertz is None:
-        require_runnable(cpu)
+    """Progress shows on a terminal. `device` finds the GPU that is to run the candidates, if the target is one."""
+    if isinstance(target, Cpu):
+        require_runnable(target)
+    try:
+        hertz = 0 if isinstance(target, Cpu) else device().hertz
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{error}. Measured search runs kernels; --search model needs no device") from None
     # Its monitor would be a thread, and code is compiled in forked processes only while there is none.
     quiet = type("Bar", (tqdm,), {"monitor_interval": 0})
     shape = "measuring {percentage:3.0f}% of the budget |{bar:20}|{postfix}"

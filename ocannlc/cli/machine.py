@@ -16,7 +16,7 @@ def command(
     """Print the machine as the cost model sees it, as a file for `cpu.machine`."""
     from ocannlc.bench.calibration import with_measured_rates
     from ocannlc.formats.targets.description import show_machine
-    from ocannlc.scheduling import machine_of
+    from ocannlc.passes.schedule.target import machine_of
 
     settings = options.settings_for(options.request(profile, sets, config))
     machine = machine_of(settings)

@@ -1,144 +1,120 @@
-"""`schedule`: decides what is fused, packed, tiled and threaded, and where everything is kept."""
+"""`schedule`: decides what is fused, packed, tiled and threaded, and where everything is kept.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain
-from math import prod
+It rewrites the stages (`rewrites`), searches for their kernels (`search`, with the levels in `cpu` and `gpu`), and
+plans the memory (`memory`). `tuning` improves on the search by timing, and `explain` gives its reasons.
+"""
 
-from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir import affine
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ocannlc.formats.config.keys import NONE
+from ocannlc.formats.config.settings import Settings
+from ocannlc.formats.errors import ConfigError
+from ocannlc.formats.file_guard import PathLike
 from ocannlc.formats.ir.affine import Affine
-from ocannlc.formats.ir.layout import Layout, row_major
-from ocannlc.formats.ir.scheduled import Entry, Scheduled, Search
-from ocannlc.formats.results.locks import Key, Lock, Locked, Recomputation, outranks
-from ocannlc.passes.schedule.assembly import MOST_CYCLES, Placed, assembled
-from ocannlc.passes.schedule.cpu.rules import CpuRules
+from ocannlc.formats.ir.scheduled import Scheduled, Target
+from ocannlc.formats.results.locks import Lock, read_lock, update_lock
 from ocannlc.passes.schedule.dataflow import Flow
-from ocannlc.passes.schedule.memory.arena import plan_memory
-from ocannlc.passes.schedule.memory.budget import Budget, Fit, within
-from ocannlc.passes.schedule.memory.rematerialization import Rung, ladder
+from ocannlc.passes.schedule.memory.budget import Budget
+from ocannlc.passes.schedule.rewrites import Context, rewritten
 from ocannlc.passes.schedule.rewrites.winograd.placement import with_guards
-from ocannlc.passes.schedule.rewrites.winograd.transforms import Convolution
-from ocannlc.passes.schedule.search.planning import Plan
-from ocannlc.passes.schedule.search.solving import Solver
-from ocannlc.passes.schedule.search.subgraphs import Analysis, Rules, Subgraph
+from ocannlc.passes.schedule.search.branch_and_bound import Exhaustive, Rule, Strategy
+from ocannlc.passes.schedule.search.entries import Outcome, Scheduler
+from ocannlc.passes.schedule.search.solving import Locking, Solver
+from ocannlc.passes.schedule.target import FindDevice, cost_model, with_used_extensions
+
+if TYPE_CHECKING:
+    from ocannlc.passes.schedule.tuning.measure import Measurer
+
+MOST_EXHAUSTIVE_LEAVES = 300_000
+_NUMERICS = ("numerics.reorder", "precision.storage", "precision.compute")
+
+Measuring = Callable[[Target], AbstractContextManager["Measurer"]]
+"""Gives what builds and times the autotuner's candidates. A pass cannot run code, so its caller supplies that."""
 
 
-@dataclass(frozen=True)
-class _Cut:
-    """An entry in subgraphs, with so many stages recomputed."""
+def schedule(
+    program: Affine, settings: Settings, locking: Locking, find_device: FindDevice, measuring: Measuring
+) -> tuple[Scheduled, Outcome]:
+    """The scheduled program, and the search's own account of it."""
+    started, search = time.monotonic(), settings.text("schedule.search")
 
-    analysis: Analysis
-    rung: Rung
-    subgraphs: list[Subgraph]
-    thrifty: bool
+    # 1. Rewrite each entry.
+    context = _context(settings, find_device)
+    flows = [rewritten(Flow.of(program, entry), context) for entry in program.entries]
+    model = with_used_extensions(context.model, flows)
+
+    # 2. Search for kernels, or replay those of the lock file, and plan their memory.
+    def scheduler_with(strategy: Strategy) -> Scheduler:
+        return Scheduler(program, flows, Solver(model, strategy, locking), _memory_budget(settings))
+
+    is_exhaustive = search == "exhaustive" and not locking.strict
+    if is_exhaustive:
+        # It is a check, and a replay would check nothing.
+        locking = replace(locking, lock=Lock())
+    scheduler = scheduler_with(Rule() if search == "none" else Strategy())
+    outcome = scheduler.outcome()
+    if is_exhaustive:
+        _require_small(outcome.program.search.space)
+        scheduler = scheduler_with(Exhaustive())
+        outcome = scheduler.outcome()
+
+    # 3. Time the neighbours of that schedule, and record what was chosen.
+    if search == "measure" and not locking.strict:
+        outcome = _autotuned(scheduler, outcome, measuring, started, settings.number("schedule.budget"))
+    if locking.path and not locking.strict:
+        update_lock(locking.path, lambda found: scheduler.recorded(outcome, found))
+
+    # 4. Guard Winograd's convolutions. It comes last, so that it changes neither the search nor a lock file.
+    convolutions = {entry.name: flow.convolutions for entry, flow in zip(program.entries, flows, strict=True)}
+    return with_guards(outcome.program, convolutions), outcome
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """A schedule and, for each entry, the subgraphs that its kernels come from."""
-
-    program: Scheduled
-    subgraphs: list[list[Placed]]
-    convolutions: Mapping[str, Sequence[Convolution]]
-
-    def finished(self) -> Scheduled:
-        """The program to run. `program` has only the kernels that the search chose, without Winograd's guards."""
-        return with_guards(self.program, self.convolutions)
+def after_rewrite(program: Affine, settings: Settings, find_device: FindDevice, name: str) -> Affine:
+    """The program as the rewrites up to this one leave it."""
+    context, entries = _context(settings, find_device), []
+    for entry in program.entries:
+        entries.append(replace(entry, stages=rewritten(Flow.of(program, entry), context, last=name).stages))
+    return replace(program, entries=tuple(entries))
 
 
-class Scheduler:
-    def __init__(self, program: Affine, solver: Solver, budget: Budget | None = None) -> None:
-        self.program, self.solver, self.budget = program, solver, budget
-        self._cuts: dict[int, _Cut] = {}
-        self._budgets: dict[Key, Recomputation] = {}
+def locking_for(settings: Settings, path: PathLike | None, *, strict: bool) -> Locking:
+    numerics = " ".join(f"{key.partition('.')[2]}={settings.text(key).lower()}" for key in _NUMERICS)
+    if path is None and strict:
+        raise ConfigError("--locked needs --lock FILE")
+    return Locking(numerics) if path is None else Locking(numerics, read_lock(path), os.fspath(path), strict)
 
-    def _entry(
-        self, source: affine.Entry, cut: _Cut, claimed: Mapping[Ref, Layout], plans: Mapping[Key, Plan]
-    ) -> tuple[Entry, list[Placed]]:
-        flow, placed = cut.rung.flow, []
-        layouts = {port.tensor: row_major(len(port.shape)) for port in source.inputs} | dict(claimed)
-        for subgraph in cut.subgraphs:
-            found = {name: layouts.get(name) for name in subgraph.inputs}
-            solution = self.solver.solution(source.name, subgraph, found, thrifty=cut.thrifty)
-            solution = replace(solution, plan=plans[solution.key]) if solution.key in plans else solution
-            placed.append(Placed.of(subgraph, solution))
-            layouts.update([*placed[-1].layouts(), *placed[-1].claims()])
-        kernels = assembled(flow, placed, cut.analysis.absorbed)
-        entry = Entry(source.name, source.inputs, kernels, source.outputs, flow.updates, source.checks, source.role)
-        return plan_memory(entry), placed
 
-    def _rules(self) -> Rules:
-        model, roomy = self.solver.model, self.budget is None
-        if not model.gpu:
-            return CpuRules(model, roomy=roomy)
-        from ocannlc.passes.schedule.gpu.rules import GpuRules
+def _context(settings: Settings, find_device: FindDevice) -> Context:
+    has_budget = _memory_budget(settings) is not None
+    return Context(cost_model(settings, find_device), settings.switch("numerics.winograd"), has_budget)
 
-        return GpuRules(model.gpu, reorder=model.reorder, roomy=roomy)
 
-    def _cut(self, source: affine.Entry, claimed: Mapping[Ref, Layout], taken: int) -> _Cut:
-        """Entries share one arena, of which others already need the bytes `taken`."""
-        analysis = Analysis(Flow.of(self.program, source), reorder=self.solver.model.reorder, rules=self._rules())
+def _memory_budget(settings: Settings) -> Budget | None:
+    text = settings.text("memory.budget")
+    return None if text == NONE else "minimize" if text == "minimize" else int(text)
 
-        def cut(rung: Rung, thrifty: bool) -> _Cut:
-            return _Cut(analysis, rung, list(analysis.subgraphs(rung.flow)), thrifty)
 
-        def fit(rung: Rung, thrifty: bool) -> Fit:
-            entry, _ = self._entry(source, cut(rung, thrifty), claimed, {})
-            return Fit(rung, thrifty, entry.transient_bytes(self.solver.model.threads), _cycles(entry))
-
-        rungs = ladder(analysis.flow)
-        whole = cut(next(rungs), False)
-        if self.budget is None:
-            return whole
-        key = self.solver.budget_key(whole.subgraphs, self.budget)
-        if locked := self.solver.locked_budget(source.name, key):
-            counts = []
-            for rung in chain([whole.rung], rungs):
-                if rung.recomputed == locked.stages:
-                    return cut(rung, locked.thrifty)
-                counts.append(rung.recomputed)
-            self.solver.no_such_rung(locked, counts)
-        chosen = within(max(taken, 0 if self.budget == "minimize" else self.budget), whole.rung, rungs, fit)
-        self._budgets[key] = Recomputation(chosen.rung.recomputed, chosen.thrifty, self.solver.chosen_by)
-        return cut(chosen.rung, chosen.thrifty)
-
-    def outcome(self, plans: Mapping[Key, Plan] | None = None) -> Outcome:
-        """`plans` take the place of the solver's. The entry with the most arithmetic lays out the weights first."""
-        program, claimed, made, taken = self.program, dict[Ref, Layout](), {}, 0
-        work = [sum(prod(stage.extents.values()) for stage in entry.stages) for entry in program.entries]
-        for number in sorted(range(len(work)), key=lambda number: -work[number]):
-            if number not in self._cuts:
-                self._cuts[number] = self._cut(program.entries[number], claimed, taken)
-            made[number] = self._entry(program.entries[number], self._cuts[number], claimed, plans or {})
-            claimed.update(claim for placed in made[number][1] for claim in placed.claims())
-            taken = max(taken, made[number][0].transient_bytes(self.solver.model.threads))
-        if plans is None and isinstance(self.budget, int) and taken > self.budget:
-            self.solver.over_budget(self.budget, taken)
-        entries, subgraphs = tuple(made[n][0] for n in sorted(made)), [made[n][1] for n in sorted(made)]
-        layouts = tuple(claimed.get(weight.tensor) or row_major(len(weight.shape)) for weight in program.weights)
-        model, search = self.solver.model, self._search(entries, subgraphs)
-        target = model.gpu.gpu if model.gpu else model.cpu
-        convolutions = {entries[number].name: cut.analysis.flow.convolutions for number, cut in self._cuts.items()}
-        return Outcome(
-            Scheduled(program.weights, layouts, entries, target, model.threads, search), subgraphs, convolutions
+def _require_small(leaves: int) -> None:
+    if leaves > MOST_EXHAUSTIVE_LEAVES:
+        raise ConfigError(
+            f"the space has {leaves} leaves, which is too large for --search exhaustive "
+            f"(at most {MOST_EXHAUSTIVE_LEAVES}); --search model finds the same schedule"
         )
 
-    def _search(self, entries: Sequence[Entry], subgraphs: Sequence[list[Placed]]) -> Search:
-        tally, cost = self.solver.tally(), min(max(map(_cycles, entries)), MOST_CYCLES)
-        replayed = all(placed.solution.replayed for entry in subgraphs for placed in entry)
-        counts = tally.leaves, tally.expanded, tally.scored, tally.fathomed, tally.refuted
-        return Search("replay" if replayed else "model", *counts, timed=0, cost=cost)
 
-    def recorded(self, outcome: Outcome, lock: Lock) -> Lock:
-        """The lock with this outcome's choices in it. What it holds for other programs stays."""
-        subgraphs = dict(lock.subgraphs)
-        for solution in (placed.solution for entry in outcome.subgraphs for placed in entry):
-            if outranks(solution.chosen_by, lock.subgraphs.get(solution.key)):
-                subgraphs[solution.key] = Locked(solution.planner.choices(solution.plan), solution.chosen_by)
-        budgets = {key: new for key, new in self._budgets.items() if outranks(new.chosen_by, lock.budgets.get(key))}
-        return Lock(subgraphs, lock.budgets | budgets)
+def _autotuned(scheduler: Scheduler, outcome: Outcome, measuring: Measuring, started: float, seconds: float) -> Outcome:
+    from ocannlc.passes.schedule.tuning.measure import is_measured, measured
 
-
-def _cycles(entry: Entry) -> int:
-    return sum(kernel.cycles for kernel in entry.kernels if not kernel.setup)
+    if not is_measured(outcome):
+        with suppress(KeyboardInterrupt), measuring(outcome.program.target) as measurer:
+            outcome = measured(scheduler, outcome, measurer, started, seconds)
+    elif sys.stderr.isatty():
+        lock = scheduler.solver.locking.path
+        print(f"ocannlc: {lock} holds measured choices; delete its entries to measure again", file=sys.stderr)
+    return outcome

@@ -9,9 +9,9 @@ from ocannlc.formats.ir.affine import Dot, Stage
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.scheduled import Kernel, Nest, Storage, Tiling
 from ocannlc.formats.results.locks import ChosenBy, Key
-from ocannlc.passes.schedule.cpu.kernels import Planned
 from ocannlc.passes.schedule.dataflow import Flow, renamed
-from ocannlc.passes.schedule.search.model import Model
+from ocannlc.passes.schedule.search.model import CostModel, GpuModel
+from ocannlc.passes.schedule.search.nests import KernelPlan
 from ocannlc.passes.schedule.search.planning import Plan, Planner
 from ocannlc.passes.schedule.search.subgraphs import Subgraph
 
@@ -47,23 +47,23 @@ class Placed:
         """Of the stages that it stores."""
         arrangement = self.solution.plan.arrangement
         nests = arrangement.setup + arrangement.call
-        return ((self.names[nest.name], nest.price.layout) for nest in nests if nest.name in self.names)
+        return ((self.names[nest.name], nest.cost.layout) for nest in nests if nest.name in self.names)
 
     def claims(self) -> Iterator[tuple[Ref, Layout]]:
         return ((self.names[name], layout) for name, layout in self.solution.plan.arrangement.claims.items())
 
 
-def _run(stage: Stage, flow: Flow, model: Model) -> int:
+def _run(stage: Stage, flow: Flow, model: CostModel) -> int:
     """Runs cost about 1%, so they go where later layers magnify a sum's rounding and no gradient's noise drowns it."""
     reduce = stage.reduce
-    if not isinstance(reduce, Dot) or reduce.arithmetic.is_narrow or model.gpu or not model.reorder:
+    if not isinstance(reduce, Dot) or reduce.arithmetic.is_narrow or isinstance(model, GpuModel) or not model.reorder:
         return 0
     is_built_on = not flow.updates and stage.name not in flow.outputs
     return _LONGEST_RUN if is_built_on and max(reduce.extents) > _LONGEST_RUN else 0
 
 
 def _nests(
-    kernel: Planned,
+    kernel: KernelPlan,
     placed: Placed,
     names: dict[Ref, Ref],
     flow: Flow,
@@ -72,7 +72,7 @@ def _nests(
 ) -> Iterator[Nest]:
     searched = set(placed.subgraph.names)
     for nest, bound, chosen in zip(kernel.nests, kernel.bounds, kernel.choice.nests, strict=True):
-        stage, storage = renamed(nest.stage, names), Storage("constant" if setup else "arena", nest.price.layout)
+        stage, storage = renamed(nest.stage, names), Storage("constant" if setup else "arena", nest.cost.layout)
         if stage.name in flow.outputs or stage.name in placed.subgraph.effects.targets:
             storage = replace(storage, space="output" if stage.name in flow.outputs else "weight")
         elif nest.name in kernel.scratch:
@@ -104,8 +104,10 @@ def _title(nests: Sequence[Nest], reductions: Collection[Ref]) -> Ref:
     return next((name for name in largest.inlined if name in reductions), largest.stage.name)
 
 
-def assembled(flow: Flow, subgraphs: Sequence[Placed], absorbed: dict[Ref, tuple[Ref, ...]]) -> tuple[Kernel, ...]:
+def assembled(flow: Flow, subgraphs: Sequence[Placed]) -> tuple[Kernel, ...]:
     """Every subgraph's setup kernels, and then those of a call."""
+    assert flow.fusion
+    absorbed = flow.fusion.before.inlined
     namer, used, namings = flow.namer.copy(), set[Ref](), []
     for placed in subgraphs:
         names, arrangement = dict(placed.names), placed.solution.plan.arrangement

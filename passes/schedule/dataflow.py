@@ -16,7 +16,17 @@ if TYPE_CHECKING:
 
 
 @frozen
+class Fusion:
+    """An entry before and after the fixed rule fused it. The search may undo any of that."""
+
+    before: "Flow"
+    after: "Flow"
+
+
+@frozen
 class Flow:
+    """What a rewrite takes and gives: the stages of one entry in order, and what is known of their tensors."""
+
     stages: tuple[Stage, ...]
     leaves: Types
     weights: frozenset[Ref]
@@ -32,6 +42,7 @@ class Flow:
     laid_out: frozenset[Ref] = frozenset()
     # Those by Winograd's method, which get their guards after the search.
     convolutions: "tuple[Convolution, ...]" = ()
+    fusion: Fusion | None = None
 
     @staticmethod
     def of(program: Affine, entry: affine.Entry) -> "Flow":

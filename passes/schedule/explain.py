@@ -9,12 +9,14 @@ from ocannlc.formats.ir.gpu import Gpu
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest
 from ocannlc.formats.results.choices import Form
 from ocannlc.formats.results.locks import Key
-from ocannlc.passes.schedule import Outcome
 from ocannlc.passes.schedule.assembly import Placed, Solution
-from ocannlc.passes.schedule.cpu.kernels import Planned
-from ocannlc.passes.schedule.cpu.pricing import Arranged, Priced
+from ocannlc.passes.schedule.cpu.pricing import NestCost
 from ocannlc.passes.schedule.gpu.explain import against_nest, blocking_text
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Tally
+from ocannlc.passes.schedule.search.entries import Outcome
+from ocannlc.passes.schedule.search.model import GpuModel
+from ocannlc.passes.schedule.search.nests import FormedNest, KernelPlan
+from ocannlc.passes.schedule.search.sharing import bounds_under
 from ocannlc.passes.schedule.search.solving import place_of
 
 _SOURCES = {"rule": "the fixed rule", "model": "the cost model", "measure": "timings"}
@@ -34,7 +36,7 @@ def _counters(tally: Tally) -> str:
     )
 
 
-def _cycles(kernel: Kernel, planned: Planned) -> str:
+def _cycles(kernel: Kernel, planned: KernelPlan) -> str:
     return f"floor {planned.floor:.0f}, estimate {kernel.cycles} cycles"
 
 
@@ -51,8 +53,8 @@ def _nest(nest: Nest, form: Form) -> str:
     return ", ".join(parts)
 
 
-def _against_tiles(nest: Arranged) -> Iterator[str]:
-    tiles = nest.price.tiles
+def _against_tiles(nest: FormedNest[NestCost]) -> Iterator[str]:
+    tiles = nest.cost.tiles
     ours = tiles.floor
     faster = [(floor, tile, why) for tile, why in tiles.refuted if (floor := tiles.ideal(tile)) < ours]
     if faster:
@@ -60,14 +62,16 @@ def _against_tiles(nest: Arranged) -> Iterator[str]:
         yield f"refuted: tile {tile.rows}x{tile.vectors} for {nest.name} ({floor / ours:.2f} of the floor): {reason}"
 
 
-def _against_nest(nest: Priced[Any], solution: Solution) -> Iterator[str]:
-    yield from against_nest(nest.name, nest.price) if solution.planner.model.gpu else _against_tiles(nest)
-    if verdict := solution.plan.arrangement.verdicts.get(nest.name):
-        reasons = {reason: form for form, reason in reversed(verdict.refuted.items())}
+def _against_nest(nest: FormedNest[Any], solution: Solution) -> Iterator[str]:
+    yield from (
+        against_nest(nest.name, nest.cost) if isinstance(solution.planner.model, GpuModel) else _against_tiles(nest)
+    )
+    if ranking := solution.plan.arrangement.rankings.get(nest.name):
+        reasons = {reason: form for form, reason in reversed(ranking.refuted.items())}
         yield from (f"refuted: {form_text(form)} for {nest.name}: {reason}" for reason, form in reasons.items())
 
 
-def _sites(nest: Arranged, solution: Solution, told: set[Ref]) -> Iterator[str]:
+def _sites(nest: FormedNest[Any], solution: Solution, told: set[Ref]) -> Iterator[str]:
     planner, arrangement = solution.planner, solution.plan.arrangement
     for site in (*arrangement.taken.get(nest.name, ()), nest.name):
         inlined = site in arrangement.inlined
@@ -87,18 +91,18 @@ def _sites(nest: Arranged, solution: Solution, told: set[Ref]) -> Iterator[str]:
         told.add(site)
 
 
-def _against_fusion(kernel: Planned, solution: Solution) -> Iterator[str]:
+def _against_fusion(kernel: KernelPlan, solution: Solution) -> Iterator[str]:
     arrangement = solution.plan.arrangement
     names = [nest.name for nest in arrangement.call]
     if kernel.nests[-1].name in names[:-1]:
         following = arrangement.call[names.index(kernel.nests[-1].name) + 1]
         try:
-            solution.planner.grouping(arrangement, [*kernel.nests, following]).bounds_under(kernel.choice.grid)
+            bounds_under([*kernel.nests, following], kernel.choice.grid, solution.planner.subgraph.effects)
         except Refuted as reason:
             yield f"refuted: taking in the next nest: {reason}"
 
 
-def _kernel(kernel: Kernel, planned: Planned, solution: Solution) -> Iterator[str]:
+def _kernel(kernel: Kernel, planned: KernelPlan, solution: Solution) -> Iterator[str]:
     grid = " x ".join(f"{extent} by {tile}" for extent, tile in kernel.grid)
     tasks = f"{kernel.tasks} tasks, {grid}" if grid else "one task"
     if kernel.threads:

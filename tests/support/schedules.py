@@ -7,15 +7,26 @@ from itertools import cycle
 from math import inf
 from unittest import mock
 
-from ocannlc import driver, scheduling
+from ocannlc import driver
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.legality import order_problem
 from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.formats.ir.unit import verify
+from ocannlc.formats.results.locks import Lock
+from ocannlc.passes import schedule as scheduling
+from ocannlc.passes.schedule.dataflow import Flow
+from ocannlc.passes.schedule.rewrites import Context, rewritten
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Strategy
+from ocannlc.passes.schedule.search.entries import Scheduler
 from ocannlc.passes.schedule.search.planning import Planner
+from ocannlc.passes.schedule.search.solving import Locking, Solver
+
+
+def scheduler_of(program, model, lock=None):
+    flows = [rewritten(Flow.of(program, entry), Context(model)) for entry in program.entries]
+    return Scheduler(program, flows, Solver(model, Strategy(), Locking("", lock or Lock())))
 
 
 def any_tiling(stage, choose):

@@ -8,9 +8,7 @@ from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.legality import MAX_TASKS
 from ocannlc.formats.ir.program import Shape
 from ocannlc.passes.schedule.cpu.orientation import Orientation
-
-Bound = tuple[int, ...]
-"""A nest's axes that follow the axes of its kernel's grid."""
+from ocannlc.passes.schedule.search.accesses import Bound
 
 
 def granules_of(stage: Stage, way: Orientation, layout: Layout) -> Shape:
@@ -47,7 +45,7 @@ def _cuts(shape: Shape, way: Orientation, granules: Shape, threads: int) -> Iter
             yield leading | {axis: size}
             if leading and shape[axis] >= threads * size:
                 yield {axis: size}
-            if way.term.loads[2] and way.down and (size == 1 or size >= 32):
+            if way.inner_loop.loads.per_vector and way.down and (size == 1 or size >= 32):
                 yield from (column | leading | {axis: size} for column in columns)
         if granules[axis] == 1:
             leading[axis] = 1

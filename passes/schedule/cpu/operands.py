@@ -1,17 +1,15 @@
-"""Rewrites of a product around its operands: packing one into panels, and summing along its memory."""
+"""Packing: a product's operand is laid out in panels, so that its micro-kernel reads memory in order."""
 
 from collections.abc import Collection
 from dataclasses import replace
-from math import prod
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Dot, Load, Stage, Step
-from ocannlc.formats.ir.axes import REDUCED, RESULT
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.body import BodyBuilder
-from ocannlc.formats.ir.index import axes, axis, extents_of
+from ocannlc.formats.ir.index import axes, axis
 from ocannlc.formats.ir.layout import Layout, row_major
-from ocannlc.passes.schedule.cpu.orientation import Run, Storage, in_memory_order, steps_of
-from ocannlc.passes.schedule.rewrites.splitting import with_loops
+from ocannlc.passes.schedule.search.accesses import Run
 from ocannlc.passes.schedule.search.model import unwidened
 
 
@@ -39,7 +37,7 @@ def with_pack(stage: Stage, operand: int, run: Run, name: Ref, constants: Collec
     """
     source = stage.body[narrow := unwidened(stage, operand)]
     root = narrow if isinstance(source, Load) and source.tensor in constants else operand
-    extents, used = stage.extents, steps_of(stage).varies[operand]
+    extents, used = stage.extents, stage.varies[operand]
     order = [*(each for each in extents if each in used and each not in run), *run]
     shape, builder = tuple(extents[each] for each in order), BodyBuilder()
     value = builder.copy(stage.body, dict(zip(order, axes(RESULT, shape), strict=True)), root=root)
@@ -62,32 +60,13 @@ def with_pack(stage: Stage, operand: int, run: Run, name: Ref, constants: Collec
 def is_partly_read(stage: Stage, operand: int) -> bool:
     """Whether a limit spares a product some of an operand, all of which a packing stage would read."""
     limit = stage.limit
-    return limit is not None and not limit.index.names().isdisjoint(steps_of(stage).varies[operand])
+    return limit is not None and not limit.index.names().isdisjoint(stage.varies[operand])
 
 
 def operand_along(stage: Stage, run: Run) -> int | None:
     """The operand of a product that varies with every one of these axes of the result, if the other does with none."""
     if not (stage.dot and run and all(name.is_result for name in run)):
         return None
-    varies, operands = steps_of(stage).varies, stage.dot.operands
+    varies, operands = stage.varies, stage.dot.operands
     pairs = (operands, operands[::-1])
     return next((n for n, other in pairs if varies[n].issuperset(run) and varies[other].isdisjoint(run)), None)
-
-
-def summed_along_memory(stage: Stage, storage: Storage, adaptable: Collection[Ref]) -> Stage:
-    """A product with its reduced axes in the order of its largest operand's memory, the `adaptable` ones aside."""
-    reduce = stage.reduce
-    if not isinstance(reduce, Dot) or len(reduce.extents) < 2 or reduce.lanes > 1:
-        return stage
-    direct = {
-        n: step
-        for n in reduce.operands
-        if isinstance(step := stage.body[unwidened(stage, n)], Load) and step.tensor not in adaptable
-    }
-    if not direct:
-        return stage
-    largest = max(direct, key=lambda n: prod(storage[direct[n].tensor][1]))
-    extents = {name: extent for name, extent in extents_of(REDUCED, reduce.extents).items() if extent > 1}
-    order = in_memory_order(extents, stage, largest, storage)
-    sizes = tuple(extents[name] for name in order)
-    return with_loops(stage, REDUCED, sizes, dict(zip(order, axes(REDUCED, sizes), strict=True))) if order else stage

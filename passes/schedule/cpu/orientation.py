@@ -3,61 +3,63 @@
 Nothing here knows an operator. An axis gets its part from the reads and the write that use it.
 """
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from math import prod
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import (
     Apply,
-    Dot,
     Load,
     Position,
     Reducing,
     Stage,
     Within,
-    dependencies,
     indices,
-    reachable,
 )
 from ocannlc.formats.ir.axes import RESULT, AxisName
-from ocannlc.formats.ir.index import Index, axes, axis, names_in, unflatten
+from ocannlc.formats.ir.index import Index, names_in
 from ocannlc.formats.ir.layout import Layout
-from ocannlc.formats.ir.program import MAX_CELLS, Shape
 from ocannlc.formats.ir.scheduled import lanes_of
-from ocannlc.passes.schedule.search.model import MOST_VECTORS, Model, operations, unwidened
-
-Run = tuple[AxisName, ...]
-Storage = Mapping[Ref, tuple[Layout, Shape]]
+from ocannlc.formats.targets.machine import ALIASING_BYTES
+from ocannlc.passes.schedule.search.accesses import Run, Storage, address_of, stride_along, written_address
+from ocannlc.passes.schedule.search.model import MOST_VECTORS, CpuModel, operations, unwidened
 
 _MOST_CASES = 8
-# A map's guards mostly leave its inner loop, and a window's cannot.
-_GUARDED_LOAD, _GUARDED_TERM = 3.0, 7.0
-_SHUFFLED_LOAD = 10
-# A vector load whose next step lies far away: the hardware prefetches it late, into few cache sets.
-_SCATTERED_LOAD = 5
-# One whose next step is near, but perhaps past lines that this tile does not use.
-_GAPPED_LOAD = 1
-# A tile's rows lie side by side, and each term's are this many bytes on: every term then takes a new cache line,
-# and past the second distance those fall into few cache sets.
-_FAR_ROWS = ((2048, 10), (256, 4))
+# Rows whose terms lie so far apart take a new cache line for each term.
+_FAR_ROW_BYTES = 256
+
+
+@dataclass(slots=True)
+class Repeats:
+    """An amount of work in a register tile, by how often it is repeated. What rows or vectors share is done once."""
+
+    per_tile: float = 0.0
+    per_row: float = 0.0
+    per_vector: float = 0.0
+    # For each row and each vector.
+    per_register: float = 0.0
+
+    def add(self, amount: float, *, by_row: bool, by_vector: bool) -> None:
+        if by_row and by_vector:
+            self.per_register += amount
+        elif by_row:
+            self.per_row += amount
+        elif by_vector:
+            self.per_vector += amount
+        else:
+            self.per_tile += amount
+
+    def on_tile(self, rows: int = 1, vectors: int = 1) -> float:
+        return self.per_tile + self.per_row * rows + (self.per_vector + self.per_register * rows) * vectors
 
 
 @frozen
 class Work:
-    """Vector operations and loads, by whether they repeat for each row and for each vector of a tile."""
+    """Vector operations, and loads. A slow load counts as several."""
 
-    operations: tuple[float, ...]
-    loads: tuple[float, ...]
-
-    def on_tile(self, rows: int, vectors: int) -> tuple[float, float]:
-        a, b = self.operations, self.loads
-        return (
-            a[0] + a[1] * rows + (a[2] + a[3] * rows) * vectors,
-            b[0] + b[1] * rows + (b[2] + b[3] * rows) * vectors,
-        )
+    operations: Repeats
+    loads: Repeats
 
 
 @frozen
@@ -65,9 +67,9 @@ class Orientation:
     across: Run
     down: Run
     lanes: int
-    # For each term of the reduction, and then for each cell.
-    term: Work
-    cell: Work
+    # For each term of the reduction, and then once for each cell.
+    inner_loop: Work
+    epilogue: Work
     # Whether a load runs down the rows, and is turned by shuffles in square blocks.
     transposes: bool
     # Whether the rows need an address register each, or fall into the same cache sets.
@@ -86,21 +88,8 @@ class Orientation:
         return bool(self.across) and self.across[0].is_reduced
 
 
-@frozen
-class Steps:
-    """For each step, the axes that it varies with; and the steps that each term needs, and each cell."""
-
-    varies: list[frozenset[AxisName]]
-    terms: set[int]
-    cells: set[int]
-    # A short axis of a map that only chooses among expressions, if there is one.
-    cases: Run
-
-
-_recent: deque[tuple[Stage, Steps]] = deque(maxlen=8)
-
-
 def _cases(stage: Stage) -> Run:
+    """A short axis of an elementwise stage that only chooses among expressions, if there is one."""
     if stage.reduce:
         return ()
     tests = {name for step in stage.body if isinstance(step, Within) for name in step.index.names()}
@@ -111,70 +100,46 @@ def _cases(stage: Stage) -> Run:
     return tuple(short)[:1]
 
 
-def steps_of(stage: Stage) -> Steps:
-    """Remembered by identity, because hashing a stage costs as much as this does."""
-    if not (found := next((steps for known, steps in tuple(_recent) if known is stage), None)):
-        terms = reachable(stage.body, stage.reduce.operands if stage.reduce else ())
-        cells = reachable(stage.body, [len(stage.body) - 1], through_reduce=False)
-        _recent.appendleft((stage, found := Steps(dependencies(stage.body), set(terms), set(cells), _cases(stage))))
-    return found
-
-
-# The candidates for one stage ask the same few questions again and again.
-_address = lru_cache(maxsize=4096)(Layout.address)
-
-
-@lru_cache(maxsize=4096)
-def _stride(address: Index, run: Run, sizes: Shape, group: int) -> int | None:
-    joined = address.substitute(dict(zip(run, unflatten(axis("n", count := prod(sizes)), sizes), strict=True)))
-    position = axis("group", -(-count // group)) * group + axis("member", min(group, count))
-    return joined.substitute({AxisName("n"): position}).stride("member")
-
-
-def stride_along(address: Index, run: Run, extents: Mapping[AxisName, int], group: int = MAX_CELLS) -> int | None:
-    """How far an address moves with a run of axes taken as one, within each group of so many steps."""
-    return _stride(address, run, tuple(extents[name] for name in run), group)
-
-
-def address_of(load: Load, storage: Storage) -> Index:
-    layout, shape = storage[load.tensor]
-    return _address(layout, load.index, shape)
-
-
-def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layout, model: Model) -> Orientation:
-    extents, reduce, lanes, steps = stage.extents, stage.reduce, lanes_of(stage, model.cpu), steps_of(stage)
-    varies, terms, cells = steps.varies, steps.terms, steps.cells
+def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layout, model: CpuModel) -> Orientation:
+    machine, extents, lanes, varies = model.machine, stage.extents, lanes_of(stage, model.target), stage.varies
     innermost = next((name for name in reversed(extents) if name.is_reduced and extents[name] > 1), "")
-    gather = lanes * model.machine.gather_cycles * model.machine.load_ports
-    counts = [[0.0] * 4 for _ in range(4)]
+    gather = lanes * machine.gather_cycles * machine.load_ports
+    inner_loop, epilogue = Work(Repeats(), Repeats()), Work(Repeats(), Repeats())
     transposes = few_rows = aliases = False
-    unrolls_cases = bool(down) and down == steps.cases
+    unrolls_cases = bool(down) and down == _cases(stage)
     for number, step in enumerate(stage.body):
         by_row, by_vector = not varies[number].isdisjoint(down), not varies[number].isdisjoint(across)
-        memory = 0.0
+        is_in_term, loads = number in stage.term_steps, 0.0
         if isinstance(step, Load):
-            address = address_of(step, storage)
+            address, (stored_as, shape) = address_of(step, storage), storage[step.tensor]
             looked_up = [name.number for name in address.names() if name.is_lookup]
             stride = stride_along(address, across, extents, lanes) if by_vector else 0
-            row_stride = stride_along(address, down, extents) if by_row else 0
-            inside = not storage[step.tensor][0].escapes(step.index, storage[step.tensor][1])
-            memory = 1.0 if inside else _GUARDED_TERM if number in terms else _GUARDED_LOAD
+            term_stride = address.stride(innermost)
+            inside = not stored_as.escapes(step.index, shape)
+            loads = 1.0 if inside else machine.guarded_term_loads if is_in_term else machine.guarded_loads
             if stride not in (0, 1) or any(varies[position] & set(across) for position in looked_up):
-                down_memory = by_row and stride_along(address, down, extents, lanes) == 1
-                shuffled = down_memory and inside and not looked_up and not reduce
-                memory, transposes = (_SHUFFLED_LOAD, True) if shuffled else (gather, transposes)
-            elif number in terms and by_vector and innermost not in across:
-                apart = abs(address.stride(innermost) or 0)
-                if apart > lanes * MOST_VECTORS:
-                    memory += _SCATTERED_LOAD
-                elif apart > 2 * lanes and not storage[step.tensor][0].width:
-                    memory += _GAPPED_LOAD
-            if number in terms and by_row:
-                few_rows |= row_stride is None or row_stride * step.dtype.size % 2048 == 0
-                aliases |= bool(row_stride and row_stride * step.dtype.size % 4096 == 0)
-                memory += 4 * (address.stride(innermost) is None and innermost not in across)
-                leap = 0 if by_vector else abs(address.stride(innermost) or 0) * step.dtype.size
-                counts[1][0] += next((loads for distance, loads in _FAR_ROWS if leap >= distance), 0)
+                runs_down = by_row and stride_along(address, down, extents, lanes) == 1
+                if runs_down and inside and not looked_up and not stage.reduce:
+                    loads, transposes = machine.transposing_loads, True
+                else:
+                    loads = gather
+            elif is_in_term and by_vector and innermost not in across:
+                if abs(term_stride or 0) > lanes * MOST_VECTORS:
+                    loads += machine.strided_loads
+                elif abs(term_stride or 0) > 2 * lanes and not stored_as.width:
+                    loads += machine.gapped_loads
+            if is_in_term and by_row:
+                row_stride = stride_along(address, down, extents)
+                few_rows |= row_stride is None or row_stride * step.dtype.size % (ALIASING_BYTES // 2) == 0
+                aliases |= bool(row_stride and row_stride * step.dtype.size % ALIASING_BYTES == 0)
+                if term_stride is None and innermost not in across:
+                    loads += machine.irregular_loads
+                # The rows of a tile lie side by side here, so they share these misses.
+                leap = 0 if by_vector else abs(term_stride or 0) * step.dtype.size
+                if leap >= ALIASING_BYTES // 2:
+                    inner_loop.loads.per_tile += machine.conflicting_row_loads
+                elif leap >= _FAR_ROW_BYTES:
+                    inner_loop.loads.per_tile += machine.far_row_loads
         arithmetic = operations(step) * (2 if isinstance(step, Position) or step.dtype.size == 8 else 1)
         if by_vector and not by_row and unwidened(stage, number) != number:
             # A vector that all rows share is widened beside the multiplications, on other ports.
@@ -182,17 +147,19 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
         test = stage.body[step.operands[0]] if isinstance(step, Apply) and step.function == "where" else step
         if unrolls_cases and isinstance(test, Within) and test.index.names() == {*down}:
             arithmetic = 0
-        in_term = isinstance(step, Reducing) or (number in terms and any(name.is_reduced for name in varies[number]))
         if isinstance(step, Reducing):
-            by_row = by_vector = True
-        for part, used in ((0, in_term), (2, not in_term and (number in cells or number in terms))):
-            counts[part][by_row + 2 * by_vector] += arithmetic * used
-            counts[part + 1][by_row + 2 * by_vector] += memory * used
-    written = _address(layout, axes(RESULT, stage.shape), stage.shape)
-    contiguous = stride_along(written, across, extents, lanes) in (0, 1)
-    counts[3][3] += model.machine.load_ports if contiguous else gather
-    term, cell = (Work(tuple(counts[part]), tuple(counts[part + 1])) for part in (0, 2))
-    return Orientation(across, down, lanes, term, cell, transposes, few_rows, aliases, unrolls_cases)
+            work, by_row, by_vector = inner_loop, True, True
+        elif is_in_term and any(name.is_reduced for name in varies[number]):
+            work = inner_loop
+        elif is_in_term or number in stage.cell_steps:
+            work = epilogue
+        else:
+            continue
+        work.operations.add(arithmetic, by_row=by_row, by_vector=by_vector)
+        work.loads.add(loads, by_row=by_row, by_vector=by_vector)
+    is_contiguous = stride_along(written_address(stage, layout), across, extents, lanes) in (0, 1)
+    epilogue.loads.per_register += machine.load_ports if is_contiguous else gather
+    return Orientation(across, down, lanes, inner_loop, epilogue, transposes, few_rows, aliases, unrolls_cases)
 
 
 def _runs_ending_in(
@@ -213,13 +180,13 @@ def _runs_ending_in(
         yield run
 
 
-def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: Model) -> Iterator[tuple[Run, Run]]:
+def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: CpuModel) -> Iterator[tuple[Run, Run]]:
     """Every `(across, down)` worth a look, with the operands left where they are."""
-    extents, reduce, lanes = stage.extents, stage.reduce, lanes_of(stage, model.cpu)
+    extents, reduce, lanes = stage.extents, stage.reduce, lanes_of(stage, model.target)
     cells = [name for name, extent in extents.items() if name.is_result and extent > 1]
     reduced = tuple(name for name in extents if name.is_reduced)
     addresses = [address_of(load, storage) for load in stage.loads]
-    addresses.append(layout.address(axes(RESULT, stage.shape), stage.shape))
+    addresses.append(written_address(stage, layout))
     if stage.scatters:
         yield from ((run, ()) for run in [(), *((name,) for name in cells if name != RESULT.axis(0))])
         return
@@ -231,32 +198,8 @@ def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: Model) -> 
         for across in _runs_ending_in(last, addresses, extents, lanes):
             others = [name for name in cells if name not in across]
             yield across, ()
-            if (cases := steps_of(stage).cases) and cases[0] in others:
+            if (cases := _cases(stage)) and cases[0] in others:
                 yield across, cases
             for name in others[-1:] if reduce else [name for name in unit_strided if name in others]:
                 yield across, (name,)
     yield (), tuple(cells[-1:])
-
-
-def in_memory_order(names: Iterable[AxisName], stage: Stage, operand: int, storage: Storage) -> Run:
-    """Axes from the outermost to the innermost, in the largest tensor that an operand reads."""
-    loads = (step for n in reachable(stage.body, [operand]) if isinstance(step := stage.body[n], Load))
-    if (load := max(loads, key=lambda load: prod(storage[load.tensor][1]), default=None)) is None:
-        return tuple(names)
-    address, names = address_of(load, storage), tuple(names)
-    strides = {name: abs(address.stride(name) or 0) for name in names}
-    return tuple(sorted(names, key=lambda name: -strides[name])) if all(strides.values()) else names
-
-
-def product_runs(stage: Stage, storage: Storage) -> Iterator[tuple[Run, Run]]:
-    """For a sum of products: axes that only one operand has for the lanes, and those that it lacks for rows."""
-    reduce, varies = stage.reduce, steps_of(stage).varies
-    if not isinstance(reduce, Dot):
-        return
-    cells = [name for name, extent in stage.extents.items() if name.is_result and extent > 1]
-    for operand, other in (reduce.operands[::-1], reduce.operands):
-        own = tuple(name for name in cells if name in varies[operand] - varies[other])
-        down = in_memory_order((name for name in cells if name not in varies[operand]), stage, other, storage)
-        orders = own, in_memory_order(own, stage, operand, storage)
-        for across in dict.fromkeys(order[first:] for order in orders for first in range(len(own))):
-            yield across, down

@@ -1,30 +1,21 @@
-"""What one task's share of a nest costs. Nests that differ only in their tensors' names share one `Price`."""
+"""What one task's share of a nest costs. Nests that differ only in their tensors' names share one `NestCost`."""
 
 from functools import cached_property
 from math import prod
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.axes import RESULT, AxisName
-from ocannlc.formats.ir.index import Index, names_in
+from ocannlc.formats.ir.index import names_in
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.program import Shape
-from ocannlc.formats.results.choices import Form
-from ocannlc.passes.schedule.cpu.grids import Bound, granules_of, grids_of
-from ocannlc.passes.schedule.cpu.orientation import Orientation, Storage
+from ocannlc.passes.schedule.cpu.grids import granules_of, grids_of
+from ocannlc.passes.schedule.cpu.orientation import Orientation
 from ocannlc.passes.schedule.cpu.tiles import Tile, Tiles
+from ocannlc.passes.schedule.search.accesses import Bound, Storage, follows_of
 from ocannlc.passes.schedule.search.branch_and_bound import Strategy, Tally
-from ocannlc.passes.schedule.search.model import Model
-
-# The share of a fetch that arithmetic does not hide, in a nest that has plenty of it.
-EXPOSED = 0.3
-# Each separate run of memory starts with a miss that no prefetcher has foreseen.
-_PIECE_CYCLES = 30
-
-
-P = TypeVar("P")
+from ocannlc.passes.schedule.search.model import CpuModel
 
 
 class Traffic(NamedTuple):
@@ -48,23 +39,17 @@ class Part:
     tally: Tally
 
 
-def _followed(index: Index) -> int | None:
-    axis = index.sole_axis()
-    return axis.name.number if axis and axis.name.is_result else None
+class NestCost:
+    """The costs of one nest on a CPU, for whatever grid and register tile it is given."""
 
-
-def follows_of(stage: Stage) -> list[list[int | None]]:
-    """For each load and each of its dimensions, the axis of the result that indexes it just as it is."""
-    return [list(map(_followed, load.index)) for load in stage.loads]
-
-
-class Price:
-    def __init__(self, stage: Stage, way: Orientation, layout: Layout, storage: Storage, model: Model) -> None:
+    def __init__(self, stage: Stage, way: Orientation, layout: Layout, storage: Storage, model: CpuModel) -> None:
         self.stage, self.way, self.layout, self.model = stage, way, layout, model
         self.tiles = Tiles(stage, way, model)
         self._extents = stage.extents
         self._loads = [(names_in(x.index), prod(storage[x.tensor][1]), x.dtype.size) for x in stage.loads]
-        self._far_byte = (EXPOSED if way.term.loads[2] else 1) / model.machine.far_bytes_per_cycle
+        self._far_byte = (
+            model.machine.exposed_fetch if way.inner_loop.loads.per_vector else 1
+        ) / model.machine.far_bytes_per_cycle
         self._leaves: dict[tuple[Bound, Shape], int] = {}
         self._parts: dict[tuple[Bound, Shape], Part] = {}
 
@@ -92,12 +77,13 @@ class Price:
         return self._leaves[key]
 
     def _traffic(self, size: float, pieces: int = 1, sharing: float = 1.0) -> Traffic:
-        machine, cpu = self.model.machine, self.model.cpu
+        machine, cpu = self.model.machine, self.model.target
         if size > cpu.l2_bytes // 2:
             near = size / machine.far_bytes_per_cycle
         else:
-            near = size / machine.l2_bytes_per_cycle * (0.1 if size <= cpu.l1_bytes // 2 else 0.5 + size / cpu.l2_bytes)
-        far = (size + pieces * _PIECE_CYCLES * machine.far_bytes_per_cycle) * self._far_byte
+            share = machine.l1_fetch if size <= cpu.l1_bytes // 2 else machine.l2_fetch + size / cpu.l2_bytes
+            near = size / machine.l2_bytes_per_cycle * share
+        far = (size + pieces * machine.miss_cycles * machine.far_bytes_per_cycle) * self._far_byte
         return Traffic(size, near, far, sharing)
 
     def _read(
@@ -107,7 +93,7 @@ class Price:
         if not used <= task.keys():
             return self._traffic(min(prod(task.values()), cells) * cell_bytes)
         # Windows overlap, so they read far fewer cells than they have points, though more than their share.
-        share, sharing = 1.5, 1.0
+        share, sharing = self.model.machine.window_overlap, 1.0
         for axis, size in zip(bound, sizes, strict=True):
             count = self.stage.shape[axis] / size
             share, sharing = (share / count, 1.0) if RESULT.axis(axis) in used else (share, sharing * count)
@@ -128,25 +114,3 @@ class Price:
             _, tile = self.tiles.cheapest(self.tiles.box(bound, sizes), strategy, tally := Tally())
             self._parts[key] = self.part_with(tile, bound, sizes, tally)
         return self._parts[key]
-
-
-@frozen
-class Priced(Generic[P]):
-    """A nest whose orientation and layouts are decided. `reads` has the tensor of each load.
-
-    Every target's price has the nest's `layout`, `follows` and `granules`.
-    """
-
-    stage: Stage
-    form: Form
-    price: P
-    reads: tuple[Ref, ...]
-    # The operand that is read in panels as wide as a tile.
-    panelled: Ref | None
-
-    @property
-    def name(self) -> Ref:
-        return self.stage.name
-
-
-Arranged = Priced[Price]

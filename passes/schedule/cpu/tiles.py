@@ -1,4 +1,9 @@
-"""The lowest level of the tree: a nest's register tile and loop order, and what the nest then costs."""
+"""The lowest level of the search: a nest's register tile and loop order, and what the nest then costs.
+
+A register tile is `rows` by `vectors` accumulators. For each term, a matmul's micro-kernel loads one number for each
+row and one vector for each column, and does a multiply-add for each accumulator. So a larger tile loads less for the
+same arithmetic, until the registers run out. The cheapest also hides the multiply-add's latency, and divides its task.
+"""
 
 from collections.abc import Iterator
 from math import prod
@@ -8,19 +13,12 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import VIRTUAL_LANES, Stage
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.scheduled import Tiling
+from ocannlc.formats.targets.machine import CACHE_LINE_BYTES
 from ocannlc.passes.schedule.cpu.orientation import Orientation
 from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Strategy, Tally
-from ocannlc.passes.schedule.search.model import MOST_VECTORS, Model
+from ocannlc.passes.schedule.search.model import MOST_VECTORS, CpuModel
 
-_TILE_ENTRY = 12
-_NEST_ENTRY = 40
-_HORIZONTAL = 10
 _MOST_ROWS = 16
-_LINE_BYTES = 64
-_SPARE_LOAD = 0.5
-_L1_SHARE = 0.75
-# Cycles for each term of a row that shares its cache set with all the others.
-_ALIASING_ROW = 1.07
 # Beyond this many operations, a tile's epilogue is emitted as a loop over its rows.
 _ROLLED_ABOVE = 200
 
@@ -57,12 +55,12 @@ def _pieces(mix: Mix, size: int) -> list[tuple[float, int]]:
 class Tiles:
     """The tiles of one stage, turned one way round. `floor` bounds the stage's cycles, however it is cut into tasks."""
 
-    def __init__(self, stage: Stage, way: Orientation, model: Model) -> None:
+    def __init__(self, stage: Stage, way: Orientation, model: CpuModel) -> None:
         self.stage, self.way, self.model, self.reduce = stage, way, model, stage.reduce
         extents = stage.extents
         looped = [name for name in extents if name not in way.across + way.down]
         self._terms = prod(extents[name] for name in looped if name.is_reduced)
-        self._blocks: dict[tuple[int, int], float] = {}
+        self._known_cycles: dict[tuple[int, int], float] = {}
         self._fitting: dict[tuple[int, int], list[Tile]] = {}
         runs = [name for name in looped if name.is_result], way.down, way.across
         self._counts = [prod(extents[name] for name in run) for run in runs]
@@ -97,6 +95,7 @@ class Tiles:
         return Box(counts[0], counts[1], -(-counts[2] // lanes), mix(1, 1), mix(2, lanes))
 
     def _demanded_vectors(self) -> tuple[int, str] | None:
+        """The width that a tile must have, if any, and the reason."""
         way = self.way
         if way.width:
             return way.width // way.lanes, f"its operand lies in panels of {way.width}"
@@ -114,25 +113,26 @@ class Tiles:
                 max(min(way.lanes, whole.rows), 1), 1 if way.transposes else max(min(whole.vectors, MOST_VECTORS), 1)
             )
             return
-        work = sum((way.term if reduce else way.cell).operations)
+        work = (way.inner_loop if reduce else way.epilogue).operations.on_tile()
         most_rows = 1 if not reduce else 4 if way.horizontal or work > 4 else 8 if way.few_rows else 12
         if self._demanded:
             widths = [self._demanded[0]]
         else:
             most = min(whole.vectors, MOST_VECTORS, max((32 if reduce else 160) // max(int(work), 1), 1))
             widths = [count for count in range(max(most, 1), 0, -1) if count.bit_count() == 1 or not way.horizontal]
-        orders = (False, True) if self._restreams() and way.term.loads[2] else (True,)
+        orders = (False, True) if self._restreams() and way.inner_loop.loads.per_vector else (True,)
         for vectors in widths:
             for rows in range(1, max(min(most_rows, whole.rows), 1) + 1):
                 yield from (Tile(rows, vectors, order) for order in orders)
 
     def refusal(self, tile: Tile) -> str | None:
-        way, cpu = self.way, self.model.cpu
+        """Why a tile is not legal. It needs an accumulator for each row and vector, and a row of operand vectors."""
+        way, cpu = self.way, self.model.target
         if (demanded := self._demanded) and tile.vectors != demanded[0]:
             return f"{demanded[1]}, so a tile has {demanded[0]} vectors"
         if way.height % tile.rows:
             return f"{tile.rows} rows do not divide the panels of {way.height} rows"
-        work = sum(way.term.operations)
+        work = way.inner_loop.operations.on_tile()
         spare = (1 if cpu.has_fma else 2) + (4 if work > 2 else 1 if work > 1 else 0)
         needed = (tile.rows + 1) * min(tile.vectors, self.whole.vectors) + spare
         if self.reduce and tile.rows > 1 and needed > cpu.registers:
@@ -147,50 +147,61 @@ class Tiles:
             self._fitting[key] = [tile for tile in self.legal if tile.rows <= rows and tile.vectors <= vectors]
         return self._fitting[key]
 
-    def _finish(self, rows: int, vectors: int) -> float:
-        operations, loads = self.way.cell.on_tile(rows, vectors)
-        slots = operations / self.model.machine.vector_ports, loads / self.model.machine.load_ports
-        return max(slots) + 0.3 * min(slots) + (_TILE_ENTRY if self.reduce else 0.5)
+    def _epilogue_cycles(self, rows: int, vectors: int) -> float:
+        work, machine = self.way.epilogue, self.model.machine
+        arithmetic = work.operations.on_tile(rows, vectors) / machine.vector_ports
+        memory = work.loads.on_tile(rows, vectors) / machine.load_ports
+        fixed = machine.tile_cycles if self.reduce else machine.map_tile_cycles
+        return max(arithmetic, memory) + machine.epilogue_interference * min(arithmetic, memory) + fixed
 
-    def _block(self, rows: int, vectors: int) -> float:
-        """Cycles for one tile. For each of its vectors they never rise as it grows, which the floors rely on."""
-        if (rows, vectors) not in self._blocks:
-            way, machine, cycles = self.way, self.model.machine, 0.0
+    def _term_cycles(self, rows: int, vectors: int) -> float:
+        """One turn of the micro-kernel: it is as slow as the slowest of the things that go on side by side."""
+        work, machine, vector_bytes = self.way.inner_loop, self.model.machine, self.model.target.vector_bytes
+        loads = work.loads.on_tile(rows, vectors)
+        if not self.way.horizontal:
+            # A load that no row or vector shares moves whole cache lines, however little of them the tile uses.
+            unused = max(min(CACHE_LINE_BYTES / vector_bytes, self.whole.vectors) - vectors, 0)
+            loads += work.loads.per_register * rows * unused * machine.unused_line_loads
+        arithmetic = work.operations.on_tile(rows, vectors) / machine.vector_ports
+        streaming = vectors * vector_bytes / machine.l2_bytes_per_cycle if work.loads.per_vector else 0.0
+        aliasing = rows * machine.aliasing_cycles if self.way.aliases else 0.0
+        slowest = max(arithmetic, loads / machine.load_ports, machine.latency, streaming, aliasing)
+        return slowest + machine.load_interference * loads + machine.load_interference * streaming
+
+    def _tile_cycles(self, rows: int, vectors: int) -> float:
+        """For each of a tile's vectors they never rise as it grows, which the floors rely on."""
+        if (rows, vectors) not in self._known_cycles:
+            way = self.way
             if self.stage.scatters:
-                each = sum(way.term.operations) + sum(way.term.loads) + 2 * way.cell.loads[3]
+                each = way.inner_loop.operations.on_tile() + way.inner_loop.loads.on_tile()
+                each += 2 * way.epilogue.loads.per_register
                 cycles = vectors * (1 + self._terms * each / self.stage.shape[0])
-            elif self.reduce:
-                operations, loads = way.term.on_tile(rows, vectors)
-                streamed = way.term.loads[2] and vectors * machine.cpu.vector_bytes / machine.l2_bytes_per_cycle
-                # A load that no row or vector shares moves whole cache lines, however little of them the tile uses.
-                spare = max(min(_LINE_BYTES / machine.cpu.vector_bytes, self.whole.vectors) - vectors, 0)
-                loads += way.term.loads[3] * rows * spare * _SPARE_LOAD * (not way.horizontal)
-                waits = machine.latency, streamed, way.aliases * rows * _ALIASING_ROW
-                step = max(operations / machine.vector_ports, loads / machine.load_ports, *waits)
-                cycles = self._terms * (step + 0.1 * loads + 0.1 * streamed)
-            if not (way.horizontal or self.stage.scatters):
-                cycles += self._finish(rows, vectors)
-            self._blocks[rows, vectors] = cycles
-        return self._blocks[rows, vectors]
+            else:
+                cycles = self._terms * self._term_cycles(rows, vectors) if self.reduce else 0.0
+                cycles += 0.0 if way.horizontal else self._epilogue_cycles(rows, vectors)
+            self._known_cycles[rows, vectors] = cycles
+        return self._known_cycles[rows, vectors]
 
     def _folding(self, rows: int) -> float:
-        return self._finish(rows, 1) + rows * _HORIZONTAL if self.way.horizontal else 0.0
+        """Where the lanes run along the reduction, each row's are folded into one number before the epilogue."""
+        return self._epilogue_cycles(rows, 1) + rows * self.model.machine.fold_cycles if self.way.horizontal else 0.0
 
     def ideal(self, tile: Tile) -> float:
         """The whole stage, as if the tile divided it evenly and every operand stayed in the cache."""
         box = self.whole
         rows, vectors = max(min(tile.rows, box.rows), 1), max(min(tile.vectors, box.vectors), 1)
-        each_row = (self._block(rows, vectors) * box.vectors / vectors + self._folding(rows)) / rows
+        each_row = (self._tile_cycles(rows, vectors) * box.vectors / vectors + self._folding(rows)) / rows
         return box.outer * box.rows * each_row
 
     def _restreams(self) -> bool:
+        """Whether tiles read an operand again, so that it matters which of their loops is outside."""
         return bool(self.reduce and self.way.down and not self.way.horizontal)
 
     def _overhead(self, tile: Tile, box: Box) -> float:
         """Entering the nest, and what the loop order pays to fetch an operand again from beyond the cache."""
-        if not (self.reduce and self._restreams()):
-            return _NEST_ENTRY
         machine = self.model.machine
+        if not (self.reduce and self._restreams()):
+            return machine.nest_cycles
         if tile.rows_outside:
             size, times = box.vectors * self._terms * machine.cpu.vector_bytes, -(-box.rows // tile.rows)
         else:
@@ -198,13 +209,17 @@ class Tiles:
         spilled = min(max(2 * size / machine.cpu.l2_bytes - 1, 0), 1)
         again = box.outer * size * max(times - 1, 0) * spilled / machine.far_bytes_per_cycle / 2
         # What stays in the first-level cache breaks a tie: all the columns if they fit, and otherwise one panel.
-        fits = box.vectors * self._terms * machine.cpu.vector_bytes <= machine.cpu.l1_bytes * _L1_SHARE
-        return _NEST_ENTRY + again + (tile.rows_outside != (fits and not self.way.term.loads[3]))
+        fits = box.vectors * self._terms * machine.cpu.vector_bytes <= machine.cpu.l1_bytes * machine.l1_share
+        return (
+            machine.nest_cycles + again + (tile.rows_outside != (fits and not self.way.inner_loop.loads.per_register))
+        )
 
     def cycles(self, tile: Tile, box: Box) -> float:
         total = 0.0
         for row_tiles, rows in _pieces(box.row_mix, tile.rows):
-            across = sum(count * self._block(rows, vectors) for count, vectors in _pieces(box.vector_mix, tile.vectors))
+            across = sum(
+                count * self._tile_cycles(rows, vectors) for count, vectors in _pieces(box.vector_mix, tile.vectors)
+            )
             total += row_tiles * (across + self._folding(rows))
         return total * box.outer + self._overhead(tile, box)
 
@@ -216,7 +231,7 @@ class Tiles:
         def floor(tile: Tile) -> float:
             """The narrow tiles at the edge count, and the short ones do not."""
             rows = max(min(tile.rows, box.rows), 1)
-            across = sum([count * self._block(rows, vectors) for count, vectors in columns[tile.vectors]])
+            across = sum([count * self._tile_cycles(rows, vectors) for count, vectors in columns[tile.vectors]])
             return box.outer * box.rows * (across + self._folding(rows)) / rows + self._overhead(tile, box)
 
         tiles = self.fitting(box)
@@ -230,7 +245,9 @@ class Tiles:
         name, terms = next(((n, e) for n, e in reversed(stage.extents.items()) if n.is_reduced and e > 1), ("", 1))
         # A window's next term reads what the next row has just read. Unrolled, those values would wait in registers.
         slides = any(name in (used := i.names()) and used & {*way.down} for load in stage.loads for i in load.index)
-        if sum(way.term.operations) > 4 or (slides and (rows + 1) * tile.vectors + rows > self.model.cpu.registers):
+        if way.inner_loop.operations.on_tile() > 4 or (
+            slides and (rows + 1) * tile.vectors + rows > self.model.target.registers
+        ):
             return 1
         return terms if terms < 6 else 2 if rows * tile.vectors >= 16 else 4
 
@@ -238,5 +255,5 @@ class Tiles:
         way, unroll, rolled = self.way, 1, False
         if self.reduce and not (way.horizontal or self.stage.scatters):
             unroll = self._unrolling(tile)
-            rolled = tile.rows > 1 and way.cell.on_tile(tile.rows, tile.vectors)[0] > _ROLLED_ABOVE
+            rolled = tile.rows > 1 and way.epilogue.operations.on_tile(tile.rows, tile.vectors) > _ROLLED_ABOVE
         return Tiling(way.across, tile.vectors, way.down, tile.rows, tile.rows_outside, unroll, rolled)

@@ -5,12 +5,12 @@ from math import prod
 from typing import NamedTuple
 
 from ocannlc.formats.ir.affine import Apply, Load, Reducing, Stage, Step, reachable
-from ocannlc.formats.ir.axes import RESULT, AxisName
-from ocannlc.formats.ir.index import ZERO, Index, axes
+from ocannlc.formats.ir.axes import AxisName
+from ocannlc.formats.ir.index import ZERO, Index
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.staging import CHUNK
 from ocannlc.formats.results.choices import Form
-from ocannlc.passes.schedule.cpu.orientation import Storage, address_of, steps_of
+from ocannlc.passes.schedule.search.accesses import Storage, address_of, written_address
 from ocannlc.passes.schedule.search.model import operations
 
 # A GPU has the rest of these functions' work in hardware.
@@ -51,11 +51,11 @@ def _is_aligned(address: Index, name: AxisName, extent: int, cells: int) -> bool
 
 def uses_of(stage: Stage, form: Form, storage: Storage, layout: Layout) -> list[Use]:
     """One for each step, and then one for the write."""
-    steps, reduced = steps_of(stage), [name for name in stage.extents if name.is_reduced]
+    reduced = [name for name in stage.extents if name.is_reduced]
     column, others = _innermost(stage, form.across), _innermost(stage, form.down) + _innermost(stage, reduced)
 
     def touching(use: Use, address: Index, size: int) -> Use:
-        looked_up = (steps.varies[name.number] for name in address.names() if name.is_lookup)
+        looked_up = (stage.varies[name.number] for name in address.names() if name.is_lookup)
         stride = address.stride(column[0]) if column and not any(column[0] in each for each in looked_up) else None
         dense = any(address.stride(name) == 1 for name in column + others) or not (use.by_row or use.by_column)
         along = (name for name in column + others if address.stride(name) == 1)
@@ -63,7 +63,7 @@ def uses_of(stage: Stage, form: Form, storage: Storage, layout: Layout) -> list[
         return use._replace(size=size, stride=stride if use.by_column else 0, dense=dense, aligned=aligned)
 
     found = []
-    for step, varies in zip(stage.body, steps.varies, strict=True):
+    for step, varies in zip(stage.body, stage.varies, strict=True):
         by = not varies.isdisjoint(form.down), not varies.isdisjoint(form.across), not varies.isdisjoint(reduced)
         use = Use(_operations(step), *((True, True, True) if isinstance(step, Reducing) else by))
         if isinstance(step, Load):
@@ -71,7 +71,7 @@ def uses_of(stage: Stage, form: Form, storage: Storage, layout: Layout) -> list[
             use = touching(use._replace(operations=2 * guards), address_of(step, storage), step.dtype.size)
         found.append(use)
     write = Use(0, True, any(name.is_result for name in form.across), stage.scatters)
-    return [*found, touching(write, layout.address(axes(RESULT, stage.shape), stage.shape), stage.dtype.size)]
+    return [*found, touching(write, written_address(stage, layout), stage.dtype.size)]
 
 
 def operand_uses(stage: Stage, uses: list[Use], operand: int) -> list[Use]:
@@ -89,7 +89,7 @@ def is_copy(stage: Stage, operand: int) -> bool:
 def fetched_bytes(stage: Stage, storage: Storage) -> list[int]:
     """For each load: no more than the loops that move it have turns, nor than its tensor holds."""
     extents = stage.extents
-    pairs = ((step, varies) for step, varies in zip(stage.body, steps_of(stage).varies, strict=True))
+    pairs = ((step, varies) for step, varies in zip(stage.body, stage.varies, strict=True))
     return [
         min(prod(extents[name] for name in varies), prod(storage[step.tensor][1])) * step.dtype.size
         for step, varies in pairs

@@ -6,7 +6,7 @@ from ocannlc.formats.ir import staging
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.passes.schedule.gpu.blockings import family_of
-from ocannlc.passes.schedule.gpu.pricing import Price
+from ocannlc.passes.schedule.gpu.pricing import NestCost
 
 
 def blocking_text(tiling: Tiling, blocking: Blocking) -> str:
@@ -23,8 +23,8 @@ def blocking_text(tiling: Tiling, blocking: Blocking) -> str:
     return ", ".join(parts)
 
 
-def against_nest(name: str, price: Price) -> Iterator[str]:
+def against_nest(name: str, cost: NestCost) -> Iterator[str]:
     """The smallest of the tiles that are too large."""
-    for leaf, reason in sorted(price.staged.refused, key=lambda pair: pair[0].registers)[:1]:
+    for leaf, reason in sorted(cost.staged.refused, key=lambda pair: pair[0].registers)[:1]:
         family = family_of(leaf)
         yield f"refuted: {family.threads} threads on {family.height}x{family.span} for {name}: {reason}"

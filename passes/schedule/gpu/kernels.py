@@ -1,15 +1,15 @@
-"""The middle of the tree on a GPU: where kernels end.
+"""A GPU's candidate kernels.
 
 A nest alone has a block for each tile. Nests that share a grid save launches and keep their intermediates in shared
 memory, but must agree on a block's threads, and may leave units idle. Anything that one block needs of another's ends a
-kernel. The first n nests cost their cheapest last kernel, after the cheapest way to reach its start.
+kernel.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
+from itertools import product
 from math import inf, prod
 from operator import itemgetter
-from typing import NamedTuple
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir import gpu_legality, staging
@@ -17,16 +17,15 @@ from ocannlc.formats.ir.legality import tiling_problem
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.scheduled import Tiling, aligned, tiles_of
 from ocannlc.formats.results.choices import KernelChoice, NestChoice
-from ocannlc.formats.targets.gpu_machines import GpuMachine
-from ocannlc.passes.schedule.cpu.grids import Bound
-from ocannlc.passes.schedule.cpu.kernels import Planned, last_readers
-from ocannlc.passes.schedule.cpu.pricing import Priced
 from ocannlc.passes.schedule.gpu.blockings import Leaf, block_sizes, family_of, leaf_of, refusal
 from ocannlc.passes.schedule.gpu.grids import grids_of
-from ocannlc.passes.schedule.gpu.pricing import UNROLL, Price, Seat
-from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Strategy, Tally
-from ocannlc.passes.schedule.search.model import Model
-from ocannlc.passes.schedule.search.sharing import Effects, bounds_under, shared_axes, uneven_cut
+from ocannlc.passes.schedule.gpu.pricing import UNROLL, Assignment, NestCost
+from ocannlc.passes.schedule.search.accesses import Bound
+from ocannlc.passes.schedule.search.branch_and_bound import Refuted
+from ocannlc.passes.schedule.search.fusion import FusionSearch
+from ocannlc.passes.schedule.search.model import GpuModel
+from ocannlc.passes.schedule.search.nests import FormedNest, KernelPlan
+from ocannlc.passes.schedule.search.sharing import bounds_under, shared_axes, uneven_cut
 
 # Scratch is priced in steps of this many bytes, so that kernels which differ a little share their nests' searches.
 _SCRATCH_STEP = 2048
@@ -34,214 +33,161 @@ _SCRATCH_STEP = 2048
 _grids_of = lru_cache(maxsize=256)(grids_of)
 
 
-class Candidate(NamedTuple):
-    """A kernel with all decided but its blockings. `fixed` is its launch and the bytes that cross its ends."""
+class _Candidate:
+    """A kernel with all decided but its blockings. With no `threads` it is one nest, with a block for each tile."""
 
-    start: int
-    seats: tuple[Seat, ...]
-    fixed: float
-    floor: float
-
-
-class Grouping:
-    """The tree over consecutive nests. `kept` are those that something beyond them reads."""
-
-    def __init__(
-        self,
-        nests: Sequence[Priced[Price]],
-        kept: frozenset[Ref],
-        effects: Effects,
-        model: Model,
-        strategy: Strategy,
-        tallies: Mapping[Ref, Tally],
-    ) -> None:
-        assert model.gpu
-        self.nests, self.effects, self.model, self.strategy, self.tallies = nests, effects, model, strategy, tallies
-        self.machine: GpuMachine = model.gpu
-        self.last_reader = last_readers(nests, kept)
-        self._fixed: dict[tuple[int, int], tuple[float, list[bool]]] = {}
-
-    def _is_scratch(self, nest: Priced[Price], end: int) -> bool:
-        return self.last_reader.get(nest.name, end) < end
-
-    def _ends(self, start: int, end: int) -> tuple[float, list[bool]]:
-        """A kernel's fixed cycles, and which of its nests read only what it has made."""
-        if (start, end) not in self._fixed:
-            moved, made, near, held = dict[Ref, int](), set[Ref](), [], 0
-            for nest in self.nests[start:end]:
-                near.append(made.issuperset(nest.reads))
-                for tensor, size in zip(nest.reads, nest.price.fetched, strict=True):
-                    moved.update({} if tensor in made else {tensor: max(moved.get(tensor, 0), size)})
-                if not self._is_scratch(nest, end):
-                    moved[nest.name] = nest.stage.type.bytes
-                    held += nest.stage.type.bytes * (nest.name not in self.effects.results)
-                made.add(nest.name)
-            cycles = self.machine.launch_cycles + sum(moved.values()) / self.machine.memory_rate
-            self._fixed[start, end] = cycles + held * self.model.byte_price, near
-        return self._fixed[start, end]
-
-    def _candidate(self, start: int, bounds: Sequence[Bound], sizes: Shape, threads: int) -> Candidate:
-        end, scratch, units = start + len(bounds), 0, self.machine.units
-        nests, (fixed, near) = self.nests[start:end], self._ends(start, end)
-        for nest, bound in zip(nests, bounds, strict=True):
-            if self._is_scratch(nest, end):
+    def __init__(self, owner: "GpuFusion", start: int, bounds: Sequence[Bound], sizes: Shape, threads: int) -> None:
+        self.owner, self.start, end = owner, start, start + len(bounds)
+        self.nests, self.ends = tuple(owner.nests[start:end]), range(end, end + 1)
+        self.fixed_cycles, reads_own = owner.boundary(start, end)
+        scratch = 0
+        for nest, bound in zip(self.nests, bounds, strict=True):
+            if owner.is_scratch(nest, end):
                 cut = dict(zip(bound, sizes, strict=True))
-                scratch += aligned(
-                    prod([cut.get(*axis) for axis in enumerate(nest.stage.shape)]) * nest.stage.dtype.size
-                )
+                cells = prod([cut.get(axis, size) for axis, size in enumerate(nest.stage.shape)])
+                scratch += aligned(cells * nest.stage.dtype.size)
         scratch = aligned(scratch, _SCRATCH_STEP)
-        seats = tuple(Seat(bound, sizes, threads, scratch, made) for bound, made in zip(bounds, near, strict=True))
-        tasks = nests[0].price.box(seats[0]).tasks
-        share = -(-tasks // units) / tasks if threads else 1 / units
-        return Candidate(start, seats, fixed, fixed + share * sum(nest.price.arithmetic for nest in nests))
+        self.assignments = [
+            Assignment(bound, sizes, threads, scratch, near) for bound, near in zip(bounds, reads_own, strict=True)
+        ]
+        self.members = list(zip(self.nests, self.assignments, strict=True))
 
-    def _members(self, kernel: Candidate) -> Iterator[tuple[Priced[Price], Seat]]:
-        return zip(self.nests[kernel.start :], kernel.seats, strict=False)
+    def count_leaves(self) -> None:
+        for nest, assigned in self.members:
+            self.owner.tallies[nest.name].leaves += nest.cost.leaves(assigned)
 
-    def _legal(self, start: int) -> Iterator[Candidate]:
-        """Each kernel that starts with this nest."""
+    def floor(self, end: int) -> float:
+        tasks, units = self.nests[0].cost.box(self.assignments[0]).tasks, self.owner.model.machine.units
+        share = -(-tasks // units) / tasks if self.assignments[0].threads else 1 / units
+        return self.fixed_cycles + share * sum(nest.cost.arithmetic for nest in self.nests)
+
+    def cycles(self, end: int, ceiling: float = inf) -> float:
+        cycles = self.fixed_cycles
+        for nest, assigned in self.members:
+            if cycles > ceiling:
+                return inf
+            part = nest.cost.part(assigned, self.owner.strategy)
+            self.owner.tallies[nest.name].add(part.tally)
+            cycles += part.cycles
+        return cycles
+
+    def planned(self, end: int, cycles: float, chosen: Sequence[NestChoice] = ()) -> KernelPlan:
+        owner, nests, first = self.owner, self.nests, self.assignments[0]
+        chosen = chosen or [
+            choice_of(nest, nest.cost.part(assigned, owner.strategy).leaf) for nest, assigned in self.members
+        ]
+        assert chosen[0].blocking
+        if first.threads:
+            blocks = nests[0].cost.box(first).tasks
+        else:
+            blocks = tiles_of(nests[0].stage, _tiling(chosen[0]), chosen[0].blocking)
+        choice = KernelChoice(tuple(zip(first.bound, first.sizes, strict=True)), tuple(chosen))
+        scratch = frozenset(nest.name for nest in nests if owner.is_scratch(nest, end))
+        floor = sum(nest.cost.arithmetic for nest in nests) / owner.model.machine.units
+        return KernelPlan(
+            choice, nests, tuple(assigned.bound for assigned in self.assignments), scratch, blocks, cycles, floor
+        )
+
+
+class GpuFusion(FusionSearch[GpuModel, NestCost]):
+    @cached_property
+    def _boundaries(self) -> dict[tuple[int, int], tuple[float, list[bool]]]:
+        return {}
+
+    def boundary(self, start: int, end: int) -> tuple[float, list[bool]]:
+        """The cycles of a kernel's launch and of the bytes that cross its ends; and which nests read only its own."""
+        if (start, end) not in self._boundaries:
+            machine, moved, made, reads_own, held = self.model.machine, dict[Ref, int](), set[Ref](), [], 0
+            for nest in self.nests[start:end]:
+                reads_own.append(made.issuperset(nest.reads))
+                for tensor, size in zip(nest.reads, nest.cost.fetched, strict=True):
+                    if tensor not in made:
+                        moved[tensor] = max(moved.get(tensor, 0), size)
+                if not self.is_scratch(nest, end):
+                    moved[nest.name] = nest.stage.type.bytes
+                    held += 0 if nest.name in self.effects.results else nest.stage.type.bytes
+                made.add(nest.name)
+            cycles = machine.launch_cycles + sum(moved.values()) / machine.memory_rate
+            self._boundaries[start, end] = cycles + held * self.model.byte_price, reads_own
+        return self._boundaries[start, end]
+
+    def candidates(self, start: int) -> Iterator[_Candidate]:
         nests, tally = self.nests[start : start + self.strategy.longest_kernel], self.tallies[self.nests[start].name]
-        most_tensors = self.machine.most_tensors
-        yield self._candidate(start, [()], (), 0)
-        for axes, grids in _grids_of(nests[0].price).items() if len(nests) > 1 else ():
+        most_tensors = self.model.machine.most_tensors
+        yield _Candidate(self, start, [()], (), 0)
+        for axes, grids in _grids_of(nests[0].cost).items() if len(nests) > 1 else ():
             bounds, reason = shared_axes(nests, axes, self.effects)
             while len({name for nest in nests[: len(bounds)] for name in (nest.name, *nest.reads)}) > most_tensors:
                 bounds.pop()
             tally.refuted += reason is not None
-            for sizes, threads in ((sizes, threads) for sizes in grids for threads in block_sizes(self.machine.gpu)):
+            for sizes, threads in product(grids, block_sizes(self.model.target)):
                 for count in range(2, len(bounds) + 1):
-                    kernel = self._candidate(start, bounds[:count], sizes, threads)
+                    kernel = _Candidate(self, start, bounds[:count], sizes, threads)
                     whole = uneven_cut(nests[count - 1], bounds[count - 1], sizes) is None
                     # A longer kernel has all of this one's scratch.
-                    if not (whole and all(nest.price.leaves(seat) for nest, seat in self._members(kernel))):
+                    if not (whole and all(nest.cost.leaves(assigned) for nest, assigned in kernel.members)):
                         tally.refuted += 1
                         break
                     yield kernel
 
-    def counted(self) -> "Grouping":
-        """Settles what is legal, and adds the leaves to the tallies, whether or not any is ever scored."""
-        self._ending: list[list[Candidate]] = [[] for _ in self.nests]
-        for kernel in (kernel for start in range(len(self.nests)) for kernel in self._legal(start)):
-            self._ending[kernel.start + len(kernel.seats) - 1].append(kernel)
-            for nest, seat in self._members(kernel):
-                self.tallies[nest.name].leaves += nest.price.leaves(seat)
-        return self
-
     def floor(self, start: int = 0) -> float:
-        """Of the nests from this one on: their arithmetic on every unit, after at least one launch."""
-        arithmetic = sum(nest.price.arithmetic for nest in self.nests[start:]) / self.machine.units
-        return arithmetic + self.machine.launch_cycles * (start < len(self.nests))
+        """The nests' arithmetic on every unit, after at least one launch."""
+        machine, nests = self.model.machine, self.nests[start:]
+        return sum(nest.cost.arithmetic for nest in nests) / machine.units + (machine.launch_cycles if nests else 0)
 
-    def _cycles(self, kernel: Candidate, ceiling: float = inf) -> float | None:
-        """Its nests are priced only while it has a chance."""
-        cycles = kernel.fixed
-        for nest, seat in self._members(kernel):
-            if cycles > ceiling:
-                return None
-            part = nest.price.part(seat, self.strategy)
-            self.tallies[nest.name].add(part.tally)
-            cycles += part.cycles
-        return cycles
-
-    def cheapest(self, ceiling: float = inf) -> Found[list[Candidate]] | None:
-        best: list[Found[list[Candidate]] | None] = [(0.0, [])]
-
-        def close(branch: tuple[Found[list[Candidate]], Candidate], ceiling: float) -> Found[list[Candidate]] | None:
-            (before, kernels), kernel = branch
-            # The slack keeps a tie, which sums in another order could lose.
-            cycles = self._cycles(kernel, ceiling - before + 1)
-            return None if cycles is None else (before + cycles, [*kernels, kernel])
-
-        for end, (nest, kernels) in enumerate(zip(self.nests, self._ending, strict=True), 1):
-            branches = [(before[0] + k.floor, (before, k)) for k in kernels if (before := best[k.start])]
-            best.append(self.strategy.cheapest(branches, close, self.tallies[nest.name], ceiling - self.floor(end)))
-        return best[-1]
-
-    def _planned(self, kernel: Candidate, choices: Sequence[NestChoice], cycles: float) -> Planned:
-        end, first, chosen = kernel.start + len(kernel.seats), kernel.seats[0], choices[0]
-        nests, grid = tuple(self.nests[kernel.start : end]), tuple(zip(first.bound, first.sizes, strict=True))
-        assert chosen.blocking
-        blocks = (
-            nests[0].price.box(first).tasks
-            if first.threads
-            else tiles_of(nests[0].stage, _tiling(chosen), chosen.blocking)
-        )
-        scratch = frozenset(nest.name for nest in nests if self._is_scratch(nest, end))
-        floor = sum(nest.price.arithmetic for nest in nests) / self.machine.units
-        bounds = tuple(seat.bound for seat in kernel.seats)
-        return Planned(KernelChoice(grid, tuple(choices)), nests, bounds, scratch, blocks, cycles, floor)
-
-    def _at_its_best(self, kernel: Candidate) -> Planned:
-        parts = [(nest, nest.price.part(seat, self.strategy)) for nest, seat in self._members(kernel)]
-        choices = [choice_of(nest, part.leaf) for nest, part in parts]
-        return self._planned(kernel, choices, kernel.fixed + sum(part.cycles for _, part in parts))
-
-    def searched(self) -> list[Planned]:
-        found = self.counted().cheapest()
-        assert found is not None
-        return [self._at_its_best(kernel) for kernel in found[1]]
-
-    def as_one_kernel(self) -> list[Planned]:
-        """All the nests under each grid that they can share, the cheapest first."""
-        kernels = (self._at_its_best(kernel) for kernel in self._legal(0) if len(kernel.seats) == len(self.nests))
-        return sorted(kernels, key=lambda kernel: kernel.cycles)
-
-    def bounds_under(self, grid: Sequence[tuple[int, int]]) -> list[Bound]:
-        """Of every nest, or else `Refuted`."""
-        return bounds_under(self.nests, grid, self.effects)
-
-    def _checked(self, nest: Priced[Price], chosen: NestChoice) -> Leaf:
+    def _checked(self, nest: FormedNest[NestCost], chosen: NestChoice) -> Leaf:
         stage, tiling, blocking = nest.stage, _tiling(chosen), chosen.blocking
         if blocking is None:
             raise Refuted(f"{nest.name} needs `threads`")
         problem = tiling_problem(stage, tiling) or gpu_legality.blocking_problem(
-            stage, tiling, blocking, self.machine.gpu
+            stage, tiling, blocking, self.model.target
         )
         if not problem and (unit := staging.instruction_of(blocking)) and unit.rounds and not self.model.tf32:
             problem = f"{unit.name} needs precision.compute=tf32"
         if not problem and not self.model.reorder and (problem := gpu_legality.order_problem(stage, tiling, blocking)):
             problem = f"numerics.reorder is false, and {problem}"
-        if problem := problem or refusal(leaf_of(stage, tiling, blocking), self.machine):
+        if problem := problem or refusal(leaf_of(stage, tiling, blocking), self.model.machine):
             raise Refuted(f"{nest.name}: {problem}")
         return leaf_of(stage, tiling, blocking)
 
-    def as_chosen(self, choice: KernelChoice) -> Planned:
-        """All the nests as this one kernel, or else `Refuted`."""
-        bounds = self.bounds_under(choice.grid)
+    def as_chosen(self, choice: KernelChoice) -> KernelPlan:
+        bounds = bounds_under(self.nests, choice.grid, self.effects)
         families = [family_of(self._checked(*pair)) for pair in zip(self.nests, choice.nests, strict=True)]
         if len(threads := {family.threads for family in families}) > 1:
             raise Refuted(f"the nests of {self.nests[0].name}'s kernel have {sorted(threads)} threads, and must agree")
         sizes = tuple(size for _, size in choice.grid)
-        kernel = self._candidate(0, bounds, sizes, families[0].threads * bool(sizes or families[1:]))
+        kernel = _Candidate(self, 0, bounds, sizes, families[0].threads if sizes or families[1:] else 0)
         cycles = 0.0
-        for (nest, seat), family in zip(self._members(kernel), families, strict=True):
-            if not nest.price.fitting(family, seat):
-                needed, most = seat.scratch_bytes + family.leaves[0].shared_bytes, self.machine.gpu.shared_bytes
+        for (nest, assigned), family in zip(kernel.members, families, strict=True):
+            if not nest.cost.fitting(family, assigned):
+                needed, most = assigned.scratch_bytes + family.leaves[0].shared_bytes, self.model.target.shared_bytes
                 raise Refuted(
                     f"{nest.name} needs {needed} bytes of shared memory with the scratch, and a block has {most}"
                 )
-            cycles += nest.price.cycles(family, family.leaves[0], seat)
-        return self._planned(kernel, choice.nests, kernel.fixed + cycles)
+            cycles += nest.cost.cycles(family, family.leaves[0], assigned)
+        return kernel.planned(len(self.nests), kernel.fixed_cycles + cycles, choice.nests)
 
 
 def _tiling(chosen: NestChoice) -> Tiling:
     return Tiling(chosen.form.across, chosen.vectors, chosen.form.down, chosen.rows, unroll=chosen.unroll)
 
 
-def choice_of(nest: Priced[Price], leaf: Leaf) -> NestChoice:
+def choice_of(nest: FormedNest[NestCost], leaf: Leaf) -> NestChoice:
     unroll = UNROLL if nest.stage.reduce and not nest.stage.scatters and not leaf.blocking.depth else 1
     return NestChoice(nest.name, nest.form, leaf.rows, leaf.vectors, True, unroll, False, False, leaf.blocking)
 
 
-def other_blockings(kernel: Planned, number: int) -> tuple[Iterator[NestChoice], Iterator[NestChoice]]:
+def other_blockings(kernel: KernelPlan, number: int) -> tuple[Iterator[NestChoice], Iterator[NestChoice]]:
     """For measured search, the cheapest first: a nest's tile staged in other ways, and the best of each other tile."""
-    nest: Priced[Price] = kernel.nests[number]
+    nest: FormedNest[NestCost] = kernel.nests[number]
     chosen, sizes = kernel.choice.nests[number], tuple(size for _, size in kernel.choice.grid)
     assert chosen.blocking
-    seat = Seat(kernel.bounds[number], sizes, staging.block_threads(chosen.blocking) * bool(sizes or kernel.nests[1:]))
+    assigned = Assignment(
+        kernel.bounds[number], sizes, staging.block_threads(chosen.blocking) * bool(sizes or kernel.nests[1:])
+    )
     staged, tiled = list[tuple[float, NestChoice]](), list[tuple[float, NestChoice]]()
-    for family in nest.price.families(seat):
-        priced = [(nest.price.cycles(family, leaf, seat), choice_of(nest, leaf)) for leaf in family.leaves]
+    for family in nest.cost.families(assigned):
+        priced = [(nest.cost.cycles(family, leaf, assigned), choice_of(nest, leaf)) for leaf in family.leaves]
         if any(choice == chosen for _, choice in priced):
             staged = [pair for pair in priced if pair[1] != chosen]
         else:

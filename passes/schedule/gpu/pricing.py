@@ -18,26 +18,15 @@ from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.formats.results.choices import Form
 from ocannlc.formats.targets.gpu_machines import GpuMachine
-from ocannlc.passes.schedule.cpu.grids import Bound
-from ocannlc.passes.schedule.cpu.orientation import Storage
-from ocannlc.passes.schedule.cpu.pricing import follows_of
 from ocannlc.passes.schedule.gpu.accesses import Use, fetched_bytes, is_copy, operand_uses, uses_of
 from ocannlc.passes.schedule.gpu.blockings import Family, Leaf, Staged, block_sizes, family_of, leaf_of, plain_blockings
+from ocannlc.passes.schedule.search.accesses import Bound, Storage, follows_of
 from ocannlc.passes.schedule.search.branch_and_bound import Found, Strategy, Tally
 
 UNROLL = 4
-# The turns of a loop whose loads are on their way together.
-_IN_FLIGHT = 2 * UNROLL
-# The share of the shorter of a unit's work and its waiting that the longer does not hide.
-_UNHIDDEN = 0.3
-_INDEX_OPERATIONS = 12
-# To address, load and stage a cell: alone, and in a vector.
-_FETCH_OPERATIONS = (6, 1)
-# A unit issues for this many warps at once, and a warp's next operation waits for about this many cycles.
-_ISSUING_WARPS, _STEP_CYCLES = 4, 2
 
 
-class Seat(NamedTuple):
+class Assignment(NamedTuple):
     """What a kernel gives one of its nests. With no `threads` the nest is alone, and has a block for each tile."""
 
     bound: Bound = ()
@@ -70,7 +59,7 @@ def _ceiling(count: int, size: int) -> int:
     return -(-count // size)
 
 
-class Price:
+class NestCost:
     """`staged` are the families that this form can stage with. With `dealt`, so many threads must share each sum."""
 
     def __init__(
@@ -93,11 +82,11 @@ class Price:
         self._boxes: dict[tuple[Bound, Shape], Box] = {}
         self._counts: dict[tuple[object, ...], int] = {}
         self._works: dict[tuple[object, ...], tuple[float, float, float]] = {}
-        self._parts: dict[Seat, Part] = {}
+        self._parts: dict[Assignment, Part] = {}
 
-    def box(self, seat: Seat) -> Box:
-        if (key := seat[:2]) not in self._boxes:
-            stage, form, cuts = self.stage, self.form, list(zip(seat.bound, seat.sizes, strict=True))
+    def box(self, assigned: Assignment) -> Box:
+        if (key := assigned[:2]) not in self._boxes:
+            stage, form, cuts = self.stage, self.form, list(zip(assigned.bound, assigned.sizes, strict=True))
             left = (
                 self._extents
                 | {RESULT.axis(axis): size for axis, size in cuts}
@@ -131,27 +120,27 @@ class Price:
             if has_rows or blocking.down == 1 or blocking.across >= box.columns // blocking.width:
                 yield family_of(leaf_of(self.stage, Tiling(self.form.across, 1, self.form.down, rows), blocking))
 
-    def families(self, seat: Seat) -> list[Family]:
+    def families(self, assigned: Assignment) -> list[Family]:
         """Staged ones are left out if half of their tile would cover the task."""
-        if (key := seat[:3]) not in self._families:
-            box, gpu = self.box(seat), self.machine.gpu
-            sizes = [seat.threads] if seat.threads else block_sizes(gpu, (gpu.warp, 128, 256))
+        if (key := assigned[:3]) not in self._families:
+            box, gpu = self.box(assigned), self.machine.gpu
+            sizes = [assigned.threads] if assigned.threads else block_sizes(gpu, (gpu.warp, 128, 256))
             self._families[key] = [family for threads in sizes for family in self._plain(box, threads)] + [
                 family
                 for family in self.staged.families
-                if seat.threads in (0, family.threads)
+                if assigned.threads in (0, family.threads)
                 and family.height < 2 * max(box.rows, 16)
                 and family.span < 2 * max(box.columns, 16)
             ]
         return self._families[key]
 
-    def fitting(self, family: Family, seat: Seat) -> list[Leaf]:
-        room = self.machine.gpu.shared_bytes - seat.scratch_bytes
+    def fitting(self, family: Family, assigned: Assignment) -> list[Leaf]:
+        room = self.machine.gpu.shared_bytes - assigned.scratch_bytes
         return [leaf for leaf in family.leaves if leaf.shared_bytes <= room]
 
-    def leaves(self, seat: Seat) -> int:
-        if (key := seat[:4]) not in self._counts:
-            self._counts[key] = sum(len(self.fitting(family, seat)) for family in self.families(seat))
+    def leaves(self, assigned: Assignment) -> int:
+        if (key := assigned[:4]) not in self._counts:
+            self._counts[key] = sum(len(self.fitting(family, assigned)) for family in self.families(assigned))
         return self._counts[key]
 
     def _moved(self, use: Use) -> int:
@@ -162,7 +151,7 @@ class Price:
         machine, (rows, vectors, blocking, *_) = self.machine, family.leaves[0]
         warp, width = machine.gpu.warp, blocking.width
         beside = min(blocking.across, warp)
-        operations = _INDEX_OPERATIONS + self.shares_sums * rows * 2 * (blocking.across.bit_length() - 1.0)
+        operations = machine.index_operations + self.shares_sums * rows * 2 * (blocking.across.bit_length() - 1.0)
         lines = fetched = 0.0
         for use in self._uses:
             by_column = use.by_column and (use.by_term or not self.shares_sums)
@@ -195,11 +184,12 @@ class Price:
     @cached_property
     def _operands(self) -> list[tuple[float, float]]:
         """For a cell of the rows' operand and then of the columns': operations, and bytes from the last cache."""
-        found = list[tuple[float, float]]()
+        machine, found = self.machine, list[tuple[float, float]]()
         for side, whole in self._sides:
             uses = [use for use in operand_uses(self.stage, self._uses, side) if use.by_term]
             loads = [use for use in uses if use.size]
-            operations = sum(use.operations for use in uses) + sum(_FETCH_OPERATIONS[use.aligned] for use in loads)
+            fetches = (machine.vector_fetch_operations if use.aligned else machine.fetch_operations for use in loads)
+            operations = sum(use.operations for use in uses) + sum(fetches)
             found.append((1 if whole else operations, sum(map(self._moved, loads))))
         return found
 
@@ -238,28 +228,28 @@ class Price:
             self._works[key] = (self._staged_work if first.blocking.depth else self._plain_work)(family, turns)
         arithmetic, lines, fetched = self._works[key]
         parts = arithmetic, lines, 0 if near else fetched
-        return max(parts) * (1 - _UNHIDDEN) + sum(parts) * _UNHIDDEN, arithmetic
+        return max(parts) * (1 - self.machine.unhidden) + sum(parts) * self.machine.unhidden, arithmetic
 
-    def _shares(self, family: Family, seat: Seat) -> tuple[int, int, int]:
+    def _shares(self, family: Family, assigned: Assignment) -> tuple[int, int, int]:
         """The blocks of the busiest unit, the tiles of a block, and the turns of a tile's loop."""
-        box = self.box(seat)
+        box = self.box(assigned)
         steps = _ceiling(box.columns, family.span)
         tiles = box.others * _ceiling(box.rows, family.height) * (1 if self.shares_sums else steps)
-        blocks, tiles = (box.tasks, tiles) if seat.threads else (tiles, 1)
+        blocks, tiles = (box.tasks, tiles) if assigned.threads else (tiles, 1)
         return _ceiling(blocks, self.machine.units), tiles, box.terms * (steps if self.shares_sums else 1)
 
-    def floor_of(self, family: Family, seat: Seat) -> float:
+    def floor_of(self, family: Family, assigned: Assignment) -> float:
         """As if no block ever waited, and no depth left terms over."""
-        blocks, tiles, turns = self._shares(family, seat)
-        return blocks * tiles * self._busy(family, turns, seat.near)[0]
+        blocks, tiles, turns = self._shares(family, assigned)
+        return blocks * tiles * self._busy(family, turns, assigned.near)[0]
 
-    def floor(self, seat: Seat) -> float:
-        return min(self.floor_of(family, seat) for family in self.families(seat))
+    def floor(self, assigned: Assignment) -> float:
+        return min(self.floor_of(family, assigned) for family in self.families(assigned))
 
     @cached_property
     def arithmetic(self) -> float:
         """One unit's cycles for the operations that every term or cell has to itself. No blocking takes fewer."""
-        box, machine = self.box(Seat()), self.machine
+        box, machine = self.box(Assignment()), self.machine
         points = box.rows * box.columns * box.others * box.terms
         if not self.stage.reduce:
             return points * sum(u.operations for u in self._uses if u.by_row and u.by_column) / machine.lanes
@@ -267,9 +257,9 @@ class Price:
         sizes = {self._staged_size(blocking) for blocking in blockings if blocking.instruction}
         return points / max([machine.lanes, *(2 * machine.matrix_rate / size for size in sizes)])
 
-    def cycles(self, family: Family, leaf: Leaf, seat: Seat) -> float:
-        machine, blocking, (blocks, tiles, turns) = self.machine, leaf.blocking, self._shares(family, seat)
-        load, barrier = machine.barrier_cycles if seat.near else machine.load_cycles, machine.barrier_cycles
+    def cycles(self, family: Family, leaf: Leaf, assigned: Assignment) -> float:
+        machine, blocking, (blocks, tiles, turns) = self.machine, leaf.blocking, self._shares(family, assigned)
+        load, barrier = machine.barrier_cycles if assigned.near else machine.load_cycles, machine.barrier_cycles
         if blocking.depth:
             steps = _ceiling(turns, blocking.depth)
             turns = steps * blocking.depth
@@ -279,33 +269,35 @@ class Price:
         elif self.stage.scatters:
             # Every thread looks at each term, and a warp waits for the cells of those that fall to its rows.
             own = min(max(machine.gpu.warp / blocking.across, 1) / blocking.down, 1)
-            waiting = load + turns * (barrier + own * load) + self.stage.shape[0] / blocking.down * _STEP_CYCLES
+            waiting = load + turns * (barrier + own * load) + self.stage.shape[0] / blocking.down * machine.issue_cycles
         else:
-            waiting = load * (1 + turns // _IN_FLIGHT) + self.shares_sums * barrier * (blocking.across.bit_length() - 1)
-        busy, arithmetic = self._busy(family, turns, seat.near)
+            waiting = load * (1 + turns // machine.turns_in_flight) + self.shares_sums * barrier * (
+                blocking.across.bit_length() - 1
+            )
+        busy, arithmetic = self._busy(family, turns, assigned.near)
         warps = _ceiling(family.threads, machine.gpu.warp)
-        waiting += arithmetic * max(_STEP_CYCLES * _ISSUING_WARPS / warps, 1)
+        waiting += arithmetic * max(machine.issue_cycles * machine.issuing_warps / warps, 1)
         resident = min(
             machine.unit_blocks,
             machine.unit_threads // family.threads,
             machine.unit_registers // (family.threads * leaf.registers),
-            machine.unit_shared_bytes // max(seat.scratch_bytes + leaf.shared_bytes, 1),
+            machine.unit_shared_bytes // max(assigned.scratch_bytes + leaf.shared_bytes, 1),
         )
         shorter, longer = sorted((blocks * busy, _ceiling(blocks, max(resident, 1)) * waiting))
-        return tiles * (longer + _UNHIDDEN * shorter)
+        return tiles * (longer + machine.unhidden * shorter)
 
-    def part(self, seat: Seat, strategy: Strategy) -> Part:
+    def part(self, assigned: Assignment, strategy: Strategy) -> Part:
         """With the cheapest blocking."""
-        if seat not in self._parts:
+        if assigned not in self._parts:
             tally = Tally()
 
             def solve(family: Family, ceiling: float) -> Found[Leaf]:
-                tally.scored += len(leaves := self.fitting(family, seat))
-                return min(((self.cycles(family, leaf, seat), leaf) for leaf in leaves), key=lambda found: found[0])
+                tally.scored += len(leaves := self.fitting(family, assigned))
+                return min(((self.cycles(family, leaf, assigned), leaf) for leaf in leaves), key=lambda found: found[0])
 
-            families = [family for family in self.families(seat) if self.fitting(family, seat)]
-            tally.refuted += len(self.families(seat)) - len(families)
-            found = strategy.cheapest([(self.floor_of(family, seat), family) for family in families], solve, tally)
+            families = [family for family in self.families(assigned) if self.fitting(family, assigned)]
+            tally.refuted += len(self.families(assigned)) - len(families)
+            found = strategy.cheapest([(self.floor_of(family, assigned), family) for family in families], solve, tally)
             assert found is not None
-            self._parts[seat] = Part(*found, tally)
-        return self._parts[seat]
+            self._parts[assigned] = Part(*found, tally)
+        return self._parts[assigned]

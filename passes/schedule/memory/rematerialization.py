@@ -10,7 +10,7 @@ from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.passes.schedule.dataflow import Flow, renamed
-from ocannlc.passes.schedule.ordering import in_running_order
+from ocannlc.passes.schedule.rewrites.ordering import in_running_order
 from ocannlc.passes.schedule.search.model import operations
 
 # A tensor that lives for fewer stages may well stay in a task's scratch.
@@ -26,7 +26,7 @@ _BYTE = 2
 
 
 @frozen
-class Rung:
+class Rematerialized:
     """An entry with so many stages recomputed. `estimate` is the peak of its long-lived tensors."""
 
     flow: Flow
@@ -130,9 +130,9 @@ def _evicted(flow: Flow, evictions: list[_Eviction]) -> Flow:
     return in_running_order(flow.with_stages(stages))
 
 
-def ladder(flow: Flow) -> Iterator[Rung]:
-    """The entry as it is, and then with ever lower peaks. The rungs do not depend on any budget."""
-    yield (rung := Rung(flow, 0, (liveness := _Liveness(flow)).peak))
+def rematerializations(flow: Flow) -> Iterator[Rematerialized]:
+    """The entry as it is, and then with ever lower peaks. These levels do not depend on any budget."""
+    yield (level := Rematerialized(flow, 0, (liveness := _Liveness(flow)).peak))
     flow, count, fruitless = flow.with_own_namer(), 0, 0
     most_stages, spare_work = _MOST_GROWTH * len(flow.stages), (_MOST_GROWTH - 1) * sum(map(_work, flow.stages))
     while fruitless < _FRUITLESS_ROUNDS and (evictions := liveness.cheapest_evictions()):
@@ -143,6 +143,6 @@ def ladder(flow: Flow) -> Iterator[Rung]:
             return
         liveness = _Liveness(flow)
         fruitless += 1
-        if liveness.peak <= (1 - _STEP / 2) * rung.estimate:
+        if liveness.peak <= (1 - _STEP / 2) * level.estimate:
             fruitless = 0
-            yield (rung := Rung(flow.with_own_namer(), count, liveness.peak))
+            yield (level := Rematerialized(flow.with_own_namer(), count, liveness.peak))

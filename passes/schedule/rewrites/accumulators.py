@@ -9,20 +9,17 @@ uses the target's instructions for that type. From `dot(cast(a[k0], f32), cast(b
 `lower` has already cut a long sum into chunks. Only the chunks are products, so they are still added up in f32.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from ocannlc.formats.codec.records import Namer, Ref
-from ocannlc.formats.errors import UnsupportedError
+from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import (
     MAX_STEPS,
-    Affine,
     Apply,
     Body,
     Const,
     Dot,
-    Entry,
     Load,
     Stage,
     Step,
@@ -31,8 +28,8 @@ from ocannlc.formats.ir.axes import REDUCED
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import Index, axis
-from ocannlc.formats.ir.program import leaf_types
 from ocannlc.formats.targets.machine import EXTENSIONS, Cpu
+from ocannlc.passes.schedule.dataflow import Flow
 
 Twins = Mapping[Ref, Stage]
 """For an f32 stage that only widens and moves 16-bit data, the stage that moves them as they are."""
@@ -126,51 +123,24 @@ def _reading_twins(stage: Stage, twins: Twins) -> Stage:
     return replace(stage, body=body) if len(body) <= MAX_STEPS else stage
 
 
-def _native_stages(program: Affine, entry: Entry, rewritten: Callable[[Stage, Twins], Stage]) -> Iterator[Stage]:
-    """With every twin, needed or not."""
-    twins: dict[Ref, Stage] = {}
-    fresh = Namer([*leaf_types(program.weights, entry.inputs), *(stage.name for stage in entry.stages)])
-    for stage in entry.stages:
-        yield rewritten(stage, twins)
+def _with_twins(flow: Flow, rewritten: Callable[[Stage, Twins], Stage]) -> Flow:
+    """Every stage that can have a twin gets one. Those that nothing comes to read are dropped again."""
+    twins, stages = dict[Ref, Stage](), []
+    for stage in flow.stages:
+        stages.append(rewritten(stage, twins))
         if not stage.reduce and (dtype := _source_type(stage.body, len(stage.body) - 1, twins)):
             builder = BodyBuilder()
             body = builder.finish(_unwidened(builder, builder.copy(stage.body, {}), dtype, twins))
-            twins[stage.name] = Stage(fresh(f"{stage.name}_{dtype}"), stage.shape, body)
-            yield twins[stage.name]
+            twins[stage.name] = Stage(flow.namer(f"{stage.name}_{dtype}"), stage.shape, body)
+            stages.append(twins[stage.name])
+    return flow.with_stages(stages)
 
 
-def _native_entry(program: Affine, entry: Entry, rewritten: Callable[[Stage, Twins], Stage]) -> Entry:
-    needed, kept = set(entry.results), []
-    for stage in reversed(list(_native_stages(program, entry, rewritten))):
-        if stage.name in needed:
-            kept.append(stage)
-            needed.update(load.tensor for load in stage.loads)
-    return replace(entry, stages=tuple(reversed(kept)))
-
-
-def widened_where_read(program: Affine) -> Affine:
+def widened_where_read(flow: Flow) -> Flow:
     """Narrow data stays narrow in memory. That spares a GPU traffic, and shows what its tensor cores can take."""
-    return replace(program, entries=tuple(_native_entry(program, entry, _reading_twins) for entry in program.entries))
+    return _with_twins(flow, _reading_twins)
 
 
-def settle_accumulators(program: Affine, cpu: Cpu, *, native: bool) -> tuple[Affine, Cpu]:
-    """The program, and the processor with only the extensions that it uses, so that an object asks for no others."""
-    cpu = cpu if native else cpu.with_extensions(())
-    if any(cpu.multiplies(extension.dtype) for extension in EXTENSIONS):
-        rewritten = partial(_native_product, cpu=cpu)
-        program = replace(program, entries=tuple(_native_entry(program, entry, rewritten) for entry in program.entries))
-    used = {
-        dot.arithmetic: stage.name
-        for entry in program.entries
-        for stage in entry.stages
-        if (dot := stage.dot) and dot.arithmetic.is_narrow
-    }
-    for dtype, name in used.items():
-        if not cpu.multiplies(dtype):
-            raise UnsupportedError(
-                f"{name} is written in {dtype} arithmetic, which needs precision.compute=native and a cpu.target "
-                "that has it; cast its operands to f32"
-            )
-    return program, cpu.with_extensions(
-        [e.feature for e in EXTENSIONS if e.dtype in used and e.feature in cpu.features]
-    )
+def with_native_products(flow: Flow, cpu: Cpu) -> Flow:
+    has_any = any(cpu.multiplies(extension.dtype) for extension in EXTENSIONS)
+    return _with_twins(flow, partial(_native_product, cpu=cpu)) if has_any else flow

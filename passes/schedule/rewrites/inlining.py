@@ -11,7 +11,7 @@ from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import axes, named, names_in
 from ocannlc.formats.ir.program import Types
-from ocannlc.passes.schedule.dataflow import Flow, is_inside
+from ocannlc.passes.schedule.dataflow import Flow, Fusion, is_inside
 from ocannlc.passes.schedule.search.model import operations
 
 # Leaves room for an epilogue's reduction, and for the guards that inlining adds.
@@ -184,3 +184,13 @@ def fuse_epilogues(flow: Flow) -> Flow:
         places[stage.name] = place
         placed.append((place, number, stage))
     return flow.with_stages(stage for _, _, stage in sorted(placed, key=lambda item: item[:2]))
+
+
+def inline_views(flow: Flow) -> Flow:
+    return inline_maps(flow, only_certain=True)
+
+
+def fused_by_rule(flow: Flow) -> Flow:
+    """Inlines the maps for which counting operations says so, and makes epilogues. The search may undo either."""
+    fused = fuse_epilogues(inline_maps(replace(flow, inlined={}), only_certain=False))
+    return replace(fused, fusion=Fusion(before=flow, after=fused))

@@ -2,6 +2,7 @@
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Apply, Const, Load, Position, Reducing, Stage, Step
+from ocannlc.formats.ir.gpu import Gpu
 from ocannlc.formats.targets.description import Machine
 from ocannlc.formats.targets.gpu_machines import GpuMachine
 from ocannlc.formats.targets.machine import Cpu
@@ -47,17 +48,32 @@ def unwidened(stage: Stage, operand: int) -> int:
 
 
 @frozen
-class Model:
+class CpuModel:
     machine: Machine
     threads: int
     reorder: bool
     # Cycles charged for each byte of transient memory, when it is short.
     byte_price: float = 0.0
-    # With one, `machine` and `threads` play no part.
-    gpu: GpuMachine | None = None
-    tf32: bool = False
-    winograd: bool = False
 
     @property
-    def cpu(self) -> Cpu:
+    def target(self) -> Cpu:
         return self.machine.cpu
+
+
+@frozen
+class GpuModel:
+    machine: GpuMachine
+    reorder: bool
+    tf32: bool = False
+    byte_price: float = 0.0
+
+    @property
+    def target(self) -> Gpu:
+        return self.machine.gpu
+
+    @property
+    def threads(self) -> int:
+        return 1
+
+
+CostModel = CpuModel | GpuModel

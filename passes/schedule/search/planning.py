@@ -4,18 +4,19 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Any
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.results.choices import Choices, Form, KernelChoice
-from ocannlc.passes.schedule.cpu.forms import Former, Situation, Verdict
-from ocannlc.passes.schedule.cpu.kernels import Planned
-from ocannlc.passes.schedule.cpu.pricing import Arranged
 from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Tally
+from ocannlc.passes.schedule.search.forms import FormRanking, FormSearch, LayoutContext
+from ocannlc.passes.schedule.search.fusion import FusionSearch
+from ocannlc.passes.schedule.search.model import CostModel
+from ocannlc.passes.schedule.search.nests import FormedNest, KernelPlan
 from ocannlc.passes.schedule.search.sites import Sites
 from ocannlc.passes.schedule.search.subgraphs import Subgraph
-from ocannlc.passes.schedule.search.trees import Tree
 
 # Packs this close together run one after the other, so that a kernel can start after both.
 _HOIST_OVER = 8
@@ -26,27 +27,29 @@ class Arrangement:
     """A partial schedule: all but the kernels. `claims` are the layouts that it has fixed for weights."""
 
     inlined: frozenset[Ref]
-    setup: list[Arranged]
-    call: list[Arranged]
+    setup: list[FormedNest[Any]]
+    call: list[FormedNest[Any]]
     claims: dict[Ref, Layout]
     taken: dict[Ref, tuple[Ref, ...]]
-    verdicts: dict[Ref, Verdict]
+    rankings: dict[Ref, FormRanking]
 
 
 @frozen
 class Plan:
     arrangement: Arrangement
-    setup: tuple[Planned, ...]
-    call: tuple[Planned, ...]
+    setup: tuple[KernelPlan, ...]
+    call: tuple[KernelPlan, ...]
 
     @property
     def cycles(self) -> float:
         return sum(kernel.cycles for kernel in self.call)
 
 
-def _with_packs_hoisted(groups: Iterable[Sequence[Arranged]], laid_out: Collection[Ref]) -> list[Arranged]:
+def _with_packs_hoisted(
+    groups: Iterable[Sequence[FormedNest[Any]]], laid_out: Collection[Ref]
+) -> list[FormedNest[Any]]:
     """Each group is a stage's packs, and then the stage. What is made only to be packed is packed at once."""
-    order: list[Arranged] = []
+    order: list[FormedNest[Any]] = []
     last = -_HOIST_OVER
     for *packs, nest in groups:
         for pack in packs:
@@ -61,20 +64,19 @@ def _with_packs_hoisted(groups: Iterable[Sequence[Arranged]], laid_out: Collecti
     return order
 
 
-def _common(first: Iterable[Arranged], second: Iterable[Arranged]) -> int:
+def _common(first: Iterable[FormedNest[Any]], second: Iterable[FormedNest[Any]]) -> int:
     pairs = zip(first, second, strict=False)
-    return sum(
-        1 for _ in takewhile(lambda pair: pair[0].name == pair[1].name and pair[0].price is pair[1].price, pairs)
-    )
+    return sum(1 for _ in takewhile(lambda pair: pair[0].name == pair[1].name and pair[0].cost is pair[1].cost, pairs))
 
 
 class Planner:
     """`layouts` has each input's, or None for a weight whose layout is still to be chosen."""
 
-    def __init__(self, subgraph: Subgraph, layouts: Mapping[Ref, Layout | None], former: Former) -> None:
-        self.subgraph, self.layouts, self.former = subgraph, layouts, former
-        self.model, self.strategy = former.model, former.strategy
-        self.sites = Sites(subgraph, reuse=former.reuse)
+    def __init__(self, subgraph: Subgraph, layouts: Mapping[Ref, Layout | None], forms: FormSearch[Any]) -> None:
+        self.subgraph, self.layouts, self.forms = subgraph, layouts, forms
+        self.model: CostModel = forms.model
+        self.strategy = forms.strategy
+        self.sites = Sites(subgraph, reuse=forms.reuse)
         self.tallies = defaultdict[Ref, Tally](Tally)
         # For each site that was tried the other way: the reason against it, or the floor and the cycles of each way.
         self.trials: dict[Ref, str | tuple[float, dict[bool, float]]] = {}
@@ -93,44 +95,44 @@ class Planner:
             roles = constants, subgraph.weights, unclaimed - {target}
             fixed, weights, free = (frozenset(read.keys() & group) for group in roles)
             margins = subgraph.margins.get(stage.name, ())
-            situation = Situation(read, storage[target][0] if target else layout, fixed, weights, free, margins)
+            context = LayoutContext(read, storage[target][0] if target else layout, fixed, weights, free, margins)
             try:
-                formed, verdict = self.former.formed(stage, situation, forms, self.tallies[stage.name])
+                formed, ranking = self.forms.formed(stage, context, forms, self.tallies[stage.name])
             except Refuted as reason:
                 raise Refuted(f"{stage.name}: {reason}") from None
             storage.update((name, (panels, storage[name][1])) for name, panels in formed.claims)
-            storage[stage.name] = formed.nests[-1].price.layout, stage.shape
+            storage[stage.name] = formed.nests[-1].cost.layout, stage.shape
             # A map is right and about as quick with any layout, so it leaves the choice to a later product.
             for name in unclaimed.intersection([*(read if stage.reduce else ()), target]):
                 made.claims[name] = storage[name][0]
                 unclaimed.remove(name)
             constants |= formed.constants
             made.taken[stage.name] = fused.taken
-            made.verdicts.update({stage.name: verdict} if verdict else {})
+            made.rankings.update({stage.name: ranking} if ranking else {})
             groups.append(formed.nests)
         made.setup.extend(nest for nests in groups for nest in nests if nest.name in constants)
         varying = ([nest for nest in nests if nest.name not in constants] for nests in groups)
         made.call.extend(_with_packs_hoisted(filter(None, varying), subgraph.laid_out))
         return made
 
-    def grouping(self, arrangement: Arrangement, nests: Sequence[Arranged]) -> Tree:
+    def fusion(self, arrangement: Arrangement, nests: Sequence[FormedNest[Any]]) -> FusionSearch[Any, Any]:
         inside, effects = {nest.name for nest in nests}, self.subgraph.effects
         others = (nest for nest in arrangement.setup + arrangement.call if nest.name not in inside)
         kept = effects.kept.union(*(nest.reads for nest in others))
-        return self.former.grouping(nests, kept, effects, self.tallies)
+        return self.forms.fusion(nests, kept, effects, self.model, self.strategy, self.tallies)
 
     def _kernels(
-        self, arrangement: Arrangement, nests: list[Arranged], chosen: Mapping[Ref, KernelChoice]
-    ) -> Iterator[Planned]:
+        self, arrangement: Arrangement, nests: list[FormedNest[Any]], chosen: Mapping[Ref, KernelChoice]
+    ) -> Iterator[KernelPlan]:
         gap = at = 0
         while at <= len(nests):
             choice = chosen.get(nests[at].name) if at < len(nests) else None
             members = nests[at : at + len(choice.nests)] if choice else []
             matches = choice and [nest.name for nest in members] == [nest.name for nest in choice.nests]
             if (matches or at == len(nests)) and gap < at:
-                yield from self.grouping(arrangement, nests[gap:at]).searched()
+                yield from self.fusion(arrangement, nests[gap:at]).searched()
             if choice and matches:
-                yield self.grouping(arrangement, members).as_chosen(choice)
+                yield self.fusion(arrangement, members).as_chosen(choice)
                 gap = at + len(members)
             at = max(gap, at + 1)
 
@@ -150,10 +152,10 @@ class Planner:
             return current
         start = _common(current.call, other.call)
         rest = _common(reversed(current.call[start:]), reversed(other.call[start:]))
-        trees = [(a, self.grouping(a, a.call[start : len(a.call) - rest]).counted()) for a in (current, other)]
+        trees = [(a, self.fusion(a, a.call[start : len(a.call) - rest]).counted()) for a in (current, other)]
         cycles: dict[bool, float] = {}
 
-        def solve(branch: tuple[Arrangement, Tree], ceiling: float) -> Found[Arrangement] | None:
+        def solve(branch: tuple[Arrangement, FusionSearch[Any, Any]], ceiling: float) -> Found[Arrangement] | None:
             if not (found := branch[1].cheapest(ceiling)):
                 return None
             cycles[site in branch[0].inlined] = found[0]

@@ -45,8 +45,6 @@ def replayed(planner: Planner, choices: Choices) -> Plan:
         tiling = Tiling(nest.form.across, chosen.vectors, nest.form.down, chosen.rows, unroll=chosen.unroll)
         if problem := tiling_problem(nest.stage, tiling):
             raise Refuted(f"{nest.name}: {problem}")
-        if chosen.blocking and not planner.model.gpu:
-            raise Refuted(f"{nest.name}: only a GPU has `threads`")
         if chosen.prefetch and not nest.panelled:
             raise Refuted(f"{nest.name}: it has no operand in panels to prefetch")
     once = {nest.name for nest in arrangement.setup}

@@ -8,9 +8,9 @@ from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.legality import MAX_TASKS
 from ocannlc.formats.ir.program import Shape
-from ocannlc.passes.schedule.cpu.grids import Bound
-from ocannlc.passes.schedule.cpu.pricing import Priced
+from ocannlc.passes.schedule.search.accesses import Bound
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted
+from ocannlc.passes.schedule.search.nests import FormedNest
 
 
 @frozen
@@ -24,17 +24,17 @@ class Effects:
 
 
 def _bound(
-    nest: Priced[Any], members: dict[Ref, tuple[Priced[Any], Bound]], extents: Shape, effects: Effects
+    nest: FormedNest[Any], members: dict[Ref, tuple[FormedNest[Any], Bound]], extents: Shape, effects: Effects
 ) -> Bound | str:
     wanted: dict[tuple[int | None, ...], str] = {}
-    for tensor, follows in zip(nest.reads, nest.price.follows, strict=True):
+    for tensor, follows in zip(nest.reads, nest.cost.follows, strict=True):
         if tensor in members:
             wanted[tuple([follows[axis] for axis in members[tensor][1]])] = f"reads {tensor} outside its task's tile"
     if (weight := effects.targets.get(nest.name)) is not None:
         if not effects.checks.isdisjoint(members):
             return "updates a weight, which must wait for a check to pass"
         for reader, theirs in members.values():
-            for tensor, follows in zip(reader.reads, reader.price.follows, strict=True):
+            for tensor, follows in zip(reader.reads, reader.cost.follows, strict=True):
                 if tensor == weight:
                     dimensions = tuple(follows.index(axis) if axis in follows else None for axis in theirs)
                     wanted[dimensions] = f"overwrites cells of {weight} that {reader.name} reads in another task"
@@ -55,7 +55,7 @@ def _bound(
     return tuple(bound)
 
 
-def shared_axes(nests: Sequence[Priced[Any]], axes: Bound, effects: Effects) -> tuple[list[Bound], str | None]:
+def shared_axes(nests: Sequence[FormedNest[Any]], axes: Bound, effects: Effects) -> tuple[list[Bound], str | None]:
     """The axes of each nest that follow these of the first, as far as there are any; and why the next has none."""
     extents, members = tuple([nests[0].stage.shape[axis] for axis in axes]), {nests[0].name: (nests[0], axes)}
     bounds = [axes]
@@ -67,24 +67,24 @@ def shared_axes(nests: Sequence[Priced[Any]], axes: Bound, effects: Effects) -> 
     return bounds, None
 
 
-def uneven_cut(nest: Priced[Any], bound: Bound, sizes: Shape) -> int | None:
+def uneven_cut(nest: FormedNest[Any], bound: Bound, sizes: Shape) -> int | None:
     """An axis along which tasks of these sizes would cut through the nest's vectors or panels."""
-    granules = nest.price.granules
+    granules = nest.cost.granules
     for axis, size in zip(bound, sizes, strict=True):
         if not granules[axis] or size % granules[axis]:
             return axis
     return None
 
 
-def _cut_refusal(nest: Priced[Any], bound: Bound, sizes: Shape) -> str | None:
+def _cut_refusal(nest: FormedNest[Any], bound: Bound, sizes: Shape) -> str | None:
     if (axis := uneven_cut(nest, bound, sizes)) is None:
         return None
-    if granule := nest.price.granules[axis]:
+    if granule := nest.cost.granules[axis]:
         return f"{nest.name} needs tasks that are a multiple of {granule} along i{axis}, to keep its vectors whole"
     return f"{nest.name} cannot be cut along i{axis}"
 
 
-def bounds_under(nests: Sequence[Priced[Any]], grid: Sequence[tuple[int, int]], effects: Effects) -> list[Bound]:
+def bounds_under(nests: Sequence[FormedNest[Any]], grid: Sequence[tuple[int, int]], effects: Effects) -> list[Bound]:
     """Of every nest, or else `Refuted`."""
     first, shape = nests[0].name, nests[0].stage.shape
     axes, sizes = tuple(axis for axis, _ in grid), tuple(size for _, size in grid)

@@ -18,8 +18,6 @@ from ocannlc.passes.schedule.search.subgraphs import Subgraph
 # The rule's choice stands if the other takes this many times the operations, or if so little of the work is at stake.
 _DECISIVE = 3
 _SLIGHT = 0.002
-# A register tile uses each value of a product's operand about this often.
-TILE_REUSE = 16
 # An epilogue with so many operations may be better run in vectors of its own.
 _COSTLY = 16
 # Trying a site arranges its subgraph again. The sites tried, times the subgraph's steps, stay below this.
@@ -34,7 +32,7 @@ class Fused:
 
 
 class Sites:
-    def __init__(self, subgraph: Subgraph, *, reuse: int = TILE_REUSE) -> None:
+    def __init__(self, subgraph: Subgraph, *, reuse: int) -> None:
         self.subgraph, self.reuse = subgraph, reuse
         self.stages = {stage.name: stage for stage in subgraph.stages}
         self.readers: dict[Ref, list[Stage]] = {name: [] for name in self.stages}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import CheckError, ConfigError
@@ -10,16 +10,17 @@ from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.results.locks import ChosenBy, Key, Lock, Recomputation, outranks
 from ocannlc.passes.schedule.assembly import Solution
-from ocannlc.passes.schedule.cpu.forms import Former
+from ocannlc.passes.schedule.cpu.forms import CpuForms
 from ocannlc.passes.schedule.memory.budget import Budget
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Rule, Strategy, Tally
-from ocannlc.passes.schedule.search.model import Model
+from ocannlc.passes.schedule.search.forms import FormSearch
+from ocannlc.passes.schedule.search.model import CostModel, CpuModel, GpuModel
 from ocannlc.passes.schedule.search.planning import Planner
 from ocannlc.passes.schedule.search.replay import replayed
 from ocannlc.passes.schedule.search.subgraphs import Subgraph
 
 # When memory is to be saved at any cost, a byte is worth this many cycles.
-_THRIFTY_PRICE = 4.0
+_MEMORY_FIRST_PRICE = 4.0
 _KEY_DIGITS = 16
 
 
@@ -40,27 +41,29 @@ def place_of(entry: str, subgraph: Subgraph) -> str:
     return f"{span} (reading {', '.join(shown)}) in {entry}" if weights else f"{span} in {entry}"
 
 
-def _target_of(model: Model) -> tuple[type[Former], str]:
-    """Its levels of the search, and its name in a lock file."""
-    if model.gpu:
-        from ocannlc.passes.schedule.gpu.forms import GpuFormer
+def _form_search(model: CostModel, strategy: Strategy) -> FormSearch[Any]:
+    if isinstance(model, CpuModel):
+        return CpuForms(model, strategy)
+    from ocannlc.passes.schedule.gpu.forms import GpuForms
 
-        gpu = model.gpu.gpu
-        return (
-            GpuFormer,
-            f"{gpu.backend} {gpu.arch}, warp={gpu.warp} threads={gpu.most_threads} shared={gpu.shared_bytes}",
-        )
-    cpu = model.cpu
+    return GpuForms(model, strategy)
+
+
+def _name_in_locks(model: CostModel) -> str:
+    if isinstance(model, GpuModel):
+        gpu = model.target
+        return f"{gpu.backend} {gpu.arch}, warp={gpu.warp} threads={gpu.most_threads} shared={gpu.shared_bytes}"
+    cpu = model.target
     unit = digest(f"{cpu.architecture} {' '.join(cpu.features)} {cpu.registers}".encode())[:6]
-    return Former, f"{cpu.tune} {unit}, threads={model.threads}"
+    return f"{cpu.tune} {unit}, threads={model.threads}"
 
 
 class Solver:
-    def __init__(self, model: Model, strategy: Strategy, locking: Locking) -> None:
+    def __init__(self, model: CostModel, strategy: Strategy, locking: Locking) -> None:
         self.model, self.locking = model, locking
         self.chosen_by: ChosenBy = "rule" if isinstance(strategy, Rule) else "model"
-        former, self._target = _target_of(model)
-        self._formers = [former(replace(model, byte_price=price), strategy) for price in (0.0, _THRIFTY_PRICE)]
+        self._target = _name_in_locks(model)
+        self._forms = [_form_search(replace(model, byte_price=cost), strategy) for cost in (0.0, _MEMORY_FIRST_PRICE)]
         self._solutions: dict[Key, Solution] = {}
 
     def _key(self, content: str, situation: str) -> Key:
@@ -81,11 +84,13 @@ class Solver:
         problem = f"a stale entry for {place}: {difference(alike[0])}" if alike else f"no entry for {place}"
         raise CheckError(f"{self.locking.path} has {problem}; run without --locked to bring it up to date")
 
-    def solution(self, entry: str, subgraph: Subgraph, layouts: Mapping[Ref, Layout | None], thrifty: bool) -> Solution:
+    def solution(
+        self, entry: str, subgraph: Subgraph, layouts: Mapping[Ref, Layout | None], memory_first: bool
+    ) -> Solution:
         lying = [x and (x.order, x.down, x.across, x.width, *x.margins, *{x.multiple} - {1}) for x in layouts.values()]
-        key = self._key(subgraph.content, digest(f"{lying} {thrifty}".encode())[:8])
+        key = self._key(subgraph.content, digest(f"{lying} {memory_first}".encode())[:8])
         if key not in self._solutions:
-            planner, locking = Planner(subgraph, layouts, self._formers[thrifty]), self.locking
+            planner, locking = Planner(subgraph, layouts, self._forms[memory_first]), self.locking
             locked = locking.lock.subgraphs.get(key)
             if locked and (locking.strict or not outranks(self.chosen_by, locked)):
                 try:
@@ -110,15 +115,15 @@ class Solver:
             self._stale(f"{entry} under memory.budget={key.layouts}", key, list(budgets), "under another budget")
         return budgets.get(key) if self.locking.strict or not outranks(self.chosen_by, budgets.get(key)) else None
 
-    def no_such_rung(self, locked: Recomputation, counts: Sequence[int]) -> NoReturn:
+    def no_such_count(self, locked: Recomputation, counts: Sequence[int]) -> NoReturn:
         problem = f"recomputed is {locked.stages}, and must be one of {', '.join(map(str, counts))}"
         raise ConfigError(f"{self.locking.path}, line {locked.line}: the entry is not legal: {problem}")
 
     def over_budget(self, budget: int, least: int) -> NoReturn:
         replayed = any(solution.replayed for solution in self._solutions.values())
-        limited = f" with the choices in {self.locking.path}" * replayed or " with --search none" * (
-            self.chosen_by == "rule"
-        )
+        limited = " with --search none" if self.chosen_by == "rule" else ""
+        if replayed:
+            limited = f" with the choices in {self.locking.path}"
         raise ConfigError(
             f"memory.budget is {budget} bytes, and the least that this program can run in"
             f"{limited} is {least} bytes; "

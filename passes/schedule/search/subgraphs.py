@@ -7,15 +7,18 @@ from itertools import accumulate, pairwise
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.data import digest
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.layout import Layout, Margins
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.text.affine import show_stage
-from ocannlc.passes.schedule.dataflow import Flow, renamed
-from ocannlc.passes.schedule.ordering import in_running_order
-from ocannlc.passes.schedule.rewrites.inlining import fuse_epilogues, inline_maps
-from ocannlc.passes.schedule.rewrites.splitting import split_axes
+from ocannlc.passes.schedule.dataflow import Flow, Fusion, renamed
+from ocannlc.passes.schedule.gpu.layouts import channels_last
+from ocannlc.passes.schedule.rewrites.margins import margins_in
+from ocannlc.passes.schedule.search.accesses import lanes_last
 from ocannlc.passes.schedule.search.branch_and_bound import Strategy
+from ocannlc.passes.schedule.search.model import CostModel, CpuModel, GpuModel
 from ocannlc.passes.schedule.search.sharing import Effects
 
 _SHORTEST = 5
@@ -36,7 +39,7 @@ class Subgraph:
     constants: frozenset[Ref]
     effects: Effects
     content: str
-    # Those that the target's rules want for its stages and weights.
+    # The layouts that are fixed for some of its stages and weights.
     layouts: Mapping[Ref, Layout]
     laid_out: frozenset[Ref]
     margins: Mapping[Ref, Margins]
@@ -67,72 +70,52 @@ def _cuts(stages: Sequence[Stage]) -> list[int]:
     return cuts
 
 
-class Rules:
-    """A target's own steps in the analysis."""
-
-    def rewritten(self, flow: Flow) -> Flow:
-        """Once views are inlined."""
-        return flow
-
-    def refined(self, flow: Flow) -> Flow:
-        """Once views are inlined and axes split."""
-        return flow
-
-    def reordered(self, flow: Flow) -> Flow:
-        """Once it is fused and in running order."""
-        return flow
-
-    def layouts(self, flow: Flow) -> Mapping[Ref, Layout]:
-        """For some of the refined flow's stages and weights."""
-        return {}
-
-    def margins(self, flow: Flow) -> Mapping[Ref, Margins]:
-        """For some stages of the flow that is searched."""
-        return {}
+def _fixed_layouts(flow: Flow, model: CostModel) -> Mapping[Ref, Layout]:
+    """The layouts that are settled for a whole entry, because no one subgraph can see what they serve."""
+    if isinstance(model, GpuModel):
+        return channels_last(flow) if model.reorder else {}
+    lanes, stages = model.target.lanes(DType.F32), (stage for stage in flow.stages if stage.name in flow.laid_out)
+    return {stage.name: lanes_last(stage, (RESULT.axis(len(stage.shape) - 1),), lanes) for stage in stages}
 
 
-class Analysis:
-    """An entry, analysed once for every candidate. `flow` is fused by the fixed rule, and in running order."""
+def _sites(flow: Flow, fusion: Fusion) -> dict[Ref, list[Stage]]:
+    """For each stage, those that the fixed rule made it of. One that has been rewritten since stays in one piece."""
+    before, after = ({stage.name: stage for stage in each.stages} for each in (fusion.before, fusion.after))
+    found = {stage.name: [stage] for stage in flow.stages}
+    for name in (stage.name for stage in flow.stages if after.get(stage.name) is stage):
+        found[name] = [before[part] for part in (*fusion.after.inlined.get(name, ()), name)]
+    return found
 
-    def __init__(self, flow: Flow, *, reorder: bool, rules: Rules | None = None) -> None:
-        self._rules = rules = rules or Rules()
-        # Views bring in the divisions that splitting removes, which then shows who reads each total exactly once.
-        base = rules.refined(split_axes(rules.rewritten(inline_maps(flow, only_certain=True)), keep_order=not reorder))
-        fused = fuse_epilogues(inline_maps(replace(base, inlined={}), only_certain=False))
-        parts = {stage.name: stage for stage in base.stages}
-        self.absorbed = base.inlined
-        self._parts = {s.name: (s, [parts[n] for n in (*fused.inlined.get(s.name, ()), s.name)]) for s in fused.stages}
-        self.flow, self._layouts = rules.reordered(in_running_order(fused)), rules.layouts(base)
 
-    def _parts_of(self, stage: Stage) -> list[Stage]:
-        """A stage that has been rewritten since it was fused stays in one piece."""
-        fused, parts = self._parts.get(stage.name, (None, []))
-        return parts if fused is stage else [stage]
-
-    def subgraphs(self, flow: Flow) -> Iterator[Subgraph]:
-        """`flow` is the analysed one, perhaps with some tensors recomputed."""
-        types, constants, readers, results = flow.types(), flow.constants(), flow.readers(), flow.results()
-        targets, margins = {update.tensor: update.weight for update in flow.updates}, self._rules.margins(flow)
-        varying = [number for number, stage in enumerate(flow.stages) if stage.name not in constants]
-        starts = [varying[cut - 1] + 1 if cut else 0 for cut in _cuts([flow.stages[number] for number in varying])]
-        for start, end in pairwise([*starts, len(flow.stages)]):
-            stored = {stage.name for stage in flow.stages[start:end]}
-            stages = {part.name: part for stage in flow.stages[start:end] for part in self._parts_of(stage)}
-            updates = {name: targets[name] for name in stages if name in targets}
-            touched = [*(load.tensor for stage in stages.values() for load in stage.loads), *updates.values()]
-            inputs = {name: types[name] for name in touched if name not in stages}
-            fixed = constants.intersection(inputs)
-            for name, stage in stages.items():
-                if name not in results and fixed.issuperset(load.tensor for load in stage.loads):
-                    fixed.add(name)
-            kept = frozenset(name for name in stored if name in results or not stored.issuperset(readers[name]))
-            effects = Effects(kept, results & stored, flow.checks & stored, updates)
-            weights, inlined = flow.weights.intersection(inputs), frozenset(stages.keys() - stored)
-            layouts = {name: self._layouts[name] for name in (*sorted(weights), *stages) if name in self._layouts}
-            bordered = {name: margins[name] for name in stored if name in margins}
-            rest = frozenset(fixed), effects, "", layouts, flow.laid_out & stored, bordered
-            found = Subgraph(tuple(stages.values()), inlined, inputs, weights, *rest)
-            yield replace(found, content=digest("\n".join(_described(found)).encode()))
+def subgraphs_of(flow: Flow, model: CostModel) -> Iterator[Subgraph]:
+    """`flow` has been through all the rewrites, and may have some tensors recomputed."""
+    assert flow.fusion
+    sites, fixed_layouts = _sites(flow, flow.fusion), _fixed_layouts(flow.fusion.before, model)
+    types, constants, readers, results = flow.types(), flow.constants(), flow.readers(), flow.results()
+    targets, margins = (
+        {update.tensor: update.weight for update in flow.updates},
+        margins_in(flow) if isinstance(model, CpuModel) else {},
+    )
+    varying = [number for number, stage in enumerate(flow.stages) if stage.name not in constants]
+    starts = [varying[cut - 1] + 1 if cut else 0 for cut in _cuts([flow.stages[number] for number in varying])]
+    for start, end in pairwise([*starts, len(flow.stages)]):
+        stored = {stage.name for stage in flow.stages[start:end]}
+        stages = {part.name: part for stage in flow.stages[start:end] for part in sites[stage.name]}
+        updates = {name: targets[name] for name in stages if name in targets}
+        touched = [*(load.tensor for stage in stages.values() for load in stage.loads), *updates.values()]
+        inputs = {name: types[name] for name in touched if name not in stages}
+        fixed = constants.intersection(inputs)
+        for name, stage in stages.items():
+            if name not in results and fixed.issuperset(load.tensor for load in stage.loads):
+                fixed.add(name)
+        kept = frozenset(name for name in stored if name in results or not stored.issuperset(readers[name]))
+        effects = Effects(kept, results & stored, flow.checks & stored, updates)
+        weights, inlined = flow.weights.intersection(inputs), frozenset(stages.keys() - stored)
+        layouts = {name: fixed_layouts[name] for name in (*sorted(weights), *stages) if name in fixed_layouts}
+        bordered = {name: margins[name] for name in stored if name in margins}
+        rest = frozenset(fixed), effects, "", layouts, flow.laid_out & stored, bordered
+        found = Subgraph(tuple(stages.values()), inlined, inputs, weights, *rest)
+        yield replace(found, content=digest("\n".join(_described(found)).encode()))
 
 
 def _described(subgraph: Subgraph) -> Iterator[str]:

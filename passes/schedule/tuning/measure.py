@@ -18,10 +18,10 @@ from ocannlc.formats.ir.affine import indices
 from ocannlc.formats.ir.program import Role
 from ocannlc.formats.ir.scheduled import Scheduled
 from ocannlc.formats.results.locks import Key
-from ocannlc.passes.schedule import Outcome, Scheduler
 from ocannlc.passes.schedule.assembly import Solution
-from ocannlc.passes.schedule.cpu.kernels import Planned
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted
+from ocannlc.passes.schedule.search.entries import Outcome, Scheduler
+from ocannlc.passes.schedule.search.nests import KernelPlan
 from ocannlc.passes.schedule.search.planning import Plan
 from ocannlc.passes.schedule.tuning.neighbours import Move, applied, moves_around
 
@@ -63,8 +63,8 @@ class Measurer(Protocol):
     def warn(self, text: str) -> None: ...
 
 
-def _label(key: Key, kernel: Planned) -> Hashable:
-    return key, kernel.choice, kernel.scratch, *(nest.price for nest in kernel.nests)
+def _label(key: Key, kernel: KernelPlan) -> Hashable:
+    return key, kernel.choice, kernel.scratch, *(nest.cost for nest in kernel.nests)
 
 
 @dataclass
@@ -146,7 +146,7 @@ class _Autotuner:
                     found.append((room * share * exp(-max(doubt, 0) / _DOUBT) / 4, solution, label))
         return sorted(found, key=lambda each: -each[0])
 
-    def _floor_share(self, kernel: Planned, seconds: float) -> float:
+    def _floor_share(self, kernel: KernelPlan, seconds: float) -> float:
         """A limit, a span or a scatter may do far less than its loops could, so its floor says nothing."""
         if any(nest.stage.scatters or (nest.stage.reduce and indices(nest.stage.reduce)) for nest in kernel.nests):
             return 0.0

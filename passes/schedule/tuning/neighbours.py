@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.results.choices import Form, KernelChoice, NestChoice
-from ocannlc.passes.schedule.cpu.kernels import Planned
-from ocannlc.passes.schedule.cpu.pricing import Arranged
 from ocannlc.passes.schedule.gpu.kernels import other_blockings
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted
+from ocannlc.passes.schedule.search.model import GpuModel
+from ocannlc.passes.schedule.search.nests import FormedNest, KernelPlan
 from ocannlc.passes.schedule.search.planning import Plan, Planner
 
 # The model must be this far out for a candidate beyond it to win.
@@ -29,7 +30,7 @@ class Move:
 def _pinned(plan: Plan, taken: Mapping[Ref, tuple[Ref, ...]]) -> dict[Ref, Form]:
     """The forms that are not the model's own, for the stages that stay as they are."""
     before = plan.arrangement
-    same = {name for name, sites in taken.items() if before.taken.get(name) == sites and name not in before.verdicts}
+    same = {name for name, sites in taken.items() if before.taken.get(name) == sites and name not in before.rankings}
     return {nest.name: nest.form for nest in before.setup + before.call if nest.name.partition(".")[0] in same}
 
 
@@ -44,27 +45,27 @@ def applied(planner: Planner, plan: Plan, move: Move) -> Plan:
             forms.update([move.form])
         arrangement = planner.arranged(inlined, forms)
     replaced = {nest.name for kernel in move.kernels for nest in kernel.nests}
-    present = {nest.name: nest.price for nest in arrangement.setup + arrangement.call if nest.name not in replaced}
-    kept = [k.choice for k in plan.setup + plan.call if all(present.get(n.name) is n.price for n in k.nests)]
+    present = {nest.name: nest.cost for nest in arrangement.setup + arrangement.call if nest.name not in replaced}
+    kept = [k.choice for k in plan.setup + plan.call if all(present.get(n.name) is n.cost for n in k.nests)]
     return planner.completed(arrangement, [*kept, *move.kernels])
 
 
-def _other_loops(kernel: Planned, number: int) -> Iterator[NestChoice]:
+def _other_loops(kernel: KernelPlan, number: int) -> Iterator[NestChoice]:
     """What the model cannot tell apart."""
     nest, chosen = kernel.nests[number], kernel.choice.nests[number]
     if nest.panelled:
         yield replace(chosen, prefetch=not chosen.prefetch)
-    if nest.stage.reduce and not nest.price.way.horizontal and not nest.stage.scatters:
+    if nest.stage.reduce and not nest.cost.way.horizontal and not nest.stage.scatters:
         if chosen.form.across and chosen.form.down:
             yield replace(chosen, rows_outside=not chosen.rows_outside)
             yield replace(chosen, rolled=not chosen.rolled)
         yield from (replace(chosen, unroll=count) for count in (1, 2, 4) if count != chosen.unroll)
 
 
-def _other_tiles(kernel: Planned, number: int) -> Iterator[NestChoice]:
-    price, chosen = kernel.nests[number].price, kernel.choice.nests[number]
-    box = price.tiles.box(kernel.bounds[number], tuple(size for _, size in kernel.choice.grid))
-    for tile in sorted(price.tiles.fitting(box), key=lambda tile: price.tiles.cycles(tile, box)):
+def _other_tiles(kernel: KernelPlan, number: int) -> Iterator[NestChoice]:
+    cost, chosen = kernel.nests[number].cost, kernel.choice.nests[number]
+    box = cost.tiles.box(kernel.bounds[number], tuple(size for _, size in kernel.choice.grid))
+    for tile in sorted(cost.tiles.fitting(box), key=lambda tile: cost.tiles.cycles(tile, box)):
         if (tile.rows, tile.vectors) != (chosen.rows, chosen.vectors) and tile.rows_outside == chosen.rows_outside:
             yield replace(chosen, rows=tile.rows, vectors=tile.vectors)
 
@@ -74,12 +75,12 @@ def _kinds(planner: Planner, plan: Plan, position: int) -> Iterator[Iterator[Mov
     arrangement, kernel = plan.arrangement, plan.call[position]
     choice, nests = kernel.choice, kernel.nests
 
-    def kernels(*members: Arranged) -> list[KernelChoice]:
-        return [k.choice for k in planner.grouping(arrangement, members).as_one_kernel()]
+    def kernels(*members: FormedNest[Any]) -> list[KernelChoice]:
+        return [k.choice for k in planner.fusion(arrangement, members).as_one_kernel()]
 
     # Grids of about as many tasks along the same axes tend to time alike.
     grids, seen = [], {(tuple(axis for axis, _ in choice.grid), kernel.tasks.bit_length() // 2)}
-    for other in planner.grouping(arrangement, nests).as_one_kernel():
+    for other in planner.fusion(arrangement, nests).as_one_kernel():
         if (family := (tuple(axis for axis, _ in other.choice.grid), other.tasks.bit_length() // 2)) not in seen:
             seen.add(family)
             grids.append(Move((other.choice,)))
@@ -89,18 +90,18 @@ def _kinds(planner: Planner, plan: Plan, position: int) -> Iterator[Iterator[Mov
         yield (Move((other,)) for other in kernels(*nests, *following.nests)[:2])
     sites = (site for nest in nests for site in (*arrangement.taken.get(nest.name, ()), nest.name))
     yield (Move(site=site) for site in sites if site in planner.sites.stages and not planner.sites.refusal(site))
-    verdicts = planner.arranged(arrangement.inlined, {}).verdicts
+    rankings = planner.arranged(arrangement.inlined, {}).rankings
     for number, nest in enumerate(nests):
-        if planner.model.gpu:
+        if isinstance(planner.model, GpuModel):
             variants = other_blockings(kernel, number)
-        elif nest.price.tiles.floor < 0.2 * kernel.floor * planner.model.threads:
+        elif nest.cost.tiles.floor < 0.2 * kernel.floor * planner.model.threads:
             continue
         else:
             variants = _other_loops(kernel, number), _other_tiles(kernel, number)
         for others in variants:
             changed = [(*choice.nests[:number], other, *choice.nests[number + 1 :]) for other in others]
             yield (Move((replace(choice, nests=each),)) for each in changed)
-        floors = verdicts[nest.name].floors if nest.name in verdicts else {}
+        floors = rankings[nest.name].floors if nest.name in rankings else {}
         yield iter([Move(form=(nest.name, f)) for f in sorted(floors, key=floors.__getitem__) if f != nest.form])
 
 

@@ -18,19 +18,14 @@ from ocannlc.formats.ir.affine import Dot
 from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.scheduled import describe_kernels
 from ocannlc.formats.ir.unit import verify
-from ocannlc.formats.targets.description import Machine
 from ocannlc.formats.targets.gpu_machines import MACHINES, machine_like, named_machine
-from ocannlc.formats.targets.machine import LEVELS
-from ocannlc.passes.schedule import Scheduler
-from ocannlc.passes.schedule.gpu.pricing import Price
-from ocannlc.passes.schedule.search.branch_and_bound import Strategy
-from ocannlc.passes.schedule.search.model import Model
-from ocannlc.passes.schedule.search.solving import Locking, Solver
+from ocannlc.passes.schedule.gpu.pricing import NestCost
+from ocannlc.passes.schedule.search.model import GpuModel
 from ocannlc.passes.schedule.tuning.neighbours import applied, moves_around
 from tests.support import CLASSIFIER, FIXTURES, assert_close, inputs_for, shell, stages, write
 from tests.support.gpu.dialects import loaded
 from tests.support.programs import random_model
-from tests.support.schedules import with_kernels
+from tests.support.schedules import scheduler_of, with_kernels
 
 A100 = {"backend": "cuda", "gpu_arch": "sm_80"}
 LOCK = Path("team.lock")
@@ -87,8 +82,8 @@ def test_the_floors_of_a_tensor_core_product_hold_and_prune():
 
 def test_measured_search_tries_other_blockings_and_all_are_legal():
     program = stages(oc.relu(product("bf16", 64, 64, 64)), **A100)[0][2].program
-    model = Model(Machine(LEVELS["x86-64-v2"], ""), 1, True, gpu=named_machine("cuda", "sm_80"))
-    scheduler = Scheduler(program, Solver(model, Strategy(), Locking()))
+    model = GpuModel(named_machine("cuda", "sm_80"), reorder=True)
+    scheduler = scheduler_of(program, model)
     first = scheduler.outcome()
     solution, seen = first.subgraphs[0][0].solution, set()
     for _, move in moves_around(solution.planner, solution.plan, 0):
@@ -101,9 +96,9 @@ def test_measured_search_tries_other_blockings_and_all_are_legal():
 @pytest.mark.parametrize("floor", ["floor_of", "arithmetic"])
 def test_exhaustive_search_notices_a_floor_that_is_too_high(monkeypatch, floor):
     scheduled(product(), schedule_search="exhaustive")
-    honest = getattr(Price, floor)
+    honest = getattr(NestCost, floor)
     raised = (lambda *given: 4 * honest(*given)) if floor == "floor_of" else property(lambda x: 9 * honest.func(x))
-    monkeypatch.setattr(Price, floor, raised)
+    monkeypatch.setattr(NestCost, floor, raised)
     with pytest.raises(AssertionError, match="lies above a completion"):
         scheduled(product(), schedule_search="exhaustive")
 

@@ -16,20 +16,18 @@ from ocannlc.formats.results.locks import Lock
 from ocannlc.formats.targets.description import Machine
 from ocannlc.formats.targets.host import host_cpu
 from ocannlc.formats.targets.machine import LEVELS
-from ocannlc.passes.schedule import Scheduler
-from ocannlc.passes.schedule.search.branch_and_bound import Strategy
-from ocannlc.passes.schedule.search.model import Model
-from ocannlc.passes.schedule.search.solving import Locking, Solver
+from ocannlc.passes.schedule.search.model import CpuModel
 from ocannlc.passes.schedule.tuning import measure
 from ocannlc.passes.schedule.tuning.neighbours import applied, moves_around
 from tests.passes.schedule.test_memory_budget import deep, lowered
 from tests.support import CLASSIFIER, assert_close, shell, stages, write
 from tests.support.programs import random_model
+from tests.support.schedules import scheduler_of
 
 
 def scheduler_for(model, cpu=LEVELS["x86-64-v3"], lock=None):
     (*_, affine, _), _ = stages(model, schedule_search="none")
-    return Scheduler(affine.program, Solver(Model(Machine(cpu), 2, True), Strategy(), Locking("", lock or Lock())))
+    return scheduler_of(affine.program, CpuModel(Machine(cpu), 2, reorder=True), lock)
 
 
 def layers():
@@ -195,7 +193,7 @@ def test_the_measurer_sees_a_wrong_output_and_a_wrong_update(planted):
         made.run = faulty
         return made
 
-    with measuring(host_cpu(), build, exact=False) as measurer:
+    with measuring(host_cpu(), None, build, exact=False) as measurer:
         assert all(measurer.runner(unit.program, lambda: None) for _ in range(2))
         faults.append(planted)
         assert measurer.runner(unit.program, lambda: None) is None
@@ -212,7 +210,7 @@ def test_the_measurer_never_compares_only_nan(shift, checkable):
         made.run = lambda *call: {"out": run(*call)["out"] * gain}
         return made
 
-    with measuring(host_cpu(), build, exact=False) as measurer:
+    with measuring(host_cpu(), None, build, exact=False) as measurer:
         if not checkable:
             with pytest.warns(match="not finite"), pytest.raises(measure.OutOfTime):
                 measurer.runner(unit.program, lambda: None)

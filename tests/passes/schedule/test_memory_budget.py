@@ -11,10 +11,12 @@ import ocannlc as oc
 from ocannlc import driver, nn
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import CheckError
-from ocannlc.passes.schedule.dataflow import Flow
-from ocannlc.passes.schedule.memory.rematerialization import ladder
-from ocannlc.passes.schedule.search.subgraphs import Analysis
+from ocannlc.formats.targets.description import Machine
+from ocannlc.formats.targets.machine import LEVELS
+from ocannlc.passes.schedule.memory.rematerialization import rematerializations
+from ocannlc.passes.schedule.search.model import CpuModel
 from tests.support import FIXTURES, assert_close, inputs_for, shell, stages, write
+from tests.support.schedules import scheduler_of
 
 KEYS = {"threads": 2, "train.optimizer": "sgd", "train.lr": 0.1}
 
@@ -87,8 +89,10 @@ def test_the_least_that_is_named_can_be_had_and_no_less(step):
 
 def test_the_cheapest_tensors_are_recomputed_first():
     affine = driver.lower(*_gpt_step())
-    rungs = ladder(Analysis(Flow.of(affine.program, affine.program.entries[0]), reorder=True).flow)
-    whole, first = next(rungs), next(rungs)
+    steps = rematerializations(
+        scheduler_of(affine.program, CpuModel(Machine(LEVELS["x86-64-v3"]), 2, reorder=True)).flows[0]
+    )
+    whole, first = next(steps), next(steps)
     assert first.estimate < whole.estimate
     assert not [stage.name for stage in first.flow.stages if "_again" in stage.name and stage.reduce]
 

@@ -9,17 +9,15 @@ import numpy as np
 import pytest
 
 import ocannlc as oc
-from ocannlc import driver, nn, scheduling
+from ocannlc import driver, nn
 from ocannlc.formats.targets.description import Machine
 from ocannlc.formats.targets.machine import LEVELS
-from ocannlc.passes.schedule import Scheduler
+from ocannlc.passes import schedule as scheduling
 from ocannlc.passes.schedule.cpu import tiles
-from ocannlc.passes.schedule.search.branch_and_bound import Strategy
-from ocannlc.passes.schedule.search.model import Model
-from ocannlc.passes.schedule.search.solving import Locking, Solver
+from ocannlc.passes.schedule.search.model import CpuModel
 from tests.support import CLASSIFIER, FIXTURES, assert_close, both_ways, inputs_for, shell, stages, write
 from tests.support.programs import random_model
-from tests.support.schedules import drawn_schedule
+from tests.support.schedules import drawn_schedule, scheduler_of
 
 
 def scheduled(model, search="model", **keys):
@@ -59,12 +57,12 @@ def test_exhaustive_search_notices_a_floor_that_is_too_high(monkeypatch):
 @pytest.mark.parametrize("seed", range(6))
 def test_no_way_to_cut_the_nests_into_kernels_is_cheaper(seed):
     (*_, affine, _), _ = stages(random_model(530 + seed, steps=4)[0])
-    model = Model(Machine(LEVELS["x86-64-v3"], launch_cycles=100 * seed), 3, reorder=True)
-    solution = Scheduler(affine.program, Solver(model, Strategy(), Locking())).outcome().subgraphs[0][0].solution
+    model = CpuModel(Machine(LEVELS["x86-64-v3"], launch_cycles=100 * seed), 3, reorder=True)
+    solution = scheduler_of(affine.program, model).outcome().subgraphs[0][0].solution
     arrangement, count = solution.plan.arrangement, len(solution.plan.arrangement.call)
     cheapest = {
         (start, end): min(
-            (k.cycles for k in solution.planner.grouping(arrangement, arrangement.call[start:end]).as_one_kernel()),
+            (k.cycles for k in solution.planner.fusion(arrangement, arrangement.call[start:end]).as_one_kernel()),
             default=np.inf,
         )
         for start, end in combinations(range(count + 1), 2)

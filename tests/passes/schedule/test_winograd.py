@@ -14,9 +14,9 @@ import pytest
 import ocannlc as oc
 from ocannlc import nn
 from ocannlc.formats.ir.legality import verify
-from ocannlc.passes.schedule import Outcome
 from ocannlc.passes.schedule.dataflow import renamed
 from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES, matrices
+from ocannlc.passes.schedule.search.entries import Outcome
 from tests.support import shell, stages, write
 from tests.support.schedules import with_kernels
 

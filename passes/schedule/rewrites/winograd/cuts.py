@@ -8,20 +8,13 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.program import MAX_RANK
 from ocannlc.formats.targets.description import Machine
-from ocannlc.passes.schedule.cpu.pricing import EXPOSED
 from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES
 from ocannlc.passes.schedule.rewrites.winograd.windows import Correlation
 
 # Longer tiles and windows lose too many digits, and so do more windows than two with the most points.
 _LONGEST_TILE, _LONGEST_WINDOW = 4, 5
 _MOST_WINDOWS, _MOST_POINTS = 3, 6**3
-# What each of its points adds to the one cycle that a transform takes to write a vector.
-_POINT_CYCLES = 0.35
 _KERNELS = 4
-# Under two, because a kernel often keeps a transformed tile in the cache.
-_ROUND_TRIP = 1.25
-# A register tile that is one vector wide loads something for every multiplication.
-_ONE_VECTOR = 1.7
 # It costs accuracy and memory, so it must be clearly quicker.
 _MARGIN = 0.85
 
@@ -78,8 +71,10 @@ def _cycles(found: Correlation, cuts: Sequence[Cut], machine: Machine, is_fixed:
 
     def transform(names: Sequence[AxisName], before: Sequence[int], after: Sequence[int]) -> float:
         sizes = (prod(after[: done + 1]) * prod(before[done + 1 :]) for done in range(len(cuts)))
-        work = sum(size * (1 + _POINT_CYCLES * cut.points) for size, cut in zip(sizes, cuts, strict=True))
-        return vectors(names) * (work + _ROUND_TRIP * moving * max(prod(before), prod(after)))
+        work = sum(
+            size * (1 + machine.transform_point_cycles * cut.points) for size, cut in zip(sizes, cuts, strict=True)
+        )
+        return vectors(names) * (work + machine.transform_traffic * moving * max(prod(before), prod(after)))
 
     cells, taps = ([extents[name] for name in names] for names in (found.windows, found.windows.values()))
     points, kernel, overhead = [prod(cells) * prod(taps)], taps, 0.0
@@ -89,9 +84,11 @@ def _cycles(found: Correlation, cuts: Sequence[Cut], machine: Machine, is_fixed:
         overhead += transform(plain.signal, [sum(pair) for pair in zip(cells, taps, strict=True)], points)
         overhead += transform(plain.result, [cut.points * cut.result_tiles for cut in cuts], cells)
     terms = vectors(plain.result) * prod(extents[name] for name in plain.reduced) * prod(points)
-    arithmetic = terms / machine.vector_ports * (_ONE_VECTOR if extents[plain.result[-1]] <= lanes else 1)
+    arithmetic = (
+        terms / machine.vector_ports * (machine.one_vector_slowdown if extents[plain.result[-1]] <= lanes else 1)
+    )
     hidden, exposed = sorted((arithmetic, vectors(plain.kernel) * prod(kernel) * moving))
-    return overhead + exposed + EXPOSED * hidden
+    return overhead + exposed + machine.exposed_fetch * hidden
 
 
 def cheapest_cuts(found: Correlation, machine: Machine, is_fixed: bool) -> Sequence[Cut]:

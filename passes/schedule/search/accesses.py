@@ -1,0 +1,84 @@
+"""How a stage's loads move through memory along its axes. That, and no operator's name, gives each axis its part."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from math import prod
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.affine import Load, Stage, reachable
+from ocannlc.formats.ir.axes import RESULT, AxisName
+from ocannlc.formats.ir.index import Index, axes, axis, unflatten
+from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.program import MAX_CELLS, Shape
+
+Run = tuple[AxisName, ...]
+"""Axes that are taken as one, from the outermost to the innermost."""
+Storage = Mapping[Ref, tuple[Layout, Shape]]
+Bound = tuple[int, ...]
+"""A nest's axes that follow the axes of its kernel's grid."""
+
+# The candidates for one stage ask the same few questions again and again.
+_address = lru_cache(maxsize=4096)(Layout.address)
+
+
+@lru_cache(maxsize=4096)
+def _stride(address: Index, run: Run, sizes: Shape, group: int) -> int | None:
+    joined = address.substitute(dict(zip(run, unflatten(axis("n", count := prod(sizes)), sizes), strict=True)))
+    position = axis("group", -(-count // group)) * group + axis("member", min(group, count))
+    return joined.substitute({AxisName("n"): position}).stride("member")
+
+
+def stride_along(address: Index, run: Run, extents: Mapping[AxisName, int], group: int = MAX_CELLS) -> int | None:
+    """How far an address moves with a run of axes taken as one, within each group of so many steps."""
+    return _stride(address, run, tuple(extents[name] for name in run), group)
+
+
+def address_of(load: Load, storage: Storage) -> Index:
+    layout, shape = storage[load.tensor]
+    return _address(layout, load.index, shape)
+
+
+def written_address(stage: Stage, layout: Layout) -> Index:
+    return _address(layout, axes(RESULT, stage.shape), stage.shape)
+
+
+def _followed(index: Index) -> int | None:
+    sole = index.sole_axis()
+    return sole.name.number if sole and sole.name.is_result else None
+
+
+def follows_of(stage: Stage) -> list[list[int | None]]:
+    """For each load and each of its dimensions, the axis of the result that indexes it just as it is."""
+    return [list(map(_followed, load.index)) for load in stage.loads]
+
+
+def lanes_last(stage: Stage, across: Run, lanes: int = 1) -> Layout:
+    """Rows are padded to whole vectors of so many lanes, which keeps them aligned and spares them a mask."""
+    inner = [name.number for name in across if name.is_result]
+    order = (*(n for n in range(len(stage.shape)) if n not in inner), *inner)
+    is_ragged = len(inner) == 1 and (size := stage.shape[inner[0]]) % lanes and 2 * size > lanes
+    return Layout(order, multiple=lanes if is_ragged else 1)
+
+
+def in_memory_order(names: Iterable[AxisName], stage: Stage, operand: int, storage: Storage) -> Run:
+    """Axes from the outermost to the innermost, in the largest tensor that an operand reads."""
+    loads = (step for n in reachable(stage.body, [operand]) if isinstance(step := stage.body[n], Load))
+    if (load := max(loads, key=lambda load: prod(storage[load.tensor][1]), default=None)) is None:
+        return tuple(names)
+    address, names = address_of(load, storage), tuple(names)
+    strides = {name: abs(address.stride(name) or 0) for name in names}
+    return tuple(sorted(names, key=lambda name: -strides[name])) if all(strides.values()) else names
+
+
+def product_runs(stage: Stage, storage: Storage) -> Iterator[tuple[Run, Run]]:
+    """For a sum of products: axes that only one operand has for the lanes, and those that it lacks for rows."""
+    dot, varies = stage.dot, stage.varies
+    if not dot:
+        return
+    cells = [name for name, extent in stage.extents.items() if name.is_result and extent > 1]
+    for operand, other in (dot.operands[::-1], dot.operands):
+        own = tuple(name for name in cells if name in varies[operand] - varies[other])
+        down = in_memory_order((name for name in cells if name not in varies[operand]), stage, other, storage)
+        orders = own, in_memory_order(own, stage, operand, storage)
+        for across in dict.fromkeys(order[first:] for order in orders for first in range(len(own))):
+            yield across, down

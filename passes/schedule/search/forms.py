@@ -1,0 +1,137 @@
+"""The form level of the search: which axes of a stage run across the lanes and down its tile, and so its layout.
+
+A target lists the forms, builds each, and says what it costs. Stages that differ only in their tensors' names, as a
+model's layers do, share one search.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.errors import UnsupportedError
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.layout import Layout, Margins
+from ocannlc.formats.results.choices import Form
+from ocannlc.passes.schedule.search.accesses import Storage
+from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Strategy, Tally
+from ocannlc.passes.schedule.search.fusion import FusionSearch, Model
+from ocannlc.passes.schedule.search.loop_order import summed_along_memory
+from ocannlc.passes.schedule.search.nests import FormedNest
+
+Costing = Callable[[float], float | None]
+"""Gives the cycles of a form's cheapest completion, or perhaps None if they pass the ceiling that it is given."""
+
+
+@frozen
+class LayoutContext:
+    """What a stage finds: how its operands lie, and its own layout if that is fixed."""
+
+    storage: Storage
+    layout: Layout | None
+    # Of its operands: those that are the same in every call, the weights, and those whose layout it may still choose.
+    constants: frozenset[Ref]
+    weights: frozenset[Ref]
+    unclaimed: frozenset[Ref]
+    margins: Margins = ()
+
+    def key(self) -> tuple[object, ...]:
+        """All of it but the tensors' names."""
+        roles = self.constants, self.weights, self.unclaimed
+        operands = ((*stored, *(name in role for role in roles)) for name, stored in self.storage.items())
+        return self.layout, self.margins, *operands
+
+
+@frozen
+class FormedStage:
+    """A stage's packs and then itself. Some of the packs are constant, and `claims` are layouts for its weights."""
+
+    nests: tuple[FormedNest[Any], ...]
+    constants: frozenset[Ref] = frozenset()
+    claims: tuple[tuple[Ref, Layout], ...] = ()
+
+
+@dataclass(slots=True)
+class FormRanking:
+    """The outcome of the search among one stage's forms."""
+
+    chosen: Form = field(default_factory=Form)
+    floors: dict[Form, float] = field(default_factory=dict)
+    refuted: dict[Form, str] = field(default_factory=dict)
+
+
+def cost_key(stage: Stage, storage: Storage, layout: Layout) -> tuple[object, ...]:
+    """Equal for nests that cost the same in the same form."""
+    return stage.signature, layout, *(storage[load.tensor] for load in stage.loads)
+
+
+class FormSearch(ABC, Generic[Model]):
+    """One target's levels of the search: forms here, and below them its `fusion`."""
+
+    fusion: type[FusionSearch[Model, Any]]
+    # About how often a tile uses each value of a product's operand.
+    reuse: int
+
+    def __init__(self, model: Model, strategy: Strategy) -> None:
+        self.model: Model = model
+        self.strategy = strategy
+        self._rankings: dict[tuple[object, ...], FormRanking] = {}
+        self._formed: dict[tuple[object, ...], tuple[FormedStage, FormRanking | None]] = {}
+
+    @abstractmethod
+    def candidates(self, stage: Stage, context: LayoutContext) -> Iterator[Form]:
+        """The forms that are worth a look. The earlier wins a tie."""
+
+    @abstractmethod
+    def built(self, stage: Stage, form: Form, context: LayoutContext, pinned: Mapping[Ref, Form]) -> FormedStage:
+        """The stage in this form, or else `Refuted`. `pinned` may have forms for its packs."""
+
+    @abstractmethod
+    def costed(self, formed: FormedStage, context: LayoutContext, tally: Tally) -> tuple[float, Costing]:
+        """The floor of this form and the way to its cost, when the stage and its packs run alone."""
+
+    def refinements(self, formed: FormedStage) -> Sequence[Form]:
+        """More forms, which only building this one shows to be worth a look."""
+        return ()
+
+    def _ranked(self, stage: Stage, context: LayoutContext, tally: Tally) -> FormRanking:
+        ranking, branches, forms = FormRanking(), [], list(dict.fromkeys(self.candidates(stage, context)))
+        for form in forms:
+            try:
+                formed = self.built(stage, form, context, {})
+                ranking.floors[form], costing = self.costed(formed, context, tally)
+            except Refuted as reason:
+                ranking.refuted[form] = str(reason)
+                continue
+            branches.append((ranking.floors[form], (form, costing)))
+            forms += self.refinements(formed)
+        tally.refuted += len(ranking.refuted)
+
+        def solve(branch: tuple[Form, Costing], ceiling: float) -> Found[Form] | None:
+            form, costing = branch
+            return None if (cycles := costing(ceiling)) is None else (cycles, form)
+
+        if not (found := branches and self.strategy.cheapest(branches, solve, tally)):
+            reasons = "; ".join(dict.fromkeys(ranking.refuted.values()))
+            raise UnsupportedError(f"{stage.name} cannot run on this {self.model.target.backend} target: {reasons}")
+        ranking.chosen = found[1]
+        return ranking
+
+    def formed(
+        self, stage: Stage, context: LayoutContext, pinned: Mapping[Ref, Form], tally: Tally
+    ) -> tuple[FormedStage, FormRanking | None]:
+        """The stage in its pinned form if it has one, which may be `Refuted`; and otherwise in its cheapest."""
+        pins: list[Form | None] = [pinned.get(Ref(f"{stage.name}{suffix}")) for suffix in ("", ".pack", ".rows")]
+        if (key := (stage.name, stage.signature, *context.storage, *context.key(), *pins)) not in self._formed:
+            if self.model.reorder:
+                stage = summed_along_memory(stage, context.storage, context.constants | context.weights)
+            form, ranking = pins[0], None
+            if form is None:
+                if (problem := (stage.signature, *context.key())) not in self._rankings:
+                    self._rankings[problem] = self._ranked(stage, context, tally)
+                ranking = self._rankings[problem]
+                form = ranking.chosen
+            self._formed[key] = self.built(stage, form, context, pinned), ranking
+        return self._formed[key]

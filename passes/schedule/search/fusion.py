@@ -1,0 +1,125 @@
+"""The kernel level of the search: which consecutive nests are fused under one grid, and what that grid is.
+
+It is dynamic programming. The cheapest way to run the first n nests is the cheapest kernel that ends at n, after the
+cheapest way to reach that kernel's start. A target supplies the candidate kernels and their costs.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from math import inf
+from typing import Generic, Protocol, Self, TypeVar
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.results.choices import KernelChoice
+from ocannlc.passes.schedule.search.branch_and_bound import Found, Strategy, Tally
+from ocannlc.passes.schedule.search.model import CpuModel, GpuModel
+from ocannlc.passes.schedule.search.nests import Cost, FormedNest, KernelPlan
+from ocannlc.passes.schedule.search.sharing import Effects
+
+Model = TypeVar("Model", CpuModel, GpuModel)
+
+
+class Candidate(Protocol):
+    """A kernel whose first nest and grid are decided. It may end before any of the nests numbered `ends`."""
+
+    start: int
+    ends: range
+
+    def count_leaves(self) -> None:
+        """Adds its nests' leaves to their tallies."""
+
+    def floor(self, end: int) -> float: ...
+
+    def cycles(self, end: int, ceiling: float = inf) -> float:
+        """With the cheapest tile for each nest. Past the ceiling it may give up, and return infinity."""
+
+    def planned(self, end: int, cycles: float) -> KernelPlan: ...
+
+
+@frozen
+class Cut:
+    """The last kernel of a way to run the nests before `end`, and what comes before it."""
+
+    kernel: Candidate
+    end: int
+    cycles: float
+    earlier: "Cut | None"
+
+
+class FusionSearch(ABC, Generic[Model, Cost]):
+    """`kept` are the nests that something beyond them reads."""
+
+    def __init__(
+        self,
+        nests: Sequence[FormedNest[Cost]],
+        kept: frozenset[Ref],
+        effects: Effects,
+        model: Model,
+        strategy: Strategy,
+        tallies: Mapping[Ref, Tally],
+    ) -> None:
+        self.nests, self.effects, self.strategy, self.tallies = nests, effects, strategy, tallies
+        self.model: Model = model
+        temporary = {nest.name for nest in nests} - kept
+        # For each stage that could live in scratch, the reader after which nothing needs it.
+        self.last_reader = {name: n for n, nest in enumerate(nests) for name in nest.reads if name in temporary}
+
+    @abstractmethod
+    def candidates(self, start: int) -> Iterator[Candidate]:
+        """The legal kernels that begin with this nest."""
+
+    @abstractmethod
+    def floor(self, start: int = 0) -> float:
+        """A lower bound for the nests from this one on."""
+
+    @abstractmethod
+    def as_chosen(self, choice: KernelChoice) -> KernelPlan:
+        """All the nests as this one kernel, or else `Refuted`."""
+
+    def is_scratch(self, nest: FormedNest[Cost], end: int) -> bool:
+        """Whether a kernel that ends here holds all the readers of its nest."""
+        return self.last_reader.get(nest.name, end) < end
+
+    def counted(self) -> Self:
+        """Settles what is legal, and adds the leaves to the tallies, whether or not any is ever scored."""
+        self._starting = [list(self.candidates(start)) for start in range(len(self.nests))]
+        for kernel in chain.from_iterable(self._starting):
+            kernel.count_leaves()
+        return self
+
+    def cheapest(self, ceiling: float = inf) -> Found[Cut | None] | None:
+        """It gives None if no way beats the ceiling."""
+        best: list[Found[Cut | None] | None] = [(0.0, None)]
+        # Each with the cheapest way to reach its start.
+        open_kernels: list[tuple[Found[Cut | None], Candidate]] = []
+        for end, nest in enumerate(self.nests, 1):
+            if before := best[-1]:
+                open_kernels += [(before, kernel) for kernel in self._starting[end - 1]]
+            open_kernels = [(before, kernel) for before, kernel in open_kernels if end < kernel.ends.stop]
+            branches = [(before[0] + k.floor(end), (before, k, end)) for before, k in open_kernels if end in k.ends]
+            best.append(self.strategy.cheapest(branches, _closed, self.tallies[nest.name], ceiling - self.floor(end)))
+        return best[-1]
+
+    def searched(self) -> list[KernelPlan]:
+        found, kernels = self.counted().cheapest(), []
+        assert found is not None
+        cut = found[1]
+        while cut:
+            kernels.append(cut.kernel.planned(cut.end, cut.cycles))
+            cut = cut.earlier
+        return kernels[::-1]
+
+    def as_one_kernel(self) -> list[KernelPlan]:
+        """All the nests under each grid that they can share, the cheapest first."""
+        end = len(self.nests)
+        kernels = (kernel.planned(end, kernel.cycles(end)) for kernel in self.candidates(0) if end in kernel.ends)
+        return sorted(kernels, key=lambda kernel: kernel.cycles)
+
+
+def _closed(branch: tuple[Found[Cut | None], Candidate, int], ceiling: float) -> Found[Cut | None] | None:
+    (before, earlier), kernel, end = branch
+    # The slack keeps a tie, which sums in another order could lose.
+    cycles = kernel.cycles(end, ceiling - before + 1)
+    return None if cycles == inf else (before + cycles, Cut(kernel, end, cycles, earlier))

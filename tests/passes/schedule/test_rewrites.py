@@ -1,0 +1,63 @@
+"""The list of rewrites: each can be printed, and none changes a result."""
+
+import pytest
+
+import ocannlc as oc
+from ocannlc import driver, nn
+from ocannlc.formats.codec.irfile import open_unit
+from ocannlc.formats.config.settings import Request, resolve
+from ocannlc.formats.ir.text.document import show_text
+from ocannlc.passes.schedule.rewrites import REWRITES
+from tests.support import CLASSIFIER, assert_close, inputs_for, shell, write
+
+NAMES = [rewrite.name for rewrite in REWRITES]
+CPU = {"cpu.target": "x86-64-v3", "threads": 2}
+GPU = {"backend": "cuda", "gpu.arch": "sm_80"}
+
+
+def convolutions():
+    hidden = oc.relu(nn.conv2d(oc.input("x", "2|12,12,32"), "first", 32))
+    return nn.conv2d(oc.relu(nn.conv2d(hidden, "second", 4, stride=2)), "third", 2)
+
+
+def attention():
+    x = oc.input("x", "1,32|8")
+    return x + nn.multi_head_attention(x, "attention", 2, 4, causal=True)
+
+
+def regression():
+    first, second = oc.param("first", output=8), oc.param("second", output=8)
+    y = second @ oc.tanh(first @ oc.input("x", "4|4096"))
+    return {"loss": oc.einsum("b|c; b|c => |", y, y)}
+
+
+@pytest.mark.parametrize(
+    ("model", "keys", "changing"),
+    [
+        (convolutions, CPU, {"winograd", "margins", "fuse"}),
+        (attention, CPU, {"inline-views", "mask-spans", "fuse"}),
+        (attention, CPU | {"numerics.reorder": False}, {"canonical-nans"}),
+        (regression, GPU | {"train.optimizer": "sgd"}, {"partial-sums", "order-updates"}),
+    ],
+)
+def test_the_text_after_each_rewrite_reads_back_and_gives_the_same_results(model, keys, changing):
+    settings = resolve(Request(keys))
+    shaped = driver.shapes(driver.frontend(model(), settings, {}, None), settings, {})
+    unit = driver.lower(driver.grad_if_asked(shaped, settings, []), settings)
+    program, last, changed = driver.runnable(unit, settings), show_text(unit), set()
+    wanted = program(**(inputs := inputs_for(program)))
+    for name in NAMES:
+        if (text := show_text(driver.after_rewrite(unit, settings, name))) != last:
+            changed.add(name)
+            for output, got in driver.runnable(open_unit(write("after.txt", last := text)), settings)(**inputs).items():
+                assert_close(got, wanted[output])
+    assert changed >= changing
+
+
+def test_the_command_lists_them_and_prints_after_one():
+    assert [line.split()[0] for line in shell("ocannlc schedule --list-rewrites").stdout.splitlines()] == NAMES
+    shell(f"ocannlc frontend {write('model.py', CLASSIFIER)} | ocannlc shapes | ocannlc lower -o affine.ocir")
+    before, after = (shell(f"ocannlc schedule affine.ocir --print-after {name}").stdout for name in ("margins", "fuse"))
+    assert 'stage="affine"' in after
+    assert after.count("\n") < before.count("\n")
+    assert "did you mean" in shell("ocannlc schedule affine.ocir --print-after winogard", 2).stderr
