@@ -4,8 +4,8 @@ A float passes within `atol + rtol * |expected|`. The default `atol` stands for 
 terms larger than itself. Those terms cannot be seen, so it is estimated from the other cells. It is the largest of:
 
 - `rtol` times the size of the output's smaller cells, so that large cells never excuse a fault among small ones;
-- the rounding that is seen around the cell, in the whole output or in its row, column or channel;
-- the resolution of the output: a few roundoffs of its largest value, or of 1 if that is less.
+- the rounding that is seen around the cell, in the whole output, in its row, column or channel, or next to it;
+- the resolution of the output: a few roundoffs of its largest value, which counts as 8 at most.
 
 Zeros, masks such as -1e9, and values that are not finite say nothing about the size of the terms, and are left out.
 """
@@ -25,8 +25,11 @@ F32_RTOL = 1e-4
 _SMALLEST_MASK = 50
 # How many times the median rounding error the worst one may be.
 _WORST_OVER_MEDIAN = 32
-# As a share of `rtol`. In f32 it makes 5e-7, or four units in the last place of 1.
-_RESOLUTION = 1 / 200
+# As a share of `rtol`: 1e-6 in f32, and two roundoffs in a narrow type.
+_RESOLUTION, _NARROW_RESOLUTION = 1 / 100, 1 / 16
+# Functions such as GELU cancel terms of up to this size. A larger value is an outlier, and excuses no more.
+_LARGEST_TERM = 8
+_RUN = 32
 # What is left when f32 values near 1 cancel is a multiple of this.
 _F32_STEP_NEAR_ONE = 2.0**-25
 
@@ -47,6 +50,10 @@ class Tolerance:
     def __post_init__(self) -> None:
         if not all(0 <= bound < math.inf for bound in (self.rtol, self.atol or 0)):
             raise ConfigError("--rtol and --atol must be finite, and not negative")
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.precision not in ("f32", "f64")
 
     def overridden(self, rtol: float | None, atol: float | None) -> "Tolerance":
         """A user's own `rtol` or `atol` replaces the default one, and the bound on the root mean square."""
@@ -72,22 +79,12 @@ def _ordinary_sizes(sizes: Array) -> Array:
     return ordered
 
 
-def _resolution(ordered: Array, expected: Array, rtol: float) -> float:
-    """The error that any cell may have, however small its neighbours are."""
-    resolution = _RESOLUTION * rtol * min(ordered.max(initial=0), 1)
+def _lost_digits(got: Array, expected: Array, ordered: Array) -> float:
+    """The error that has nothing to do with the output's scale."""
     # Zeros, or what another framework's sigmoid makes of very negative numbers, are known only as well as 1 is.
     if not ordered.size or (expected.itemsize >= 4 and not np.fmod(ordered[ordered < 1], _F32_STEP_NEAR_ONE).any()):
-        resolution = max(resolution, _RESOLUTION * min(rtol, F32_RTOL))
-    return float(resolution)
-
-
-def _neighbourhoods(rank: int) -> Iterator[tuple[int, ...]]:
-    """The axes that each group of cells spans: the whole output, each slice across one axis, and each row."""
-    yield (every := tuple(range(rank)))
-    if rank > 1:
-        yield from (every[:axis] + every[axis + 1 :] for axis in every)
-    if rank > 2:
-        yield every[-1:]
+        return 16 * _F32_STEP_NEAR_ONE
+    return 2.0**-24 if got.dtype == np.float16 else float(np.finfo(np.result_type(got, np.float32)).tiny)
 
 
 def _medians(values: Array, counted: Array, axes: tuple[int, ...]) -> Array:
@@ -98,6 +95,16 @@ def _medians(values: Array, counted: Array, axes: tuple[int, ...]) -> Array:
     return np.where(counts > 0, middle.reshape(counts.shape), 0)
 
 
+def _local_medians(values: Array, counted: Array) -> Iterator[Array]:
+    """For each cell, the median in the whole output, in each slice through it, in its row, and in its run of cells."""
+    every = tuple(range(values.ndim))
+    for axes in dict.fromkeys([every, *(every[:axis] + every[axis + 1 :] for axis in every), every[-1:]]):
+        if axes:
+            yield _medians(values, counted, axes)
+    in_runs = (np.pad(array.ravel(), (0, -array.size % _RUN)).reshape(-1, _RUN) for array in (values, counted))
+    yield _medians(next(in_runs), next(in_runs), (1,)).repeat(_RUN)[: values.size].reshape(values.shape)
+
+
 def _default_atol(errors: Array, sizes: Array, ordered: Array, rtol: float, least: float) -> Array:
     if not ordered.size:
         return np.asarray(least)
@@ -105,21 +112,22 @@ def _default_atol(errors: Array, sizes: Array, ordered: Array, rtol: float, leas
     small = min(10 * ordered[ordered.size // 20], ordered[(ordered.size - 1) // 2])
     atol = np.asarray(max(rtol * small, least))
     ordinary = (sizes > 0) & (sizes <= ordered[-1])
-    for axes in _neighbourhoods(sizes.ndim):
-        if not (errors > atol + rtol * sizes).any():
-            break
-        seen = _WORST_OVER_MEDIAN * _medians(errors, ordinary, axes)
-        atol = np.maximum(atol, np.minimum(seen, rtol * _medians(sizes, ordinary, axes)))
+    medians = zip(_local_medians(errors, ordinary), _local_medians(sizes, ordinary), strict=True)
+    while (errors > atol + rtol * sizes).any() and (pair := next(medians, None)):
+        error, size = pair
+        atol = np.maximum(atol, np.minimum(_WORST_OVER_MEDIAN * error, rtol * size))
     return atol
 
 
-def _relative_rms(errors: Array, sizes: Array, bounds: Array, ordered: Array, rtol: float) -> float:
-    """Masks are left out and outliers are scaled down, because they would outweigh all the rest."""
+def _relative_rms(errors: Array, sizes: Array, ordered: Array) -> float:
+    """The worse of two: over all cells, and over all but masks and outliers, which would outweigh the rest."""
+    overall = float(np.linalg.norm(errors) / np.linalg.norm(sizes))
     if not ordered.size:
-        return 0.0
-    most = max(3 * ordered[ordered.size * 9 // 10], 1)
-    weights = np.where(sizes <= ordered[-1], np.minimum(most * rtol / bounds, 1), 0)
-    return float(np.linalg.norm(errors * weights) / np.linalg.norm(sizes * weights))
+        return overall
+    usual = (sizes > 0) & (sizes <= min(ordered[-1], max(5 * ordered[ordered.size * 3 // 4], 2)))
+    # A few of them may be outliers that happened to cancel, and that keep an outlier's rounding.
+    capped = np.minimum(errors[usual], np.quantile(errors[usual], 0.95))
+    return max(overall, float(np.linalg.norm(capped) / np.linalg.norm(sizes[usual])))
 
 
 def _worst_cell(name: str, got: Array, expected: Array, excess: Array, bounds: str) -> str:
@@ -141,15 +149,15 @@ def _float_mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance
     sizes = np.where(np.isfinite(theirs), np.abs(theirs), 0)
     rtol, atol, ordered = tolerance.rtol, np.asarray(tolerance.atol), _ordinary_sizes(sizes)
     if tolerance.atol is None:
-        underflow = 2.0**-24 if got.dtype == np.float16 else np.finfo(np.result_type(got, np.float32)).tiny
-        noise = max(noise, _resolution(ordered, expected, rtol), float(underflow) if rtol else 0)
-        atol = _default_atol(errors, sizes, ordered, rtol, noise)
-    bounds = atol + rtol * sizes
-    if (excess := np.where(errors > bounds, errors, 0)).any():
+        noise = max(noise, _lost_digits(got, expected, ordered) * min(rtol / F32_RTOL, 1))
+        share = _NARROW_RESOLUTION if tolerance.is_narrow else _RESOLUTION
+        resolution = share * rtol * min(ordered.max(initial=0), _LARGEST_TERM)
+        atol = _default_atol(errors, sizes, ordered, rtol, max(noise, resolution))
+    if (excess := np.where(errors > atol + rtol * sizes, errors, 0)).any():
         worst_atol = np.broadcast_to(atol, sizes.shape).flat[excess.argmax()]
         return _worst_cell(name, got, expected, excess, f" by more than rtol {rtol:g} and atol {worst_atol:.3g}")
     beyond_noise = np.where(errors > noise, errors, 0)
-    if tolerance.rms and (rms := _relative_rms(beyond_noise, sizes, bounds, ordered, rtol)) > tolerance.rms:
+    if tolerance.rms and (rms := _relative_rms(beyond_noise, sizes, ordered)) > tolerance.rms:
         return (
             f"{name}: the error's root mean square is {rms:.3g} of the expected values', "
             f"and {tolerance.precision} allows {tolerance.rms:.3g}"
@@ -181,7 +189,7 @@ def _largest(values: Array) -> float:
 def _gradient_noise(expected: Mapping[str, Array], tolerances: Mapping[str, Tolerance]) -> dict[str, float]:
     """A whole gradient may cancel, as that of the keys' bias does. It still carries the rounding of the others."""
     largest = {name: _largest(values) for name, values in expected.items() if name.startswith("grad.")}
-    noise = {name: 10 * _RESOLUTION * tolerances[name].rtol * max(largest.values()) for name in largest}
+    noise = {name: 5 * _RESOLUTION * tolerances[name].rtol * max(largest.values()) for name in largest}
     return {name: noise[name] for name in largest if largest[name] < noise[name] / 10}
 
 

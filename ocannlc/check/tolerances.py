@@ -5,6 +5,7 @@ from collections.abc import Collection
 from ocannlc.check.comparison import Tolerance
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.ir import affine, shaped
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.runtime.program import AnyEntry, Program
 
 _ROUNDOFF = {"tf32": 2.0**-11, "f16": 2.0**-11, "bf16": 2.0**-8, "e4m3": 2.0**-4, "e5m2": 2.0**-3}
@@ -15,6 +16,7 @@ _BESIDE_WEIGHTS = {"e4m3": "bf16", "e5m2": "bf16"}
 _WORST_CELL, _ALL_CELLS = 32, 4
 # Native arithmetic rounds each term, and not only each stored result.
 _NATIVE_GROWTH = 4
+_F64 = Tolerance(1e-9, precision="f64")
 
 
 def default_tolerance(rounded: Collection[str] = (), native: Collection[str] = ()) -> Tolerance:
@@ -35,6 +37,12 @@ def _cast_types(entry: AnyEntry) -> set[str]:
     return {str(step.dtype) for step in steps if isinstance(step, affine.Apply) and step.function == "cast"}
 
 
+def _computes_in_f64(entry: AnyEntry) -> bool:
+    if not isinstance(entry, shaped.Entry):
+        return False
+    return {node.dtype for node in entry.nodes if node.dtype.is_float} == {DType.F64}
+
+
 def output_tolerances(
     program: Program,
     entry: AnyEntry,
@@ -50,6 +58,9 @@ def output_tolerances(
     rounded = {compute, _BESIDE_WEIGHTS.get(storage, storage) if by_reference else storage, *_cast_types(entry)}
     data = {str(port.dtype) for port in entry.inputs} | {str(weight.dtype) for weight in program.declared_weights}
     native = rounded | data if compute == "native" else set()
+    # A file may have been computed in f32, whatever type it holds.
+    if by_reference and _computes_in_f64(entry):
+        return {port.name: _F64.overridden(rtol, atol) for port in entry.outputs}
     return {
         port.name: default_tolerance({*rounded, str(port.dtype)}, native).overridden(rtol, atol)
         for port in entry.outputs

@@ -41,7 +41,7 @@ def _kind(weight: Weight) -> str:
 
 
 def _shares(tolerance: Tolerance) -> tuple[float, float]:
-    return _WIDE_SHARES if tolerance.precision == "f32" else _NARROW_SHARES
+    return _NARROW_SHARES if tolerance.is_narrow else _WIDE_SHARES
 
 
 def cells_with_a_gradient(state: State, tolerance: Tolerance) -> dict[str, Array]:

@@ -4,13 +4,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import ocannlc as oc
 from ocannlc.check.comparison import Tolerance, check_outputs, mismatch
-from ocannlc.check.tolerances import default_tolerance
+from ocannlc.check.tolerances import default_tolerance, output_tolerances
 from ocannlc.check.updates import update_problem
+from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import CheckError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.program import Weight
-from tests.support import shell, write
+from tests.support import inputs_for, shell, write
 
 SHAPE = (48, 40)
 RANDOM = np.random.default_rng(0).random(SHAPE)
@@ -46,11 +48,13 @@ FAMILIES = {
     "plus -1e4": added(-1e4),
     "two masks": (lambda x: added(-1e4)[0](x) - (RANDOM < 0.4).astype(x.dtype) * 1e4, RANDOM >= 0.7),
     "sparse": (lambda x: np.maximum(x - 1.5, 0), EVERY),
+    "gelu far below zero": (lambda x: (2 * x - 5) * (1 + np.tanh(2 * x - 5)) / 2, EVERY),
     "softmax": (lambda x: softmax(4 * x), EVERY),
     "exp": (lambda x: np.exp(3 * x), RANDOM < 0.1),
     "a few huge": (lambda x: np.where(RANDOM < 0.01, 1e7 * (x + 9), x), RANDOM >= 0.01),
     "many boxes": (scaled(np.where(COLUMN < 32, 300, 1)), COLUMN >= 32),
     "many scores": (lambda x: np.where(COLUMN < 4, 300 * x, 1 / (1 + np.exp(4 - x))), COLUMN >= 4),
+    "many scores, flat": (lambda x: np.concatenate([300 * x[:8].ravel(), x[8:].ravel() ** 2]), np.arange(1920) >= 320),
     "rows of all scales": (scaled(np.logspace(-2, 2, SHAPE[0])[:, None]), COLUMN == 3),
     "tiny": (scaled(1e-12), EVERY),
     "tiny and masked": (lambda x: filled(-1e9, 0.7)[0](x * 1e-9), RANDOM >= 0.7),
@@ -100,6 +104,15 @@ def test_rounding_passes_and_faults_fail(family, kind, least):
 )
 def test_single_cells(got, expected, is_right):
     assert (mismatch("y", np.array(got, np.float32), np.array(expected, float), Tolerance()) is None) == is_right
+
+
+def test_a_program_in_f64_is_held_to_f64():
+    x = oc.input("x", "200", dtype="f64")
+    model = {name: getattr(oc, name)(abs(x) * 0.3) for name in ("exp", "log", "tanh", "erf", "sin", "sigmoid", "sqrt")}
+    native, reference = oc.compile(model), oc.compile(model, reference=True)
+    tolerances, inputs = output_tolerances(native, native.entries[0], resolve(Request())), inputs_for(native)
+    check_outputs(native(**inputs), wanted := reference(**inputs), tolerances)
+    assert mismatch("exp", wanted["exp"].astype(np.float32), wanted["exp"], tolerances["exp"])
 
 
 def test_large_integers_must_be_equal():
