@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import product
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
@@ -11,7 +10,7 @@ from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Placement
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Scheduled
 from ocannlc.formats.targets.machine import Cpu
-from ocannlc.passes.codegen.cpu.jobs import Job, job_of, slots_of
+from ocannlc.passes.codegen.common.jobs import EntryTensors, Job, Ragged, task_shapes
 from ocannlc.passes.codegen.cpu.nests import nest_module
 from ocannlc.passes.codegen.cpu.pool import pool_module, word
 
@@ -51,36 +50,26 @@ class Module:
 
 class _EntryWriter:
     def __init__(self, program: Scheduled, placements: Sequence[Placement], entry: Entry, jobs: dict[str, Job]) -> None:
-        self.entry, self.jobs = entry, jobs
-        self.targets = {update.tensor: update.weight for update in entry.updates}
+        self.entry, self.jobs, self.tensors = entry, jobs, EntryTensors(program, placements, entry)
         self.declarations = {"declare void @launch(ptr, ptr, i64)": None}
-        self.slots = slots_of(program, entry)
-        # A space and an offset in bytes, or for a port its number.
-        self.places: dict[Ref, tuple[str, int]] = {}
-        for weight, place in zip(program.weights, placements, strict=True):
-            self.places[weight.tensor] = "weight", place.offset
-        for _, nest in entry.nests():
-            self.places[nest.stage.name] = nest.storage.space, nest.storage.offset
-        self.places.update((port.tensor, ("port", n)) for n, port in enumerate(entry.inputs + entry.outputs))
-        self.places.update((update.tensor, self.places[update.weight]) for update in entry.updates)
 
     def address(self, tensor: Ref) -> Iterator[str]:
-        space, offset = self.places[tensor]
+        space, offset = self.tensors.places[tensor]
         if space == "port":
             yield f"%at.{tensor} = getelementptr ptr, ptr %port, i64 {offset}"
             yield f"%t.{tensor} = load ptr, ptr %at.{tensor}"
         else:
             yield f"%t.{tensor} = getelementptr i8, ptr %{space}, i64 {offset}"
 
-    def calls(self, kernel: Kernel, ragged: tuple[bool, ...]) -> Iterator[str]:
+    def calls(self, kernel: Kernel, ragged: Ragged) -> Iterator[str]:
         def stamp(boundary: int) -> Iterator[str]:
             if len(kernel.nests) > 1:
                 yield f"call void @stamp(ptr %frame, i64 %thread, i64 {boundary})"
 
         yield from stamp(0)
         for boundary, nest in enumerate(kernel.nests, 1):
-            job, tensors = job_of(kernel, nest, self.slots, ragged, self.targets.get(nest.stage.name))
-            # By its text, because 0.0 equals -0.0.
+            job, tensors = self.tensors.job(kernel, nest, ragged)
+            # Jobs are compared as text, because 0.0 equals -0.0.
             self.jobs[symbol := f"nest_{digest(repr(job).encode())[:16]}"] = job
             arguments = [("ptr", f"%t.{name}") for name in tensors] + [("i64", f"%g{n}") for n in range(len(ragged))]
             self.declarations[f"declare void @{symbol}({', '.join(kind for kind, _ in arguments)})"] = None
@@ -105,10 +94,7 @@ class _EntryWriter:
             yield f"%short{n} = icmp eq i64 %g{n}, {extent // tile}"
             yield f"%bit{n} = select i1 %short{n}, i64 {1 << n}, i64 0"
             yield f"%variant{n} = or i64 %variant{n + 1}, %bit{n}"
-        variants = {
-            sum(short << n for n, short in enumerate(ragged)): ragged
-            for ragged in product(*((False, True) if extent % tile else (False,) for extent, tile in kernel.grid))
-        }
+        variants = {sum(short << n for n, short in enumerate(ragged)): ragged for ragged in task_shapes(kernel)}
         yield f"switch i64 %variant0, label %case0 [{' '.join(f'i64 {n}, label %case{n}' for n in variants if n)}]"
         for case, ragged in variants.items():
             yield from (f"case{case}:", *self.calls(kernel, ragged))

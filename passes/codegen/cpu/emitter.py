@@ -2,17 +2,16 @@
 
 import re
 import struct
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.index import ZERO, Axis, Index, Quotient, axis
 from ocannlc.formats.targets.machine import Cpu
+from ocannlc.passes.codegen.common.body import LANE, Block
 
-LANE = AxisName("lane")
-"""The axis that runs across a vector."""
 _NAMES = re.compile(r"%v\d+")
 
 
@@ -25,6 +24,11 @@ def scalar_type(dtype: DType) -> str:
 @cache
 def type_of(dtype: DType, lanes: int) -> str:
     return scalar_type(dtype) if lanes == 1 else f"<{lanes} x {scalar_type(dtype)}>"
+
+
+def half_type(lanes: int) -> str:
+    """The type of f16 as an instruction's operand. A `Value` holds its bits, as an integer."""
+    return "half" if lanes == 1 else f"<{lanes} x half>"
 
 
 @cache
@@ -50,7 +54,7 @@ class Value:
 
 
 Carried = list[Value]
-"""What one turn of a loop hands to the next."""
+"""The values that one turn of a loop hands to the next. The loop and its body both change the list in place."""
 
 
 def constant(dtype: DType, number: Number) -> Value:
@@ -73,6 +77,8 @@ def attributes(cpu: Cpu) -> str:
 
 
 class Emitter:
+    """`axes` has the value of each variable that an index may name. A vector has `lanes` cells."""
+
     def __init__(self, cpu: Cpu, lanes: int) -> None:
         self.cpu, self.lanes = cpu, lanes
         self.declarations: dict[str, None] = {}
@@ -105,8 +111,8 @@ class Emitter:
         """Loads count as pure too: no turn of a loop reads a cell after writing it."""
         return self.once(instruction, lambda: self.unshared(instruction, dtype, lanes))
 
-    def side_by_side(self, writers: Iterable[Callable[[], None]]) -> None:
-        """Takes turns among straight runs of code, whose chains are longer than a processor looks ahead."""
+    def interleave(self, writers: Iterable[Callable[[], None]]) -> None:
+        """Merges straight runs of code by their instructions' depth, since a processor looks ahead only so far."""
         start, ranks, ranked = len(self._lines), dict[str, int](), list[tuple[int, str]]()
         for write in writers:
             write()
@@ -134,7 +140,7 @@ class Emitter:
         return self.emit(f"shufflevector {first}, {kind} poison, <{lanes} x i32> zeroinitializer", value.dtype, lanes)
 
     def alike(self, *values: Value | Number) -> list[Value]:
-        """With one number of lanes. Numbers take the type of the last value."""
+        """The values, all with one number of lanes. Numbers take the type of the last value."""
         given = [value for value in values if isinstance(value, Value)]
         lanes = max(value.lanes for value in given)
         return [self.splat(v if isinstance(v, Value) else constant(given[-1].dtype, v), lanes) for v in values]
@@ -150,6 +156,11 @@ class Emitter:
 
     def convert(self, opcode: str, value: Value, dtype: DType) -> Value:
         return self.emit(f"{opcode} {value} to {type_of(dtype, value.lanes)}", dtype, value.lanes)
+
+    def half_bits(self, instruction: str, lanes: int) -> Value:
+        """The result of an instruction that gives a `half_type`."""
+        half = self.emit(instruction, DType.F16, lanes)
+        return self.emit(f"bitcast {half_type(lanes)} {half.text} to {half.type}", DType.F16, lanes)
 
     def shuffle(self, first: Value, second: Value, order: Sequence[int]) -> Value:
         if len(order) == 1:
@@ -170,7 +181,7 @@ class Emitter:
         return self.call(f"llvm.{name}.{mangled(dtype, lanes)}", values, dtype, lanes)
 
     def multiply_add(self, first: Value | Number, second: Value | Number, third: Value | Number) -> Value:
-        """Rounded once where the processor can. Only reductions and polynomials may use it."""
+        """It rounds once where the processor can. Only reductions and polynomials may use it."""
         a, b, c = self.alike(first, second, third)
         if not a.dtype.is_float:
             return self.binary("add", self.binary("mul", a, b), c)
@@ -195,16 +206,13 @@ class Emitter:
             return constant(DType.I64, index.offset)
         return self.binary("add", total, index.offset) if index.offset else total
 
-    def loop(
-        self,
-        count: int,
-        carried: Sequence[Value],
-        body: Callable[[Index, list[Value]], Sequence[Value]],
-        most: Value | None = None,
-    ) -> list[Value]:
-        """Runs `body(counter, carried)` so many times, or only `most`. It returns what the next turn carries."""
-        if count <= (most is None):
-            return list(body(ZERO, list(carried)) if count else carried)
+    def loop(self, count: int, carried: Carried | None = None, most: Value | None = None) -> Iterator[Index]:
+        """Writes a loop of `count` turns, or of only `most`, around the body of a `for`. It yields the counter once."""
+        if count == 0 or (count == 1 and most is None):
+            yield from [ZERO] if count else []
+            return
+        carried = [] if carried is None else carried
+        initial = list(carried)
         label, before = self.fresh("loop"), self._block
         turns = count if most is None else most
         entering = "true" if most is None else self.binary("icmp sgt", most, 0).text
@@ -213,23 +221,42 @@ class Emitter:
         self._lines += [f"  br i1 {entering}, label %{label}, label %{label}.end", f"{label}:"]
         head, self._block = len(self._lines), label
         outside = len(self._known)
-        results = [self.splat(v, c.lanes) for v, c in zip(body(axis(label, count), current), current, strict=True)]
+        carried[:] = current
+        yield axis(label, count)
+        results = [self.splat(value, phi.lanes) for value, phi in zip(carried, current, strict=True)]
         following = self.binary("add nuw nsw", counter, 1)
         done = self.binary("icmp eq", following, turns)
         while len(self._known) > outside:
             self._known.popitem()
         del self.axes[label]
-        phis = zip((counter, *current), (constant(DType.I64, 0), *carried), (following, *results), strict=True)
+        phis = zip((counter, *current), (constant(DType.I64, 0), *initial), (following, *results), strict=True)
         self._lines[head:head] = [
             f"  {phi.text} = phi {phi.type} [{first.text}, %{before}], [{later.text}, %{self._block}]"
             for phi, first, later in phis
         ]
         last, self._block = self._block, f"{label}.end"
         self._lines += [f"  br {done}, label %{self._block}, label %{label}", f"{self._block}:"]
-        return [
+        carried[:] = [
             self.unshared(f"phi {old.type} [{old.text}, %{before}], [{new.text}, %{last}]", old.dtype, old.lanes)
-            for old, new in zip(carried, results, strict=True)
+            for old, new in zip(initial, results, strict=True)
         ]
+
+    def blocks(self, extent: int, size: int, carried: Carried | None = None) -> Iterator[Block]:
+        """Writes a loop over the whole blocks of an axis, and then the body again for a shorter last block."""
+        count, rest = divmod(extent, size)
+        for counter in self.loop(count, carried):
+            yield Block(counter * size, size)
+        if rest:
+            yield Block(ZERO + count * size, rest)
+
+    @contextmanager
+    def when(self, condition: Value, carried: Carried | None = None) -> Iterator[None]:
+        """Writes a branch, as a loop of one turn or none."""
+        carried = [] if carried is None else carried
+        initial = list(carried)
+        for _ in self.loop(1, carried, self.convert("zext", condition, DType.I64)):
+            carried[:] = initial
+            yield
 
     def module(self, name: str, parameters: Sequence[str]) -> str:
         head = f"define void @{name}({', '.join(parameters)}) {attributes(self.cpu)} {{"

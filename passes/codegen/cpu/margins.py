@@ -3,62 +3,59 @@
 from collections.abc import Sequence
 from itertools import product
 
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import ZERO, Index, axis
-from ocannlc.passes.codegen.cpu.body import Evaluator
-from ocannlc.passes.codegen.cpu.emitter import LANE, Value, constant
-from ocannlc.passes.codegen.cpu.jobs import Job
-
-Span = tuple[Index, int, Value | None]
-"""A start and a length along one dimension, and whether this task has it, as 1 or 0, if only some do."""
+from ocannlc.passes.codegen.common.body import LANE
+from ocannlc.passes.codegen.cpu.body import CpuBody
+from ocannlc.passes.codegen.cpu.emitter import Value, constant
 
 
-def _spans(values: Evaluator, job: Job, dimension: int) -> list[Span]:
-    """The task's own cells, and then the margins that they may touch."""
-    e, slot, size = values.e, job.slots[-1][1], job.stage.shape[dimension]
-    before, after = slot.layout.margins[dimension]
-    start, length = ZERO, size
-    if dimension in job.bound:
-        number = job.bound.index(dimension)
-        start, length = (
-            values.origins[number],
-            size % job.grid[number][1] if job.ragged[number] else job.grid[number][1],
-        )
-    if dimension in slot.tiled:
+@frozen
+class _Side:
+    """One side of a box of cells."""
+
+    start: Index
+    length: int
+    # If only some tasks have it: 1 for those, and 0 for the others.
+    turns: Value | None = None
+
+
+def _sides(body: CpuBody, dimension: int) -> list[_Side]:
+    """The task's own cells along a dimension, and then the margins that they may touch."""
+    out, job, size = body.out, body.job, body.stage.shape[dimension]
+    before, after = job.result.layout.margins[dimension]
+    start = body.origins[job.bound.index(dimension)] if dimension in job.bound else ZERO
+    length = job.task_extents()[RESULT.axis(dimension)]
+    if dimension in job.result.tiled:
         # Its readers stay within the tile.
-        return [(ZERO, length, None)]
-    spans: list[Span] = [(start, length, None)]
+        return [_Side(ZERO, length)]
+    sides, (low, high) = [_Side(start, length)], start.bounds()
     for first, count, touching in ((-before, before, 0), (size, after, size - length)):
-        low, high = start.bounds()
         if count and low <= touching <= high:
-            test = None if low == high else e.convert("zext", e.binary("icmp eq", e.index(start), touching), DType.I64)
-            spans.append((ZERO + first, count, test))
-    return spans
+            touches = None if low == high else out.binary("icmp eq", out.index(start), touching)
+            sides.append(_Side(ZERO + first, count, touches and out.convert("zext", touches, DType.I64)))
+    return sides
 
 
-def _clear(values: Evaluator, job: Job, box: Sequence[Span], at: dict[int, Index]) -> list[Value]:
-    e, slot = values.e, job.slots[-1][1]
+def _clear(body: CpuBody, box: Sequence[_Side], at: dict[int, Index]) -> None:
+    out, slot = body.out, body.job.result
     dimension = slot.layout.order[len(at)]
-    start, length, test = box[dimension]
-
-    def vector(place: Index, filled: int) -> list[Value]:
-        cell = at | {dimension: place + axis(LANE, filled)}
-        address = slot.layout.address([cell[number] for number in sorted(cell)], slot.stored_shape)
-        values.result.store(e, address, constant(job.stage.dtype, 0), filled)
-        return []
-
-    def along(_: Index, carried: list[Value]) -> list[Value]:
+    side = box[dimension]
+    for _ in out.loop(1, most=side.turns):
         if len(at) + 1 < len(box):
-            return e.loop(length, [], lambda step, _: _clear(values, job, box, at | {dimension: start + step}))
-        whole, rest = divmod(length, e.lanes)
-        e.loop(whole, [], lambda step, _: vector(start + step * e.lanes, e.lanes))
-        return vector(start + whole * e.lanes, rest) if rest else carried
+            for step in out.loop(side.length):
+                _clear(body, box, at | {dimension: side.start + step})
+            continue
+        for vector in out.blocks(side.length, out.lanes):
+            cell = at | {dimension: side.start + vector.start + axis(LANE, vector.length)}
+            address = slot.layout.address([cell[number] for number in sorted(cell)], slot.stored_shape)
+            body.result.store(out, address, constant(slot.dtype, 0), vector.length)
 
-    return e.loop(1, [], along, test)
 
-
-def clear_margins(values: Evaluator, job: Job) -> None:
-    if job.slots[-1][1].layout.margins:
-        _, *boxes = product(*(_spans(values, job, dimension) for dimension in range(len(job.stage.shape))))
+def clear_margins(body: CpuBody) -> None:
+    if body.job.result.layout.margins:
+        _, *boxes = product(*(_sides(body, dimension) for dimension in range(len(body.stage.shape))))
         for box in boxes:
-            _clear(values, job, box, {})
+            _clear(body, box, {})

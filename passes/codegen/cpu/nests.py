@@ -1,293 +1,241 @@
 """The one nest generator for CPUs: loops around a register tile, for any stage.
 
-A product, a convolution, a pooling and a plain map differ only in which values their rows and
-vectors share. Sizes are static, so an edge is a smaller tile and a short vector, never a scalar loop.
+A matmul `c[m, n] = relu(sum(a[m, k] * b[k, n]))`, with a register tile of 6 rows by 2 vectors of 8 lanes, becomes
+
+    for each block of 6 rows, and each block of 16 columns:                    tiles
+        acc[0..5][0..1] = 0
+        for k:                                                                 micro_kernel
+            acc[i][j] = fma(a[m + i, k], b[k, n + 8 * j ...], acc[i][j])       12 times, unrolled
+        c[m + i, n + 8 * j ...] = relu(acc[i][j])                              epilogue
+
+Nothing here knows that it is a matmul. `BodyEmitter.value` computes a step once for all the points that share it, so
+the 12 multiply-adds get 6 broadcasts of `a` and 2 vector loads of `b`. A convolution, a pooling and a map differ only
+in what their points share. Sizes are static, so an edge is a smaller tile and a short vector, never a scalar loop.
+
+A Python `for` over `Emitter.loop` or `Emitter.blocks` writes a loop. Any other `for` unrolls one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
-from ocannlc.formats.ir.affine import Apply, Dot, Scatter, inputs
-from ocannlc.formats.ir.axes import LOOKUP, RESULT, AxisName
-from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.functions import ACCUMULATE, neutral
+from ocannlc.formats.ir.affine import Dot, Scatter, inputs
+from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.index import ZERO, Index, axis
 from ocannlc.formats.ir.scheduled import lanes_of
 from ocannlc.formats.targets.machine import Cpu
-from ocannlc.passes.codegen.cpu import functions, products
+from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, Block, Point
+from ocannlc.passes.codegen.common.jobs import Job
+from ocannlc.passes.codegen.cpu import products
 from ocannlc.passes.codegen.cpu.access import Buffer, any_lane, first_lanes
-from ocannlc.passes.codegen.cpu.body import COLUMN, ROW, Evaluator, Point
-from ocannlc.passes.codegen.cpu.emitter import LANE, Carried, Emitter, Value, constant, scalar_type
-from ocannlc.passes.codegen.cpu.jobs import Job
-from ocannlc.passes.codegen.cpu.limits import Limiter
+from ocannlc.passes.codegen.cpu.body import CpuBody
+from ocannlc.passes.codegen.cpu.emitter import Carried, Emitter, Value, scalar_type
 from ocannlc.passes.codegen.cpu.margins import clear_margins
 from ocannlc.passes.codegen.cpu.prefetching import Prefetcher
-from ocannlc.passes.codegen.cpu.spans import Spanner
+from ocannlc.passes.codegen.cpu.skipping import LimitSkipper, SpanSkipper
 
-_SIDE_BY_SIDE = 4
+# How many vectors' epilogues are interleaved, to hide their latencies.
+_INTERLEAVED = 4
 
-
-class _Nest:
-    def __init__(self, job: Job, cpu: Cpu) -> None:
-        self.stage, self.tiling, self.reduce = job.stage, job.tiling, job.stage.reduce
-        self.e = Emitter(cpu, lanes_of(job.stage, cpu))
-        self.values = Evaluator(self.e, job)
-        self.extents = self.values.extents
-        order = [RESULT.axis(number) for number in job.slots[-1][1].layout.axes]
-        self.outer = [name for name in order if name in self.extents]
-        self.reduced = [name for name, extent in self.extents.items() if name.is_reduced]
-        self.horizontal = any(name.is_reduced for name in self.tiling.across)
-        # Each step of these reads most of a window again, so within a panel that is still in the first-level cache.
-        windows = [index.names() for load in job.stage.loads for index in load.index if len(index.names()) > 1]
-        slid = {name for names in windows if not names.isdisjoint(self.reduced) for name in names}
-        self.sliding = [] if self.tiling.rows_outside or self.horizontal else [n for n in self.outer if n in slid]
-        self.limit = Limiter(self.values, self.stage.limit, self.reduced, self.horizontal)
-        self.span = Spanner(self.values, self.stage.span, self.reduced)
-        term = self.stage.body[self.reduce.operands[0]] if self.reduce and self.reduce.reduction == "max" else None
-        self.is_largest_size = isinstance(term, Apply) and term.function == "abs" and term.dtype.is_float
-        self.condition = inputs(self.stage.body[-1])[0] if self.tiling.conditional else 0
-        self.fetch = Prefetcher(self.values, job, self.reduced)
-
-    def blocks(
-        self, extent: int, size: int, carried: Carried, body: Callable[[Index, int, Carried], Carried]
-    ) -> Carried:
-        """Calls `body(start, length, carried)` in a loop over the whole blocks, and then for the rest."""
-        count, rest = divmod(extent, size)
-        carried = self.e.loop(count, carried, lambda counter, held: body(counter * size, size, held))
-        return body(ZERO + count * size, rest, carried) if rest else carried
-
-    def each_block(self, extent: int, size: int, body: Callable[[Index, int], None]) -> None:
-        def carrying_nothing(start: Index, length: int, held: Carried) -> Carried:
-            body(start, length)
-            return held
-
-        self.blocks(extent, size, [], carrying_nothing)
-
-    def over(
-        self,
-        names: Sequence[AxisName],
-        at: dict[AxisName, Index],
-        carried: Carried,
-        body: Callable[[dict[AxisName, Index], Carried], Carried],
-    ) -> Carried:
-        if not names:
-            return body(at, carried)
-        name, inner = names[0], names[1:]
-        most = self.limit.turns(name)
-        return self.e.loop(
-            self.extents[name], carried, lambda n, held: self.over(inner, at | {name: n}, held, body), most
-        )
-
-    def points(self, at: dict[AxisName, Index], row: Index, height: int, column: Index, width: int) -> list[Point]:
-        lanes = self.e.lanes
-        return [
-            Point(at | {ROW: row + down, COLUMN: column + across}, min(lanes, width - across), (row, height))
-            for down in range(height)
-            for across in range(0, width, lanes)
-        ]
-
-    def accumulate(self, total: Value, point: Point) -> Value:
-        assert self.reduce is not None
-        factors = [self.values.value(operand, point) for operand in self.reduce.operands]
-        if isinstance(self.reduce, Dot):
-            more = products.multiply_add(self.e, self.reduce.arithmetic, factors[0], factors[1], total)
-        else:
-            more = self.combine(total, *factors)
-        return self.limit.of_term(point, more, total)
-
-    def combine(self, first: Value, second: Value) -> Value:
-        assert self.reduce is not None
-        if first.dtype is DType.F16 and self.reduce.reduction == "sum":
-            return products.add_halves(self.e, first, second)
-        if self.is_largest_size:
-            return functions.larger_size(self.e, first, second)
-        return functions.apply(self.e, ACCUMULATE[self.reduce.reduction], [first, second], first.dtype)
-
-    def start(self, lanes: int) -> Value:
-        assert self.reduce is not None
-        return self.e.splat(constant(self.reduce.dtype, neutral(self.reduce.reduction, self.reduce.dtype)), lanes)
-
-    def totals(self, points: list[Point]) -> Carried:
-        """The reduction at each point, with the accumulators in registers throughout."""
-        *outer, last = [name for name in self.reduced if self.extents[name] > 1] or self.reduced[:1]
-
-        def innermost(at: dict[AxisName, Index], carried: Carried) -> Carried:
-            def steps(start: Index, count: int, held: Carried) -> Carried:
-                self.fetch.ahead(points[0], at | {last: start}, last, count)
-                for step in range(count):
-                    here = at | {last: start + step}
-                    held = [self.accumulate(total, point.but(here)) for total, point in zip(held, points, strict=True)]
-                return held
-
-            if most := self.limit.turns(last):
-                return self.e.loop(self.extents[last], carried, lambda start, held: steps(start, 1, held), most)
-            extent, unroll = self.extents[last], self.tiling.unroll
-            if last == self.span.shortened:
-                carried = self.span.blocks(points, unroll, carried, lambda start, held: steps(start, unroll, held))
-                return steps(ZERO + extent - extent % unroll, extent % unroll, carried)
-            if not 0 < self.tiling.run < extent:
-                return self.blocks(extent, unroll, carried, steps)
-
-            def run(first: Index, length: int, held: Carried) -> Carried:
-                parts = self.blocks(length, unroll, starts, lambda start, *rest: steps(first + start, *rest))
-                return list(map(self.combine, held, parts))
-
-            runs = -(-extent // self.tiling.run)
-            return self.blocks(extent, -(-extent // (runs * unroll)) * unroll, carried, run)
-
-        starts = [self.start(self.e.lanes if point.filled > 1 else 1) for point in points]
-        whole = partial(self.over, outer, dict.fromkeys(self.reduced, ZERO), starts, innermost)
-        return self.limit.of_cells(points, starts, partial(self.span.unless_skipped, points, starts, whole))
-
-    def store(self, points: Sequence[Point]) -> None:
-        for start in range(0, len(points), _SIDE_BY_SIDE):
-            self.e.side_by_side(partial(self.values.store, point) for point in points[start : start + _SIDE_BY_SIDE])
-
-    def if_needed(self, points: Sequence[Point], compute: Callable[[], object]) -> Carried:
-        """Computes a part of a conditional stage, unless its condition is false at all these points."""
-        e, tests = self.e, dict.fromkeys(self.values.value(self.condition, point) for point in points)
-
-        def once(_: Index, carried: Carried) -> Carried:
-            compute()
-            return carried
-
-        return e.loop(1, [], once, e.convert("zext", any_lane(e, list(tests)), DType.I64))
-
-    def tile(self, at: dict[AxisName, Index], row: Index, height: int, column: Index, width: int) -> None:
-        compute = partial(self.computed_tile, at, row, height, column, width)
-        if self.tiling.conditional:
-            self.if_needed(self.points(at, row, height, column, width), compute)
-        else:
-            compute()
-
-    def computed_tile(self, at: dict[AxisName, Index], row: Index, height: int, column: Index, width: int) -> None:
-        e, points = self.e, self.points(at, row, height, column, width)
-        if not self.reduce:
-            self.store(points)
-            return
-        self.fetch.cells(points)
-        totals = self.totals(points)
-        if not self.tiling.rolled or height == 1:
-            self.store([replace(point, total=total) for point, total in zip(points, totals, strict=True)])
-            return
-        vectors, lane = len(points) // height, axis(LANE, e.lanes)
-        spill = Buffer(e.stack_slot(scalar_type(self.reduce.dtype), len(points) * e.lanes), self.reduce.dtype)
-        for number, total in enumerate(totals):
-            spill.store(e, (lane if total.lanes > 1 else ZERO) + number * e.lanes, total, total.lanes)
-
-        def finish_rows(down: Index, count: int) -> None:
-            finished = []
-            for number, point in enumerate(self.points(at, row + down, count, column, width)):
-                place = (down * vectors + number) * e.lanes + (lane if point.filled > 1 else ZERO)
-                finished.append(replace(point, block=None, total=spill.load(e, place, None, e.lanes)))
-            self.store(finished)
-
-        self.each_block(height, max(_SIDE_BY_SIDE // vectors, 1), finish_rows)
-
-    def horizontal_tile(self, at: dict[AxisName, Index], row: Index, height: int) -> None:
-        """Rows whose lanes run along the reduction, and are folded in halves at the end."""
-        e, vectors = self.e, self.tiling.vectors
-
-        def along(where: dict[AxisName, Index], carried: Carried) -> Carried:
-            def step(column: Index, width: int, held: Carried) -> Carried:
-                held, used = list(held), -(-width // e.lanes)
-                for number, point in enumerate(self.points(where, row, height, column, width)):
-                    slot = number // used * vectors + number % used
-                    total = self.accumulate(held[slot], replace(point, block=None))
-                    real = first_lanes(e, point.filled) if point.filled > 1 else e.binary("icmp eq", e.axes[LANE], 0)
-                    held[slot] = total if real is None else e.select(real, total, held[slot])
-                return held
-
-            return self.blocks(self.extents[COLUMN], vectors * e.lanes, carried, step)
-
-        starts = [self.start(e.lanes)] * (height * vectors)
-        rows = [Point(at | {ROW: row + down}) for down in range(height) for _ in range(vectors)]
-        totals = self.limit.of_cells(rows, starts, lambda: self.over(self.reduced, at, starts, along))
-        for down in range(height):
-            parts = totals[down * vectors : (down + 1) * vectors]
-            while len(parts) > 1:
-                parts = list(map(self.combine, parts[: len(parts) // 2], parts[len(parts) // 2 :]))
-            (total,) = parts
-            while (half := total.lanes // 2) > 0:
-                total = self.combine(*(e.shuffle(total, total, range(n, n + half)) for n in (0, half)))
-            self.values.store(Point(at | {ROW: row + down}, total=total))
-
-    def scatter(self, *, sparse: bool) -> None:
-        """Starts the task's part of the result, and then brings each term to its row, in order."""
-        e, values, reduce = self.e, self.values, self.reduce
-        assert isinstance(reduce, Scatter)
-
-        def along_row(action: Callable[[Point], None]) -> Callable[[dict[AxisName, Index], Carried], Carried]:
-            def row(at: dict[AxisName, Index], carried: Carried) -> Carried:
-                def vectors(column: Index, width: int) -> None:
-                    for point in self.points(at, ZERO, 1, column, width):
-                        action(point)
-
-                self.each_block(self.extents[COLUMN], self.tiling.vectors * e.lanes, vectors)
-                return carried
-
-            return row
-
-        def start(point: Point) -> None:
-            values.result.store(e, values.placed(values.written, point), values.value(reduce.onto, point), point.filled)
-
-        def add(point: Point) -> None:
-            chosen = values.written.substitute({RESULT.axis(0): axis(LOOKUP.axis(reduce.into), self.stage.shape[0])})
-            address, filled = values.placed(chosen, point), point.filled
-            values.result.store(
-                e, address, self.accumulate(values.result.load(e, address, None, filled), point), filled
-            )
-
-        if not sparse:
-            self.over(self.outer, {}, [], along_row(start))
-        self.over([*(name for name in self.outer if name != RESULT.axis(0)), *self.reduced], {}, [], along_row(add))
-
-    def tiles(self, at: dict[AxisName, Index], carried: Carried) -> Carried:
-        rows, columns = (
-            (self.extents[ROW], self.tiling.rows),
-            (self.extents[COLUMN], self.tiling.vectors * self.e.lanes),
-        )
-        each = self.each_block
-        if self.horizontal:
-            each(*rows, lambda row, height: self.horizontal_tile(at, row, height))
-        elif self.tiling.rows_outside:
-            each(*rows, lambda row, height: each(*columns, lambda col, width: self.tile(at, row, height, col, width)))
-        else:
-
-            def panel(column: Index, width: int) -> None:
-                def strip(where: dict[AxisName, Index], held: Carried) -> Carried:
-                    each(*rows, lambda row, height: self.tile(where, row, height, column, width))
-                    return held
-
-                self.over(self.sliding, at, [], strip)
-
-            each(*columns, panel)
-        return carried
-
-    def cells(self) -> None:
-        loops = [name for name in self.outer if name not in self.sliding]
-        tested = self.values.varies[self.condition]
-        if not self.tiling.conditional or not set(tested) <= set(loops):
-            self.over(loops, {}, [], self.tiles)
-            return
-        # The condition is tested as far out as it can be, so that one test skips many register tiles.
-        depth = max((loops.index(name) + 1 for name in tested), default=0)
-
-        def inner_loops(at: dict[AxisName, Index], _: Carried) -> Carried:
-            return self.if_needed([Point(at)], partial(self.over, loops[depth:], at, [], self.tiles))
-
-        self.over(loops[:depth], {}, [], inner_loops)
+Counters = dict[AxisName, Index]
+"""The counter of each loop that is open."""
 
 
 def nest_module(name: str, job: Job, cpu: Cpu) -> str:
-    """A function of the slots' addresses, and then the task's place along each axis of the grid."""
-    nest = _Nest(job, cpu)
-    clear_margins(nest.values, job)
+    """A function of the slots' addresses, and then of the task's place along each axis of the grid."""
+    body = CpuBody(Emitter(cpu, lanes_of(job.stage, cpu)), job)
+    clear_margins(body)
     if job.stage.type.cells and job.stage.scatters:
-        nest.scatter(sparse=job.sparse)
+        _Nest(body).scatter()
     elif job.stage.type.cells:
-        nest.cells()
+        _Nest(body).outer_loops()
     pointer = "ptr" if job.in_place else "ptr noalias"
     parameters = [f"{pointer} %{slot}" for slot, _ in job.slots] + [f"i64 %g{n}" for n in range(len(job.grid))]
-    return nest.e.module(name, parameters)
+    return body.out.module(name, parameters)
+
+
+class _Nest:
+    """The methods run from the outermost loops to the innermost."""
+
+    def __init__(self, body: CpuBody) -> None:
+        self.body, self.out, self.tiling, self.extents = body, body.out, body.tiling, body.extents
+        self.tile_width = self.tiling.vectors * self.out.lanes
+        self.limit, self.span, self.prefetcher = LimitSkipper(body), SpanSkipper(body), Prefetcher(body)
+        # A window slides along these axes. They loop within a panel of columns, which is then still in the cache.
+        subscripts = [index.names() for load in body.stage.loads for index in load.index]
+        windowed = {name for names in subscripts if not names.isdisjoint(body.reduced) for name in names}
+        has_panels = not self.tiling.rows_outside and not body.horizontal
+        self.sliding = [name for name in body.outer if has_panels and name in windowed]
+        # The step that says which cells of a conditional stage are needed.
+        self.condition = inputs(body.steps[-1])[0] if self.tiling.conditional else None
+
+    def outer_loops(self) -> None:
+        names = [name for name in self.body.outer if name not in self.sliding]
+        # A condition is tested as far out as it can be, so that one test skips many register tiles.
+        tested = [] if self.condition is None else self.body.varies[self.condition]
+        is_hoisted = set(tested) <= set(names)
+        depth = max((names.index(name) + 1 for name in tested if is_hoisted), default=0)
+        for outermost in self.loops(names[:depth], {}):
+            with self.if_needed([Point(outermost)]) if is_hoisted else nullcontext():
+                for at in self.loops(names[depth:], outermost):
+                    self.tiles(at)
+
+    def tiles(self, at: Counters) -> None:
+        row_blocks = partial(self.out.blocks, self.extents[ROW], self.tiling.rows)
+        column_blocks = partial(self.out.blocks, self.extents[COLUMN], self.tile_width)
+        if self.body.horizontal:
+            for rows in row_blocks():
+                self.horizontal_tile(at, rows)
+        elif self.tiling.rows_outside:
+            for rows in row_blocks():
+                for columns in column_blocks():
+                    self.register_tile(at, rows, columns)
+        else:
+            for columns in column_blocks():
+                for window in self.loops(self.sliding, at):
+                    for rows in row_blocks():
+                        self.register_tile(window, rows, columns)
+
+    def register_tile(self, at: Counters, rows: Block, columns: Block) -> None:
+        points = self.points(at, rows, columns)
+        with self.if_needed(points):
+            if not self.body.stage.reduce:
+                self.epilogue(points)
+                return
+            self.prefetcher.epilogue_cells(points)
+            totals = self.micro_kernel(points)
+            if self.tiling.rolled and rows.length > 1:
+                self.rolled_epilogue(at, rows, columns, totals)
+            else:
+                self.epilogue([replace(point, total=total) for point, total in zip(points, totals, strict=True)])
+
+    def micro_kernel(self, points: list[Point]) -> list[Value]:
+        """The reduction at each point, with its accumulator in a register throughout."""
+        body, (*outer, innermost) = self.body, self.body.term_loops
+        accumulators = self.neutrals(points)
+        with self.limit.unless_skipped(points, accumulators), self.span.unless_skipped(points, accumulators):
+            for at in self.loops(outer, dict.fromkeys(body.reduced, ZERO), accumulators):
+                for terms in self.term_blocks(innermost, points, accumulators):
+                    self.prefetcher.operands(points[0], at | {innermost: terms.start}, innermost, terms.length)
+                    for term in range(terms.length):
+                        here = at | {innermost: terms.start + term}
+                        for number, point in enumerate(points):
+                            accumulators[number] = self.accumulate(accumulators[number], point.but(here))
+        return accumulators
+
+    def term_blocks(self, name: AxisName, points: list[Point], accumulators: Carried) -> Iterator[Block]:
+        """Writes the innermost loop, and yields the terms that one turn of it takes."""
+        out, extent, unroll = self.out, self.extents[name], self.tiling.unroll
+        if most := self.limit.turns(name):
+            yield from (Block(term, 1) for term in out.loop(extent, accumulators, most))
+        elif name == self.span.shortened:
+            yield from self.span.blocks(points, unroll, accumulators)
+        elif not 0 < self.tiling.run < extent:
+            yield from out.blocks(extent, unroll, accumulators)
+        else:
+            # Each run is summed from zero, and then added to the earlier ones, which loses fewer digits.
+            runs = -(-extent // self.tiling.run)
+            for run in out.blocks(extent, -(-extent // (runs * unroll)) * unroll, accumulators):
+                earlier, accumulators[:] = list(accumulators), self.neutrals(points)
+                for terms in out.blocks(run.length, unroll, accumulators):
+                    yield Block(run.start + terms.start, terms.length)
+                accumulators[:] = list(map(self.body.combine, earlier, accumulators))
+
+    def accumulate(self, accumulator: Value, point: Point) -> Value:
+        reduce = self.body.reduce
+        factors = [self.body.value(operand, point) for operand in reduce.operands]
+        if isinstance(reduce, Dot):
+            more = products.multiply_add(self.out, reduce.arithmetic, factors[0], factors[1], accumulator)
+        else:
+            more = self.body.combine(accumulator, factors[0])
+        return self.limit.masked(point, more, accumulator)
+
+    def epilogue(self, points: Sequence[Point]) -> None:
+        """The steps after the reduction, or all of them if there is none, and the stores."""
+        for start in range(0, len(points), _INTERLEAVED):
+            self.out.interleave(partial(self.body.store, point) for point in points[start : start + _INTERLEAVED])
+
+    def rolled_epilogue(self, at: Counters, rows: Block, columns: Block, totals: list[Value]) -> None:
+        """The totals pass through the stack to a loop over the rows, so that a long epilogue is written only once."""
+        out, dtype, vectors = self.out, self.body.reduce.dtype, len(totals) // rows.length
+        spilled, lane = (
+            Buffer(out.stack_slot(scalar_type(dtype), len(totals) * out.lanes), dtype),
+            axis(LANE, out.lanes),
+        )
+        for number, total in enumerate(totals):
+            spilled.store(out, (lane if total.lanes > 1 else ZERO) + number * out.lanes, total, total.lanes)
+        for some in out.blocks(rows.length, max(_INTERLEAVED // vectors, 1)):
+            points = []
+            for number, point in enumerate(self.points(at, Block(rows.start + some.start, some.length), columns)):
+                address = (some.start * vectors + number) * out.lanes + (lane if point.filled > 1 else ZERO)
+                points.append(Point(point.at, spilled.load(out, address, None, out.lanes), point.filled))
+            self.epilogue(points)
+
+    def horizontal_tile(self, at: Counters, rows: Block) -> None:
+        """A tile whose lanes run along the reduction. Each row's are folded in halves at the end."""
+        out, body, vectors = self.out, self.body, self.tiling.vectors
+        cells = [Point(at | {ROW: rows.start + row}) for row in range(rows.length)]
+        accumulators = [out.splat(body.neutral(), out.lanes)] * (rows.length * vectors)
+        with self.limit.unless_skipped([cell for cell in cells for _ in range(vectors)], accumulators):
+            for here in self.loops(body.reduced, at, accumulators):
+                for terms in out.blocks(self.extents[COLUMN], self.tile_width, accumulators):
+                    used = -(-terms.length // out.lanes)
+                    for number, point in enumerate(self.points(here, rows, terms)):
+                        slot, filled = number // used * vectors + number % used, point.filled
+                        more = self.accumulate(accumulators[slot], replace(point, tile_rows=None))
+                        real = first_lanes(out, filled) if filled > 1 else out.binary("icmp eq", out.axes[LANE], 0)
+                        accumulators[slot] = more if real is None else out.select(real, more, accumulators[slot])
+        for row, cell in enumerate(cells):
+            parts = accumulators[row * vectors : (row + 1) * vectors]
+            while half := len(parts) // 2:
+                parts = list(map(body.combine, parts[:half], parts[half:]))
+            (total,) = parts
+            while half := total.lanes // 2:
+                total = body.combine(*(out.shuffle(total, total, range(n, n + half)) for n in (0, half)))
+            body.store(replace(cell, total=total))
+
+    def scatter(self) -> None:
+        """Copies the task's part of the base, and then brings each term to its row, in order."""
+        out, body, scatter = self.out, self.body, self.body.reduce
+        assert isinstance(scatter, Scatter)
+
+        def row_points(names: Sequence[AxisName]) -> Iterator[Point]:
+            for at in self.loops(names, {}):
+                for columns in out.blocks(self.extents[COLUMN], self.tile_width):
+                    yield from self.points(at, Block(ZERO, 1), columns)
+
+        if not body.job.sparse:
+            for point in row_points(body.outer):
+                body.result.store(out, body.placed(body.written, point), body.value(scatter.onto, point), point.filled)
+        for point in row_points([*(name for name in body.outer if name != RESULT.axis(0)), *body.reduced]):
+            address = body.placed(body.scatter_address, point)
+            total = self.accumulate(body.result.load(out, address, None, point.filled), point)
+            body.result.store(out, address, total, point.filled)
+
+    def loops(self, names: Sequence[AxisName], at: Counters, carried: Carried | None = None) -> Iterator[Counters]:
+        """Writes a loop along each axis, one within the other."""
+        if not names:
+            yield at
+            return
+        for counter in self.out.loop(self.extents[names[0]], carried, self.limit.turns(names[0])):
+            yield from self.loops(names[1:], at | {names[0]: counter}, carried)
+
+    def points(self, at: Counters, rows: Block, columns: Block) -> list[Point]:
+        """The vectors of a register tile, row by row."""
+        lanes = self.out.lanes
+        return [
+            Point(at | {ROW: rows.start + row, COLUMN: columns.start + n}, None, min(lanes, columns.length - n), rows)
+            for row in range(rows.length)
+            for n in range(0, columns.length, lanes)
+        ]
+
+    def neutrals(self, points: Sequence[Point]) -> list[Value]:
+        return [self.out.splat(self.body.neutral(), self.out.lanes if point.filled > 1 else 1) for point in points]
+
+    def if_needed(self, points: Sequence[Point]) -> AbstractContextManager[None]:
+        """Skips a part of a conditional stage if its condition is false at all these points."""
+        if self.condition is None:
+            return nullcontext()
+        tests = dict.fromkeys(self.body.value(self.condition, point) for point in points)
+        return self.out.when(any_lane(self.out, list(tests)))

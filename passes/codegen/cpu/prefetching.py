@@ -1,77 +1,76 @@
-"""Fetches what a tile will soon need while it multiplies: the next panel, the next rows, and its own cells."""
+"""Prefetches what a register tile will soon need: the next panel, the next rows, and its epilogue's cells."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import prod
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.affine import Load, reachable
+from ocannlc.formats.ir.affine import reachable
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.index import ZERO, Index, flatten
 from ocannlc.formats.targets.machine import ALIASING_BYTES, CACHE_LINE_BYTES
-from ocannlc.passes.codegen.cpu.access import Buffer
-from ocannlc.passes.codegen.cpu.body import COLUMN, ROW, Evaluator, Point
-from ocannlc.passes.codegen.cpu.jobs import Job
+from ocannlc.passes.codegen.common.body import COLUMN, ROW, Coordinates, Point
+from ocannlc.passes.codegen.cpu.body import CpuBody
 
-# With fewer terms, a line would not arrive before it is needed.
+# The shortest prefetch distance, in terms. With fewer, a line would not arrive before it is needed.
 _FEWEST_TERMS = 16
 
 
 class Prefetcher:
-    def __init__(self, values: Evaluator, job: Job, reduced: Sequence[AxisName]) -> None:
-        self.values, self.e, self.stage, self.tiling = values, values.e, job.stage, job.tiling
-        self.terms = {name: values.extents[name] for name in reduced}
+    def __init__(self, body: CpuBody) -> None:
+        self.body, self.out, self.tiling = body, body.out, body.tiling
+        self.terms = {name: body.extents[name] for name in body.reduced}
+        # The tensor and the address of each load whose address is known ahead.
         self.loads = {
-            number: (step, values.reads[number][0])
-            for number, step in enumerate(job.stage.body)
-            if isinstance(step, Load) and not any(name.is_lookup for name in values.reads[number][0].names())
+            number: (body.loads[number].tensor, read.address)
+            for number, read in body.reads.items()
+            if not any(name.is_lookup for name in read.address.names())
         }
 
-    def _is_far(self, tensor: Ref) -> bool:
-        slot = self.values.slots[tensor]
-        is_large = prod(slot.shape) * self.stage.dtype.size > 2 * self.e.cpu.l1_bytes
+    def _is_worthwhile(self, tensor: Ref) -> bool:
+        slot = self.body.slots[tensor]
+        is_large = prod(slot.shape) * self.body.stage.dtype.size > 2 * self.out.cpu.l1_bytes
         return is_large and not slot.tiled and prod(self.terms.values()) >= _FEWEST_TERMS
 
-    def cells(self, points: Sequence[Point]) -> None:
-        """Before the reduction: what its epilogue reads for each cell, and where it writes."""
-        body, values = self.stage.body, self.values
-        later = (n for n in reachable(body, [len(body) - 1], through_reduce=False) if n in self.loads)
-        reads = (self.loads[number] for number in later if {ROW, COLUMN} <= {*values.varies[number]})
-        places = [(load.tensor, load.dtype, address) for load, address in reads]
-        for tensor, dtype, address in (*places, (self.stage.name, self.stage.dtype, values.written)):
-            for point in points if self._is_far(tensor) else ():
-                if (point.at[COLUMN] - points[0].at[COLUMN]).offset * dtype.size % CACHE_LINE_BYTES == 0:
-                    Buffer(f"%{tensor}", dtype).prefetch(self.e, address.substitute(point.at))
+    def epilogue_cells(self, points: Sequence[Point]) -> None:
+        """Before the reduction, fetches what the epilogue reads for each cell, and where it writes."""
+        body = self.body
+        epilogue = reachable(body.steps, [len(body.steps) - 1], through_reduce=False)
+        reads = [self.loads[n] for n in epilogue if n in self.loads and {ROW, COLUMN} <= {*body.varies[n]}]
+        for tensor, address in (*reads, (body.stage.name, body.written)):
+            buffer = body.buffer(tensor)
+            for point in points if self._is_worthwhile(tensor) else ():
+                if (point.at[COLUMN] - points[0].at[COLUMN]).offset * buffer.dtype.size % CACHE_LINE_BYTES == 0:
+                    buffer.prefetch(self.out, address.substitute(point.at))
 
-    def ahead(self, corner: Point, at: Mapping[AxisName, Index], last: AxisName, steps: int) -> None:
-        """At every turn of the innermost loop, which takes so many steps along `last`."""
-        panels = [pair for pair in self.loads.values() if pair[0].tensor == self.tiling.prefetch]
-        for load, address in panels[:1]:
-            self._next_panel(load, address, corner, at, steps)
-        for number in self.stage.reduce.operands if self.stage.reduce and steps == self.tiling.unroll else ():
-            if number in self.loads and {ROW, COLUMN} & {*self.values.varies[number]} == {ROW}:
-                self._next_rows(*self.loads[number], corner, at, last)
+    def operands(self, corner: Point, at: Coordinates, innermost: AxisName, terms: int) -> None:
+        """Fetches ahead in one turn of the micro-kernel's loop, which takes so many terms."""
+        if panelled := next((load for load in self.loads.values() if load[0] == self.tiling.prefetch), None):
+            self._next_panel(*panelled, corner, at, terms)
+        for number in self.body.reduce.operands if terms == self.tiling.unroll else ():
+            if number in self.loads and {ROW, COLUMN} & {*self.body.varies[number]} == {ROW}:
+                self._next_rows(*self.loads[number], corner, at, innermost)
 
-    def _next_panel(self, load: Load, address: Index, corner: Point, at: Mapping[AxisName, Index], steps: int) -> None:
-        """Each row tile fetches its share."""
-        assert corner.block
-        width, sizes = self.tiling.vectors * self.e.lanes, list(self.terms.values())
-        share = -(-width // -(-self.values.extents[ROW] // self.tiling.rows))
+    def _next_panel(self, tensor: Ref, address: Index, corner: Point, at: Coordinates, terms: int) -> None:
+        """Each block of rows fetches its share."""
+        assert corner.tile_rows
+        buffer, width, sizes = self.body.buffer(tensor), self.tiling.vectors * self.out.lanes, [*self.terms.values()]
+        row_blocks = -(-self.body.extents[ROW] // self.tiling.rows)
+        share, term = -(-width // row_blocks), flatten([at[name] for name in self.terms], sizes)
         start = address.substitute({**corner.at, **dict.fromkeys(self.terms, ZERO), COLUMN: corner.at[COLUMN] + width})
-        progress = corner.block[0] // self.tiling.rows * prod(sizes) + flatten([at[k] for k in self.terms], sizes)
-        for offset in range(0, share * steps, CACHE_LINE_BYTES // load.dtype.size):
-            Buffer(f"%{load.tensor}", load.dtype).prefetch(self.e, start + progress * share + offset)
+        progress = corner.tile_rows.start // self.tiling.rows * prod(sizes) + term
+        for offset in range(0, share * terms, CACHE_LINE_BYTES // buffer.dtype.size):
+            buffer.prefetch(self.out, start + progress * share + offset)
 
-    def _next_rows(
-        self, load: Load, address: Index, corner: Point, at: Mapping[AxisName, Index], last: AxisName
-    ) -> None:
-        """The turns that share a cache line deal out the rows."""
-        assert corner.block
-        (first, height), line, apart = corner.block, CACHE_LINE_BYTES // load.dtype.size, address.stride(ROW)
-        turns, uneven = divmod(line, self.tiling.unroll)
-        if uneven or address.stride(last) != 1 or self.terms[last] < _FEWEST_TERMS or not self._is_far(load.tensor):
+    def _next_rows(self, tensor: Ref, address: Index, corner: Point, at: Coordinates, innermost: AxisName) -> None:
+        """The turns that share a cache line each fetch some of the rows."""
+        assert corner.tile_rows
+        buffer, rows, term, unroll = self.body.buffer(tensor), corner.tile_rows, at[innermost], self.tiling.unroll
+        line, apart = CACHE_LINE_BYTES // buffer.dtype.size, address.stride(ROW)
+        turns, uneven = divmod(line, unroll)
+        if uneven or address.stride(innermost) != 1 or self.terms[innermost] < _FEWEST_TERMS:
             return
         # Rows that share only one or two cache sets are left alone, because fetching more would evict those in use.
-        if apart is not None and apart * load.dtype.size % (ALIASING_BYTES // 2):
-            for row in range(height, 2 * height, turns):
-                place = {ROW: first + row + at[last] // self.tiling.unroll % turns, last: at[last] // line * line}
-                Buffer(f"%{load.tensor}", load.dtype).prefetch(self.e, address.substitute({**corner.at, **at, **place}))
+        if self._is_worthwhile(tensor) and apart is not None and apart * buffer.dtype.size % (ALIASING_BYTES // 2):
+            for row in range(rows.length, 2 * rows.length, turns):
+                place = {ROW: rows.start + row + term // unroll % turns, innermost: term // line * line}
+                buffer.prefetch(self.out, address.substitute({**corner.at, **at, **place}))

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable
 
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.passes.codegen.cpu.emitter import Emitter, Value, constant
-from ocannlc.passes.codegen.cpu.vector_math import polynomial
+from ocannlc.passes.codegen.common.arithmetic import Expr, fma, primitive, where
+from ocannlc.passes.codegen.common.elementary import polynomial
 
 # 1 / pi in base 2^28. An f32 times one digit is exact in f64, and the largest f32 needs all of them.
 _INVERSE_PI = (0x517CC1B, 0x727220A, 0x94FE13A, 0xBE8FA9A, 0x6EE06DB, 0x14ACC9E, 0x21C820F)
@@ -23,61 +23,58 @@ _LOG2 = [2 / math.log(2) / (2 * n + 1) for n in range(7)]
 _EXP2 = [math.log(2) ** n / math.factorial(n) for n in range(10)]
 
 
-def _is_odd(e: Emitter, whole: Value) -> Value:
-    half = e.binary("fmul", whole, 0.5)
-    return e.binary("fcmp one", e.intrinsic("roundeven", half), half)
+def _rounded(x: Expr) -> Expr:
+    return primitive("round", x)
 
 
-def _shifted_sine(e: Emitter, x: Value, phase: float) -> Value:
+def _is_odd(whole: Expr) -> Expr:
+    half = whole * 0.5
+    return _rounded(half).less_or_greater(half)
+
+
+def _shifted_sine(x: Expr, phase: float) -> Expr:
     """sin(x + pi * phase). Whole turns are dropped from each digit's product, so no angle is too large."""
-    angle, half_turns = constant(DType.F64, phase), constant(DType.F64, 0)
+    angle, half_turns = x.constant(phase), x.constant(0)
     for place, digit in enumerate(_INVERSE_PI, 1):
-        turns = e.binary("fmul", x, math.ldexp(digit, -_DIGIT_BITS * place - 1))
-        angle = e.multiply_add(e.binary("fsub", turns, e.intrinsic("roundeven", turns)), 2.0, angle)
-        whole = e.intrinsic("roundeven", angle)
-        angle, half_turns = e.binary("fsub", angle, whole), e.binary("fadd", half_turns, whole)
-    sine = e.binary("fmul", angle, polynomial(e, e.binary("fmul", angle, angle), _SINE))
-    return e.select(_is_odd(e, half_turns), e.binary("fmul", sine, -1.0), sine)
+        turns = x * math.ldexp(digit, -_DIGIT_BITS * place - 1)
+        angle = fma(turns - _rounded(turns), 2.0, angle)
+        whole = _rounded(angle)
+        angle, half_turns = angle - whole, half_turns + whole
+    sine = angle * polynomial(angle * angle, _SINE)
+    return where(_is_odd(half_turns), sine * -1.0, sine)
 
 
-def sin(e: Emitter, x: Value) -> Value:
-    return e.select(e.binary("fcmp oeq", x, 0.0), x, _shifted_sine(e, x, 0.0))
+def _log2(size: Expr) -> Expr:
+    bits, root_of_half = size.reinterpret(DType.I64), 0x3FE6A09E667F3BCD
+    exponent = (bits - root_of_half) >> _FRACTION_BITS
+    mantissa = (bits - (exponent << _FRACTION_BITS)).reinterpret(DType.F64)
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    whole = exponent.convert(DType.I32).convert(DType.F64)
+    result = fma(s, polynomial(s * s, _LOG2), whole)
+    result = where(size.equals(0.0), -math.inf, result)
+    return where(size < math.inf, result, size)
 
 
-def cos(e: Emitter, x: Value) -> Value:
-    return _shifted_sine(e, x, 0.5)
+def _exp2(x: Expr) -> Expr:
+    """A result beyond the range of f32 is only sure to stay beyond it."""
+    x = where(x > 160.0, 160.0, where(x < -160.0, -160.0, x))
+    rounded = x + _ROUNDER
+    power = ((rounded.reinterpret(DType.I64) + 1023) << _FRACTION_BITS).reinterpret(DType.F64)
+    return polynomial(x - (rounded - _ROUNDER), _EXP2) * power
 
 
-def _log2(e: Emitter, size: Value) -> Value:
-    bits, root_of_half = e.convert("bitcast", size, DType.I64), 0x3FE6A09E667F3BCD
-    exponent = e.binary("ashr", e.binary("sub", bits, root_of_half), _FRACTION_BITS)
-    mantissa = e.convert("bitcast", e.binary("sub", bits, e.binary("shl", exponent, _FRACTION_BITS)), DType.F64)
-    s = e.binary("fdiv", e.binary("fsub", mantissa, 1.0), e.binary("fadd", mantissa, 1.0))
-    whole = e.convert("sitofp", e.convert("trunc", exponent, DType.I32), DType.F64)
-    result = e.multiply_add(s, polynomial(e, e.binary("fmul", s, s), _LOG2), whole)
-    result = e.select(e.binary("fcmp oeq", size, 0.0), -math.inf, result)
-    return e.select(e.binary("fcmp olt", size, math.inf), result, size)
+def _power(x: Expr, y: Expr) -> Expr:
+    """It has the special cases of C's `pow`."""
+    size = abs(x)
+    is_one = (size.equals(1.0) & y.ordered(y)) | (x.equals(1.0) | y.equals(0.0))
+    result = where(is_one, 1.0, _exp2(y * _log2(size)))
+    is_whole = _rounded(y).equals(y)
+    result = where(is_whole & _is_odd(y), result.copysign(x), result)
+    return where(is_whole, result, where((x < 0.0) & (x > -math.inf), math.nan, result))
 
 
-def _exp2(e: Emitter, x: Value) -> Value:
-    """Beyond the range of f32, it only stays beyond it."""
-    x = e.select(e.binary("fcmp ogt", x, 160.0), 160.0, e.select(e.binary("fcmp olt", x, -160.0), -160.0, x))
-    rounded = e.binary("fadd", x, _ROUNDER)
-    biased = e.binary("add", e.convert("bitcast", rounded, DType.I64), 1023)
-    power = e.convert("bitcast", e.binary("shl", biased, _FRACTION_BITS), DType.F64)
-    return e.binary("fmul", polynomial(e, e.binary("fsub", x, e.binary("fsub", rounded, _ROUNDER)), _EXP2), power)
-
-
-def power(e: Emitter, x: Value, y: Value) -> Value:
-    """With the special cases of C's `pow`."""
-    size = e.intrinsic("fabs", x)
-    unit = e.binary("and", e.binary("fcmp oeq", size, 1.0), e.binary("fcmp ord", y, y))
-    is_one = e.binary("or", unit, e.binary("or", e.binary("fcmp oeq", x, 1.0), e.binary("fcmp oeq", y, 0.0)))
-    result = e.select(is_one, 1.0, _exp2(e, e.binary("fmul", y, _log2(e, size))))
-    is_whole = e.binary("fcmp oeq", e.intrinsic("roundeven", y), y)
-    result = e.select(e.binary("and", is_whole, _is_odd(e, y)), e.intrinsic("copysign", result, x), result)
-    negative = e.binary("and", e.binary("fcmp olt", x, 0.0), e.binary("fcmp ogt", x, -math.inf))
-    return e.select(is_whole, result, e.select(negative, math.nan, result))
-
-
-IN_F64: dict[str, Callable[..., Value]] = {"sin": sin, "cos": cos, "pow": power}
+IN_F64: dict[str, Callable[..., Expr]] = {
+    "sin": lambda x: where(x.equals(0.0), x, _shifted_sine(x, 0.0)),
+    "cos": lambda x: _shifted_sine(x, 0.5),
+    "pow": _power,
+}

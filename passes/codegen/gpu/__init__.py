@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.ir.objects import Placement
 from ocannlc.formats.ir.scheduled import Scheduled
+from ocannlc.passes.codegen.common.jobs import EntryTensors
 from ocannlc.passes.codegen.gpu.command_buffers import with_launch_plan
 from ocannlc.passes.codegen.gpu.dialects import DIALECTS
-from ocannlc.passes.codegen.gpu.kernels import EntryWriter
+from ocannlc.passes.codegen.gpu.kernels import KernelWriter
 
 
 def _prelude(gpu: Gpu) -> str:
@@ -27,9 +28,9 @@ def translate(
     functions: dict[str, str] = {}
     plans = []
     for entry in program.entries:
-        writer, launches = EntryWriter(program, gpu, placements, entry), []
+        tensors, launches = EntryTensors(program, placements, entry), []
         for kernel in entry.kernels:
-            function, launch = writer.kernel(kernel)
+            function, launch = KernelWriter(gpu, entry, tensors, kernel).written()
             definitions.update(function.definitions)
             functions[launch.symbol] = function.text
             launches.append(launch)

@@ -7,44 +7,45 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import Index
 from ocannlc.passes.codegen.gpu.printer import Printer, Value
 
-VECTOR_BYTES = 16
+_VECTOR_BYTES = 16
 """The most that one instruction moves. Every buffer starts at a multiple of it."""
 
 
-def is_multiple(index: Index, of: int) -> bool:
+def _is_multiple(index: Index, of: int) -> bool:
     return not index.offset % of and not any(scale % of for _, scale in index.terms)
 
 
 @frozen
 class Buffer:
-    """`space` is the dialect's qualifier for its memory. With a condition, `open`, it is written only if that holds."""
+    """`space` is the dialect's qualifier for its memory."""
 
     pointer: str
     dtype: DType
     space: str
-    open: str = ""
+    # A condition without which stores do nothing.
+    writable: str = ""
 
-    def cell(self, p: Printer, address: Index) -> str:
-        return f"{self.pointer}[{p.index(address)}]"
+    def cell(self, out: Printer, address: Index) -> str:
+        return f"{self.pointer}[{out.index(address)}]"
 
-    def vector(self, p: Printer, address: Index, width: int, *, constant: bool = False) -> str:
+    def vector(self, out: Printer, address: Index, width: int, *, constant: bool = False) -> str:
         """The cells from an address that is a multiple of `width`."""
-        kind = f"{self.space}{'const ' * constant}{p.vector_type(self.dtype, width)}"
-        return f"*({kind}*)({self.pointer} + {p.index(address)})"
+        kind = f"{self.space}{'const ' if constant else ''}{out.vector_type(self.dtype, width)}"
+        return f"*({kind}*)({self.pointer} + {out.index(address)})"
 
     def widest(self, addresses: Sequence[Index]) -> int:
         """How many of these, from the first, one instruction can move."""
         width = 1
         while (
-            (more := 2 * width) <= min(len(addresses), VECTOR_BYTES // self.dtype.size)
-            and is_multiple(addresses[0], more)
+            (more := 2 * width) <= min(len(addresses), _VECTOR_BYTES // self.dtype.size)
+            and _is_multiple(addresses[0], more)
             and all(addresses[lane] == addresses[0] + lane for lane in range(width, more))
         ):
             width = more
         return width
 
-    def load(self, p: Printer, addresses: Sequence[Index], guards: Sequence[str] = ()) -> list[Value]:
-        """Zero where a guard fails, and nothing is read there. Neighbours under one guard are read together."""
+    def load(self, out: Printer, addresses: Sequence[Index], guards: Sequence[str] = ()) -> list[Value]:
+        """A value is zero where its guard fails, and is not read. Neighbours under one guard are read together."""
         values: list[Value] = []
         guards = guards or [""] * len(addresses)
         while (done := len(values)) < len(addresses):
@@ -52,35 +53,37 @@ class Buffer:
             alike = next((n for n in range(done, len(guards)) if guards[n] != guard), len(guards))
             width = self.widest(addresses[done:alike])
             if width == 1:
-                cell = self.cell(p, addresses[done])
-                values.append(p.now(self.dtype, f"{guard} ? {cell} : {p.constant(self.dtype, 0)}" if guard else cell))
+                cell = self.cell(out, addresses[done])
+                values.append(
+                    out.now(self.dtype, f"{guard} ? {cell} : {out.constant(self.dtype, 0)}" if guard else cell)
+                )
                 continue
-            kind, cells = p.vector_type(self.dtype, width), self.vector(p, addresses[done], width, constant=True)
+            kind, cells = out.vector_type(self.dtype, width), self.vector(out, addresses[done], width, constant=True)
             if guard:
-                zeros = p.dialect.pack.format(kind, ", ".join([f"({p.cell_type(self.dtype)})0"] * width))
-                name = p.declare(kind, zeros, constant=False)
-                p.line(f"if ({guard}) {name} = {cells};")
+                zeros = out.dialect.pack.format(kind, ", ".join([f"({out.cell_type(self.dtype)})0"] * width))
+                name = out.declare(kind, zeros, constant=False)
+                out.line(f"if ({guard}) {name} = {cells};")
             else:
-                name = p.declare(kind, cells)
-            lanes = (p.dialect.lane.format(name, lane) for lane in range(width))
+                name = out.declare(kind, cells)
+            lanes = (out.dialect.lane.format(name, lane) for lane in range(width))
             values += (Value(f"({x} != 0)" if self.dtype is DType.BOOL else x, self.dtype) for x in lanes)
         return values
 
-    def store(self, p: Printer, addresses: Sequence[Index], values: Sequence[Value]) -> None:
-        done, condition = 0, f"if ({self.open}) " * bool(self.open)
+    def store(self, out: Printer, addresses: Sequence[Index], values: Sequence[Value]) -> None:
+        done, condition = 0, f"if ({self.writable}) " if self.writable else ""
         while done < len(addresses):
             width = self.widest(addresses[done:])
             if width == 1:
-                p.line(f"{condition}{self.cell(p, addresses[done])} = {values[done]};")
+                out.line(f"{condition}{self.cell(out, addresses[done])} = {values[done]};")
             else:
                 lanes = (f"(u8){x}" if self.dtype is DType.BOOL else x.text for x in values[done : done + width])
-                packed = p.dialect.pack.format(p.vector_type(self.dtype, width), ", ".join(lanes))
-                p.line(f"{condition}{self.vector(p, addresses[done], width)} = {packed};")
+                packed = out.dialect.pack.format(out.vector_type(self.dtype, width), ", ".join(lanes))
+                out.line(f"{condition}{self.vector(out, addresses[done], width)} = {packed};")
             done += width
 
 
-def in_shared(p: Printer, dtype: DType, offset: int | str) -> Buffer:
+def in_shared(out: Printer, dtype: DType, offset: int | str) -> Buffer:
     """The cells from a byte of the block's shared memory, which `Printer.shared` gives out."""
-    space = p.dialect.shared_space
-    kind = f"{space}{p.cell_type(dtype)}*"
-    return Buffer(p.declare(f"{kind} const", f"({kind})(shared + {offset})", constant=False), dtype, space)
+    space = out.dialect.shared_space
+    kind = f"{space}{out.cell_type(dtype)}*"
+    return Buffer(out.declare(f"{kind} const", f"({kind})(shared + {offset})", constant=False), dtype, space)

@@ -31,7 +31,7 @@ class Dialect:
     # The name of a function of the maths library, where `f` is C's suffix for f32, and the names that differ from it.
     math: str
     renamed: Mapping[str, str]
-    # Bodies of the helpers that have an instruction of their own. The library has the others.
+    # The bodies of the conversions that `Printer.builtin` calls.
     bodies: Mapping[str, str]
     # Makes a pointer of a parameter that is not one yet.
     pointer: str = ""

@@ -4,63 +4,61 @@ from collections.abc import Sequence
 
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.passes.codegen.gpu.access import in_shared
-from ocannlc.passes.codegen.gpu.body import Evaluator
-from ocannlc.passes.codegen.gpu.library import helper
+from ocannlc.passes.codegen.gpu.body import GpuBody
 from ocannlc.passes.codegen.gpu.printer import Printer, Value
 
 # How many values a thread folds between two barriers.
 _RADIX = 16
 
 
-def folded(values: Evaluator, parts: Sequence[Value]) -> Value:
-    """In one thread's registers."""
+def folded(body: GpuBody, parts: Sequence[Value]) -> Value:
+    """Reduces the values that one thread holds."""
     while (half := len(parts) // 2) > 0:
         pairs = zip(parts[:half], parts[half:], strict=False)
-        parts = [*(values.p.now(low.dtype, values.combined(low, high)) for low, high in pairs), *parts[2 * half :]]
+        parts = [*(body.out.now(low.dtype, body.accumulated(low, high)) for low, high in pairs), *parts[2 * half :]]
     return parts[0]
 
 
-def _exchanged(p: Printer, value: Value, distance: int) -> Value:
+def _exchanged(out: Printer, value: Value, distance: int) -> Value:
     def shuffled(word: str) -> str:
-        return p.dialect.shuffle.format(word, distance, warp=p.gpu.warp)
+        return out.dialect.shuffle.format(word, distance, warp=out.gpu.warp)
 
     if value.dtype is DType.F32:
-        word = shuffled(f"{helper(p, 'bits_of')}({value})")
-        return p.now(DType.F32, f"{helper(p, 'from_bits')}({word})")
-    low = p.now(DType.U32, shuffled(f"(u32){value}"))
+        return out.now(DType.F32, out.builtin("from_bits", shuffled(out.builtin("bits_of", value))))
+    low = out.now(DType.U32, shuffled(f"(u32){value}"))
     if value.dtype.size < 8:
-        return p.now(value.dtype, f"({value.dtype}){low}")
-    high = p.now(DType.U32, shuffled(f"(u32)((u64){value} >> 32)"))
-    return p.now(value.dtype, f"({value.dtype})((u64){high} << 32 | {low})")
+        return out.now(value.dtype, f"({value.dtype}){low}")
+    high = out.now(DType.U32, shuffled(f"(u32)((u64){value} >> 32)"))
+    return out.now(value.dtype, f"({value.dtype})((u64){high} << 32 | {low})")
 
 
-def _through_shared(values: Evaluator, own: Sequence[Value], count: int, down: int, apart: int) -> list[Value]:
+def _through_shared(body: GpuBody, own: Sequence[Value], count: int, down: int, apart: int) -> list[Value]:
     """Each row has `count` threads that bring values, `apart` from each other."""
-    p, dtype = values.p, own[0].dtype
-    cells = in_shared(p, dtype, p.shared(len(own) * down * count * dtype.size))
-    row, place, brings = p.thread // apart // count, p.thread // apart % count, (p.thread % apart, 1)
+    out, dtype = body.out, own[0].dtype
+    cells = in_shared(out, dtype, out.shared(len(own) * down * count * dtype.size))
+    row, place, brings = out.thread // apart // count, out.thread // apart % count, (out.thread % apart, 1)
     starts = [(row + number * down) * count for number in range(len(own))]
-    with p.when(p.within([brings])):
-        cells.store(p, [start + place for start in starts], own)
-    p.barrier()
+    with out.when(out.within([brings])):
+        cells.store(out, [start + place for start in starts], own)
+    out.barrier()
     while count > _RADIX:
         count //= _RADIX
-        with p.when(p.within([brings, (place, count)])):
-            for first in (start + p.clamped(place, count) for start in starts):
-                cells.store(p, [first], [folded(values, cells.load(p, [first + n * count for n in range(_RADIX)]))])
-        p.barrier()
-    totals = [p.variable(values.start()) for _ in own]
-    with p.when(p.within([brings, (place, 1)])):
+        with out.when(out.within([brings, (place, count)])):
+            for first in (start + out.clamped(place, count) for start in starts):
+                cells.store(out, [first], [folded(body, cells.load(out, [first + n * count for n in range(_RADIX)]))])
+        out.barrier()
+    totals = [out.variable(body.neutral()) for _ in own]
+    with out.when(out.within([brings, (place, 1)])):
         for total, start in zip(totals, starts, strict=True):
-            p.line(f"{total} = {folded(values, cells.load(p, [start + n for n in range(count)]))};")
+            out.line(f"{total} = {folded(body, cells.load(out, [start + n for n in range(count)]))};")
     return totals
 
 
-def across_threads(values: Evaluator, own: Sequence[Value], across: int, down: int) -> Sequence[Value]:
+def across_threads(body: GpuBody, own: Sequence[Value], across: int, down: int) -> Sequence[Value]:
     """Every thread of the block must get here. The first of each row has the results."""
-    p, span = values.p, 1
-    if p.dialect.shuffle and p.threads % p.gpu.warp == 0 and own[0].dtype is not DType.F64:
-        span = min(across, p.gpu.warp)
+    out, span = body.out, 1
+    if out.dialect.shuffle and out.threads % out.gpu.warp == 0 and own[0].dtype is not DType.F64:
+        span = min(across, out.gpu.warp)
         for distance in (span >> step for step in range(1, span.bit_length())):
-            own = [p.now(value.dtype, values.combined(value, _exchanged(p, value, distance))) for value in own]
-    return own if span == across else _through_shared(values, own, across // span, down, span)
+            own = [out.now(value.dtype, body.accumulated(value, _exchanged(out, value, distance))) for value in own]
+    return own if span == across else _through_shared(body, own, across // span, down, span)

@@ -2,20 +2,27 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Backend, Blocking
 from ocannlc.formats.ir.index import ZERO, Index
 from ocannlc.formats.targets.matrix import CELL, LANE, Fragment, Instruction
 from ocannlc.passes.codegen.gpu import ptx
 from ocannlc.passes.codegen.gpu.access import Buffer
-from ocannlc.passes.codegen.gpu.body import Evaluator
-from ocannlc.passes.codegen.gpu.library import helper
+from ocannlc.passes.codegen.gpu.body import GpuBody
 from ocannlc.passes.codegen.gpu.printer import Printer, Value
 from ocannlc.passes.codegen.gpu.staging import Spot, Staged
 
 Names = Sequence[str]
-Run = tuple[Index, Index, Sequence[Value]]
-"""A row of the block's tile, a column, and the sums that a thread holds from there on."""
+
+
+@frozen
+class Run:
+    """The accumulators that a thread holds for neighbouring cells of a block's tile, from a row and a column on."""
+
+    row: Index
+    column: Index
+    accumulators: Sequence[Value]
 
 
 def _in_cuda(unit: Instruction, c: Names, a: Names, b: Names) -> str:
@@ -35,7 +42,7 @@ def _in_hip(unit: Instruction, c: Names, a: Names, b: Names) -> str:
     lines += (f"const words {name} = {{{', '.join(words)}}};" for name, words in (("a", a), ("b", b)))
     lines.append(f"sums c = {{{', '.join(c)}}};")
     # The last three would broadcast some lanes' operands to others.
-    lines.append(f"c = {unit.spelling}((halves)a, (halves)b, c{', 0, 0, 0' * ('mfma' in unit.spelling)});")
+    lines.append(f"c = {unit.spelling}((halves)a, (halves)b, c{', 0, 0, 0' if 'mfma' in unit.spelling else ''});")
     return "\n".join([*lines, *(f"{name} = c[{number}];" for number, name in enumerate(c))])
 
 
@@ -57,12 +64,12 @@ _SPELLINGS: dict[Backend, tuple[str, Callable[[Instruction, Names, Names, Names]
 }
 
 
-def _multiply(p: Printer, unit: Instruction, *groups: Sequence[Value]) -> None:
+def _multiply(out: Printer, unit: Instruction, *groups: Sequence[Value]) -> None:
     reference, body = _SPELLINGS[unit.backend]
     c, a, b = ([f"{letter}{n}" for n in range(len(group))] for letter, group in zip("cab", groups, strict=True))
     parameters = ", ".join([*(f"{reference} {name}" for name in c), *(f"u32 {name}" for name in a + b)])
-    name = p.helper(unit.name.replace(".", "_"), "void", parameters, body(unit, c, a, b))
-    p.line(f"{name}({', '.join(value.text for group in groups for value in group)});")
+    name = out.helper(unit.name.replace(".", "_"), "void", parameters, body(unit, c, a, b))
+    out.line(f"{name}({', '.join(value.text for group in groups for value in group)});")
 
 
 def _spot(fragment: Fragment, lane: Index, cell: Index) -> Spot:
@@ -70,19 +77,19 @@ def _spot(fragment: Fragment, lane: Index, cell: Index) -> Spot:
 
 
 class WarpTile:
-    """`Tiling.rows` by `Tiling.vectors` fragments that lie side by side."""
+    """A warp's accumulators: `Tiling.rows` by `Tiling.vectors` fragments that lie side by side."""
 
-    def __init__(self, values: Evaluator, blocking: Blocking, unit: Instruction) -> None:
-        p, tiling = values.p, values.tiling
-        self.p, self.unit, self.depth, self.lane = p, unit, blocking.depth, p.thread % unit.warp
+    def __init__(self, body: GpuBody, blocking: Blocking, unit: Instruction) -> None:
+        out, tiling = body.out, body.tiling
+        self.out, self.unit, self.depth, self.lane = out, unit, blocking.depth, out.thread % unit.warp
         self.counts, self.sizes = (tiling.rows, tiling.vectors), (unit.rows, unit.columns)
-        warp = p.clamped(p.thread // unit.warp, blocking.down * blocking.across)
+        warp = out.clamped(out.thread // unit.warp, blocking.down * blocking.across)
         self.starts = (
             warp // blocking.across * (tiling.rows * unit.rows),
             warp % blocking.across * (tiling.vectors * unit.columns),
         )
         self.sums = {
-            (row, column): [p.variable(values.start()) for _ in range(unit.sums.cells)]
+            (row, column): [out.variable(body.neutral()) for _ in range(unit.sums.cells)]
             for row in range(tiling.rows)
             for column in range(tiling.vectors)
         }
@@ -95,24 +102,28 @@ class WarpTile:
             count = min(total - first, 4)
             matrix, line = self.lane // 8 % count + first, self.lane % 8
             outer, inner = _spot(fragment, ZERO, matrix % each * packed)
-            outer += self.starts[side] + matrix // each * self.sizes[side] + line * terms_inner
-            address = staged.address(outer, inner + term + line * (not terms_inner))
-            pointer = f"{buffer.pointer} + {self.p.index(address)}"
-            yield from ptx.load_matrices(self.p, pointer, count, not terms_inner)
+            outer += self.starts[side] + matrix // each * self.sizes[side]
+            outer, inner = (outer + line, inner) if terms_inner else (outer, inner + line)
+            address = staged.address(outer, inner + term)
+            pointer = f"{buffer.pointer} + {self.out.index(address)}"
+            yield from ptx.load_matrices(self.out, pointer, count, not terms_inner)
 
     def _by_cells(self, side: int, staged: Staged, buffer: Buffer, term: int) -> Iterator[Value]:
-        p, fragment, size = self.p, self.unit.operands[side], staged.tile.dtype.size
+        out, fragment, size = self.out, self.unit.operands[side], staged.tile.dtype.size
         spots = [_spot(fragment, self.lane, ZERO + cell) for cell in range(fragment.cells)]
         for number in range(self.counts[side]):
             start = self.starts[side] + number * self.sizes[side]
-            cells = buffer.load(p, [staged.address(start + outer, inner + term) for outer, inner in spots])
+            cells = buffer.load(out, [staged.address(start + outer, inner + term) for outer, inner in spots])
             for first in range(0, len(cells), 4 // size):
                 parts = (f"(u32){cell} << {8 * size * n}" for n, cell in enumerate(cells[first : first + 4 // size]))
-                yield p.now(DType.U32, " | ".join(parts) if size < 4 else f"{helper(p, 'bits_of')}({cells[first]})")
+                yield out.now(DType.U32, " | ".join(parts) if size < 4 else out.builtin("bits_of", cells[first]))
 
     def _fragments(self, side: int, staged: Staged, buffer: Buffer, term: int) -> list[list[Value]]:
         words = list((self._by_ldmatrix if staged.operand.by_ldmatrix else self._by_cells)(side, staged, buffer, term))
-        words, each = ptx.rounded_to_tf32(self.p, words) if self.unit.rounds else words, len(words) // self.counts[side]
+        words, each = (
+            ptx.rounded_to_tf32(self.out, words) if self.unit.rounds else words,
+            len(words) // self.counts[side],
+        )
         return [words[first : first + each] for first in range(0, len(words), each)]
 
     def accumulate(self, operands: Sequence[Staged], buffers: Sequence[Buffer], left: str) -> None:
@@ -120,7 +131,7 @@ class WarpTile:
         for term in range(0, self.depth, self.unit.depth):
             a, b = (self._fragments(side, staged, buffers[side], term) for side, staged in enumerate(operands))
             for (row, column), sums in self.sums.items():
-                _multiply(self.p, self.unit, sums, a[row], b[column])
+                _multiply(self.out, self.unit, sums, a[row], b[column])
 
     def runs(self) -> Iterator[Run]:
         spots = [_spot(self.unit.sums, self.lane, ZERO + cell) for cell in range(self.unit.sums.cells)]
@@ -128,4 +139,5 @@ class WarpTile:
         for (row, column), sums in self.sums.items():
             top, left = self.starts[0] + row * self.sizes[0], self.starts[1] + column * self.sizes[1]
             for cell in range(0, len(sums), width):
-                yield top + spots[cell][0], left + spots[cell][1], sums[cell : cell + width]
+                row_offset, column_offset = spots[cell]
+                yield Run(top + row_offset, left + column_offset, sums[cell : cell + width])

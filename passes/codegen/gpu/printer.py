@@ -23,6 +23,14 @@ _NATIVE = {
     "f32": "float",
     "f64": "double",
 }
+# name: (the result's type, the operand's type)
+_BUILTINS = {
+    "bits_of": ("u32", "f32"),
+    "from_bits": ("f32", "u32"),
+    "from_wide_bits": ("f64", "u64"),
+    "from_f16": ("f32", "u16"),
+    "to_f16": ("u16", "f32"),
+}
 
 
 @frozen
@@ -36,8 +44,12 @@ class Value:
         return self.text
 
 
+def all_of(*conditions: str) -> str:
+    return " && ".join(filter(None, conditions))
+
+
 def _fits_int(index: Index) -> bool:
-    """Whether every partial sum does."""
+    """Whether every partial sum of an index fits in an i32."""
     sizes = (max(map(abs, Index((term,)).bounds())) + abs(term[1]) for term in index.terms)
     return sum(sizes) + abs(index.offset) < _INT_LIMIT
 
@@ -84,6 +96,11 @@ class Printer:
         """Defines a function that kernels may call."""
         return self.define(name, f"{self.dialect.helper} {result} {name}({parameters}) {{\n{indent(body, '  ')}\n}}")
 
+    def builtin(self, name: str, operand: object) -> str:
+        """A call of one of the conversions that each dialect spells in its own way."""
+        result, parameter = _BUILTINS[name]
+        return f"{self.helper(name, result, f'{parameter} x', self.dialect.bodies[name])}({operand})"
+
     def type(self, dtype: DType) -> str:
         if dtype is DType.F64:
             if not self.gpu.has_f64:
@@ -94,7 +111,7 @@ class Printer:
         return f"u{8 * dtype.size}" if dtype.is_narrow else str(dtype)
 
     def cell_type(self, dtype: DType) -> str:
-        """As memory holds it."""
+        """The type in which memory holds a value."""
         return "u8" if dtype is DType.BOOL else self.type(dtype)
 
     def vector_type(self, dtype: DType, width: int) -> str:
@@ -103,19 +120,19 @@ class Printer:
         return self.define(name := f"{cell}x{width}", self.dialect.vector.format(name=name, **fields))
 
     def declare(self, kind: str, text: str, *, constant: bool = True) -> str:
-        self.line(f"{'const ' * constant}{kind} {(name := self.fresh())} = {text};")
+        self.line(f"{'const ' if constant else ''}{kind} {(name := self.fresh())} = {text};")
         return name
 
     def let(self, dtype: DType, text: str) -> Value:
-        """An expression that has the same value wherever it is in scope."""
+        """Names an expression that has the same value wherever it is in scope, unless it has a name already."""
         return self.once((dtype, text), lambda: self.now(dtype, text))
 
     def now(self, dtype: DType, text: str) -> Value:
-        """An expression of variables or memory that may change."""
+        """Names the present value of an expression of variables or memory, which may change."""
         return Value(self.declare(self.type(dtype), text), dtype)
 
     def variable(self, start: Value) -> Value:
-        """Read it with `now` before it goes into a `let`."""
+        """Declares a variable. Read it with `now` before it goes into a `let`."""
         return Value(self.declare(self.type(start.dtype), start.text, constant=False), start.dtype)
 
     def constant(self, dtype: DType, number: Number) -> Value:
@@ -127,10 +144,9 @@ class Printer:
             text = str(number) if dtype.is_integer and abs(number) < _INT_LIMIT else hex(bits)
             return Value(text if dtype is DType.I32 and number >= 0 else f"(({kind}){text})", dtype)
         if not math.isfinite(number):
-            name = "from_bits" if dtype is DType.F32 else "from_wide_bits"
-            self.helper(name, kind, f"u{8 * dtype.size} x", self.dialect.bodies[name])
-            return Value(f"{name}({hex(bits)})", dtype)
-        text = float_literal(number) if dtype is DType.F32 else repr(number)
+            return Value(self.builtin("from_bits" if dtype is DType.F32 else "from_wide_bits", hex(bits)), dtype)
+        # Nine digits name any f32.
+        text = f"{float(f'{number:.9g}')!r}f" if dtype is DType.F32 else repr(number)
         return Value(f"({text})" if text[0] == "-" else text, dtype)
 
     def index(self, index: Index) -> str:
@@ -142,7 +158,7 @@ class Printer:
             varying = str(sole.name)
         else:
             varying = self._sum(index - index.offset, DType.I32 if narrow else DType.I64)
-        return f"({varying} {'+-'[index.offset < 0]} {abs(index.offset)})" if index.offset else varying
+        return f"({varying} {'-' if index.offset < 0 else '+'} {abs(index.offset)})" if index.offset else varying
 
     def _sum(self, index: Index, dtype: DType) -> str:
         text = ""
@@ -158,7 +174,7 @@ class Printer:
                 term += f" - {lift}" if divides and lift else ""
                 term = self.let(DType.I32 if bits == 32 else DType.I64, term).text
             term = f"(i64){term}" if dtype is DType.I64 else term
-            text += f" {'+-'[scale < 0]} {term}" + (f" * {abs(scale)}" if abs(scale) > 1 else "")
+            text += f" {'-' if scale < 0 else '+'} {term}" + (f" * {abs(scale)}" if abs(scale) > 1 else "")
         return self.let(dtype, text[3:] if text[1] == "+" else f"-{text[3:]}").text
 
     def axis(self, text: str, extent: int) -> Index:
@@ -167,7 +183,7 @@ class Printer:
         return axis(self.let(dtype, f"({dtype})({text})").text, extent) if extent > 1 else ZERO
 
     def clamped(self, index: Index, extent: int) -> Index:
-        """An index that is not negative, or the last of `range(extent)` if it lies beyond."""
+        """`min(index, extent - 1)`, for an index that is not negative."""
         if index.is_within(extent):
             return index
         if extent == 1 or index.bounds()[0] >= extent - 1:
@@ -199,7 +215,7 @@ class Printer:
 
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:
-        """An empty condition always holds."""
+        """Writes an `if`. An empty condition always holds."""
         if condition:
             with self.scope(f"if ({condition})"):
                 yield
@@ -235,8 +251,3 @@ class Printer:
         with self.scope():
             yield
         self._shared_end = self._scratch_bytes
-
-
-def float_literal(number: float) -> str:
-    """Nine digits name any f32."""
-    return f"{float(f'{DType.F32.convert(number):.9g}')!r}f"

@@ -12,53 +12,53 @@ def registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"%{first + number}" for number in range(count)) + "}"
 
 
-def copy_async(p: Printer, target: str, source: str, offset: str, size: int, given: str) -> None:
+def copy_async(out: Printer, target: str, source: str, offset: str, size: int, given: str) -> None:
     """Where `given` fails, it reads nothing and writes zeros. Only whole chunks may bypass the first cache."""
     text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [%0], [%1], {size}, %2;"
     body = f'{_SHARED}asm volatile("{text}" :: "r"(address), "l"(from), "r"(bytes) : "memory");'
-    name = p.helper(f"copy_async_{size}", "void", "void* cells, const void* from, u32 bytes", body)
+    name = out.helper(f"copy_async_{size}", "void", "void* cells, const void* from, u32 bytes", body)
     if given:
-        holds = p.let(DType.BOOL, given)
-        p.line(f"{name}({target}, {source} + ({holds} ? {offset} : 0), {holds} ? {size} : 0);")
+        holds = out.let(DType.BOOL, given)
+        out.line(f"{name}({target}, {source} + ({holds} ? {offset} : 0), {holds} ? {size} : 0);")
     else:
-        p.line(f"{name}({target}, {source} + {offset}, {size});")
+        out.line(f"{name}({target}, {source} + {offset}, {size});")
 
 
-def commit_copies(p: Printer) -> None:
-    p.line('asm volatile("cp.async.commit_group;" ::: "memory");')
+def commit_copies(out: Printer) -> None:
+    out.line('asm volatile("cp.async.commit_group;" ::: "memory");')
 
 
-def wait_for_copies(p: Printer, pending: int) -> None:
-    """Until at most that many of this thread's latest groups are unfinished."""
-    p.line(f'asm volatile("cp.async.wait_group {pending};" ::: "memory");')
+def wait_for_copies(out: Printer, pending: int) -> None:
+    """Waits until at most that many of this thread's latest groups are unfinished."""
+    out.line(f'asm volatile("cp.async.wait_group {pending};" ::: "memory");')
 
 
-def load_matrices(p: Printer, line: str, count: int, transposed: bool) -> list[Value]:
+def load_matrices(out: Printer, line: str, count: int, transposed: bool) -> list[Value]:
     """A register of each of `count` matrices, whose lines of 16 bytes the lanes point to in turn."""
-    names, turn = [f"x{number}" for number in range(count)], ".trans" * transposed
+    names, turn = [f"x{number}" for number in range(count)], ".trans" if transposed else ""
     text = f"ldmatrix.sync.aligned.m8n8.x{count}{turn}.shared.b16 {registers(0, count)}, [%{count}];"
     outputs = ", ".join(f'"=r"({name})' for name in names)
     body = f'{_SHARED}asm volatile("{text}" : {outputs} : "r"(address) : "memory");'
     parameters = ", ".join(["const void* cells", *(f"u32& {name}" for name in names)])
-    name = p.helper(f"load_matrices_{count}{'_transposed' * transposed}", "void", parameters, body)
-    words = [p.fresh() for _ in names]
-    p.line(f"u32 {', '.join(words)};")
-    p.line(f"{name}({line}, {', '.join(words)});")
+    name = out.helper(f"load_matrices_{count}{'_transposed' if transposed else ''}", "void", parameters, body)
+    words = [out.fresh() for _ in names]
+    out.line(f"u32 {', '.join(words)};")
+    out.line(f"{name}({line}, {', '.join(words)});")
     return [Value(word, DType.U32) for word in words]
 
 
-def rounded_to_tf32(p: Printer, words: Sequence[Value]) -> list[Value]:
-    """The instruction itself would only drop the low bits."""
+def rounded_to_tf32(out: Printer, words: Sequence[Value]) -> list[Value]:
+    """Rounds to nearest, since the matrix instruction itself would only drop the low bits."""
     body = (
         'const f32 x = __uint_as_float(bits);\nu32 y;\nasm("cvt.rna.tf32.f32 %0, %1;" : "=r"(y) : "f"(x));\nreturn y;'
     )
-    name = p.helper("to_tf32", "u32", "u32 bits", body)
-    return [p.now(DType.U32, f"{name}({word})") for word in words]
+    name = out.helper("to_tf32", "u32", "u32 bits", body)
+    return [out.now(DType.U32, f"{name}({word})") for word in words]
 
 
-def rounded_in_pairs(p: Printer, values: Sequence[Value], dtype: DType) -> list[Value]:
-    """From f32 to 16 bits. Its NaN has other bits than a cast's, which no sum can tell."""
+def rounded_in_pairs(out: Printer, values: Sequence[Value], dtype: DType) -> list[Value]:
+    """Rounds f32 to 16 bits, two at a time. A NaN gets other bits than a cast's, which no sum can tell."""
     body = f'u32 y;\nasm("cvt.rn.{dtype}x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low));\nreturn y;'
-    name = p.helper(f"to_two_{dtype}", "u32", "f32 low, f32 high", body)
-    words = [p.now(DType.U32, f"{name}({low}, {high})") for low, high in zip(values[::2], values[1::2], strict=True)]
-    return [p.now(dtype, f"(u16)({word} >> {shift})") for word in words for shift in (0, 16)]
+    name = out.helper(f"to_two_{dtype}", "u32", "f32 low, f32 high", body)
+    words = [out.now(DType.U32, f"{name}({low}, {high})") for low, high in zip(values[::2], values[1::2], strict=True)]
+    return [out.now(dtype, f"(u16)({word} >> {shift})") for word in words for shift in (0, 16)]

@@ -1,0 +1,205 @@
+"""Writes the code of a stage's steps at one point of its nest. A target adds how it loads, stores and indexes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from math import prod
+from typing import Generic, cast
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir import affine
+from ocannlc.formats.ir.axes import LOOKUP, RESULT, AxisName
+from ocannlc.formats.ir.body import Guard
+from ocannlc.formats.ir.functions import ACCUMULATE, neutral
+from ocannlc.formats.ir.index import ZERO, Index, axes, axis, unflatten
+from ocannlc.passes.codegen.common import functions
+from ocannlc.passes.codegen.common.arithmetic import Arithmetic, Expr, Typed, V
+from ocannlc.passes.codegen.common.jobs import Job
+
+ROW, COLUMN = AxisName("m"), AxisName("n")
+"""The axes `Tiling.down`, taken as one, and the axes `Tiling.across`, taken as one."""
+LANE = AxisName("lane")
+"""The axis that runs across a CPU's vector."""
+
+Coordinates = Mapping[AxisName, Index]
+
+
+@frozen
+class Block:
+    """A range of rows or columns, whose length is known when the code is written."""
+
+    start: Index
+    length: int
+
+
+@frozen
+class Point:
+    """An index for each axis of the nest that a step varies with. Each must lie within its axis when the code runs."""
+
+    at: Coordinates
+    # The reduction's result here, once there is one. The steps that follow it are the epilogue.
+    total: Typed | None = None
+    # On a CPU a point is a vector of so many real lanes, from `at[COLUMN]` on.
+    filled: int = 1
+    # On a CPU, the rows of the point's register tile, if their code is unrolled.
+    tile_rows: Block | None = None
+
+    def but(self, changed: Coordinates) -> "Point":
+        return Point({**self.at, **changed}, self.total, self.filled, self.tile_rows)
+
+
+@frozen
+class Access:
+    """A cell's address in the nest's axes, and the guards without which it may lie outside its tensor."""
+
+    address: Index
+    guards: list[Guard]
+
+
+class BodyEmitter(ABC, Generic[V]):
+    """A nest's axes are `ROW`, `COLUMN`, and the stage's others: `outer` ones of the result, and `reduced` ones.
+
+    Their `extents` span one task's part of the stage, which starts at `origins` along the axes of the grid.
+    A step is given by its number in the stage's body.
+    """
+
+    def __init__(self, arithmetic: Arithmetic[V], job: Job, origins: Sequence[Index]) -> None:
+        self.arithmetic, self.job, self.origins = arithmetic, job, origins
+        self.stage, self.tiling, self.steps, self.slots = job.stage, job.tiling, job.stage.body, dict(job.slots)
+        self.extents = job.task_extents()
+        # Each of the stage's axes, in terms of the nest's.
+        self.local = {name: axis(name, extent) for name, extent in self.extents.items()}
+        for name, merged in ((ROW, self.tiling.down), (COLUMN, self.tiling.across)):
+            sizes = [self.extents.pop(each) for each in merged]
+            self.extents[name] = prod(sizes)
+            self.local.update(zip(merged, unflatten(axis(name, prod(sizes)), sizes), strict=True))
+        # The ends of the stage that a short task reaches beyond, if it runs a whole task's code.
+        self.overhangs: list[Guard] = []
+        for bound, origin, (extent, _) in zip(job.bound, origins, job.grid, strict=True):
+            index = self.local[RESULT.axis(bound)] = self.local[RESULT.axis(bound)] + origin
+            if not index.is_within(extent):
+                self.overhangs.append((index, extent))
+        self.outer = [name for name in map(RESULT.axis, job.result.layout.axes) if name in self.extents]
+        self.reduced = [name for name in self.extents if name.is_reduced]
+        # Whether the columns are terms of the reduction, so that lanes or threads must be folded at the end.
+        self.horizontal = any(name.is_reduced for name in self.tiling.across)
+        merged_into = dict.fromkeys(self.tiling.down, ROW) | dict.fromkeys(self.tiling.across, COLUMN)
+        # For each step, the axes of the nest that it varies with.
+        self.varies = [sorted({merged_into.get(n, n) for n in names}) for names in affine.dependencies(self.steps)]
+        self._epilogue: set[int] = set()
+        for number, step in enumerate(self.steps):
+            if isinstance(step, affine.Reducing) or not self._epilogue.isdisjoint(affine.inputs(step)):
+                self._epilogue.add(number)
+        self.loads = {number: step for number, step in enumerate(self.steps) if isinstance(step, affine.Load)}
+        self.reads = {number: self._access(load.tensor, load.index) for number, load in self.loads.items()}
+        self.written = self._access(self.stage.name, axes(RESULT, self.stage.shape)).address
+        # Under a run-time limit, a term counts only where this index is below the limit's bound.
+        self.limit_index = self.stage.limit.index.substitute(self.local) if self.stage.limit else ZERO
+        # The axes of terms that it varies with. If there is none, a cell has all of its terms or none.
+        self.limited_axes = self.limit_index.names() & {*self.reduced, *([COLUMN] if self.horizontal else [])}
+
+    @abstractmethod
+    def once(self, key: Hashable, make: Callable[[], V]) -> V:
+        """What `make` gave earlier for this key, if that is still in scope."""
+
+    @abstractmethod
+    def load(self, number: int, point: Point) -> V: ...
+
+    @abstractmethod
+    def index_value(self, index: Index) -> V: ...
+
+    @abstractmethod
+    def within(self, index: Index, extent: int) -> V:
+        """Whether `0 <= index < extent`."""
+
+    @abstractmethod
+    def as_index(self, position: V, extent: int) -> Index:
+        """A value that is known to lie in `range(extent)`, as an index."""
+
+    def _access(self, tensor: Ref, index: tuple[Index, ...]) -> Access:
+        slot = self.slots[tensor]
+        moved, escaping = [part.substitute(self.local) for part in index], slot.layout.escapes(index, slot.shape)
+        guards = [
+            (moved[dimension], size)
+            for dimension, size in enumerate(slot.shape)
+            if dimension in escaping or (self.overhangs and dimension not in slot.tiled)
+        ]
+        for dimension, origin in zip(slot.tiled, self.origins, strict=False):
+            moved[dimension] -= origin
+        return Access(slot.layout.address(moved, slot.stored_shape), guards)
+
+    def placed(self, index: Index, point: Point) -> Index:
+        """An index of the nest's axes at a point, in terms of the code's variables."""
+        at = dict(point.at)
+        if point.filled > 1:
+            at[COLUMN] += axis(LANE, point.filled)
+        for name in sorted(name for name in index.names() if name.is_lookup):
+            step = self.steps[name.number]
+            assert isinstance(step, affine.Position)
+            at[name] = self.as_index(self.value(name.number, point), step.extent)
+        return index.substitute(at)
+
+    def key(self, number: int, point: Point) -> tuple[object, ...]:
+        """Two points have the same key for a step if its value is the same at both."""
+        varies, total = self.varies[number], point.total if number in self._epilogue else None
+        return number, total, point.filled if COLUMN in varies else 0, *(point.at[name] for name in varies)
+
+    def value(self, number: int, point: Point) -> V:
+        """A step is computed once for all the rows or columns that share it, which is what makes a register tile."""
+        return self.once(self.key(number, point), lambda: self.compute(number, point))
+
+    def compute(self, number: int, point: Point) -> V:
+        match step := self.steps[number]:
+            case affine.Const(dtype, value):
+                return self.arithmetic.constant(dtype, value)
+            case affine.Load():
+                is_empty = 0 in self.slots[step.tensor].shape
+                return self.arithmetic.constant(step.dtype, 0) if is_empty else self.load(number, point)
+            case affine.IndexValue(index):
+                return self.index_value(self.placed(index.substitute(self.local), point))
+            case affine.Within(index, extent):
+                return self.within(self.placed(index.substitute(self.local), point), extent)
+            case affine.Position(operand, extent):
+                return cast(V, Expr(self.arithmetic, self.value(operand, point)).max(0).min(extent - 1).value)
+            case affine.Apply(dtype, "cast", (operand,)):
+                return cast(V, functions.cast(Expr(self.arithmetic, self.value(operand, point)), dtype).value)
+            case affine.Apply(_, function, operands):
+                return self.apply(function, *(self.value(operand, point) for operand in operands))
+            case affine.Reduce() | affine.Dot() | affine.Scatter():
+                assert point.total is not None
+                return cast(V, point.total)
+
+    def apply(self, function: str, *operands: V) -> V:
+        return cast(V, functions.apply(function, *(Expr(self.arithmetic, operand) for operand in operands)).value)
+
+    @property
+    def reduce(self) -> affine.Reducing:
+        assert self.stage.reduce is not None
+        return self.stage.reduce
+
+    @property
+    def term_loops(self) -> list[AxisName]:
+        """The reduced axes that get a loop, with the innermost last."""
+        return [name for name in self.reduced if self.extents[name] > 1] or self.reduced[:1]
+
+    def neutral(self) -> V:
+        """What an accumulator starts from."""
+        return self.arithmetic.constant(self.reduce.dtype, neutral(self.reduce.reduction, self.reduce.dtype))
+
+    def combine(self, first: V, second: V) -> V:
+        return self.apply(ACCUMULATE[self.reduce.reduction], first, second)
+
+    def limit_at(self, point: Point) -> tuple[Index, V]:
+        """The term at a point counts only if this index is below this bound."""
+        assert self.stage.limit is not None
+        return self.placed(self.limit_index, point), self.value(self.stage.limit.bound, point)
+
+    @property
+    def scatter_row(self) -> Index:
+        """The row of the result that a scatter's term goes to."""
+        assert isinstance(self.reduce, affine.Scatter)
+        return axis(LOOKUP.axis(self.reduce.into), self.stage.shape[0])
+
+    @property
+    def scatter_address(self) -> Index:
+        return self.written.substitute({RESULT.axis(0): self.scatter_row})

@@ -1,0 +1,81 @@
+"""The IR's scalar functions, defined once for every target. None is undefined for any operand.
+
+A function that is in no table here is a primitive of the target.
+"""
+
+import operator
+from collections.abc import Callable
+
+from ocannlc.formats.ir.dtypes import BY_NAME, DType
+from ocannlc.passes.codegen.common import elementary, narrow_floats
+from ocannlc.passes.codegen.common.arithmetic import Expr, primitive, where
+
+Definitions = dict[str, Callable[..., Expr]]
+
+
+def _divide(function: str, dividend: Expr, divisor: Expr) -> Expr:
+    """Dividing by zero gives zero, and the least integer over -1 wraps."""
+    by_zero = divisor.equals(0)
+    by_minus_one = divisor.equals(-1) if divisor.dtype.is_signed else by_zero.constant(False)
+    result = primitive(function, dividend, where(by_zero | by_minus_one, 1, divisor))
+    return result if function == "rem" else where(by_zero, 0, where(by_minus_one, -dividend, result))
+
+
+def _shift(function: str, x: Expr, count: Expr) -> Expr:
+    """A count that is negative, or the whole width or more, shifts every bit out."""
+    width = 8 * x.dtype.size
+    unsigned = count.reinterpret(BY_NAME[f"u{width}"])
+    if function == "shr" and x.dtype.is_signed:
+        return x >> unsigned.min(width - 1).reinterpret(x.dtype)
+    shifted = primitive(function, x, count)
+    return where(unsigned < width, shifted, 0)
+
+
+_OF_ANY_TYPE: Definitions = {
+    "neg": operator.neg,
+    "abs": operator.abs,
+    "relu": lambda x: where(x <= 0, 0, x),
+    "second": lambda first, second: second,
+    "sigmoid": lambda x: 1 / (apply("exp", -x) + 1),
+}
+
+_OF_INTEGERS: Definitions = {
+    "not": lambda x: x ^ -1,
+    "div": lambda x, y: _divide("div", x, y),
+    "rem": lambda x, y: _divide("rem", x, y),
+    "shl": lambda x, y: _shift("shl", x, y),
+    "shr": lambda x, y: _shift("shr", x, y),
+}
+
+# Polynomials, which give the same bits on every target. In f64 most of these are the C library's.
+_OF_F32: Definitions = {
+    "exp": elementary.exp,
+    "log": elementary.log,
+    "log1p": elementary.log1p,
+    "sigmoid": elementary.sigmoid,
+    "tanh": elementary.tanh,
+    "erf": elementary.erf,
+}
+
+
+def apply(function: str, *operands: Expr) -> Expr:
+    """Any function but a cast."""
+    target, dtype = operands[-1].target, operands[-1].dtype
+    if function in _OF_F32 and dtype is DType.F32:
+        return target.call(f"{function}_f32", _OF_F32[function], operands, dtype)
+    if function in _OF_INTEGERS and not dtype.is_float:
+        return _OF_INTEGERS[function](*operands)
+    if function in _OF_ANY_TYPE:
+        return _OF_ANY_TYPE[function](*operands)
+    return primitive(function, *operands)
+
+
+def cast(x: Expr, dtype: DType) -> Expr:
+    """A narrow float converts by way of f32."""
+    if x.dtype is dtype:
+        return x
+    if x.dtype.is_narrow:
+        return cast(narrow_floats.widened(x), dtype)
+    if (x.dtype, dtype) == (DType.F64, DType.F16):
+        return narrow_floats.narrowed(narrow_floats.rounded_to_odd(x), dtype)
+    return narrow_floats.narrowed(cast(x, DType.F32), dtype) if dtype.is_narrow else x.convert(dtype)

@@ -1,0 +1,99 @@
+"""A job is a nest as the generator sees it. It has no names of tensors in it, so equal nests compile once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from ocannlc.formats.codec.records import Ref, rename_refs
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.axes import RESULT, AxisName
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.layout import Layout, row_major
+from ocannlc.formats.ir.objects import Placement
+from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Tiling
+
+Ragged = tuple[bool, ...]
+"""For each axis of a kernel's grid, whether a task has the short last tile."""
+
+
+@frozen
+class Slot:
+    """A tensor that a nest is given. Scratch holds one tile, and `tiled` are its dimensions on the grid."""
+
+    dtype: DType
+    shape: Shape
+    stored_shape: Shape
+    layout: Layout
+    tiled: tuple[int, ...] = ()
+
+
+@frozen
+class Job:
+    stage: Stage
+    tiling: Tiling
+    # The operands, and then the result.
+    slots: tuple[tuple[Ref, Slot], ...]
+    grid: tuple[tuple[int, int], ...]
+    bound: tuple[int, ...]
+    ragged: Ragged
+    # Whether the result overwrites an operand.
+    in_place: bool
+    # Whether it is a scatter onto the very cells that it overwrites, so that it leaves the others alone.
+    sparse: bool
+
+    @property
+    def result(self) -> Slot:
+        return self.slots[-1][1]
+
+    def task_extents(self) -> dict[AxisName, int]:
+        """The stage's axes, each with the extent that one task covers."""
+        extents = self.stage.extents
+        for bound, (extent, tile), is_short in zip(self.bound, self.grid, self.ragged, strict=True):
+            extents[RESULT.axis(bound)] = extent % tile if is_short else tile
+        return extents
+
+
+def task_shapes(kernel: Kernel) -> Iterator[Ragged]:
+    """The kinds of task that a kernel has. Each has code of its own."""
+    return product(*((False, True) if extent % tile else (False,) for extent, tile in kernel.grid))
+
+
+class EntryTensors:
+    """Every tensor that an entry's nests read or write."""
+
+    def __init__(self, program: Scheduled, placements: Sequence[Placement], entry: Entry) -> None:
+        # The weight that each update overwrites.
+        self.updated = {update.tensor: update.weight for update in entry.updates}
+        self.slots = {p.tensor: Slot(p.dtype, p.shape, p.shape, row_major(len(p.shape))) for p in entry.inputs}
+        # The name of a space, and an offset in bytes or, for a port, its number.
+        self.places: dict[Ref, tuple[Any, int]] = {}
+        for weight, place in zip(program.weights, placements, strict=True):
+            self.slots[weight.tensor] = Slot(weight.dtype, weight.shape, weight.shape, place.layout)
+            self.places[weight.tensor] = "weight", place.offset
+        for kernel, nest in entry.nests():
+            stage, storage = nest.stage, nest.storage
+            tiled = nest.bound if storage.space == "scratch" else ()
+            self.slots[stage.name] = Slot(stage.dtype, stage.shape, kernel.stored_shape(nest), storage.layout, tiled)
+            self.places[stage.name] = storage.space, storage.offset
+        self.places.update((port.tensor, ("port", n)) for n, port in enumerate(entry.inputs + entry.outputs))
+        self.places.update((update, self.places[weight]) for update, weight in self.updated.items())
+
+    def job(self, kernel: Kernel, nest: Nest, ragged: Ragged) -> tuple[Job, list[Ref]]:
+        """The job, and the tensors to pass for its slots."""
+        tensors = [*dict.fromkeys(load.tensor for load in nest.stage.loads), nest.stage.name]
+        names = {tensor: Ref(f"t{number}") for number, tensor in enumerate(tensors)}
+        overwritten = self.updated.get(nest.stage.name)
+        job = Job(
+            rename_refs(nest.stage, names.__getitem__),
+            replace(nest.tiling, prefetch=nest.tiling.prefetch and names[nest.tiling.prefetch]),
+            tuple((names[tensor], self.slots[tensor]) for tensor in tensors),
+            kernel.grid,
+            nest.bound,
+            ragged,
+            in_place=overwritten is not None or nest.storage.over is not None,
+            sparse=overwritten is not None and nest.stage.scatter_base == overwritten,
+        )
+        return job, tensors
