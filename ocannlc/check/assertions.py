@@ -10,7 +10,7 @@ import numpy as np
 from ocannlc import driver
 from ocannlc.check.comparison import Tolerance, check_outputs, count_compared
 from ocannlc.check.expected import read_expected
-from ocannlc.check.stages import Skipped, early_units, later_units, through_grad
+from ocannlc.check.stages import Skipped, first_unit, later_units, through_grad
 from ocannlc.check.tolerances import loosest, output_tolerances
 from ocannlc.check.training import check_training
 from ocannlc.check.updates import State, cells_with_a_gradient, state_of, update_problem
@@ -128,26 +128,31 @@ def compare(trial: Trial, program: Program, source: Unit[Any]) -> dict[str, Arra
 
 
 def _calls(fixture: Fixture, program: Program, supplied: Supplied) -> list[tuple[int, list[Array]]]:
-    """Random inputs go to every variant, and arrays from a file to the one that they fit."""
-    if not (fixture.inputs or fixture.expect):
-        return [(number, list(random_inputs(entry, 0).values())) for number, entry in enumerate(program.entries)]
+    """Every entry with its inputs. Arrays from a file go first, to the variant that they fit; the rest are random."""
+    drawn = {number: list(random_inputs(entry, 0).values()) for number, entry in enumerate(program.entries)}
+    if not fixture.inputs:
+        return list(drawn.items())
     if fixture.inputs == fixture.expect:
         # The weights in the file are then results.
         supplied = replace(supplied, in_file={n: a for n, a in supplied.in_file.items() if n in program.inputs})
-    return [program.bind(supplied.inputs_of(program, None if fixture.inputs else 0), as_replica=True)]
+    first, given = program.bind(supplied.inputs_of(program, None), as_replica=True)
+    # A step's evaluation takes the same arrays.
+    drawn |= {n: given for n, entry in enumerate(program.entries) if entry.inputs == program.entries[first].inputs}
+    return [(first, drawn.pop(first)), *drawn.items()]
 
 
 def assert_numbers(fixture: Fixture, settings: Settings, supplied: Supplied) -> str:
     """Says what was compared."""
-    unit = early_units(fixture, settings, supplied.arrays)[-1]
+    unit = through_grad(fixture, first_unit(fixture, settings), settings, supplied.arrays, every_variant=True)[-1]
     program, source = on_back_end(unit, settings)
     expected = {} if fixture.expect is None else read_expected(fixture.expect, program, with_weights=True)
     shaped, calls = unit if unit.stage == "shaped" else source, _calls(fixture, program, supplied)
-    trials = (Trial(shaped, *call, expected, fixture.steps, fixture.rtol, fixture.atol, settings) for call in calls)
+    first = Trial(shaped, *calls[0], expected, fixture.steps, fixture.rtol, fixture.atol, settings)
+    trials = [first, *(replace(first, variant=n, inputs=inputs, expected={}, steps=1) for n, inputs in calls[1:])]
     compared = [compare(trial, program, source) for trial in trials]
     cells = sum(map(count_compared, compared))
     judges = [fixture.expect.name] if fixture.expect else []
-    judges += ["the reference evaluator"] if compared[0].keys() - expected.keys() else []
+    judges += ["the reference evaluator"] if compared[0].keys() - expected.keys() or compared[1:] else []
     report = f"it agrees with {' and '.join(judges)} in {cells} cell{'s' * (cells > 1)}"
     # A shrunk program has been cut since `grad` ran, and keeps no record of its settings.
     if "grad" not in shaped.passes or shaped.stage != "shaped" or shaped.setting("train.optimizer") is None:

@@ -7,7 +7,16 @@ from fractions import Fraction
 import numpy as np
 
 from ocannlc.formats.config.settings import Settings
-from ocannlc.formats.ir.program import CALLS, GRADIENT_NORM, GRADIENT_SUMS, RATE, STEP, TOTAL_STEPS, TRAINING_PREFIX
+from ocannlc.formats.ir.program import (
+    CALLS,
+    GRADIENT_NORM,
+    GRADIENT_SUMS,
+    LOSS_WEIGHT,
+    RATE,
+    STEP,
+    TOTAL_STEPS,
+    TRAINING_PREFIX,
+)
 from ocannlc.formats.tensors.weights import Array
 
 Arrays = dict[str, Array]
@@ -64,17 +73,23 @@ def _descend(settings: Settings, state: Arrays, name: str, gradient: Array, rate
     return {name: weight - rate * direction, MEAN + name: mean, SQUARE + name: square}
 
 
-def after_a_call(settings: Settings, state: Arrays, gradients: Mapping[str, Array]) -> Arrays:
-    """The weights that a call with these gradients changes, and the optimizer's outputs, by name."""
+def after_a_call(settings: Settings, state: Arrays, gradients: Mapping[str, Array], divisor: Array | None) -> Arrays:
+    """The weights that a call with these gradients changes, and the optimizer's outputs, by name.
+
+    If the loss is a weighted mean, accumulated calls count by its `divisor`.
+    """
     rate = _learning_rate(settings, int(state[STEP]), _total_steps(settings, state))
     new: Arrays = {RATE: np.asarray(rate)}
     if (count := settings.whole("train.accumulate")) > 1:
-        sums = {name: state[GRADIENT_SUMS + name] + gradient for name, gradient in gradients.items()}
+        terms = (
+            gradients if divisor is None else {n: g * divisor for n, g in gradients.items()} | {LOSS_WEIGHT: divisor}
+        )
+        sums = {name: state[GRADIENT_SUMS + name] + term for name, term in terms.items()}
         new[CALLS] = (state[CALLS] + 1) % count
         if new[CALLS]:
             return new | {GRADIENT_SUMS + name: total for name, total in sums.items()}
         new |= {GRADIENT_SUMS + name: np.zeros_like(total) for name, total in sums.items()}
-        gradients = {name: total / count for name, total in sums.items()}
+        gradients = {name: sums[name] / (sums.get(LOSS_WEIGHT, count) or 1) for name in gradients}
     if most := settings.number("train.clip_norm"):
         norm = new[GRADIENT_NORM] = np.sqrt(sum(np.sum(gradient**2) for gradient in gradients.values()))
         gradients = {name: gradient * np.minimum(most / (norm + 1e-6), 1) for name, gradient in gradients.items()}
@@ -88,6 +103,7 @@ def states_of_a_run(settings: Settings, first: Arrays, gradients: Mapping[str, A
     warmup, draw = settings.whole("train.warmup"), np.random.default_rng(0)
     total = _total_steps(settings, first) or warmup + 10
     yield (state := first | {TOTAL_STEPS: np.asarray(total)})
+    state = state | {GRADIENT_SUMS + LOSS_WEIGHT: np.asarray(3.0)}
     for name, gradient in gradients.items():
         state = state | {kind + name: gradient * draw.uniform(-2, 2) for kind in (MOMENTUM, MEAN, GRADIENT_SUMS)}
         state[SQUARE + name] = gradient**2 * draw.uniform(1, 2)

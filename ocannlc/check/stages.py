@@ -85,18 +85,24 @@ def first_unit(fixture: Fixture, settings: Settings) -> Unit[Any]:
     return unit if fixture.weights is None else _with_weights(unit, fixture.weights, fixture.partial_weights)
 
 
-def early_units(fixture: Fixture, settings: Settings, inputs: Mapping[str, Array]) -> list[Unit[Any]]:
-    """From the source's own stage to the shaped one, with its gradients. No back end has a say in these."""
-    return through_grad(fixture, first_unit(fixture, settings), settings, inputs)
+def through_grad(
+    fixture: Fixture, unit: Unit[Any], settings: Settings, inputs: Mapping[str, Array], *, every_variant: bool = False
+) -> list[Unit[Any]]:
+    """From this unit's stage to the shaped one, with its gradients. No back end has a say in these.
 
-
-def through_grad(fixture: Fixture, unit: Unit[Any], settings: Settings, inputs: Mapping[str, Array]) -> list[Unit[Any]]:
+    The inputs choose one size from each list in `dims`, unless `every_variant` is wanted.
+    """
     units = [unit]
-    if units[0].stage == "graph":
-        units.append(driver.shapes(units[0], settings, bind_sizes(units[0].program, inputs, fixture.dims)))
+    if unit.stage == "graph":
+        sizes = bind_sizes(unit.program, inputs, fixture.dims)
+        units.append(driver.shapes(unit, settings, {**sizes, **fixture.dims} if every_variant else sizes))
     if units[-1].stage == "shaped" and (fixture.wrt or "grad" not in units[-1].passes):
         units[-1] = driver.grad_if_asked(units[-1], settings, fixture.wrt)
     return units
+
+
+def early_units(fixture: Fixture, settings: Settings, inputs: Mapping[str, Array]) -> list[Unit[Any]]:
+    return through_grad(fixture, first_unit(fixture, settings), settings, inputs)
 
 
 def later_units(unit: Unit[Any], settings: Settings) -> Iterator[Unit[Any]]:

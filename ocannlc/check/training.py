@@ -10,7 +10,7 @@ from ocannlc.check.optimizers import MEAN, MOMENTUM, SQUARE, Arrays, after_a_cal
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import CheckError
-from ocannlc.formats.ir.program import STEP, TRAINING_PREFIX, Role, is_replica, leaf_types
+from ocannlc.formats.ir.program import LOSS_WEIGHT, STEP, TRAINING_PREFIX, Role, is_replica, leaf_types
 from ocannlc.formats.ir.shaped import Entry, Node, Shaped, namer_for, operands
 from ocannlc.formats.tensors.weights import Array, values_of
 from ocannlc.passes.common.values import Builder
@@ -80,7 +80,9 @@ def _check_optimizer(
         changed = {tensor: state[name] for name, tensor in weights.items() if state[name] is not tensors[tensor]}
         tensors |= changed
         _evaluate(entry.nodes, tensors, changed)
-        wanted = {name: state[name] for name in (*gradients, *buffers, STEP)} | after_a_call(settings, state, gradients)
+        divisor = tensors[results[LOSS_WEIGHT]] if LOSS_WEIGHT in results else None
+        wanted = {name: state[name] for name in (*gradients, *buffers, STEP)}
+        wanted |= after_a_call(settings, state, gradients, divisor)
         for name, value in wanted.items():
             # A parameter's own size would hide its change.
             start = state[name] if name in gradients else 0

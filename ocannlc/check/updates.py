@@ -56,7 +56,9 @@ def _step_problem(before: State, got: State, wanted: State, tolerance: Tolerance
     changes = [new.astype(np.float64) - old for old, new in zip(before.values(), wanted.values(), strict=True)]
     largest: dict[str, float] = defaultdict(float)
     for weight, change in zip(before, changes, strict=True):
-        largest[_kind(weight)] = max(largest[_kind(weight)], _rms(change))
+        # Scalars are mostly counters and scales, whose changes say nothing of the others'.
+        if weight.shape:
+            largest[_kind(weight)] = max(largest[_kind(weight)], _rms(change))
     meaningful = cells_with_a_gradient(wanted, tolerance)
     for weight, change, ours, theirs in zip(before, changes, got.values(), wanted.values(), strict=True):
         cells, allowed = meaningful.get(str(weight.name), np.True_), 0.0

@@ -58,7 +58,7 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Run a model or an object natively, or earlier IR on the reference evaluator."""
-    from ocannlc.check.comparison import Tolerance, check_outputs
+    from ocannlc.check.comparison import Tolerance, check_outputs, count_compared
     from ocannlc.check.expected import read_expected
     from ocannlc.check.tolerances import output_tolerances
     from ocannlc.formats.tensors import arrays
@@ -109,4 +109,5 @@ def command(
     if expected is not None:
         tolerances = output_tolerances(program, program.entries[0], settings, rtol, atol, by_reference=False)
         check_outputs(results, expected, tolerances)
+        count_compared(expected)
         print(f"ocannlc run: {', '.join(expected)} as expected", file=sys.stderr)

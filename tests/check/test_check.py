@@ -259,11 +259,12 @@ def test_expect_names_weights_after_the_steps_however_small_they_are(steps, sign
     ("model", "more", "wrong"),
     [
         ("oc.exp(oc.input('x', 'n'))", "dims: {n: [3, 5]}", "in .*5: out"),
+        ("oc.exp(oc.input('x', 'n'))", "dims: {n: [3, 5]}\ninputs: arrays.npz", "in .*5: out"),
         ("oc.with_updates(s := oc.param('s', output=5, trainable=False), {s: oc.exp(s)})", "", "the update of s"),
     ],
 )
 def test_every_variant_and_new_state_is_compared(model, more, wrong):
-    fixture("f", f"source: model.py\n{more}", f"import ocannlc as oc\ndef main():\n    return {model}")
+    fixture("f", f"source: model.py\n{more}", f"import ocannlc as oc\ndef main():\n    return {model}", x=np.ones(3))
     assert re.search(wrong, shell(f"python {write('planted.py', MISCOMPILER)} check f", 1).stderr)
 
 

@@ -59,6 +59,13 @@ def test_a_gradient_that_is_not_finite_fails(monkeypatch):
         checked(oc.relu)
 
 
+def test_accumulated_calls_count_by_the_divisor_of_a_weighted_mean():
+    x, settings = oc.input("x", "9"), resolve(Request({"train.optimizer": "sgd", "train.accumulate": 2}))
+    loss = oc.einsum("i;i=>", oc.param("w", output=9) ** 2, abs(x)) / oc.einsum("i=>", abs(x))
+    step = driver.grad(driver.shapes(driver.frontend({"loss": loss}, settings, {}, None), settings, {}), settings, [])
+    assert "the formula of sgd" in check_training(step.program, [(0, [np.arange(9, dtype=np.float32)])], settings)
+
+
 def scaled(owner, name, factor):
     right = getattr(owner, name)
 
