@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from ocannlc.formats.ir.dtypes import DType, Number
 
@@ -60,6 +60,10 @@ def _operator(function: str) -> Callable[[Expr, Expr | Number], Expr]:
     return lambda first, second: primitive(function, first, second)
 
 
+def _reflected(function: str) -> Callable[[Expr, Expr | Number], Expr]:
+    return lambda second, first: primitive(function, first, second)
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Expr:
     """A target's value, with Python's operators. Each writes one primitive, so nothing is reordered or fused."""
@@ -68,19 +72,13 @@ class Expr:
     value: Any
 
     __add__, __sub__, __mul__, __truediv__ = map(_operator, ("add", "sub", "mul", "div"))
+    __radd__, __rsub__, __rmul__, __rtruediv__, __ge__ = map(_reflected, ("add", "sub", "mul", "div", "le"))
     __and__, __or__, __xor__, __lshift__, __rshift__ = map(_operator, ("and", "or", "xor", "shl", "shr"))
     __lt__, __le__, __gt__, equals = map(_operator, ("lt", "le", "gt", "eq"))
     min, max, copysign = map(_operator, ("min", "max", "copysign"))
     # IEEE 754's other comparisons. Two floats are unordered if either is NaN.
-    ordered, unordered, less_or_greater, less_or_unordered = map(
-        _operator, ("ordered", "unordered", "less_or_greater", "less_or_unordered")
-    )
-
-    def __rsub__(self, other: Number) -> Expr:
-        return primitive("sub", other, self)
-
-    def __rtruediv__(self, other: Number) -> Expr:
-        return primitive("div", other, self)
+    ordered, unordered = map(_operator, ("ordered", "unordered"))
+    less_or_greater, less_or_unordered = map(_operator, ("less_or_greater", "less_or_unordered"))
 
     def __neg__(self) -> Expr:
         return primitive("neg", self) if self.dtype.is_float else 0 - self
@@ -95,11 +93,11 @@ class Expr:
 
     @property
     def dtype(self) -> DType:
-        dtype: DType = self.value.dtype
-        return dtype
+        return cast(DType, self.value.dtype)
 
-    def constant(self, number: Number, dtype: DType | None = None) -> Expr:
-        return Expr(self.target, self.target.constant(dtype or self.dtype, number))
+    def constant(self, number: Number) -> Expr:
+        """A number of this value's type."""
+        return Expr(self.target, self.target.constant(self.dtype, number))
 
     def convert(self, dtype: DType) -> Expr:
         return Expr(self.target, self.target.convert(self.value, dtype))

@@ -1,7 +1,7 @@
 """Writes the code of a stage's steps at one point of its nest. A target adds how it loads, stores and indexes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Generic, cast
 
@@ -63,6 +63,9 @@ class BodyEmitter(ABC, Generic[V]):
     A step is given by its number in the stage's body.
     """
 
+    # It takes a key and a maker, and gives what was made for that key earlier if that is still in scope.
+    once: Callable[[tuple[object, ...], Callable[[], V]], V]
+
     def __init__(self, arithmetic: Arithmetic[V], job: Job, origins: Sequence[Index]) -> None:
         self.arithmetic, self.job, self.origins = arithmetic, job, origins
         self.stage, self.tiling, self.steps, self.slots = job.stage, job.tiling, job.stage.body, dict(job.slots)
@@ -97,10 +100,6 @@ class BodyEmitter(ABC, Generic[V]):
         self.limit_index = self.stage.limit.index.substitute(self.local) if self.stage.limit else ZERO
         # The axes of terms that it varies with. If there is none, a cell has all of its terms or none.
         self.limited_axes = self.limit_index.names() & {*self.reduced, *([COLUMN] if self.horizontal else [])}
-
-    @abstractmethod
-    def once(self, key: Hashable, make: Callable[[], V]) -> V:
-        """What `make` gave earlier for this key, if that is still in scope."""
 
     @abstractmethod
     def load(self, number: int, point: Point) -> V: ...

@@ -1,6 +1,7 @@
 """The IR's scalar functions, defined once for every target. None is undefined for any operand.
 
-A function that is in no table here is a primitive of the target.
+A new function is a row of `_OF_ANY_TYPE`, written with the operators of `Expr`, `where`, `fma` and `apply`. One that is
+in no table here is a primitive of the target: an instruction, or else the C library's function of that name.
 """
 
 import operator

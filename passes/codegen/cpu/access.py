@@ -16,15 +16,6 @@ def first_lanes(out: Emitter, count: int) -> Value | None:
     return None if count in (1, out.lanes) else vector(DType.BOOL, [lane < count for lane in range(out.lanes)])
 
 
-def within(out: Emitter, index: Index, extent: int) -> Value:
-    if index.is_within(extent):
-        return constant(DType.BOOL, True)
-    value = out.index(index)
-    if value.lanes > 1 and max(*map(abs, index.bounds()), extent) < 1 << 30:
-        value = convert(out, value, DType.I32)
-    return out.binary("icmp ult", value, extent)
-
-
 def any_lane(out: Emitter, tests: Sequence[Value]) -> Value:
     """Whether any lane of any of these booleans is true."""
     found = reduce(partial(out.binary, "or"), tests)

@@ -1,7 +1,6 @@
 """A stage's steps on a CPU, where a point of the nest is one vector in one row of a register tile."""
 
 import math
-from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from ocannlc.formats.codec.records import Ref
@@ -12,7 +11,7 @@ from ocannlc.formats.ir.index import ZERO, Index, axis
 from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, BodyEmitter, Point
 from ocannlc.passes.codegen.common.jobs import Job
 from ocannlc.passes.codegen.cpu import products
-from ocannlc.passes.codegen.cpu.access import Buffer, all_of, first_lanes, transposed, within
+from ocannlc.passes.codegen.cpu.access import Buffer, all_of, first_lanes, transposed
 from ocannlc.passes.codegen.cpu.emitter import Emitter, Value, constant
 from ocannlc.passes.codegen.cpu.functions import LlvmArithmetic, exact_nan
 
@@ -26,7 +25,7 @@ class CpuBody(BodyEmitter[Value]):
             out.axes[GRID.axis(number)] = Value(f"%g{number}", DType.I64)
             origins.append((ZERO + extent // tile if is_short else axis(GRID.axis(number), extent // tile)) * tile)
         super().__init__(LlvmArithmetic(out), job, origins)
-        self.out, self.result = out, self.buffer(job.stage.name)
+        self.out, self.once, self.result = out, out.once, self.buffer(job.stage.name)
         across, layout = job.tiling.across, job.result.layout
         tasks_have_whole_vectors = all(
             RESULT.axis(bound) not in across or tile % out.lanes == 0
@@ -39,14 +38,16 @@ class CpuBody(BodyEmitter[Value]):
     def buffer(self, tensor: Ref) -> Buffer:
         return Buffer(f"%{tensor}", self.slots[tensor].dtype)
 
-    def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
-        return self.out.once(key, make)
-
     def index_value(self, index: Index) -> Value:
         return self.out.index(index)
 
     def within(self, index: Index, extent: int) -> Value:
-        return within(self.out, index, extent)
+        if index.is_within(extent):
+            return constant(DType.BOOL, True)
+        value = self.out.index(index)
+        if value.lanes > 1 and max(*map(abs, index.bounds()), extent) < 1 << 30:
+            value = self.arithmetic.convert(value, DType.I32)
+        return self.out.binary("icmp ult", value, extent)
 
     def as_index(self, position: Value, extent: int) -> Index:
         self.out.axes[position.text] = position
@@ -76,7 +77,7 @@ class CpuBody(BodyEmitter[Value]):
         if not read.guards and self._is_padded(tensor, read.address, point):
             point = replace(point, filled=out.lanes)
         guards = [(self.placed(index, point), size) for index, size in read.guards]
-        inside = all_of(out, [within(out, index, size) for index, size in guards if not index.is_within(size)])
+        inside = all_of(out, [self.within(index, size) for index, size in guards if not index.is_within(size)])
         return self.buffer(tensor).load(out, self.placed(read.address, point), inside, point.filled)
 
     def _load_transposed(self, buffer: Buffer, address: Index, point: Point) -> Value | None:

@@ -30,9 +30,8 @@ def translate(
     for entry in program.entries:
         tensors, launches = EntryTensors(program, placements, entry), []
         for kernel in entry.kernels:
-            function, launch = KernelWriter(gpu, entry, tensors, kernel).written()
-            definitions.update(function.definitions)
-            functions[launch.symbol] = function.text
+            function, launch = KernelWriter(gpu, definitions, entry, tensors, kernel).written()
+            functions[launch.symbol] = function
             launches.append(launch)
             tick()
         plans.append(tuple(launches))

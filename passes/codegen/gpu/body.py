@@ -1,15 +1,16 @@
 """A stage's steps on a GPU, where a point of the nest is one cell of one thread."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Reducing, reachable
+from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import ACCUMULATE
 from ocannlc.formats.ir.index import Index
-from ocannlc.passes.codegen.common.body import BodyEmitter, Point
+from ocannlc.passes.codegen.common.body import COLUMN, ROW, BodyEmitter, Point
 from ocannlc.passes.codegen.common.jobs import Job
 from ocannlc.passes.codegen.gpu.access import Buffer
 from ocannlc.passes.codegen.gpu.functions import CArithmetic
@@ -23,10 +24,7 @@ class GpuBody(BodyEmitter[Value]):
 
     def __init__(self, out: Printer, job: Job, buffers: Mapping[Ref, Buffer], origins: Sequence[Index]) -> None:
         super().__init__(CArithmetic(out), job, origins)
-        self.out, self.buffers, self.result = out, buffers, buffers[job.stage.name]
-
-    def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
-        return self.out.once(key, make)
+        self.out, self.once, self.buffers, self.result = out, out.once, buffers, buffers[job.stage.name]
 
     def index_value(self, index: Index) -> Value:
         return self.out.let(DType.I64, self.out.index(index))
@@ -41,6 +39,13 @@ class GpuBody(BodyEmitter[Value]):
         value = super().compute(number, point)
         # An accumulator is a variable, so the epilogue takes a copy of it.
         return self.out.now(value.dtype, value.text) if isinstance(self.steps[number], Reducing) else value
+
+    def tile_counts(self, height: int, width: int) -> dict[AxisName, int]:
+        """How many of a block's tiles there are along each axis, outermost first."""
+        sizes = {name: 1 for name in self.outer if name != RESULT.axis(0) or not self.stage.scatters}
+        order = [ROW] if self.horizontal else [ROW, COLUMN] if self.tiling.rows_outside else [COLUMN, ROW]
+        sizes |= {name: height if name == ROW else width for name in order}
+        return {name: -(-self.extents[name] // size) for name, size in sizes.items()}
 
     def source(self, number: int, point: Point) -> tuple[Index, str]:
         """The address that a load reads, and the condition under which it does."""

@@ -8,31 +8,31 @@ from ocannlc.formats.ir.gpu import Backend
 
 @frozen
 class Dialect:
-    """Each text is a template for `str.format`."""
+    """Each text is a template for `str.format`. The defaults are those of C++."""
 
-    header: str
-    # The signed and the unsigned 64-bit integer.
-    longs: tuple[str, str]
     kernel: str
-    parameter: str
-    helper: str
     thread: str
     block: str
-    global_space: str
-    shared_space: str
     shared_array: str
     # Waits for the block, whose writes to shared memory it then sees. The second orders global memory too.
     barrier: str
     global_barrier: str
-    # A vector's type, one of its lanes, and a vector made of lanes.
-    vector: str
-    lane: str
-    pack: str
     # The name of a function of the maths library, where `f` is C's suffix for f32, and the names that differ from it.
     math: str
     renamed: Mapping[str, str]
     # The bodies of the conversions that `Printer.builtin` calls.
     bodies: Mapping[str, str]
+    header: str = ""
+    # The signed and the unsigned 64-bit integer.
+    longs: tuple[str, str] = ("long long", "unsigned long long")
+    parameter: str = "{type}* {restrict}{name}"
+    helper: str = "static inline"
+    global_space: str = ""
+    shared_space: str = ""
+    # A vector's type, one of its lanes, and a vector made of lanes.
+    vector: str = "struct alignas({bytes}) {name} {{ {cell} at[{width}]; }};"
+    lane: str = "{0}.at[{1}]"
+    pack: str = "{0}{{{{{1}}}}}"
     # Makes a pointer of a parameter that is not one yet.
     pointer: str = ""
     restrict: str = "__restrict__"
@@ -48,15 +48,12 @@ class Dialect:
     most_parameters: int = 512
 
 
-_STRUCT = "struct alignas({bytes}) {name} {{ {cell} at[{width}]; }};"
-
 _OPENCL = Dialect(
     header="#pragma OPENCL FP_CONTRACT OFF",
     longs=("long", "unsigned long"),
     kernel="__kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))\nvoid {name}({parameters})",
     parameter="__global u8* {name}_buffer, u64 {name}_offset",
     pointer="__global {type}* {restrict}const {name} = (__global {type}*)({name}_buffer + {name}_offset);",
-    helper="static inline",
     thread="get_local_id(0)",
     block="get_group_id(0)",
     global_space="__global ",
@@ -85,21 +82,13 @@ _OPENCL = Dialect(
 )
 
 _CUDA = Dialect(
-    header="",
-    longs=("long long", "unsigned long long"),
     kernel='extern "C" __global__ void __launch_bounds__({threads})\n{name}({parameters})',
-    parameter="{type}* {restrict}{name}",
     helper="static __device__ __forceinline__",
     thread="threadIdx.x",
     block="blockIdx.x",
-    global_space="",
-    shared_space="",
     shared_array="__shared__ __align__(128) u8 shared[{bytes}];",
     barrier="__syncthreads();",
     global_barrier="__syncthreads();",
-    vector=_STRUCT,
-    lane="{0}.at[{1}]",
-    pack="{0}{{{{{1}}}}}",
     math="{name}{f}",
     # These two products are never contracted into a sum, whatever the compiler's options.
     renamed={"mulf": "__fmul_rn", "mul": "__dmul_rn"},
@@ -123,21 +112,14 @@ _HIP_BARRIER = (
 
 _HIP = Dialect(
     header="#pragma clang fp contract(off)",
-    longs=("long long", "unsigned long long"),
     kernel='extern "C" __attribute__((global, amdgpu_flat_work_group_size({threads}, {threads})))\n'
     "void {name}({parameters})",
-    parameter="{type}* {restrict}{name}",
     helper="static inline __attribute__((device, always_inline))",
     thread="__builtin_amdgcn_workitem_id_x()",
     block="__builtin_amdgcn_workgroup_id_x()",
-    global_space="",
-    shared_space="",
     shared_array="__attribute__((shared, aligned(128))) u8 shared[{bytes}];",
     barrier=_HIP_BARRIER,
     global_barrier=_HIP_BARRIER,
-    vector=_STRUCT,
-    lane="{0}.at[{1}]",
-    pack="{0}{{{{{1}}}}}",
     math="__builtin_{name}{f}",
     renamed={
         **{f"{name}f": f"__ocml_{name}_f32" for name in _HIP_LIBRARY},
@@ -160,7 +142,6 @@ _METAL = Dialect(
     kernel="[[max_total_threads_per_threadgroup({threads})]] kernel void {name}({parameters},\n"
     "    u32 thread_number [[thread_position_in_threadgroup]], u32 block_number [[threadgroup_position_in_grid]])",
     parameter="device {type}* {name} [[buffer({number})]]",
-    helper="static inline",
     thread="thread_number",
     block="block_number",
     global_space="device ",
@@ -168,9 +149,6 @@ _METAL = Dialect(
     shared_array="alignas(128) threadgroup u8 shared[{bytes}];",
     barrier="metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);",
     global_barrier="metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device);",
-    vector=_STRUCT,
-    lane="{0}.at[{1}]",
-    pack="{0}{{{{{1}}}}}",
     math="metal::precise::{name}",
     renamed={"fmaf": "metal::fma"},
     bodies={

@@ -92,8 +92,7 @@ class CArithmetic(Arithmetic[Value]):
         """The definition becomes a helper, which keeps the source short. The device's compiler inlines it."""
         out = self.out
         if name not in out.definitions:
-            inner = CArithmetic(Printer(out.gpu, out.threads))
-            inner.out.definitions = out.definitions
+            inner = CArithmetic(Printer(out.gpu, out.definitions, out.threads))
             parameters = [Value(f"x{number}", operand.dtype) for number, operand in enumerate(operands)]
             inner.out.line(f"return {definition(*(Expr(inner, value) for value in parameters)).value};")
             declared = ", ".join(f"{out.type(value.dtype)} {value}" for value in parameters)

@@ -1,19 +1,19 @@
 """A kernel's function and its launch: the arguments, the grid, shared memory, and the guard on updates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 from typing import Literal
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import NO_FAULT
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.ir.index import ZERO, Index, axis, unflatten
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest
+from ocannlc.formats.ir.staging import as_staged
 from ocannlc.passes.codegen.common.jobs import EntryTensors, Ragged, task_shapes
 from ocannlc.passes.codegen.gpu.access import Buffer, in_shared
 from ocannlc.passes.codegen.gpu.body import GpuBody
@@ -27,21 +27,17 @@ _MOST_BLOCKS = (1 << 31) - 1
 _NAME = "KERNEL"
 
 
-@frozen
-class Function:
-    """A kernel's text, and the definitions that must come before it."""
-
-    text: str
-    definitions: Mapping[str, str]
+def _write_tile(nest: PlainNest | StagedProduct, number: Index) -> None:
+    nest.write(dict(zip(nest.counts, unflatten(number, list(nest.counts.values())), strict=True)))
 
 
 class KernelWriter:
-    def __init__(self, gpu: Gpu, entry: Entry, known: EntryTensors, kernel: Kernel) -> None:
+    def __init__(self, gpu: Gpu, definitions: dict[str, str], entry: Entry, known: EntryTensors, kernel: Kernel):
         self.entry, self.known, self.kernel = entry, known, kernel
         self.nests = [nest for nest in kernel.nests if nest.stage.type.cells]
         scratch = [nest for nest in self.nests if nest.storage.space == "scratch"]
         ends = (nest.storage.offset + kernel.stored_bytes(nest) for nest in scratch)
-        self.out = out = Printer(gpu, kernel.threads, max(ends, default=0))
+        self.out = out = Printer(gpu, definitions, kernel.threads, max(ends, default=0))
         self.buffers = {nest.stage.name: in_shared(out, nest.stage.dtype, nest.storage.offset) for nest in scratch}
         # An update and its weight are one pointer, so no two parameters overlap where either is written.
         self.outputs = {known.updated.get(nest.stage.name, nest.stage.name) for nest in self.nests}
@@ -60,8 +56,10 @@ class KernelWriter:
         job, tensors = self.known.job(self.kernel, nest, ragged)
         buffers = {slot: self.buffer(tensor) for (slot, _), tensor in zip(job.slots, tensors, strict=True)}
         assert nest.blocking is not None
-        kind = StagedProduct if nest.blocking.depth else PlainNest
-        return kind(GpuBody(self.out, job, buffers, origins), nest.blocking)
+        if not nest.blocking.depth:
+            return PlainNest(GpuBody(self.out, job, buffers, origins), nest.blocking)
+        job = replace(job, stage=as_staged(job.stage, job.tiling, nest.blocking))
+        return StagedProduct(GpuBody(self.out, job, buffers, origins), nest.blocking)
 
     def task(self, origins: Sequence[Index], ragged: Ragged) -> None:
         out = self.out
@@ -70,7 +68,7 @@ class KernelWriter:
                 writer = self.writer(nest, origins, ragged)
                 count, before = prod(writer.counts.values()), out.shared(0, 1)
                 with out.loop(count) as tile:
-                    writer.write(tile)
+                    _write_tile(writer, tile)
                     if count > 1 and out.shared(0, 1) > before:
                         # The next tile uses the same shared memory.
                         out.barrier()
@@ -84,9 +82,8 @@ class KernelWriter:
         weights = [self.known.updated[nest.stage.name] for nest in self.nests if nest.storage.space == "weight"]
         if weights and (checks := self.entry.checks):
             no_fault = self.out.constant(DType.I64, NO_FAULT)
-            passed = self.out.now(
-                DType.BOOL, " & ".join(f"({self.buffer(c.tensor).pointer}[0] == {no_fault})" for c in checks)
-            )
+            tests = (f"({self.buffer(check.tensor).pointer}[0] == {no_fault})" for check in checks)
+            passed = self.out.now(DType.BOOL, " & ".join(tests))
             self.buffers.update({weight: replace(self.buffer(weight), writable=passed.text) for weight in weights})
 
     def body(self) -> int:
@@ -97,7 +94,7 @@ class KernelWriter:
         self.guard_updates()
         if not grid and len(self.nests) == 1:
             writer = self.writer(self.nests[0], (), ())
-            writer.write(axis("bid", count := prod(writer.counts.values())))
+            _write_tile(writer, axis("bid", count := prod(writer.counts.values())))
             return count
         counts = [-(-extent // tile) for extent, tile in grid]
         at = unflatten(axis("bid", prod(counts)), counts)
@@ -117,20 +114,12 @@ class KernelWriter:
     def signature(self) -> tuple[tuple[Place, ...], list[str], list[str]]:
         """The launch's arguments, the parameters, and the declarations that make the tensors' pointers of them."""
         dialect, places = self.out.dialect, [self.known.places[tensor] for tensor in self.tensors]
-        kinds = [
-            ("" if tensor in self.outputs else "const ") + self.out.cell_type(self.known.slots[tensor].dtype)
-            for tensor in self.tensors
-        ]
+        cells = {tensor: self.out.cell_type(self.known.slots[tensor].dtype) for tensor in self.tensors}
+        kinds = [cell if tensor in self.outputs else f"const {cell}" for tensor, cell in cells.items()]
         # Threads of a block read what others wrote, which a compiler may reorder if it is promised no other pointer.
         reread = {load.tensor for nest in self.nests for load in nest.stage.loads} if len(self.nests) > 1 else set()
-        given = [
-            {
-                "name": f"t{n}",
-                "type": kind,
-                "restrict": "" if tensor in reread & self.outputs else f"{dialect.restrict} ",
-            }
-            for n, (tensor, kind) in enumerate(zip(self.tensors, kinds, strict=True))
-        ]
+        restricts = ["" if tensor in reread & self.outputs else f"{dialect.restrict} " for tensor in self.tensors]
+        given = [{"name": f"t{n}", "type": kind, "restrict": restricts[n]} for n, kind in enumerate(kinds)]
         derived = []
         if len(places) > dialect.most_parameters:
             parts = [((space, at), 0) if space == "port" else ((space, 0), at) for space, at in places]
@@ -142,10 +131,10 @@ class KernelWriter:
         parameters = [dialect.parameter.format(number=n, **fields) for n, fields in enumerate(given)]
         return tuple(places), parameters, [*(dialect.pointer.format(**f) for f in given if dialect.pointer), *derived]
 
-    def written(self) -> tuple[Function, Launch]:
+    def written(self) -> tuple[str, Launch]:
         out, dialect, blocks = self.out, self.out.dialect, self.body()
         if not blocks:
-            return Function("", {}), Launch("", 0, out.threads, 0, ())
+            return "", Launch("", 0, out.threads, 0, ())
         arguments, parameters, pointers = self.signature()
         for what, needed, most in (
             ("blocks", blocks, _MOST_BLOCKS),
@@ -163,4 +152,4 @@ class KernelWriter:
         text = "\n".join([f"{head} {{", *(f"  {line}" for line in start), *out.lines, "}"])
         symbol = f"kernel_{digest(text.encode())[:16]}"
         launch = Launch(symbol, blocks, out.threads, supplied, arguments)
-        return Function(text.replace(_NAME, symbol, 1), out.definitions), launch
+        return text.replace(_NAME, symbol, 1), launch

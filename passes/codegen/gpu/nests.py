@@ -13,8 +13,8 @@ from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
-from ocannlc.formats.ir.index import ZERO, Index, unflatten
-from ocannlc.passes.codegen.common.body import COLUMN, ROW, Point
+from ocannlc.formats.ir.index import ZERO, Index
+from ocannlc.passes.codegen.common.body import COLUMN, ROW, Block, Point
 from ocannlc.passes.codegen.gpu.body import GpuBody
 from ocannlc.passes.codegen.gpu.folding import across_threads, folded
 from ocannlc.passes.codegen.gpu.printer import Value, all_of
@@ -30,14 +30,11 @@ class PlainNest:
 
     def __init__(self, body: GpuBody, blocking: Blocking) -> None:
         self.body, self.out, self.blocking = body, body.out, blocking
-        self.tiling, self.extents, self.reduce = body.tiling, body.extents, body.stage.reduce
+        self.tiling, self.extents = body.tiling, body.extents
         self.thread_row, self.thread_column = self.out.thread // blocking.across, self.out.thread % blocking.across
         self.height = blocking.down * self.tiling.rows
         self.width = blocking.across * self.tiling.vectors * blocking.width
-        runs = {ROW: -(-self.extents[ROW] // self.height), COLUMN: -(-self.extents[COLUMN] // self.width)}
-        order = [ROW] if body.horizontal else [ROW, COLUMN] if self.tiling.rows_outside else [COLUMN, ROW]
-        outer = [name for name in body.outer if name != RESULT.axis(0) or not body.stage.scatters]
-        self.counts = {name: self.extents[name] for name in outer} | {name: runs[name] for name in order}
+        self.counts = body.tile_counts(self.height, self.width)
 
     def rows(self, tile: Index) -> list[Spot]:
         down, extent = self.blocking.down, self.extents[ROW]
@@ -89,29 +86,29 @@ class PlainNest:
         return out.index(out.axis(f"{most} < {count} ? {most} : {count}", count + 1))
 
     @contextmanager
-    def over(self, names: Sequence[AxisName], points: Sequence[Point]) -> Iterator[dict[AxisName, Index]]:
+    def loops(self, names: Sequence[AxisName], points: Sequence[Point]) -> Iterator[dict[AxisName, Index]]:
         with ExitStack() as loops:
             turns = {name: self.turns(name, points, self.extents[name]) for name in names}
             yield {name: loops.enter_context(self.out.loop(self.extents[name], turns[name])) for name in names}
 
-    def in_steps(self, name: AxisName, step: int, points: Sequence[Point]) -> Iterator[tuple[Index, int]]:
-        """Writes a loop over the whole steps along an axis, and then the rest. It yields a start and a length."""
+    def blocks(self, name: AxisName, step: int, points: Sequence[Point]) -> Iterator[Block]:
+        """Writes a loop over the whole blocks of terms along an axis, and then the rest."""
         count, rest = divmod(self.extents[name], step)
         if count:
             with self.out.loop(count, self.turns(name, points, count, step)) as turn:
-                yield turn * step, step
+                yield Block(turn * step, step)
         if rest:
-            yield ZERO + count * step, rest
+            yield Block(ZERO + count * step, rest)
 
-    def totals(self, points: Sequence[Point]) -> list[Value]:
+    def micro_kernel(self, points: Sequence[Point]) -> list[Value]:
         """Each thread takes all the terms of its own cells, in order."""
         body = self.body
         totals = [self.out.variable(body.neutral()) for _ in points]
         *outer, last = body.term_loops
         points = [point.but(dict.fromkeys(body.reduced, ZERO)) for point in points]
-        with self.over(outer, points) as at:
-            for start, length in self.in_steps(last, self.tiling.unroll, points):
-                steps = [[point.but(at | {last: start + n}) for point in points] for n in range(length)]
+        with self.loops(outer, points) as at:
+            for terms in self.blocks(last, self.tiling.unroll, points):
+                steps = [[point.but(at | {last: terms.start + n}) for point in points] for n in range(terms.length)]
                 for operand in body.reduce.operands:
                     # An operand that is the same across a row is loaded as vectors of terms.
                     if COLUMN not in body.varies[operand] or self.blocking.width == 1:
@@ -127,8 +124,8 @@ class PlainNest:
             for row, is_row in self.rows(at[ROW])
             for column, is_column in columns
         ]
-        if self.reduce:
-            with_totals = zip(cells, self.totals([point for point, _ in cells]), strict=True)
+        if self.body.stage.reduce:
+            with_totals = zip(cells, self.micro_kernel([point for point, _ in cells]), strict=True)
             cells = [(Point(point.at, total), guards) for (point, guards), total in with_totals]
         for points in self.each_real(cells):
             self.body.store(points)
@@ -138,9 +135,9 @@ class PlainNest:
         body, blocking, rows = self.body, self.blocking, self.rows(at[ROW])
         points = [Point(at | {ROW: row}) for row, _ in rows]
         lanes = [[self.out.variable(body.neutral()) for _ in range(self.width // blocking.across)] for _ in rows]
-        with self.over(body.reduced, points) as where:
-            for start, _ in self.in_steps(COLUMN, self.width, points):
-                columns = self.columns(start)
+        with self.loops(body.reduced, points) as where:
+            for block in self.blocks(COLUMN, self.width, points):
+                columns = self.columns(block.start)
                 terms = [(point.but(where | {COLUMN: n}), [is_term]) for point in points for n, is_term in columns]
                 self.accumulate([total for own in lanes for total in own[: len(columns)]], terms)
         totals = across_threads(body, [folded(body, own) for own in lanes], blocking.across, blocking.down)
@@ -155,20 +152,16 @@ class PlainNest:
         """A cell belongs to one thread, which starts it and then brings it its terms in order."""
         out, body, reduce, down = self.out, self.body, self.body.reduce, self.blocking.down
         assert isinstance(reduce, Scatter)
-        height = body.stage.shape[0]
-        cells = [
-            (Point(at | {COLUMN: column}), [is_column]) for column, is_column in self.columns(at[COLUMN] * self.width)
-        ]
-        for points in self.each_real([(point, [*guards, *body.exists(point)]) for point, guards in cells]):
+        height, columns = body.stage.shape[0], self.columns(at[COLUMN] * self.width)
+        cells = [(Point(at | {COLUMN: column}), is_column) for column, is_column in columns]
+        for points in self.each_real([(point, [is_column, *body.exists(point)]) for point, is_column in cells]):
             if not body.job.sparse:
-                with (
-                    out.loop(-(-height // down)) as turn,
-                    out.when(out.within([(row := turn * down + self.thread_row, height)])),
-                ):
+                turns = -(-height // down)
+                with out.loop(turns) as turn, out.when(out.within([(row := turn * down + self.thread_row, height)])):
                     starts = [point.but({RESULT.axis(0): out.clamped(row, height)}) for point in points]
                     addresses = [body.placed(body.written, point) for point in starts]
                     body.result.store(out, addresses, body.values(reduce.onto, starts))
-            with self.over(body.reduced, points) as where:
+            with self.loops(body.reduced, points) as where:
                 terms = [point.but(where) for point in points]
                 for row, run in groupby(terms, key=lambda term: body.placed(body.scatter_row, term)):
                     together = list(run)
@@ -178,8 +171,7 @@ class PlainNest:
                         added = map(body.combine, cells_now, body.values(reduce.term, together))
                         body.result.store(out, addresses, list(added))
 
-    def write(self, tile: Index) -> None:
-        at = dict(zip(self.counts, unflatten(tile, list(self.counts.values())), strict=True))
+    def write(self, at: dict[AxisName, Index]) -> None:
         if self.body.stage.scatters:
             self.scatter(at)
         elif self.body.horizontal:

@@ -57,11 +57,10 @@ def _fits_int(index: Index) -> bool:
 class Printer:
     """`thread` is a thread's number in its block. `definitions` go before the kernels, which share them."""
 
-    def __init__(self, gpu: Gpu, threads: int, scratch_bytes: int = 0) -> None:
+    def __init__(self, gpu: Gpu, definitions: dict[str, str], threads: int, scratch_bytes: int = 0) -> None:
         self.gpu, self.dialect, self.threads = gpu, DIALECTS[gpu.backend], threads
-        self.thread = axis("tid", threads)
+        self.thread, self.definitions = axis("tid", threads), definitions
         self.lines: list[str] = []
-        self.definitions: dict[str, str] = {}
         self.shared_bytes = self._shared_end = self._scratch_bytes = scratch_bytes
         self._scopes: list[dict[Hashable, Any]] = [{}]
         self._names = 0

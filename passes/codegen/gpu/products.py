@@ -5,16 +5,14 @@ So it needs one barrier, and its loads are in flight during its arithmetic.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from math import gcd, prod
 
 from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
-from ocannlc.formats.ir.index import ZERO, Index, axis, unflatten
+from ocannlc.formats.ir.index import ZERO, Index, axis
 from ocannlc.formats.ir.staging import (
     Part,
-    as_staged,
     block_threads,
     block_tile,
     instruction_of,
@@ -70,18 +68,14 @@ class _ThreadTile:
 class StagedProduct:
     """`counts` has the number of a block's tiles along each axis, and `write` writes the code for one tile."""
 
-    def __init__(self, given: GpuBody, blocking: Blocking) -> None:
-        job, stage = given.job, as_staged(given.stage, given.tiling, blocking)
-        self.body = body = GpuBody(given.out, replace(job, stage=stage), given.buffers, given.origins)
-        self.out, self.blocking = body.out, blocking
-        part = Part(job.task_extents(), dict(zip(map(RESULT.axis, job.bound), given.origins, strict=True)))
+    def __init__(self, body: GpuBody, blocking: Blocking) -> None:
+        self.body, self.out, self.blocking, job = body, body.out, blocking, body.job
+        part = Part(job.task_extents(), dict(zip(map(RESULT.axis, job.bound), body.origins, strict=True)))
         homes = {tensor: (slot.shape, slot.layout) for tensor, slot in job.slots if not slot.tiled}
-        self.operands = operands_of(stage, job.tiling, blocking, part, self.out.gpu, homes)
+        self.operands = operands_of(job.stage, job.tiling, blocking, part, self.out.gpu, homes)
         self.terms = prod(body.reduce.extents)
         self.sizes = dict(zip((ROW, COLUMN), block_tile(job.tiling, blocking), strict=True))
-        self.counts = {name: body.extents[name] for name in body.outer}
-        for name in (ROW, COLUMN) if job.tiling.rows_outside else (COLUMN, ROW):
-            self.counts[name] = -(-body.extents[name] // self.sizes[name])
+        self.counts = body.tile_counts(self.sizes[ROW], self.sizes[COLUMN])
 
     def _needed(self, at: Mapping[AxisName, Index]) -> Index:
         """How many terms, from the first, a run-time limit leaves to any cell of the tile."""
@@ -177,10 +171,9 @@ class StagedProduct:
                     points.append(Point(point.at, total))
                 body.store(points)
 
-    def write(self, number: Index) -> None:
+    def write(self, tile_numbers: dict[AxisName, Index]) -> None:
         out, blocking, unit = self.out, self.blocking, instruction_of(self.blocking)
-        places = zip(self.counts, unflatten(number, list(self.counts.values())), strict=True)
-        at = {name: place * self.sizes.get(name, 1) for name, place in places}
+        at = {name: number * self.sizes.get(name, 1) for name, number in tile_numbers.items()}
         tile = WarpTile(self.body, blocking, unit) if unit else _ThreadTile(self.body, blocking)
         # A block may have more threads than this nest has sums for. They help to fetch.
         working = out.within([(out.thread, block_threads(blocking))])

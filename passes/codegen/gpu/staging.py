@@ -32,7 +32,7 @@ class Staged:
         self.start = self.out.shared(buffers * self.tile.bytes)
 
     def buffer(self, number: Index) -> Buffer:
-        """With a pointer of its own, the addresses within it are the same at every turn."""
+        """A buffer gets a pointer of its own, so that the addresses within it are the same at every turn."""
         return in_shared(self.out, self.tile.dtype, self.out.index(number * self.tile.bytes + self.start))
 
     def address(self, outer: Index, term: Index) -> Index:
@@ -58,7 +58,8 @@ class Staged:
         """Where a group is evaluated, and the condition under which each member counts."""
         out, body, along_terms = self.out, self.body, self.operand.along_terms
         widths = (1, len(spots)) if along_terms else (len(spots), 1)
-        firsts, extents = (at[self.run] + spots[0][0], start + spots[0][1]), (body.extents[self.run], self.terms)
+        first_outer, first_term = spots[0]
+        firsts, extents = (at[self.run] + first_outer, start + first_term), (body.extents[self.run], self.terms)
         guards = [(first // n, extent // n) for first, extent, n in zip(firsts, extents, widths, strict=True)]
         outer, term = (out.clamped(*guard) * n for guard, n in zip(guards, widths, strict=True))
         points, sizes = [], [body.extents[name] for name in body.reduced]
