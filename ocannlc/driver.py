@@ -56,6 +56,7 @@ def preload(name: str) -> None:
 
 def _after(name: str, before: Unit[Any] | None, program: P, settings: Settings, **fields: Any) -> Unit[P]:
     passes = (*(before.passes if before else ()), name)
+    fields.setdefault("origins", before.origins if before else {})
     unit = Unit(program, passes, settings.recorded_after(passes), **fields)
     try:
         verify(unit)
@@ -100,18 +101,22 @@ def portable(unit: Unit[Graph], settings: Settings) -> Unit[Graph]:
 
 @_uncollected()
 def shapes(unit: Unit[Graph], settings: Settings, dims: Mapping[str, Sequence[int]]) -> Unit[Shaped]:
+    from ocannlc.formats.ir.origins import origins_in
     from ocannlc.passes.shapes import infer_shapes
 
-    return _after("shapes", unit, infer_shapes(unit.program, dims, settings.whole("seed")), settings)
+    program = infer_shapes(unit.program, dims, settings.whole("seed"))
+    return _after("shapes", unit, program, settings, origins=origins_in(unit.program))
 
 
 @_uncollected()
 def grad(unit: Unit[Shaped], settings: Settings, wrt: Sequence[str]) -> Unit[Shaped]:
+    from ocannlc.formats.ir.origins import OPTIMIZER
     from ocannlc.passes.grad import differentiate
 
     if "grad" in unit.passes:
         raise InputError("`grad` has already run on this program")
-    return _after("grad", unit, differentiate(unit.program, settings, wrt), settings)
+    program = differentiate(unit.program, settings, wrt)
+    return _after("grad", unit, program, settings, origins={**unit.origins, **OPTIMIZER})
 
 
 def grad_if_asked(unit: Unit[Shaped], settings: Settings, wrt: Sequence[str]) -> Unit[Shaped]:
@@ -180,7 +185,7 @@ def schedule(unit: Unit[Affine], settings: Settings, wishes: Wishes | None = Non
     if wishes.explain:
         from ocannlc.passes.schedule.explain import explanation
 
-        print(*explanation(outcome), sep="\n", file=sys.stderr)
+        print(*explanation(outcome, unit.origins), sep="\n", file=sys.stderr)
     return scheduled(program)
 
 
@@ -199,7 +204,7 @@ def codegen(unit: Unit[Scheduled], settings: Settings, tick: Callable[[], None] 
     scheduled_for = unit.program.target.backend
     if settings.chosen["backend"].rank and (wanted := settings.text("backend")) != scheduled_for:
         raise ConfigError(f"backend is {wanted}, and the program was scheduled for {scheduled_for}")
-    program, weights = generate(unit.program, unit.source, settings.cache, tick)
+    program, weights = generate(unit.program, unit.source, unit.origins, settings.cache, tick)
     return _after("codegen", unit, program, settings, weights=weights)
 
 

@@ -10,6 +10,7 @@ from ocannlc.formats.codec.schema import FORMAT_VERSION
 from ocannlc.formats.config.settings import Setting
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.data import digest
+from ocannlc.formats.ir.origins import Group, by_place, by_tensor
 from ocannlc.formats.ir.unit import Unit, checked_version, program_class
 
 WEIGHTS_ALIGNMENT = 4096
@@ -23,7 +24,8 @@ def looks_binary(start: bytes) -> bool:
 
 
 def _checksum(envelope: dict[str, Any]) -> str:
-    return digest(msgpack.packb([envelope.get(key) for key in _CHECKED]))
+    keys = (*_CHECKED, "origins") if "origins" in envelope else _CHECKED
+    return digest(msgpack.packb([envelope.get(key) for key in keys]))
 
 
 def _packed(records: object) -> bytes:
@@ -49,6 +51,8 @@ def header(unit: Unit[Any]) -> bytes:
         "weights_bytes": len(unit.weights),
         "weights_checksum": digest(unit.weights),
     }
+    if unit.origins:
+        envelope["origins"] = _packed(by_place(unit.origins))
     return bytes(msgpack.packb({**envelope, "checksum": _checksum(envelope)}))
 
 
@@ -110,6 +114,8 @@ def read(start: bytes, file: BinaryIO) -> Unit[Any]:
         decode(tuple[str, ...], envelope.get("passes")),
         decode(tuple[Setting, ...], envelope.get("settings")),
     )
+    if "origins" in envelope:
+        unit = replace(unit, origins=by_tensor(decode(tuple[Group, ...], _unpacked(envelope["origins"]))))
     if source:
         from ocannlc.formats.ir.shaped import Entry
 

@@ -91,7 +91,7 @@ RECORDS = {
         "Tiling: across vectors down rows rows_outside unroll rolled prefetch run conditional",
         "Storage: space layout offset over",
         "Search: chosen_by space expanded scored fathomed refuted timed cost seconds",
-        "KernelInfo: name stages instructions tasks flops setup cycles bytes weight_bytes",
+        "KernelInfo: name stages instructions tasks flops setup cycles bytes weight_bytes origins weights",
     ),
     "ir.shaped": (
         "Shaped: weights entries",

@@ -1,6 +1,7 @@
 """The scheduled stage: fused stages, and plain records of how each one is run and stored."""
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from math import prod
 from typing import Literal
 
@@ -12,6 +13,7 @@ from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.origins import Origins, kernel_sources
 from ocannlc.formats.ir.program import Port, Role, Shape, Update, Weight
 from ocannlc.formats.ir.traffic import traffic
 from ocannlc.formats.targets.machine import Cpu
@@ -150,6 +152,9 @@ class KernelInfo:
     # Its compulsory traffic, and the part of that which reads weights and constants.
     bytes: int = 0
     weight_bytes: int = 0
+    # The model's source lines or ONNX nodes that it computes, and the names of the weights that it reads.
+    origins: tuple[str, ...] = ()
+    weights: tuple[str, ...] = ()
 
 
 @frozen
@@ -275,11 +280,12 @@ def _described(kernel: Kernel, label: Callable[[Kernel, Nest], str], lasting: Co
     return KernelInfo(kernel.name, stages, instructions, kernel.tasks, flops, kernel.setup, kernel.cycles, *sizes)
 
 
-def describe_kernels(program: Scheduled, entry: Entry) -> tuple[KernelInfo, ...]:
+def describe_kernels(program: Scheduled, entry: Entry, origins: Origins) -> tuple[KernelInfo, ...]:
     lasting = {weight.tensor for weight in program.weights}
     lasting.update(nest.stage.name for _, nest in entry.nests() if nest.storage.space == "constant")
     label = _labeller(program, entry)
-    return tuple(_described(kernel, label, lasting) for kernel in entry.kernels)
+    kernels = zip(entry.kernels, kernel_sources(entry, program.weights, origins), strict=True)
+    return tuple(replace(_described(kernel, label, lasting), **sources._asdict()) for kernel, sources in kernels)
 
 
 def without_schedule(program: Scheduled) -> affine.Affine:

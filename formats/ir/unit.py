@@ -10,6 +10,7 @@ from ocannlc.formats.config.settings import Setting
 from ocannlc.formats.errors import FormatError, InputError
 
 if TYPE_CHECKING:
+    from ocannlc.formats.ir.origins import Origins
     from ocannlc.formats.ir.shaped import Entry
 
 P = TypeVar("P")
@@ -33,6 +34,8 @@ class Unit(Generic[P]):
     settings: tuple[Setting, ...]
     # Between `lower` and `codegen`, the shaped entries that the object is to be checked against.
     source: "tuple[Entry, ...]" = ()
+    # From `shapes` on. A graph's nodes hold their own.
+    origins: "Origins" = field(default_factory=dict, compare=False)
     # An object's weights, as its placements describe them.
     weights: memoryview = field(default=memoryview(b""), compare=False)
 

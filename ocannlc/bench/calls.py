@@ -25,7 +25,10 @@ WARM_UP_SECONDS = 0.2
 
 
 def program_digest(unit: Unit[Object]) -> str:
-    return hashlib.sha256(binary.header(unit)).hexdigest()
+    """A comment in the model moves its lines, and does not make it another program."""
+    plans = (replace(p, kernels=tuple(replace(k, origins=()) for k in p.kernels)) for p in unit.program.plans)
+    placeless = replace(unit, program=replace(unit.program, plans=tuple(plans)), origins={})
+    return hashlib.sha256(binary.header(placeless)).hexdigest()
 
 
 def loaded_anew(unit: Unit[Object], settings: Settings) -> CompiledProgram:

@@ -1,7 +1,7 @@
 """Finds the first tensor in which an object's own code departs from the reference evaluator."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
 import numpy as np
@@ -13,6 +13,7 @@ from ocannlc.formats.errors import CheckError, InputError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.graph import Graph
 from ocannlc.formats.ir.objects import Kept
+from ocannlc.formats.ir.origins import listed, places_of
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.program import Program
@@ -22,7 +23,7 @@ _ROUNDING_MARGIN = 32
 """How much more than NumPy a kernel may lose to rounding. It sums in longer chains, and approximates functions."""
 _NARROW_RTOL = {dtype: 2.0 ** (1 - dtype.encoding.fraction_bits) for dtype in DType if dtype.is_narrow}
 """Two units in the last place, because a value near a tie may be rounded either way."""
-_MOST_LISTED = 12
+_MOST_PLACES = 12
 
 
 def _measured_noise(value: Value, rtol: float) -> float:
@@ -32,11 +33,6 @@ def _measured_noise(value: Value, rtol: float) -> float:
     with np.errstate(all="ignore"):
         sizes, rounding = np.abs(value.exact), _ROUNDING_MARGIN * np.abs(widened(value.rounded) - value.exact)
     return float(np.max(rounding, where=np.isfinite(rounding) & (rounding > rtol * sizes), initial=0))
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(names[:_MOST_LISTED]) + more
 
 
 class _Call:
@@ -107,21 +103,13 @@ class _Call:
             "weight": f", the new value of {self.leaf_names.get(Ref(kept.target))},",
         }.get(kept.space, "")
         lines = [f"the first tensor to diverge is {tensor}{role} in the kernel {kernel.name}", problem]
-        lines += [f"fused into it: {_listed(fused)}"] if fused else []
+        lines += [f"fused into it: {listed(fused)}"] if fused else []
         # A name of the user's says more than one of ours.
         names = [self.leaf_names.get(name, name) for name in sorted(sources, key=lambda s: s not in self.leaf_names)]
-        lines += [f"computed from: {_listed(names)}"] if names else []
-        return lines + _places([tensor, *fused], graph)
-
-
-def _places(tensors: Collection[Ref], graph: Graph | None) -> list[str]:
-    if graph is None:
-        return ["`ocannlc frontend MODEL | ocannlc show` lists these tensors under their places in the model"]
-    origins = {node.name: node.origin for node in graph.nodes}
-    # `shapes` names the steps of an operation after it, with a suffix.
-    found = (origins.get(name) or origins.get(Ref(name.rpartition("_")[0])) for name in tensors)
-    places = [f"at {origin.place}: {origin.code}".rstrip(": ") for origin in dict.fromkeys(found) if origin]
-    return places[:_MOST_LISTED]
+        lines += [f"computed from: {listed(names)}"] if names else []
+        places = places_of([tensor, *fused], self.program.unit.origins)[:_MOST_PLACES]
+        code = {node.origin.place: node.origin.code for node in graph.nodes} if graph else {}
+        return lines + [f"at {place}: {code.get(place, '')}".rstrip(": ") for place in places]
 
 
 def checked_call(
@@ -152,7 +140,7 @@ def checked_call(
     if first := next((kept for kept in call.plan.kept if kept in found), None):
         lines = call.describe(first, found[first], graph)
         later = [str(call.tensor_of(kept)) for kept in call.plan.kept if kept in found and kept != first]
-        raise CheckError("\n  ".join(lines + ([f"later ones that diverge too: {_listed(later)}"] if later else [])))
+        raise CheckError("\n  ".join(lines + ([f"later ones that diverge too: {listed(later)}"] if later else [])))
     if faults:
         raise CheckError(f"the object fails where the reference evaluator does not: {faults[0]}")
     return results, sum(map(len, call.seen.values()))

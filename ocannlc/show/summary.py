@@ -7,6 +7,7 @@ from typing import Any
 from ocannlc.formats.codec.schema import FORMAT_VERSION
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.objects import Object
+from ocannlc.formats.ir.origins import Origins
 from ocannlc.formats.ir.program import Port, Weight
 from ocannlc.formats.ir.rows import KIND_NAMES, in_memory_order
 from ocannlc.formats.ir.scheduled import KernelInfo, Scheduled, describe_kernels
@@ -49,14 +50,14 @@ def _work(kernels: Sequence[KernelInfo], transient_bytes: int) -> Summary:
     }
 
 
-def _entries(program: Any) -> list[Summary]:
+def _entries(program: Any, origins: Origins) -> list[Summary]:
     source: Any = program.source if isinstance(program, Object) else program
     entries = []
     for number, entry in enumerate(source.entries):
         found = {"name": entry.name}
         found |= {side: {port.name: _tensor(port) for port in getattr(entry, side)} for side in ("inputs", "outputs")}
         if isinstance(program, Scheduled):
-            found |= _work(describe_kernels(program, entry), entry.transient_bytes(program.threads))
+            found |= _work(describe_kernels(program, entry, origins), entry.transient_bytes(program.threads))
         elif isinstance(program, Object):
             plan = program.plans[number]
             found |= _work(plan.kernels, plan.transient_bytes(program.threads))
@@ -71,7 +72,7 @@ def summarise(unit: Unit[Any]) -> Summary:
     summary["settings"] = {setting.key: setting.value for setting in unit.settings}
     if isinstance(program, graph.Graph):
         return summary | _graph(program)
-    entries = _entries(program)
+    entries = _entries(program, unit.origins)
     summary |= {key: value for key, value in entries[0].items() if key != "name"}
     weights = (program.source if isinstance(program, Object) else program).weights
     summary["parameters"] = {w.name: _tensor(w) | {"trainable": w.trainable} for w in weights if w.name}

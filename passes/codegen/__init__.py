@@ -11,6 +11,7 @@ from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.data import Drawn
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.ir.objects import Kept, Object, Placement, Plan
+from ocannlc.formats.ir.origins import Origins
 from ocannlc.formats.ir.program import GRADIENTS
 from ocannlc.formats.ir.scheduled import Entry, Scheduled, aligned, describe_kernels, without_schedule
 from ocannlc.formats.targets.machine import Cpu
@@ -48,10 +49,10 @@ def _kept(entry: Entry) -> Iterator[Kept]:
                 yield Kept(stage.name, number, stage.dtype, stage.shape, storage.space, place, target)
 
 
-def _plan(program: Scheduled, entry: Entry, launches: tuple[Launch, ...]) -> Plan:
+def _plan(program: Scheduled, entry: Entry, launches: tuple[Launch, ...], origins: Origins) -> Plan:
     offsets = {nest.stage.name: nest.storage.offset for _, nest in entry.nests()}
     return Plan(
-        describe_kernels(program, entry),
+        describe_kernels(program, entry, origins),
         arena_bytes=entry.bytes_in("arena"),
         scratch_bytes=entry.bytes_in("scratch"),
         constant_bytes=entry.bytes_in("constant"),
@@ -94,7 +95,11 @@ def _code(
 
 
 def generate(
-    program: Scheduled, entries: tuple[shaped.Entry, ...], cache: Path, tick: Callable[[], None] = lambda: None
+    program: Scheduled,
+    entries: tuple[shaped.Entry, ...],
+    origins: Origins,
+    cache: Path,
+    tick: Callable[[], None] = lambda: None,
 ) -> tuple[Object, memoryview]:
     """The object and its weights. `entries` are what the object is to be checked against, if they are known.
 
@@ -110,7 +115,7 @@ def generate(
     # A random start stays on record, so that `--weights` can tell whether a parameter still has it.
     held = tuple(w if isinstance(w.data, Drawn) else replace(w, data=None) for w in program.weights)
     source = shaped.Shaped(held, entries) if entries else replace(without_schedule(program), weights=held)
-    plans = tuple(_plan(program, *pair) for pair in zip(program.entries, launches, strict=True))
+    plans = tuple(_plan(program, *pair, origins) for pair in zip(program.entries, launches, strict=True))
     target = program.target
     if isinstance(target, Gpu):
         # An object asks of its device only what its code uses.

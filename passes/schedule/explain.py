@@ -1,11 +1,12 @@
 """For `--explain`: each kernel's choices, floor and estimate, and what looked faster but is not legal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Dot
 from ocannlc.formats.ir.gpu import Gpu
+from ocannlc.formats.ir.origins import Origins, kernel_sources, origin_text
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest
 from ocannlc.formats.results.choices import Form
 from ocannlc.formats.results.locks import Key
@@ -102,12 +103,14 @@ def _against_fusion(kernel: KernelPlan, solution: Solution) -> Iterator[str]:
             yield f"refuted: taking in the next nest: {reason}"
 
 
-def _kernel(kernel: Kernel, planned: KernelPlan, solution: Solution) -> Iterator[str]:
+def _kernel(kernel: Kernel, planned: KernelPlan, solution: Solution, note: str) -> Iterator[str]:
     grid = " x ".join(f"{extent} by {tile}" for extent, tile in kernel.grid)
     tasks = f"{kernel.tasks} tasks, {grid}" if grid else "one task"
     if kernel.threads:
         tasks = f"{kernel.tasks} blocks of {kernel.threads} threads{f', {grid}' * bool(grid)}"
     yield f"{kernel.name}: {'setup, ' * kernel.setup}{tasks}; {_cycles(kernel, planned)}"
+    if note:
+        yield f"  {note}"
     tally = Tally()
     for nest, ours in zip(kernel.nests, planned.nests, strict=True):
         yield f"  {_nest(nest, ours.form)}"
@@ -120,7 +123,7 @@ def _kernel(kernel: Kernel, planned: KernelPlan, solution: Solution) -> Iterator
     yield from (f"  {line}" for line in _against_fusion(planned, solution))
 
 
-def _entry(entry: Entry, subgraphs: list[Placed], firsts: dict[Key, Ref]) -> Iterator[str]:
+def _entry(entry: Entry, subgraphs: list[Placed], firsts: dict[Key, Ref], notes: Mapping[str, str]) -> Iterator[str]:
     kernels = {setup: iter([k for k in entry.kernels if k.setup == setup]) for setup in (True, False)}
     for placed in subgraphs:
         solution, plan = placed.solution, placed.solution.plan
@@ -128,14 +131,16 @@ def _entry(entry: Entry, subgraphs: list[Placed], firsts: dict[Key, Ref]) -> Ite
         place = place_of(entry.name, placed.subgraph)
         if solution.key in firsts:
             yield f"{place}: as from {firsts[solution.key]}"
-            yield from (f"  {kernel.name}: {_cycles(kernel, planned)}" for kernel, planned in pairs)
+            for kernel, planned in pairs:
+                yield "; ".join(filter(None, [f"  {kernel.name}: {_cycles(kernel, planned)}", notes[kernel.name]]))
             continue
         firsts[solution.key] = placed.subgraph.names[0]
         yield f"{place}: chosen by {_SOURCES[solution.chosen_by]}{', and replayed' * solution.replayed}"
-        yield from (f"  {line}" for kernel, planned in pairs for line in _kernel(kernel, planned, solution))
+        for kernel, planned in pairs:
+            yield from (f"  {line}" for line in _kernel(kernel, planned, solution, notes[kernel.name]))
 
 
-def explanation(outcome: Outcome) -> Iterator[str]:
+def explanation(outcome: Outcome, origins: Origins) -> Iterator[str]:
     program, search, firsts = outcome.program, outcome.program.search, dict[Key, Ref]()
     counters = _counters(Tally(search.space, search.scored, search.expanded, search.fathomed, search.refuted))
     match program.target:
@@ -150,4 +155,5 @@ def explanation(outcome: Outcome) -> Iterator[str]:
         again = [nest.stage.name for _, nest in entry.nests() if "_again" in nest.stage.name]
         yield f"{entry.name}: an arena of {arena} bytes, and {scratch} for each {worker}"
         yield from [f"recomputed for memory.budget: {', '.join(again)}"] if again else ()
-        yield from _entry(entry, subgraphs, firsts)
+        sources = zip(entry.kernels, kernel_sources(entry, program.weights, origins), strict=True)
+        yield from _entry(entry, subgraphs, firsts, {kernel.name: origin_text(*found) for kernel, found in sources})

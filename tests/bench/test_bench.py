@@ -200,7 +200,7 @@ def test_each_tolerance_passes_rounding_and_fails_a_fault(storage):
 
 def traffic(model, **keys):
     program = stages(model, **keys)[0][-1].program
-    kernels = [kernel for kernel in describe_kernels(program, program.entries[0]) if not kernel.setup]
+    kernels = [kernel for kernel in describe_kernels(program, program.entries[0], {}) if not kernel.setup]
     return sum(kernel.bytes for kernel in kernels), sum(kernel.weight_bytes for kernel in kernels)
 
 

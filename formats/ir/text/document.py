@@ -2,14 +2,18 @@
 
 import ast
 import warnings
+from collections.abc import Iterator
 from importlib import import_module
+from itertools import groupby
 from typing import Any, BinaryIO
 
+from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.codec.schema import FORMAT_VERSION
 from ocannlc.formats.config.settings import Setting
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.files import decode_text
-from ocannlc.formats.ir.text.syntax import PLAIN, Records, called, indented, keyword
+from ocannlc.formats.ir.origins import Group, Origins, by_place, by_tensor
+from ocannlc.formats.ir.text.syntax import PLAIN, Records, called, fail, indented, keyword
 from ocannlc.formats.ir.unit import Unit, checked_version, program_class
 
 _SETTINGS = Records(Setting)
@@ -29,13 +33,34 @@ def _arithmetic_note(unit: Unit[Any]) -> list[str]:
     return [f"# Compute is {unit.program.compute} in products of such data, and f32 elsewhere."]
 
 
+def _show_origins(origins: Origins) -> Iterator[str]:
+    """Names that begin alike share a line, so that an edit of the model changes few lines."""
+    if origins:
+        yield from ("", "# Where tensors come from. A name with a further suffix has the same origin.")
+    for place, tensors in by_place(origins):
+        *rows, last = (", ".join(row) for _, row in groupby(tensors, lambda name: name.split("_")[:2]))
+        if rows:
+            yield from (f"origins({PLAIN.show(place)}, [", *(f"    {row}," for row in rows), f"    {last}])")
+        else:
+            yield f"origins({PLAIN.show(place)}, [{last}])"
+
+
+def _read_origins(statement: ast.stmt) -> Group:
+    match statement:
+        case ast.Expr(value=ast.Call(args=[place, tensors], keywords=[])):
+            return PLAIN.read(str, place), PLAIN.read(tuple[Ref, ...], tensors)
+    fail(statement, 'expected `origins("place", [tensor, ...])`')
+
+
 def show_text(unit: Unit[Any]) -> str:
     lines = [f'ocannlc(format_version={FORMAT_VERSION}, stage="{unit.stage}", passes={PLAIN.show(unit.passes)})']
     lines += [_SETTINGS.show(setting, keywords=True) for setting in unit.settings] + _arithmetic_note(unit)
-    body = list(_stage_module(unit.stage).show(unit.program))
+    show = _stage_module(unit.stage).show
+    body = list(show(unit.program, unit.origins) if unit.stage == "scheduled" else show(unit.program))
     if unit.source:
         body += ["", "# The shaped program that the object will be checked against.", "with source():"]
         body += list(indented(_stage_module("shaped").show_entries(unit.source)))[1:]
+    body += _show_origins(unit.origins)
     return "\n".join([*lines, *([""] if body[0] else []), *body, ""])
 
 
@@ -51,11 +76,12 @@ def _parse(text: str, version: int) -> Unit[Any]:
     stage = keyword(header.value, "stage", str)
     program_class(stage)
     calls = [s.value for s in statements if isinstance(s, ast.Expr) and called(s) == "setting"]
-    program = _stage_module(stage).read([s for s in statements if called(s) not in ("setting", "source")])
+    program = _stage_module(stage).read([s for s in statements if called(s) not in ("setting", "source", "origins")])
     blocks = [line for s in statements if isinstance(s, ast.With) and called(s) == "source" for line in s.body]
     source = _stage_module("shaped").read(blocks).entries if blocks else ()
     settings = tuple(_SETTINGS.read(Setting, call) for call in calls)
-    return Unit(program, keyword(header.value, "passes", tuple[str, ...]), settings, source)
+    origins = by_tensor(_read_origins(s) for s in statements if called(s) == "origins")
+    return Unit(program, keyword(header.value, "passes", tuple[str, ...]), settings, source, origins)
 
 
 def read_text(start: bytes, file: BinaryIO) -> Unit[Any]:

@@ -8,6 +8,7 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Check, Stage
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.layout import Layout, row_major
+from ocannlc.formats.ir.origins import KernelSources, Origins, kernel_sources, origin_text
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Search, Storage, Tiling
 from ocannlc.formats.ir.text import syntax
@@ -37,8 +38,11 @@ class Packed:
 _RECORDS = Records(Target, Cpu, Search, Packed, Layout, Kernel, Nest, Tiling, Storage, Gpu, Blocking)
 
 
-def _show_kernel(kernel: Kernel) -> Iterator[str]:
-    yield from ("", f"with {_RECORDS.show(kernel, keywords=True, omit=('nests',))}:")
+def _show_kernel(kernel: Kernel, sources: KernelSources) -> Iterator[str]:
+    yield ""
+    if note := origin_text(*sources):
+        yield f"# {note}"
+    yield f"with {_RECORDS.show(kernel, keywords=True, omit=('nests',))}:"
     for nest in kernel.nests:
         yield from syntax.indented(show_stage(nest.stage))
         yield "    nest("
@@ -47,7 +51,7 @@ def _show_kernel(kernel: Kernel) -> Iterator[str]:
         yield f"        {_RECORDS.show(nest.storage)}, inlined={_RECORDS.show(nest.inlined)}{blocking})"
 
 
-def show(program: Scheduled) -> Iterator[str]:
+def show(program: Scheduled, origins: Origins) -> Iterator[str]:
     yield "target("
     yield f"    {_RECORDS.show(program.target, keywords=True)},"
     yield f"    threads={program.threads},"
@@ -57,7 +61,8 @@ def show(program: Scheduled) -> Iterator[str]:
         if layout != row_major(len(weight.shape)):
             yield _RECORDS.show(Packed(weight.tensor, layout))
     for entry in program.entries:
-        lines = [line for kernel in entry.kernels for line in _show_kernel(kernel)]
+        kernels = zip(entry.kernels, kernel_sources(entry, program.weights, origins), strict=True)
+        lines = [line for kernel, sources in kernels for line in _show_kernel(kernel, sources)]
         lines += ["", *map(CHECKS.show, entry.checks)]
         yield from show_entry(entry, lines)
 

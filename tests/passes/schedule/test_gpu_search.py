@@ -46,7 +46,7 @@ def kernels(unit):
 
 
 def labels(unit):
-    return " ".join(kernel.instructions for kernel in describe_kernels(unit.program, unit.program.entries[0]))
+    return " ".join(kernel.instructions for kernel in describe_kernels(unit.program, unit.program.entries[0], {}))
 
 
 def product(dtype="f32", rows=256, terms=256, columns=256):

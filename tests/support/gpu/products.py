@@ -172,7 +172,7 @@ class Batch:
         return Unit(program, (), ())
 
     def unit(self):
-        made, weights = generate(self.scheduled().program, (), Path())
+        made, weights = generate(self.scheduled().program, (), {}, Path())
         return Unit(made, (), (), weights=weights)
 
     def wrong(self, program):
