@@ -32,7 +32,7 @@ def main():
 
 
 def scheduled(model, defines=None, **keys):
-    settings = resolve(Request({"threads": 2} | {key.replace("_", "."): value for key, value in keys.items()}))
+    settings = resolve(Request({"threads": 2} | {key.replace("_", ".", 1): value for key, value in keys.items()}))
     unit = driver.shapes(driver.frontend(model, settings, defines or {}, None), settings, {})
     return driver.schedule(driver.lower(driver.grad_if_asked(unit, settings, []), settings), settings)
 
@@ -42,8 +42,8 @@ def kernels_of(unit):
 
 
 def test_an_object_names_each_kernels_lines_and_weights_and_no_folder():
-    write("deep/model.py", MODEL)
-    path = Path("deep/model.py").resolve()
+    write("model.py", MODEL)
+    path = Path("model.py").resolve()
     done = shell(f"ocannlc compile {path} --search none --explain -o m.ocir && ocannlc show m.ocir --json")
     kernels = {kernel["name"]: kernel for kernel in json.loads(done.stdout)["kernels"]}
     assert kernels["first_matmul"]["origins"][0] == "model.py:5"

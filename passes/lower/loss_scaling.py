@@ -64,7 +64,7 @@ def _scaled(entry: shaped.Entry, weights: Sequence[Weight], namer: Namer) -> sha
     accumulates = any((weight.name or "").startswith(GRADIENT_SUMS) for weight in weights)
     guarded, updates = {weight.tensor for weight in weights if _is_optimized(weight) and not accumulates}, []
     for update in entry.updates:
-        builder.stem, new = f"{update.weight}_guarded", builder.whole(update.tensor)
+        builder.stem, new = f"{update.tensor}_guarded", builder.whole(update.tensor)
         new = fine.where(new, builder.whole(update.weight)) if update.weight in guarded else new
         updates.append(Update(update.weight, new.tensor))
     builder.stem = "optimizer_loss_scale"

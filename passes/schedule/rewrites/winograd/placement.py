@@ -67,11 +67,11 @@ class _Placer:
         shape, threads, tiled = nest.stage.shape, self.program.threads, nest.tiling.across + nest.tiling.down
         free = [number for number, size in enumerate(shape) if size > 1 and RESULT.axis(number) not in tiled]
         if not free:
-            return Kernel(self.namer(name), (), (replace(nest, bound=()),))
+            return Kernel(str(self.namer(name)), (), (replace(nest, bound=()),))
         axis = max(free, key=lambda number: min(shape[number], threads))
         most = max(shape[axis] // (_TASKS_PER_THREAD * threads), 1)
         size = max(size for size in range(1, most + 1) if shape[axis] % size == 0)
-        return Kernel(self.namer(name), ((shape[axis], size),), (replace(nest, bound=(axis,)),))
+        return Kernel(str(self.namer(name)), ((shape[axis], size),), (replace(nest, bound=(axis,)),))
 
     def _insert(self, after: Tensor, additions: Iterable[GuardStage], last: Storage | None = None) -> None:
         """`last` is the storage of the last one. The others are scratch, until another kernel needs them."""
@@ -95,7 +95,7 @@ class _Placer:
         if len(parts) == 1:
             parts = [replace(kernel, nests=parts[0].nests + rest)]
         elif rest:
-            parts.append(Kernel(self.namer(kernel.name), kernel.grid, rest))
+            parts.append(Kernel(str(self.namer(kernel.name)), kernel.grid, rest))
         self.kernels[number : number + 1] = [replace(part, setup=kernel.setup) for part in parts]
 
     def _old_value(self, name: Ref) -> Ref:
