@@ -23,7 +23,7 @@ Group = tuple[str, tuple[Ref, ...]]
 OPTIMIZER: Origins = {Ref("optimizer"): "the optimizer"}
 """For what a training step computes once for all its parameters, such as the learning rate."""
 
-_MOST_LISTED = 8
+_MOST_LISTED = 6
 
 
 def origins_in(model: "Graph") -> Origins:

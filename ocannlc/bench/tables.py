@@ -1,11 +1,9 @@
 """A bench row as plain text."""
 
-from collections.abc import Sequence
-
+from ocannlc.formats.ir.origins import origin_text
 from ocannlc.formats.results.bench_rows import KernelRow, Row
 from ocannlc.show.tables import columns, printable, size_text
 
-_MOST_NAMED = 6
 KERNEL_HEADINGS = (
     "kernel",
     "ms",
@@ -47,17 +45,6 @@ def build_text(row: Row) -> str:
     searched = f", searched for {row.search_s:.3g} s" if row.search_s else ""
     profile = f", with the profile {row.profile}" if row.profile else ""
     return f"schedule by {row.chosen_by}{searched}, {made} in {row.compile_s:.3g} s{profile}"
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
-
-
-def origin_text(origins: Sequence[str], weights: Sequence[str]) -> str:
-    """Says which part of the model a kernel is."""
-    parts = {"from": origins, "weights": weights}
-    return "; ".join(f"{word} {_some(names)}" for word, names in parts.items() if names)
 
 
 def nest_lines(kernel: KernelRow) -> list[str]:

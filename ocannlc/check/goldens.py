@@ -78,7 +78,7 @@ def _read(text: str) -> Unit[Any]:
 
 def _text(unit: Unit[Any]) -> str:
     # What a setting does shows in the program, and a new key must not outdate every golden.
-    text = show_text(replace(unit, program=rebuilt(unit.program, _placeless), settings=(), source=()))
+    text = show_text(replace(unit, program=rebuilt(unit.program, _placeless), settings=(), source=(), origins={}))
     return "".join(line for line in text.splitlines(keepends=True) if line.strip() != 'origin("")')
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import linecache
 import os
 import sys
 import traceback
@@ -99,6 +100,8 @@ def _users_code(path: Path) -> Iterator[None]:
 def run_model_file(path: Path, defines: Mapping[str, object]) -> Graph:
     with reading(path) as file:
         source = file.read()
+    # Origins and names are read from the source's lines, and this process may have run an earlier edit of it.
+    linecache.checkcache()
     module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
     module.__file__ = str(path)
     with _users_code(path):
