@@ -114,7 +114,6 @@ def backpropagate(builder: Builder, loss: Ref, leaves: Iterable[Ref]) -> dict[Re
     for node in forward:
         if any(name in varying for _, name in _differentiable(node)):
             varying.add(node.name)
-    builder.stem = f"{loss}_grad"
     backward, kind = _Backward(builder), builder.types[loss]
     gradients = {loss: builder.constant(1, kind.dtype.widened, kind.shape).apply("scale_up")} if loss in varying else {}
     for node in reversed(forward):
