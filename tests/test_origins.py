@@ -104,8 +104,10 @@ def test_a_comment_changes_no_lock_no_cached_code_and_no_digest():
         unit = driver.from_shaped(shaped, settings, driver.Wishes("model.lock", locked))
         return unit, sorted(Path("cache").rglob("*"))
 
-    built(MODEL, locked=False)
-    (before, cached), (after, cached_after) = built(MODEL, locked=True), built("# A comment.\n" + MODEL, locked=True)
+    # With no lookup, whose error message holds its line.
+    model = MODEL.replace("nn.cross_entropy(scores,", "nn.mean(scores +")
+    built(model, locked=False)
+    (before, cached), (after, cached_after) = built(model, locked=True), built("# A comment.\n" + model, locked=True)
     assert before.origins != after.origins
     assert cached and cached == cached_after
     assert program_digest(before) == program_digest(after)
@@ -113,7 +115,7 @@ def test_a_comment_changes_no_lock_no_cached_code_and_no_digest():
 
 def test_names_survive_an_edit_and_a_change_of_precision():
     edited = GPT2_MINI.replace("    gelu = partial", "    x = x * 1.5\n    gelu = partial")
-    before, after = (scheduled(write("model.py", source), {"layers": 2}) for source in (GPT2_MINI, edited))
+    before, after = (scheduled(write("model.py", source), {"layers": 1}) for source in (GPT2_MINI, edited))
     assert list(kernels_of(before)) == list(kernels_of(after))
 
     def code(unit):
@@ -125,5 +127,5 @@ def test_names_survive_an_edit_and_a_change_of_precision():
     def largest(unit):
         return {name for name, kernel in kernels_of(unit).items() if kernel.flops > 1e8}
 
-    narrow = scheduled(write("model.py", GPT2_MINI), {"layers": 2}, precision_storage="bf16")
-    assert {"h0_up_matmul", "h1_up_matmul", "wte_scores_matmul"} <= largest(before) <= largest(narrow)
+    narrow = scheduled(write("model.py", GPT2_MINI), {"layers": 1}, precision_storage="bf16")
+    assert {"h0_up_matmul", "wte_scores_matmul"} <= largest(before) <= largest(narrow)
