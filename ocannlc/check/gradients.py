@@ -137,7 +137,9 @@ class _Attempt:
         """The measured and the predicted change in the loss when these leaves move, and how far they may differ."""
         start = self.values[self.derivative.loss]
         differences = np.where(np.isfinite(start), self._loss(leaves, 1) - self._loss(leaves, -1), 0) / 2
-        rounding = _LOSS_ROUNDOFF * np.linalg.norm(np.where(differences != 0, start, 0))
+        # Masked cells do not move, so their size is no excuse. If none moves, the change may be too small for any.
+        sizes = np.abs(start[differences != 0]) if differences.any() else np.abs(start[np.isfinite(start)]).min()
+        rounding = _LOSS_ROUNDOFF * np.linalg.norm(sizes)
         allowed = _RTOL * np.linalg.norm([self.spreads[leaf] for leaf in leaves]) + rounding
         return float(differences.sum()), sum(self.predictions[leaf] for leaf in leaves), float(allowed)
 

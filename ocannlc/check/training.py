@@ -1,6 +1,7 @@
 """Checks a program that `grad` has made by routes of its own: finite differences, and the optimizer's formula."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,7 +33,8 @@ def _needed(nodes: Sequence[Node], results: Collection[Ref]) -> list[Node]:
 
 def _derivative(program: Shaped, entry: Entry, settings: Settings, *, is_step: bool) -> Derivative:
     outputs = {port.name: port.tensor for port in entry.outputs}
-    forward = _needed(entry.nodes, [loss := outputs[loss_of(program.entries, settings)]])
+    own = replace(entry, outputs=tuple(port for port in entry.outputs if not port.name.startswith("grad.")))
+    forward = _needed(entry.nodes, [loss := outputs[loss_of([own], settings)]])
     trainable = {weight.name: weight.tensor for weight in program.weights if weight.trainable and weight.name}
     if is_step:
         # A step does not return its gradients, so the same rules derive them again.

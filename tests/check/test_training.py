@@ -53,6 +53,12 @@ def test_right_gradients_pass_and_one_percent_too_much_fails(name, monkeypatch):
                 checked(AWKWARD[name], optimizer="sgd")
 
 
+def test_a_gradient_too_small_to_move_the_loss_passes():
+    x, settings = oc.input("x", "4"), resolve(Request())
+    shaped = driver.shapes(driver.frontend(1 + nn.mean(oc.exp(x - 60)), settings, {}, None), settings, {})
+    assert check_training(driver.grad(shaped, settings, ["x"]).program, [(0, [np.ones(4, np.float32)])], settings)
+
+
 def test_a_gradient_that_is_not_finite_fails(monkeypatch):
     monkeypatch.setitem(elementwise.RULES, "tanh", (lambda g, y, x: g * (-1 - y * y).apply("log"),))
     with pytest.raises(CheckError, match=r"the gradient of b is wrong: .* by nan"):
