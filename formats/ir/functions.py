@@ -8,6 +8,13 @@ from ocannlc.formats.ir.dtypes import DType, Number
 Reduction = Literal["sum", "max", "min", "prod", "last"]
 """Only a scatter, whose terms come in order, may keep the `last`."""
 
+Occasion = Literal["value", "gradient", "parameters", "notice"]
+"""When `grad` gives a caveat's message.
+
+It refuses if the loss depends on the tensor's `value`, if a `gradient` passes through the tensor, or if the gradient of
+`parameters` does. A `notice` only comes with the list of what will be trained.
+"""
+
 _FLOATS = frozenset(dtype for dtype in DType if dtype.is_float and not dtype.is_narrow)
 _INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
 _NUMBERS = _FLOATS | _INTEGERS
@@ -35,12 +42,13 @@ FUNCTIONS: dict[str, tuple[int, frozenset[DType]]] = {
     "scale_down": (1, _FLOATS),
     "unless_evaluating": (2, _ANY),
     "unless_training": (2, _ANY),
+    "unless_differentiating": (2, _ANY),
 }
 
-MARKERS = ("detach", "unless_evaluating", "unless_training", "scale_up", "scale_down")
+MARKERS = ("detach", "unless_evaluating", "unless_training", "unless_differentiating", "scale_up", "scale_down")
 """Functions that give their first operand, and that `lower` removes.
 
-Only `grad` tells the first three from a copy. It writes the others where gradients start and where an optimizer takes
+Only `grad` tells the first four from a copy. It writes the others where gradients start and where an optimizer takes
 them, so that `lower` can scale what lies between.
 """
 

@@ -11,7 +11,7 @@ from ocannlc.formats.errors import FormatError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.data import Data
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.functions import Reduction, result_type
+from ocannlc.formats.ir.functions import Occasion, Reduction, result_type
 from ocannlc.formats.ir.program import Update
 from ocannlc.formats.ir.rows import Row
 from ocannlc.formats.ir.sizes import CALCULATIONS, Calc, Captured, Size
@@ -134,12 +134,13 @@ class Contract:
 
 @frozen
 class Gather:
-    """Explicit: the table, with the loop `p0` taken from `indices`. Negative ones count from the end."""
+    """Explicit: the table, with the loop `p0` taken from `indices`. With `wrap`, negative ones count from the end."""
 
     shape: tuple[Size, ...]
     table: Read
     indices: Read
     extent: Size
+    wrap: bool = True
 
 
 @frozen
@@ -175,8 +176,28 @@ class Concat:
     axis: int
 
 
+@frozen
+class Require:
+    """Explicit: the source. The call fails with the message unless the condition, a scalar, holds."""
+
+    shape: tuple[Size, ...]
+    source: Ref
+    condition: Ref
+    message: str
+
+
+@frozen
+class Caveat:
+    """Explicit: the source, with a message that `grad` gives on an occasion."""
+
+    shape: tuple[Size, ...]
+    source: Ref
+    occasion: Occasion
+    message: str
+
+
 Leaf = Input | Param | Literal | Iota
-Explicit = Contract | Gather | Scatter | Reshape | Concat
+Explicit = Contract | Gather | Scatter | Reshape | Concat | Require | Caveat
 Operation = Leaf | Explicit | Random | Pointwise | Compose | Transpose | Stretch | Einsum
 
 OPERAND_COUNTS = {"einsum": range(1, 4), "einmax": (1,), "tropical": (2,), "gather": (2,), "scatter": (3,)}
@@ -211,8 +232,10 @@ def operands(operation: Operation) -> tuple[Ref, ...]:
             return operation.operands
         case Compose(left, right):
             return left, right
-        case Transpose(source) | Stretch(source) | Reshape(source):
+        case Transpose(source) | Stretch(source) | Reshape(source) | Caveat(source=source):
             return (source,)
+        case Require(source=source, condition=condition):
+            return source, condition
         case Contract():
             return tuple(read.tensor for read in operation.operands)
         case Gather(table=table, indices=indices):
@@ -234,6 +257,10 @@ def type_problem(operation: Operation, dtype: DType, given: list[DType]) -> str 
     elif isinstance(operation, Gather | Scatter) or (isinstance(operation, Einsum) and operation.along):
         if not given[-1].is_integer:
             return f"indices and limits must be integers, not {given[-1]}"
+        given = given[:-1]
+    elif isinstance(operation, Require):
+        if given[-1] is not DType.BOOL:
+            return f"a condition must be bool, not {given[-1]}"
         given = given[:-1]
     if any(other is not dtype for other in given):
         return f"the types {' and '.join(sorted({str(other) for other in [*given, dtype]}))} do not match"

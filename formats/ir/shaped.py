@@ -11,7 +11,7 @@ from ocannlc.formats.errors import FormatError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.dtypes import DType, Number
-from ocannlc.formats.ir.functions import ACCUMULATE, FUNCTIONS, Reduction, result_type
+from ocannlc.formats.ir.functions import ACCUMULATE, FUNCTIONS, Occasion, Reduction, result_type
 from ocannlc.formats.ir.index import Index, extents_of
 from ocannlc.formats.ir.program import (
     Port,
@@ -125,6 +125,15 @@ class Require:
 
 
 @frozen
+class Caveat:
+    """The source, with a message that `grad` gives on an occasion."""
+
+    source: Ref
+    occasion: Occasion
+    message: str
+
+
+@frozen
 class Reshape:
     source: Ref
 
@@ -135,7 +144,7 @@ class Concat:
     axis: int
 
 
-Operation = Constant | Iota | Random | Pointwise | Contract | Gather | Scatter | Require | Reshape | Concat
+Operation = Constant | Iota | Random | Pointwise | Contract | Gather | Scatter | Require | Caveat | Reshape | Concat
 
 
 @frozen
@@ -180,7 +189,7 @@ def accesses(operation: Operation) -> tuple[Access, ...]:
 def operands(operation: Operation) -> tuple[Ref, ...]:
     if isinstance(operation, Random):
         return (operation.step,) if operation.step else ()
-    if isinstance(operation, Reshape):
+    if isinstance(operation, Reshape | Caveat):
         return (operation.source,)
     if isinstance(operation, Scatter):
         return operation.base, operation.values.tensor, operation.indices.tensor
@@ -265,6 +274,9 @@ def problem(node: Node, types: Types) -> str | None:
         case Require():
             if given.pop() != TensorType(DType.BOOL, ()) or given[0].shape != node.shape:
                 return "it has the shape of its source, and its condition is one bool"
+        case Caveat():
+            if given[0].shape != node.shape:
+                return "it has the shape of its source"
         case Contract(limit=limit):
             if limit and not (given[-1].dtype.is_integer and given.pop().shape == ()):
                 return "its limit must be a scalar integer"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,11 @@ class Named:
     """A size that `--dim` binds."""
 
     name: str
+
+
+def dim_options(names: Iterable[str]) -> str:
+    """The options that would bind these named sizes, quoted for a shell."""
+    return " ".join(f"--dim {shlex.quote(f'{name}=N')}" for name in names)
 
 
 @frozen

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ocannlc.lang.tensor import Operand, Tensor, pointwise
+from ocannlc.lang.tensor import Operand, Tensor, pointwise, promote
 
 
 def _unary(function: str) -> Callable[[Operand], Tensor]:
@@ -63,4 +63,8 @@ def rsqrt(x: Operand) -> Tensor:
 
 
 def clip(x: Operand, low: Operand, high: Operand) -> Tensor:
-    return minimum(maximum(x, low), high)
+    """At a bound, `x` gets the whole gradient, as in PyTorch's `clamp`."""
+    x, low, high = promote(x, low, high)
+    raised = where(low <= x, x, maximum(x, low))
+    whole = where(raised <= high, raised, minimum(raised, high))
+    return pointwise("unless_differentiating", minimum(maximum(x, low), high), whole)

@@ -42,6 +42,11 @@ def learned_positions(x: oc.Tensor, name: str) -> oc.Tensor:
     return x + oc.einsum("|->td => t|->d", oc.param(name, oc.normal(std=0.01)))
 
 
+def _mixed(scores: oc.Tensor, values: oc.Tensor, mask: oc.Tensor | None) -> oc.Tensor:
+    weights = softmax(scores if mask is None else oc.where(mask, scores, -math.inf), "t->...")
+    return oc.einsum("...s|t->h; ...t|->he => ...s|->he", weights, values)
+
+
 def cross_attention(
     x: oc.Tensor,
     memory: oc.Tensor,
@@ -61,12 +66,14 @@ def cross_attention(
     if rotary:
         q, k = rope(q), rope(k)
     scores = oc.einsum("...s|->hd; ...t|->hd => ...s|t->h", q * (1 / math.sqrt(head_size)), k)
-    if causal:
-        earlier = oc.einsum("t|-> => |t->", _positions(memory, "i64")) <= _positions(x, "i64")
-        mask = earlier if mask is None else mask & earlier
-    if mask is not None:
-        scores = oc.where(mask, scores, -math.inf)
-    mixed = oc.einsum("...s|t->h; ...t|->he => ...s|->he", softmax(scores, "t->..."), v)
+    earlier = oc.einsum("t|-> => |t->", _positions(memory, "i64")) <= _positions(x, "i64") if causal else None
+    if mask is None:
+        mixed = _mixed(scores, v, earlier)
+    else:
+        mask = oc.cast(mask, "bool") if earlier is None else oc.cast(mask, "bool") & earlier
+        sees_any = oc.einsum("..batch..|..keys..->..heads.. => ..batch..|->..heads..", oc.cast(mask, "i32")) > 0
+        # A query that may see no key gets zeros. Its row is left unmasked until then, so that no NaN arises.
+        mixed = oc.where(oc.einsum("... => ...0", sees_any), _mixed(scores, v, mask | ~sees_any), 0)
     return linear_like(mixed, f"{name}.o", x, bias=bias)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir.graph import Graph, Input
 from ocannlc.formats.ir.rows import in_memory_order
-from ocannlc.formats.ir.sizes import Named
+from ocannlc.formats.ir.sizes import Named, dim_options
 from ocannlc.formats.tensors.datasets import fit_to_inputs
 from ocannlc.formats.tensors.weights import Array
 
@@ -39,6 +39,5 @@ def bind_sizes(
                 raise InputError(f"the size {name} is {first_where}, but {where}")
     if unbound := [name for name in absent if name not in shown and name not in dims]:
         ports = ", ".join(dict.fromkeys(absent[name] for name in unbound))
-        options = " ".join(f"--dim {name}=N" for name in unbound)
-        raise InputError(f"named sizes are not bound; give the input {ports}, or add {options}")
+        raise InputError(f"named sizes are not bound; give the input {ports}, or add {dim_options(unbound)}")
     return {**dims, **{name: (size,) for name, (size, _) in shown.items()}}

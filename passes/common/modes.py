@@ -2,18 +2,24 @@
 
 in a step:  y = unless_training(a, b)    ->    y = unless_evaluating(b, a)
 elsewhere:  y = unless_training(a, b)    ->    whatever read y reads a
+
+Likewise `unless_differentiating(a, b)` is `b` wherever `grad` has run, and `a` elsewhere.
 """
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 from ocannlc.formats.codec.records import Ref, rename_refs
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import Number
 from ocannlc.formats.ir.index import axes
 from ocannlc.formats.ir.program import Weight, leaf_types
 from ocannlc.formats.ir.shaped import Access, Entry, Node, Pointwise, Shaped
+
+# For a node that is to be bypassed, what to read in its place.
+StandIn = Callable[[Node], Access | None]
 
 
 def _choices(entry: Entry) -> dict[Ref, tuple[Access, ...]]:
@@ -69,9 +75,9 @@ def for_training(program: Shaped) -> Shaped:
     return replace(program, entries=tuple(map(decided, program.entries)))
 
 
-def _without_training(entry: Entry, weights: tuple[Weight, ...]) -> tuple[Entry, set[Ref]]:
+def _bypassed_in(entry: Entry, weights: tuple[Weight, ...], stand_in: StandIn) -> tuple[Entry, set[Ref]]:
     """The entry, and the tensors that it still needs."""
-    choices, nodes, same_as = _choices(entry), [], dict[Ref, Ref]()
+    nodes, same_as = [], dict[Ref, Ref]()
     shapes = {name: type.shape for name, type in leaf_types(weights, entry.inputs).items()}
 
     def source(name: Ref) -> Ref:
@@ -79,13 +85,15 @@ def _without_training(entry: Entry, weights: tuple[Weight, ...]) -> tuple[Entry,
 
     for node in entry.nodes:
         shapes[node.name], operation = node.shape, node.operation
-        if node.name in choices:
-            usual, cell = choices[node.name][0], axes("i", node.shape)
-            if (shapes[usual.tensor], usual.index) == (node.shape, cell):
-                same_as[node.name] = source(usual.tensor)
+        if read := stand_in(node):
+            cell = axes(RESULT, node.shape)
+            if (shapes[read.tensor], read.index) == (node.shape, cell):
+                same_as[node.name] = source(read.tensor)
                 continue
-            operation = shaped.Contract(node.shape, cell, (usual,))
-        nodes.append(replace(node, operation=rename_refs(operation, source)))
+            operation = shaped.Contract(node.shape, cell, (read,))
+        if operation is not node.operation or not same_as.keys().isdisjoint(shaped.operands(operation)):
+            node = replace(node, operation=rename_refs(operation, source))
+        nodes.append(node)
     outputs = rename_refs(entry.outputs, source)
     updates = rename_refs(tuple(u for u in entry.updates if same_as.get(u.tensor) != u.weight), source)
     results = [*(port.tensor for port in outputs), *(name for u in updates for name in (u.weight, u.tensor))]
@@ -93,10 +101,35 @@ def _without_training(entry: Entry, weights: tuple[Weight, ...]) -> tuple[Entry,
     return replace(entry, nodes=tuple(n for n in nodes if n.name in needed), outputs=outputs, updates=updates), needed
 
 
-def for_inference(program: Shaped) -> Shaped:
-    """The program as if its training branches had never been written, with their updates and their weights."""
-    if not any(map(_choices, program.entries)):
+def _bypassed(program: Shaped, stand_in: StandIn) -> Shaped:
+    """Whatever read a node reads its stand-in. Nodes, updates and weights that are then unused are dropped."""
+    if not any(stand_in(node) for entry in program.entries for node in entry.nodes):
         return program
-    entries, needs = zip(*(_without_training(entry, program.weights) for entry in program.entries), strict=True)
+    entries, needs = zip(*(_bypassed_in(entry, program.weights, stand_in) for entry in program.entries), strict=True)
     needed = set().union(*needs)
     return Shaped(tuple(weight for weight in program.weights if weight.tensor in needed), entries)
+
+
+def _operand(position: int, *functions: str) -> StandIn:
+    def stand_in(node: Node) -> Access | None:
+        choice = node.operation
+        return choice.operands[position] if isinstance(choice, Pointwise) and choice.function in functions else None
+
+    return stand_in
+
+
+def for_inference(program: Shaped) -> Shaped:
+    """The program as if its branches for training and for gradients had never been written."""
+    return _bypassed(program, _operand(0, "unless_training", "unless_differentiating"))
+
+
+def for_gradients(program: Shaped) -> Shaped:
+    return _bypassed(program, _operand(1, "unless_differentiating"))
+
+
+def without_caveats(program: Shaped) -> Shaped:
+    def source(node: Node) -> Access | None:
+        caveat = node.operation
+        return Access(caveat.source, axes(RESULT, node.shape)) if isinstance(caveat, shaped.Caveat) else None
+
+    return _bypassed(program, source)

@@ -8,9 +8,10 @@ from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir.program import Port, Role, Weight, leaf_types
 from ocannlc.formats.ir.shaped import Entry, Node, Pointwise, Shaped, namer_for
-from ocannlc.passes.common.modes import for_inference, for_training
+from ocannlc.passes.common.modes import for_gradients, for_inference, for_training, without_caveats
 from ocannlc.passes.common.values import Builder, Value
 from ocannlc.passes.grad.backward import backpropagate
+from ocannlc.passes.grad.caveats import heed_caveats
 from ocannlc.passes.grad.loss_forms import LossForm
 from ocannlc.passes.grad.masters import with_masters
 from ocannlc.passes.grad.optimizers import Step, check_settings
@@ -98,11 +99,13 @@ class _Differentiation:
 
 def differentiate(program: Shaped, settings: Settings, patterns: Sequence[str]) -> Shaped:
     """Afterwards, the trainable weights are just those that get a gradient."""
-    if settings.text("train.optimizer") != "none":
-        program = for_training(program)
-        program = with_masters(program, {leaf.tensor for leaf in chosen_leaves(program, patterns, with_inputs=False)})
-    else:
-        program = for_inference(program)
+    trains, program = settings.text("train.optimizer") != "none", for_gradients(program)
+    program = for_training(program) if trains else for_inference(program)
+    loss, leaves = loss_of(program.entries, settings), chosen_leaves(program, patterns, with_inputs=not trains)
+    heed_caveats(program.entries, loss, leaves, were_chosen=bool(patterns))
+    program = without_caveats(program)
+    if trains:
+        program = with_masters(program, {leaf.tensor for leaf in leaves})
     work = _Differentiation(program, settings, patterns)
     if work.trains:
         check_settings(settings)

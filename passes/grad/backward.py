@@ -16,7 +16,7 @@ from ocannlc.passes.grad.contraction import contraction_shares
 from ocannlc.passes.grad.elementwise import RULES
 
 
-def _differentiable(node: Node) -> list[tuple[int, Ref]]:
+def differentiable(node: Node) -> list[tuple[int, Ref]]:
     """The operands that a gradient can flow into, with their positions."""
     if not node.dtype.is_float:
         return []
@@ -24,6 +24,15 @@ def _differentiable(node: Node) -> list[tuple[int, Ref]]:
     if isinstance(node.operation, shaped.Pointwise):
         return [pair for pair, rule in zip(operands, RULES[node.operation.function], strict=True) if rule]
     return operands
+
+
+def varying_with(nodes: Iterable[Node], leaves: Iterable[Ref]) -> set[Ref]:
+    """The leaves, and the tensors from which a gradient can flow back to them."""
+    varying = set(leaves)
+    for node in nodes:
+        if any(name in varying for _, name in differentiable(node)):
+            varying.add(node.name)
+    return varying
 
 
 class _Backward:
@@ -93,7 +102,7 @@ class _Backward:
                 yield self.gather(node, operation, gradient)
             case shaped.Scatter():
                 yield from (self.scatter(node, operation, gradient, number) for number in wanted)
-            case shaped.Require():
+            case shaped.Require() | shaped.Caveat():
                 yield gradient
             case shaped.Reshape(source):
                 yield builder.add(shaped.Reshape(gradient.tensor), gradient.dtype, builder.types[source].shape)
@@ -110,10 +119,7 @@ class _Backward:
 def backpropagate(builder: Builder, loss: Ref, leaves: Iterable[Ref]) -> dict[Ref, Value]:
     """The gradient of the sum of `loss`, for each of the leaves that it depends on. It is never narrow."""
     leaves, forward = list(leaves), list(builder.nodes.values())
-    varying = set(leaves)
-    for node in forward:
-        if any(name in varying for _, name in _differentiable(node)):
-            varying.add(node.name)
+    varying = varying_with(forward, leaves)
     backward, kind = _Backward(builder), builder.types[loss]
     gradients = {loss: builder.constant(1, kind.dtype.widened, kind.shape).apply("scale_up")} if loss in varying else {}
     for node in reversed(forward):
@@ -121,7 +127,7 @@ def backpropagate(builder: Builder, loss: Ref, leaves: Iterable[Ref]) -> dict[Re
             continue
         builder.stem = f"{node.name}_grad"
         # Leaves first: their shares are small, and the others then flow straight on to the next node.
-        wanted = sorted((p for p in _differentiable(node) if p[1] in varying), key=lambda p: p[1] in builder.nodes)
+        wanted = sorted((p for p in differentiable(node) if p[1] in varying), key=lambda p: p[1] in builder.nodes)
         for (_, name), share in zip(wanted, backward.shares(node, gradient, [n for n, _ in wanted]), strict=True):
             gradients[name] = gradients[name] + share if name in gradients else share
     return {leaf: gradients[leaf] for leaf in leaves if leaf in gradients}

@@ -1,6 +1,6 @@
 """Lowers a contraction, which may scatter into its result, to a stage in which each cell gathers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -9,12 +9,13 @@ from ocannlc.formats.ir.affine import Limit
 from ocannlc.formats.ir.axes import LOOP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.body import BodyBuilder, Guard
 from ocannlc.formats.ir.functions import neutral
-from ocannlc.formats.ir.index import ZERO, Axis, Index, axes, axis, named, names_in
+from ocannlc.formats.ir.index import ZERO, Axis, Index, Quotient, axes, axis, named, names_in
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.shaped import Access, Contract, Node
 from ocannlc.passes.common.reductions import Sum, add_reduction
 from ocannlc.passes.common.stages import Stages
 from ocannlc.passes.lower.lookups import load_index
+from ocannlc.passes.lower.phases import Phases, by_phases, with_loops
 
 
 @frozen
@@ -29,10 +30,11 @@ class Gathering:
 Solution = tuple[dict[AxisName, Index], list[Guard]]
 
 
-def _solutions(gap: Index) -> Iterator[tuple[float, int, str, Solution]]:
+def _solutions(gap: Index, taps: Collection[AxisName]) -> Iterator[tuple[float, int, str, Solution]]:
     """Values of loops that make `gap` zero, and the guards under which they do.
 
-    Each comes after the factor by which it cuts the points to visit, and what breaks a tie.
+    Each comes after the factor by which it cuts the points to visit, and what breaks a tie. A kernel's `taps` stay
+    loops where they can, so that it is the data which is padded with zeros, and never the kernel.
     """
     free = [
         (atom.name, atom.extent, -scale)
@@ -40,7 +42,7 @@ def _solutions(gap: Index) -> Iterator[tuple[float, int, str, Solution]]:
         if isinstance(atom, Axis) and atom.name.kind is LOOP and gap.stride(atom.name) is not None
     ]
     yield 1, 0, "", ({}, [(gap, 1)])
-    for name, extent, scale in free:
+    for name, extent, scale in [loop for loop in free if loop[0] not in taps] or free:
         multiple, stride = (gap + axis(name, extent) * scale) * (1 if scale > 0 else -1), abs(scale)
         yield extent, extent, name, ({name: multiple // stride}, [(multiple % stride, 1), (multiple // stride, extent)])
         for tap, width, _ in free if stride > 1 else ():
@@ -54,12 +56,25 @@ def _solutions(gap: Index) -> Iterator[tuple[float, int, str, Solution]]:
                 yield extent * width / turns, extent, name, (values, [(values[name], extent), (values[tap], width)])
 
 
-def _invert(contract: Contract, shape: Shape) -> Gathering:
+def _with_groups_as_loops(contract: Contract) -> Contract:
+    """A grouped convolution's gradient writes at `filter // size`. With that as a loop, cells skip other groups."""
+    for atom in (atom for subscript in contract.result for atom in subscript.atoms()):
+        if isinstance(atom, Quotient) and (loop := atom.of.sole_axis()) and loop.extent % atom.by == 0:
+            group = axis(RESULT.axis(len(contract.loops)), groups := loop.extent // atom.by)
+            extents = (atom.by if n == loop.name.number else extent for n, extent in enumerate(contract.loops))
+            split = with_loops(contract, (*extents, groups), {loop.name: group * atom.by + axis(loop.name, atom.by)})
+            return _with_groups_as_loops(split)
+    return contract
+
+
+def _invert(contract: Contract, shape: Shape, *, is_product: bool) -> Gathering:
     """Solve each of the result's subscripts for a loop. The loops left over are reduced."""
     loops = named(RESULT, axes(LOOP, contract.loops))
+    of_data = names_in(index.substitute(loops) for index in contract.operands[0].index)
+    taps = names_in(loops.values()) - of_data if is_product else set()
     guards: list[Guard] = []
     for subscript, cell in zip(contract.result, axes(RESULT, shape), strict=True):
-        *_, (solved, needed) = max(_solutions(cell - subscript.substitute(loops)), key=lambda found: found[:3])
+        *_, (solved, needed) = max(_solutions(cell - subscript.substitute(loops), taps), key=lambda found: found[:3])
         guards = [(index.substitute(solved), size) for index, size in guards] + needed
         loops = {loop: index.substitute(solved) for loop, index in loops.items()}
     unsolved = {a.name: a.extent for index in loops.values() for a in index.atoms() if isinstance(a, Axis)}
@@ -114,13 +129,29 @@ def _without_gaps(stages: Stages, node: Node, contract: Contract) -> list[tuple[
     return [(dense, replace(contract, result=tuple(packed))), (node, spreading)]
 
 
+def _lower_phases(stages: Stages, node: Node, parts: Sequence[Phases]) -> None:
+    body, loads = BodyBuilder(), []
+    for part in parts:
+        own = replace(node, name=stages.fresh(f"{node.name}_phases"), shape=part.shape)
+        lower_contraction(stages, own, part.contract)
+        loads.append(stages.load(body, own.name, part.cell))
+    # Each cell lies in one part, and a load outside the other gives zero.
+    stages.add(node.name, node.shape, body, body.apply("add", *loads) if len(loads) > 1 else loads[0])
+
+
 def lower_contraction(stages: Stages, node: Node, contract: Contract) -> None:
     identity = neutral(contract.reduction, node.dtype)
     if not prod(contract.loops) or not all(stages.types[read.tensor].cells for read in contract.operands):
         body = BodyBuilder()
         stages.add(node.name, node.shape, body, body.const(node.dtype, identity))
         return
-    gathering = _invert(contract, node.shape)
+    is_product = len(contract.operands) == 2 and (contract.combine, contract.reduction) == ("mul", "sum")
+    if is_product and not contract.limit:
+        contract = _with_groups_as_loops(contract)
+        if parts := by_phases(contract, node.shape):
+            _lower_phases(stages, node, parts)
+            return
+    gathering = _invert(contract, node.shape, is_product=is_product)
     if gathering.guards and gathering.extents and (dense := _without_gaps(stages, node, contract)):
         for part in dense:
             lower_contraction(stages, *part)
@@ -129,8 +160,8 @@ def lower_contraction(stages: Stages, node: Node, contract: Contract) -> None:
         Access(read.tensor, tuple(index.substitute(gathering.loops) for index in read.index))
         for read in contract.operands
     ]
-    is_product = len(reads) == 2 and (contract.combine, contract.reduction) == ("mul", "sum")
-    edges = {edge for read in reads for edge in zip(read.index, stages.types[read.tensor].shape, strict=True)}
+    # Zeros around the data do a guard's work. Zeros around a kernel would carry the data's NaNs beyond it.
+    edges = set(zip(reads[0].index, stages.types[reads[0].tensor].shape, strict=True))
     guards = [guard for guard in gathering.guards if guard not in edges]
     if is_product and gathering.extents and not guards:
         reads = [_zero_padded(stages, read) for read in reads]

@@ -133,7 +133,7 @@ class _Lowering:
                 result = lower_scatter(stages, body, node, operation, onto_zeros=zeros)
             case shaped.Require():
                 result = self.require(body, node, operation)
-            case shaped.Reshape(source):
+            case shaped.Reshape(source) | shaped.Caveat(source):
                 result = stages.load(body, source, unflatten(flatten(cell, node.shape), stages.types[source].shape))
             case shaped.Concat(operands, along):
                 result = self.concat(body, node, operands, along)

@@ -9,7 +9,7 @@ from ocannlc.formats.errors import ShapeError, UnsupportedError, suggestion
 from ocannlc.formats.ir.graph import Compose, Graph, Pointwise
 from ocannlc.formats.ir.program import verify_weights
 from ocannlc.formats.ir.shaped import Shaped
-from ocannlc.formats.ir.sizes import Named
+from ocannlc.formats.ir.sizes import Named, dim_options
 from ocannlc.passes.shapes.projection import Projector
 from ocannlc.passes.shapes.ranks import solve_ranks
 from ocannlc.passes.shapes.solution import solve_sizes
@@ -25,7 +25,7 @@ def infer_shapes(graph: Graph, dims: Mapping[str, Sequence[int]], seed: int) -> 
         if name not in names:
             raise ShapeError(f"--dim {name}: the model has no size of that name{suggestion(name, names)}")
     if unbound := [name for name in names if name not in dims]:
-        raise ShapeError(f"named sizes are not bound; add {' '.join(f'--dim {name}=N' for name in unbound)}")
+        raise ShapeError(f"named sizes are not bound; add {dim_options(unbound)}")
     choices = {name: sorted(set(dims[name])) for name in names}
     if (count := prod(map(len, choices.values()))) > MAX_VARIANTS:
         raise UnsupportedError(f"--dim asks for {count} variants, and the limit is {MAX_VARIANTS}")

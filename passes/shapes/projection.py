@@ -228,17 +228,21 @@ class Projector:
                 variables = named(RESULT, axes(RESULT, own)) | named(REDUCED, axes(RESULT, extents)[len(own) :])
                 written = loops if result is None else self.index(node.name, result, variables)
                 return Contract(extents, written, tuple(self.read(r, variables) for r in reads), reduction)
-            case ir.Gather(_, table, indices, size):
+            case ir.Gather(_, table, indices, size, wrap):
                 extent = solution.extent(size)
                 variables = named(RESULT, loops) | {LOOKUP.axis(0): axis(LOOKUP.axis(0), extent)}
                 accesses = self.read(table, variables), self.read(indices, variables)
-                return shaped.Gather(*accesses, extent, True, node.origin.place)
+                return shaped.Gather(*accesses, extent, wrap, node.origin.place)
             case ir.Scatter(_, base, values, indices, over, reduction):
                 extents = (*shape[1:], *map(solution.extent, over))
                 kept, reduced = axes(RESULT, extents)[: len(shape) - 1], axes(RESULT, extents)[len(shape) - 1 :]
                 variables = named(RESULT, (ZERO, *kept)) | named(REDUCED, reduced)
                 accesses = self.read(values, variables), self.read(indices, variables)
                 return shaped.Scatter(base, extents, *accesses, reduction, True, node.origin.place)
+            case ir.Require(_, source, condition, message):
+                return shaped.Require(source, condition, message)
+            case ir.Caveat(_, source, occasion, message):
+                return shaped.Caveat(source, occasion, message)
             case ir.Reshape(source):
                 return shaped.Reshape(source)
             case ir.Concat(_, operands, along):

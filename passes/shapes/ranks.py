@@ -45,7 +45,7 @@ def _stated_ranks(operation: ir.Operation) -> tuple[int | None, ...]:
             return 0, *(None if row is None else len(row) for row in (inputs_or_open, outputs_or_open))
         case ir.Iota():
             return 0, 0, 1
-        case ir.Literal() | ir.Contract() | ir.Gather() | ir.Scatter() | ir.Reshape() | ir.Concat():
+        case _ if isinstance(operation, ir.Literal | ir.Explicit):
             return 0, 0, len(operation.shape)
     return ()
 

@@ -7,14 +7,23 @@ from collections.abc import Iterator
 from typing import Any
 
 from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.data import Data
 from ocannlc.formats.ir.graph import Graph, Node, Origin
 from ocannlc.formats.ir.program import Update
-from ocannlc.formats.ir.rows import Dim, parse_row
+from ocannlc.formats.ir.rows import Dim, Row, parse_row
 from ocannlc.formats.ir.sizes import CALCULATIONS, Calc, Captured, Extent, Loop, Named, Size
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.syntax import PLAIN, Phrase, Records, called, fail
+
+
+def _has_short_form(row: Row) -> bool:
+    """An imported model may have sizes that users cannot write in a row, such as 0 or the name `max(a, b)`."""
+    try:
+        return parse_row(",".join(map(str, row))) == row
+    except ShapeError:
+        return False
 
 
 class _GraphRecords(Records):
@@ -26,7 +35,7 @@ class _GraphRecords(Records):
         return size.name if isinstance(size, Loop) else super().show(size), syntax.TIGHTEST
 
     def show(self, value: Any, **options: Any) -> str:
-        if isinstance(value, tuple) and value and isinstance(value[0], Dim):
+        if isinstance(value, tuple) and value and isinstance(value[0], Dim) and _has_short_form(value):
             return f"row({syntax.show_string(','.join(map(str, value)))})"
         return self.phrase(value)[0] if isinstance(value, Calc | Loop) else super().show(value, **options)
 
@@ -42,7 +51,7 @@ class _GraphRecords(Records):
 
 
 _RECORDS = _GraphRecords(
-    *typing.get_args(graph.Operation), *typing.get_args(Data), graph.Read, Origin, Update, Named, Extent, Captured
+    *typing.get_args(graph.Operation), *typing.get_args(Data), graph.Read, Origin, Update, Dim, Named, Extent, Captured
 )
 
 

@@ -16,7 +16,7 @@ from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.program import read_program, show_entry, show_weight
 from ocannlc.formats.ir.text.syntax import PLAIN, Records, called, fail, keyword, show_access
 
-_RECORDS = Records(Constant, shaped.Iota, shaped.Random, shaped.Require, shaped.Reshape, shaped.Concat)
+_RECORDS = Records(Constant, shaped.Iota, shaped.Random, shaped.Require, shaped.Caveat, shaped.Reshape, shaped.Concat)
 
 
 def show_node(node: Node) -> str:

@@ -102,7 +102,7 @@ def _cells(node: Node, tensors: Mapping[Ref, Array]) -> Array:
             if not tensors[condition]:
                 raise fault(message, 0)
             return tensors[source]
-        case shaped.Reshape(source):
+        case shaped.Reshape(source) | shaped.Caveat(source):
             return tensors[source].reshape(node.shape)
         case shaped.Concat(operands, axis):
             return np.concatenate([tensors[name] for name in operands], axis)

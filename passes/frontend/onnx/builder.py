@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
@@ -10,9 +10,11 @@ from math import prod
 from ocannlc.formats.codec.records import Ref, refs_in
 from ocannlc.formats.errors import InputError, ShapeError, UnsupportedError
 from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.data import Filled
 from ocannlc.formats.ir.dtypes import DType, Number
-from ocannlc.formats.ir.functions import Reduction, result_type
+from ocannlc.formats.ir.functions import Occasion, Reduction, result_type
 from ocannlc.formats.ir.graph import Origin, Read
+from ocannlc.formats.ir.program import TRAINING_PREFIX
 from ocannlc.formats.ir.sizes import Calc, Extent, Loop, Size, calc, product
 from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import Tensor, make
@@ -107,6 +109,31 @@ class Value:
 
     def where(self, chosen: Operand, otherwise: Operand) -> Value:
         return self.builder.pointwise("where", self, chosen, otherwise)
+
+    def for_grad(self, form: Callable[[Value], Value]) -> Value:
+        """This value, in place of which `grad` uses another form of it."""
+        builder = self.builder
+        operands = self.tensor, form(self).tensor
+        operation = graph.Pointwise("unless_differentiating", tuple(tensor.ref for tensor in operands))
+        result = builder.adopt(make(operation, self.dtype, operands, builder.site), self.shape, self.cells, self.inputs)
+        if self in builder.unrounded:
+            builder.unrounded[result] = builder.unrounded[self].for_grad(form)
+        return result
+
+    def with_caveat(self, occasion: Occasion, message: str) -> Value:
+        def marked(x: Value) -> Value:
+            return x.builder.add(graph.Caveat(x.shape, x.tensor.ref, occasion, message), x.dtype, x.shape)
+
+        return self.for_grad(marked)
+
+    def requiring(self, holds: Value, message: str) -> Value:
+        """This value. The call fails with the message unless every cell of `holds` is true."""
+        always = holds.reduce("min", range(holds.rank), keep=False)
+        if always.cells is not None and always.cells.item() is True:
+            return self
+        return self.builder.add(
+            graph.Require(self.shape, self.tensor.ref, always.tensor.ref, message), self.dtype, self.shape
+        )
 
     def __add__(self, other: Operand) -> Value:
         return self.apply("add", other)
@@ -221,6 +248,9 @@ class Builder:
         self.values: dict[Ref, Value] = {}
         # For a node's 16-bit result, the f32 value that it was rounded from.
         self.unrounded: dict[Value, Value] = {}
+        # New values of weights: after every call, and only in a program with gradients.
+        self.state: dict[Value, Value] = {}
+        self.trained_state: dict[Value, Value] = {}
 
     def adopt(
         self, tensor: Tensor, shape: Sequence[Size], cells: Cells | None = None, inputs: frozenset[str] = frozenset()
@@ -262,6 +292,27 @@ class Builder:
     def iota(self, size: Size, dtype: DType = DType.I64) -> Value:
         return self.add(graph.Iota(size, explicit=True), dtype, (size,))
 
+    def random(self, like: Value, *, only_for_grad: bool) -> Value:
+        """Uniform in [0, 1), and new at each call. A weight counts the calls."""
+        stream = f"dropout{len(self.state) + len(self.trained_state)}"
+        counter = graph.Param(f"{TRAINING_PREFIX}draws.{stream}", Filled(0), (), (), trainable=False, explicit=True)
+        step = self.adopt(make(counter, DType.I64, (), self.site), ())
+        (self.trained_state if only_for_grad else self.state)[step] = step + 1
+        return self.add(graph.Random(like.tensor.ref, stream, step.tensor.ref), DType.F32, like.shape)
+
+    def weight_behind(self, value: Value) -> Value | None:
+        """The weight that a value is, perhaps in another type."""
+        match value.tensor.node.operation:
+            case graph.Param(name=str()):
+                return value
+            case graph.Pointwise("cast" | "unless_differentiating", (source, *_)):
+                return self.weight_behind(self.values[source])
+        return None
+
+    def updates(self) -> tuple[tuple[Tensor, Tensor], ...]:
+        trained = {old: old.apply("unless_differentiating", new) for old, new in self.trained_state.items()}
+        return tuple((old.tensor, new.tensor) for old, new in (self.state | trained).items())
+
     def pointwise(self, function: str, *operands: Operand) -> Value:
         """Numbers take the type of the last tensor among the operands."""
         like = [operand for operand in operands if isinstance(operand, Value)][-1].dtype
@@ -292,10 +343,12 @@ class Builder:
         operation = graph.Contract(tuple(shape), tuple(reads), tuple(over), "sum", tuple(result))
         return self.add(operation, self.values[reads[0].tensor].dtype, shape)
 
-    def gather(self, shape: Sequence[Size], table: Value, at: Sequence[Size], indices: Read) -> Value:
+    def gather(
+        self, shape: Sequence[Size], table: Value, at: Sequence[Size], indices: Read, wrap: bool = True
+    ) -> Value:
         """The table at these subscripts, one of which is the loop `p0`."""
         extent = table.shape[list(at).index(Loop("p0"))]
-        return self.add(graph.Gather(tuple(shape), table.at(*at), indices, extent), table.dtype, shape)
+        return self.add(graph.Gather(tuple(shape), table.at(*at), indices, extent, wrap), table.dtype, shape)
 
     def scatter(self, base: Value, values: Read, indices: Read, over: Sequence[Size], reduction: Reduction) -> Value:
         """Along the base's first axis. The reads use its other axes `i1`..., and the loops `k0`..."""

@@ -92,12 +92,12 @@ def _evaluate(operation: graph.Operation, dtype: DType, shape: Sequence[int], kn
             terms = [[_read(known[0], read, i | k) for k in _points("k", over)] for i in _points("i", shape)]
             accumulate = _function(ACCUMULATE[reduction], dtype)
             return [reduce(accumulate, cell or [neutral(reduction, dtype)]) for cell in terms]
-        case graph.Gather(_, table, indices, int(extent)):
+        case graph.Gather(_, table, indices, int(extent), wrap):
             found = []
             for point in _points("i", shape):
                 if not isinstance(position := _read(known[1], indices, point), int):
                     raise _Unknown
-                found.append(_read(known[0], table, point | {"p0": position + extent * (position < 0)}))
+                found.append(_read(known[0], table, point | {"p0": position + extent * (wrap and position < 0)}))
             return found
     raise _Unknown
 

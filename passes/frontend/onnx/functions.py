@@ -15,7 +15,7 @@ EXPANDED = frozenset(
         *("Attention", "CausalConvWithState", "LinearAttention", "RotaryEmbedding"),
         *("GeGLU", "Shrink", "SwiGLU", "Swish", "ThresholdedRelu"),
         *("BlackmanWindow", "HammingWindow", "HannWindow"),
-        *("AffineGrid", "CenterCropPad", "GroupedMatMul"),
+        *("CenterCropPad", "GroupedMatMul"),
         *("DynamicQuantizeLinear", "Pack", "Unpack"),
     }
 )

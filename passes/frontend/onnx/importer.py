@@ -1,7 +1,9 @@
 """Reads an ONNX model, and makes its inputs, weights and outputs."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
@@ -25,6 +27,10 @@ from ocannlc.passes.frontend.onnx.tensors import element_type
 
 # For each input of one call: its shape, or its values if they are to be constants.
 Bindings = Mapping[str, Shape | onnx.TensorProto]
+
+
+# What exporters write for a size that has no name. Axes that share such a word need not be equal.
+_ANONYMOUS = re.compile(r"[\W_]*|-\d+|none|null|unk|unknown", re.IGNORECASE)
 
 
 def _load(source: object) -> tuple[onnx.ModelProto, Path | None]:
@@ -65,7 +71,9 @@ def declared_sizes(declared: onnx.ValueInfoProto) -> tuple[int | Named, ...] | N
     return tuple(
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else Named(dim.dim_param or f"{declared.name}.{axis}")
+        else Named(
+            (f"{declared.name}.{axis}" if _ANONYMOUS.fullmatch(dim.dim_param.strip()) else dim.dim_param).strip()
+        )
         for axis, dim in enumerate(declared.type.tensor_type.shape.dim)
     )
 
@@ -110,7 +118,7 @@ def import_model(
     if damaged := next((name for name in _names(model) if isinstance(name, bytes)), None):
         raise FormatError(f"{path or 'the model'} is damaged: the name {damaged!r:.80} is not UTF-8")
     conversion = Conversion(model, path)
-    scope = Scope(conversion, standard_opset(model.opset_import), {})
+    scope = Scope(conversion, standard_opset(model.opset_import), {}, caveats=conversion.caveats)
     builder, values, refusals = conversion.builder, scope.values, conversion.refusals
     if model.graph.sparse_initializer:
         refusals.add("the model", "sparse initializers are not supported")
@@ -120,7 +128,7 @@ def import_model(
     shapes = {name: bound for name, bound in bindings.items() if isinstance(bound, tuple)}
     for name, tensor in constants.items():
         with refusals.noting(f"the initializer {name}"):
-            values[name] = conversion.constant(tensor, name)
+            scope.define(name, conversion.constant(tensor, name))
     declared = {entry.name: entry for entry in model.graph.input if entry.name not in constants}
     for name in given:
         if name not in declared:
@@ -132,7 +140,8 @@ def import_model(
     scope.convert(model.graph.node)
     if refusals:
         raise refusals.error()
-    return {output.name: _output(scope, output) for output in model.graph.output}, inputs
+    updates = builder.updates()
+    return {port.name: replace(_output(scope, port), updates=updates) for port in model.graph.output}, inputs
 
 
 def survey(model: onnx.ModelProto) -> None:

@@ -6,7 +6,7 @@ import inspect
 from collections import ChainMap
 from collections.abc import Iterable, MutableMapping, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from math import prod
 from pathlib import Path
@@ -23,15 +23,17 @@ from ocannlc.formats.ir.rows import Dim
 from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import make
 from ocannlc.passes.frontend.onnx.builder import Builder, Held, Listed, Value
-from ocannlc.passes.frontend.onnx.fixed import fixed_initializers
+from ocannlc.passes.frontend.onnx.caveats import Caveat, Caveats, find_caveats
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, as_cells
 from ocannlc.passes.frontend.onnx.functions import EXPANDED, specialised, standard_body
-from ocannlc.passes.frontend.onnx.idioms import with_idioms_joined
+from ocannlc.passes.frontend.onnx.idioms import attention_softmaxes, with_idioms_joined
 from ocannlc.passes.frontend.onnx.narrow import in_f32
+from ocannlc.passes.frontend.onnx.notes import aten_call, fixed_initializers
 from ocannlc.passes.frontend.onnx.operators.sequences import check_kinds
 from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, Refusals, place_of
 from ocannlc.passes.frontend.onnx.registry import FIRST_OPSET, converter_for
 from ocannlc.passes.frontend.onnx.tensors import TensorReader, element_type
+from ocannlc.passes.frontend.onnx.training import RULES, Converted
 
 _MOST_NESTED = 32
 _signature = cache(inspect.getfullargspec)
@@ -48,6 +50,16 @@ def _label(node: onnx.NodeProto) -> str:
     return str(node.name or f"{node.op_type.lower()} {''.join(node.output[:1])}")
 
 
+def _with_caveat(value: Held, caveat: Caveat | None) -> Held:
+    return value.with_caveat(*caveat) if caveat and isinstance(value, Value) and value.dtype.is_float else value
+
+
+def _may_mask_a_row(node: onnx.NodeProto) -> bool:
+    """Whether it is an Attention with a mask, lengths or a window. Causality alone leaves each query a key."""
+    has_window = any("window" in attribute.name and attribute.i >= 0 for attribute in node.attribute)
+    return node.op_type == "Attention" and (has_window or any([*node.input[3:4], *node.input[6:7]]))
+
+
 class Conversion:
     """What all the scopes of a model share."""
 
@@ -55,7 +67,7 @@ class Conversion:
         self.reader, self.builder, self.refusals = TensorReader(path), Builder(), Refusals()
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.ir_version = min(max(model.ir_version, 0), onnx.IR_VERSION)
-        self.fixed = fixed_initializers(model.graph)
+        self.fixed, self.caveats = fixed_initializers(model.graph), find_caveats(model)
 
     def constant(self, tensor: onnx.TensorProto, name: str | None) -> Value:
         """Float initializers are weights. Small tensors of other kinds fold into the program."""
@@ -102,16 +114,26 @@ class Scope:
     hidden: bool = False
     # The labels of those same nodes, which start the names of this scope's tensors.
     layer: str = ""
+    # Only the model's own graph has any.
+    caveats: Caveats = field(default_factory=Caveats)
+    # Whether a softmax here may have a row that is masked whole.
+    masked: bool = False
+
+    def define(self, name: str, value: Held) -> None:
+        for caveat in self.caveats.tensors.get(name, ()):
+            value = _with_caveat(value, caveat)
+        self.values[name] = value
 
     def value(self, name: str) -> Held:
         if name not in self.values:
             raise FormatError(f"{name!r} is not an input, an initializer or an earlier node's output")
         return self.values[name]
 
-    def convert(self, nodes: Iterable[onnx.NodeProto]) -> None:
+    def convert(self, nodes: Sequence[onnx.NodeProto]) -> None:
         builder, refusals = self.conversion.builder, self.conversion.refusals
         if len(self.callers) > _MOST_NESTED:
             raise FormatError(f"functions and subgraphs recurse, or nest more than {_MOST_NESTED} deep")
+        softmaxes = attention_softmaxes(nodes)
         for written, node in with_idioms_joined(nodes):
             own = place_of(written)
             place = self.callers[0] if self.hidden else " in ".join([own, *self.callers[-1:]])
@@ -124,10 +146,22 @@ class Scope:
                 with refusals.noting(place):
                     if function is None and not self.hidden:
                         self.conversion.check(written, self.opset)
-                    inputs = [self.value(name) if name else None for name in node.input]
-                    inner = replace(self, callers=(place, *self.callers), layer=layer)
+                    first = "".join(written.output[:1])
+                    uses = self.caveats.uses.get(first, {})
+                    inputs = [_with_caveat(self.value(name), uses.get(name)) if name else None for name in node.input]
+                    masked = (self.hidden and self.masked) or first in softmaxes or _may_mask_a_row(node)
+                    inner = Scope(
+                        self.conversion,
+                        self.opset,
+                        self.values,
+                        (place, *self.callers),
+                        self.hidden,
+                        layer,
+                        masked=masked,
+                    )
                     results = inner._call(function, node, inputs) if function else inner._operator(node, inputs)
-                    self.values.update(zip(written.output, results, strict=False))
+                    for name, result in zip(written.output, results, strict=False):
+                        self.define(name, result)
             except Error as error:
                 # After a refusal, a node may fail only for want of the refused one's outputs.
                 if not refusals:
@@ -186,6 +220,22 @@ class Scope:
 
         def results(wide: Sequence[Held | None]) -> Sequence[Held]:
             made = converter(self.conversion.builder, *wide, **keywords)
-            return [made] if isinstance(made, Held) else made
+            return self._with_training_form(node, wide, keywords, [made] if isinstance(made, Held) else made)
 
         return in_f32(node, tensors, results) if len(tensors) == len(inputs) else results(inputs)
+
+    def _with_training_form(
+        self, node: onnx.NodeProto, inputs: Sequence[Any], attributes: dict[str, Any], results: Sequence[Any]
+    ) -> Sequence[Held]:
+        # Of a standard operator's body, only a softmax needs one. Before opset 13, that covers several axes.
+        applies = self.opset >= 13 if node.op_type == "Softmax" else not self.hidden
+        rule = RULES.get(node.op_type) if applies else None
+        if rule is None or not (isinstance(plain := results[0], Value) and plain.dtype.is_float):
+            return results
+        converted = Converted(
+            self.conversion.builder, node.op_type, aten_call(node), inputs, attributes, results, self.masked
+        )
+        if (form := rule(converted)) is None:
+            return results
+        # Only an Identity passes on a 16-bit value, which then has an f32 twin that needs the same form.
+        return [plain.for_grad(lambda x: form if x is plain else x.apply("detach")), *results[1:]]

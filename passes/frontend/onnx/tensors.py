@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from bisect import bisect_left
 from math import prod
 from pathlib import Path
 
@@ -41,6 +42,8 @@ class TensorReader:
     def __init__(self, path: Path | None) -> None:
         self.path = path and path.absolute()
         self.cursor = 0
+        # For each file of external data, the start, the end and the name of the tensors read so far, in order.
+        self.spans: dict[Path, list[tuple[int, int, str]]] = {}
 
     def data(self, tensor: TensorProto) -> Inline | Stored:
         size = prod(tensor.dims) * element_type(tensor.data_type).size
@@ -68,6 +71,17 @@ class TensorReader:
                     return Stored(str(self.path), offset, digest(cells))
         return None
 
+    def _claim(self, path: Path, start: int, end: int, name: str) -> None:
+        """Tensors may share all of their bytes. To share some of them means that an offset is wrong."""
+        if start == end:
+            return
+        spans = self.spans.setdefault(path, [])
+        position = bisect_left(spans, (start, end, name))
+        for other_start, other_end, other in spans[max(position - 1, 0) : position + 1]:
+            if (start, end) != (other_start, other_end) and start < other_end and other_start < end:
+                raise FormatError(f"the tensors {other!r} and {name!r} overlap in {path}, so an offset is wrong")
+        spans.insert(position, (start, end, name))
+
     def _external(self, tensor: TensorProto, size: int) -> Inline | Stored:
         fields = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = fields.get("location", ""), fields.get("offset", "0")
@@ -79,9 +93,19 @@ class TensorReader:
         inside = path.is_relative_to(os.path.normpath(self.path.parent))
         if "\0" in location or not (inside and any(map(path.resolve().is_relative_to, folders))):
             raise InputError(f"the data of {tensor.name!r} is in {location!r}, outside the model's folder")
+        for key, number in (("offset", offset), ("length", length := fields.get("length", str(size)))):
+            if not (number.isdecimal() and len(number) < 20):
+                raise FormatError(
+                    f"the {key} of the tensor {tensor.name!r} is {number!r:.40}, which is no count of bytes"
+                )
+        if int(length) != size:
+            raise FormatError(
+                f"the tensor {tensor.name!r} needs {size} bytes, and its length in {location} is {length}"
+            )
         with reading(path) as file:
-            if not offset.isdecimal() or int(offset) + size > os.fstat(file.fileno()).st_size:
+            if int(offset) + size > os.fstat(file.fileno()).st_size:
                 raise FormatError(f"{path} is too short to hold the tensor {tensor.name!r}")
+            self._claim(path, int(offset), int(offset) + size, tensor.name)
             file.seek(int(offset))
             cells = file.read(size)
         return Stored(str(path), int(offset), digest(cells)) if size > INLINE_LIMIT else Inline(cells)

@@ -1,10 +1,14 @@
 """Gradients of ONNX operators, where a plain composition would differ from PyTorch."""
 
 import numpy as np
+import onnx
 import pytest
+import torch
+import torch.nn.functional as F
 
 import ocannlc as oc
 from tests.passes.frontend.test_onnx_import import parse
+from tests.passes.frontend.test_onnx_training import note_call
 from tests.support import assert_close
 
 
@@ -26,3 +30,105 @@ def test_batch_norm_passes_no_gradient_to_its_statistics():
     program = oc.compile(model, optimizer="sgd")
     program(x=[[5, 7]])
     assert [name for name, values in weights.items() if program.weights[name].tolist() != values] == ["scale", "bias"]
+
+
+def assert_gradients(model, twin, **inputs):
+    """The gradients of a weighted sum of `y`, by every float input, are PyTorch's."""
+    floats = [name for name, values in inputs.items() if values.dtype.kind == "f"]
+    tensors = {name: torch.tensor(values, requires_grad=name in floats) for name, values in inputs.items()}
+    want = twin(**tensors)
+    weights = np.random.default_rng(0).uniform(1, 2, want.shape).astype(np.float32)
+    (want * torch.tensor(weights)).sum().backward()
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "weights"))
+    model.graph.node.append(onnx.helper.make_node("Mul", ["y", "weights"], ["loss"]))
+    model.graph.output.add(name="loss")
+    got = oc.compile(model, wrt=floats, reference=True)(**inputs)
+    np.testing.assert_allclose(got["y"], want.detach(), rtol=1e-4, atol=1e-5)
+    for name in floats:
+        np.testing.assert_allclose(got[f"grad.{name}"], tensors[name].grad, rtol=1e-4, atol=1e-4, equal_nan=False)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "aten", "twin"),
+    [
+        ("y = Clip(x, lo, hi)", "", lambda x: x.clamp(0, 6)),
+        ("y = Clip(x, , hi)", "", lambda x: x.clamp(max=6)),
+        ("y = Clip(x, lo, hi)", "relu6.default", F.relu6),
+        ("y = Clip(x, lo, hi)", "hardtanh.default", lambda x: F.hardtanh(x, 0, 6)),
+        ("t = Max(x, lo)  y = Min(t, hi)", "clamp.Tensor", lambda x: x.clamp(0, 6)),
+        ("y = Max(x, lo)", "", lambda x: x.maximum(torch.zeros(()))),
+        ("y = HardSwish(x)", "", F.hardswish),
+        ("y = HardSigmoid<alpha=0.16666667>(x)", "", F.hardsigmoid),
+        ("t = Sign(x)  y = Add(t, x)", "", lambda x: x.sign() + x),
+        ("y = Mod(x, hi)", "", lambda x: x % 6),
+        ("y = ReduceMax(x)", "", lambda x: x.amax(0, keepdim=True)),
+        ("y = ReduceMin<keepdims=0>(x)", "", lambda x: x.min()),
+        ("y = ReduceMax(x)", "max.dim", lambda x: x.max(0, keepdim=True).values),
+        ("y = LeakyRelu(x)", "", F.leaky_relu),
+        ("y = Elu<alpha=2.0>(x)", "", lambda x: F.elu(x, 2)),
+        ("y = Softplus(x)", "", F.softplus),
+        ("y = Shrink<lambd=3.0>(x)", "", lambda x: F.hardshrink(x, 3)),
+    ],
+)
+def test_kinks_and_ties(nodes, aten, twin):
+    model = parse(f"g (float[8] x) => (float y) <float lo = {{0}}, float hi = {{6}}> {{ {nodes} }}", 18)
+    for node in model.graph.node if aten else ():
+        note_call(node, aten, "%x,")
+    assert_gradients(model, lambda x: twin(x), x=np.float32([-4, -3, 0, 1, 3, 6, 6, -4]))
+
+
+def test_clip_passes_the_gradient_at_its_bounds():
+    program = oc.compile({"y": oc.clip(oc.input("x", "5"), 0, 6)}, wrt=["x"], reference=True)
+    assert program(x=[-1, 0, 1, 6, 7])["grad.x"].tolist() == [0, 1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("corners", [0, 1])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_grid_sample_on_pixels_and_edges(mode, padding, corners):
+    size = 4 + corners
+    node = f'GridSample<mode="{mode}", padding_mode="{padding}", align_corners={corners}>(x, p)'
+    model = parse(f"g (float[1,2,{size},{size}] x, float[1,15,15,2] p) => (float y) {{ y = {node} }}", 20)
+    points = np.stack(np.meshgrid(*[np.arange(-7, 8, dtype=np.float32) / 4] * 2), -1)[None]
+    assert_gradients(
+        model,
+        lambda x, p: F.grid_sample(x, p, f"bi{mode}", padding, bool(corners)),
+        x=normal(1, 2, size, size),
+        p=points,
+    )
+
+
+SEEN = np.array([[1, 0, 1, 1], [0, 0, 0, 0], [0, 0, 0, 1]], bool)
+# As PyTorch's exporter writes it below opset 23.
+SPELT_OUT = """t = Transpose<perm=[0,1,3,2]>(k)  s = MatMul(q, t)  masked = Add(s, m)  p = Softmax<axis=-1>(masked)
+    lost = IsNaN(p)  kept = Where(lost, zero, p)  y = MatMul(kept, v)"""
+
+
+@pytest.mark.parametrize(
+    ("nodes", "mask"),
+    [
+        ("y = Attention<scale=1.0>(q, k, v, m)", SEEN),
+        ("y = Attention<scale=1.0>(q, k, v, m)", np.where(SEEN, normal(3, 4), -np.inf)),
+        (SPELT_OUT, np.where(SEEN, normal(3, 4), -np.inf)),
+    ],
+)
+def test_a_query_that_sees_no_key_adds_nothing_to_the_gradients(nodes, mask):
+    ports = f"float[1,2,3,2] q, float[1,2,4,2] k, float[1,2,4,3] v, {'bool' if mask is SEEN else 'float'}[3,4] m"
+    model = parse(f"g ({ports}) => (float y) <float zero = {{0}}> {{ {nodes} }}", 23)
+    arrays = {"q": normal(1, 2, 3, 2), "k": normal(1, 2, 4, 2), "v": normal(1, 2, 4, 3), "m": mask}
+    assert_gradients(model, lambda q, k, v, m: F.scaled_dot_product_attention(q, k, v, m, scale=1.0), **arrays)
+
+
+def test_nn_attention_gives_zeros_to_a_query_that_sees_no_key():
+    x, memory, mask = oc.input("x", "3|4"), oc.input("memory", "4|4"), oc.input("mask", "3|4->", dtype="bool")
+    y = oc.nn.cross_attention(x, memory, "a", 2, 2, mask=mask, bias=False)
+    got = oc.compile({"y": y}, wrt=["a.*", "x", "memory"], reference=True)(
+        x=normal(3, 4), memory=normal(4, 4), mask=SEEN
+    )
+    assert all(np.isfinite(values).all() for values in got.values())
+    assert got["y"].any(axis=1).tolist() == [True, False, True]
+    assert not got["grad.x"][1].any()

@@ -24,7 +24,8 @@ MANUAL = (ROOT / "docs/onnx.md").read_text()
 REFUSALS = {
     ".*": r"the element type (FLOAT[468]E\w+|U?INT[24]|STRING) is not supported|it is not a tensor",
     "test_maxpool_with_argmax.*": "the output of indices is not supported",
-    "test_training_dropout.*|test_batchnorm.*training_mode.*": "training mode is not supported",
+    "test_training_dropout.*": "training mode with a seed of its own is not supported",
+    "test_batchnorm.*training_mode.*": "training mode is not supported",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "ONNX and its runtimes disagree.*",
     "test_scatter.*_mean_integer": "reduction=mean of i64 is not supported",
 }

@@ -11,7 +11,7 @@ from ocannlc.passes.frontend.onnx.tensors import element_type
 
 _DIRECT = {
     **{name: name.lower() for name in ("Abs", "Neg", "Exp", "Log", "Log1p", "Sqrt", "Tanh", "Erf", "Sigmoid", "Sin")},
-    **{name: name.lower() for name in ("Cos", "Floor", "Ceil", "Round", "Relu", "Add", "Sub", "Mul", "Div", "Where")},
+    **{name: name.lower() for name in ("Cos", "Floor", "Ceil", "Round", "Relu", "Add", "Sub", "Mul", "Where")},
     **{f"{kind}{name}": name.lower() for kind in ("", "Bitwise") for name in ("And", "Or", "Xor", "Not")},
     "Equal": "eq",
     "Less": "lt",
@@ -56,13 +56,28 @@ def power(builder: Builder, base: Value, exponent: Value) -> Value:
     return base.apply("pow", exponent.cast(base.dtype)) if base.dtype.is_float else integers.power(base, exponent)
 
 
+def _divided(function: str, a: Value, b: Value) -> Value:
+    """An integer divisor of zero fails the call. In arithmetic on sizes, `shapes` reports it."""
+    result = a.apply(function, b)
+    if b.dtype.is_float or result.cells is not None:
+        return result
+    return result.requiring(b.apply("ne", 0), f"{a.builder.site.origin.place} divides an integer by zero")
+
+
+operator("Div")(lambda builder, a, b: _divided("div", a, b))
+
+
 @operator("Mod")
 def mod(builder: Builder, a: Value, b: Value, *, fmod: int = 0) -> Value:
-    rest = a.apply("rem", b)
+    rest = _divided("rem", a, b)
     if fmod or not a.dtype.is_signed:
         return rest
     wrong_sign = rest.apply("ne", 0).apply("and", (rest < 0).apply("xor", b < 0))
-    return wrong_sign.where(rest + b, rest)
+    rest = wrong_sign.where(rest + b, rest)
+    if not a.dtype.is_float:
+        return rest
+    # A zero takes the divisor's sign too. The gradient does not care for that, and must still pass.
+    return rest.apply("eq", 0).where((b < 0).where(builder.scalar(-0.0, a.dtype), 0.0), rest).for_grad(lambda _: rest)
 
 
 @operator("Sign")

@@ -1,12 +1,12 @@
-"""Products, normalisations and losses."""
+"""Products, normalisations, dropout and losses."""
 
 from collections.abc import Sequence
 
-from ocannlc.formats.errors import ShapeError
+from ocannlc.formats.errors import ShapeError, UnsupportedError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import Loop, calc
 from ocannlc.passes.frontend.onnx.builder import Builder, Value, broadcast_shapes, loops
-from ocannlc.passes.frontend.onnx.operators.lookups import gather, gather_elements
+from ocannlc.passes.frontend.onnx.operators.lookups import gather
 from ocannlc.passes.frontend.onnx.operators.reductions import log_of_total
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
 
@@ -52,7 +52,7 @@ def _below_peak(x: Value, axes: Sequence[int]) -> Value:
     return x - x.reduce("max", axes).apply("detach")
 
 
-def _softmax(x: Value, axes: Sequence[int]) -> Value:
+def softmax(x: Value, axes: Sequence[int]) -> Value:
     powers = _below_peak(x, axes).apply("exp")
     return powers * (1 / powers.reduce("sum", axes))
 
@@ -63,8 +63,8 @@ def _log_softmax(x: Value, axes: Sequence[int]) -> Value:
 
 
 # Before opset 13 they cover every axis from `axis` on.
-operator("Softmax")(lambda builder, x, *, axis=1: _softmax(x, range(x.axis(axis), x.rank)))
-operator("Softmax", since=13)(lambda builder, x, *, axis=-1: _softmax(x, [x.axis(axis)]))
+operator("Softmax")(lambda builder, x, *, axis=1: softmax(x, range(x.axis(axis), x.rank)))
+operator("Softmax", since=13)(lambda builder, x, *, axis=-1: softmax(x, [x.axis(axis)]))
 operator("LogSoftmax")(lambda builder, x, *, axis=1: _log_softmax(x, range(x.axis(axis), x.rank)))
 operator("LogSoftmax", since=13)(lambda builder, x, *, axis=-1: _log_softmax(x, [x.axis(axis)]))
 
@@ -187,6 +187,31 @@ def batch_norm(
     return ((batch - per_channel(mean, batch)) * per_channel(factor, batch) + per_channel(bias, batch)).reshape(x.shape)
 
 
+def dropped(x: Value, rate: Value, *, only_for_grad: bool = False) -> list[Value]:
+    """Also the mask. A training step's held-out evaluation drops nothing."""
+    kept = rate.cast(DType.F32) <= x.builder.random(x, only_for_grad=only_for_grad)
+    scale = (rate < 1).where(1 / (-rate + 1), 0).cast(x.dtype)
+    return [kept.where(x * scale, 0).apply("unless_evaluating", x), kept]
+
+
+@operator("Dropout")
+def dropout(
+    builder: Builder,
+    x: Value,
+    rate: Value | None = None,
+    training: Value | None = None,
+    *,
+    ratio: float = 0.5,
+    seed: int | None = None,
+) -> list[Value]:
+    rate = builder.scalar(ratio, DType.F32) if rate is None else rate.reshape(())
+    if training is None or not any(training.sizes("its mode")) or not any(rate.sizes("its ratio")):
+        return [x, builder.scalar(True, DType.BOOL).expand(x.shape)]
+    if seed is not None:
+        raise UnsupportedError("training mode with a seed of its own is not supported")
+    return dropped(x, builder.frozen(rate))
+
+
 @operator("NegativeLogLikelihoodLoss")
 def likelihood_loss(
     builder: Builder,
@@ -204,7 +229,9 @@ def likelihood_loss(
         labels = counted.where(labels, 0)
     rows = log_probabilities.shape[: log_probabilities.axis(1)], log_probabilities.shape[2:]
     shape = [*rows[0], *rows[1]]
-    picked = gather_elements(builder, log_probabilities, labels.reshape([*rows[0], 1, *rows[1]]), axis=1)
+    index, classes = loops("i", log_probabilities.rank), labels.reshape([*rows[0], 1, *rows[1]])
+    at = [index[0], Loop("p0"), *index[2:]]
+    picked = builder.gather(classes.shape, log_probabilities, at, classes.at(*index), wrap=False)
     weights = counted.cast(dtype)
     if class_weights is not None:
         weights = counted.where(gather(builder, class_weights, labels), 0)

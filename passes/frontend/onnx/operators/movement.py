@@ -64,22 +64,6 @@ def arange(builder: Builder, start: Value, limit: Value, delta: Value, *, stash_
     return builder.iota(calc("max", count, 0), start.dtype) * delta.reshape(()) + start.reshape(())
 
 
-@operator("Dropout")
-def dropout(
-    builder: Builder,
-    x: Value,
-    rate: Value | None = None,
-    training: Value | None = None,
-    *,
-    ratio: float = 0.5,
-    seed: int = 0,
-) -> list[Value]:
-    in_training = training is not None and any(training.sizes("its mode"))
-    if in_training and (rate is None or any(rate.sizes("its ratio"))):
-        raise UnsupportedError("training mode is not supported")
-    return [x, builder.scalar(True, DType.BOOL).expand(x.shape)]
-
-
 @operator("Reshape")
 def reshape(builder: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = shape.sizes()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from ocannlc.formats.errors import ShapeError, UnsupportedError
 from ocannlc.formats.frozen import frozen
@@ -181,33 +181,29 @@ def _reflected(at: Value, low: float, high: Value) -> Value:
     return (period > 0).where(offset.apply("min", period - offset), 0) + low
 
 
-@operator("GridSample")
-def grid_sample(
-    builder: Builder,
-    x: Value,
-    grid: Value,
-    *,
-    align_corners: int = 0,
-    mode: str = "linear",
-    padding_mode: str = "zeros",
-) -> Value:
-    """Every combination of the axes' taps is a position in the flattened image."""
-    require_choice("mode", mode, "nearest", "linear", "cubic", "bilinear", "bicubic")
-    require_choice("padding_mode", padding_mode, "zeros", "border", "reflection")
-    if not x.dtype.is_float and mode != "nearest":
-        raise UnsupportedError(f"mode={mode} of {x.dtype} is not supported")
-    rank = x.rank - x.axis(2)
-    points = grid.of_shape([x.shape[0], *grid.of_rank(x.rank).shape[1:-1], rank]).moved(x.rank - 1, 0)
-    reach, margin = 2 if mode.endswith("cubic") else 1, 0.0 if align_corners else 0.5
-    flat, weights = builder.scalar(0, DType.I64), builder.scalar(1, grid.dtype)
+def _padded(at: Value, last: Value, margin: float, padding_mode: str) -> Value:
+    """Coordinates moved into the image, as the padding says. On an edge they have no gradient, as in PyTorch."""
+    at = _reflected(at, -margin, last + margin) if padding_mode == "reflection" else at
+    return (at > 0).apply("and", at < last).where(at, at.apply("detach").apply("min", last).apply("max", 0))
+
+
+def _sampled(x: Value, points: Value, mode: str, padding_mode: str, margin: float, *, for_grad: bool) -> Value:
+    """Every combination of the axes' taps is a position in the flattened image.
+
+    With `for_grad`, a tap of no weight keeps its slope, so a point exactly on a pixel has the slope to the next one.
+    """
+    builder, rank, reach = x.builder, x.rank - 2, 2 if mode.endswith("cubic") else 1
+    flat, weights = builder.scalar(0, DType.I64), builder.scalar(1, points.dtype)
     for axis, size in enumerate(x.shape[2:]):
-        last = builder.scalar(calc("sub", size, 1), grid.dtype)
+        last = builder.scalar(calc("sub", size, 1), points.dtype)
         at = ((points.row(rank - 1 - axis) + 1) * (last + 2 * margin) - 2 * margin) * 0.5
+        if for_grad and reach == 1 and padding_mode != "zeros":
+            at = _padded(at, last, margin, padding_mode)
         if mode == "nearest":
             taps = at.apply("round")
         else:
             taps = at.apply("floor") + (builder.iota(2 * reach, at.dtype) - (reach - 1)).along(axis, rank + at.rank)
-            distance = (taps - at).apply("abs")
+            distance = (taps > at).where(taps - at, at - taps) if for_grad else (taps - at).apply("abs")
             weights = weights * (-distance + 1 if reach == 1 else _cubic(distance, -0.75))
         if padding_mode == "zeros":
             weights = _inside(taps, size).where(weights, 0)
@@ -221,4 +217,48 @@ def grid_sample(
         shape, image, [*index[lead : lead + 2], Loop("p0")], flat.at(*index[: lead + 1], *index[lead + 2 :])
     )
     weights = weights.expand(flat.shape).reshape([*shape[: lead + 1], 1, *shape[lead + 2 :]])
-    return weights.apply("eq", 0).where(0, cells * weights.cast(x.dtype)).reduce("sum", range(lead), keep=False)
+    # A tap of no weight must not bring in an infinity or a NaN.
+    unused = weights.apply("eq", 0)
+    if for_grad:
+        cells = unused.apply("and", (cells.apply("abs") < math.inf).apply("not")).where(0, cells)
+        terms = unused.where(cells.apply("detach") * weights.cast(x.dtype), cells * weights.cast(x.dtype))
+    else:
+        terms = unused.where(0, cells * weights.cast(x.dtype))
+    return terms.reduce("sum", range(lead), keep=False)
+
+
+@operator("GridSample")
+def grid_sample(
+    builder: Builder,
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Value:
+    require_choice("mode", mode, "nearest", "linear", "cubic", "bilinear", "bicubic")
+    require_choice("padding_mode", padding_mode, "zeros", "border", "reflection")
+    if not x.dtype.is_float and mode != "nearest":
+        raise UnsupportedError(f"mode={mode} of {x.dtype} is not supported")
+    points = grid.of_shape([x.shape[0], *grid.of_rank(x.rank).shape[1:-1], x.rank - x.axis(2)]).moved(x.rank - 1, 0)
+    sample = partial(_sampled, x, points, mode, padding_mode, 0.0 if align_corners else 0.5)
+    result = sample(for_grad=False)
+    return result if mode == "nearest" else result.for_grad(lambda _: sample(for_grad=True))
+
+
+@operator("AffineGrid")
+def affine_grid(builder: Builder, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    """An axis of one cell lies at 0, as in PyTorch."""
+    if len(sizes := size.sizes()) not in (4, 5):
+        raise ShapeError(f"its size has {len(sizes)} entries, and must have 4 or 5")
+    batch, _, *space = sizes
+    rank = len(space)
+    columns = theta.of_shape([batch, rank, rank + 1]).moved(2, 0).reshape([rank + 1, batch, *[1] * rank, rank])
+    grid = columns.row(rank)
+    for axis, count in enumerate(space):
+        cells = builder.scalar(count, theta.dtype)
+        span = (cells - 1).apply("max", 1) if align_corners else cells
+        positions = (builder.iota(count, theta.dtype) * 2 + 1 - cells) / span
+        grid = grid + positions.along(axis + 1, rank + 2) * columns.row(rank - 1 - axis)
+    return grid
