@@ -248,6 +248,8 @@ class Builder:
         self.values: dict[Ref, Value] = {}
         # For a node's 16-bit result, the f32 value that it was rounded from.
         self.unrounded: dict[Value, Value] = {}
+        # The weights that PyTorch's notes call parameters, and the small tensors that are computed from them.
+        self.learned: set[Ref] = set()
         # New values of weights: after every call, and only in a program with gradients.
         self.state: dict[Value, Value] = {}
         self.trained_state: dict[Value, Value] = {}
@@ -257,6 +259,8 @@ class Builder:
     ) -> Value:
         short = tuple(_short(size, tensor.ref, axis) for axis, size in enumerate(shape))
         self.values[tensor.ref] = Value(self, tensor, short, cells, inputs)
+        if cells is not None and not self.learned.isdisjoint(graph.operands(tensor.node.operation)):
+            self.learned.add(tensor.ref)
         return self.values[tensor.ref]
 
     def add(self, operation: graph.Operation, dtype: DType, shape: Sequence[Size]) -> Value:
@@ -285,7 +289,7 @@ class Builder:
 
     def frozen(self, value: Value) -> Value:
         """A known number as a constant, for the operators that are much cheaper once it is one."""
-        if value.cells is None or value.cells.size != 1:
+        if value.cells is None or value.cells.size != 1 or value.tensor.ref in self.learned:
             return value
         return self.scalar(value.sizes()[0], value.dtype).reshape(value.shape)
 

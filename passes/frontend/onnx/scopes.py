@@ -28,7 +28,7 @@ from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, as_cells
 from ocannlc.passes.frontend.onnx.functions import EXPANDED, specialised, standard_body
 from ocannlc.passes.frontend.onnx.idioms import attention_softmaxes, with_idioms_joined
 from ocannlc.passes.frontend.onnx.narrow import in_f32
-from ocannlc.passes.frontend.onnx.notes import aten_call, fixed_initializers
+from ocannlc.passes.frontend.onnx.notes import aten_call, fixed_initializers, targets
 from ocannlc.passes.frontend.onnx.operators.sequences import check_kinds
 from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, Refusals, place_of
 from ocannlc.passes.frontend.onnx.registry import FIRST_OPSET, converter_for
@@ -68,6 +68,7 @@ class Conversion:
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.ir_version = min(max(model.ir_version, 0), onnx.IR_VERSION)
         self.fixed, self.caveats = fixed_initializers(model.graph), find_caveats(model)
+        self.parameters = set(targets(model.graph, "PARAMETER").values())
 
     def constant(self, tensor: onnx.TensorProto, name: str | None) -> Value:
         """Float initializers are weights. Small tensors of other kinds fold into the program."""
@@ -79,7 +80,10 @@ class Conversion:
                 return self.builder.add(graph.Literal(tuple(cells.flat), shape), dtype, shape)
         trainable = bool(name) and dtype.is_float and name not in self.fixed
         param = graph.Param(name, data, (), tuple(map(Dim, shape)), trainable, explicit=True)
-        return self.builder.adopt(make(param, dtype, (), self.builder.site), shape, cells)
+        weight = self.builder.adopt(make(param, dtype, (), self.builder.site), shape, cells)
+        if name in self.parameters:
+            self.builder.learned.add(weight.tensor.ref)
+        return weight
 
     def check(self, node: onnx.NodeProto, opset: int) -> None:
         # The checker rejects a withdrawn version of an operator, which exporters have written all the same.

@@ -58,6 +58,11 @@ def test_detach():
     assert_trains_as(detaching(), lambda x, w: (x * w * (x * w).detach()).sum(), w=W)
 
 
+def test_an_exponent_that_is_a_parameter_is_trained():
+    model = exported("r = Reciprocal(p)  a = Abs(x)  y = Pow(a, r)", {}, {"p": np.float32([3])})
+    assert_trains_as(model, lambda x, p: x.abs() ** (1 / p), p=np.float32([3]))
+
+
 def test_padding_idx():
     model = exported("y = Gather(w, x)", {"y": ("embedding.default", "%p_w, %x, 2")}, {"w": X}, x="int64[2,2]")
     assert_trains_as(model, lambda x, w: F.embedding(x, w, 2), np.int64([[2, 0], [1, 2]]), w=X)
