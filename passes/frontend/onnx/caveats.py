@@ -20,7 +20,7 @@ _LEGACY = (
     "and writes evaluation mode by default (dynamo=True, optimize=False keeps more)"
 )
 # The optimizer removes these where they change no value. Each may be, or follow, a detach or a parameter.
-_REMOVABLE = re.compile(r"(detach|clone|alias|add|sub|mul|div)(_\d+)?")
+_REMOVABLE = {"detach", "clone", "alias", "add", "sub", "mul", "div"}
 # A block under no_grad or autocast is traced as a graph of its own, and its frame is all that shows it.
 _BLOCK = re.compile(r'File "<eval_with_key>[^\n]*\n[^\n]*= torch\.ops\.')
 _FUNCTION_CALL = re.compile(r'\.apply\([^\n]*\n\s*File "[^\n]*, in forward\n')
@@ -89,6 +89,10 @@ def _lost_in(step: _Step, *, has_blocks: bool) -> Iterator[Caveat]:
         yield "value", f"the exporter has left out the dropout between recurrent layers; {advice}"
 
 
+def _unnumbered(name: str) -> str:
+    return re.sub(r"_\d+$", "", name)
+
+
 def _note_removed_steps(graph: onnx.GraphProto, steps: dict[str, _Step], caveats: Caveats) -> None:
     """A step that names an operand which no node computes reads an earlier tensor in its place."""
     makers = {name: step.call.name for step in steps.values() for node in step.nodes for name in node.output}
@@ -98,7 +102,9 @@ def _note_removed_steps(graph: onnx.GraphProto, steps: dict[str, _Step], caveats
     known = set(makers.values())
     for step in steps.values():
         operands = step.call.operands
-        if not (removed := [name for name in operands if name not in known and _REMOVABLE.fullmatch(name)]):
+        # It also merges equal operations, of which one may have run under no_grad.
+        kinds = _REMOVABLE | {_unnumbered(makers[name]) for name in step.inputs if name in makers}
+        if not (removed := [name for name in operands if name not in known and _unnumbered(name) in kinds]):
             continue
         message = f"the exporter's optimizer has removed `{removed[0]}`, which may change the gradient{_EXPORT_AGAIN}"
         for node in (node for node in step.nodes if not note(node, "pkg.onnxscript.rewriter.rule_name")):

@@ -149,6 +149,12 @@ def test_a_loss_that_the_file_cannot_give_is_refused_whatever_is_trained(call, a
         oc.compile(model, wrt=["v"], reference=True)
 
 
+def test_operations_that_the_optimizer_merged_are_refused():
+    nodes = "tanh = Tanh(w)  p = Mul(tanh, tanh)  y = ReduceSum<keepdims=0>(p)"
+    with pytest.raises(oc.UnsupportedError, match="removed `tanh_1`"):
+        oc.compile(exported(nodes, {"p": ("mul.Tensor", "%tanh, %tanh_1")}, {"w": W}), of="y", reference=True)
+
+
 @pytest.mark.parametrize("nodes", ["v = Identity(w)  " + TWO_LAYERS, TWO_LAYERS.replace("v)", '"onnx::Conv_7")')])
 def test_what_the_torchscript_exporter_merged_or_folded_is_refused(nodes):
     model = parse(f"g (float[4,3] x) => (float y) {{ {nodes} }}", **{"w": W, "onnx::Conv_7": W})
