@@ -220,7 +220,9 @@ def test_both_gradients_of_a_window_are_products(window):
     taps = "p," * ("p" in window)
     x, w = oc.input("x", f"{12 + 3 * ('3' in window)},8"), oc.input("w", "3," * bool(taps) + "8,8")
     units, _ = all_stages(oc.einsum(f"{window},c;{taps}c,d=>y,d", x, w), ["x", "w"])
-    assert [len(s.reduce.operands) for s in units[1].program.entries[0].stages if s.reduce] == [2, 2, 2]
+    # With 3 taps and a stride of 2, the even and the odd cells of x's gradient each have a product.
+    products = 4 if window == "2*y=+p" else 3
+    assert [len(s.reduce.operands) for s in units[1].program.entries[0].stages if s.reduce] == [2] * products
 
 
 def test_the_pipe_gives_the_same_object_as_compile():
