@@ -75,7 +75,11 @@ class _Differentiation:
         return _extended(entry, builder, ports)
 
     def training_step(self, entry: Entry) -> Entry:
-        step = Step(self.builder(entry, entry.nodes), self.settings, self.state)
+        step, division = Step(self.builder(entry, ()), self.settings, self.state), None
+        if self.settings.whole("train.accumulate") > 1:
+            division = LossForm(entry, self.loss, [leaf.tensor for leaf in self.leaves]).weighted_mean()
+        for node in entry.nodes:
+            step.builder.keep(step.weighted(node) if node is division else node)
         step.apply(self.by_weight(self.gradients(entry, step.builder)))
         return _stepping(entry, step)
 

@@ -168,3 +168,18 @@ def test_the_decay_of_wsd_starts_at_the_exact_step(decay_frac, total, start):
     step = oc.compile(oc.param("w", 1.0, input=(), output=()) ** 2, optimizer="sgd", set=keys, reference=True)
     step.weights.assign({"train.total_steps": total, "train.step": start})
     assert step()["train.lr"] == 1 and step()["train.lr"] == pytest.approx(1 - (total - start) ** -0.5)
+
+
+def test_accumulating_a_weighted_mean_equals_one_large_batch():
+    x, mask = np.random.default_rng(0).random((3, 4)), np.array([[0, 0, 0, 0], [1, 1, 0, 1], [0, 1, 0, 0]])
+    errors = (oc.param("w", 1.0, input=(), output=()) * oc.input("x", "4|")) ** 2
+    counted = oc.input("mask", "4|")
+    step = oc.compile(
+        nn.mean(errors * counted) / nn.mean(counted), optimizer="sgd", set={"train.lr": 0.1, "train.accumulate": 3}
+    )
+    expected = 1
+    for _ in range(2):
+        for rows in zip(x, mask, strict=True):
+            step(x=rows[0], mask=rows[1])
+        expected *= 1 - 0.1 * 2 * (x[mask == 1] ** 2).mean()
+        assert step.weights["w"] == pytest.approx(expected)
