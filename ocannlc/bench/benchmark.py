@@ -60,6 +60,8 @@ def kernel_rows(
             floor_ms=_ms_of(floor),
             bound=bound,
             estimate_ms=_ms_of(kernel.cycles / hertz) if hertz else 0.0,
+            origins=kernel.origins,
+            weights=kernel.weights,
         )
         for kernel, taken, (floor, bound) in zip(kernels, seconds, floors, strict=True)
     )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -15,6 +16,7 @@ from ocannlc import nn
 from ocannlc.bench.benchmark import Job, bench
 from ocannlc.bench.calibration import Peaks
 from ocannlc.bench.calls import Call
+from ocannlc.bench.report import page
 from ocannlc.bench.roofline import Roofline
 from ocannlc.bench.tables import row_table
 from ocannlc.bench.variants import Variants
@@ -42,6 +44,8 @@ def test_a_model_is_compiled_anew_and_traced():
     assert (row["source"], row["inputs"]) == ("model.py -Dbatch=7", "x: f32[7, 12], y: i64[7]")
     assert (row["profile"], row["version"]) == ("reproducible", oc.__version__)
     assert (row["settings"]["train.optimizer"], row["settings"]["numerics.reorder"]) == ("sgd", False)
+    assert any("w1" in k["weights"] and "model.py:9" in k["origins"] for k in row["kernels"])
+    assert re.search(r">from [^<]*model.py:9[^<]*; weights [^<]*w1", page([(done.stdout.encode(), "rows")], ""))
     spans = [event for event in events if event["ph"] == "X"]
     passes = [span for span in spans if span["cat"] == "compile"]
     assert [span["name"] for span in passes] == ["read", "shapes", "grad and lower", "schedule", "codegen", "link"]
@@ -147,6 +151,7 @@ def test_a_row_has_the_digests_of_what_ran_and_its_table_has_each_kernels_rates(
     assert other_inputs.program_sha256 == row.program_sha256 != other_program.program_sha256
     table = row_table(replace(row, kernels=(replace(row.kernels[0], floor_ms=0.0004),)))
     assert table.splitlines()[6].split()[1:8] == ["0.0010", "100.0%", "20.0", "6.8", "kB", "0.0004", "2.50x"]
+    assert re.fullmatch(r"    from test_bench.py:\d+; weights w", table.splitlines()[7])
     assert table.startswith("a\\x1b[2Jb: ")
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import ocannlc as oc
 from ocannlc.bench.compare import objects
-from ocannlc.bench.compare.gate import parse_threshold
+from ocannlc.bench.compare.gate import comparison_table, parse_threshold
 from ocannlc.bench.compare.rows import compare_rows
 from ocannlc.bench.variants import Variants
 from ocannlc.formats.config.settings import Request, resolve
@@ -141,7 +141,8 @@ def test_objects_take_turns_and_each_variant_has_a_verdict(clock):
     clock(lambda call: 1.15 if call.program.unit.program is new.unit.program and len(call.arrays[0]) == 2 else 1)
     found = {each.inputs: each for each in compared(old, new)}
     assert [found[f"x: f32[{n}]"].verdict for n in (1, 2, 3, 4)] == ["inconclusive", "slower", "same", "added"]
-    assert found["x: f32[2]"].change.ratio == pytest.approx(1.15, abs=0.002) and found["x: f32[2]"].kernels
+    assert found["x: f32[2]"].change.ratio == pytest.approx(1.15, abs=0.002)
+    assert "from test_compare.py:" in comparison_table([found["x: f32[2]"]])
 
 
 def test_a_gain_from_being_loaded_first_is_no_alarm(clock, monkeypatch):

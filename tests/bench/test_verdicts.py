@@ -90,8 +90,9 @@ def changes(old, new, ratio):
 
 def test_kernels_move_by_their_shares_whatever_the_drift_and_their_numbers():
     old = [kernel("k0_a", 4), kernel("k1_b", 4), kernel("k2_c", 2)]
-    new = [kernel("k0_d", 2), kernel("k1_a", 8), kernel("k2_b", 14)]
+    new = [kernel("k0_d", 2, gflops=0), kernel("k1_a", 8), kernel("k2_b", 14)]
     assert changes(old, new, 1.2) == [("k2_b", 4, 7), ("k0_d", None, 1), ("k2_c", 2, None)]
+    assert changes([kernel("k0_add7", 2)], [kernel("up_matmul", 4, gflops=25)], 2) == [("up_matmul", 2, 4)]
 
 
 def test_renamed_and_split_kernels_pair_by_their_weights_and_origins():

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass
 
 from ocannlc.bench.compare.kernels import KernelChange
 from ocannlc.bench.compare.verdicts import INCONCLUSIVE, SLOWER, Change
-from ocannlc.bench.tables import origin_text
 from ocannlc.formats.errors import CheckError, ConfigError, InconclusiveError
+from ocannlc.formats.ir.origins import origin_text
 from ocannlc.show.tables import columns, printable
 
 ADDED, SUPERSEDED = "added", "superseded"

@@ -1,5 +1,6 @@
 """Finds the kernels that account for a change in a program's time."""
 
+import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -30,9 +31,11 @@ def _overlap(first: Collection[str], second: Collection[str]) -> float:
 
 
 def _likeness(old: KernelRow, new: KernelRow) -> float:
-    """Weights and names count most, because an edit of a model shifts its lines. A kernel's number shifts too."""
+    """Weights and names count most, because an edit of a model shifts its lines."""
+    # A kernel that has no origins may be known only by its work, and by a name that starts with its number.
     same_name = re.sub(r"^k\d+_", "", old.name) == re.sub(r"^k\d+_", "", new.name)
-    return 2 * _overlap(old.weights, new.weights) + 1.5 * same_name + _overlap(old.origins, new.origins)
+    same_work = not (old.origins and new.origins) and old.flops > 0 and math.isclose(old.flops, new.flops, rel_tol=1e-4)
+    return 2 * _overlap(old.weights, new.weights) + 1.5 * same_name + _overlap(old.origins, new.origins) + same_work / 2
 
 
 def matched(old: Sequence[KernelRow], new: Sequence[KernelRow]) -> list[Group]:

@@ -15,8 +15,8 @@ from ocannlc.bench.tables import (
     check_text,
     kernel_cells,
     nest_lines,
-    origin_text,
 )
+from ocannlc.formats.ir.origins import origin_text
 from ocannlc.formats.results.bench_rows import KernelRow, Row
 
 _KERNELS_SHOWN = 12
