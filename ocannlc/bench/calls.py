@@ -78,13 +78,15 @@ class Verifier:
         self.call, fixture = call, call.fixture
         own, by_reference = (fixture.rtol, fixture.atol), fixture.expected is None
         self.tolerances = output_tolerances(call.program, call.entry, settings, *own, by_reference=by_reference)
-        if fixture.expected is not None:
+        if fixture.expected is not None and not call.entry.updates:
             self.wanted = fixture.expected
             self._check()
             return
         reference = ReferenceProgram(call.program.unit)
         before = state_of(reference, [call.entry])
-        self.wanted = reference.run(call.variant, call.arrays)
+        # A file holds only outputs, which come before the update.
+        outputs = reference.run(call.variant, call.arrays)
+        self.wanted = fixture.expected or outputs
         self._check()
         if STEP in call.program.weights:
             self._check_update(reference, settings)

@@ -350,9 +350,10 @@ def test_a_mistake_in_a_fixture_is_named(text, message):
         read_fixture(Path(write("fixture.yaml", f"source: model.py\n{text}")))
 
 
-@pytest.mark.parametrize("command", ["check step", "bench step/model.py --optimizer sgd --seconds 0"])
+@pytest.mark.parametrize("command", ["check step", "bench step/model.py --optimizer sgd --seconds 0 --expect rate.npz"])
 def test_a_narrow_step_that_goes_uphill_is_not_green(command):
     Path("step").mkdir()
+    np.savez("rate.npz", **{"train.lr": 1e-3})
     write("step/model.py", CLASSIFIER)
     write("step/fixture.yaml", "source: model.py\ngrad: {optimizer: sgd}")
     write(
