@@ -22,7 +22,7 @@ from ocannlc.passes.schedule.cpu.kernels import CpuFusion
 from ocannlc.passes.schedule.cpu.operands import is_partly_read, lanes_innermost, operand_along, panel_layout, with_pack
 from ocannlc.passes.schedule.cpu.orientation import orient, plain_runs
 from ocannlc.passes.schedule.cpu.pricing import NestCost
-from ocannlc.passes.schedule.cpu.tiles import Tiles
+from ocannlc.passes.schedule.cpu.tiles import RegisterTiles
 from ocannlc.passes.schedule.search.accesses import Run, Storage, lanes_last, product_runs
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Strategy, Tally
 from ocannlc.passes.schedule.search.forms import Costing, FormedStage, FormSearch, LayoutContext, cost_key
@@ -55,9 +55,9 @@ class CpuForms(FormSearch[CpuModel]):
             fitting = (x for x in stage.loads if width and storage[x.tensor][0].width == width)
             panelled = next((x.tensor for x in fitting if names_in(x.index) & {*form.across}), None)
         if (key := (*cost_key(stage, storage, layout), form)) not in self._costs:
-            way = orient(stage, form.across, form.down, storage, layout, self.model)
-            way = replace(way, width=width, height=form.row_panels)
-            self._costs[key] = NestCost(stage, way, layout, storage, self.model)
+            orientation = orient(stage, form.across, form.down, storage, layout, self.model)
+            orientation = replace(orientation, width=width, height=form.row_panels)
+            self._costs[key] = NestCost(stage, orientation, layout, storage, self.model)
         return FormedNest(stage, form, self._costs[key], tuple(load.tensor for load in stage.loads), panelled)
 
     def _plain_forms(self, stage: Stage, storage: Storage, layout: Layout | None) -> Iterator[Form]:
@@ -157,15 +157,15 @@ class CpuForms(FormSearch[CpuModel]):
     def refinements(self, formed: FormedStage) -> Sequence[Form]:
         """A copy of the rows' operand is worth a look if each term's rows lie far from the last's."""
         product = formed.nests[-1]
-        way, stage = product.cost.way, product.stage
-        if product.form.row_panels or not way.inner_loop.loads.per_tile:
+        orientation, stage = product.cost.orientation, product.stage
+        if product.form.row_panels or not orientation.inner_loop.loads.per_tile:
             return ()
-        if operand_along(stage, way.down) is None or operand_along(stage, way.across) is None:
+        if operand_along(stage, orientation.down) is None or operand_along(stage, orientation.across) is None:
             return ()
-        unhindered = replace(way.inner_loop, loads=replace(way.inner_loop.loads, per_tile=0))
-        tiles = Tiles(stage, replace(way, inner_loop=unhindered, few_rows=True), self.model)
+        unhindered = replace(orientation.inner_loop, loads=replace(orientation.inner_loop.loads, per_tile=0))
+        tiles = RegisterTiles(stage, replace(orientation, inner_loop=unhindered, few_rows=True), self.model)
         rows = min(tiles.legal, key=lambda tile: tiles.cycles(tile, tiles.whole)).rows
-        return [replace(product.form, row_panels=lcm(rows, way.lanes))]
+        return [replace(product.form, row_panels=lcm(rows, orientation.lanes))]
 
     def costed(self, formed: FormedStage, context: LayoutContext, tally: Tally) -> tuple[float, Costing]:
         product, tallies = formed.nests[-1], defaultdict[Ref, Tally](lambda: tally)

@@ -8,7 +8,7 @@ from math import inf
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.results.choices import KernelChoice, NestChoice
-from ocannlc.passes.schedule.cpu.pricing import NestCost, Part
+from ocannlc.passes.schedule.cpu.pricing import NestCost, TaskCost
 from ocannlc.passes.schedule.cpu.tiles import Tile
 from ocannlc.passes.schedule.search.accesses import Bound
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Tally
@@ -25,56 +25,61 @@ class _Candidate:
         self.owner, self.start, self.bounds, self.sizes = owner, start, bounds, sizes
         self.done, self.ends = start, range(start + 1, start + len(bounds) + 1)
         model, shape = owner.model, owner.nests[start].stage.shape
-        tasks, whole = 1, 1.0
+        # The last task along an axis may be short, so there are more tasks than the work would fill.
+        self.tasks, full_tasks = 1, 1.0
         for axis, size in zip(bounds[0], sizes, strict=True):
-            tasks, whole = tasks * -(-shape[axis] // size), whole * shape[axis] / size
-        self.tasks, parallel = tasks, tasks > 1 and model.threads > 1
-        self.turns = max(1, whole / model.threads, -(-tasks // model.threads) - (tasks - whole))
-        # Kernel cycles for each cycle of a task, and for each cycle of a whole nest.
-        self.weight = self.turns + model.machine.straggle * parallel
-        self.share = self.weight / whole
-        self.launch = model.machine.launch_cycles * parallel
-        self.settled = self.launch + self.weight * model.machine.task_cycles
+            self.tasks, full_tasks = self.tasks * -(-shape[axis] // size), full_tasks * shape[axis] / size
+        is_parallel = self.tasks > 1 and model.threads > 1
+        # How many tasks the busiest thread runs.
+        self.turns = max(1, full_tasks / model.threads, -(-self.tasks // model.threads) - (self.tasks - full_tasks))
+        # The kernel's cycles for each cycle of a task, and for each cycle of a whole nest.
+        self.task_weight = self.turns + (model.machine.straggle if is_parallel else 0)
+        self.nest_weight = self.task_weight / full_tasks
+        # The launch, and the price of any memory that the kernel holds.
+        self.fixed_cycles = model.machine.launch_cycles if is_parallel else 0
+        # The cycles of the nests so far, if later ones read all their intermediates.
+        self.settled = self.fixed_cycles + self.task_weight * model.machine.task_cycles
         # For each task: cycles, bytes touched, and the cycles saved if what tasks share stays in the cache.
         self.work, self.footprint, self.saving = float(model.machine.task_cycles), 0.0, 0.0
-        self.parts: list[Part] = []
-        self.seen: set[Ref] = set()
-        # What each intermediate adds to the kernel's cycles, unless its last reader joins.
-        self.exposed: dict[Ref, float] = {}
+        self.parts: list[TaskCost] = []
+        self.touched: set[Ref] = set()
+        # What each intermediate adds to the kernel's cycles by going to the arena, unless its last reader joins.
+        self.escaping: dict[Ref, float] = {}
 
-    def take(self, part: Part) -> None:
+    def take(self, part: TaskCost) -> None:
+        """Adds the next nest. What the task has touched before is near, in its cache, and all else is far."""
         owner, nest, write = self.owner, self.owner.nests[self.done], part.write
         model, name = owner.model, nest.name
         for tensor, read in zip(nest.reads, part.reads, strict=True):
-            if tensor in self.seen:
+            if tensor in self.touched:
                 self.work += read.near
                 if owner.last_reader.get(tensor) == self.done:
-                    self.exposed.pop(tensor, None)
+                    self.escaping.pop(tensor, None)
             else:
                 self.work += read.far
                 self.saving += read.far * (1 - 1 / min(read.sharing, self.turns)) * model.machine.reuse_saving
                 self.footprint += read.size
-                self.seen.add(tensor)
+                self.touched.add(tensor)
         self.work += part.cycles + write.far
-        held = 0 if name in owner.effects.results else model.byte_price * nest.stage.type.bytes
+        memory_price = 0 if name in owner.effects.results else model.byte_price * nest.stage.type.bytes
         if name in owner.last_reader:
             self.work -= (spared := max(write.far - write.near, 0))
-            in_scratch = min(model.byte_price * write.size * model.threads, held)
-            held, self.exposed[name] = in_scratch, spared * self.weight + held - in_scratch
-        self.launch += held
+            in_scratch = min(model.byte_price * write.size * model.threads, memory_price)
+            memory_price, self.escaping[name] = in_scratch, spared * self.task_weight + memory_price - in_scratch
+        self.fixed_cycles += memory_price
         self.footprint += write.size
-        self.seen.add(name)
+        self.touched.add(name)
         self.parts.append(part)
         self.done += 1
-        cached = min(max(2 - 2 * self.footprint / model.target.l2_bytes, 0), 1)
-        self.settled = self.launch + self.weight * (self.work - self.saving * cached)
+        cached_share = min(max(2 - 2 * self.footprint / model.target.l2_bytes, 0), 1)
+        self.settled = self.fixed_cycles + self.task_weight * (self.work - self.saving * cached_share)
 
     def count_leaves(self) -> None:
         for nest, bound in zip(self.owner.nests[self.start :], self.bounds, strict=False):
             self.owner.tallies[nest.name].leaves += nest.cost.leaves(bound, self.sizes)
 
     def floor(self, end: int) -> float:
-        return self.settled + self.share * self.owner.serial_floors(self.start, end)[self.done - self.start]
+        return self.settled + self.nest_weight * self.owner.serial_floors(self.start, end)[self.done - self.start]
 
     def cycles(self, end: int, ceiling: float = inf) -> float:
         owner = self.owner
@@ -82,7 +87,7 @@ class _Candidate:
             nest = owner.nests[self.done]
             self.take(part := nest.cost.part(self.bounds[self.done - self.start], self.sizes, owner.strategy))
             owner.tallies[nest.name].add(part.tally)
-        return self.settled + sum(self.exposed.values())
+        return self.settled + sum(self.escaping.values())
 
     def _choice(self, number: int) -> NestChoice:
         nest, tile = self.owner.nests[self.start + number], self.parts[number].tile

@@ -64,6 +64,8 @@ class Work:
 
 @frozen
 class Orientation:
+    """A stage seen with some axes across the lanes and some down a tile's rows: the work that this leaves."""
+
     across: Run
     down: Run
     lanes: int

@@ -12,7 +12,7 @@ from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.program import Shape
 from ocannlc.passes.schedule.cpu.grids import granules_of, grids_of
 from ocannlc.passes.schedule.cpu.orientation import Orientation
-from ocannlc.passes.schedule.cpu.tiles import Tile, Tiles
+from ocannlc.passes.schedule.cpu.tiles import RegisterTiles, Tile
 from ocannlc.passes.schedule.search.accesses import Bound, Storage, follows_of
 from ocannlc.passes.schedule.search.branch_and_bound import Strategy, Tally
 from ocannlc.passes.schedule.search.model import CpuModel
@@ -29,7 +29,7 @@ class Traffic(NamedTuple):
 
 
 @frozen
-class Part:
+class TaskCost:
     """One task's share of a nest."""
 
     cycles: float
@@ -42,24 +42,26 @@ class Part:
 class NestCost:
     """The costs of one nest on a CPU, for whatever grid and register tile it is given."""
 
-    def __init__(self, stage: Stage, way: Orientation, layout: Layout, storage: Storage, model: CpuModel) -> None:
-        self.stage, self.way, self.layout, self.model = stage, way, layout, model
-        self.tiles = Tiles(stage, way, model)
+    def __init__(
+        self, stage: Stage, orientation: Orientation, layout: Layout, storage: Storage, model: CpuModel
+    ) -> None:
+        self.stage, self.orientation, self.layout, self.model = stage, orientation, layout, model
+        self.tiles = RegisterTiles(stage, orientation, model)
         self._extents = stage.extents
         self._loads = [(names_in(x.index), prod(storage[x.tensor][1]), x.dtype.size) for x in stage.loads]
         self._far_byte = (
-            model.machine.exposed_fetch if way.inner_loop.loads.per_vector else 1
+            model.machine.exposed_fetch if orientation.inner_loop.loads.per_vector else 1
         ) / model.machine.far_bytes_per_cycle
         self._leaves: dict[tuple[Bound, Shape], int] = {}
-        self._parts: dict[tuple[Bound, Shape], Part] = {}
+        self._parts: dict[tuple[Bound, Shape], TaskCost] = {}
 
     @cached_property
     def granules(self) -> Shape:
-        return granules_of(self.stage, self.way, self.layout)
+        return granules_of(self.stage, self.orientation, self.layout)
 
     @cached_property
     def grids(self) -> dict[Bound, list[Shape]]:
-        return grids_of(self.stage, self.way, self.granules, self.model.threads)
+        return grids_of(self.stage, self.orientation, self.granules, self.model.threads)
 
     @cached_property
     def follows(self) -> list[list[int | None]]:
@@ -99,16 +101,16 @@ class NestCost:
             share, sharing = (share / count, 1.0) if RESULT.axis(axis) in used else (share, sharing * count)
         return self._traffic(min(prod([task[name] for name in used]), min(share, 1) * cells) * cell_bytes, 1, sharing)
 
-    def part_with(self, tile: Tile, bound: Bound, sizes: Shape, tally: Tally) -> Part:
+    def part_with(self, tile: Tile, bound: Bound, sizes: Shape, tally: Tally) -> TaskCost:
         task = self._extents | {RESULT.axis(axis): size for axis, size in zip(bound, sizes, strict=True)}
         layout = self.layout
         stored = [task[RESULT.axis(axis)] for axis in layout.axes]
         innermost_cut = max((n for n, axis in enumerate(layout.axes) if axis in bound), default=0)
         write = self._traffic(prod(stored) * self.stage.dtype.size, 1 if layout.width else prod(stored[:innermost_cut]))
         reads = tuple(self._read(load, task, bound, sizes) for load in self._loads)
-        return Part(self.tiles.cycles(tile, self.tiles.box(bound, sizes)), tile, reads, write, tally)
+        return TaskCost(self.tiles.cycles(tile, self.tiles.box(bound, sizes)), tile, reads, write, tally)
 
-    def part(self, bound: Bound, sizes: Shape, strategy: Strategy) -> Part:
+    def part(self, bound: Bound, sizes: Shape, strategy: Strategy) -> TaskCost:
         """With the cheapest tile."""
         if (key := (bound, sizes)) not in self._parts:
             _, tile = self.tiles.cheapest(self.tiles.box(bound, sizes), strategy, tally := Tally())

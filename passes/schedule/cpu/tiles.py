@@ -6,6 +6,7 @@ same arithmetic, until the registers run out. The cheapest also hides the multip
 """
 
 from collections.abc import Iterator
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
@@ -19,12 +20,16 @@ from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Stra
 from ocannlc.passes.schedule.search.model import MOST_VECTORS, CpuModel
 
 _MOST_ROWS = 16
+# The vectors of one row are unrolled up to so many operations: in a reduction's loop, and in an elementwise stage.
+_MOST_LOOP_OPERATIONS, _MOST_MAP_OPERATIONS = 32, 160
 # Beyond this many operations, a tile's epilogue is emitted as a loop over its rows.
 _ROLLED_ABOVE = 200
 
 
 @frozen
 class Tile:
+    """With `rows_outside`, each tile of rows visits every column. Otherwise each panel of columns visits every row."""
+
     rows: int
     vectors: int
     rows_outside: bool = True
@@ -34,7 +39,7 @@ Mix = tuple[tuple[float, int], ...]
 """Lengths, each with how often it comes."""
 
 
-class Box(NamedTuple):
+class TaskExtent(NamedTuple):
     """How many outer cells, rows and vectors a task's part of a nest has.
 
     The last task along an axis may be shorter. The mixes spread it over the others, so that its edge is paid for.
@@ -52,17 +57,18 @@ def _pieces(mix: Mix, size: int) -> list[tuple[float, int]]:
     return [(count, length) for count, length in cut if count and length]
 
 
-class Tiles:
-    """The tiles of one stage, turned one way round. `floor` bounds the stage's cycles, however it is cut into tasks."""
+class RegisterTiles:
+    """The tiles of one stage in one orientation. `floor` bounds the stage's cycles, however it is cut into tasks."""
 
-    def __init__(self, stage: Stage, way: Orientation, model: CpuModel) -> None:
-        self.stage, self.way, self.model, self.reduce = stage, way, model, stage.reduce
+    def __init__(self, stage: Stage, orientation: Orientation, model: CpuModel) -> None:
+        self.stage, self.orientation, self.model, self.reduce = stage, orientation, model, stage.reduce
         extents = stage.extents
-        looped = [name for name in extents if name not in way.across + way.down]
+        looped = [name for name in extents if name not in orientation.across + orientation.down]
         self._terms = prod(extents[name] for name in looped if name.is_reduced)
         self._known_cycles: dict[tuple[int, int], float] = {}
         self._fitting: dict[tuple[int, int], list[Tile]] = {}
-        runs = [name for name in looped if name.is_result], way.down, way.across
+        runs = [name for name in looped if name.is_result], orientation.down, orientation.across
+        # The outer cells, the rows and the columns; and for each axis of the result, which of the three it is part of.
         self._counts = [prod(extents[name] for name in run) for run in runs]
         self._runs = {name.number: n for n, run in enumerate(runs) for name in run if name.is_result}
         self.whole = self.box((), ())
@@ -78,9 +84,9 @@ class Tiles:
             raise Refuted(self.refuted[0][1])
         self.floor = min(map(self.ideal, self.legal))
 
-    def box(self, axes: Shape, sizes: Shape) -> Box:
-        """Of a task that has these sizes along these axes."""
-        counts, ragged, lanes = self._counts.copy(), {}, self.way.lanes
+    def box(self, axes: Shape, sizes: Shape) -> TaskExtent:
+        """The part of the nest that a task has, if tasks have these sizes along these axes."""
+        counts, ragged, lanes = self._counts.copy(), {}, self.orientation.lanes
         for axis, size in zip(axes, sizes, strict=True):
             extent, run = self.stage.shape[axis], self._runs[axis]
             counts[run] = counts[run] // extent * size
@@ -92,54 +98,71 @@ class Tiles:
             short = size / extent, -(-(counts[run] // size * (extent % size)) // unit)
             return (extent // size * size / extent, -(-counts[run] // unit)), short
 
-        return Box(counts[0], counts[1], -(-counts[2] // lanes), mix(1, 1), mix(2, lanes))
+        return TaskExtent(counts[0], counts[1], -(-counts[2] // lanes), mix(1, 1), mix(2, lanes))
 
     def _demanded_vectors(self) -> tuple[int, str] | None:
         """The width that a tile must have, if any, and the reason."""
-        way = self.way
-        if way.width:
-            return way.width // way.lanes, f"its operand lies in panels of {way.width}"
-        if way.horizontal and self.reduce and self.reduce.dtype.is_float and not self.model.reorder:
-            return VIRTUAL_LANES // way.lanes, f"numerics.reorder is false, which fixes {VIRTUAL_LANES} partial sums"
+        orientation = self.orientation
+        if orientation.width:
+            return orientation.width // orientation.lanes, f"its operand lies in panels of {orientation.width}"
+        if orientation.horizontal and self.reduce and self.reduce.dtype.is_float and not self.model.reorder:
+            return (
+                VIRTUAL_LANES // orientation.lanes,
+                f"numerics.reorder is false, which fixes {VIRTUAL_LANES} partial sums",
+            )
         return None
 
-    def _candidates(self) -> Iterator[Tile]:
-        way, whole, reduce = self.way, self.whole, self.reduce
-        if way.unrolls_cases:
-            yield Tile(whole.rows, self._demanded[0] if self._demanded else 1)
-            return
-        if way.transposes or self.stage.scatters:
-            yield Tile(
-                max(min(way.lanes, whole.rows), 1), 1 if way.transposes else max(min(whole.vectors, MOST_VECTORS), 1)
-            )
-            return
-        work = (way.inner_loop if reduce else way.epilogue).operations.on_tile()
-        most_rows = 1 if not reduce else 4 if way.horizontal or work > 4 else 8 if way.few_rows else 12
+    def _most_rows(self) -> int:
+        if not self.reduce:
+            return 1
+        # Rows that are folded at the end, or that compute much for each term, need registers of their own.
+        if self.orientation.horizontal or self.orientation.inner_loop.operations.on_tile() > 4:
+            return 4
+        return 8 if self.orientation.few_rows else 12
+
+    def _widths(self) -> list[int]:
+        """The numbers of vectors that a tile may have, the largest first."""
+        orientation = self.orientation
         if self._demanded:
-            widths = [self._demanded[0]]
+            return [self._demanded[0]]
+        if self.reduce:
+            unrolled = _MOST_LOOP_OPERATIONS // max(int(orientation.inner_loop.operations.on_tile()), 1)
         else:
-            most = min(whole.vectors, MOST_VECTORS, max((32 if reduce else 160) // max(int(work), 1), 1))
-            widths = [count for count in range(max(most, 1), 0, -1) if count.bit_count() == 1 or not way.horizontal]
-        orders = (False, True) if self._restreams() and way.inner_loop.loads.per_vector else (True,)
-        for vectors in widths:
-            for rows in range(1, max(min(most_rows, whole.rows), 1) + 1):
-                yield from (Tile(rows, vectors, order) for order in orders)
+            unrolled = _MOST_MAP_OPERATIONS // max(int(orientation.epilogue.operations.on_tile()), 1)
+        counts = range(max(min(self.whole.vectors, MOST_VECTORS, unrolled), 1), 0, -1)
+        # Vectors that run along a reduction are folded in halves.
+        return [count for count in counts if count.bit_count() == 1 or not orientation.horizontal]
+
+    def _candidates(self) -> Iterator[Tile]:
+        orientation, whole = self.orientation, self.whole
+        square = max(min(orientation.lanes, whole.rows), 1)
+        if orientation.unrolls_cases:
+            yield Tile(whole.rows, self._demanded[0] if self._demanded else 1)
+        elif orientation.transposes:
+            yield Tile(square, 1)
+        elif self.stage.scatters:
+            yield Tile(square, max(min(whole.vectors, MOST_VECTORS), 1))
+        else:
+            orders = (False, True) if self._restreams() and orientation.inner_loop.loads.per_vector else (True,)
+            heights = range(1, max(min(self._most_rows(), whole.rows), 1) + 1)
+            yield from (Tile(rows, vectors, order) for vectors, rows, order in product(self._widths(), heights, orders))
 
     def refusal(self, tile: Tile) -> str | None:
         """Why a tile is not legal. It needs an accumulator for each row and vector, and a row of operand vectors."""
-        way, cpu = self.way, self.model.target
+        orientation, cpu = self.orientation, self.model.target
         if (demanded := self._demanded) and tile.vectors != demanded[0]:
             return f"{demanded[1]}, so a tile has {demanded[0]} vectors"
-        if way.height % tile.rows:
-            return f"{tile.rows} rows do not divide the panels of {way.height} rows"
-        work = way.inner_loop.operations.on_tile()
+        if orientation.height % tile.rows:
+            return f"{tile.rows} rows do not divide the panels of {orientation.height} rows"
+        work = orientation.inner_loop.operations.on_tile()
+        # For the broadcast number, the product if there is no fused multiply-add, and whatever a term computes first.
         spare = (1 if cpu.has_fma else 2) + (4 if work > 2 else 1 if work > 1 else 0)
         needed = (tile.rows + 1) * min(tile.vectors, self.whole.vectors) + spare
         if self.reduce and tile.rows > 1 and needed > cpu.registers:
             return f"it needs {needed} vector registers, and the target has {cpu.registers}"
         return None
 
-    def fitting(self, box: Box) -> list[Tile]:
+    def fitting(self, box: TaskExtent) -> list[Tile]:
         """Those that are no larger than a task's part, which would only cut a larger one down to one of these."""
         if (key := (min(box.rows, _MOST_ROWS), min(box.vectors, MOST_VECTORS))) not in self._fitting:
             rows = max(box.rows, min(tile.rows for tile in self.legal))
@@ -148,7 +171,7 @@ class Tiles:
         return self._fitting[key]
 
     def _epilogue_cycles(self, rows: int, vectors: int) -> float:
-        work, machine = self.way.epilogue, self.model.machine
+        work, machine = self.orientation.epilogue, self.model.machine
         arithmetic = work.operations.on_tile(rows, vectors) / machine.vector_ports
         memory = work.loads.on_tile(rows, vectors) / machine.load_ports
         fixed = machine.tile_cycles if self.reduce else machine.map_tile_cycles
@@ -156,35 +179,39 @@ class Tiles:
 
     def _term_cycles(self, rows: int, vectors: int) -> float:
         """One turn of the micro-kernel: it is as slow as the slowest of the things that go on side by side."""
-        work, machine, vector_bytes = self.way.inner_loop, self.model.machine, self.model.target.vector_bytes
+        work, machine, vector_bytes = self.orientation.inner_loop, self.model.machine, self.model.target.vector_bytes
         loads = work.loads.on_tile(rows, vectors)
-        if not self.way.horizontal:
+        if not self.orientation.horizontal:
             # A load that no row or vector shares moves whole cache lines, however little of them the tile uses.
             unused = max(min(CACHE_LINE_BYTES / vector_bytes, self.whole.vectors) - vectors, 0)
             loads += work.loads.per_register * rows * unused * machine.unused_line_loads
         arithmetic = work.operations.on_tile(rows, vectors) / machine.vector_ports
         streaming = vectors * vector_bytes / machine.l2_bytes_per_cycle if work.loads.per_vector else 0.0
-        aliasing = rows * machine.aliasing_cycles if self.way.aliases else 0.0
+        aliasing = rows * machine.aliasing_cycles if self.orientation.aliases else 0.0
         slowest = max(arithmetic, loads / machine.load_ports, machine.latency, streaming, aliasing)
         return slowest + machine.load_interference * loads + machine.load_interference * streaming
 
     def _tile_cycles(self, rows: int, vectors: int) -> float:
         """For each of a tile's vectors they never rise as it grows, which the floors rely on."""
         if (rows, vectors) not in self._known_cycles:
-            way = self.way
+            orientation = self.orientation
             if self.stage.scatters:
-                each = way.inner_loop.operations.on_tile() + way.inner_loop.loads.on_tile()
-                each += 2 * way.epilogue.loads.per_register
+                each = orientation.inner_loop.operations.on_tile() + orientation.inner_loop.loads.on_tile()
+                each += 2 * orientation.epilogue.loads.per_register
                 cycles = vectors * (1 + self._terms * each / self.stage.shape[0])
             else:
                 cycles = self._terms * self._term_cycles(rows, vectors) if self.reduce else 0.0
-                cycles += 0.0 if way.horizontal else self._epilogue_cycles(rows, vectors)
+                cycles += 0.0 if orientation.horizontal else self._epilogue_cycles(rows, vectors)
             self._known_cycles[rows, vectors] = cycles
         return self._known_cycles[rows, vectors]
 
     def _folding(self, rows: int) -> float:
         """Where the lanes run along the reduction, each row's are folded into one number before the epilogue."""
-        return self._epilogue_cycles(rows, 1) + rows * self.model.machine.fold_cycles if self.way.horizontal else 0.0
+        return (
+            self._epilogue_cycles(rows, 1) + rows * self.model.machine.fold_cycles
+            if self.orientation.horizontal
+            else 0.0
+        )
 
     def ideal(self, tile: Tile) -> float:
         """The whole stage, as if the tile divided it evenly and every operand stayed in the cache."""
@@ -195,9 +222,9 @@ class Tiles:
 
     def _restreams(self) -> bool:
         """Whether tiles read an operand again, so that it matters which of their loops is outside."""
-        return bool(self.reduce and self.way.down and not self.way.horizontal)
+        return bool(self.reduce and self.orientation.down and not self.orientation.horizontal)
 
-    def _overhead(self, tile: Tile, box: Box) -> float:
+    def _overhead(self, tile: Tile, box: TaskExtent) -> float:
         """Entering the nest, and what the loop order pays to fetch an operand again from beyond the cache."""
         machine = self.model.machine
         if not (self.reduce and self._restreams()):
@@ -211,10 +238,12 @@ class Tiles:
         # What stays in the first-level cache breaks a tie: all the columns if they fit, and otherwise one panel.
         fits = box.vectors * self._terms * machine.cpu.vector_bytes <= machine.cpu.l1_bytes * machine.l1_share
         return (
-            machine.nest_cycles + again + (tile.rows_outside != (fits and not self.way.inner_loop.loads.per_register))
+            machine.nest_cycles
+            + again
+            + (tile.rows_outside != (fits and not self.orientation.inner_loop.loads.per_register))
         )
 
-    def cycles(self, tile: Tile, box: Box) -> float:
+    def cycles(self, tile: Tile, box: TaskExtent) -> float:
         total = 0.0
         for row_tiles, rows in _pieces(box.row_mix, tile.rows):
             across = sum(
@@ -223,7 +252,7 @@ class Tiles:
             total += row_tiles * (across + self._folding(rows))
         return total * box.outer + self._overhead(tile, box)
 
-    def cheapest(self, box: Box, strategy: Strategy, tally: Tally) -> Found[Tile]:
+    def cheapest(self, box: TaskExtent, strategy: Strategy, tally: Tally) -> Found[Tile]:
         def score(tile: Tile, ceiling: float) -> Found[Tile]:
             tally.scored += 1
             return self.cycles(tile, box), tile
@@ -241,19 +270,21 @@ class Tiles:
         return found
 
     def _unrolling(self, tile: Tile) -> int:
-        stage, way, rows = self.stage, self.way, tile.rows
+        stage, orientation, rows = self.stage, self.orientation, tile.rows
         name, terms = next(((n, e) for n, e in reversed(stage.extents.items()) if n.is_reduced and e > 1), ("", 1))
         # A window's next term reads what the next row has just read. Unrolled, those values would wait in registers.
-        slides = any(name in (used := i.names()) and used & {*way.down} for load in stage.loads for i in load.index)
-        if way.inner_loop.operations.on_tile() > 4 or (
+        slides = any(
+            name in (used := i.names()) and used & {*orientation.down} for load in stage.loads for i in load.index
+        )
+        if orientation.inner_loop.operations.on_tile() > 4 or (
             slides and (rows + 1) * tile.vectors + rows > self.model.target.registers
         ):
             return 1
         return terms if terms < 6 else 2 if rows * tile.vectors >= 16 else 4
 
     def tiling(self, tile: Tile) -> Tiling:
-        way, unroll, rolled = self.way, 1, False
-        if self.reduce and not (way.horizontal or self.stage.scatters):
+        orientation, unroll, rolled = self.orientation, 1, False
+        if self.reduce and not (orientation.horizontal or self.stage.scatters):
             unroll = self._unrolling(tile)
-            rolled = tile.rows > 1 and way.epilogue.operations.on_tile(tile.rows, tile.vectors) > _ROLLED_ABOVE
-        return Tiling(way.across, tile.vectors, way.down, tile.rows, tile.rows_outside, unroll, rolled)
+            rolled = tile.rows > 1 and orientation.epilogue.operations.on_tile(tile.rows, tile.vectors) > _ROLLED_ABOVE
+        return Tiling(orientation.across, tile.vectors, orientation.down, tile.rows, tile.rows_outside, unroll, rolled)

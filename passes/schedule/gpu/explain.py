@@ -12,14 +12,13 @@ from ocannlc.passes.schedule.gpu.pricing import NestCost
 def blocking_text(tiling: Tiling, blocking: Blocking) -> str:
     rows, columns = staging.block_tile(tiling, blocking)
     parts = [f"{blocking.down}x{blocking.across} {'warps' if blocking.instruction else 'threads'} on {rows}x{columns}"]
-    parts += [f"vectors of {blocking.width}"] * (blocking.width > 1) + [blocking.instruction] * bool(
-        blocking.instruction
-    )
+    if blocking.width > 1:
+        parts.append(f"vectors of {blocking.width}")
+    if blocking.instruction:
+        parts.append(blocking.instruction)
     if blocking.depth:
-        buffers = (
-            f"{blocking.buffers} {'swizzled' if blocking.swizzled else 'padded'} buffer{'s' * (blocking.buffers > 1)}"
-        )
-        parts.append(f"{blocking.depth} terms at a time in {buffers}")
+        kind, plural = "swizzled" if blocking.swizzled else "padded", "s" if blocking.buffers > 1 else ""
+        parts.append(f"{blocking.depth} terms at a time in {blocking.buffers} {kind} buffer{plural}")
     return ", ".join(parts)
 
 

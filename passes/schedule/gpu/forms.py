@@ -18,7 +18,7 @@ from ocannlc.formats.results.choices import Form
 from ocannlc.formats.targets.matrix import takes, usable
 from ocannlc.passes.schedule.gpu.blockings import Staged, staged_with
 from ocannlc.passes.schedule.gpu.kernels import GpuFusion
-from ocannlc.passes.schedule.gpu.pricing import Assignment, NestCost, Part
+from ocannlc.passes.schedule.gpu.pricing import Assignment, NestCost, TaskCost
 from ocannlc.passes.schedule.search.accesses import Run, address_of, lanes_last, product_runs, written_address
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Strategy, Tally
 from ocannlc.passes.schedule.search.forms import Costing, FormedStage, FormSearch, LayoutContext, cost_key
@@ -116,7 +116,7 @@ class GpuForms(FormSearch[GpuModel]):
         weight = _TURNED if not context.layout and order != sorted(order) else 1.0
 
         def costing(ceiling: float) -> float:
-            part: Part = nest.cost.part(alone, self.strategy)
+            part: TaskCost = nest.cost.part(alone, self.strategy)
             tally.add(part.tally)
             return weight * part.cycles
 

@@ -182,9 +182,8 @@ def other_blockings(kernel: KernelPlan, number: int) -> tuple[Iterator[NestChoic
     nest: FormedNest[NestCost] = kernel.nests[number]
     chosen, sizes = kernel.choice.nests[number], tuple(size for _, size in kernel.choice.grid)
     assert chosen.blocking
-    assigned = Assignment(
-        kernel.bounds[number], sizes, staging.block_threads(chosen.blocking) * bool(sizes or kernel.nests[1:])
-    )
+    threads = staging.block_threads(chosen.blocking) if sizes or kernel.nests[1:] else 0
+    assigned = Assignment(kernel.bounds[number], sizes, threads)
     staged, tiled = list[tuple[float, NestChoice]](), list[tuple[float, NestChoice]]()
     for family in nest.cost.families(assigned):
         priced = [(nest.cost.cycles(family, leaf, assigned), choice_of(nest, leaf)) for leaf in family.leaves]

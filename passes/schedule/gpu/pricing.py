@@ -37,7 +37,7 @@ class Assignment(NamedTuple):
     near: bool = False
 
 
-class Box(NamedTuple):
+class TaskExtent(NamedTuple):
     """One task's part of a nest. `others` counts the cells along neither run, and `terms` those outside `across`."""
 
     tasks: int
@@ -49,7 +49,7 @@ class Box(NamedTuple):
     line: int
 
 
-class Part(NamedTuple):
+class TaskCost(NamedTuple):
     cycles: float
     leaf: Leaf
     tally: Tally
@@ -79,12 +79,12 @@ class NestCost:
         self.granules = tuple(int(axis > 0 or not stage.scatters) for axis in range(len(stage.shape)))
         self._uses = uses_of(stage, form, storage, layout)
         self._families: dict[tuple[Bound, Shape, int], list[Family]] = {}
-        self._boxes: dict[tuple[Bound, Shape], Box] = {}
+        self._boxes: dict[tuple[Bound, Shape], TaskExtent] = {}
         self._counts: dict[tuple[object, ...], int] = {}
         self._works: dict[tuple[object, ...], tuple[float, float, float]] = {}
-        self._parts: dict[Assignment, Part] = {}
+        self._parts: dict[Assignment, TaskCost] = {}
 
-    def box(self, assigned: Assignment) -> Box:
+    def box(self, assigned: Assignment) -> TaskExtent:
         if (key := assigned[:2]) not in self._boxes:
             stage, form, cuts = self.stage, self.form, list(zip(assigned.bound, assigned.sizes, strict=True))
             left = (
@@ -98,10 +98,10 @@ class NestCost:
                 prod(size for name, size in left.items() if name.kind is kind) for kind in (RESULT, REDUCED)
             )
             tasks = prod(_ceiling(stage.shape[axis], size) for axis, size in cuts)
-            self._boxes[key] = Box(tasks, rows, columns, others, terms, prod(line))
+            self._boxes[key] = TaskExtent(tasks, rows, columns, others, terms, prod(line))
         return self._boxes[key]
 
-    def _plain(self, box: Box, threads: int) -> Iterator[Family]:
+    def _plain(self, box: TaskExtent, threads: int) -> Iterator[Family]:
         if self.dealt:
             found = [(1, Blocking(self.dealt, threads // self.dealt))] if threads >= self.dealt else []
         else:
@@ -286,7 +286,7 @@ class NestCost:
         shorter, longer = sorted((blocks * busy, _ceiling(blocks, max(resident, 1)) * waiting))
         return tiles * (longer + machine.unhidden * shorter)
 
-    def part(self, assigned: Assignment, strategy: Strategy) -> Part:
+    def part(self, assigned: Assignment, strategy: Strategy) -> TaskCost:
         """With the cheapest blocking."""
         if assigned not in self._parts:
             tally = Tally()
@@ -299,5 +299,5 @@ class NestCost:
             tally.refuted += len(self.families(assigned)) - len(families)
             found = strategy.cheapest([(self.floor_of(family, assigned), family) for family in families], solve, tally)
             assert found is not None
-            self._parts[assigned] = Part(*found, tally)
+            self._parts[assigned] = TaskCost(*found, tally)
         return self._parts[assigned]

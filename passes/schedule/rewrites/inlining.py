@@ -1,4 +1,10 @@
-"""Inlining, and the fixed rule for it. The reader of an inlined reduction becomes its epilogue."""
+"""Inlining, and the fixed rule for it. The reader of an inlined reduction becomes its epilogue.
+
+    z = dot(x[i0, k0], w[i1, k0])    ->    total = dot(x[i0, k0], w[i1, k0])
+    y = max(z[i0, i1], 0.0)                y = max(total, 0.0)
+
+A map, which is a stage with no reduction, is inlined where computing it again costs less than storing it.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -29,7 +35,7 @@ def evaluations(reader: Stage, loads: Iterable[Load]) -> int:
     return prod(reader.shape[reader.scatters :]) * sum(terms if within else 1 for within in inner)
 
 
-class Growing:
+class Inliner:
     """A stage that takes in producers, each in time proportional to the producer alone."""
 
     def __init__(self, stage: Stage) -> None:
@@ -118,10 +124,10 @@ def inline_maps(flow: Flow, *, only_certain: bool) -> Flow:
     It is certain to pay for a view, and for a map that one other map reads no more than once.
     """
     types, constants, epilogues, results = flow.types(), flow.constants(), hosted(flow), flow.results()
-    kept: list[Growing] = []
-    consumers: dict[Ref, dict[Growing, None]] = defaultdict(dict)
+    kept: list[Inliner] = []
+    consumers: dict[Ref, dict[Inliner, None]] = defaultdict(dict)
 
-    def pays(stage: Stage, users: list[Growing]) -> bool:
+    def pays(stage: Stage, users: list[Inliner]) -> bool:
         cells, cost = stage.type.cells, cell_cost(stage, types)
         times = sum(evaluations(user.stage, user.loads[stage.name].values()) for user in users)
         if only_certain and (len(users) > 1 or times > cells or any(user.stage.reduce for user in users)):
@@ -143,11 +149,11 @@ def inline_maps(flow: Flow, *, only_certain: bool) -> Flow:
         for user in takers:
             user.take(stage)
         if stage.name in results or len(takers) < len(users):
-            kept.append(Growing(stage))
+            kept.append(Inliner(stage))
             takers.append(kept[-1])
         for load in stage.loads:
             consumers[load.tensor].update(dict.fromkeys(user for user in takers if user.loads[load.tensor]))
-    return flow.with_stages(growing.recorded_in(flow) for growing in reversed(kept))
+    return flow.with_stages(inliner.recorded_in(flow) for inliner in reversed(kept))
 
 
 def _reads_each_cell_once(consumer: Stage, producer: Stage) -> bool:
@@ -168,16 +174,16 @@ def fuse_epilogues(flow: Flow) -> Flow:
     placed: list[tuple[int, int, Stage]] = []
     places: dict[Ref, int] = {}
     for number, stage in enumerate(flow.stages):
-        place, growing = number, Growing(stage)
+        place, inliner = number, Inliner(stage)
         is_map = not stage.reduce and stage.name not in flow.laid_out
-        candidates = [hosts[name] for name in growing.loads if name in hosts and is_map]
+        candidates = [hosts[name] for name in inliner.loads if name in hosts and is_map]
         for _, host in sorted(candidates, key=lambda candidate: -candidate[0]):
             alike = (host.name in constants) == (stage.name in constants)
-            if alike and _reads_each_cell_once(stage, host) and growing.can_take(host, MAX_STEPS):
+            if alike and _reads_each_cell_once(stage, host) and inliner.can_take(host, MAX_STEPS):
                 # It runs where the reduction did, or as soon after as its other operands allow.
                 place = max(places.get(load.tensor, 0) for load in stage.loads)
-                growing.take(host)
-                stage = growing.recorded_in(flow)
+                inliner.take(host)
+                stage = inliner.recorded_in(flow)
                 break
         if takes_epilogue(stage) and len(readers[stage.name]) == 1 and stage.name not in stored:
             hosts[stage.name] = place, stage

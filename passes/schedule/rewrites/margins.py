@@ -1,4 +1,10 @@
-"""Padding without a copy: a tensor under a window is stored with margins of zeros, which need no guard."""
+"""Padding without a copy: a tensor under a window is stored with margins of zeros, which need no guard.
+
+It applies on a CPU, to a tensor that is neither an input nor a result and that grows at most fourfold.
+
+    padded[i0] = x[i0 - 1]                ->    y = dot(x[i0 + k0 - 1], w[k0])    with x stored between margins
+    y = dot(padded[i0 + k0], w[k0])
+"""
 
 from collections.abc import Iterable, Iterator
 from math import prod
@@ -9,7 +15,7 @@ from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.layout import MOST_BORDERED_AXES, Margins
 from ocannlc.formats.ir.program import Shape
 from ocannlc.passes.schedule.dataflow import Flow
-from ocannlc.passes.schedule.rewrites.inlining import Growing
+from ocannlc.passes.schedule.rewrites.inlining import Inliner
 
 _MOST_GROWTH = 4
 
@@ -57,10 +63,10 @@ def without_padded_copies(flow: Flow) -> Flow:
     def reading_sources(stage: Stage) -> Stage:
         if not (read := [copies[name] for name in dict.fromkeys(x.tensor for x in stage.loads) if name in copies]):
             return stage
-        growing = Growing(stage)
-        for copy in (copy for copy in read if growing.has_room(copy)):
-            growing.take(copy)
-        return growing.recorded_in(flow)
+        inliner = Inliner(stage)
+        for copy in (copy for copy in read if inliner.has_room(copy)):
+            inliner.take(copy)
+        return inliner.recorded_in(flow)
 
     return flow.with_stages(map(reading_sources, flow.stages)) if copies else flow
 

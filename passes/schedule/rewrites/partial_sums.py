@@ -1,4 +1,8 @@
-"""Fission for occupancy: a reduction with too few cells to fill the device is cut into parts, and then joined."""
+"""Split-K: a reduction with too few cells to fill a GPU is cut into parts, and then joined. It needs numerics.reorder.
+
+y[()] = sum(x[k0], over=[4096])    ->    y_parts[i0] = sum(x[256*i0 + k0], over=[256])
+                                         y[()] = sum(y_parts[k0], over=[16])
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

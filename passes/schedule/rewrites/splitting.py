@@ -1,4 +1,9 @@
-"""Splits axes where a reshape cuts them, so that `x[i // 32, i % 32]` becomes `x[h, d]`."""
+"""Splits axes where a reshape cuts them, which removes the divisions from indices. It applies on every target.
+
+    y[i0]: f32[128] = x[i0 // 32, i0 % 32]    ->    y[i0, i1]: f32[4, 32] = x[i0, i1]
+
+Readers of the stage follow its new shape. Axes under a window stay whole, unless the stage is a product.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping

@@ -24,18 +24,23 @@ _HOIST_OVER = 8
 
 @dataclass(frozen=True, slots=True)
 class Arrangement:
-    """A partial schedule: all but the kernels. `claims` are the layouts that it has fixed for weights."""
+    """A subgraph with everything decided but its kernels."""
 
     inlined: frozenset[Ref]
+    # The nests that run once, when the weights are loaded; and those of each call.
     setup: list[FormedNest[Any]]
     call: list[FormedNest[Any]]
+    # The layouts that it has chosen for weights.
     claims: dict[Ref, Layout]
+    # For each stored stage, the sites that are inlined in it, and how its forms compared if they were searched.
     taken: dict[Ref, tuple[Ref, ...]]
     rankings: dict[Ref, FormRanking]
 
 
 @frozen
 class Plan:
+    """A subgraph with everything decided."""
+
     arrangement: Arrangement
     setup: tuple[KernelPlan, ...]
     call: tuple[KernelPlan, ...]
@@ -65,12 +70,13 @@ def _with_packs_hoisted(
 
 
 def _common(first: Iterable[FormedNest[Any]], second: Iterable[FormedNest[Any]]) -> int:
+    """How many nests two lists start with alike."""
     pairs = zip(first, second, strict=False)
     return sum(1 for _ in takewhile(lambda pair: pair[0].name == pair[1].name and pair[0].cost is pair[1].cost, pairs))
 
 
 class Planner:
-    """`layouts` has each input's, or None for a weight whose layout is still to be chosen."""
+    """The search of one subgraph. `layouts` has each input's, or None for a weight that is still to be laid out."""
 
     def __init__(self, subgraph: Subgraph, layouts: Mapping[Ref, Layout | None], forms: FormSearch[Any]) -> None:
         self.subgraph, self.layouts, self.forms = subgraph, layouts, forms
@@ -82,20 +88,31 @@ class Planner:
         self.trials: dict[Ref, str | tuple[float, dict[bool, float]]] = {}
 
     def arranged(self, inlined: frozenset[Ref], forms: Mapping[Ref, Form]) -> Arrangement:
-        """Stages with no form given take their cheapest."""
+        """Gives each stored stage its form, in running order: the one in `forms`, or else its cheapest."""
         subgraph, effects = self.subgraph, self.subgraph.effects
-        lying = {name: layout or subgraph.layouts.get(name) for name, layout in self.layouts.items()}
-        storage = {n: (lying[n] or row_major(len(t.shape)), t.shape) for n, t in subgraph.inputs.items()}
+        storage = {
+            name: (self.layouts[name] or subgraph.layouts.get(name) or row_major(len(kind.shape)), kind.shape)
+            for name, kind in subgraph.inputs.items()
+        }
         unclaimed = {name for name, layout in self.layouts.items() if layout is None}
         made, constants, groups = Arrangement(inlined, [], [], {}, {}, {}), set(subgraph.constants), []
         for fused in self.sites.fused(inlined):
-            stage, target = fused.stage, effects.targets.get(fused.stage.name)
-            layout = row_major(len(stage.shape)) if stage.name in effects.results else subgraph.layouts.get(stage.name)
+            stage = fused.stage
+            if overwritten := effects.targets.get(stage.name):
+                layout: Layout | None = storage[overwritten][0]
+            elif stage.name in effects.results:
+                layout = row_major(len(stage.shape))
+            else:
+                layout = subgraph.layouts.get(stage.name)
             read = {load.tensor: storage[load.tensor] for load in stage.loads}
-            roles = constants, subgraph.weights, unclaimed - {target}
-            fixed, weights, free = (frozenset(read.keys() & group) for group in roles)
-            margins = subgraph.margins.get(stage.name, ())
-            context = LayoutContext(read, storage[target][0] if target else layout, fixed, weights, free, margins)
+            context = LayoutContext(
+                read,
+                layout,
+                constants=frozenset(read.keys() & constants),
+                weights=frozenset(read.keys() & subgraph.weights),
+                unclaimed=frozenset(read.keys() & unclaimed - {overwritten}),
+                margins=subgraph.margins.get(stage.name, ()),
+            )
             try:
                 formed, ranking = self.forms.formed(stage, context, forms, self.tallies[stage.name])
             except Refuted as reason:
@@ -103,12 +120,13 @@ class Planner:
             storage.update((name, (panels, storage[name][1])) for name, panels in formed.claims)
             storage[stage.name] = formed.nests[-1].cost.layout, stage.shape
             # A map is right and about as quick with any layout, so it leaves the choice to a later product.
-            for name in unclaimed.intersection([*(read if stage.reduce else ()), target]):
+            for name in unclaimed.intersection([*(read if stage.reduce else ()), overwritten]):
                 made.claims[name] = storage[name][0]
                 unclaimed.remove(name)
             constants |= formed.constants
             made.taken[stage.name] = fused.taken
-            made.rankings.update({stage.name: ranking} if ranking else {})
+            if ranking:
+                made.rankings[stage.name] = ranking
             groups.append(formed.nests)
         made.setup.extend(nest for nests in groups for nest in nests if nest.name in constants)
         varying = ([nest for nest in nests if nest.name not in constants] for nests in groups)

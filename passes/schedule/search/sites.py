@@ -11,7 +11,7 @@ from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import MAX_STEPS, Stage, indices, reads_other_cells
 from ocannlc.formats.ir.index import names_in
-from ocannlc.passes.schedule.rewrites.inlining import STORE, Growing, cell_cost, evaluations
+from ocannlc.passes.schedule.rewrites.inlining import STORE, Inliner, cell_cost, evaluations
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted
 from ocannlc.passes.schedule.search.subgraphs import Subgraph
 
@@ -98,22 +98,22 @@ class Sites:
                 yield name
 
     def _grown(self, stage: Stage, taken: tuple[Ref, ...]) -> Stage:
-        growing, reduces = Growing(stage), stage.reduce is not None
+        inliner, reduces = Inliner(stage), stage.reduce is not None
         is_the_rule = self.subgraph.inlined.issuperset(taken)
         for producer in map(self.stages.__getitem__, taken):
-            loads, refused = growing.loads[producer.name].values(), f"{producer.name} cannot be inlined in {stage.name}"
+            loads, refused = inliner.loads[producer.name].values(), f"{producer.name} cannot be inlined in {stage.name}"
             if producer.reduce:
                 if reduces or len(loads) > 1:
                     raise Refuted(f"{refused}, which would then have two reductions")
                 if indices(producer.reduce) and any(n.is_lookup for load in loads for n in names_in(load.index)):
                     raise Refuted(f"{refused}, because its limit or span would depend on a looked-up index")
                 reduces = True
-            if not growing.has_room(producer, 2 * MAX_STEPS):
+            if not inliner.has_room(producer, 2 * MAX_STEPS):
                 raise Refuted(f"{refused}, which would then have over {MAX_STEPS} steps")
-            if not (is_the_rule or growing.keeps_indices_small(producer)):
+            if not (is_the_rule or inliner.keeps_indices_small(producer)):
                 raise Refuted(f"{refused}, whose indices would grow too large")
-            growing.take(producer)
-        if len((grown := growing.finished()).body) > MAX_STEPS:
+            inliner.take(producer)
+        if len((grown := inliner.finished()).body) > MAX_STEPS:
             raise Refuted(f"{stage.name} would have over {MAX_STEPS} steps with {', '.join(taken)} inlined")
         return grown
 

@@ -55,7 +55,7 @@ def _other_loops(kernel: KernelPlan, number: int) -> Iterator[NestChoice]:
     nest, chosen = kernel.nests[number], kernel.choice.nests[number]
     if nest.panelled:
         yield replace(chosen, prefetch=not chosen.prefetch)
-    if nest.stage.reduce and not nest.cost.way.horizontal and not nest.stage.scatters:
+    if nest.stage.reduce and not nest.cost.orientation.horizontal and not nest.stage.scatters:
         if chosen.form.across and chosen.form.down:
             yield replace(chosen, rows_outside=not chosen.rows_outside)
             yield replace(chosen, rolled=not chosen.rolled)

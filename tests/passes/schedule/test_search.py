@@ -48,8 +48,8 @@ def test_every_floor_holds_and_pruning_loses_nothing(seed):
 
 
 def test_exhaustive_search_notices_a_floor_that_is_too_high(monkeypatch):
-    ideal = tiles.Tiles.ideal
-    monkeypatch.setattr(tiles.Tiles, "ideal", lambda *arguments: 1.01 * ideal(*arguments))
+    ideal = tiles.RegisterTiles.ideal
+    monkeypatch.setattr(tiles.RegisterTiles, "ideal", lambda *arguments: 1.01 * ideal(*arguments))
     with pytest.raises(AssertionError, match="lies above a completion"):
         scheduled(einsum("ik;kj=>ij", "48,64", "64,32"), "exhaustive")
 

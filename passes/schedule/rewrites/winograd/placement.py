@@ -16,7 +16,7 @@ from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Storage
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.schedule.dataflow import renamed
 from ocannlc.passes.schedule.memory.arena import plan_memory
-from ocannlc.passes.schedule.rewrites.inlining import Growing
+from ocannlc.passes.schedule.rewrites.inlining import Inliner
 from ocannlc.passes.schedule.rewrites.splitting import reading_split
 from ocannlc.passes.schedule.rewrites.winograd.guards import GuardStage, GuardWriter
 from ocannlc.passes.schedule.rewrites.winograd.transforms import Convolution, Tensor
@@ -115,10 +115,10 @@ class _Placer:
         number, place = self._find(convolution.tiles.name)
         earlier = [nest for kernel in self.kernels[:number] for nest in kernel.nests]
         stored = {nest.stage.name: nest.stage for nest in (*earlier, *self.kernels[number].nests[:place])}
-        growing = Growing(stage)
-        while missing := [name for name in growing.loads if name in convolution.stages and name not in stored]:
-            growing.take(convolution.stages[missing[0]])
-        stage = growing.finished()
+        inliner = Inliner(stage)
+        while missing := [name for name in inliner.loads if name in convolution.stages and name not in stored]:
+            inliner.take(convolution.stages[missing[0]])
+        stage = inliner.finished()
         read = dict.fromkeys(load.tensor for load in stage.loads)
         shapes = {x: (convolution.types[x].shape, stored[x].shape) for x in read if x in convolution.stages}
         stale = [name for name in read if name in self.updates and self._find(self.updates[name])[0] <= number]
