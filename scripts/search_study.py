@@ -1,4 +1,4 @@
-"""Measures the schedule search, for docs/scheduling.md. Run it with nothing else running.
+"""Measures the schedule search, for docs/reference/scheduling.md. Run it with nothing else running.
 
   search_study.py cases              what inlining, one stored site and fission each win
   search_study.py model AFFINE...    the cost model's error, kernel by kernel

@@ -14,7 +14,10 @@ from ocannlc.formats.codec.irfile import read_unit
 from ocannlc.runtime.reference.program import ReferenceProgram
 from tests.support import ROOT
 
-PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+}
 
 
 def blocks(page, language):
@@ -29,7 +32,7 @@ def test_examples(page):
 
 
 @pytest.mark.parametrize(
-    "row", re.findall(r"^\| `(oc\..*?)` \| `(.*?)` \| `?(.*?)`? ?\|$", PAGES["language.md"], re.MULTILINE)
+    "row", re.findall(r"^\| `(oc\..*?)` \| `(.*?)` \| `?(.*?)`? ?\|$", PAGES["docs/guides/language.md"], re.MULTILINE)
 )
 def test_equivalents(row):
     draw = np.random.default_rng(0)
@@ -41,15 +44,29 @@ def test_equivalents(row):
         np.testing.assert_array_equal(got, eval(other, vars(einops) | {"np": np} | arrays), strict=True)
 
 
+def prose(text):
+    return re.sub(r"^```.*?^```", "", text, flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(path):
+    """The anchors that GitHub makes of a page's headings."""
+    headings = re.findall("(?m)^#+ (.*)", prose(path.read_text(encoding="utf-8")))
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links(page):
-    for path, heading in re.findall(r"\]\(([\w/.]*\.md)#?([\w-]*)\)", PAGES[page]):
-        text = (ROOT / ("" if page == "README.md" else "docs") / path).read_text()
-        assert not heading or heading in (found.lower().replace(" ", "-") for found in re.findall("(?m)^#+ (.*)", text))
+    here = ROOT / page
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub("`.*?`", "", prose(PAGES[page]))):
+        target = here.parent / path if path else here
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 def test_the_text_example_runs():
-    program = ReferenceProgram(read_unit(io.BytesIO(blocks("formats.md", "text")[0].encode()), "the example"))
+    program = ReferenceProgram(
+        read_unit(io.BytesIO(blocks("docs/reference/formats.md", "text")[0].encode()), "the example")
+    )
     np.testing.assert_array_equal(program(x=np.ones((4, 20)))["y"], np.full((4, 10), 10))
 
 
@@ -60,5 +77,5 @@ def signature(function):
 
 
 def test_nn_has_the_signatures_that_its_page_shows():
-    shown = dict(re.findall(r"^\| `([a-z]\w*)(\(.*?\))` \|", PAGES["nn.md"], re.MULTILINE))
+    shown = dict(re.findall(r"^\| `([a-z]\w*)(\(.*?\))` \|", PAGES["docs/reference/nn.md"], re.MULTILINE))
     assert shown == {name: signature(getattr(nn, name)) for name in nn.__all__}

@@ -58,7 +58,7 @@ _REMEDIES = {
     }.items()
     for name in names.split()
 }
-_SEE = '; see "From NumPy and einops" in docs/language.md'
+_SEE = '; see "From NumPy and einops" in docs/guides/language.md'
 
 
 def refusal(what: str) -> NoSuchOperator:

@@ -182,7 +182,7 @@ def test_a_mistake_in_a_flag_or_a_variable_is_fatal_even_where_it_is_outranked(m
 
 
 def manual_rows(pattern):
-    found = re.findall(rf"(?m)^\| `({pattern})` \|(.*)\|$", (ROOT / "docs/settings.md").read_text())
+    found = re.findall(rf"(?m)^\| `({pattern})` \|(.*)\|$", (ROOT / "docs/reference/settings.md").read_text())
     return {name: [cell.strip() for cell in cells.split("|")] for name, cells in found}
 
 

@@ -117,7 +117,7 @@ def test_any_names_become_distinct_identifiers():
 
 
 def test_the_manuals_program_runs():
-    page = (ROOT / "docs" / "export.md").read_text()
+    page = (ROOT / "docs/reference/export.md").read_text()
     commands, source = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("sh", "c"))
     write("app.c", source)
     model = {"logits": oc.param("w", output=10) @ oc.input("x", "1|784")}

@@ -18,7 +18,7 @@ from tests.support import ROOT
 from tests.support.programs import run_onnxruntime
 
 PASSING = 1874
-MANUAL = (ROOT / "docs/onnx.md").read_text()
+MANUAL = (ROOT / "docs/reference/onnx.md").read_text()
 
 # the cases that may be refused: the reason
 REFUSALS = {
@@ -112,5 +112,7 @@ def test_the_standard_runner_accepts_the_back_end():
 
 
 def test_the_manual_lists_the_operators():
-    assert with_current_table(MANUAL) == MANUAL, "run `python -m ocannlc.passes.frontend.onnx.table docs/onnx.md`"
+    assert with_current_table(MANUAL) == MANUAL, (
+        "run `python -m ocannlc.passes.frontend.onnx.table docs/reference/onnx.md`"
+    )
     assert set(re.findall(r"\w+", MANUAL.partition("<!-- operators")[2].partition("<!-- end")[0])) >= SUPPORTED
