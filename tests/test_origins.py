@@ -14,8 +14,8 @@ from ocannlc.bench.calls import program_digest
 from ocannlc.formats.codec import binary
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.ir.origins import places_of
-from ocannlc.formats.ir.scheduled import describe_kernels
 from ocannlc.formats.ir.text.document import read_text, show_text
+from ocannlc.passes.common.describe import describe_kernels
 from tests.support import shell, write
 from tests.support.long_graphs import Onnx
 

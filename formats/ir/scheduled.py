@@ -1,21 +1,18 @@
 """The scheduled stage: fused stages, and plain records of how each one is run and stored."""
 
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from math import prod
 from typing import Literal
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
-from ocannlc.formats.ir.affine import Check, Dot, Load, Stage
+from ocannlc.formats.ir.affine import Check, Load, Stage
 from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.layout import Layout
-from ocannlc.formats.ir.origins import Origins, kernel_sources
 from ocannlc.formats.ir.program import Port, Role, Shape, Update, Weight
-from ocannlc.formats.ir.traffic import traffic
 from ocannlc.formats.targets.machine import Cpu
 
 ALIGNMENT = 64
@@ -222,70 +219,6 @@ def followed_axes(load: Load, dimensions: tuple[int, ...]) -> tuple[int, ...] | 
             return None
         found.append(axis.name.number)
     return tuple(found)
-
-
-def _block_instructions(nest: Nest, blocking: Blocking) -> str:
-    """The type and width of a thread's arithmetic and, for a product, its register tile."""
-    stage, tiling, reduce = nest.stage, nest.tiling, nest.stage.reduce
-    dtype = (reduce or stage).dtype
-    label = f"{dtype}x{blocking.width}"
-    if isinstance(reduce, Dot):
-        label = f"{'fma' if dtype.is_float else 'mul+add'}.{label} {tiling.rows}x{tiling.vectors}"
-    shares = blocking.across > 1 and any(name.is_reduced for name in tiling.across)
-    return f"{label} reduce.{blocking.across}" if shares else label
-
-
-def _instructions(kernel: Kernel, nest: Nest, cpu: Cpu) -> str:
-    """The type and lanes of a nest's arithmetic and, for a product, its instruction and its largest register tile."""
-    stage, tiling, reduce, lanes = nest.stage, nest.tiling, nest.stage.reduce, lanes_of(nest.stage, cpu)
-    extents = stage.extents | {RESULT.axis(axis): tile for axis, (_, tile) in zip(nest.bound, kernel.grid, strict=True)}
-    rows, columns = (prod(extents[name] for name in run) for run in (tiling.down, tiling.across))
-    dtype = (reduce or stage).dtype
-    if not reduce and any(step.dtype is dtype.widened for step in stage.body):
-        dtype = dtype.widened
-    vector = f"{dtype}x{lanes}" if columns > 1 else f"{dtype}x1" if reduce and dtype.is_narrow else "scalar"
-    if not isinstance(reduce, Dot):
-        return vector
-    instruction = "dpbf16" if reduce.pairs else "fma" if cpu.has_fma and dtype.is_float else "mul+add"
-    return f"{instruction}.{vector} {min(tiling.rows, rows)}x{min(tiling.vectors, -(-columns // lanes))}"
-
-
-def _labeller(program: Scheduled, entry: Entry) -> Callable[[Kernel, Nest], str]:
-    if isinstance(target := program.target, Cpu):
-        return lambda kernel, nest: _instructions(kernel, nest, target)
-    from ocannlc.formats.ir import staging
-
-    homes = staging.homes_of(program, entry)
-
-    def label(kernel: Kernel, nest: Nest) -> str:
-        assert nest.blocking
-        staged = nest.blocking.depth
-        return (
-            staging.product_label(kernel, nest, target, homes) if staged else _block_instructions(nest, nest.blocking)
-        )
-
-    return label
-
-
-def _described(kernel: Kernel, label: Callable[[Kernel, Nest], str], lasting: Collection[Ref]) -> KernelInfo:
-    labels = dict.fromkeys(label(kernel, nest) for nest in kernel.nests if not nest.tiling.conditional)
-    # Conditional nests do next to nothing in an ordinary call.
-    usual = [nest.stage for nest in kernel.nests if not nest.tiling.conditional]
-    flops = sum((4 if stage.dot.pairs else 2) * prod(stage.extents.values()) for stage in usual if stage.dot)
-    stages = tuple(str(nest.stage.name) for nest in kernel.nests)
-    instructions, flops = ", ".join(labels), min(flops, 1 << 62)
-    scratch, updates = ({n.stage.name for n in kernel.nests if n.storage.space == s} for s in ("scratch", "weight"))
-    moved = traffic(usual, scratch, updates)
-    sizes = moved.total(), sum(size for name, size in moved.items() if name in lasting)
-    return KernelInfo(kernel.name, stages, instructions, kernel.tasks, flops, kernel.setup, kernel.cycles, *sizes)
-
-
-def describe_kernels(program: Scheduled, entry: Entry, origins: Origins) -> tuple[KernelInfo, ...]:
-    lasting = {weight.tensor for weight in program.weights}
-    lasting.update(nest.stage.name for _, nest in entry.nests() if nest.storage.space == "constant")
-    label = _labeller(program, entry)
-    kernels = zip(entry.kernels, kernel_sources(entry, program.weights, origins), strict=True)
-    return tuple(replace(_described(kernel, label, lasting), **sources._asdict()) for kernel, sources in kernels)
 
 
 def without_schedule(program: Scheduled) -> affine.Affine:

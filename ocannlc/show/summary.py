@@ -10,9 +10,10 @@ from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.origins import Origins
 from ocannlc.formats.ir.program import Port, Weight
 from ocannlc.formats.ir.rows import KIND_NAMES, in_memory_order
-from ocannlc.formats.ir.scheduled import KernelInfo, Scheduled, describe_kernels
+from ocannlc.formats.ir.scheduled import KernelInfo, Scheduled
 from ocannlc.formats.ir.sizes import Named
 from ocannlc.formats.ir.unit import Unit
+from ocannlc.passes.common.describe import describe_kernels
 
 Summary = dict[str, Any]
 

@@ -13,11 +13,12 @@ from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.ir.objects import Kept, Object, Placement, Plan
 from ocannlc.formats.ir.origins import Origins
 from ocannlc.formats.ir.program import GRADIENTS
-from ocannlc.formats.ir.scheduled import Entry, Scheduled, aligned, describe_kernels, without_schedule
+from ocannlc.formats.ir.scheduled import Entry, Scheduled, aligned, without_schedule
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.formats.tensors.memory import allocate
 from ocannlc.formats.tensors.narrowing import initial_cells
 from ocannlc.formats.tensors.weights import store
+from ocannlc.passes.common.describe import describe_kernels
 
 
 def _place_weights(program: Scheduled) -> tuple[tuple[Placement, ...], int]:

@@ -24,10 +24,11 @@ from ocannlc.check.comparison import check_outputs
 from ocannlc.check.tolerances import default_tolerance, output_tolerances
 from ocannlc.formats.config.settings import ConfigWarning, Request, resolve
 from ocannlc.formats.errors import CheckError, InputError
-from ocannlc.formats.ir.scheduled import KernelInfo, describe_kernels
+from ocannlc.formats.ir.scheduled import KernelInfo
 from ocannlc.formats.results.trace import Trace
 from ocannlc.formats.targets.host import usable_cores
 from ocannlc.formats.targets.machine import LEVELS
+from ocannlc.passes.common.describe import describe_kernels
 from ocannlc.runtime.inputs import Supplied
 from tests.support import CLASSIFIER, inputs_for, shell, stages, write
 

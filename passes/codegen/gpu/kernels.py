@@ -13,13 +13,13 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.ir.index import ZERO, Index, axis, unflatten
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest
-from ocannlc.formats.ir.staging import as_staged
 from ocannlc.passes.codegen.common.jobs import EntryTensors, Ragged, task_shapes
 from ocannlc.passes.codegen.gpu.access import Buffer, in_shared
 from ocannlc.passes.codegen.gpu.body import GpuBody
 from ocannlc.passes.codegen.gpu.nests import PlainNest
 from ocannlc.passes.codegen.gpu.printer import Printer
 from ocannlc.passes.codegen.gpu.products import StagedProduct
+from ocannlc.passes.common.operand_moves import as_staged
 
 Place = tuple[Literal["weight", "constant", "arena", "port"], int]
 

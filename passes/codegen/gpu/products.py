@@ -11,14 +11,7 @@ from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.index import ZERO, Index, axis
-from ocannlc.formats.ir.staging import (
-    Part,
-    block_threads,
-    block_tile,
-    instruction_of,
-    limits_terms,
-    operands_of,
-)
+from ocannlc.formats.ir.staging import block_threads, block_tile, instruction_of
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Point
 from ocannlc.passes.codegen.gpu import ptx
 from ocannlc.passes.codegen.gpu.access import Buffer
@@ -26,6 +19,7 @@ from ocannlc.passes.codegen.gpu.body import GpuBody
 from ocannlc.passes.codegen.gpu.fragments import Run, WarpTile
 from ocannlc.passes.codegen.gpu.printer import all_of
 from ocannlc.passes.codegen.gpu.staging import Staged
+from ocannlc.passes.common.operand_moves import Part, limits_terms, operands_of
 
 _MOST_UNROLLED = 16
 

@@ -16,9 +16,9 @@ from ocannlc.formats.errors import CheckError, FormatError
 from ocannlc.formats.ir import legality
 from ocannlc.formats.ir.affine import Dot
 from ocannlc.formats.ir.axes import RESULT
-from ocannlc.formats.ir.scheduled import describe_kernels
 from ocannlc.formats.ir.unit import verify
 from ocannlc.formats.targets.gpu_machines import MACHINES, machine_like, named_machine
+from ocannlc.passes.common.describe import describe_kernels
 from ocannlc.passes.schedule.gpu.pricing import NestCost
 from ocannlc.passes.schedule.search.model import GpuModel
 from ocannlc.passes.schedule.tuning.neighbours import applied, moves_around

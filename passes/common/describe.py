@@ -1,0 +1,116 @@
+"""What `show` and `bench` say of each kernel: its instructions, its arithmetic and its traffic."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from itertools import product
+from math import prod
+
+from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.axes import GRID, RESULT
+from ocannlc.formats.ir.gpu import Blocking, Gpu
+from ocannlc.formats.ir.index import ZERO, axis
+from ocannlc.formats.ir.layout import row_major
+from ocannlc.formats.ir.origins import Origins, kernel_sources
+from ocannlc.formats.ir.scheduled import Entry, Kernel, KernelInfo, Nest, Scheduled, Target, lanes_of
+from ocannlc.formats.ir.staging import block_tile, instruction_of
+from ocannlc.formats.targets.machine import Cpu
+from ocannlc.passes.common.operand_moves import Homes, Part, as_staged, operands_of
+from ocannlc.passes.common.traffic import traffic
+
+_MOST_FLOPS = 1 << 62
+
+
+def describe_kernels(program: Scheduled, entry: Entry, origins: Origins) -> tuple[KernelInfo, ...]:
+    lasting = {weight.tensor for weight in program.weights}
+    lasting.update(nest.stage.name for _, nest in entry.nests() if nest.storage.space == "constant")
+    homes = _homes(program, entry)
+    kernels = zip(entry.kernels, kernel_sources(entry, program.weights, origins), strict=True)
+    return tuple(
+        replace(_described(kernel, program.target, homes, lasting), **sources._asdict()) for kernel, sources in kernels
+    )
+
+
+def _described(kernel: Kernel, target: Target, homes: Homes, lasting: Collection[Ref]) -> KernelInfo:
+    # Conditional nests do next to nothing in an ordinary call.
+    usual = [nest for nest in kernel.nests if not nest.tiling.conditional]
+    stages = [nest.stage for nest in usual]
+    flops = sum((4 if stage.dot.pairs else 2) * prod(stage.extents.values()) for stage in stages if stage.dot)
+    scratch, updates = ({n.stage.name for n in kernel.nests if n.storage.space == s} for s in ("scratch", "weight"))
+    moved = traffic(stages, scratch, updates)
+    return KernelInfo(
+        kernel.name,
+        stages=tuple(str(nest.stage.name) for nest in kernel.nests),
+        instructions=", ".join(dict.fromkeys(_label(kernel, nest, target, homes) for nest in usual)),
+        tasks=kernel.tasks,
+        flops=min(flops, _MOST_FLOPS),
+        setup=kernel.setup,
+        cycles=kernel.cycles,
+        bytes=moved.total(),
+        weight_bytes=sum(size for name, size in moved.items() if name in lasting),
+    )
+
+
+def _label(kernel: Kernel, nest: Nest, target: Target, homes: Homes) -> str:
+    if isinstance(target, Cpu):
+        return _cpu_label(kernel, nest, target)
+    assert nest.blocking
+    return _staged_label(kernel, nest, target, homes) if nest.blocking.depth else _thread_label(nest, nest.blocking)
+
+
+def _cpu_label(kernel: Kernel, nest: Nest, cpu: Cpu) -> str:
+    """The type and lanes of a nest's arithmetic and, for a product, its instruction and its largest register tile."""
+    stage, tiling, reduce, lanes = nest.stage, nest.tiling, nest.stage.reduce, lanes_of(nest.stage, cpu)
+    extents = stage.extents | {RESULT.axis(n): tile for n, (_, tile) in zip(nest.bound, kernel.grid, strict=True)}
+    rows, columns = (prod(extents[name] for name in run) for run in (tiling.down, tiling.across))
+    dtype = (reduce or stage).dtype
+    if not reduce and any(step.dtype is dtype.widened for step in stage.body):
+        dtype = dtype.widened
+    vector = f"{dtype}x{lanes}" if columns > 1 else f"{dtype}x1" if reduce and dtype.is_narrow else "scalar"
+    if not stage.dot:
+        return vector
+    instruction = "dpbf16" if stage.dot.pairs else "fma" if cpu.has_fma and dtype.is_float else "mul+add"
+    return f"{instruction}.{vector} {min(tiling.rows, rows)}x{min(tiling.vectors, -(-columns // lanes))}"
+
+
+def _thread_label(nest: Nest, blocking: Blocking) -> str:
+    """The type and width of a thread's arithmetic and, for a product, its register tile."""
+    stage, tiling, reduce = nest.stage, nest.tiling, nest.stage.reduce
+    dtype = (reduce or stage).dtype
+    label = f"{dtype}x{blocking.width}"
+    if stage.dot:
+        label = f"{'fma' if dtype.is_float else 'mul+add'}.{label} {tiling.rows}x{tiling.vectors}"
+    shares = blocking.across > 1 and any(name.is_reduced for name in tiling.across)
+    return f"{label} reduce.{blocking.across}" if shares else label
+
+
+def _staged_label(kernel: Kernel, nest: Nest, gpu: Gpu, homes: Homes) -> str:
+    """The arithmetic, a block's rows, columns and terms, and the instructions that move the operands."""
+    tiling, blocking = nest.tiling, nest.blocking
+    assert blocking and nest.stage.reduce
+    unit, dtype, staged = instruction_of(blocking), nest.stage.reduce.dtype, as_staged(nest.stage, tiling, blocking)
+    operands = [o for part in _parts(kernel, nest) for o in operands_of(staged, tiling, blocking, part, gpu, homes)]
+    words = [unit.label(gpu.arch) if unit else f"{'fma' if dtype.is_float else 'mul+add'}.{dtype}"]
+    words.append("x".join(map(str, (*block_tile(tiling, blocking), blocking.depth))))
+    words += ["ldmatrix"] if any(operand.by_ldmatrix for operand in operands) else []
+    words += ["cp.async"] if any(operand.is_async for operand in operands) else []
+    return " ".join(words)
+
+
+def _parts(kernel: Kernel, nest: Nest) -> Iterator[Part]:
+    """What each kind of task runs of a nest. A short last tile of the grid has code of its own."""
+    choices = [
+        [(tile, axis(GRID.axis(n), extent // tile) * tile), (extent % tile, ZERO + extent // tile * tile)]
+        for n, (extent, tile) in enumerate(kernel.grid)
+    ]
+    names = [RESULT.axis(bound) for bound in nest.bound]
+    for chosen in product(*choices):
+        extents = nest.stage.extents | {name: size for name, (size, _) in zip(names, chosen, strict=True)}
+        if all(extents.values()):
+            yield Part(extents, {name: origin for name, (_, origin) in zip(names, chosen, strict=True)})
+
+
+def _homes(program: Scheduled, entry: Entry) -> Homes:
+    homes = {w.tensor: (w.shape, layout) for w, layout in zip(program.weights, program.layouts, strict=True)}
+    homes |= {port.tensor: (port.shape, row_major(len(port.shape))) for port in entry.inputs}
+    kept = (nest for _, nest in entry.nests() if nest.storage.space != "scratch")
+    return homes | {nest.stage.name: (nest.stage.shape, nest.storage.layout) for nest in kept}
