@@ -25,9 +25,13 @@ _SOURCES = {"rule": "the fixed rule", "model": "the cost model", "measure": "tim
 
 def form_text(form: Form) -> str:
     parts = [f"lanes across {' '.join(form.across)}" if form.across else "scalar"]
-    parts += [f"rows down {' '.join(form.down)}"] if form.down else []
-    parts += [f"{'a copy' if form.copied else 'the weight'} in panels of {form.panels}"] if form.panels else []
-    return ", ".join(parts + [f"rows copied in panels of {form.row_panels}"] * bool(form.row_panels))
+    if form.down:
+        parts.append(f"rows down {' '.join(form.down)}")
+    if form.panels:
+        parts.append(f"{'a copy' if form.copied else 'the weight'} in panels of {form.panels}")
+    if form.row_panels:
+        parts.append(f"rows copied in panels of {form.row_panels}")
+    return ", ".join(parts)
 
 
 def _counters(tally: Tally) -> str:
@@ -80,11 +84,9 @@ def _sites(nest: FormedNest[Any], solution: Solution, told: set[Ref]) -> Iterato
             case str(reason):
                 yield f"refuted: {reason}"
             case (floor, cycles) if inlined in cycles:
-                other = (
-                    f"{cycles[not inlined]:.0f}"
-                    if (not inlined) in cycles
-                    else f"at least {max(floor, cycles[inlined]):.0f}"
-                )
+                other = f"at least {max(floor, cycles[inlined]):.0f}"
+                if (not inlined) in cycles:
+                    other = f"{cycles[not inlined]:.0f}"
                 yield (
                     f"site: {site} is {'inlined' if inlined else 'stored'}, for {cycles[inlined]:.0f} cycles "
                     f"in the nests that it touches; {'stored' if inlined else 'inlined'}, they take {other}"
@@ -105,10 +107,12 @@ def _against_fusion(kernel: KernelPlan, solution: Solution) -> Iterator[str]:
 
 def _kernel(kernel: Kernel, planned: KernelPlan, solution: Solution, note: str) -> Iterator[str]:
     grid = " x ".join(f"{extent} by {tile}" for extent, tile in kernel.grid)
-    tasks = f"{kernel.tasks} tasks, {grid}" if grid else "one task"
     if kernel.threads:
-        tasks = f"{kernel.tasks} blocks of {kernel.threads} threads{f', {grid}' * bool(grid)}"
-    yield f"{kernel.name}: {'setup, ' * kernel.setup}{tasks}; {_cycles(kernel, planned)}"
+        tasks = f"{kernel.tasks} blocks of {kernel.threads} threads"
+    else:
+        tasks = f"{kernel.tasks} tasks" if grid else "one task"
+    facts = ", ".join(filter(None, ["setup" if kernel.setup else "", tasks, grid]))
+    yield f"{kernel.name}: {facts}; {_cycles(kernel, planned)}"
     if note:
         yield f"  {note}"
     tally = Tally()
@@ -135,7 +139,7 @@ def _entry(entry: Entry, subgraphs: list[Placed], firsts: dict[Key, Ref], notes:
                 yield "; ".join(filter(None, [f"  {kernel.name}: {_cycles(kernel, planned)}", notes[kernel.name]]))
             continue
         firsts[solution.key] = placed.subgraph.names[0]
-        yield f"{place}: chosen by {_SOURCES[solution.chosen_by]}{', and replayed' * solution.replayed}"
+        yield f"{place}: chosen by {_SOURCES[solution.chosen_by]}{', and replayed' if solution.replayed else ''}"
         for kernel, planned in pairs:
             yield from (f"  {line}" for line in _kernel(kernel, planned, solution, notes[kernel.name]))
 
