@@ -5,9 +5,13 @@ one nest and no grid has a block for each tile. Otherwise a block is a task of t
 tile of the task's part of each nest, with a barrier after each nest, and scratch is its shared memory.
 """
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from ocannlc.formats.frozen import frozen
+
+if TYPE_CHECKING:
+    from ocannlc.formats.ir.scheduled import Tiling
+    from ocannlc.formats.targets.matrix import Instruction
 
 Backend = Literal["opencl", "cuda", "hip", "metal"]
 
@@ -43,6 +47,24 @@ class Blocking:
     instruction: str = ""
     # Whether the rows in shared memory are swizzled. Otherwise they are padded.
     swizzled: bool = False
+
+    @property
+    def unit(self) -> "Instruction | None":
+        """The matrix instruction that `instruction` names."""
+        if not self.instruction:
+            return None
+        from ocannlc.formats.targets.matrix import INSTRUCTIONS
+
+        return INSTRUCTIONS[self.instruction]
+
+    @property
+    def threads(self) -> int:
+        return self.down * self.across * (unit.warp if (unit := self.unit) else 1)
+
+    def tile(self, tiling: "Tiling") -> tuple[int, int]:
+        """The rows and columns of the result that a block computes at a time."""
+        rows, columns = (unit.rows, unit.columns) if (unit := self.unit) else (1, self.width)
+        return self.down * tiling.rows * rows, self.across * tiling.vectors * columns
 
 
 @frozen

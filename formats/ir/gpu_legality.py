@@ -1,20 +1,119 @@
 """What a GPU asks of a schedule, beyond the rules that every target shares."""
 
-from math import prod
+from math import gcd, prod
 
-from ocannlc.formats.ir import staging
-from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.affine import (
+    Dot,
+    Stage,
+    dependencies,
+)
 from ocannlc.formats.ir.axes import REDUCED
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.scheduled import Kernel, Nest, Tiling, aligned
+from ocannlc.formats.targets.matrix import INSTRUCTIONS, takes
 
 WIDTHS = (1, 2, 4, 8, 16)
+CHUNK = 16
+"""The bytes of the widest load, and of one row of an `ldmatrix`."""
+BANK_CHUNKS = 8
+MOST_BUFFERS = 8
+MOST_SUMS = 256
+
+
+@frozen
+class SharedTile:
+    """One operand's cells in one buffer of shared memory: `outer` rows or columns of the result, by `depth` terms."""
+
+    dtype: DType
+    outer: int
+    depth: int
+    terms_inner: bool
+    swizzled: bool
+
+    @property
+    def chunks(self) -> int:
+        """The chunks from one line to the next. An odd number of them spreads eight lines over all the banks."""
+        used = -(-(self.depth if self.terms_inner else self.outer) * self.dtype.size // CHUNK)
+        return used if self.swizzled else used | 1
+
+    @property
+    def swizzle(self) -> tuple[int, int]:
+        """`period` and `phases`: in a line, chunk `c` is kept at `c ^ line // period % phases`."""
+        phases = gcd(self.chunks, BANK_CHUNKS)
+        return BANK_CHUNKS // phases, phases
+
+    @property
+    def bytes(self) -> int:
+        return (self.outer if self.terms_inner else self.depth) * self.chunks * CHUNK
+
+
+def sides(stage: Stage, tiling: Tiling) -> tuple[int, int] | None:
+    """The operand that is the same for every column, and the one that is the same for every row."""
+    if not stage.dot:
+        return None
+    varies, (one, other) = dependencies(stage.body), stage.dot.operands
+    for first, second in ((one, other), (other, one)):
+        if varies[first].isdisjoint(tiling.across) and varies[second].isdisjoint(tiling.down):
+            return first, second
+    return None
+
+
+def staged_types(stage: Stage, blocking: Blocking) -> tuple[DType, DType]:
+    assert stage.reduce
+    unit = blocking.unit
+    return unit.types if unit else (stage.reduce.dtype, stage.reduce.dtype)
+
+
+def _staging_bytes(stage: Stage, tiling: Tiling, blocking: Blocking) -> int:
+    """The size of all the buffers of both operands, however they lie in memory."""
+    orders = (False, True) if blocking.instruction else (False,)
+    return blocking.buffers * sum(
+        max(SharedTile(dtype, outer, blocking.depth, order, blocking.swizzled).bytes for order in orders)
+        for dtype, outer in zip(staged_types(stage, blocking), blocking.tile(tiling), strict=True)
+    )
+
+
+def accumulators(tiling: Tiling, blocking: Blocking) -> int:
+    """How many sums one thread keeps."""
+    return prod(blocking.tile(tiling)) // blocking.threads
+
+
+def product_problem(stage: Stage, tiling: Tiling, blocking: Blocking, gpu: Gpu) -> str | None:
+    """Why a stage cannot be run with a blocking that has a depth."""
+    reduce = stage.reduce
+    if not isinstance(reduce, Dot) or reduce.arithmetic.is_narrow:
+        return "only a sum of products in 32 bits or more is staged"
+    if any(not name.is_result for name in tiling.across + tiling.down) or not (operands := sides(stage, tiling)):
+        return "a staged product needs one operand that its columns share, and one that its rows share"
+    limited = reduce.limit.index.names() if reduce.limit else set()
+    if any(name.is_reduced for name in limited) and not limited.isdisjoint(tiling.across + tiling.down):
+        return "its limit differs between the cells that share a term"
+    if min(blocking.across, blocking.down, blocking.depth, tiling.rows, tiling.vectors) < 1:
+        return "a staged product has at least one thread, one cell and one term"
+    if not 1 <= blocking.buffers <= MOST_BUFFERS or blocking.width not in (1, 2, 4):
+        return f"a staged product has 1 to {MOST_BUFFERS} buffers, and a width of 1, 2 or 4"
+    if blocking.instruction:
+        if not (unit := INSTRUCTIONS.get(blocking.instruction)) or not unit.runs_on(gpu):
+            return f"{gpu.arch} has no instruction {blocking.instruction}"
+        if not takes(unit, stage, operands):
+            return f"{unit.name} cannot take its operands exactly"
+        if blocking.depth % unit.depth or blocking.width != 1:
+            return f"{unit.name} needs a depth that is a multiple of {unit.depth}, and a width of 1"
+    if (threads := blocking.threads) > gpu.most_threads:
+        return f"it needs {threads} threads, and a block has at most {gpu.most_threads}"
+    if accumulators(tiling, blocking) > MOST_SUMS:
+        return f"a thread keeps at most {MOST_SUMS} sums"
+    if (needed := _staging_bytes(stage, tiling, blocking)) > gpu.shared_bytes:
+        return f"it needs {needed} bytes of shared memory, and a block has {gpu.shared_bytes}"
+    return None
 
 
 def work_bytes(stage: Stage, tiling: Tiling, blocking: Blocking) -> int:
     """The shared memory that a nest needs while it runs, after its kernel's scratch."""
     if blocking.depth:
-        return staging.shared_bytes(stage, tiling, blocking)
+        return _staging_bytes(stage, tiling, blocking)
     if stage.reduce and blocking.across > 1 and any(name.is_reduced for name in tiling.across):
         return blocking.across * blocking.down * tiling.rows * max(stage.reduce.dtype.size, 4)
     return 0
@@ -24,7 +123,7 @@ def blocking_problem(stage: Stage, tiling: Tiling, blocking: Blocking, gpu: Gpu)
     if min(blocking.across, blocking.down, blocking.buffers) < 1 or blocking.depth < 0 or blocking.width not in WIDTHS:
         return f"a block has at least one row of one thread, and a width that is one of {WIDTHS}"
     if blocking.depth:
-        return staging.product_problem(stage, tiling, blocking, gpu)
+        return product_problem(stage, tiling, blocking, gpu)
     if blocking.instruction or blocking.swizzled or blocking.buffers > 1:
         return "only a product with a depth has an instruction, buffers or a swizzle"
     if (threads := blocking.across * blocking.down) > gpu.most_threads:
@@ -61,13 +160,13 @@ def nest_problem(kernel: Kernel, nest: Nest, gpu: Gpu) -> str | None:
         return f"a GPU sums products in f32 or f64, and this one needs a processor's {dot.arithmetic} arithmetic"
     if problem := blocking_problem(nest.stage, nest.tiling, nest.blocking, gpu):
         return problem
-    if (threads := staging.block_threads(nest.blocking)) != kernel.threads:
+    if (threads := nest.blocking.threads) != kernel.threads:
         return f"its blocking has {threads} threads, and its kernel {kernel.threads}"
     return None
 
 
 def shared_bytes(kernel: Kernel) -> int:
-    """For a kernel whose nests have no problem."""
+    """The shared memory that a kernel needs, if its nests have no problem."""
     scratch = (n.storage.offset + kernel.stored_bytes(n) for n in kernel.nests if n.storage.space == "scratch")
     work = (work_bytes(nest.stage, nest.tiling, nest.blocking) for nest in kernel.nests if nest.blocking)
     return aligned(max(scratch, default=0)) + max(work, default=0)

@@ -193,11 +193,10 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
 
 def tiles_of(stage: Stage, tiling: Tiling, blocking: Blocking) -> int:
     """How many tiles of a block cover a stage."""
-    from ocannlc.formats.ir.staging import block_tile
 
     cells = {RESULT.axis(n): size for n, size in enumerate(stage.shape) if n or not stage.scatters}
     rows, columns = (prod([cells.pop(name, 1) for name in run]) for run in (tiling.down, tiling.across))
-    height, width = block_tile(tiling, blocking)
+    height, width = blocking.tile(tiling)
     return -(-rows // height) * -(-columns // width) * prod(cells.values())
 
 

@@ -1,4 +1,4 @@
-"""Matrix instructions as a table, and which of them a stage can use. `staging` says what a blocking needs."""
+"""Matrix instructions as a table, and which of them a stage can use."""
 
 from collections.abc import Iterator
 

@@ -12,9 +12,8 @@ from ocannlc.formats.ir.index import ZERO, axis
 from ocannlc.formats.ir.layout import row_major
 from ocannlc.formats.ir.origins import Origins, kernel_sources
 from ocannlc.formats.ir.scheduled import Entry, Kernel, KernelInfo, Nest, Scheduled, Target, lanes_of
-from ocannlc.formats.ir.staging import block_tile, instruction_of
 from ocannlc.formats.targets.machine import Cpu
-from ocannlc.passes.common.operand_moves import Homes, Part, as_staged, operands_of
+from ocannlc.passes.common.staging import Homes, Part, as_staged, operands_of
 from ocannlc.passes.common.traffic import traffic
 
 _MOST_FLOPS = 1 << 62
@@ -87,10 +86,10 @@ def _staged_label(kernel: Kernel, nest: Nest, gpu: Gpu, homes: Homes) -> str:
     """The arithmetic, a block's rows, columns and terms, and the instructions that move the operands."""
     tiling, blocking = nest.tiling, nest.blocking
     assert blocking and nest.stage.reduce
-    unit, dtype, staged = instruction_of(blocking), nest.stage.reduce.dtype, as_staged(nest.stage, tiling, blocking)
+    unit, dtype, staged = blocking.unit, nest.stage.reduce.dtype, as_staged(nest.stage, tiling, blocking)
     operands = [o for part in _parts(kernel, nest) for o in operands_of(staged, tiling, blocking, part, gpu, homes)]
     words = [unit.label(gpu.arch) if unit else f"{'fma' if dtype.is_float else 'mul+add'}.{dtype}"]
-    words.append("x".join(map(str, (*block_tile(tiling, blocking), blocking.depth))))
+    words.append("x".join(map(str, (*blocking.tile(tiling), blocking.depth))))
     words += ["ldmatrix"] if any(operand.by_ldmatrix for operand in operands) else []
     words += ["cp.async"] if any(operand.is_async for operand in operands) else []
     return " ".join(words)

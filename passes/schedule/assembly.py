@@ -91,9 +91,8 @@ def _nests(
 def _threads(nest: Nest) -> int:
     if not nest.blocking:
         return 0
-    from ocannlc.formats.ir.staging import block_threads
 
-    return block_threads(nest.blocking)
+    return nest.blocking.threads
 
 
 def _title(nests: Sequence[Nest], reductions: Collection[Ref]) -> Ref:

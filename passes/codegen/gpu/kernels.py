@@ -19,7 +19,7 @@ from ocannlc.passes.codegen.gpu.body import GpuBody
 from ocannlc.passes.codegen.gpu.nests import PlainNest
 from ocannlc.passes.codegen.gpu.printer import Printer
 from ocannlc.passes.codegen.gpu.products import StagedProduct
-from ocannlc.passes.common.operand_moves import as_staged
+from ocannlc.passes.common.staging import as_staged
 
 Place = tuple[Literal["weight", "constant", "arena", "port"], int]
 

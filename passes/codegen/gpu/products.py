@@ -11,7 +11,6 @@ from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.index import ZERO, Index, axis
-from ocannlc.formats.ir.staging import block_threads, block_tile, instruction_of
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Point
 from ocannlc.passes.codegen.gpu import ptx
 from ocannlc.passes.codegen.gpu.access import Buffer
@@ -19,7 +18,7 @@ from ocannlc.passes.codegen.gpu.body import GpuBody
 from ocannlc.passes.codegen.gpu.fragments import Run, WarpTile
 from ocannlc.passes.codegen.gpu.printer import all_of
 from ocannlc.passes.codegen.gpu.staging import Staged
-from ocannlc.passes.common.operand_moves import Part, limits_terms, operands_of
+from ocannlc.passes.common.staging import Part, limits_terms, operands_of
 
 _MOST_UNROLLED = 16
 
@@ -68,7 +67,7 @@ class StagedProduct:
         homes = {tensor: (slot.shape, slot.layout) for tensor, slot in job.slots if not slot.tiled}
         self.operands = operands_of(job.stage, job.tiling, blocking, part, self.out.gpu, homes)
         self.terms = prod(body.reduce.extents)
-        self.sizes = dict(zip((ROW, COLUMN), block_tile(job.tiling, blocking), strict=True))
+        self.sizes = dict(zip((ROW, COLUMN), blocking.tile(job.tiling), strict=True))
         self.counts = body.tile_counts(self.sizes[ROW], self.sizes[COLUMN])
 
     def _needed(self, at: Mapping[AxisName, Index]) -> Index:
@@ -166,11 +165,11 @@ class StagedProduct:
                 body.store(points)
 
     def write(self, tile_numbers: dict[AxisName, Index]) -> None:
-        out, blocking, unit = self.out, self.blocking, instruction_of(self.blocking)
+        out, blocking, unit = self.out, self.blocking, self.blocking.unit
         at = {name: number * self.sizes.get(name, 1) for name, number in tile_numbers.items()}
         tile = WarpTile(self.body, blocking, unit) if unit else _ThreadTile(self.body, blocking)
         # A block may have more threads than this nest has sums for. They help to fetch.
-        working = out.within([(out.thread, block_threads(blocking))])
+        working = out.within([(out.thread, blocking.threads)])
         self._pipeline(at, tile, working)
         for run in tile.runs():
             self._store(at, run, working)

@@ -11,14 +11,14 @@ from ocannlc.formats.ir.affine import Apply, inputs, reachable
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.gpu_legality import CHUNK
 from ocannlc.formats.ir.index import Index, unflatten
-from ocannlc.formats.ir.staging import CHUNK
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Point
 from ocannlc.passes.codegen.gpu import ptx
 from ocannlc.passes.codegen.gpu.access import Buffer, in_shared
 from ocannlc.passes.codegen.gpu.body import GpuBody
 from ocannlc.passes.codegen.gpu.printer import Value, all_of
-from ocannlc.passes.common.operand_moves import Operand, copied, limits_terms
+from ocannlc.passes.common.staging import Operand, copied, limits_terms
 
 Spot = tuple[Index, Index]
 """A row or column within the block's tile, and a term within its depth."""

@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from ocannlc.formats.ir import staging
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.gpu_legality import work_bytes
 from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.formats.targets.gpu_machines import GpuMachine
 from ocannlc.formats.targets.matrix import Instruction
+from ocannlc.passes.common import staging
 
 # Threads down and across, and then a thread's rows, vectors and width.
 _THREADS = ((16, 16), (8, 16), (16, 8), (8, 8), (32, 4), (4, 32))
@@ -58,11 +58,11 @@ def leaf_of(stage: Stage, tiling: Tiling, blocking: Blocking) -> Leaf:
 
 def family_of(*leaves: Leaf) -> Family:
     rows, vectors, blocking, *_ = leaves[0]
-    return Family(*staging.block_tile(Tiling((), vectors, (), rows), blocking), staging.block_threads(blocking), leaves)
+    return Family(*blocking.tile(Tiling((), vectors, (), rows)), blocking.threads, leaves)
 
 
 def refusal(leaf: Leaf, machine: GpuMachine) -> str | None:
-    gpu, threads = machine.gpu, staging.block_threads(leaf.blocking)
+    gpu, threads = machine.gpu, leaf.blocking.threads
     if threads > gpu.most_threads:
         return f"it needs {threads} threads, and a block has at most {gpu.most_threads}"
     if leaf.registers > (most := min(machine.thread_registers, machine.unit_registers // threads)):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from ocannlc.formats.ir import staging
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.passes.schedule.gpu.blockings import family_of
@@ -10,7 +9,7 @@ from ocannlc.passes.schedule.gpu.pricing import NestCost
 
 
 def blocking_text(tiling: Tiling, blocking: Blocking) -> str:
-    rows, columns = staging.block_tile(tiling, blocking)
+    rows, columns = blocking.tile(tiling)
     parts = [f"{blocking.down}x{blocking.across} {'warps' if blocking.instruction else 'threads'} on {rows}x{columns}"]
     if blocking.width > 1:
         parts.append(f"vectors of {blocking.width}")

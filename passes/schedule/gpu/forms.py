@@ -6,7 +6,7 @@ Each form is judged by the cheapest kernel for the stage alone. Staging does a p
 from collections.abc import Iterator, Mapping
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir import gpu_legality, staging
+from ocannlc.formats.ir import gpu_legality
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
@@ -46,11 +46,11 @@ class GpuForms(FormSearch[GpuModel]):
         """With the narrowest matrix instruction that takes the operands this way round, and with none."""
         reduce, tiling, gpu = stage.reduce, Tiling(form.across, 1, form.down), self.machine.gpu
         probe = Blocking(1, depth=1)
-        if not (reduce and form.across and form.down) or staging.product_problem(stage, tiling, probe, gpu):
+        if not (reduce and form.across and form.down) or gpu_legality.product_problem(stage, tiling, probe, gpu):
             return Staged()
         if not self.model.reorder and gpu_legality.order_problem(stage, tiling, probe):
             return Staged()
-        operands, known = staging.sides(stage, tiling) or (), usable(stage, gpu, tf32=self.model.tf32)
+        operands, known = gpu_legality.sides(stage, tiling) or (), usable(stage, gpu, tf32=self.model.tf32)
         unit = next((unit for unit in known if self.model.reorder and takes(unit, stage, operands)), None)
         if (key := (reduce.dtype, unit.name if unit else "")) not in self._stagings:
             matrix, plain = (

@@ -12,7 +12,7 @@ from math import inf, prod
 from operator import itemgetter
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir import gpu_legality, staging
+from ocannlc.formats.ir import gpu_legality
 from ocannlc.formats.ir.legality import tiling_problem
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.scheduled import Tiling, aligned, tiles_of
@@ -142,7 +142,7 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
         problem = tiling_problem(stage, tiling) or gpu_legality.blocking_problem(
             stage, tiling, blocking, self.model.target
         )
-        if not problem and (unit := staging.instruction_of(blocking)) and unit.rounds and not self.model.tf32:
+        if not problem and (unit := blocking.unit) and unit.rounds and not self.model.tf32:
             problem = f"{unit.name} needs precision.compute=tf32"
         if not problem and not self.model.reorder and (problem := gpu_legality.order_problem(stage, tiling, blocking)):
             problem = f"numerics.reorder is false, and {problem}"
@@ -182,7 +182,7 @@ def other_blockings(kernel: KernelPlan, number: int) -> tuple[Iterator[NestChoic
     nest: FormedNest[NestCost] = kernel.nests[number]
     chosen, sizes = kernel.choice.nests[number], tuple(size for _, size in kernel.choice.grid)
     assert chosen.blocking
-    threads = staging.block_threads(chosen.blocking) if sizes or kernel.nests[1:] else 0
+    threads = chosen.blocking.threads if sizes or kernel.nests[1:] else 0
     assigned = Assignment(kernel.bounds[number], sizes, threads)
     staged, tiled = list[tuple[float, NestChoice]](), list[tuple[float, NestChoice]]()
     for family in nest.cost.families(assigned):

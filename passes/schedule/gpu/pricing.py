@@ -9,7 +9,7 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from ocannlc.formats.ir import staging
+from ocannlc.formats.ir import gpu_legality
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.gpu import Blocking
@@ -105,8 +105,8 @@ class NestCost:
         if self.dealt:
             found = [(1, Blocking(self.dealt, threads // self.dealt))] if threads >= self.dealt else []
         else:
-            size = max((use.size for use in self._uses if use.stride == 1), default=staging.CHUNK)
-            widest = max(w for w in (1, 2, 4, 8) if w * size <= staging.CHUNK and box.line % w == 0)
+            size = max((use.size for use in self._uses if use.stride == 1), default=gpu_legality.CHUNK)
+            widest = max(w for w in (1, 2, 4, 8) if w * size <= gpu_legality.CHUNK and box.line % w == 0)
             shared = any(use.size and use.by_column and not use.by_row for use in self._uses)
             turns = any(use.stride not in (0, 1) and use.dense and not use.by_term for use in self._uses)
             options = (
@@ -176,7 +176,7 @@ class NestCost:
     @cached_property
     def _sides(self) -> list[tuple[int, bool]]:
         """The rows' operand and then the columns', each with whether it is copied in whole vectors."""
-        sides = staging.sides(self.stage, Tiling(self.form.across, 1, self.form.down)) or ()
+        sides = gpu_legality.sides(self.stage, Tiling(self.form.across, 1, self.form.down)) or ()
         loads = ([use for use in operand_uses(self.stage, self._uses, side) if use.size] for side in sides)
         whole = (all(use.aligned for use in each) for each in loads)
         return [(side, aligned and is_copy(self.stage, side)) for side, aligned in zip(sides, whole, strict=True)]
@@ -202,7 +202,7 @@ class NestCost:
 
     def _staged_work(self, family: Family, terms: int) -> tuple[float, float, float]:
         machine, (rows, vectors, blocking, *_) = self.machine, family.leaves[0]
-        unit, cells = staging.instruction_of(blocking), family.height * family.span
+        unit, cells = blocking.unit, family.height * family.span
         (row_operations, row_bytes), (column_operations, column_bytes) = self._operands
         size, warps = self._staged_size(blocking), _ceiling(family.threads, machine.gpu.warp)
         others = terms * (family.height * row_operations + family.span * column_operations) + cells * self._epilogue[0]
@@ -210,7 +210,7 @@ class NestCost:
             arithmetic = max(cells * terms * size / (2 * machine.matrix_rate), others / machine.lanes)
             lines = warps * (rows * unit.rows + vectors * unit.columns) * size / machine.shared_rate
         else:
-            reads = warps * (_ceiling(rows * size, staging.CHUNK) + vectors)
+            reads = warps * (_ceiling(rows * size, gpu_legality.CHUNK) + vectors)
             arithmetic = (terms * (cells * size / 4 + reads * machine.gpu.warp) + others) / machine.lanes
             lines = 2 * reads
         lines += (family.height + family.span) * size / machine.shared_rate
@@ -218,7 +218,7 @@ class NestCost:
         return arithmetic, lines * terms, fetched / machine.cache_rate
 
     def _staged_size(self, blocking: Blocking) -> int:
-        unit = staging.instruction_of(blocking)
+        unit = blocking.unit
         return unit.types[0].size if unit else max((self.stage.reduce or self.stage).dtype.size, 4)
 
     def _busy(self, family: Family, turns: int, near: bool) -> tuple[float, float]:

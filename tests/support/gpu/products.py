@@ -19,7 +19,6 @@ from ocannlc.formats.ir.index import axes
 from ocannlc.formats.ir.layout import row_major
 from ocannlc.formats.ir.program import Port
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Search, Storage, Tiling
-from ocannlc.formats.ir.staging import block_threads
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.passes.codegen import generate
 
@@ -66,7 +65,7 @@ class Batch:
 
     def kernel(self, nests, expected, grid=()):
         name = nests[-1].stage.name
-        self.kernels.append(Kernel(f"k_{name}", grid, tuple(nests), threads=block_threads(nests[-1].blocking)))
+        self.kernels.append(Kernel(f"k_{name}", grid, tuple(nests), threads=nests[-1].blocking.threads))
         self.expected[name] = expected.astype(nests[-1].stage.dtype.numpy)
 
     def add(self, result, expected, plan, down=ROWS, across=COLUMNS):

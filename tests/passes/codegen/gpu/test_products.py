@@ -11,7 +11,7 @@ import pytest
 
 from ocannlc import driver
 from ocannlc.formats.config.settings import Request, resolve
-from ocannlc.formats.ir import staging
+from ocannlc.formats.ir import gpu_legality
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
@@ -169,7 +169,7 @@ def random_batch(arch, seed, count):
             case _:
                 batch.plain(plan, types, tuple(sizes), any_of(*TRANSPOSITIONS))
         nest = batch.kernels[-1].nests[0]
-        if staging.product_problem(nest.stage, nest.tiling, blocking, batch.gpu):
+        if gpu_legality.product_problem(nest.stage, nest.tiling, blocking, batch.gpu):
             del batch.expected[batch.kernels.pop().nests[0].stage.name]
     return batch
 
@@ -301,6 +301,6 @@ def test_an_instruction_is_usable_only_if_it_changes_no_operand(types, arch, tf3
     ],
 )
 def test_a_blocking_is_refused_with_its_reason(blocking, down, reason):
-    assert reason in staging.product_problem(
+    assert reason in gpu_legality.product_problem(
         stage_of((BF16, BF16)), Tiling((AxisName("i1"),), 1, tuple(map(AxisName, down))), blocking, GPUS["sm_80"]
     )

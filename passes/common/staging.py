@@ -1,6 +1,6 @@
-"""How a GPU's staged product moves each operand to shared memory.
+"""How a GPU's staged product moves each operand to shared memory, and how many registers it takes.
 
-A kernel's label and the generator both read this one account, so they cannot disagree.
+The scheduler, a kernel's label and the generator all read this one account, so they cannot disagree.
 """
 
 from collections.abc import Mapping
@@ -18,6 +18,7 @@ from ocannlc.formats.ir.affine import (
     Load,
     Stage,
     Step,
+    dependencies,
     indices,
     inputs,
     reachable,
@@ -25,11 +26,11 @@ from ocannlc.formats.ir.affine import (
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.gpu import Blocking, Gpu
+from ocannlc.formats.ir.gpu_legality import CHUNK, SharedTile, accumulators, sides, staged_types
 from ocannlc.formats.ir.index import ZERO, Index, axis, names_in, unflatten
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.scheduled import Tiling
-from ocannlc.formats.ir.staging import CHUNK, SharedTile, block_tile, has_async_copies, sides, staged_types
 from ocannlc.formats.targets.matrix import in_type
 
 # The axis that runs across the neighbours that a thread fetches together.
@@ -57,6 +58,23 @@ class Part:
 
     extents: Mapping[AxisName, int]
     origins: Mapping[AxisName, Index]
+
+
+def registers(stage: Stage, tiling: Tiling, blocking: Blocking) -> int:
+    """An estimate of a thread's 32-bit registers: sums, operands, loads on their way to a buffer, and addresses."""
+    types, unit, threads = staged_types(stage, blocking), blocking.unit, blocking.threads
+    cells = (unit.operands[0].cells, unit.operands[1].cells) if unit else (1, blocking.width)
+    held = (tiling.rows * cells[0] + tiling.vectors * cells[1]) * types[0].size
+    varies, moving = dependencies(stage.body), 0
+    for operand, outer in zip(sides(stage, tiling) or (), blocking.tile(tiling), strict=False):
+        loads = (n for n in reachable(stage.body, [operand]) if isinstance(stage.body[n], Load))
+        size = sum(stage.body[n].dtype.size for n in loads if varies[n] == varies[operand])
+        moving += -(-outer * blocking.depth // threads) * max(size, types[0].size)
+    return accumulators(tiling, blocking) * (2 if types[0].size == 8 else 1) + (held + moving) // 4 + 32
+
+
+def has_async_copies(gpu: Gpu) -> bool:
+    return gpu.backend == "cuda" and int("".join(filter(str.isdigit, gpu.arch)) or 0) >= 80
 
 
 def as_staged(stage: Stage, tiling: Tiling, blocking: Blocking) -> Stage:
@@ -111,7 +129,7 @@ def _operand(
 ) -> Operand:
     assert stage.reduce
     body, root, extents = stage.body, stage.reduce.operands[side], part.extents
-    dtype, sizes = body[root].dtype, (block_tile(tiling, blocking)[side], blocking.depth)
+    dtype, sizes = body[root].dtype, (blocking.tile(tiling)[side], blocking.depth)
     runs = (tiling.down, tiling.across)[side], tuple(name for name in extents if name.is_reduced)
     lengths = [prod(extents[name] for name in run) for run in runs]
     loads = {n: s for n in reachable(body, [root]) if isinstance(s := body[n], Load) and s.tensor in homes}
