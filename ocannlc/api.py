@@ -65,8 +65,8 @@ def compile(
     graph = driver.frontend(model, settings, define or {}, weights, partial_weights)
     unit: Unit[Any] = driver.shapes(graph, settings, sizes)
     unit = driver.grad_if_asked(unit, settings, [wrt] if isinstance(wrt, str) else wrt)
-    wishes = driver.Wishes(lock, locked)
-    return driver.runnable(unit if reference else driver.from_shaped(unit, settings, wishes), settings)
+    options = driver.ScheduleOptions(lock, locked)
+    return driver.runnable(unit if reference else driver.from_shaped(unit, settings, options), settings)
 
 
 @in_standard_mode

@@ -143,7 +143,7 @@ def lower(unit: Unit[Shaped], settings: Settings) -> Unit[Affine]:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ScheduleOptions:
     """What `schedule` is asked beyond the settings. It explains on standard error."""
 
     lock: PathLike | None = None
@@ -162,7 +162,7 @@ def _device_limits(settings: Settings) -> tuple[Gpu, int]:
     return device.gpu, device.units
 
 
-def schedule(unit: Unit[Affine], settings: Settings, wishes: Wishes | None = None) -> Unit[Scheduled]:
+def schedule(unit: Unit[Affine], settings: Settings, options: ScheduleOptions | None = None) -> Unit[Scheduled]:
     from ocannlc.passes import schedule as scheduling
 
     def scheduled(program: Scheduled) -> Unit[Scheduled]:
@@ -177,12 +177,12 @@ def schedule(unit: Unit[Affine], settings: Settings, wishes: Wishes | None = Non
         exact = not settings.switch("numerics.reorder")
         return measurer.measuring(target, partial(_device, settings), build, exact=exact)
 
-    wishes = wishes or Wishes()
-    locking = scheduling.locking_for(settings, wishes.lock, strict=wishes.locked)
+    options = options or ScheduleOptions()
+    locking = scheduling.locking_for(settings, options.lock, strict=options.locked)
     program, outcome = scheduling.schedule(
         unit.program, settings, locking, partial(_device_limits, settings), measuring
     )
-    if wishes.explain:
+    if options.explain:
         from ocannlc.passes.schedule.explain import explanation
 
         print(*explanation(outcome, unit.origins), sep="\n", file=sys.stderr)
@@ -208,8 +208,8 @@ def codegen(unit: Unit[Scheduled], settings: Settings, tick: Callable[[], None] 
     return _after("codegen", unit, program, settings, weights=weights)
 
 
-def from_shaped(unit: Unit[Shaped], settings: Settings, wishes: Wishes | None = None) -> Unit[Object]:
-    return codegen(schedule(lower(unit, settings), settings, wishes), settings)
+def from_shaped(unit: Unit[Shaped], settings: Settings, options: ScheduleOptions | None = None) -> Unit[Object]:
+    return codegen(schedule(lower(unit, settings), settings, options), settings)
 
 
 def runnable(unit: Unit[Any], settings: Settings, *, reference: bool = False) -> Program:

@@ -101,7 +101,7 @@ def test_a_comment_changes_no_lock_no_cached_code_and_no_digest():
 
     def built(source, locked):
         shaped = driver.shapes(driver.frontend(write("model.py", source), settings, {}, None), settings, {})
-        unit = driver.from_shaped(shaped, settings, driver.Wishes("model.lock", locked))
+        unit = driver.from_shaped(shaped, settings, driver.ScheduleOptions("model.lock", locked))
         return unit, sorted(Path("cache").rglob("*"))
 
     # With no lookup, whose error message holds its line.

@@ -27,7 +27,7 @@ class Recipe:
     dims: Mapping[str, Sequence[int]]
     wrt: Sequence[str]
     differentiates: bool
-    wishes: driver.Wishes
+    schedule_options: driver.ScheduleOptions
 
 
 def _search_apart(unit: Unit[Any], settings: Settings, lock: str) -> None:
@@ -41,15 +41,15 @@ def _search_apart(unit: Unit[Any], settings: Settings, lock: str) -> None:
         raise error
 
 
-def _scheduled(unit: Unit[Any], settings: Settings, wishes: driver.Wishes, trace: Trace) -> Unit[Any]:
+def _scheduled(unit: Unit[Any], settings: Settings, options: driver.ScheduleOptions, trace: Trace) -> Unit[Any]:
     with TemporaryDirectory(prefix="ocannlc-") as folder:
-        if settings.text("schedule.search") in ("measure", "exhaustive") and not wishes.locked:
-            lock = os.fspath(wishes.lock or os.path.join(folder, "search.lock"))
+        if settings.text("schedule.search") in ("measure", "exhaustive") and not options.locked:
+            lock = os.fspath(options.lock or os.path.join(folder, "search.lock"))
             with trace.span("search", "search"):
                 _search_apart(unit, settings, lock)
-            wishes = replace(wishes, lock=lock, locked=True)
+            options = replace(options, lock=lock, locked=True)
         with trace.span("compile", "schedule"):
-            return driver.schedule(unit, settings, wishes)
+            return driver.schedule(unit, settings, options)
 
 
 def _with_cache(settings: Settings, folder: str) -> Settings:
@@ -63,7 +63,7 @@ def built(unit: Unit[Any], settings: Settings, recipe: Recipe, trace: Trace) -> 
         raise ConfigError(f"--dim is for a model or graph IR, and the sizes of {unit.stage} IR are already fixed")
     if recipe.differentiates and (unit.stage not in ("graph", "shaped") or "grad" in unit.passes):
         raise ConfigError("--of, --wrt and --optimizer are for a model, or IR that `grad` could still take")
-    if recipe.wishes != driver.Wishes() and "schedule" in unit.passes:
+    if recipe.schedule_options != driver.ScheduleOptions() and "schedule" in unit.passes:
         raise ConfigError(f"--lock and --locked choose a schedule, and {unit.stage} IR already has one")
     if unit.stage == "graph":
         with trace.span("compile", "shapes"):
@@ -73,7 +73,7 @@ def built(unit: Unit[Any], settings: Settings, recipe: Recipe, trace: Trace) -> 
             unit = unit if "grad" in unit.passes else driver.grad_if_asked(unit, settings, recipe.wrt)
             unit = driver.lower(unit, settings)
     if unit.stage == "affine":
-        unit = _scheduled(unit, settings, recipe.wishes, trace)
+        unit = _scheduled(unit, settings, recipe.schedule_options, trace)
     if unit.stage == "scheduled":
         with TemporaryDirectory(prefix="ocannlc-") as empty, trace.span("compile", "codegen"):
             unit = driver.codegen(unit, _with_cache(settings, empty))

@@ -50,8 +50,8 @@ def command(
         unit = run.read_source(source, options.pairs("-D", passes.defines), request, "bench")
     settings = options.settings_for(request, unit, running=unit.stage in ("scheduled", "object"))
     differentiates = bool(passes.of or passes.wrt or passes.optimizer)
-    wishes = driver.Wishes(passes.lock, passes.locked)
-    recipe = Recipe(supplied.arrays, options.sizes(passes.dims), passes.wrt or (), differentiates, wishes)
+    schedule_options = driver.ScheduleOptions(passes.lock, passes.locked)
+    recipe = Recipe(supplied.arrays, options.sizes(passes.dims), passes.wrt or (), differentiates, schedule_options)
     made = built(unit, settings, recipe, trace)
     with trace.span("compile", "link"):
         program = driver.native(made, settings)

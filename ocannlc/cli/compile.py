@@ -23,6 +23,6 @@ def command(
     settings, sizes = options.settings_for(passes.request(profile, sets, config)), options.sizes(passes.dims)
     graph = frontend.read_graph(source, einsum, operands, passes.defines, weights, partial_weights, settings)
     shaped = driver.grad_if_asked(driver.shapes(graph, settings, sizes), settings, passes.wrt or ())
-    wishes = driver.Wishes(passes.lock, passes.locked, explain)
-    scheduled = driver.schedule(driver.lower(shaped, settings), settings, wishes)
+    schedule_options = driver.ScheduleOptions(passes.lock, passes.locked, explain)
+    scheduled = driver.schedule(driver.lower(shaped, settings), settings, schedule_options)
     codegen.write_code(scheduled, settings, emit, output)

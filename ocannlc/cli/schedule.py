@@ -41,7 +41,7 @@ def command(
     unit = streams.read(source, "schedule", "affine")
     settings = options.settings_for(request, unit)
     if print_after is None:
-        streams.write(driver.schedule(unit, settings, driver.Wishes(lock, locked, explain)), output)
+        streams.write(driver.schedule(unit, settings, driver.ScheduleOptions(lock, locked, explain)), output)
     else:
         from ocannlc.formats.ir.text.document import show_text
 

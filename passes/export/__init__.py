@@ -16,7 +16,7 @@ _SYSTEM_LIBRARIES = ("c", "m", "gcc", "gcc_s")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class ExportOptions:
     """`threads` is what a context uses unless it is told otherwise, and 0 stands for the cores that it finds."""
 
     name: str
@@ -35,18 +35,18 @@ def _require_exportable(unit: Unit[Object]) -> None:
         raise UnsupportedError("a step with train.replicas needs MPI between its kernels; export one built without")
 
 
-def export(unit: Unit[Object], path: PathLike, wishes: Wishes) -> list[str]:
+def export(unit: Unit[Object], path: PathLike, options: ExportOptions) -> list[str]:
     """Gives notes for the user."""
-    check_name(name := wishes.name)
+    check_name(name := options.name)
     _require_exportable(unit)
     program, target = unit.program, Path(path)
     header, static, shared, stored = (
         target / file for file in (f"{name}.h", f"lib{name}.a", f"lib{name}.so", f"{name}.weights")
     )
     folder.require_replaceable(target, (header, static, shared, stored))
-    toolchain = Toolchain.find(program.cpu.architecture, wishes.compiler)
+    toolchain = Toolchain.find(program.cpu.architecture, options.compiler)
     weights = WeightsFile.of(unit)
-    sources = {"constants.h": tables.constants(), "tables.c": tables.program(program, name, weights, wishes.threads)}
+    sources = {"constants.h": tables.constants(), "tables.c": tables.program(program, name, weights, options.threads)}
     archive, linked = toolchain.libraries(name, sources, program.code)
     files: dict[Path, tuple[bytes | memoryview, ...]] = {
         stored: weights.pieces(),

@@ -98,7 +98,9 @@ def replayed(model, lock, keys, dims=None, define=None):
     settings = resolve(Request(keys))
     unit = driver.shapes(driver.frontend(model, settings, define or {}, None), settings, dims or {})
     unit = driver.lower(driver.grad_if_asked(unit, settings, []), settings)
-    return driver.schedule(unit, settings, driver.Wishes(lock, locked=True)).program.search.chosen_by == "replay"
+    return (
+        driver.schedule(unit, settings, driver.ScheduleOptions(lock, locked=True)).program.search.chosen_by == "replay"
+    )
 
 
 def test_a_lock_file_with_winograd_still_replays():

@@ -66,16 +66,16 @@ class Solver:
         self._forms = [_form_search(replace(model, byte_price=cost), strategy) for cost in (0.0, _MEMORY_FIRST_PRICE)]
         self._solutions: dict[Key, Solution] = {}
 
-    def _key(self, content: str, situation: str) -> Key:
-        return Key(content[:_KEY_DIGITS], situation, self._target, self.locking.numerics)
+    def _key(self, content: str, layouts: str) -> Key:
+        return Key(content[:_KEY_DIGITS], layouts, self._target, self.locking.numerics)
 
-    def _stale(self, place: str, key: Key, known: Sequence[Key], situation: str) -> NoReturn:
+    def _stale(self, place: str, key: Key, known: Sequence[Key], other_cause: str) -> NoReturn:
         def difference(other: Key) -> str:
             if other.target != key.target:
                 return f"it was locked for {other.target}, and the target is {key.target}"
             if other.numerics != key.numerics:
                 return f"it was locked with {other.numerics}, and the settings are {key.numerics}"
-            return f"it was locked {situation}"
+            return f"it was locked {other_cause}"
 
         # The numerics can change a subgraph's content too.
         is_foreign = not any((other.target, other.numerics) == (key.target, key.numerics) for other in known)

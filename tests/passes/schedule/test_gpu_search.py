@@ -35,10 +35,10 @@ def settings_of(**keys):
     return resolve(Request({key.replace("_", "."): value for key, value in (A100 | keys).items()}))
 
 
-def scheduled(model, wishes=None, defines=None, **keys):
+def scheduled(model, options=None, defines=None, **keys):
     settings = settings_of(**keys)
     shaped = driver.shapes(driver.frontend(model, settings, defines or {}, None), settings, {})
-    return driver.schedule(driver.lower(driver.grad_if_asked(shaped, settings, ()), settings), settings, wishes)
+    return driver.schedule(driver.lower(driver.grad_if_asked(shaped, settings, ()), settings), settings, options)
 
 
 def kernels(unit):
@@ -199,7 +199,7 @@ def test_a_long_reduction_with_few_cells_is_cut_only_if_sums_may_be_reordered(mo
 @pytest.mark.parametrize("seed", range(720, 724))
 def test_any_program_keeps_its_values_and_replays_exactly(seed):
     (model, inputs), keys = random_model(seed), {"precision_storage": ("source", "bf16")[seed % 2]}
-    searched, replayed = (scheduled(model, driver.Wishes(LOCK, locked), **keys) for locked in (False, True))
+    searched, replayed = (scheduled(model, driver.ScheduleOptions(LOCK, locked), **keys) for locked in (False, True))
     assert repr(replace(replayed.program, search=None)) == repr(replace(searched.program, search=None))
     assert (replayed.program.search.chosen_by, replayed.program.search.cost) == ("replay", searched.program.search.cost)
     units, settings = stages(model, schedule_search="none", **keys)
@@ -224,16 +224,16 @@ def test_any_program_keeps_its_values_and_replays_exactly(seed):
     ],
 )
 def test_an_edited_lock_that_is_not_legal_is_refused(old, new, reason):
-    scheduled(product("bf16"), driver.Wishes(LOCK))
+    scheduled(product("bf16"), driver.ScheduleOptions(LOCK))
     LOCK.write_text(re.sub(old, new, LOCK.read_text()))
     with pytest.raises(oc.ConfigError, match=rf"team.lock, line \d+: .*{reason}"):
-        scheduled(product("bf16"), driver.Wishes(LOCK, locked=True))
+        scheduled(product("bf16"), driver.ScheduleOptions(LOCK, locked=True))
 
 
 def test_a_lock_is_for_one_architecture():
-    scheduled(product(), driver.Wishes(LOCK))
+    scheduled(product(), driver.ScheduleOptions(LOCK))
     with pytest.raises(CheckError, match=r"locked for cuda sm_80.* the target is cuda sm_90"):
-        scheduled(product(), driver.Wishes(LOCK, locked=True), gpu_arch="sm_90")
+        scheduled(product(), driver.ScheduleOptions(LOCK, locked=True), gpu_arch="sm_90")
 
 
 def test_a_memory_budget_bounds_the_arena():

@@ -31,7 +31,7 @@ def network(widths=(64, 96, 64), prefix="", last=10):
 def locking(model, locked=False, **keys):
     keys = {"threads": 2, "cpu_target": "x86-64-v3"} | keys
     (*_, affine, _), _ = stages(model, **keys | {"schedule_search": "none", "memory_budget": "none"})
-    return driver.schedule(affine, stages(oc.input("x", "1"), **keys)[1], driver.Wishes(LOCK, locked)).program
+    return driver.schedule(affine, stages(oc.input("x", "1"), **keys)[1], driver.ScheduleOptions(LOCK, locked)).program
 
 
 def test_a_lock_replays_the_same_code_and_searches_nothing():

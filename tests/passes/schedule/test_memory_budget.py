@@ -36,9 +36,9 @@ def lowered(model, keys=KEYS):
     return driver.lower(driver.grad(shaped, settings, ()), settings)
 
 
-def under(affine, budget, wishes=None, **keys):
+def under(affine, budget, options=None, **keys):
     settings = resolve(Request({"memory.budget": budget} | keys), affine.settings)
-    return driver.schedule(affine, settings, wishes), settings
+    return driver.schedule(affine, settings, options), settings
 
 
 def size(unit):
@@ -112,22 +112,22 @@ def test_the_gpt_step_needs_at_most_128_mib_and_runs_in_half():
 
 def test_a_lock_holds_the_recomputation(step):
     affine, free, _ = step
-    first, _ = under(affine, size(free) // 2, driver.Wishes("team.lock"))
-    again, _ = under(affine, size(free) // 2, driver.Wishes("team.lock", locked=True))
+    first, _ = under(affine, size(free) // 2, driver.ScheduleOptions("team.lock"))
+    again, _ = under(affine, size(free) // 2, driver.ScheduleOptions("team.lock", locked=True))
     assert replace(again.program, search=None) == replace(first.program, search=None)
     assert again.program.search.scored == 0
     with pytest.raises(CheckError, match="under another budget"):
-        under(affine, size(free) // 2 + 1, driver.Wishes("team.lock", locked=True))
+        under(affine, size(free) // 2 + 1, driver.ScheduleOptions("team.lock", locked=True))
 
 
 def test_a_locked_recomputation_is_checked_and_gives_way_to_a_search():
     (*_, affine, _), _ = stages(nn.softmax(nn.linear(oc.input("x", "512|64"), "dense", 256)), schedule_search="none")
-    affine, wishes = replace(affine, settings=()), driver.Wishes("team.lock")
-    by_rule, _ = under(affine, "minimize", wishes, **{"schedule.search": "none"})
-    assert size(under(affine, "minimize", wishes)[0]) == size(under(affine, "minimize")[0]) < size(by_rule)
+    affine, options = replace(affine, settings=()), driver.ScheduleOptions("team.lock")
+    by_rule, _ = under(affine, "minimize", options, **{"schedule.search": "none"})
+    assert size(under(affine, "minimize", options)[0]) == size(under(affine, "minimize")[0]) < size(by_rule)
     shell("sed -i 's/recomputed: 0/recomputed: 999/' team.lock")
     with pytest.raises(oc.ConfigError, match=r"line \d+: .*recomputed is 999, and must be one of 0"):
-        under(affine, "minimize", wishes)
+        under(affine, "minimize", options)
 
 
 def test_inference_gives_up_speed_for_memory():
