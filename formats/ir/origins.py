@@ -39,7 +39,7 @@ def origins_in(model: "Graph") -> Origins:
 
 def places_of(tensors: Iterable[Ref], origins: Origins) -> tuple[str, ...]:
     """The distinct origins of these tensors, where they are known."""
-    places = {}
+    places: dict[str, None] = {}
     for name in tensors:
         while name and name not in origins:
             name = Ref(name.rpartition("_")[0])

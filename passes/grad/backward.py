@@ -120,6 +120,7 @@ def backpropagate(builder: Builder, loss: Ref, leaves: Iterable[Ref]) -> dict[Re
     """The gradient of the sum of `loss`, for each of the leaves that it depends on. It is never narrow."""
     leaves, forward = list(leaves), list(builder.nodes.values())
     varying = varying_with(forward, leaves)
+    builder.stem = f"{loss}_grad"
     backward, kind = _Backward(builder), builder.types[loss]
     gradients = {loss: builder.constant(1, kind.dtype.widened, kind.shape).apply("scale_up")} if loss in varying else {}
     for node in reversed(forward):
