@@ -23,7 +23,7 @@ _ANY = frozenset(DType)
 
 COMPARISONS = ("eq", "ne", "lt", "le")
 
-# name: (number of operands, the types that they may have)
+# name: (number of operands, the types that they may have). docs/guides/add-an-operator.md shows how to add one.
 FUNCTIONS: dict[str, tuple[int, frozenset[DType]]] = {
     **dict.fromkeys(("exp", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos"), (1, _FLOATS)),
     **dict.fromkeys(("sqrt", "floor", "ceil", "round"), (1, _FLOATS)),
