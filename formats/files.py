@@ -1,6 +1,6 @@
 """Reading and writing users' files: clear errors, and no half-written results."""
 
-import codecs
+import io
 import os
 import stat
 import sys
@@ -121,14 +121,9 @@ def sole_writer(path: PathLike) -> Iterator[None]:
 
 
 def decode_text(data: bytes, source: PathLike) -> str:
-    """Text as editors and shells save it: UTF-8, or anything with a byte-order mark."""
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
+    """UTF-8, with or without a byte-order mark, and with any line ends."""
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise FormatError(f"{source}, line {line}: this is not UTF-8 text; save it as UTF-8") from None

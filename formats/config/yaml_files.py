@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import yaml
 
 from ocannlc.formats.config.keys import KEYS
-from ocannlc.formats.errors import ConfigError, FormatError
-from ocannlc.formats.files import PathLike, decode_text, reading
+from ocannlc.formats.errors import ConfigError
+from ocannlc.formats.files import PathLike, reading
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
@@ -48,14 +48,14 @@ def composed(path: PathLike, most_bytes: int = MAX_BYTES) -> yaml.Node | None:
         data = file.read(most_bytes + 1)
     if len(data) > most_bytes:
         raise ConfigError(f"{path} is larger than {most_bytes >> 20} MiB, the limit for such a YAML file")
+    if odd := _ODD_SPACE.search(text := data.decode("utf-8-sig", "replace")):
+        line = text.count("\n", 0, odd.end()) + 1
+        raise ConfigError(f"{path}, line {line}: U+{ord(odd[1]):04X} only looks like a space; type a plain one")
     try:
-        text = decode_text(data, path)
-        if odd := _ODD_SPACE.search(text):
-            line = text.count("\n", 0, odd.end()) + 1
-            raise ConfigError(f"{path}, line {line}: U+{ord(odd[1]):04X} only looks like a space; type a plain one")
-        root: yaml.Node | None = yaml.compose(text, Loader=yaml.BaseLoader)
-    except FormatError as error:
-        raise ConfigError(str(error)) from None
+        root: yaml.Node | None = yaml.compose(data, Loader=yaml.BaseLoader)
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise ConfigError(f"{path}, line {line}: this is not UTF-8 text ({error.reason}); save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         told = f"{error.context} {error.problem}"
@@ -63,8 +63,6 @@ def composed(path: PathLike, most_bytes: int = MAX_BYTES) -> yaml.Node | None:
         raise ConfigError(f"{path}, line {line}: {problem}") from None
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply") from None
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from None
     return None if root is None or root.value == "" else root
 
 

@@ -13,8 +13,10 @@ Zeros, masks such as -1e9, and values that are not finite say nothing about the 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import combinations, product
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ocannlc.formats.errors import CheckError, ConfigError, InputError
 from ocannlc.formats.tensors.arrays import is_float
@@ -95,14 +97,29 @@ def _medians(values: Array, counted: Array, axes: tuple[int, ...]) -> Array:
     return np.where(counts > 0, middle.reshape(counts.shape), 0)
 
 
+def _square_medians(values: Array, counted: Array) -> Iterator[Array]:
+    """For each cell, the median in each 2x2 square that holds it, in any two axes.
+
+    A cell that cancels in a bright region lies in a square of three large cells, even at the region's corner.
+    A score beside boxes does not, because each of its squares holds another score.
+    """
+    for axes in combinations([axis for axis, size in enumerate(values.shape) if size > 1], 2):
+        margins = [(1, 1) if axis in axes else (0, 0) for axis in range(values.ndim)]
+        squares = [sliding_window_view(np.pad(array, margins), (2, 2), axes) for array in (values, counted)]
+        medians = _medians(squares[0], squares[1], (values.ndim, values.ndim + 1))[..., 0, 0]
+        for corner in product((0, -1), repeat=2):
+            yield np.delete(np.delete(medians, corner[0], axes[0]), corner[1], axes[1])
+
+
 def _local_medians(values: Array, counted: Array) -> Iterator[Array]:
-    """For each cell, the median in the whole output, in each slice through it, in its row, and in its run of cells."""
+    """For each cell, the median in the whole output, in each slice through it, in its row, and among its neighbours."""
     every = tuple(range(values.ndim))
     for axes in dict.fromkeys([every, *(every[:axis] + every[axis + 1 :] for axis in every), every[-1:]]):
         if axes:
             yield _medians(values, counted, axes)
     in_runs = (np.pad(array.ravel(), (0, -array.size % _RUN)).reshape(-1, _RUN) for array in (values, counted))
     yield _medians(next(in_runs), next(in_runs), (1,)).repeat(_RUN)[: values.size].reshape(values.shape)
+    yield from _square_medians(values, counted)
 
 
 def _default_atol(errors: Array, sizes: Array, ordered: Array, rtol: float, least: float) -> Array:

@@ -106,6 +106,27 @@ def test_single_cells(got, expected, is_right):
     assert (mismatch("y", np.array(got, np.float32), np.array(expected, float), Tolerance()) is None) == is_right
 
 
+@pytest.mark.parametrize(("channels", "bright"), [(1, np.s_[5:17, 9:23]), (32, np.s_[5:17, 9:23]), (64, np.s_[9, 9])])
+def test_cells_that_cancel_in_a_bright_region_pass(channels, bright):
+    for seed in range(6):
+        draw = np.random.default_rng(seed)
+        x, w = draw.standard_normal((34, 34, 8), np.float32), draw.standard_normal((channels, 8, 3, 3), np.float32)
+        x[bright] *= 1e5
+        windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (0, 1))
+        got, exact = (np.einsum("hwcij,ocij->ohw", windows.astype(kind), w) for kind in (np.float32, float))
+        assert mismatch("y", got, exact, Tolerance()) is None
+        assert mismatch("y", np.where(abs(exact) < 20, got * 1.001, got), exact, Tolerance())
+
+
+def test_the_rounding_of_boxes_excuses_no_score_between_them():
+    draw = np.random.default_rng(0)
+    exact = draw.uniform(0.1, 1, (1, 9, 200)) * np.array([640, 640, 1] * 3)[:, None]
+    got = (exact * draw.normal(1, 1e-6, exact.shape)).astype(np.float32)
+    assert mismatch("y", got, exact, Tolerance()) is None
+    got[0, 5, 77] *= 1.003
+    assert mismatch("y", got, exact, Tolerance())
+
+
 def test_a_program_in_f64_is_held_to_f64():
     x = oc.input("x", "200", dtype="f64")
     model = {name: getattr(oc, name)(abs(x) * 0.3) for name in ("exp", "log", "tanh", "erf", "sin", "sigmoid", "sqrt")}

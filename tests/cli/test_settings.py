@@ -108,7 +108,7 @@ def test_a_key_that_a_pass_has_used_cannot_change():
     assert json.loads(done.stdout)["settings"]["seed"] == 0
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_yaml_as_people_save_it(encoding):
     text = "---\r\n# tuned\r\nschedule:\r\n  budget: 1e1 # s\r\nnumerics.reorder: off\r\nthreads: '08'\r\n"
     text += "train:\r\n  # lr: 0.1\r\n"

@@ -65,11 +65,12 @@ def test_records_of_the_wrong_kind_are_refused_despite_a_valid_checksum(units):
         read(msgpack.packb(envelope))
 
 
-@pytest.mark.parametrize("encode", ["utf-8-sig", "utf-16"])
-def test_text_as_editors_save_it(units, encode):
+def test_text_as_editors_save_it(units):
     for unit in units[0][:-1]:
-        saved = ("# a note\n" + show_text(unit)).replace("    ", "\t").replace("\n", " \r\n").encode(encode)
-        assert packed(read(saved)) == packed(unit)
+        saved = ("# a note\n" + show_text(unit)).replace("    ", "\t").replace("\n", " \r\n")
+        assert packed(read(saved.encode("utf-8-sig"))) == packed(unit)
+        with pytest.raises(oc.FormatError, match="save it as UTF-8"):
+            read(saved.encode("utf-16"))
 
 
 @pytest.mark.parametrize("stage", range(4))
