@@ -13,10 +13,11 @@ from ocannlc.formats.ir.functions import COMPARISONS, Reduction
 from ocannlc.formats.ir.index import Index, axes
 from ocannlc.formats.ir.program import Shape, Types, declare
 from ocannlc.formats.ir.shaped import Access, Node
+from ocannlc.passes.common.arithmetic import Arithmetic
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Value:
+class Value(Arithmetic):
     """A tensor as it is read at every point of the box `shape`. A scalar fits any box."""
 
     builder: Builder
@@ -45,43 +46,13 @@ class Value:
         """A whole tensor, read over another box."""
         return Value(self.builder, Access(self.tensor, tuple(index)), shape)
 
-    def apply(self, function: str, *others: Operand) -> Value:
-        return self.builder.pointwise(function, self, *others)
+    def _pointwise(self, function: str, *operands: Operand) -> Value:
+        return self.builder.pointwise(function, *operands)
 
     def cast(self, dtype: DType) -> Value:
         if dtype is self.dtype:
             return self
         return self.builder.add(shaped.Pointwise("cast", (self.access,)), dtype, self.shape)
-
-    def where(self, chosen: Operand, otherwise: Operand) -> Value:
-        return self.builder.pointwise("where", self, chosen, otherwise)
-
-    def __add__(self, other: Operand) -> Value:
-        return self.apply("add", other)
-
-    def __sub__(self, other: Operand) -> Value:
-        return self.apply("sub", other)
-
-    def __rsub__(self, other: Number) -> Value:
-        return self.builder.pointwise("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return self.apply("mul", other)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return self.apply("div", other)
-
-    def __rtruediv__(self, other: Number) -> Value:
-        return self.builder.pointwise("div", other, self)
-
-    def __neg__(self) -> Value:
-        return self.apply("neg")
-
-    def __lt__(self, other: Operand) -> Value:
-        return self.apply("lt", other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self.builder.pointwise("lt", other, self)
 
 
 Operand = Value | Number

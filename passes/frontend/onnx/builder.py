@@ -18,6 +18,7 @@ from ocannlc.formats.ir.program import TRAINING_PREFIX
 from ocannlc.formats.ir.sizes import Calc, Extent, Loop, Size, calc, product
 from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import Tensor, make
+from ocannlc.passes.common.arithmetic import Arithmetic
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, Cells, fold
 
 Sizes = tuple[Size, ...]
@@ -36,7 +37,7 @@ def loops(prefix: str, count: int) -> list[Size]:
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class Value(Arithmetic):
     """A tensor of known rank. `cells` are its values, if it is small and sizes alone decide them."""
 
     builder: Builder
@@ -55,7 +56,7 @@ class Value:
         return len(self.shape)
 
     def axis(self, axis: int, extra: int = 0) -> int:
-        """An axis that may count from the end."""
+        """The position of an axis that may count from the end. `extra` axes are about to be added."""
         if not -(rank := self.rank + extra) <= axis < rank:
             raise ShapeError(f"there is no axis {axis} among {rank}")
         return axis % rank
@@ -66,7 +67,7 @@ class Value:
         return self
 
     def of_shape(self, shape: Sequence[Size]) -> Value:
-        """Checked now, or once the sizes are known."""
+        """This value, whose shape is checked now or once the sizes are known."""
         return self.reshape([calc("same", *pair) for pair in zip(self.of_rank(len(shape)).shape, shape, strict=True)])
 
     def axes(self, axes: Sequence[int], extra: int = 0) -> list[int]:
@@ -92,23 +93,13 @@ class Value:
     def at(self, *subscripts: Size) -> Read:
         return Read(self.tensor.ref, subscripts)
 
-    def broadcast_at(self, subscripts: Sequence[Size], within: Sequence[Size]) -> list[Size]:
-        """Subscripts for these leading axes, aligned at the right. An axis of size 1 stays at 0."""
-        aligned = zip(subscripts[len(subscripts) - len(within) :], within, strict=True)
-        return [
-            i if isinstance(size, int) and size != 1 else calc("mod", i, calc("max", size, 1)) for i, size in aligned
-        ]
-
-    def apply(self, function: str, *others: Operand) -> Value:
-        return self.builder.pointwise(function, self, *others)
+    def _pointwise(self, function: str, *operands: Operand) -> Value:
+        return self.builder.pointwise(function, *operands)
 
     def cast(self, dtype: DType) -> Value:
         if dtype is self.dtype:
             return self
         return self.builder.add(graph.Pointwise("cast", (self.tensor.ref,)), dtype, self.shape)
-
-    def where(self, chosen: Operand, otherwise: Operand) -> Value:
-        return self.builder.pointwise("where", self, chosen, otherwise)
 
     def for_grad(self, form: Callable[[Value], Value]) -> Value:
         """This value, in place of which `grad` uses another form of it."""
@@ -131,36 +122,8 @@ class Value:
         always = holds.reduce("min", range(holds.rank), keep=False)
         if always.cells is not None and always.cells.item() is True:
             return self
-        return self.builder.add(
-            graph.Require(self.shape, self.tensor.ref, always.tensor.ref, message), self.dtype, self.shape
-        )
-
-    def __add__(self, other: Operand) -> Value:
-        return self.apply("add", other)
-
-    def __sub__(self, other: Operand) -> Value:
-        return self.apply("sub", other)
-
-    def __mul__(self, other: Operand) -> Value:
-        return self.apply("mul", other)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return self.apply("div", other)
-
-    def __rtruediv__(self, other: Number) -> Value:
-        return self.builder.pointwise("div", other, self)
-
-    def __neg__(self) -> Value:
-        return self.apply("neg")
-
-    def __lt__(self, other: Operand) -> Value:
-        return self.apply("lt", other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self.apply("le", other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self.builder.pointwise("lt", other, self)
+        operation = graph.Require(self.shape, self.tensor.ref, always.tensor.ref, message)
+        return self.builder.add(operation, self.dtype, self.shape)
 
     def reshape(self, shape: Sequence[Size]) -> Value:
         if tuple(shape) == self.shape:
@@ -169,7 +132,7 @@ class Value:
 
     def view(self, shape: Sequence[Size], subscripts: Sequence[Size]) -> Value:
         """Each cell `i0`, `i1`... from these subscripts, or zero if they lie outside."""
-        return self.builder.contract(shape, self.dtype, [self.at(*subscripts)])
+        return self.builder.contract(shape, [self.at(*subscripts)])
 
     def transpose(self, order: Sequence[int]) -> Value:
         index = loops("i", self.rank)
@@ -180,7 +143,7 @@ class Value:
         return self if axis == to else self.transpose([*order[:to], axis, *order[to:]])
 
     def along(self, axis: int, rank: int) -> Value:
-        """Shaped so that it broadcasts with its first axis at `axis` of a tensor of that rank."""
+        """This value, reshaped to broadcast with its first axis at `axis` of a tensor of that rank."""
         return self.reshape([*self.shape, *[1] * (rank - axis - self.rank)])
 
     def row(self, position: Size) -> Value:
@@ -188,7 +151,7 @@ class Value:
 
     def expand(self, shape: Sequence[Size]) -> Value:
         joined = broadcast_shapes(self.shape, shape)
-        return self.view(joined, self.broadcast_at(loops("i", len(joined)), self.shape))
+        return self.view(joined, broadcast_at(loops("i", len(joined)), self.shape))
 
     def within(self, other: Value) -> Value:
         """This operand, which may be broadcast to the other's shape and must not widen it."""
@@ -203,7 +166,7 @@ class Value:
         kept = [axis for axis in range(self.rank) if keep or axis not in axes]
         subscripts = [Loop(f"k{axes.index(a)}" if a in axes else f"i{kept.index(a)}") for a in range(self.rank)]
         over = [self.shape[axis] for axis in axes]
-        return self.builder.contract(shape, self.dtype, [self.at(*subscripts)], over, reduction)
+        return self.builder.contract(shape, [self.at(*subscripts)], over, reduction)
 
     def mean(self, axes: Sequence[int], keep: bool = True) -> Value:
         count = product(tuple(self.shape[axis] for axis in axes))
@@ -211,7 +174,7 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Listed:
+class TensorSequence:
     """An ONNX sequence."""
 
     dtype: DType
@@ -223,7 +186,7 @@ class Listed:
 
 
 # What a name in a model stands for.
-Held = Value | Listed
+AnyValue = Value | TensorSequence
 Operand = Value | Number
 
 
@@ -231,6 +194,12 @@ def broadcast_shapes(*shapes: Sequence[Size]) -> Sizes:
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
     return tuple(reduce(lambda a, b: calc("broadcast", a, b), sizes) for sizes in zip(*padded, strict=True))
+
+
+def broadcast_at(subscripts: Sequence[Size], sizes: Sequence[Size]) -> list[Size]:
+    """The subscripts that read axes of these sizes, aligned at the right. An axis of size 1 stays at 0."""
+    aligned = zip(subscripts[len(subscripts) - len(sizes) :], sizes, strict=True)
+    return [i if isinstance(size, int) and size != 1 else calc("mod", i, calc("max", size, 1)) for i, size in aligned]
 
 
 def _short(size: Size, tensor: Ref, axis: int) -> Size:
@@ -297,7 +266,7 @@ class Builder:
         return self.add(graph.Iota(size, explicit=True), dtype, (size,))
 
     def random(self, like: Value, *, only_for_grad: bool) -> Value:
-        """Uniform in [0, 1), and new at each call. A weight counts the calls."""
+        """A draw that is uniform in [0, 1), and new at each call. A weight counts the calls."""
         stream = f"dropout{len(self.state) + len(self.trained_state)}"
         counter = graph.Param(f"{TRAINING_PREFIX}draws.{stream}", Filled(0), (), (), trainable=False, explicit=True)
         step = self.adopt(make(counter, DType.I64, (), self.site), ())
@@ -331,14 +300,11 @@ class Builder:
         return self.add(operation, dtype, broadcast_shapes(*(value.shape for value in values)))
 
     def contract(
-        self,
-        shape: Sequence[Size],
-        dtype: DType,
-        reads: Sequence[Read],
-        over: Sequence[Size] = (),
-        reduction: Reduction = "sum",
+        self, shape: Sequence[Size], reads: Sequence[Read], over: Sequence[Size] = (), reduction: Reduction = "sum"
     ) -> Value:
-        return self.add(graph.Contract(tuple(shape), tuple(reads), tuple(over), reduction), dtype, shape)
+        """For each cell `i0`... of `shape`, the reads' product, reduced over the points `k0`... of `over`."""
+        operation = graph.Contract(tuple(shape), tuple(reads), tuple(over), reduction)
+        return self.add(operation, self.values[reads[0].tensor].dtype, shape)
 
     def spread(
         self, shape: Sequence[Size], result: Sequence[Size], reads: Sequence[Read], over: Sequence[Size]
@@ -355,7 +321,7 @@ class Builder:
         return self.add(graph.Gather(tuple(shape), table.at(*at), indices, extent, wrap), table.dtype, shape)
 
     def scatter(self, base: Value, values: Read, indices: Read, over: Sequence[Size], reduction: Reduction) -> Value:
-        """Along the base's first axis. The reads use its other axes `i1`..., and the loops `k0`..."""
+        """Scatters along the base's first axis. The reads use its other axes `i1`..., and the loops `k0`..."""
         operation = graph.Scatter(base.shape, base.tensor.ref, values, indices, tuple(over), reduction)
         return self.add(operation, base.dtype, base.shape)
 

@@ -35,7 +35,7 @@ def as_cells(values: Sequence[Size], shape: Sequence[int]) -> Cells:
 
 
 def in_type(size: Size, dtype: DType) -> Size:
-    """Rounded or wrapped as a cell of this type is, now or once the sizes are known."""
+    """The size, rounded or wrapped as a cell of this type is, now or once the sizes are known."""
     return size if isinstance(size, Calc) and size.function == str(dtype) else calc(str(dtype), size)
 
 
@@ -97,7 +97,8 @@ def _evaluate(operation: graph.Operation, dtype: DType, shape: Sequence[int], kn
             for point in _points("i", shape):
                 if not isinstance(position := _read(known[1], indices, point), int):
                     raise _Unknown
-                found.append(_read(known[0], table, point | {"p0": position + extent * (wrap and position < 0)}))
+                position += extent if wrap and position < 0 else 0
+                found.append(_read(known[0], table, point | {"p0": position}))
             return found
     raise _Unknown
 

@@ -22,7 +22,7 @@ EXPANDED = frozenset(
 
 
 def nodes_within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """These, and those of their subgraphs."""
+    """These nodes, and those of their subgraphs."""
     for node in nodes:
         yield node
         for attribute in node.attribute:

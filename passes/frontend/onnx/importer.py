@@ -49,7 +49,7 @@ def _load(source: object) -> tuple[onnx.ModelProto, Path | None]:
 
 
 def _names(model: onnx.ModelProto) -> Iterator[str | bytes]:
-    """Protobuf gives bytes for a string that is not UTF-8."""
+    """Every name in the model. Protobuf gives bytes for a string that is not UTF-8."""
     tensors = list(model.graph.initializer)
     for node in nodes_within([*model.graph.node, *(node for function in model.functions for node in function.node)]):
         yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
@@ -63,19 +63,16 @@ def _names(model: onnx.ModelProto) -> Iterator[str | bytes]:
 
 
 def declared_sizes(declared: onnx.ValueInfoProto) -> tuple[int | Named, ...] | None:
-    """None if even the rank is open."""
+    """The sizes of an input or an output, or None if even its rank is open."""
     if not declared.type.HasField("tensor_type"):
         raise UnsupportedError("it is not a tensor")
     if not declared.type.tensor_type.HasField("shape"):
         return None
-    return tuple(
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else Named(
-            (f"{declared.name}.{axis}" if _ANONYMOUS.fullmatch(dim.dim_param.strip()) else dim.dim_param).strip()
-        )
-        for axis, dim in enumerate(declared.type.tensor_type.shape.dim)
-    )
+    sizes: list[int | Named] = []
+    for axis, dim in enumerate(declared.type.tensor_type.shape.dim):
+        name = f"{declared.name}.{axis}" if _ANONYMOUS.fullmatch(dim.dim_param.strip()) else dim.dim_param
+        sizes.append(dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else Named(name.strip()))
+    return tuple(sizes)
 
 
 def _input(builder: Builder, declared: onnx.ValueInfoProto, given: Tensor | None, bound: Shape | None) -> Value:

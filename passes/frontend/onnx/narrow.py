@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import onnx
 
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.passes.frontend.onnx.builder import Held, Value
+from ocannlc.passes.frontend.onnx.builder import AnyValue, Value
 
 # These see to the types of their results themselves.
 _CONVERSIONS = (
@@ -36,8 +36,10 @@ def _rounded(value: Value, dtype: DType) -> Value:
 
 
 def in_f32(
-    node: onnx.NodeProto, inputs: Sequence[Value | None], convert: Callable[[Sequence[Value | None]], Sequence[Held]]
-) -> Sequence[Held]:
+    node: onnx.NodeProto,
+    inputs: Sequence[Value | None],
+    convert: Callable[[Sequence[Value | None]], Sequence[AnyValue]],
+) -> Sequence[AnyValue]:
     operator = node.op_type
     narrow = next((value.dtype for value in inputs if value and value.dtype.is_narrow), None)
     if narrow is None or operator in _CONVERSIONS:

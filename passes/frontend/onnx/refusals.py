@@ -23,7 +23,7 @@ def place_of(node: onnx.NodeProto) -> str:
 
 
 def _unsupported_uses(node: onnx.NodeProto) -> Iterator[str]:
-    """Those that show in the node alone, so they are found even behind another refused node."""
+    """The unsupported uses that show in the node alone, so they are found even behind another refused node."""
     for attribute in node.attribute:
         match node.op_type, attribute.name:
             case "BatchNormalization", "training_mode" if attribute.i:

@@ -1,16 +1,17 @@
 """The table of operators.
 
-A converter takes the builder and the node's inputs, and its attributes by keyword. An attribute
-that it does not name is refused, never ignored.
+A converter takes the node's inputs, and its attributes by keyword. An attribute that it does not name is refused,
+never ignored. Three more keywords are given to a converter that names them: `builder`, for one with no input to take
+that from; `outputs`, the node's number of outputs; and `sliding`, the attributes that windows share.
 """
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.passes.frontend.onnx.builder import Held
+from ocannlc.passes.frontend.onnx.builder import AnyValue
 
-Converter = Callable[..., Held | Sequence[Held]]
+Converter = Callable[..., AnyValue | Sequence[AnyValue]]
 C = TypeVar("C", bound=Converter)
 
 FIRST_OPSET = 11
@@ -19,10 +20,9 @@ FIRST_OPSET = 11
 OPERATORS: dict[str, dict[int, Converter]] = {}
 
 
-def operator(*names: str, since: int = FIRST_OPSET) -> Callable[[C], C]:
+def operator(name: str, *, since: int = FIRST_OPSET) -> Callable[[C], C]:
     def register(converter: C) -> C:
-        for name in names:
-            OPERATORS.setdefault(name, {})[since] = converter
+        OPERATORS.setdefault(name, {})[since] = converter
         return converter
 
     return register

@@ -6,7 +6,7 @@ import inspect
 from collections import ChainMap
 from collections.abc import Iterable, MutableMapping, Sequence
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache, partial
 from math import prod
 from pathlib import Path
@@ -22,7 +22,7 @@ from ocannlc.formats.ir.graph import Origin
 from ocannlc.formats.ir.rows import Dim
 from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import make
-from ocannlc.passes.frontend.onnx.builder import Builder, Held, Listed, Value
+from ocannlc.passes.frontend.onnx.builder import AnyValue, Builder, TensorSequence, Value
 from ocannlc.passes.frontend.onnx.caveats import Caveat, Caveats, find_caveats
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, as_cells
 from ocannlc.passes.frontend.onnx.functions import EXPANDED, specialised, standard_body
@@ -30,12 +30,14 @@ from ocannlc.passes.frontend.onnx.idioms import attention_softmaxes, with_idioms
 from ocannlc.passes.frontend.onnx.narrow import in_f32
 from ocannlc.passes.frontend.onnx.notes import aten_call, fixed_initializers, targets
 from ocannlc.passes.frontend.onnx.operators.sequences import check_kinds
+from ocannlc.passes.frontend.onnx.operators.windows import Sliding
 from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, Refusals, place_of
 from ocannlc.passes.frontend.onnx.registry import FIRST_OPSET, converter_for
 from ocannlc.passes.frontend.onnx.tensors import TensorReader, element_type
 from ocannlc.passes.frontend.onnx.training import RULES, Converted
 
 _MOST_NESTED = 32
+_SLIDING = frozenset(attribute.name for attribute in fields(Sliding))
 _signature = cache(inspect.getfullargspec)
 
 
@@ -50,7 +52,7 @@ def _label(node: onnx.NodeProto) -> str:
     return str(node.name or f"{node.op_type.lower()} {''.join(node.output[:1])}")
 
 
-def _with_caveat(value: Held, caveat: Caveat | None) -> Held:
+def _with_caveat(value: AnyValue, caveat: Caveat | None) -> AnyValue:
     return value.with_caveat(*caveat) if caveat and isinstance(value, Value) and value.dtype.is_float else value
 
 
@@ -111,7 +113,7 @@ class Conversion:
 class Scope:
     conversion: Conversion
     opset: int
-    values: MutableMapping[str, Held]
+    values: MutableMapping[str, AnyValue]
     # The places of the nodes whose bodies hold this scope, the innermost first.
     callers: tuple[str, ...] = ()
     # In the body of a standard operator, which messages name instead of nodes that the user never wrote.
@@ -123,12 +125,12 @@ class Scope:
     # Whether a softmax here may have a row that is masked whole.
     masked: bool = False
 
-    def define(self, name: str, value: Held) -> None:
+    def define(self, name: str, value: AnyValue) -> None:
         for caveat in self.caveats.tensors.get(name, ()):
             value = _with_caveat(value, caveat)
         self.values[name] = value
 
-    def value(self, name: str) -> Held:
+    def value(self, name: str) -> AnyValue:
         if name not in self.values:
             raise FormatError(f"{name!r} is not an input, an initializer or an earlier node's output")
         return self.values[name]
@@ -154,15 +156,7 @@ class Scope:
                     uses = self.caveats.uses.get(first, {})
                     inputs = [_with_caveat(self.value(name), uses.get(name)) if name else None for name in node.input]
                     masked = (self.hidden and self.masked) or first in softmaxes or _may_mask_a_row(node)
-                    inner = Scope(
-                        self.conversion,
-                        self.opset,
-                        self.values,
-                        (place, *self.callers),
-                        self.hidden,
-                        layer,
-                        masked=masked,
-                    )
+                    inner = replace(self, callers=(place, *self.callers), layer=layer, caveats=Caveats(), masked=masked)
                     results = inner._call(function, node, inputs) if function else inner._operator(node, inputs)
                     for name, result in zip(written.output, results, strict=False):
                         self.define(name, result)
@@ -171,7 +165,9 @@ class Scope:
                 if not refusals:
                     raise error if self.hidden else type(error)(f"{own}: {error}") from None
 
-    def _call(self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: Sequence[Held | None]) -> list[Held]:
+    def _call(
+        self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: Sequence[AnyValue | None]
+    ) -> list[AnyValue]:
         if len(inputs) > len(function.input) or len(node.output) > len(function.output):
             raise FormatError("it has more inputs or outputs than its function")
         values = {name: value for name, value in zip(function.input, inputs, strict=False) if value}
@@ -181,11 +177,11 @@ class Scope:
         wanted = {n: body.value(function.output[n]) for n, name in enumerate(node.output) if name}
         return [wanted.get(n, wanted[min(wanted)]) for n in range(len(node.output) if wanted else 0)]
 
-    def _subgraph(self, body: onnx.GraphProto, *inputs: Held) -> list[Held]:
+    def _subgraph(self, body: onnx.GraphProto, *inputs: AnyValue) -> list[AnyValue]:
         if len(inputs) != len(body.input):
             raise FormatError(f"its subgraph takes {len(body.input)} inputs, and is given {len(inputs)}")
         builder, site = self.conversion.builder, self.conversion.builder.site
-        own: dict[str, Held] = {tensor.name: self.conversion.constant(tensor, None) for tensor in body.initializer}
+        own: dict[str, AnyValue] = {tensor.name: self.conversion.constant(tensor, None) for tensor in body.initializer}
         own.update(zip((port.name for port in body.input), inputs, strict=True))
         scope = replace(self, values=ChainMap(own, self.values))
         scope.convert(body.node)
@@ -204,41 +200,42 @@ class Scope:
             return [text.decode(errors="replace") for text in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-    def _operator(self, node: onnx.NodeProto, inputs: Sequence[Held | None]) -> Sequence[Held]:
+    def _operator(self, node: onnx.NodeProto, inputs: Sequence[AnyValue | None]) -> Sequence[AnyValue]:
         check_kinds(node, inputs)
-        tensors = [value for value in inputs if not isinstance(value, Listed)]
+        tensors = [value for value in inputs if not isinstance(value, TensorSequence)]
         if node.op_type in EXPANDED:
             hidden = replace(self, hidden=True)
             return in_f32(node, tensors, lambda wide: hidden._call(standard_body(node, self.opset, wide), node, wide))
         converter = converter_for(node.op_type, self.opset)
         signature = _signature(converter)
-        if unknown := [attribute.name for attribute in node.attribute if attribute.name not in signature.kwonlyargs]:
+        accepted = {*signature.kwonlyargs, *(_SLIDING if "sliding" in signature.kwonlyargs else ())}
+        if unknown := [attribute.name for attribute in node.attribute if attribute.name not in accepted]:
             raise UnsupportedError(f"its attribute {', '.join(unknown)} is not supported")
-        named = len(signature.args) - 1
+        named = len(signature.args)
         required = node.input[: named - len(signature.defaults or ())]
         if not all((*required, *(node.input[named:] if signature.varargs else ()))):
             raise FormatError("an input that it needs is left out")
         keywords = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
-        if "outputs" in signature.kwonlyargs:
-            keywords["outputs"] = len(node.output)
+        if "sliding" in accepted:
+            keywords["sliding"] = Sliding(**{name: keywords.pop(name) for name in _SLIDING & keywords.keys()})
+        offered = {"builder": self.conversion.builder, "outputs": len(node.output)}
+        keywords |= {name: value for name, value in offered.items() if name in accepted}
 
-        def results(wide: Sequence[Held | None]) -> Sequence[Held]:
-            made = converter(self.conversion.builder, *wide, **keywords)
-            return self._with_training_form(node, wide, keywords, [made] if isinstance(made, Held) else made)
+        def results(wide: Sequence[AnyValue | None]) -> Sequence[AnyValue]:
+            made = converter(*wide, **keywords)
+            return self._with_training_form(node, wide, keywords, [made] if isinstance(made, AnyValue) else made)
 
         return in_f32(node, tensors, results) if len(tensors) == len(inputs) else results(inputs)
 
     def _with_training_form(
         self, node: onnx.NodeProto, inputs: Sequence[Any], attributes: dict[str, Any], results: Sequence[Any]
-    ) -> Sequence[Held]:
+    ) -> Sequence[AnyValue]:
         # Of a standard operator's body, only a softmax needs one. Before opset 13, that covers several axes.
         applies = self.opset >= 13 if node.op_type == "Softmax" else not self.hidden
         rule = RULES.get(node.op_type) if applies else None
         if rule is None or not (isinstance(plain := results[0], Value) and plain.dtype.is_float):
             return results
-        converted = Converted(
-            self.conversion.builder, node.op_type, aten_call(node), inputs, attributes, results, self.masked
-        )
+        converted = Converted(node.op_type, aten_call(node), inputs, attributes, results, self.masked)
         if (form := rule(converted)) is None:
             return results
         # Only an Identity passes on a 16-bit value, which then has an f32 twin that needs the same form.

@@ -5,52 +5,38 @@ Run as a module, it rewrites the table in the page of the manual that it is give
 
 import re
 import sys
+from importlib import import_module
 from pathlib import Path
 
 from ocannlc.passes.frontend.onnx.functions import EXPANDED
-from ocannlc.passes.frontend.onnx.operators import (
-    activations,
-    arithmetic,
-    control,
-    einsum,
-    elementary,
-    layers,
-    lookups,
-    movement,
-    ordering,
-    quantization,
-    recurrent,
-    reductions,
-    resampling,
-    sequences,
-    windows,
-)
 from ocannlc.passes.frontend.onnx.registry import OPERATORS
 
+# The modules in `operators`, and their titles in the manual.
 _FAMILIES = {
-    arithmetic: "Arithmetic and logic",
-    elementary: "Elementary functions",
-    activations: "Activations",
-    reductions: "Reductions",
-    ordering: "Running totals and order",
-    movement: "Shapes and movement",
-    lookups: "Gathers and scatters",
-    layers: "Products, norms and losses",
-    einsum: "Equations",
-    windows: "Convolution and pooling",
-    resampling: "Interpolation",
-    quantization: "Quantization",
-    recurrent: "Recurrent layers",
-    sequences: "Sequences",
-    control: "Control flow",
+    "arithmetic": "Arithmetic and logic",
+    "elementary": "Elementary functions",
+    "activations": "Activations",
+    "reductions": "Reductions",
+    "ordering": "Running totals and order",
+    "movement": "Shapes and movement",
+    "lookups": "Gathers and scatters",
+    "layers": "Products, norms and losses",
+    "einsum": "Equations",
+    "windows": "Convolution and pooling",
+    "resampling": "Interpolation",
+    "quantization": "Quantization",
+    "recurrent": "Recurrent layers",
+    "sequences": "Sequences",
+    "control": "Control flow",
 }
+_MODULES = {title: import_module(f"ocannlc.passes.frontend.onnx.operators.{name}") for name, title in _FAMILIES.items()}
 SUPPORTED = EXPANDED | OPERATORS.keys()
 
 
 def with_current_table(page: str) -> str:
     rows = {
         title: [name for name, versions in OPERATORS.items() if versions[min(versions)].__module__ == module.__name__]
-        for module, title in _FAMILIES.items()
+        for title, module in _MODULES.items()
     }
     rows["Through their function bodies"] = list(EXPANDED)
     lines = "".join(f"| {title} | {', '.join(sorted(names))} |\n" for title, names in rows.items())

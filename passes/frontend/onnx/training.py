@@ -11,7 +11,7 @@ from typing import Any
 
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.sizes import product
-from ocannlc.passes.frontend.onnx.builder import Builder, Value
+from ocannlc.passes.frontend.onnx.builder import Value
 from ocannlc.passes.frontend.onnx.notes import AtenCall
 from ocannlc.passes.frontend.onnx.operators import layers
 from ocannlc.passes.frontend.onnx.operators.lookups import gather
@@ -23,7 +23,6 @@ _LARGEST_F16 = 65504.0
 class Converted:
     """A node, with what its converter was given and what it made."""
 
-    builder: Builder
     operator: str
     call: AtenCall
     inputs: Sequence[Value | None]
@@ -102,7 +101,7 @@ def _softmax(node: Converted) -> Value | None:
     # The mask that was added is smaller than the scores, and `schedule` skips what it hides.
     match scores.tensor.node.operation:
         case graph.Pointwise("add", (_, added)):
-            mask = node.builder.values[added]
+            mask = scores.builder.values[added]
             mask = mask.reshape([*[1] * (scores.rank - mask.rank), *mask.shape])
     # PyTorch guards the softmax of a boolean mask alone, and writes that mask with the type's least number.
     hidden = mask.reduce("max", [axis]) <= (-_LARGEST_F16 if is_pytorchs and node.is_guarded else -math.inf)
@@ -129,16 +128,16 @@ def _smoothed_loss(node: Converted) -> Value | None:
     if reduction == "mean":
         weights = counted.cast(logs.dtype)
         if class_weights is not None:
-            weights = counted.where(gather(node.builder, class_weights, counted.where(labels, 0)), 0)
+            weights = counted.where(gather(class_weights, counted.where(labels, 0)), 0)
         uniform = uniform / weights.reduce("sum", range(weights.rank), keep=False)
     return loss * (1 - smoothing) + uniform * smoothing
 
 
 def _batch_norm(node: Converted) -> Value | None:
-    """By the batch's statistics, which the running ones follow."""
+    """Normalizes by the batch's statistics, which the running ones follow."""
     if not (node.call.is_training_batch_norm or node.call.overload == "no_stats"):
         return None
-    builder, x = node.builder, node.input(0)
+    x = node.input(0)
     axes = [axis for axis in range(x.rank) if axis != 1]
     centred = x - (mean := x.mean(axes))
     variance = (centred * centred).mean(axes)
@@ -147,20 +146,21 @@ def _batch_norm(node: Converted) -> Value | None:
     normed = centred * factor + layers.per_channel(node.input(2), x)
     if node.call.overload == "no_stats":
         return normed
-    count, momentum = builder.scalar(product(tuple(x.shape[axis] for axis in axes)), x.dtype), node.call.number(6)
+    count, momentum = x.builder.scalar(product(tuple(x.shape[axis] for axis in axes)), x.dtype), node.call.number(6)
     for running, batch in ((node.input(3), mean), (node.input(4), variance * (count / (count - 1)))):
-        if weight := builder.weight_behind(running):
+        if weight := x.builder.weight_behind(running):
             # A module that is called twice updates them twice.
-            old = builder.trained_state.get(weight, weight).cast(x.dtype)
+            old = x.builder.trained_state.get(weight, weight).cast(x.dtype)
             new = old * (1 - momentum) + batch.reshape(old.shape) * momentum
-            builder.trained_state[weight] = new.cast(weight.dtype)
+            x.builder.trained_state[weight] = new.cast(weight.dtype)
     return normed.apply("unless_evaluating", node.results[0])
 
 
 def _attention_dropout(node: Converted) -> Value | None:
     if node.call.operator != "scaled_dot_product_attention" or not (rate := node.call.number(4)):
         return None
-    return layers.dropped(node.input(0), node.builder.scalar(rate, node.input(0).dtype), only_for_grad=True)[0]
+    x = node.input(0)
+    return layers.dropped(x, x.builder.scalar(rate, x.dtype), only_for_grad=True)[0]
 
 
 RULES: dict[str, Callable[[Converted], Value | None]] = {

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-from ocannlc.passes.frontend.onnx.builder import Builder, Value
+from ocannlc.passes.frontend.onnx.builder import Value
 from ocannlc.passes.frontend.onnx.operators import integers
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
 from ocannlc.passes.frontend.onnx.tensors import element_type
@@ -20,11 +20,11 @@ _DIRECT = {
 
 
 def _direct(function: str) -> Callable[..., Value]:
-    return lambda builder, *operands: builder.pointwise(function, *operands)
+    return lambda first, *others: first.apply(function, *others)
 
 
 def _variadic(function: str) -> Callable[..., Value]:
-    return lambda builder, *operands: reduce(lambda a, b: a.apply(function, b), operands)
+    return lambda *operands: reduce(lambda a, b: a.apply(function, b), operands)
 
 
 for _name, _function in _DIRECT.items():
@@ -32,27 +32,27 @@ for _name, _function in _DIRECT.items():
 for _name, _function in {"Max": "max", "Min": "min", "Sum": "add"}.items():
     operator(_name)(_variadic(_function))
 
-operator("Greater")(lambda builder, a, b: b < a)
-operator("GreaterOrEqual")(lambda builder, a, b: b <= a)
-operator("Reciprocal")(lambda builder, x: 1 / x)
-operator("IsNaN")(lambda builder, x: x.apply("ne", x))
-operator("Mean")(lambda builder, *operands: reduce(Value.__add__, operands) / len(operands))
+operator("Greater")(lambda a, b: b < a)
+operator("GreaterOrEqual")(lambda a, b: b <= a)
+operator("Reciprocal")(lambda x: 1 / x)
+operator("IsNaN")(lambda x: x.apply("ne", x))
+operator("Mean")(lambda *operands: reduce(Value.__add__, operands) / len(operands))
 
 
 @operator("Cast")
-def cast(builder: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """The attributes beside `to` concern only 8-bit floats, which `element_type` refuses."""
     return x.cast(element_type(to))
 
 
 @operator("CastLike")
-def cast_like(builder: Builder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
     return x.cast(like.dtype)
 
 
 @operator("Pow")
-def power(builder: Builder, base: Value, exponent: Value) -> Value:
-    exponent = builder.frozen(exponent)
+def power(base: Value, exponent: Value) -> Value:
+    exponent = base.builder.frozen(exponent)
     return base.apply("pow", exponent.cast(base.dtype)) if base.dtype.is_float else integers.power(base, exponent)
 
 
@@ -64,11 +64,11 @@ def _divided(function: str, a: Value, b: Value) -> Value:
     return result.requiring(b.apply("ne", 0), f"{a.builder.site.origin.place} divides an integer by zero")
 
 
-operator("Div")(lambda builder, a, b: _divided("div", a, b))
+operator("Div")(lambda a, b: _divided("div", a, b))
 
 
 @operator("Mod")
-def mod(builder: Builder, a: Value, b: Value, *, fmod: int = 0) -> Value:
+def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
     rest = _divided("rem", a, b)
     if fmod or not a.dtype.is_signed:
         return rest
@@ -77,28 +77,28 @@ def mod(builder: Builder, a: Value, b: Value, *, fmod: int = 0) -> Value:
     if not a.dtype.is_float:
         return rest
     # A zero takes the divisor's sign too. The gradient does not care for that, and must still pass.
-    return rest.apply("eq", 0).where((b < 0).where(builder.scalar(-0.0, a.dtype), 0.0), rest).for_grad(lambda _: rest)
+    return rest.apply("eq", 0).where((b < 0).where(a.builder.scalar(-0.0, a.dtype), 0.0), rest).for_grad(lambda _: rest)
 
 
 @operator("Sign")
-def sign(builder: Builder, x: Value) -> Value:
+def sign(x: Value) -> Value:
     return (x > 0).where(1, (x < 0).where(-1, x) if x.dtype.is_signed else x)
 
 
 @operator("IsInf")
-def is_inf(builder: Builder, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     low, high = -math.inf if detect_negative else math.nan, math.inf if detect_positive else math.nan
     return x.apply("eq", low).apply("or", x.apply("eq", high))
 
 
 @operator("Clip")
-def clip(builder: Builder, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     x = x if low is None else x.apply("max", low)
     return x if high is None else x.apply("min", high)
 
 
 @operator("BitShift")
-def bit_shift(builder: Builder, x: Value, amount: Value, *, direction: str) -> Value:
+def bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
     require_choice("direction", direction, "LEFT", "RIGHT")
     if direction == "LEFT":
         return x.apply("shl", amount)

@@ -6,10 +6,10 @@ from functools import reduce
 from ocannlc.formats.errors import FormatError, UnsupportedError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import Size, calc
-from ocannlc.passes.frontend.onnx.builder import Builder, Held, Value
+from ocannlc.passes.frontend.onnx.builder import AnyValue, Builder, Value
 from ocannlc.passes.frontend.onnx.registry import operator
 
-Body = Callable[..., list[Held]]
+Body = Callable[..., list[AnyValue]]
 
 MOST_STEPS = 1024
 
@@ -22,7 +22,7 @@ def unrolled(count: Size) -> range:
     return range(count)
 
 
-def _tensors(results: Sequence[Held]) -> list[Value]:
+def _tensors(results: Sequence[AnyValue]) -> list[Value]:
     tensors = [result for result in results if isinstance(result, Value)]
     if len(tensors) < len(results):
         raise FormatError("its body gives a sequence where it must give a tensor")
@@ -30,19 +30,19 @@ def _tensors(results: Sequence[Held]) -> list[Value]:
 
 
 @operator("If")
-def branch(builder: Builder, condition: Value, *, then_branch: Body, else_branch: Body) -> list[Held]:
+def branch(condition: Value, *, then_branch: Body, else_branch: Body) -> list[AnyValue]:
     return then_branch() if condition.integer("its condition") else else_branch()
 
 
 @operator("Loop")
 def loop(
-    builder: Builder,
     most: Value | None = None,
     condition: Value | None = None,
-    *initial: Held,
+    *initial: AnyValue,
     body: Body,
     outputs: int,
-) -> list[Held]:
+    builder: Builder,
+) -> list[AnyValue]:
     count = MOST_STEPS + 1 if most is None else most.integer("its number of steps")
     state, steps = list(initial), list[list[Value]]()
     going = builder.scalar(True, DType.BOOL) if condition is None else condition
@@ -60,7 +60,6 @@ def loop(
 
 @operator("Scan")
 def scan(
-    builder: Builder,
     *inputs: Value,
     body: Body,
     num_scan_inputs: int,
@@ -68,6 +67,7 @@ def scan(
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
+    builder: Builder,
 ) -> list[Value]:
     def each(given: Sequence[int], count: int) -> Sequence[int]:
         if given and len(given) != count:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ocannlc.formats.errors import FormatError, ShapeError
 from ocannlc.formats.ir.sizes import Size, calc
-from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
+from ocannlc.passes.frontend.onnx.builder import Value, broadcast_at, loops
 from ocannlc.passes.frontend.onnx.registry import operator
 
 # A tensor, and the label of each of its axes. Those of an ellipsis are numbers that count from its end.
@@ -31,13 +31,13 @@ def _contract(operands: Sequence[Labelled], result: Sequence[str]) -> Labelled:
             sizes[label] = calc("broadcast", sizes.get(label, 1), size)
     summed = [label for label in sizes if label not in result]
     index = dict(zip([*result, *summed], loops("i", len(result)) + loops("k", len(summed)), strict=True))
-    reads = [x.at(*x.broadcast_at([index[label] for label in labels], x.shape)) for x, labels in operands]
+    reads = [x.at(*broadcast_at([index[label] for label in labels], x.shape)) for x, labels in operands]
     shape, first = [sizes[label] for label in result], operands[0][0]
-    return first.builder.contract(shape, first.dtype, reads, [sizes[label] for label in summed]), list(result)
+    return first.builder.contract(shape, reads, [sizes[label] for label in summed]), list(result)
 
 
 @operator("Einsum")
-def einsum(builder: Builder, *values: Value, equation: str) -> Value:
+def einsum(*values: Value, equation: str) -> Value:
     left, arrow, right = "".join(equation.split()).partition("->")
     if len(terms := left.split(",")) != len(values):
         raise FormatError(f"its equation has {len(terms)} terms, for {len(values)} operands")

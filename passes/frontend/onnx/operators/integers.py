@@ -19,7 +19,7 @@ def _constant_power(base: Value, exponent: int) -> Value:
 
 
 def power(base: Value, exponent: Value) -> Value:
-    """By repeated squaring, because f64 lacks the low digits of a large result."""
+    """Powers are taken by repeated squaring, because f64 lacks the low digits of a large result."""
     known = exponent.sizes()[0] if exponent.cells is not None and exponent.cells.size == 1 else None
     if isinstance(known, int | float) and known in _SMALL_EXPONENTS:
         return _constant_power(base, int(known)).reshape([*[1] * (exponent.rank - base.rank), *base.shape])
@@ -34,7 +34,7 @@ def power(base: Value, exponent: Value) -> Value:
 
 
 def mean(x: Value, axes: Sequence[int], keep: bool) -> Value:
-    """Truncated toward zero. Quotients and remainders are summed apart, because the plain sum may overflow."""
+    """The mean, truncated toward zero. Quotients and remainders are summed apart, as the plain sum may overflow."""
     wide = x.cast(DType.I64 if x.dtype.is_signed else DType.U64)
     count = x.builder.scalar(product(tuple(x.shape[axis] for axis in axes)), wide.dtype)
     remainders = wide.apply("rem", count).reduce("sum", axes, keep)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from ocannlc.formats.errors import ShapeError, UnsupportedError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import Loop, calc
-from ocannlc.passes.frontend.onnx.builder import Builder, Value, broadcast_shapes, loops
+from ocannlc.passes.frontend.onnx.builder import Value, broadcast_at, broadcast_shapes, loops
 from ocannlc.passes.frontend.onnx.operators.lookups import gather
 from ocannlc.passes.frontend.onnx.operators.reductions import log_of_total
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
 
 
 @operator("MatMul")
-def matmul(builder: Builder, a: Value, b: Value) -> Value:
+def matmul(a: Value, b: Value) -> Value:
     if not a.rank or not b.rank:
         raise ShapeError("its operands need at least one axis")
     batch, k = broadcast_shapes(a.shape[:-2], b.shape[:-2]), Loop("k0")
@@ -20,16 +20,15 @@ def matmul(builder: Builder, a: Value, b: Value) -> Value:
     index = loops("i", len(batch) + len(rows) + len(columns))
     outer, row, column = (index[: len(batch)], index[len(batch) :][: len(rows)], index[len(batch) + len(rows) :])
     reads = [
-        a.at(*a.broadcast_at(outer, a.shape[:-2]), *row, k),
-        b.at(*b.broadcast_at(outer, b.shape[:-2]), k, *column),
+        a.at(*broadcast_at(outer, a.shape[:-2]), *row, k),
+        b.at(*broadcast_at(outer, b.shape[:-2]), k, *column),
     ]
     depth = calc("same", a.shape[-1], b.shape[-min(b.rank, 2)])
-    return builder.contract((*batch, *rows, *columns), a.dtype, reads, [depth])
+    return a.builder.contract((*batch, *rows, *columns), reads, [depth])
 
 
 @operator("Gemm")
 def gemm(
-    builder: Builder,
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -42,7 +41,7 @@ def gemm(
     if b.rank != 2:
         raise ShapeError("its second operand must be a matrix")
     a = a.transpose([*range(a.rank - 2), a.axis(-1), a.axis(-2)]) if transA and a.rank > 1 else a
-    result = matmul(builder, a, b.transpose([1, 0]) if transB else b)
+    result = matmul(a, b.transpose([1, 0]) if transB else b)
     result = result if alpha == 1 else result * alpha
     return result if c is None or beta == 0 else result + (c if beta == 1 else c * beta).within(result)
 
@@ -63,14 +62,14 @@ def _log_softmax(x: Value, axes: Sequence[int]) -> Value:
 
 
 # Before opset 13 they cover every axis from `axis` on.
-operator("Softmax")(lambda builder, x, *, axis=1: softmax(x, range(x.axis(axis), x.rank)))
-operator("Softmax", since=13)(lambda builder, x, *, axis=-1: softmax(x, [x.axis(axis)]))
-operator("LogSoftmax")(lambda builder, x, *, axis=1: _log_softmax(x, range(x.axis(axis), x.rank)))
-operator("LogSoftmax", since=13)(lambda builder, x, *, axis=-1: _log_softmax(x, [x.axis(axis)]))
+operator("Softmax")(lambda x, *, axis=1: softmax(x, range(x.axis(axis), x.rank)))
+operator("Softmax", since=13)(lambda x, *, axis=-1: softmax(x, [x.axis(axis)]))
+operator("LogSoftmax")(lambda x, *, axis=1: _log_softmax(x, range(x.axis(axis), x.rank)))
+operator("LogSoftmax", since=13)(lambda x, *, axis=-1: _log_softmax(x, [x.axis(axis)]))
 
 
 def _standardised(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
-    """Also the mean and the inverse deviation. Two passes, so that a large mean does not cancel."""
+    """The result, the mean and the inverse deviation. It takes two passes, so that a large mean does not cancel."""
     mean = x.mean(axes)
     centred = x - mean
     inverse = 1 / ((centred * centred).mean(axes) + epsilon).apply("sqrt")
@@ -83,14 +82,7 @@ def per_channel(values: Value, like: Value) -> Value:
 
 @operator("LayerNormalization")
 def layer_norm(
-    builder: Builder,
-    x: Value,
-    scale: Value,
-    bias: Value | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
+    x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Value]:
     normed, mean, inverse = _standardised(x, range(x.axis(axis), x.rank), epsilon)
     result = normed * scale.within(x)
@@ -98,56 +90,45 @@ def layer_norm(
 
 
 @operator("RMSNormalization")
-def rms_norm(
-    builder: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Value:
+def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
     inverse = 1 / ((x * x).mean(range(x.axis(axis), x.rank)) + epsilon).apply("sqrt")
     return (x * inverse).cast(scale.dtype) * scale.within(x)
 
 
 @operator("InstanceNormalization")
-def instance_norm(builder: Builder, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     return _standardised(x, range(2, x.rank), epsilon)[0] * per_channel(scale, x) + per_channel(bias, x)
 
 
 def _group_standardised(x: Value, groups: int, epsilon: float) -> Value:
-    """With the channels' axis split into groups."""
+    """The result has its channels' axis split into groups."""
     each = calc("exactdiv", x.shape[x.axis(1)], groups)
     grouped = x.reshape([x.shape[0], groups, each, *x.shape[2:]])
     return _standardised(grouped, range(2, grouped.rank), epsilon)[0]
 
 
 @operator("GroupNormalization")
-def group_norm_scaled_by_group(
-    builder: Builder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5
-) -> Value:
+def group_norm_scaled_by_group(x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5) -> Value:
     normed = _group_standardised(x, num_groups, epsilon)
     return (normed * per_channel(scale, normed) + per_channel(bias, normed)).reshape(x.shape)
 
 
 @operator("GroupNormalization", since=21)
 def group_norm(
-    builder: Builder,
-    x: Value,
-    scale: Value,
-    bias: Value,
-    *,
-    num_groups: int,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     return _group_standardised(x, num_groups, epsilon).reshape(x.shape) * per_channel(scale, x) + per_channel(bias, x)
 
 
 @operator("MeanVarianceNormalization")
-def mean_variance_norm(builder: Builder, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+def mean_variance_norm(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     chosen = x.axes(axes) or range(x.rank)
     centred = x - x.mean(chosen)
     return centred / ((centred * centred).mean(chosen).apply("sqrt") + epsilon)
 
 
 @operator("LpNormalization")
-def lp_norm(builder: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     require_choice("p", p, 1, 2)
     total = (x * x if p == 2 else x.apply("abs")).reduce("sum", [x.axis(axis)])
     total = total.apply("eq", 0).where(1, total)
@@ -155,20 +136,17 @@ def lp_norm(builder: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
 
 
 @operator("LRN")
-def local_response_norm(
-    builder: Builder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
-) -> Value:
+def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     if size < 1:
         raise ShapeError("its size must be at least 1")
     index = loops("i", x.rank)
     index[x.axis(1)] = calc("add", Loop("i1"), calc("sub", Loop("k0"), (size - 1) // 2))
-    squares = builder.contract(x.shape, x.dtype, [(x * x).at(*index)], [size])
+    squares = x.builder.contract(x.shape, [(x * x).at(*index)], [size])
     return x / (squares * (alpha / size) + bias).apply("pow", beta)
 
 
 @operator("BatchNormalization")
 def batch_norm(
-    builder: Builder,
     x: Value,
     scale: Value,
     bias: Value,
@@ -188,7 +166,7 @@ def batch_norm(
 
 
 def dropped(x: Value, rate: Value, *, only_for_grad: bool = False) -> list[Value]:
-    """Also the mask. A training step's held-out evaluation drops nothing."""
+    """The result and the mask. A training step's held-out evaluation drops nothing."""
     kept = rate.cast(DType.F32) <= x.builder.random(x, only_for_grad=only_for_grad)
     scale = (rate < 1).where(1 / (-rate + 1), 0).cast(x.dtype)
     return [kept.where(x * scale, 0).apply("unless_evaluating", x), kept]
@@ -196,25 +174,18 @@ def dropped(x: Value, rate: Value, *, only_for_grad: bool = False) -> list[Value
 
 @operator("Dropout")
 def dropout(
-    builder: Builder,
-    x: Value,
-    rate: Value | None = None,
-    training: Value | None = None,
-    *,
-    ratio: float = 0.5,
-    seed: int | None = None,
+    x: Value, rate: Value | None = None, training: Value | None = None, *, ratio: float = 0.5, seed: int | None = None
 ) -> list[Value]:
-    rate = builder.scalar(ratio, DType.F32) if rate is None else rate.reshape(())
+    rate = x.builder.scalar(ratio, DType.F32) if rate is None else rate.reshape(())
     if training is None or not any(training.sizes("its mode")) or not any(rate.sizes("its ratio")):
-        return [x, builder.scalar(True, DType.BOOL).expand(x.shape)]
+        return [x, x.builder.scalar(True, DType.BOOL).expand(x.shape)]
     if seed is not None:
         raise UnsupportedError("training mode with a seed of its own is not supported")
-    return dropped(x, builder.frozen(rate))
+    return dropped(x, x.builder.frozen(rate))
 
 
 @operator("NegativeLogLikelihoodLoss")
 def likelihood_loss(
-    builder: Builder,
     log_probabilities: Value,
     labels: Value,
     class_weights: Value | None = None,
@@ -223,7 +194,7 @@ def likelihood_loss(
     reduction: str = "mean",
 ) -> Value:
     dtype = log_probabilities.dtype
-    counted = builder.scalar(True, DType.BOOL).expand(labels.shape)
+    counted = log_probabilities.builder.scalar(True, DType.BOOL).expand(labels.shape)
     if ignore_index is not None:
         counted = labels.apply("ne", ignore_index)
         labels = counted.where(labels, 0)
@@ -231,10 +202,10 @@ def likelihood_loss(
     shape = [*rows[0], *rows[1]]
     index, classes = loops("i", log_probabilities.rank), labels.reshape([*rows[0], 1, *rows[1]])
     at = [index[0], Loop("p0"), *index[2:]]
-    picked = builder.gather(classes.shape, log_probabilities, at, classes.at(*index), wrap=False)
+    picked = log_probabilities.builder.gather(classes.shape, log_probabilities, at, classes.at(*index), wrap=False)
     weights = counted.cast(dtype)
     if class_weights is not None:
-        weights = counted.where(gather(builder, class_weights, labels), 0)
+        weights = counted.where(gather(class_weights, labels), 0)
     losses = counted.where(-picked.reshape(shape) * weights, 0)
     if reduction == "none":
         return losses
@@ -245,7 +216,6 @@ def likelihood_loss(
 
 @operator("SoftmaxCrossEntropyLoss")
 def cross_entropy_loss(
-    builder: Builder,
     scores: Value,
     labels: Value,
     class_weights: Value | None = None,
@@ -254,5 +224,5 @@ def cross_entropy_loss(
     reduction: str = "mean",
 ) -> list[Value]:
     logs = _log_softmax(scores, [scores.axis(1)])
-    loss = likelihood_loss(builder, logs, labels, class_weights, ignore_index=ignore_index, reduction=reduction)
+    loss = likelihood_loss(logs, labels, class_weights, ignore_index=ignore_index, reduction=reduction)
     return [loss, logs]

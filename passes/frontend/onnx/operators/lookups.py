@@ -6,7 +6,7 @@ from ocannlc.formats.errors import ShapeError, UnsupportedError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.sizes import Loop, Size, calc, product
-from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
+from ocannlc.passes.frontend.onnx.builder import Value, broadcast_at, loops
 from ocannlc.passes.frontend.onnx.operators.spacing import spaced, spacing
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
 
@@ -14,30 +14,30 @@ _SCATTER_REDUCTIONS: dict[str, Reduction] = {"none": "last", "add": "sum", "mul"
 
 
 @operator("Gather")
-def gather(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = x.axis(axis)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     index, end = loops("i", len(shape)), axis + indices.rank
     if even := spacing(indices, x.shape[axis]):
         return x.view(shape, [*index[:axis], spaced(*even, index[axis:end]), *index[end:]])
-    return builder.gather(shape, x, [*index[:axis], Loop("p0"), *index[end:]], indices.at(*index[axis:end]))
+    return x.builder.gather(shape, x, [*index[:axis], Loop("p0"), *index[end:]], indices.at(*index[axis:end]))
 
 
 @operator("GatherElements")
-def gather_elements(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis, index = x.axis(axis), loops("i", indices.rank)
     if x.rank != indices.rank:
         raise ShapeError("its data and its indices have different ranks")
-    return builder.gather(indices.shape, x, [*index[:axis], Loop("p0"), *index[axis + 1 :]], indices.at(*index))
+    return x.builder.gather(indices.shape, x, [*index[:axis], Loop("p0"), *index[axis + 1 :]], indices.at(*index))
 
 
 def _checked(indices: Value, size: Size) -> Value:
-    """Counted from the start. Looking them up fails the call if any is out of range."""
-    return gather(indices.builder, indices.builder.iota(size), indices)
+    """The indices, counted from the start. Looking them up fails the call if any is out of range."""
+    return gather(indices.builder.iota(size), indices)
 
 
 def _flat_positions(indices: Value, sizes: Sequence[Size]) -> tuple[Value, int]:
-    """Row-major, for the tuples along the last axis, which index the first of these sizes. Also their length."""
+    """The row-major position in `sizes` of each index tuple along the last axis, and the tuples' length."""
     length, builder = indices.shape[indices.axis(-1)], indices.builder
     if not isinstance(length, int):
         raise UnsupportedError("the length of its index tuples is a named size")
@@ -53,7 +53,7 @@ def _flat_positions(indices: Value, sizes: Sequence[Size]) -> tuple[Value, int]:
 
 
 @operator("GatherND")
-def gather_nd(builder: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     if not 0 <= batch_dims < min(x.rank + 1, indices.rank):
         raise ShapeError(f"batch_dims={batch_dims} is more than its operands have")
     flat, length = _flat_positions(indices, x.shape[batch_dims:])
@@ -65,12 +65,12 @@ def gather_nd(builder: Builder, x: Value, indices: Value, *, batch_dims: int = 0
         *rest,
     ]
     index = loops("i", len(shape))
-    at = [*table.broadcast_at(index[:batch_dims], batch), Loop("p0"), *index[flat.rank :]]
-    return builder.gather(shape, table, at, flat.at(*flat.broadcast_at(index[: flat.rank], flat.shape)))
+    at = [*broadcast_at(index[:batch_dims], batch), Loop("p0"), *index[flat.rank :]]
+    return x.builder.gather(shape, table, at, flat.at(*broadcast_at(index[: flat.rank], flat.shape)))
 
 
 def _assigned_slice(x: Value, axis: int, first: int, step: int, updates: Value) -> Value:
-    """With the updates in place of the cells `first`, `first + step`... of an axis."""
+    """`x` with the updates in place of the cells `first`, `first + step`... of an axis."""
     builder, point, extent = x.builder, loops("k", x.rank), x.shape[axis]
     cell = [*point[:axis], spaced(first, [step], [point[axis]]), *point[axis + 1 :]]
     placed = builder.spread(x.shape, cell, [updates.at(*point)], updates.shape)
@@ -91,7 +91,7 @@ def _slice_of(positions: Value, axis: int, extent: Size) -> tuple[int, int] | No
 
 
 def _scatter_rows(table: Value, positions: Value, updates: Value, reduction: str) -> Value:
-    """Into the first axis of the table. The updates' leading axes are those of the positions."""
+    """Scatters into the first axis of the table. The updates' leading axes are those of the positions."""
     require_choice("reduction", reduction, *_SCATTER_REDUCTIONS, "mean")
     builder, updates = table.builder, updates.of_shape([*positions.shape, *table.shape[1:]])
     if reduction == "mean":
@@ -115,17 +115,15 @@ def _scatter_mean(table: Value, positions: Value, updates: Value) -> Value:
 
 
 @operator("ScatterND")
-def scatter_nd(builder: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     flat, length = _flat_positions(indices, x.shape)
     table = x.reshape([product(x.shape[:length]), *x.shape[length:]])
     return _scatter_rows(table, flat, updates, reduction).reshape(x.shape)
 
 
 @operator("ScatterElements")
-def scatter_elements(
-    builder: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
-) -> Value:
-    axis, flat = x.axis(axis), builder.scalar(0, DType.I64)
+def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
+    axis, flat = x.axis(axis), x.builder.scalar(0, DType.I64)
     is_whole = indices.of_rank(x.rank).shape == (*x.shape[:axis], indices.shape[axis], *x.shape[axis + 1 :])
     if reduction == "none" and is_whole and (cells := _slice_of(indices, axis, x.shape[axis])):
         return _assigned_slice(x, axis, *cells, updates.of_shape(indices.shape))
@@ -133,39 +131,39 @@ def scatter_elements(
         if n == axis:
             position = _checked(indices, size)
         else:
-            position = builder.iota(calc("same", count, calc("min", count, size))).along(n, x.rank)
-        flat = flat * builder.scalar(size, DType.I64) + position
+            position = x.builder.iota(calc("same", count, calc("min", count, size))).along(n, x.rank)
+        flat = flat * x.builder.scalar(size, DType.I64) + position
     return _scatter_rows(x.reshape([product(x.shape)]), flat, updates, reduction).reshape(x.shape)
 
 
 @operator("TensorScatter")
 def tensor_scatter(
-    builder: Builder, cache: Value, update: Value, starts: Value | None = None, *, axis: int = -2, mode: str = "linear"
+    cache: Value, update: Value, starts: Value | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Value:
     require_choice("mode", mode, "linear", "circular")
     if not (axis := cache.axis(axis)):
         raise ShapeError("its sequence axis cannot be the batch's")
     (batch, length, *rest), rows = cache.moved(axis, 1).shape, update.of_rank(cache.rank).moved(axis, 1)
-    size, positions = builder.scalar(length, DType.I64), builder.iota(rows.shape[1])
+    size, positions = cache.builder.scalar(length, DType.I64), cache.builder.iota(rows.shape[1])
     positions = positions if starts is None else positions + starts.of_rank(1).along(0, 2)
     positions = _checked(positions.apply("rem", size) if mode == "circular" else positions, length)
     table = cache.moved(axis, 1).reshape([calc("mul", batch, length), *rest])
-    written = _scatter_rows(table, builder.iota(batch).along(0, 2) * size + positions, rows, "none")
+    written = _scatter_rows(table, cache.builder.iota(batch).along(0, 2) * size + positions, rows, "none")
     return written.reshape([batch, length, *rest]).moved(1, axis)
 
 
 @operator("OneHot")
-def one_hot(builder: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     axis, depth = indices.axis(axis, extra=1), depth.reshape(()).cast(DType.I64)
     chosen = indices.cast(DType.I64).reshape([*indices.shape[:axis], 1, *indices.shape[axis:]])
-    classes = builder.iota(depth.sizes()[0]).along(axis, chosen.rank)
-    hot = classes.apply("eq", (chosen < 0).where(chosen + builder.frozen(depth), chosen))
+    classes = indices.builder.iota(depth.sizes()[0]).along(axis, chosen.rank)
+    hot = classes.apply("eq", (chosen < 0).where(chosen + indices.builder.frozen(depth), chosen))
     return hot.where(values.reshape([2]).row(1), values.reshape([2]).row(0))
 
 
 @operator("ReverseSequence")
-def reverse_sequence(builder: Builder, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     batch_axis, time_axis = x.axes([batch_axis, time_axis])
-    time = builder.iota(x.shape[time_axis]).along(time_axis, x.rank)
+    time = x.builder.iota(x.shape[time_axis]).along(time_axis, x.rank)
     ends = lengths.reshape([x.shape[batch_axis]]).cast(DType.I64).along(batch_axis, x.rank)
-    return gather_elements(builder, x, (time < ends).where(ends - time - 1, time).expand(x.shape), axis=time_axis)
+    return gather_elements(x, (time < ends).where(ends - time - 1, time).expand(x.shape), axis=time_axis)

@@ -11,9 +11,9 @@ from ocannlc.passes.frontend.onnx.operators.lookups import gather
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
 from ocannlc.passes.frontend.onnx.tensors import element_type
 
-operator("Identity")(lambda builder, x: x)
-operator("Size")(lambda builder, x: builder.scalar(product(x.shape), DType.I64))
-operator("Expand")(lambda builder, x, shape: x.expand(shape.sizes()))
+operator("Identity")(lambda x: x)
+operator("Size")(lambda x: x.builder.scalar(product(x.shape), DType.I64))
+operator("Expand")(lambda x, shape: x.expand(shape.sizes()))
 
 
 def ceiling_quotient(size: Size, by: Size) -> Size:
@@ -22,13 +22,13 @@ def ceiling_quotient(size: Size, by: Size) -> Size:
 
 @operator("Constant")
 def constant(
-    builder: Builder,
     *,
     value: Value | None = None,
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
+    builder: Builder,
 ) -> Value:
     for one, many, dtype in ((value_float, value_floats, DType.F32), (value_int, value_ints, DType.I64)):
         if one is not None:
@@ -41,18 +41,18 @@ def constant(
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(builder: Builder, shape: Value, *, value: Value | None = None) -> Value:
-    fill = builder.scalar(0, DType.F32) if value is None else value.reshape(())
+def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
+    fill = shape.builder.scalar(0, DType.F32) if value is None else value.reshape(())
     return fill.view(shape.sizes(), ())
 
 
 @operator("Shape")
-def shape_of(builder: Builder, x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return builder.literal(x.shape[start:end])
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return x.builder.literal(x.shape[start:end])
 
 
 @operator("Range")
-def arange(builder: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     # PyTorch writes `arange(1.0, 5)` with operands of two types, and means floats.
     dtype = next((value.dtype for value in (start, limit, delta) if value.dtype.is_float), start.dtype)
     start, limit, delta = (value.cast(dtype) for value in (start, limit, delta))
@@ -61,11 +61,11 @@ def arange(builder: Builder, start: Value, limit: Value, delta: Value, *, stash_
         count = in_type(calc("ceil", calc("div", in_type(calc("sub", last, first), start.dtype), step)), DType.I64)
     else:
         count = calc("neg", calc("floordiv", calc("sub", first, last), step))
-    return builder.iota(calc("max", count, 0), start.dtype) * delta.reshape(()) + start.reshape(())
+    return start.builder.iota(calc("max", count, 0), start.dtype) * delta.reshape(()) + start.reshape(())
 
 
 @operator("Reshape")
-def reshape(builder: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = shape.sizes()
     for axis, size in enumerate(sizes):
         if not allowzero and axis < x.rank and (size == 0 or not isinstance(size, int)):
@@ -79,13 +79,13 @@ def reshape(builder: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> 
 
 
 @operator("Flatten")
-def flatten(builder: Builder, x: Value, *, axis: int = 1) -> Value:
+def flatten(x: Value, *, axis: int = 1) -> Value:
     axis = axis if axis == x.rank else x.axis(axis)
     return x.reshape([product(x.shape[:axis]), product(x.shape[axis:])])
 
 
 @operator("Squeeze")
-def squeeze(builder: Builder, x: Value, given: Value | None = None, *, axes: Sequence[int] | None = None) -> Value:
+def squeeze(x: Value, given: Value | None = None, *, axes: Sequence[int] | None = None) -> Value:
     axes = axes if given is None else given.integers()
     if axes is not None and not axes and not all(isinstance(size, int) and size != 1 for size in x.shape):
         raise UnsupportedError("ONNX and its runtimes disagree on whether an empty list of axes squeezes any")
@@ -100,7 +100,7 @@ def squeeze(builder: Builder, x: Value, given: Value | None = None, *, axes: Seq
 
 
 @operator("Unsqueeze")
-def unsqueeze(builder: Builder, x: Value, given: Value | None = None, *, axes: Sequence[int] = ()) -> Value:
+def unsqueeze(x: Value, given: Value | None = None, *, axes: Sequence[int] = ()) -> Value:
     axes = axes if given is None else given.integers()
     shape = list(x.shape)
     for axis in sorted(x.axes(axes, extra=len(axes))):
@@ -109,7 +109,7 @@ def unsqueeze(builder: Builder, x: Value, given: Value | None = None, *, axes: S
 
 
 @operator("Transpose")
-def transpose(builder: Builder, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
     order = list(reversed(range(x.rank))) if perm is None else x.axes(perm)
     if len(order) != x.rank:
         raise ShapeError(f"perm has {len(order)} axes, and the input has {x.rank}")
@@ -117,8 +117,8 @@ def transpose(builder: Builder, x: Value, *, perm: Sequence[int] | None = None) 
 
 
 @operator("Concat")
-def concat(builder: Builder, *values: Value, axis: int) -> Value:
-    return builder.concat(values, values[0].axis(axis))
+def concat(*values: Value, axis: int) -> Value:
+    return values[0].builder.concat(values, values[0].axis(axis))
 
 
 def cut(x: Value, cuts: dict[int, tuple[Size, Size, int]]) -> Value:
@@ -130,9 +130,7 @@ def cut(x: Value, cuts: dict[int, tuple[Size, Size, int]]) -> Value:
 
 
 @operator("Slice")
-def strided_slice(
-    builder: Builder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
-) -> Value:
+def strided_slice(x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None) -> Value:
     def clamped(position: Size, size: Size, least: int, most: Size) -> Size:
         from_start = calc("where", calc("lt", position, 0), calc("add", position, size), position)
         return calc("min", calc("max", from_start, least), most)
@@ -153,7 +151,7 @@ def strided_slice(
 
 
 def pieces(x: Value, axis: int, sizes: Sequence[Size]) -> list[Value]:
-    """Of these sizes, which must add up to the axis."""
+    """Cuts `x` into pieces of these sizes, which must add up to the axis."""
     start: Size = 0
     found = []
     for number, count in enumerate(sizes, 1):
@@ -165,7 +163,6 @@ def pieces(x: Value, axis: int, sizes: Sequence[Size]) -> list[Value]:
 
 @operator("Split")
 def split_axis(
-    builder: Builder,
     x: Value,
     given: Value | None = None,
     *,
@@ -185,7 +182,7 @@ def split_axis(
 
 
 @operator("Tile")
-def tile(builder: Builder, x: Value, repeats: Value) -> Value:
+def tile(x: Value, repeats: Value) -> Value:
     if len(repeats.sizes()) != x.rank:
         raise ShapeError(f"it needs {x.rank} repeats")
     shape = [calc("mul", size, count) for size, count in zip(x.shape, repeats.sizes(), strict=True)]
@@ -209,18 +206,12 @@ def _pad_with_own_cells(x: Value, axis: int, before: Size, after: Size, mode: st
         period = ((size - 1) * 2).apply("max", 1)
         position = position.apply("abs").apply("rem", period)
         position = position.apply("min", period - position)
-    return gather(builder, cut(x, {axis: (start, kept, 1)}), position, axis=axis)
+    return gather(cut(x, {axis: (start, kept, 1)}), position, axis=axis)
 
 
 @operator("Pad")
 def pad(
-    builder: Builder,
-    x: Value,
-    pads: Value,
-    fill: Value | None = None,
-    axes: Value | None = None,
-    *,
-    mode: str = "constant",
+    x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: str = "constant"
 ) -> Value:
     require_choice("mode", mode, "constant", "edge", "reflect", "wrap")
     chosen, amounts = x.axes(range(x.rank) if axes is None else axes.integers()), pads.sizes()
@@ -236,21 +227,21 @@ def pad(
     }
     if fill is None:
         return cut(x, cuts)
-    return cut(builder.scalar(True, DType.BOOL).expand(x.shape), cuts).where(cut(x, cuts), fill.reshape(()))
+    return cut(x.builder.scalar(True, DType.BOOL).expand(x.shape), cuts).where(cut(x, cuts), fill.reshape(()))
 
 
 @operator("Trilu")
-def trilu(builder: Builder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     rows, columns = x.shape[x.axis(-2) :]
-    diagonal = builder.iota(columns) - builder.iota(rows).reshape([rows, 1])
-    offset = builder.scalar(0, DType.I64) if k is None else k.reshape(())
+    diagonal = x.builder.iota(columns) - x.builder.iota(rows).reshape([rows, 1])
+    offset = x.builder.scalar(0, DType.I64) if k is None else k.reshape(())
     return (offset <= diagonal if upper else diagonal <= offset).where(x, 0)
 
 
 @operator("EyeLike")
-def eye_like(builder: Builder, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     rows, columns = x.of_rank(2).shape
-    diagonal = builder.iota(columns) - builder.iota(rows).along(0, 2)
+    diagonal = x.builder.iota(columns) - x.builder.iota(rows).along(0, 2)
     return diagonal.apply("eq", k).cast(x.dtype if dtype is None else element_type(dtype))
 
 
@@ -263,7 +254,7 @@ def _depth_order(mode: str, blocksize: int) -> list[int]:
 
 
 @operator("DepthToSpace")
-def depth_to_space(builder: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     (batch, depth, rows, columns), order = x.of_rank(4).shape, _depth_order(mode, blocksize)
     split = [batch, calc("exactdiv", depth, blocksize**2), rows, blocksize, columns, blocksize]
     blocks = x.reshape([split[axis] for axis in order]).transpose([order.index(axis) for axis in range(6)])
@@ -271,7 +262,7 @@ def depth_to_space(builder: Builder, x: Value, *, blocksize: int, mode: str = "D
 
 
 @operator("SpaceToDepth")
-def space_to_depth(builder: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     (batch, channels, *plane), order = x.of_rank(4).shape, _depth_order(mode, blocksize)
     rows, columns = (calc("exactdiv", size, blocksize) for size in plane)
     blocks = x.reshape([batch, channels, rows, blocksize, columns, blocksize]).transpose(order)

@@ -8,7 +8,7 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.sizes import Loop, Size, calc, product
-from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
+from ocannlc.passes.frontend.onnx.builder import Value, loops
 from ocannlc.passes.frontend.onnx.operators.lookups import gather_elements
 from ocannlc.passes.frontend.onnx.operators.movement import ceiling_quotient, cut
 from ocannlc.passes.frontend.onnx.operators.reductions import log_sum_exp
@@ -21,7 +21,7 @@ MOST_CHOSEN = 2048
 
 
 def _block_size(size: Size, limit: int, level: int) -> tuple[Size, bool]:
-    """Also whether one block is known to hold everything."""
+    """The size of a block at this level, and whether one block is known to hold everything."""
     whole = size <= limit if isinstance(size, int) else level == _LEVELS
     return calc("max", size if whole else calc("min", size, limit), 1), whole
 
@@ -42,17 +42,17 @@ class Total:
     of_pair: Callable[[Value, Value], Value]
 
     def delayed(self, x: Value) -> Value:
-        """By one cell along the middle of three axes."""
+        """`x` shifted by one cell along the middle of three axes."""
         read = x.at(Loop("i0"), calc("sub", Loop("i1"), 1), Loop("i2"))
-        return x.builder.contract(x.shape, x.dtype, [read], (), self.reduction)
+        return x.builder.contract(x.shape, [read], (), self.reduction)
 
     def running(self, x: Value, level: int = 1) -> Value:
-        """Along the middle of three axes."""
+        """The running totals along the middle of three axes."""
         block, whole = _block_size(x.shape[1], _BLOCK, level)
         blocks = _in_blocks(x, block)
         (outer, count, _, inner), (i0, i1, back, i3, i4) = blocks.shape, loops("i", 5)
         read = blocks.at(i0, i1, calc("sub", i3, back), i4)
-        earlier = x.builder.contract([outer, count, block, block, inner], x.dtype, [read], (), self.reduction)
+        earlier = x.builder.contract([outer, count, block, block, inner], [read], (), self.reduction)
         totals = self.of_axis(earlier, 2)
         if not whole:
             lasts = totals.view([outer, count, inner], [i0, i1, calc("sub", block, 1), Loop("i2")])
@@ -80,14 +80,14 @@ def _cumulative(name: str, reduction: Reduction, of_pair: Callable[[Value, Value
     total = Total(reduction, lambda x, axis: x.reduce(reduction, [axis], keep=False), of_pair)
 
     @operator(name)
-    def convert(builder: Builder, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    def convert(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
         return total.along(x, axis.integer("its axis"), exclusive, reverse)
 
 
 _cumulative("CumSum", "sum", Value.__add__)
 _cumulative("CumProd", "prod", Value.__mul__)
 _LOG_SUM = Total("max", lambda x, axis: log_sum_exp(x, [axis], keep=False), _log_add_exp)
-operator("LogCumSumExp")(lambda builder, x, *, axis=0: _LOG_SUM.along(x, axis))
+operator("LogCumSumExp")(lambda x, *, axis=0: _LOG_SUM.along(x, axis))
 
 
 def _leaders(blocks: Value, count: int, largest: bool) -> Value:
@@ -106,22 +106,22 @@ def _leaders(blocks: Value, count: int, largest: bool) -> Value:
 
 
 @operator("TopK")
-def top_k(builder: Builder, x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
+def top_k(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
     """A tournament. Ties go to the earlier cell, and NaN is larger than any number."""
     count, axis = k.integer("its count"), x.axis(axis)
     if count > MOST_CHOSEN:
         raise UnsupportedError(f"its cost grows with k, which may be at most {MOST_CHOSEN}")
     *outer, size = (lines := x.moved(axis, x.rank - 1)).shape
     values = lines.reshape([rows := product(tuple(outer)), size])
-    indices = builder.iota(size).expand(values.shape)
+    indices = x.builder.iota(size).expand(values.shape)
     worst = x.dtype.lowest if largest else math.nan if x.dtype.is_float else x.dtype.highest
     level, whole = 0, False
     while not whole:
         block, whole = _block_size(values.shape[1], max(8 * count, _BLOCK), level := level + 1)
-        real = _in_blocks(builder.scalar(True, DType.BOOL).expand([1, values.shape[1]]), block)
+        real = _in_blocks(x.builder.scalar(True, DType.BOOL).expand([1, values.shape[1]]), block)
         blocks = real.where(_in_blocks(values, block), worst)
         leaders, kept = _leaders(blocks, count, bool(largest)), [rows, calc("mul", blocks.shape[1], count)]
-        values = gather_elements(builder, blocks, leaders, axis=2).reshape(kept)
-        indices = gather_elements(builder, _in_blocks(indices, block), leaders, axis=2).reshape(kept)
+        values = gather_elements(blocks, leaders, axis=2).reshape(kept)
+        indices = gather_elements(_in_blocks(indices, block), leaders, axis=2).reshape(kept)
     shape = [*outer, calc("same", count, calc("min", count, size))]
     return [result.reshape(shape).moved(x.rank - 1, axis) for result in (values, indices)]

@@ -2,10 +2,10 @@
 
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import calc
-from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
+from ocannlc.passes.frontend.onnx.builder import Value, loops
 from ocannlc.passes.frontend.onnx.operators.layers import matmul
 from ocannlc.passes.frontend.onnx.operators.movement import ceiling_quotient
-from ocannlc.passes.frontend.onnx.operators.windows import Ints, conv
+from ocannlc.passes.frontend.onnx.operators.windows import Sliding, conv
 from ocannlc.passes.frontend.onnx.registry import operator
 from ocannlc.passes.frontend.onnx.tensors import element_type
 
@@ -33,7 +33,6 @@ def _centred(x: Value, zero: Value | None) -> Value:
 
 @operator("QuantizeLinear")
 def quantize(
-    builder: Builder,
     x: Value,
     scale: Value,
     zero: Value | None = None,
@@ -53,14 +52,7 @@ def quantize(
 
 @operator("DequantizeLinear")
 def dequantize(
-    builder: Builder,
-    x: Value,
-    scale: Value,
-    zero: Value | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
+    x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
     steps = _centred(x, zero and _aligned(zero, x, axis, block_size)).cast(DType.F32)
     result = steps * _aligned(scale, x, axis, block_size).cast(DType.F32)
@@ -72,64 +64,36 @@ def _per_row(parameter: Value) -> Value:
 
 
 @operator("MatMulInteger")
-def integer_matmul(
-    builder: Builder, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
-) -> Value:
-    return matmul(builder, _centred(a, a_zero and _per_row(a_zero)), _centred(b, b_zero))
+def integer_matmul(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+    return matmul(_centred(a, a_zero and _per_row(a_zero)), _centred(b, b_zero))
 
 
 @operator("QLinearMatMul")
 def quantized_matmul(
-    builder: Builder,
-    a: Value,
-    a_scale: Value,
-    a_zero: Value,
-    b: Value,
-    b_scale: Value,
-    b_zero: Value,
-    scale: Value,
-    zero: Value,
+    a: Value, a_scale: Value, a_zero: Value, b: Value, b_scale: Value, b_zero: Value, scale: Value, zero: Value
 ) -> Value:
-    total = integer_matmul(builder, a, b, a_zero, b_zero).cast(DType.F64)
+    total = integer_matmul(a, b, a_zero, b_zero).cast(DType.F64)
     factor = (_per_row(a_scale) * b_scale / _per_row(scale)).cast(DType.F64)
     return _rounded(total * factor, _per_row(zero), zero.dtype).reshape(total.shape)
 
 
 @operator("ConvInteger")
 def integer_conv(
-    builder: Builder,
     x: Value,
     weights: Value,
     x_zero: Value | None = None,
     weights_zero: Value | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
+    sliding: Sliding,
     group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
 ) -> Value:
-    x, weights = (
-        _centred(x, x_zero and x_zero.reshape(())),
-        _centred(weights, weights_zero and _aligned(weights_zero, weights, 0)),
-    )
-    return conv(
-        builder,
-        x,
-        weights,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    x = _centred(x, x_zero and x_zero.reshape(()))
+    weights = _centred(weights, weights_zero and _aligned(weights_zero, weights, 0))
+    return conv(x, weights, sliding=sliding, group=group)
 
 
 @operator("QLinearConv")
 def quantized_conv(
-    builder: Builder,
     x: Value,
     x_scale: Value,
     x_zero: Value,
@@ -140,26 +104,10 @@ def quantized_conv(
     zero: Value,
     bias: Value | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
+    sliding: Sliding,
     group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
 ) -> Value:
-    total = integer_conv(
-        builder,
-        x,
-        weights,
-        x_zero,
-        weights_zero,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    total = integer_conv(x, weights, x_zero, weights_zero, sliding=sliding, group=group)
     total = total if bias is None else total + _aligned(bias, total, 1)
     factor = x_scale.reshape(()) * _aligned(weights_scale, total, 1) / scale.reshape(())
     return _rounded(total.cast(DType.F64) * factor.cast(DType.F64), zero.reshape(()), zero.dtype)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.sizes import calc
-from ocannlc.passes.frontend.onnx.builder import Builder, Value
+from ocannlc.passes.frontend.onnx.builder import Value
 from ocannlc.passes.frontend.onnx.operators.control import unrolled
 from ocannlc.passes.frontend.onnx.operators.layers import matmul
 from ocannlc.passes.frontend.onnx.operators.movement import cut
@@ -30,7 +30,7 @@ class Direction:
         return cut(gates, {gates.axis(axis): (calc("mul", gate, width), width, 1)})
 
     def recurrent(self, hidden: Value, gate: int) -> Value:
-        total = matmul(hidden.builder, hidden, self.part(self.recurrence, gate, 0).transpose([1, 0]))
+        total = matmul(hidden, self.part(self.recurrence, gate, 0).transpose([1, 0]))
         return total if self.bias is None else total + self.part(self.bias, gate)
 
     def peeping(self, total: Value, cell: Value, gate: int) -> Value:
@@ -61,7 +61,6 @@ def _lstm_step(d: Direction, fed: Value, hidden: Value, cell: Value) -> list[Val
 def _recurrent(name: str, step: Callable[..., list[Value]], gates: int, states: int, usual: Sequence[str]) -> None:
     @operator(name)
     def convert(
-        builder: Builder,
         x: Value,
         weights: Value,
         recurrence: Value,
@@ -95,7 +94,7 @@ def _recurrent(name: str, step: Callable[..., list[Value]], gates: int, states: 
         )
         halves = bias and bias.of_shape([len(backwards), calc("mul", 2, depth)]).reshape([len(backwards), 2, depth])
         peepholes = peepholes and peepholes.of_shape([len(backwards), calc("mul", 3, width)])
-        shape, zero = (len(backwards), x.shape[1], width), builder.scalar(0, x.dtype)
+        shape, zero = (len(backwards), x.shape[1], width), x.builder.scalar(0, x.dtype)
         initial = [
             s.of_rank(3).moved(batch_axis, 1).of_shape(shape) if s else zero.expand(shape)
             for s in (hidden, cell)[:states]
@@ -111,15 +110,15 @@ def _recurrent(name: str, step: Callable[..., list[Value]], gates: int, states: 
                 clip,
                 bool(linear_before_reset),
             )
-            fed = matmul(builder, x, weights.row(n).transpose([1, 0]))
+            fed = matmul(x, weights.row(n).transpose([1, 0]))
             fed = fed if halves is None else fed + halves.row(n).row(0)
             state, emitted = [value.row(n) for value in initial], {}
             for time in unrolled(x.shape[0])[:: -1 if back else 1]:
                 after = step(own, fed.row(time), *state)
                 emitted[time] = (ends > time).where(after[0], 0) if ends else after[0]
                 state = [(ends > time).where(*pair) for pair in zip(after, state, strict=True)] if ends else after
-            results.append([builder.stack([emitted[time] for time in sorted(emitted)]), *state])
-        sequence, *finals = map(builder.stack, zip(*results, strict=True))
+            results.append([x.builder.stack([emitted[time] for time in sorted(emitted)]), *state])
+        sequence, *finals = map(x.builder.stack, zip(*results, strict=True))
         order = [2, 1, 0, 3] if layout else [1, 0, 2, 3]
         return [sequence.transpose(order), *(final.moved(1, batch_axis) for final in finals)]
 

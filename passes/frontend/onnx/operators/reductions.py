@@ -7,7 +7,7 @@ from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.sizes import product
-from ocannlc.passes.frontend.onnx.builder import Builder, Value
+from ocannlc.passes.frontend.onnx.builder import Value
 from ocannlc.passes.frontend.onnx.operators import integers
 from ocannlc.passes.frontend.onnx.registry import operator
 
@@ -17,7 +17,6 @@ def _reducer(name: str, apply: Callable[[Value, Sequence[int], bool], Value]) ->
 
     @operator(name)
     def convert(
-        builder: Builder,
         x: Value,
         given: Value | None = None,
         *,
@@ -85,7 +84,7 @@ def _extreme_position(x: Value, axis: int, reduction: Reduction, keep: bool = Tr
 
 def _arg_extreme(name: str, reduction: Reduction) -> None:
     @operator(name)
-    def convert(builder: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    def convert(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
         if x.shape[x.axis(axis)] == 0:
             raise ShapeError(f"the axis {axis} is empty, so no position holds its {reduction}")
         return _extreme_position(x, x.axis(axis), reduction, bool(keepdims), bool(select_last_index))
@@ -96,12 +95,12 @@ _arg_extreme("ArgMin", "min")
 
 
 @operator("Hardmax", since=13)
-def hardmax(builder: Builder, x: Value, *, axis: int = -1) -> Value:
-    positions = builder.iota(x.shape[axis := x.axis(axis)]).along(axis, x.rank)
+def hardmax(x: Value, *, axis: int = -1) -> Value:
+    positions = x.builder.iota(x.shape[axis := x.axis(axis)]).along(axis, x.rank)
     return positions.apply("eq", _extreme_position(x, axis, "max")).cast(x.dtype)
 
 
 @operator("Hardmax")
-def flat_hardmax(builder: Builder, x: Value, *, axis: int = 1) -> Value:
+def flat_hardmax(x: Value, *, axis: int = 1) -> Value:
     axis = x.axis(axis)
-    return hardmax(builder, x.reshape([*x.shape[:axis], product(x.shape[axis:])])).reshape(x.shape)
+    return hardmax(x.reshape([*x.shape[:axis], product(x.shape[axis:])])).reshape(x.shape)

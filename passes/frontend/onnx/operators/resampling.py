@@ -93,15 +93,13 @@ def _cubic(distance: Value, a: float) -> Value:
 def _take(x: Value, axis: int, positions: Value) -> Value:
     """Positions beyond an edge take the cell at that edge."""
     last = x.builder.scalar(calc("sub", x.shape[axis], 1), DType.I64)
-    return gather(x.builder, x, positions.cast(DType.I64).apply("min", last).apply("max", 0), axis=axis)
+    return gather(x, positions.cast(DType.I64).apply("min", last).apply("max", 0), axis=axis)
 
 
 def _inside(positions: Value, size: Size) -> Value:
-    return (
-        (positions < 0)
-        .apply("or", positions > positions.builder.scalar(calc("sub", size, 1), positions.dtype))
-        .apply("not")
-    )
+    below = positions < 0
+    above = positions > positions.builder.scalar(calc("sub", size, 1), positions.dtype)
+    return below.apply("or", above).apply("not")
 
 
 def _interpolated(x: Value, axis: int, at: Value, cubic: float | None, widening: Size, exclude_outside: bool) -> Value:
@@ -121,7 +119,6 @@ def _interpolated(x: Value, axis: int, at: Value, cubic: float | None, widening:
 
 @operator("Resize")
 def resize(
-    builder: Builder,
     x: Value,
     roi: Value | None = None,
     scales: Value | None = None,
@@ -153,13 +150,12 @@ def resize(
     corners = roi.reshape([2, len(chosen)]).cast(DType.F64) if roi and cropping else None
     # A scale such as 1.1 is a little off in f32, which must not move a choice to the next cell.
     precision = DType.F32 if factors and mode == "nearest" else DType.F64
-    inside = builder.scalar(True, DType.BOOL)
+    inside = x.builder.scalar(True, DType.BOOL)
     for n, (axis, stretch) in enumerate(zip(chosen, stretches, strict=True)):
         if stretch.over == stretch.under and not cropping and transform != "tf_half_pixel_for_nn":
             continue
-        at = _coordinates(
-            builder, stretch, transform, [corners.row(end).row(n) for end in (0, 1)] if corners else [], precision
-        )
+        region = [corners.row(end).row(n) for end in (0, 1)] if corners else []
+        at = _coordinates(x.builder, stretch, transform, region, precision)
         times = calc("div", _real(stretch.over), _real(stretch.under)) if stretch.under else 0
         if cropping:
             inside = inside.apply("and", _inside(at, stretch.old).along(axis, x.rank))
@@ -229,13 +225,7 @@ def _sampled(x: Value, points: Value, mode: str, padding_mode: str, margin: floa
 
 @operator("GridSample")
 def grid_sample(
-    builder: Builder,
-    x: Value,
-    grid: Value,
-    *,
-    align_corners: int = 0,
-    mode: str = "linear",
-    padding_mode: str = "zeros",
+    x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Value:
     require_choice("mode", mode, "nearest", "linear", "cubic", "bilinear", "bicubic")
     require_choice("padding_mode", padding_mode, "zeros", "border", "reflection")
@@ -248,7 +238,7 @@ def grid_sample(
 
 
 @operator("AffineGrid")
-def affine_grid(builder: Builder, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
     """An axis of one cell lies at 0, as in PyTorch."""
     if len(sizes := size.sizes()) not in (4, 5):
         raise ShapeError(f"its size has {len(sizes)} entries, and must have 4 or 5")
@@ -257,8 +247,8 @@ def affine_grid(builder: Builder, theta: Value, size: Value, *, align_corners: i
     columns = theta.of_shape([batch, rank, rank + 1]).moved(2, 0).reshape([rank + 1, batch, *[1] * rank, rank])
     grid = columns.row(rank)
     for axis, count in enumerate(space):
-        cells = builder.scalar(count, theta.dtype)
+        cells = theta.builder.scalar(count, theta.dtype)
         span = (cells - 1).apply("max", 1) if align_corners else cells
-        positions = (builder.iota(count, theta.dtype) * 2 + 1 - cells) / span
+        positions = (theta.builder.iota(count, theta.dtype) * 2 + 1 - cells) / span
         grid = grid + positions.along(axis + 1, rank + 2) * columns.row(rank - 1 - axis)
     return grid

@@ -7,7 +7,7 @@ import onnx
 
 from ocannlc.formats.errors import FormatError, ShapeError, UnsupportedError
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.passes.frontend.onnx.builder import Builder, Held, Listed, Value
+from ocannlc.passes.frontend.onnx.builder import AnyValue, TensorSequence, Value
 from ocannlc.passes.frontend.onnx.operators.movement import pieces, squeeze
 from ocannlc.passes.frontend.onnx.registry import operator
 from ocannlc.passes.frontend.onnx.tensors import element_type
@@ -16,57 +16,56 @@ MOST_PIECES = 1024
 _OF_A_SEQUENCE = ("SequenceAt", "SequenceInsert", "SequenceErase", "SequenceLength", "ConcatFromSequence")
 
 
-def check_kinds(node: onnx.NodeProto, inputs: Sequence[Held | None]) -> None:
-    """That the node has sequences and tensors each where it takes them."""
+def check_kinds(node: onnx.NodeProto, inputs: Sequence[AnyValue | None]) -> None:
+    """Checks that the node has sequences and tensors each where it takes them."""
     for number, (name, value) in enumerate(zip(node.input, inputs, strict=True)):
         either = node.op_type == "Identity" or (node.op_type == "Loop" and number >= 2)
         listed = node.op_type in _OF_A_SEQUENCE and number == 0
-        if value and not either and isinstance(value, Listed) != listed:
+        if value and not either and isinstance(value, TensorSequence) != listed:
             raise FormatError(f"its input {name!r} must be a {'sequence' if listed else 'tensor'}")
 
 
-def _position(sequence: Listed, position: Value | None, extra: int = 0) -> int:
-    """Counted from the start; the last if it is left out. `extra` places lie past the end."""
+def _position(sequence: TensorSequence, position: Value | None, extra: int = 0) -> int:
+    """A position counted from the start, or the last one if it is left out. `extra` places lie past the end."""
     count = len(sequence.items)
-    at = extra * (count + 1) - 1 if position is None else position.integer("its position")
+    last = count if extra else -1
+    at = last if position is None else position.integer("its position")
     if not -count <= at < count + extra:
         raise ShapeError(f"there is no position {at} in a sequence of {count}")
-    return at + count * (at < 0)
+    return at + count if at < 0 else at
 
 
-operator("SequenceLength")(lambda builder, sequence: builder.scalar(len(sequence.items), DType.I64))
-operator("SequenceAt")(lambda builder, sequence, position: sequence.items[_position(sequence, position)])
+operator("SequenceLength")(lambda sequence, *, builder: builder.scalar(len(sequence.items), DType.I64))
+operator("SequenceAt")(lambda sequence, position: sequence.items[_position(sequence, position)])
 
 
 @operator("SequenceEmpty")
-def empty(builder: Builder, *, dtype: int = onnx.TensorProto.FLOAT) -> Listed:
-    return Listed(element_type(dtype), ())
+def empty(*, dtype: int = onnx.TensorProto.FLOAT) -> TensorSequence:
+    return TensorSequence(element_type(dtype), ())
 
 
 @operator("SequenceConstruct")
-def construct(builder: Builder, *items: Value) -> Listed:
-    return Listed(items[0].dtype, items)
+def construct(*items: Value) -> TensorSequence:
+    return TensorSequence(items[0].dtype, items)
 
 
 @operator("SequenceInsert")
-def insert(builder: Builder, sequence: Listed, item: Value, position: Value | None = None) -> Listed:
+def insert(sequence: TensorSequence, item: Value, position: Value | None = None) -> TensorSequence:
     at = _position(sequence, position, extra=1)
     return replace(sequence, items=(*sequence.items[:at], item, *sequence.items[at:]))
 
 
 @operator("SequenceErase")
-def erase(builder: Builder, sequence: Listed, position: Value | None = None) -> Listed:
+def erase(sequence: TensorSequence, position: Value | None = None) -> TensorSequence:
     at = _position(sequence, position)
     return replace(sequence, items=(*sequence.items[:at], *sequence.items[at + 1 :]))
 
 
 @operator("SplitToSequence")
-def split_to_sequence(
-    builder: Builder, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Listed:
+def split_to_sequence(x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> TensorSequence:
     size = x.shape[axis := x.axis(axis)]
     if split is not None and split.rank:
-        return Listed(x.dtype, tuple(pieces(x, axis, split.of_rank(1).sizes("the lengths of its pieces"))))
+        return TensorSequence(x.dtype, tuple(pieces(x, axis, split.of_rank(1).sizes("the lengths of its pieces"))))
     if split is not None and not keepdims:
         raise UnsupportedError("ONNX and its runtimes disagree on whether keepdims=0 holds for a scalar split")
     each = 1 if split is None else split.integer("the length of its pieces")
@@ -77,14 +76,14 @@ def split_to_sequence(
     if size > each * MOST_PIECES:
         raise UnsupportedError(f"it cuts more than {MOST_PIECES} pieces")
     items = pieces(x, axis, [min(each, size - start) for start in range(0, size, each)])
-    return Listed(x.dtype, tuple(item if keepdims else squeeze(builder, item, axes=[axis]) for item in items))
+    return TensorSequence(x.dtype, tuple(item if keepdims else squeeze(item, axes=[axis]) for item in items))
 
 
 @operator("ConcatFromSequence")
-def concat_from_sequence(builder: Builder, sequence: Listed, *, axis: int, new_axis: int = 0) -> Value:
+def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Value:
     if not (items := sequence.items):
         raise ShapeError("its sequence is empty")
     axis = items[0].axis(axis, extra=bool(new_axis))
     if new_axis:
         items = tuple(item.reshape([*item.shape[:axis], 1, *item.shape[axis:]]) for item in items)
-    return builder.concat(items, axis)
+    return items[0].builder.concat(items, axis)

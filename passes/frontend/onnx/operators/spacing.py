@@ -46,7 +46,7 @@ def _subscript(size: Size, cell: Sequence[Index]) -> Index:
 
 
 def _cells(value: Value, steps: int) -> Index:
-    """In terms of its axes `i0`... It follows one chain of operations, for at most that many steps."""
+    """The value's cells in terms of its axes `i0`... It follows one chain of operations, for at most `steps` steps."""
     shape, values = _static(value.shape), value.builder.values
     if not steps or 0 in shape:
         raise _Irregular
