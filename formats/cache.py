@@ -8,6 +8,7 @@ import os
 import re
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -102,6 +103,13 @@ class KernelCache:
             _put(self.folder / key, digest(code).encode() + code)
         except InputError:
             self._warn()
+
+    def compiled(self, recipe: tuple[object, ...], make: Callable[[], bytes]) -> bytes:
+        """The code that `make` gives. `recipe` holds everything that the code depends on."""
+        if (code := self.get(key := digest(repr(recipe).encode()))) is None:
+            self.put(key, code := make())
+            self.trim()
+        return code
 
     def trim(self) -> None:
         _trim(self.folder, MAX_KERNEL_BYTES, spare_in_use=False)

@@ -1,6 +1,6 @@
 """The errors that users can cause. Anything else that is raised is a bug."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 
 
@@ -54,6 +54,15 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if not choices:
         return "; there are none"
     return f"; choose from {', '.join(choices[:20])}{', ...' if len(choices) > 20 else ''}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def listed(names: Sequence[str], most: int = 10) -> str:
+    """The first names with commas between them, and the number of the rest."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 EXTRA_MODULES = {"onnx": "onnx", "opencl": "pyopencl", "cuda": "pycuda", "mpi": "mpi4py"}

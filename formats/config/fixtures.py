@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
+from ocannlc.formats.config.keys import SWITCHES
 from ocannlc.formats.config.settings import YAML_VERSION, Request, resolve
 from ocannlc.formats.config.yaml_files import read_keys_and_lists
 from ocannlc.formats.errors import ConfigError, InputError, suggestion
@@ -19,19 +20,8 @@ GOLDEN_STAGES = STAGES[:-1]
 _FILES = ("source", "inputs", "expect", "weights")
 _MAPS = ("dims", "define", "set")
 _GRAD_SETTINGS = {"grad.of": "train.loss", "grad.optimizer": "train.optimizer"}
-_KEYS = (
-    "version",
-    *_FILES,
-    "partial_weights",
-    "steps",
-    "rtol",
-    "atol",
-    *_MAPS,
-    "grad",
-    "grad.wrt",
-    *_GRAD_SETTINGS,
-    "goldens",
-)
+_GRAD_KEYS = ("grad", "grad.wrt", *_GRAD_SETTINGS)
+_KEYS = ("version", *_FILES, "partial_weights", "steps", "rtol", "atol", *_MAPS, *_GRAD_KEYS, "goldens")
 
 
 @dataclass
@@ -92,6 +82,12 @@ def _one(value: str | list[str]) -> str:
     return value.strip()
 
 
+def _switch(value: str | list[str], expected: str) -> bool:
+    if (word := _one(value).lower()) not in SWITCHES:
+        raise ValueError(expected)
+    return SWITCHES[word]
+
+
 def _several(value: str | list[str]) -> list[str]:
     return [item.strip() for item in (value.split(",") if isinstance(value, str) else value) if item.strip()]
 
@@ -121,9 +117,7 @@ def _take(fixture: Fixture, key: str, value: str | list[str], where: str) -> Non
     if key in _FILES:
         setattr(fixture, key, fixture.folder / _one(value))
     elif key == "partial_weights":
-        if (switch := _one(value).lower()) not in ("true", "yes", "on", "false", "no", "off"):
-            raise ValueError("true or false")
-        fixture.partial_weights = switch in ("true", "yes", "on")
+        fixture.partial_weights = _switch(value, "true or false")
     elif key == "steps":
         fixture.steps = _count(_one(value))
     elif key in ("rtol", "atol"):
@@ -141,10 +135,8 @@ def _take(fixture: Fixture, key: str, value: str | list[str], where: str) -> Non
     elif key == "grad.wrt":
         fixture.wrt = [_one(value)] if isinstance(value, str) or not value else value
     elif key == "grad":
-        if (switch := _one(value).lower() if value != [] else "on") in ("true", "yes", "on"):
+        if value == [] or _switch(value, "true, false, or any of `of`, `wrt` and `optimizer` with their values"):
             fixture.wrt = fixture.wrt or ["*"]
-        elif switch not in ("false", "no", "off"):
-            raise ValueError("true, false, or any of `of`, `wrt` and `optimizer` with their values")
     elif key == "goldens":
         fixture.goldens = list(dict.fromkeys(_several(value)))
         if wrong := [stage for stage in fixture.goldens if stage not in GOLDEN_STAGES]:

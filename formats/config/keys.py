@@ -15,6 +15,7 @@ Value = bool | int | float | str
 MAX_THREADS = 1024
 MAX_STEPS = 1 << 50
 AUTO, NONE = "auto", "none"
+SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NARROW = ("bf16", "f16", "e4m3", "e5m2")
 
 
@@ -22,12 +23,16 @@ _NARROW = ("bf16", "f16", "e4m3", "e5m2")
 class Key:
     """`parse` raises ValueError with what it expected. Once `used_by` has run, the value is fixed."""
 
-    default: Callable[[], Value]
+    # The default, or a function that finds it on this machine.
+    usual: Value | Callable[[], Value]
     parse: Callable[[str], Value]
     used_by: str
     meaning: str
     # Whether a command that runs the program may still choose another value.
     at_run_time: bool = False
+
+    def default(self) -> Value:
+        return self.usual() if callable(self.usual) else self.usual
 
 
 def _choice(*choices: str) -> Callable[[str], Value]:
@@ -61,7 +66,7 @@ def number_in(least: float, most: float = math.inf, *, below: bool = False) -> C
         with suppress(ValueError):
             if least <= (value := float(text)) <= most and value != (most if below else math.inf):
                 return value
-        upper = "" if most == math.inf else f" to {'below ' * below}{most:g}"
+        upper = "" if most == math.inf else f" to below {most:g}" if below else f" to {most:g}"
         raise ValueError(f"a number from {least:g}{upper}")
 
     return parse
@@ -72,9 +77,9 @@ def _or_auto(parse: Callable[[str], Value]) -> Callable[[str], Value]:
 
 
 def _switch(text: str) -> Value:
-    if text.lower() in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        return text.lower() in ("true", "yes", "on", "1")
-    raise ValueError("true or false")
+    if (found := (SWITCHES | {"1": True, "0": False}).get(text.lower())) is None:
+        raise ValueError("true or false")
+    return found
 
 
 def _memory(text: str) -> Value:
@@ -118,7 +123,7 @@ def _cache_folder() -> Value:
 
 
 KEYS = {
-    "backend": Key(lambda: "cpu", _choice("cpu", "opencl", "cuda", "hip", "metal"), "schedule", "Where the code runs."),
+    "backend": Key("cpu", _choice("cpu", "opencl", "cuda", "hip", "metal"), "schedule", "Where the code runs."),
     "threads": Key(
         usable_cores,
         _whole(1, MAX_THREADS),
@@ -127,99 +132,71 @@ KEYS = {
         at_run_time=True,
     ),
     "cpu.target": Key(
-        lambda: "host",
+        "host",
         _text,
         "schedule",
         "`host`, `x86-64-v2`, `x86-64-v3`, `x86-64-v4`, `aarch64`, or LLVM's name of a processor.",
     ),
     "cpu.machine": Key(
-        lambda: NONE, _text, "schedule", "A YAML file that describes the machine, as `ocannlc machine` prints one."
+        NONE, _text, "schedule", "A YAML file that describes the machine, as `ocannlc machine` prints one."
     ),
     "gpu.arch": Key(
-        lambda: AUTO,
-        _text,
-        "schedule",
-        "`auto` is the device's. Otherwise `sm_80`, `gfx1100` or another described GPU.",
+        AUTO, _text, "schedule", "`auto` is the device's. Otherwise `sm_80`, `gfx1100` or another described GPU."
     ),
     "schedule.search": Key(
-        lambda: "model", _choice("model", "none", "measure", "exhaustive"), "schedule", "How the schedule is chosen."
+        "model", _choice("model", "none", "measure", "exhaustive"), "schedule", "How the schedule is chosen."
     ),
-    "schedule.budget": Key(lambda: 60.0, _seconds, "schedule", "Seconds that `measure` may spend."),
+    "schedule.budget": Key(60.0, _seconds, "schedule", "Seconds that `measure` may spend."),
     "memory.budget": Key(
-        lambda: NONE, _memory, "schedule", "The most transient memory for a call, in bytes with `K`, `M` or `G`."
+        NONE, _memory, "schedule", "The most transient memory for a call, in bytes with `K`, `M` or `G`."
     ),
-    "numerics.reorder": Key(lambda: True, _switch, "schedule", "Whether a schedule may reorder sums."),
-    "numerics.winograd": Key(
-        lambda: True, _switch, "schedule", "Whether reordering may go as far as Winograd's convolution."
-    ),
-    "precision.storage": Key(
-        lambda: "source",
-        _choice("source", *_NARROW),
-        "lower",
-        "The type of weights and intermediates.",
-    ),
-    "precision.weights": Key(lambda: "none", _weight_rules, "lower", "The types of single weights: `GLOB=TYPE,...`."),
+    "numerics.reorder": Key(True, _switch, "schedule", "Whether a schedule may reorder sums."),
+    "numerics.winograd": Key(True, _switch, "schedule", "Whether reordering may go as far as Winograd's convolution."),
+    "precision.storage": Key("source", _choice("source", *_NARROW), "lower", "The type of weights and intermediates."),
+    "precision.weights": Key("none", _weight_rules, "lower", "The types of single weights: `GLOB=TYPE,...`."),
     "precision.compute": Key(
-        lambda: "f32", _choice("f32", "native", "tf32"), "schedule", "The arithmetic used on 16-bit data."
+        "f32", _choice("f32", "native", "tf32"), "schedule", "The arithmetic used on 16-bit data."
     ),
-    "seed": Key(lambda: 0, _whole(0, (1 << 63) - 1), "shapes", "Seeds initialisers, dropout and shuffling."),
+    "seed": Key(0, _whole(0, (1 << 63) - 1), "shapes", "Seeds initialisers, dropout and shuffling."),
     "train.loss": Key(
-        lambda: AUTO,
-        _text,
-        "grad",
-        "The output to differentiate, as `--of` sets it. `auto` is `loss`, or the only one.",
+        AUTO, _text, "grad", "The output to differentiate, as `--of` sets it. `auto` is `loss`, or the only one."
     ),
-    "train.optimizer": Key(
-        lambda: "none", _choice("none", "sgd", "adam", "adamw"), "grad", "As `--optimizer` sets it."
-    ),
-    "train.lr": Key(lambda: 1e-3, number_in(0), "grad", "The base learning rate."),
+    "train.optimizer": Key("none", _choice("none", "sgd", "adam", "adamw"), "grad", "As `--optimizer` sets it."),
+    "train.lr": Key(1e-3, number_in(0), "grad", "The base learning rate."),
     "train.schedule": Key(
-        lambda: "constant", _choice("constant", "linear", "cosine", "wsd"), "grad", "How the learning rate decays."
+        "constant", _choice("constant", "linear", "cosine", "wsd"), "grad", "How the learning rate decays."
     ),
-    "train.warmup": Key(lambda: 0, _whole(0, MAX_STEPS), "grad", "Steps over which the learning rate rises."),
+    "train.warmup": Key(0, _whole(0, MAX_STEPS), "grad", "Steps over which the learning rate rises."),
     "train.total_steps": Key(
-        lambda: AUTO,
-        _or_auto(_whole(1, MAX_STEPS)),
-        "grad",
-        "The step at which the decay ends. `auto` is `train --steps`.",
+        AUTO, _or_auto(_whole(1, MAX_STEPS)), "grad", "The step at which the decay ends. `auto` is `train --steps`."
     ),
-    "train.final_frac": Key(lambda: 0.0, number_in(0, 1), "grad", "The share of the base rate that a decay ends at."),
-    "train.decay_frac": Key(lambda: 0.2, number_in(0, 1), "grad", "The share of the steps over which `wsd` decays."),
-    "train.momentum": Key(lambda: 0.0, number_in(0, 1), "grad", "SGD's momentum."),
-    "train.nesterov": Key(lambda: False, _switch, "grad", "Whether that momentum is Nesterov's."),
-    "train.beta1": Key(lambda: 0.9, number_in(0, 1, below=True), "grad", "Adam's decay of the mean gradient."),
-    "train.beta2": Key(
-        lambda: 0.999, number_in(0, 1, below=True), "grad", "Adam's decay of the mean squared gradient."
-    ),
-    "train.eps": Key(lambda: 1e-8, number_in(0), "grad", "What Adam adds to its denominator."),
-    "train.weight_decay": Key(
-        lambda: AUTO, _or_auto(number_in(0)), "grad", "`auto` is 0.01 for `adamw`, and otherwise 0."
-    ),
-    "train.clip_norm": Key(
-        lambda: 0.0, number_in(0), "grad", "The most that the gradients' joint norm may be. 0 is off."
-    ),
-    "train.accumulate": Key(lambda: 1, _whole(1, 1 << 20), "grad", "Calls whose mean gradient makes one step."),
+    "train.final_frac": Key(0.0, number_in(0, 1), "grad", "The share of the base rate that a decay ends at."),
+    "train.decay_frac": Key(0.2, number_in(0, 1), "grad", "The share of the steps over which `wsd` decays."),
+    "train.momentum": Key(0.0, number_in(0, 1), "grad", "SGD's momentum."),
+    "train.nesterov": Key(False, _switch, "grad", "Whether that momentum is Nesterov's."),
+    "train.beta1": Key(0.9, number_in(0, 1, below=True), "grad", "Adam's decay of the mean gradient."),
+    "train.beta2": Key(0.999, number_in(0, 1, below=True), "grad", "Adam's decay of the mean squared gradient."),
+    "train.eps": Key(1e-8, number_in(0), "grad", "What Adam adds to its denominator."),
+    "train.weight_decay": Key(AUTO, _or_auto(number_in(0)), "grad", "`auto` is 0.01 for `adamw`, and otherwise 0."),
+    "train.clip_norm": Key(0.0, number_in(0), "grad", "The most that the gradients' joint norm may be. 0 is off."),
+    "train.accumulate": Key(1, _whole(1, 1 << 20), "grad", "Calls whose mean gradient makes one step."),
     "train.scalars": Key(
-        lambda: "f64", _choice("f64", "f32"), "grad", "The type of the learning rate, bias corrections and norm."
+        "f64", _choice("f64", "f32"), "grad", "The type of the learning rate, bias corrections and norm."
     ),
-    "train.replicas": Key(lambda: 1, _whole(1, 1 << 20), "grad", "The MPI ranks that take each step together."),
-    "train.reduce": Key(
-        lambda: "mean", _choice("mean", "sum"), "grad", "How the ranks' losses make that of the global batch."
-    ),
-    "train.bucket": Key(lambda: 2 << 20, _bucket, "train", "The bytes of gradients that the ranks sum at a time."),
+    "train.replicas": Key(1, _whole(1, 1 << 20), "grad", "The MPI ranks that take each step together."),
+    "train.reduce": Key("mean", _choice("mean", "sum"), "grad", "How the ranks' losses make that of the global batch."),
+    "train.bucket": Key(2 << 20, _bucket, "train", "The bytes of gradients that the ranks sum at a time."),
     "train.overlap": Key(
-        lambda: AUTO, _or_auto(_switch), "train", "Whether they sum during the backward pass. `auto` times both ways."
+        AUTO, _or_auto(_switch), "train", "Whether they sum during the backward pass. `auto` times both ways."
     ),
-    "train.shuffle": Key(lambda: True, _switch, "train", "Whether each pass over the data has an order of its own."),
+    "train.shuffle": Key(True, _switch, "train", "Whether each pass over the data has an order of its own."),
     "train.checkpoint_every": Key(
-        lambda: AUTO, _or_auto(_whole(1, MAX_STEPS)), "train", "Steps between checkpoints. `auto` is once a minute."
+        AUTO, _or_auto(_whole(1, MAX_STEPS)), "train", "Steps between checkpoints. `auto` is once a minute."
     ),
     "train.eval_every": Key(
-        lambda: AUTO, _or_auto(_whole(1, MAX_STEPS)), "train", "Steps between evaluations. `auto` is ten in a run."
+        AUTO, _or_auto(_whole(1, MAX_STEPS)), "train", "Steps between evaluations. `auto` is ten in a run."
     ),
-    "gpu.device": Key(
-        lambda: AUTO, _text, "", "A number or a part of a name from `ocannlc devices`. It is not stored in IR."
-    ),
+    "gpu.device": Key(AUTO, _text, "", "A number or a part of a name from `ocannlc devices`. It is not stored in IR."),
     "cache.dir": Key(_cache_folder, _text, "", "Where compiled kernels are kept. It is not stored in IR."),
 }
 

@@ -70,6 +70,10 @@ class Settings:
     def is_auto(self, key: str) -> bool:
         return self.chosen[key].value == AUTO
 
+    def with_value(self, key: str, value: Value) -> "Settings":
+        """A copy in which the key has this value, as if the command had set it."""
+        return replace(self, chosen={**self.chosen, key: Setting(key, value, int(Rank.COMMAND), "ocannlc")})
+
     @property
     def cache(self) -> Path:
         return Path(os.path.expanduser(self.text("cache.dir")))

@@ -342,10 +342,6 @@ def reads_other_cells(stage: Stage, tensor: Ref) -> bool:
     return any(load.index != own or number in per_term for number, load in loads)
 
 
-def types_of(weights: Iterable[Weight], entry: Entry) -> Types:
-    return leaf_types(weights, entry.inputs) | {stage.name: stage.type for stage in entry.stages}
-
-
 def _step_problem(step: Step, earlier: Body, extents: dict[AxisName, int], types: Types) -> str | None:
     if problem := index_problem(indices(step), extents):
         return problem

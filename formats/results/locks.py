@@ -10,6 +10,7 @@ from typing import Literal, NoReturn
 import yaml
 
 from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.config.keys import SWITCHES
 from ocannlc.formats.config.yaml_files import composed
 from ocannlc.formats.errors import ConfigError, suggestion
 from ocannlc.formats.file_guard import PathLike, updating
@@ -24,7 +25,6 @@ MAX_BYTES = 16 << 20
 ChosenBy = Literal["rule", "model", "measure"]
 
 _CHOSEN_BY: dict[str, ChosenBy] = {"rule": "rule", "model": "model", "measure": "measure"}
-_SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 _NEST_KEYS = ("across", "vectors", "down", "rows", "outer", "unroll", "rolled", "prefetch")
 _PACKING_KEYS = ("panels", "copied", "row_panels")
 _BLOCKING_KEYS = ("threads", "width", "depth", "buffers", "instruction", "swizzled")
@@ -173,9 +173,7 @@ class _Reader:
         return default if node is None else int(self.matching(node, r"\d{1,15}", "a whole number"))
 
     def switch(self, node: yaml.Node | None) -> bool:
-        return (
-            node is not None and _SWITCHES[self.matching(node, f"(?i){'|'.join(_SWITCHES)}", "true or false").lower()]
-        )
+        return node is not None and SWITCHES[self.matching(node, f"(?i){'|'.join(SWITCHES)}", "true or false").lower()]
 
     def chosen_by(self, node: yaml.Node) -> ChosenBy:
         return _CHOSEN_BY[self.matching(node, "|".join(_CHOSEN_BY), "rule, model or measure")]

@@ -96,7 +96,7 @@ class TrainingLog:
             if file.readline().rstrip().endswith(b"}") or file.readline():
                 self._keep_copy()
         os.truncate(self.path, self._end)
-        self._file.write(b"\n" * lacks_newline)
+        self._file.write(b"\n" if lacks_newline else b"")
         self._end = None
 
     def write(self, line: Line) -> None:

@@ -26,6 +26,7 @@ UNASSIGNED = ""
 """The name of a table whose columns have yet to be assigned to inputs."""
 
 _PICKLED = "holds pickled objects, which are never loaded; save numbers, as .npz or .safetensors"
+_LOST_TYPE = "; NumPy's files lose bf16 and 8-bit floats, so save f32 or .safetensors"
 # What files that are often given in place of arrays start with.
 _OTHER_KINDS = {
     b"\x80": _PICKLED,
@@ -141,7 +142,7 @@ def conform(value: ArrayLike, dtype: DType, shape: Shape | None, what: str) -> A
     if given.dtype.name != dtype.numpy_name:
         given = widened(given)
     if given.dtype.kind not in "biuf" and not is_float(given):
-        hint = "; NumPy's files lose bf16 and 8-bit floats, so save f32 or .safetensors" * (given.dtype.kind == "V")
+        hint = _LOST_TYPE if given.dtype.kind == "V" else ""
         raise InputError(f"{what} holds {given.dtype}, and must hold {dtype}{hint}")
     with np.errstate(all="ignore"):
         result = np.require(given, dtype.numpy, ["C", "A"])

@@ -21,7 +21,7 @@ from ocannlc.formats.files import PathLike
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.tensors.weights import Array
 
-TYPES = {"F8_" * (dtype.is_narrow and dtype.size == 1) + str(dtype).upper(): dtype for dtype in DType}
+TYPES = {(f"F8_{dtype}" if dtype.is_float and dtype.size == 1 else str(dtype)).upper(): dtype for dtype in DType}
 METADATA = "__metadata__"
 CHECKSUM_PREFIX = "ocannlc.checksum."
 """With an array's name, the key of its checksum in the metadata."""

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from ocannlc.formats.errors import InputError, suggestion
+from ocannlc.formats.errors import InputError, listed, suggestion
 from ocannlc.formats.files import PathLike, reading
 from ocannlc.formats.ir.data import INLINE_LIMIT, Inline, Stored, digest
 from ocannlc.formats.ir.dtypes import DType
@@ -52,7 +52,7 @@ def weights_in(arrays: Mapping[str, Array], names: Collection[str], path: PathLi
         raise InputError(f"{path} is one table; give weights as .npz, .safetensors, or a folder with a file for each")
     if unknown := [name for name in arrays if name not in names and not may_be_unused(name)]:
         hint = suggestion(unknown[0], names)
-        raise InputError(f"{path} has arrays that are not parameters: {_listed(unknown)}{hint}")
+        raise InputError(f"{path} has arrays that are not parameters: {listed(unknown)}{hint}")
     if found := {name: array for name, array in arrays.items() if name in names}:
         return found
     raise InputError(f"{path} holds none of the program's weights")
@@ -62,8 +62,4 @@ def refuse_random_starts(names: Sequence[str], path: PathLike) -> None:
     """`names` are the parameters that a `--weights` file lacks, and that have only their random initial values."""
     if names:
         remedy = "if that is meant, give --partial-weights (partial_weights in Python and in a fixture)"
-        raise InputError(f"{path} lacks {_listed(names)}, which would keep a random start; {remedy}")
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+        raise InputError(f"{path} lacks {listed(names)}, which would keep a random start; {remedy}")

@@ -10,7 +10,7 @@ from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import reading
 from ocannlc.formats.ir.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP, Drawn, Filled, Inline, Stored, digest
 from ocannlc.formats.ir.layout import Layout
-from ocannlc.formats.ir.objects import Placement
+from ocannlc.formats.ir.objects import Kept, Placement
 from ocannlc.formats.ir.program import Shape, Weight
 from ocannlc.formats.targets.host import require_memory
 
@@ -40,7 +40,7 @@ def _draw(drawn: Drawn, cells: Array) -> None:
 
 
 def values_of(weight: Weight) -> Array:
-    """In the type that they are given in."""
+    """The weight's initial values, in the type that they are given in."""
     what, dtype = f"the weight {weight.name or weight.tensor}", weight.given_as or weight.dtype
     require_memory(prod(weight.shape) * dtype.size, what)
     cells = np.empty(prod(weight.shape), dtype.numpy)
@@ -77,13 +77,14 @@ def _within_margins(layout: Layout, shape: Shape, physical: Array) -> Array:
     return physical.reshape(layout.physical_shape(shape))[(*inner, ...)]
 
 
-def _cells(weight: Weight, place: Placement, block: memoryview) -> Array:
+def cells_at(weight: Weight | Kept, place: Placement, block: memoryview) -> Array:
+    """A view of the cells as they lie in memory."""
     return np.frombuffer(block, weight.dtype.numpy, place.layout.cells(weight.shape), place.offset)
 
 
 def store(weight: Weight, place: Placement, block: memoryview, values: Array) -> None:
     """Write values in the logical layout to their place among an object's weights."""
-    layout, physical = place.layout, _cells(weight, place, block)
+    layout, physical = place.layout, cells_at(weight, place, block)
     ordered = values.transpose(layout.axes)
     if not layout.width:
         physical.reshape(ordered.shape)[...] = ordered
@@ -96,9 +97,9 @@ def store(weight: Weight, place: Placement, block: memoryview, values: Array) ->
         panels[:, :, whole, :rest] = matrix[:, :, columns - rest :]
 
 
-def fetch(weight: Weight, place: Placement, block: memoryview) -> Array:
-    """A copy of a weight in the logical layout."""
-    layout, physical = place.layout, _cells(weight, place, block)
+def fetch(weight: Weight | Kept, place: Placement, block: memoryview) -> Array:
+    """A copy of a weight or a stage in the logical layout."""
+    layout, physical = place.layout, cells_at(weight, place, block)
     if layout.width:
         panels, columns = _panels(layout, weight.shape, physical)
         physical = panels.reshape(*panels.shape[:2], panels.shape[2] * layout.width)[:, :, :columns]

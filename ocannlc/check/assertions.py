@@ -16,7 +16,7 @@ from ocannlc.check.training import check_training
 from ocannlc.check.updates import State, cells_with_a_gradient, state_of, update_problem
 from ocannlc.formats.config.fixtures import Fixture
 from ocannlc.formats.config.settings import Settings
-from ocannlc.formats.errors import CheckError, UnsupportedError
+from ocannlc.formats.errors import CheckError, UnsupportedError, counted
 from ocannlc.formats.ir.program import TOTAL_STEPS
 from ocannlc.formats.ir.shaped import Shaped
 from ocannlc.formats.ir.unit import Unit
@@ -153,7 +153,7 @@ def assert_numbers(fixture: Fixture, settings: Settings, supplied: Supplied) -> 
     cells = sum(map(count_compared, compared))
     judges = [fixture.expect.name] if fixture.expect else []
     judges += ["the reference evaluator"] if compared[0].keys() - expected.keys() or compared[1:] else []
-    report = f"it agrees with {' and '.join(judges)} in {cells} cell{'s' * (cells > 1)}"
+    report = f"it agrees with {' and '.join(judges)} in {counted(cells, 'cell')}"
     # A shrunk program has been cut since `grad` ran, and keeps no record of its settings.
     if "grad" not in shaped.passes or shaped.stage != "shaped" or shaped.setting("train.optimizer") is None:
         return report

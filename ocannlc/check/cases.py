@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.errors import counted
 from ocannlc.formats.ir.data import Drawn, Filled, Inline
 from ocannlc.formats.ir.index import Axis, Index, axis
 from ocannlc.formats.ir.program import Port, Shape, Update, Weight
@@ -38,8 +39,7 @@ class Case:
         return [tensor.shape for tensor in tensors]
 
     def __str__(self) -> str:
-        count = len(self.entry.nodes)
-        return f"{count} operation{'s' * (count != 1)} on {sum(map(prod, self.shapes))} cells"
+        return f"{counted(len(self.entry.nodes), 'operation')} on {sum(map(prod, self.shapes))} cells"
 
 
 def _rows(shape: Shape) -> str:
@@ -88,9 +88,8 @@ def _resized(case: Case, old: int, new: int) -> Case:
     def corner(array: Array) -> Array:
         part = np.array(array[tuple(map(slice, sizes(array.shape)))], order="C")
         # Small integers may be indices into an axis that has shrunk.
-        return (
-            np.asarray(part % new, part.dtype) if part.dtype.kind in "iu" and new <= part.max(initial=0) < old else part
-        )
+        may_index = part.dtype.kind in "iu" and new <= part.max(initial=0) < old
+        return np.asarray(part % new, part.dtype) if may_index else part
 
     def changed(value: Any, name: str = "") -> Any:
         if isinstance(value, Index):

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from ocannlc.check.comparison import Tolerance, mismatch
-from ocannlc.check.retracing import Value, items_of, reads, retrace
+from ocannlc.check.retracing import Value, retrace
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import CheckError, InputError
 from ocannlc.formats.ir.dtypes import DType
@@ -17,6 +17,7 @@ from ocannlc.formats.ir.origins import listed, places_of
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.program import Program
+from ocannlc.runtime.reference import items_of, reads
 from ocannlc.runtime.reference.arithmetic import widened
 
 _ROUNDING_MARGIN = 32
@@ -41,7 +42,7 @@ class _Call:
     def __init__(self, program: CompiledProgram, variant: int, inputs: Sequence[Array]) -> None:
         self.program, self.plan = program, program.unit.program.plans[variant]
         entry = program.entries[variant]
-        self.items = items_of(entry)
+        self.items = {item.name: item for item in items_of(entry)}
         self.weights = {weight.tensor: weight for weight in program.declared_weights}
         self.leaf_names = {port.tensor: port.name for port in entry.inputs} | {
             weight.tensor: weight.name for weight in program.declared_weights if weight.name

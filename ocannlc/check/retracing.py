@@ -10,14 +10,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir import affine, shaped
+from ocannlc.formats.ir import shaped
 from ocannlc.formats.tensors.weights import Array
-from ocannlc.runtime.program import AnyEntry
+from ocannlc.runtime.reference import Item, evaluate_item, reads
 from ocannlc.runtime.reference.arithmetic import widened
-from ocannlc.runtime.reference.nodes import evaluate_node
-from ocannlc.runtime.reference.stages import evaluate_stage
-
-Item = shaped.Node | affine.Stage
 
 _ONE = Ref("1")
 
@@ -34,33 +30,16 @@ class Value:
         return Value(widened(array), array)
 
 
-def items_of(entry: AnyEntry) -> dict[Ref, Item]:
-    items: tuple[Item, ...] = entry.nodes if isinstance(entry, shaped.Entry) else entry.stages
-    return {item.name: item for item in items}
-
-
-def reads(item: Item) -> tuple[Ref, ...]:
-    if isinstance(item, shaped.Node):
-        return shaped.operands(item.operation)
-    return tuple(load.tensor for load in item.loads)
-
-
-def _evaluate(item: Item, tensors: Mapping[Ref, Array]) -> Array:
-    return evaluate_node(item, tensors) if isinstance(item, shaped.Node) else evaluate_stage(item, tensors)
-
-
 def _evaluate_rounded(item: Item, tensors: Mapping[Ref, Array]) -> Array:
-    operation = item.operation if isinstance(item, shaped.Node) else None
-    is_plain_sum = isinstance(operation, shaped.Contract) and (operation.reduction, len(operation.operands)) == (
-        "sum",
-        1,
-    )
-    if is_plain_sum and item.dtype.is_float:
-        assert isinstance(item, shaped.Node) and isinstance(operation, shaped.Contract)
+    if (
+        isinstance(item, shaped.Node)
+        and isinstance(operation := item.operation, shaped.Contract)
+        and (operation.reduction, len(operation.operands), item.dtype.is_float) == ("sum", 1, True)
+    ):
         # Only a product accumulates in its operands' type.
         product = replace(operation, operands=(*operation.operands, shaped.Access(_ONE, ())), combine="mul")
         item, tensors = replace(item, operation=product), {**tensors, _ONE: np.ones((), item.dtype.numpy)}
-    return _evaluate(item, tensors).astype(item.dtype.numpy, copy=False)
+    return evaluate_item(item, tensors).astype(item.dtype.numpy, copy=False)
 
 
 def retrace(
@@ -72,7 +51,7 @@ def retrace(
     for item in items.values():
         operands = {name: live[name] if name in items else Value.of(leaf(name)) for name in set(reads(item))}
         with np.errstate(all="ignore"):
-            exact = _evaluate(item, {name: value.exact for name, value in operands.items()})
+            exact = evaluate_item(item, {name: value.exact for name, value in operands.items()})
             rounded = _evaluate_rounded(item, {name: value.rounded for name, value in operands.items()})
         yield item.name, (value := Value(exact, rounded))
         live[item.name] = Value.of(stored[item.name].reshape(item.shape)) if item.name in stored else value

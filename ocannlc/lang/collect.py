@@ -9,8 +9,6 @@ from ocannlc.formats.ir.program import Update
 from ocannlc.lang.naming import given_name, stable_names
 from ocannlc.lang.tensor import Tensor
 
-Outputs = Mapping[str, Tensor] | Tensor
-
 
 def _by_name(outputs: object) -> Mapping[str, Tensor]:
     if isinstance(outputs, Tensor):

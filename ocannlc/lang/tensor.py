@@ -30,6 +30,15 @@ class Unrounded:
     tensor: Tensor | None = None
 
 
+def _operator(function: str) -> Callable[[Tensor, Operand], Tensor]:
+    return lambda self, other: pointwise(function, self, other)
+
+
+def _reflected(function: str) -> Callable[[Tensor, Operand], Tensor]:
+    """The operator with the tensor as its right operand."""
+    return lambda self, other: pointwise(function, other, self)
+
+
 def _refused(what: str) -> Callable[..., NoReturn]:
     def refuse(*_: object, **__: object) -> NoReturn:
         raise _numpy_style().refusal(what)
@@ -78,56 +87,16 @@ class Tensor:
     def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
         return pointwise("ne", self, other) if _is_comparable(other) else NotImplemented
 
-    def __lt__(self, other: Operand) -> Tensor:
-        return pointwise("lt", self, other)
-
-    def __le__(self, other: Operand) -> Tensor:
-        return pointwise("le", self, other)
-
-    def __gt__(self, other: Operand) -> Tensor:
-        return pointwise("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Tensor:
-        return pointwise("le", other, self)
-
-    def __add__(self, other: Operand) -> Tensor:
-        return pointwise("add", self, other)
-
-    def __radd__(self, other: Operand) -> Tensor:
-        return pointwise("add", other, self)
-
-    def __sub__(self, other: Operand) -> Tensor:
-        return pointwise("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Tensor:
-        return pointwise("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Tensor:
-        return pointwise("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Tensor:
-        return pointwise("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Tensor:
-        return pointwise("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Tensor:
-        return pointwise("div", other, self)
-
-    def __pow__(self, other: Operand) -> Tensor:
-        return pointwise("pow", self, other)
-
-    def __rpow__(self, other: Operand) -> Tensor:
-        return pointwise("pow", other, self)
-
-    def __and__(self, other: Operand) -> Tensor:
-        return pointwise("and", self, other)
-
-    def __or__(self, other: Operand) -> Tensor:
-        return pointwise("or", self, other)
-
-    def __xor__(self, other: Operand) -> Tensor:
-        return pointwise("xor", self, other)
+    __lt__, __gt__ = _operator("lt"), _reflected("lt")
+    __le__, __ge__ = _operator("le"), _reflected("le")
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
+    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
+    __pow__, __rpow__ = _operator("pow"), _reflected("pow")
+    __and__ = __rand__ = _operator("and")
+    __or__ = __ror__ = _operator("or")
+    __xor__ = __rxor__ = _operator("xor")
 
     def __invert__(self) -> Tensor:
         return pointwise("not", self)
@@ -151,7 +120,6 @@ class Tensor:
     def __round__(self) -> Tensor:
         return pointwise("round", self)
 
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
     __getitem__, __setitem__, __iter__ = _refused("indexing"), _refused("assignment"), _refused("iteration")
     __len__, __float__, __array__ = _refused("len"), _refused("float()"), _refused("array")
     __contains__, __torch_function__ = _refused("`in`"), _refused("PyTorch's functions")

@@ -33,7 +33,7 @@ class CompiledProgram(Program):
         program = unit.program
         super().__init__(program.source.weights, program.source.entries)
         self._unit = unit
-        self._places = dict(zip((w.tensor for w in self.declared_weights), program.placements, strict=True))
+        self.places = dict(zip((w.tensor for w in self.declared_weights), program.placements, strict=True))
         # The host's threads that a call uses.
         self.threads = threads
 

@@ -94,12 +94,6 @@ class Supplied:
         return given
 
 
-def gather_inputs(
-    program: Program, file: PathLike | None, singles: Mapping[str, str], seed: int | None
-) -> dict[str, Array]:
-    return Supplied.read(file, singles).inputs_of(program, seed)
-
-
 def load_weights(program: Program, path: PathLike, *, partial: bool) -> None:
     """`--weights` for a program that is already built. Unless it may be `partial`, it must leave none random."""
     arrays = weights_in(read_arrays(path), program.weights, path)

@@ -95,12 +95,12 @@ class NativeProgram(CompiledProgram):
 
     def read_weight(self, weight: Weight) -> Array:
         with self._lock:
-            return fetch(weight, self._places[weight.tensor], self.unit.weights)
+            return fetch(weight, self.places[weight.tensor], self.unit.weights)
 
     def write_weights(self, values: Sequence[tuple[Weight, Array]]) -> None:
         with self._lock:
             for weight, array in values:
-                store(weight, self._places[weight.tensor], self.unit.weights, array)
+                store(weight, self.places[weight.tensor], self.unit.weights, array)
             for variant in self._variants:
                 variant.prepared = False
 
@@ -184,10 +184,9 @@ class NativeProgram(CompiledProgram):
     def _read_kept(self, variant: _Variant, kept: Kept, results: dict[str, Array]) -> Array:
         if kept.space == "output":
             return results[kept.target]
-        tensor = Weight(None, kept.name, kept.dtype, kept.shape, "", None, trainable=False)
         if kept.space == "weight":
-            return fetch(tensor, self._places[Ref(kept.target)], self.unit.weights)
-        return fetch(tensor, kept.place, self._arena if kept.space == "arena" else variant.constants)
+            return fetch(kept, self.places[Ref(kept.target)], self.unit.weights)
+        return fetch(kept, kept.place, self._arena if kept.space == "arena" else variant.constants)
 
     @in_standard_mode
     def watch(self, variant: int, inputs: Sequence[Array], see: Callable[[Kept, Array], None]) -> dict[str, Array]:

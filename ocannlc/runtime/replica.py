@@ -9,17 +9,9 @@ from statistics import median
 import numpy as np
 
 from ocannlc.formats.config.settings import Settings
-from ocannlc.formats.errors import InputError, UnsupportedError
-from ocannlc.formats.ir.program import (
-    GRADIENTS,
-    LOSS_WEIGHT,
-    RANK,
-    TRAINING_PREFIX,
-    Role,
-    Weight,
-    is_per_rank,
-)
-from ocannlc.formats.tensors.weights import Array
+from ocannlc.formats.errors import InputError, UnsupportedError, counted
+from ocannlc.formats.ir.program import GRADIENTS, LOSS_WEIGHT, RANK, TRAINING_PREFIX, Role, Weight, is_per_rank
+from ocannlc.formats.tensors.weights import Array, cells_at
 from ocannlc.runtime.buckets import Bucket, buckets_of
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.ranks import Ranks
@@ -55,7 +47,6 @@ class Replica:
         self._calls, self._bucket_bytes = settings.whole("train.accumulate"), settings.whole("train.bucket")
         self._loss_factor = 1 if settings.text("train.reduce") == "mean" else ranks.count
         self._object, self._block = program.unit.program, program.unit.weights
-        self._places = dict(zip((w.tensor for w in program.declared_weights), self._object.placements, strict=True))
         self._update = [entry.role for entry in program.entries].index(Role.UPDATE)
         written = {update.weight for update in program.entries[0].updates}
         changing = {weight.name: weight for weight in program.declared_weights if weight.tensor in written}
@@ -83,12 +74,11 @@ class Replica:
         return settings.switch("train.overlap")
 
     def __str__(self) -> str:
-        threads, overlap = self.program.threads, " with overlap" * self.overlap.is_kept
-        return f"{self.ranks.count} ranks of {threads} thread{'s' * (threads > 1)}{overlap}"
+        overlap = " with overlap" if self.overlap.is_kept else ""
+        return f"{self.ranks.count} ranks of {counted(self.program.threads, 'thread')}{overlap}"
 
     def _cells(self, weight: Weight) -> Array:
-        place = self._places[weight.tensor]
-        return np.frombuffer(self._block, weight.dtype.numpy, place.layout.cells(weight.shape), place.offset)
+        return cells_at(weight, self.program.places[weight.tensor], self._block)
 
     def take_leaders_weights(self) -> None:
         """Before the first call, because setup kernels read weights too."""

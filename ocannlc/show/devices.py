@@ -35,10 +35,9 @@ class Survey:
         return json.dumps(records, indent=2) + "\n"
 
     def _cells(self, device: Device) -> list[str]:
-        names = "*" * (device in self.chosen), device.gpu.backend, device.number, device.name, device.kind
-        return list(
-            map(str, (*names, device.gpu.arch, device.units, f"{device.memory_bytes >> 20} MiB", device.driver))
-        )
+        mark, gpu, memory = "*" if device in self.chosen else "", device.gpu, f"{device.memory_bytes >> 20} MiB"
+        cells = mark, gpu.backend, device.number, device.name, device.kind, gpu.arch, device.units, memory
+        return [*map(str, cells), device.driver]
 
     def table(self) -> str:
         headings = "", "backend", "device", "name", "kind", "arch", "units", "memory", "driver"

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ocannlc.formats.codec import binary
-from ocannlc.formats.config.settings import Rank, Settings
-from ocannlc.formats.errors import ConfigError, FormatError, InputError
+from ocannlc.formats.config.settings import Settings
+from ocannlc.formats.errors import ConfigError, FormatError, InputError, counted
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.program import is_replica
@@ -33,7 +33,7 @@ def _require_count(unit: Unit[Object], settings: Settings, count: int) -> None:
     if built_for != count:
         launch = "without mpiexec" if built_for == 1 else f"under `mpiexec -n {built_for}`"
         raise ConfigError(
-            f"the step was built with train.replicas={built_for}, and is running on {count} rank{'s' * (count > 1)}: "
+            f"the step was built with train.replicas={built_for}, and is running on {counted(count, 'rank')}: "
             f"run it {launch}, or build it with train.replicas={count}"
         )
 
@@ -46,11 +46,6 @@ def settings_of_rank(unit: Unit[Object], settings: Settings, ranks: Ranks) -> Se
         require_same(ranks, {"the program": f"one with the checksum {digest(header)[:12]}"})
     with ranks.together():
         _require_count(unit, settings, ranks.count)
-    if ranks.count == 1:
+    if ranks.count == 1 or settings.chosen["threads"].rank:
         return settings
-    threads = replace(settings.chosen["threads"], value=ranks.cores, rank=Rank.FILE)
-    return (
-        settings
-        if settings.chosen["threads"].rank
-        else replace(settings, chosen={**settings.chosen, "threads": threads})
-    )
+    return settings.with_value("threads", ranks.cores)

@@ -42,7 +42,7 @@ def _plot(quantity: str, curves: Mapping[str, tuple[str, Sequence[Point]]]) -> E
     for run, (style, points) in curves.items():
         _draw(plot, points, style, run)
     is_long = any(len(points) > _MOST_POINTS for _, points in curves.values())
-    about = "Means of neighbouring steps, in a band from their least to their most." * is_long
+    about = "Means of neighbouring steps, in a band from their least to their most." if is_long else ""
     return plot.figure(
         f"{quantity[0].upper()}{quantity[1:]}.", about, legend((style, run) for run, (style, _) in curves.items())
     )

@@ -5,7 +5,6 @@ from typing import Any
 
 from ocannlc.formats.cache import KernelCache
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.formats.ir.data import digest
 from ocannlc.runtime.gpu.driver import Rejected
 
 # The source says where a product and a sum fuse.
@@ -13,7 +12,7 @@ OPTIONS = ("--std=c++17", "--fmad=false")
 
 
 def _library() -> tuple[Any, str]:
-    """And its version."""
+    """The NVRTC bindings, and their version."""
     try:
         from cuda.bindings import nvrtc
 
@@ -48,8 +47,4 @@ def cubin(source: str, arch: str) -> bytes:
 
 
 def cached_cubin(source: str, arch: str, cache: Path) -> bytes:
-    kept, key = KernelCache(cache), digest(repr(("nvrtc", _library()[1], OPTIONS, arch, source)).encode())
-    if (code := kept.get(key)) is None:
-        kept.put(key, code := cubin(source, arch))
-        kept.trim()
-    return code
+    return KernelCache(cache).compiled(("nvrtc", _library()[1], OPTIONS, arch, source), lambda: cubin(source, arch))

@@ -122,7 +122,7 @@ class GpuProgram(CompiledProgram):
 
     def _weight_span(self, weight: Weight) -> tuple[Place, Array]:
         """Its place on the device, and its bytes on the host."""
-        place = self._places[weight.tensor]
+        place = self.places[weight.tensor]
         end = place.offset + _size(weight, place.layout)
         return (self._weights, place.offset), self._host_weights[place.offset : end]
 
@@ -141,12 +141,12 @@ class GpuProgram(CompiledProgram):
     def read_weight(self, weight: Weight) -> Array:
         with self._turn():
             self._refresh([weight])
-            return fetch(weight, self._places[weight.tensor], self._unit.weights)
+            return fetch(weight, self.places[weight.tensor], self._unit.weights)
 
     def write_weights(self, values: Sequence[tuple[Weight, Array]]) -> None:
         with self._turn():
             for weight, array in values:
-                store(weight, self._places[weight.tensor], self._unit.weights, array)
+                store(weight, self.places[weight.tensor], self._unit.weights, array)
                 self._upload(*self._weight_span(weight))
                 self._stale.discard(weight.tensor)
             for variant in self._variants:
@@ -229,14 +229,13 @@ class GpuProgram(CompiledProgram):
         if kept.space == "output":
             place = self._ports[len(entry.inputs) + [port.name for port in entry.outputs].index(kept.target)], 0
         elif kept.space == "weight":
-            placement = self._places[Ref(kept.target)]
+            placement = self.places[Ref(kept.target)]
             place, layout = (self._weights, placement.offset), placement.layout
         else:
             place = self._arena if kept.space == "arena" else self._variants[number].constants, kept.place.offset
         self._download(place, cells := np.empty(_size(kept, layout), np.uint8))
         self._driver.wait()
-        tensor = Weight(None, kept.name, kept.dtype, kept.shape, "", None, trainable=False)
-        return fetch(tensor, Placement(0, layout), cells.data)
+        return fetch(kept, Placement(0, layout), cells.data)
 
     def watch(self, variant: int, inputs: Sequence[Array], see: Callable[[Kept, Array], None]) -> dict[str, Array]:
         with self._turn():

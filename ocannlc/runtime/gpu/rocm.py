@@ -9,7 +9,6 @@ from typing import Any
 
 from ocannlc.formats.cache import KernelCache
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.formats.ir.data import digest
 from ocannlc.runtime.gpu.driver import Rejected
 
 OUT_OF_MEMORY, NO_DEVICE = 2, 100
@@ -135,8 +134,5 @@ def _code_object(source: str, target: str) -> bytes:
 def cached_code_object(source: str, target: str, cache: Path) -> bytes:
     # hiprtc's own version stays the same from one release to the next.
     version = result(c_int, runtime().hipRuntimeGetVersion)
-    kept, key = KernelCache(cache), digest(repr(("hiprtc", version, OPTIONS, target, source)).encode())
-    if (code := kept.get(key)) is None:
-        kept.put(key, code := _code_object(source, target))
-        kept.trim()
-    return code
+    recipe = "hiprtc", version, OPTIONS, target, source
+    return KernelCache(cache).compiled(recipe, lambda: _code_object(source, target))

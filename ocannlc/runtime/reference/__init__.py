@@ -14,7 +14,21 @@ from ocannlc.runtime.reference.arithmetic import widened
 from ocannlc.runtime.reference.nodes import evaluate_node
 from ocannlc.runtime.reference.stages import evaluate_stage
 
-Item = TypeVar("Item", shaped.Node, affine.Stage)
+Item = shaped.Node | affine.Stage
+
+
+def items_of(entry: shaped.Entry | affine.Entry) -> Sequence[Item]:
+    return entry.nodes if isinstance(entry, shaped.Entry) else entry.stages
+
+
+def reads(item: Item) -> tuple[Ref, ...]:
+    if isinstance(item, shaped.Node):
+        return shaped.operands(item.operation)
+    return tuple(load.tensor for load in item.loads)
+
+
+def evaluate_item(item: Item, tensors: Mapping[Ref, Array]) -> Array:
+    return evaluate_node(item, tensors) if isinstance(item, shaped.Node) else evaluate_stage(item, tensors)
 
 
 class _Tensors(dict[Ref, Array]):
@@ -27,36 +41,24 @@ class _Tensors(dict[Ref, Array]):
         return widened(self.leaves[name])
 
 
-def _evaluate_all(
-    items: Sequence[Item],
-    reads: Callable[[Item], Iterable[Ref]],
-    evaluate: Callable[[Item, Mapping[Ref, Array]], Array],
-    tensors: _Tensors,
-    kept: Iterable[Ref],
-) -> None:
-    uses = Counter([*kept, *(name for item in items for name in reads(item))])
-    for item in items:
-        tensors[item.name] = evaluate(item, tensors)
-        for name in reads(item):
-            uses[name] -= 1
-            if not uses[name]:
-                tensors.pop(name, None)
-
-
 def evaluate(
     entry: shaped.Entry | affine.Entry, weights: dict[Ref, Array], inputs: Sequence[Array]
 ) -> dict[str, Array]:
     """One call. Updates replace their weights in `weights`."""
     tensors = _Tensors(weights | {port.tensor: array for port, array in zip(entry.inputs, inputs, strict=True)})
+    items, checks = items_of(entry), entry.checks if isinstance(entry, affine.Entry) else ()
+    uses = Counter(name for item in items for name in reads(item))
+    uses.update(result.tensor for group in (entry.outputs, entry.updates, checks) for result in group)
     with np.errstate(all="ignore"):
-        if isinstance(entry, shaped.Entry):
-            kept = [port.tensor for port in entry.outputs] + [update.tensor for update in entry.updates]
-            _evaluate_all(entry.nodes, lambda n: shaped.operands(n.operation), evaluate_node, tensors, kept)
-        else:
-            _evaluate_all(entry.stages, lambda s: (x.tensor for x in s.loads), evaluate_stage, tensors, entry.results)
-            for check in entry.checks:
-                if (offender := int(tensors[check.tensor])) != affine.NO_FAULT:
-                    raise fault(check.message, offender)
+        for item in items:
+            tensors[item.name] = evaluate_item(item, tensors)
+            for name in reads(item):
+                uses[name] -= 1
+                if not uses[name]:
+                    tensors.pop(name, None)
+        for check in checks:
+            if (offender := int(tensors[check.tensor])) != affine.NO_FAULT:
+                raise fault(check.message, offender)
         weights.update({u.weight: tensors[u.tensor].astype(weights[u.weight].dtype) for u in entry.updates})
         return {
             port.name: tensors[port.tensor].astype(port.dtype.numpy, order="C").reshape(port.shape)
