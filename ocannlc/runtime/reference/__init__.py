@@ -1,8 +1,7 @@
 """The reference evaluator: NumPy in float64. It shares no code with the generator, which it checks."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
