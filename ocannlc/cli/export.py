@@ -28,7 +28,7 @@ def command(
     config: options.Config = None,
 ) -> None:
     """Turn an object into a C library: a header, libraries, the weights and a main.c."""
-    from ocannlc.passes.export import ExportOptions, export
+    from ocannlc.passes.export import export
     from ocannlc.passes.export.c_text import check_name, is_usable_name, word
 
     request = options.request(profile, sets, config)
@@ -39,6 +39,5 @@ def command(
     check_name(name)
     unit = streams.read(source, "export", "object")
     threads = options.settings_for(request, unit, running=True).chosen["threads"]
-    export_options = ExportOptions(name=name, compiler=compiler, threads=int(threads.value) if threads.rank else 0)
-    for note in export(unit, output, export_options):
+    for note in export(unit, output, name, compiler, int(threads.value) if threads.rank else 0):
         print(f"ocannlc export: {note}", file=sys.stderr)

@@ -1,6 +1,5 @@
 """`export`: an object as a C library. Its machine code is linked unchanged, with the C in `library/` for a runtime."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from ocannlc.formats.errors import UnsupportedError
@@ -8,20 +7,10 @@ from ocannlc.formats.files import PathLike
 from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.passes.export import folder, public, tables
-from ocannlc.passes.export.c_text import check_name
 from ocannlc.passes.export.toolchain import Toolchain
 from ocannlc.passes.export.weights_file import WeightsFile
 
 _SYSTEM_LIBRARIES = ("c", "m", "gcc", "gcc_s")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportOptions:
-    """`threads` is what a context uses unless it is told otherwise, and 0 stands for the cores that it finds."""
-
-    name: str
-    compiler: str | None = None
-    threads: int = 0
 
 
 def _require_exportable(unit: Unit[Object]) -> None:
@@ -35,21 +24,21 @@ def _require_exportable(unit: Unit[Object]) -> None:
         raise UnsupportedError("a step with train.replicas needs MPI between its kernels; export one built without")
 
 
-def export(unit: Unit[Object], path: PathLike, options: ExportOptions) -> list[str]:
-    """Gives notes for the user."""
-    check_name(name := options.name)
+def export(unit: Unit[Object], path: PathLike, name: str, compiler: str | None, threads: int) -> list[str]:
+    """Writes the files, and gives notes for the user. The name must have passed `check_name`.
+
+    `threads` is what a context uses unless it is told otherwise, and 0 stands for the cores that it finds.
+    """
     _require_exportable(unit)
     program, target = unit.program, Path(path)
-    header, static, shared, stored = (
-        target / file for file in (f"{name}.h", f"lib{name}.a", f"lib{name}.so", f"{name}.weights")
-    )
+    header, stored = target / f"{name}.h", target / f"{name}.weights"
+    static, shared = target / f"lib{name}.a", target / f"lib{name}.so"
     folder.require_replaceable(target, (header, static, shared, stored))
-    toolchain = Toolchain.find(program.cpu.architecture, options.compiler)
-    weights = WeightsFile.of(unit)
-    sources = {"constants.h": tables.constants(), "tables.c": tables.program(program, name, weights, options.threads)}
+    toolchain, weights = Toolchain(program.cpu.architecture, compiler), WeightsFile(unit)
+    sources = {"constants.h": tables.constants(), "tables.c": tables.source(program, name, weights, threads)}
     archive, linked = toolchain.libraries(name, sources, program.code)
     files: dict[Path, tuple[bytes | memoryview, ...]] = {
-        stored: weights.pieces(),
+        stored: weights.pieces,
         static: (archive,),
         shared: (linked,),
         header: (public.header(program, name),),

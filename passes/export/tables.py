@@ -1,27 +1,16 @@
 """The C that describes one object to the library's runtime. `library/internal.h` declares its records."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, starmap
 from math import prod
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.keys import MAX_THREADS
+from ocannlc.formats.ir import program
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Object, Placement, Plan, Seat
-from ocannlc.formats.ir.program import (
-    GRADIENT_SUMS,
-    LOSS_WEIGHT,
-    MAX_RANK,
-    STEP,
-    TOTAL_STEPS,
-    TRAINING_PREFIX,
-    AnyEntry,
-    Port,
-    Role,
-    Shape,
-    Weight,
-)
+from ocannlc.formats.ir.program import AnyEntry, Port, Role, Shape, Weight
 from ocannlc.formats.ir.scheduled import ALIGNMENT, aligned
 from ocannlc.formats.tensors import checkpoints, safetensors
 from ocannlc.passes.export import weights_file
@@ -35,15 +24,15 @@ def constants() -> str:
         **{f"SEAT_{word.name}": word.value for word in Seat},
         "WORDS_PER_LINE": WORDS_PER_LINE,
         "ALIGNMENT": ALIGNMENT,
-        "MAX_RANK": MAX_RANK,
+        "MAX_RANK": program.MAX_RANK,
         "MAX_THREADS": MAX_THREADS,
         "MARK": MARK,
         "WEIGHTS_VERSION": weights_file.VERSION,
         "WEIGHTS_HEADER_BYTES": weights_file.HEADER_BYTES,
-        "TRAINING_PREFIX": TRAINING_PREFIX,
-        "STEP": STEP,
-        "TOTAL_STEPS": TOTAL_STEPS,
-        "SUMMED_LOSS_WEIGHT": GRADIENT_SUMS + LOSS_WEIGHT,
+        "TRAINING_PREFIX": program.TRAINING_PREFIX,
+        "STEP": program.STEP,
+        "TOTAL_STEPS": program.TOTAL_STEPS,
+        "SUMMED_LOSS_WEIGHT": program.GRADIENT_SUMS + program.LOSS_WEIGHT,
         "METADATA": safetensors.METADATA,
         "CHECKSUM_PREFIX": safetensors.CHECKSUM_PREFIX,
         "CHECKPOINT_VERSION_KEY": checkpoints.VERSION_KEY,
@@ -92,30 +81,31 @@ def _strides(axes: Sequence[int], shape: Shape, unit: int) -> dict[int, int]:
     return {axis: unit * prod(shape[inner] for inner in axes[n + 1 :]) for n, axis in enumerate(axes)}
 
 
-def _arrangement(layout: Layout, shape: Shape) -> tuple[str, int, int]:
-    """Its axes, and the width and the cells of a panel."""
-    if not layout.width and list(layout.order) == sorted(layout.order):
-        return "NULL", 0, 0
+def _arrangement(layout: Layout, shape: Shape) -> tuple[str, int, int, bool]:
+    """A weight's axes, the width and the cells of a panel, and whether it is simply in row-major order."""
     inner = layout.physical_shape(shape)[len(layout.order) :]
     strides = _strides(layout.order, shape, prod(inner)) | _strides(layout.down, shape, layout.width)
     columns = _strides(layout.across, shape, 1)
     axes = (_record(strides.get(axis, 0), columns.get(axis, 0)) for axis in range(len(shape)))
-    return _array("struct axis", axes), layout.width, prod(inner[1:])
+    return _array("struct axis", axes), layout.width, prod(inner[1:]), layout == row_major(len(shape))
+
+
+def _described_type(weight: Weight) -> DType:
+    return DType.F32 if weight.scale else weight.dtype
 
 
 def _weight(name: str, weight: Weight, places: Mapping[Ref, Placement], is_updated: bool) -> str:
-    place, described = places[weight.tensor], _tensor(name, DType.F32 if weight.scale else weight.dtype, weight.shape)
+    place, described = places[weight.tensor], _tensor(name, _described_type(weight), weight.shape)
     scale = (True, places[weight.scale].offset) if weight.scale else (False, 0)
     arrangement = _arrangement(place.layout, weight.shape)
     return _record(described, _type(weight.dtype), place.offset, *arrangement, is_updated, *scale)
 
 
-def _types() -> Iterator[str]:
-    for code, dtype in safetensors.TYPES.items():
-        yield f"[{_type(dtype)}] = {_record(string(code), dtype.size, *dtype.encoding[1:] if dtype.is_narrow else ())},"
+def _type_row(code: str, dtype: DType) -> str:
+    return f"[{_type(dtype)}] = {_record(string(code), dtype.size, *dtype.encoding[1:] if dtype.is_narrow else ())}"
 
 
-def program(made: Object, library: str, stored: weights_file.WeightsFile, threads: int) -> str:
+def source(made: Object, library: str, stored: weights_file.WeightsFile, threads: int) -> str:
     entries, plans, weights = made.source.entries, made.plans, made.source.weights
     places = dict(zip((weight.tensor for weight in weights), made.placements, strict=True))
     updated = {update.weight for entry in entries for update in entry.updates}
@@ -129,6 +119,7 @@ def program(made: Object, library: str, stored: weights_file.WeightsFile, thread
         "weights": _array("struct weight", (_weight(name, w, places, w.tensor in updated) for name, w in named)),
         "most_ports": max(len(entry.inputs) + len(entry.outputs) for entry in entries),
         "weight_bytes": stored.size,
+        "largest_weight_bytes": max((prod(w.shape) * _described_type(w).size for _, w in named), default=0),
         "constant_bytes": constant_bytes,
         "arena_bytes": max(plan.arena_bytes for plan in plans),
         "scratch_bytes": max(plan.scratch_bytes for plan in plans),
@@ -142,7 +133,7 @@ def program(made: Object, library: str, stored: weights_file.WeightsFile, thread
         '#include "internal.h"',
         f"__attribute__((used)) static const char mark[] = {string(library_mark(library))};",
         *(f"int64_t step_{number}(uint64_t *, int64_t, int64_t);" for number in range(len(plans))),
-        *("const struct type types[] = {", *_types(), "};"),
+        f"const struct type types[] = {_record(*starmap(_type_row, safetensors.TYPES.items()))};",
         *("const struct program program = {", *(f".{name} = {value}," for name, value in fields.items()), "};\n"),
     ]
     return "\n".join(lines)

@@ -1,7 +1,6 @@
 """The weights file: a header that ties it to its library, and then the object's weights as they are."""
 
 import struct
-from dataclasses import dataclass
 
 import xxhash
 
@@ -16,22 +15,14 @@ VERSION = 1
 HEADER_BYTES = 4096
 
 
-@dataclass(frozen=True)
 class WeightsFile:
     """`identity` stands for the code and the layouts, and `checksum` for the `size` bytes after the header."""
 
-    weights: memoryview
-    size: int
-    identity: int
-    checksum: int
-
-    @classmethod
-    def of(cls, unit: Unit[Object]) -> "WeightsFile":
+    def __init__(self, unit: Unit[Object]) -> None:
         # The library's XXH64 takes only whole stripes.
-        size, running = aligned(len(unit.weights) or 1), xxhash.xxh64(unit.weights)
-        running.update(bytes(size - len(unit.weights)))
-        return cls(unit.weights, size, xxhash.xxh64_intdigest(binary.header(unit)), running.intdigest())
-
-    def pieces(self) -> tuple[bytes | memoryview, ...]:
+        self.size = aligned(len(unit.weights) or 1)
+        padding, running = bytes(self.size - len(unit.weights)), xxhash.xxh64(unit.weights)
+        running.update(padding)
+        self.identity, self.checksum = xxhash.xxh64_intdigest(binary.header(unit)), running.intdigest()
         header = struct.pack("<24s4Q", MARK.encode(), VERSION, self.identity, self.size, self.checksum)
-        return header.ljust(HEADER_BYTES, b"\0"), self.weights, bytes(self.size - len(self.weights))
+        self.pieces = (header.ljust(HEADER_BYTES, b"\0"), unit.weights, padding)

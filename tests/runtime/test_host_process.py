@@ -129,9 +129,9 @@ GROUPS = [
 def test_limits_of_control_groups_in_python_and_in_c(tmp_path, monkeypatch):
     Path("constants.h").write_text("#define MAX_THREADS 1024\n")
     Path("main.c").write_text(
-        '#include "limits.c"\n'
+        '#include "internal.h"\n#include "limits.c"\n'
         "int sched_getaffinity(pid_t process, size_t size, cpu_set_t *set) { memset(set, 0xFF, size); return 0; }\n"
-        'int main(void) { printf("%d %zu", usable_cores(), usable_memory()); }\n'
+        'int main(void) { printf("%lld %lld", process_limits().cores, process_limits().bytes); }\n'
     )
     shell(f"""{tool("cc")} -Wall -Werror -I. -I{LIBRARY} -DROOT='"."' main.c -o limits""")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))

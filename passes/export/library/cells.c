@@ -1,25 +1,16 @@
-/* Between a weight's values and the cells that hold them, as in formats/weights.py and formats/narrowing.py. */
-#include "internal.h"
-
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
+/* Between a weight's values and the cells that hold them, as in weights.py and narrowing.py of formats/tensors. */
 
 enum { LEAST_F32_EXPONENT = -126 };
-
-const model_tensor *model_describe_weight(int weight) {
-    return weight >= 0 && weight < program.weight_count ? &program.weights[weight].described : NULL;
-}
 
 static int compare_names(const void *name, const void *weight) {
     return strcmp(name, ((const struct weight *)weight)->described.name);
 }
 
-const struct weight *find_weight(const char *name) {
+static const struct weight *find_weight(const char *name) {
     return bsearch(name, program.weights, (size_t)program.weight_count, sizeof *program.weights, compare_names);
 }
 
-bool is_float(model_type type) { return type <= MODEL_TYPE_F64; }
+static bool is_float(model_type type) { return type <= MODEL_TYPE_F64; }
 
 /* Walks a weight's cells in logical order. */
 struct cursor {
@@ -28,25 +19,12 @@ struct cursor {
     size_t cell, column;
 };
 
-static struct cursor cursor_at(const struct weight *weight, size_t position) {
-    struct cursor cursor = {.weight = weight, .cell = weight->axes ? 0 : position};
-    for (int n = weight->described.rank - 1; weight->axes && position; n--) {
-        size_t extent = (size_t)weight->described.shape[n], index = position % extent;
-        cursor.index[n] = (int64_t)index;
-        cursor.cell += index * weight->axes[n].stride;
-        cursor.column += index * weight->axes[n].columns;
-        position /= extent;
-    }
-    return cursor;
-}
-
 /* Gives the cell's place among all the weights, in bytes, and moves on. */
 static size_t advance(struct cursor *cursor) {
     const struct weight *weight = cursor->weight;
     size_t cell = cursor->cell, width = weight->panel_width;
     if (width) cell += cursor->column / width * weight->panel_cells + cursor->column % width;
-    cursor->cell += !weight->axes;
-    for (int n = weight->described.rank - 1; weight->axes && n >= 0; n--) {
+    for (int n = weight->described.rank - 1; n >= 0; n--) {
         bool wraps = ++cursor->index[n] == weight->described.shape[n];
         size_t steps = wraps ? (size_t)(1 - cursor->index[n]) : 1;
         cursor->cell += steps * weight->axes[n].stride;
@@ -92,7 +70,7 @@ static void encode(model_type type, double value, char *cell) {
     memcpy(cell, &written, types[type].size);
 }
 
-bool all_finite(model_type type, const char *values, size_t count) {
+static bool all_finite(model_type type, const char *values, size_t count) {
     for (size_t n = 0; n < count && is_float(type); n++)
         if (!isfinite(decode(type, values + n * types[type].size))) return false;
     return true;
@@ -117,8 +95,8 @@ static bool converts(const struct weight *weight, model_type type) {
     return weight->has_scale || type != weight->stored;
 }
 
-/* False if a value overflows, or the weight is too small as a whole. It mirrors formats/tensors/narrowing.py. */
-bool values_fit(const struct weight *weight, model_type type, const char *values) {
+/* False if a value overflows, or the weight is too small as a whole. Only floats may be of another type. */
+static bool values_fit(const struct weight *weight, model_type type, const char *values) {
     if (!converts(weight, type)) return true;
     double scale = scale_for(weight, type, values), largest = 0;
     size_t given = 0, kept = 0, rounded = 0;
@@ -139,73 +117,32 @@ bool values_fit(const struct weight *weight, model_type type, const char *values
     return 2 * kept >= given && !loses_digits;
 }
 
-void store_values(model_context *context, const struct weight *weight, model_type type, const char *values) {
+/* The values must fit. */
+static void store_values(model_context *context, const struct weight *weight, model_type type, const char *values) {
     size_t size = types[type].size, count = weight->described.cells;
     double scale = scale_for(weight, type, values);
-    struct cursor cursor = cursor_at(weight, 0);
+    struct cursor cursor = {.weight = weight};
     if (converts(weight, type))
         for (size_t n = 0; n < count; n++)
             encode(weight->stored, decode(type, values + n * size) / scale, context->weights + advance(&cursor));
-    else if (weight->axes)
-        for (size_t n = 0; n < count; n++) memcpy(context->weights + advance(&cursor), values + n * size, size);
-    else
+    else if (weight->is_row_major)
         memcpy(context->weights + weight->offset, values, count * size);
+    else
+        for (size_t n = 0; n < count; n++) memcpy(context->weights + advance(&cursor), values + n * size, size);
     if (weight->has_scale) encode(MODEL_TYPE_F32, scale, context->weights + weight->scale_offset);
     memset(context->prepared, 0, (size_t)program.plan_count * sizeof(bool));
 }
 
-void fetch_cells(const model_context *context, const struct weight *weight, size_t first, size_t count, char *values) {
-    size_t size = types[weight->described.type].size;
-    struct cursor cursor = cursor_at(weight, first);
-    if (weight->has_scale) {
-        double scale = decode(MODEL_TYPE_F32, context->weights + weight->scale_offset);
+/* Copies a weight in the type and the order that describe it. */
+static void fetch_values(const model_context *context, const struct weight *weight, char *values) {
+    size_t size = types[weight->described.type].size, count = weight->described.cells;
+    double scale = weight->has_scale ? decode(MODEL_TYPE_F32, context->weights + weight->scale_offset) : 1;
+    struct cursor cursor = {.weight = weight};
+    if (weight->has_scale)
         for (size_t n = 0; n < count; n++, values += size)
             encode(MODEL_TYPE_F32, scale * decode(weight->stored, context->weights + advance(&cursor)), values);
-    } else if (weight->axes) {
-        for (size_t n = 0; n < count; n++) memcpy(values + n * size, context->weights + advance(&cursor), size);
-    } else {
-        memcpy(values, context->weights + advance(&cursor), count * size);
-    }
-}
-
-model_status require_own_weights(const model_context *context, model_error *error) {
-    if (!context->borrows_weights) return MODEL_SUCCESS;
-    return fail(error, MODEL_ERROR_ARGUMENT, "this context only borrows its weights; create it with weights_path");
-}
-
-/* NULL if the arguments are wrong. */
-static const struct weight *requested(const model_context *context, const char *name, const void *values, size_t bytes,
-                                      model_error *error) {
-    const struct weight *weight = name ? find_weight(name) : NULL;
-    if (!context || !name || !values)
-        fail(error, MODEL_ERROR_ARGUMENT, "the context, the name or the array is NULL");
-    else if (!weight)
-        fail(error, MODEL_ERROR_ARGUMENT, "the program has no weight %s", name);
-    else if (bytes != weight->described.bytes)
-        fail(error, MODEL_ERROR_ARGUMENT, "the weight %s has %zu bytes, not %zu", name, weight->described.bytes, bytes);
+    else if (weight->is_row_major)
+        memcpy(values, context->weights + weight->offset, count * size);
     else
-        return weight;
-    return NULL;
-}
-
-model_status model_read_weight(model_context *context, const char *name, void *values, size_t bytes,
-                               model_error *error) {
-    const struct weight *weight = requested(context, name, values, bytes, error);
-    if (!weight) return MODEL_ERROR_ARGUMENT;
-    begin_turn(context);
-    fetch_cells(context, weight, 0, weight->described.cells, values);
-    end_turn(context);
-    return MODEL_SUCCESS;
-}
-
-model_status model_write_weight(model_context *context, const char *name, const void *values, size_t bytes,
-                                model_error *error) {
-    const struct weight *weight = requested(context, name, values, bytes, error);
-    if (!weight || require_own_weights(context, error)) return MODEL_ERROR_ARGUMENT;
-    begin_turn(context);
-    bool fits = values_fit(weight, weight->described.type, values);
-    if (fits) store_values(context, weight, weight->described.type, values);
-    end_turn(context);
-    if (fits) return MODEL_SUCCESS;
-    return fail(error, MODEL_ERROR_ARGUMENT, "a value overflows the type of the weight %s, or most underflow it", name);
+        for (size_t n = 0; n < count; n++) memcpy(values + n * size, context->weights + advance(&cursor), size);
 }

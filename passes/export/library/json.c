@@ -1,54 +1,45 @@
-#include "json.h"
-
-#include <string.h>
+/* Reads JSON from left to right, out of a C string that it overwrites. After a mistake it sees no more text. */
 
 enum { MAX_DEPTH = 64 };
 
-static bool is_among(const struct json *json, const char *characters) {
-    return !json->is_broken && json->at < json->end && *json->at && strchr(characters, *json->at);
-}
+struct json {
+    char *at;
+    bool is_broken;
+};
 
-static void skip_space(struct json *json) {
-    while (is_among(json, " \t\r\n")) json->at++;
-}
-
-static bool take(struct json *json, const char *token) {
-    size_t length = strlen(token);
-    if (json->is_broken || (size_t)(json->end - json->at) < length || memcmp(json->at, token, length)) return false;
-    json->at += length;
-    return true;
-}
-
-bool json_at_end(struct json *json) {
-    skip_space(json);
-    return !json->is_broken && json->at == json->end;
-}
-
-bool json_accept(struct json *json, const char *token) {
-    skip_space(json);
-    return take(json, token);
-}
-
-static bool require(struct json *json, bool condition) {
-    json->is_broken |= !condition;
+static bool json_require(struct json *json, bool condition) {
+    if (!condition) *json = (struct json){"", true};
     return !json->is_broken;
 }
 
-static unsigned code_unit(struct json *json) {
-    unsigned unit = 0;
-    for (int n = 0; n < 4 && require(json, is_among(json, "0123456789abcdefABCDEF")); n++, json->at++)
-        unit = 16 * unit + (unsigned)(*json->at <= '9' ? *json->at - '0' : (*json->at | ' ') - 'a' + 10);
-    return unit;
+static char json_peek(struct json *json) {
+    json->at += strspn(json->at, " \t\r\n");
+    return *json->at;
 }
 
-/* What follows a backslash. */
+/* Takes the next token, if it is this one. */
+static bool json_accept(struct json *json, const char *token) {
+    if (!json_peek(json) || strncmp(json->at, token, strlen(token))) return false;
+    json->at += strlen(token);
+    return true;
+}
+
+/* Reads the `u00e9` of an escape. */
+static unsigned code_unit(struct json *json) {
+    if (!json_require(json, *json->at == 'u' && strspn(json->at + 1, "0123456789abcdefABCDEF") >= 4)) return '?';
+    char digits[5] = {0};
+    memcpy(digits, json->at + 1, 4);
+    json->at += 5;
+    return (unsigned)strtoul(digits, NULL, 16);
+}
+
+/* The character that follows a backslash. One beyond 16 bits is written as a pair of surrogates. */
 static unsigned escaped(struct json *json) {
     static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
-    if (is_among(json, letters)) return (unsigned)meanings[strchr(letters, *json->at++) - letters];
-    require(json, take(json, "u"));
+    if (*json->at && strchr(letters, *json->at)) return (unsigned)meanings[strchr(letters, *json->at++) - letters];
     unsigned high = code_unit(json);
-    struct json ahead = *json;
-    unsigned low = high >> 10 == 0xD800 >> 10 && take(&ahead, "\\u") ? code_unit(&ahead) : 0;
+    struct json ahead = {json->at + 1, false};
+    unsigned low = high >> 10 == 0xD800 >> 10 && *json->at == '\\' ? code_unit(&ahead) : 0;
     if (low >> 10 != 0xDC00 >> 10) return high;
     *json = ahead;
     return 0x10000 + ((high & 0x3FF) << 10 | (low & 0x3FF));
@@ -63,52 +54,44 @@ static char *put_utf8(char *out, unsigned code) {
     return out;
 }
 
-void json_string(struct json *json) {
-    char *out = json->text;
-    require(json, json_accept(json, "\""));
-    while (!take(json, "\"") && require(json, json->at < json->end && *json->at)) {
-        if (take(json, "\\")) out = put_utf8(out, escaped(json));
-        else *out++ = *json->at++;
+/* A string is decoded where it lies, since no character is longer than its escape. */
+static const char *json_string(struct json *json) {
+    if (!json_require(json, json_accept(json, "\""))) return "";
+    char *start = json->at, *out = start;
+    for (char next; json_require(json, *json->at) && (next = *json->at++) != '"';) {
+        if (next == '\\') out = put_utf8(out, escaped(json));
+        else *out++ = next;
     }
-    *out = 0;
+    *out = '\0';
+    return start;
 }
 
-uint64_t json_size(struct json *json) {
-    uint64_t size = 0;
-    skip_space(json);
-    require(json, is_among(json, "0123456789"));
-    while (is_among(json, "0123456789") && require(json, size < UINT64_MAX / 16))
-        size = 10 * size + (uint64_t)(*json->at++ - '0');
-    return size;
+/* A whole number that is not negative. One that is too large is UINT64_MAX. */
+static uint64_t json_size(struct json *json) {
+    char first = json_peek(json);
+    return json_require(json, first >= '0' && first <= '9') ? strtoull(json->at, &json->at, 10) : 0;
 }
 
-static bool has_more(struct json *json, int number, const char *opening, const char *closing) {
-    if (!number) require(json, json_accept(json, opening));
-    return !json_accept(json, closing) && require(json, !number || json_accept(json, ","));
+/* `for (int n = 0; json_item(json, n, "[", "]"); n++)` goes through an array. */
+static bool json_item(struct json *json, int number, const char *opening, const char *closing) {
+    if (!number) json_require(json, json_accept(json, opening));
+    return !json_accept(json, closing) && json_require(json, !number || json_accept(json, ","));
 }
 
-bool json_item(struct json *json, int number) { return has_more(json, number, "[", "]"); }
-
-bool json_member(struct json *json, int number) {
-    if (!has_more(json, number, "{", "}")) return false;
-    json_string(json);
-    return require(json, json_accept(json, ":"));
+/* Goes through an object in the same way. It gives each member's key, and then NULL. */
+static const char *json_key(struct json *json, int number) {
+    if (!json_item(json, number, "{", "}")) return NULL;
+    const char *key = json_string(json);
+    return json_require(json, json_accept(json, ":")) ? key : NULL;
 }
 
-static void skip_value(struct json *json, int depth) {
-    static const char in_numbers[] = "+-.0123456789eE";
-    skip_space(json);
-    require(json, depth < MAX_DEPTH);
-    if (is_among(json, "\""))
-        json_string(json);
-    else if (is_among(json, "{"))
-        for (int n = 0; json_member(json, n); n++) skip_value(json, depth + 1);
-    else if (is_among(json, "["))
-        for (int n = 0; json_item(json, n); n++) skip_value(json, depth + 1);
-    else if (is_among(json, in_numbers))
-        while (is_among(json, in_numbers)) json->at++;
-    else
-        require(json, take(json, "null") || take(json, "true") || take(json, "false"));
+static void json_skip(struct json *json, int depth) {
+    json_require(json, depth < MAX_DEPTH);
+    char first = json_peek(json);
+    size_t number = strspn(json->at, "+-.0123456789eE");
+    if (first == '"') json_string(json);
+    else if (first == '{') for (int n = 0; json_key(json, n); n++) json_skip(json, depth + 1);
+    else if (first == '[') for (int n = 0; json_item(json, n, "[", "]"); n++) json_skip(json, depth + 1);
+    else if (number) json->at += number;
+    else json_require(json, json_accept(json, "null") || json_accept(json, "true") || json_accept(json, "false"));
 }
-
-void json_skip(struct json *json) { skip_value(json, 0); }

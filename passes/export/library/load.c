@@ -1,58 +1,47 @@
 /* Reads a checkpoint. All of it is checked before any weight changes. */
-#include "internal.h"
 
-#include <fcntl.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
+enum { MAX_HEADER = 100000000, SHORTEST_ENTRY = sizeof "\"data_offsets\":[0,0]" };
 
-#include "json.h"
-
-enum { MAX_HEADER = 100000000 };
-
+/* What a checkpoint has for one of the program's weights. */
 struct array {
+    bool is_present;
     model_type type;
-    const char *values;
-    size_t bytes;
-    bool has_checksum;
-    uint64_t checksum;
+    uint64_t offset;
+    const char *checksum;
 };
 
 struct checkpoint {
-    const char *path, *cells;
-    size_t cell_bytes;
+    const char *path;
     struct json json;
     /* One for each of the program's weights. */
     struct array *arrays;
-    model_error *error;
+    /* Where each of the file's arrays starts and ends, be it of use or not. */
+    uint64_t (*spans)[2];
+    size_t span_count;
 };
 
-static model_status damaged(const struct checkpoint *file, const char *problem) {
-    return fail(file->error, MODEL_ERROR_CHECKPOINT, "%s is damaged: %s", file->path, problem);
+#define REQUIRE_SOUND(condition, problem) REQUIRE(condition, CHECKPOINT, "%s is damaged: " problem, file->path)
+#define REQUIRE_FIT(condition, name, problem) \
+    REQUIRE(condition, CHECKPOINT, "%s does not fit the program: %s " problem, file->path, name)
+
+/* A program that only serves passes over training state. A step must match it, or it would not go on as it was. */
+static bool may_pass_over(const char *name) {
+    const char *dot = strrchr(name, '.');
+    if (!strcmp(dot ? dot + 1 : name, "num_batches_tracked")) return !find_weight(name);
+    if (find_weight(STEP)) return !strcmp(name, TOTAL_STEPS) || !strcmp(name, SUMMED_LOSS_WEIGHT);
+    return !strncmp(name, TRAINING_PREFIX, strlen(TRAINING_PREFIX));
 }
 
-static model_status misfit(const struct checkpoint *file, const char *name, const char *problem) {
-    return fail(file->error, MODEL_ERROR_CHECKPOINT, "%s does not fit the program: %s %s", file->path, name, problem);
-}
-
-static model_status read_metadata(struct checkpoint *file) {
-    struct json *json = &file->json;
-    if (json_accept(json, "null")) return MODEL_SUCCESS;
-    for (int n = 0; json_member(json, n); n++) {
-        bool is_version = !strcmp(json->text, CHECKPOINT_VERSION_KEY);
+static model_status read_metadata(struct checkpoint *file, model_error *error) {
+    if (json_accept(&file->json, "null")) return MODEL_SUCCESS;
+    const char *key;
+    for (int n = 0; (key = json_key(&file->json, n)); n++) {
+        const char *value = json_string(&file->json);
         size_t prefix = strlen(CHECKSUM_PREFIX);
-        bool is_checksum = !strncmp(json->text, CHECKSUM_PREFIX, prefix);
-        const struct weight *summed = is_checksum ? find_weight(json->text + prefix) : NULL;
-        json_skip(json);
-        if (summed && !json->is_broken) {
-            file->arrays[summed - program.weights].has_checksum = true;
-            file->arrays[summed - program.weights].checksum = strtoull(json->text, NULL, 16);
-        }
-        if (is_version && !json->is_broken && strcmp(json->text, CHECKPOINT_VERSION))
-            return fail(file->error, MODEL_ERROR_CHECKPOINT, "%s has checkpoint version %.20s, not " CHECKPOINT_VERSION,
-                        file->path, json->text);
+        const struct weight *summed = strncmp(key, CHECKSUM_PREFIX, prefix) ? NULL : find_weight(key + prefix);
+        if (summed) file->arrays[summed - program.weights].checksum = value;
+        REQUIRE(strcmp(key, CHECKPOINT_VERSION_KEY) || !strcmp(value, CHECKPOINT_VERSION), CHECKPOINT,
+                "%s has checkpoint version %.20s, not " CHECKPOINT_VERSION, file->path, value);
     }
     return MODEL_SUCCESS;
 }
@@ -60,136 +49,124 @@ static model_status read_metadata(struct checkpoint *file) {
 /* Gives how many numbers the array has, of which it keeps the first `most`. */
 static int read_sizes(struct json *json, uint64_t *sizes, int most) {
     int count = 0;
-    for (; json_item(json, count); count++) {
+    for (; json_item(json, count, "[", "]"); count++) {
         uint64_t size = json_size(json);
         if (count < most) sizes[count] = size;
     }
     return count;
 }
 
-static int read_type(struct json *json) {
-    json_string(json);
-    int type = MODEL_TYPE_BOOL;
-    while (type >= 0 && strcmp(types[type].safetensors_name, json->text)) type--;
-    return type;
-}
-
-static model_status read_array(struct checkpoint *file, const struct weight *weight) {
+static model_status read_entry(struct checkpoint *file, const char *name, model_error *error) {
     struct json *json = &file->json;
+    uint64_t shape[MAX_RANK], *span = file->spans[file->span_count++];
+    int rank = -1, ends = 0, type = MODEL_TYPE_BOOL;
+    const char *key, *type_name = "";
+    for (int n = 0; (key = json_key(json, n)); n++) {
+        if (!strcmp(key, "dtype")) type_name = json_string(json);
+        else if (!strcmp(key, "shape")) rank = read_sizes(json, shape, MAX_RANK);
+        else if (!strcmp(key, "data_offsets")) ends = read_sizes(json, span, 2);
+        else json_skip(json, 0);
+    }
+    REQUIRE_SOUND(!json->is_broken && ends == 2 && span[0] <= span[1], "its header is not valid");
+    const struct weight *weight = find_weight(name);
+    REQUIRE_FIT(weight || may_pass_over(name), name, "is not one of its weights");
+    if (!weight) return MODEL_SUCCESS;
+
     const model_tensor *wanted = &weight->described;
-    uint64_t shape[MAX_RANK], span[2];
-    int type = -1, rank = -1, ends = 0;
-    for (int n = 0; json_member(json, n); n++) {
-        if (!strcmp(json->text, "dtype")) type = read_type(json);
-        else if (!strcmp(json->text, "shape")) rank = read_sizes(json, shape, MAX_RANK);
-        else if (!strcmp(json->text, "data_offsets")) ends = read_sizes(json, span, 2);
-        else json_skip(json);
-    }
-    if (json->is_broken || ends != 2) return damaged(file, "its header is not valid");
-    if (type < 0 || (type != (int)wanted->type && !(is_float(type) && is_float(wanted->type))))
-        return misfit(file, wanted->name, "has another type");
-    if (rank != wanted->rank || memcmp(shape, wanted->shape, (size_t)rank * sizeof *shape))
-        return misfit(file, wanted->name, "has another shape");
-    if (span[0] > span[1] || span[1] - span[0] != wanted->cells * types[type].size)
-        return damaged(file, "an array's size does not match its shape");
-    if (span[1] > file->cell_bytes) return damaged(file, "it ends too early");
     struct array *array = &file->arrays[weight - program.weights];
-    array->type = type;
-    array->values = file->cells + span[0];
-    array->bytes = span[1] - span[0];
+    while (type >= 0 && strcmp(types[type].safetensors_name, type_name)) type--;
+    bool is_convertible = type >= 0 && is_float(type) && is_float(wanted->type);
+    REQUIRE_FIT(type == (int)wanted->type || is_convertible, name, "has another type");
+    REQUIRE_FIT(rank == wanted->rank && !memcmp(shape, wanted->shape, 8 * (size_t)rank), name, "has another shape");
+    REQUIRE_SOUND(span[1] - span[0] == wanted->cells * types[type].size, "an array's size does not match its shape");
+    REQUIRE_SOUND(!array->is_present, "two arrays have the same name");
+    *array = (struct array){true, type, span[0], array->checksum};
     return MODEL_SUCCESS;
 }
 
-/* A program that only serves passes over training state. A step must match it, or it would not go on as it was. */
-static bool may_pass_over(const char *name) {
-    if (find_weight(STEP)) return !strcmp(name, TOTAL_STEPS) || !strcmp(name, SUMMED_LOSS_WEIGHT);
-    return !strncmp(name, TRAINING_PREFIX, strlen(TRAINING_PREFIX));
+static int compare_spans(const void *first, const void *second) {
+    const uint64_t *a = first, *b = second;
+    int side = a[0] == b[0] ? 1 : 0;
+    return a[side] < b[side] ? -1 : a[side] > b[side];
 }
 
-static model_status read_header(struct checkpoint *file) {
-    struct json *json = &file->json;
-    model_status status = MODEL_SUCCESS;
-    for (int n = 0; !status && json_member(json, n); n++) {
-        const struct weight *weight = find_weight(json->text);
-        if (!strcmp(json->text, METADATA)) status = read_metadata(file);
-        else if (weight) status = read_array(file, weight);
-        else if (may_pass_over(json->text)) json_skip(json);
-        else status = misfit(file, json->text, "is not one of its weights");
-    }
-    return status || json_at_end(json) ? status : damaged(file, "its header is not valid");
-}
-
-static model_status verify(const struct checkpoint *file) {
-    for (const struct array *array = file->arrays; array < file->arrays + program.weight_count; array++) {
-        if (!array->values) continue;
-        for (const struct array *other = file->arrays; other < array; other++)
-            if (other->values && other->values < array->values + array->bytes &&
-                array->values < other->values + other->bytes)
-                return damaged(file, "two arrays overlap");
-        struct hash hash = start_hash();
-        if (array->has_checksum && array->checksum != finish_array_checksum(&hash, array->values, array->bytes))
-            return fail(file->error, MODEL_ERROR_CHECKPOINT, "%s is damaged: %s does not match its checksum",
-                        file->path, program.weights[array - file->arrays].described.name);
-    }
+/* The arrays must fill the rest of the file exactly, as the safetensors library demands. */
+static model_status check_spans(struct checkpoint *file, size_t cell_bytes, model_error *error) {
+    uint64_t end = 0;
+    qsort(file->spans, file->span_count, sizeof *file->spans, compare_spans);
+    for (size_t n = 0; n < file->span_count; end = file->spans[n++][1])
+        REQUIRE_SOUND(file->spans[n][0] == end, "two arrays overlap, or there is a gap between them");
+    REQUIRE_SOUND(end <= cell_bytes, "it ends too early");
+    REQUIRE_SOUND(end == cell_bytes, "there are bytes after its end");
     return MODEL_SUCCESS;
 }
 
-static model_status assign(model_context *context, const struct checkpoint *file) {
+static model_status assign(model_context *context, const struct checkpoint *file, const char *cells,
+                           model_error *error) {
     for (int n = 0; n < program.weight_count; n++) {
         const struct array *array = &file->arrays[n];
-        const char *name = program.weights[n].described.name;
-        if (!array->values && !may_pass_over(name)) return misfit(file, name, "is missing");
-        if (array->values && !values_fit(&program.weights[n], array->type, array->values))
-            return misfit(file, name, "holds a value that overflows its type, or values that mostly underflow it");
+        const model_tensor *wanted = &program.weights[n].described;
+        REQUIRE_FIT(array->is_present || may_pass_over(wanted->name), wanted->name, "is missing");
+        if (!array->is_present) continue;
+        size_t bytes = wanted->cells * types[array->type].size;
+        REQUIRE(!array->checksum || strtoull(array->checksum, NULL, 16) == array_checksum(cells + array->offset, bytes),
+                CHECKPOINT, "%s is damaged: %s does not match its checksum", file->path, wanted->name);
+        REQUIRE_FIT(values_fit(&program.weights[n], array->type, cells + array->offset), wanted->name,
+                    "holds a value that overflows its type, or values that mostly underflow it");
     }
     for (int n = 0; n < program.weight_count; n++) {
         const struct array *array = &file->arrays[n];
-        if (array->values) store_values(context, &program.weights[n], array->type, array->values);
+        if (array->is_present) store_values(context, &program.weights[n], array->type, cells + array->offset);
     }
     if (context->chosen_total_steps) *context->total_steps = context->chosen_total_steps;
     return MODEL_SUCCESS;
 }
 
-static model_status load(model_context *context, struct checkpoint *file, const char *content, size_t bytes) {
+static model_status read_header(struct checkpoint *file, size_t length, model_error *error) {
+    const char *name, *end = file->json.at + length;
+    for (int n = 0; (name = json_key(&file->json, n)); n++)
+        TRY(strcmp(name, METADATA) ? read_entry(file, name, error) : read_metadata(file, error));
+    REQUIRE_SOUND(!json_peek(&file->json) && file->json.at == end, "its header is not valid");
+    return MODEL_SUCCESS;
+}
+
+static model_status load(model_context *context, const char *path, const char *content, size_t bytes,
+                         model_error *error) {
+    struct checkpoint *file = &(struct checkpoint){.path = path};
+    REQUIRE(looks_like_safetensors(content, bytes), CHECKPOINT, "%s is not a checkpoint: it is not a safetensors file",
+            path);
     uint64_t length;
-    if (bytes <= sizeof length || !memchr("{ \t\n\r", content[sizeof length], 5))
-        return fail(file->error, MODEL_ERROR_CHECKPOINT, "%s is not a checkpoint: it is not a safetensors file",
-                    file->path);
     memcpy(&length, content, sizeof length);
-    if (length > bytes - sizeof length || length > MAX_HEADER) return damaged(file, "it ends inside its header");
-    file->cells = content + sizeof length + length;
-    file->cell_bytes = bytes - sizeof length - length;
-    file->json = (struct json){content + sizeof length, file->cells, malloc(length + 1), false};
+    REQUIRE_SOUND(length <= bytes - sizeof length && length <= MAX_HEADER, "it ends inside its header");
+    char *header = file->json.at = calloc(length + 1, 1);
     file->arrays = calloc((size_t)program.weight_count + 1, sizeof *file->arrays);
-    model_status status = file->json.text && file->arrays
-                              ? read_header(file)
-                              : fail(file->error, MODEL_ERROR_RESOURCES, "there is no memory to read %s", file->path);
-    if (!status) status = verify(file);
-    if (!status) {
-        begin_turn(context);
-        status = assign(context, file);
-        end_turn(context);
-    }
-    free(file->json.text);
+    file->spans = calloc(length / SHORTEST_ENTRY + 1, sizeof *file->spans);
+    model_status status = MODEL_SUCCESS;
+    if (header && file->arrays && file->spans) memcpy(header, content + sizeof length, length);
+    else status = fail(error, MODEL_ERROR_RESOURCES, "there is no memory to read %s", path);
+    if (!status) status = read_header(file, length, error);
+    if (!status) status = check_spans(file, bytes - sizeof length - length, error);
+    begin_turn(context);
+    if (!status) status = assign(context, file, content + sizeof length + length, error);
+    end_turn(context);
+    free(header);
     free(file->arrays);
+    free(file->spans);
     return status;
 }
 
 model_status model_load_state(model_context *context, const char *path, model_error *error) {
-    if (!context || !path) return fail(error, MODEL_ERROR_ARGUMENT, "the context or the path is NULL");
-    model_status status = require_own_weights(context, error);
-    if (status) return status;
+    REQUIRE(context && path, ARGUMENT, "the context or the path is NULL");
+    TRY(require_own_weights(context, error));
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (descriptor < 0) return fail(error, MODEL_ERROR_FILE, "cannot read %s: %m", path);
+    REQUIRE(descriptor >= 0, FILE, "cannot read %s: %m", path);
+    note_source(context, descriptor);
     struct stat found;
     size_t bytes = !fstat(descriptor, &found) && S_ISREG(found.st_mode) ? (size_t)found.st_size : 0;
     char *content = bytes ? mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, descriptor, 0) : NULL;
-    if (content == MAP_FAILED) {
-        status = fail(error, MODEL_ERROR_FILE, "cannot read %s: %m", path);
-    } else {
-        status = load(context, &(struct checkpoint){.path = path, .error = error}, content, bytes);
-        if (content) munmap(content, bytes);
-    }
     close(descriptor);
+    REQUIRE(content != MAP_FAILED, FILE, "cannot read %s: %m", path);
+    model_status status = load(context, path, content, bytes, error);
+    if (content) munmap(content, bytes);
     return status;
 }

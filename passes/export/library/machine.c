@@ -1,8 +1,4 @@
 /* What the processor has. This file, like all the library's C, is compiled for the architecture's baseline. */
-#include "internal.h"
-
-#include <stdio.h>
-#include <string.h>
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -71,25 +67,15 @@ static bool has_feature(const char *name) {
     return false;
 }
 
-model_status check_processor(model_error *error) {
+static model_status check_processor(model_error *error) {
     char missing[sizeof error->message] = "";
     for (const char *const *name = program.features; *name; name++) {
         size_t used = strlen(missing);
         if (!has_feature(*name)) snprintf(missing + used, sizeof missing - used, "%s%s", used ? ", " : "", *name);
     }
-    if (!*missing) return MODEL_SUCCESS;
-    return fail(error, MODEL_ERROR_CPU,
-                "the code needs instructions that this processor lacks: %s; compile it with a lower cpu.target",
-                missing);
+    REQUIRE(!*missing, CPU,
+            "the code needs instructions that this processor lacks: %s; compile it with a lower cpu.target", missing);
+    return MODEL_SUCCESS;
 }
 
-/* A program that was linked with -ffast-math flushes subnormals, which would change the results. */
-uint64_t use_default_float_mode(void) {
-    uint64_t mode = float_mode();
-    if ((mode & ~(uint64_t)NOT_MODE) != DEFAULT_MODE) set_float_mode(DEFAULT_MODE);
-    return mode;
-}
-
-void restore_float_mode(uint64_t mode) {
-    if ((mode & ~(uint64_t)NOT_MODE) != DEFAULT_MODE) set_float_mode(mode);
-}
+static bool is_default_mode(uint64_t mode) { return (mode & ~(uint64_t)NOT_MODE) == DEFAULT_MODE; }

@@ -12,8 +12,20 @@
 
 static model_error error;
 
+/* Names come from files, and a terminal would obey their control characters. */
+static void print_text(FILE *stream, const char *text) {
+    for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
+        int is_c1 = c[0] == 0xC2 && c[1] >= 0x80 && c[1] < 0xA0;
+        if (is_c1) c++;
+        fprintf(stream, is_c1 || *c < ' ' || *c == 0x7F ? "\\u%04x" : "%c", *c);
+    }
+}
+
 static void quit(const char *subject, const char *problem) {
-    fprintf(stderr, "%s: %s\n", subject, problem);
+    print_text(stderr, subject);
+    fputs(": ", stderr);
+    print_text(stderr, problem);
+    fputs("\n", stderr);
     exit(EXIT_FAILURE);
 }
 
@@ -41,12 +53,7 @@ static void write_array(const char *path, const model_tensor *tensor, const void
 }
 
 static void print_array(const model_tensor *tensor, const void *cells) {
-    /* A name comes from the model's file, and a terminal would obey its control characters. */
-    for (const unsigned char *c = (const unsigned char *)tensor->name; *c; c++) {
-        int is_c1 = c[0] == 0xC2 && c[1] < 0xA0;
-        c += is_c1;
-        printf(is_c1 || *c < ' ' || *c == 0x7F ? "\\u%04x" : "%c", *c);
-    }
+    print_text(stdout, tensor->name);
     printf(" [");
     for (int axis = 0; axis < tensor->rank; axis++) printf("%s%lld", axis ? ", " : "", (long long)tensor->shape[axis]);
     printf("]:");

@@ -1,14 +1,4 @@
 /* Writes a checkpoint: a safetensors file of every named weight, in its logical layout. */
-#include "internal.h"
-
-#include <errno.h>
-#include <fcntl.h>
-#include <limits.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 /* Starting from NULL, visits the widest types first, so that every array in the file is aligned. */
 static const struct weight *next_to_save(const struct weight *weight) {
@@ -53,33 +43,31 @@ static bool write_header(FILE *file, const uint64_t *checksums) {
     return !fseek(file, 0, SEEK_SET) && fwrite(&length, sizeof length, 1, file) && !fseek(file, 0, SEEK_END);
 }
 
-/* Gives the first weight that a diverged run has made infinite or NaN. A frozen one may be so on purpose. */
-static const struct weight *write_cells(const model_context *context, FILE *file, uint64_t *checksums) {
-    char piece[1 << 15];
-    bool trains = find_weight(STEP);
+/* Writes the whole file. `values` has room for any one weight. */
+static model_status write_checkpoint(const model_context *context, FILE *file, const char *path, char *values,
+                                     uint64_t *checksums, model_error *error) {
+    REQUIRE(values && checksums, RESOURCES, "there is no memory to write %s", path);
+    REQUIRE(write_header(file, checksums), FILE, "cannot write %s: %m", path);
     for (const struct weight *weight = NULL; (weight = next_to_save(weight));) {
-        size_t size = types[weight->described.type].size, cells = weight->described.cells;
-        struct hash hash = start_hash();
-        size_t count = 0;
-        for (size_t first = 0; first < cells && !ferror(file); first += count) {
-            hash_stripes(&hash, piece, count * size);
-            count = cells - first < sizeof piece / size ? cells - first : sizeof piece / size;
-            fetch_cells(context, weight, first, count, piece);
-            if (trains && weight->is_updated && !all_finite(weight->described.type, piece, count)) return weight;
-            fwrite(piece, size, count, file);
-        }
-        checksums[weight - program.weights] = finish_array_checksum(&hash, piece, count * size);
+        const model_tensor *tensor = &weight->described;
+        fetch_values(context, weight, values);
+        /* Only a run that has diverged is refused. A frozen weight may be infinite on purpose. */
+        bool is_trained = weight->is_updated && find_weight(STEP);
+        REQUIRE(!is_trained || all_finite(tensor->type, values, tensor->cells), NOT_FINITE,
+                "%s is not finite; nothing was saved", tensor->name);
+        checksums[weight - program.weights] = array_checksum(values, tensor->bytes);
+        REQUIRE(fwrite(values, 1, tensor->bytes, file) == tensor->bytes, FILE, "cannot write %s: %m", path);
     }
-    return NULL;
+    REQUIRE(write_header(file, checksums) && !ferror(file) && !fflush(file), FILE, "cannot write %s: %m", path);
+    return MODEL_SUCCESS;
 }
 
 /* So that a slip of the keyboard cannot replace the weights or the data. */
 static bool may_replace(const char *path, const struct stat *found) {
-    if (!S_ISREG(found->st_mode)) return false;
-    char start[9];
-    FILE *file = fopen(path, "rbe");
+    FILE *file = S_ISREG(found->st_mode) ? fopen(path, "rbe") : NULL;
     if (!file) return false;
-    bool is_checkpoint = fread(start, sizeof start, 1, file) && !start[7] && memchr("{ \t\n\r", start[8], 5);
+    char start[9];
+    bool is_checkpoint = looks_like_safetensors(start, fread(start, 1, sizeof start, file));
     fclose(file);
     return is_checkpoint || !found->st_size;
 }
@@ -104,30 +92,26 @@ static FILE *open_draft(const char *target, char draft[PATH_MAX], mode_t mode) {
 }
 
 model_status model_save_state(model_context *context, const char *path, model_error *error) {
-    if (!context || !path) return fail(error, MODEL_ERROR_ARGUMENT, "the context or the path is NULL");
-    if (find_weight(METADATA)) return fail(error, MODEL_ERROR_CHECKPOINT, "no checkpoint can hold " METADATA);
+    REQUIRE(context && path, ARGUMENT, "the context or the path is NULL");
+    REQUIRE(!find_weight(METADATA), CHECKPOINT, "no checkpoint can hold " METADATA);
     char resolved[PATH_MAX], draft[PATH_MAX];
     const char *target = realpath(path, resolved) ? resolved : path;
     struct stat found;
     bool exists = !stat(target, &found);
-    if (exists && !may_replace(target, &found))
-        return fail(error, MODEL_ERROR_FILE, "%s is not a checkpoint, so it is not replaced", path);
-    FILE *file = open_draft(target, draft, exists ? 0600 : 0666);
-    if (!file) return fail(error, MODEL_ERROR_FILE, "cannot write %s: %m", path);
+    REQUIRE(!exists || may_replace(target, &found), FILE, "%s is not a checkpoint, so it is not replaced", path);
+    FILE *file = open_draft(target, draft, exists ? 0600 : 0666 & ~context->private_bits);
+    REQUIRE(file, FILE, "cannot write %s: %m", path);
     /* If it cannot keep its group, the new one gets no access. */
     if (exists) fchmod(fileno(file), found.st_mode & (fchown(fileno(file), (uid_t)-1, found.st_gid) ? 07707 : 07777));
 
+    char *values = malloc(program.largest_weight_bytes + 1);
     uint64_t *checksums = calloc((size_t)program.weight_count + 1, sizeof *checksums);
-    bool has_header = checksums && write_header(file, checksums);
     begin_turn(context);
-    const struct weight *broken = has_header ? write_cells(context, file, checksums) : NULL;
+    model_status status = write_checkpoint(context, file, path, values, checksums, error);
     end_turn(context);
-    model_status status = MODEL_SUCCESS;
-    if (broken)
-        status = fail(error, MODEL_ERROR_NOT_FINITE, "%s is not finite; nothing was saved", broken->described.name);
-    else if (!has_header || !write_header(file, checksums) || ferror(file) || fflush(file) || fsync(fileno(file)) ||
-             rename(draft, target))
+    if (!status && (fsync(fileno(file)) || rename(draft, target)))
         status = fail(error, MODEL_ERROR_FILE, "cannot write %s: %m", path);
+    free(values);
     free(checksums);
     fclose(file);
     if (status) unlink(draft);

@@ -44,6 +44,7 @@ def test_the_starter_program_gives_the_bits_of_run_with_no_python(net):
     build("main.c", ".", "net", "main")
     shell(f"ocannlc run {net.folder}/net.ocir --inputs in.npz -o out.npz; env -i ./main in0 in1 0 1 2 3")
     assert [Path(str(n)).read_bytes() for n in range(4)] == [array.tobytes() for array in np.load("out.npz").values()]
+    assert shell("./main $'\\e[2J' in1", status=1).stderr == "\\u001b[2J: cannot be read\n"
     # As its own comment says.
     command = next(line for line in Path("main.c").read_text().splitlines() if "./main" in line)
     assert shell(command.strip(" *")).stdout.startswith("a.b [3, 10]: ")

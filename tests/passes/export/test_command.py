@@ -13,7 +13,7 @@ from ocannlc.formats.targets.host import architecture
 from ocannlc.formats.targets.machine import EXTENSIONS, LEVELS
 from ocannlc.passes.export.c_text import distinct_words
 from ocannlc.passes.export.public import LIBRARY
-from tests.formats.test_stored import STORED
+from tests.formats.test_stored import STEP
 from tests.passes.export.support import Library, aarch64_compiler, assert_same_bits, build
 from tests.support import ROOT, TARGETS, shell, tool, write
 
@@ -53,10 +53,10 @@ def test_files_that_it_did_not_write_stop_it(net):
     [
         ("ocannlc export -o out --name ../up", 2, "must be a letter"),
         ("ocannlc export -o out --name pthread", 2, "clash with names in the C library"),
-        (f"ocannlc export {STORED}/scheduled.ocir -o out", 2, "ocannlc codegen"),
+        (f"ocannlc export {STEP}/scheduled.ocir -o out", 2, "ocannlc codegen"),
         (f"{PRODUCT} --backend cuda --set gpu.arch=sm_80 | ocannlc export -o out", 3, "only a CPU object"),
         (f"ocannlc compile {LEARNER} --optimizer sgd --set train.replicas=2 | ocannlc export -o out", 3, "replicas"),
-        (f"PATH= {sys.executable} -m ocannlc export {STORED}/object.ocir -o out", 3, "needs a C compiler for x86_64"),
+        (f"PATH= {sys.executable} -m ocannlc export {STEP}/object.ocir -o out", 3, "needs a C compiler for x86_64"),
         (f"{PRODUCT} --set cpu.target={OTHER} | ocannlc export -o out --cc cc", 3, "and cc is for .*-cross"),
     ],
 )
@@ -68,9 +68,9 @@ def test_refusals(command, status, message):
 def test_an_object_of_version_1_exports_with_clang():
     if "x86-64-v2" not in TARGETS:
         pytest.skip("the stored object is for x86-64")
-    done = shell(f"ocannlc export {STORED}/object.ocir -o deep/out --name m --cc '{tool('clang-19')} -Wall -Werror'")
+    done = shell(f"ocannlc export {STEP}/object.ocir -o deep/out --name m --cc '{tool('clang-19')} -Wall -Werror'")
     assert "libm would hide the system's own" in done.stderr
-    program, inputs = oc.load(STORED / "object.ocir"), {"x": np.array([1, 5, 1]), "y": np.array([0, 3, 2])}
+    program, inputs = oc.load(STEP / "object.ocir"), {"x": np.array([1, 5, 1]), "y": np.array([0, 3, 2])}
     with Library("deep/out", "m").context() as context:
         for _ in range(2):
             assert_same_bits(context(inputs), program(**inputs))

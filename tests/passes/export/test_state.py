@@ -181,6 +181,55 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(net, step):
             context.load("state")
 
 
+def test_arrays_must_fill_a_checkpoint_exactly(net):
+    def entry(start, end):
+        return json.dumps({"dtype": "U8", "shape": [end - start], "data_offsets": [start, end]})
+
+    with net.context() as context:
+        oc.save_checkpoint("state", context.weights())
+        good = Path("state").read_bytes()
+        (length,) = struct.unpack_from("<Q", good)
+        end, plain = len(good) - 8 - length, json.loads(good[8 : 8 + length])["plain"]
+
+        def load(member, more_bytes):
+            """The checkpoint gets one more member, after a leading space, and more cells."""
+            content = with_header(good, lambda old: f" {{{member},".encode() + old[1:])
+            Path("state").write_bytes(content + bytes(more_bytes))
+            context.load("state")
+
+        load(f'"train.unused": {entry(end, end + 8)}', 8)
+        load(f'"train.empty": {entry(0, 0)}', 0)
+        load(f'"norm.num_batches_tracked": {entry(end, end + 8)}', 8)
+        for member, more_bytes, message in [
+            (f'"train.unused": {entry(0, 8)}', 0, "overlap"),
+            (f'"train.unused": {entry(end + 1, end + 8)}', 8, "gap"),
+            (f'"train.unused": {entry(end, end + 8)}', 7, "ends too early"),
+            (f'"train.unused": {entry(end, end + 8)}', 9, "bytes after its end"),
+            (f'"train.unused": {entry(end, 0)}', 0, "header is not valid"),
+            (f'"plain": {json.dumps(plain | {"data_offsets": [end, end + 840]})}', 840, "the same name"),
+        ]:
+            with pytest.raises(Failure, match=f"CHECKPOINT: state is damaged: .*{message}"):
+                load(member, more_bytes)
+
+
+def test_a_new_checkpoint_is_as_private_as_the_files_that_were_read(net):
+    def saved_mode(context, name):
+        context.save(name)
+        return os.stat(name).st_mode & 0o777
+
+    shutil.copy(net.weights, "weights")
+    os.chmod("weights", 0o644)
+    Path("usual").touch()
+    with net.context(weights_path=b"weights") as context:
+        assert saved_mode(context, "public") == os.stat("usual").st_mode & 0o777
+        os.chmod("public", 0o600)
+        context.load("public")
+        assert saved_mode(context, "after_a_load") == 0o600
+    os.chmod("weights", 0o600)
+    with net.context(weights_path=b"weights") as context:
+        assert saved_mode(context, "from_the_weights") == 0o600
+
+
 def test_a_save_that_fails_leaves_the_last_checkpoint(step, digits):
     shutil.copy(step.weights, ".")
     build(HERE / "train.c", step.folder, "step", "train")
