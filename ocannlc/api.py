@@ -1,13 +1,12 @@
 """Compiling and loading programs from Python."""
 
 import numbers
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ocannlc import driver
 from ocannlc.formats.codec.irfile import open_unit
-from ocannlc.formats.config.settings import ConfigWarning, Request, Settings, resolve
+from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import InputError, require_extra
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.ir.unit import Unit, require_stage
@@ -18,13 +17,6 @@ from ocannlc.runtime.program import Program
 __all__ = ["compile", "from_onnx", "load"]
 
 _SOURCE = "Python call"
-
-
-def _resolved(request: Request, unit: Unit[Any] | None = None) -> Settings:
-    settings = resolve(request, unit.settings if unit else (), running=True)
-    for warning in settings.warnings:
-        warnings.warn(warning, ConfigWarning, stacklevel=4)
-    return settings
 
 
 def _sizes(name: str, value: int | Sequence[int]) -> list[int]:
@@ -60,7 +52,7 @@ def compile(
     With `reference`, the program runs on the NumPy reference evaluator instead.
     """
     direct = {key: value for key, value in (("train.loss", of), ("train.optimizer", optimizer)) if value is not None}
-    settings = _resolved(Request({**(set or {}), **direct}, profile, config, _SOURCE))
+    settings = resolve(Request({**(set or {}), **direct}, profile, config, _SOURCE))
     sizes = {name: _sizes(name, value) for name, value in (dims or {}).items()}
     graph = driver.frontend(model, settings, define or {}, weights, partial_weights)
     unit: Unit[Any] = driver.shapes(graph, settings, sizes)
@@ -81,7 +73,8 @@ def load(
     """Load an object. With `reference`, run any stage from `shapes` on with the reference evaluator."""
     unit = open_unit(path)
     require_stage(unit, "oc.load", *(driver.RUNNABLE if reference else ("object",)))
-    return driver.runnable(unit, _resolved(Request(set or {}, profile, config, _SOURCE), unit), reference=reference)
+    settings = resolve(Request(set or {}, profile, config, _SOURCE), unit.settings, running=True)
+    return driver.runnable(unit, settings, reference=reference)
 
 
 @in_standard_mode

@@ -1,4 +1,6 @@
-"""Each pass as a function from unit to unit. It records the pass and verifies what comes out.
+"""The passes in their order, each a function from unit to unit, and then the ways to run a unit.
+
+    model -frontend-> graph -shapes-> shaped -grad-> shaped -lower-> affine -schedule-> scheduled -codegen-> object
 
 A pass is imported only when it runs, so `shapes` loads neither NumPy nor LLVM.
 """
@@ -10,7 +12,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -18,6 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ocannlc.formats.config.settings import Rank, Settings
 from ocannlc.formats.errors import ConfigError, FormatError, InputError
 from ocannlc.formats.file_guard import PathLike
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.unit import Unit, verify
 
 if TYPE_CHECKING:
@@ -49,54 +52,25 @@ def _uncollected() -> Iterator[None]:
             gc.enable()
 
 
-def preload(name: str) -> None:
-    """Import a pass now, while the one before it in the pipe is still at work."""
-    import_module(f"ocannlc.passes.{name}")
+@frozen
+class ScheduleOptions:
+    """What `schedule` is asked beyond the settings. It explains on standard error."""
 
-
-def _after(name: str, before: Unit[Any] | None, program: P, settings: Settings, **fields: Any) -> Unit[P]:
-    passes = (*(before.passes if before else ()), name)
-    fields.setdefault("origins", before.origins if before else {})
-    unit = Unit(program, passes, settings.recorded_after(passes), **fields)
-    try:
-        verify(unit)
-    except FormatError as error:
-        raise AssertionError(f"{name} made IR that is not valid: {error}") from error
-    return unit
+    lock: PathLike | None = None
+    locked: bool = False
+    explain: bool = False
 
 
 def frontend(
-    model: object,
-    settings: Settings,
-    defines: Mapping[str, object],
-    weights: PathLike | None,
-    partial_weights: bool = False,
+    model: object, settings: Settings, defines: Mapping[str, object], weights: PathLike | None, partial: bool = False
 ) -> Unit[Graph]:
-    """`model` is a graph, tensors by name, a path or an `onnx.ModelProto`."""
-    from ocannlc.formats.ir.graph import Graph
-    from ocannlc.lang.collect import collect
-    from ocannlc.passes.frontend import read_model, read_onnx
-
-    if isinstance(model, str | os.PathLike):
-        graph = read_model(model, defines)
-    elif defines:
-        raise InputError("only a .py model takes definitions")
-    elif isinstance(model, Graph):
-        graph = model
-    else:
-        graph = read_onnx(model) if type(model).__name__ == "ModelProto" else collect(model)
+    """`model` is a graph, tensors by name, a path or an `onnx.ModelProto`. `partial` is `--partial-weights`."""
+    graph = _graph_of(model, defines)
     if weights is not None:
         from ocannlc.passes.frontend.weights import replace_weights
 
-        graph = replace_weights(graph, weights, partial=partial_weights)
+        graph = replace_weights(graph, weights, partial=partial)
     return _after("frontend", None, graph, settings)
-
-
-def portable(unit: Unit[Graph], settings: Settings) -> Unit[Graph]:
-    """The unit as it may be written: every large weight is named by a file."""
-    from ocannlc.passes.frontend.weights import store_large_values
-
-    return replace(unit, program=store_large_values(unit.program, settings.cache))
 
 
 @_uncollected()
@@ -119,20 +93,6 @@ def grad(unit: Unit[Shaped], settings: Settings, wrt: Sequence[str]) -> Unit[Sha
     return _after("grad", unit, program, settings, origins={**unit.origins, **OPTIMIZER})
 
 
-def grad_if_asked(unit: Unit[Shaped], settings: Settings, wrt: Sequence[str]) -> Unit[Shaped]:
-    """A config file that names an optimizer does not turn every compilation into a training step."""
-    asked = wrt or any(settings.chosen[key].rank > Rank.ENVIRONMENT for key in ("train.loss", "train.optimizer"))
-    return grad(unit, settings, wrt) if asked else unit
-
-
-def _as_it_runs(program: Shaped, settings: Settings) -> Shaped:
-    """Training that `grad` has not taken up is dropped, and every change of type is written out."""
-    from ocannlc.passes.common.modes import for_inference
-    from ocannlc.passes.lower.storage import with_storage
-
-    return with_storage(for_inference(program), settings)
-
-
 @_uncollected()
 def lower(unit: Unit[Shaped], settings: Settings) -> Unit[Affine]:
     from ocannlc.passes.lower import lower as lower_program
@@ -142,60 +102,18 @@ def lower(unit: Unit[Shaped], settings: Settings) -> Unit[Affine]:
     return _after("lower", unit, lower_program(source), settings, source=source.entries)
 
 
-@dataclass(frozen=True)
-class ScheduleOptions:
-    """What `schedule` is asked beyond the settings. It explains on standard error."""
-
-    lock: PathLike | None = None
-    locked: bool = False
-    explain: bool = False
-
-
-def _device(settings: Settings) -> Device:
-    from ocannlc.runtime.gpu.devices import choose_device
-
-    return choose_device(settings.text("backend"), settings.text("gpu.device"))
-
-
-def _device_limits(settings: Settings) -> tuple[Gpu, int]:
-    device = _device(settings)
-    return device.gpu, device.units
-
-
 def schedule(unit: Unit[Affine], settings: Settings, options: ScheduleOptions | None = None) -> Unit[Scheduled]:
     from ocannlc.passes import schedule as scheduling
 
-    def scheduled(program: Scheduled) -> Unit[Scheduled]:
-        return _after("schedule", unit, program, settings, source=unit.source)
-
-    def build(program: Scheduled, tick: Callable[[], None]) -> CompiledProgram:
-        return native(codegen(scheduled(program), settings, tick), settings)
-
-    def measuring(target: Target) -> AbstractContextManager[Measurer]:
-        from ocannlc.bench import measurer
-
-        exact = not settings.switch("numerics.reorder")
-        return measurer.measuring(target, partial(_device, settings), build, exact=exact)
-
     options = options or ScheduleOptions()
     locking = scheduling.locking_for(settings, options.lock, strict=options.locked)
-    program, outcome = scheduling.schedule(
-        unit.program, settings, locking, partial(_device_limits, settings), measuring
-    )
+    limits, measuring = partial(_device_limits, settings), partial(_measuring, unit, settings)
+    program, outcome = scheduling.schedule(unit.program, settings, locking, limits, measuring)
     if options.explain:
         from ocannlc.passes.schedule.explain import explanation
 
         print(*explanation(outcome, unit.origins), sep="\n", file=sys.stderr)
-    return scheduled(program)
-
-
-def after_rewrite(unit: Unit[Affine], settings: Settings, name: str) -> Unit[Affine]:
-    """The unit as `schedule` has it once the rewrite of this name has run."""
-    from ocannlc.passes import schedule as scheduling
-
-    return replace(
-        unit, program=scheduling.after_rewrite(unit.program, settings, partial(_device_limits, settings), name)
-    )
+    return _after("schedule", unit, program, settings, source=unit.source)
 
 
 def codegen(unit: Unit[Scheduled], settings: Settings, tick: Callable[[], None] = lambda: None) -> Unit[Object]:
@@ -206,6 +124,27 @@ def codegen(unit: Unit[Scheduled], settings: Settings, tick: Callable[[], None] 
         raise ConfigError(f"backend is {wanted}, and the program was scheduled for {scheduled_for}")
     program, weights = generate(unit.program, unit.source, unit.origins, settings.cache, tick)
     return _after("codegen", unit, program, settings, weights=weights)
+
+
+def grad_if_asked(unit: Unit[Shaped], settings: Settings, wrt: Sequence[str]) -> Unit[Shaped]:
+    """A config file that names an optimizer does not turn every compilation into a training step."""
+    asked = wrt or any(settings.chosen[key].rank > Rank.ENVIRONMENT for key in ("train.loss", "train.optimizer"))
+    return grad(unit, settings, wrt) if asked else unit
+
+
+def portable(unit: Unit[Graph], settings: Settings) -> Unit[Graph]:
+    """The unit as it may be written: every large weight is named by a file."""
+    from ocannlc.passes.frontend.weights import store_large_values
+
+    return replace(unit, program=store_large_values(unit.program, settings.cache))
+
+
+def after_rewrite(unit: Unit[Affine], settings: Settings, name: str) -> Unit[Affine]:
+    """The unit as `schedule` has it once the rewrite of this name has run."""
+    from ocannlc.passes import schedule as scheduling
+
+    program = scheduling.after_rewrite(unit.program, settings, partial(_device_limits, settings), name)
+    return replace(unit, program=program)
 
 
 def from_shaped(unit: Unit[Shaped], settings: Settings, options: ScheduleOptions | None = None) -> Unit[Object]:
@@ -224,12 +163,72 @@ def runnable(unit: Unit[Any], settings: Settings, *, reference: bool = False) ->
 
 
 def native(unit: Unit[Object], settings: Settings) -> CompiledProgram:
-    """Unless someone chose a number of threads, a CPU object uses this machine's cores, whatever the compiler's had."""
+    """The object, loaded on its back end."""
     if unit.program.target.backend != "cpu":
         from ocannlc.runtime.gpu.program import GpuProgram
 
         return GpuProgram(unit, settings.text("gpu.device"), settings.cache)
     from ocannlc.runtime.native import NativeProgram
 
-    chosen = settings.chosen["threads"]
-    return NativeProgram(unit, int(chosen.value) if chosen.rank else None)
+    return NativeProgram(unit, settings.threads)
+
+
+def preload(name: str) -> None:
+    """Import a pass now, while the one before it in the pipe is still at work."""
+    import_module(f"ocannlc.passes.{name}")
+
+
+def _after(name: str, before: Unit[Any] | None, program: P, settings: Settings, **fields: Any) -> Unit[P]:
+    """The unit that a pass has made. It records the pass and its settings, and is verified."""
+    passes = (*(before.passes if before else ()), name)
+    fields.setdefault("origins", before.origins if before else {})
+    unit = Unit(program, passes, settings.recorded_after(passes), **fields)
+    try:
+        verify(unit)
+    except FormatError as error:
+        raise AssertionError(f"{name} made IR that is not valid: {error}") from error
+    return unit
+
+
+def _graph_of(model: object, defines: Mapping[str, object]) -> Graph:
+    from ocannlc.formats.ir.graph import Graph
+    from ocannlc.lang.collect import collect
+    from ocannlc.passes.frontend import read_model, read_onnx
+
+    if isinstance(model, str | os.PathLike):
+        return read_model(model, defines)
+    if defines:
+        raise InputError("only a .py model takes definitions")
+    if isinstance(model, Graph):
+        return model
+    return read_onnx(model) if type(model).__name__ == "ModelProto" else collect(model)
+
+
+def _as_it_runs(program: Shaped, settings: Settings) -> Shaped:
+    """Training that `grad` has not taken up is dropped, and every change of type is written out."""
+    from ocannlc.passes.common.modes import for_inference
+    from ocannlc.passes.lower.storage import with_storage
+
+    return with_storage(for_inference(program), settings)
+
+
+def _device(settings: Settings) -> Device:
+    from ocannlc.runtime.gpu.devices import choose_device
+
+    return choose_device(settings.text("backend"), settings.text("gpu.device"))
+
+
+def _device_limits(settings: Settings) -> tuple[Gpu, int]:
+    device = _device(settings)
+    return device.gpu, device.units
+
+
+def _measuring(unit: Unit[Affine], settings: Settings, target: Target) -> AbstractContextManager[Measurer]:
+    """What a measured search times its candidates with. A pass cannot import `codegen` or the runtime itself."""
+    from ocannlc.bench import measurer
+
+    def build(program: Scheduled, tick: Callable[[], None]) -> CompiledProgram:
+        candidate = _after("schedule", unit, program, settings, source=unit.source)
+        return native(codegen(candidate, settings, tick), settings)
+
+    return measurer.measuring(target, partial(_device, settings), build, exact=not settings.switch("numerics.reorder"))

@@ -1,15 +1,14 @@
 """A fixture: a folder whose `fixture.yaml` names a program, and says what must be true of it."""
 
-import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-from ocannlc.formats.config.keys import SWITCHES
-from ocannlc.formats.config.settings import YAML_VERSION, Request, resolve
+from ocannlc.formats.config.keys import Value, number_in, parse_sizes, parse_switch, whole_in
+from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.config.yaml_files import read_keys_and_lists
 from ocannlc.formats.errors import ConfigError, InputError, suggestion
 from ocannlc.formats.ir.unit import STAGES
@@ -18,10 +17,16 @@ FIXTURE_NAME = "fixture.yaml"
 GOLDEN_STAGES = STAGES[:-1]
 
 _FILES = ("source", "inputs", "expect", "weights")
+_SCALARS: dict[str, Callable[[str], Value]] = {
+    "partial_weights": parse_switch,
+    "steps": whole_in(1, 10**9),
+    "rtol": number_in(0),
+    "atol": number_in(0),
+}
 _MAPS = ("dims", "define", "set")
 _GRAD_SETTINGS = {"grad.of": "train.loss", "grad.optimizer": "train.optimizer"}
 _GRAD_KEYS = ("grad", "grad.wrt", *_GRAD_SETTINGS)
-_KEYS = ("version", *_FILES, "partial_weights", "steps", "rtol", "atol", *_MAPS, *_GRAD_KEYS, "goldens")
+_KEYS = ("version", *_FILES, *_SCALARS, *_MAPS, *_GRAD_KEYS, "goldens")
 
 
 @dataclass
@@ -82,51 +87,28 @@ def _one(value: str | list[str]) -> str:
     return value.strip()
 
 
-def _switch(value: str | list[str], expected: str) -> bool:
-    if (word := _one(value).lower()) not in SWITCHES:
-        raise ValueError(expected)
-    return SWITCHES[word]
-
-
 def _several(value: str | list[str]) -> list[str]:
     return [item.strip() for item in (value.split(",") if isinstance(value, str) else value) if item.strip()]
 
 
-def _bound(text: str) -> float:
+def _wants_grad(value: str | list[str]) -> bool:
     with suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    raise ValueError("a finite number from 0, such as 1e-5")
-
-
-def _count(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
-        raise ValueError("a whole number from 1, below a billion")
-    return int(text)
-
-
-def _sizes(items: list[str]) -> list[int]:
-    if not items or not all(item.isascii() and item.isdigit() and len(item) < 19 for item in items):
-        raise ValueError("a whole number, or a list of them")
-    return list(map(int, items))
+        return value == [] or parse_switch(_one(value))
+    raise ValueError("true, false, or any of `of`, `wrt` and `optimizer` with their values")
 
 
 def _take(fixture: Fixture, key: str, value: str | list[str], where: str) -> None:
-    """Raises ValueError with what it expected."""
+    """Sets one key of the file in the fixture, or raises ValueError with what it expected."""
     group, _, name = key.partition(".")
     if key in _FILES:
         setattr(fixture, key, fixture.folder / _one(value))
-    elif key == "partial_weights":
-        fixture.partial_weights = _switch(value, "true or false")
-    elif key == "steps":
-        fixture.steps = _count(_one(value))
-    elif key in ("rtol", "atol"):
-        setattr(fixture, key, _bound(_one(value)))
+    elif key in _SCALARS:
+        setattr(fixture, key, _SCALARS[key](_one(value)))
     elif key in _MAPS:
         if value:
             raise ValueError("names with values, as in {name: 1}")
     elif group == "dims":
-        fixture.dims[name] = _sizes(_several(value))
+        fixture.dims[name] = parse_sizes(",".join(_several(value)))
     elif group == "define":
         fixture.define[name] = value if isinstance(value, str) else _python_list(value)
     elif group == "set" or key in _GRAD_SETTINGS:
@@ -135,16 +117,14 @@ def _take(fixture: Fixture, key: str, value: str | list[str], where: str) -> Non
     elif key == "grad.wrt":
         fixture.wrt = [_one(value)] if isinstance(value, str) or not value else value
     elif key == "grad":
-        if value == [] or _switch(value, "true, false, or any of `of`, `wrt` and `optimizer` with their values"):
+        if _wants_grad(value):
             fixture.wrt = fixture.wrt or ["*"]
     elif key == "goldens":
         fixture.goldens = list(dict.fromkeys(_several(value)))
         if wrong := [stage for stage in fixture.goldens if stage not in GOLDEN_STAGES]:
             raise ValueError(f"stages{suggestion(wrong[0].lower(), GOLDEN_STAGES)}")
-    elif key != "version":
+    else:
         raise ConfigError(f"{where}: unknown key {key!r}{suggestion(key.lower(), _KEYS)}")
-    elif value != str(YAML_VERSION):
-        raise ConfigError(f"{where}: this ocannlc reads version {YAML_VERSION}, not {value}")
 
 
 def _python_list(items: list[str]) -> str:

@@ -15,7 +15,6 @@ from ocannlc.formats.frozen import frozen
 
 CONFIG_NAME = "ocannlc.yaml"
 PROFILE_VARIABLE = variable_of("profile")
-YAML_VERSION = 1
 
 
 class ConfigWarning(UserWarning):
@@ -53,7 +52,6 @@ class Request:
 @frozen
 class Settings:
     chosen: Mapping[str, Setting]
-    warnings: tuple[str, ...] = ()
 
     def text(self, key: str) -> str:
         return str(self.chosen[key].value)
@@ -73,6 +71,11 @@ class Settings:
     def with_value(self, key: str, value: Value) -> "Settings":
         """A copy in which the key has this value, as if the command had set it."""
         return replace(self, chosen={**self.chosen, key: Setting(key, value, int(Rank.COMMAND), "ocannlc")})
+
+    @property
+    def threads(self) -> int | None:
+        """The number of threads, if someone chose it. Otherwise a program takes the cores of the machine it runs on."""
+        return self.whole("threads") if self.chosen["threads"].rank else None
 
     @property
     def cache(self) -> Path:
@@ -154,10 +157,8 @@ def _read_file(path: Path, rank: int, source: str, parents: tuple[Path, ...] = (
         where = f"{path}, line {line}"
         if key == base_key:
             yield from _read_profile(value, base_rank, path.parent, where, parents)
-        elif key != "version":
+        else:
             own.append(_setting(key, value, rank, source, where))
-        elif value != str(YAML_VERSION):
-            raise ConfigError(f"{where}: this ocannlc reads version {YAML_VERSION}, not {value}")
     for setting in own:
         if setting.key == "cache.dir" or (setting.key == "cpu.machine" and setting.value != NONE):
             setting = replace(setting, value=str(path.parent / os.path.expanduser(str(setting.value))))
@@ -182,12 +183,13 @@ def _from_environment() -> Iterator[Setting]:
         if variable in keys:
             yield _setting(keys[variable], value, int(Rank.ENVIRONMENT), f"environment {variable}")
         elif variable.upper().startswith("OCANNLC_") and variable != PROFILE_VARIABLE:
-            raise ConfigError(
-                f"unknown environment variable {variable}{_hint(variable.partition('_')[2], variable_of)}"
-            )
+            hint = _hint(variable.partition("_")[2], variable_of)
+            raise ConfigError(f"unknown environment variable {variable}{hint}")
 
 
-def _nearest_config() -> Path | None:
+def config_file(request: Request) -> Path | None:
+    if request.config:
+        return Path(request.config)
     for folder in (Path.cwd(), *Path.cwd().parents):
         # A link that leads nowhere is an error, and not a reason to go on with other settings.
         if os.path.isfile(path := folder / CONFIG_NAME) or os.path.islink(path):
@@ -195,10 +197,6 @@ def _nearest_config() -> Path | None:
         if os.path.isfile(misnamed := path.with_suffix(".yml")):
             warn(f"{misnamed} is not read; a config file is named {CONFIG_NAME}", ConfigWarning, stacklevel=1)
     return None
-
-
-def config_file(request: Request) -> Path | None:
-    return Path(request.config) if request.config else _nearest_config()
 
 
 def _requested(request: Request) -> Iterator[Setting]:
@@ -213,13 +211,15 @@ def _requested(request: Request) -> Iterator[Setting]:
 
 
 def resolve(request: Request, inherited: Iterable[Setting] = (), *, running: bool = False) -> Settings:
-    """Merge a request into what came down the pipe. At equal rank the request wins."""
+    """Merge a request into what came down the pipe. At equal rank the request wins.
+
+    A command that is `running` the program may choose its threads anew.
+    """
     chosen = {name: Setting(name, key.default(), 0, "default") for name, key in KEYS.items()}
     chosen.update((setting.key, setting) for setting in _requested(request))
-    warnings = []
     for earlier in inherited:
         wanted = chosen[earlier.key]
-        fixed = earlier.used_by and not (running and KEYS[earlier.key].at_run_time)
+        fixed = earlier.used_by and not (running and earlier.key == "threads")
         if fixed and wanted.value != earlier.value and wanted.rank >= max(earlier.rank, 1):
             problem = (
                 f"{earlier.key} cannot become {wanted.value} ({wanted.source}), "
@@ -227,7 +227,7 @@ def resolve(request: Request, inherited: Iterable[Setting] = (), *, running: boo
             )
             if wanted.rank > Rank.ENVIRONMENT:
                 raise ConfigError(f"{problem}; set it on `{earlier.used_by}` or before")
-            warnings.append(problem)
+            warn(problem, ConfigWarning, stacklevel=1)
         if fixed or earlier.rank > wanted.rank:
             chosen[earlier.key] = earlier
-    return Settings(chosen, tuple(warnings))
+    return Settings(chosen)

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import yaml
 
-from ocannlc.formats.config.keys import KEYS
+from ocannlc.formats.config.keys import KEYS, YAML_VERSION
 from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.files import PathLike, reading
 
@@ -24,25 +25,30 @@ _PLAINER = {
 }
 
 
-def _values(node: yaml.Node, prefix: str, path: PathLike) -> Iterator[tuple[str, str | list[str], int]]:
-    where = f"{path}, line {(line := node.start_mark.line + 1)}"
-    items = node.value if isinstance(node, yaml.SequenceNode) else []
-    if any(part.tag.rpartition(":")[2] not in ("str", "map", "seq") for part in (node, *items)):
-        raise ConfigError(f"{where}: YAML tags are not allowed")
-    if isinstance(node, yaml.ScalarNode) and prefix:
-        yield prefix, node.value, line
-    elif isinstance(node, yaml.MappingNode) and (node.value or not prefix) and prefix.count(".") < MAX_DEPTH:
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode) or not key.value:
-                raise ConfigError(f"{where}: a key must be plain text")
-            yield from _values(value, f"{prefix}.{key.value}" if prefix else key.value, path)
-    elif prefix and all(isinstance(item, yaml.ScalarNode) for item in node.value):
-        yield prefix, [item.value for item in items], line
-    else:
-        raise ConfigError(f"{where}: {f'{prefix} takes one value' if prefix else 'expected `key: value`'}")
+def line_of(node: yaml.Node) -> int:
+    return int(node.start_mark.line) + 1
 
 
-def composed(path: PathLike, most_bytes: int = MAX_BYTES) -> yaml.Node | None:
+def refuse(node: yaml.Node, problem: str) -> NoReturn:
+    raise ConfigError(f"{node.start_mark.name}, line {line_of(node)}: {problem}")
+
+
+class _Loader(yaml.BaseLoader):
+    def __init__(self, data: bytes, path: PathLike, takes_aliases: bool) -> None:
+        super().__init__(data)
+        self.name, self.takes_aliases = str(path), takes_aliases
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        is_alias = self.check_event(yaml.AliasEvent)
+        node: Any = super().compose_node(parent, index)
+        if node.tag.rpartition(":")[2] not in ("str", "map", "seq"):
+            refuse(node, "YAML tags are not allowed")
+        if is_alias and not (self.takes_aliases or isinstance(node, yaml.ScalarNode)):
+            refuse(node, "YAML aliases are not allowed")
+        return node
+
+
+def composed(path: PathLike, most_bytes: int = MAX_BYTES, *, takes_aliases: bool) -> yaml.Node | None:
     """The file's tree of nodes, unless it is empty."""
     with reading(path) as file:
         data = file.read(most_bytes + 1)
@@ -52,7 +58,7 @@ def composed(path: PathLike, most_bytes: int = MAX_BYTES) -> yaml.Node | None:
         line = text.count("\n", 0, odd.end()) + 1
         raise ConfigError(f"{path}, line {line}: U+{ord(odd[1]):04X} only looks like a space; type a plain one")
     try:
-        root: yaml.Node | None = yaml.compose(data, Loader=yaml.BaseLoader)
+        root = _Loader(data, path, takes_aliases).get_single_node()
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 text ({error.reason}); save it as UTF-8") from None
@@ -66,26 +72,41 @@ def composed(path: PathLike, most_bytes: int = MAX_BYTES) -> yaml.Node | None:
     return None if root is None or root.value == "" else root
 
 
+def _leaves(node: yaml.Node, prefix: str) -> Iterator[tuple[str, str | list[str], int]]:
+    if isinstance(node, yaml.ScalarNode) and prefix:
+        yield prefix, node.value, line_of(node)
+    elif isinstance(node, yaml.MappingNode) and (node.value or not prefix) and prefix.count(".") < MAX_DEPTH:
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode) or not key.value:
+                refuse(node, "a key must be plain text")
+            yield from _leaves(value, f"{prefix}.{key.value}" if prefix else key.value)
+    elif prefix and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        yield prefix, [item.value for item in node.value], line_of(node)
+    else:
+        refuse(node, f"{prefix} takes one value" if prefix else "expected `key: value`")
+
+
+def read_keys_and_lists(path: PathLike) -> Iterator[tuple[str, str | list[str], int]]:
+    """Each key of a file but `version`, with its value and its line. Nested keys are dotted, and `{}` is a list."""
+    root, lines = composed(path, takes_aliases=True), dict[str, int]()
+    for key, value, line in _leaves(root, "") if root else ():
+        if len(lines) == MAX_KEYS:
+            raise ConfigError(f"{path} has more than {MAX_KEYS} keys, the limit for a YAML file")
+        if key in lines:
+            raise ConfigError(f"{path}, line {line}: {key} is already set on line {lines[key]}")
+        lines[key] = line
+        if key != "version":
+            yield key, value, line
+        elif value != str(YAML_VERSION):
+            raise ConfigError(f"{path}, line {line}: this ocannlc reads version {YAML_VERSION}, not {value}")
+
+
 def read_keys(path: PathLike) -> Iterator[tuple[str, str, int]]:
-    """Each dotted key of a file, with its one value and its line. Keys may be nested or written with dots."""
+    """As `read_keys_and_lists`, for a file in which each key has one value."""
     for key, value, line in read_keys_and_lists(path):
         if not value and any(known.startswith(f"{key}.") for known in KEYS):
             # A group whose keys are all commented out.
             continue
         if not isinstance(value, str):
             raise ConfigError(f"{path}, line {line}: {key} takes one value")
-        yield key, value, line
-
-
-def read_keys_and_lists(path: PathLike) -> Iterator[tuple[str, str | list[str], int]]:
-    """A value may also be a list. `{}` is an empty one."""
-    if (root := composed(path)) is None:
-        return
-    lines: dict[str, int] = {}
-    for key, value, line in _values(root, "", path):
-        if len(lines) == MAX_KEYS:
-            raise ConfigError(f"{path} has more than {MAX_KEYS} keys, the limit for a YAML file")
-        if key in lines:
-            raise ConfigError(f"{path}, line {line}: {key} is already set on line {lines[key]}")
-        lines[key] = line
         yield key, value, line

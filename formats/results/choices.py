@@ -25,12 +25,12 @@ class NestChoice:
 
     name: Ref
     form: Form
-    rows: int
-    vectors: int
-    rows_outside: bool
-    unroll: int
-    rolled: bool
-    prefetch: bool
+    rows: int = 1
+    vectors: int = 1
+    rows_outside: bool = True
+    unroll: int = 1
+    rolled: bool = False
+    prefetch: bool = False
     blocking: Blocking | None = None
 
 

@@ -2,17 +2,17 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Literal, NoReturn
+from typing import Any, Literal, get_args
 
 import yaml
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.config.keys import SWITCHES
-from ocannlc.formats.config.yaml_files import composed
-from ocannlc.formats.errors import ConfigError, suggestion
+from ocannlc.formats.config.keys import parse_switch, whole_in
+from ocannlc.formats.config.yaml_files import composed, line_of, refuse
+from ocannlc.formats.errors import suggestion
 from ocannlc.formats.file_guard import PathLike, updating
 from ocannlc.formats.files import writing
 from ocannlc.formats.frozen import frozen
@@ -23,11 +23,7 @@ from ocannlc.formats.results.choices import Choices, Form, KernelChoice, NestCho
 VERSION = 1
 MAX_BYTES = 16 << 20
 ChosenBy = Literal["rule", "model", "measure"]
-
-_CHOSEN_BY: dict[str, ChosenBy] = {"rule": "rule", "model": "model", "measure": "measure"}
-_NEST_KEYS = ("across", "vectors", "down", "rows", "outer", "unroll", "rolled", "prefetch")
-_PACKING_KEYS = ("panels", "copied", "row_panels")
-_BLOCKING_KEYS = ("threads", "width", "depth", "buffers", "instruction", "swizzled")
+"""From the least to the most trusted."""
 
 
 @frozen
@@ -67,7 +63,7 @@ class Lock:
 
 def outranks(new: ChosenBy, old: Locked | Recomputation | None) -> bool:
     """A search replaces the fixed rule's choices, and timings replace a search's."""
-    return old is None or list(_CHOSEN_BY).index(new) > list(_CHOSEN_BY).index(old.chosen_by)
+    return old is None or get_args(ChosenBy).index(new) > get_args(ChosenBy).index(old.chosen_by)
 
 
 def _names(names: tuple[str, ...]) -> str:
@@ -122,130 +118,122 @@ def _lines(lock: Lock) -> Iterator[str]:
         yield from (f"  recomputed: {again.stages}", f"  thrifty: {str(again.memory_first).lower()}")
 
 
-class _Reader:
-    def __init__(self, path: PathLike) -> None:
-        self.path, self.visited = path, set[int]()
+# Reading. A parser takes a node of YAML, and gives its value or refuses it by its line.
+_Parser = Callable[[yaml.Node], Any]
 
-    def fail(self, node: yaml.Node, problem: str) -> NoReturn:
-        raise ConfigError(f"{self.path}, line {node.start_mark.line + 1}: {problem}")
 
-    def expect(self, node: yaml.Node, kind: type[yaml.Node], what: str) -> None:
-        if node.tag.rpartition(":")[2] not in ("str", "map", "seq"):
-            self.fail(node, "YAML tags are not allowed")
-        if not isinstance(node, kind):
-            self.fail(node, f"expected {what}")
-        if kind is not yaml.ScalarNode and id(node) in self.visited:
-            self.fail(node, "YAML aliases are not allowed")
-        self.visited.add(id(node))
+def _scalar(parse: Callable[[str], object]) -> _Parser:
+    def parser(node: yaml.Node) -> object:
+        if not isinstance(node, yaml.ScalarNode):
+            refuse(node, "expected one value")
+        try:
+            return parse(node.value.strip())
+        except ValueError as expected:
+            refuse(node, f"expected {expected}, and found {node.value!r:.60}")
 
-    def text(self, node: yaml.Node) -> str:
-        self.expect(node, yaml.ScalarNode, "one value")
-        return str(node.value).strip()
+    return parser
 
-    def items(self, node: yaml.Node | None) -> list[yaml.Node]:
-        if node is None or node.value == "":
-            return []
-        self.expect(node, yaml.SequenceNode, "a list")
-        return list(node.value)
 
-    def pairs(self, node: yaml.Node) -> dict[str, yaml.Node]:
-        self.expect(node, yaml.MappingNode, "`key: value`")
-        found: dict[str, yaml.Node] = {}
-        for key, value in node.value:
-            if found.setdefault(self.text(key), value) is not value:
-                self.fail(key, f"{key.value} is given twice")
-        return found
+def _matching(pattern: str, what: str, kind: type[str] = str) -> _Parser:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(what)
+        return kind(text)
 
-    def fields(self, node: yaml.Node, needed: tuple[str, ...], optional: tuple[str, ...] = ()) -> dict[str, yaml.Node]:
-        found = self.pairs(node)
-        for key in (key for key in found if key not in needed + optional):
-            self.fail(found[key], f"unknown key {key!r}{suggestion(key, needed + optional)}")
-        for key in (key for key in needed if key not in found):
-            self.fail(node, f"{key} is missing")
-        return found
+    return _scalar(parse)
 
-    def matching(self, node: yaml.Node, pattern: str, what: str) -> str:
-        if not re.fullmatch(pattern, text := self.text(node), re.ASCII):
-            self.fail(node, f"expected {what}, and found {text!r:.60}")
-        return text
 
-    def whole(self, node: yaml.Node | None, default: int = 0) -> int:
-        return default if node is None else int(self.matching(node, r"\d{1,15}", "a whole number"))
+def _items(node: yaml.Node) -> list[yaml.Node]:
+    if not isinstance(node, yaml.SequenceNode) and node.value != "":
+        refuse(node, "expected a list")
+    return list(node.value)
 
-    def switch(self, node: yaml.Node | None) -> bool:
-        return node is not None and SWITCHES[self.matching(node, f"(?i){'|'.join(SWITCHES)}", "true or false").lower()]
 
-    def chosen_by(self, node: yaml.Node) -> ChosenBy:
-        return _CHOSEN_BY[self.matching(node, "|".join(_CHOSEN_BY), "rule, model or measure")]
+def _list_of(parser: _Parser) -> _Parser:
+    return lambda node: tuple(map(parser, _items(node)))
 
-    def name(self, node: yaml.Node) -> Ref:
-        return Ref(self.matching(node, r"\w+(\.pack|\.rows)?", "the name of a stage"))
 
-    def axes(self, node: yaml.Node | None) -> tuple[AxisName, ...]:
-        return tuple(AxisName(self.matching(item, r"[ik]\d\d?", "an axis, such as i0")) for item in self.items(node))
+def _fields(node: yaml.Node, parsers: Mapping[str, _Parser], optional: Collection[str] = ()) -> dict[str, Any]:
+    if not isinstance(node, yaml.MappingNode):
+        refuse(node, "expected `key: value`")
+    found = {}
+    for key, value in node.value:
+        if (name := _scalar(str)(key)) not in parsers:
+            refuse(key, f"unknown key {name!r}{suggestion(name, parsers)}")
+        if name in found:
+            refuse(key, f"{name} is given twice")
+        found[name] = parsers[name](value)
+    if missing := [name for name in parsers if name not in found and name not in optional]:
+        refuse(node, f"{missing[0]} is missing")
+    return found
 
-    def blocking(self, found: dict[str, yaml.Node]) -> Blocking | None:
-        get = found.get
-        if "threads" not in found:
-            for key in (key for key in _BLOCKING_KEYS if key in found):
-                self.fail(found[key], f"{key} needs threads")
-            return None
-        if len(counts := [self.whole(item) for item in self.items(found["threads"])]) != 2:
-            self.fail(found["threads"], "expected the threads down and across, such as [8, 32]")
-        name = self.matching(found["instruction"], r"[\w.]+", "an instruction") if "instruction" in found else ""
-        staged = self.whole(get("depth")), self.whole(get("buffers"), 1), name, self.switch(get("swizzled"))
-        return Blocking(counts[1], counts[0], self.whole(get("width"), 1), *staged)
 
-    def nest(self, node: yaml.Node) -> NestChoice:
-        get = (found := self.fields(node, ("stage",), _NEST_KEYS + _PACKING_KEYS + _BLOCKING_KEYS)).get
-        packing = self.whole(get("panels")), self.switch(get("copied")), self.whole(get("row_panels"))
-        return NestChoice(
-            self.name(found["stage"]),
-            Form(self.axes(get("across")), self.axes(get("down")), *packing),
-            self.whole(get("rows"), 1),
-            self.whole(get("vectors"), 1),
-            "outer" not in found or self.matching(found["outer"], "rows|columns", "rows or columns") == "rows",
-            self.whole(get("unroll"), 1),
-            self.switch(get("rolled")),
-            self.switch(get("prefetch")),
-            self.blocking(found),
-        )
+_WHOLE, _SWITCH = _scalar(whole_in(0, 10**15)), _scalar(parse_switch)
+_STAGE = _matching(r"\w+(\.pack|\.rows)?", "the name of a stage", Ref)
+_AXES = _list_of(_matching(r"[ik]\d\d?", "an axis, such as i0", AxisName))
+_OUTER, _INSTRUCTION = _matching("rows|columns", "rows or columns"), _matching(r"[\w.]+", "an instruction")
+_KEY_PART = _matching(r"[\w ,.=+-]*", "a key as ocannlc wrote it")
+_CHOSEN_BY = _matching("|".join(get_args(ChosenBy)), "rule, model or measure")
 
-    def kernel(self, node: yaml.Node) -> KernelChoice:
-        found = self.fields(node, ("task", "nests"))
-        sizes = self.pairs(found["task"])
-        for axis in (axis for axis in sizes if not re.fullmatch(r"i(0|[1-9][0-9]?)", axis)):
-            self.fail(sizes[axis], f"a task has sizes along the axes i0, i1 and so on, not {axis!r:.60}")
-        if not (nests := tuple(map(self.nest, self.items(found["nests"])))):
-            self.fail(node, "a kernel has at least one nest")
-        return KernelChoice(tuple((int(axis[1:]), self.whole(size)) for axis, size in sizes.items()), nests)
+_TASK = {f"i{axis}": _WHOLE for axis in range(100)}
+_FORM = {"across": _AXES, "down": _AXES, "panels": _WHOLE, "copied": _SWITCH, "row_panels": _WHOLE}
+_TILING = {"rows": _WHOLE, "vectors": _WHOLE, "unroll": _WHOLE, "rolled": _SWITCH, "prefetch": _SWITCH}
+_BLOCKING = {"width": _WHOLE, "depth": _WHOLE, "buffers": _WHOLE, "instruction": _INSTRUCTION, "swizzled": _SWITCH}
+_NEST = _FORM | _TILING | _BLOCKING | {"outer": _OUTER, "threads": _list_of(_WHOLE)}
 
-    def keyed(self, node: yaml.Node | None, second: str, *rest: str) -> Iterator[tuple[Key, dict[str, yaml.Node], int]]:
-        lines: dict[Key, int] = {}
-        for item in self.items(node):
-            found = self.fields(item, ("content", second, "target", "numerics", *rest))
-            parts = (found[name] for name in ("content", second, "target", "numerics"))
-            key = Key(*(self.matching(part, r"[\w ,.=+-]*", "a key as ocannlc wrote it") for part in parts))
-            if lines.setdefault(key, line := item.start_mark.line + 1) != line:
-                self.fail(item, f"this entry has the same key as the one on line {lines[key]}")
-            yield key, found, line
 
-    def lock(self, root: yaml.Node) -> Lock:
-        pairs = root.value if isinstance(root, yaml.MappingNode) else ()
-        version = next((value for key, value in pairs if key.value == "version"), None)
-        if version is not None and self.text(version) != str(VERSION):
-            self.fail(
-                version, f"this ocannlc reads lock files of version {VERSION}, not {version.value}; upgrade ocannlc"
-            )
-        top, lock = self.fields(root, ("version", "subgraphs"), ("budgets",)), Lock()
-        for key, found, line in self.keyed(top["subgraphs"], "layouts", "chosen_by", "stages", "inlined", "kernels"):
-            stages, inlined = (tuple(map(self.name, self.items(found[part]))) for part in ("stages", "inlined"))
-            choices = Choices(stages, inlined, tuple(map(self.kernel, self.items(found["kernels"]))))
-            lock.subgraphs[key] = Locked(choices, self.chosen_by(found["chosen_by"]), line)
-        for key, found, line in self.keyed(top.get("budgets"), "budget", "chosen_by", "recomputed", "thrifty"):
-            stated = self.whole(found["recomputed"]), self.switch(found["thrifty"])
-            lock.budgets[key] = Recomputation(*stated, self.chosen_by(found["chosen_by"]), line)
-        return lock
+def _nest(node: yaml.Node) -> NestChoice:
+    found = _fields(node, _NEST | {"stage": _STAGE}, optional=_NEST)
+    form, tiling, staging = ({key: found[key] for key in part if key in found} for part in (_FORM, _TILING, _BLOCKING))
+    blocking = None
+    if "threads" in found or staging:
+        if len(threads := found.get("threads", ())) != 2:
+            refuse(node, "a GPU's nest needs threads down and across, such as [8, 32]")
+        blocking = Blocking(down=threads[0], across=threads[1], **staging)
+    rows_outside = found.get("outer", "rows") == "rows"
+    return NestChoice(found["stage"], Form(**form), rows_outside=rows_outside, blocking=blocking, **tiling)
+
+
+def _kernel(node: yaml.Node) -> KernelChoice:
+    found = _fields(node, {"task": lambda sizes: _fields(sizes, _TASK, optional=_TASK), "nests": _list_of(_nest)})
+    if not found["nests"]:
+        refuse(node, "a kernel has at least one nest")
+    return KernelChoice(tuple((int(axis[1:]), size) for axis, size in found["task"].items()), found["nests"])
+
+
+def _entries(node: yaml.Node, second: str, parsers: Mapping[str, _Parser]) -> Iterator[tuple[Key, Any, int]]:
+    """The key, the fields and the line of each entry of a list."""
+    parts, lines = ("content", second, "target", "numerics"), dict[Key, int]()
+    for item in _items(node):
+        found = _fields(item, {**dict.fromkeys(parts, _KEY_PART), "chosen_by": _CHOSEN_BY, **parsers})
+        if (key := Key(*(found[part] for part in parts))) in lines:
+            refuse(item, f"this entry has the same key as the one on line {lines[key]}")
+        lines[key] = line_of(item)
+        yield key, found, lines[key]
+
+
+def _subgraphs(node: yaml.Node) -> dict[Key, Locked]:
+    parsers = {"stages": _list_of(_STAGE), "inlined": _list_of(_STAGE), "kernels": _list_of(_kernel)}
+    return {
+        key: Locked(Choices(found["stages"], found["inlined"], found["kernels"]), found["chosen_by"], line)
+        for key, found, line in _entries(node, "layouts", parsers)
+    }
+
+
+def _budgets(node: yaml.Node) -> dict[Key, Recomputation]:
+    return {
+        key: Recomputation(found["recomputed"], found["thrifty"], found["chosen_by"], line)
+        for key, found, line in _entries(node, "budget", {"recomputed": _WHOLE, "thrifty": _SWITCH})
+    }
+
+
+def _lock(root: yaml.Node) -> Lock:
+    # First, because another version may have other keys.
+    for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
+        if key.value == "version" and (version := _WHOLE(value)) != VERSION:
+            refuse(value, f"this ocannlc reads lock files of version {VERSION}, not {version}; upgrade ocannlc")
+    found = _fields(root, {"version": _WHOLE, "subgraphs": _subgraphs, "budgets": _budgets}, optional=["budgets"])
+    return Lock(found["subgraphs"], found.get("budgets", {}))
 
 
 @contextmanager
@@ -263,8 +251,8 @@ def _turn_in(folder: str) -> Iterator[None]:
 def read_lock(path: PathLike) -> Lock:
     """A file that is absent or empty locks nothing."""
     with updating():
-        root = composed(path, MAX_BYTES) if os.path.lexists(path) else None
-    return Lock() if root is None else _Reader(path).lock(root)
+        root = composed(path, MAX_BYTES, takes_aliases=False) if os.path.lexists(path) else None
+    return Lock() if root is None else _lock(root)
 
 
 def update_lock(path: PathLike, change: Callable[[Lock], Lock]) -> None:

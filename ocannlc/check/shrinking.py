@@ -14,8 +14,7 @@ from ocannlc.check.cases import Case, fewer_operations, fewer_results, keeping, 
 from ocannlc.check.comparison import Tolerance
 from ocannlc.check.divergence import checked_call
 from ocannlc.formats.config.fixtures import FIXTURE_NAME
-from ocannlc.formats.config.keys import KEYS
-from ocannlc.formats.config.settings import YAML_VERSION
+from ocannlc.formats.config.keys import KEYS, YAML_VERSION
 from ocannlc.formats.errors import CheckError, Error, InputError
 from ocannlc.formats.files import writing
 from ocannlc.formats.ir.data import INLINE_LIMIT, Filled, Inline, Stored

@@ -1,6 +1,5 @@
 """Takes a fixture's source through the passes."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from ocannlc import driver
 from ocannlc.formats.codec.irfile import open_unit
 from ocannlc.formats.config.fixtures import Fixture
 from ocannlc.formats.config.keys import KEYS
-from ocannlc.formats.config.settings import ConfigWarning, Rank, Request, Setting, Settings, resolve
+from ocannlc.formats.config.settings import Rank, Request, Setting, Settings, resolve
 from ocannlc.formats.errors import ConfigError, InputError, UnsupportedError
 from ocannlc.formats.ir.data import Drawn, Inline
 from ocannlc.formats.ir.program import Weight
@@ -41,12 +40,9 @@ def settings_of(fixture: Fixture, request: Request) -> Settings:
         if own != backend.value:
             raise Skipped(f"{fixture.source} is scheduled for {own}, so it cannot run on {backend.value}")
     try:
-        settings = resolve(request, unit.settings, running=True)
+        return resolve(request, unit.settings, running=True)
     except ConfigError as error:
         raise Skipped(f"{fixture.source} is {unit.stage} IR: {error}") from None
-    for warning in settings.warnings:
-        warnings.warn(f"{fixture.source}: {warning}", ConfigWarning, stacklevel=1)
-    return settings
 
 
 def own_settings(fixture: Fixture, request: Request) -> Settings:

@@ -4,34 +4,26 @@ import gc
 import signal
 import sys
 import warnings
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
 import typer
 
 from ocannlc import __version__
+from ocannlc.cli.command import as_command
 from ocannlc.formats.config.settings import ConfigWarning
 from ocannlc.formats.errors import Error
-from ocannlc.formats.file_guard import guarding, note_source
 from ocannlc.formats.terminal import EscapingStream
 
-COMMANDS = (
-    *("frontend", "shapes", "grad", "lower", "schedule", "codegen"),
-    *("compile", "run", "train", "export", "check", "bench", "compare", "report"),
-    *("show", "config", "machine", "devices"),
-)
-BUG = 70
-# The parameters by which commands name the files that they write, and the option for each.
-_OUTPUTS = {
-    "output": "-o",
-    "lock": "--lock",
-    "checkpoint": "--checkpoint",
-    "log": "--log",
-    "junit": "--junit",
-    "trace_file": "--trace",
+# Each command is the function of its name in one of these modules. Only that module is imported.
+COMMANDS = {
+    **dict.fromkeys(("frontend", "shapes", "grad", "lower", "schedule", "codegen", "compile"), "passes"),
+    **{name: name for name in ("run", "train", "export", "check", "bench", "compare")},
+    "report": "bench",
+    **dict.fromkeys(("show", "config", "machine", "devices"), "describe"),
 }
+BUG = 70
 
 _format_python_warning = warnings.formatwarning
 
@@ -54,22 +46,7 @@ def _root(
     """
 
 
-def _guarded(command: Callable[..., None]) -> Callable[..., None]:
-    """The command, unable to overwrite a file that it reads."""
-
-    @wraps(command)
-    def guarded(**values: Any) -> None:
-        paths = {option: values.get(name) for name, option in _OUTPUTS.items()}
-        with guarding({option: path for option, path in paths.items() if path and path != "-"}):
-            # A model may pass one to a library that opens files without Python.
-            for value in (definition.partition("=")[2] for definition in values.get("defines") or ()):
-                note_source(value, value)
-            command(**values)
-
-    return guarded
-
-
-def _application(names: tuple[str, ...]) -> typer.Typer:
+def _application(names: Iterable[str]) -> typer.Typer:
     application = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -79,7 +56,8 @@ def _application(names: tuple[str, ...]) -> typer.Typer:
     )
     application.callback()(_root)
     for name in names:
-        application.command(name)(_guarded(import_module(f"ocannlc.cli.{name}").command))
+        module = import_module(f"ocannlc.cli.{COMMANDS[name]}")
+        application.command(name)(as_command(getattr(module, name)))
     return application
 
 

@@ -6,17 +6,15 @@ from typer import Argument, Option
 
 from ocannlc import driver
 from ocannlc.cli import options, streams
-from ocannlc.formats.config.settings import Request
+from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.ir.unit import Unit
 
 Source = Annotated[
-    str,
-    Argument(metavar="[SOURCE]", help="IR, or a .py or .onnx model. Default: standard input.", show_default=False),
+    str, Argument(metavar="[SOURCE]", help="IR, or a .py or .onnx model. Default: standard input.", show_default=False)
 ]
 Results = Annotated[
-    str | None,
-    Option("-o", "--output", metavar="FILE", help="Write the outputs: .npz, .safetensors, .npy, or - for npz."),
+    str | None, Option("-o", "--output", metavar="FILE", help="The outputs: .npz, .safetensors, .npy, or - for npz.")
 ]
 FindDivergence = Annotated[
     bool, Option("--find-divergence", help="Name the first tensor that differs from the reference evaluator's.")
@@ -29,33 +27,23 @@ def is_model(source: str) -> bool:
 
 def read_source(source: str, defines: dict[str, str], request: Request, command: str) -> Unit[Any]:
     if is_model(source):
-        return driver.frontend(source, options.settings_for(request), defines, None)
+        return driver.frontend(source, resolve(request), defines, None)
     if defines:
         raise ConfigError("-D is for .py models, and this is IR")
     return streams.read(source, command)
 
 
-def command(
+def run(
+    request: Request,
+    trial: options.Trial,
     source: Source = streams.STANDARD,
     output: Results = None,
-    inputs: options.Inputs = None,
-    singles: options.Input = None,
-    random_inputs: options.RandomInputs = False,
-    input_seed: options.InputSeed = 0,
     dims: options.Dims = None,
     defines: options.Defines = None,
     weights: options.Weights = None,
     partial_weights: options.PartialWeights = False,
-    expect: options.Expect = None,
-    rtol: options.Rtol = None,
-    atol: options.Atol = None,
-    reference: Annotated[
-        bool, Option("--reference", help="Run an object's source on the reference evaluator.")
-    ] = False,
+    reference: Annotated[bool, Option("--reference", help="Run on the reference evaluator.")] = False,
     find_divergence: FindDivergence = False,
-    profile: options.Profile = None,
-    sets: options.Sets = None,
-    config: options.Config = None,
 ) -> None:
     """Run a model or an object natively, or earlier IR on the reference evaluator."""
     from ocannlc.check.comparison import Tolerance, check_outputs, count_compared
@@ -65,7 +53,9 @@ def command(
     from ocannlc.formats.tensors.numpy_files import write_npz
     from ocannlc.runtime.inputs import Supplied, load_weights, refuse_to_replace_weights
 
-    request, tolerance = options.request(profile, sets, config), Tolerance().overridden(rtol, atol)
+    resolve(request)
+    expect, rtol, atol = trial.expect, trial.rtol, trial.atol
+    tolerance = Tolerance().overridden(rtol, atol)
     sizes, checked = options.sizes(dims), expect is not None or find_divergence
     if not checked and (rtol, atol) != (None, None):
         raise ConfigError("--rtol and --atol need --expect or --find-divergence; without either nothing is checked")
@@ -75,8 +65,8 @@ def command(
     is_native = not reference and (is_model(source) or unit.stage == "object")
     if find_divergence and not is_native:
         raise ConfigError("--find-divergence checks native code, so it takes a model or an object, and no --reference")
-    settings, graph = options.settings_for(request, unit, running=True), None
-    supplied = Supplied.read(inputs, options.pairs("--input", singles))
+    settings, graph = resolve(request, unit.settings, running=True), None
+    supplied = Supplied.read(trial.inputs, options.pairs("--input", trial.singles))
     if unit.stage == "graph":
         from ocannlc.runtime.sizes import bind_sizes
 
@@ -91,7 +81,7 @@ def command(
     if output is not None and output != streams.STANDARD:
         refuse_to_replace_weights(program, output)
     expected = None if expect is None else read_expected(expect, program)
-    given = supplied.inputs_of(program, input_seed if random_inputs else None)
+    given = supplied.inputs_of(program, trial.input_seed if trial.random_inputs else None)
     if find_divergence:
         from ocannlc.check.divergence import checked_call
 

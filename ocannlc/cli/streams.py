@@ -72,11 +72,16 @@ def write_text(text: str, output: str = STANDARD) -> None:
         file.write(printable(text).encode(errors="backslashreplace"))
 
 
-def write(unit: Unit[Any], output: str) -> None:
-    with destination(output) as file:
-        if not file.isatty():
-            binary.write(unit, file)
-            return
+def write_as_text(unit: Unit[Any], output: str) -> None:
     from ocannlc.formats.ir.text.document import show_text
 
     write_text(show_text(unit), output)
+
+
+def write(unit: Unit[Any], output: str) -> None:
+    """Writes binary IR, or on a terminal its text."""
+    with destination(output) as file:
+        if file.isatty():
+            write_as_text(unit, output)
+        else:
+            binary.write(unit, file)

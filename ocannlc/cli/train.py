@@ -1,55 +1,46 @@
+import warnings
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from ocannlc import driver
-from ocannlc.cli import options, streams
+from ocannlc.cli import streams
 from ocannlc.formats.config.keys import MAX_STEPS
+from ocannlc.formats.config.settings import ConfigWarning, Request, resolve
 from ocannlc.formats.errors import InputError
 
-Step = Annotated[
-    str, Argument(metavar="[OBJECT]", help="A training step. Default: standard input.", show_default=False)
-]
-Data = Annotated[
-    str, Option("--data", metavar="FILE", help="Examples by input name: .npz, .safetensors, or a folder of .npy.")
-]
-HeldOut = Annotated[str | None, Option("--eval-data", metavar="FILE", help="Held-out examples to evaluate on.")]
-Steps = Annotated[
-    int | None, Option("--steps", metavar="N", min=1, max=MAX_STEPS, help="The total, counting those before --resume.")
-]
-Checkpoint = Annotated[str | None, Option("--checkpoint", metavar="FILE", help="The .safetensors file to save to.")]
-Resume = Annotated[bool, Option("--resume", help="Go on from the checkpoint, if it exists.")]
-Log = Annotated[str | None, Option("--log", metavar="FILE", help="A line of JSON for each step.")]
+Step = Annotated[str, Argument(metavar="[STEP]", help="An object. Default: standard input.", show_default=False)]
+Steps = Annotated[int | None, Option(metavar="N", min=1, max=MAX_STEPS, help="The total, with those before --resume.")]
 
 
-def command(
-    data: Data,
+def train(
+    request: Request,
+    data: Annotated[str, Option(metavar="FILE", help="Examples by input name: .npz, .safetensors, .csv or a folder.")],
     source: Step = streams.STANDARD,
-    eval_data: HeldOut = None,
+    eval_data: Annotated[str | None, Option(metavar="FILE", help="Held-out examples to evaluate on.")] = None,
     steps: Steps = None,
-    checkpoint: Checkpoint = None,
-    resume: Resume = False,
-    log: Log = None,
-    profile: options.Profile = None,
-    sets: options.Sets = None,
-    config: options.Config = None,
+    checkpoint: Annotated[str | None, Option(metavar="FILE", help="The .safetensors file to save to.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint, if it exists.")] = False,
+    log: Annotated[str | None, Option(metavar="FILE", help="A line of JSON for each step.")] = None,
 ) -> None:
     """Run a training step over a data set, alone or under mpiexec."""
     from ocannlc.runtime.ranks import joined
-    from ocannlc.train.loop import Job, train
+    from ocannlc.train import loop
     from ocannlc.train.replicas import settings_of_rank
 
-    job = Job(data=data, eval_data=eval_data, steps=steps, checkpoint=checkpoint, resume=resume, log=log)
+    job = loop.Job(data=data, eval_data=eval_data, steps=steps, checkpoint=checkpoint, resume=resume, log=log)
     with joined() as ranks:
+        if not ranks.leads:
+            warnings.simplefilter("ignore", ConfigWarning)
         with ranks.together():
-            request = options.request(profile, sets, config)
+            resolve(request)
             if source == streams.STANDARD and ranks.count > 1:
                 raise InputError("only one rank could read standard input, so name the object's file")
             unit = streams.read(source, "train", "object")
-            settings = options.settings_for(request, unit, running=True, quiet=not ranks.leads)
+            settings = resolve(request, unit.settings, running=True)
         settings = settings_of_rank(unit, settings, ranks)
         with ranks.together():
             program = driver.native(unit, settings)
-        stopped_by = train(program, settings, job, ranks)
+        stopped_by = loop.train(program, settings, job, ranks)
     if stopped_by:
         raise Exit(128 + stopped_by)

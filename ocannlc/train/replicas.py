@@ -46,6 +46,6 @@ def settings_of_rank(unit: Unit[Object], settings: Settings, ranks: Ranks) -> Se
         require_same(ranks, {"the program": f"one with the checksum {digest(header)[:12]}"})
     with ranks.together():
         _require_count(unit, settings, ranks.count)
-    if ranks.count == 1 or settings.chosen["threads"].rank:
+    if ranks.count == 1 or settings.threads:
         return settings
     return settings.with_value("threads", ranks.cores)

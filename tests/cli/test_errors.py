@@ -73,7 +73,7 @@ def files(tmp_path_factory):
         ("run object.ocir", 2, "the input x, y is missing"),
         ("run object.ocir --inputs no_y.npz", 2, "the input y is missing: no_y.npz holds x"),
         ("run object.ocir --inputs narrow.npz", 2, "the input x has the shape [5, 11], and must have [5, 12]"),
-        ("run object.ocir --inputs model.py", 2, "model.py is not an .npz, .npy or .safetensors file"),
+        ("run object.ocir --inputs model.py", 2, "model.py is not an .npz, .npy, .safetensors"),
         ("run object.ocir --inputs far.npz", 2, "the index 1099511627776 is out of range: model.py:11 takes 0 to 2"),
         ("run shaped.ocir --inputs far.npz", 2, "the index 1099511627776 is out of range: model.py:11 takes 0 to 2"),
         ("run object.ocir --inputs negative.npz", 2, "the index -1 is out of range"),

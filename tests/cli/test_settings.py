@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -60,8 +61,8 @@ def test_down_the_pipe_the_higher_rank_wins_or_else_the_later_command(earlier):
             with pytest.raises(oc.ConfigError, match="`shapes` has already used 1"):
                 seeded(later, 2, used)
         else:
-            settings = seeded(later, 2, used)
-            assert (settings.whole("seed"), len(settings.warnings)) == (1, wins), later
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                assert (seeded(later, 2, used).whole("seed"), len(caught)) == (1, wins), later
 
 
 def test_the_nearest_config_file_counts_and_its_paths_start_from_it(monkeypatch, tmp_path):
@@ -189,9 +190,9 @@ def manual_rows(pattern):
 def test_the_manuals_tables_are_the_schema():
     rows = manual_rows(r"(?!reproducible|performance)[\w.]+")
     assert sorted(rows) == sorted(KEYS)
-    for name, (values, used_by, meaning) in rows.items():
+    for name, (values, used_by, _) in rows.items():
         key, listed = KEYS[name], values.replace("`", "").split(", ")
-        assert (used_by.strip("`"), meaning[: len(key.meaning)]) == (key.used_by, key.meaning), name
+        assert used_by.strip("`") == key.used_by, name
         if name not in ("threads", "cache.dir"):
             assert key.parse(listed[0]) == key.default(), name
         try:

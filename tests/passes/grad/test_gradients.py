@@ -258,7 +258,7 @@ def mixed_model():
         ({"of": "cost", "wrt": "aside", "optimizer": "sgd"}, "nothing to train: no gradient of cost reaches aside"),
         ({"of": "cost", "optimizer": "adam", "set": {"train.momentum": 0.9}}, "no meaning with --optimizer adam"),
         ({"of": "cost", "optimizer": "sgd", "set": {"train.nesterov": True}}, "needs a train.momentum"),
-        ({"of": "cost", "optimizer": "sgd", "set": {"train.lr": "nan"}}, "expected a number from 0"),
+        ({"of": "cost", "optimizer": "sgd", "set": {"train.lr": "nan"}}, "expected a finite number from 0"),
     ],
 )
 def test_refusals(options, message):
