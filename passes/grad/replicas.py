@@ -3,10 +3,10 @@
 Each variant's entry leaves its gradients in state. One more entry updates the parameters from that state.
 """
 
-import warnings
 from collections.abc import Iterator, Mapping
 
-from ocannlc.formats.config.settings import ConfigWarning, Settings
+from ocannlc.formats.config.settings import Settings
+from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.program import CALLS, GRADIENTS, LOSS_WEIGHT, RANK, Update, Weight
 from ocannlc.formats.ir.shaped import Node, Random
@@ -16,7 +16,7 @@ from ocannlc.passes.grad.optimizers import DIVISOR, Step
 
 
 def weighted_mean_of(form: LossForm, settings: Settings) -> Node | None:
-    """The loss's division, if the ranks are to count by its divisor. Warns where they may differ from one process."""
+    """The loss's division, if the ranks are to count by its divisor. Refuses what one process would not do."""
     if settings.text("train.reduce") == "sum":
         return None
     division, doubt = form.weighted_mean(), ""
@@ -25,7 +25,7 @@ def weighted_mean_of(form: LossForm, settings: Settings) -> Node | None:
     elif not division and form.has_weighted_mean():
         doubt = "a term of the loss is a weighted mean, and every rank will count equally in it, whatever its weight"
     if doubt and not settings.chosen["train.reduce"].rank:
-        warnings.warn(f"{doubt}; train.reduce=mean says that this is meant", ConfigWarning, stacklevel=1)
+        raise ConfigError(f"{doubt}; train.reduce=mean says that this is meant")
     return division
 
 

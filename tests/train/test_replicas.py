@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -166,7 +167,7 @@ def test_ranks_that_accumulate_weigh_all_of_a_steps_labels_alike():
 
 
 @pytest.mark.parametrize(
-    ("loss", "keys", "is_weighted", "warning"),
+    ("loss", "keys", "is_weighted", "refusal"),
     [
         ("nn.mean(errors)", {}, False, ""),
         ("total(errors / 4)", {}, False, ""),
@@ -183,12 +184,12 @@ def test_ranks_that_accumulate_weigh_all_of_a_steps_labels_alike():
         ("total(mask) / total(errors)", {}, False, ""),
     ],
 )
-def test_the_form_of_a_loss(loss, keys, is_weighted, warning, recwarn):
+def test_the_form_of_a_loss(loss, keys, is_weighted, refusal):
     errors, mask = oc.exp(oc.param("w", output=()) @ oc.input("x", "4|3")), oc.input("mask", "4|")
     names = {"nn": oc.nn, "errors": errors, "mask": mask, "total": lambda each: oc.einsum("b| => |", each)}
-    step = oc.compile({"loss": eval(loss, names)}, set=keys | SGD_ON_TWO, reference=True)
-    assert ("train.loss_weight" in [port.name for port in step.entries[0].outputs]) == is_weighted
-    assert [warning in str(each.message) for each in recwarn] == [True] * bool(warning)
+    with pytest.raises(oc.ConfigError, match=refusal) if refusal else nullcontext():
+        step = oc.compile({"loss": eval(loss, names)}, set=keys | SGD_ON_TWO, reference=True)
+        assert ("train.loss_weight" in [port.name for port in step.entries[0].outputs]) == is_weighted
 
 
 @pytest.mark.slow
