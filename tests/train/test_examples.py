@@ -13,7 +13,7 @@ import ocannlc as oc
 from tests.support import FIXTURES, ROOT, assert_close, shell, write
 from tests.support.programs import run_onnxruntime
 
-PAGE = (ROOT / "docs/reference/training.md").read_text()
+PAGE = (ROOT / "docs/guides/train.md").read_text()
 
 
 def block(language, holding):

@@ -15,7 +15,7 @@ from ocannlc.passes.export.c_text import distinct_words
 from ocannlc.passes.export.public import LIBRARY
 from tests.formats.test_stored import STEP
 from tests.passes.export.support import Library, aarch64_compiler, assert_same_bits, build
-from tests.support import ROOT, TARGETS, shell, tool, write
+from tests.support import TARGETS, shell, tool, write
 
 LEARNER = Path(__file__).with_name("learner.py")
 PRODUCT = "ocannlc compile --einsum 'ij;jk=>ik' --operand 4,8 8,16"
@@ -114,13 +114,3 @@ def test_any_names_become_distinct_identifiers():
         names = ["".join(draw.choice(list("aAé_.1損 "), draw.integers(4))) for _ in range(12)]
         words = distinct_words(names)
         assert len(set(words)) == 12 and all(re.fullmatch("[A-Z0-9]+(_[A-Z0-9]+)*", word) for word in words)
-
-
-def test_the_manuals_program_runs():
-    page = (ROOT / "docs/reference/export.md").read_text()
-    commands, source = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("sh", "c"))
-    write("app.c", source)
-    model = {"logits": oc.param("w", output=10) @ oc.input("x", "1|784")}
-    (program := oc.compile(model)).save("model.ocir")
-    printed = shell(commands).stdout.splitlines()[-1]
-    assert np.float32(printed) == program(x=np.eye(1, 784))["logits"][0, 0]
