@@ -68,7 +68,7 @@ def follow(monkeypatch, capfd):
         return done.stdout + done.stderr
 
     def follow(page):
-        for name, text in re.findall(r"(?s)Save this as `(\S+)`:\n\n```\w+\n(.*?)```", PAGES[page]):
+        for name, text in re.findall(r"(?s)Save\sthis\sas\s`(\S+)`:\n\n```\w+\n(.*?)```", PAGES[page]):
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             Path(name).write_text(text)
         for step in re.split(r"(?m)^\$ ", "".join(blocks(page, "console")))[1:]:
@@ -128,6 +128,12 @@ def test_the_source_paths_that_a_page_names_exist(page):
     # The guides have their reader create these.
     paths = set(paths) - {"passes/schedule/rewrites/reciprocals.py", "ocannlc/runtime/gpu/NAME.py"}
     assert not [path for path in paths if not (ROOT / path).exists() and not (ROOT / "passes" / path).exists()]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_name_is_in_the_file_where_a_page_puts_it(page):
+    for name, path in re.findall(r"`(\w+)(?:\(\))?`,?\sin\s`(\w+/[\w/]+\.py)`", PAGES[page]):
+        assert re.search(rf"\b{name}\b", (ROOT / path).read_text(encoding="utf-8")), f"{name} in {path}"
 
 
 def test_the_steps_of_a_matmul_name_real_functions():
