@@ -1,10 +1,12 @@
 """The binary form of an IR file: one msgpack map, and after an object's, its aligned weights."""
 
 from dataclasses import replace
+from itertools import chain
 from typing import Any, BinaryIO
 
 import msgpack
 
+from ocannlc.formats.codec.migration import migrate_binary
 from ocannlc.formats.codec.records import decode, encode, encode_one
 from ocannlc.formats.codec.schema import FORMAT_VERSION
 from ocannlc.formats.config.settings import Setting
@@ -12,6 +14,7 @@ from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.origins import Group, by_place, by_tensor
 from ocannlc.formats.ir.unit import Unit, checked_version, program_class
+from ocannlc.formats.ir.verifying import require
 
 WEIGHTS_ALIGNMENT = 4096
 _CHECKED = ("format_version", "stage", "passes", "settings", "program", "source", "weights_bytes", "weights_checksum")
@@ -66,35 +69,31 @@ def write(unit: Unit[Any], file: BinaryIO) -> None:
 def _read_envelope(start: bytes, file: BinaryIO) -> tuple[dict[str, Any], bytes, int]:
     """The map, the bytes that were read past it, and its length."""
     unpacker = msgpack.Unpacker(max_buffer_size=0, max_array_len=1 << 16, max_map_len=1 << 8)
-    chunk, seen = start, 0
-    while chunk:
-        seen += len(chunk)
+    for chunk in chain([start], iter(lambda: file.read(1 << 20), b"")):
         try:
             unpacker.feed(chunk)
             envelope = next(unpacker, None)
         except _UNPACK_ERRORS:
-            raise FormatError(f"{_DAMAGED}, or not an ocannlc file") from None
+            envelope = {}
         if envelope is not None:
-            if envelope.get("format") != "ocannlc":
-                raise FormatError(f"{_DAMAGED}, or not an ocannlc file")
-            return envelope, chunk[len(chunk) - (seen - unpacker.tell()) :], unpacker.tell()
-        chunk = file.read(1 << 20)
+            require(envelope.get("format") == "ocannlc", f"{_DAMAGED}, or not an ocannlc file")
+            length = unpacker.tell()
+            return envelope, unpacker.read_bytes(len(chunk)), length
     raise FormatError(f"{_DAMAGED}: it ends too early")
 
 
 def _read_weights(size: int, padding: int, pending: bytes, file: BinaryIO) -> tuple[memoryview, bytes]:
+    """The weights, and what is left of `pending`, the bytes that have been read already."""
     from ocannlc.formats.tensors.memory import allocate
 
     pending += file.read(max(padding - len(pending), 0))
-    if any(pending[:padding]):
-        raise FormatError(f"{_DAMAGED}: the padding before its weights is not zero")
+    require(not any(pending[:padding]), f"{_DAMAGED}: the padding before its weights is not zero")
     weights = allocate(size, "the object")
     filled = len(early := pending[padding : padding + size])
     weights[:filled] = early
     while filled < size and (count := file.readinto(weights[filled:])):  # type: ignore[attr-defined]
         filled += count
-    if filled < size:
-        raise FormatError(f"{_DAMAGED}: it ends {size - filled} bytes too early")
+    require(filled == size, f"{_DAMAGED}: it ends {size - filled} bytes too early")
     return weights, pending[padding + size :]
 
 
@@ -102,32 +101,23 @@ def read(start: bytes, file: BinaryIO) -> Unit[Any]:
     """Read a file whose first bytes are `start`."""
     envelope, pending, length = _read_envelope(start, file)
     version = checked_version(envelope.get("format_version"))
-    if envelope.get("checksum") != _checksum(envelope):
-        raise FormatError(f"{_DAMAGED}: its checksum does not match")
+    require(envelope.get("checksum") == _checksum(envelope), f"{_DAMAGED}: its checksum does not match")
     program, source = _unpacked(envelope.get("program")), _unpacked(envelope.get("source"))
     if version < FORMAT_VERSION:
-        from ocannlc.formats.codec.migration import migrate_binary
-
         migrate_binary(program, source)
+    origins = _unpacked(envelope["origins"]) if "origins" in envelope else []
     unit = Unit(
         decode(program_class(envelope.get("stage")), program),
         decode(tuple[str, ...], envelope.get("passes")),
         decode(tuple[Setting, ...], envelope.get("settings")),
+        decode(program_class("shaped"), ["Shaped", [], source]).entries if source else (),
+        by_tensor(decode(tuple[Group, ...], origins)),
     )
-    if "origins" in envelope:
-        unit = replace(unit, origins=by_tensor(decode(tuple[Group, ...], _unpacked(envelope["origins"]))))
-    if source:
-        from ocannlc.formats.ir.shaped import Entry
-
-        unit = replace(unit, source=decode(tuple[Entry, ...], source))
     size = getattr(unit.program, "weight_bytes", 0)
-    if size < 0 or size != envelope.get("weights_bytes"):
-        raise FormatError(f"{_DAMAGED}: the size of its weights is wrong")
+    require(0 <= size == envelope.get("weights_bytes"), f"{_DAMAGED}: the size of its weights is wrong")
     if size:
         weights, pending = _read_weights(size, -length % WEIGHTS_ALIGNMENT, pending, file)
-        if digest(weights) != envelope.get("weights_checksum"):
-            raise FormatError(f"{_DAMAGED}: the checksum of its weights does not match")
+        require(digest(weights) == envelope.get("weights_checksum"), f"{_DAMAGED}: its weights' checksum is wrong")
         unit = replace(unit, weights=weights)
-    if pending or file.read(1):
-        raise FormatError(f"{_DAMAGED}: there are bytes after its end")
+    require(not pending and not file.read(1), f"{_DAMAGED}: there are bytes after its end")
     return unit

@@ -8,7 +8,7 @@ import re
 import typing
 from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
-from enum import Enum
+from enum import Enum, EnumType
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar
@@ -29,7 +29,7 @@ class Ref(str):
     __slots__ = ()
 
 
-def is_valid_ref(name: str) -> bool:
+def _is_valid_ref(name: str) -> bool:
     reserved = keyword.iskeyword(name) or _RESERVED.fullmatch(name)
     return name.isascii() and name.isidentifier() and not reserved
 
@@ -46,7 +46,7 @@ class Namer:
 
     def __call__(self, wanted: str) -> Ref:
         stem = re.sub(r"\W+", "_", wanted, flags=re.ASCII).strip("_")
-        name = stem = stem if is_valid_ref(stem) else f"t_{stem}"
+        name = stem = stem if _is_valid_ref(stem) else f"t_{stem}"
         while name in self._taken:
             self._repeats[stem] = self._repeats.get(stem, 1) + 1
             name = f"{stem}_{self._repeats[stem]}"
@@ -118,36 +118,25 @@ def _decoder(hint: Any) -> Decoder:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is tuple:
         return _tuple_decoder(arguments)
-    if origin is Literal:
-        return _choice_decoder({choice: choice for choice in arguments})
-    if hint is AxisName:
-        return _decode_axis_name
     if hint is Ref:
-        return _decode_ref
-    if isinstance(hint, type) and issubclass(hint, Enum):
-        return _choice_decoder({member.value: member for member in hint})
+        return _word_decoder("a tensor's name", lambda name: Ref(name) if _is_valid_ref(name) else None)
+    if hint is AxisName:
+        return _word_decoder("an axis", AxisName)
+    if origin is Literal or isinstance(hint, EnumType):
+        choices = {str(choice): choice for choice in arguments or hint}
+        return _word_decoder(f"one of {', '.join(choices)}", choices.get)
     return _union_decoder(arguments if origin in (UnionType, typing.Union) else (hint,))
 
 
-def _decode_ref(plain: Any) -> Ref:
-    if isinstance(plain, str) and is_valid_ref(plain):
-        return Ref(plain)
-    raise _wrong("a tensor's name", plain)
+def _word_decoder(expected: str, meaning: Callable[[str], Any]) -> Decoder:
+    """For a string that stands for something else. `meaning` gives None for a wrong one."""
 
+    def decode_word(plain: Any) -> Any:
+        if isinstance(plain, str) and (value := meaning(plain)) is not None:
+            return value
+        raise _wrong(expected, plain)
 
-def _decode_axis_name(plain: Any) -> AxisName:
-    if isinstance(plain, str):
-        return AxisName(plain)
-    raise _wrong("an axis", plain)
-
-
-def _choice_decoder(choices: dict[str, Any]) -> Decoder:
-    def decode_choice(plain: Any) -> Any:
-        if isinstance(plain, str) and plain in choices:
-            return choices[plain]
-        raise _wrong(f"one of {', '.join(choices)}", plain)
-
-    return decode_choice
+    return decode_word
 
 
 def _tuple_decoder(arguments: tuple[Any, ...]) -> Decoder:

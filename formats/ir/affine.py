@@ -10,28 +10,14 @@ from functools import cached_property
 from math import prod
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.errors import FormatError
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir import verifying
 from ocannlc.formats.ir.axes import LOOKUP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType, Number
-from ocannlc.formats.ir.functions import ACCUMULATE, MARKERS, Reduction, result_type
+from ocannlc.formats.ir.functions import ACCUMULATE, MARKERS, Reduction
 from ocannlc.formats.ir.index import Index, axes, extents_of, names_in
-from ocannlc.formats.ir.program import (
-    Port,
-    Role,
-    Shape,
-    TensorType,
-    Types,
-    Update,
-    Weight,
-    access_problem,
-    declare,
-    index_problem,
-    leaf_types,
-    verify_ports,
-    verify_updates,
-    verify_weights,
-)
+from ocannlc.formats.ir.program import Port, Role, Shape, TensorType, Types, Update, Weight, declare, leaf_types
+from ocannlc.formats.ir.verifying import blaming, require, type_of, verify_function, verify_indices
 
 MAX_STEPS = 200
 NO_FAULT = -(1 << 63)
@@ -342,53 +328,36 @@ def reads_other_cells(stage: Stage, tensor: Ref) -> bool:
     return any(load.index != own or number in per_term for number, load in loads)
 
 
-def _step_problem(step: Step, earlier: Body, extents: dict[AxisName, int], types: Types) -> str | None:
-    if problem := index_problem(indices(step), extents):
-        return problem
-    if not all(0 <= operand < len(earlier) for operand in inputs(step)):
-        return "a step uses one that does not come before it"
-    given = [earlier[operand].dtype for operand in inputs(step)]
-    found: DType | str
+def _verify_type(step: Step, given: list[DType], types: Types) -> None:
+    """`given` are the types of the step's `inputs`."""
     match step:
         case Const(dtype, value):
-            found = dtype if dtype.holds(value) else f"{value} is not a value of {dtype}"
-        case Load(tensor=tensor, index=index):
-            found = access_problem(tensor, index, extents, types) or types[tensor].dtype
-        case IndexValue():
-            found = DType.I64
-        case Within():
-            found = DType.BOOL if 0 <= step.extent < 1 << 62 else "a guard's extent is out of range"
-        case Position():
-            found = given[0] if step.extent > 0 and step.dtype is DType.I64 else "a position needs an extent"
-        case Apply(function="pair"):
-            found = DType.U32 if given == [DType.BF16] * 2 else "pair takes two bf16 operands"
+            require(dtype.holds(value), f"{value} is not a value of {dtype}")
+        case Load(dtype, tensor, index):
+            require(type_of(tensor, types, index).dtype is dtype, "a load has the type of its tensor")
+        case IndexValue(_, dtype):
+            require(dtype is DType.I64, "an index is an i64")
+        case Within(_, extent, dtype):
+            require(dtype is DType.BOOL and 0 <= extent < 1 << 62, "a guard is a bool, with an extent in range")
+        case Position(_, extent, dtype):
+            require(dtype is given[0] is DType.I64 and extent > 0, "a position needs an i64 and an extent")
+        case Apply(dtype, "pair"):
+            require(dtype is DType.U32 and given == [DType.BF16] * 2, "pair takes two bf16 operands")
         case Apply(dtype, function):
-            found = (
-                f"{function} is not part of this stage" if function in MARKERS else result_type(function, given, dtype)
-            )
-        case Reduce() | Dot() | Scatter():
-            found = _total_type(step, given[: len(step.operands)])
-    return None if found is step.dtype else found if isinstance(found, str) else f"a step gives {found}"
+            require(function not in MARKERS, f"{function} is not part of this stage")
+            verify_function(function, given, dtype)
+        case Dot(dtype, pairs=True):
+            require(dtype is DType.F32 and given[:2] == [DType.U32] * 2, "a dot of pairs takes two u32 operands")
+        case Dot(DType.F16):
+            require(given[:2] == [DType.F16] * 2, "a dot in f16 takes two f16 operands")
+        case Dot(dtype):
+            verify_function("add", given[:2], dtype)
+        case Reduce(dtype, reduction) | Scatter(dtype, reduction):
+            verify_function(ACCUMULATE[reduction], given[:1] * 2, dtype)
 
 
-def _total_type(step: Reducing, operands: list[DType]) -> DType | str:
-    """The type of a reduction's total, or why it has none."""
-    declare({}, Ref("a reduction"), step.dtype, step.extents)
-    if not step.extents or prod(step.extents) < 1:
-        return "a reduction needs at least one term"
-    if not isinstance(step, Scatter) and step.lanes not in (1, VIRTUAL_LANES):
-        return f"a reduction has 1 or {VIRTUAL_LANES} lanes"
-    if isinstance(step, Reduce) and step.reduction == "last":
-        return "a scatter needs both `into` and `onto`"
-    if not isinstance(step, Dot):
-        return result_type(ACCUMULATE[step.reduction], operands * 2, step.dtype)
-    if step.pairs:
-        return DType.F32 if operands == [DType.U32] * 2 else "a dot of pairs takes two u32 operands"
-    return DType.F16 if operands == [DType.F16] * 2 else result_type("add", operands, step.dtype)
-
-
-def _scatter_problem(stage: Stage, scatter: Scatter) -> str | None:
-    position, varies = stage.body[scatter.into], dependencies(stage.body)
+def _verify_scatter(stage: Stage, scatter: Scatter) -> None:
+    position, varies = stage.body[scatter.into], stage.varies
     valid = (
         stage.scatters
         and stage.body[scatter.onto].dtype is scatter.dtype
@@ -397,61 +366,53 @@ def _scatter_problem(stage: Stage, scatter: Scatter) -> str | None:
         and RESULT.axis(0) not in varies[scatter.term] | varies[scatter.into]
         and not any(name.is_reduced for name in varies[scatter.onto])
     )
-    return None if valid else "a scatter is a last step of one operand, and only `onto` may use i0"
+    require(valid, "a scatter is a last step of one operand, and only `onto` may use i0")
 
 
-def _bounds_problem(stage: Stage, step: Reduce | Dot) -> str | None:
+def _verify_reduction(stage: Stage, step: Reducing) -> None:
+    declare({}, Ref("a reduction"), step.dtype, step.extents)
+    require(step.extents and prod(step.extents) >= 1, "a reduction needs at least one term")
+    if isinstance(step, Scatter):
+        return _verify_scatter(stage, step)
+    require(step.lanes in (1, VIRTUAL_LANES), f"a reduction has 1 or {VIRTUAL_LANES} lanes")
+    require(step.reduction != "last", "a scatter needs both `into` and `onto`")
+    require(not any(name.is_lookup for name in names_in(indices(step))), "a limit or a span uses only plain axes")
     if limit := step.limit:
-        varies = dependencies(stage.body)[limit.bound] or any(name.is_lookup for name in limit.index.names())
-        if varies or stage.body[limit.bound].dtype is not DType.I64:
-            return "a limit compares an index of plain axes with one i64"
-    if span := step.span:
-        ends = span.first, span.end
-        by_term = any(name.is_reduced for end in ends for name in dependencies(stage.body)[end])
-        looked_up = any(name.is_lookup for name in span.index.names())
-        if by_term or looked_up or any(stage.body[end].dtype is not DType.I64 for end in ends):
-            return "a span is an index of plain axes, between two i64 values that are the same for every term"
-        if step.reduction != "sum":
-            return "only a sum can have a span"
-    return None
+        is_one_number = stage.body[limit.bound].dtype is DType.I64 and not stage.varies[limit.bound]
+        require(is_one_number, "a limit compares an index of plain axes with one i64")
+    for end in (step.span.first, step.span.end) if step.span else ():
+        is_fixed = stage.body[end].dtype is DType.I64 and not any(name.is_reduced for name in stage.varies[end])
+        require(is_fixed, "a span is an index of plain axes, between two i64 values that are the same for every term")
+        require(step.reduction == "sum", "only a sum can have a span")
 
 
-def _problem(stage: Stage, types: Types) -> str | None:
-    if not 1 <= len(stage.body) <= MAX_STEPS:
-        return f"an expression has 1 to {MAX_STEPS} steps"
-    if sum(isinstance(step, Reducing) for step in stage.body) > 1:
-        return "an expression has at most one reduction"
-    extents = stage.extents
-    for position, step in enumerate(stage.body):
-        if problem := _step_problem(step, stage.body[:position], extents, types):
-            return problem
+def _verify_stage(stage: Stage, types: Types) -> None:
+    body, extents = stage.body, stage.extents
+    require(1 <= len(body) <= MAX_STEPS, f"an expression has 1 to {MAX_STEPS} steps")
+    require(sum(isinstance(step, Reducing) for step in body) <= 1, "an expression has at most one reduction")
+    for position, step in enumerate(body):
+        verify_indices(indices(step), extents)
+        used = inputs(step)
+        require(all(0 <= operand < position for operand in used), "a step uses one that does not come before it")
+        _verify_type(step, [body[operand].dtype for operand in used], types)
         if isinstance(step, Position):
             extents[LOOKUP.axis(position)] = step.extent
-    if reduce := stage.reduce:
-        problem = _scatter_problem(stage, reduce) if isinstance(reduce, Scatter) else _bounds_problem(stage, reduce)
-    return problem or _use_problem(stage)
-
-
-def _use_problem(stage: Stage) -> str | None:
-    if any(name.is_reduced for name in dependencies(stage.body)[-1]):
-        return "a reduced axis is used outside its reduction"
-    if len(reachable(stage.body, [len(stage.body) - 1])) != len(stage.body):
-        return "a step is never used"
-    return None
+    if stage.reduce:
+        _verify_reduction(stage, stage.reduce)
+        require(not any(name.is_reduced for name in stage.varies[-1]), "a reduced axis is used outside its reduction")
+    require(len(reachable(body, [len(body) - 1])) == len(body), "a step is never used")
 
 
 def verify(program: Affine) -> None:
-    verify_weights(program.weights, [entry.name for entry in program.entries])
+    verifying.verify_program(program.weights, program.entries)
     for entry in program.entries:
         types = leaf_types(program.weights, entry.inputs)
         for stage in entry.stages:
-            if problem := _problem(stage, types):
-                raise FormatError(f"{stage.name}: {problem}")
+            with blaming(stage.name):
+                _verify_stage(stage, types)
             declare(types, stage.name, stage.dtype, stage.shape)
-        verify_ports(entry.inputs, entry.outputs, types)
-        verify_updates(entry.updates, program.weights, types)
-        computed = {stage.name for stage in entry.stages}
-        if len(set(entry.results)) < len(entry.results) or not computed.issuperset(entry.results):
-            raise FormatError("each output, update and check must be a stage of its own")
-        if any(types[check.tensor] != TensorType(DType.I64, ()) for check in entry.checks):
-            raise FormatError("a check must be a scalar i64")
+        verifying.verify_interface(entry, program.weights, types)
+        own_stages = {stage.name for stage in entry.stages}.intersection(entry.results)
+        require(len(own_stages) == len(entry.results), "each output, update and check must be a stage of its own")
+        for check in entry.checks:
+            require(types[check.tensor] == TensorType(DType.I64, ()), "a check must be a scalar i64")

@@ -2,31 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeGuard
 
-from ocannlc.formats.ir.affine import (
-    Apply,
-    Body,
-    Const,
-    Dot,
-    IndexValue,
-    Limit,
-    Load,
-    Position,
-    Reduce,
-    Scatter,
-    Span,
-    Step,
-    Within,
-    inputs,
-    reachable,
-)
+from ocannlc.formats.ir import affine
+from ocannlc.formats.ir.affine import Apply, Body, Const, Dot, Load, Position, Reduce, Scatter, Step, Within, inputs
 from ocannlc.formats.ir.axes import LOOKUP, AxisName
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import COMPARISONS
 from ocannlc.formats.ir.index import Index, axis
 
 Guard = tuple[Index, int]
+Rewrite = Callable[[int, Step], int | None]
+"""Takes a step's position in its body and its copy, and may give a step that stands in for it."""
 
 
 def _rewired(step: Step, moved: Mapping[int, int], axes: Mapping[AxisName, Index]) -> Step:
@@ -35,7 +21,7 @@ def _rewired(step: Step, moved: Mapping[int, int], axes: Mapping[AxisName, Index
             return step
         case Load():
             return step.at(axes) if axes else step
-        case IndexValue() | Within():
+        case affine.IndexValue() | Within():
             return replace(step, index=step.index.substitute(axes))
         case Position(operand, extent):
             return Position(moved[operand], extent)
@@ -44,8 +30,8 @@ def _rewired(step: Step, moved: Mapping[int, int], axes: Mapping[AxisName, Index
         case Scatter():
             return replace(step, term=moved[step.term], into=moved[step.into], onto=moved[step.onto])
         case Reduce(limit=limit, span=span) | Dot(limit=limit, span=span):
-            limit = limit and Limit(limit.index.substitute(axes), moved[limit.bound])
-            span = span and Span(span.index.substitute(axes), moved[span.first], moved[span.end])
+            limit = limit and affine.Limit(limit.index.substitute(axes), moved[limit.bound])
+            span = span and affine.Span(span.index.substitute(axes), moved[span.first], moved[span.end])
             if isinstance(step, Reduce):
                 return replace(step, term=moved[step.term], limit=limit, span=span)
             left, right = step.operands
@@ -91,32 +77,24 @@ class BodyBuilder:
         """Make a step stand for another, even a later one. `finish` puts them in order."""
         self.steps[position] = Apply(self.steps[value].dtype, "cast", (value,))
 
-    def _is_alias(self, step: Step) -> TypeGuard[Apply]:
-        is_cast = isinstance(step, Apply) and step.function == "cast"
-        return is_cast and self.steps[inputs(step)[0]].dtype is step.dtype
-
     def copy(
         self,
         body: Sequence[Step],
         axes: Mapping[AxisName, Index],
-        rewrite: Callable[[int, Step], int | None] = lambda position, step: None,
+        rewrite: Rewrite = lambda position, step: None,
         root: int | None = None,
     ) -> int:
-        """Add another body with its axes substituted. `rewrite` may supply a step's replacement."""
-        order = range(len(body)) if root is None else reachable(body, [root])
+        """Add another body with its axes substituted. With a `root`, only what that step needs is added."""
+        order = range(len(body)) if root is None else affine.reachable(body, [root])
         return self._copy(body, order, dict(axes), rewrite)
 
-    def _copy(
-        self,
-        body: Sequence[Step],
-        order: Sequence[int],
-        axes: dict[AxisName, Index],
-        rewrite: Callable[[int, Step], int | None],
-    ) -> int:
+    def _copy(self, body: Sequence[Step], order: Sequence[int], axes: dict[AxisName, Index], rewrite: Rewrite) -> int:
         moved: dict[int, int] = {}
         for position in order:
             step = _rewired(body[position], moved, axes)
-            replacement = step.operands[0] if self._is_alias(step) else rewrite(position, step)
+            is_cast = isinstance(step, Apply) and step.function == "cast"
+            is_alias = is_cast and self.steps[inputs(step)[0]].dtype is step.dtype
+            replacement = inputs(step)[0] if is_alias else rewrite(position, step)
             moved[position] = self.add(step) if replacement is None else replacement
             if isinstance(step, Position):
                 axes[LOOKUP.axis(position)] = axis(LOOKUP.axis(moved[position]), step.extent)

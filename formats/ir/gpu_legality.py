@@ -3,11 +3,7 @@
 from math import gcd, prod
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.affine import (
-    Dot,
-    Stage,
-    dependencies,
-)
+from ocannlc.formats.ir.affine import Dot, Stage
 from ocannlc.formats.ir.axes import REDUCED
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
@@ -53,7 +49,7 @@ def sides(stage: Stage, tiling: Tiling) -> tuple[int, int] | None:
     """The operand that is the same for every column, and the one that is the same for every row."""
     if not stage.dot:
         return None
-    varies, (one, other) = dependencies(stage.body), stage.dot.operands
+    varies, (one, other) = stage.varies, stage.dot.operands
     for first, second in ((one, other), (other, one)):
         if varies[first].isdisjoint(tiling.across) and varies[second].isdisjoint(tiling.down):
             return first, second

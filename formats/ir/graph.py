@@ -5,9 +5,9 @@ ones, which state their result's sizes, put every axis in the output row, and br
 """
 
 import typing
+from collections.abc import Iterable
 
 from ocannlc.formats.codec.records import Ref, parts
-from ocannlc.formats.errors import FormatError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.data import Data
 from ocannlc.formats.ir.dtypes import DType
@@ -16,6 +16,7 @@ from ocannlc.formats.ir.program import Update
 from ocannlc.formats.ir.rows import Row
 from ocannlc.formats.ir.sizes import CALCULATIONS, Calc, Captured, Size
 from ocannlc.formats.ir.spec import check_spec, parse_spec
+from ocannlc.formats.ir.verifying import blaming, refuse, require
 
 
 @frozen
@@ -277,53 +278,56 @@ def check_einsum(einsum: Einsum) -> str | None:
     if einsum.limit and (einsum.call in (*_LOOKUPS, "concat") or count > 2):
         return "only a reduction of one or two operands takes a limit"
     spec = check_spec(einsum.spec, count, concat=einsum.call == "concat")
-    wanted = [name for name, _ in einsum.dims] + (
-        [einsum.along] if einsum.along or einsum.limit or einsum.call in _LOOKUPS else []
-    )
-    for name in wanted:
-        if name not in spec.labels | spec.variables:
+    along = [einsum.along] if einsum.along or einsum.call in _LOOKUPS else []
+    for name in (*dict(einsum.dims), *along):
+        if name not in spec.names:
             return f"the spec {einsum.spec!r} has no label {name!r}"
     return None
 
 
-def _problem(node: Node, earlier: dict[Ref, Node]) -> str | None:
-    if node.name in earlier:
-        return "it is defined twice"
+def naming_problem(nodes: Iterable[Node]) -> str | None:
+    """Says where two inputs, or two parameters, have one name."""
+    claimed: dict[tuple[str, str], Node] = {}
+    for node in nodes:
+        if isinstance(leaf := node.operation, Input | Param) and leaf.name is not None:
+            kind = "inputs" if isinstance(leaf, Input) else "parameters"
+            if (first := claimed.setdefault((kind, leaf.name), node)) is not node:
+                return f"two {kind} are named {leaf.name!r}, at {first.origin.place} and {node.origin.place}"
+    return None
+
+
+def _verify_node(node: Node, earlier: dict[Ref, Node]) -> None:
+    require(node.name not in earlier, "it is defined twice")
     operation = node.operation
     for part in parts(operation):
-        if isinstance(part, Ref) and part not in earlier:
-            return f"{part} is not defined before it"
-        if isinstance(part, Calc) and part.function not in CALCULATIONS:
-            return f"sizes have no function {part.function!r}"
-        if isinstance(part, Captured) and part.tensor in earlier:
+        if isinstance(part, Ref):
+            require(part in earlier, f"{part} is not defined before it")
+        elif isinstance(part, Calc):
+            require(part.function in CALCULATIONS, f"sizes have no function {part.function!r}")
+        elif isinstance(part, Captured) and part.tensor in earlier:
             maker = earlier[part.tensor].operation
-            spec = parse_spec(maker.spec) if isinstance(maker, Einsum) else None
-            if spec is None or part.label not in spec.labels | spec.variables:
-                return f"{part.tensor} was not made by a spec with the label {part.label!r}"
-    if isinstance(operation, Einsum) and (problem := check_einsum(operation)):
-        return problem
-    if isinstance(operation, Param) and operation.storage and not (operation.storage.is_float and node.dtype.is_float):
-        return "only a float can be stored as another type, which must be a float too"
-    if isinstance(operation, Contract | Concat) and not operation.operands:
-        return "it has no operands"
-    return type_problem(operation, node.dtype, [earlier[name].dtype for name in operands(operation)])
+            has_label = isinstance(maker, Einsum) and part.label in parse_spec(maker.spec).names
+            require(has_label, f"{part.tensor} was not made by a spec with the label {part.label!r}")
+    match operation:
+        case Einsum():
+            refuse(check_einsum(operation))
+        case Param(storage=DType() as storage):
+            require(storage.is_float and node.dtype.is_float, "only a float can be stored as another type of float")
+        case Contract() | Concat():
+            require(operation.operands, "it has no operands")
+    refuse(type_problem(operation, node.dtype, [earlier[name].dtype for name in operands(operation)]))
 
 
 def verify(graph: Graph) -> None:
+    refuse(naming_problem(graph.nodes))
     nodes: dict[Ref, Node] = {}
-    claimed: dict[tuple[type, str], Node] = {}
     for node in graph.nodes:
-        if isinstance(leaf := node.operation, Input | Param) and leaf.name is not None:
-            first = claimed.setdefault((type(leaf), leaf.name), node)
-            if first is not node:
-                raise FormatError(f"{node.name}: {first.name} already has the name {leaf.name!r}")
-        if problem := _problem(node, nodes):
-            raise FormatError(f"{node.name}: {problem}")
+        with blaming(node.name):
+            _verify_node(node, nodes)
         nodes[node.name] = node
     for name, tensor in graph.outputs:
-        if tensor not in nodes:
-            raise FormatError(f"output {name!r}: {tensor} is not defined")
+        require(tensor in nodes, f"output {name!r}: {tensor} is not defined")
     for update in graph.updates:
         weight, value = nodes.get(update.weight), nodes.get(update.tensor)
-        if not (weight and value and isinstance(weight.operation, Param) and weight.dtype is value.dtype):
-            raise FormatError(f"{update.weight} must be a parameter with the type of {update.tensor}")
+        matches = weight and value and isinstance(weight.operation, Param) and weight.dtype is value.dtype
+        require(matches, f"{update.weight} must be a parameter with the type of {update.tensor}")

@@ -5,32 +5,25 @@ from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import pairwise
 from math import prod
+from operator import attrgetter
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import FormatError
-from ocannlc.formats.ir import affine, gpu_legality
+from ocannlc.formats.ir import affine, gpu_legality, scheduled
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.axes import REDUCED
 from ocannlc.formats.ir.gpu import Gpu
 from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.program import MAX_CELLS
-from ocannlc.formats.ir.scheduled import (
-    ALIGNMENT,
-    Entry,
-    Kernel,
-    Nest,
-    Scheduled,
-    Target,
-    Tiling,
-    followed_axes,
-    lanes_of,
-    lifetimes,
-    without_schedule,
-)
+from ocannlc.formats.ir.scheduled import ALIGNMENT, Entry, Kernel, Nest, Scheduled, Target, Tiling, followed_axes
+from ocannlc.formats.ir.verifying import blaming, refuse, require
 from ocannlc.formats.targets.machine import LEVELS, Cpu
 
 MAX_TILE = 64
 MAX_TASKS = 1 << 30
+
+Homes = dict[Ref, tuple[Kernel, Nest]]
+"""Where each earlier stage is computed."""
 
 
 def _has_condition(stage: Stage) -> bool:
@@ -72,82 +65,64 @@ def order_problem(stage: Stage, tiling: Tiling, cpu: Cpu) -> str | None:
     if stage.virtual_lanes == 1:
         dealt = prod(stage.extents[name] for name in along) > 1
         return "its terms are taken one after another, so lanes cannot run along them" if dealt else None
-    last, vectors = REDUCED.axis(len(reduce.extents) - 1), stage.virtual_lanes // lanes_of(stage, cpu)
+    last, vectors = REDUCED.axis(len(reduce.extents) - 1), stage.virtual_lanes // scheduled.lanes_of(stage, cpu)
     if (along, tiling.vectors) != ([last], vectors):
         return f"its terms are dealt to {stage.virtual_lanes} lanes, so {vectors} vectors must run along {last}"
     return None
 
 
-def _arithmetic_problem(stage: Stage, cpu: Cpu) -> str | None:
-    if (dot := stage.dot) and dot.arithmetic.is_narrow:
-        return None if cpu.multiplies(dot.arithmetic) else f"the processor has no {dot.arithmetic} arithmetic"
-    return None
-
-
-def _target_problem(kernel: Kernel, nest: Nest, target: Target) -> str | None:
+def _verify_target(kernel: Kernel, nest: Nest, target: Target) -> None:
     if isinstance(target, Gpu):
-        return gpu_legality.nest_problem(kernel, nest, target)
-    return "only a GPU has blocks" if nest.blocking or kernel.threads else _arithmetic_problem(nest.stage, target)
+        return refuse(gpu_legality.nest_problem(kernel, nest, target))
+    require(not nest.blocking and not kernel.threads, "only a GPU has blocks")
+    if (dot := nest.stage.dot) and dot.arithmetic.is_narrow:
+        require(target.multiplies(dot.arithmetic), f"the processor has no {dot.arithmetic} arithmetic")
 
 
-def _sharing_problem(kernel: Kernel, nest: Nest, homes: dict[Ref, tuple[Kernel, Nest]]) -> str | None:
+def _verify_sharing(kernel: Kernel, nest: Nest, homes: Homes) -> None:
     """A task may read only its own tile of what its kernel computes."""
-    shape = nest.stage.shape
-    if len(set(nest.bound)) != len(kernel.grid) or len(nest.bound) != len(kernel.grid):
-        return "it must bind a different axis to each axis of the grid"
-    if nest.stage.scatters and 0 in nest.bound:
-        return "tasks cannot share out the axis that a scatter's positions choose"
-    for bound, (extent, tile) in zip(nest.bound, kernel.grid, strict=True):
-        if not 0 <= bound < len(shape) or shape[bound] != extent or not 1 <= tile < extent:
-            return f"its axis {bound} does not match the grid's ({extent}, {tile})"
-    for load in nest.stage.loads:
-        if load.tensor not in homes:
-            continue
-        home, producer = homes[load.tensor]
-        if home is kernel and followed_axes(load, producer.bound) != nest.bound:
-            return f"it reads {load.tensor} outside the tile of its task"
-        if home is not kernel and producer.storage.space == "scratch":
-            return f"it reads {load.tensor}, which is another kernel's scratch"
-    return None
+    shape, bound = nest.stage.shape, nest.bound
+    require(len(set(bound)) == len(bound) == len(kernel.grid), "it must bind a different axis to each axis of the grid")
+    require(not nest.stage.scatters or 0 not in bound, "tasks cannot share out a scatter's first axis")
+    for axis, (extent, tile) in zip(bound, kernel.grid, strict=True):
+        matches = 0 <= axis < len(shape) and shape[axis] == extent and 1 <= tile < extent
+        require(matches, f"its axis {axis} does not match the grid's ({extent}, {tile})")
+    for name, load in ((load.tensor, load) for load in nest.stage.loads if load.tensor in homes):
+        home, producer = homes[name]
+        if home is kernel:
+            require(followed_axes(load, producer.bound) == bound, f"it reads {name} outside the tile of its task")
+        else:
+            require(producer.storage.space != "scratch", f"it reads {name}, which is another kernel's scratch")
 
 
-def _storage_problem(kernel: Kernel, nest: Nest, outputs: set[Ref], updates: set[Ref], checks: set[Ref]) -> str | None:
-    storage, stage = nest.storage, nest.stage
-    if not storage.layout.fits(stage.shape):
-        return "its layout does not fit its shape"
-    if not 0 <= storage.offset < MAX_CELLS or storage.offset % ALIGNMENT:
-        return f"its offset must be a multiple of {ALIGNMENT}"
-    if (storage.space == "output") != (stage.name in outputs):
-        return "the outputs, and nothing else, are kept in the output space"
-    if storage.space == "output" and storage.layout != row_major(len(stage.shape)):
-        return "an output must be row-major"
-    if storage.space != "arena" and stage.name in checks:
-        return "a check must be kept in the arena"
-    if (storage.space == "weight") != (stage.name in updates):
-        return "the updates, and nothing else, are kept in the weight space"
-    if storage.space != "scratch" and (storage.space == "constant") != kernel.setup:
-        return "setup kernels, and no others, write constants"
-    return None
+def _verify_storage(kernel: Kernel, nest: Nest, outputs: set[Ref], updates: set[Ref], checks: set[Ref]) -> None:
+    name, shape = nest.stage.name, nest.stage.shape
+    space, layout, offset = nest.storage.space, nest.storage.layout, nest.storage.offset
+    require(layout.fits(shape), "its layout does not fit its shape")
+    require(0 <= offset < MAX_CELLS and offset % ALIGNMENT == 0, f"its offset must be a multiple of {ALIGNMENT}")
+    require((space == "output") == (name in outputs), "the outputs, and nothing else, are kept in the output space")
+    require(space != "output" or layout == row_major(len(shape)), "an output must be row-major")
+    require(space == "arena" or name not in checks, "a check must be kept in the arena")
+    require((space == "weight") == (name in updates), "the updates, and nothing else, are kept in the weight space")
+    require(space == "scratch" or (space == "constant") == kernel.setup, "setup kernels, and only they, set constants")
 
 
-def _overwriting_problem(kernel: Kernel, nest: Nest, homes: dict[Ref, tuple[Kernel, Nest]]) -> str | None:
-    """A stage that is stored over another must fit it exactly, and change no cell that is still to be read."""
-    stage, storage, name = nest.stage, nest.storage, nest.storage.over
-    if name is None:
-        return None
-    base = homes[name][1] if any(load.tensor == name for load in stage.loads) and name in homes else None
-    if not base or storage.space in ("output", "weight") or nest.blocking or stage.scatters:
-        return f"on a CPU, a stage that is no result may be stored over one that it reads; {name} does not qualify"
-    if (base.stage.type, base.storage) != (stage.type, replace(storage, over=None)):
-        return f"it is stored over {name}, and so must have its type, space, layout and offset"
+def _verify_overwriting(kernel: Kernel, nest: Nest, name: Ref, homes: Homes) -> None:
+    """A stage that is stored over the one of this name must fit it exactly, and change no cell that is still needed."""
+    stage, storage = nest.stage, nest.storage
+    reads_it = name in homes and any(load.tensor == name for load in stage.loads)
+    allowed = reads_it and storage.space not in ("output", "weight") and not nest.blocking and not stage.scatters
+    require(allowed, f"on a CPU, a temporary may be stored over a stage that it reads; {name} does not qualify")
+    _, base = homes[name]
+    fits = base.stage.type == stage.type and base.storage == replace(storage, over=None)
+    require(fits, f"it is stored over {name}, and so must have its type, space, layout and offset")
     loads = ((reader, load) for reader in kernel.nests for load in reader.stage.loads if load.tensor == name)
     if affine.reads_other_cells(stage, name) or any(followed_axes(x, nest.bound) != r.bound for r, x in loads):
-        return f"it overwrites cells of {name} that are still to be read"
-    return None
+        raise FormatError(f"it overwrites cells of {name} that are still to be read")
 
 
 def _verify_disjoint(entry: Entry, space: str) -> None:
-    spans = lifetimes(entry)
+    spans = scheduled.lifetimes(entry)
     blocks = sorted(
         (*spans[nest.stage.name], nest.storage.offset, size, nest.stage.name)
         for kernel, nest in entry.nests()
@@ -174,8 +149,7 @@ def _verify_updates(entry: Entry, layouts: dict[Ref, Layout]) -> None:
     overwritten: set[Ref] = set()
     for kernel in entry.kernels:
         writers = {targets[nest.stage.name]: nest for nest in kernel.nests if nest.stage.name in targets}
-        if writers and unchecked:
-            raise FormatError(f"{kernel.name} updates a weight before every check has passed")
+        require(not writers or not unchecked, f"{kernel.name} updates a weight before every check has passed")
         for nest in kernel.nests:
             stage, weight = nest.stage, targets.get(nest.stage.name)
             if weight and nest.storage.layout != layouts[weight]:
@@ -191,75 +165,64 @@ def _verify_updates(entry: Entry, layouts: dict[Ref, Layout]) -> None:
 
 
 def _verify_entry(entry: Entry, state: set[Ref], target: Target) -> None:
-    homes: dict[Ref, tuple[Kernel, Nest]] = {}
+    homes: Homes = {}
     overwritten: set[Ref | None] = set()
     varying = state | {port.tensor for port in entry.inputs}
     outputs, updates, checks = ({r.tensor for r in group} for group in (entry.outputs, entry.updates, entry.checks))
     for kernel, nest in entry.nests():
-        problem = (
-            tiling_problem(nest.stage, nest.tiling)
-            or _target_problem(kernel, nest, target)
-            or _sharing_problem(kernel, nest, homes)
-            or _storage_problem(kernel, nest, outputs, updates, checks)
-            or _overwriting_problem(kernel, nest, homes)
-        )
-        if lost := [load.tensor for load in nest.stage.loads if load.tensor in overwritten]:
-            problem = f"it reads {lost[0]}, which has been overwritten"
-        if kernel.setup and any(load.tensor in varying for load in nest.stage.loads):
-            problem = "a setup kernel may read only constants, and weights that no call updates"
-        if problem:
-            raise FormatError(f"{nest.stage.name}: {problem}")
+        with blaming(nest.stage.name):
+            for name in (load.tensor for load in nest.stage.loads):
+                require(name not in overwritten, f"it reads {name}, which has been overwritten")
+                if kernel.setup:
+                    require(name not in varying, "a setup kernel may read only constants, and weights that stay fixed")
+            refuse(tiling_problem(nest.stage, nest.tiling))
+            _verify_target(kernel, nest, target)
+            _verify_sharing(kernel, nest, homes)
+            _verify_storage(kernel, nest, outputs, updates, checks)
+            if nest.storage.over:
+                _verify_overwriting(kernel, nest, nest.storage.over, homes)
         homes[nest.stage.name] = kernel, nest
         overwritten.add(nest.storage.over)
         if not kernel.setup:
             varying.add(nest.stage.name)
-    if any(not kernel.nests or kernel.tasks > MAX_TASKS for kernel in entry.kernels):
-        raise FormatError("a kernel has at least one nest and at most 2^30 tasks")
     for kernel in entry.kernels:
-        if isinstance(target, Gpu) and (needed := gpu_legality.shared_bytes(kernel)) > target.shared_bytes:
-            raise FormatError(
-                f"{kernel.name} needs {needed} bytes of shared memory, and a block has {target.shared_bytes}"
-            )
-    if any(later.setup and not earlier.setup for earlier, later in pairwise(entry.kernels)):
-        raise FormatError("setup kernels come first")
+        require(kernel.nests and kernel.tasks <= MAX_TASKS, "a kernel has at least one nest and at most 2^30 tasks")
+        if isinstance(target, Gpu):
+            needed, available = gpu_legality.shared_bytes(kernel), target.shared_bytes
+            require(needed <= available, f"{kernel.name} needs {needed} bytes of shared memory, and has {available}")
+    require(all(one.setup or not later.setup for one, later in pairwise(entry.kernels)), "setup kernels come first")
     for space in ("arena", "scratch", "constant"):
         _verify_disjoint(entry, space)
 
 
 def _verify_cpu(cpu: Cpu) -> None:
-    described = (cpu.architecture, cpu.features, cpu.vector_bytes, cpu.has_fma)
     known = (level.with_extensions(cpu.features) for level in LEVELS.values())
-    if described not in [(c.architecture, c.features, c.vector_bytes, c.has_fma) for c in known]:
-        raise FormatError(f"the processor is none of {', '.join(LEVELS)}")
-    if not cpu.tune.replace("-", "_").replace(".", "_").isidentifier():
-        raise FormatError("the processor's name is not valid")
+    essentials = attrgetter("architecture", "features", "vector_bytes", "has_fma")
+    require(essentials(cpu) in map(essentials, known), f"the processor is none of {', '.join(LEVELS)}")
+    require(cpu.tune.replace("-", "_").replace(".", "_").isidentifier(), "the processor's name is not valid")
 
 
 def verify(program: Scheduled) -> None:
-    affine.verify(without_schedule(program))
+    affine.verify(scheduled.without_schedule(program))
     if isinstance(program.target, Cpu):
         _verify_cpu(program.target)
-    if program.threads < 1:
-        raise FormatError("the number of threads is not valid")
-    fitting = [layout.fits(w.shape) for w, layout in zip(program.weights, program.layouts, strict=False)]
-    if len(program.layouts) != len(program.weights) or not all(fitting):
-        raise FormatError("each weight needs a layout that fits its shape")
-    if any(layout.is_padded for layout in program.layouts):
-        raise FormatError("a weight has no margins or multiple")
+    require(program.threads >= 1, "the number of threads is not valid")
+    require(len(program.layouts) == len(program.weights), "each weight needs a layout")
+    layouts = {weight.tensor: layout for weight, layout in zip(program.weights, program.layouts, strict=True)}
+    require(all(layouts[w.tensor].fits(w.shape) for w in program.weights), "each weight needs a layout that fits")
+    require(not any(layout.is_padded for layout in program.layouts), "a weight has no margins or multiple")
     state = {update.weight for entry in program.entries for update in entry.updates}
     for entry in program.entries:
         _verify_entry(entry, state, program.target)
-        _verify_updates(entry, {w.tensor: x for w, x in zip(program.weights, program.layouts, strict=True)})
+        _verify_updates(entry, layouts)
 
 
 def verify_order(program: Scheduled) -> None:
     """What `numerics.reorder: false` asks on top of `verify`."""
-    for entry in program.entries:
-        for _, nest in entry.nests():
-            if isinstance(program.target, Cpu):
-                problem = order_problem(nest.stage, nest.tiling, program.target)
-            else:
-                assert nest.blocking
-                problem = gpu_legality.order_problem(nest.stage, nest.tiling, nest.blocking)
-            if problem:
-                raise FormatError(f"{nest.stage.name}: numerics.reorder is false, and {problem}")
+    for nest in (nest for entry in program.entries for _, nest in entry.nests()):
+        if isinstance(program.target, Cpu):
+            problem = order_problem(nest.stage, nest.tiling, program.target)
+        else:
+            assert nest.blocking
+            problem = gpu_legality.order_problem(nest.stage, nest.tiling, nest.blocking)
+        require(not problem, f"{nest.stage.name}: numerics.reorder is false, and {problem}")

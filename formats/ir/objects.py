@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import Literal
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.errors import FormatError, UnsupportedError
+from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.affine import Affine
@@ -19,6 +19,7 @@ from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.program import AnyEntry, Shape
 from ocannlc.formats.ir.scheduled import KernelInfo, Search, Target
 from ocannlc.formats.ir.shaped import Shaped
+from ocannlc.formats.ir.verifying import require
 from ocannlc.formats.targets.machine import Cpu
 
 WORDS_PER_LINE = 16
@@ -95,9 +96,9 @@ class Plan:
     launches: tuple[Launch, ...] = ()
 
     def transient_bytes(self, threads: int) -> int:
-        """That of the scheduled entry that it was made from."""
-        busy = 0 if self.launches else threads if any(kernel.tasks > 1 for kernel in self.kernels) else 1
-        return self.arena_bytes + busy * self.scratch_bytes
+        """The arena, and the scratch of each thread that has work. A GPU's scratch is its shared memory."""
+        busy = threads if any(kernel.tasks > 1 for kernel in self.kernels) else 1
+        return self.arena_bytes if self.launches else self.arena_bytes + busy * self.scratch_bytes
 
 
 @frozen
@@ -140,8 +141,7 @@ def _verify_kept(plan: Plan, entry: AnyEntry) -> None:
             placed = _lies_within(kept.place, kept.dtype, kept.shape, spaces[kept.space])
         else:
             placed = (kept.space, kept.target) in targets
-        if not (placed and 0 <= kept.kernel < len(plan.kernels)):
-            raise FormatError(f"the plan keeps {kept.name} in a place that does not exist")
+        require(placed and 0 <= kept.kernel < len(plan.kernels), f"{kept.name} is kept in a place that does not exist")
 
 
 def verify(program: Object) -> None:
@@ -149,13 +149,10 @@ def verify(program: Object) -> None:
         shaped.verify(program.source)
     else:
         affine.verify(program.source)
-    weights = program.source.weights
-    if len(program.plans) != len(program.source.entries) or len(program.placements) != len(weights):
-        raise FormatError("each entry needs a plan, and each weight a place")
-    for weight, place in zip(weights, program.placements, strict=True):
-        if not place.layout.fits(weight.shape) or place.layout.is_padded:
-            raise FormatError(f"the layout of {weight.tensor} does not fit its shape")
-        if not _lies_within(place, weight.dtype, weight.shape, program.weight_bytes):
-            raise FormatError(f"{weight.tensor} lies outside the object's weights")
+    require(len(program.plans) == len(program.source.entries), "each entry needs a plan")
+    require(len(program.placements) == len(program.source.weights), "each weight needs a place")
+    for weight, place in zip(program.source.weights, program.placements, strict=True):
+        placed = not place.layout.is_padded and _lies_within(place, weight.dtype, weight.shape, program.weight_bytes)
+        require(placed, f"the layout of {weight.tensor} does not fit its shape, or lies outside the object's weights")
     for number, plan in enumerate(program.plans):
         _verify_kept(plan, program.source.entries[number])

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.errors import listed
 from ocannlc.formats.ir.program import TRAINING_PREFIX, Weight
 from ocannlc.formats.terminal import printable
 
@@ -84,13 +85,8 @@ def by_tensor(groups: Iterable[Group]) -> Origins:
     return {name: place for place, names in groups for name in names}
 
 
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(names[:_MOST_LISTED]) + more
-
-
 def origin_text(origins: Sequence[str], weights: Sequence[str]) -> str:
     """One line that says which part of the model a kernel is."""
     parts = {"from": origins, "weights": weights}
-    text = "; ".join(f"{word} {listed(names)}" for word, names in parts.items() if names)
+    text = "; ".join(f"{word} {listed(names, _MOST_LISTED)}" for word, names in parts.items() if names)
     return printable(text).replace("\n", " ")

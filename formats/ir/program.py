@@ -1,6 +1,6 @@
 """What every stage after `shapes` says about a program's inputs, outputs and weights."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from enum import StrEnum
 from math import prod
@@ -9,10 +9,8 @@ from typing import Protocol
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import FormatError, InputError, UnsupportedError
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.axes import AxisName
-from ocannlc.formats.ir.data import Data, Inline
+from ocannlc.formats.ir.data import Data
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.index import Axis, Index
 
 MAX_RANK = 24
 MAX_CELLS = 1 << 40
@@ -154,72 +152,3 @@ def leaf_types(weights: Iterable[Weight], inputs: Iterable[Port]) -> Types:
     for leaf in leaves:
         declare(types, leaf.tensor, leaf.dtype, leaf.shape)
     return types
-
-
-def _verify_distinct(kind: str, names: Iterable[str | None]) -> None:
-    seen = set()
-    for name in names:
-        if name is not None and name in seen:
-            raise FormatError(f"two {kind} are named {name!r}")
-        seen.add(name)
-
-
-def verify_weights(weights: Sequence[Weight], entries: Sequence[str]) -> None:
-    if not entries:
-        raise FormatError("the program has no entry point")
-    _verify_distinct("entry points", entries)
-    _verify_distinct("weights", (weight.name for weight in weights))
-    scalars = {weight.tensor for weight in weights if (weight.dtype, weight.shape) == (DType.F32, ())}
-    for weight in weights:
-        if weight.scale and (weight.scale not in scalars or not weight.dtype.is_narrow):
-            raise FormatError(f"{weight.tensor} has a scale, so it must be narrow, and {weight.scale} a scalar f32")
-        if not all(dtype.is_float and weight.dtype.is_float for dtype in (weight.storage, weight.given_as) if dtype):
-            raise FormatError(f"{weight.tensor} changes its type, which only floats can")
-        expected = prod(weight.shape) * (weight.given_as or weight.dtype).size
-        if isinstance(weight.data, Inline) and len(weight.data.cells) != expected:
-            raise FormatError(f"{weight.tensor} holds {len(weight.data.cells)} bytes, not {expected}")
-
-
-def verify_ports(inputs: Sequence[Port], outputs: Sequence[Port], types: Types) -> None:
-    _verify_distinct("inputs", (port.name for port in inputs))
-    _verify_distinct("outputs", (port.name for port in outputs))
-    if not outputs:
-        raise FormatError("the program has no output")
-    for port in outputs:
-        declare({}, port.tensor, port.dtype, port.shape)
-        found = types.get(port.tensor)
-        if found is None or found.dtype is not port.dtype or found.cells != prod(port.shape):
-            raise FormatError(f"output {port.name!r} does not match its tensor {port.tensor}")
-
-
-def verify_updates(updates: Sequence[Update], weights: Sequence[Weight], types: Types) -> None:
-    unchanged = {weight.tensor for weight in weights if weight.name is not None}
-    for update in updates:
-        if update.weight not in unchanged or types[update.weight] != types.get(update.tensor):
-            raise FormatError(f"{update.weight} must be a weight like {update.tensor}, and updated only once")
-        unchanged.remove(update.weight)
-
-
-def index_problem(indices: Iterable[Index], extents: Mapping[AxisName, int]) -> str | None:
-    """Why these index expressions cannot stand where only those axes exist."""
-    for index in indices:
-        if (plain := index.sole_axis()) and extents.get(plain.name) == plain.extent > 1:
-            continue
-        for atom in index.atoms():
-            if isinstance(atom, Axis):
-                if extents.get(atom.name) != atom.extent or atom.extent < 2:
-                    return f"there is no axis {atom.name} of extent {atom.extent} here"
-            elif atom.by < 1:
-                return f"an index is divided by {atom.by}"
-        inner = [atom.of for atom in index.atoms() if not isinstance(atom, Axis)]
-        if any(abs(bound) > MAX_CELLS << 8 for part in (index, *inner) for bound in part.bounds()):
-            return f"the index {index} is too large"
-    return None
-
-
-def access_problem(tensor: Ref, index: Sequence[Index], extents: Mapping[AxisName, int], types: Types) -> str | None:
-    if tensor not in types:
-        return f"{tensor} is not defined before it"
-    if len(index) != len(types[tensor].shape):
-        return f"{tensor} has {len(types[tensor].shape)} axes, but {len(index)} subscripts"
-    return index_problem(index, extents)

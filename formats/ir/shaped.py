@@ -9,26 +9,13 @@ from typing import Literal
 from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir import verifying
 from ocannlc.formats.ir.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.dtypes import DType, Number
-from ocannlc.formats.ir.functions import ACCUMULATE, FUNCTIONS, Occasion, Reduction, result_type
+from ocannlc.formats.ir.functions import ACCUMULATE, FUNCTIONS, Occasion, Reduction
 from ocannlc.formats.ir.index import Index, extents_of
-from ocannlc.formats.ir.program import (
-    Port,
-    Role,
-    Shape,
-    TensorType,
-    Types,
-    Update,
-    Weight,
-    access_problem,
-    declare,
-    index_problem,
-    leaf_types,
-    verify_ports,
-    verify_updates,
-    verify_weights,
-)
+from ocannlc.formats.ir.program import Port, Role, Shape, TensorType, Types, Update, Weight, declare, leaf_types
+from ocannlc.formats.ir.verifying import blaming, require, type_of, verify_function, verify_indices
 
 
 @frozen
@@ -207,101 +194,78 @@ def range_fault(lookup: Gather | Scatter, extent: int) -> str:
     return f"the index {{}} is out of range: {lookup.origin} takes {lowest} to {extent - 1}"
 
 
-def _access_problem(node: Node, types: Types) -> str | None:
+def _verify_accesses(node: Node, types: Types) -> None:
     operation = node.operation
     loops = operation.loops if isinstance(operation, Contract | Scatter) else node.shape
     for access in accesses(operation):
-        extents = extents_of(RESULT, loops)
+        shape, extents = type_of(access.tensor, types, access.index).shape, extents_of(RESULT, loops)
         if isinstance(operation, Gather) and access is operation.table:
             extents[LOOKUP.axis(0)] = operation.extent
-        if wrong := access_problem(access.tensor, access.index, extents, types):
-            return wrong
-        shape = types[access.tensor].shape
-        if isinstance(operation, Contract) or 0 in extents.values():
-            continue
-        if not all(map(Index.is_within, access.index, shape)):
-            return f"it reads outside {access.tensor}"
-    return None
+        verify_indices(access.index, extents)
+        if not isinstance(operation, Contract) and 0 not in extents.values():
+            require(all(map(Index.is_within, access.index, shape)), f"it reads outside {access.tensor}")
 
 
-def _contract_problem(node: Node, contract: Contract) -> str | None:
+def _verify_contract(node: Node, contract: Contract) -> None:
     declare({}, node.name, node.dtype, tuple(min(extent, 1) for extent in contract.loops))
-    if wrong := index_problem(
-        (*contract.result, *([contract.limit.index] if contract.limit else ())), extents_of(RESULT, contract.loops)
-    ):
-        return wrong
-    if len(contract.result) != len(node.shape) or not 1 <= len(contract.operands) <= 2:
-        return "it needs one or two operands, and one subscript for each axis of its result"
+    limited = [contract.limit.index] if contract.limit else []
+    verify_indices([*contract.result, *limited], extents_of(RESULT, contract.loops))
+    require(len(contract.operands) in (1, 2), "it needs one or two operands")
+    require(len(contract.result) == len(node.shape), "it needs one subscript for each axis of its result")
+    require(contract.reduction != "last", "only a scatter can keep the last of its terms")
     functions: list[str] = [contract.combine] if len(contract.operands) == 2 else []
     functions += [ACCUMULATE[contract.reduction]] if prod(contract.loops) > prod(node.shape) else []
-    if contract.reduction == "last":
-        return "only a scatter can keep the last of its terms"
-    if any(node.dtype not in FUNCTIONS[function][1] for function in functions):
-        return f"{node.dtype} cannot be added or multiplied"
-    return None
+    for function in functions:
+        require(node.dtype in FUNCTIONS[function][1], f"{node.dtype} cannot be added or multiplied")
 
 
-def problem(node: Node, types: Types) -> str | None:
-    """Why a node is not valid after these tensors."""
-    operation = node.operation
-    for name in operands(operation):
-        if name not in types:
-            return f"{name} is not defined before it"
-    if wrong := _access_problem(node, types):
-        return wrong
-    given = [types[name] for name in operands(operation)]
-    match operation:
+def verify_node(node: Node, types: Types) -> None:
+    """`types` has the tensors that come before the node."""
+    dtype, shape = node.dtype, node.shape
+    given = [type_of(name, types) for name in operands(node.operation)]
+    _verify_accesses(node, types)
+    # A case takes out of `given` the operands that need not have the node's type.
+    match node.operation:
         case Constant(value):
-            return None if node.dtype.holds(value) else f"{value} is not a value of {node.dtype}"
-        case Iota():
-            return None
-        case Random(key):
-            scalars = all(step.dtype.is_integer and step.cells == 1 for step in given)
-            fits = node.dtype is DType.F32 and scalars and DType.U64.holds(key)
-            return None if fits else "random values are f32, with a 64-bit key and one integer as their step"
+            require(dtype.holds(value), f"{value} is not a value of {dtype}")
+        case Random(key, step):
+            require(dtype is DType.F32 and DType.U64.holds(key), "random values are f32, with a 64-bit key")
+            require(not step or (given[-1].dtype.is_integer and given.pop().cells == 1), "its step is one integer")
         case Pointwise(function):
-            found = result_type(function, [operand.dtype for operand in given], node.dtype)
-            return None if found is node.dtype else found if isinstance(found, str) else f"it gives {found}"
+            return verify_function(function, [operand.dtype for operand in given], dtype)
         case Gather(extent=extent):
-            if not given.pop().dtype.is_integer or extent < 0:
-                return "indices must be integers"
-        case Scatter(loops=loops):
-            declare({}, node.name, node.dtype, loops)
-            if not given.pop().dtype.is_integer or node.dtype not in FUNCTIONS[ACCUMULATE[operation.reduction]][1]:
-                return f"its indices must be integers, and its values must have a {operation.reduction}"
-            if not node.shape or node.shape[1:] != loops[: len(node.shape) - 1] or given[0].shape != node.shape:
-                return "it has the shape of its base, whose axes after the first are its leading loops"
+            require(given.pop().dtype.is_integer and extent >= 0, "indices must be integers")
+        case Scatter(loops=loops, reduction=reduction):
+            declare({}, node.name, dtype, loops)
+            require(given.pop().dtype.is_integer, "its indices must be integers")
+            verify_function(ACCUMULATE[reduction], [dtype, dtype], dtype)
+            fits = shape and shape == given[0].shape and shape[1:] == loops[: len(shape) - 1]
+            require(fits, "it has the shape of its base, whose axes after the first are its leading loops")
         case Require():
-            if given.pop() != TensorType(DType.BOOL, ()) or given[0].shape != node.shape:
-                return "it has the shape of its source, and its condition is one bool"
+            require(given.pop() == TensorType(DType.BOOL, ()), "its condition is one bool")
+            require(given[0].shape == shape, "it has the shape of its source")
         case Caveat():
-            if given[0].shape != node.shape:
-                return "it has the shape of its source"
-        case Contract(limit=limit):
-            if limit and not (given[-1].dtype.is_integer and given.pop().shape == ()):
-                return "its limit must be a scalar integer"
-            if wrong := _contract_problem(node, operation):
-                return wrong
+            require(given[0].shape == shape, "it has the shape of its source")
+        case Contract(limit=limit) as contract:
+            require(not limit or (given[-1].dtype.is_integer and not given.pop().shape), "a limit is a scalar integer")
+            _verify_contract(node, contract)
         case Reshape():
-            if given[0].cells != prod(node.shape):
-                return f"{given[0]} cannot be reshaped to {list(node.shape)}"
+            require(given[0].cells == prod(shape), f"{given[0]} cannot be reshaped to {list(shape)}")
         case Concat(axis=axis):
-            shapes = [node.shape, *(operand.shape for operand in given)]
-            across = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
-            if len(across) > 1 or not 0 <= axis < len(node.shape):
-                return f"{', '.join(map(str, given))} cannot be joined along axis {axis}"
-            if sum(shape[axis] for shape in shapes[1:]) != node.shape[axis]:
-                return "its operands do not add up to its size"
-    return None if all(operand.dtype is node.dtype for operand in given) else "its operands' types differ"
+            shapes = [operand.shape for operand in given]
+            across = {(len(each), each[:axis], each[axis + 1 :]) for each in (shape, *shapes)}
+            if len(across) > 1 or not 0 <= axis < len(shape):
+                raise FormatError(f"{', '.join(map(str, given))} cannot be joined along axis {axis}")
+            require(sum(each[axis] for each in shapes) == shape[axis], "its operands do not add up to its size")
+    require(all(operand.dtype is dtype for operand in given), "its operands' types differ")
 
 
 def verify(program: Shaped) -> None:
-    verify_weights(program.weights, [entry.name for entry in program.entries])
+    verifying.verify_program(program.weights, program.entries)
     for entry in program.entries:
         types = leaf_types(program.weights, entry.inputs)
         for node in entry.nodes:
-            if found := problem(node, types):
-                raise FormatError(f"{node.name}: {found}")
+            with blaming(node.name):
+                verify_node(node, types)
             declare(types, node.name, node.dtype, node.shape)
-        verify_ports(entry.inputs, entry.outputs, types)
-        verify_updates(entry.updates, program.weights, types)
+        verifying.verify_interface(entry, program.weights, types)

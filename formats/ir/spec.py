@@ -1,13 +1,14 @@
 """Einsum specs, such as `...s|hd; ...t|hd => ...s|t->h`."""
 
 import re
+from dataclasses import replace
 from functools import lru_cache
 from typing import NoReturn
 
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.program import MAX_CELLS
-from ocannlc.formats.ir.rows import KIND_NAMES, KINDS
+from ocannlc.formats.ir.rows import KIND_NAMES
 
 MAX_SPEC_LENGTH = 2000
 
@@ -67,6 +68,14 @@ class Slot:
     def entries(self) -> list[Entry]:
         return [entry for row in self.rows for entry in row.entries]
 
+    @property
+    def labels(self) -> set[str]:
+        return {label for entry in self.entries for label in labels_of(entry)}
+
+    @property
+    def variables(self) -> set[str]:
+        return {row.variable for row in self.rows if row.variable}
+
     def spelled_out(self) -> str:
         """The slot with `...` written for each omitted row."""
         batch, bar, rest = self.text.rpartition("|")
@@ -79,23 +88,22 @@ class Spec:
     result: Slot
     labels: frozenset[str]
     variables: frozenset[str]
-    # The labels and row variables that the result lacks.
+    # The labels and the row variables together, and those of them that the result lacks.
+    names: frozenset[str]
     reduced: tuple[str, ...]
 
     def free_labels(self) -> set[str]:
         """The labels that only the result has, other than parts and kernels."""
         entries = self.result.entries
         free = {labels_of(entry)[0] for entry in entries if isinstance(entry, Label | Strided)}
-        bound = [entry for slot in self.operands for entry in slot.entries]
-        bound += [entry for entry in entries if isinstance(entry, Parts)]
+        parts = {part for entry in entries if isinstance(entry, Parts) for part in entry.parts}
         kernels = {entry.kernel for entry in entries if isinstance(entry, Strided)}
-        return free - {label for entry in bound for label in labels_of(entry)} - kernels
+        return free.difference(parts, kernels, *(slot.labels for slot in self.operands))
 
     def only_moves(self) -> bool:
         """Whether every cell of the result is at most one cell of a single operand."""
         kept = {entry.name for entry in self.result.entries if isinstance(entry, Label)}
-        kept.update(row.variable for row in self.result.rows if row.variable)
-        return len(self.operands) == 1 and kept >= self.labels | self.variables
+        return len(self.operands) == 1 and kept | self.result.variables == self.names
 
 
 def labels_of(entry: Entry) -> list[str]:
@@ -223,35 +231,30 @@ class _Parser:
         return Strided(label, stride, offset, self.label(), dilation, padded)
 
     def row(self, in_result: bool) -> RowSpec:
-        sides: list[list[Entry]] = [[]]
+        """A row whose variable is `...` has the variable "", until `slot` knows the row's kind."""
+        before: list[Entry] = []
+        after: list[Entry] = []
         variable = None
         while self.next not in _ROW_ENDS:
             if self.next.startswith(".."):
                 if variable is not None:
                     self.fail("a row has at most one row variable")
                 variable = self.take().strip(".")
-                sides.append([])
-                self.accept(",")
-                continue
-            sides[-1].append(self.entry(in_result))
-            needs_comma = self.word_mode and self.next not in _ROW_ENDS and not self.next.startswith("..")
-            if not self.accept(",") and needs_comma:
-                self.expected("a comma")
-        return RowSpec(tuple(sides[0]), variable, tuple(sides[1]) if variable is not None else ())
+            else:
+                (before if variable is None else after).append(self.entry(in_result))
+                if self.word_mode and self.next not in (",", *_ROW_ENDS) and not self.next.startswith(".."):
+                    self.expected("a comma")
+            self.accept(",")
+        return RowSpec(tuple(before), variable, tuple(after))
 
     def slot(self, in_result: bool) -> Slot:
-        start, rows = self.tokens[self.at][1], []
-        row = self.row(in_result)
+        start, rows = self.tokens[self.at][1], [self.row(in_result)]
         for separator in ("|", "->"):
             if self.accept(separator):
-                rows.append(row)
-                row = self.row(in_result)
+                rows.append(self.row(in_result))
             else:
-                rows.append(RowSpec((), "", implied=True))
-        named = [
-            RowSpec(row.before, ellipsis(kind), row.after, row.implied) if row.variable == "" else row
-            for kind, row in zip(KINDS, [*rows, row], strict=True)
-        ]
+                rows.insert(-1, RowSpec((), "", implied=True))
+        named = (replace(row, variable=ellipsis(kind)) if row.variable == "" else row for kind, row in enumerate(rows))
         return Slot(tuple(named), self.text[start : self.tokens[self.at][1]].strip())
 
     def spec(self) -> Spec:
@@ -260,17 +263,15 @@ class _Parser:
             operands.append(self.slot(in_result=False))
         if not self.accept("=>"):
             self.expected("`;` or `=>`")
-        slots = [*operands, self.slot(in_result=True)]
+        result = self.slot(in_result=True)
         if self.next:
             self.expected("the end")
-        labels = {label for slot in slots for entry in slot.entries for label in labels_of(entry)}
-        variables = {row.variable for slot in slots for row in slot.rows if row.variable}
+        labels = frozenset(result.labels.union(*(slot.labels for slot in operands)))
+        variables = frozenset(result.variables.union(*(slot.variables for slot in operands)))
         if both := labels & variables:
             raise ShapeError(f"{min(both)} is both a label and a row variable in the spec {self.text!r}")
-        kept = {label for entry in slots[-1].entries for label in labels_of(entry)}
-        kept.update(row.variable for row in slots[-1].rows if row.variable)
-        reduced = tuple(sorted((labels | variables) - kept))
-        return Spec(tuple(operands), slots[-1], frozenset(labels), frozenset(variables), reduced)
+        reduced = sorted((labels | variables) - result.labels - result.variables)
+        return Spec(tuple(operands), result, labels, variables, labels | variables, tuple(reduced))
 
 
 @lru_cache(maxsize=1024)

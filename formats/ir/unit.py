@@ -8,9 +8,10 @@ from ocannlc.formats.codec.schema import FORMAT_VERSION
 from ocannlc.formats.config import settings
 from ocannlc.formats.config.settings import Setting
 from ocannlc.formats.errors import FormatError, InputError
+from ocannlc.formats.ir.origins import Origins
+from ocannlc.formats.ir.verifying import require
 
 if TYPE_CHECKING:
-    from ocannlc.formats.ir.origins import Origins
     from ocannlc.formats.ir.shaped import Entry
 
 P = TypeVar("P")
@@ -35,7 +36,7 @@ class Unit(Generic[P]):
     # Between `lower` and `codegen`, the shaped entries that the object is to be checked against.
     source: "tuple[Entry, ...]" = ()
     # From `shapes` on. A graph's nodes hold their own.
-    origins: "Origins" = field(default_factory=dict, compare=False)
+    origins: Origins = field(default_factory=dict, compare=False)
     # An object's weights, as its placements describe them.
     weights: memoryview = field(default=memoryview(b""), compare=False)
 
@@ -52,9 +53,7 @@ def checked_version(version: object) -> int:
     if type(version) is not int or version < 1:
         raise FormatError(f"its format version is {version!r:.30}, which does not exist")
     if version > FORMAT_VERSION:
-        raise FormatError(
-            f"it has format version {version}, and this ocannlc reads up to {FORMAT_VERSION}; upgrade ocannlc"
-        )
+        raise FormatError(f"it has format version {version}, and only up to {FORMAT_VERSION} is known; upgrade ocannlc")
     return version
 
 
@@ -79,11 +78,10 @@ def verify(unit: Unit[Any]) -> None:
     if unit.source:
         from ocannlc.formats.ir import shaped
 
-        if unit.stage not in ("affine", "scheduled"):
-            raise FormatError(f"{unit.stage} IR has no source")
+        require(unit.stage in ("affine", "scheduled"), f"{unit.stage} IR has no source")
         shaped.verify(shaped.Shaped(unit.program.weights, unit.source))
-        if list(map(_ports, unit.source)) != list(map(_ports, unit.program.entries)):
-            raise FormatError("its entries and those of its source have different inputs or outputs, or roles")
+        agree = list(map(_ports, unit.source)) == list(map(_ports, unit.program.entries))
+        require(agree, "its entries and those of its source have different inputs or outputs, or roles")
 
 
 def require_stage(unit: Unit[Any], command: str, *stages: str) -> None:

@@ -107,8 +107,7 @@ def dim(tensor: Tensor, label: str) -> Tensor:
     operation = tensor.node.operation if isinstance(tensor, Tensor) else None
     if not isinstance(operation, graph.Einsum):
         raise ShapeError(f"oc.dim needs the result of a call with a spec, and {tensor!r:.60} is not one")
-    spec = parse_spec(operation.spec)
-    names = [name for name in spec.labels | spec.variables if name[0].isalpha()]
+    names = [name for name in parse_spec(operation.spec).names if name[0].isalpha()]
     if label not in names:
         raise ShapeError(f"the spec {operation.spec!r} has no label {label!r}{suggestion(str(label), names)}")
     return derive(graph.Literal((Captured(tensor.ref, label),)), DType.F32, (tensor,))

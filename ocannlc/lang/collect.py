@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 
 from ocannlc.formats.codec.records import Ref, rename_refs
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.ir.graph import Graph, Input, Node
+from ocannlc.formats.ir.graph import Graph, Node, naming_problem
 from ocannlc.formats.ir.program import Update
-from ocannlc.lang.naming import given_name, stable_names
+from ocannlc.lang.naming import stable_names
 from ocannlc.lang.tensor import Tensor
 
 
@@ -39,24 +39,13 @@ def _reach(roots: Iterable[Tensor]) -> tuple[list[Tensor], dict[Ref, Ref]]:
     return [by_serial[serial] for serial in sorted(by_serial)], updates
 
 
-def _refuse_shared_names(tensors: Iterable[Tensor]) -> None:
-    claimed: dict[tuple[type, str], Node] = {}
-    for tensor in tensors:
-        node, name = tensor.node, given_name(tensor)
-        if name and (first := claimed.setdefault((type(node.operation), name), node)) is not node:
-            raise InputError(
-                f"two {'inputs' if isinstance(node.operation, Input) else 'parameters'} are named "
-                f"{name!r}, at {first.origin.place} and {node.origin.place}; "
-                "to share one, make it once and use that tensor twice"
-            )
-
-
 def collect(outputs: object, inputs: Iterable[Tensor] = ()) -> Graph:
     """The graph of these outputs. `inputs` are kept even if no output needs them."""
     named = _by_name(outputs)
     tensors, updates = _reach([*named.values(), *inputs])
-    _refuse_shared_names(tensors)
     nodes, names = [tensor.node for tensor in tensors], stable_names(tensors)
+    if problem := naming_problem(nodes):
+        raise InputError(f"{problem}; to share one, make it once and use that tensor twice")
     return Graph(
         tuple(Node(names[n.name], n.dtype, rename_refs(n.operation, names.__getitem__), n.origin) for n in nodes),
         tuple((name, names[tensor.ref]) for name, tensor in named.items()),

@@ -7,9 +7,9 @@ from math import prod
 from ocannlc.formats.codec.records import parts
 from ocannlc.formats.errors import ShapeError, UnsupportedError, suggestion
 from ocannlc.formats.ir.graph import Compose, Graph, Pointwise
-from ocannlc.formats.ir.program import verify_weights
 from ocannlc.formats.ir.shaped import Shaped
 from ocannlc.formats.ir.sizes import Named, dim_options
+from ocannlc.formats.ir.verifying import verify_program
 from ocannlc.passes.shapes.projection import Projector
 from ocannlc.passes.shapes.ranks import solve_ranks
 from ocannlc.passes.shapes.solution import solve_sizes
@@ -38,5 +38,5 @@ def infer_shapes(graph: Graph, dims: Mapping[str, Sequence[int]], seed: int) -> 
         entries.append(projector.entry(label or "main", solve_sizes(graph, ranks, bindings)))
     weights = tuple(projector.weights.values())
     # What the graph states and this pass only copies can be checked once sizes are known.
-    verify_weights(weights, [entry.name for entry in entries])
+    verify_program(weights, entries)
     return Shaped(weights, tuple(entries))

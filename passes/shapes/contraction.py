@@ -6,7 +6,7 @@ from math import prod
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.axes import LOOKUP, RESULT, AxisName
-from ocannlc.formats.ir.index import ZERO, Index, axes, axis
+from ocannlc.formats.ir.index import ZERO, Index, axes, axis, extents_of
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.rows import in_memory_order
 from ocannlc.formats.ir.shaped import Access, Contract
@@ -26,7 +26,6 @@ class SpecLoops:
         self.extents: list[int] = []
         self.loops = {along: [axis(LOOKUP.axis(0), sizes[along][0])]} if along else {}
         self._names: dict[str, set[AxisName]] = {}
-        self._mentioned: set[AxisName] = set()
 
     def of(self, name: str) -> list[Index]:
         if name not in self.loops:
@@ -34,7 +33,6 @@ class SpecLoops:
             self.extents += self.sizes[name]
             self.loops[name] = [axis(RESULT.axis(n), size) for n, size in enumerate(self.sizes[name], first)]
             self._names[name] = {RESULT.axis(n) for n in range(first, len(self.extents))}
-        self._mentioned.update(self._names.get(name, ()))
         return self.loops[name]
 
     def position(self, entry: Entry) -> Index:
@@ -64,9 +62,7 @@ class SpecLoops:
 
     def used_by(self, slot: Slot) -> set[AxisName]:
         """The names of a slot's loops. Its index does not show those of size 1."""
-        self._mentioned = set()
-        self.index(slot)
-        return set(self._mentioned)
+        return {loop for name in slot.labels | slot.variables for loop in self._names.get(name, ())}
 
 
 def _nest(extents: dict[AxisName, int], result: Sequence[Index], operands: Sequence[Access]) -> Contract:
@@ -88,7 +84,7 @@ def in_cheapest_order(
     `uses` are the loops of each operand and then of the result, even those of size 1. The steps are the same for
     any size of the result's first axis, so that a row's bits do not depend on the batch that it is in.
     """
-    extents = {RESULT.axis(position): extent for position, extent in enumerate(contract.loops)}
+    extents = extents_of(RESULT, contract.loops)
     operands, (*used, in_result) = list(contract.operands), uses
 
     def summed(group: Sequence[Access], loops: dict[AxisName, int], later: Container[AxisName]) -> Access:

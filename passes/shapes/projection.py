@@ -11,11 +11,12 @@ from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.axes import LOOKUP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.data import Data, Drawn, Inline, stream_key
 from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named, names_in
-from ocannlc.formats.ir.program import Port, Shape, Types, Weight, declare, verify_ports, verify_updates
+from ocannlc.formats.ir.program import Port, Shape, Types, Weight, declare
 from ocannlc.formats.ir.rows import BATCH, INPUT, OUTPUT, format_rows, in_memory_order
 from ocannlc.formats.ir.shaped import Access, Contract
 from ocannlc.formats.ir.sizes import Size
 from ocannlc.formats.ir.spec import parse_spec
+from ocannlc.formats.ir.verifying import verify_interface
 from ocannlc.passes.shapes.contraction import SpecLoops, in_cheapest_order
 from ocannlc.passes.shapes.messages import line_of
 from ocannlc.passes.shapes.solution import Solution
@@ -70,15 +71,15 @@ class Projector:
                 elif node.name in self.needed:
                     made = shaped.Node(node.name, node.dtype, solution.shapes[node.name], self.project(node))
                     # Sizes that an imported model states may not fit its operands.
-                    if isinstance(node.operation, ir.Explicit) and (problem := shaped.problem(made, types)):
-                        raise ShapeError(problem)
+                    if isinstance(node.operation, ir.Explicit):
+                        shaped.verify_node(made, types)
                     self.nodes.append(made)
             except (ShapeError, FormatError) as error:
                 raise ShapeError(f"{error}\n  at {line_of(node)}") from None
         outputs = tuple(port(name, tensor) for name, tensor in self.graph.outputs)
-        verify_ports(inputs, outputs, types)
-        verify_updates(self.graph.updates, list(self.weights.values()), types)
-        return shaped.Entry(name, tuple(inputs), tuple(self.nodes), outputs, self.graph.updates)
+        entry = shaped.Entry(name, tuple(inputs), tuple(self.nodes), outputs, self.graph.updates)
+        verify_interface(entry, self.weights.values(), types)
+        return entry
 
     def add_weight(self, node: ir.Node, param: ir.Param) -> None:
         if node.name not in self.needed:

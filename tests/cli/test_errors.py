@@ -136,7 +136,7 @@ def test_a_failing_model_shows_its_own_frames_and_prints_stay_out_of_the_ir():
 def test_graph_text_cannot_use_a_name_twice(files, old, new):
     text = shell(f"ocannlc show {files}/graph.ocir").stdout
     write("twice.txt", text.replace(f'("{old}"', f'("{new}"'))
-    assert f"already has the name '{new}'" in shell("ocannlc shapes twice.txt", 2).stderr
+    assert f"are named '{new}'" in shell("ocannlc shapes twice.txt", 2).stderr
 
 
 def test_what_a_models_child_process_prints_stays_out_of_the_ir():

@@ -12,7 +12,6 @@ import ocannlc as oc
 from ocannlc import driver
 from ocannlc.formats.codec import binary
 from ocannlc.formats.codec.irfile import read_unit
-from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.text.document import show_text
 from tests.support import CLASSIFIER, inputs_for, stages, write
 
@@ -60,7 +59,7 @@ def test_a_newer_file_asks_for_an_upgrade(units):
 def test_records_of_the_wrong_kind_are_refused_despite_a_valid_checksum(units):
     envelope = msgpack.unpackb(packed(units[0][2]))
     envelope["program"] = msgpack.packb(["Affine", [["Weight", 3]], []])
-    envelope["checksum"] = digest(msgpack.packb([envelope[key] for key in binary._CHECKED]))
+    envelope["checksum"] = binary._checksum(envelope)
     with pytest.raises(oc.FormatError, match="expected str"):
         read(msgpack.packb(envelope))
 

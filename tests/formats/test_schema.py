@@ -32,7 +32,7 @@ def test_a_record_is_renamed_and_reordered_with_no_change_to_files(monkeypatch):
 
     with pytest.raises(TypeError, match="no line for Rectangle"):
         encode(Rectangle(2, 3))
-    monkeypatch.setitem(schema.RECORDS, __name__, ["Box=Rectangle: across=width down=height"])
+    monkeypatch.setattr(schema, "RECORDS", ["test_schema.Box=Rectangle: across=width down=height"])
     assert encode(Rectangle(2, 3)) == ["Box", 3, 2]
     assert decode(Rectangle, ["Box", 3, 2]) == Rectangle(2, 3)
     records = Records(Rectangle)

@@ -6,34 +6,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 from ocannlc.formats.ir import affine
-from ocannlc.formats.ir.affine import (
-    Affine,
-    Apply,
-    Check,
-    Const,
-    Dot,
-    Entry,
-    Limit,
-    Load,
-    Position,
-    Reduce,
-    Reducing,
-    Scatter,
-    Span,
-    Stage,
-    Step,
-)
+from ocannlc.formats.ir.affine import Apply, Const, Dot, Load, Position, Reduce, Reducing, Scatter, Stage, Step
 from ocannlc.formats.ir.axes import LOOKUP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import BY_NAME, DType, Number
-from ocannlc.formats.ir.functions import FUNCTIONS, Reduction
-from ocannlc.formats.ir.index import Index, axis, extents_of
+from ocannlc.formats.ir.functions import FUNCTIONS
+from ocannlc.formats.ir.index import Index, axes, axis, named
 from ocannlc.formats.ir.program import Shape, Types
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.program import read_program, show_entry, show_weight
-from ocannlc.formats.ir.text.syntax import PLAIN, TIGHTEST, Phrase, Records, called, fail, keyword
+from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Phrase, Records, called, expected, fail, read_index
 
-CHECKS = Records(Check)
+CHECKS = Records(affine.Check)
 _BARE_TYPES = {float: DType.F32, int: DType.I64, bool: DType.BOOL}
 _LONG = 60
 
@@ -70,7 +54,7 @@ def _phrase(step: Step, operands: list[Phrase]) -> Phrase:
             if step.limit:
                 options.append(f"where={step.limit.index} < ({texts.pop()})")
             text = f"{'dot' if isinstance(step, Dot) else step.reduction}({', '.join(texts + options)})"
-    return text, TIGHTEST
+    return text, syntax.TIGHTEST
 
 
 def show_stage(stage: Stage) -> Iterator[str]:
@@ -80,38 +64,35 @@ def show_stage(stage: Stage) -> Iterator[str]:
         phrase = _phrase(step, [phrases[operand] for operand in affine.inputs(step)])
         shared = uses[position] > 1 and not isinstance(step, Const)
         if uses[position] and (shared or len(phrase[0]) > _LONG or isinstance(step, Position | Reducing)):
-            name = "total" if isinstance(step, Reducing) else f"{'vp'[isinstance(step, Position)]}{position}"
+            letter = LOOKUP if isinstance(step, Position) else "v"
+            name = "total" if isinstance(step, Reducing) else f"{letter}{position}"
             yield f"{name} = {phrase[0]}"
-            phrase = name, TIGHTEST
+            phrase = name, syntax.TIGHTEST
         phrases.append(phrase)
     yield f"{syntax.show_target(stage.name, len(stage.shape))}: {stage.type} = {phrases[-1][0]}"
 
 
-def show(program: Affine) -> Iterator[str]:
+def show(program: affine.Affine) -> Iterator[str]:
     yield from map(show_weight, program.weights)
     for entry in program.entries:
         lines = [line for stage in entry.stages for line in show_stage(stage)]
         yield from show_entry(entry, [*lines, *map(CHECKS.show, entry.checks)])
 
 
-def _reduction(call: ast.Call) -> Reduction:
-    return cast(Reduction, PLAIN.read(cast(Any, Reduction), call.func))
-
-
-class _BodyReader(dict[AxisName, int | Index]):
-    """Reads one stage's expression. As a mapping it gives the axes, reading positions on demand."""
+class _BodyReader:
+    """Reads one stage's expression. A definition is read when it is first used, since it may need the reduced axes."""
 
     def __init__(self, shape: Shape, definitions: dict[str, ast.expr], types: Types) -> None:
-        super().__init__(extents_of(RESULT, shape))
+        self.axes = named(RESULT, axes(RESULT, shape))
         self.definitions, self.types = definitions, types
         self.builder = BodyBuilder()
         self.defined: dict[str, int] = {}
 
-    def __missing__(self, name: str) -> Index:
-        if called(self.definitions[name]) != "position":
-            raise KeyError(name)
-        position = self.definition(name)
-        return axis(LOOKUP.axis(position), cast(Position, self.builder.steps[position]).extent)
+    def axis(self, name: AxisName) -> Index | None:
+        if name not in self.axes and called(self.definitions.get(name)) == "position":
+            position = self.definition(name)
+            return axis(LOOKUP.axis(position), cast(Position, self.builder.steps[position]).extent)
+        return self.axes.get(name)
 
     def definition(self, name: str) -> int:
         if name not in self.defined:
@@ -123,58 +104,55 @@ class _BodyReader(dict[AxisName, int | Index]):
         dtype = dtype or _BARE_TYPES[type(value)]
         return self.builder.add(Const(dtype, dtype.convert(value) if dtype.is_float else value))
 
-    def span(self, call: ast.Call) -> Span | None:
-        match next((given.value for given in call.keywords if given.arg == "span"), None):
-            case None:
-                return None
+    def span(self, node: ast.expr) -> affine.Span:
+        match node:
             case ast.List(elts=[index, first, end]):
-                return Span(syntax.read_index(index, self), self.step(first), self.step(end))
-            case given:
-                fail(given, "expected `span=[index, first, end]`")
+                return affine.Span(read_index(index, self.axis), self.step(first), self.step(end))
+        expected("`span=[index, first, end]`", node)
 
-    def reduce(self, call: ast.Call) -> int:
-        syntax.only_keywords(call, "over", "lanes", "into", "onto", "where", "pairs", "span")
-        extents = keyword(call, "over", Shape)
-        self.update(extents_of(REDUCED, extents))
-        if len(call.args) != (2 if called(call) == "dot" else 1):
-            fail(call, "dot takes two operands, and other reductions take one")
-        operands, given = list(map(self.step, call.args)), {item.arg: item.value for item in call.keywords}
-        dtype = self.builder.steps[operands[0]].dtype
+    def limit(self, node: ast.expr) -> affine.Limit:
+        index, bound = syntax.read_limit(node)
+        return affine.Limit(read_index(index, self.axis), self.step(bound))
+
+    def reducing(self, call: ast.Call) -> Reducing:
+        if called(call) == "dot":
+            given = Arguments(call, "term", "factor", "over", "lanes", "where", "span", "pairs")
+        elif any(keyword.arg in ("into", "onto") for keyword in call.keywords):
+            given = Arguments(call, "term", "over", "into", "onto")
+        else:
+            given = Arguments(call, "term", "over", "lanes", "where", "span")
+        extents = given.read("over", Shape)
+        self.axes |= named(REDUCED, axes(REDUCED, extents))
+        term, factor = self.step(given["term"]), self.step(given["factor"]) if called(call) == "dot" else None
+        dtype = self.builder.steps[term].dtype
         if "into" in given or "onto" in given:
-            if given.keys() != {"over", "into", "onto"} or len(operands) != 1:
-                fail(call, "a scatter has one operand, and needs both `into` and `onto` and nothing but `over`")
             into, onto = self.step(given["into"]), self.step(given["onto"])
-            return self.builder.add(Scatter(dtype, _reduction(call), operands[0], extents, into, onto))
-        lanes, sides = keyword(call, "lanes", int, 1), syntax.read_limit(call)
-        limit = Limit(syntax.read_index(sides[0], self), self.step(sides[1])) if sides else None
-        span, pairs = self.span(call), keyword(call, "pairs", bool, False)
-        if len(operands) == 2:
-            left, right = operands
-            return self.builder.add(
-                Dot(DType.F32 if pairs else dtype, (left, right), extents, lanes, limit, span, pairs)
-            )
-        if pairs:
-            fail(call, "a dot of pairs takes two u32 operands")
-        return self.builder.add(Reduce(dtype, _reduction(call), operands[0], extents, lanes, limit, span))
+            return Scatter(dtype, syntax.read_reduction(call.func), term, extents, into, onto)
+        lanes, pairs = given.read("lanes", int, 1), given.read("pairs", bool, False)
+        limit = self.limit(given["where"]) if "where" in given else None
+        span = self.span(given["span"]) if "span" in given else None
+        if factor is None:
+            return Reduce(dtype, syntax.read_reduction(call.func), term, extents, lanes, limit, span)
+        return Dot(DType.F32 if pairs else dtype, (term, factor), extents, lanes, limit, span, pairs)
 
     def step(self, node: ast.expr) -> int:
         add = self.builder.add
         if isinstance(node, ast.Name) and node.id in self.definitions:
             return self.definition(node.id)
         if isinstance(node, ast.Subscript):
-            tensor, index = syntax.read_access(node, self)
+            tensor, index = syntax.read_access(node, self.axis)
             if tensor not in self.types:
                 fail(node, f"{tensor} is not defined before it")
             return add(Load(self.types[tensor].dtype, tensor, index))
         if isinstance(node, ast.Call) and node.keywords:
-            return self.reduce(node)
+            return add(self.reducing(node))
         match syntax.read_function(node):
             case None:
                 return self.constant(node)
             case "index", [value]:
-                return add(affine.IndexValue(syntax.read_index(value, self)))
+                return add(affine.IndexValue(read_index(value, self.axis)))
             case "within", [value, extent]:
-                return add(affine.Within(syntax.read_index(value, self), PLAIN.read(int, extent)))
+                return add(affine.Within(read_index(value, self.axis), PLAIN.read(int, extent)))
             case "position", [value, extent]:
                 return add(Position(self.step(value), PLAIN.read(int, extent)))
             case "cast", [value, dtype]:
@@ -185,11 +163,10 @@ class _BodyReader(dict[AxisName, int | Index]):
                 return self.constant(value, BY_NAME[name])
             case name, [_, *_] as operands if name in FUNCTIONS:
                 return self.builder.apply(name, *map(self.step, operands))
-        fail(node, f"cannot read `{ast.unparse(node):.60}`")
+        expected("an expression", node)
 
 
-def read_stages(statements: Iterable[ast.stmt], types: Types) -> Iterator[Stage | ast.Expr]:
-    """The stages, and between them the call statements, which are the caller's to read."""
+def read_stages(statements: Iterable[ast.stmt], types: Types) -> Iterator[Stage]:
     definitions: dict[str, ast.expr] = {}
     for statement in statements:
         match statement:
@@ -204,18 +181,18 @@ def read_stages(statements: Iterable[ast.stmt], types: Types) -> Iterator[Stage 
                     fail(statement, f"{stage.name} is declared {kind.dtype}, and its value is {stage.dtype}")
                 types[stage.name], definitions = kind, {}
                 yield stage
-            case ast.Expr():
-                yield statement
             case _:
                 fail(statement, "expected `name[i0, ...]: type = expression`, or a new `name = expression`")
 
 
-def read(statements: list[ast.stmt]) -> Affine:
-    weights, texts = read_program(statements)
-    entries = []
-    for text in texts:
-        items = list(read_stages(text.statements, text.types))
-        stages = tuple(item for item in items if isinstance(item, Stage))
-        checks = tuple(CHECKS.read(Check, item.value) for item in items if isinstance(item, ast.Expr))
-        entries.append(Entry(text.name, text.inputs, stages, text.outputs, text.updates, checks, text.role))
-    return Affine(weights, tuple(entries))
+def read_checks(statements: Iterable[ast.stmt]) -> tuple[affine.Check, ...]:
+    return tuple(CHECKS.read(affine.Check, statement) for statement in statements if isinstance(statement, ast.Expr))
+
+
+def _read_entry(statements: list[ast.stmt], types: Types, **shared: Any) -> affine.Entry:
+    stages = read_stages((statement for statement in statements if not isinstance(statement, ast.Expr)), types)
+    return affine.Entry(stages=tuple(stages), checks=read_checks(statements), **shared)
+
+
+def read(statements: list[ast.stmt]) -> affine.Affine:
+    return affine.Affine(*read_program(statements, _read_entry))

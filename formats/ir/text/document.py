@@ -7,14 +7,16 @@ from importlib import import_module
 from itertools import groupby
 from typing import Any, BinaryIO
 
+from ocannlc.formats.codec.migration import migrate_text
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.codec.schema import FORMAT_VERSION
 from ocannlc.formats.config.settings import Setting
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.files import decode_text
-from ocannlc.formats.ir.origins import Group, Origins, by_place, by_tensor
-from ocannlc.formats.ir.text.syntax import PLAIN, Records, called, fail, indented, keyword
+from ocannlc.formats.ir.origins import Origins, by_place, by_tensor
+from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Records, called, indented
 from ocannlc.formats.ir.unit import Unit, checked_version, program_class
+from ocannlc.formats.ir.verifying import require
 
 _SETTINGS = Records(Setting)
 _NOT_IR = "it is not ocannlc IR; `ocannlc frontend` makes that from a .py or .onnx model"
@@ -45,13 +47,6 @@ def _show_origins(origins: Origins) -> Iterator[str]:
             yield f"origins({PLAIN.show(place)}, [{last}])"
 
 
-def _read_origins(statement: ast.stmt) -> Group:
-    match statement:
-        case ast.Expr(value=ast.Call(args=[place, tensors], keywords=[])):
-            return PLAIN.read(str, place), PLAIN.read(tuple[Ref, ...], tensors)
-    fail(statement, 'expected `origins("place", [tensor, ...])`')
-
-
 def show_text(unit: Unit[Any]) -> str:
     lines = [f'ocannlc(format_version={FORMAT_VERSION}, stage="{unit.stage}", passes={PLAIN.show(unit.passes)})']
     lines += [_SETTINGS.show(setting, keywords=True) for setting in unit.settings] + _arithmetic_note(unit)
@@ -67,31 +62,32 @@ def show_text(unit: Unit[Any]) -> str:
 def _parse(text: str, version: int) -> Unit[Any]:
     with warnings.catch_warnings(action="ignore"):
         header, *statements = ast.parse(text).body
-    if not (isinstance(header, ast.Expr) and isinstance(header.value, ast.Call)):
-        raise FormatError(_NOT_IR)
     if version < FORMAT_VERSION:
-        from ocannlc.formats.codec.migration import migrate_text
-
         migrate_text(statements)
-    stage = keyword(header.value, "stage", str)
+    given = Arguments(header, "format_version", "stage", "passes")
+    stage = given.read("stage", str)
     program_class(stage)
-    calls = [s.value for s in statements if isinstance(s, ast.Expr) and called(s) == "setting"]
-    program = _stage_module(stage).read([s for s in statements if called(s) not in ("setting", "source", "origins")])
-    blocks = [line for s in statements if isinstance(s, ast.With) and called(s) == "source" for line in s.body]
-    source = _stage_module("shaped").read(blocks).entries if blocks else ()
-    settings = tuple(_SETTINGS.read(Setting, call) for call in calls)
-    origins = by_tensor(_read_origins(s) for s in statements if called(s) == "origins")
-    return Unit(program, keyword(header.value, "passes", tuple[str, ...]), settings, source, origins)
+    settings, source, origins, program = [], [], [], []
+    for statement in statements:
+        if called(statement) == "setting":
+            settings.append(_SETTINGS.read(Setting, statement))
+        elif called(statement) == "origins":
+            group = Arguments(statement, "place", "tensors")
+            origins.append((group.read("place", str), group.read("tensors", tuple[Ref, ...])))
+        elif called(statement) == "source" and isinstance(statement, ast.With):
+            source += _stage_module("shaped").read(statement.body).entries
+        else:
+            program.append(statement)
+    passes = given.read("passes", tuple[str, ...])
+    return Unit(_stage_module(stage).read(program), passes, tuple(settings), tuple(source), by_tensor(origins))
 
 
 def read_text(start: bytes, file: BinaryIO) -> Unit[Any]:
     """Read a file whose first bytes are `start`."""
-    if b"ocannlc(" not in start.replace(b"\0", b""):
-        raise FormatError(_NOT_IR)
+    require(b"ocannlc(" in start.replace(b"\0", b""), _NOT_IR)
     text = decode_text(start + file.read(), "its text")
     first = next((line for line in text.splitlines() if line.strip() and line.strip()[0] != "#"), "")
-    if not first.startswith("ocannlc("):
-        raise FormatError(_NOT_IR)
+    require(first.startswith("ocannlc("), _NOT_IR)
     # Before parsing, because a newer version's syntax may differ.
     stated = first.partition("format_version")[2].strip("= ").partition(",")[0][:20]
     version = checked_version(int(stated) if stated.isascii() and stated.isdigit() else stated)

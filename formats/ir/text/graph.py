@@ -15,7 +15,7 @@ from ocannlc.formats.ir.program import Update
 from ocannlc.formats.ir.rows import Dim, Row, parse_row
 from ocannlc.formats.ir.sizes import CALCULATIONS, Calc, Captured, Extent, Loop, Named, Size
 from ocannlc.formats.ir.text import syntax
-from ocannlc.formats.ir.text.syntax import PLAIN, Phrase, Records, called, fail
+from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Phrase, Records, called, fail
 
 
 def _has_short_form(row: Row) -> bool:
@@ -39,12 +39,16 @@ class _GraphRecords(Records):
             return f"row({syntax.show_string(','.join(map(str, value)))})"
         return self.phrase(value)[0] if isinstance(value, Calc | Loop) else super().show(value, **options)
 
-    def value(self, node: ast.expr) -> Any:
+    def value(self, node: ast.AST) -> Any:
         if isinstance(node, ast.Name) and re.fullmatch(r"[ikp]\d+", node.id):
             return Loop(node.id)
         function, operands = syntax.read_function(node) or ("", [])
         if function == "row" and len(operands) == 1:
-            return parse_row(PLAIN.read(str, operands[0]))
+            text = PLAIN.read(str, operands[0])
+            try:
+                return parse_row(text)
+            except ShapeError as error:
+                fail(operands[0], str(error))
         if function in CALCULATIONS:
             return Calc(function, tuple(map(self.value, operands)))
         return super().value(node)
@@ -71,14 +75,15 @@ def show(program: Graph) -> Iterator[str]:
 def read(statements: list[ast.stmt]) -> Graph:
     nodes, outputs, updates, origin = [], [], [], None
     for statement in statements:
-        match statement:
-            case ast.Expr(value=call) if called(call) == "origin":
-                origin = _RECORDS.read(Origin, call)
-            case ast.Expr(value=call) if called(call) == "update":
-                updates.append(_RECORDS.read(Update, call))
-            case ast.Expr(value=ast.Call(args=[name, tensor], keywords=[])) if called(statement) == "output":
-                outputs.append((PLAIN.read(str, name), PLAIN.read(Ref, tensor)))
-            case ast.AnnAssign(target=target, annotation=dtype, value=ast.expr() as call):
+        match called(statement), statement:
+            case "origin", _:
+                origin = _RECORDS.read(Origin, statement)
+            case "update", _:
+                updates.append(_RECORDS.read(Update, statement))
+            case "output", _:
+                given = Arguments(statement, "name", "tensor")
+                outputs.append((given.read("name", str), given.read("tensor", Ref)))
+            case _, ast.AnnAssign(target=target, annotation=dtype, value=ast.expr() as call):
                 operation: Any = _RECORDS.read(typing.cast(Any, graph.Operation), call)
                 place = origin or Origin(f"line {statement.lineno}")
                 nodes.append(Node(PLAIN.read(Ref, target), syntax.read_dtype(dtype), operation, place))

@@ -2,29 +2,22 @@
 
 import ast
 import typing
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.data import Data
-from ocannlc.formats.ir.program import AnyEntry, Port, Role, TensorType, Types, Update, Weight, leaf_types
+from ocannlc.formats.ir.program import AnyEntry, Port, Role, TensorType, Update, Weight, leaf_types
 from ocannlc.formats.ir.text import syntax
-from ocannlc.formats.ir.text.syntax import PLAIN, Records, called, fail, show_string
+from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Records, called, fail, show_string
+from ocannlc.formats.ir.verifying import blaming
 
+E = typing.TypeVar("E")
 _RECORDS = Records(Weight, Update, *typing.get_args(Data))
 
 
 def show_weight(weight: Weight) -> str:
     call = _RECORDS.show(weight, keywords=True, omit=("tensor", "dtype", "shape"))
     return f"{weight.tensor}: {TensorType(weight.dtype, weight.shape)} = {call}"
-
-
-def read_weight(statement: ast.stmt) -> Weight:
-    match statement:
-        case ast.AnnAssign(target=target, annotation=annotation, value=ast.Call() as call):
-            kind, tensor = syntax.read_type(annotation), PLAIN.read(Ref, target)
-            return _RECORDS.read(Weight, call, tensor=tensor, dtype=kind.dtype, shape=kind.shape)
-    fail(statement, "expected `name: type = weight(...)` or `with entry(...):`")
 
 
 def show_entry(entry: AnyEntry, lines: Iterable[str]) -> Iterator[str]:
@@ -40,46 +33,44 @@ def show_entry(entry: AnyEntry, lines: Iterable[str]) -> Iterator[str]:
         yield f"    output({show_string(port.name)}, {port.tensor}, {kind}, {show_string(port.rows)})"
 
 
-@dataclass
-class EntryText:
-    """An entry with its ports read, and the statements that only its stage understands."""
-
-    name: str
-    role: Role
-    types: Types
-    statements: list[ast.stmt] = field(default_factory=list)
-    inputs: tuple[Port, ...] = ()
-    outputs: tuple[Port, ...] = ()
-    updates: tuple[Update, ...] = ()
+def _read_weight(statement: ast.stmt) -> Weight:
+    match statement:
+        case ast.AnnAssign(target=target, annotation=annotation, value=ast.Call() as call):
+            kind, tensor = syntax.read_type(annotation), PLAIN.read(Ref, target)
+            return _RECORDS.read(Weight, call, tensor=tensor, dtype=kind.dtype, shape=kind.shape)
+    fail(statement, "expected `name: type = weight(...)` or `with entry(...):`")
 
 
-def _port(name: ast.expr, tensor: ast.expr, annotation: ast.expr, rows: ast.expr) -> Port:
+def _port(given: Arguments, tensor: ast.expr, annotation: ast.expr) -> Port:
     kind = syntax.read_type(annotation)
-    return Port(PLAIN.read(str, name), PLAIN.read(Ref, tensor), kind.dtype, kind.shape, PLAIN.read(str, rows))
+    return Port(given.read("name", str), PLAIN.read(Ref, tensor), kind.dtype, kind.shape, given.read("rows", str))
 
 
-def _read_entry(block: ast.stmt, weights: Sequence[Weight]) -> EntryText:
-    match block:
-        case ast.With(items=[ast.withitem(context_expr=ast.Call(args=[name]) as header)]):
-            syntax.only_keywords(header, "role")
-            entry = EntryText(PLAIN.read(str, name), syntax.keyword(header, "role", Role, Role.CALL), {})
-        case _:
-            fail(block, 'expected `with entry("name"):`')
+def _read_entry(block: ast.With, weights: Sequence[Weight], finish: Callable[..., E]) -> E:
+    header = Arguments(block.items[0].context_expr, "name", "role")
+    inputs, outputs, updates, others = [], [], [], []
     for statement in block.body:
-        match statement:
-            case ast.AnnAssign(value=ast.Call(func=ast.Name(id="input"), args=[name, rows], keywords=[])):
-                entry.inputs += (_port(name, statement.target, statement.annotation, rows),)
-            case ast.Expr(value=ast.Call(func=ast.Name(id="output"), args=[_, _, _, _] as port, keywords=[])):
-                entry.outputs += (_port(*port),)
-            case ast.Expr(value=call) if called(call) == "update":
-                entry.updates += (_RECORDS.read(Update, call),)
-            case _:
-                entry.statements.append(statement)
-    with syntax.located(block):
-        entry.types = leaf_types(weights, entry.inputs)
-    return entry
+        if isinstance(statement, ast.AnnAssign) and statement.value and called(statement.value) == "input":
+            inputs.append(_port(Arguments(statement.value, "name", "rows"), statement.target, statement.annotation))
+        elif called(statement) == "output":
+            given = Arguments(statement, "name", "tensor", "type", "rows")
+            outputs.append(_port(given, given["tensor"], given["type"]))
+        elif called(statement) == "update":
+            updates.append(_RECORDS.read(Update, statement))
+        else:
+            others.append(statement)
+    name, role = header.read("name", str), header.read("role", Role, Role.CALL)
+    with blaming(f"line {block.lineno}"):
+        types = leaf_types(weights, inputs)
+    return finish(others, types, name=name, role=role, inputs=(*inputs,), outputs=(*outputs,), updates=(*updates,))
 
 
-def read_program(statements: Sequence[ast.stmt]) -> tuple[tuple[Weight, ...], list[EntryText]]:
-    weights = tuple(read_weight(statement) for statement in statements if called(statement) != "entry")
-    return weights, [_read_entry(block, weights) for block in statements if called(block) == "entry"]
+def read_program(statements: Sequence[ast.stmt], finish: Callable[..., E]) -> tuple[tuple[Weight, ...], tuple[E, ...]]:
+    """The weights and the entries.
+
+    `finish` makes a stage's entry. It takes the statements that only that stage understands, the types of the weights
+    and inputs, and by keyword the fields that all entries have.
+    """
+    blocks = [statement for statement in statements if isinstance(statement, ast.With) and called(statement) == "entry"]
+    weights = tuple(_read_weight(statement) for statement in statements if statement not in blocks)
+    return weights, tuple(_read_entry(block, weights, finish) for block in blocks)

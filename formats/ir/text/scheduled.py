@@ -2,40 +2,21 @@
 
 import ast
 from collections.abc import Iterator
+from typing import Any, cast
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.affine import Check, Stage
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.origins import KernelSources, Origins, kernel_sources, origin_text
 from ocannlc.formats.ir.program import Types
-from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Search, Storage, Tiling
+from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Search, Storage, Target, Tiling
 from ocannlc.formats.ir.text import syntax
-from ocannlc.formats.ir.text.affine import CHECKS, read_stages, show_stage
+from ocannlc.formats.ir.text.affine import CHECKS, read_checks, read_stages, show_stage
 from ocannlc.formats.ir.text.program import read_program, show_entry, show_weight
-from ocannlc.formats.ir.text.syntax import Records, called, fail
+from ocannlc.formats.ir.text.syntax import Arguments, Records, called, fail
 from ocannlc.formats.targets.machine import Cpu
 
-
-@frozen
-class Target:
-    """The first statement."""
-
-    machine: Cpu | Gpu
-    threads: int
-    search: Search
-
-
-@frozen
-class Packed:
-    """The layout of a weight that is not row-major."""
-
-    tensor: Ref
-    layout: Layout
-
-
-_RECORDS = Records(Target, Cpu, Search, Packed, Layout, Kernel, Nest, Tiling, Storage, Gpu, Blocking)
+_RECORDS = Records(Cpu, Gpu, Search, Layout, Kernel, Nest, Tiling, Storage, Blocking)
 
 
 def _show_kernel(kernel: Kernel, sources: KernelSources) -> Iterator[str]:
@@ -59,7 +40,7 @@ def show(program: Scheduled, origins: Origins) -> Iterator[str]:
     for weight, layout in zip(program.weights, program.layouts, strict=True):
         yield show_weight(weight)
         if layout != row_major(len(weight.shape)):
-            yield _RECORDS.show(Packed(weight.tensor, layout))
+            yield f"packed({weight.tensor}, {_RECORDS.show(layout)})"
     for entry in program.entries:
         kernels = zip(entry.kernels, kernel_sources(entry, program.weights, origins), strict=True)
         lines = [line for kernel, sources in kernels for line in _show_kernel(kernel, sources)]
@@ -70,32 +51,28 @@ def show(program: Scheduled, origins: Origins) -> Iterator[str]:
 def _read_kernel(block: ast.stmt, types: Types) -> Kernel:
     if not isinstance(block, ast.With):
         fail(block, "expected `with kernel(...):`")
-    nests = []
-    items = read_stages(block.body, types)
-    for stage in items:
-        record = next(items, None)
-        if not isinstance(stage, Stage) or not isinstance(record, ast.Expr):
-            fail(block, "each stage of this kernel must be followed by its nest(...)")
-        nests.append(_RECORDS.read(Nest, record.value, stage=stage))
-    return _RECORDS.read(Kernel, block.items[0].context_expr, nests=tuple(nests))
+    records = [statement for statement in block.body if isinstance(statement, ast.Expr)]
+    stages = list(read_stages((statement for statement in block.body if not isinstance(statement, ast.Expr)), types))
+    if len(stages) != len(records):
+        fail(block, "each stage of this kernel must be followed by its nest(...)")
+    nests = tuple(_RECORDS.read(Nest, record, stage=stage) for stage, record in zip(stages, records, strict=True))
+    return _RECORDS.read(Kernel, block.items[0].context_expr, nests=nests)
+
+
+def _read_entry(statements: list[ast.stmt], types: Types, **shared: Any) -> Entry:
+    kernels = tuple(_read_kernel(block, types) for block in statements if not isinstance(block, ast.Expr))
+    return Entry(kernels=kernels, checks=read_checks(statements), **shared)
 
 
 def read(statements: list[ast.stmt]) -> Scheduled:
-    calls = [statement.value for statement in statements if isinstance(statement, ast.Expr)]
-    if not calls or called(calls[0]) != "target":
+    if not statements or called(statements[0]) != "target":
         fail(statements[0] if statements else ast.Pass(), "expected target(...)")
-    target = _RECORDS.read(Target, calls[0])
-    weights, texts = read_program([other for other in statements if not isinstance(other, ast.Expr)])
+    target = Arguments(statements[0], "machine", "threads", "search")
+    machine, search = _RECORDS.read(cast(Any, Target), target["machine"]), _RECORDS.read(Search, target["search"])
+    weights, entries = read_program([other for other in statements[1:] if called(other) != "packed"], _read_entry)
     layouts = {weight.tensor: row_major(len(weight.shape)) for weight in weights}
-    for call in calls[1:]:
-        packed = _RECORDS.read(Packed, call)
-        if packed.tensor not in layouts:
-            fail(call, f"{packed.tensor} is not a weight")
-        layouts[packed.tensor] = packed.layout
-    entries = []
-    for text in texts:
-        kernels = tuple(_read_kernel(s, text.types) for s in text.statements if not isinstance(s, ast.Expr))
-        checks = tuple(CHECKS.read(Check, s.value) for s in text.statements if isinstance(s, ast.Expr))
-        entries.append(Entry(text.name, text.inputs, kernels, text.outputs, text.updates, checks, text.role))
-    ordered = tuple(layouts[weight.tensor] for weight in weights)
-    return Scheduled(weights, ordered, tuple(entries), target.machine, target.threads, target.search)
+    for packed in (Arguments(other, "tensor", "layout") for other in statements if called(other) == "packed"):
+        if (tensor := packed.read("tensor", Ref)) not in layouts:
+            fail(packed.call, f"{tensor} is not a weight")
+        layouts[tensor] = _RECORDS.read(Layout, packed["layout"])
+    return Scheduled(weights, tuple(layouts.values()), entries, machine, target.read("threads", int), search)

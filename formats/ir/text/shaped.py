@@ -2,19 +2,17 @@
 
 import ast
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any, cast
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.axes import LOOKUP, RESULT
-from ocannlc.formats.ir.functions import Reduction
-from ocannlc.formats.ir.index import extents_of
+from ocannlc.formats.ir.index import axes, named
 from ocannlc.formats.ir.program import Shape, TensorType
 from ocannlc.formats.ir.shaped import Access, Constant, Contract, Entry, Gather, Node, Pointwise, Shaped
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.program import read_program, show_entry, show_weight
-from ocannlc.formats.ir.text.syntax import PLAIN, Records, called, fail, keyword, show_access
+from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Records, called, fail, show_access
 
 _RECORDS = Records(Constant, shaped.Iota, shaped.Random, shaped.Require, shaped.Caveat, shaped.Reshape, shaped.Concat)
 
@@ -54,38 +52,42 @@ def show(program: Shaped) -> Iterator[str]:
     yield from show_entries(program.entries)
 
 
-def _read_contract(target: ast.expr, call: ast.Call) -> tuple[Access, Contract]:
-    syntax.only_keywords(call, "loops", "where")
-    loops = keyword(call, "loops", Shape)
-    extents = extents_of(RESULT, loops)
-    combine, terms = syntax.read_function(call.args[0]) or ("mul", call.args)
+def _read_access(node: ast.expr, loops: Shape, looked_up: Shape = ()) -> Access:
+    in_scope = named(RESULT, axes(RESULT, loops)) | named(LOOKUP, axes(LOOKUP, looked_up))
+    return Access(*syntax.read_access(node, in_scope.get))
+
+
+def _read_contract(target: ast.expr, call: ast.Call) -> tuple[Ref, Contract]:
+    given = Arguments(call, "term", "loops", "where")
+    loops, limit = given.read("loops", Shape), None
+    combine, terms = syntax.read_function(given["term"]) or ("mul", [given["term"]])
     if combine not in ("mul", "add"):
         fail(call, "a reduction takes one tensor, or the product or sum of two")
-    result, *reads = (Access(*syntax.read_access(term, extents)) for term in (target, *terms))
-    reduction: Any = PLAIN.read(cast(Any, Reduction), call.func)
-    sides = syntax.read_limit(call)
-    limit = shaped.Limit(syntax.read_index(sides[0], extents), PLAIN.read(Ref, sides[1])) if sides else None
-    return result, Contract(loops, result.index, tuple(reads), reduction, cast(Any, combine), limit)
+    result, *reads = (_read_access(term, loops) for term in (target, *terms))
+    if "where" in given:
+        index, bound = syntax.read_limit(given["where"])
+        limit = shaped.Limit(syntax.read_index(index, named(RESULT, axes(RESULT, loops)).get), PLAIN.read(Ref, bound))
+    reduction = syntax.read_reduction(call.func)
+    return result.tensor, Contract(loops, result.index, tuple(reads), reduction, cast(Any, combine), limit)
 
 
 def _read_operation(value: ast.expr, kind: TensorType) -> shaped.Operation:
-    extents = extents_of(RESULT, kind.shape)
-    if isinstance(value, ast.Call) and called(value) == "gather" and len(value.args) == 2:
-        syntax.only_keywords(value, "extent", "wrap", "origin")
-        extent = keyword(value, "extent", int)
-        table, indices = (Access(*syntax.read_access(read, extents | {LOOKUP.axis(0): extent})) for read in value.args)
-        return Gather(table, indices, extent, keyword(value, "wrap", bool), keyword(value, "origin", str))
-    if isinstance(value, ast.Call) and called(value) == "scatter" and len(value.args) == 3:
-        syntax.only_keywords(value, "loops", "reduction", "wrap", "origin")
-        base, loops = PLAIN.read(Ref, value.args[0]), keyword(value, "loops", Shape)
-        values, indices = (Access(*syntax.read_access(read, extents_of(RESULT, loops))) for read in value.args[1:])
-        reduction, wrap = keyword(value, "reduction", cast(Any, Reduction)), keyword(value, "wrap", bool)
-        return shaped.Scatter(base, loops, values, indices, reduction, wrap, keyword(value, "origin", str))
+    if called(value) == "gather":
+        given = Arguments(value, "table", "indices", "extent", "wrap", "origin")
+        extent = given.read("extent", int)
+        table, indices = (_read_access(given[name], kind.shape, (extent,)) for name in ("table", "indices"))
+        return Gather(table, indices, extent, given.read("wrap", bool), given.read("origin", str))
+    if called(value) == "scatter":
+        given = Arguments(value, "base", "values", "indices", "loops", "reduction", "wrap", "origin")
+        base, loops = given.read("base", Ref), given.read("loops", Shape)
+        values, indices = (_read_access(given[name], loops) for name in ("values", "indices"))
+        reduction, wrap = syntax.read_reduction(given["reduction"]), given.read("wrap", bool)
+        return shaped.Scatter(base, loops, values, indices, reduction, wrap, given.read("origin", str))
     if called(value) not in _RECORDS.classes and (found := syntax.read_function(value)):
-        return Pointwise(found[0], tuple(Access(*syntax.read_access(read, extents)) for read in found[1]))
+        return Pointwise(found[0], tuple(_read_access(read, kind.shape) for read in found[1]))
     operation: shaped.Operation = _RECORDS.read(cast(Any, shaped.Operation), value)
     if isinstance(operation, Constant) and kind.dtype.is_float:
-        return replace(operation, value=kind.dtype.convert(operation.value))
+        return Constant(kind.dtype.convert(operation.value))
     return operation
 
 
@@ -94,16 +96,11 @@ def _read_node(statement: ast.stmt) -> Node:
         fail(statement, "expected `name[i0, ...]: type = operation`")
     kind, value = syntax.read_type(statement.annotation), statement.value
     if isinstance(value, ast.Call) and len(value.args) == 1 and "loops" in [k.arg for k in value.keywords]:
-        result, contract = _read_contract(statement.target, value)
-        return Node(result.tensor, kind.dtype, kind.shape, contract)
+        name, contract = _read_contract(statement.target, value)
+        return Node(name, kind.dtype, kind.shape, contract)
     name = syntax.read_target(statement.target, len(kind.shape))
     return Node(name, kind.dtype, kind.shape, _read_operation(value, kind))
 
 
 def read(statements: list[ast.stmt]) -> Shaped:
-    weights, texts = read_program(statements)
-    entries = (
-        Entry(text.name, text.inputs, tuple(map(_read_node, text.statements)), text.outputs, text.updates, text.role)
-        for text in texts
-    )
-    return Shaped(weights, tuple(entries))
+    return Shaped(*read_program(statements, lambda own, _, **shared: Entry(nodes=(*map(_read_node, own),), **shared)))

@@ -3,40 +3,61 @@
 import ast
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import MISSING, fields
 from enum import Enum
 from functools import cache
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from ocannlc.formats.codec.records import Ref, decode, encode, field_names
 from ocannlc.formats.codec.schema import stored_form
-from ocannlc.formats.errors import Error, FormatError
+from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import BY_NAME, DType, Number
-from ocannlc.formats.ir.index import Index, axis
+from ocannlc.formats.ir.functions import Reduction
+from ocannlc.formats.ir.index import Index
 from ocannlc.formats.ir.program import TensorType
 
 T = TypeVar("T")
-
-
-class LineError(FormatError):
-    """A format error that already names its line."""
+AxisLookup = Callable[[AxisName], Index | None]
 
 
 def fail(node: ast.AST, problem: str) -> NoReturn:
-    raise LineError(f"line {getattr(node, 'lineno', 1)}: {problem}")
+    raise FormatError(f"line {getattr(node, 'lineno', 1)}: {problem}")
 
 
-@contextmanager
-def located(node: ast.AST) -> Iterator[None]:
-    try:
-        yield
-    except LineError:
-        raise
-    except Error as error:
-        fail(node, str(error))
+def expected(what: str, node: ast.AST) -> NoReturn:
+    fail(node, f"expected {what}, found `{ast.unparse(node):.60}`")
+
+
+def called(node: ast.AST | None) -> str:
+    """The name that a call, a call statement or a `with` block calls, or "" for anything else."""
+    match node:
+        case ast.Call(func=ast.Name(id=name)):
+            return name
+        case ast.Expr(value=call) | ast.With(items=[ast.withitem(context_expr=call)]):
+            return called(call)
+    return ""
+
+
+class Arguments(dict[str, ast.expr]):
+    """The arguments of a call or a call statement by the names of its parameters, as Python would bind them."""
+
+    def __init__(self, node: ast.AST, *names: str) -> None:
+        call = node.value if isinstance(node, ast.Expr) else node
+        if not isinstance(call, ast.Call):
+            expected("a call", node)
+        super().__init__(zip(names, call.args, strict=False))
+        self.update((str(keyword.arg), keyword.value) for keyword in call.keywords)
+        self.call = call
+        if len(self) < len(call.args) + len(call.keywords) or not set(names).issuperset(self):
+            fail(call, f"{called(call)} takes {', '.join(names)}")
+
+    def __missing__(self, name: str) -> NoReturn:
+        fail(self.call, f"{called(self.call)} needs {name}=")
+
+    def read(self, name: str, cls: type[T], default: T | None = None) -> T:
+        return PLAIN.read(cls, self[name]) if name in self or default is None else default
 
 
 @cache
@@ -77,7 +98,7 @@ class Records:
                 arguments.append(f"{label}={self.show(item)}" if by_keyword else self.show(item))
         return f"{tag(value.__class__)}({', '.join(arguments)})"
 
-    def value(self, node: ast.expr) -> Any:
+    def value(self, node: ast.AST) -> Any:
         match node:
             case ast.Constant(value=value):
                 return value
@@ -87,59 +108,40 @@ class Records:
                 return float(name) if name in ("inf", "nan") else Ref(name)
             case ast.List(elts=items):
                 return tuple(map(self.value, items))
-            case ast.Call():
+            case ast.Call() | ast.Expr():
                 return self.record(node)
-        fail(node, f"cannot read `{ast.unparse(node):.60}`")
+        expected("a value", node)
 
-    def record(self, node: ast.expr, **given: Any) -> Any:
+    def record(self, node: ast.AST, **given: Any) -> Any:
         """The record that a call stands for. `given` supplies the fields that its text omits."""
-        name = called(node)
-        if not isinstance(node, ast.Call) or name not in self.classes:
-            fail(node, f"expected one of {', '.join(self.classes)}, found `{ast.unparse(node):.60}`")
-        cls = self.classes[name]
+        cls = self.classes.get(called(node)) or expected(f"one of {', '.join(self.classes)}", node)
         written = {label: field for label, field in stored_form(cls).fields.items() if field not in given}
+        values = {written[label]: self.value(argument) for label, argument in Arguments(node, *written).items()}
         try:
-            by_position = dict(zip([*written.values()][: len(node.args)], map(self.value, node.args), strict=True))
-            by_keyword = {written[str(keyword.arg)]: self.value(keyword.value) for keyword in node.keywords}
-            return cls(**given, **by_position, **by_keyword)
-        except (KeyError, TypeError, ValueError):
-            fail(node, f"{name} takes {', '.join(written)}")
+            return cls(**given, **values)
+        except TypeError:
+            fail(node, f"{called(node)} takes {', '.join(written)}")
 
-    def read(self, cls: type[T], node: ast.expr, **given: Any) -> T:
-        with located(node):
-            return decode(cls, encode(self.record(node, **given) if given else self.value(node)))
+    def read(self, cls: type[T], node: ast.AST, **given: Any) -> T:
+        """The value of a node, once the codec has checked it against the type."""
+        value = self.record(node, **given) if given else self.value(node)
+        try:
+            return decode(cls, encode(value))
+        except FormatError as error:
+            fail(node, str(error))
 
 
 PLAIN = Records()
 
 
-def called(node: ast.AST) -> str:
-    """The name that a call, a call statement or a `with` block calls, or "" for anything else."""
-    match node:
-        case ast.Call(func=ast.Name(id=name)):
-            return name
-        case ast.Expr(value=call) | ast.With(items=[ast.withitem(context_expr=call)]):
-            return called(call)
-    return ""
-
-
-def keyword(call: ast.Call, name: str, cls: type[T], default: T | None = None) -> T:
-    for item in call.keywords:
-        if item.arg == name:
-            return PLAIN.read(cls, item.value)
-    return fail(call, f"{called(call)} needs {name}=") if default is None else default
-
-
-def only_keywords(call: ast.Call, *names: str) -> None:
-    for item in call.keywords:
-        if item.arg not in names:
-            fail(call, f"{called(call)} does not take {item.arg}=")
+def read_reduction(node: ast.expr) -> Reduction:
+    return cast(Reduction, PLAIN.read(cast(Any, Reduction), node))
 
 
 def read_dtype(node: ast.expr) -> DType:
     if isinstance(node, ast.Name) and node.id in BY_NAME:
         return BY_NAME[node.id]
-    fail(node, f"expected an element type, found `{ast.unparse(node):.60}`")
+    expected("an element type", node)
 
 
 def subscripts(node: ast.Subscript) -> list[ast.expr]:
@@ -148,7 +150,7 @@ def subscripts(node: ast.Subscript) -> list[ast.expr]:
 
 def read_type(node: ast.expr) -> TensorType:
     if not isinstance(node, ast.Subscript):
-        fail(node, "expected a type and a shape, such as f32[2, 3]")
+        expected("a type and a shape, such as f32[2, 3]", node)
     return TensorType(read_dtype(node.value), tuple(PLAIN.read(int, size) for size in subscripts(node)))
 
 
@@ -162,28 +164,24 @@ def show_target(tensor: Ref, rank: int) -> str:
 
 def read_target(target: ast.expr, rank: int) -> Ref:
     """The name in `name[i0, i1, ...]`."""
-    name = PLAIN.read(Ref, target.value if isinstance(target, ast.Subscript) else target)
-    if isinstance(target, ast.Subscript):
-        written = [ast.unparse(part) for part in subscripts(target)]
-        if show_access(name, written) != show_target(name, rank):
-            fail(target, f"expected {show_target(name, rank)}")
+    if not isinstance(target, ast.Subscript):
+        return PLAIN.read(Ref, target)
+    name = PLAIN.read(Ref, target.value)
+    if show_access(name, map(ast.unparse, subscripts(target))) != show_target(name, rank):
+        expected(show_target(name, rank), target)
     return name
 
 
-def read_index(node: ast.expr, extents: Mapping[AxisName, int | Index]) -> Index:
+def read_index(node: ast.expr, axis_named: AxisLookup) -> Index:
     match node:
         case ast.Constant(value=int(value)) if not isinstance(value, bool):
             return Index((), value)
         case ast.Name(id=name):
-            try:
-                found = extents[AxisName(name)]
-            except KeyError:
-                fail(node, f"there is no axis {name} here")
-            return axis(name, found) if isinstance(found, int) else found
+            return axis_named(AxisName(name)) or fail(node, f"there is no axis {name} here")
         case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return read_index(operand, extents) * -1
+            return read_index(operand, axis_named) * -1
         case ast.BinOp(op=op):
-            left, right = read_index(node.left, extents), read_index(node.right, extents)
+            left, right = read_index(node.left, axis_named), read_index(node.right, axis_named)
             if isinstance(op, ast.Add | ast.Sub):
                 return left + right if isinstance(op, ast.Add) else left - right
             if isinstance(op, ast.Mult) and not (left.terms and right.terms):
@@ -193,10 +191,10 @@ def read_index(node: ast.expr, extents: Mapping[AxisName, int | Index]) -> Index
     fail(node, f"`{ast.unparse(node):.60}` is not an affine index")
 
 
-def read_access(node: ast.expr, extents: Mapping[AxisName, int | Index]) -> tuple[Ref, tuple[Index, ...]]:
+def read_access(node: ast.expr, axis_named: AxisLookup) -> tuple[Ref, tuple[Index, ...]]:
     if not isinstance(node, ast.Subscript):
-        fail(node, f"expected a tensor with subscripts, found `{ast.unparse(node):.60}`")
-    return PLAIN.read(Ref, node.value), tuple(read_index(part, extents) for part in subscripts(node))
+        expected("a tensor with subscripts", node)
+    return PLAIN.read(Ref, node.value), tuple(read_index(part, axis_named) for part in subscripts(node))
 
 
 # function: (its operator, how tightly that binds, its syntax node)
@@ -236,7 +234,7 @@ def show_function(function: str, operands: list[Phrase]) -> Phrase:
     return f"{bound(operands[0], max(level, 2))} {symbol} {bound(operands[1], level + 1)}", level
 
 
-def read_function(node: ast.expr) -> tuple[str, list[ast.expr]] | None:
+def read_function(node: ast.AST) -> tuple[str, list[ast.expr]] | None:
     """The function and operands of an operator, or of a call with no keywords."""
     match node:
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _BY_NODE:
@@ -250,12 +248,12 @@ def read_function(node: ast.expr) -> tuple[str, list[ast.expr]] | None:
     return None
 
 
-def read_limit(call: ast.Call) -> list[ast.expr]:
-    """The two sides of a reduction's `where=index < limit`, if it has one."""
-    for given in (given.value for given in call.keywords if given.arg == "where"):
-        function, sides = read_function(given) or ("", [])
-        return sides if function == "lt" and len(sides) == 2 else fail(given, "expected `where=index < limit`")
-    return []
+def read_limit(node: ast.expr) -> tuple[ast.expr, ast.expr]:
+    """The two sides of a reduction's `where=index < limit`."""
+    match node:
+        case ast.Compare(left=index, ops=[ast.Lt()], comparators=[limit]):
+            return index, limit
+    expected("`where=index < limit`", node)
 
 
 def indented(lines: Iterable[str]) -> Iterator[str]:
