@@ -14,7 +14,7 @@ from ocannlc.formats.ir.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import ACCUMULATE, FUNCTIONS, Occasion, Reduction
 from ocannlc.formats.ir.index import Index, extents_of
-from ocannlc.formats.ir.program import Port, Role, Shape, TensorType, Types, Update, Weight, declare, leaf_types
+from ocannlc.formats.ir.program import MAX_CELLS, Port, Role, Shape, Types, Update, Weight, declare, leaf_types
 from ocannlc.formats.ir.verifying import blaming, require, type_of, verify_function, verify_indices
 
 
@@ -208,6 +208,7 @@ def _verify_accesses(node: Node, types: Types) -> None:
 
 def _verify_contract(node: Node, contract: Contract) -> None:
     declare({}, node.name, node.dtype, tuple(min(extent, 1) for extent in contract.loops))
+    require(max(contract.loops, default=0) <= MAX_CELLS, "a loop has at most 2^40 steps")
     limited = [contract.limit.index] if contract.limit else []
     verify_indices([*contract.result, *limited], extents_of(RESULT, contract.loops))
     require(len(contract.operands) in (1, 2), "it needs one or two operands")
@@ -242,7 +243,7 @@ def verify_node(node: Node, types: Types) -> None:
             fits = shape and shape == given[0].shape and shape[1:] == loops[: len(shape) - 1]
             require(fits, "it has the shape of its base, whose axes after the first are its leading loops")
         case Require():
-            require(given.pop() == TensorType(DType.BOOL, ()), "its condition is one bool")
+            require(given[-1].dtype is DType.BOOL and not given.pop().shape, "its condition is one bool")
             require(given[0].shape == shape, "it has the shape of its source")
         case Caveat():
             require(given[0].shape == shape, "it has the shape of its source")
