@@ -4,26 +4,23 @@ A float passes within `atol + rtol * |expected|`. The default `atol` stands for 
 terms larger than itself. Those terms cannot be seen, so it is estimated from the other cells. It is the largest of:
 
 - `rtol` times the size of the output's smaller cells, so that large cells never excuse a fault among small ones;
-- the rounding that is seen around the cell, in the whole output, in its row, column or channel, or next to it;
+- the rounding of cells as large as those around it, provided that few cells need this, since few cancel by chance;
 - the resolution of the output: a few roundoffs of its largest value, which counts as 8 at most.
 
 Zeros, masks such as -1e9, and values that are not finite say nothing about the size of the terms, and are left out.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import combinations, product
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from ocannlc.formats.errors import CheckError, ConfigError, InputError
 from ocannlc.formats.tensors.arrays import is_float
 from ocannlc.formats.tensors.weights import Array
 
-F32_RTOL = 1e-4
-
+_F32_RTOL = 1e-4
 _SMALLEST_MASK = 50
 # How many times the median rounding error the worst one may be.
 _WORST_OVER_MEDIAN = 32
@@ -31,7 +28,8 @@ _WORST_OVER_MEDIAN = 32
 _RESOLUTION, _NARROW_RESOLUTION = 1 / 100, 1 / 16
 # Functions such as GELU cancel terms of up to this size. A larger value is an outlier, and excuses no more.
 _LARGEST_TERM = 8
-_RUN = 32
+# The median of so many cells tells their scale.
+_ENOUGH_CELLS = 9
 # What is left when f32 values near 1 cancel is a multiple of this.
 _F32_STEP_NEAR_ONE = 2.0**-25
 
@@ -44,7 +42,7 @@ class Tolerance:
     so `rms` also bounds the root mean square of the errors, as a share of that of the expected values.
     """
 
-    rtol: float = F32_RTOL
+    rtol: float = _F32_RTOL
     atol: float | None = None
     rms: float | None = None
     precision: str = "f32"
@@ -89,51 +87,58 @@ def _lost_digits(got: Array, expected: Array, ordered: Array) -> float:
     return 2.0**-24 if got.dtype == np.float16 else float(np.finfo(np.result_type(got, np.float32)).tiny)
 
 
-def _medians(values: Array, counted: Array, axes: tuple[int, ...]) -> Array:
-    """The lower median of the counted cells over these axes, which keep a size of 1. It is 0 where none is counted."""
-    counts = counted.sum(axes, keepdims=True)
-    groups = np.moveaxis(np.where(counted, values, np.inf), axes, range(-len(axes), 0)).reshape(counts.size, -1)
-    middle = np.take_along_axis(np.sort(groups), np.maximum(counts.reshape(-1, 1) - 1, 0) // 2, 1)
-    return np.where(counts > 0, middle.reshape(counts.shape), 0)
+def _median(values: Array, axes: tuple[int, ...], fewest: int = 1) -> Array:
+    """The lower median over these axes, which keep a size of 1. NaNs are left out, and too few cells give NaN."""
+    counts = np.count_nonzero(~np.isnan(values), axes, keepdims=True)
+    groups = np.moveaxis(values, axes, range(-len(axes), 0)).reshape(counts.size, -1)
+    middle = np.take_along_axis(np.sort(groups), (counts.reshape(-1, 1) - 1) // 2, 1)
+    return np.where(counts >= fewest, middle.reshape(counts.shape), np.nan)
 
 
-def _square_medians(values: Array, counted: Array) -> Iterator[Array]:
-    """For each cell, the median in each 2x2 square that holds it, in any two axes.
+def _slice_scales(sizes: Array) -> Array:
+    """Each cell's scale as a product of factors: for the whole output, each slice through the cell, and its row.
 
-    A cell that cancels in a bright region lies in a square of three large cells, even at the region's corner.
-    A score beside boxes does not, because each of its squares holds another score.
+    This is median polish. It gives a column of scores its own scale, although each of its rows is mostly boxes.
     """
-    for axes in combinations([axis for axis, size in enumerate(values.shape) if size > 1], 2):
-        margins = [(1, 1) if axis in axes else (0, 0) for axis in range(values.ndim)]
-        squares = [sliding_window_view(np.pad(array, margins), (2, 2), axes) for array in (values, counted)]
-        medians = _medians(squares[0], squares[1], (values.ndim, values.ndim + 1))[..., 0, 0]
-        for corner in product((0, -1), repeat=2):
-            yield np.delete(np.delete(medians, corner[0], axes[0]), corner[1], axes[1])
+    every = tuple(range(sizes.ndim))
+    slices = [every[:axis] + every[axis + 1 :] for axis in every if sizes.shape[axis] > 1]
+    scales = _median(sizes, every)
+    for axes in dict.fromkeys([*slices, every[-1:]]):
+        scales = scales * np.nan_to_num(_median(sizes / scales, axes, _ENOUGH_CELLS), nan=1)
+    return np.broadcast_to(scales, sizes.shape)
 
 
-def _local_medians(values: Array, counted: Array) -> Iterator[Array]:
-    """For each cell, the median in the whole output, in each slice through it, in its row, and among its neighbours."""
-    every = tuple(range(values.ndim))
-    for axes in dict.fromkeys([every, *(every[:axis] + every[axis + 1 :] for axis in every), every[-1:]]):
-        if axes:
-            yield _medians(values, counted, axes)
-    in_runs = (np.pad(array.ravel(), (0, -array.size % _RUN)).reshape(-1, _RUN) for array in (values, counted))
-    yield _medians(next(in_runs), next(in_runs), (1,)).repeat(_RUN)[: values.size].reshape(values.shape)
-    yield from _square_medians(values, counted)
+def _local_factors(shares: Array, cells: tuple[Array, ...]) -> Array:
+    """For these cells, the largest median in a short run along any axis that starts, ends or centres on the cell."""
+    factors, columns = np.ones(len(cells[0])), [positions[:, np.newaxis] for positions in cells]
+    for axis, size in enumerate(shares.shape):
+        length = min(size, _ENOUGH_CELLS)
+        for before in {0, length // 2, length - 1} if length < size else {0}:
+            run = (columns[axis] - before).clip(0, size - length) + np.arange(length)
+            factors = np.fmax(factors, _median(shares[*columns[:axis], run, *columns[axis + 1 :]], (1,))[:, 0])
+    return factors
 
 
-def _default_atol(errors: Array, sizes: Array, ordered: Array, rtol: float, least: float) -> Array:
+def _default_atol(errors: Array, sizes: Array, ordered: Array, rtol: float, least: float) -> Array | float:
     if not ordered.size:
-        return np.asarray(least)
+        return least
+    median, excess = ordered[(ordered.size - 1) // 2], errors - rtol * sizes
     # For values that are spread evenly around zero, ten times the 5th percentile is the median.
-    small = min(10 * ordered[ordered.size // 20], ordered[(ordered.size - 1) // 2])
-    atol = np.asarray(max(rtol * small, least))
-    ordinary = (sizes > 0) & (sizes <= ordered[-1])
-    medians = zip(_local_medians(errors, ordinary), _local_medians(sizes, ordinary), strict=True)
-    while (errors > atol + rtol * sizes).any() and (pair := next(medians, None)):
-        error, size = pair
-        atol = np.maximum(atol, np.minimum(_WORST_OVER_MEDIAN * error, rtol * size))
-    return atol
+    everywhere = max(rtol * min(10 * ordered[ordered.size // 20], median), least)
+    # Anything smaller may be what the expected values' own rounding has left of a zero.
+    is_ordinary = (sizes > min(1e-6 * median, 1e-3)) & (sizes <= ordered[-1])
+    is_suspect = excess > everywhere
+    most_suspects, is_rounded = 2 + ordered.size // 10, is_ordinary & ~is_suspect & (errors > 0)
+    if not (is_suspect.any() and is_rounded.any()) or np.count_nonzero(is_suspect & is_ordinary) > most_suspects:
+        return everywhere
+    rounding = min(_WORST_OVER_MEDIAN * np.median(errors[is_rounded] / sizes[is_rounded]), rtol)
+    sizes = np.where(is_ordinary, sizes, np.nan)
+    scales = _slice_scales(sizes)
+    atol: Array = rounding * scales
+    cells = np.unravel_index(np.flatnonzero(is_suspect & (excess > atol))[:most_suspects], sizes.shape)
+    if len(cells[0]):
+        atol[cells] *= _local_factors(sizes / scales, cells)
+    return np.asarray(np.maximum(atol, everywhere))
 
 
 def _relative_rms(errors: Array, sizes: Array, ordered: Array) -> float:
@@ -155,26 +160,31 @@ def _worst_cell(name: str, got: Array, expected: Array, excess: Array, bounds: s
     )
 
 
-def _float_mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance, noise: float) -> str | None:
-    ours, theirs = (np.atleast_1d(array).astype(np.float64) for array in (got, expected))
+def _errors_and_sizes(got: Array, expected: Array) -> tuple[Array, Array]:
+    """In float64. Where either side is not finite, the error is zero if they are alike, and otherwise infinite."""
+    got, expected = np.atleast_1d(got, expected)
+    theirs = expected.astype(np.float64)
+    errors = np.nan_to_num(np.abs(got.astype(np.float64) - theirs), copy=False, nan=np.inf, posinf=np.inf)
     # The expected value may be beyond the range of the result's type.
-    overflows = np.isinf(ours) & (got == expected.astype(got.dtype))
-    same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs)) | overflows
-    if same.all():
+    errors[(np.isinf(got) & (got == expected.astype(got.dtype))) | (np.isnan(got) & np.isnan(theirs))] = 0
+    return errors, np.nan_to_num(np.abs(theirs), copy=False, posinf=0)
+
+
+def _float_mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance, noise: float) -> str | None:
+    errors, sizes = _errors_and_sizes(got, expected)
+    if not errors.any():
         return None
-    errors = np.where(same, 0, np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf))
-    sizes = np.where(np.isfinite(theirs), np.abs(theirs), 0)
-    rtol, atol, ordered = tolerance.rtol, np.asarray(tolerance.atol), _ordinary_sizes(sizes)
-    if tolerance.atol is None:
-        noise = max(noise, _lost_digits(got, expected, ordered) * min(rtol / F32_RTOL, 1))
+    rtol, ordered = tolerance.rtol, _ordinary_sizes(sizes)
+    atol: Array | float | None = tolerance.atol
+    if atol is None:
+        noise = max(noise, _lost_digits(got, expected, ordered) * min(rtol / _F32_RTOL, 1))
         share = _NARROW_RESOLUTION if tolerance.is_narrow else _RESOLUTION
         resolution = share * rtol * min(ordered.max(initial=0), _LARGEST_TERM)
         atol = _default_atol(errors, sizes, ordered, rtol, max(noise, resolution))
     if (excess := np.where(errors > atol + rtol * sizes, errors, 0)).any():
         worst_atol = np.broadcast_to(atol, sizes.shape).flat[excess.argmax()]
         return _worst_cell(name, got, expected, excess, f" by more than rtol {rtol:g} and atol {worst_atol:.3g}")
-    beyond_noise = np.where(errors > noise, errors, 0)
-    if tolerance.rms and (rms := _relative_rms(beyond_noise, sizes, ordered)) > tolerance.rms:
+    if tolerance.rms and (rms := _relative_rms(np.where(errors > noise, errors, 0), sizes, ordered)) > tolerance.rms:
         return (
             f"{name}: the error's root mean square is {rms:.3g} of the expected values', "
             f"and {tolerance.precision} allows {tolerance.rms:.3g}"

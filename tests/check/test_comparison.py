@@ -1,5 +1,7 @@
 """The default tolerance passes rounding and fails faults, whatever the output's values look like."""
 
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -43,6 +45,8 @@ FAMILIES = {
     "-100": filled(-100, 0.7),
     "-inf": filled(-np.inf, 0.7),
     "lowest": filled(np.finfo(np.float32).min, 0.7),
+    "a tenth masked": filled(-1e4, 0.1),
+    "99% lowest": filled(np.finfo(np.float32).min, 0.99),
     "nearly all masked": filled(-1e9, 0.997),
     "plus -1e9": added(-1e9),
     "plus -1e4": added(-1e4),
@@ -53,6 +57,8 @@ FAMILIES = {
     "exp": (lambda x: np.exp(3 * x), RANDOM < 0.1),
     "a few huge": (lambda x: np.where(RANDOM < 0.01, 1e7 * (x + 9), x), RANDOM >= 0.01),
     "many boxes": (scaled(np.where(COLUMN < 32, 300, 1)), COLUMN >= 32),
+    "many huge": (lambda x: np.where(RANDOM < 0.7, 1e6 * (x + 9), x), RANDOM >= 0.7),
+    "many boxes, interleaved": (lambda x: np.where(COLUMN % 5 < 4, 1e5 * (x + 9), x).ravel(), COLUMN.ravel() % 5 == 4),
     "many scores": (lambda x: np.where(COLUMN < 4, 300 * x, 1 / (1 + np.exp(4 - x))), COLUMN >= 4),
     "many scores, flat": (lambda x: np.concatenate([300 * x[:8].ravel(), x[8:].ravel() ** 2]), np.arange(1920) >= 320),
     "rows of all scales": (scaled(np.logspace(-2, 2, SHAPE[0])[:, None]), COLUMN == 3),
@@ -118,13 +124,36 @@ def test_cells_that_cancel_in_a_bright_region_pass(channels, bright):
         assert mismatch("y", np.where(abs(exact) < 20, got * 1.001, got), exact, Tolerance())
 
 
-def test_the_rounding_of_boxes_excuses_no_score_between_them():
+@pytest.mark.parametrize("scales", [[640, 640, 1] * 3, [640] * 5 + [1]])
+def test_the_rounding_of_boxes_excuses_no_score_between_them(scales):
     draw = np.random.default_rng(0)
-    exact = draw.uniform(0.1, 1, (1, 9, 200)) * np.array([640, 640, 1] * 3)[:, None]
+    exact = draw.uniform(0.1, 1, (1, len(scales), 200)) * np.array(scales)[:, None]
     got = (exact * draw.normal(1, 1e-6, exact.shape)).astype(np.float32)
     assert mismatch("y", got, exact, Tolerance()) is None
     got[0, 5, 77] *= 1.003
     assert mismatch("y", got, exact, Tolerance())
+
+
+def test_a_part_that_cancels_to_nothing_passes():
+    """As the keys' third of a fused bias's gradient does."""
+    draw = np.random.default_rng(0)
+    exact = draw.normal(0, 100, (3, 64)) * [[1], [1e-16], [1]]
+    got, other = ((exact + draw.normal(0, 1e-5, exact.shape)).astype(np.float32) for _ in range(2))
+    assert mismatch("y", got, exact, Tolerance()) is None
+    assert mismatch("y", got, other, Tolerance()) is None
+    assert mismatch("y", got + np.float32([[0], [1e-2], [0]]), exact, Tolerance())
+
+
+def test_many_axes_take_no_more_memory():
+    draw = np.random.default_rng(0)
+    exact = np.exp(draw.normal(0, 4, (2,) * 14))
+    got = (exact * draw.normal(1, 1e-6, exact.shape)).astype(np.float32)
+    got.flat[np.abs(exact - 1).argmin()] = 1.5
+    tracemalloc.start()
+    problem, (_, peak) = mismatch("y", got, exact, Tolerance()), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert "1 of 16384 cells differ" in problem
+    assert peak < 16 * exact.nbytes
 
 
 def test_a_program_in_f64_is_held_to_f64():
