@@ -1,9 +1,10 @@
 """What a loaded object offers on every back end."""
 
 import io
+import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ocannlc.formats.codec import binary
@@ -13,9 +14,14 @@ from ocannlc.formats.ir.objects import Kept, Object
 from ocannlc.formats.ir.program import Weight
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.targets.float_mode import in_standard_mode
-from ocannlc.formats.tensors.weights import Array
+from ocannlc.formats.tensors.weights import Array, fetch, store
 from ocannlc.runtime.gpu.driver import Device
 from ocannlc.runtime.program import Program
+
+
+@in_standard_mode
+def _unpickled(kind: Callable[..., Program], saved: bytes, *options: object) -> Program:
+    return kind(read_unit(io.BytesIO(saved), "the pickled program"), *options)
 
 
 class CompiledProgram(Program):
@@ -26,47 +32,45 @@ class CompiledProgram(Program):
 
     # None on the CPU back end.
     device: Device | None = None
-    # What it was loaded with, besides the object.
-    _options: Any
 
-    def __init__(self, unit: Unit[Object], threads: int) -> None:
+    def __init__(self, unit: Unit[Object], threads: int, options: tuple[object, ...]) -> None:
+        """`threads` are the host's that a call uses. `options` follow the unit when a copy is loaded."""
         program = unit.program
         super().__init__(program.source.weights, program.source.entries)
-        self._unit = unit
+        self._unit, self.threads, self._options = unit, threads, options
         self.places = dict(zip((w.tensor for w in self.declared_weights), program.placements, strict=True))
-        # The host's threads that a call uses.
-        self.threads = threads
+        self._lock = threading.Lock()
+        # The variants whose setup kernels have run since a weight was last assigned.
+        self._prepared: set[int] = set()
+
+    @abstractmethod
+    def on_host(self, read: Sequence[Weight], written: Sequence[Weight] = ()) -> AbstractContextManager[object]:
+        """In the block no call runs, and these weights may be read or written where they lie in `unit.weights`."""
 
     @property
     def unit(self) -> Unit[Object]:
         """The object, with its weights as they are now."""
-        return self._unit
+        with self.on_host(self.declared_weights):
+            return self._unit
 
-    @abstractmethod
-    def _between_calls(self) -> AbstractContextManager[object]:
-        """In the block, no call runs and `_unit.weights` is up to date."""
+    def read_weight(self, weight: Weight) -> Array:
+        with self.on_host([weight]):
+            return fetch(weight, self.places[weight.tensor], self._unit.weights)
 
-    @abstractmethod
-    def _reload(self, unit: Unit[Object], options: Any) -> None:
-        """Initialises a copy, given the `_options` of its original."""
+    def write_weights(self, values: Sequence[tuple[Weight, Array]]) -> None:
+        with self.on_host([], [weight for weight, _ in values]):
+            for weight, array in values:
+                store(weight, self.places[weight.tensor], self._unit.weights, array)
+            self._prepared.clear()
 
     def save(self, path: PathLike) -> None:
-        with self._between_calls(), writing(path) as file:
+        with self.on_host(self.declared_weights), writing(path) as file:
             binary.write(self._unit, file)
 
-    def __getstate__(self) -> tuple[bytes, Any]:
-        with self._between_calls(), io.BytesIO() as file:
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self.on_host(self.declared_weights), io.BytesIO() as file:
             binary.write(self._unit, file)
-            return file.getvalue(), self._options
-
-    @in_standard_mode
-    def __setstate__(self, state: tuple[bytes, Any]) -> None:
-        self._reload(read_unit(io.BytesIO(state[0]), "the pickled program"), state[1])
-
-    @contextmanager
-    def editing(self, weights: Sequence[Weight]) -> Iterator[None]:
-        """In the block, these weights may be read and changed where they lie in `unit.weights`."""
-        yield
+            return _unpickled, (type(self), file.getvalue(), *self._options)
 
     def run_in_parts(
         self, variant: int, inputs: Sequence[Array], stops: Sequence[int], reached: Callable[[int], None]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -22,7 +23,7 @@ from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.targets.host import require_memory, usable_cores
 from ocannlc.formats.tensors.memory import address_of, allocate
-from ocannlc.formats.tensors.weights import Array, fetch, store
+from ocannlc.formats.tensors.weights import Array, fetch
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.context import Context
 
@@ -54,15 +55,15 @@ class _Variant:
     outputs: list[tuple[str, Shape, np.dtype[Any], int]]
     constants: memoryview
     constants_at: int
-    setup_kernels: int
-    prepared: bool = False
+    # Those of each call. The ones before them are setup kernels.
+    kernels: range
 
 
 class NativeProgram(CompiledProgram):
     def __init__(self, unit: Unit[Object], threads: int | None) -> None:
         """With no number of threads, it uses this process's cores."""
-        super().__init__(unit, threads or usable_cores())
-        self._options, program = threads, unit.program
+        super().__init__(unit, threads or usable_cores(), (threads,))
+        program = unit.program
         parallel = any(kernel.tasks > 1 for plan in program.plans for kernel in plan.kernels)
         # A child that was forked now would inherit LLVM's locks while they are held.
         with _forking:
@@ -81,7 +82,6 @@ class NativeProgram(CompiledProgram):
         context.words[Frame.SCRATCH] = address_of(self._arena) + arena
         context.words[Frame.SCRATCH_STRIDE] = scratch
         context.words[Frame.PORTS] = ctypes.addressof(self._ports)
-        self._lock = threading.Lock()
         self._started = False
         weakref.finalize(self, context.stop)
         with _forking:
@@ -91,35 +91,22 @@ class NativeProgram(CompiledProgram):
         ports = self.entries[number].outputs
         outputs = [(p.name, p.shape, np.dtype(p.dtype.numpy), prod(p.shape) * p.dtype.size) for p in ports]
         constants = allocate(plan.constant_bytes, "the program's constants")
-        return _Variant(plan, outputs, constants, address_of(constants), sum(k.setup for k in plan.kernels))
+        kernels = range(sum(kernel.setup for kernel in plan.kernels), len(plan.kernels))
+        return _Variant(plan, outputs, constants, address_of(constants), kernels)
 
-    def read_weight(self, weight: Weight) -> Array:
-        with self._lock:
-            return fetch(weight, self.places[weight.tensor], self.unit.weights)
-
-    def write_weights(self, values: Sequence[tuple[Weight, Array]]) -> None:
-        with self._lock:
-            for weight, array in values:
-                store(weight, self.places[weight.tensor], self.unit.weights, array)
-            for variant in self._variants:
-                variant.prepared = False
-
-    def _between_calls(self) -> AbstractContextManager[object]:
+    def on_host(self, read: Sequence[Weight], written: Sequence[Weight] = ()) -> AbstractContextManager[object]:
         return self._lock
 
-    def _reload(self, unit: Unit[Object], options: int | None) -> None:
-        NativeProgram.__init__(self, unit, options)
-
     def _enter(self, number: int, inputs: Sequence[Array]) -> dict[str, Array]:
-        """Point the frame at a call's arrays, and return those that it will fill."""
+        """Point the frame at a call's arrays, and return those that it will fill. The caller keeps them alive."""
         context, variant = self._context, self._variants[number]
         if not self._started:
             context.start()
             self._started = True
         context.words[Frame.CONSTANTS] = variant.constants_at
-        if not variant.prepared:
-            context.steps[number](context.frame, 0, variant.setup_kernels)
-            variant.prepared = True
+        if number not in self._prepared:
+            context.steps[number](context.frame, 0, variant.kernels.start)
+            self._prepared.add(number)
         results = {name: _new_output(shape, dtype, size) for name, shape, dtype, size in variant.outputs}
         for position, array in enumerate((*inputs, *results.values())):
             self._ports[position] = _pointer(array)
@@ -133,8 +120,8 @@ class NativeProgram(CompiledProgram):
     @in_standard_mode
     def run(self, variant: int, inputs: Sequence[Array]) -> dict[str, Array]:
         with self._lock:
-            results, chosen = self._enter(variant, inputs), self._variants[variant]
-            self._run_kernels(variant, chosen.setup_kernels, len(chosen.plan.kernels))
+            results, kernels = self._enter(variant, inputs), self._variants[variant].kernels
+            self._run_kernels(variant, kernels.start, kernels.stop)
         return results
 
     @in_standard_mode
@@ -142,8 +129,8 @@ class NativeProgram(CompiledProgram):
         self, variant: int, inputs: Sequence[Array], stops: Sequence[int], reached: Callable[[int], None]
     ) -> dict[str, Array]:
         with self._lock:
-            results, chosen = self._enter(variant, inputs), self._variants[variant]
-            for first, last in zip([chosen.setup_kernels, *stops], [*stops, len(chosen.plan.kernels)], strict=True):
+            results, kernels = self._enter(variant, inputs), self._variants[variant].kernels
+            for first, last in pairwise([kernels.start, *stops, kernels.stop]):
                 self._run_kernels(variant, first, last)
                 reached(last)
         return results
@@ -151,12 +138,11 @@ class NativeProgram(CompiledProgram):
     @in_standard_mode
     def time_kernels(self, variant: int, inputs: Sequence[Array]) -> list[float]:
         with self._lock:
-            results, chosen, seconds = self._enter(variant, inputs), self._variants[variant], []
-            for kernel in range(chosen.setup_kernels, len(chosen.plan.kernels)):
+            _results, seconds = self._enter(variant, inputs), []
+            for kernel in self._variants[variant].kernels:
                 start = time.perf_counter()
                 self._run_kernels(variant, kernel, kernel + 1)
                 seconds.append(time.perf_counter() - start)
-            del results
         return seconds
 
     @in_standard_mode
@@ -167,8 +153,8 @@ class NativeProgram(CompiledProgram):
         """
         context, chosen, ticks = self._context, self._variants[variant], []
         with self._lock:
-            results = self._enter(variant, inputs)
-            for number in range(chosen.setup_kernels, len(chosen.plan.kernels)):
+            _results = self._enter(variant, inputs)
+            for number in chosen.kernels:
                 boundaries = len(chosen.plan.kernels[number].stages) + 1
                 table = np.zeros((boundaries, context.threads, WORDS_PER_LINE), np.uint64)
                 context.words[Frame.NEST_TICKS] = table.ctypes.data
@@ -178,22 +164,21 @@ class NativeProgram(CompiledProgram):
                     context.words[Frame.NEST_TICKS] = 0
                 # The sums of readings may wrap around, and their differences are right all the same.
                 ticks.append(np.diff(table.sum(axis=(1, 2))).tolist())
-            del results
         return ticks
 
     def _read_kept(self, variant: _Variant, kept: Kept, results: dict[str, Array]) -> Array:
         if kept.space == "output":
             return results[kept.target]
         if kept.space == "weight":
-            return fetch(kept, self.places[Ref(kept.target)], self.unit.weights)
+            return fetch(kept, self.places[Ref(kept.target)], self._unit.weights)
         return fetch(kept, kept.place, self._arena if kept.space == "arena" else variant.constants)
 
     @in_standard_mode
     def watch(self, variant: int, inputs: Sequence[Array], see: Callable[[Kept, Array], None]) -> dict[str, Array]:
         with self._lock:
             results, chosen = self._enter(variant, inputs), self._variants[variant]
-            for kernel in range(len(chosen.plan.kernels)):
-                if kernel >= chosen.setup_kernels:
+            for kernel in range(chosen.kernels.stop):
+                if kernel in chosen.kernels:
                     self._run_kernels(variant, kernel, kernel + 1)
                 for kept in chosen.plan.kept:
                     if kept.kernel == kernel:

@@ -83,7 +83,7 @@ class Replica:
     def take_leaders_weights(self) -> None:
         """Before the first call, because setup kernels read weights too."""
         shared = [weight for weight in self.program.declared_weights if not is_per_rank(weight.name or "")]
-        with self.program.editing(shared):
+        with self.program.on_host(read=shared, written=shared):
             for weight in shared:
                 self.ranks.copy_from_leader(self._cells(weight))
 
@@ -117,14 +117,14 @@ class Replica:
             error = caught
         for future in sent:
             future.result()
-        with self.program.editing(self._gradients):
+        with self.program.on_host(read=self._gradients, written=self._gradients):
             for bucket in self.buckets(variant)[len(sent) :]:
                 self.ranks.add_up(bucket.cells)
         return loss, weight, error
 
     def _added_with_state(self, *numbers: float) -> list[float]:
         """Their sums. In the same message, float state becomes the ranks' mean, and any other is then rank 0's."""
-        with self.program.editing(self._state):
+        with self.program.on_host(read=self._state, written=self._state):
             floats = [self._cells(weight) for weight in self._state if weight.dtype.is_float]
             self.ranks.add_up(sums := np.concatenate([numbers, *(cells.astype(np.float64) for cells in floats)]))
             end = len(numbers)

@@ -13,7 +13,6 @@ from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.gpu.driver import Buffer, Device, Kernel, Module, Place
 from ocannlc.runtime.gpu.graphs import GraphDriver
-from ocannlc.runtime.gpu.limits import out_of_memory, require_shared_memory
 from ocannlc.runtime.gpu.nvrtc import cached_cubin
 
 try:
@@ -35,19 +34,11 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
 
 def _describe(number: int) -> Device:
     handle, named = pycuda.Device(number), pycuda.device_attribute
-    major, minor, warp, threads, shared, units, kilohertz = map(
-        handle.get_attribute,
-        (
-            named.COMPUTE_CAPABILITY_MAJOR,
-            named.COMPUTE_CAPABILITY_MINOR,
-            named.WARP_SIZE,
-            named.MAX_THREADS_PER_BLOCK,
-            named.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-            named.MULTIPROCESSOR_COUNT,
-            named.CLOCK_RATE,
-        ),
-    )
-    gpu = Gpu("cuda", f"sm_{major}{minor}", warp, threads, shared, has_f64=True)
+    attribute = handle.get_attribute
+    arch = f"sm_{attribute(named.COMPUTE_CAPABILITY_MAJOR)}{attribute(named.COMPUTE_CAPABILITY_MINOR)}"
+    threads, shared = attribute(named.MAX_THREADS_PER_BLOCK), attribute(named.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+    gpu = Gpu("cuda", arch, attribute(named.WARP_SIZE), threads, shared, has_f64=True)
+    units, kilohertz = attribute(named.MULTIPROCESSOR_COUNT), attribute(named.CLOCK_RATE)
     memory, version = handle.total_memory(), pycuda.get_driver_version()
     driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
     return Device(number, handle.name(), "gpu", gpu, units, kilohertz * 1e3, memory, memory, driver)
@@ -78,10 +69,8 @@ def _entering(device: Device) -> Iterator[None]:
             yield
         finally:
             pycuda.Context.pop()
-    except pycuda.MemoryError as error:
-        raise out_of_memory(device, error) from None
     except pycuda.Error as error:
-        raise UnsupportedError(f"{device.title} failed: {error}") from None
+        raise device.failure(error, out_of_memory=isinstance(error, pycuda.MemoryError)) from None
 
 
 class Cuda(GraphDriver):
@@ -121,7 +110,7 @@ class Cuda(GraphDriver):
     def bind(self, module: Module, launch: Launch, arguments: Sequence[Place]) -> Kernel:
         function, named = self._owned[module].get_function(launch.symbol), pycuda.function_attribute
         declared = function.get_attribute(named.SHARED_SIZE_BYTES)
-        require_shared_memory(f"the kernel {launch.symbol}", declared + launch.shared_bytes, self.device)
+        self.device.require_shared_memory(f"the kernel {launch.symbol}", declared + launch.shared_bytes)
         # Beyond 48 KiB, a kernel must ask.
         if launch.shared_bytes > function.get_attribute(named.MAX_DYNAMIC_SHARED_SIZE_BYTES):
             function.set_attribute(named.MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes)

@@ -1,11 +1,12 @@
 """All that a program needs of a back end's driver."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
+from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.tensors.weights import Array
@@ -16,9 +17,15 @@ Kernel = Any
 Place = tuple[Buffer, int]
 """A buffer, and an offset in bytes."""
 
+_ADVICE = "use a smaller batch, memory.budget or precision.storage"
+
 
 class Rejected(Exception):
     """A compiler refuses an object's source. That is a bug in ocannlc, and must not pass for a missing device."""
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / (1 << 20):.1f} MiB"
 
 
 @frozen
@@ -38,6 +45,32 @@ class Device:
     @property
     def title(self) -> str:
         return f"{self.gpu.backend} device {self.number} ({self.name})"
+
+    def require_room(self, buffers: Mapping[str, Sequence[int]]) -> None:
+        """`buffers` holds the sizes of the buffers of each purpose."""
+        if (total := sum(map(sum, buffers.values()))) > self.memory_bytes:
+            parts = ", ".join(f"{what} {_mebibytes(sum(sizes))}" for what, sizes in buffers.items())
+            raise UnsupportedError(
+                f"the program needs {_mebibytes(total)} of device memory ({parts}), "
+                f"and {self.title} has {_mebibytes(self.memory_bytes)}; {_ADVICE}"
+            )
+        for what, sizes in buffers.items():
+            if (size := max(sizes, default=0)) > self.most_buffer_bytes:
+                raise UnsupportedError(
+                    f"the program needs {_mebibytes(size)} of device memory in one piece for its {what}, "
+                    f"and {self.title} gives at most {_mebibytes(self.most_buffer_bytes)}; {_ADVICE}"
+                )
+
+    def require_shared_memory(self, what: str, size: int) -> None:
+        """Drivers call this, because only they know how much a kernel declares."""
+        if size > self.gpu.shared_bytes:
+            problem = f"{what} needs {size} bytes of shared memory, and {self.title} has {self.gpu.shared_bytes}"
+            raise UnsupportedError(f"{problem}; compile it again for this device")
+
+    def failure(self, cause: Exception, *, out_of_memory: bool) -> UnsupportedError:
+        if out_of_memory:
+            return UnsupportedError(f"{self.title} has too little free memory ({cause}); free some, or {_ADVICE}")
+        return UnsupportedError(f"{self.title} failed: {cause}")
 
 
 class Driver(ABC):
@@ -74,7 +107,7 @@ class Driver(ABC):
         """A kernel with its arguments. The caller keeps the module and the buffers alive."""
 
     @abstractmethod
-    def launch(self, kernel: Kernel) -> None: ...
+    def launch(self, kernel: Kernel) -> object: ...
 
     @abstractmethod
     def time(self, kernels: Sequence[Kernel]) -> list[float]:

@@ -18,9 +18,6 @@ from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.gpu.driver import Buffer, Device, Driver, Kernel, Module, Place, Rejected
-from ocannlc.runtime.gpu.limits import out_of_memory, require_shared_memory
-
-_NO_PLATFORM, _NO_DEVICE = -1001, -1
 
 
 def _kind(handle: Any) -> Literal["gpu", "cpu", "accelerator"]:
@@ -31,17 +28,11 @@ def _kind(handle: Any) -> Literal["gpu", "cpu", "accelerator"]:
 def _handles() -> list[Any]:
     """GPUs come first, whichever platform has them."""
     try:
-        platforms = cl.get_platforms()
+        handles = [handle for platform in cl.get_platforms() for handle in platform.get_devices()]
     except cl.Error as error:
-        cause = "no OpenCL driver is installed" if error.code == _NO_PLATFORM else f"OpenCL does not start: {error}"
+        is_absent = error.code == cl.status_code.PLATFORM_NOT_FOUND_KHR
+        cause = "no OpenCL driver is installed" if is_absent else f"OpenCL does not start: {error}"
         raise UnsupportedError(f"{cause}; install your GPU maker's driver, or PoCL to run on the CPU") from None
-    handles = []
-    for platform in platforms:
-        try:
-            handles += platform.get_devices()
-        except cl.Error as error:
-            if error.code != _NO_DEVICE:
-                raise UnsupportedError(f"the OpenCL driver {platform.name} does not start: {error}") from None
     return sorted(handles, key=lambda handle: ("gpu", "accelerator", "cpu").index(_kind(handle)))
 
 
@@ -49,17 +40,11 @@ def _describe(number: int, handle: Any) -> Device:
     extensions = handle.extensions.split()
     warp = handle.wavefront_width_amd if "cl_amd_device_attribute_query" in extensions else 32
     threads = min(handle.max_work_group_size, handle.max_work_item_sizes[0])
-    return Device(
-        number,
-        handle.name.strip(),
-        _kind(handle),
-        Gpu("opencl", "generic", warp, threads, handle.local_mem_size, "cl_khr_fp64" in extensions),
-        handle.max_compute_units,
-        handle.max_clock_frequency * 1e6,
-        handle.global_mem_size,
-        handle.max_mem_alloc_size,
-        f"{handle.platform.name} {handle.driver_version}",
-    )
+    gpu = Gpu("opencl", "generic", warp, threads, handle.local_mem_size, "cl_khr_fp64" in extensions)
+    units, hertz = handle.max_compute_units, handle.max_clock_frequency * 1e6
+    memory, most_buffer = handle.global_mem_size, handle.max_mem_alloc_size
+    driver = f"{handle.platform.name} {handle.driver_version}"
+    return Device(number, handle.name.strip(), _kind(handle), gpu, units, hertz, memory, most_buffer, driver)
 
 
 def devices() -> list[Device]:
@@ -84,10 +69,8 @@ class OpenCl(Driver):
     def current(self) -> Iterator[None]:
         try:
             yield
-        except cl.MemoryError as error:
-            raise out_of_memory(self.device, error) from None
-        except cl.RuntimeError as error:
-            raise UnsupportedError(f"{self.device.title} failed: {error}") from None
+        except (cl.MemoryError, cl.RuntimeError) as error:
+            raise self.device.failure(error, out_of_memory=isinstance(error, cl.MemoryError)) from None
 
     def load(self, source: str, gpu: Gpu, cache: Path) -> Module:
         """The driver keeps its own cache of binaries."""
@@ -102,7 +85,7 @@ class OpenCl(Driver):
                 if error.code != cl.status_code.BUILD_PROGRAM_FAILURE:
                     raise
                 # Some drivers refuse too much shared memory here.
-                require_shared_memory("the object", gpu.shared_bytes, self.device)
+                self.device.require_shared_memory("the object", gpu.shared_bytes)
                 raise Rejected(f"{self.device.driver} cannot compile the object's source: {error}") from None
 
     def allocate(self, size: int) -> Buffer:
@@ -125,10 +108,11 @@ class OpenCl(Driver):
         for position, value in enumerate(values):
             kernel.set_arg(position, value)
         shared = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, self._handle)
-        require_shared_memory(f"the kernel {launch.symbol}", shared, self.device)
+        self.device.require_shared_memory(f"the kernel {launch.symbol}", shared)
         return kernel, (launch.blocks * launch.threads,), (launch.threads,)
 
-    def _enqueue(self, kernel: Kernel) -> Any:
+    def launch(self, kernel: Kernel) -> Any:
+        """Gives the kernel's event."""
         try:
             return cl.enqueue_nd_range_kernel(self._queue, *kernel)
         except cl.LogicError as error:
@@ -138,11 +122,8 @@ class OpenCl(Driver):
             problem = f"{self.device.title} runs {kernel[0].function_name} with at most {most} threads in a block"
             raise UnsupportedError(f"{problem}, and its schedule has {kernel[2][0]}") from None
 
-    def launch(self, kernel: Kernel) -> None:
-        self._enqueue(kernel)
-
     def time(self, kernels: Sequence[Kernel]) -> list[float]:
-        events = [self._enqueue(kernel) for kernel in kernels]
+        events = [self.launch(kernel) for kernel in kernels]
         self.wait()
         return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
 

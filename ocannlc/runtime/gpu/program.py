@@ -3,8 +3,7 @@
 Every buffer keeps its address for the program's life, so a call's kernels are recorded once and then replayed.
 """
 
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -14,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.affine import NO_FAULT
 from ocannlc.formats.ir.gpu import Gpu
 from ocannlc.formats.ir.layout import Layout
@@ -21,17 +21,12 @@ from ocannlc.formats.ir.objects import Kept, Object, Placement, Plan
 from ocannlc.formats.ir.program import Weight, fault
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.targets.float_mode import in_standard_mode
-from ocannlc.formats.tensors.weights import Array, fetch, store
+from ocannlc.formats.tensors.weights import Array, fetch
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.gpu.devices import choose_device, is_inherited, open_driver, require_same_process
 from ocannlc.runtime.gpu.driver import Buffer, Device, Kernel, Place
-from ocannlc.runtime.gpu.limits import require_fit, require_room
 
 _SHORTEST_SECONDS = 1e-9
-
-
-def _bytes(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
 
 
 def _size(tensor: Weight | Kept, layout: Layout) -> int:
@@ -44,20 +39,31 @@ def _checks_in_running_order(plan: Plan) -> list[tuple[int, int, str]]:
     return sorted(((kernels[offset], offset, message) for offset, message in plan.checks), key=lambda check: check[0])
 
 
+def _require_fit(program: Object, gpu: Gpu, device: Device) -> None:
+    has = device.gpu
+    threads = max((launch.threads for plan in program.plans for launch in plan.launches), default=0)
+    # A later architecture might run the source, but not by the instructions that its kernels are labelled with.
+    if gpu.arch != has.arch:
+        problem = f"is for {gpu.arch}, and {device.title} is {has.arch}"
+    elif threads > has.most_threads:
+        problem = f"has blocks of {threads} threads, and {device.title} allows {has.most_threads}"
+    elif gpu.has_f64 and not has.has_f64:
+        problem = f"relies on f64, which {device.title} lacks"
+    else:
+        return
+    raise UnsupportedError(f"the object {problem}; compile it again for this device")
+
+
 @dataclass(slots=True)
 class _Variant:
     plan: Plan
     constants: Buffer
-    # By the kernel's number. One with no blocks is left out, since drivers refuse it.
+    # The setup kernels, and then those of each call by number. One with no blocks is left out: drivers refuse it.
+    setup: list[Kernel]
     kernels: dict[int, Kernel]
-    setup_kernels: int
     checks: list[tuple[int, int, str]]
     updated: frozenset[Ref]
     replay: Callable[[], None] | None = None
-    prepared: bool = False
-
-    def step(self) -> dict[int, Kernel]:
-        return {number: kernel for number, kernel in self.kernels.items() if number >= self.setup_kernels}
 
 
 class GpuProgram(CompiledProgram):
@@ -66,20 +72,22 @@ class GpuProgram(CompiledProgram):
     device: Device
 
     def __init__(self, unit: Unit[Object], wanted_device: str, cache: Path) -> None:
-        super().__init__(unit, threads=1)
+        super().__init__(unit, 1, (wanted_device, cache))
         program = unit.program
         assert isinstance(program.target, Gpu)
+        if is_inherited(program.target.backend):
+            # Its first use will raise the error. Raised while unpickling, that would hang a pool of workers.
+            return
         self.device = choose_device(program.target.backend, wanted_device)
-        self._options = wanted_device, cache, self.device
-        require_fit(program, program.target, self.device)
+        _require_fit(program, program.target, self.device)
         sizes = ([prod(p.shape) * p.dtype.size for p in (*entry.inputs, *entry.outputs)] for entry in self.entries)
         ports = [max(across_variants) for across_variants in zip_longest(*sizes, fillvalue=0)]
         arena = max(plan.arena_bytes for plan in program.plans)
         constants = [plan.constant_bytes for plan in program.plans]
         needs = {"weights": [program.weight_bytes], "arena": [arena], "constants": constants, "ports": ports}
-        require_room(needs, self.device)
+        self.device.require_room(needs)
 
-        self._lock, self._stale = threading.Lock(), set[Ref]()
+        self._stale: set[Ref] = set()
         self._host_weights = np.frombuffer(unit.weights, np.uint8)
         self._driver = open_driver(self.device)
         with self._turn():
@@ -92,7 +100,7 @@ class GpuProgram(CompiledProgram):
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        require_same_process(self.device.gpu.backend)
+        require_same_process(self._unit.program.target.backend)
         with self._lock, self._driver.current():
             yield
 
@@ -101,24 +109,24 @@ class GpuProgram(CompiledProgram):
 
     def _upload(self, place: Place, array: Array) -> None:
         if array.size:
-            self._driver.upload(place, _bytes(array))
+            self._driver.upload(place, array.reshape(-1).view(np.uint8))
 
     def _download(self, place: Place, array: Array) -> None:
         if array.size:
-            self._driver.download(place, _bytes(array))
+            self._driver.download(place, array.reshape(-1).view(np.uint8))
 
     def _variant_of(self, number: int, plan: Plan) -> _Variant:
         spaces = {"weight": self._weights, "arena": self._arena, "constant": self._allocate(plan.constant_bytes)}
-        kernels = {}
+        bound = {}
         for position, launch in enumerate(plan.launches):
             places = [
                 (self._ports[at], 0) if space == "port" else (spaces[space], at) for space, at in launch.arguments
             ]
             if launch.blocks:
-                kernels[position] = self._driver.bind(self._module, launch, places)
+                bound[position] = self._driver.bind(self._module, launch, places)
+        setup = [bound.pop(position) for position in list(bound) if plan.kernels[position].setup]
         updated = frozenset(update.weight for update in self.entries[number].updates)
-        setup_kernels = sum(kernel.setup for kernel in plan.kernels)
-        return _Variant(plan, spaces["constant"], kernels, setup_kernels, _checks_in_running_order(plan), updated)
+        return _Variant(plan, spaces["constant"], setup, bound, _checks_in_running_order(plan), updated)
 
     def _weight_span(self, weight: Weight) -> tuple[Place, Array]:
         """Its place on the device, and its bytes on the host."""
@@ -126,63 +134,26 @@ class GpuProgram(CompiledProgram):
         end = place.offset + _size(weight, place.layout)
         return (self._weights, place.offset), self._host_weights[place.offset : end]
 
-    def _refresh(self, weights: Iterable[Weight]) -> None:
-        stale = [weight for weight in weights if weight.tensor in self._stale]
-        for weight in stale:
-            self._download(*self._weight_span(weight))
-        self._driver.wait()
-        self._stale.difference_update(weight.tensor for weight in stale)
-
-    @property
-    def unit(self) -> Unit[Object]:
-        with self._between_calls():
-            return self._unit
-
-    def read_weight(self, weight: Weight) -> Array:
+    @contextmanager
+    def on_host(self, read: Sequence[Weight], written: Sequence[Weight] = ()) -> Iterator[None]:
         with self._turn():
-            self._refresh([weight])
-            return fetch(weight, self.places[weight.tensor], self._unit.weights)
-
-    def write_weights(self, values: Sequence[tuple[Weight, Array]]) -> None:
-        with self._turn():
-            for weight, array in values:
-                store(weight, self.places[weight.tensor], self._unit.weights, array)
+            for weight in read:
+                if weight.tensor in self._stale:
+                    self._download(*self._weight_span(weight))
+            self._driver.wait()
+            self._stale.difference_update(weight.tensor for weight in read)
+            yield
+            for weight in written:
                 self._upload(*self._weight_span(weight))
                 self._stale.discard(weight.tensor)
-            for variant in self._variants:
-                variant.prepared = False
             self._driver.wait()
-
-    @contextmanager
-    def editing(self, weights: Sequence[Weight]) -> Iterator[None]:
-        with self._turn():
-            self._refresh(weights)
-            yield
-            for weight in weights:
-                self._upload(*self._weight_span(weight))
-            self._driver.wait()
-
-    @contextmanager
-    def _between_calls(self) -> Iterator[None]:
-        with self._turn():
-            self._refresh(self.declared_weights)
-            yield
-
-    def _reload(self, unit: Unit[Object], options: tuple[str, Path, Device]) -> None:
-        wanted_device, cache, self.device = options
-        if is_inherited(self.device.gpu.backend):
-            # Its first use will raise the error. Raised while unpickling, that would hang a pool of workers.
-            super().__init__(unit, threads=1)
-        else:
-            GpuProgram.__init__(self, unit, wanted_device, cache)
 
     def _enter(self, number: int, inputs: Sequence[Array]) -> _Variant:
         variant = self._variants[number]
-        if not variant.prepared:
-            for position, kernel in variant.kernels.items():
-                if position < variant.setup_kernels:
-                    self._driver.launch(kernel)
-            variant.prepared = True
+        if number not in self._prepared:
+            for kernel in variant.setup:
+                self._driver.launch(kernel)
+            self._prepared.add(number)
         for buffer, array in zip(self._ports, inputs, strict=False):
             self._upload((buffer, 0), array)
         self._stale |= variant.updated
@@ -210,18 +181,17 @@ class GpuProgram(CompiledProgram):
     def run(self, variant: int, inputs: Sequence[Array]) -> dict[str, Array]:
         with self._turn():
             chosen = self._enter(variant, inputs)
-            chosen.replay = chosen.replay or self._driver.record(list(chosen.step().values()))
+            chosen.replay = chosen.replay or self._driver.record(list(chosen.kernels.values()))
             chosen.replay()
             return self._results(variant, chosen.checks)
 
     def time_kernels(self, variant: int, inputs: Sequence[Array]) -> list[float]:
         with self._turn():
             chosen = self._enter(variant, inputs)
-            step = chosen.step()
-            seconds = dict(zip(step, self._driver.time(list(step.values())), strict=True))
+            seconds = dict(zip(chosen.kernels, self._driver.time(list(chosen.kernels.values())), strict=True))
             self._finish(chosen.checks)
         # A device's clock may not tick in a short kernel, and callers divide by these.
-        numbers = range(chosen.setup_kernels, len(chosen.plan.kernels))
+        numbers = (number for number, kernel in enumerate(chosen.plan.kernels) if not kernel.setup)
         return [max(seconds.get(number, 0), _SHORTEST_SECONDS) for number in numbers]
 
     def _read_kept(self, number: int, kept: Kept) -> Array:
@@ -240,10 +210,9 @@ class GpuProgram(CompiledProgram):
     def watch(self, variant: int, inputs: Sequence[Array], see: Callable[[Kept, Array], None]) -> dict[str, Array]:
         with self._turn():
             chosen = self._enter(variant, inputs)
-            step = chosen.step()
             for number in range(len(chosen.plan.kernels)):
-                if number in step:
-                    self._driver.launch(step[number])
+                if number in chosen.kernels:
+                    self._driver.launch(chosen.kernels[number])
                 self._finish([check for check in chosen.checks if check[0] == number])
                 for kept in chosen.plan.kept:
                     if kept.kernel == number:
