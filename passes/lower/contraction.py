@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from math import prod
+from math import inf, prod
 
+from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Limit
 from ocannlc.formats.ir.axes import LOOP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.body import BodyBuilder, Guard
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import neutral
 from ocannlc.formats.ir.index import ZERO, Axis, Index, Quotient, axes, axis, named, names_in
 from ocannlc.formats.ir.program import Shape
@@ -25,6 +27,9 @@ class Gathering:
     loops: dict[AxisName, Index]
     extents: Shape
     guards: list[Guard]
+
+    def reads(self, contract: Contract) -> list[Access]:
+        return [Access(r.tensor, tuple(index.substitute(self.loops) for index in r.index)) for r in contract.operands]
 
 
 Solution = tuple[dict[AxisName, Index], list[Guard]]
@@ -67,11 +72,15 @@ def _with_groups_as_loops(contract: Contract) -> Contract:
     return contract
 
 
-def _invert(contract: Contract, shape: Shape, *, is_product: bool) -> Gathering:
+def _is_dot(contract: Contract) -> bool:
+    return len(contract.operands) == 2 and (contract.combine, contract.reduction) == ("mul", "sum")
+
+
+def _invert(contract: Contract, shape: Shape) -> Gathering:
     """Solve each of the result's subscripts for a loop. The loops left over are reduced."""
     loops = named(RESULT, axes(LOOP, contract.loops))
     of_data = names_in(index.substitute(loops) for index in contract.operands[0].index)
-    taps = names_in(loops.values()) - of_data if is_product else set()
+    taps = names_in(loops.values()) - of_data if _is_dot(contract) else set()
     guards: list[Guard] = []
     for subscript, cell in zip(contract.result, axes(RESULT, shape), strict=True):
         *_, (solved, needed) = max(_solutions(cell - subscript.substitute(loops), taps), key=lambda found: found[:3])
@@ -139,54 +148,92 @@ def _lower_phases(stages: Stages, node: Node, parts: Sequence[Phases]) -> None:
     stages.add(node.name, node.shape, body, body.apply("add", *loads) if len(loads) > 1 else loads[0])
 
 
-def lower_contraction(stages: Stages, node: Node, contract: Contract) -> None:
-    identity = neutral(contract.reduction, node.dtype)
-    if not prod(contract.loops) or not all(stages.types[read.tensor].cells for read in contract.operands):
-        body = BodyBuilder()
-        stages.add(node.name, node.shape, body, body.const(node.dtype, identity))
-        return
-    is_product = len(contract.operands) == 2 and (contract.combine, contract.reduction) == ("mul", "sum")
-    if is_product and not contract.limit:
-        contract = _with_groups_as_loops(contract)
-        if parts := by_phases(contract, node.shape):
-            _lower_phases(stages, node, parts)
-            return
-    gathering = _invert(contract, node.shape, is_product=is_product)
-    if gathering.guards and gathering.extents and (dense := _without_gaps(stages, node, contract)):
-        for part in dense:
-            lower_contraction(stages, *part)
-        return
-    reads = [
-        Access(read.tensor, tuple(index.substitute(gathering.loops) for index in read.index))
-        for read in contract.operands
-    ]
-    # Zeros around the data do a guard's work. Zeros around a kernel would carry the data's NaNs beyond it.
-    edges = set(zip(reads[0].index, stages.types[reads[0].tensor].shape, strict=True))
-    guards = [guard for guard in gathering.guards if guard not in edges]
-    if is_product and gathering.extents and not guards:
-        reads = [_zero_padded(stages, read) for read in reads]
-    for read in reads:
-        # A load outside its tensor is zero already, which is all that a plain sum needs.
-        if len(reads) == 2 or identity != 0:
-            guards += zip(read.index, stages.types[read.tensor].shape, strict=True)
+def _bounds(stages: Stages, read: Access) -> list[Guard]:
+    return list(zip(read.index, stages.types[read.tensor].shape, strict=True))
+
+
+def _guarded_sum(stages: Stages, node: Node, contract: Contract, reads: Sequence[Access], gathering: Gathering) -> Sum:
+    """The terms of each cell, without those where a guard fails or a read lies outside its tensor."""
+    identity, guards = neutral(contract.reduction, node.dtype), gathering.guards
+    # A load outside its tensor is zero already, which is all that a plain sum needs.
+    if len(reads) == 2 or identity != 0:
+        guards = guards + [guard for read in reads for guard in _bounds(stages, read)]
     guards = [(index, extent) for index, extent in guards if not index.is_within(extent)]
 
     def terms(body: BodyBuilder, cell: Sequence[Index], point: Sequence[Index]) -> tuple[int, ...]:
         at = named(RESULT, cell) | named(REDUCED, point)
         factors = [stages.read(body, read, at) for read in reads]
-        if is_product and not guards:
+        if _is_dot(contract) and not guards:
             return tuple(factors)
         term = body.apply(contract.combine, *factors) if len(factors) == 2 else factors[0]
         here = [(index.substitute(at), extent) for index, extent in guards]
         return (body.guarded(here, term, body.const(node.dtype, identity)),)
 
-    total = Sum(contract.reduction, gathering.extents, terms, _runs_along_memory(contract, reads))
-    if contract.limit:
-        limited, bound = contract.limit.index.substitute(gathering.loops), Access(contract.limit.tensor, ())
+    def limit(body: BodyBuilder, cell: Sequence[Index], point: Sequence[Index]) -> Limit:
+        assert contract.limit
+        index = contract.limit.index.substitute(gathering.loops).substitute(named(RESULT, cell) | named(REDUCED, point))
+        return Limit(index, load_index(stages, body, Access(contract.limit.tensor, ()), {}))
 
-        def limit(body: BodyBuilder, cell: Sequence[Index], point: Sequence[Index]) -> Limit:
-            index = limited.substitute(named(RESULT, cell) | named(REDUCED, point))
-            return Limit(index, load_index(stages, body, bound, {}))
+    along_memory = _runs_along_memory(contract, reads)
+    return Sum(contract.reduction, gathering.extents, terms, along_memory, limit if contract.limit else None)
 
-        total = replace(total, limit=limit)
-    add_reduction(stages, node.name, node.shape, total)
+
+def lower_contraction(stages: Stages, node: Node, contract: Contract) -> None:
+    if not prod(contract.loops) or not all(stages.types[read.tensor].cells for read in contract.operands):
+        body = BodyBuilder()
+        stages.add(node.name, node.shape, body, body.const(node.dtype, neutral(contract.reduction, node.dtype)))
+        return
+    if _is_dot(contract) and not contract.limit:
+        contract = _with_groups_as_loops(contract)
+        if parts := by_phases(contract, node.shape):
+            _lower_phases(stages, node, parts)
+            return
+    gathering = _invert(contract, node.shape)
+    if gathering.guards and gathering.extents and (dense := _without_gaps(stages, node, contract)):
+        for part in dense:
+            lower_contraction(stages, *part)
+        return
+    reads = gathering.reads(contract)
+    # Zeros around the data do a guard's work. Zeros around a kernel would carry the data's NaNs beyond it.
+    gathering = replace(gathering, guards=[g for g in gathering.guards if g not in _bounds(stages, reads[0])])
+    if _is_dot(contract) and gathering.extents and not gathering.guards:
+        reads = [_zero_padded(stages, read) for read in reads]
+    add_reduction(stages, node.name, node.shape, _guarded_sum(stages, node, contract, reads, gathering))
+
+
+def transposed_kernel(node: Node) -> Ref | None:
+    """The kernel of a transposed convolution in which some cells lack some taps, so that its data gets padded."""
+    contract = node.operation
+    if not (isinstance(contract, Contract) and _is_dot(contract) and node.dtype.is_float and not contract.limit):
+        return None
+    if not prod(contract.loops) or all(len(index.terms) < 2 for index in contract.result):
+        return None
+    gathering = _invert(contract, node.shape)
+    data = gathering.reads(contract)[0]
+    is_padded = gathering.extents and any(index in data.index for index, _ in gathering.guards)
+    return contract.operands[1].tensor if is_padded else None
+
+
+def lower_with_any_kernel(stages: Stages, node: Node, contract: Contract) -> None:
+    """Lowers a transposed convolution whose kernel may hold a NaN or an infinity.
+
+    Times the zeros around the data, that would reach cells which its tap misses. So such a call sums term by term:
+
+        fast = dot(padded x, w)
+        y    = where(w is finite, fast, sum of the terms that lie inside x)    no term is visited if w is finite
+    """
+    fast = replace(node, name=stages.fresh(f"{node.name}_fast"))
+    lower_contraction(stages, fast, contract)
+    kernel, gathering, body = contract.operands[1].tensor, _invert(contract, node.shape), BodyBuilder()
+
+    def count_if_not_finite(body: BodyBuilder, cell: Sequence[Index], point: Sequence[Index]) -> tuple[int, ...]:
+        finite = body.apply("lt", body.apply("abs", stages.load(body, kernel, point)), body.const(node.dtype, inf))
+        return (body.apply("where", finite, body.const(DType.I64, 0), body.const(DType.I64, gathering.extents[0])),)
+
+    largest = Sum("max", stages.types[kernel].shape, count_if_not_finite, along_memory=True)
+    count = stages.load(body, add_reduction(stages, stages.fresh(f"{node.name}_redone"), (), largest), ())
+    exact = _guarded_sum(stages, node, contract, gathering.reads(contract), gathering)
+    exact = replace(exact, along_memory=False, limit=lambda body, cell, point: Limit(point[0], count))
+    cell, is_finite = axes(RESULT, node.shape), body.apply("eq", count, body.const(DType.I64, 0))
+    total = exact.step(body, cell, exact.extents, axes(REDUCED, exact.extents))
+    stages.add(node.name, node.shape, body, body.apply("where", is_finite, stages.load(body, fast.name, cell), total))

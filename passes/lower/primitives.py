@@ -11,18 +11,38 @@ from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.affine import NO_FAULT, Check, Const, IndexValue
 from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.body import BodyBuilder
-from ocannlc.formats.ir.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP
+from ocannlc.formats.ir.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP, Drawn
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import MARKERS
 from ocannlc.formats.ir.index import ZERO, axes, flatten, names_in, unflatten
 from ocannlc.formats.ir.program import Shape, TensorType, Weight, leaf_types
 from ocannlc.formats.ir.shaped import Node
+from ocannlc.passes.common.dependence import downstream, upstream
 from ocannlc.passes.common.stages import Stages
-from ocannlc.passes.lower.contraction import lower_contraction
+from ocannlc.passes.lower.contraction import lower_contraction, lower_with_any_kernel, transposed_kernel
 from ocannlc.passes.lower.lookups import lower_gather, lower_scatter, range_check
 from ocannlc.passes.lower.roles import overwritten_by, widened_by
 
 _CONCAT_FAN_IN = 8
+
+
+def _may_not_be_finite(weight: Weight) -> bool:
+    if not weight.dtype.is_float or isinstance(weight.data, Drawn):
+        return False
+    import numpy as np
+
+    from ocannlc.formats.tensors.weights import values_of
+
+    return weight.data is None or not np.isfinite(values_of(weight)).all()
+
+
+def _with_doubtful_kernels(weights: Sequence[Weight], entry: shaped.Entry) -> set[Ref]:
+    """The transposed convolutions whose kernels depend on an input, or on a weight that is not finite."""
+    kernels = {node.name: kernel for node in entry.nodes if (kernel := transposed_kernel(node))}
+    behind = upstream(entry.nodes, kernels.values())
+    not_finite = [weight.tensor for weight in weights if weight.tensor in behind and _may_not_be_finite(weight)]
+    doubtful = downstream(entry.nodes, [*not_finite, *(port.tensor for port in entry.inputs)])
+    return {name for name, kernel in kernels.items() if kernel in doubtful}
 
 
 class _Lowering:
@@ -34,6 +54,7 @@ class _Lowering:
         self.constants: dict[Ref, Const] = {}
         # The weights, what is made of them alone, and caches with their new rows.
         self.stored = {weight.tensor for weight in weights}
+        self.doubtful = _with_doubtful_kernels(weights, entry)
 
     def pointwise(self, body: BodyBuilder, node: Node, operation: shaped.Pointwise) -> int:
         operands = [self.stages.load(body, read.tensor, read.index) for read in operation.operands]
@@ -65,7 +86,7 @@ class _Lowering:
         return body.apply("mul", body.cast(top, DType.F32), body.const(DType.F32, 2.0**-STREAM_BITS))
 
     def check_indices(self, node: Node, lookup: shaped.Gather | shaped.Scatter, loops: Shape, extent: int) -> None:
-        """Once for all the lookups that take the same cells of the same indices into the same range."""
+        """Adds one check for all the lookups that take the same cells of the same indices into the same range."""
         indices = lookup.indices
         is_plain = all(index.sole_axis() or not index.terms for index in indices.index)
         cells = prod(loops[name.number] for name in names_in(indices.index))
@@ -84,7 +105,7 @@ class _Lowering:
         return self.stages.load(body, require.source, axes(RESULT, node.shape))
 
     def concat(self, body: BodyBuilder, node: Node, operands: Sequence[Ref], along: int) -> int:
-        """A tree of joins, because every cell of a stage tests each of its operands."""
+        """Joins many operands as a tree, because every cell of a stage tests each of its operands."""
         stages = self.stages
         operands = [name for name in operands if stages.types[name].cells]
         if len(operands) > _CONCAT_FAN_IN:
@@ -113,7 +134,8 @@ class _Lowering:
         operation = node.operation if prod(node.shape) else shaped.Constant(0)
         match operation:
             case shaped.Contract():
-                lower_contraction(stages, node, operation)
+                lower = lower_with_any_kernel if node.name in self.doubtful else lower_contraction
+                lower(stages, node, operation)
                 return
             case shaped.Constant(value):
                 result = body.const(node.dtype, value)

@@ -52,6 +52,19 @@ def test_a_transposed_convolution_keeps_a_nan_inside_its_kernel(size, taps, stri
     np.testing.assert_allclose(oc.compile(model)(x=x)["y"], want, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize(("taps", "stride", "pad"), [(3, 2, 0), (4, 2, 1), (3, 1, 1)])
+def test_a_weight_that_is_not_finite_reaches_only_the_cells_of_its_tap(taps, stride, pad):
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((1, 16, 6, 6), np.float32), rng.standard_normal((16, 16, taps, taps), np.float32)
+    w[1, 2, 0, 0], w[3, 4, -1, 1] = np.nan, np.inf
+    want = F.conv_transpose2d(torch.tensor(x).double(), torch.tensor(w).double(), None, stride, pad)
+    window, shape = f"<strides={[stride] * 2}, pads={[pad] * 4}>", list(want.shape)
+    forward = parse(f"g (float[1,16,6,6] x) => (float y) {{ y = ConvTranspose{window}(x, w) }}", w=w)
+    np.testing.assert_allclose(oc.compile(forward)(x=x)["y"], want, rtol=1e-4, atol=1e-4)
+    back = parse(f"g (float{shape} z, float[1,16,6,6] x) => (float y) {{ c = Conv{window}(z, w)  y = Mul(c, x) }}", w=w)
+    np.testing.assert_allclose(oc.compile(back, wrt=["z"])(z=np.ones(shape), x=x)["grad.z"], want, rtol=1e-4, atol=1e-4)
+
+
 def test_a_strided_convolutions_gradient_keeps_a_nan_inside_its_window():
     rng = np.random.default_rng(0)
     w, g = rng.standard_normal((4, 1, 3), np.float32), rng.standard_normal((1, 4, 5), np.float32)

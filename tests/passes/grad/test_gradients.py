@@ -222,7 +222,9 @@ def test_both_gradients_of_a_window_are_products(window):
     units, _ = all_stages(oc.einsum(f"{window},c;{taps}c,d=>y,d", x, w), ["x", "w"])
     # With 3 taps and a stride of 2, the even and the odd cells of x's gradient each have a product.
     products = 4 if window == "2*y=+p" else 3
-    assert [len(s.reduce.operands) for s in units[1].program.entries[0].stages if s.reduce] == [2] * products
+    # A kernel that is an input is also tested for NaNs, and only one that has any starts the sum with a limit.
+    sums = [s for s in units[1].program.entries[0].stages if s.reduce and s.type.dtype.is_float and not s.limit]
+    assert [len(stage.reduce.operands) for stage in sums] == [2] * products
 
 
 def test_the_pipe_gives_the_same_object_as_compile():
