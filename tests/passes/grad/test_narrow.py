@@ -62,11 +62,14 @@ def test_f16_keeps_gradients_below_its_range():
     assert_close(narrow(**inputs())["grad.w1"], wide(**inputs())["grad.w1"], 2e-2)
 
 
-def test_an_overflow_in_any_call_of_a_step_leaves_the_others_their_share():
-    settings = {"precision.storage": "f16", "train.accumulate": 3, "train.lr": 1}
-    step, changes = oc.compile(two_layers(1e-2), optimizer="sgd", set=settings), []
-    start = dict(step.weights)
-    for spikes in ((0, 1, 1), (1e6, 1, 1), (1, 1, 1e6)):
+@pytest.mark.parametrize("streak", [0, 1998])
+def test_an_overflow_in_any_call_skips_its_whole_step(streak):
+    """From 1998, the scale is due to grow in the middle of the step."""
+    settings = {"precision.storage": "f16", "train.accumulate": 3, "train.lr": 1, "train.momentum": 0.9}
+    step = oc.compile(two_layers(1e-2), optimizer="sgd", set=settings)
+    step.weights["train.loss_scale_streak"] = streak
+    start, changes = dict(step.weights), []
+    for spikes in ((1, 1, 1), (1e6, 1, 1, 1, 1, 1), (1, 1e6, 1, 1, 1, 1), (1, 1, 1e6, 1, 1, 1)):
         step.weights.assign(start)
         for spike in spikes:
             step(**inputs(spike))
