@@ -1,11 +1,12 @@
 """`grad`: adds gradients to a shaped program, or makes each of its calls a training step."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.settings import Settings
-from ocannlc.formats.errors import InputError
+from ocannlc.formats.errors import InputError, listed
 from ocannlc.formats.ir.program import Port, Role, Weight, leaf_types
 from ocannlc.formats.ir.shaped import Entry, Node, Pointwise, Shaped, namer_for
 from ocannlc.passes.common.modes import for_gradients, for_inference, for_training, without_caveats
@@ -13,8 +14,7 @@ from ocannlc.passes.common.values import Builder, Value
 from ocannlc.passes.grad.backward import backpropagate
 from ocannlc.passes.grad.caveats import heed_caveats
 from ocannlc.passes.grad.loss_forms import LossForm
-from ocannlc.passes.grad.masters import with_masters
-from ocannlc.passes.grad.optimizers import Step, check_settings
+from ocannlc.passes.grad.optimizers import Step, check_settings, with_masters
 from ocannlc.passes.grad.replicas import apply_summed, gradient_updates, keep_as_a_part, weighted_mean_of
 from ocannlc.passes.grad.selection import chosen_leaves, loss_of
 
@@ -43,10 +43,8 @@ def _evaluating(node: Node) -> Node:
 
 
 class _Differentiation:
-    def __init__(self, program: Shaped, settings: Settings, patterns: Sequence[str]) -> None:
-        self.program, self.settings = program, settings
-        self.trains, self.loss = settings.text("train.optimizer") != "none", loss_of(program.entries, settings)
-        self.leaves = chosen_leaves(program, patterns, with_inputs=not self.trains)
+    def __init__(self, program: Shaped, settings: Settings, loss: str, leaves: Sequence[Weight | Port]) -> None:
+        self.program, self.settings, self.loss, self.leaves = program, settings, loss, leaves
         self.namer = namer_for(program)
         self.state: dict[str, Weight] = {}
         self.reached: set[Ref] = set()
@@ -57,7 +55,7 @@ class _Differentiation:
     def gradients(self, entry: Entry, builder: Builder) -> dict[Ref, Value]:
         (loss,) = (port.tensor for port in entry.outputs if port.name == self.loss)
         if not (found := backpropagate(builder, loss, (leaf.tensor for leaf in self.leaves))):
-            names = ", ".join(leaf.name or "" for leaf in self.leaves[:10]) + ", ..." * (len(self.leaves) > 10)
+            names = listed([leaf.name or "" for leaf in self.leaves])
             raise InputError(f"there is nothing to train: no gradient of {self.loss} reaches {names}")
         self.reached.update(found)
         return found
@@ -102,16 +100,19 @@ class _Differentiation:
 
 
 def differentiate(program: Shaped, settings: Settings, patterns: Sequence[str]) -> Shaped:
-    """Afterwards, the trainable weights are just those that get a gradient."""
+    """`patterns` choose the leaves. Afterwards, the trainable weights are just those that get a gradient."""
     trains, program = settings.text("train.optimizer") != "none", for_gradients(program)
     program = for_training(program) if trains else for_inference(program)
     loss, leaves = loss_of(program.entries, settings), chosen_leaves(program, patterns, with_inputs=not trains)
-    heed_caveats(program.entries, loss, leaves, were_chosen=bool(patterns))
+    notices = [n for entry in program.entries for n in heed_caveats(entry, loss, leaves, were_chosen=bool(patterns))]
+    for notice in dict.fromkeys(notices):
+        print(f"ocannlc grad: {notice}", file=sys.stderr)
     program = without_caveats(program)
     if trains:
         program = with_masters(program, {leaf.tensor for leaf in leaves})
-    work = _Differentiation(program, settings, patterns)
-    if work.trains:
+    # The leaves are chosen again, because a master weight is another tensor.
+    work = _Differentiation(program, settings, loss, chosen_leaves(program, patterns, with_inputs=not trains))
+    if trains:
         check_settings(settings)
         if settings.whole("train.replicas") > 1:
             entries = (*map(work.replica_gradients, program.entries), work.replica_update())

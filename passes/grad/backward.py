@@ -11,6 +11,7 @@ from ocannlc.formats.ir.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import axes, axis, names_in
 from ocannlc.formats.ir.shaped import Access, Node
+from ocannlc.passes.common.dependence import downstream
 from ocannlc.passes.common.values import Builder, Value
 from ocannlc.passes.grad.contraction import contraction_shares
 from ocannlc.passes.grad.elementwise import RULES
@@ -26,102 +27,96 @@ def differentiable(node: Node) -> list[tuple[int, Ref]]:
     return operands
 
 
-def varying_with(nodes: Iterable[Node], leaves: Iterable[Ref]) -> set[Ref]:
-    """The leaves, and the tensors from which a gradient can flow back to them."""
-    varying = set(leaves)
-    for node in nodes:
-        if any(name in varying for _, name in differentiable(node)):
-            varying.add(node.name)
-    return varying
+def gradient_sources(node: Node) -> list[Ref]:
+    return [name for _, name in differentiable(node)]
 
 
-class _Backward:
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
+def _summed(access: Access, factors: Sequence[Value], limit: shaped.Limit | None = None) -> Value:
+    """What these factors add to the gradient of the tensor that `access` reads."""
+    builder = factors[0].builder
+    one_for_each_cell = Value(builder, access, factors[0].shape).is_whole
+    if len(factors) == 2 and one_for_each_cell and not limit and all(factor.is_inside for factor in factors):
+        return factors[0] * factors[1]
+    return builder.reduce(factors, access.index, builder.types[access.tensor].shape, limit=limit)
 
-    def summed(self, access: Access, factors: Sequence[Value], limit: shaped.Limit | None = None) -> Value:
-        """What these factors add to the gradient of the tensor that `access` reads."""
-        one_for_each_cell = Value(self.builder, access, factors[0].shape).is_whole
-        if len(factors) == 2 and one_for_each_cell and not limit and all(factor.is_inside for factor in factors):
-            return factors[0] * factors[1]
-        return self.builder.reduce(factors, access.index, self.builder.types[access.tensor].shape, limit=limit)
 
-    def pointwise(self, node: Node, operation: shaped.Pointwise, gradient: Value, number: int) -> Value:
-        builder, rule = self.builder, RULES[operation.function][number]
-        assert rule is not None
-        share = rule(gradient, builder.whole(node.name), *(Value(builder, r, node.shape) for r in operation.operands))
-        return self.summed(operation.operands[number], [share] if isinstance(share, Value) else share)
+def _pointwise_share(node: Node, operation: shaped.Pointwise, gradient: Value, number: int) -> Value:
+    builder, rule = gradient.builder, RULES[operation.function][number]
+    assert rule is not None
+    share = rule(gradient, builder.whole(node.name), *(Value(builder, r, node.shape) for r in operation.operands))
+    return _summed(operation.operands[number], [share] if isinstance(share, Value) else share)
 
-    def gather(self, node: Node, gather: shaped.Gather, gradient: Value) -> Value:
-        """Rows are added up by position, and then put where the table has them."""
-        used = names_in(gather.table.index)
-        order = sorted(range(len(node.shape)), key=lambda n: RESULT.axis(n) not in used)
-        loops, kept = tuple(node.shape[n] for n in order), len(used - {LOOKUP.axis(0)})
-        moved = {RESULT.axis(n): loop for n, loop in zip(order, axes(RESULT, loops), strict=True)}
-        reads = (
-            Access(r.tensor, tuple(i.substitute(moved) for i in r.index)) for r in (gradient.access, gather.indices)
-        )
-        zeros = self.builder.constant(0, gradient.dtype, (gather.extent, *loops[:kept]))
-        scatter = shaped.Scatter(zeros.tensor, loops, next(reads), next(reads), "sum", gather.wrap, gather.origin)
-        rows = self.builder.add(scatter, zeros.dtype, zeros.shape)
-        cell = dict(zip([LOOKUP.axis(0), *(RESULT.axis(n) for n in order)], rows.access.index, strict=False))
-        return self.summed(Access(gather.table.tensor, tuple(i.substitute(cell) for i in gather.table.index)), [rows])
 
-    def scatter(self, node: Node, scatter: shaped.Scatter, gradient: Value, number: int) -> Value:
-        builder, loops, overwrites = self.builder, scatter.loops, scatter.reduction == "last"
-        if scatter.reduction not in ("sum", "last"):
-            raise UnsupportedError(f"{scatter.origin}: a scatter by {scatter.reduction} has no gradient yet")
+def _gather_share(node: Node, gather: shaped.Gather, gradient: Value) -> Value:
+    """Rows are added up by position, and then put where the table has them."""
+    used = names_in(gather.table.index)
+    order = sorted(range(len(node.shape)), key=lambda n: RESULT.axis(n) not in used)
+    loops, kept = tuple(node.shape[n] for n in order), len(used - {LOOKUP.axis(0)})
+    moved = {RESULT.axis(n): loop for n, loop in zip(order, axes(RESULT, loops), strict=True)}
+    reads = (Access(r.tensor, tuple(i.substitute(moved) for i in r.index)) for r in (gradient.access, gather.indices))
+    zeros = gradient.builder.constant(0, gradient.dtype, (gather.extent, *loops[:kept]))
+    scatter = shaped.Scatter(zeros.tensor, loops, next(reads), next(reads), "sum", gather.wrap, gather.origin)
+    rows = gradient.builder.add(scatter, zeros.dtype, zeros.shape)
+    cell = dict(zip([LOOKUP.axis(0), *(RESULT.axis(n) for n in order)], rows.access.index, strict=False))
+    return _summed(Access(gather.table.tensor, tuple(i.substitute(cell) for i in gather.table.index)), [rows])
 
-        def written(base: Value, values: Value) -> Value:
-            return builder.add(replace(scatter, base=base.tensor, values=values.access), base.dtype, node.shape)
 
-        def read_back(cells: Value) -> Value:
-            row = Access(cells.tensor, (axis(LOOKUP.axis(0), node.shape[0]), *axes(RESULT, node.shape[1:])))
-            gather = shaped.Gather(row, scatter.indices, node.shape[0], scatter.wrap, scatter.origin)
-            return builder.add(gather, cells.dtype, loops)
+def _scatter_share(node: Node, scatter: shaped.Scatter, gradient: Value, number: int) -> Value:
+    builder, loops, overwrites = gradient.builder, scatter.loops, scatter.reduction == "last"
+    if scatter.reduction not in ("sum", "last"):
+        raise UnsupportedError(f"{scatter.origin}: a scatter by {scatter.reduction} has no gradient yet")
 
-        if number == 0:
-            return written(gradient, builder.constant(0, gradient.dtype)) if overwrites else gradient
-        share = read_back(gradient)
-        if overwrites:
-            numbers = builder.add(shaped.Iota(), DType.I64, loops)
-            latest = written(builder.constant(0, DType.I64, node.shape), numbers)
-            share = read_back(latest).apply("eq", numbers).where(share, 0)
-        return self.summed(scatter.values, [share])
+    def written(base: Value, values: Value) -> Value:
+        return builder.add(replace(scatter, base=base.tensor, values=values.access), base.dtype, node.shape)
 
-    def shares(self, node: Node, gradient: Value, wanted: Sequence[int]) -> Iterator[Value]:
-        """What a node adds to the gradient of each wanted operand."""
-        builder = self.builder
-        match operation := node.operation:
-            case shaped.Pointwise():
-                yield from (self.pointwise(node, operation, gradient, number) for number in wanted)
-            case shaped.Contract():
-                for access, factors in contraction_shares(builder, node, operation, gradient, wanted):
-                    yield self.summed(access, factors, operation.limit)
-            case shaped.Gather():
-                yield self.gather(node, operation, gradient)
-            case shaped.Scatter():
-                yield from (self.scatter(node, operation, gradient, number) for number in wanted)
-            case shaped.Require() | shaped.Caveat():
-                yield gradient
-            case shaped.Reshape(source):
-                yield builder.add(shaped.Reshape(gradient.tensor), gradient.dtype, builder.types[source].shape)
-            case shaped.Concat(operands, along):
-                starts = list(accumulate((builder.types[name].shape[along] for name in operands), initial=0))
-                for number in wanted:
-                    cell = axes(RESULT, shape := builder.types[operands[number]].shape)
-                    piece = gradient.at((*cell[:along], cell[along] + starts[number], *cell[along + 1 :]), shape)
-                    yield builder.reduce([piece], cell, shape)
-            case shaped.Constant() | shaped.Iota() | shaped.Random():
-                raise AssertionError("a node with no float operand has no gradient to pass on")
+    def read_back(cells: Value) -> Value:
+        row = Access(cells.tensor, (axis(LOOKUP.axis(0), node.shape[0]), *axes(RESULT, node.shape[1:])))
+        gather = shaped.Gather(row, scatter.indices, node.shape[0], scatter.wrap, scatter.origin)
+        return builder.add(gather, cells.dtype, loops)
+
+    if number == 0:
+        return written(gradient, builder.constant(0, gradient.dtype)) if overwrites else gradient
+    share = read_back(gradient)
+    if overwrites:
+        numbers = builder.add(shaped.Iota(), DType.I64, loops)
+        latest = written(builder.constant(0, DType.I64, node.shape), numbers)
+        share = read_back(latest).apply("eq", numbers).where(share, 0)
+    return _summed(scatter.values, [share])
+
+
+def _shares(node: Node, gradient: Value, wanted: Sequence[int]) -> Iterator[Value]:
+    """What a node adds to the gradient of each wanted operand."""
+    builder = gradient.builder
+    match operation := node.operation:
+        case shaped.Pointwise():
+            yield from (_pointwise_share(node, operation, gradient, number) for number in wanted)
+        case shaped.Contract():
+            for access, factors in contraction_shares(builder, node, operation, gradient, wanted):
+                yield _summed(access, factors, operation.limit)
+        case shaped.Gather():
+            yield _gather_share(node, operation, gradient)
+        case shaped.Scatter():
+            yield from (_scatter_share(node, operation, gradient, number) for number in wanted)
+        case shaped.Require() | shaped.Caveat():
+            yield gradient
+        case shaped.Reshape(source):
+            yield builder.add(shaped.Reshape(gradient.tensor), gradient.dtype, builder.types[source].shape)
+        case shaped.Concat(operands, along):
+            starts = list(accumulate((builder.types[name].shape[along] for name in operands), initial=0))
+            for number in wanted:
+                cell = axes(RESULT, shape := builder.types[operands[number]].shape)
+                piece = gradient.at((*cell[:along], cell[along] + starts[number], *cell[along + 1 :]), shape)
+                yield builder.reduce([piece], cell, shape)
+        case shaped.Constant() | shaped.Iota() | shaped.Random():
+            raise AssertionError("a node with no float operand has no gradient to pass on")
 
 
 def backpropagate(builder: Builder, loss: Ref, leaves: Iterable[Ref]) -> dict[Ref, Value]:
     """The gradient of the sum of `loss`, for each of the leaves that it depends on. It is never narrow."""
     leaves, forward = list(leaves), list(builder.nodes.values())
-    varying = varying_with(forward, leaves)
+    varying = downstream(forward, leaves, gradient_sources)
     builder.stem = f"{loss}_grad"
-    backward, kind = _Backward(builder), builder.types[loss]
+    kind = builder.types[loss]
     gradients = {loss: builder.constant(1, kind.dtype.widened, kind.shape).apply("scale_up")} if loss in varying else {}
     for node in reversed(forward):
         if (gradient := gradients.pop(node.name, None)) is None:
@@ -129,6 +124,6 @@ def backpropagate(builder: Builder, loss: Ref, leaves: Iterable[Ref]) -> dict[Re
         builder.stem = f"{node.name}_grad"
         # Leaves first: their shares are small, and the others then flow straight on to the next node.
         wanted = sorted((p for p in differentiable(node) if p[1] in varying), key=lambda p: p[1] in builder.nodes)
-        for (_, name), share in zip(wanted, backward.shares(node, gradient, [n for n, _ in wanted]), strict=True):
+        for (_, name), share in zip(wanted, _shares(node, gradient, [n for n, _ in wanted]), strict=True):
             gradients[name] = gradients[name] + share if name in gradients else share
     return {leaf: gradients[leaf] for leaf in leaves if leaf in gradients}

@@ -1,6 +1,6 @@
 """From gradients to updates: accumulation, clipping, and PyTorch's SGD, Adam and AdamW."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 
@@ -8,22 +8,13 @@ from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.keys import KEYS
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import ConfigError
-from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir import program, shaped
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.data import Filled
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
-from ocannlc.formats.ir.program import (
-    CALLS,
-    GRADIENT_NORM,
-    GRADIENT_SUMS,
-    LOSS_WEIGHT,
-    RATE,
-    STEP,
-    TOTAL_STEPS,
-    TRAINING_PREFIX,
-    Update,
-    Weight,
-    declare,
-)
+from ocannlc.formats.ir.index import axes
+from ocannlc.formats.ir.program import Update, Weight, declare
+from ocannlc.formats.ir.shaped import Access, Node, Pointwise, Shaped
 from ocannlc.passes.common.values import Builder, Value
 from ocannlc.passes.grad.rates import learning_rate
 
@@ -33,8 +24,8 @@ _NO_TOTAL = (
     "the learning rate decays over a number of steps that is not known: "
     "set train.total_steps on `grad`, or run the step with `train --steps`"
 )
-# That of a loss which is a weighted mean. It is summed over a step's calls and ranks, as a parameter's gradient is.
-DIVISOR = Weight(LOSS_WEIGHT, Ref("loss_weight"), DType.F32, (), "|->", None, trainable=False)
+# The divisor of a loss that is a weighted mean. It is summed over a step's calls and ranks, as a gradient is.
+DIVISOR = Weight(program.LOSS_WEIGHT, Ref("loss_weight"), DType.F32, (), "|->", None, trainable=False)
 
 
 def check_settings(settings: Settings) -> None:
@@ -51,6 +42,18 @@ def check_settings(settings: Settings) -> None:
         raise ConfigError("train.nesterov needs a train.momentum above 0")
 
 
+def with_masters(model: Shaped, trained: Collection[Ref]) -> Shaped:
+    """A narrow parameter would round most updates away, so it becomes f32, and the model reads a rounded copy of it."""
+    namer, weights, copies = shaped.namer_for(model), [], []
+    for weight in model.weights:
+        if weight.tensor in trained and weight.dtype.is_narrow:
+            master = Access(namer(f"{weight.tensor}_master"), axes(RESULT, weight.shape))
+            copies.append(Node(weight.tensor, weight.dtype, weight.shape, Pointwise("cast", (master,))))
+            weight = replace(weight.retyped(DType.F32), tensor=master.tensor)
+        weights.append(weight)
+    return Shaped(tuple(weights), tuple(replace(entry, nodes=(*copies, *entry.nodes)) for entry in model.entries))
+
+
 class Step:
     """One entry's updates. `state` holds the weights that the optimizer adds, and all entries share it."""
 
@@ -65,17 +68,17 @@ class Step:
         # With accumulation, whether this call is the last of its step.
         self.is_due: Value | None = None
 
-    def held(self, name: str, like: Weight | None = None, start: int = 0) -> Value:
-        """State like a parameter, or else a counter."""
+    def held(self, name: str, like: Weight | None = None) -> Value:
+        """The optimizer's state of this name. It has the type of the parameter `like`, or else is a counter."""
         if name not in self.state:
             dtype, shape, rows = (like.dtype, like.shape, like.rows) if like else (DType.I64, (), "|->")
-            self.state[name] = Weight(name, self.builder.namer(name), dtype, shape, rows, Filled(float(start)), False)
+            self.state[name] = Weight(name, self.builder.namer(name), dtype, shape, rows, Filled(0.0), False)
         if (weight := self.state[name]).tensor not in self.builder.types:
             declare(self.builder.types, weight.tensor, weight.dtype, weight.shape)
         return self.builder.whole(weight.tensor)
 
     def slot(self, kind: str, parameter: Weight) -> Value:
-        return self.held(f"{TRAINING_PREFIX}{kind}.{parameter.name}", parameter)
+        return self.held(f"{program.TRAINING_PREFIX}{kind}.{parameter.name}", parameter)
 
     def each(self, gradients: Mapping[Weight, Value], suffix: str) -> Iterator[tuple[Weight, Value]]:
         """Names the nodes that are added for a parameter after that parameter."""
@@ -91,34 +94,33 @@ class Step:
     def rate(self, step: Value) -> Value:
         settings, total = self.settings, None
         if settings.text("train.schedule") != "constant" and settings.is_auto("train.total_steps"):
-            total = self.held(TOTAL_STEPS)
+            total = self.held(program.TOTAL_STEPS)
             total = self.builder.add(shaped.Require(total.tensor, (total > 0).tensor, _NO_TOTAL), total.dtype, ())
         elif settings.text("train.schedule") != "constant":
             total = self.builder.constant(settings.whole("train.total_steps"), DType.I64)
         return learning_rate(step.cast(self.scalars), total, settings)
 
-    def weighted(self, division: shaped.Node) -> shaped.Node:
+    def weighted(self, division: Node) -> Node:
         """Makes the divisor of the loss an output. A call whose examples weigh nothing has a loss of 0, and not NaN."""
-        assert isinstance(division.operation, shaped.Pointwise)
+        assert isinstance(division.operation, Pointwise)
         total, divisor = division.operation.operands
         self.builder.stem, weight = f"{division.name}_weight", Value(self.builder, divisor, division.shape)
-        self.outputs[LOSS_WEIGHT] = self.builder.reduce([weight], (), ()).cast(DIVISOR.dtype).apply("detach")
-        return replace(
-            division, operation=shaped.Pointwise("div", (total, weight.apply("eq", 0).where(1, weight).access))
-        )
+        self.outputs[program.LOSS_WEIGHT] = self.builder.reduce([weight], (), ()).cast(DIVISOR.dtype).apply("detach")
+        nonzero = weight.apply("eq", 0).where(1, weight)
+        return replace(division, operation=Pointwise("div", (total, nonzero.access)))
 
     def accumulated(self, gradients: Mapping[Weight, Value], count: int) -> dict[Weight, Value]:
-        calls = self.held(CALLS)
+        calls = self.held(program.CALLS)
         due = self.is_due = (calls + 1).apply("eq", count)
         self.updates.append(Update(calls.tensor, due.where(0, calls + 1).tensor))
 
         def summed(like: Weight, term: Value) -> Value:
-            so_far = self.held(f"{GRADIENT_SUMS}{like.name}", like)
+            so_far = self.held(f"{program.GRADIENT_SUMS}{like.name}", like)
             self.updates.append(Update(so_far.tensor, due.where(0, so_far + term).tensor))
             return so_far + term
 
         each = self.each(gradients, "accumulated")
-        if (weight := self.outputs.get(LOSS_WEIGHT)) is None:
+        if (weight := self.outputs.get(program.LOSS_WEIGHT)) is None:
             return {parameter: summed(parameter, gradient) / count for parameter, gradient in each}
         total = summed(DIVISOR, weight)
         total = total.apply("eq", 0).where(1, total)
@@ -126,7 +128,7 @@ class Step:
 
     def clipped(self, gradients: Mapping[Weight, Value], most: float) -> dict[Weight, Value]:
         squares = (self.builder.reduce([g, g], (), ()).cast(self.scalars) for _, g in self.each(gradients, "norm"))
-        norm = self.outputs[GRADIENT_NORM] = reduce(Value.__add__, squares).apply("sqrt")
+        norm = self.outputs[program.GRADIENT_NORM] = reduce(Value.__add__, squares).apply("sqrt")
         scale = (most / (norm + 1e-6)).apply("min", 1)
         return {parameter: g * scale.cast(g.dtype) for parameter, g in self.each(gradients, "clipped")}
 
@@ -158,8 +160,8 @@ class Step:
         builder, settings = self.builder, self.settings
         if most := settings.number("train.clip_norm"):
             gradients = self.clipped(gradients, most)
-        step = self.held(STEP)
-        rate = self.outputs[RATE] = self.rate(step)
+        step = self.held(program.STEP)
+        rate = self.outputs[program.RATE] = self.rate(step)
         taken = self.advance(step, step + 1).cast(self.scalars)
         for parameter, gradient in self.each(gradients, "new"):
             old = kept = builder.whole(parameter.tensor)
@@ -167,9 +169,7 @@ class Step:
                 kept = old * (1 - rate * self.decay).cast(old.dtype)
             elif self.decay:
                 gradient = gradient + old * self.decay
-            move = (
-                self.sgd(parameter, gradient, rate)
-                if self.optimizer == "sgd"
-                else self.adam(parameter, gradient, rate, taken)
-            )
-            self.advance(old, kept - move)
+            if self.optimizer == "sgd":
+                self.advance(old, kept - self.sgd(parameter, gradient, rate))
+            else:
+                self.advance(old, kept - self.adam(parameter, gradient, rate, taken))

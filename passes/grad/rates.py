@@ -25,11 +25,8 @@ def _decay_start(total: Value, decay_frac: float) -> Value:
 
 def learning_rate(step: Value, total: Value | None, settings: Settings) -> Value:
     """`step` counts from 0, and `total` is an integer, or None for a constant rate. Past it, the rate stays."""
-    base, warmup, schedule = (
-        settings.number("train.lr"),
-        settings.whole("train.warmup"),
-        settings.text("train.schedule"),
-    )
+    base, warmup = settings.number("train.lr"), settings.whole("train.warmup")
+    schedule = settings.text("train.schedule")
     rate = step.builder.constant(base, step.dtype)
     if total is not None:
         start = step.builder.constant(warmup, step.dtype)

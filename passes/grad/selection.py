@@ -7,16 +7,7 @@ from math import prod
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import InputError, suggestion
-from ocannlc.formats.ir.program import (
-    GRADIENT_NORM,
-    LOSS_WEIGHT,
-    RATE,
-    AnyEntry,
-    Port,
-    Role,
-    TensorType,
-    Weight,
-)
+from ocannlc.formats.ir.program import GRADIENT_NORM, LOSS_WEIGHT, RATE, AnyEntry, Port, Role, TensorType, Weight
 from ocannlc.formats.ir.shaped import Shaped
 
 
@@ -33,9 +24,8 @@ def loss_of(entries: Sequence[AnyEntry], settings: Settings) -> str:
         if not port.dtype.is_float:
             raise InputError(f"--of {name}: it holds {port.dtype}, and only floats have gradients")
         if settings.text("train.optimizer") != "none" and prod(port.shape) != 1:
-            raise InputError(
-                f"--of {name}: an optimizer needs one number, and it is {TensorType(port.dtype, port.shape)}"
-            )
+            found = TensorType(port.dtype, port.shape)
+            raise InputError(f"--of {name}: an optimizer needs one number, and it is {found}")
     return name
 
 

@@ -32,18 +32,16 @@ def range_check(stages: Stages, node: Node, lookup: Gather | Scatter, loops: Sha
     used = sorted(name.number for name in names_in(lookup.indices.index))
 
     def offender(body: BodyBuilder, cell: Sequence[Index], point: Sequence[Index]) -> tuple[int, ...]:
-        value = load_index(
-            stages, body, lookup.indices, {RESULT.axis(n): loop for n, loop in zip(used, point, strict=True)}
-        )
-        above = body.apply("le", body.const(DType.I64, -extent * lookup.wrap), value)
+        at = {RESULT.axis(n): loop for n, loop in zip(used, point, strict=True)}
+        value = load_index(stages, body, lookup.indices, at)
+        above = body.apply("le", body.const(DType.I64, -extent if lookup.wrap else 0), value)
         fine = body.apply("and", above, body.apply("lt", value, body.const(DType.I64, extent)))
         reported = body.apply("max", value, body.const(DType.I64, NO_FAULT + 1))
         return (body.apply("where", fine, body.const(DType.I64, NO_FAULT), reported),)
 
     worst = Sum("max", tuple(loops[position] for position in used), offender, along_memory=True)
-    return Check(
-        add_reduction(stages, stages.fresh(f"{node.name}_check"), (), worst), shaped.range_fault(lookup, extent)
-    )
+    name = add_reduction(stages, stages.fresh(f"{node.name}_check"), (), worst)
+    return Check(name, shaped.range_fault(lookup, extent))
 
 
 def lower_gather(stages: Stages, body: BodyBuilder, gather: Gather) -> int:
@@ -62,8 +60,7 @@ def lower_scatter(stages: Stages, body: BodyBuilder, node: Node, scatter: Scatte
     index = _wrapped(body, index, extent) if scatter.wrap else index
     if prod(reduced) == 1 and onto_zeros and scatter.reduction == "sum":
         # Every cell is written anyway, so it can ask whether it is the one, and then the stage fuses.
-        return body.apply(
-            "where", body.apply("eq", index, body.add(IndexValue(axis(RESULT.axis(0), extent)))), value, base
-        )
+        row = body.add(IndexValue(axis(RESULT.axis(0), extent)))
+        return body.apply("where", body.apply("eq", index, row), value, base)
     position = body.add(Position(index, extent))
     return body.add(affine.Scatter(node.dtype, scatter.reduction, value, reduced or (1,), into=position, onto=base))

@@ -1,6 +1,6 @@
 """What an entry does with each tensor, as far as that decides whether it may be narrow."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 
 from ocannlc.formats.codec.records import Ref
@@ -11,13 +11,10 @@ from ocannlc.formats.ir.functions import COMPARISONS
 from ocannlc.formats.ir.index import axes, extents_of, names_in
 from ocannlc.formats.ir.program import TensorType, Types, Weight, leaf_types
 from ocannlc.formats.ir.shaped import Concat, Contract, Gather, Node, Pointwise, Reshape, Scatter
+from ocannlc.passes.common.dependence import downstream, function_of, sources_of, upstream
 
 # Their error grows with their operand's size. Every mask that is added to scores ends in `exp`.
 _SENSITIVE = ("exp", "sin", "cos")
-
-
-def function_of(node: Node) -> str | None:
-    return node.operation.function if isinstance(node.operation, Pointwise) else None
 
 
 def widened_by(node: Node, types: Types) -> Ref | None:
@@ -80,45 +77,23 @@ def _is_sensitive(node: Node) -> bool:
 
 class Roles:
     def __init__(self, weights: Sequence[Weight], entry: shaped.Entry) -> None:
-        self.nodes = {node.name: node for node in entry.nodes}
-        self.types = leaf_types(weights, entry.inputs) | {n.name: TensorType(n.dtype, n.shape) for n in entry.nodes}
+        nodes, copied = entry.nodes, self._copied
+        self.nodes = {node.name: node for node in nodes}
+        self.types = leaf_types(weights, entry.inputs) | {n.name: TensorType(n.dtype, n.shape) for n in nodes}
         # All that an index is computed from. One that a comparison chooses, as in an argmax, is exact as it is.
-        self.indexing = self._behind(
-            (name for node in entry.nodes for name in _indices(node)),
-            lambda node: () if function_of(node) in COMPARISONS else shaped.operands(node.operation),
-        )
+        indices = (name for node in nodes for name in _indices(node))
+        self.indexing = upstream(nodes, indices, lambda n: () if function_of(n) in COMPARISONS else sources_of(n))
         # Masks, thresholds and angles: what is compared, or made an integer, with no sum on the way.
-        self.sensitive = self._behind(
-            (name for node in entry.nodes if _is_sensitive(node) for name in shaped.operands(node.operation)),
-            lambda node: shaped.operands(node.operation) if _sums_nothing(node) else self._copied(node),
-        )
-        products = (node.operation for node in entry.nodes if is_product(node))
-        self.multiplied = self._behind((read.tensor for p in products for read in shaped.accesses(p)), self._copied)
-        lookups = (node.operation for node in entry.nodes if isinstance(node.operation, Gather))
-        self.tables = self._behind((lookup.table.tensor for lookup in lookups), self._copied)
-        # The caller's own cells, and the gradients.
-        self.given = self._after(
-            (port.tensor for port in entry.inputs),
-            lambda node: node.operation.operands if isinstance(node.operation, Concat) else self._copied(node),
-        )
-        self.gradients = self._after(
-            (node.name for node in entry.nodes if function_of(node) == "scale_up"),
-            lambda node: shaped.operands(node.operation),
-        )
+        tested = (name for node in nodes if _is_sensitive(node) for name in sources_of(node))
+        self.sensitive = upstream(nodes, tested, lambda n: sources_of(n) if _sums_nothing(n) else copied(n))
+        factors = (read.tensor for node in nodes if is_product(node) for read in shaped.accesses(node.operation))
+        self.multiplied = upstream(nodes, factors, copied)
+        tables = (node.operation.table.tensor for node in nodes if isinstance(node.operation, Gather))
+        self.tables = upstream(nodes, tables, copied)
+        # The caller's own cells.
+        inputs = (port.tensor for port in entry.inputs)
+        self.given = downstream(nodes, inputs, lambda n: sources_of(n) if type(n.operation) is Concat else copied(n))
+        self.gradients = downstream(nodes, (node.name for node in nodes if function_of(node) == "scale_up"))
 
     def _copied(self, node: Node) -> Iterable[Ref]:
         return filter(None, [moved_by(node) or overwritten_by(node) or widened_by(node, self.types)])
-
-    def _behind(self, starts: Iterable[Ref], sources: Callable[[Node], Iterable[Ref]]) -> set[Ref]:
-        found = set(starts)
-        for node in reversed(self.nodes.values()):
-            if node.name in found:
-                found.update(sources(node))
-        return found
-
-    def _after(self, starts: Iterable[Ref], sources: Callable[[Node], Iterable[Ref]]) -> set[Ref]:
-        found = set(starts)
-        for node in self.nodes.values():
-            if not found.isdisjoint(sources(node)):
-                found.add(node.name)
-        return found
