@@ -183,3 +183,17 @@ def test_accumulating_a_weighted_mean_equals_one_large_batch():
             step(x=rows[0], mask=rows[1])
         expected *= 1 - 0.1 * 2 * (x[mask == 1] ** 2).mean()
         assert step.weights["w"] == pytest.approx(expected)
+
+
+def test_a_weighted_mean_beside_a_penalty_accumulates_as_one_batch():
+    x, mask = np.arange(12, dtype="f4").reshape(4, 3) / 9, np.float32([1, 1, 0, 1])
+
+    def trained(batch):
+        w, counted = oc.param("w", 0.5, input=3, output=()), oc.input("mask", f"{batch}|")
+        loss = ((w @ oc.input("x", f"{batch}|3")) ** 2 * counted).sum() / counted.sum() + (w * w).sum()
+        step = oc.compile({"loss": loss}, optimizer="sgd", set={"train.accumulate": 4 // batch}, reference=True)
+        for start in range(0, 4, batch):
+            step(x=x[start : start + batch], mask=mask[start : start + batch])
+        return step.weights["w"] - 0.5
+
+    np.testing.assert_allclose(trained(2), trained(4), rtol=1e-3)
