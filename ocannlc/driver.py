@@ -59,6 +59,8 @@ class ScheduleOptions:
     lock: PathLike | None = None
     locked: bool = False
     explain: bool = False
+    # One of the rewrites after the search, to stop at.
+    last_rewrite: str | None = None
 
 
 def frontend(
@@ -104,15 +106,16 @@ def lower(unit: Unit[Shaped], settings: Settings) -> Unit[Affine]:
 
 def schedule(unit: Unit[Affine], settings: Settings, options: ScheduleOptions | None = None) -> Unit[Scheduled]:
     from ocannlc.passes import schedule as scheduling
+    from ocannlc.passes.schedule.search.locking import Locking
 
     options = options or ScheduleOptions()
-    locking = scheduling.locking_for(settings, options.lock, strict=options.locked)
+    locking = Locking.of(settings, options.lock, strict=options.locked)
     limits, measuring = partial(_device_limits, settings), partial(_measuring, unit, settings)
-    program, outcome = scheduling.schedule(unit.program, settings, locking, limits, measuring)
+    program, outcome = scheduling.schedule(unit.program, settings, locking, limits, measuring, options.last_rewrite)
     if options.explain:
         from ocannlc.passes.schedule.explain import explanation
 
-        print(*explanation(outcome, unit.origins), sep="\n", file=sys.stderr)
+        print(*explanation(program, outcome, unit.origins), sep="\n", file=sys.stderr)
     return _after("schedule", unit, program, settings, source=unit.source)
 
 

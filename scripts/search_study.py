@@ -32,13 +32,12 @@ from ocannlc.formats.codec.irfile import open_unit
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.passes.schedule.dataflow import Flow
-from ocannlc.passes.schedule.rewrites import Context, rewritten
+from ocannlc.passes.schedule.model import CpuModel, machine_of
+from ocannlc.passes.schedule.rewrites import rewritten
 from ocannlc.passes.schedule.search.branch_and_bound import Strategy
 from ocannlc.passes.schedule.search.entries import Scheduler
-from ocannlc.passes.schedule.search.model import CpuModel
+from ocannlc.passes.schedule.search.locking import Locking
 from ocannlc.passes.schedule.search.planning import Plan, Planner
-from ocannlc.passes.schedule.search.solving import Locking, Solver
-from ocannlc.passes.schedule.target import machine_of
 from ocannlc.passes.schedule.tuning.neighbours import Move, applied
 from ocannlc.runtime.inputs import random_inputs
 from ocannlc.runtime.native import NativeProgram
@@ -90,9 +89,9 @@ def cases() -> None:
         settings = resolve(Request())
         affine = driver.lower(driver.shapes(driver.frontend(model, settings, {}, None), settings, {}), settings)
         costs = CpuModel(machine_of(settings), settings.whole("threads"), reorder=True)
-        flows = [rewritten(Flow.of(affine.program, entry), Context(costs)) for entry in affine.program.entries]
-        solver = Solver(costs, Strategy(), Locking())
-        ((placed,),) = (scheduler := Scheduler(affine.program, flows, solver)).outcome().subgraphs
+        flows = [rewritten(Flow.of(affine.program, entry, costs)) for entry in affine.program.entries]
+        scheduler = Scheduler(affine.program, flows, costs, Strategy(), Locking())
+        ((placed,),) = scheduler.outcome().subgraphs
         chosen, solution = scheduled(affine), placed.solution
         other = scheduler.outcome({solution.key: alternative(solution.planner, solution.plan)}).program
         (ours, theirs), (_, ratio) = raced([loaded(chosen), loaded(replace(chosen, program=other))])

@@ -4,12 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from ocannlc.formats.config.keys import number_in
+from ocannlc.formats.config.keys import YAML_VERSION, number_in
 from ocannlc.formats.errors import ConfigError, suggestion
 from ocannlc.formats.file_guard import PathLike
 from ocannlc.formats.targets.machine import Cpu
-
-VERSION = 1
 
 
 def _key(default: float, meaning: str, least: float = 0, most: float = 1e9) -> Any:
@@ -85,10 +83,7 @@ def read_machine(path: PathLike, target: str, describe_target: Callable[[str], C
     values, named_at = {}, ""
     for key, text, line in read_keys(path):
         where, text = f"{path}, line {line}", text.strip()
-        if key == "version":
-            if text != str(VERSION):
-                raise ConfigError(f"{where}: this ocannlc reads version {VERSION}, not {text}")
-        elif key == "target":
+        if key == "target":
             if target not in ("host", text):
                 raise ConfigError(f"{where}: it describes {text}, and cpu.target is {target}")
             target, named_at = text, f"{where}: "
@@ -111,10 +106,9 @@ def read_machine(path: PathLike, target: str, describe_target: Callable[[str], C
 
 def show_machine(machine: Machine) -> str:
     cpu = machine.cpu
-    lines = {
-        f"version: {VERSION}": "",
-        f"target: {machine.target}": f"{cpu.tune}, with vectors of {cpu.vector_bytes} bytes",
-    }
-    lines |= {f"{key}: {getattr(cpu, key)}": meaning for key, (*_, meaning) in _CPU_KEYS.items()}
-    lines |= {f"{key}: {getattr(machine, key):g}": meaning for key, (*_, meaning) in _COST_KEYS.items()}
-    return "".join(f"{line:<32}# {meaning}\n" if meaning else f"{line}\n" for line, meaning in lines.items())
+    rows = [("target", machine.target, f"{cpu.tune}, with vectors of {cpu.vector_bytes} bytes")]
+    rows += [(key, getattr(cpu, key), meaning) for key, (*_, meaning) in _CPU_KEYS.items()]
+    rows += [(key, f"{getattr(machine, key):g}", meaning) for key, (*_, meaning) in _COST_KEYS.items()]
+    return f"version: {YAML_VERSION}\n" + "".join(
+        f"{f'{key}: {value}':<32}# {meaning}\n" for key, value, meaning in rows
+    )

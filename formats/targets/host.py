@@ -49,7 +49,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 @cache
 def memory_bytes(root: Path = Path("/")) -> int | None:
-    """Past a container's limit, the kernel kills the process with no message."""
+    """The memory that this process may use. Past a container's limit, the kernel kills the process with no message."""
     limits = [limit for (limit,) in _limits("memory", root, ("memory.max",), ("memory.limit_in_bytes",))]
     with suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
@@ -70,18 +70,14 @@ def architecture() -> str:
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
 
 
-def _aarch64_features() -> frozenset[str]:
-    """As Linux lists them, for scalars and for vectors."""
-    with suppress(OSError):
-        if {"fphp", "asimdhp"} <= set(Path("/proc/cpuinfo").read_text().split()):
-            return frozenset({"neon", "fullfp16"})
-    return frozenset({"neon"})
-
-
 @cache
 def features() -> frozenset[str]:
     if architecture() == "aarch64":
-        return _aarch64_features()
+        # Linux lists f16 arithmetic for scalars and for vectors apart.
+        with suppress(OSError):
+            if {"fphp", "asimdhp"} <= set(Path("/proc/cpuinfo").read_text().split()):
+                return frozenset({"neon", "fullfp16"})
+        return frozenset({"neon"})
     from llvmlite import binding
 
     return frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
@@ -97,7 +93,7 @@ def _cache_bytes(level: int) -> int | None:
 
 
 def shared_cache_bytes() -> int:
-    """Of the third level, or 0 if the system reports none."""
+    """The size of the third-level cache, or 0 if the system reports none."""
     return _cache_bytes(3) or 0
 
 

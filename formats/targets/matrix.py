@@ -1,7 +1,5 @@
 """Matrix instructions as a table, and which of them a stage can use."""
 
-from collections.abc import Iterator
-
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Apply, Body, Const, Stage
 from ocannlc.formats.ir.axes import AxisName
@@ -100,32 +98,23 @@ def _simdgroup(dtype: DType) -> Instruction:
     """All three matrices are held alike, two neighbours in a row to a lane."""
     lane = axis(LANE, 32)
     row, column = lane // 16 * 4 + lane // 2 % 4, lane // 8 % 2 * 4 + lane % 2 * 2 + axis(CELL, 2)
-    plain, turned, spelling = (
-        Fragment(2, row, column),
-        Fragment(2, column, row),
-        "half" if dtype is DType.F16 else "bfloat",
-    )
-    name = f"simdgroup_matrix.8x8x8.{dtype}"
+    plain, turned = Fragment(2, row, column), Fragment(2, column, row)
+    name, spelling = f"simdgroup_matrix.8x8x8.{dtype}", "half" if dtype is DType.F16 else "bfloat"
     return Instruction(name, "metal", _APPLE, 32, 8, 8, 8, (dtype, dtype), (plain, turned), plain, spelling)
 
 
-def _table() -> Iterator[Instruction]:
-    yield from (_mma_sync(first, second) for first in _BYTES for second in _BYTES)
-    yield from (_mma_sync(dtype, dtype) for dtype in (*_HALVES, DType.F32))
-    yield from (row(dtype) for row in (_mfma, _wmma, _simdgroup) for dtype in _HALVES)
-
-
-INSTRUCTIONS = {instruction.name: instruction for instruction in _table()}
-
-
-def _holds_all(wide: DType, narrow: DType) -> bool:
-    return wide is narrow or wide.size > narrow.size
+_ROWS = (
+    *(_mma_sync(first, second) for first in _BYTES for second in _BYTES),
+    *(_mma_sync(dtype, dtype) for dtype in (*_HALVES, DType.F32)),
+    *(row(dtype) for row in (_mfma, _wmma, _simdgroup) for dtype in _HALVES),
+)
+INSTRUCTIONS = {instruction.name: instruction for instruction in _ROWS}
 
 
 def _is_exact(body: Body, number: int, dtype: DType) -> bool:
     """Whether a step only passes on values that a narrow type holds."""
     match step := body[number]:
-        case _ if step.dtype.is_narrow and _holds_all(dtype, step.dtype):
+        case _ if step.dtype.is_narrow and (step.dtype is dtype or step.dtype.size < dtype.size):
             return True
         case Const(value=value):
             return step.dtype.is_float and dtype.holds(value)
@@ -161,10 +150,5 @@ def takes(instruction: Instruction, stage: Stage, operands: tuple[int, ...]) -> 
 def usable(stage: Stage, gpu: Gpu, *, tf32: bool = False) -> list[Instruction]:
     """The instructions that take a stage's operands in some order, the narrowest first. Only tf32 changes a value."""
     operands = stage.reduce.operands if stage.reduce else ()
-    return [
-        instruction
-        for instruction in INSTRUCTIONS.values()
-        if instruction.runs_on(gpu)
-        and (tf32 or not instruction.rounds)
-        and (takes(instruction, stage, operands) or takes(instruction, stage, operands[::-1]))
-    ]
+    present = (each for each in INSTRUCTIONS.values() if each.runs_on(gpu) and (tf32 or not each.rounds))
+    return [each for each in present if takes(each, stage, operands) or takes(each, stage, operands[::-1])]

@@ -61,7 +61,7 @@ def machine(
     """Print the machine as the cost model sees it, as a file for `cpu.machine`."""
     from ocannlc.bench.calibration import with_measured_rates
     from ocannlc.formats.targets.description import show_machine
-    from ocannlc.passes.schedule.target import machine_of
+    from ocannlc.passes.schedule.model import machine_of
 
     settings = resolve(request)
     described = machine_of(settings)

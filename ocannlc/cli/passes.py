@@ -1,6 +1,7 @@
 """The commands that are passes, in the order of a pipeline, and `compile`, which runs them all."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
@@ -98,18 +99,21 @@ def schedule(
     print_after: Annotated[str | None, Option(metavar="NAME", help="Print the IR after this rewrite, as text.")] = None,
 ) -> None:
     """Choose fusion, layouts, tiles and threads: affine to scheduled IR."""
-    from ocannlc.passes.schedule.rewrites import REWRITES
+    from ocannlc.passes.schedule.rewrites import AFTER_SEARCH, REWRITES
 
-    names = [rewrite.name for rewrite in REWRITES]
+    names = {rewrite.name: rewrite.summary for rewrites in (REWRITES, AFTER_SEARCH) for rewrite in rewrites}
     if list_rewrites:
         width = max(map(len, names))
-        streams.write_text("".join(f"{rewrite.name:<{width}}  {rewrite.summary}\n" for rewrite in REWRITES), output)
+        streams.write_text("".join(f"{name:<{width}}  {summary}\n" for name, summary in names.items()), output)
         return
     if print_after is not None and print_after not in names:
         raise ConfigError(f"no rewrite is named {print_after!r}{suggestion(print_after, names)}; see --list-rewrites")
     unit, settings = _input_of("schedule", "affine", source, request)
     if print_after is None:
         streams.write(driver.schedule(unit, settings, scheduling.for_driver(explain)), output)
+    elif any(rewrite.name == print_after for rewrite in AFTER_SEARCH):
+        stopping = replace(scheduling.for_driver(explain), last_rewrite=print_after)
+        streams.write_as_text(driver.schedule(unit, settings, stopping), output)
     else:
         streams.write_as_text(driver.after_rewrite(unit, settings, print_after), output)
 

@@ -1,20 +1,20 @@
 """What `show` and `bench` say of each kernel: its instructions, its arithmetic and its traffic."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from itertools import product
 from math import prod
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.axes import GRID, RESULT
+from ocannlc.formats.ir.affine import Load, Stage
+from ocannlc.formats.ir.axes import GRID, RESULT, AxisName
 from ocannlc.formats.ir.gpu import Blocking, Gpu
-from ocannlc.formats.ir.index import ZERO, axis
+from ocannlc.formats.ir.index import ZERO, Index, axis
 from ocannlc.formats.ir.layout import row_major
-from ocannlc.formats.ir.origins import Origins, kernel_sources
+from ocannlc.formats.ir.origins import KernelSources, Origins, kernel_sources
+from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.scheduled import Entry, Kernel, KernelInfo, Nest, Scheduled, Target, lanes_of
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.common.staging import Homes, Part, as_staged, operands_of
-from ocannlc.passes.common.traffic import traffic
 
 _MOST_FLOPS = 1 << 62
 
@@ -23,30 +23,51 @@ def describe_kernels(program: Scheduled, entry: Entry, origins: Origins) -> tupl
     lasting = {weight.tensor for weight in program.weights}
     lasting.update(nest.stage.name for _, nest in entry.nests() if nest.storage.space == "constant")
     homes = _homes(program, entry)
-    kernels = zip(entry.kernels, kernel_sources(entry, program.weights, origins), strict=True)
-    return tuple(
-        replace(_described(kernel, program.target, homes, lasting), **sources._asdict()) for kernel, sources in kernels
-    )
+
+    def described(kernel: Kernel, sources: KernelSources) -> KernelInfo:
+        # Conditional nests do next to nothing in an ordinary call.
+        usual = [nest for nest in kernel.nests if not nest.tiling.conditional]
+        flops = sum((4 if n.stage.dot.pairs else 2) * prod(n.stage.extents.values()) for n in usual if n.stage.dot)
+        scratch = {nest.stage.name for nest in kernel.nests if nest.storage.space == "scratch"}
+        moved = {name: size for name, size in _traffic(usual).items() if name not in scratch}
+        return KernelInfo(
+            kernel.name,
+            stages=tuple(str(nest.stage.name) for nest in kernel.nests),
+            instructions=", ".join(dict.fromkeys(_label(kernel, nest, program.target, homes) for nest in usual)),
+            tasks=kernel.tasks,
+            flops=min(flops, _MOST_FLOPS),
+            setup=kernel.setup,
+            cycles=kernel.cycles,
+            bytes=sum(moved.values()),
+            weight_bytes=sum(size for name, size in moved.items() if name in lasting),
+            **sources._asdict(),
+        )
+
+    return tuple(map(described, entry.kernels, kernel_sources(entry, program.weights, origins)))
 
 
-def _described(kernel: Kernel, target: Target, homes: Homes, lasting: Collection[Ref]) -> KernelInfo:
-    # Conditional nests do next to nothing in an ordinary call.
-    usual = [nest for nest in kernel.nests if not nest.tiling.conditional]
-    stages = [nest.stage for nest in usual]
-    flops = sum((4 if stage.dot.pairs else 2) * prod(stage.extents.values()) for stage in stages if stage.dot)
-    scratch, updates = ({n.stage.name for n in kernel.nests if n.storage.space == s} for s in ("scratch", "weight"))
-    moved = traffic(stages, scratch, updates)
-    return KernelInfo(
-        kernel.name,
-        stages=tuple(str(nest.stage.name) for nest in kernel.nests),
-        instructions=", ".join(dict.fromkeys(_label(kernel, nest, target, homes) for nest in usual)),
-        tasks=kernel.tasks,
-        flops=min(flops, _MOST_FLOPS),
-        setup=kernel.setup,
-        cycles=kernel.cycles,
-        bytes=moved.total(),
-        weight_bytes=sum(size for name, size in moved.items() if name in lasting),
-    )
+def _cells_read(load: Load, varying: frozenset[AxisName], stage: Stage) -> int:
+    """A load reads no more cells than the loops that move it have turns, or than the box of its subscripts holds."""
+    turns = prod(extent for axis, extent in stage.extents.items() if axis in varying)
+    box = prod(max(high - max(low, 0) + 1, 0) for low, high in map(Index.bounds, load.index))
+    return min(turns, box, MAX_CELLS)
+
+
+def _traffic(nests: Iterable[Nest]) -> dict[Ref, int]:
+    """Compulsory traffic: the bytes of each tensor that these nests read or write, with each cell counted once."""
+    moved: dict[Ref, int] = {}
+    for nest in nests:
+        stage = nest.stage
+        cells, base = stage.type.cells, stage.scatter_base if nest.storage.space == "weight" else None
+        if base and stage.reduce:
+            cells = min(cells, prod(stage.shape[1:]) * prod(stage.reduce.extents))
+        moved[stage.name] = cells * stage.dtype.size
+        # Distinct loads of one tensor may be its halves or the same cells, so the largest stands for all.
+        for step, varying in zip(stage.body, stage.varies, strict=True):
+            if isinstance(step, Load):
+                read = cells if step.tensor == base else _cells_read(step, varying, stage)
+                moved[step.tensor] = max(moved.get(step.tensor, 0), read * step.dtype.size)
+    return moved
 
 
 def _label(kernel: Kernel, nest: Nest, target: Target, homes: Homes) -> str:

@@ -22,20 +22,6 @@ from ocannlc.formats.ir.shaped import Access, Entry, Node, Pointwise, Shaped
 StandIn = Callable[[Node], Access | None]
 
 
-def _choices(entry: Entry) -> dict[Ref, tuple[Access, ...]]:
-    """The operands of each `unless_training`."""
-    pointwise = ((node.name, node.operation) for node in entry.nodes if isinstance(node.operation, Pointwise))
-    return {name: operation.operands for name, operation in pointwise if operation.function == "unless_training"}
-
-
-def _needed(nodes: tuple[Node, ...], results: list[Ref]) -> set[Ref]:
-    needed = set(results)
-    for node in reversed(nodes):
-        if node.name in needed:
-            needed.update(shaped.operands(node.operation))
-    return needed
-
-
 def _refuse_empty_averages(entry: Entry, choices: Container[Ref], weights: tuple[Weight, ...]) -> None:
     """Batch norm divides by its count less one. `shapes` could not refuse a count of 1, which inference allows."""
     known: dict[Ref, Number] = {}
@@ -43,9 +29,7 @@ def _refuse_empty_averages(entry: Entry, choices: Container[Ref], weights: tuple
     for node in entry.nodes:
         operands = shaped.operands(node.operation)
         match node.operation, [known.get(operand) for operand in operands]:
-            case shaped.Constant(value), _:
-                known[node.name] = value
-            case Pointwise("cast"), [float(value)]:
+            case (shaped.Constant(value), _) | (Pointwise("cast"), [float(value)]):
                 known[node.name] = value
             case Pointwise("mul"), [float(left), float(right)]:
                 known[node.name] = left * right
@@ -66,10 +50,14 @@ def _refuse_empty_averages(entry: Entry, choices: Container[Ref], weights: tuple
 
 def for_training(program: Shaped) -> Shaped:
     def decided(entry: Entry) -> Entry:
-        if not (choices := _choices(entry)):
+        swapped = {
+            node.name: Pointwise("unless_evaluating", node.operation.operands[::-1])
+            for node in entry.nodes
+            if isinstance(node.operation, Pointwise) and node.operation.function == "unless_training"
+        }
+        if not swapped:
             return entry
-        _refuse_empty_averages(entry, choices, program.weights)
-        swapped = {name: Pointwise("unless_evaluating", operands[::-1]) for name, operands in choices.items()}
+        _refuse_empty_averages(entry, swapped, program.weights)
         return replace(entry, nodes=tuple(replace(n, operation=swapped.get(n.name, n.operation)) for n in entry.nodes))
 
     return replace(program, entries=tuple(map(decided, program.entries)))
@@ -96,8 +84,10 @@ def _bypassed_in(entry: Entry, weights: tuple[Weight, ...], stand_in: StandIn) -
         nodes.append(node)
     outputs = rename_refs(entry.outputs, source)
     updates = rename_refs(tuple(u for u in entry.updates if same_as.get(u.tensor) != u.weight), source)
-    results = [*(port.tensor for port in outputs), *(name for u in updates for name in (u.weight, u.tensor))]
-    needed = _needed(tuple(nodes), results)
+    needed = {port.tensor for port in outputs} | {name for u in updates for name in (u.weight, u.tensor)}
+    for node in reversed(nodes):
+        if node.name in needed:
+            needed.update(shaped.operands(node.operation))
     return replace(entry, nodes=tuple(n for n in nodes if n.name in needed), outputs=outputs, updates=updates), needed
 
 

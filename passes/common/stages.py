@@ -1,14 +1,18 @@
-"""A list of affine stages, as a pass grows it."""
+"""Builds affine stages: a list of new ones, or an edited copy of one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 from ocannlc.formats.codec.records import Namer, Ref
-from ocannlc.formats.ir.affine import Load, Stage
+from ocannlc.formats.ir.affine import Load, Stage, Step
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import Index
 from ocannlc.formats.ir.program import Shape, Types
 from ocannlc.formats.ir.shaped import Access
+
+Kind = TypeVar("Kind", bound=Step)
 
 
 class Stages:
@@ -32,3 +36,10 @@ class Stages:
     def read(self, body: BodyBuilder, access: Access, at: Mapping[AxisName, Index]) -> int:
         """An access, with these values for its loops."""
         return self.load(body, access.tensor, [index.substitute(at) for index in access.index])
+
+
+def with_replaced(stage: Stage, kind: type[Kind], replacement: Callable[[BodyBuilder, Kind], int | None]) -> Stage:
+    """The stage with each step of this kind replaced by the one that `replacement` adds, or kept if it gives None."""
+    builder = BodyBuilder()
+    last = builder.copy(stage.body, {}, lambda _, step: replacement(builder, step) if isinstance(step, kind) else None)
+    return replace(stage, body=builder.finish(last))

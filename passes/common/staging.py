@@ -10,19 +10,7 @@ from math import gcd, prod
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.affine import (
-    Apply,
-    Body,
-    Const,
-    Dot,
-    Load,
-    Stage,
-    Step,
-    dependencies,
-    indices,
-    inputs,
-    reachable,
-)
+from ocannlc.formats.ir.affine import Apply, Body, Const, Dot, Load, Stage, indices, inputs, reachable
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.gpu import Blocking, Gpu
@@ -32,6 +20,7 @@ from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.formats.targets.matrix import in_type
+from ocannlc.passes.common.stages import with_replaced
 
 # The axis that runs across the neighbours that a thread fetches together.
 _MEMBER = AxisName("member")
@@ -65,7 +54,7 @@ def registers(stage: Stage, tiling: Tiling, blocking: Blocking) -> int:
     types, unit, threads = staged_types(stage, blocking), blocking.unit, blocking.threads
     cells = (unit.operands[0].cells, unit.operands[1].cells) if unit else (1, blocking.width)
     held = (tiling.rows * cells[0] + tiling.vectors * cells[1]) * types[0].size
-    varies, moving = dependencies(stage.body), 0
+    varies, moving = stage.varies, 0
     for operand, outer in zip(sides(stage, tiling) or (), blocking.tile(tiling), strict=False):
         loads = (n for n in reachable(stage.body, [operand]) if isinstance(stage.body[n], Load))
         size = sum(stage.body[n].dtype.size for n in loads if varies[n] == varies[operand])
@@ -79,18 +68,14 @@ def has_async_copies(gpu: Gpu) -> bool:
 
 def as_staged(stage: Stage, tiling: Tiling, blocking: Blocking) -> Stage:
     """The stage with the operand of the rows first, and both in the types that shared memory holds."""
-    builder, operands = BodyBuilder(), sides(stage, tiling)
-    assert stage.reduce and operands
-    order = 1 if operands == stage.reduce.operands else -1
+    is_in_order = stage.reduce and sides(stage, tiling) == stage.reduce.operands
 
-    def rewrite(position: int, step: Step) -> int | None:
-        if not isinstance(step, Dot):
-            return None
-        pairs = zip(step.operands[::order], staged_types(stage, blocking), strict=True)
+    def converted(builder: BodyBuilder, dot: Dot) -> int:
+        pairs = zip(dot.operands if is_in_order else dot.operands[::-1], staged_types(stage, blocking), strict=True)
         rows, columns = (in_type(builder, *pair) for pair in pairs)
-        return builder.add(replace(step, operands=(rows, columns)))
+        return builder.add(replace(dot, operands=(rows, columns)))
 
-    return replace(stage, body=builder.finish(builder.copy(stage.body, {}, rewrite)))
+    return with_replaced(stage, Dot, converted)
 
 
 def copied(body: Body, number: int) -> tuple[int, list[int]] | None:

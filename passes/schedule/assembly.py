@@ -5,17 +5,14 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from ocannlc.formats.codec.records import Namer, Ref
-from ocannlc.formats.ir.affine import Dot, Stage
 from ocannlc.formats.ir.layout import Layout
-from ocannlc.formats.ir.scheduled import Kernel, Nest, Storage, Tiling
+from ocannlc.formats.ir.scheduled import Kernel, Nest, Storage
 from ocannlc.formats.results.locks import ChosenBy, Key
 from ocannlc.passes.schedule.dataflow import Flow, renamed
-from ocannlc.passes.schedule.search.model import CostModel, GpuModel
-from ocannlc.passes.schedule.search.nests import KernelPlan
+from ocannlc.passes.schedule.search.nests import KernelPlan, tiling_of
 from ocannlc.passes.schedule.search.planning import Plan, Planner
 from ocannlc.passes.schedule.search.subgraphs import Subgraph
 
-_LONGEST_RUN = 256
 MOST_CYCLES = 1 << 62
 
 
@@ -43,56 +40,30 @@ class Placed:
         theirs, ours = ((*each.inputs, *each.names) for each in (solution.planner.subgraph, subgraph))
         return Placed(subgraph, solution, dict(zip(theirs, ours, strict=True)))
 
-    def layouts(self) -> Iterator[tuple[Ref, Layout]]:
-        """Of the stages that it stores."""
-        arrangement = self.solution.plan.arrangement
-        nests = arrangement.setup + arrangement.call
-        return ((self.names[nest.name], nest.cost.layout) for nest in nests if nest.name in self.names)
+    def layouts(self) -> dict[Ref, Layout]:
+        """The layouts of the stages that it stores."""
+        nests = self.solution.plan.arrangement.nests
+        return {self.names[nest.name]: nest.cost.layout for nest in nests if nest.name in self.names}
 
-    def claims(self) -> Iterator[tuple[Ref, Layout]]:
-        return ((self.names[name], layout) for name, layout in self.solution.plan.arrangement.claims.items())
-
-
-def _run(stage: Stage, flow: Flow, model: CostModel) -> int:
-    """Runs cost about 1%, so they go where later layers magnify a sum's rounding and no gradient's noise drowns it."""
-    reduce = stage.reduce
-    if not isinstance(reduce, Dot) or reduce.arithmetic.is_narrow or isinstance(model, GpuModel) or not model.reorder:
-        return 0
-    is_built_on = not flow.updates and stage.name not in flow.outputs
-    return _LONGEST_RUN if is_built_on and max(reduce.extents) > _LONGEST_RUN else 0
+    def claims(self) -> dict[Ref, Layout]:
+        return {self.names[name]: layout for name, layout in self.solution.plan.arrangement.claims.items()}
 
 
-def _nests(
-    kernel: KernelPlan,
-    placed: Placed,
-    names: dict[Ref, Ref],
-    flow: Flow,
-    absorbed: dict[Ref, tuple[Ref, ...]],
-    setup: bool,
-) -> Iterator[Nest]:
-    searched = set(placed.subgraph.names)
+def _nests(kernel: KernelPlan, placed: Placed, names: dict[Ref, Ref], flow: Flow, setup: bool) -> Iterator[Nest]:
+    assert flow.unfused
+    searched, absorbed = set(placed.subgraph.names), flow.unfused.inlined
     for nest, bound, chosen in zip(kernel.nests, kernel.bounds, kernel.choice.nests, strict=True):
         stage, storage = renamed(nest.stage, names), Storage("constant" if setup else "arena", nest.cost.layout)
         if stage.name in flow.outputs or stage.name in placed.subgraph.effects.targets:
             storage = replace(storage, space="output" if stage.name in flow.outputs else "weight")
         elif nest.name in kernel.scratch:
             storage = replace(storage, space="scratch")
-        prefetch = names[nest.panelled] if chosen.prefetch and nest.panelled else None
-        run = _run(stage, flow, placed.solution.planner.model)
-        loops = chosen.rows_outside, chosen.unroll, chosen.rolled, prefetch, run
-        tiling = Tiling(nest.form.across, chosen.vectors, nest.form.down, chosen.rows, *loops)
+        tiling = tiling_of(chosen, prefetch=names[nest.panelled] if chosen.prefetch and nest.panelled else None)
         sites = [placed.names[site] for site in placed.solution.plan.arrangement.taken.get(nest.name, ())]
         # The parts of a stage that was rewritten after fusion are no sites of the search.
         sites += [name for name in flow.inlined.get(stage.name, ()) if name not in searched]
         inlined = [name for site in sites for name in (*absorbed.get(site, ()), site)]
         yield Nest(stage, bound, tiling, storage, (*inlined, *absorbed.get(stage.name, ())), chosen.blocking)
-
-
-def _threads(nest: Nest) -> int:
-    if not nest.blocking:
-        return 0
-
-    return nest.blocking.threads
 
 
 def _title(nests: Sequence[Nest], reductions: Collection[Ref]) -> Ref:
@@ -105,12 +76,10 @@ def _title(nests: Sequence[Nest], reductions: Collection[Ref]) -> Ref:
 
 def assembled(flow: Flow, subgraphs: Sequence[Placed]) -> tuple[Kernel, ...]:
     """Every subgraph's setup kernels, and then those of a call."""
-    assert flow.fusion
-    absorbed = flow.fusion.before.inlined
     namer, used, namings = flow.namer.copy(), set[Ref](), []
     for placed in subgraphs:
-        names, arrangement = dict(placed.names), placed.solution.plan.arrangement
-        for nest in arrangement.setup + arrangement.call:
+        names = dict(placed.names)
+        for nest in placed.solution.plan.arrangement.nests:
             # Packs have no name yet, and several subgraphs may each store a stage that the rule inlines.
             stage, dot, suffix = nest.name.partition(".")
             name = Ref(placed.names[Ref(stage)] + dot + suffix)
@@ -122,9 +91,9 @@ def assembled(flow: Flow, subgraphs: Sequence[Placed]) -> tuple[Kernel, ...]:
     for setup in (True, False):
         for placed, names in zip(subgraphs, namings, strict=True):
             for kernel in placed.solution.plan.setup if setup else placed.solution.plan.call:
-                nests = tuple(_nests(kernel, placed, names, flow, absorbed, setup))
+                nests = tuple(_nests(kernel, placed, names, flow, setup))
                 grid = tuple((nests[0].stage.shape[axis], size) for axis, size in kernel.choice.grid)
                 cycles = min(round(kernel.cycles), MOST_CYCLES)
-                title = str(titles(_title(nests, reductions)))
-                kernels.append(Kernel(title, grid, nests, setup, cycles, _threads(nests[0])))
+                threads = nests[0].blocking.threads if nests[0].blocking else 0
+                kernels.append(Kernel(str(titles(_title(nests, reductions))), grid, nests, setup, cycles, threads))
     return tuple(kernels)

@@ -7,20 +7,14 @@ from typing import TYPE_CHECKING
 from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
-from ocannlc.formats.ir.affine import Affine, Load, Stage
-from ocannlc.formats.ir.index import Index
-from ocannlc.formats.ir.program import Types, Update, leaf_types
+from ocannlc.formats.ir.affine import Affine, Apply, Load, Stage
+from ocannlc.formats.ir.axes import RESULT
+from ocannlc.formats.ir.index import Index, axes
+from ocannlc.formats.ir.program import TensorType, Types, Update, leaf_types
+from ocannlc.passes.schedule.model import CostModel
 
 if TYPE_CHECKING:
     from ocannlc.passes.schedule.rewrites.winograd.transforms import Convolution
-
-
-@frozen
-class Fusion:
-    """An entry before and after the fixed rule fused it. The search may undo any of that."""
-
-    before: "Flow"
-    after: "Flow"
 
 
 @frozen
@@ -28,6 +22,7 @@ class Flow:
     """What a rewrite takes and gives: the stages of one entry in order, and what is known of their tensors."""
 
     stages: tuple[Stage, ...]
+    model: CostModel
     leaves: Types
     weights: frozenset[Ref]
     # The weights that no call changes.
@@ -42,14 +37,17 @@ class Flow:
     laid_out: frozenset[Ref] = frozenset()
     # Those by Winograd's method, which get their guards after the search.
     convolutions: "tuple[Convolution, ...]" = ()
-    fusion: Fusion | None = None
+    # The entry just before and just after the fixed rule fused it. The search may undo any of that.
+    unfused: "Flow | None" = None
+    fused: tuple[Stage, ...] = ()
 
     @staticmethod
-    def of(program: Affine, entry: affine.Entry) -> "Flow":
+    def of(program: Affine, entry: affine.Entry, model: CostModel) -> "Flow":
         state = {update.weight for other in program.entries for update in other.updates}
         leaves = leaf_types(program.weights, entry.inputs)
         flow = Flow(
             stages=(),
+            model=model,
             leaves=leaves,
             weights=(weights := frozenset(weight.tensor for weight in program.weights)),
             fixed=weights - state,
@@ -73,11 +71,10 @@ class Flow:
                 needed.update(load.tensor for load in stage.loads)
         return replace(self, stages=tuple(reversed(kept)))
 
-    def note_copy(self, original: Ref, copy: Ref) -> None:
-        self.inlined[copy] = (*self.inlined.get(original, ()), original)
-
-    def with_own_namer(self) -> "Flow":
-        return replace(self, namer=self.namer.copy())
+    def name_for_copy(self, original: Ref, wanted: str) -> Ref:
+        """A new name for a stage that computes what another does, and so counts as having inlined it."""
+        self.inlined[copy := self.namer(wanted)] = (*self.inlined.get(original, ()), original)
+        return copy
 
     def types(self) -> Types:
         return self.leaves | {stage.name: stage.type for stage in self.stages}
@@ -99,10 +96,24 @@ class Flow:
 
 
 def renamed(stage: Stage, names: Mapping[Ref, Ref]) -> Stage:
-    """Names that are not given stay."""
+    """The stage with these names for itself and its operands. Names that are not given stay."""
+    if stage.name not in names and not any(load.tensor in names for load in stage.loads):
+        return stage
     body = (Load(s.dtype, names.get(s.tensor, s.tensor), s.index) if isinstance(s, Load) else s for s in stage.body)
     return Stage(names.get(stage.name, stage.name), stage.shape, tuple(body))
 
 
 def is_inside(load: Load, types: Types) -> bool:
     return all(map(Index.is_within, load.index, types[load.tensor].shape))
+
+
+def copy_of(source: Ref, kind: TensorType, name: Ref) -> Stage:
+    return Stage(name, kind.shape, (Load(kind.dtype, source, axes(RESULT, kind.shape)),))
+
+
+def unwidened(stage: Stage, operand: int) -> int:
+    """The narrow step that an operand only widens, or else the operand."""
+    match stage.body[operand]:
+        case Apply(_, "cast", (source,)) if stage.body[source].dtype.is_narrow:
+            return source
+    return operand

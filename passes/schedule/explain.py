@@ -1,29 +1,23 @@
 """For `--explain`: each kernel's choices, floor and estimate, and what looked faster but is not legal."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.affine import Dot
-from ocannlc.formats.ir.gpu import Gpu
+from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.origins import Origins, kernel_sources, origin_text
-from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest
+from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Tiling
 from ocannlc.formats.results.choices import Form
 from ocannlc.formats.results.locks import Key
 from ocannlc.passes.schedule.assembly import Placed, Solution
-from ocannlc.passes.schedule.cpu.pricing import NestCost
-from ocannlc.passes.schedule.gpu.explain import against_nest, blocking_text
+from ocannlc.passes.schedule.model import GpuModel
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Tally
 from ocannlc.passes.schedule.search.entries import Outcome
-from ocannlc.passes.schedule.search.model import GpuModel
-from ocannlc.passes.schedule.search.nests import FormedNest, KernelPlan
-from ocannlc.passes.schedule.search.sharing import bounds_under
-from ocannlc.passes.schedule.search.solving import place_of
+from ocannlc.passes.schedule.search.nests import AnyNest, KernelPlan, bounds_under
 
 _SOURCES = {"rule": "the fixed rule", "model": "the cost model", "measure": "timings"}
 
 
-def form_text(form: Form) -> str:
+def _form_text(form: Form) -> str:
     parts = [f"lanes across {' '.join(form.across)}" if form.across else "scalar"]
     if form.down:
         parts.append(f"rows down {' '.join(form.down)}")
@@ -31,6 +25,21 @@ def form_text(form: Form) -> str:
         parts.append(f"{'a copy' if form.copied else 'the weight'} in panels of {form.panels}")
     if form.row_panels:
         parts.append(f"rows copied in panels of {form.row_panels}")
+    return ", ".join(parts)
+
+
+def _tile_text(tiling: Tiling, blocking: Blocking | None) -> str:
+    if not blocking:
+        return f"tile {tiling.rows}x{tiling.vectors}"
+    rows, columns = blocking.tile(tiling)
+    parts = [f"{blocking.down}x{blocking.across} {'warps' if blocking.instruction else 'threads'} on {rows}x{columns}"]
+    if blocking.width > 1:
+        parts.append(f"vectors of {blocking.width}")
+    if blocking.instruction:
+        parts.append(blocking.instruction)
+    if blocking.depth:
+        kind, plural = "swizzled" if blocking.swizzled else "padded", "s" if blocking.buffers > 1 else ""
+        parts.append(f"{blocking.depth} terms at a time in {blocking.buffers} {kind} buffer{plural}")
     return ", ".join(parts)
 
 
@@ -46,37 +55,33 @@ def _cycles(kernel: Kernel, planned: KernelPlan) -> str:
 
 
 def _nest(nest: Nest, form: Form) -> str:
-    stage, tiling, reduce = nest.stage, nest.tiling, nest.stage.reduce
+    stage, reduce = nest.stage, nest.stage.reduce
     parts = [f"{stage.name}: {stage.type} in {nest.storage.space}"]
     if reduce:
-        parts.append(f"{'dot' if isinstance(reduce, Dot) else reduce.reduction} over {list(reduce.extents)}")
-    parts += [
-        form_text(form),
-        blocking_text(tiling, nest.blocking) if nest.blocking else f"tile {tiling.rows}x{tiling.vectors}",
-    ]
+        parts.append(f"{'dot' if stage.dot else reduce.reduction} over {list(reduce.extents)}")
+    parts += [_form_text(form), _tile_text(nest.tiling, nest.blocking)]
     parts += [f"{len(nest.inlined)} inlined"] if nest.inlined else []
     return ", ".join(parts)
 
 
-def _against_tiles(nest: FormedNest[NestCost]) -> Iterator[str]:
-    tiles = nest.cost.tiles
-    ours = tiles.floor
-    faster = [(floor, tile, why) for tile, why in tiles.refuted if (floor := tiles.ideal(tile)) < ours]
-    if faster:
-        floor, tile, reason = min(faster, key=lambda item: item[1].rows * item[1].vectors)
-        yield f"refuted: tile {tile.rows}x{tile.vectors} for {nest.name} ({floor / ours:.2f} of the floor): {reason}"
-
-
-def _against_nest(nest: FormedNest[Any], solution: Solution) -> Iterator[str]:
-    yield from (
-        against_nest(nest.name, nest.cost) if isinstance(solution.planner.model, GpuModel) else _against_tiles(nest)
-    )
+def _against_nest(nest: AnyNest, solution: Solution) -> Iterator[str]:
+    """The smallest tile that looked better but is too large, and a form for each reason that refuted one."""
+    if isinstance(solution.planner.model, GpuModel):
+        for leaf, why in sorted(nest.cost.staged.refused, key=lambda pair: pair[0].registers)[:1]:
+            rows, columns = leaf.tile
+            yield f"refuted: {leaf.blocking.threads} threads on {rows}x{columns} for {nest.name}: {why}"
+    else:
+        tiles = nest.cost.tiles
+        faster = [(tile, why) for tile, why in tiles.refuted if tiles.ideal(tile) < tiles.floor]
+        for tile, why in sorted(faster, key=lambda pair: pair[0].rows * pair[0].vectors)[:1]:
+            share = tiles.ideal(tile) / tiles.floor
+            yield f"refuted: tile {tile.rows}x{tile.vectors} for {nest.name} ({share:.2f} of the floor): {why}"
     if ranking := solution.plan.arrangement.rankings.get(nest.name):
         reasons = {reason: form for form, reason in reversed(ranking.refuted.items())}
-        yield from (f"refuted: {form_text(form)} for {nest.name}: {reason}" for reason, form in reasons.items())
+        yield from (f"refuted: {_form_text(form)} for {nest.name}: {reason}" for reason, form in reasons.items())
 
 
-def _sites(nest: FormedNest[Any], solution: Solution, told: set[Ref]) -> Iterator[str]:
+def _sites(nest: AnyNest, solution: Solution, told: set[Ref]) -> Iterator[str]:
     planner, arrangement = solution.planner, solution.plan.arrangement
     for site in (*arrangement.taken.get(nest.name, ()), nest.name):
         inlined = site in arrangement.inlined
@@ -106,6 +111,7 @@ def _against_fusion(kernel: KernelPlan, solution: Solution) -> Iterator[str]:
 
 
 def _kernel(kernel: Kernel, planned: KernelPlan, solution: Solution, note: str) -> Iterator[str]:
+    """A heading, and then the lines under it."""
     grid = " x ".join(f"{extent} by {tile}" for extent, tile in kernel.grid)
     if kernel.threads:
         tasks = f"{kernel.tasks} blocks of {kernel.threads} threads"
@@ -114,17 +120,17 @@ def _kernel(kernel: Kernel, planned: KernelPlan, solution: Solution, note: str) 
     facts = ", ".join(filter(None, ["setup" if kernel.setup else "", tasks, grid]))
     yield f"{kernel.name}: {facts}; {_cycles(kernel, planned)}"
     if note:
-        yield f"  {note}"
-    tally = Tally()
+        yield note
+    tally, told = Tally(), set[Ref]()
     for nest, ours in zip(kernel.nests, planned.nests, strict=True):
-        yield f"  {_nest(nest, ours.form)}"
+        yield _nest(nest, ours.form)
         for name in (ours.name, *solution.plan.arrangement.taken.get(ours.name, ())):
             tally.add(solution.planner.tallies.get(name) or Tally())
-    yield f"  {_counters(tally)}"
-    told: set[Ref] = set()
+    yield _counters(tally)
     for ours in planned.nests:
-        yield from (f"  {line}" for line in (*_sites(ours, solution, told), *_against_nest(ours, solution)))
-    yield from (f"  {line}" for line in _against_fusion(planned, solution))
+        yield from _sites(ours, solution, told)
+        yield from _against_nest(ours, solution)
+    yield from _against_fusion(planned, solution)
 
 
 def _entry(entry: Entry, subgraphs: list[Placed], firsts: dict[Key, Ref], notes: Mapping[str, str]) -> Iterator[str]:
@@ -132,7 +138,7 @@ def _entry(entry: Entry, subgraphs: list[Placed], firsts: dict[Key, Ref], notes:
     for placed in subgraphs:
         solution, plan = placed.solution, placed.solution.plan
         pairs = [(next(kernels[True]), k) for k in plan.setup] + [(next(kernels[False]), k) for k in plan.call]
-        place = place_of(entry.name, placed.subgraph)
+        place = placed.subgraph.place_in(entry.name)
         if solution.key in firsts:
             yield f"{place}: as from {firsts[solution.key]}"
             for kernel, planned in pairs:
@@ -141,11 +147,21 @@ def _entry(entry: Entry, subgraphs: list[Placed], firsts: dict[Key, Ref], notes:
         firsts[solution.key] = placed.subgraph.names[0]
         yield f"{place}: chosen by {_SOURCES[solution.chosen_by]}{', and replayed' if solution.replayed else ''}"
         for kernel, planned in pairs:
-            yield from (f"  {line}" for line in _kernel(kernel, planned, solution, notes[kernel.name]))
+            yield "  " + "\n    ".join(_kernel(kernel, planned, solution, notes[kernel.name]))
 
 
-def explanation(outcome: Outcome, origins: Origins) -> Iterator[str]:
-    program, search, firsts = outcome.program, outcome.program.search, dict[Key, Ref]()
+def _after_search(searched: Entry, final: Entry) -> Iterator[str]:
+    if in_runs := [nest.stage.name for _, nest in final.nests() if nest.tiling.run]:
+        yield f"sum-in-runs: {', '.join(in_runs)}"
+    known = {nest.stage.name for _, nest in searched.nests()}
+    for kernel in final.kernels:
+        if added := [nest.stage.name for nest in kernel.nests if nest.stage.name not in known]:
+            yield f"winograd-guards: {kernel.name} also runs {', '.join(added)}"
+
+
+def explanation(program: Scheduled, outcome: Outcome, origins: Origins) -> Iterator[str]:
+    """`program` is the search's outcome after the last rewrites."""
+    search, firsts = program.search, dict[Key, Ref]()
     counters = _counters(Tally(search.space, search.scored, search.expanded, search.fathomed, search.refuted))
     match program.target:
         case Gpu(backend, arch):
@@ -154,10 +170,11 @@ def explanation(outcome: Outcome, origins: Origins) -> Iterator[str]:
             target, worker = f"{cpu.tune} on {program.threads} threads", "thread"
     yield f"for {target}: about {search.cost} cycles"
     yield f"{counters}; {search.timed} candidates timed"
-    for entry, subgraphs in zip(program.entries, outcome.subgraphs, strict=True):
-        arena, scratch = entry.bytes_in("arena"), entry.bytes_in("scratch")
+    for final, entry, subgraphs in zip(program.entries, outcome.program.entries, outcome.subgraphs, strict=True):
+        arena, scratch = final.bytes_in("arena"), final.bytes_in("scratch")
         again = [nest.stage.name for _, nest in entry.nests() if "_again" in nest.stage.name]
         yield f"{entry.name}: an arena of {arena} bytes, and {scratch} for each {worker}"
         yield from [f"recomputed for memory.budget: {', '.join(again)}"] if again else ()
         sources = zip(entry.kernels, kernel_sources(entry, program.weights, origins), strict=True)
         yield from _entry(entry, subgraphs, firsts, {kernel.name: origin_text(*found) for kernel, found in sources})
+        yield from _after_search(entry, final)

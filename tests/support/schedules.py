@@ -17,16 +17,16 @@ from ocannlc.formats.ir.unit import verify
 from ocannlc.formats.results.locks import Lock
 from ocannlc.passes import schedule as scheduling
 from ocannlc.passes.schedule.dataflow import Flow
-from ocannlc.passes.schedule.rewrites import Context, rewritten
+from ocannlc.passes.schedule.rewrites import rewritten
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Strategy
 from ocannlc.passes.schedule.search.entries import Scheduler
+from ocannlc.passes.schedule.search.locking import Locking
 from ocannlc.passes.schedule.search.planning import Planner
-from ocannlc.passes.schedule.search.solving import Locking, Solver
 
 
 def scheduler_of(program, model, lock=None):
-    flows = [rewritten(Flow.of(program, entry), Context(model)) for entry in program.entries]
-    return Scheduler(program, flows, Solver(model, Strategy(), Locking("", lock or Lock())))
+    flows = [rewritten(Flow.of(program, entry, model)) for entry in program.entries]
+    return Scheduler(program, flows, model, Strategy(), Locking("", lock or Lock()))
 
 
 def any_tiling(stage, choose):

@@ -19,21 +19,26 @@ from ocannlc.formats.ir.program import MAX_CELLS, MAX_RANK
 from ocannlc.formats.ir.scheduled import Tiling, lanes_of
 from ocannlc.formats.results.choices import Form
 from ocannlc.passes.schedule.cpu.kernels import CpuFusion
-from ocannlc.passes.schedule.cpu.operands import is_partly_read, lanes_innermost, operand_along, panel_layout, with_pack
+from ocannlc.passes.schedule.cpu.operands import (
+    lanes_innermost,
+    operand_along,
+    panel_layout,
+    panelled_operand,
+    with_pack,
+)
 from ocannlc.passes.schedule.cpu.orientation import orient, plain_runs
 from ocannlc.passes.schedule.cpu.pricing import NestCost
 from ocannlc.passes.schedule.cpu.tiles import RegisterTiles
+from ocannlc.passes.schedule.dataflow import unwidened
+from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel
 from ocannlc.passes.schedule.search.accesses import Run, Storage, lanes_last, product_runs
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Strategy, Tally
 from ocannlc.passes.schedule.search.forms import Costing, FormedStage, FormSearch, LayoutContext, cost_key
-from ocannlc.passes.schedule.search.model import MOST_VECTORS, CpuModel, unwidened
-from ocannlc.passes.schedule.search.nests import FormedNest
-from ocannlc.passes.schedule.search.sharing import Effects
+from ocannlc.passes.schedule.search.nests import Effects, FormedNest
 
 # A constant is packed once, but a second copy of a weight should lose any tie.
 _SETUP_SHARE = 0.01
 _WIDEST_PANEL = 1024
-_NO_EFFECTS = Effects(frozenset(), frozenset(), frozenset(), {})
 
 
 class CpuForms(FormSearch[CpuModel]):
@@ -43,7 +48,6 @@ class CpuForms(FormSearch[CpuModel]):
     def __init__(self, model: CpuModel, strategy: Strategy) -> None:
         super().__init__(model, strategy)
         self._packs: dict[tuple[object, ...], tuple[Stage, Load, Stage]] = {}
-        self._costs: dict[tuple[object, ...], NestCost] = {}
         self._pack_forms: dict[tuple[object, ...], Form] = {}
 
     def _nest(self, stage: Stage, form: Form, storage: Storage, layout: Layout) -> FormedNest[NestCost]:
@@ -54,11 +58,11 @@ class CpuForms(FormSearch[CpuModel]):
                 width = 0 if stored % lanes_of(stage, self.model.target) else stored
             fitting = (x for x in stage.loads if width and storage[x.tensor][0].width == width)
             panelled = next((x.tensor for x in fitting if names_in(x.index) & {*form.across}), None)
-        if (key := (*cost_key(stage, storage, layout), form)) not in self._costs:
+        if (key := (*cost_key(stage, storage, layout), form)) not in self.costs:
             orientation = orient(stage, form.across, form.down, storage, layout, self.model)
             orientation = replace(orientation, width=width, height=form.row_panels)
-            self._costs[key] = NestCost(stage, orientation, layout, storage, self.model)
-        return FormedNest(stage, form, self._costs[key], tuple(load.tensor for load in stage.loads), panelled)
+            self.costs[key] = NestCost(stage, orientation, layout, storage, self.model)
+        return FormedNest(stage, form, self.costs[key], tuple(load.tensor for load in stage.loads), panelled)
 
     def _plain_forms(self, stage: Stage, storage: Storage, layout: Layout | None) -> Iterator[Form]:
         if layout and layout.width and not stage.scatters:
@@ -71,17 +75,16 @@ class CpuForms(FormSearch[CpuModel]):
         self, stage: Stage, name: Ref, run: Run, width: int, context: LayoutContext, pinned: Mapping[Ref, Form]
     ) -> tuple[FormedNest[NestCost], Stage]:
         """The nest that copies an operand into panels, turned the way with the lowest floor; and the product."""
-        operand, storage = self._operand(stage, run), context.storage
-        if is_partly_read(stage, operand):
+        operand, storage = panelled_operand(stage, run), context.storage
+        if stage.limit and not stage.limit.index.names().isdisjoint(stage.varies[operand]):
             raise Refuted("a copy would read all of an operand, of which a limit spares the product some")
         if isinstance(load := stage.body[unwidened(stage, operand)], Load) and load.tensor in context.weights:
             lying = storage[load.tensor][0]
             is_panelled = lying.width and lying == panel_layout(load, run, lying.width)
             if is_panelled and lying.width % lanes_of(stage, self.model.target) == 0:
                 raise Refuted("a weight that already lies in such panels gets no second copy")
-        if (
-            copy := (name, stage.signature, *(load.tensor for load in stage.loads), run, context.constants)
-        ) not in self._packs:
+        copy = (name, stage.signature, *(load.tensor for load in stage.loads), run, context.constants)
+        if copy not in self._packs:
             self._packs[copy] = with_pack(stage, operand, run, name, context.constants)
         pack, load, product = self._packs[copy]
         panels = panel_layout(load, run, width)
@@ -96,11 +99,6 @@ class CpuForms(FormSearch[CpuModel]):
             self._pack_forms[key] = min(ways, key=lambda nest: nest.cost.tiles.floor).form
         return self._nest(pack, pinned.get(name) or self._pack_forms[key], storage, panels), product
 
-    def _operand(self, stage: Stage, run: Run) -> int:
-        if (operand := operand_along(stage, run)) is None:
-            raise Refuted(f"it has no operand that alone varies along [{' '.join(run)}], so none can lie in panels")
-        return operand
-
     def _require_legal(self, stage: Stage, form: Form) -> None:
         lanes = lanes_of(stage, self.model.target)
         if problem := tiling_problem(stage, Tiling(form.across, 1, form.down)):
@@ -108,7 +106,7 @@ class CpuForms(FormSearch[CpuModel]):
         if form.panels % lanes or max(form.panels, form.row_panels) > _WIDEST_PANEL:
             raise Refuted(f"panels are whole vectors of {lanes} lanes, and at most {_WIDEST_PANEL} wide")
         if form.panels or form.copied:
-            self._operand(stage, form.across if form.panels else ())
+            panelled_operand(stage, form.across if form.panels else ())
         dealt = Tiling(form.across, stage.virtual_lanes // lanes if stage.reduce else 1)
         if not self.model.reorder and (problem := order_problem(stage, dealt, self.model.target)):
             raise Refuted(f"numerics.reorder is false, and {problem}")
@@ -117,7 +115,7 @@ class CpuForms(FormSearch[CpuModel]):
         self._require_legal(stage, form)
         storage, nests, claims = dict(context.storage), [], []
         if form.panels and not form.copied:
-            load = stage.body[unwidened(stage, self._operand(stage, form.across))]
+            load = stage.body[unwidened(stage, panelled_operand(stage, form.across))]
             if not (isinstance(load, Load) and load.tensor in context.unclaimed):
                 raise Refuted("only a weight that nothing has laid out yet can be stored in panels without a copy")
             storage[load.tensor] = panel_layout(load, form.across, form.panels), storage[load.tensor][1]
@@ -127,14 +125,11 @@ class CpuForms(FormSearch[CpuModel]):
             for name, load in {x.tensor: x for x in stage.loads if x.tensor in context.unclaimed}.items():
                 storage[name] = lanes_innermost(load, form.across), storage[name][1]
                 claims.append((name, storage[name][0]))
-        for suffix, run, width in (
-            ("pack", form.across, form.panels * form.copied),
-            ("rows", form.down, form.row_panels),
-        ):
+        packs = {"pack": (form.across, form.panels if form.copied else 0), "rows": (form.down, form.row_panels)}
+        for suffix, (run, width) in packs.items():
             if width:
-                pack, stage = self._packed(
-                    stage, Ref(f"{stage.name}.{suffix}"), run, width, replace(context, storage=storage), pinned
-                )
+                name = Ref(f"{stage.name}.{suffix}")
+                pack, stage = self._packed(stage, name, run, width, replace(context, storage=storage), pinned)
                 storage[pack.name] = pack.cost.layout, pack.stage.shape
                 nests.append(pack)
         constants = frozenset(pack.name for pack in nests if context.constants.issuperset(pack.reads))
@@ -147,11 +142,11 @@ class CpuForms(FormSearch[CpuModel]):
         lanes = lanes_of(stage, self.model.target)
         for across, down in product_runs(stage, context.storage):
             yield Form(across, down)
-            step = stage.body[unwidened(stage, self._operand(stage, across))]
-            storable = isinstance(step, Load) and step.tensor in context.unclaimed
+            step = stage.body[unwidened(stage, panelled_operand(stage, across))]
+            ways = (False, True) if isinstance(step, Load) and step.tensor in context.unclaimed else (True,)
             columns = prod(stage.extents[name] for name in across)
             for vectors in range(min(MOST_VECTORS, -(-columns // lanes)), 0, -1):
-                yield from (Form(across, down, vectors * lanes, copied) for copied in (False, True)[not storable :])
+                yield from (Form(across, down, vectors * lanes, copied) for copied in ways)
         yield from self._plain_forms(stage, context.storage, context.layout)
 
     def refinements(self, formed: FormedStage) -> Sequence[Form]:
@@ -171,7 +166,8 @@ class CpuForms(FormSearch[CpuModel]):
         product, tallies = formed.nests[-1], defaultdict[Ref, Tally](lambda: tally)
         nests = [nest for nest in formed.nests if nest.name not in formed.constants]
         setup = sum(nest.cost.tiles.floor for nest in formed.nests if nest.name in formed.constants) * _SETUP_SHARE
-        kernels = CpuFusion(nests, frozenset([product.name]), _NO_EFFECTS, self.model, self.strategy, tallies).counted()
+        effects = Effects(frozenset([product.name]), frozenset(), frozenset(), {})
+        kernels = CpuFusion(nests, effects, self.model, self.strategy, tallies).counted()
         tally.refuted += len(product.cost.tiles.refuted)
 
         def costing(ceiling: float) -> float | None:

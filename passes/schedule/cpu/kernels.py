@@ -1,7 +1,6 @@
 """A CPU's candidate kernels. Each is priced nest by nest, and only as far as its floor leaves it a chance."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import accumulate
 from math import inf
 
@@ -10,12 +9,11 @@ from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.results.choices import KernelChoice, NestChoice
 from ocannlc.passes.schedule.cpu.pricing import NestCost, TaskCost
 from ocannlc.passes.schedule.cpu.tiles import Tile
+from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.search.accesses import Bound
-from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Tally
+from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Tally, cached_method
 from ocannlc.passes.schedule.search.fusion import FusionSearch
-from ocannlc.passes.schedule.search.model import CpuModel
-from ocannlc.passes.schedule.search.nests import KernelPlan
-from ocannlc.passes.schedule.search.sharing import bounds_under, shared_axes, uneven_cut
+from ocannlc.passes.schedule.search.nests import KernelPlan, bounds_under, uneven_cut
 
 
 class _Candidate:
@@ -91,11 +89,10 @@ class _Candidate:
 
     def _choice(self, number: int) -> NestChoice:
         nest, tile = self.owner.nests[self.start + number], self.parts[number].tile
-        tiling, box = nest.cost.tiles.tiling(tile), nest.cost.tiles.box(self.bounds[number], self.sizes)
+        (unroll, rolled), box = nest.cost.tiles.loops(tile), nest.cost.tiles.box(self.bounds[number], self.sizes)
         made_here = any(other.name == nest.panelled for other in self.owner.nests[self.start : self.start + number])
         prefetch = bool(nest.panelled) and not made_here and not (tile.rows_outside and box.rows > tile.rows)
-        rest = tile.rows_outside, tiling.unroll, tiling.rolled, prefetch
-        return NestChoice(nest.name, nest.form, tile.rows, tile.vectors, *rest)
+        return NestChoice(nest.name, nest.form, tile.rows, tile.vectors, tile.rows_outside, unroll, rolled, prefetch)
 
     def planned(self, end: int, cycles: float, choice: KernelChoice | None = None) -> KernelPlan:
         owner, count = self.owner, end - self.start
@@ -107,38 +104,32 @@ class _Candidate:
 
 
 class CpuFusion(FusionSearch[CpuModel, NestCost]):
-    @cached_property
-    def _serial_floors(self) -> dict[tuple[int, int], list[float]]:
-        return {}
-
+    @cached_method
     def serial_floors(self, start: int, end: int) -> list[float]:
         """From each of these nests to their end: cycles on one thread, with the bytes that must enter and leave."""
-        if (start, end) not in self._serial_floors:
-            floors, seen = [], set[Ref]()
-            for nest in self.nests[start:end]:
-                reads, write = nest.cost.compulsory
-                floors.append(nest.cost.tiles.floor + (0 if self.is_scratch(nest, end) else write))
-                for tensor, read in zip(nest.reads, reads, strict=True):
-                    floors[-1] += 0 if tensor in seen else read
-                    seen.add(tensor)
-                seen.add(nest.name)
-            self._serial_floors[start, end] = [*accumulate(reversed(floors), initial=0.0)][::-1]
-        return self._serial_floors[start, end]
+        floors, seen = [], set[Ref]()
+        for nest in self.nests[start:end]:
+            reads, write = nest.cost.compulsory
+            floors.append(nest.cost.tiles.floor + (0 if self.is_scratch(nest, end) else write))
+            for tensor, read in zip(nest.reads, reads, strict=True):
+                floors[-1] += 0 if tensor in seen else read
+                seen.add(tensor)
+            seen.add(nest.name)
+        return [*accumulate(reversed(floors), initial=0.0)][::-1]
 
     def floor(self, start: int = 0) -> float:
-        """Of the nests from this one on: on one thread, or else on all of them after at least one launch."""
+        """The nests from this one on run on one thread, or else on all of them after at least one launch."""
         serial = self.serial_floors(0, len(self.nests))[start]
-        return min(serial, serial / self.model.threads + self.model.machine.launch_cycles * (start == 0))
+        return min(serial, serial / self.model.threads + (0 if start else self.model.machine.launch_cycles))
 
     def candidates(self, start: int) -> Iterator[_Candidate]:
-        """One for each grid of the first nest, with as many nests as can share it."""
-        nests, tally = self.nests[start : start + self.strategy.longest_kernel], self.tallies[self.nests[start].name]
-        for axes, grids in nests[0].cost.grids.items():
-            bounds, reason = shared_axes(nests, axes, self.effects)
-            tally.refuted += reason is not None
+        """A kernel for each grid of the first nest, with as many nests as can share it."""
+        nests, tally = self.nests, self.tallies[self.nests[start].name]
+        for axes, grids in nests[start].cost.grids.items():
+            bounds = self.sharing(start, axes)
             for sizes in grids:
                 count = 1
-                while count < len(bounds) and uneven_cut(nests[count], bounds[count], sizes) is None:
+                while count < len(bounds) and uneven_cut(nests[start + count], bounds[count], sizes) is None:
                     count += 1
                 tally.refuted += count < len(bounds)
                 yield _Candidate(self, start, bounds[:count], sizes)

@@ -4,13 +4,15 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.affine import Dot, Load, Stage, Step
+from ocannlc.formats.ir.affine import Dot, Load, Stage
 from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import axes, axis
 from ocannlc.formats.ir.layout import Layout, row_major
+from ocannlc.passes.common.stages import with_replaced
+from ocannlc.passes.schedule.dataflow import unwidened
 from ocannlc.passes.schedule.search.accesses import Run
-from ocannlc.passes.schedule.search.model import unwidened
+from ocannlc.passes.schedule.search.branch_and_bound import Refuted
 
 
 def panel_layout(load: Load, across: Run, width: int) -> Layout:
@@ -25,7 +27,7 @@ def panel_layout(load: Load, across: Run, width: int) -> Layout:
 
 
 def lanes_innermost(load: Load, across: Run) -> Layout:
-    """With the dimensions that these axes index last, in their order."""
+    """A layout with the dimensions that these axes index last, in their order."""
     ranks = [max((across.index(name) for name in index.names() & {*across}), default=-1) for index in load.index]
     return Layout(tuple(sorted(range(len(ranks)), key=ranks.__getitem__)))
 
@@ -41,26 +43,17 @@ def with_pack(stage: Stage, operand: int, run: Run, name: Ref, constants: Collec
     order = [*(each for each in extents if each in used and each not in run), *run]
     shape, builder = tuple(extents[each] for each in order), BodyBuilder()
     value = builder.copy(stage.body, dict(zip(order, axes(RESULT, shape), strict=True)), root=root)
-    pack, builder = Stage(name, shape, builder.finish(value)), BodyBuilder()
+    pack = Stage(name, shape, builder.finish(value))
     load = Load(pack.dtype, name, tuple(axis(each, extents[each]) for each in order))
-    given = stage.body[operand].dtype
+    assert stage.dot
+    packed = [each == operand for each in stage.dot.operands]
 
-    def rewrite(position: int, step: Step) -> int | None:
-        original = stage.body[position]
-        if not (isinstance(step, Dot) and isinstance(original, Dot)):
-            return None
-        pairs = zip(original.operands, step.operands, strict=True)
-        left, right = (builder.cast(builder.add(load), given) if old == operand else new for old, new in pairs)
-        return builder.add(replace(step, operands=(left, right)))
+    def reading_pack(body: BodyBuilder, dot: Dot) -> int:
+        loaded = body.cast(body.add(load), stage.body[operand].dtype)
+        left, right = (loaded if is_packed else own for is_packed, own in zip(packed, dot.operands, strict=True))
+        return body.add(replace(dot, operands=(left, right)))
 
-    product = replace(stage, body=builder.finish(builder.copy(stage.body, {}, rewrite)))
-    return pack, load, product
-
-
-def is_partly_read(stage: Stage, operand: int) -> bool:
-    """Whether a limit spares a product some of an operand, all of which a packing stage would read."""
-    limit = stage.limit
-    return limit is not None and not limit.index.names().isdisjoint(stage.varies[operand])
+    return pack, load, with_replaced(stage, Dot, reading_pack)
 
 
 def operand_along(stage: Stage, run: Run) -> int | None:
@@ -70,3 +63,9 @@ def operand_along(stage: Stage, run: Run) -> int | None:
     varies, operands = stage.varies, stage.dot.operands
     pairs = (operands, operands[::-1])
     return next((n for n, other in pairs if varies[n].issuperset(run) and varies[other].isdisjoint(run)), None)
+
+
+def panelled_operand(stage: Stage, run: Run) -> int:
+    if (operand := operand_along(stage, run)) is None:
+        raise Refuted(f"it has no operand that alone varies along [{' '.join(run)}], so none can lie in panels")
+    return operand

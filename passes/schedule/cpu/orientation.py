@@ -3,27 +3,27 @@
 Nothing here knows an operator. An axis gets its part from the reads and the write that use it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.affine import (
-    Apply,
-    Load,
-    Position,
-    Reducing,
-    Stage,
-    Within,
-    indices,
-)
-from ocannlc.formats.ir.axes import RESULT, AxisName
-from ocannlc.formats.ir.index import Index, names_in
+from ocannlc.formats.ir.affine import Apply, Load, Position, Reducing, Stage, Within, indices
+from ocannlc.formats.ir.axes import RESULT
+from ocannlc.formats.ir.index import names_in
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.scheduled import lanes_of
 from ocannlc.formats.targets.machine import ALIASING_BYTES
-from ocannlc.passes.schedule.search.accesses import Run, Storage, address_of, stride_along, written_address
-from ocannlc.passes.schedule.search.model import MOST_VECTORS, CpuModel, operations, unwidened
+from ocannlc.passes.schedule.dataflow import unwidened
+from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel, operations
+from ocannlc.passes.schedule.search.accesses import (
+    Run,
+    Storage,
+    address_of,
+    runs_ending_in,
+    stride_along,
+    written_address,
+)
 
 _MOST_CASES = 8
 # Rows whose terms lie so far apart take a new cache line for each term.
@@ -164,31 +164,12 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
     return Orientation(across, down, lanes, inner_loop, epilogue, transposes, few_rows, aliases, unrolls_cases)
 
 
-def _runs_ending_in(
-    last: AxisName, addresses: list[Index], extents: Mapping[AxisName, int], lanes: int
-) -> Iterator[Run]:
-    """The axis alone and then, while vectors are left partly empty, with those around it in memory."""
-    run: Run = (last,)
-    yield run
-    while (count := prod(extents[name] for name in run)) % lanes and count < 16 * lanes:
-        around = [
-            name
-            for name in extents
-            if name.kind is last.kind and name not in run and any(a.stride(name) == count for a in addresses)
-        ]
-        if not around:
-            return
-        run = (around[-1], *run)
-        yield run
-
-
 def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: CpuModel) -> Iterator[tuple[Run, Run]]:
     """Every `(across, down)` worth a look, with the operands left where they are."""
     extents, reduce, lanes = stage.extents, stage.reduce, lanes_of(stage, model.target)
-    cells = [name for name, extent in extents.items() if name.is_result and extent > 1]
-    reduced = tuple(name for name in extents if name.is_reduced)
-    addresses = [address_of(load, storage) for load in stage.loads]
-    addresses.append(written_address(stage, layout))
+    sizes = {name: extent for name, extent in extents.items() if name.is_result and extent > 1}
+    cells, reduced = list(sizes), tuple(name for name in extents if name.is_reduced)
+    addresses = [*(address_of(load, storage) for load in stage.loads), written_address(stage, layout)]
     if stage.scatters:
         yield from ((run, ()) for run in [(), *((name,) for name in cells if name != RESULT.axis(0))])
         return
@@ -197,7 +178,7 @@ def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: CpuModel) 
             yield reduced[first:], tuple(cells[-1:])
     unit_strided = [n for n in reversed(cells) if any(stride_along(a, (n,), extents, lanes) == 1 for a in addresses)]
     for last in dict.fromkeys([*cells[-1:], *unit_strided]):
-        for across in _runs_ending_in(last, addresses, extents, lanes):
+        for across in runs_ending_in(last, sizes, addresses, lambda count: count % lanes and count < 16 * lanes):
             others = [name for name in cells if name not in across]
             yield across, ()
             if (cases := _cases(stage)) and cases[0] in others:

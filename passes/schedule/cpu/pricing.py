@@ -1,7 +1,8 @@
-"""What one task's share of a nest costs. Nests that differ only in their tensors' names share one `NestCost`."""
+"""The ways to cut a nest into tasks, and what one task's share costs. A task's tile is also the nest's cache tile."""
 
+from collections.abc import Iterator
 from functools import cached_property
-from math import prod
+from math import gcd, lcm, prod
 from typing import NamedTuple
 
 from ocannlc.formats.frozen import frozen
@@ -10,12 +11,12 @@ from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.index import names_in
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.program import Shape
-from ocannlc.passes.schedule.cpu.grids import granules_of, grids_of
 from ocannlc.passes.schedule.cpu.orientation import Orientation
 from ocannlc.passes.schedule.cpu.tiles import RegisterTiles, Tile
+from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.search.accesses import Bound, Storage, follows_of
-from ocannlc.passes.schedule.search.branch_and_bound import Strategy, Tally
-from ocannlc.passes.schedule.search.model import CpuModel
+from ocannlc.passes.schedule.search.branch_and_bound import Strategy, Tally, cached_method
+from ocannlc.passes.schedule.search.nests import grids_by_axes
 
 
 class Traffic(NamedTuple):
@@ -49,19 +50,53 @@ class NestCost:
         self.tiles = RegisterTiles(stage, orientation, model)
         self._extents = stage.extents
         self._loads = [(names_in(x.index), prod(storage[x.tensor][1]), x.dtype.size) for x in stage.loads]
-        self._far_byte = (
-            model.machine.exposed_fetch if orientation.inner_loop.loads.per_vector else 1
-        ) / model.machine.far_bytes_per_cycle
-        self._leaves: dict[tuple[Bound, Shape], int] = {}
-        self._parts: dict[tuple[Bound, Shape], TaskCost] = {}
+        exposed = model.machine.exposed_fetch if orientation.inner_loop.loads.per_vector else 1
+        self._far_byte = exposed / model.machine.far_bytes_per_cycle
+        self._across = [name.number for name in orientation.across if name.is_result]
 
     @cached_property
     def granules(self) -> Shape:
-        return granules_of(self.stage, self.orientation, self.layout)
+        """For each axis, what a tile must be a multiple of to keep vectors and panels whole, or 0 to stay whole."""
+        shape, orientation, layout = self.stage.shape, self.orientation, self.layout
+        granules = [int(axis > 0 or not self.stage.scatters) for axis in range(len(shape))]
+        down = [name.number for name in orientation.down]
+        height = orientation.lanes if orientation.transposes else orientation.height
+        widths = (self._across, orientation.width or orientation.lanes), (layout.across, layout.width), (down, height)
+        for run, width in widths:
+            if run is down and orientation.unrolls_cases:
+                granules[run[0]] = 0
+            elif run and width:
+                granules[run[0]] = lcm(granules[run[0]], width // gcd(width, prod(shape[axis] for axis in run[1:])))
+                for axis in run[1:]:
+                    granules[axis] = 0
+        return tuple(granules)
+
+    def _sizes(self, axis: int) -> list[int]:
+        """A task's sizes along an axis, the largest first."""
+        extent, granule = self.stage.shape[axis], self.granules[axis]
+        counts = {self.model.threads << shift for shift in range(7)} | {2, 4, extent}
+        found = {-(-extent // (count * granule)) * granule for count in counts} if granule else set()
+        return sorted((size for size in found if size < extent), reverse=True)
+
+    def _cuts(self) -> Iterator[dict[int, int]]:
+        """Tiles by axis: one axis, or leading axes taken singly; for a product, also by panels."""
+        shape, orientation, granules = self.stage.shape, self.orientation, self.granules
+        columns = [{axis: size} for axis in self._across[:1] for size in self._sizes(axis)]
+        yield from columns
+        leading: dict[int, int] = {}
+        for axis in (axis for axis in range(len(shape)) if axis not in self._across and shape[axis] > 1):
+            for size in self._sizes(axis):
+                yield leading | {axis: size}
+                if leading and shape[axis] >= self.model.threads * size:
+                    yield {axis: size}
+                if orientation.inner_loop.loads.per_vector and orientation.down and (size == 1 or size >= 32):
+                    yield from (column | leading | {axis: size} for column in columns)
+            if granules[axis] == 1:
+                leading[axis] = 1
 
     @cached_property
     def grids(self) -> dict[Bound, list[Shape]]:
-        return grids_of(self.stage, self.orientation, self.granules, self.model.threads)
+        return grids_by_axes(self.stage.shape, [{}, *(self._cuts() if self.stage.type.cells else ())])
 
     @cached_property
     def follows(self) -> list[list[int | None]]:
@@ -70,13 +105,12 @@ class NestCost:
     @cached_property
     def compulsory(self) -> tuple[list[float], float]:
         """The cycles to fetch each load's cells once, and to write the result for other kernels."""
-        fetched = [self._read(load, self._extents, (), ()).size * self._far_byte for load in self._loads]
+        fetched = [self._read(n, self._extents, (), ()).size * self._far_byte for n in range(len(self._loads))]
         return fetched, self.stage.type.bytes * self._far_byte
 
+    @cached_method
     def leaves(self, bound: Bound, sizes: Shape) -> int:
-        if (key := (bound, sizes)) not in self._leaves:
-            self._leaves[key] = len(self.tiles.fitting(self.tiles.box(bound, sizes)))
-        return self._leaves[key]
+        return len(self.tiles.fitting(self.tiles.box(bound, sizes)))
 
     def _traffic(self, size: float, pieces: int = 1, sharing: float = 1.0) -> Traffic:
         machine, cpu = self.model.machine, self.model.target
@@ -88,10 +122,8 @@ class NestCost:
         far = (size + pieces * machine.miss_cycles * machine.far_bytes_per_cycle) * self._far_byte
         return Traffic(size, near, far, sharing)
 
-    def _read(
-        self, load: tuple[set[AxisName], int, int], task: dict[AxisName, int], bound: Bound, sizes: Shape
-    ) -> Traffic:
-        used, cells, cell_bytes = load
+    def _read(self, number: int, task: dict[AxisName, int], bound: Bound, sizes: Shape) -> Traffic:
+        used, cells, cell_bytes = self._loads[number]
         if not used <= task.keys():
             return self._traffic(min(prod(task.values()), cells) * cell_bytes)
         # Windows overlap, so they read far fewer cells than they have points, though more than their share.
@@ -107,12 +139,11 @@ class NestCost:
         stored = [task[RESULT.axis(axis)] for axis in layout.axes]
         innermost_cut = max((n for n, axis in enumerate(layout.axes) if axis in bound), default=0)
         write = self._traffic(prod(stored) * self.stage.dtype.size, 1 if layout.width else prod(stored[:innermost_cut]))
-        reads = tuple(self._read(load, task, bound, sizes) for load in self._loads)
+        reads = tuple(self._read(number, task, bound, sizes) for number in range(len(self._loads)))
         return TaskCost(self.tiles.cycles(tile, self.tiles.box(bound, sizes)), tile, reads, write, tally)
 
+    @cached_method
     def part(self, bound: Bound, sizes: Shape, strategy: Strategy) -> TaskCost:
-        """With the cheapest tile."""
-        if (key := (bound, sizes)) not in self._parts:
-            _, tile = self.tiles.cheapest(self.tiles.box(bound, sizes), strategy, tally := Tally())
-            self._parts[key] = self.part_with(tile, bound, sizes, tally)
-        return self._parts[key]
+        """A task's cost with the cheapest tile."""
+        _, tile = self.tiles.cheapest(self.tiles.box(bound, sizes), strategy, tally := Tally())
+        return self.part_with(tile, bound, sizes, tally)

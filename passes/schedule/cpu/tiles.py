@@ -13,11 +13,10 @@ from typing import NamedTuple
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import VIRTUAL_LANES, Stage
 from ocannlc.formats.ir.program import Shape
-from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.formats.targets.machine import CACHE_LINE_BYTES
 from ocannlc.passes.schedule.cpu.orientation import Orientation
-from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Strategy, Tally
-from ocannlc.passes.schedule.search.model import MOST_VECTORS, CpuModel
+from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel
+from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Strategy, Tally, cached_method
 
 _MOST_ROWS = 16
 # The vectors of one row are unrolled up to so many operations: in a reduction's loop, and in an elementwise stage.
@@ -65,21 +64,18 @@ class RegisterTiles:
         extents = stage.extents
         looped = [name for name in extents if name not in orientation.across + orientation.down]
         self._terms = prod(extents[name] for name in looped if name.is_reduced)
-        self._known_cycles: dict[tuple[int, int], float] = {}
         self._fitting: dict[tuple[int, int], list[Tile]] = {}
+        # Whether tiles read an operand again, so that it matters which of their loops is outside.
+        self._restreams = bool(self.reduce and orientation.down and not orientation.horizontal)
         runs = [name for name in looped if name.is_result], orientation.down, orientation.across
         # The outer cells, the rows and the columns; and for each axis of the result, which of the three it is part of.
         self._counts = [prod(extents[name] for name in run) for run in runs]
         self._runs = {name.number: n for n, run in enumerate(runs) for name in run if name.is_result}
         self.whole = self.box((), ())
         self._demanded = self._demanded_vectors()
-        self.legal: list[Tile] = []
-        self.refuted: list[tuple[Tile, str]] = []
-        for tile in self._candidates():
-            if reason := self.refusal(tile):
-                self.refuted.append((tile, reason))
-            else:
-                self.legal.append(tile)
+        reasons = [(tile, self.refusal(tile)) for tile in self._candidates()]
+        self.legal = [tile for tile, reason in reasons if not reason]
+        self.refuted = [(tile, reason) for tile, reason in reasons if reason]
         if not self.legal:
             raise Refuted(self.refuted[0][1])
         self.floor = min(map(self.ideal, self.legal))
@@ -106,10 +102,8 @@ class RegisterTiles:
         if orientation.width:
             return orientation.width // orientation.lanes, f"its operand lies in panels of {orientation.width}"
         if orientation.horizontal and self.reduce and self.reduce.dtype.is_float and not self.model.reorder:
-            return (
-                VIRTUAL_LANES // orientation.lanes,
-                f"numerics.reorder is false, which fixes {VIRTUAL_LANES} partial sums",
-            )
+            reason = f"numerics.reorder is false, which fixes {VIRTUAL_LANES} partial sums"
+            return VIRTUAL_LANES // orientation.lanes, reason
         return None
 
     def _most_rows(self) -> int:
@@ -143,7 +137,7 @@ class RegisterTiles:
         elif self.stage.scatters:
             yield Tile(square, max(min(whole.vectors, MOST_VECTORS), 1))
         else:
-            orders = (False, True) if self._restreams() and orientation.inner_loop.loads.per_vector else (True,)
+            orders = (False, True) if self._restreams and orientation.inner_loop.loads.per_vector else (True,)
             heights = range(1, max(min(self._most_rows(), whole.rows), 1) + 1)
             yield from (Tile(rows, vectors, order) for vectors, rows, order in product(self._widths(), heights, orders))
 
@@ -163,7 +157,7 @@ class RegisterTiles:
         return None
 
     def fitting(self, box: TaskExtent) -> list[Tile]:
-        """Those that are no larger than a task's part, which would only cut a larger one down to one of these."""
+        """The legal tiles no larger than a task's part, which would only cut a larger one down to one of these."""
         if (key := (min(box.rows, _MOST_ROWS), min(box.vectors, MOST_VECTORS))) not in self._fitting:
             rows = max(box.rows, min(tile.rows for tile in self.legal))
             vectors = max(box.vectors, min(tile.vectors for tile in self.legal))
@@ -191,27 +185,22 @@ class RegisterTiles:
         slowest = max(arithmetic, loads / machine.load_ports, machine.latency, streaming, aliasing)
         return slowest + machine.load_interference * loads + machine.load_interference * streaming
 
+    @cached_method
     def _tile_cycles(self, rows: int, vectors: int) -> float:
-        """For each of a tile's vectors they never rise as it grows, which the floors rely on."""
-        if (rows, vectors) not in self._known_cycles:
-            orientation = self.orientation
-            if self.stage.scatters:
-                each = orientation.inner_loop.operations.on_tile() + orientation.inner_loop.loads.on_tile()
-                each += 2 * orientation.epilogue.loads.per_register
-                cycles = vectors * (1 + self._terms * each / self.stage.shape[0])
-            else:
-                cycles = self._terms * self._term_cycles(rows, vectors) if self.reduce else 0.0
-                cycles += 0.0 if orientation.horizontal else self._epilogue_cycles(rows, vectors)
-            self._known_cycles[rows, vectors] = cycles
-        return self._known_cycles[rows, vectors]
+        """A tile's cycles. For each of its vectors they never rise as it grows, which the floors rely on."""
+        orientation = self.orientation
+        if self.stage.scatters:
+            each = orientation.inner_loop.operations.on_tile() + orientation.inner_loop.loads.on_tile()
+            each += 2 * orientation.epilogue.loads.per_register
+            return vectors * (1 + self._terms * each / self.stage.shape[0])
+        summing = self._terms * self._term_cycles(rows, vectors) if self.reduce else 0.0
+        return summing if orientation.horizontal else summing + self._epilogue_cycles(rows, vectors)
 
     def _folding(self, rows: int) -> float:
         """Where the lanes run along the reduction, each row's are folded into one number before the epilogue."""
-        return (
-            self._epilogue_cycles(rows, 1) + rows * self.model.machine.fold_cycles
-            if self.orientation.horizontal
-            else 0.0
-        )
+        if not self.orientation.horizontal:
+            return 0.0
+        return self._epilogue_cycles(rows, 1) + rows * self.model.machine.fold_cycles
 
     def ideal(self, tile: Tile) -> float:
         """The whole stage, as if the tile divided it evenly and every operand stayed in the cache."""
@@ -220,14 +209,10 @@ class RegisterTiles:
         each_row = (self._tile_cycles(rows, vectors) * box.vectors / vectors + self._folding(rows)) / rows
         return box.outer * box.rows * each_row
 
-    def _restreams(self) -> bool:
-        """Whether tiles read an operand again, so that it matters which of their loops is outside."""
-        return bool(self.reduce and self.orientation.down and not self.orientation.horizontal)
-
     def _overhead(self, tile: Tile, box: TaskExtent) -> float:
         """Entering the nest, and what the loop order pays to fetch an operand again from beyond the cache."""
         machine = self.model.machine
-        if not (self.reduce and self._restreams()):
+        if not (self.reduce and self._restreams):
             return machine.nest_cycles
         if tile.rows_outside:
             size, times = box.vectors * self._terms * machine.cpu.vector_bytes, -(-box.rows // tile.rows)
@@ -237,18 +222,13 @@ class RegisterTiles:
         again = box.outer * size * max(times - 1, 0) * spilled / machine.far_bytes_per_cycle / 2
         # What stays in the first-level cache breaks a tie: all the columns if they fit, and otherwise one panel.
         fits = box.vectors * self._terms * machine.cpu.vector_bytes <= machine.cpu.l1_bytes * machine.l1_share
-        return (
-            machine.nest_cycles
-            + again
-            + (tile.rows_outside != (fits and not self.orientation.inner_loop.loads.per_register))
-        )
+        prefers_rows_outside = fits and not self.orientation.inner_loop.loads.per_register
+        return machine.nest_cycles + again + (0 if tile.rows_outside == prefers_rows_outside else 1)
 
     def cycles(self, tile: Tile, box: TaskExtent) -> float:
-        total = 0.0
+        total, columns = 0.0, _pieces(box.vector_mix, tile.vectors)
         for row_tiles, rows in _pieces(box.row_mix, tile.rows):
-            across = sum(
-                count * self._tile_cycles(rows, vectors) for count, vectors in _pieces(box.vector_mix, tile.vectors)
-            )
+            across = sum(count * self._tile_cycles(rows, vectors) for count, vectors in columns)
             total += row_tiles * (across + self._folding(rows))
         return total * box.outer + self._overhead(tile, box)
 
@@ -269,22 +249,17 @@ class RegisterTiles:
         assert found is not None
         return found
 
-    def _unrolling(self, tile: Tile) -> int:
+    def loops(self, tile: Tile) -> tuple[int, bool]:
+        """How many terms each turn of the micro-kernel takes, and whether the epilogue is a loop over the rows."""
         stage, orientation, rows = self.stage, self.orientation, tile.rows
+        if not self.reduce or orientation.horizontal or stage.scatters:
+            return 1, False
+        rolled = rows > 1 and orientation.epilogue.operations.on_tile(rows, tile.vectors) > _ROLLED_ABOVE
         name, terms = next(((n, e) for n, e in reversed(stage.extents.items()) if n.is_reduced and e > 1), ("", 1))
         # A window's next term reads what the next row has just read. Unrolled, those values would wait in registers.
-        slides = any(
-            name in (used := i.names()) and used & {*orientation.down} for load in stage.loads for i in load.index
-        )
-        if orientation.inner_loop.operations.on_tile() > 4 or (
-            slides and (rows + 1) * tile.vectors + rows > self.model.target.registers
-        ):
-            return 1
-        return terms if terms < 6 else 2 if rows * tile.vectors >= 16 else 4
-
-    def tiling(self, tile: Tile) -> Tiling:
-        orientation, unroll, rolled = self.orientation, 1, False
-        if self.reduce and not (orientation.horizontal or self.stage.scatters):
-            unroll = self._unrolling(tile)
-            rolled = tile.rows > 1 and orientation.epilogue.operations.on_tile(tile.rows, tile.vectors) > _ROLLED_ABOVE
-        return Tiling(orientation.across, tile.vectors, orientation.down, tile.rows, tile.rows_outside, unroll, rolled)
+        subscripts = (index.names() for load in stage.loads for index in load.index)
+        slides = any(name in used and not used.isdisjoint(orientation.down) for used in subscripts)
+        would_spill = slides and (rows + 1) * tile.vectors + rows > self.model.target.registers
+        if would_spill or orientation.inner_loop.operations.on_tile() > 4:
+            return 1, rolled
+        return terms if terms < 6 else 2 if rows * tile.vectors >= 16 else 4, rolled

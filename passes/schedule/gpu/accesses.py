@@ -1,6 +1,5 @@
 """What a stage computes and touches, seen along the runs of one form. Nothing here knows an operator."""
 
-from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple
 
@@ -10,8 +9,8 @@ from ocannlc.formats.ir.gpu_legality import CHUNK
 from ocannlc.formats.ir.index import ZERO, Index
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.results.choices import Form
+from ocannlc.passes.schedule.model import operations
 from ocannlc.passes.schedule.search.accesses import Storage, address_of, written_address
-from ocannlc.passes.schedule.search.model import operations
 
 # A GPU has the rest of these functions' work in hardware.
 _MOST_OPERATIONS = 40
@@ -39,27 +38,24 @@ def _operations(step: Step) -> float:
     return min(operations(step), _MOST_OPERATIONS) * (2 if step.dtype.size == 8 else 1)
 
 
-def _innermost(stage: Stage, names: Iterable[AxisName]) -> list[AxisName]:
-    extents = stage.extents
-    return [name for name in names if extents[name] > 1][-1:]
-
-
 def _is_aligned(address: Index, name: AxisName, extent: int, cells: int) -> bool:
     start = address.substitute({name: ZERO})
     return all(count % cells == 0 for count in (extent, start.offset, *(scale for _, scale in start.terms)))
 
 
 def uses_of(stage: Stage, form: Form, storage: Storage, layout: Layout) -> list[Use]:
-    """One for each step, and then one for the write."""
-    reduced = [name for name in stage.extents if name.is_reduced]
-    column, others = _innermost(stage, form.across), _innermost(stage, form.down) + _innermost(stage, reduced)
+    """A use for each step, and then one for the write."""
+    extents = stage.extents
+    reduced = [name for name in extents if name.is_reduced]
+    # The innermost axis of each run, if it has one.
+    column, row, term = ([name for name in run if extents[name] > 1][-1:] for run in (form.across, form.down, reduced))
 
     def touching(use: Use, address: Index, size: int) -> Use:
         looked_up = (stage.varies[name.number] for name in address.names() if name.is_lookup)
         stride = address.stride(column[0]) if column and not any(column[0] in each for each in looked_up) else None
-        dense = any(address.stride(name) == 1 for name in column + others) or not (use.by_row or use.by_column)
-        along = (name for name in column + others if address.stride(name) == 1)
-        aligned = any(_is_aligned(address, name, stage.extents[name], CHUNK // size) for name in along)
+        along = [name for name in column + row + term if address.stride(name) == 1]
+        dense = bool(along) or not (use.by_row or use.by_column)
+        aligned = any(_is_aligned(address, name, extents[name], CHUNK // size) for name in along)
         return use._replace(size=size, stride=stride if use.by_column else 0, dense=dense, aligned=aligned)
 
     found = []
@@ -74,24 +70,17 @@ def uses_of(stage: Stage, form: Form, storage: Storage, layout: Layout) -> list[
     return [*found, touching(write, written_address(stage, layout), stage.dtype.size)]
 
 
-def operand_uses(stage: Stage, uses: list[Use], operand: int) -> list[Use]:
-    return [uses[number] for number in reachable(stage.body, [operand])]
-
-
 def is_copy(stage: Stage, operand: int) -> bool:
     """Whether an operand is only a load, perhaps guarded or widened, so that it needs no registers on its way."""
     steps = (step for number in reachable(stage.body, [operand]) if isinstance(step := stage.body[number], Apply))
-    return all(
-        step.function in ("where", "and") or (step.function == "cast" and not step.dtype.is_narrow) for step in steps
-    )
+    return all(x.function in ("where", "and") or (x.function == "cast" and not x.dtype.is_narrow) for x in steps)
 
 
 def fetched_bytes(stage: Stage, storage: Storage) -> list[int]:
     """For each load: no more than the loops that move it have turns, nor than its tensor holds."""
     extents = stage.extents
-    pairs = ((step, varies) for step, varies in zip(stage.body, stage.varies, strict=True))
     return [
         min(prod(extents[name] for name in varies), prod(storage[step.tensor][1])) * step.dtype.size
-        for step, varies in pairs
+        for step, varies in zip(stage.body, stage.varies, strict=True)
         if isinstance(step, Load)
     ]

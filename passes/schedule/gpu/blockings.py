@@ -1,6 +1,5 @@
 """The ways for a block's threads to share a nest. They come in families, each with one shape of tile."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
@@ -31,6 +30,11 @@ class Leaf(NamedTuple):
     shared_bytes: int
     registers: int
 
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The rows and columns of a block."""
+        return self.blocking.tile(Tiling(rows=self.rows, vectors=self.vectors))
+
 
 class Family(NamedTuple):
     """Leaves that differ only in how deep and how often they stage."""
@@ -57,8 +61,7 @@ def leaf_of(stage: Stage, tiling: Tiling, blocking: Blocking) -> Leaf:
 
 
 def family_of(*leaves: Leaf) -> Family:
-    rows, vectors, blocking, *_ = leaves[0]
-    return Family(*blocking.tile(Tiling((), vectors, (), rows)), blocking.threads, leaves)
+    return Family(*leaves[0].tile, leaves[0].blocking.threads, leaves)
 
 
 def refusal(leaf: Leaf, machine: GpuMachine) -> str | None:
@@ -77,7 +80,7 @@ def block_sizes(gpu: Gpu, sizes: tuple[int, ...] = (128, 256)) -> list[int]:
 
 
 def staged_with(stage: Stage, unit: Instruction | None, machine: GpuMachine) -> Staged:
-    """It depends on the stage only through its type."""
+    """The ways to stage a product, with this matrix instruction or none. Only the stage's type matters."""
     gpu, families, refused = machine.gpu, [], []
     if unit:
         # Swizzling takes less room than padding, and `ldmatrix` makes its addresses cheap.
@@ -95,16 +98,3 @@ def staged_with(stage: Stage, unit: Instruction | None, machine: GpuMachine) -> 
         else:
             refused.append((leaves[0], str(refusal(leaves[0], machine))))
     return Staged(tuple(families), tuple(refused))
-
-
-def plain_blockings(
-    columns: int, threads: int, widths: list[int], reuses: bool, narrow: bool, warp: int
-) -> Iterator[tuple[int, Blocking]]:
-    """Each with a thread's rows. More than one pays only if it `reuses` some value or sector for them.
-
-    Rows `narrow`er than a warp pay if their threads must fold a sum, or if more rows share a scatter or a sector.
-    """
-    for width in widths:
-        covering = min(threads, 1 << (max(-(-columns // width), 1) - 1).bit_length())
-        for across in dict.fromkeys(min(covering, most) for most in (threads, warp, *(8,) * narrow)):
-            yield from ((rows, Blocking(across, threads // across, width)) for rows in (1, 4)[: 1 + reuses])

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir import gpu_legality
 from ocannlc.formats.ir.affine import Stage
-from ocannlc.formats.ir.axes import RESULT, AxisName
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.layout import row_major
@@ -19,10 +19,17 @@ from ocannlc.formats.targets.matrix import takes, usable
 from ocannlc.passes.schedule.gpu.blockings import Staged, staged_with
 from ocannlc.passes.schedule.gpu.kernels import GpuFusion
 from ocannlc.passes.schedule.gpu.pricing import Assignment, NestCost, TaskCost
-from ocannlc.passes.schedule.search.accesses import Run, address_of, lanes_last, product_runs, written_address
+from ocannlc.passes.schedule.model import GpuModel
+from ocannlc.passes.schedule.search.accesses import (
+    Run,
+    address_of,
+    lanes_last,
+    product_runs,
+    runs_ending_in,
+    written_address,
+)
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Strategy, Tally
 from ocannlc.passes.schedule.search.forms import Costing, FormedStage, FormSearch, LayoutContext, cost_key
-from ocannlc.passes.schedule.search.model import GpuModel
 from ocannlc.passes.schedule.search.nests import FormedNest
 
 # A form cannot see its readers, who mostly expect the stage's own order of axes. Another must gain this much.
@@ -38,13 +45,11 @@ class GpuForms(FormSearch[GpuModel]):
 
     def __init__(self, model: GpuModel, strategy: Strategy) -> None:
         super().__init__(model, strategy)
-        self.machine = model.machine
-        self._block_costs: dict[tuple[object, ...], NestCost] = {}
         self._stagings: dict[tuple[DType, str], Staged] = {}
 
     def _staged(self, stage: Stage, form: Form) -> Staged:
-        """With the narrowest matrix instruction that takes the operands this way round, and with none."""
-        reduce, tiling, gpu = stage.reduce, Tiling(form.across, 1, form.down), self.machine.gpu
+        """The ways to stage with the narrowest matrix instruction that takes the operands, and with none."""
+        reduce, tiling, gpu = stage.reduce, Tiling(form.across, 1, form.down), self.model.target
         probe = Blocking(1, depth=1)
         if not (reduce and form.across and form.down) or gpu_legality.product_problem(stage, tiling, probe, gpu):
             return Staged()
@@ -53,10 +58,8 @@ class GpuForms(FormSearch[GpuModel]):
         operands, known = gpu_legality.sides(stage, tiling) or (), usable(stage, gpu, tf32=self.model.tf32)
         unit = next((unit for unit in known if self.model.reorder and takes(unit, stage, operands)), None)
         if (key := (reduce.dtype, unit.name if unit else "")) not in self._stagings:
-            matrix, plain = (
-                staged_with(stage, unit, self.machine) if unit else Staged(),
-                staged_with(stage, None, self.machine),
-            )
+            matrix = staged_with(stage, unit, self.model.machine) if unit else Staged()
+            plain = staged_with(stage, None, self.model.machine)
             self._stagings[key] = Staged(matrix.families + plain.families, matrix.refused or plain.refused)
         return self._stagings[key]
 
@@ -71,38 +74,33 @@ class GpuForms(FormSearch[GpuModel]):
         if ordered and (problem := gpu_legality.order_problem(stage, tiling, Blocking(dealt or 1))):
             raise Refuted(f"numerics.reorder is false, and {problem}")
         layout = context.layout or lanes_last(stage, form.across)
-        if (key := (*cost_key(stage, context.storage, layout), form)) not in self._block_costs:
+        if (key := (*cost_key(stage, context.storage, layout), form)) not in self.costs:
             staged = self._staged(stage, form)
-            self._block_costs[key] = NestCost(stage, form, layout, context.storage, self.machine, staged, dealt)
+            self.costs[key] = NestCost(stage, form, layout, context.storage, self.model, staged, dealt)
         reads = tuple(load.tensor for load in stage.loads)
-        return FormedStage((FormedNest(stage, form, self._block_costs[key], reads),))
+        return FormedStage((FormedNest(stage, form, self.costs[key], reads),))
 
     def candidates(self, stage: Stage, context: LayoutContext) -> Iterator[Form]:
         """The result's own innermost axis comes first, and so wins a tie."""
         extents, layout = stage.extents, context.layout or row_major(len(stage.shape))
         cells = [RESULT.axis(n) for n in layout.order if stage.shape[n] != 1 and (n or not stage.scatters)]
         reduced = tuple(name for name in extents if name.is_reduced)
-        addresses = [written_address(stage, layout)]
-        addresses += [address_of(load, context.storage) for load in stage.loads]
+        addresses = [written_address(stage, layout), *(address_of(load, context.storage) for load in stage.loads)]
 
-        def rest(across: tuple[AxisName, ...]) -> tuple[AxisName, ...]:
+        def is_short(count: int) -> bool:
+            return count < _SHORT_RUN and (count % self.model.target.warp > 0 or stage.scatters)
+
+        def rest(across: Run) -> Run:
             return () if stage.scatters else tuple(name for name in cells if name not in across)
 
         products = [Form(*runs) for runs in product_runs(stage, context.storage)]
         yield from sorted(products, key=lambda form: form.across[-1:] != tuple(cells[-1:]))
         contiguous = [name for name in reversed(cells) if any(address.stride(name) == 1 for address in addresses)]
         for last in [*cells[-1:], *contiguous]:
-            across: Run = (last,)
-            count = extents[last]
-            yield Form(across, rest(across))
-            yield from (Form(across, (name,)) for name in contiguous if name != last and not stage.reduce)
-            while count < _SHORT_RUN and (count % self.machine.gpu.warp or stage.scatters):
-                if not (
-                    around := [n for n in cells if n not in across and any(a.stride(n) == count for a in addresses)]
-                ):
-                    break
-                across, count = (around[-1], *across), count * extents[around[-1]]
-                yield Form(across, rest(across))
+            alone, *longer = runs_ending_in(last, {name: extents[name] for name in cells}, addresses, is_short)
+            yield Form(alone, rest(alone))
+            yield from (Form(alone, (name,)) for name in contiguous if name != last and not stage.reduce)
+            yield from (Form(across, rest(across)) for across in longer)
         yield from [] if cells else [Form()]
         for first in () if stage.scatters else reversed(range(len(reduced))):
             yield Form(reduced[first:], rest(()))
@@ -110,7 +108,7 @@ class GpuForms(FormSearch[GpuModel]):
     def costed(self, formed: FormedStage, context: LayoutContext, tally: Tally) -> tuple[float, Costing]:
         (nest,), alone = formed.nests, Assignment()
         if not (leaves := nest.cost.leaves(alone)):
-            raise Refuted(f"a block of {self.machine.gpu.arch} is too small for it")
+            raise Refuted(f"a block of {self.model.target.arch} is too small for it")
         tally.leaves += leaves
         order = [axis for axis in nest.cost.layout.order if nest.stage.shape[axis] > 1]
         weight = _TURNED if not context.layout and order != sorted(order) else 1.0

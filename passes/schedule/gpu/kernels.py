@@ -5,32 +5,71 @@ memory, but must agree on a block's threads, and may leave units idle. Anything 
 kernel.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from math import inf, prod
-from operator import itemgetter
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir import gpu_legality
+from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.legality import tiling_problem
 from ocannlc.formats.ir.program import Shape
-from ocannlc.formats.ir.scheduled import Tiling, aligned, tiles_of
+from ocannlc.formats.ir.scheduled import aligned, tiles_of
 from ocannlc.formats.results.choices import KernelChoice, NestChoice
 from ocannlc.passes.schedule.gpu.blockings import Leaf, block_sizes, family_of, leaf_of, refusal
-from ocannlc.passes.schedule.gpu.grids import grids_of
 from ocannlc.passes.schedule.gpu.pricing import UNROLL, Assignment, NestCost
+from ocannlc.passes.schedule.model import GpuModel
 from ocannlc.passes.schedule.search.accesses import Bound
-from ocannlc.passes.schedule.search.branch_and_bound import Refuted
+from ocannlc.passes.schedule.search.branch_and_bound import Refuted, cached_method
 from ocannlc.passes.schedule.search.fusion import FusionSearch
-from ocannlc.passes.schedule.search.model import GpuModel
-from ocannlc.passes.schedule.search.nests import FormedNest, KernelPlan
-from ocannlc.passes.schedule.search.sharing import bounds_under, shared_axes, uneven_cut
+from ocannlc.passes.schedule.search.nests import (
+    FormedNest,
+    KernelPlan,
+    bounds_under,
+    grids_by_axes,
+    tiling_of,
+    uneven_cut,
+)
 
 # Scratch is priced in steps of this many bytes, so that kernels which differ a little share their nests' searches.
 _SCRATCH_STEP = 2048
+# A task should have work for a block's threads, and intermediates that its shared memory can hold.
+_FEWEST_POINTS, _MOST_CELLS = 128, 16384
+_MOST_POINTS_ALONE = 1 << 16
+_MOST_SIZES = 4
+_MOST_CHUNKS, _TILES = 8, ((128, 64), (64, 64), (32, 32))
 
-_grids_of = lru_cache(maxsize=256)(grids_of)
+
+def _tiles_of_chunks(cost: NestCost) -> Iterator[dict[int, int]]:
+    """A product's tiles, each with the whole of a short first axis. Chunks of a long sum then meet in shared memory."""
+    shape, form = cost.stage.shape, cost.form
+    if cost.staged.families and RESULT.axis(0) not in form.across + form.down and 1 < shape[0] <= _MOST_CHUNKS:
+        for rows, columns in _TILES:
+            sizes = {form.down[-1]: rows, form.across[-1]: columns}
+            yield {n: step for n in range(1, len(shape)) if (step := sizes.get(RESULT.axis(n), 1)) < shape[n]}
+
+
+@lru_cache(maxsize=256)
+def _grids_of(cost: NestCost) -> dict[Bound, list[Shape]]:
+    """Some inner axes stay whole. A task has one step of each other axis, but for several of one of them."""
+    stage, form, shape = cost.stage, cost.form, cost.stage.shape
+    cuttable = [axis for axis in cost.layout.order if shape[axis] > 1 and cost.granules[axis]]
+    terms = prod(stage.reduce.extents) if stage.reduce else 1
+    # One block may run a small nest whole.
+    cuts: list[dict[int, int]] = [{}] if stage.type.cells * terms <= _MOST_POINTS_ALONE else []
+    for count in range(len(cuttable), max(len(cuttable) - 3, 0), -1) if stage.type.cells else ():
+        outer = cuttable[:count]
+        tiled = [axis for axis in outer if RESULT.axis(axis) in form.down and cost.staged.families][-1:] or outer[-1:]
+        whole, extent = prod(shape[axis] for axis in cuttable[count:]), shape[tiled[0]]
+        sizes = [1 << n for n in range(extent.bit_length() + 1) if 1 << n < 2 * extent and whole << n <= _MOST_CELLS]
+        least = 16 if cost.staged.families and RESULT.axis(tiled[0]) in form.down else 1
+        worthy = [size for size in sizes if size >= least and size * whole * terms >= _FEWEST_POINTS] or sizes[-2:]
+        for size in worthy[::2][:_MOST_SIZES] if len(worthy) > _MOST_SIZES else worthy:
+            cut = {axis: step for axis in sorted(outer) if (step := size if axis in tiled else 1) < shape[axis]}
+            if cut and cut not in cuts:
+                cuts.append(cut)
+    return grids_by_axes(shape, [*cuts, *filter(None, _tiles_of_chunks(cost))])
 
 
 class _Candidate:
@@ -38,7 +77,7 @@ class _Candidate:
 
     def __init__(self, owner: "GpuFusion", start: int, bounds: Sequence[Bound], sizes: Shape, threads: int) -> None:
         self.owner, self.start, end = owner, start, start + len(bounds)
-        self.nests, self.ends = tuple(owner.nests[start:end]), range(end, end + 1)
+        self.nests, self.bounds, self.ends = tuple(owner.nests[start:end]), tuple(bounds), range(end, end + 1)
         self.fixed_cycles, reads_own = owner.boundary(start, end)
         scratch = 0
         for nest, bound in zip(self.nests, bounds, strict=True):
@@ -47,18 +86,16 @@ class _Candidate:
                 cells = prod([cut.get(axis, size) for axis, size in enumerate(nest.stage.shape)])
                 scratch += aligned(cells * nest.stage.dtype.size)
         scratch = aligned(scratch, _SCRATCH_STEP)
-        self.assignments = [
-            Assignment(bound, sizes, threads, scratch, near) for bound, near in zip(bounds, reads_own, strict=True)
-        ]
-        self.members = list(zip(self.nests, self.assignments, strict=True))
+        assignments = [Assignment(bounds[n], sizes, threads, scratch, near) for n, near in enumerate(reads_own)]
+        self.first, self.members = assignments[0], list(zip(self.nests, assignments, strict=True))
 
     def count_leaves(self) -> None:
         for nest, assigned in self.members:
             self.owner.tallies[nest.name].leaves += nest.cost.leaves(assigned)
 
     def floor(self, end: int) -> float:
-        tasks, units = self.nests[0].cost.box(self.assignments[0]).tasks, self.owner.model.machine.units
-        share = -(-tasks // units) / tasks if self.assignments[0].threads else 1 / units
+        tasks, units = self.nests[0].cost.box(self.first).tasks, self.owner.model.machine.units
+        share = -(-tasks // units) / tasks if self.first.threads else 1 / units
         return self.fixed_cycles + share * sum(nest.cost.arithmetic for nest in self.nests)
 
     def cycles(self, end: int, ceiling: float = inf) -> float:
@@ -72,54 +109,44 @@ class _Candidate:
         return cycles
 
     def planned(self, end: int, cycles: float, chosen: Sequence[NestChoice] = ()) -> KernelPlan:
-        owner, nests, first = self.owner, self.nests, self.assignments[0]
-        chosen = chosen or [
-            choice_of(nest, nest.cost.part(assigned, owner.strategy).leaf) for nest, assigned in self.members
-        ]
+        owner, nests, first = self.owner, self.nests, self.first
+        chosen = chosen or [choice_of(nest, nest.cost.part(at, owner.strategy).leaf) for nest, at in self.members]
         assert chosen[0].blocking
         if first.threads:
             blocks = nests[0].cost.box(first).tasks
         else:
-            blocks = tiles_of(nests[0].stage, _tiling(chosen[0]), chosen[0].blocking)
+            blocks = tiles_of(nests[0].stage, tiling_of(chosen[0]), chosen[0].blocking)
         choice = KernelChoice(tuple(zip(first.bound, first.sizes, strict=True)), tuple(chosen))
         scratch = frozenset(nest.name for nest in nests if owner.is_scratch(nest, end))
         floor = sum(nest.cost.arithmetic for nest in nests) / owner.model.machine.units
-        return KernelPlan(
-            choice, nests, tuple(assigned.bound for assigned in self.assignments), scratch, blocks, cycles, floor
-        )
+        return KernelPlan(choice, nests, self.bounds, scratch, blocks, cycles, floor)
 
 
 class GpuFusion(FusionSearch[GpuModel, NestCost]):
-    @cached_property
-    def _boundaries(self) -> dict[tuple[int, int], tuple[float, list[bool]]]:
-        return {}
-
+    @cached_method
     def boundary(self, start: int, end: int) -> tuple[float, list[bool]]:
         """The cycles of a kernel's launch and of the bytes that cross its ends; and which nests read only its own."""
-        if (start, end) not in self._boundaries:
-            machine, moved, made, reads_own, held = self.model.machine, dict[Ref, int](), set[Ref](), [], 0
-            for nest in self.nests[start:end]:
-                reads_own.append(made.issuperset(nest.reads))
-                for tensor, size in zip(nest.reads, nest.cost.fetched, strict=True):
-                    if tensor not in made:
-                        moved[tensor] = max(moved.get(tensor, 0), size)
-                if not self.is_scratch(nest, end):
-                    moved[nest.name] = nest.stage.type.bytes
-                    held += 0 if nest.name in self.effects.results else nest.stage.type.bytes
-                made.add(nest.name)
-            cycles = machine.launch_cycles + sum(moved.values()) / machine.memory_rate
-            self._boundaries[start, end] = cycles + held * self.model.byte_price, reads_own
-        return self._boundaries[start, end]
+        machine, moved, made, reads_own, held = self.model.machine, dict[Ref, int](), set[Ref](), [], 0
+        for nest in self.nests[start:end]:
+            reads_own.append(made.issuperset(nest.reads))
+            for tensor, size in zip(nest.reads, nest.cost.fetched, strict=True):
+                if tensor not in made:
+                    moved[tensor] = max(moved.get(tensor, 0), size)
+            if not self.is_scratch(nest, end):
+                moved[nest.name] = nest.stage.type.bytes
+                held += 0 if nest.name in self.effects.results else nest.stage.type.bytes
+            made.add(nest.name)
+        cycles = machine.launch_cycles + sum(moved.values()) / machine.memory_rate
+        return cycles + held * self.model.byte_price, reads_own
 
     def candidates(self, start: int) -> Iterator[_Candidate]:
         nests, tally = self.nests[start : start + self.strategy.longest_kernel], self.tallies[self.nests[start].name]
         most_tensors = self.model.machine.most_tensors
         yield _Candidate(self, start, [()], (), 0)
         for axes, grids in _grids_of(nests[0].cost).items() if len(nests) > 1 else ():
-            bounds, reason = shared_axes(nests, axes, self.effects)
+            bounds = self.sharing(start, axes)
             while len({name for nest in nests[: len(bounds)] for name in (nest.name, *nest.reads)}) > most_tensors:
                 bounds.pop()
-            tally.refuted += reason is not None
             for sizes, threads in product(grids, block_sizes(self.model.target)):
                 for count in range(2, len(bounds) + 1):
                     kernel = _Candidate(self, start, bounds[:count], sizes, threads)
@@ -136,12 +163,10 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
         return sum(nest.cost.arithmetic for nest in nests) / machine.units + (machine.launch_cycles if nests else 0)
 
     def _checked(self, nest: FormedNest[NestCost], chosen: NestChoice) -> Leaf:
-        stage, tiling, blocking = nest.stage, _tiling(chosen), chosen.blocking
+        stage, tiling, blocking, gpu = nest.stage, tiling_of(chosen), chosen.blocking, self.model.target
         if blocking is None:
             raise Refuted(f"{nest.name} needs `threads`")
-        problem = tiling_problem(stage, tiling) or gpu_legality.blocking_problem(
-            stage, tiling, blocking, self.model.target
-        )
+        problem = tiling_problem(stage, tiling) or gpu_legality.blocking_problem(stage, tiling, blocking, gpu)
         if not problem and (unit := blocking.unit) and unit.rounds and not self.model.tf32:
             problem = f"{unit.name} needs precision.compute=tf32"
         if not problem and not self.model.reorder and (problem := gpu_legality.order_problem(stage, tiling, blocking)):
@@ -161,15 +186,10 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
         for (nest, assigned), family in zip(kernel.members, families, strict=True):
             if not nest.cost.fitting(family, assigned):
                 needed, most = assigned.scratch_bytes + family.leaves[0].shared_bytes, self.model.target.shared_bytes
-                raise Refuted(
-                    f"{nest.name} needs {needed} bytes of shared memory with the scratch, and a block has {most}"
-                )
+                problem = f"needs {needed} bytes of shared memory with the scratch, and a block has {most}"
+                raise Refuted(f"{nest.name} {problem}")
             cycles += nest.cost.cycles(family, family.leaves[0], assigned)
         return kernel.planned(len(self.nests), kernel.fixed_cycles + cycles, choice.nests)
-
-
-def _tiling(chosen: NestChoice) -> Tiling:
-    return Tiling(chosen.form.across, chosen.vectors, chosen.form.down, chosen.rows, unroll=chosen.unroll)
 
 
 def choice_of(nest: FormedNest[NestCost], leaf: Leaf) -> NestChoice:
@@ -177,18 +197,18 @@ def choice_of(nest: FormedNest[NestCost], leaf: Leaf) -> NestChoice:
     return NestChoice(nest.name, nest.form, leaf.rows, leaf.vectors, True, unroll, False, False, leaf.blocking)
 
 
-def other_blockings(kernel: KernelPlan, number: int) -> tuple[Iterator[NestChoice], Iterator[NestChoice]]:
+def other_blockings(kernel: KernelPlan, number: int) -> tuple[Iterable[NestChoice], Iterable[NestChoice]]:
     """For measured search, the cheapest first: a nest's tile staged in other ways, and the best of each other tile."""
     nest: FormedNest[NestCost] = kernel.nests[number]
     chosen, sizes = kernel.choice.nests[number], tuple(size for _, size in kernel.choice.grid)
     assert chosen.blocking
     threads = chosen.blocking.threads if sizes or kernel.nests[1:] else 0
     assigned = Assignment(kernel.bounds[number], sizes, threads)
-    staged, tiled = list[tuple[float, NestChoice]](), list[tuple[float, NestChoice]]()
+    staged, tiled = dict[NestChoice, float](), dict[NestChoice, float]()
     for family in nest.cost.families(assigned):
-        priced = [(nest.cost.cycles(family, leaf, assigned), choice_of(nest, leaf)) for leaf in family.leaves]
-        if any(choice == chosen for _, choice in priced):
-            staged = [pair for pair in priced if pair[1] != chosen]
+        cycles = {choice_of(nest, leaf): nest.cost.cycles(family, leaf, assigned) for leaf in family.leaves}
+        if chosen in cycles:
+            staged = {choice: cost for choice, cost in cycles.items() if choice != chosen}
         else:
-            tiled.append(min(priced, key=itemgetter(0)))
-    return map(itemgetter(1), sorted(staged, key=itemgetter(0))), map(itemgetter(1), sorted(tiled, key=itemgetter(0)))
+            tiled[min(cycles, key=cycles.__getitem__)] = min(cycles.values())
+    return sorted(staged, key=staged.__getitem__), sorted(tiled, key=tiled.__getitem__)

@@ -1,17 +1,13 @@
 """A window's steps are never aligned, so on a GPU its operands and what they are made from run channels-last."""
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.affine import Load, Stage
+from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.passes.schedule.dataflow import Flow
 
 # The cells of the widest load of 16-bit data.
 _VECTOR = 8
-
-
-def _dimension_of(load: Load, name: AxisName) -> int | None:
-    return next((n for n, index in enumerate(load.index) if (axis := index.sole_axis()) and axis.name == name), None)
 
 
 def _beside_window(stage: Stage) -> AxisName | None:
@@ -29,14 +25,15 @@ def channels_last(flow: Flow) -> dict[Ref, Layout]:
 
     def turn(stage: Stage, name: AxisName) -> None:
         for load in stage.loads:
-            if (dimension := _dimension_of(load, name)) is not None:
-                innermost.setdefault(load.tensor, dimension)
+            for dimension, index in enumerate(load.index):
+                if (axis := index.sole_axis()) and axis.name == name:
+                    innermost.setdefault(load.tensor, dimension)
 
     for stage in flow.stages:
         if name := _beside_window(stage):
             turn(stage, name)
     for stage in reversed(flow.stages):
-        if stage.name in innermost and not (stage.dot):
+        if stage.name in innermost and not stage.dot:
             turn(stage, RESULT.axis(innermost[stage.name]))
     types, free = flow.types(), flow.fixed | ({stage.name for stage in flow.stages} - flow.results())
     orders = {name: sorted(range(len(types[name].shape)), key=last.__eq__) for name, last in innermost.items()}

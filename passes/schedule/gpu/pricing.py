@@ -6,22 +6,23 @@ the three. A block also waits, for loads and at barriers, and only other residen
 
 from collections.abc import Iterator
 from functools import cached_property
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 from ocannlc.formats.ir import gpu_legality
-from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.affine import Stage, reachable
 from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.formats.results.choices import Form
-from ocannlc.formats.targets.gpu_machines import GpuMachine
-from ocannlc.passes.schedule.gpu.accesses import Use, fetched_bytes, is_copy, operand_uses, uses_of
-from ocannlc.passes.schedule.gpu.blockings import Family, Leaf, Staged, block_sizes, family_of, leaf_of, plain_blockings
+from ocannlc.passes.schedule.gpu.accesses import Use, fetched_bytes, is_copy, uses_of
+from ocannlc.passes.schedule.gpu.blockings import Family, Leaf, Staged, block_sizes, family_of, leaf_of
+from ocannlc.passes.schedule.model import GpuModel
 from ocannlc.passes.schedule.search.accesses import Bound, Storage, follows_of
-from ocannlc.passes.schedule.search.branch_and_bound import Found, Strategy, Tally
+from ocannlc.passes.schedule.search.branch_and_bound import Found, Strategy, Tally, cached_method
+from ocannlc.passes.schedule.search.nests import count_tasks
 
 UNROLL = 4
 
@@ -55,6 +56,14 @@ class TaskCost(NamedTuple):
     tally: Tally
 
 
+class Operand(NamedTuple):
+    """Whether a staged operand is copied in whole vectors, and a cell's operations and bytes from the last cache."""
+
+    is_whole: bool
+    operations: float
+    bytes: int
+
+
 def _ceiling(count: int, size: int) -> int:
     return -(-count // size)
 
@@ -63,95 +72,81 @@ class NestCost:
     """`staged` are the families that this form can stage with. With `dealt`, so many threads must share each sum."""
 
     def __init__(
-        self,
-        stage: Stage,
-        form: Form,
-        layout: Layout,
-        storage: Storage,
-        machine: GpuMachine,
-        staged: Staged,
-        dealt: int,
+        self, stage: Stage, form: Form, layout: Layout, storage: Storage, model: GpuModel, staged: Staged, dealt: int
     ) -> None:
-        self.stage, self.form, self.layout, self.machine = stage, form, layout, machine
+        self.stage, self.form, self.layout, self.machine = stage, form, layout, model.machine
         self.staged, self.dealt, self._extents = staged, dealt, stage.extents
         self.shares_sums = any(name.is_reduced for name in form.across)
         self.fetched, self.follows = fetched_bytes(stage, storage), follows_of(stage)
         self.granules = tuple(int(axis > 0 or not stage.scatters) for axis in range(len(stage.shape)))
         self._uses = uses_of(stage, form, storage, layout)
-        self._families: dict[tuple[Bound, Shape, int], list[Family]] = {}
-        self._boxes: dict[tuple[Bound, Shape], TaskExtent] = {}
-        self._counts: dict[tuple[object, ...], int] = {}
         self._works: dict[tuple[object, ...], tuple[float, float, float]] = {}
-        self._parts: dict[Assignment, TaskCost] = {}
 
+    @cached_method
     def box(self, assigned: Assignment) -> TaskExtent:
-        if (key := assigned[:2]) not in self._boxes:
-            stage, form, cuts = self.stage, self.form, list(zip(assigned.bound, assigned.sizes, strict=True))
-            left = (
-                self._extents
-                | {RESULT.axis(axis): size for axis, size in cuts}
-                | ({RESULT.axis(0): 1} if stage.scatters else {})
-            )
-            line = [left[name] for name in form.across if left[name] > 1][-1:]
-            rows, columns = (prod([left.pop(name) for name in run]) for run in (form.down, form.across))
-            others, terms = (
-                prod(size for name, size in left.items() if name.kind is kind) for kind in (RESULT, REDUCED)
-            )
-            tasks = prod(_ceiling(stage.shape[axis], size) for axis, size in cuts)
-            self._boxes[key] = TaskExtent(tasks, rows, columns, others, terms, prod(line))
-        return self._boxes[key]
+        stage, form, cuts = self.stage, self.form, list(zip(assigned.bound, assigned.sizes, strict=True))
+        left = self._extents | {RESULT.axis(axis): size for axis, size in cuts}
+        if stage.scatters:
+            left[RESULT.axis(0)] = 1
+        line = [left[name] for name in form.across if left[name] > 1][-1:]
+        rows, columns = (prod([left.pop(name) for name in run]) for run in (form.down, form.across))
+        others, terms = (prod(size for name, size in left.items() if name.kind is kind) for kind in (RESULT, REDUCED))
+        return TaskExtent(count_tasks(stage.shape, cuts), rows, columns, others, terms, prod(line))
 
-    def _plain(self, box: TaskExtent, threads: int) -> Iterator[Family]:
+    def _plain_blockings(self, box: TaskExtent, threads: int) -> Iterator[tuple[int, Blocking]]:
+        """The blockings that stage nothing, each with a thread's rows."""
         if self.dealt:
-            found = [(1, Blocking(self.dealt, threads // self.dealt))] if threads >= self.dealt else []
-        else:
-            size = max((use.size for use in self._uses if use.stride == 1), default=gpu_legality.CHUNK)
-            widest = max(w for w in (1, 2, 4, 8) if w * size <= gpu_legality.CHUNK and box.line % w == 0)
-            shared = any(use.size and use.by_column and not use.by_row for use in self._uses)
-            turns = any(use.stride not in (0, 1) and use.dense and not use.by_term for use in self._uses)
-            options = (
-                list(dict.fromkeys((widest, 1))),
-                (shared or turns) and box.rows > 1,
-                self.shares_sums or self.stage.scatters or turns,
-            )
-            found = list(plain_blockings(box.columns, threads, *options, self.machine.gpu.warp))
-        for rows, blocking in found:
-            has_rows = self.form.down or self.stage.scatters or self.dealt
-            if has_rows or blocking.down == 1 or blocking.across >= box.columns // blocking.width:
-                yield family_of(leaf_of(self.stage, Tiling(self.form.across, 1, self.form.down, rows), blocking))
+            yield from [(1, Blocking(self.dealt, threads // self.dealt))] if threads >= self.dealt else []
+            return
+        size = max((use.size for use in self._uses if use.stride == 1), default=gpu_legality.CHUNK)
+        widest = max(w for w in (1, 2, 4, 8) if w * size <= gpu_legality.CHUNK and box.line % w == 0)
+        shared = any(use.size and use.by_column and not use.by_row for use in self._uses)
+        turns = any(use.stride not in (0, 1) and use.dense and not use.by_term for use in self._uses)
+        # Several rows pay only if a thread reuses some value or sector for them.
+        heights = (1, 4) if (shared or turns) and box.rows > 1 else (1,)
+        # Rows narrower than a warp pay if their threads must fold a sum, or if more rows share a scatter or a sector.
+        narrow = (8,) if self.shares_sums or self.stage.scatters or turns else ()
+        for width in dict.fromkeys((widest, 1)):
+            covering = min(threads, 1 << (max(_ceiling(box.columns, width), 1) - 1).bit_length())
+            for across in dict.fromkeys(min(covering, most) for most in (threads, self.machine.gpu.warp, *narrow)):
+                yield from ((rows, Blocking(across, threads // across, width)) for rows in heights)
+
+    @cached_method
+    def _families(self, box: TaskExtent, threads: int) -> list[Family]:
+        form, gpu, found = self.form, self.machine.gpu, []
+        has_rows = form.down or self.stage.scatters or self.dealt
+        for count in [threads] if threads else block_sizes(gpu, (gpu.warp, 128, 256)):
+            for rows, blocking in self._plain_blockings(box, count):
+                if has_rows or blocking.down == 1 or blocking.across >= box.columns // blocking.width:
+                    found.append(family_of(leaf_of(self.stage, Tiling(form.across, 1, form.down, rows), blocking)))
+        # A staged family is left out if half of its tile would cover the task.
+        staged = (family for family in self.staged.families if threads in (0, family.threads))
+        return found + [x for x in staged if x.height < 2 * max(box.rows, 16) and x.span < 2 * max(box.columns, 16)]
 
     def families(self, assigned: Assignment) -> list[Family]:
-        """Staged ones are left out if half of their tile would cover the task."""
-        if (key := assigned[:3]) not in self._families:
-            box, gpu = self.box(assigned), self.machine.gpu
-            sizes = [assigned.threads] if assigned.threads else block_sizes(gpu, (gpu.warp, 128, 256))
-            self._families[key] = [family for threads in sizes for family in self._plain(box, threads)] + [
-                family
-                for family in self.staged.families
-                if assigned.threads in (0, family.threads)
-                and family.height < 2 * max(box.rows, 16)
-                and family.span < 2 * max(box.columns, 16)
-            ]
-        return self._families[key]
+        return self._families(self.box(assigned), assigned.threads)
 
     def fitting(self, family: Family, assigned: Assignment) -> list[Leaf]:
         room = self.machine.gpu.shared_bytes - assigned.scratch_bytes
         return [leaf for leaf in family.leaves if leaf.shared_bytes <= room]
 
+    @cached_method
     def leaves(self, assigned: Assignment) -> int:
-        if (key := assigned[:4]) not in self._counts:
-            self._counts[key] = sum(len(self.fitting(family, assigned)) for family in self.families(assigned))
-        return self._counts[key]
+        return sum(len(self.fitting(family, assigned)) for family in self.families(assigned))
 
     def _moved(self, use: Use) -> int:
         """The bytes that the last cache gives for one cell."""
         return use.size if use.dense else max(use.size, self.machine.sector_bytes)
 
+    def _folds(self, blocking: Blocking) -> int:
+        """How often a row of threads folds its partial sums in half."""
+        return blocking.across.bit_length() - 1 if self.shares_sums else 0
+
     def _plain_work(self, family: Family, turns: int) -> tuple[float, float, float]:
         machine, (rows, vectors, blocking, *_) = self.machine, family.leaves[0]
         warp, width = machine.gpu.warp, blocking.width
         beside = min(blocking.across, warp)
-        operations = machine.index_operations + self.shares_sums * rows * 2 * (blocking.across.bit_length() - 1.0)
+        operations = machine.index_operations + 2.0 * rows * self._folds(blocking)
         lines = fetched = 0.0
         for use in self._uses:
             by_column = use.by_column and (use.by_term or not self.shares_sums)
@@ -160,9 +155,7 @@ class NestCost:
             operations += count * cells * use.operations
             if use.size:
                 accesses = cells if use.stride != 1 else 1
-                step = (
-                    machine.shared_rate if use.stride is None else min(abs(use.stride) * use.size, machine.shared_rate)
-                )
+                step = min(inf if use.stride is None else abs(use.stride) * use.size, machine.shared_rate)
                 touched = max(beside * cells * step, machine.sector_bytes) * (warp // beside if use.by_row else 1)
                 operations += count * accesses
                 lines += count * max(accesses, touched / machine.shared_rate)
@@ -174,28 +167,21 @@ class NestCost:
         return operations * warps * warp / machine.lanes, lines * warps, fetched / machine.cache_rate
 
     @cached_property
-    def _sides(self) -> list[tuple[int, bool]]:
-        """The rows' operand and then the columns', each with whether it is copied in whole vectors."""
-        sides = gpu_legality.sides(self.stage, Tiling(self.form.across, 1, self.form.down)) or ()
-        loads = ([use for use in operand_uses(self.stage, self._uses, side) if use.size] for side in sides)
-        whole = (all(use.aligned for use in each) for each in loads)
-        return [(side, aligned and is_copy(self.stage, side)) for side, aligned in zip(sides, whole, strict=True)]
-
-    @cached_property
-    def _operands(self) -> list[tuple[float, float]]:
-        """For a cell of the rows' operand and then of the columns': operations, and bytes from the last cache."""
-        machine, found = self.machine, list[tuple[float, float]]()
-        for side, whole in self._sides:
-            uses = [use for use in operand_uses(self.stage, self._uses, side) if use.by_term]
-            loads = [use for use in uses if use.size]
+    def _operands(self) -> list[Operand]:
+        """The rows' operand, and then the columns'."""
+        stage, machine, found = self.stage, self.machine, []
+        for side in gpu_legality.sides(stage, Tiling(self.form.across, 1, self.form.down)) or ():
+            uses = [self._uses[number] for number in reachable(stage.body, [side])]
+            is_whole = all(use.aligned for use in uses if use.size) and is_copy(stage, side)
+            loads = [use for use in uses if use.by_term and use.size]
             fetches = (machine.vector_fetch_operations if use.aligned else machine.fetch_operations for use in loads)
-            operations = sum(use.operations for use in uses) + sum(fetches)
-            found.append((1 if whole else operations, sum(map(self._moved, loads))))
+            operations = sum(use.operations for use in uses if use.by_term) + sum(fetches)
+            found.append(Operand(is_whole, 1 if is_whole else operations, sum(map(self._moved, loads))))
         return found
 
     @cached_property
     def _epilogue(self) -> tuple[float, float]:
-        """The same for a cell of the result."""
+        """For a cell of the result: operations, and bytes from the last cache."""
         uses = [use for use in self._uses if not use.by_term and use.by_row and use.by_column]
         apart = (use.size if use.stride == 1 else self.machine.sector_bytes for use in uses if use.size)
         return sum(use.operations + bool(use.size) for use in uses), sum(apart)
@@ -203,9 +189,9 @@ class NestCost:
     def _staged_work(self, family: Family, terms: int) -> tuple[float, float, float]:
         machine, (rows, vectors, blocking, *_) = self.machine, family.leaves[0]
         unit, cells = blocking.unit, family.height * family.span
-        (row_operations, row_bytes), (column_operations, column_bytes) = self._operands
+        row, column = self._operands
         size, warps = self._staged_size(blocking), _ceiling(family.threads, machine.gpu.warp)
-        others = terms * (family.height * row_operations + family.span * column_operations) + cells * self._epilogue[0]
+        others = terms * (family.height * row.operations + family.span * column.operations) + cells * self._epilogue[0]
         if unit:
             arithmetic = max(cells * terms * size / (2 * machine.matrix_rate), others / machine.lanes)
             lines = warps * (rows * unit.rows + vectors * unit.columns) * size / machine.shared_rate
@@ -214,7 +200,7 @@ class NestCost:
             arithmetic = (terms * (cells * size / 4 + reads * machine.gpu.warp) + others) / machine.lanes
             lines = 2 * reads
         lines += (family.height + family.span) * size / machine.shared_rate
-        fetched = terms * (family.height * row_bytes + family.span * column_bytes) + cells * self._epilogue[1]
+        fetched = terms * (family.height * row.bytes + family.span * column.bytes) + cells * self._epilogue[1]
         return arithmetic, lines * terms, fetched / machine.cache_rate
 
     def _staged_size(self, blocking: Blocking) -> int:
@@ -239,7 +225,7 @@ class NestCost:
         return _ceiling(blocks, self.machine.units), tiles, box.terms * (steps if self.shares_sums else 1)
 
     def floor_of(self, family: Family, assigned: Assignment) -> float:
-        """As if no block ever waited, and no depth left terms over."""
+        """The cycles if no block ever waited, and no depth left terms over."""
         blocks, tiles, turns = self._shares(family, assigned)
         return blocks * tiles * self._busy(family, turns, assigned.near)[0]
 
@@ -264,16 +250,14 @@ class NestCost:
             steps = _ceiling(turns, blocking.depth)
             turns = steps * blocking.depth
             # With more buffers, later terms are on their way while these are summed. Registers hold only one step's.
-            ahead = blocking.buffers if all(whole for _, whole in self._sides) else min(blocking.buffers, 2)
-            waiting = 2 * load + steps * (load / ahead**2 + barrier * (1 + (blocking.buffers == 1)))
+            ahead = blocking.buffers if all(x.is_whole for x in self._operands) else min(blocking.buffers, 2)
+            waiting = 2 * load + steps * (load / ahead**2 + barrier * (2 if blocking.buffers == 1 else 1))
         elif self.stage.scatters:
             # Every thread looks at each term, and a warp waits for the cells of those that fall to its rows.
             own = min(max(machine.gpu.warp / blocking.across, 1) / blocking.down, 1)
             waiting = load + turns * (barrier + own * load) + self.stage.shape[0] / blocking.down * machine.issue_cycles
         else:
-            waiting = load * (1 + turns // machine.turns_in_flight) + self.shares_sums * barrier * (
-                blocking.across.bit_length() - 1
-            )
+            waiting = load * (1 + turns // machine.turns_in_flight) + barrier * self._folds(blocking)
         busy, arithmetic = self._busy(family, turns, assigned.near)
         warps = _ceiling(family.threads, machine.gpu.warp)
         waiting += arithmetic * max(machine.issue_cycles * machine.issuing_warps / warps, 1)
@@ -286,18 +270,16 @@ class NestCost:
         shorter, longer = sorted((blocks * busy, _ceiling(blocks, max(resident, 1)) * waiting))
         return tiles * (longer + machine.unhidden * shorter)
 
+    @cached_method
     def part(self, assigned: Assignment, strategy: Strategy) -> TaskCost:
-        """With the cheapest blocking."""
-        if assigned not in self._parts:
-            tally = Tally()
+        """The nest's cost with its cheapest blocking."""
 
-            def solve(family: Family, ceiling: float) -> Found[Leaf]:
-                tally.scored += len(leaves := self.fitting(family, assigned))
-                return min(((self.cycles(family, leaf, assigned), leaf) for leaf in leaves), key=lambda found: found[0])
+        def solve(family: Family, ceiling: float) -> Found[Leaf]:
+            tally.scored += len(leaves := self.fitting(family, assigned))
+            return min(((self.cycles(family, leaf, assigned), leaf) for leaf in leaves), key=lambda found: found[0])
 
-            families = [family for family in self.families(assigned) if self.fitting(family, assigned)]
-            tally.refuted += len(self.families(assigned)) - len(families)
-            found = strategy.cheapest([(self.floor_of(family, assigned), family) for family in families], solve, tally)
-            assert found is not None
-            self._parts[assigned] = TaskCost(*found, tally)
-        return self._parts[assigned]
+        families = [family for family in self.families(assigned) if self.fitting(family, assigned)]
+        tally = Tally(refuted=len(self.families(assigned)) - len(families))
+        found = strategy.cheapest([(self.floor_of(family, assigned), family) for family in families], solve, tally)
+        assert found is not None
+        return TaskCost(*found, tally)

@@ -85,9 +85,8 @@ def plan_memory(entry: Entry) -> Entry:
             for kernel, nest in entry.nests()
             if nest.storage.space == space and not nest.storage.over
         ]
-        plans = [_by_time(blocks), *([_by_size(blocks)] if len(blocks) <= _MOST_BY_SIZE else ())]
-        ends = [max((plan[name] + size for _, _, size, name in blocks), default=0) for plan in plans]
-        offsets.update(plans[ends.index(min(ends))])
+        plans = [_by_time(blocks), _by_size(blocks)] if len(blocks) <= _MOST_BY_SIZE else [_by_time(blocks)]
+        offsets |= min(plans, key=lambda plan: max((plan[name] + size for _, _, size, name in blocks), default=0))
 
     def placed(nest: Nest) -> Nest:
         offset = offsets.get(nest.storage.over or nest.stage.name, 0)

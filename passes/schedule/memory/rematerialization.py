@@ -1,8 +1,12 @@
-"""Rematerialization: lets a tensor die before the peak of memory, and computes it again for its later readers."""
+"""Rematerialization: lets a tensor die before the peak of memory, and computes it again for its later readers.
+
+`rematerializations` gives an entry at ever lower peaks, and `within` picks the level that fits `memory.budget`.
+"""
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import accumulate
 from math import prod
 
@@ -10,8 +14,8 @@ from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.passes.schedule.dataflow import Flow, renamed
+from ocannlc.passes.schedule.model import operations
 from ocannlc.passes.schedule.rewrites.ordering import in_running_order
-from ocannlc.passes.schedule.search.model import operations
 
 # A tensor that lives for fewer stages may well stay in a task's scratch.
 _BRIEF = 8
@@ -84,7 +88,7 @@ class _Liveness:
                     pending.append(operand)
                 else:
                     sources.add(operand)
-                    freed -= self.sizes[operand] * dead
+                    freed -= self.sizes[operand] if dead else 0
         if pending or freed <= 0:
             return None
         # A tensor that nothing has read yet is only computed later.
@@ -114,18 +118,16 @@ class _Liveness:
 
 
 def _evicted(flow: Flow, evictions: list[_Eviction]) -> Flow:
-    due, stages, moved = defaultdict[int, list[_Eviction]](list), [], dict[Ref, Ref]()
+    due, stages, moved = defaultdict[int, list[_Eviction]](list), list[Stage](), dict[Ref, Ref]()
     for eviction in evictions:
         due[eviction.before].append(eviction)
     for number, stage in enumerate(flow.stages):
         for eviction in due[number]:
             chain = [flow.stages[link] for link in eviction.chain]
-            names = {link.name: flow.namer(f"{link.name.partition('_again')[0]}_again") for link in chain}
-            for link in chain:
-                flow.note_copy(link.name, names[link.name])
-                stages.append(renamed(link, names))
+            names = {x.name: flow.name_for_copy(x.name, f"{x.name.partition('_again')[0]}_again") for x in chain}
+            stages += (renamed(link, names) for link in chain)
             moved[chain[-1].name] = names[chain[-1].name]
-        stages.append(renamed(stage, moved) if any(load.tensor in moved for load in stage.loads) else stage)
+        stages.append(renamed(stage, moved))
     # An update waits for the new readers of its weight.
     return in_running_order(flow.with_stages(stages))
 
@@ -133,7 +135,8 @@ def _evicted(flow: Flow, evictions: list[_Eviction]) -> Flow:
 def rematerializations(flow: Flow) -> Iterator[Rematerialized]:
     """The entry as it is, and then with ever lower peaks. These levels do not depend on any budget."""
     yield (level := Rematerialized(flow, 0, (liveness := _Liveness(flow)).peak))
-    flow, count, fruitless = flow.with_own_namer(), 0, 0
+    # Each level has its own namer, so that later ones do not change the names of its packs.
+    flow, count, fruitless = replace(flow, namer=flow.namer.copy()), 0, 0
     most_stages, spare_work = _MOST_GROWTH * len(flow.stages), (_MOST_GROWTH - 1) * sum(map(_work, flow.stages))
     while fruitless < _FRUITLESS_ROUNDS and (evictions := liveness.cheapest_evictions()):
         spare_work -= sum(eviction.work for eviction in evictions)
@@ -145,4 +148,39 @@ def rematerializations(flow: Flow) -> Iterator[Rematerialized]:
         fruitless += 1
         if liveness.peak <= (1 - _STEP / 2) * level.estimate:
             fruitless = 0
-            yield (level := Rematerialized(flow.with_own_namer(), count, liveness.peak))
+            yield (level := Rematerialized(replace(flow, namer=flow.namer.copy()), count, liveness.peak))
+
+
+@frozen
+class Fit:
+    """A level of rematerialization, scheduled. If it is `memory_first`, the search put memory before speed."""
+
+    level: Rematerialized
+    memory_first: bool
+    bytes: int
+    cycles: int
+
+
+def within(
+    limit: int, first: Rematerialized, lower: Iterable[Rematerialized], fit: Callable[[Rematerialized, bool], Fit]
+) -> Fit:
+    """A fit within the limit, or else the smallest. Only scheduling tells what a level needs, so few are tried.
+
+    No level is tried for a limit below its estimate, and on failing it tries all whose estimate is below its result.
+    That result is therefore the least that any limit can have.
+    """
+    levels, fits = [first], [fit(first, False)]
+    for level in lower if fits[0].bytes > limit else ():
+        levels.append(level)
+        if level.estimate + max(fits[-1].bytes - fits[-1].level.estimate, 0) <= limit:
+            fits.append(fit(level, False))
+            if fits[-1].bytes <= limit:
+                break
+    if fits[-1].bytes <= limit:
+        return fits[-1]
+    for level in reversed(levels):
+        if level.estimate < min(found.bytes for found in fits) and not any(found.level is level for found in fits):
+            fits.append(fit(level, False))
+    fits.append(fit(min(fits, key=lambda found: (found.bytes, found.level.recomputed)).level, True))
+    least = min(found.bytes for found in fits)
+    return min((found for found in fits if found.bytes <= max(limit, least)), key=lambda f: (f.memory_first, f.cycles))

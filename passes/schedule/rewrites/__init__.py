@@ -1,15 +1,17 @@
 """The rewrites of `schedule`, in the order in which they run. `--list-rewrites` prints them.
 
-Each takes one entry's affine stages and gives other stages with the same results. To add one, write a function from
-`Flow` to `Flow` in this folder, and give it a row here. A lock file's keys are digests of the rewritten stages, so a
-rewrite that changes a model's stages makes its locks stale.
+Each takes one entry's stages and gives other stages with the same results, or the same stages where it does not apply.
+To add one, write a function from `Flow` to `Flow` in this folder, and give it a row of `REWRITES`. A lock file's keys
+are digests of the rewritten stages, so a rewrite that changes a model's stages makes its locks stale.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, TypeVar
 
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.scheduled import Entry, Scheduled
 from ocannlc.passes.schedule.dataflow import Flow
-from ocannlc.passes.schedule.rewrites.accumulators import widened_where_read, with_native_products
+from ocannlc.passes.schedule.rewrites.accumulators import with_narrow
 from ocannlc.passes.schedule.rewrites.hoisting import with_weight_maps_first
 from ocannlc.passes.schedule.rewrites.inlining import fused_by_rule, inline_views
 from ocannlc.passes.schedule.rewrites.margins import without_padded_copies
@@ -17,96 +19,54 @@ from ocannlc.passes.schedule.rewrites.masks import with_spans
 from ocannlc.passes.schedule.rewrites.nans import with_one_nan
 from ocannlc.passes.schedule.rewrites.ordering import in_running_order
 from ocannlc.passes.schedule.rewrites.partial_sums import with_partial_sums
+from ocannlc.passes.schedule.rewrites.runs import with_runs
 from ocannlc.passes.schedule.rewrites.splitting import split_axes
-from ocannlc.passes.schedule.rewrites.winograd import with_winograd
-from ocannlc.passes.schedule.search.model import CostModel, CpuModel, GpuModel
+from ocannlc.passes.schedule.rewrites.winograd.placement import with_guards
+from ocannlc.passes.schedule.rewrites.winograd.transforms import with_winograd
+
+Apply = TypeVar("Apply")
 
 
 @frozen
-class Context:
-    """The target, and what the settings allow. `model.reorder` is whether a sum's terms may change their order."""
-
-    model: CostModel
-    allows_winograd: bool = False
-    has_memory_budget: bool = False
-
-
-@frozen
-class Rewrite:
-    """`apply` gives the flow as it is wherever the rewrite does not apply."""
-
+class Rewrite(Generic[Apply]):
     name: str
     summary: str
-    apply: Callable[[Flow, Context], Flow]
+    apply: Apply
 
 
-def _narrow_arithmetic(flow: Flow, context: Context) -> Flow:
-    model = context.model
-    return with_native_products(flow, model.target) if isinstance(model, CpuModel) else widened_where_read(flow)
-
-
-def _canonical_nans(flow: Flow, context: Context) -> Flow:
-    return flow if context.model.reorder else with_one_nan(flow)
-
-
-def _winograd(flow: Flow, context: Context) -> Flow:
-    model = context.model
-    if not (isinstance(model, CpuModel) and model.reorder and context.allows_winograd) or context.has_memory_budget:
-        return flow
-    rewritten = with_winograd(flow, model.machine)
-    return inline_views(rewritten) if rewritten.convolutions else flow
-
-
-def _mask_spans(flow: Flow, context: Context) -> Flow:
-    return with_spans(flow) if isinstance(context.model, CpuModel) and context.model.reorder else flow
-
-
-def _margins(flow: Flow, context: Context) -> Flow:
-    return without_padded_copies(flow) if isinstance(context.model, CpuModel) else flow
-
-
-def _split_axes(flow: Flow, context: Context) -> Flow:
-    return split_axes(flow, keep_order=not context.model.reorder)
-
-
-def _partial_sums(flow: Flow, context: Context) -> Flow:
-    model = context.model
-    return with_partial_sums(flow, model.machine) if isinstance(model, GpuModel) and model.reorder else flow
-
-
-def _hoist_weight_maps(flow: Flow, context: Context) -> Flow:
-    applies = isinstance(context.model, GpuModel) and not context.has_memory_budget
-    return with_weight_maps_first(flow) if applies else flow
-
-
-REWRITES = (
+REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
     # These two settle the numbers first, so that no schedule can change them.
-    Rewrite(
-        "narrow-arithmetic", "Multiplies 16-bit data natively on a CPU, or widens it late on a GPU", _narrow_arithmetic
-    ),
-    Rewrite("canonical-nans", "Gives every NaN in a result the same bits, if sums keep their order", _canonical_nans),
+    Rewrite("narrow-arithmetic", "Multiplies 16-bit data natively on a CPU, or widens it late on a GPU", with_narrow),
+    Rewrite("canonical-nans", "Gives every NaN in a result the same bits, if sums keep their order", with_one_nan),
     # The next three look for patterns in loads, which views would hide.
-    Rewrite(
-        "inline-views", "Inlines reshapes, slices, and maps that are read once", lambda flow, _: inline_views(flow)
-    ),
-    Rewrite("winograd", "Computes a CPU's small convolutions with fewer multiplications", _winograd),
-    Rewrite("mask-spans", "Lets a CPU skip the parts of attention that a mask hides", _mask_spans),
-    Rewrite("margins", "Lets a CPU's windows read a tensor in place of its padded copy", _margins),
+    Rewrite("inline-views", "Inlines reshapes, slices, and maps that are read once", inline_views),
+    Rewrite("winograd", "Computes a CPU's small convolutions with fewer multiplications", with_winograd),
+    Rewrite("mask-spans", "Lets a CPU skip the parts of attention that a mask hides", with_spans),
+    Rewrite("margins", "Lets a CPU's windows read a tensor in place of its padded copy", without_padded_copies),
     # Inlined views bring in the divisions that this removes. That shows `fuse` who reads each total exactly once.
-    Rewrite("split-axes", "Splits axes where reshapes cut them, which removes divisions from indices", _split_axes),
-    Rewrite("partial-sums", "Cuts a reduction that has too few cells to fill a GPU", _partial_sums),
+    Rewrite("split-axes", "Splits axes where reshapes cut them, which removes divisions from indices", split_axes),
+    Rewrite("partial-sums", "Cuts a reduction that has too few cells to fill a GPU", with_partial_sums),
     # A rewrite that changes expressions goes above this one, whose choices the search revisits.
-    Rewrite(
-        "fuse", "Inlines cheap maps, and makes a reduction's reader its epilogue", lambda flow, _: fused_by_rule(flow)
-    ),
-    Rewrite("order-updates", "Puts each update after every check and reader", lambda flow, _: in_running_order(flow)),
-    Rewrite("hoist-weight-maps", "Moves a GPU's casts of weights to the start of the call", _hoist_weight_maps),
+    Rewrite("fuse", "Inlines cheap maps, and makes a reduction's reader its epilogue", fused_by_rule),
+    Rewrite("order-updates", "Puts each update after every check and reader", in_running_order),
+    Rewrite("hoist-weight-maps", "Moves a GPU's casts of weights to the start of the call", with_weight_maps_first),
+)
+
+# These edit a scheduled entry, so they change neither the search nor a lock file.
+AFTER_SEARCH: tuple[Rewrite[Callable[[Entry, Flow, Scheduled], Entry]], ...] = (
+    Rewrite("sum-in-runs", "After the search: sums a CPU's long products in runs, which loses fewer digits", with_runs),
+    Rewrite("winograd-guards", "After the search: sums Winograd's inaccurate tiles again, directly", with_guards),
 )
 
 
-def rewritten(flow: Flow, context: Context, last: str = REWRITES[-1].name) -> Flow:
-    for rewrite in REWRITES:
-        flow = rewrite.apply(flow, context)
+def up_to(last: str | None, rewrites: Iterable[Rewrite[Apply]]) -> Iterator[Apply]:
+    for rewrite in rewrites:
+        yield rewrite.apply
         if rewrite.name == last:
-            break
+            return
+
+
+def rewritten(flow: Flow, last: str | None = None) -> Flow:
+    for apply in up_to(last, REWRITES):
+        flow = apply(flow)
     return flow

@@ -9,26 +9,17 @@ uses the target's instructions for that type. From `dot(cast(a[k0], f32), cast(b
 `lower` has already cut a long sum into chunks. Only the chunks are products, so they are still added up in f32.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.affine import (
-    MAX_STEPS,
-    Apply,
-    Body,
-    Const,
-    Dot,
-    Load,
-    Stage,
-    Step,
-)
+from ocannlc.formats.ir.affine import MAX_STEPS, Apply, Body, Const, Dot, Load, Stage
 from ocannlc.formats.ir.axes import REDUCED
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import Index, axis
 from ocannlc.formats.targets.machine import EXTENSIONS, Cpu
+from ocannlc.passes.common.stages import with_replaced
 from ocannlc.passes.schedule.dataflow import Flow
 
 Twins = Mapping[Ref, Stage]
@@ -87,60 +78,43 @@ def _in_pairs(builder: BodyBuilder, dot: Dot, along: int, operands: list[int]) -
 
 
 def _native_product(stage: Stage, twins: Twins, cpu: Cpu) -> Stage:
-    dot, builder = stage.dot, BodyBuilder()
-    if not dot:
+    if not stage.dot:
         return stage
-    dtype, other = (_source_type(stage.body, operand, twins) for operand in dot.operands)
+    dtype, other = (_source_type(stage.body, operand, twins) for operand in stage.dot.operands)
     if dtype is None or dtype is not other or not cpu.multiplies(dtype):
         return stage
 
-    def rewrite(position: int, step: Step) -> int | None:
-        if not isinstance(step, Dot):
-            return None
-        left, right = (_unwidened(builder, operand, dtype, twins) for operand in step.operands)
+    def native(builder: BodyBuilder, dot: Dot) -> int | None:
+        left, right = (_unwidened(builder, operand, dtype, twins) for operand in dot.operands)
         if dtype is DType.F16:
-            return builder.cast(builder.add(replace(step, dtype=dtype, operands=(left, right))), step.dtype)
-        along = _paired_axis(step)
-        return None if along is None else builder.add(_in_pairs(builder, step, along, [left, right]))
+            return builder.cast(builder.add(replace(dot, dtype=dtype, operands=(left, right))), dot.dtype)
+        along = _paired_axis(dot)
+        return None if along is None else builder.add(_in_pairs(builder, dot, along, [left, right]))
 
-    body = builder.finish(builder.copy(stage.body, {}, rewrite))
-    return replace(stage, body=body) if len(body) <= MAX_STEPS else stage
+    return with_replaced(stage, Dot, native)
 
 
 def _reading_twins(stage: Stage, twins: Twins) -> Stage:
-    builder = BodyBuilder()
+    """Narrow data stays narrow in memory. That spares a GPU traffic, and shows what its tensor cores can take."""
 
-    def rewrite(position: int, step: Step) -> int | None:
-        if not isinstance(step, Load) or step.tensor not in twins:
-            return None
-        return builder.cast(
-            builder.add(Load(twins[step.tensor].dtype, twins[step.tensor].name, step.index)), step.dtype
-        )
+    def widened(builder: BodyBuilder, load: Load) -> int | None:
+        twin = twins.get(load.tensor)
+        return builder.cast(builder.add(Load(twin.dtype, twin.name, load.index)), load.dtype) if twin else None
 
-    if not any(load.tensor in twins for load in stage.loads):
-        return stage
-    body = builder.finish(builder.copy(stage.body, {}, rewrite))
-    return replace(stage, body=body) if len(body) <= MAX_STEPS else stage
+    return with_replaced(stage, Load, widened) if any(load.tensor in twins for load in stage.loads) else stage
 
 
-def _with_twins(flow: Flow, rewritten: Callable[[Stage, Twins], Stage]) -> Flow:
+def with_narrow(flow: Flow) -> Flow:
     """Every stage that can have a twin gets one. Those that nothing comes to read are dropped again."""
-    twins, stages = dict[Ref, Stage](), []
+    target, twins, stages = flow.model.target, dict[Ref, Stage](), []
+    if isinstance(target, Cpu) and not any(target.multiplies(extension.dtype) for extension in EXTENSIONS):
+        return flow
     for stage in flow.stages:
-        stages.append(rewritten(stage, twins))
+        new = _native_product(stage, twins, target) if isinstance(target, Cpu) else _reading_twins(stage, twins)
+        stages.append(new if len(new.body) <= MAX_STEPS else stage)
         if not stage.reduce and (dtype := _source_type(stage.body, len(stage.body) - 1, twins)):
             builder = BodyBuilder()
             body = builder.finish(_unwidened(builder, builder.copy(stage.body, {}), dtype, twins))
             twins[stage.name] = Stage(flow.namer(f"{stage.name}_{dtype}"), stage.shape, body)
             stages.append(twins[stage.name])
     return flow.with_stages(stages)
-
-
-def widened_where_read(flow: Flow) -> Flow:
-    """Narrow data stays narrow in memory. That spares a GPU traffic, and shows what its tensor cores can take."""
-    return _with_twins(flow, _reading_twins)
-
-
-def with_native_products(flow: Flow, cpu: Cpu) -> Flow:
-    has_any = any(cpu.multiplies(extension.dtype) for extension in EXTENSIONS)
-    return _with_twins(flow, partial(_native_product, cpu=cpu)) if has_any else flow

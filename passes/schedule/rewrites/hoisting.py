@@ -9,9 +9,12 @@ Left where they are, each would end the kernel before it. Side by side, those of
 """
 
 from ocannlc.passes.schedule.dataflow import Flow
+from ocannlc.passes.schedule.model import GpuModel
 
 
 def with_weight_maps_first(flow: Flow) -> Flow:
+    if not isinstance(flow.model, GpuModel) or flow.model.budget is not None:
+        return flow
     fixed = flow.results() | flow.constants()
     operands = {load.tensor for stage in flow.stages if stage.reduce for load in stage.loads}
     moved = {

@@ -14,11 +14,11 @@ from math import prod
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import MAX_STEPS, Load, Stage, indices
 from ocannlc.formats.ir.axes import RESULT
-from ocannlc.formats.ir.body import BodyBuilder
+from ocannlc.formats.ir.body import BodyBuilder, Guard
 from ocannlc.formats.ir.index import axes, named, names_in
 from ocannlc.formats.ir.program import Types
-from ocannlc.passes.schedule.dataflow import Flow, Fusion, is_inside
-from ocannlc.passes.schedule.search.model import operations
+from ocannlc.passes.schedule.dataflow import Flow, is_inside
+from ocannlc.passes.schedule.model import operations
 
 # Leaves room for an epilogue's reduction, and for the guards that inlining adds.
 _MOST_STEPS = MAX_STEPS * 3 // 5
@@ -32,7 +32,13 @@ def evaluations(reader: Stage, loads: Iterable[Load]) -> int:
     """How often a stage makes these loads, if nothing is hoisted out of the loops over its cells."""
     terms = prod(reader.extents.values()) // max(reader.type.cells, 1)
     inner = (any(not name.is_result for name in names_in(load.index)) for load in loads)
-    return prod(reader.shape[reader.scatters :]) * sum(terms if within else 1 for within in inner)
+    cells = prod(reader.shape[1:] if reader.scatters else reader.shape)
+    return cells * sum(terms if within else 1 for within in inner)
+
+
+def _guards(load: Load, producer: Stage) -> list[Guard]:
+    """The subscripts that may leave the producer, each with its extent."""
+    return [(index, size) for index, size in zip(load.index, producer.shape, strict=True) if not index.is_within(size)]
 
 
 class Inliner:
@@ -51,10 +57,7 @@ class Inliner:
                 self.loads[step.tensor][position] = step
 
     def has_room(self, producer: Stage, most: int = _MOST_STEPS) -> bool:
-        guards = sum(
-            3 * sum(not index.is_within(size) for index, size in zip(load.index, producer.shape, strict=True))
-            for load in self.loads[producer.name].values()
-        )
+        guards = 3 * sum(len(_guards(load, producer)) for load in self.loads[producer.name].values())
         return len(self.builder.steps) + len(self.loads[producer.name]) * len(producer.body) + guards <= most
 
     def keeps_indices_small(self, producer: Stage) -> bool:
@@ -73,10 +76,9 @@ class Inliner:
         builder, start = self.builder, len(self.builder.steps)
         for position, load in self.loads.pop(producer.name).items():
             value = builder.copy(producer.body, named(RESULT, load.index))
-            guards = [pair for pair in zip(load.index, producer.shape, strict=True) if not pair[0].is_within(pair[1])]
-            builder.redirect(
-                position, builder.guarded(guards, value, builder.const(load.dtype, 0)) if guards else value
-            )
+            if guards := _guards(load, producer):
+                value = builder.guarded(guards, value, builder.const(load.dtype, 0))
+            builder.redirect(position, value)
         self._note_loads(start)
         self.taken.append(producer.name)
 
@@ -103,7 +105,7 @@ def cell_cost(stage: Stage, types: Types) -> float:
     return loads + guards + sum(map(operations, stage.body))
 
 
-def takes_epilogue(stage: Stage) -> bool:
+def _takes_epilogue(stage: Stage) -> bool:
     return stage.reduce is not None and not stage.scatters
 
 
@@ -113,7 +115,7 @@ def hosted(flow: Flow) -> set[Ref]:
     hosts: set[Ref] = set()
     for stage in flow.stages:
         sources = (load.tensor for load in stage.loads if load.tensor in hosts and load.tensor not in results)
-        if takes_epilogue(stage) or any(len(readers[s]) == 1 and types[s].cells == stage.type.cells for s in sources):
+        if _takes_epilogue(stage) or any(len(readers[s]) == 1 and types[s].cells == stage.type.cells for s in sources):
             hosts.add(stage.name)
     return hosts
 
@@ -161,7 +163,7 @@ def _reads_each_cell_once(consumer: Stage, producer: Stage) -> bool:
     return (
         len(loads) == 1
         and consumer.type.cells == producer.type.cells
-        and is_inside(loads[0], {producer.name: producer.type})
+        and not _guards(loads[0], producer)
         and all(index.is_linear() for index in loads[0].index)
         and names_in(loads[0].index) == names_in(axes(RESULT, consumer.shape))
     )
@@ -185,7 +187,7 @@ def fuse_epilogues(flow: Flow) -> Flow:
                 inliner.take(host)
                 stage = inliner.recorded_in(flow)
                 break
-        if takes_epilogue(stage) and len(readers[stage.name]) == 1 and stage.name not in stored:
+        if _takes_epilogue(stage) and len(readers[stage.name]) == 1 and stage.name not in stored:
             hosts[stage.name] = place, stage
         places[stage.name] = place
         placed.append((place, number, stage))
@@ -199,4 +201,4 @@ def inline_views(flow: Flow) -> Flow:
 def fused_by_rule(flow: Flow) -> Flow:
     """Inlines the maps for which counting operations says so, and makes epilogues. The search may undo either."""
     fused = fuse_epilogues(inline_maps(replace(flow, inlined={}), only_certain=False))
-    return replace(fused, fusion=Fusion(before=flow, after=fused))
+    return replace(fused, unfused=flow, fused=fused.stages)

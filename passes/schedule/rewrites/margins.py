@@ -15,13 +15,14 @@ from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.layout import MOST_BORDERED_AXES, Margins
 from ocannlc.formats.ir.program import Shape
 from ocannlc.passes.schedule.dataflow import Flow
+from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.rewrites.inlining import Inliner
 
 _MOST_GROWTH = 4
 
 
 def _reaching(loads: Iterable[Load], shape: Shape) -> Margins:
-    """Those that hold these loads, if there are any worth having."""
+    """The margins that hold these loads, if there are any worth having."""
     reaches = [[index.bounds() for index in load.index] for load in loads]
     margins = tuple(
         (max(0, *(-low for low, _ in bounds)), max(0, *(high + 1 - size for _, high in bounds)))
@@ -45,6 +46,8 @@ def _owned(flow: Flow) -> dict[Ref, Stage]:
 
 def without_padded_copies(flow: Flow) -> Flow:
     """Windows read the tensor itself, where it can have margins."""
+    if not isinstance(flow.model, CpuModel):
+        return flow
     owned, readers, named = _owned(flow), flow.readers(), {stage.name: stage for stage in flow.stages}
 
     def is_border(copy: Stage) -> bool:

@@ -13,29 +13,16 @@ from itertools import product
 from math import prod
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.affine import (
-    MAX_STEPS,
-    Apply,
-    Const,
-    Dot,
-    IndexValue,
-    Load,
-    Reduce,
-    Reducing,
-    Span,
-    Stage,
-    dependencies,
-    inputs,
-)
+from ocannlc.formats.ir.affine import MAX_STEPS, Apply, Const, Dot, IndexValue, Load, Reduce, Span, Stage, inputs
 from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named, names_in
 from ocannlc.formats.ir.program import Shape
-from ocannlc.passes.common.stages import Stages
-from ocannlc.passes.schedule.dataflow import Flow
-from ocannlc.passes.schedule.search.model import unwidened
+from ocannlc.passes.common.stages import Stages, with_replaced
+from ocannlc.passes.schedule.dataflow import Flow, is_inside, unwidened
+from ocannlc.passes.schedule.model import CpuModel
 
 # Minus infinity, or the least float in its place.
 _HIDDEN = -1e30
@@ -62,7 +49,7 @@ def _is_affine_in(stage: Stage, source: int) -> bool:
     touched = {source}
     for number, step in enumerate(stage.body):
         if used := [n for n, operand in enumerate(inputs(step)) if operand in touched]:
-            function = step.function if isinstance(step, Apply) else "add" if isinstance(step, Reducing) else ""
+            function = step.function if isinstance(step, Apply) else "add" if step is stage.reduce else ""
             if len(used) > 1 or (function, used[0]) not in _AFFINE:
                 return False
             touched.add(number)
@@ -92,11 +79,11 @@ class _Masks:
         shape, body = self.stages.types[shown].shape, BodyBuilder()
         rows, term = (*shape[:dimension], 1, *shape[dimension + 1 :]), axis(REDUCED.axis(0), shape[dimension])
         holds = self.stages.load(body, shown, [term if n == dimension else i for n, i in enumerate(axes(RESULT, rows))])
-        place = body.cast(body.add(IndexValue(term + (reduction == "max"))), DType.I32)
-        value = body.apply("where", holds, place, body.const(DType.I32, shape[dimension] * (reduction == "min")))
-        return self._add(
-            f"{shown}_{suffix}", rows, body, body.add(Reduce(DType.I32, reduction, value, (shape[dimension],)))
-        )
+        index, otherwise = (term, shape[dimension]) if reduction == "min" else (term + 1, 0)
+        place = body.cast(body.add(IndexValue(index)), DType.I32)
+        value = body.apply("where", holds, place, body.const(DType.I32, otherwise))
+        extreme = body.add(Reduce(DType.I32, reduction, value, (shape[dimension],)))
+        return self._add(f"{shown}_{suffix}", rows, body, extreme)
 
     def _mask_of(self, scores: Stage, key: int) -> Shown | None:
         sources = [
@@ -111,11 +98,9 @@ class _Masks:
         mask = body.copy(scores.body, {}, lambda n, step: body.const(step.dtype, 0) if n == source else None)
         hidden = body.apply("le", body.cast(mask, scores.dtype.widened), body.const(scores.dtype.widened, _HIDDEN))
         result = body.apply("not", hidden)
-        varies = dependencies(steps := body.finish(result))[-1]
-        shape = tuple(size if RESULT.axis(n) in varies else 1 for n, size in enumerate(scores.shape))
-        is_cheap = prod(shape) < scores.type.cells or all(
-            x.tensor in self.constants for x in steps if isinstance(x, Load)
-        )
+        unmasked = replace(scores, body=body.finish(result))
+        shape = tuple(size if RESULT.axis(n) in unmasked.varies[-1] else 1 for n, size in enumerate(scores.shape))
+        is_cheap = prod(shape) < scores.type.cells or all(x.tensor in self.constants for x in unmasked.loads)
         if shape[key] < _SHORTEST_ROW or not is_cheap or not _is_affine_in(scores, source):
             return None
         given, body = self._add(f"{scores.name}_unmasked", shape, body, result), BodyBuilder()
@@ -125,9 +110,8 @@ class _Masks:
         either = body.apply("or", self.stages.load(body, given, cell), body.apply("eq", end, body.const(DType.I32, 0)))
         shown = Load(DType.BOOL, self._add(f"{scores.name}_shown", shape, body, either), cell)
         self.keys[shown.tensor] = key
-        if self.readers[load.tensor] == [scores.name] and (
-            moved := _seen_from(load, shown, self.named[load.tensor].shape)
-        ):
+        moved = _seen_from(load, shown, self.named[load.tensor].shape)
+        if moved and self.readers[load.tensor] == [scores.name]:
             self.needed[load.tensor] = moved
         return shown
 
@@ -137,29 +121,22 @@ class _Masks:
         if not (isinstance(step, Apply) and step.function == "sub"):
             return None
         score, peak = (stage.body[unwidened(stage, operand)] for operand in step.operands)
-        if not (
-            isinstance(score, Load) and isinstance(peak, Load) and {score.tensor, peak.tensor} <= self.named.keys()
-        ):
+        if not (isinstance(score, Load) and isinstance(peak, Load)):
             return None
-        greatest = self.named[peak.tensor]
+        scores, greatest = self.named.get(score.tensor), self.named.get(peak.tensor)
+        if not (scores and greatest and is_inside(score, self.stages.types)):
+            return None
         last = greatest.body[-1]
         if not (isinstance(last, Reduce) and last.reduction == "max" and len(last.extents) == 1 and not last.limit):
             return None
-        term, scores = greatest.body[unwidened(greatest, last.operands[0])], self.named[score.tensor]
-        if (
-            not isinstance(term, Load)
-            or term.tensor != score.tensor
-            or not all(map(Index.is_within, score.index, scores.shape))
-        ):
+        term = greatest.body[unwidened(greatest, last.term)]
+        if not isinstance(term, Load) or term.tensor != score.tensor:
             return None
-        match [
-            n for n, pair in enumerate(zip(_at(term, peak.index).index, score.index, strict=True)) if pair[0] != pair[1]
-        ]:
-            case [key] if term.index[key] == axis(REDUCED.axis(0), scores.shape[key]) and (
-                shown := self._mask_of(scores, key)
-            ):
-                return _at(shown, score.index)
-        return None
+        keys = [n for n, index in enumerate(_at(term, peak.index).index) if index != score.index[n]]
+        if len(keys) != 1 or term.index[keys[0]] != axis(REDUCED.axis(0), scores.shape[keys[0]]):
+            return None
+        shown = self._mask_of(scores, keys[0])
+        return shown and _at(shown, score.index)
 
     def steps(self, stage: Stage) -> list[Shown | None]:
         """For each step, where it may be other than zero, if that is known."""
@@ -185,22 +162,20 @@ class _Masks:
 
     def spanned(self, stage: Stage, shown: Shown, dimension: int) -> Stage:
         ends = [self._along(shown.tensor, dimension, *each) for each in (("first", "min"), ("end", "max"))]
-        row, body = (*shown.index[:dimension], ZERO, *shown.index[dimension + 1 :]), BodyBuilder()
-        first, end = (body.cast(self.stages.load(body, tensor, row), DType.I64) for tensor in ends)
-        span = Span(shown.index[dimension], first, end)
-        result = body.copy(
-            stage.body, {}, lambda _, s: body.add(replace(s, span=span)) if isinstance(s, Reduce | Dot) else None
-        )
-        return replace(stage, body=body.finish(result))
+        row = (*shown.index[:dimension], ZERO, *shown.index[dimension + 1 :])
+
+        def with_span(body: BodyBuilder, dot: Dot) -> int:
+            first, end = (body.cast(self.stages.load(body, tensor, row), DType.I64) for tensor in ends)
+            return body.add(replace(dot, span=Span(shown.index[dimension], first, end)))
+
+        return with_replaced(stage, Dot, with_span)
 
 
 def _seen_from(load: Load, shown: Shown, shape: Shape) -> Shown | None:
     """`shown`, restated in the axes of the tensor that `load` reads."""
     sole = ((index.sole_axis(), own) for index, own in zip(load.index, axes(RESULT, shape), strict=True))
     values = {found.name: own for found, own in sole if found}
-    if not names_in(shown.index) <= values.keys():
-        return None
-    return shown.at(values)
+    return shown.at(values) if names_in(shown.index) <= values.keys() else None
 
 
 def _needed_by(readers: Iterable[tuple[Stage, Shown | None]], source: Stage) -> Shown | None:
@@ -225,6 +200,8 @@ def _in_order(stages: Sequence[Stage], added: Iterable[Stage]) -> Iterator[Stage
 
 
 def with_spans(flow: Flow) -> Flow:
+    if not (isinstance(flow.model, CpuModel) and flow.model.reorder):
+        return flow
     masks, results, terms = _Masks(flow), flow.results(), dict[Ref, Shown | None]()
     for stage in flow.stages:
         found, last = masks.steps(stage), stage.body[-1]

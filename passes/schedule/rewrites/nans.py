@@ -2,16 +2,17 @@
 
 Which sign and payload arithmetic gives a NaN depends on the architecture, and on an order of operands that LLVM is
 free to choose. No function lets them affect a number, so it is enough to replace them in the results.
+It applies where numerics.reorder is false.
+
+    y = a * b    ->    y = where(a * b != a * b, nan, a * b)
 """
 
 import math
 from dataclasses import replace
 
-from ocannlc.formats.ir.affine import MAX_STEPS, Load, Stage
-from ocannlc.formats.ir.axes import RESULT
+from ocannlc.formats.ir.affine import MAX_STEPS, Stage
 from ocannlc.formats.ir.body import BodyBuilder
-from ocannlc.formats.ir.index import axes
-from ocannlc.passes.schedule.dataflow import Flow
+from ocannlc.passes.schedule.dataflow import Flow, copy_of
 
 _ADDED_STEPS = 4
 
@@ -26,6 +27,8 @@ def _replacing_nans(stage: Stage) -> Stage:
 
 def with_one_nan(flow: Flow) -> Flow:
     """A scatter onto a weight is left as it is, or it would have to visit every cell."""
+    if flow.model.reorder:
+        return flow
     updates, results = {update.tensor for update in flow.updates}, flow.results()
     stages: list[Stage] = []
     for stage in flow.stages:
@@ -34,6 +37,6 @@ def with_one_nan(flow: Flow) -> Flow:
             continue
         if stage.scatters or len(stage.body) + _ADDED_STEPS > MAX_STEPS:
             stages.append(replace(stage, name=flow.namer(f"{stage.name}_raw")))
-            stage = replace(stage, body=(Load(stage.dtype, stages[-1].name, axes(RESULT, stage.shape)),))
+            stage = copy_of(stages[-1].name, stage.type, stage.name)
         stages.append(_replacing_nans(stage))
     return flow.with_stages(stages)

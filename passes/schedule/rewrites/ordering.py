@@ -10,29 +10,25 @@ from dataclasses import replace
 from heapq import heapify, heappop, heappush
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.affine import Load, Stage, reads_other_cells
-from ocannlc.formats.ir.axes import RESULT
-from ocannlc.formats.ir.index import axes
-from ocannlc.passes.schedule.dataflow import Flow, renamed
+from ocannlc.formats.ir.affine import Stage, reads_other_cells
+from ocannlc.passes.schedule.dataflow import Flow, copy_of, renamed
 
 
 def _staged(flow: Flow, names: set[Ref]) -> Flow:
     """Compute these updates in the arena, and only copy them into their weights."""
     stages, moved = [], dict[Ref, Ref]()
     for stage in flow.stages:
-        if any(load.tensor in moved for load in stage.loads):
-            stage = renamed(stage, moved)
+        stage = renamed(stage, moved)
         if stage.name in names:
-            moved[stage.name] = flow.namer(f"{stage.name}_staged")
-            flow.note_copy(stage.name, moved[stage.name])
+            moved[stage.name] = flow.name_for_copy(stage.name, f"{stage.name}_staged")
             stages.append(replace(stage, name=moved[stage.name]))
-            stage = replace(stage, body=(Load(stage.dtype, moved[stage.name], axes(RESULT, stage.shape)),))
+            stage = copy_of(moved[stage.name], stage.type, stage.name)
         stages.append(stage)
     return flow.with_stages(stages)
 
 
 def _sorted(flow: Flow) -> list[Stage]:
-    """As near the present order as possible. It stops short if updates wait for each other."""
+    """The stages, as near their present order as possible. The list stops short if updates wait for each other."""
     readers, numbers = flow.readers(), {stage.name: number for number, stage in enumerate(flow.stages)}
     waits = {s.name: {load.tensor for load in s.loads if load.tensor in numbers} for s in flow.stages}
     # An update's own place is as early as it may run, so that what it reads is soon freed.

@@ -11,11 +11,12 @@ from dataclasses import replace
 from itertools import pairwise
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.affine import Load, Reducing, Stage, Step, indices
+from ocannlc.formats.ir.affine import Load, Reducing, Stage, indices
 from ocannlc.formats.ir.axes import REDUCED, RESULT, AxisKind, AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import Axis, Index, axes, flatten, named, unflatten
 from ocannlc.formats.ir.program import MAX_RANK, Shape
+from ocannlc.passes.common.stages import with_replaced
 from ocannlc.passes.schedule.dataflow import Flow
 
 
@@ -38,25 +39,22 @@ def _under_windows(flow: Flow) -> dict[Ref, set[AxisName]]:
 
 def _cut(stage: Stage, allowed: Collection[AxisName]) -> tuple[Axis, int] | None:
     """One of these axes, and the extent of an inner part of it that some division needs."""
-    for index in (index for step in stage.body for index in indices(step)):
-        for atom in index.atoms():
-            for part, scale in () if isinstance(atom, Axis) else atom.of.terms:
-                if isinstance(part, Axis) and part.name in allowed and not isinstance(atom, Axis):
-                    inner, rest = divmod(atom.by, abs(scale))
-                    if not rest and 1 < inner < part.extent and part.extent % inner == 0:
-                        return part, inner
+    atoms = (atom for step in stage.body for index in indices(step) for atom in index.atoms())
+    for division in (atom for atom in atoms if not isinstance(atom, Axis)):
+        for part, scale in division.of.terms:
+            if isinstance(part, Axis) and part.name in allowed:
+                inner, rest = divmod(division.by, abs(scale))
+                if not rest and 1 < inner < part.extent and part.extent % inner == 0:
+                    return part, inner
     return None
 
 
 def with_loops(stage: Stage, kind: AxisKind, extents: Shape, old_axes: Mapping[AxisName, Index]) -> Stage:
     """The stage with other axes for its result or its reduction, given the old ones in terms of those."""
-    builder = BodyBuilder()
-
-    def rewrite(position: int, step: Step) -> int | None:
-        return builder.add(replace(step, extents=extents)) if isinstance(step, Reducing) and kind is REDUCED else None
-
-    result = builder.copy(stage.body, old_axes, rewrite)
-    return Stage(stage.name, extents if kind is RESULT else stage.shape, builder.finish(result))
+    body, builder = list(stage.body), BodyBuilder()
+    if kind is REDUCED:
+        body = [replace(step, extents=extents) if isinstance(step, Reducing) else step for step in body]
+    return Stage(stage.name, extents if kind is RESULT else stage.shape, builder.finish(builder.copy(body, old_axes)))
 
 
 def _split(stage: Stage, axis: Axis, inner: int) -> Stage:
@@ -82,20 +80,17 @@ def _parts(old: Shape, new: Shape) -> list[Shape]:
 
 def reading_split(stage: Stage, reshaped: Mapping[Ref, tuple[Shape, Shape]]) -> Stage:
     """The stage, reading tensors whose axes have been split. `reshaped` has the old and the new shape of each."""
-    builder = BodyBuilder()
 
-    def rewrite(position: int, step: Step) -> int | None:
-        if not isinstance(step, Load) or step.tensor not in reshaped:
+    def split(builder: BodyBuilder, load: Load) -> int | None:
+        if load.tensor not in reshaped:
             return None
-        index: list[Index] = []
-        for subscript, extents in zip(step.index, _parts(*reshaped[step.tensor]), strict=True):
-            index += unflatten(subscript, extents)
-        return builder.add(replace(step, index=tuple(index)))
+        groups = map(unflatten, load.index, _parts(*reshaped[load.tensor]))
+        return builder.add(replace(load, index=tuple(index for group in groups for index in group)))
 
-    return replace(stage, body=builder.finish(builder.copy(stage.body, {}, rewrite)))
+    return with_replaced(stage, Load, split)
 
 
-def split_axes(flow: Flow, *, keep_order: bool) -> Flow:
+def split_axes(flow: Flow) -> Flow:
     updates = {update.tensor for update in flow.updates}
     reshaped: dict[Ref, tuple[Shape, Shape]] = {}
     stages, windowed = [], _under_windows(flow)
@@ -104,7 +99,7 @@ def split_axes(flow: Flow, *, keep_order: bool) -> Flow:
         if any(load.tensor in reshaped for load in stage.loads):
             stage = reading_split(stage, reshaped)
         # An update keeps its weight's shape, and virtual lanes are dealt along a whole axis.
-        dealt = keep_order and stage.virtual_lanes > 1
+        dealt = not flow.model.reorder and stage.virtual_lanes > 1
         # A product needs its split more, to keep a strided window's phases out of its rows.
         whole = () if stage.dot else windowed[stage.name]
         cells = [stage.name not in updates and RESULT.axis(n) not in whole for n in range(len(stage.shape))]

@@ -1,6 +1,6 @@
 """How a stage's loads move through memory along its axes. That, and no operator's name, gives each axis its part."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from math import prod
 
@@ -42,14 +42,23 @@ def written_address(stage: Stage, layout: Layout) -> Index:
     return _address(layout, axes(RESULT, stage.shape), stage.shape)
 
 
-def _followed(index: Index) -> int | None:
-    sole = index.sole_axis()
-    return sole.name.number if sole and sole.name.is_result else None
-
-
 def follows_of(stage: Stage) -> list[list[int | None]]:
     """For each load and each of its dimensions, the axis of the result that indexes it just as it is."""
-    return [list(map(_followed, load.index)) for load in stage.loads]
+    sole_axes = (map(Index.sole_axis, load.index) for load in stage.loads)
+    return [[x.name.number if x and x.name.is_result else None for x in each] for each in sole_axes]
+
+
+def runs_ending_in(
+    last: AxisName, extents: Mapping[AxisName, int], addresses: Sequence[Index], is_short: Callable[[int], object]
+) -> Iterator[Run]:
+    """The axis alone and then, while its count of cells `is_short`, with those of `extents` around it in memory."""
+    run: Run = (last,)
+    yield run
+    while is_short(count := prod(extents[name] for name in run)):
+        around = [name for name in extents if name not in run and any(a.stride(name) == count for a in addresses)]
+        if not around:
+            return
+        yield (run := (around[-1], *run))
 
 
 def lanes_last(stage: Stage, across: Run, lanes: int = 1) -> Layout:

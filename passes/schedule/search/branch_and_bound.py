@@ -2,17 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from math import inf
-from typing import TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 Branch = TypeVar("Branch")
 Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
 Found = tuple[float, Result]
-Solve = Callable[[Branch, float], Found[Result] | None]
+Best = Found[Result] | None
+Branches = Sequence[tuple[float, Branch]]
+"""Each branch with its floor, which no completion of it may beat."""
+Solve = Callable[[Branch, float], Best[Result]]
 """The cheapest completion of a branch. It may give None instead of one that costs more than the ceiling."""
 
 # A floor and its cost are summed in different orders.
 _ROUNDING = 1 - 1e-9
+
+
+def cached_method(
+    method: Callable[Concatenate[Any, Arguments], Result],
+) -> cached_property[Callable[Arguments, Result]]:
+    """Keeps a method's results for as long as its object lives. Many branches ask for the same costs."""
+    return cached_property(lambda self: cast(Any, cache(partial(method, self))))
 
 
 class Refuted(Exception):
@@ -44,13 +56,8 @@ class Strategy:
     revisits_sites = True
 
     def cheapest(
-        self,
-        branches: Sequence[tuple[float, Branch]],
-        solve: Solve[Branch, Result],
-        tally: Tally,
-        ceiling: float = inf,
-    ) -> Found[Result] | None:
-        """Each branch comes with its floor, which no completion of it may beat."""
+        self, branches: Branches[Branch], solve: Solve[Branch, Result], tally: Tally, ceiling: float = inf
+    ) -> Best[Result]:
         best, rank = None, (ceiling, len(branches))
         tally.expanded += 1
         for visited, (floor, number) in enumerate(sorted((pair[0], n) for n, pair in enumerate(branches))):
@@ -66,13 +73,9 @@ class Exhaustive(Strategy):
     """Prunes nothing, and checks every floor against the cheapest completion below it."""
 
     def cheapest(
-        self,
-        branches: Sequence[tuple[float, Branch]],
-        solve: Solve[Branch, Result],
-        tally: Tally,
-        ceiling: float = inf,
-    ) -> Found[Result] | None:
-        best: Found[Result] | None = None
+        self, branches: Branches[Branch], solve: Solve[Branch, Result], tally: Tally, ceiling: float = inf
+    ) -> Best[Result]:
+        best: Best[Result] = None
         tally.expanded += 1
         for floor, branch in branches:
             if (found := solve(branch, inf)) is None or found[0] < floor * _ROUNDING:
@@ -88,10 +91,6 @@ class Rule(Strategy):
     revisits_sites = False
 
     def cheapest(
-        self,
-        branches: Sequence[tuple[float, Branch]],
-        solve: Solve[Branch, Result],
-        tally: Tally,
-        ceiling: float = inf,
-    ) -> Found[Result] | None:
+        self, branches: Branches[Branch], solve: Solve[Branch, Result], tally: Tally, ceiling: float = inf
+    ) -> Best[Result]:
         return solve(min(branches, key=lambda pair: pair[0])[1], inf)

@@ -5,21 +5,24 @@ model's layers do, share one search.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from math import prod
 from typing import Any, Generic
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.affine import Dot, Load, Stage
+from ocannlc.formats.ir.axes import REDUCED
+from ocannlc.formats.ir.index import axes, extents_of
 from ocannlc.formats.ir.layout import Layout, Margins
 from ocannlc.formats.results.choices import Form
-from ocannlc.passes.schedule.search.accesses import Storage
-from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Strategy, Tally
+from ocannlc.passes.schedule.dataflow import unwidened
+from ocannlc.passes.schedule.rewrites.splitting import with_loops
+from ocannlc.passes.schedule.search.accesses import Storage, in_memory_order
+from ocannlc.passes.schedule.search.branch_and_bound import Best, Refuted, Strategy, Tally
 from ocannlc.passes.schedule.search.fusion import FusionSearch, Model
-from ocannlc.passes.schedule.search.loop_order import summed_along_memory
-from ocannlc.passes.schedule.search.nests import FormedNest
+from ocannlc.passes.schedule.search.nests import AnyNest
 
 Costing = Callable[[float], float | None]
 """Gives the cycles of a form's cheapest completion, or perhaps None if they pass the ceiling that it is given."""
@@ -38,7 +41,7 @@ class LayoutContext:
     margins: Margins = ()
 
     def key(self) -> tuple[object, ...]:
-        """All of it but the tensors' names."""
+        """All of the context but the tensors' names."""
         roles = self.constants, self.weights, self.unclaimed
         operands = ((*stored, *(name in role for role in roles)) for name, stored in self.storage.items())
         return self.layout, self.margins, *operands
@@ -48,22 +51,38 @@ class LayoutContext:
 class FormedStage:
     """A stage's packs and then itself. Some of the packs are constant, and `claims` are layouts for its weights."""
 
-    nests: tuple[FormedNest[Any], ...]
+    nests: tuple[AnyNest, ...]
     constants: frozenset[Ref] = frozenset()
     claims: tuple[tuple[Ref, Layout], ...] = ()
 
 
-@dataclass(slots=True)
+@frozen
 class FormRanking:
     """The outcome of the search among one stage's forms."""
 
-    chosen: Form = field(default_factory=Form)
-    floors: dict[Form, float] = field(default_factory=dict)
-    refuted: dict[Form, str] = field(default_factory=dict)
+    chosen: Form
+    floors: dict[Form, float]
+    refuted: dict[Form, str]
+
+
+def _summed_along_memory(stage: Stage, storage: Storage, adaptable: Collection[Ref]) -> Stage:
+    """A product with its reduced axes in the order of its largest operand's memory, the `adaptable` ones aside."""
+    reduce = stage.reduce
+    if not isinstance(reduce, Dot) or len(reduce.extents) < 2 or reduce.lanes > 1:
+        return stage
+    sources = {operand: stage.body[unwidened(stage, operand)] for operand in reduce.operands}
+    direct = {n: step for n, step in sources.items() if isinstance(step, Load) and step.tensor not in adaptable}
+    if not direct:
+        return stage
+    largest = max(direct, key=lambda n: prod(storage[direct[n].tensor][1]))
+    extents = {name: extent for name, extent in extents_of(REDUCED, reduce.extents).items() if extent > 1}
+    order = in_memory_order(extents, stage, largest, storage)
+    sizes = tuple(extents[name] for name in order)
+    return with_loops(stage, REDUCED, sizes, dict(zip(order, axes(REDUCED, sizes), strict=True))) if order else stage
 
 
 def cost_key(stage: Stage, storage: Storage, layout: Layout) -> tuple[object, ...]:
-    """Equal for nests that cost the same in the same form."""
+    """A key that is equal for nests that cost the same in the same form."""
     return stage.signature, layout, *(storage[load.tensor] for load in stage.loads)
 
 
@@ -79,6 +98,8 @@ class FormSearch(ABC, Generic[Model]):
         self.strategy = strategy
         self._rankings: dict[tuple[object, ...], FormRanking] = {}
         self._formed: dict[tuple[object, ...], tuple[FormedStage, FormRanking | None]] = {}
+        # Nests that differ only in their tensors' names share one of the target's `NestCost`s.
+        self.costs: dict[tuple[object, ...], Any] = {}
 
     @abstractmethod
     def candidates(self, stage: Stage, context: LayoutContext) -> Iterator[Form]:
@@ -97,27 +118,25 @@ class FormSearch(ABC, Generic[Model]):
         return ()
 
     def _ranked(self, stage: Stage, context: LayoutContext, tally: Tally) -> FormRanking:
-        ranking, branches, forms = FormRanking(), [], list(dict.fromkeys(self.candidates(stage, context)))
+        forms = list(dict.fromkeys(self.candidates(stage, context)))
+        floors, costings, refuted = dict[Form, float](), dict[Form, Costing](), dict[Form, str]()
         for form in forms:
             try:
                 formed = self.built(stage, form, context, {})
-                ranking.floors[form], costing = self.costed(formed, context, tally)
+                floors[form], costings[form] = self.costed(formed, context, tally)
+                forms += self.refinements(formed)
             except Refuted as reason:
-                ranking.refuted[form] = str(reason)
-                continue
-            branches.append((ranking.floors[form], (form, costing)))
-            forms += self.refinements(formed)
-        tally.refuted += len(ranking.refuted)
+                refuted[form] = str(reason)
+        tally.refuted += len(refuted)
 
-        def solve(branch: tuple[Form, Costing], ceiling: float) -> Found[Form] | None:
-            form, costing = branch
-            return None if (cycles := costing(ceiling)) is None else (cycles, form)
+        def solve(form: Form, ceiling: float) -> Best[Form]:
+            return None if (cycles := costings[form](ceiling)) is None else (cycles, form)
 
+        branches = [(floors[form], form) for form in forms if form in floors]
         if not (found := branches and self.strategy.cheapest(branches, solve, tally)):
-            reasons = "; ".join(dict.fromkeys(ranking.refuted.values()))
+            reasons = "; ".join(dict.fromkeys(refuted.values()))
             raise UnsupportedError(f"{stage.name} cannot run on this {self.model.target.backend} target: {reasons}")
-        ranking.chosen = found[1]
-        return ranking
+        return FormRanking(found[1], floors, refuted)
 
     def formed(
         self, stage: Stage, context: LayoutContext, pinned: Mapping[Ref, Form], tally: Tally
@@ -126,7 +145,7 @@ class FormSearch(ABC, Generic[Model]):
         pins: list[Form | None] = [pinned.get(Ref(f"{stage.name}{suffix}")) for suffix in ("", ".pack", ".rows")]
         if (key := (stage.name, stage.signature, *context.storage, *context.key(), *pins)) not in self._formed:
             if self.model.reorder:
-                stage = summed_along_memory(stage, context.storage, context.constants | context.weights)
+                stage = _summed_along_memory(stage, context.storage, context.constants | context.weights)
             form, ranking = pins[0], None
             if form is None:
                 if (problem := (stage.signature, *context.key())) not in self._rankings:

@@ -13,12 +13,13 @@ from typing import Generic, Protocol, Self, TypeVar
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.results.choices import KernelChoice
-from ocannlc.passes.schedule.search.branch_and_bound import Found, Strategy, Tally
-from ocannlc.passes.schedule.search.model import CpuModel, GpuModel
-from ocannlc.passes.schedule.search.nests import Cost, FormedNest, KernelPlan
-from ocannlc.passes.schedule.search.sharing import Effects
+from ocannlc.passes.schedule.model import CpuModel, GpuModel
+from ocannlc.passes.schedule.search.accesses import Bound
+from ocannlc.passes.schedule.search.branch_and_bound import Best, Found, Strategy, Tally
+from ocannlc.passes.schedule.search.nests import Cost, Effects, FormedNest, KernelPlan, shared_axes
 
 Model = TypeVar("Model", CpuModel, GpuModel)
+Tallies = Mapping[Ref, Tally]
 
 
 class Candidate(Protocol):
@@ -33,7 +34,7 @@ class Candidate(Protocol):
     def floor(self, end: int) -> float: ...
 
     def cycles(self, end: int, ceiling: float = inf) -> float:
-        """With the cheapest tile for each nest. Past the ceiling it may give up, and return infinity."""
+        """The cost with each nest's cheapest tile. Past the ceiling it may give up, and return infinity."""
 
     def planned(self, end: int, cycles: float) -> KernelPlan: ...
 
@@ -49,20 +50,12 @@ class Cut:
 
 
 class FusionSearch(ABC, Generic[Model, Cost]):
-    """`kept` are the nests that something beyond them reads."""
-
     def __init__(
-        self,
-        nests: Sequence[FormedNest[Cost]],
-        kept: frozenset[Ref],
-        effects: Effects,
-        model: Model,
-        strategy: Strategy,
-        tallies: Mapping[Ref, Tally],
+        self, nests: Sequence[FormedNest[Cost]], effects: Effects, model: Model, strategy: Strategy, tallies: Tallies
     ) -> None:
         self.nests, self.effects, self.strategy, self.tallies = nests, effects, strategy, tallies
         self.model: Model = model
-        temporary = {nest.name for nest in nests} - kept
+        temporary = {nest.name for nest in nests} - effects.kept
         # For each stage that could live in scratch, the reader after which nothing needs it.
         self.last_reader = {name: n for n, nest in enumerate(nests) for name in nest.reads if name in temporary}
 
@@ -82,6 +75,12 @@ class FusionSearch(ABC, Generic[Model, Cost]):
         """Whether a kernel that ends here holds all the readers of its nest."""
         return self.last_reader.get(nest.name, end) < end
 
+    def sharing(self, start: int, axes: Bound) -> list[Bound]:
+        """For as many nests from this one on as can share a grid along these axes of it, their own axes."""
+        bounds, reason = shared_axes(self.nests[start : start + self.strategy.longest_kernel], axes, self.effects)
+        self.tallies[self.nests[start].name].refuted += reason is not None
+        return bounds
+
     def counted(self) -> Self:
         """Settles what is legal, and adds the leaves to the tallies, whether or not any is ever scored."""
         self._starting = [list(self.candidates(start)) for start in range(len(self.nests))]
@@ -89,9 +88,9 @@ class FusionSearch(ABC, Generic[Model, Cost]):
             kernel.count_leaves()
         return self
 
-    def cheapest(self, ceiling: float = inf) -> Found[Cut | None] | None:
-        """It gives None if no way beats the ceiling."""
-        best: list[Found[Cut | None] | None] = [(0.0, None)]
+    def cheapest(self, ceiling: float = inf) -> Best[Cut | None]:
+        """The cheapest way to run all the nests, or None if no way beats the ceiling."""
+        best: list[Best[Cut | None]] = [(0.0, None)]
         # Each with the cheapest way to reach its start.
         open_kernels: list[tuple[Found[Cut | None], Candidate]] = []
         for end, nest in enumerate(self.nests, 1):
@@ -118,7 +117,7 @@ class FusionSearch(ABC, Generic[Model, Cost]):
         return sorted(kernels, key=lambda kernel: kernel.cycles)
 
 
-def _closed(branch: tuple[Found[Cut | None], Candidate, int], ceiling: float) -> Found[Cut | None] | None:
+def _closed(branch: tuple[Found[Cut | None], Candidate, int], ceiling: float) -> Best[Cut | None]:
     (before, earlier), kernel, end = branch
     # The slack keeps a tie, which sums in another order could lose.
     cycles = kernel.cycles(end, ceiling - before + 1)

@@ -2,19 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.layout import Layout, row_major
-from ocannlc.formats.results.choices import Choices, Form, KernelChoice
-from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Tally
+from ocannlc.formats.results.choices import Form, KernelChoice
+from ocannlc.passes.schedule.model import CostModel
+from ocannlc.passes.schedule.search.branch_and_bound import Best, Refuted, Tally
 from ocannlc.passes.schedule.search.forms import FormRanking, FormSearch, LayoutContext
 from ocannlc.passes.schedule.search.fusion import FusionSearch
-from ocannlc.passes.schedule.search.model import CostModel
-from ocannlc.passes.schedule.search.nests import FormedNest, KernelPlan
+from ocannlc.passes.schedule.search.nests import AnyNest, KernelPlan
 from ocannlc.passes.schedule.search.sites import Sites
 from ocannlc.passes.schedule.search.subgraphs import Subgraph
 
@@ -22,19 +22,23 @@ from ocannlc.passes.schedule.search.subgraphs import Subgraph
 _HOIST_OVER = 8
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Arrangement:
     """A subgraph with everything decided but its kernels."""
 
     inlined: frozenset[Ref]
     # The nests that run once, when the weights are loaded; and those of each call.
-    setup: list[FormedNest[Any]]
-    call: list[FormedNest[Any]]
+    setup: list[AnyNest]
+    call: list[AnyNest]
     # The layouts that it has chosen for weights.
     claims: dict[Ref, Layout]
     # For each stored stage, the sites that are inlined in it, and how its forms compared if they were searched.
     taken: dict[Ref, tuple[Ref, ...]]
     rankings: dict[Ref, FormRanking]
+
+    @property
+    def nests(self) -> list[AnyNest]:
+        return self.setup + self.call
 
 
 @frozen
@@ -50,11 +54,9 @@ class Plan:
         return sum(kernel.cycles for kernel in self.call)
 
 
-def _with_packs_hoisted(
-    groups: Iterable[Sequence[FormedNest[Any]]], laid_out: Collection[Ref]
-) -> list[FormedNest[Any]]:
+def _with_packs_hoisted(groups: Iterable[Sequence[AnyNest]], laid_out: Collection[Ref]) -> list[AnyNest]:
     """Each group is a stage's packs, and then the stage. What is made only to be packed is packed at once."""
-    order: list[FormedNest[Any]] = []
+    order: list[AnyNest] = []
     last = -_HOIST_OVER
     for *packs, nest in groups:
         for pack in packs:
@@ -69,7 +71,7 @@ def _with_packs_hoisted(
     return order
 
 
-def _common(first: Iterable[FormedNest[Any]], second: Iterable[FormedNest[Any]]) -> int:
+def _common(first: Iterable[AnyNest], second: Iterable[AnyNest]) -> int:
     """How many nests two lists start with alike."""
     pairs = zip(first, second, strict=False)
     return sum(1 for _ in takewhile(lambda pair: pair[0].name == pair[1].name and pair[0].cost is pair[1].cost, pairs))
@@ -81,8 +83,7 @@ class Planner:
     def __init__(self, subgraph: Subgraph, layouts: Mapping[Ref, Layout | None], forms: FormSearch[Any]) -> None:
         self.subgraph, self.layouts, self.forms = subgraph, layouts, forms
         self.model: CostModel = forms.model
-        self.strategy = forms.strategy
-        self.sites = Sites(subgraph, reuse=forms.reuse)
+        self.strategy, self.sites = forms.strategy, Sites(subgraph, reuse=forms.reuse)
         self.tallies = defaultdict[Ref, Tally](Tally)
         # For each site that was tried the other way: the reason against it, or the floor and the cycles of each way.
         self.trials: dict[Ref, str | tuple[float, dict[bool, float]]] = {}
@@ -96,8 +97,7 @@ class Planner:
         }
         unclaimed = {name for name, layout in self.layouts.items() if layout is None}
         made, constants, groups = Arrangement(inlined, [], [], {}, {}, {}), set(subgraph.constants), []
-        for fused in self.sites.fused(inlined):
-            stage = fused.stage
+        for stage, taken in self.sites.fused(inlined):
             if overwritten := effects.targets.get(stage.name):
                 layout: Layout | None = storage[overwritten][0]
             elif stage.name in effects.results:
@@ -124,7 +124,7 @@ class Planner:
                 made.claims[name] = storage[name][0]
                 unclaimed.remove(name)
             constants |= formed.constants
-            made.taken[stage.name] = fused.taken
+            made.taken[stage.name] = taken
             if ranking:
                 made.rankings[stage.name] = ranking
             groups.append(formed.nests)
@@ -133,32 +133,26 @@ class Planner:
         made.call.extend(_with_packs_hoisted(filter(None, varying), subgraph.laid_out))
         return made
 
-    def fusion(self, arrangement: Arrangement, nests: Sequence[FormedNest[Any]]) -> FusionSearch[Any, Any]:
+    def fusion(self, arrangement: Arrangement, nests: Sequence[AnyNest]) -> FusionSearch[Any, Any]:
         inside, effects = {nest.name for nest in nests}, self.subgraph.effects
-        others = (nest for nest in arrangement.setup + arrangement.call if nest.name not in inside)
-        kept = effects.kept.union(*(nest.reads for nest in others))
-        return self.forms.fusion(nests, kept, effects, self.model, self.strategy, self.tallies)
-
-    def _kernels(
-        self, arrangement: Arrangement, nests: list[FormedNest[Any]], chosen: Mapping[Ref, KernelChoice]
-    ) -> Iterator[KernelPlan]:
-        gap = at = 0
-        while at <= len(nests):
-            choice = chosen.get(nests[at].name) if at < len(nests) else None
-            members = nests[at : at + len(choice.nests)] if choice else []
-            matches = choice and [nest.name for nest in members] == [nest.name for nest in choice.nests]
-            if (matches or at == len(nests)) and gap < at:
-                yield from self.fusion(arrangement, nests[gap:at]).searched()
-            if choice and matches:
-                yield self.fusion(arrangement, members).as_chosen(choice)
-                gap = at + len(members)
-            at = max(gap, at + 1)
+        kept = effects.kept.union(*(nest.reads for nest in arrangement.nests if nest.name not in inside))
+        return self.forms.fusion(nests, replace(effects, kept=kept), self.model, self.strategy, self.tallies)
 
     def completed(self, arrangement: Arrangement, kernels: Iterable[KernelChoice] = ()) -> Plan:
-        """With these kernels wherever their nests follow each other, and the cheapest ones between them."""
+        """The plan with these kernels wherever their nests follow each other, and the cheapest ones between them."""
         chosen = {kernel.nests[0].name: kernel for kernel in kernels}
-        setup, call = (self._kernels(arrangement, nests, chosen) for nests in (arrangement.setup, arrangement.call))
-        return Plan(arrangement, tuple(setup), tuple(call))
+
+        def planned(nests: list[AnyNest]) -> Iterator[KernelPlan]:
+            names, done = [nest.name for nest in nests], 0
+            for at, name in enumerate(names):
+                choice = chosen.get(name)
+                if choice and at >= done and names[at : at + len(choice.nests)] == [n.name for n in choice.nests]:
+                    yield from self.fusion(arrangement, nests[done:at]).searched() if done < at else ()
+                    done = at + len(choice.nests)
+                    yield self.fusion(arrangement, nests[at:done]).as_chosen(choice)
+            yield from self.fusion(arrangement, nests[done:]).searched() if done < len(nests) else ()
+
+        return Plan(arrangement, tuple(planned(arrangement.setup)), tuple(planned(arrangement.call)))
 
     def _revisited(self, current: Arrangement, site: Ref) -> Arrangement:
         """The site either way, judged by the cheapest kernels for the run of nests that it changes."""
@@ -173,7 +167,7 @@ class Planner:
         trees = [(a, self.fusion(a, a.call[start : len(a.call) - rest]).counted()) for a in (current, other)]
         cycles: dict[bool, float] = {}
 
-        def solve(branch: tuple[Arrangement, FusionSearch[Any, Any]], ceiling: float) -> Found[Arrangement] | None:
+        def solve(branch: tuple[Arrangement, FusionSearch[Any, Any]], ceiling: float) -> Best[Arrangement]:
             if not (found := branch[1].cheapest(ceiling)):
                 return None
             cycles[site in branch[0].inlined] = found[0]
@@ -190,8 +184,3 @@ class Planner:
         for site in self.sites.open(packed) if self.strategy.revisits_sites else ():
             arrangement = self._revisited(arrangement, site)
         return self.completed(arrangement)
-
-    def choices(self, plan: Plan) -> Choices:
-        names = self.subgraph.names
-        inlined = tuple(name for name in names if name in plan.arrangement.inlined)
-        return Choices(names, inlined, tuple(kernel.choice for kernel in plan.setup + plan.call))

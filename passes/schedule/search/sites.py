@@ -1,6 +1,7 @@
 """The top of the tree: each stage of a subgraph is a site, either inlined into its readers or stored.
 
 What inlining costs, and whether it is legal, follows from the loads' index expressions and the extents of their axes.
+An inlined stage keeps its guards, and an inlined reduction its loops.
 """
 
 from collections.abc import Collection, Iterator
@@ -8,11 +9,10 @@ from heapq import nlargest
 from math import prod
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import MAX_STEPS, Stage, indices, reads_other_cells
 from ocannlc.formats.ir.index import names_in
 from ocannlc.passes.schedule.rewrites.inlining import STORE, Inliner, cell_cost, evaluations
-from ocannlc.passes.schedule.search.branch_and_bound import Refuted
+from ocannlc.passes.schedule.search.branch_and_bound import Refuted, cached_method
 from ocannlc.passes.schedule.search.subgraphs import Subgraph
 
 # The rule's choice stands if the other takes this many times the operations, or if so little of the work is at stake.
@@ -24,13 +24,6 @@ _COSTLY = 16
 _EFFORT = 3000
 
 
-@frozen
-class Fused:
-    stage: Stage
-    # The sites that it has taken in, producers first.
-    taken: tuple[Ref, ...]
-
-
 class Sites:
     def __init__(self, subgraph: Subgraph, *, reuse: int) -> None:
         self.subgraph, self.reuse = subgraph, reuse
@@ -40,7 +33,6 @@ class Sites:
             for name in self.stages.keys() & {load.tensor for load in stage.loads}:
                 self.readers[name].append(stage)
         self._types = subgraph.inputs | {stage.name: stage.type for stage in subgraph.stages}
-        self._fused: dict[tuple[Ref, ...], Fused] = {}
 
     def refusal(self, name: Ref) -> str | None:
         """Why this site cannot be inlined, whatever else is."""
@@ -55,8 +47,7 @@ class Sites:
 
     def _stake(self, stage: Stage, work: float, is_packed: bool) -> float:
         """The operations that depend on this site, or 0 if counting them settles it."""
-        types = self._types
-        readers, cells = self.readers[stage.name], stage.type.cells
+        types, readers, cells = self._types, self.readers[stage.name], stage.type.cells
         counts = [evaluations(r, (load for load in r.loads if load.tensor == stage.name)) for r in readers]
         if stage.reduce:
             if stage.name not in self.subgraph.inlined:
@@ -90,14 +81,16 @@ class Sites:
         return inlined - {n for n in self._taken(self.stages[name], inlined) if self.stages[n].reduce} | {name}
 
     def _taken(self, stage: Stage, inlined: frozenset[Ref]) -> Iterator[Ref]:
-        """Readers before their producers."""
+        """The sites that become part of a stage, readers before their producers."""
         wanted = {load.tensor for load in stage.loads} & inlined
         for name in reversed(self.stages) if wanted else ():
             if name in wanted:
                 wanted |= {load.tensor for load in self.stages[name].loads} & inlined
                 yield name
 
-    def _grown(self, stage: Stage, taken: tuple[Ref, ...]) -> Stage:
+    @cached_method
+    def _grown(self, name: Ref, taken: tuple[Ref, ...]) -> Stage:
+        stage = self.stages[name]
         inliner, reduces = Inliner(stage), stage.reduce is not None
         is_the_rule = self.subgraph.inlined.issuperset(taken)
         for producer in map(self.stages.__getitem__, taken):
@@ -117,18 +110,17 @@ class Sites:
             raise Refuted(f"{stage.name} would have over {MAX_STEPS} steps with {', '.join(taken)} inlined")
         return grown
 
-    def fused(self, inlined: frozenset[Ref]) -> list[Fused]:
-        """The stored stages, or else `Refuted`. An inlined one keeps its guards, and a reduction its loops."""
+    def fused(self, inlined: frozenset[Ref]) -> list[tuple[Stage, tuple[Ref, ...]]]:
+        """Each stored stage with the sites that it has taken in, producers first; or else `Refuted`."""
         found, overwritten = [], set[Ref]()
         for name, stage in self.stages.items():
             if name in inlined:
                 if reason := self.refusal(name):
                     raise Refuted(f"{name} cannot be inlined: {reason}")
                 continue
-            if (key := (name, *self._taken(stage, inlined))) not in self._fused:
-                self._fused[key] = Fused(self._grown(stage, key[1:]), key[:0:-1])
-            found.append(self._fused[key])
-            stage, weight = found[-1].stage, self.subgraph.effects.targets.get(name)
+            taken = tuple(self._taken(stage, inlined))
+            stage, weight = self._grown(name, taken), self.subgraph.effects.targets.get(name)
+            found.append((stage, taken[::-1]))
             late = [load.tensor for load in stage.loads if load.tensor in overwritten]
             if late or (weight and reads_other_cells(stage, weight)):
                 raise Refuted(f"{name} would read {late[0] if late else weight} after its update has begun")

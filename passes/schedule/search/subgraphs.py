@@ -1,11 +1,11 @@
 """Cuts an entry into subgraphs, each searched on its own. Equal ones, such as a model's layers, are searched once."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.data import digest
@@ -13,24 +13,21 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.layout import Layout, Margins
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.text.affine import show_stage
-from ocannlc.passes.schedule.dataflow import Flow, Fusion, renamed
+from ocannlc.passes.schedule.dataflow import Flow, renamed
 from ocannlc.passes.schedule.gpu.layouts import channels_last
+from ocannlc.passes.schedule.model import CpuModel, GpuModel
 from ocannlc.passes.schedule.rewrites.margins import margins_in
 from ocannlc.passes.schedule.search.accesses import lanes_last
 from ocannlc.passes.schedule.search.branch_and_bound import Strategy
-from ocannlc.passes.schedule.search.model import CostModel, CpuModel, GpuModel
-from ocannlc.passes.schedule.search.sharing import Effects
+from ocannlc.passes.schedule.search.nests import Effects
 
 _SHORTEST = 5
 _LONGEST = 32
 
 
-@frozen
+@dataclass(frozen=True)
 class Subgraph:
-    """Stages in running order. Any may be inlined or stored, and `inlined` is the fixed rule's choice.
-
-    `content` is equal for subgraphs that differ only in their tensors' names.
-    """
+    """Stages in running order. Any may be inlined or stored, and `inlined` is the fixed rule's choice."""
 
     stages: tuple[Stage, ...]
     inlined: frozenset[Ref]
@@ -38,7 +35,6 @@ class Subgraph:
     weights: frozenset[Ref]
     constants: frozenset[Ref]
     effects: Effects
-    content: str
     # The layouts that are fixed for some of its stages and weights.
     layouts: Mapping[Ref, Layout]
     laid_out: frozenset[Ref]
@@ -47,6 +43,26 @@ class Subgraph:
     @property
     def names(self) -> tuple[Ref, ...]:
         return tuple(stage.name for stage in self.stages)
+
+    @cached_property
+    def content(self) -> str:
+        """A digest that ignores the tensors' names. Lock files hold it, so the text that it is made of must stay."""
+        names, effects = {name: Ref(f"t{n}") for n, name in enumerate((*self.inputs, *self.names))}, self.effects
+        lines = [f"{kind} {name in self.weights} {name in self.constants}" for name, kind in self.inputs.items()]
+        for stage in self.stages:
+            lines += show_stage(renamed(stage, names))
+            roles = [stage.name in group for group in (effects.kept, effects.results, effects.checks)]
+            lines.append(f"{roles} {stage.name in effects.targets and names[effects.targets[stage.name]]}")
+        lines += sorted(f"{names[name]} {layout.order}" for name, layout in self.layouts.items())
+        lines += sorted(f"{names[name]} {margins}" for name, margins in self.margins.items())
+        return digest("\n".join(lines).encode())
+
+    def place_in(self, entry: str) -> str:
+        """Words by which a user can find it."""
+        names, weights = self.names, [name for name in self.inputs if name in self.weights]
+        span = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
+        shown = weights if len(weights) <= 7 else [*weights[:3], "...", *weights[-3:]]
+        return f"{span} (reading {', '.join(shown)}) in {entry}" if weights else f"{span} in {entry}"
 
 
 def _cuts(stages: Sequence[Stage]) -> list[int]:
@@ -70,32 +86,30 @@ def _cuts(stages: Sequence[Stage]) -> list[int]:
     return cuts
 
 
-def _fixed_layouts(flow: Flow, model: CostModel) -> Mapping[Ref, Layout]:
+def _fixed_layouts(flow: Flow) -> Mapping[Ref, Layout]:
     """The layouts that are settled for a whole entry, because no one subgraph can see what they serve."""
-    if isinstance(model, GpuModel):
-        return channels_last(flow) if model.reorder else {}
-    lanes, stages = model.target.lanes(DType.F32), (stage for stage in flow.stages if stage.name in flow.laid_out)
+    if isinstance(flow.model, GpuModel):
+        return channels_last(flow) if flow.model.reorder else {}
+    lanes, stages = flow.model.target.lanes(DType.F32), (stage for stage in flow.stages if stage.name in flow.laid_out)
     return {stage.name: lanes_last(stage, (RESULT.axis(len(stage.shape) - 1),), lanes) for stage in stages}
 
 
-def _sites(flow: Flow, fusion: Fusion) -> dict[Ref, list[Stage]]:
+def _sites(flow: Flow, unfused: Flow) -> dict[Ref, list[Stage]]:
     """For each stage, those that the fixed rule made it of. One that has been rewritten since stays in one piece."""
-    before, after = ({stage.name: stage for stage in each.stages} for each in (fusion.before, fusion.after))
+    before, after = ({stage.name: stage for stage in stages} for stages in (unfused.stages, flow.fused))
     found = {stage.name: [stage] for stage in flow.stages}
     for name in (stage.name for stage in flow.stages if after.get(stage.name) is stage):
-        found[name] = [before[part] for part in (*fusion.after.inlined.get(name, ()), name)]
+        found[name] = [before[part] for part in (*flow.inlined.get(name, ()), name)]
     return found
 
 
-def subgraphs_of(flow: Flow, model: CostModel) -> Iterator[Subgraph]:
+def subgraphs_of(flow: Flow) -> Iterator[Subgraph]:
     """`flow` has been through all the rewrites, and may have some tensors recomputed."""
-    assert flow.fusion
-    sites, fixed_layouts = _sites(flow, flow.fusion), _fixed_layouts(flow.fusion.before, model)
+    assert flow.unfused
+    sites, fixed_layouts = _sites(flow, flow.unfused), _fixed_layouts(flow.unfused)
     types, constants, readers, results = flow.types(), flow.constants(), flow.readers(), flow.results()
-    targets, margins = (
-        {update.tensor: update.weight for update in flow.updates},
-        margins_in(flow) if isinstance(model, CpuModel) else {},
-    )
+    targets = {update.tensor: update.weight for update in flow.updates}
+    margins = margins_in(flow) if isinstance(flow.model, CpuModel) else {}
     varying = [number for number, stage in enumerate(flow.stages) if stage.name not in constants]
     starts = [varying[cut - 1] + 1 if cut else 0 for cut in _cuts([flow.stages[number] for number in varying])]
     for start, end in pairwise([*starts, len(flow.stages)]):
@@ -113,22 +127,5 @@ def subgraphs_of(flow: Flow, model: CostModel) -> Iterator[Subgraph]:
         weights, inlined = flow.weights.intersection(inputs), frozenset(stages.keys() - stored)
         layouts = {name: fixed_layouts[name] for name in (*sorted(weights), *stages) if name in fixed_layouts}
         bordered = {name: margins[name] for name in stored if name in margins}
-        rest = frozenset(fixed), effects, "", layouts, flow.laid_out & stored, bordered
-        found = Subgraph(tuple(stages.values()), inlined, inputs, weights, *rest)
-        yield replace(found, content=digest("\n".join(_described(found)).encode()))
-
-
-def _described(subgraph: Subgraph) -> Iterator[str]:
-    """In the text form, which later versions keep."""
-    names, effects = (
-        {name: Ref(f"t{n}") for n, name in enumerate((*subgraph.inputs, *subgraph.names))},
-        subgraph.effects,
-    )
-    for name, kind in subgraph.inputs.items():
-        yield f"{kind} {name in subgraph.weights} {name in subgraph.constants}"
-    for stage in subgraph.stages:
-        yield from show_stage(renamed(stage, names))
-        roles = [stage.name in group for group in (effects.kept, effects.results, effects.checks)]
-        yield f"{roles} {stage.name in effects.targets and names[effects.targets[stage.name]]}"
-    yield from sorted(f"{names[name]} {layout.order}" for name, layout in subgraph.layouts.items())
-    yield from sorted(f"{names[name]} {margins}" for name, margins in subgraph.margins.items())
+        parts, laid_out = tuple(stages.values()), flow.laid_out & stored
+        yield Subgraph(parts, inlined, inputs, weights, frozenset(fixed), effects, layouts, laid_out, bordered)

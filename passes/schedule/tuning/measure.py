@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from math import exp
 from statistics import median
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from ocannlc.formats.ir.affine import indices
 from ocannlc.formats.ir.program import Role
@@ -34,6 +34,7 @@ _SCREENING_PAIRS, _CONFIRMING_PAIRS, _MOST_PAIRS = 8, 12, 40
 # A kernel this far below its floor shows that the machine's peaks are understated.
 _BELOW_FLOOR = 0.7
 
+Timing = TypeVar("Timing")
 Sample = dict[Hashable, float]
 """The seconds of one call, by the label of each kernel."""
 
@@ -53,7 +54,7 @@ class Measurer(Protocol):
     hertz: float
 
     def runner(self, program: Scheduled, tick: Callable[[], None]) -> Runner | None:
-        """On state of its own. None if its results differ from the first program's. `tick` is called between steps."""
+        """Builds a program on its own state, calling `tick` between steps. None if its results are not the first's."""
 
     def is_faster(self, ratios: Sequence[float], risk: float) -> bool:
         """Whether ratios of new times over old ones show a gain, which luck does with probability `risk` at most."""
@@ -84,9 +85,9 @@ class _Candidate:
     def labels(self) -> list[Hashable]:
         return [_label(solution.key, kernel) for solution in self.solutions() for kernel in solution.plan.call]
 
-    def call_seconds(self) -> float:
-        assert self.runner is not None
-        return self.runner.call_seconds()
+    def transient_bytes(self) -> int:
+        program = self.outcome.program
+        return max(entry.transient_bytes(program.threads) for entry in program.entries)
 
     def sample(self) -> Sample:
         assert self.runner is not None
@@ -109,8 +110,8 @@ class _Trial:
 
 class _Autotuner:
     def __init__(self, scheduler: Scheduler, first: Outcome, measurer: Measurer, start: float, budget: float) -> None:
-        self.scheduler, self.measurer, self.start, self.deadline = scheduler, measurer, start, start + budget
-        self.budget = budget
+        self.scheduler, self.measurer = scheduler, measurer
+        self.start, self.budget, self.deadline = start, budget, start + budget
         self.best = self.baseline = _Candidate({}, first)
         self.timed, self.gain, self.exhausted = 0, 1.0, False
         # For each kernel, the moves not yet tried, the likeliest last.
@@ -172,29 +173,19 @@ class _Autotuner:
         if candidate.keys() != self.best.keys():
             old, new = set(self.best.labels()), set(candidate.labels())
             trials = [replace(trial, gone=frozenset(old - new), added=frozenset(new - old)) for trial in trials]
-        return candidate, trials if self._fits(candidate.outcome.program) else []
+        limit = self.scheduler.model.budget
+        limit = self.baseline.transient_bytes() if limit == "minimize" else limit
+        return candidate, trials if limit is None or candidate.transient_bytes() <= limit else []
 
     def _reaches_far(self, solution: Solution, move: Move) -> bool:
         """Whether it changes a layout that other subgraphs read. It is then judged alone, by all that it changes."""
         return not move.kernels and self._with([(solution, move)])[0].keys() != self.best.keys()
 
-    def _fits(self, program: Scheduled) -> bool:
-        def size(program: Scheduled) -> int:
-            return max(entry.transient_bytes(program.threads) for entry in program.entries)
-
-        budget = self.scheduler.budget
-        return budget is None or size(program) <= (
-            size(self.baseline.outcome.program) if budget == "minimize" else budget
-        )
-
-    def _pairs(self, candidate: _Candidate) -> Iterator[tuple[Sample, Sample]]:
-        """Each goes first in turn, so that a drift favours neither."""
-        while True:
+    def _in_turns(self, old: Callable[[], Timing], new: Callable[[], Timing], pairs: int) -> Iterator[list[Timing]]:
+        """Pairs of an old and a new timing. Each goes first in turn, so that a drift favours neither."""
+        for turn in range(pairs):
             self.tick()
-            yield self.best.sample(), candidate.sample()
-            self.tick()
-            new = candidate.sample()
-            yield self.best.sample(), new
+            yield [new(), old()][::-1] if turn % 2 else [old(), new()]
 
     def _wins(self, ratios: Sequence[float], risk: float) -> bool:
         return self.measurer.is_faster(ratios, risk) and median(ratios) < 1 - _LEAST_GAIN
@@ -210,7 +201,7 @@ class _Autotuner:
             return []
         pairs = min(max(round((time.monotonic() - began) / self._pair_seconds), fewest), _MOST_PAIRS)
         ratios = {trial: list[float]() for trial in trials}
-        for _, (old, new) in zip(range(pairs), self._pairs(candidate), strict=False):
+        for old, new in self._in_turns(self.best.sample, candidate.sample, pairs):
             # Kernels that both have show how the machine's speed moved between the two samples.
             before, after = (sum(sample[label] for label in old.keys() & new.keys()) for sample in (old, new))
             drift = after / before if before > sum(old.values()) / 4 else 1.0
@@ -227,9 +218,8 @@ class _Autotuner:
         if sum(promise for promise, _, _ in promising) < _LEAST_PROMISE:
             self.exhausted = True
             return
-        moves = {
-            label: (s, self.untried[label][-1][1]) for promise, s, label in promising if 8 * promise >= promising[0][0]
-        }
+        likely = [(solution, label) for promise, solution, label in promising if 8 * promise >= promising[0][0]]
+        moves = {label: (solution, self.untried[label][-1][1]) for solution, label in likely}
         first, *others = moves.values()
         others = [] if self._reaches_far(*first) else [move for move in others if not self._reaches_far(*move)]
         candidate, trials = self._with([first, *others])
@@ -245,7 +235,7 @@ class _Autotuner:
                 return
 
     def _accept(self, candidate: _Candidate) -> None:
-        """Unless what its kernels gain is lost again in their neighbours."""
+        """Makes it the best, unless what its kernels gain is lost again in their neighbours."""
         old, new = ([sum(s.values()) for s in e.samples[-len(candidate.samples) :]] for e in (self.best, candidate))
         if (ratio := median(b / a for a, b in zip(old, new, strict=True))) < 1:
             self.best, self.gain = candidate, self.gain * ratio
@@ -269,12 +259,12 @@ class _Autotuner:
         self.deadline, self._longest_step = deadline, 0.0
 
     def confirm(self) -> None:
-        ratios = []
+        if self.best is self.baseline:
+            return
+        before, after, ratios = self.baseline.runner, self.best.runner, []
+        assert before and after
         with suppress(OutOfTime):
-            for turn in range(_MOST_PAIRS if self.best is not self.baseline else 0):
-                self.tick()
-                order = 1 if turn % 2 else -1
-                old, new = [candidate.call_seconds() for candidate in (self.baseline, self.best)[::order]][::order]
+            for old, new in self._in_turns(before.call_seconds, after.call_seconds, _MOST_PAIRS):
                 ratios.append(new / old)
         if not self._wins(ratios, 0.05):
             self.best = self.baseline

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.results.choices import Form, KernelChoice, NestChoice
 from ocannlc.passes.schedule.gpu.kernels import other_blockings
+from ocannlc.passes.schedule.model import GpuModel
+from ocannlc.passes.schedule.search.accesses import Bound
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted
-from ocannlc.passes.schedule.search.model import GpuModel
-from ocannlc.passes.schedule.search.nests import FormedNest, KernelPlan
+from ocannlc.passes.schedule.search.nests import AnyNest, KernelPlan
 from ocannlc.passes.schedule.search.planning import Plan, Planner
 
 # The model must be this far out for a candidate beyond it to win.
@@ -31,27 +31,27 @@ def _pinned(plan: Plan, taken: Mapping[Ref, tuple[Ref, ...]]) -> dict[Ref, Form]
     """The forms that are not the model's own, for the stages that stay as they are."""
     before = plan.arrangement
     same = {name for name, sites in taken.items() if before.taken.get(name) == sites and name not in before.rankings}
-    return {nest.name: nest.form for nest in before.setup + before.call if nest.name.partition(".")[0] in same}
+    return {nest.name: nest.form for nest in before.nests if nest.name.partition(".")[0] in same}
 
 
 def applied(planner: Planner, plan: Plan, move: Move) -> Plan:
-    """Or else `Refuted`."""
+    """The plan after a move, or else `Refuted`."""
     arrangement = plan.arrangement
     if not move.kernels:
         inlined = planner.sites.flipped(arrangement.inlined, move.site) if move.site else arrangement.inlined
-        forms = _pinned(plan, {fused.stage.name: fused.taken for fused in planner.sites.fused(inlined)})
+        forms = _pinned(plan, {stage.name: taken for stage, taken in planner.sites.fused(inlined)})
         if move.form:
             forms = {name: form for name, form in forms.items() if name.partition(".")[0] != move.form[0]}
             forms.update([move.form])
         arrangement = planner.arranged(inlined, forms)
     replaced = {nest.name for kernel in move.kernels for nest in kernel.nests}
-    present = {nest.name: nest.cost for nest in arrangement.setup + arrangement.call if nest.name not in replaced}
+    present = {nest.name: nest.cost for nest in arrangement.nests if nest.name not in replaced}
     kept = [k.choice for k in plan.setup + plan.call if all(present.get(n.name) is n.cost for n in k.nests)]
     return planner.completed(arrangement, [*kept, *move.kernels])
 
 
 def _other_loops(kernel: KernelPlan, number: int) -> Iterator[NestChoice]:
-    """What the model cannot tell apart."""
+    """Other loops around the same tile, which the model cannot tell apart."""
     nest, chosen = kernel.nests[number], kernel.choice.nests[number]
     if nest.panelled:
         yield replace(chosen, prefetch=not chosen.prefetch)
@@ -75,16 +75,17 @@ def _kinds(planner: Planner, plan: Plan, position: int) -> Iterator[Iterator[Mov
     arrangement, kernel = plan.arrangement, plan.call[position]
     choice, nests = kernel.choice, kernel.nests
 
-    def kernels(*members: FormedNest[Any]) -> list[KernelChoice]:
+    def kernels(*members: AnyNest) -> list[KernelChoice]:
         return [k.choice for k in planner.fusion(arrangement, members).as_one_kernel()]
 
-    # Grids of about as many tasks along the same axes tend to time alike.
-    grids, seen = [], {(tuple(axis for axis, _ in choice.grid), kernel.tasks.bit_length() // 2)}
+    def family(kernel: KernelPlan) -> tuple[Bound, int]:
+        """Grids of about as many tasks along the same axes tend to time alike."""
+        return kernel.bounds[0], kernel.tasks.bit_length() // 2
+
+    grids = {family(kernel): choice}
     for other in planner.fusion(arrangement, nests).as_one_kernel():
-        if (family := (tuple(axis for axis, _ in other.choice.grid), other.tasks.bit_length() // 2)) not in seen:
-            seen.add(family)
-            grids.append(Move((other.choice,)))
-    yield iter(grids)
+        grids.setdefault(family(other), other.choice)
+    yield (Move((other,)) for other in list(grids.values())[1:])
     yield (Move((*kernels(*nests[:at])[:1], *kernels(*nests[at:])[:1])) for at in range(1, len(nests)))
     for following in plan.call[position + 1 : position + 2]:
         yield (Move((other,)) for other in kernels(*nests, *following.nests)[:2])

@@ -20,7 +20,7 @@ from ocannlc.formats.ir.unit import verify
 from ocannlc.formats.targets.gpu_machines import MACHINES, machine_like, named_machine
 from ocannlc.passes.common.describe import describe_kernels
 from ocannlc.passes.schedule.gpu.pricing import NestCost
-from ocannlc.passes.schedule.search.model import GpuModel
+from ocannlc.passes.schedule.model import GpuModel
 from ocannlc.passes.schedule.tuning.neighbours import applied, moves_around
 from tests.support import CLASSIFIER, FIXTURES, assert_close, inputs_for, shell, stages, write
 from tests.support.gpu.dialects import loaded

@@ -57,3 +57,13 @@ def test_the_arena_takes_the_best_gap_without_visiting_every_block():
         gaps = [(start - end, end) for (start, _), end in zip(live, ends, strict=False) if start - end >= size]
         assert offsets[name] == (min(gaps)[1] if gaps else ends[-1])
     assert calls_of(arena._by_time, [(n, 1000, 64, f"t{n}") for n in range(1000)]) < 30 * 1000
+
+
+def test_a_chain_of_window_sums_after_a_product_is_looked_through_only_so_far():
+    def calls(count):
+        x = oc.einsum("ik; kj => ij", oc.input("a", "200,8"), oc.input("b", "8,8"))
+        for _ in range(count):
+            x = oc.einsum("i<+p, j => i, j", x, dims={"p": 2})
+        return calls_of(stages, x)
+
+    assert calls(80) < 3 * calls(40)

@@ -16,7 +16,7 @@ from ocannlc.formats.results.locks import Lock
 from ocannlc.formats.targets.description import Machine
 from ocannlc.formats.targets.host import host_cpu
 from ocannlc.formats.targets.machine import LEVELS
-from ocannlc.passes.schedule.search.model import CpuModel
+from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.tuning import measure
 from ocannlc.passes.schedule.tuning.neighbours import applied, moves_around
 from tests.passes.schedule.test_memory_budget import deep, lowered

@@ -14,7 +14,7 @@ from ocannlc.formats.errors import CheckError
 from ocannlc.formats.targets.description import Machine
 from ocannlc.formats.targets.machine import LEVELS
 from ocannlc.passes.schedule.memory.rematerialization import rematerializations
-from ocannlc.passes.schedule.search.model import CpuModel
+from ocannlc.passes.schedule.model import CpuModel
 from tests.support import FIXTURES, assert_close, inputs_for, shell, stages, write
 from tests.support.schedules import scheduler_of
 

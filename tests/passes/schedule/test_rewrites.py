@@ -1,5 +1,7 @@
 """The list of rewrites: each can be printed, and none changes a result."""
 
+import re
+
 import pytest
 
 import ocannlc as oc
@@ -7,8 +9,8 @@ from ocannlc import driver, nn
 from ocannlc.formats.codec.irfile import open_unit
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.ir.text.document import show_text
-from ocannlc.passes.schedule.rewrites import REWRITES
-from tests.support import CLASSIFIER, assert_close, inputs_for, shell, write
+from ocannlc.passes.schedule.rewrites import AFTER_SEARCH, REWRITES
+from tests.support import CLASSIFIER, assert_close, inputs_for, shell, stages, write
 
 NAMES = [rewrite.name for rewrite in REWRITES]
 CPU = {"cpu.target": "x86-64-v3", "threads": 2}
@@ -55,9 +57,24 @@ def test_the_text_after_each_rewrite_reads_back_and_gives_the_same_results(model
 
 
 def test_the_command_lists_them_and_prints_after_one():
-    assert [line.split()[0] for line in shell("ocannlc schedule --list-rewrites").stdout.splitlines()] == NAMES
+    listed = [line.split()[0] for line in shell("ocannlc schedule --list-rewrites").stdout.splitlines()]
+    assert listed == NAMES + [rewrite.name for rewrite in AFTER_SEARCH]
     shell(f"ocannlc frontend {write('model.py', CLASSIFIER)} | ocannlc shapes | ocannlc lower -o affine.ocir")
     before, after = (shell(f"ocannlc schedule affine.ocir --print-after {name}").stdout for name in ("margins", "fuse"))
     assert 'stage="affine"' in after
     assert after.count("\n") < before.count("\n")
     assert "did you mean" in shell("ocannlc schedule affine.ocir --print-after winogard", 2).stderr
+
+
+def test_the_rewrites_after_the_search_are_printed_and_explained():
+    hidden = oc.relu(nn.linear(oc.input("wide", "4|600"), "hidden", 8))
+    model = {"image": convolutions(), "scores": nn.linear(hidden, "last", 2)}
+    (*_, affine, scheduled), _ = stages(model, cpu_target="x86-64-v3", threads=2)
+    command = f"ocannlc schedule {write('affine.txt', show_text(affine))} --set cpu.target=x86-64-v3 --set threads=2"
+    in_runs = shell(f"{command} --print-after sum-in-runs").stdout
+    assert "run=256" in in_runs and "conditional" not in in_runs
+    guarded = shell(f"{command} --print-after winograd-guards --explain")
+    assert open_unit(write("guarded.txt", guarded.stdout)).program.entries == scheduled.program.entries
+    assert re.search(r"^sum-in-runs: \w+", guarded.stderr, re.M)
+    assert re.search(r"^winograd-guards: \w+ also runs .*_uneven", guarded.stderr, re.M)
+    assert f"an arena of {scheduled.program.entries[0].bytes_in('arena')} bytes" in guarded.stderr

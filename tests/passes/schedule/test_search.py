@@ -14,7 +14,7 @@ from ocannlc.formats.targets.description import Machine
 from ocannlc.formats.targets.machine import LEVELS
 from ocannlc.passes import schedule as scheduling
 from ocannlc.passes.schedule.cpu import tiles
-from ocannlc.passes.schedule.search.model import CpuModel
+from ocannlc.passes.schedule.model import CpuModel
 from tests.support import CLASSIFIER, FIXTURES, assert_close, both_ways, inputs_for, shell, stages, write
 from tests.support.programs import random_model
 from tests.support.schedules import drawn_schedule, scheduler_of

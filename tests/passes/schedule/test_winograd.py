@@ -16,7 +16,7 @@ from ocannlc import nn
 from ocannlc.formats.ir.legality import verify
 from ocannlc.passes.schedule.dataflow import renamed
 from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES, matrices
-from ocannlc.passes.schedule.search.entries import Outcome
+from ocannlc.passes.schedule.rewrites.winograd.placement import _Placer
 from tests.support import shell, stages, write
 from tests.support.schedules import with_kernels
 
@@ -114,7 +114,7 @@ def test_a_dim_region_keeps_its_digits_beside_a_bright_one(dim, scale):
 
 def test_ordinary_values_are_not_summed_twice():
     """The direct sum rounds differently, so equal bits show that no tile was redone."""
-    with mock.patch.object(Outcome, "finished", lambda outcome: outcome.program):
+    with mock.patch.object(_Placer, "guard"):
         unguarded = compiled.__wrapped__("valid 5x5")
     draw = np.random.default_rng(4)
     operands = normal_operands(unguarded, draw)

@@ -62,7 +62,7 @@ def _cuts(found: Correlation, cell: AxisName, tap: AxisName) -> Iterator[Cut]:
 
 
 def _cycles(found: Correlation, cuts: Sequence[Cut], machine: Machine, is_fixed: bool) -> float:
-    """Of the direct sum, if there are no cuts."""
+    """The estimate with these cuts. With none, it is that of the direct sum."""
     plain, extents, lanes = found.plain, found.extents, machine.cpu.lanes(found.signal.dtype)
     moving = machine.cpu.vector_bytes / machine.far_bytes_per_cycle
 
@@ -71,9 +71,8 @@ def _cycles(found: Correlation, cuts: Sequence[Cut], machine: Machine, is_fixed:
 
     def transform(names: Sequence[AxisName], before: Sequence[int], after: Sequence[int]) -> float:
         sizes = (prod(after[: done + 1]) * prod(before[done + 1 :]) for done in range(len(cuts)))
-        work = sum(
-            size * (1 + machine.transform_point_cycles * cut.points) for size, cut in zip(sizes, cuts, strict=True)
-        )
+        costs = (1 + machine.transform_point_cycles * cut.points for cut in cuts)
+        work = sum(size * cost for size, cost in zip(sizes, costs, strict=True))
         return vectors(names) * (work + machine.transform_traffic * moving * max(prod(before), prod(after)))
 
     cells, taps = ([extents[name] for name in names] for names in (found.windows, found.windows.values()))
@@ -84,15 +83,14 @@ def _cycles(found: Correlation, cuts: Sequence[Cut], machine: Machine, is_fixed:
         overhead += transform(plain.signal, [sum(pair) for pair in zip(cells, taps, strict=True)], points)
         overhead += transform(plain.result, [cut.points * cut.result_tiles for cut in cuts], cells)
     terms = vectors(plain.result) * prod(extents[name] for name in plain.reduced) * prod(points)
-    arithmetic = (
-        terms / machine.vector_ports * (machine.one_vector_slowdown if extents[plain.result[-1]] <= lanes else 1)
-    )
+    slowdown = machine.one_vector_slowdown if extents[plain.result[-1]] <= lanes else 1
+    arithmetic = terms / machine.vector_ports * slowdown
     hidden, exposed = sorted((arithmetic, vectors(plain.kernel) * prod(kernel) * moving))
     return overhead + exposed + machine.exposed_fetch * hidden
 
 
 def cheapest_cuts(found: Correlation, machine: Machine, is_fixed: bool) -> Sequence[Cut]:
-    """None, if the direct sum is about as good. A kernel that `is_fixed` is transformed only once."""
+    """There are none if the direct sum is about as good. A kernel that `is_fixed` is transformed only once."""
     plain, windows = found.plain, len(found.windows)
     if not (plain.own and plain.signal) or windows > _MOST_WINDOWS or len(found.extents) + 2 * windows >= MAX_RANK:
         return ()

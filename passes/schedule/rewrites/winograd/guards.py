@@ -10,7 +10,7 @@ an infinity too. So a tile is redone unless its points are finite, and not far a
     tiles[tile, c]   = dot(window[tile, c + k], kernel[k])             only where uneven, in place
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from math import hypot, inf, prod, sqrt
@@ -26,7 +26,7 @@ from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.schedule.rewrites.winograd.cuts import Cut
 from ocannlc.passes.schedule.rewrites.winograd.matrices import matrices
-from ocannlc.passes.schedule.rewrites.winograd.transforms import At, Convolution, Tensor
+from ocannlc.passes.schedule.rewrites.winograd.transforms import At, Convolution, Extents, Tensor
 
 # How much more uneven than white noise a tile may be, by its number of points. Larger transforms lose more digits.
 _FEW_POINTS, _SMALL_LIMIT, _LARGE_LIMIT = 6**2, 8.0, 5.0
@@ -38,8 +38,6 @@ _LARGEST_POINT = 1e34
 _LONGEST_F32_SUM = 8192
 _SPARE_REGISTERS = 7
 _ROWS = 4
-
-Extents = Mapping[AxisName, int]
 
 
 @frozen

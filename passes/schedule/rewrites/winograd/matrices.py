@@ -6,7 +6,7 @@ rows share their even and their odd terms. Each point is exact in binary.
 
 from collections.abc import Sequence
 from fractions import Fraction
-from itertools import groupby
+from itertools import groupby, pairwise
 from math import prod
 
 from ocannlc.formats.ir.body import BodyBuilder
@@ -21,9 +21,7 @@ SIZES = tuple(_POSITIVE_POINTS)
 def _with_roots(roots: Sequence[Fraction], length: int) -> list[Fraction]:
     coefficients = [Fraction(1)] + [Fraction(0)] * (length - 1)
     for root in roots:
-        coefficients = [
-            lower - root * own for lower, own in zip([Fraction(0), *coefficients], coefficients, strict=False)
-        ]
+        coefficients = [lower - root * own for lower, own in pairwise([Fraction(0), *coefficients])]
     return coefficients
 
 

@@ -4,17 +4,17 @@ They come after the search, so they change neither its choices nor the keys of a
 kernel that computes what it checks, if it can share that kernel's grid. Otherwise the kernel is cut in two there.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ocannlc.formats.codec.records import Namer, Ref
-from ocannlc.formats.ir.affine import Load, Stage
+from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.axes import RESULT, AxisName
-from ocannlc.formats.ir.index import axes
 from ocannlc.formats.ir.layout import Layout, row_major
+from ocannlc.formats.ir.program import TensorType
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Storage, Tiling, followed_axes
 from ocannlc.formats.targets.machine import Cpu
-from ocannlc.passes.schedule.dataflow import renamed
+from ocannlc.passes.schedule.dataflow import Flow, copy_of, renamed
 from ocannlc.passes.schedule.memory.arena import plan_memory
 from ocannlc.passes.schedule.rewrites.inlining import Inliner
 from ocannlc.passes.schedule.rewrites.splitting import reading_split
@@ -73,10 +73,10 @@ class _Placer:
         size = max(size for size in range(1, most + 1) if shape[axis] % size == 0)
         return Kernel(str(self.namer(name)), ((shape[axis], size),), (replace(nest, bound=(axis,)),))
 
-    def _insert(self, after: Tensor, additions: Iterable[GuardStage], last: Storage | None = None) -> None:
+    def _insert(self, after: Tensor, additions: Sequence[GuardStage], last: Storage | None = None) -> None:
         """`last` is the storage of the last one. The others are scratch, until another kernel needs them."""
         number, place = self._find(after.name)
-        kernel, additions = self.kernels[number], list(additions)
+        kernel = self.kernels[number]
         parts = [replace(kernel, nests=kernel.nests[: place + 1])]
         grid: list[AxisName] = [after.axes[axis] for axis in kernel.nests[place].bound]
         for added in additions:
@@ -102,7 +102,7 @@ class _Placer:
         """A copy of a weight, made just before its update."""
         weight, layout = self.weights[name]
         layout = Layout(layout.axes)
-        copy = Stage(self.namer(f"{name}_old"), weight.shape, (Load(weight.dtype, name, axes(RESULT, weight.shape)),))
+        copy = copy_of(name, TensorType(weight.dtype, weight.shape), self.namer(f"{name}_old"))
         inner = [axis for axis in layout.order if weight.shape[axis] > 1]
         tiling = Tiling(tuple(map(RESULT.axis, inner[1:] or inner)))
         number, _ = self._find(self.updates[name])
@@ -128,9 +128,7 @@ class _Placer:
         assert isinstance(self.program.target, Cpu)
         writer = GuardWriter(convolution, self.namer, self.program.target)
         self._insert(convolution.points, tops := writer.after_points())
-        additions = [
-            replace(added, stage=self._reading_stored(added.stage, convolution)) for added in writer.after_tiles(tops)
-        ]
+        additions = [replace(x, stage=self._reading_stored(x.stage, convolution)) for x in writer.after_tiles(tops)]
         number, place = self._find(convolution.tiles.name)
         nests = list(self.kernels[number].nests)
         nests[place] = replace(nests[place], stage=replace(nests[place].stage, name=writer.unchecked.name))
@@ -138,13 +136,10 @@ class _Placer:
         self._insert(writer.unchecked, additions, replace(nests[place].storage, over=writer.unchecked.name))
 
 
-def with_guards(program: Scheduled, convolutions: Mapping[str, Sequence[Convolution]]) -> Scheduled:
-    """`convolutions` are by the name of their entry."""
-
-    def guarded(entry: Entry) -> Entry:
-        placer = _Placer(program, entry)
-        for convolution in convolutions[entry.name]:
-            placer.guard(convolution)
-        return plan_memory(replace(entry, kernels=_with_scratch_shared(placer.kernels)))
-
-    return replace(program, entries=tuple(guarded(e) if convolutions[e.name] else e for e in program.entries))
+def with_guards(entry: Entry, flow: Flow, program: Scheduled) -> Entry:
+    if not flow.convolutions:
+        return entry
+    placer = _Placer(program, entry)
+    for convolution in flow.convolutions:
+        placer.guard(convolution)
+    return plan_memory(replace(entry, kernels=_with_scratch_shared(placer.kernels)))

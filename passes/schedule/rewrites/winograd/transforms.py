@@ -5,6 +5,7 @@ so a register tile that spans that axis computes them together.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 
 from ocannlc.formats.codec.records import Ref
@@ -16,13 +17,17 @@ from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named
 from ocannlc.formats.ir.program import Types
 from ocannlc.passes.common.reductions import MAX_CHAIN, Sum, add_reduction
 from ocannlc.passes.common.stages import Stages
-from ocannlc.passes.schedule.rewrites.winograd.cuts import Cut
+from ocannlc.passes.schedule.dataflow import Flow
+from ocannlc.passes.schedule.model import CpuModel
+from ocannlc.passes.schedule.rewrites.inlining import inline_views
+from ocannlc.passes.schedule.rewrites.winograd.cuts import Cut, cheapest_cuts
 from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES, Matrix, matrices, rows_times
-from ocannlc.passes.schedule.rewrites.winograd.windows import Correlation
+from ocannlc.passes.schedule.rewrites.winograd.windows import Correlation, correlation_in
 
 # Gathering magnifies the rounding of a long sum, and most of all after the largest transforms.
 _FEW_POINTS, _SHORT_CHAIN = 6**2, 128
 
+Extents = Mapping[AxisName, int]
 At = dict[AxisName, Index]
 Read = Callable[[BodyBuilder, At], int]
 """Adds a value to a body, given the place along each of the correlation's axes."""
@@ -64,7 +69,7 @@ def _transformed(read: Read, matrix: Matrix, point: AxisName, along: AxisName, s
     return transformed
 
 
-class Writer:
+class _Writer:
     def __init__(self, stages: Stages, stage: Stage, found: Correlation, cuts: Sequence[Cut]) -> None:
         self.stages, self.stage, self.found, self.cuts = stages, stage, found, cuts
         self.matrices = [matrices(cut.cells, cut.taps, scale_taps=not cut.by_taps) for cut in cuts]
@@ -72,25 +77,24 @@ class Writer:
         # The new stages that must be stored as they are, in order.
         self.laid_out: list[Tensor] = []
 
-    def _name(self, suffix: str) -> Ref:
-        return self.stages.fresh(f"{self.stage.name}_{suffix}")
-
     def _reader(self, tensor: Ref, names: Sequence[AxisName]) -> Read:
         self.laid_out.append(Tensor(tensor, tuple(names)))
         return lambda body, at: self.stages.load(body, tensor, [at[name] for name in names])
 
-    def _stored(self, suffix: str, extents: Mapping[AxisName, int], read: Read) -> Read:
+    def _stored(self, suffix: str, extents: Extents, read: Read) -> Read:
         names, body = [name for name, extent in extents.items() if extent > 1], BodyBuilder()
         shape = tuple(extents[name] for name in names)
         value = read(body, self.origin | dict(zip(names, axes(RESULT, shape), strict=True)))
-        return self._reader(self.stages.add(self._name(suffix), shape, body, value), names)
+        return self._reader(
+            self.stages.add(self.stages.fresh(f"{self.stage.name}_{suffix}"), shape, body, value), names
+        )
 
-    def _around(self, plain: Sequence[AxisName], windows: Sequence[Mapping[AxisName, int]]) -> dict[AxisName, int]:
+    def _around(self, plain: Sequence[AxisName], windows: Sequence[Extents]) -> dict[AxisName, int]:
         """The plain axes, with the windows' inside all but the last."""
         *outer, last = ((name, self.found.extents[name]) for name in plain)
         return dict([*outer, *(pair for window in windows for pair in window.items()), last])
 
-    def _source(self, load: Load, lengths: Mapping[AxisName, int]) -> Read:
+    def _source(self, load: Load, lengths: Extents) -> Read:
         """Reads an operand, as zero where a last tile reaches past these lengths."""
         shape = self.stages.types[load.tensor].shape
 
@@ -105,9 +109,7 @@ class Writer:
 
         return read
 
-    def _spread(
-        self, suffix: str, read: Read, plain: Sequence[AxisName], tiles: Mapping[AxisName, int], side: int
-    ) -> Read:
+    def _spread(self, suffix: str, read: Read, plain: Sequence[AxisName], tiles: Extents, side: int) -> Read:
         """An operand at every point, with the points outermost. `tiles` has its axis and their count for each cut."""
         steps = list(zip(tiles.items(), self.cuts, (each[side] for each in self.matrices), strict=True))
         windows = [{name: (count - 1) * cut.step + len(matrix[0])} for (name, count), cut, matrix in steps]
@@ -141,7 +143,8 @@ class Writer:
 
         chain = MAX_CHAIN if prod(points.values()) <= _FEW_POINTS else _SHORT_CHAIN
         total = Sum("sum", tuple(terms.values()), factors, along_memory=False, chain=chain)
-        return self._reader(add_reduction(self.stages, self._name("points"), tuple(cells.values()), total), [*cells])
+        name = self.stages.fresh(f"{self.stage.name}_points")
+        return self._reader(add_reduction(self.stages, name, tuple(cells.values()), total), [*cells])
 
     def _gathered(self, read: Read) -> Read:
         """Each points' axis becomes that of a tile's cells."""
@@ -163,3 +166,29 @@ class Writer:
             at |= {cut.cell: at[cut.cell] // cut.cells, cut.point: at[cut.cell] % cut.cells}
         self.stages.add(stage.name, stage.shape, body, read(body, at))
         return Convolution(stage.name, self.found, self.cuts, points, self.laid_out[-1], definitions, self.stages.types)
+
+
+def with_winograd(flow: Flow) -> Flow:
+    """Rewrites each correlation for which the estimate is clearly in Winograd's favour."""
+    model = flow.model
+    if not (isinstance(model, CpuModel) and model.reorder and model.allows_winograd and model.budget is None):
+        return flow
+    constants, readers = flow.constants(), flow.readers()
+    visible = {stage.name: stage for stage in flow.stages if not stage.reduce or len(readers[stage.name]) == 1}
+    found = {stage.name: correlation_in(stage, visible) for stage in flow.stages if stage.name not in constants}
+    chunks = {stage.loads[0].tensor for stage in flow.stages if found.get(stage.name) and len(stage.loads) == 1}
+    stages, laid_out = Stages(flow.types(), flow.namer), set[Ref]()
+    definitions, convolutions = dict[Ref, Stage](), list[Convolution]()
+    for stage in flow.stages:
+        correlation = None if stage.name in chunks else found.get(stage.name)
+        if correlation and (cuts := cheapest_cuts(correlation, model.machine, correlation.kernel.tensor in constants)):
+            writer = _Writer(stages, stage, correlation, cuts)
+            convolutions.append(writer.write(definitions))
+            laid_out.update(tensor.name for tensor in writer.laid_out)
+        else:
+            stages.made.append(stage)
+    if not convolutions:
+        return flow
+    definitions.update((stage.name, stage) for stage in stages.made)
+    flow = replace(flow, laid_out=frozenset(laid_out), convolutions=tuple(convolutions))
+    return inline_views(flow.with_stages(stages.made))

@@ -9,6 +9,7 @@ from ocannlc.formats.ir.affine import Dot, Load, Reduce, Stage, indices
 from ocannlc.formats.ir.axes import REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import ZERO, Axis, Index, axis, extents_of, named, names_in
+from ocannlc.formats.ir.program import MAX_RANK
 
 
 @frozen
@@ -40,7 +41,8 @@ def _factors(stage: Stage, stages: Mapping[Ref, Stage], extents: dict[AxisName, 
     *loads, total = stage.body
     if not (isinstance(total, Reduce | Dot) and total.reduction == "sum" and total.dtype is DType.F32):
         return None
-    if indices(total) or not all(isinstance(load, Load) for load in loads):
+    # The limit on axes keeps each stage of a long chain of sums from looking through all those before it.
+    if indices(total) or not all(isinstance(load, Load) for load in loads) or len(extents) >= MAX_RANK:
         return None
     names = [REDUCED.axis(len(extents) + number) for number in range(len(total.extents))]
     extents.update(zip(names, total.extents, strict=True))
@@ -93,7 +95,8 @@ def _sliding(signal: Load, kernel: Load, extents: dict[AxisName, int]) -> Correl
             case [cell, tap] if cell.is_result and tap.is_reduced and elsewhere.isdisjoint((cell, tap)):
                 if index.stride(cell) == 1 and index.stride(tap) in (1, -1) and of_kernel & {cell, tap} == {tap}:
                     windows[cell] = tap
-                    flips.update({tap: extents[tap] - 1 - axis(tap, extents[tap])} if index.stride(tap) == -1 else {})
+                    if index.stride(tap) == -1:
+                        flips[tap] = extents[tap] - 1 - axis(tap, extents[tap])
     return Correlation(signal.at(flips), kernel.at(flips), extents, windows, _plain(signal, kernel, windows))
 
 

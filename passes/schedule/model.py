@@ -1,22 +1,88 @@
-"""From the settings to the cost model of a CPU or a GPU."""
+"""What the cost model is given: the machine, and what the settings allow. Costs are in cycles of one core."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import cast
+from typing import Literal, cast
 
 from ocannlc.formats.config.keys import NONE
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import UnsupportedError
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.affine import Apply, Const, Load, Position, Reducing, Stage, Step
 from ocannlc.formats.ir.gpu import Backend, Gpu
 from ocannlc.formats.targets.description import Machine, read_machine
 from ocannlc.formats.targets.gpu_machines import GpuMachine, machine_like, machines_of, named_machine
-from ocannlc.formats.targets.machine import EXTENSIONS
+from ocannlc.formats.targets.machine import EXTENSIONS, Cpu
 from ocannlc.passes.schedule.cpu.processors import describe_target
-from ocannlc.passes.schedule.dataflow import Flow
-from ocannlc.passes.schedule.search.model import CostModel, CpuModel, GpuModel
 
+Budget = int | Literal["minimize"]
 FindDevice = Callable[[], tuple[Gpu, int]]
 """Asks a GPU's driver for the device's limits and its number of units."""
+
+# The widest register tile, in vectors.
+MOST_VECTORS = 4
+
+_OPERATIONS = {
+    "exp": 16,
+    "log": 24,
+    "log1p": 44,
+    "tanh": 30,
+    "erf": 25,
+    "sigmoid": 20,
+    "div": 16,
+    "sqrt": 24,
+    "max": 2,
+    "min": 2,
+    # In f64, so on twice the vectors.
+    **dict.fromkeys(("sin", "cos", "pow"), 140),
+    # A call to the C library for each lane.
+    "rem": 600,
+}
+
+
+def operations(step: Step) -> int:
+    """How many vector operations a step is worth, its memory access aside."""
+    if isinstance(step, Const | Load):
+        return 0
+    if isinstance(step, Apply):
+        return _OPERATIONS.get(step.function, 1)
+    if isinstance(step, Reducing):
+        return _OPERATIONS.get(step.reduction, 1)
+    return 3 if isinstance(step, Position) else 1
+
+
+@frozen
+class CpuModel:
+    machine: Machine
+    threads: int
+    # Whether a sum's terms may change their order.
+    reorder: bool
+    allows_winograd: bool = False
+    budget: Budget | None = None
+    # Cycles charged for each byte of transient memory, when it is short.
+    byte_price: float = 0.0
+
+    @property
+    def target(self) -> Cpu:
+        return self.machine.cpu
+
+
+@frozen
+class GpuModel:
+    machine: GpuMachine
+    reorder: bool
+    tf32: bool = False
+    budget: Budget | None = None
+    byte_price: float = 0.0
+    # The host's threads.
+    threads: int = 1
+
+    @property
+    def target(self) -> Gpu:
+        return self.machine.gpu
+
+
+CostModel = CpuModel | GpuModel
 
 
 def machine_of(settings: Settings) -> Machine:
@@ -41,27 +107,28 @@ def _gpu_machine_of(settings: Settings, find_device: FindDevice) -> GpuMachine:
 
 def cost_model(settings: Settings, find_device: FindDevice) -> CostModel:
     reorder, compute = settings.switch("numerics.reorder"), settings.text("precision.compute")
+    limit = settings.text("memory.budget")
+    budget: Budget | None = None if limit == NONE else "minimize" if limit == "minimize" else int(limit)
     if settings.text("backend") == "cpu":
         if compute == "tf32":
             raise UnsupportedError("precision.compute=tf32 is not supported yet; use f32 or native")
         machine = machine_of(settings)
-        cpu = machine.cpu if compute == "native" else machine.cpu.with_extensions(())
-        return CpuModel(replace(machine, cpu=cpu), settings.whole("threads"), reorder)
+        if compute != "native":
+            machine = replace(machine, cpu=machine.cpu.with_extensions(()))
+        return CpuModel(machine, settings.whole("threads"), reorder, settings.switch("numerics.winograd"), budget)
     from ocannlc.formats.targets.matrix import INSTRUCTIONS
 
-    model = GpuModel(_gpu_machine_of(settings, find_device), reorder, tf32=compute == "tf32")
-    if model.tf32 and not (
-        reorder and any(each.rounds and each.runs_on(model.target) for each in INSTRUCTIONS.values())
-    ):
+    model = GpuModel(_gpu_machine_of(settings, find_device), reorder, compute == "tf32", budget)
+    has_tf32 = any(each.rounds and each.runs_on(model.target) for each in INSTRUCTIONS.values())
+    if model.tf32 and not (reorder and has_tf32):
         raise UnsupportedError(
             "precision.compute=tf32 needs numerics.reorder=true, and a GPU with tf32 instructions, such as sm_80"
         )
     return model
 
 
-def with_used_extensions(model: CostModel, flows: Sequence[Flow]) -> CostModel:
-    """A processor keeps only the 16-bit arithmetic that these entries use, so that an object asks for no other."""
-    stages = (stage for flow in flows for stage in flow.stages)
+def with_used_extensions(model: CostModel, stages: Iterable[Stage]) -> CostModel:
+    """A processor keeps only the 16-bit arithmetic that these stages use, so that an object asks for no other."""
     used = {dot.arithmetic: stage.name for stage in stages if (dot := stage.dot) and dot.arithmetic.is_narrow}
     for dtype, name in used.items():
         if not (isinstance(model, CpuModel) and model.target.multiplies(dtype)):
