@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ocannlc.formats.config.settings import ConfigWarning
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.files import writing
+from ocannlc.formats.files import trying_to, writing
 from ocannlc.formats.ir.data import Stored, digest
 
 MAX_KERNEL_BYTES = 256 << 20
@@ -34,10 +34,8 @@ def make_folder(folder: Path) -> None:
 
 
 def _put(path: Path, data: bytes | memoryview) -> None:
-    try:
+    with trying_to(f"make the cache folder {path.parent}"):
         make_folder(path.parent)
-    except OSError as error:
-        raise InputError(f"cannot make the cache folder {path.parent}: {error.strerror}") from None
     with writing(path, keep_mode=False) as file:
         file.write(data)
 
@@ -53,9 +51,11 @@ def _trim(folder: Path, limit: int, *, spare_in_use: bool) -> None:
                     entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path, bool(found["draft"])))
     total, now = 0, time.time()
     for used, size, path, is_draft in sorted(entries, reverse=True):
-        total += 0 if is_draft else size
-        is_idle = now - used > IN_USE_SECONDS
-        if is_idle if is_draft else total > limit and (is_idle or not spare_in_use):
+        is_expendable = now - used > IN_USE_SECONDS
+        if not is_draft:
+            total += size
+            is_expendable = total > limit and (is_expendable or not spare_in_use)
+        if is_expendable:
             with suppress(OSError):
                 os.unlink(path)
 

@@ -19,13 +19,21 @@ _LONGEST_STEM = 200
 
 
 @contextmanager
-def reading(path: PathLike, opener: Callable[[str, int], int] | None = None) -> Iterator[BinaryIO]:
+def trying_to(action: str) -> Iterator[None]:
+    """An error of the system's in the block becomes `cannot ACTION: REASON`."""
     try:
-        with open(os.fspath(path), "rb", opener=opener) as file:
-            note_source(file.fileno(), path)
-            yield file
+        yield
+    except BrokenPipeError:
+        raise
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+        raise InputError(f"cannot {action}: {error.strerror or error}") from None
+
+
+@contextmanager
+def reading(path: PathLike, opener: Callable[[str, int], int] | None = None) -> Iterator[BinaryIO]:
+    with trying_to(f"read {path}"), open(os.fspath(path), "rb", opener=opener) as file:
+        note_source(file.fileno(), path)
+        yield file
 
 
 def hidden_sibling(path: PathLike, suffix: str) -> Path:
@@ -63,18 +71,15 @@ def writing(
     def opener(name: str, flags: int) -> int:
         return _creating_like(target.stat(), name, flags) if keep_mode and target.exists() else creating(name, flags)
 
-    try:
-        if is_stream(path):
-            with open(path, "ab") as file:
-                yield file
-            return
-        with open(os.fspath(draft), "xb", opener=opener) as file:
+    if is_stream(path):
+        with trying_to(f"write {path}"), open(path, "ab") as file:
             yield file
-        replace(draft, target)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+        return
+    try:
+        with trying_to(f"write {path}"):
+            with open(os.fspath(draft), "xb", opener=opener) as file:
+                yield file
+            replace(draft, target)
     finally:
         with suppress(OSError):
             draft.unlink()
@@ -106,12 +111,11 @@ def _locked(path: Path) -> int:
 @contextmanager
 def sole_writer(path: PathLike) -> Iterator[None]:
     """Fails if another process is in such a block for the same file."""
-    try:
-        descriptor = _locked(lock := hidden_sibling(path, "lock"))
-    except (BlockingIOError, FileExistsError):
-        raise InputError(f"another run is writing {path}; stop that run, or choose another name") from None
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    with trying_to(f"write {path}"):
+        try:
+            descriptor = _locked(lock := hidden_sibling(path, "lock"))
+        except (BlockingIOError, FileExistsError):
+            raise InputError(f"another run is writing {path}; stop that run, or choose another name") from None
     try:
         yield
     finally:

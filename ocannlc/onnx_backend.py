@@ -76,9 +76,8 @@ class PreparedModel(base.BackendRep):
                 if isinstance(size, Named) and size.name.isidentifier():
                     bound.setdefault(size.name, found)
             wanted = [bound.get(size.name, size.name) if isinstance(size, Named) else size for size in declared]
-            if len(wanted) != len(shape) or any(
-                a != b for a, b in zip(wanted, shape, strict=True) if isinstance(a, int)
-            ):
+            known = [size if isinstance(size, int) else found for size, found in zip(wanted, shape, strict=False)]
+            if len(wanted) != len(shape) or known != list(shape):
                 raise InputError(f"the input {name} has the shape {list(shape)}, and must have {wanted}")
         return arrays
 
@@ -125,10 +124,6 @@ class Backend(base.Backend):
             raise InputError(f"there is no option {name!r}{suggestion(name, known)}")
         survey(model)
         return PreparedModel(model, options)
-
-    @classmethod
-    def run_model(cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
-        return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
     def run_node(

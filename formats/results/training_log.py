@@ -3,12 +3,11 @@
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 
 from ocannlc.formats.config.keys import MAX_STEPS
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.files import PathLike, creating, is_stream
+from ocannlc.formats.files import PathLike, creating, is_stream, trying_to
 from ocannlc.formats.results.json_lines import Record
 
 LOG_VERSION = 1
@@ -58,14 +57,6 @@ def read_curves(records: Iterable[Record]) -> list[Curves]:
     return runs
 
 
-@contextmanager
-def _errors_named(path: PathLike) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-
-
 class TrainingLog:
     """Each line is written at once, so the log is never behind a checkpoint.
 
@@ -75,7 +66,7 @@ class TrainingLog:
 
     def __init__(self, path: PathLike, first_step: int, keep_copy: Callable[[], None]) -> None:
         self.path, self._keep_copy, self._has_written = path, keep_copy, False
-        with _errors_named(path):
+        with trying_to(f"write {path}"):
             # Where this run's lines end, for as long as older ones may follow.
             self._end = None if is_stream(path) or not os.path.exists(path) else _length_before(path, first_step)
             self._file = open(path, "ab", buffering=0, opener=creating)  # noqa: SIM115
@@ -83,7 +74,7 @@ class TrainingLog:
     def start_afresh(self) -> None:
         """Drops the old lines, which the caller has copied."""
         if self._end is not None:
-            with _errors_named(self.path):
+            with trying_to(f"write {self.path}"):
                 os.truncate(self.path, 0)
         self._end = None
 
@@ -102,7 +93,7 @@ class TrainingLog:
     def write(self, line: Line) -> None:
         data = json.dumps(_plain({**line, "format_version": LOG_VERSION})).encode() + b"\n"
         self._has_written = True
-        with _errors_named(self.path):
+        with trying_to(f"write {self.path}"):
             if self._end is not None:
                 with open(self.path, "rb") as file:
                     file.seek(self._end)
@@ -114,6 +105,6 @@ class TrainingLog:
                 data = data[self._file.write(data) :]
 
     def close(self) -> None:
-        with _errors_named(self.path), self._file:
+        with trying_to(f"write {self.path}"), self._file:
             if self._has_written:
                 self._cut_old_lines()

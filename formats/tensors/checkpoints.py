@@ -15,8 +15,7 @@ from numpy.typing import ArrayLike
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.files import PathLike, hidden_sibling, reading, writing
 from ocannlc.formats.tensors.safetensors import (
-    CHECKSUM_PREFIX,
-    checksum,
+    checksums_of,
     looks_like_safetensors,
     read_safetensors,
     write_safetensors,
@@ -100,8 +99,7 @@ def save_checkpoint(path: PathLike, arrays: Mapping[str, ArrayLike], metadata: M
     notes = {str(key): str(value) for key, value in (metadata or getattr(arrays, "metadata", {})).items()}
     with writing(path, _replace_even_if_mapped) as file:
         held = {name: np.asarray(array) for name, array in arrays.items()}
-        checksums = {CHECKSUM_PREFIX + name: checksum(array) for name, array in held.items()}
-        write_safetensors(held, file, notes | {VERSION_KEY: str(CHECKPOINT_VERSION)} | checksums)
+        write_safetensors(held, file, notes | {VERSION_KEY: str(CHECKPOINT_VERSION)} | checksums_of(held))
         file.flush()
         if os.path.isfile(file.name):
             os.fsync(file.fileno())

@@ -14,8 +14,8 @@ from typing import IO, BinaryIO
 import numpy as np
 
 from ocannlc.formats.cache import make_folder
-from ocannlc.formats.errors import Error, FormatError, InputError
-from ocannlc.formats.files import PathLike
+from ocannlc.formats.errors import Error, FormatError
+from ocannlc.formats.files import PathLike, trying_to
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.tensors.memory import mapped
 from ocannlc.formats.tensors.weights import Array
@@ -61,7 +61,11 @@ def read_npy(file: IO[bytes], size: int, *, may_map: bool = True) -> Array:
     if dtype.hasobject:
         return pickled(shape)
     if may_map and size > READ_WHOLE:
-        array = np.ndarray(shape, dtype, _mapped_for_rows(file), file.tell(), order="F" if by_columns else "C")
+        mapping = mapped(file)
+        if hasattr(mmap, "MADV_RANDOM"):
+            # Batches draw rows from all over it.
+            mapping.madvise(mmap.MADV_RANDOM)
+        array = np.ndarray(shape, dtype, mapping, file.tell(), order="F" if by_columns else "C")
         end = file.tell() + array.nbytes
     else:
         file.seek(start)
@@ -69,13 +73,6 @@ def read_npy(file: IO[bytes], size: int, *, may_map: bool = True) -> Array:
     if end != start + size:
         raise ValueError("an array's size does not match its shape")
     return array
-
-
-def _mapped_for_rows(file: IO[bytes]) -> mmap.mmap:
-    mapping = mapped(file)
-    if hasattr(mmap, "MADV_RANDOM"):
-        mapping.madvise(mmap.MADV_RANDOM)
-    return mapping
 
 
 def _read_member(file: BinaryIO, archive: zipfile.ZipFile, member: zipfile.ZipInfo, cache: Path | None) -> Array:
@@ -93,14 +90,12 @@ def _read_member(file: BinaryIO, archive: zipfile.ZipFile, member: zipfile.ZipIn
             file.seek(member.header_offset + 26)
             file.seek(member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))))
             return read_npy(file, member.file_size)
-        try:
+        with trying_to(f"unpack {member.filename} into {cache}"):
             make_folder(folder := cache / "data")
             with tempfile.TemporaryFile(dir=folder) as unpacked:
                 shutil.copyfileobj(stream, unpacked, _CHUNK)
                 unpacked.seek(0)
                 return read_npy(unpacked, member.file_size)
-        except OSError as error:
-            raise InputError(f"cannot unpack {member.filename} into {cache}: {error.strerror}") from None
 
 
 def _member_name(name: str) -> str:

@@ -38,7 +38,7 @@ def _cells(array: Array) -> memoryview:
     return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
 
 
-def checksum(array: Array) -> str:
+def _checksum(array: Array) -> str:
     """XXH64 of the cells and then 1 to 32 zeros, because that of the exported C takes only whole stripes."""
     running = xxhash.xxh64(_cells(array))
     running.update(bytes(_STRIPE - array.nbytes % _STRIPE))
@@ -73,7 +73,7 @@ def read_safetensors(
             raise FormatError(f"{path}: {name} has the type {code}, which is not supported")
         if name in wanted:
             arrays[name] = np.frombuffer(content, TYPES[code].numpy, prod(shape), offset).reshape(shape)
-            if (stated := metadata.get(CHECKSUM_PREFIX + name)) and stated != checksum(arrays[name]):
+            if (stated := metadata.get(CHECKSUM_PREFIX + name)) and stated != _checksum(arrays[name]):
                 raise FormatError(f"{path} is damaged: {name} does not match its checksum")
         offset += prod(shape) * TYPES[code].size
     return arrays, {key: value for key, value in metadata.items() if not key.startswith(CHECKSUM_PREFIX)}
@@ -82,6 +82,11 @@ def read_safetensors(
 def offset_of(array: Array, content: mmap.mmap) -> int:
     """Where in its file an array of `read_safetensors` lies."""
     return array.ctypes.data - np.frombuffer(content, np.uint8).ctypes.data
+
+
+def checksums_of(arrays: Mapping[str, Array]) -> dict[str, str]:
+    """The metadata by which `read_safetensors` verifies these arrays."""
+    return {CHECKSUM_PREFIX + name: _checksum(array) for name, array in arrays.items()}
 
 
 def write_safetensors(arrays: Mapping[str, Array], file: BinaryIO, metadata: Mapping[str, str] | None = None) -> None:

@@ -22,6 +22,7 @@ OpenShape = tuple[int | None, ...]
 _ROWS_AT_ONCE = 1024
 _LABEL_NAMES = ("label", "labels", "target", "class", "y")
 _INDEX_NAMES = ("id", "index", "unnamed: 0")
+_SUMMARY_NAMES = ("total", "totals", "grand total", "sum", "mean", "average")
 _BOOLEANS = {"true": "1", "false": "0"}
 _EXACT_INTEGERS = 1 << 53
 
@@ -32,11 +33,11 @@ class Table(np.ndarray):
     path: PathLike
     header: list[str]
     faults: dict[int, str]
+    data_columns: list[int]
 
     def shaped(self, shape: OpenShape, columns: Sequence[int] | None = None) -> Array:
         """These columns, or all, with each row in the shape of one example if it has as many cells."""
-        if columns is None:
-            columns = self.data_columns()
+        columns = self.data_columns if columns is None else columns
         if fault := next((self.faults[column] for column in columns if column in self.faults), None):
             raise InputError(f"{self.path}, {fault}")
         cells = np.asarray(self)[:, columns]
@@ -45,13 +46,6 @@ class Table(np.ndarray):
         with suppress(ValueError):
             return cells.reshape(len(cells), *(size or -1 for size in shape[1:]))
         return cells
-
-    def data_columns(self) -> list[int]:
-        """All but the rows' index, which comes first, and those that a header leaves blank."""
-        if not self.header:
-            return list(range(self.shape[1]))
-        first = 1 if self.header[0].lower() in _INDEX_NAMES else 0
-        return [column for column in range(first, self.shape[1]) if self.header[column]]
 
     def _columns_named(self, name: str, others: Sequence[str]) -> list[int]:
         """The input x has the column x, or else x0, x_1, x.2, x[3] and so on, in the order of their numbers."""
@@ -64,9 +58,9 @@ class Table(np.ndarray):
         """An array for each input that the header names. One that is not named or given has the other columns."""
         columns = {name: self._columns_named(name, [other for other in shapes if other != name]) for name in shapes}
         taken = set(chain.from_iterable(columns.values()))
-        rest = [column for column in self.data_columns() if column not in taken]
+        rest = [column for column in self.data_columns if column not in taken]
         unnamed = [name for name in shapes if not columns[name] and name not in given]
-        labels = [column for column in rest if self.header and self.header[column].lower() in _LABEL_NAMES]
+        labels = [column for column in rest if self.header[column].lower() in _LABEL_NAMES]
         narrow = [name for name in unnamed if shapes[name] and prod(size or 2 for size in shapes[name][1:]) == 1]
         if len(unnamed) > 1 and len(labels) == len(narrow) == 1 and len(rest) > 1:
             columns[narrow[0]] = labels
@@ -135,13 +129,24 @@ def _converted(rows: list[tuple[int, list[str]]], faults: dict[int, str]) -> Arr
     return np.array([list(map(_number, row)) for _, row in rows], np.float64)
 
 
+def _data_columns(header: list[str], first_row: list[str], cells: Array) -> list[int]:
+    """All but the rows' index, whose title pandas leaves blank, and the empty columns that spreadsheets leave."""
+    others = {column for column, title in enumerate(header) if title.lower() in _INDEX_NAMES}
+    if any(header) and not header[0]:
+        others.add(0)
+    blanks = (column for column, cell in enumerate(first_row) if not (cell.strip() or header[column]))
+    others.update(column for column in blanks if np.isnan(cells[:, column]).all())
+    return [column for column in range(len(header)) if column not in others]
+
+
 def read_table(data: bytes, path: PathLike) -> Table:
     # numpy.savetxt writes its header as a comment.
     text = decode_text(data, path).removeprefix("#")
     rows = _rows(text, path) if text.strip() else iter(())
     start = list(islice(rows, 2))
     width = len(start[0][1]) if start else 0
-    header = start.pop(0)[1] if start and _is_header(start[0][1], start[1][1] if start[1:] else []) else []
+    has_header = start and _is_header(start[0][1], start[1][1] if start[1:] else [])
+    header = [title.strip() for title in start.pop(0)[1]] if has_header else [""] * width
     if not start:
         raise FormatError(f"{path} has no rows of numbers")
     rows, blocks, faults = chain(start, rows), [], dict[int, str]()
@@ -150,6 +155,9 @@ def read_table(data: bytes, path: PathLike) -> Table:
             if len(row) != width:
                 raise FormatError(f"{path}, line {line}: it has {len(row)} columns, and the first line has {width}")
         blocks.append(_converted(block, faults))
+    if row[0].strip().lower() in _SUMMARY_NAMES:
+        raise FormatError(f"{path}, line {line}: this row sums up the others, and would be an example; delete it")
     table = np.concatenate(blocks).view(Table)
-    table.path, table.header, table.faults = path, [title.strip() for title in header], faults
+    table.path, table.header, table.faults = path, header, faults
+    table.data_columns = _data_columns(header, start[0][1], table)
     return table

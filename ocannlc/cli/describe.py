@@ -76,8 +76,8 @@ def devices(
     as_json: Annotated[bool, Option("--json", help="A list, with each device's limits.")] = False,
 ) -> None:
     """List the devices of the GPU back ends, and mark those that `gpu.device` chooses."""
-    from ocannlc.show.devices import Survey
+    from ocannlc.show.devices import describe_devices
 
     settings = resolve(request)
-    survey = Survey(settings.text("backend") if backend else None, settings.text("gpu.device"))
-    streams.write_text(survey.to_json() if as_json else survey.table())
+    only = settings.text("backend") if backend else None
+    streams.write_text(describe_devices(only, settings.text("gpu.device"), as_json=as_json))

@@ -10,7 +10,7 @@ from ocannlc.formats.codec import binary
 from ocannlc.formats.codec.irfile import open_unit, read_unit
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.file_guard import note_source
-from ocannlc.formats.files import reading, writing
+from ocannlc.formats.files import reading, trying_to, writing
 from ocannlc.formats.ir.data import Stored
 from ocannlc.formats.ir.unit import Unit, require_stage
 from ocannlc.formats.terminal import printable
@@ -54,17 +54,14 @@ def read_bytes(source: str) -> tuple[bytes, str]:
 
 @contextmanager
 def destination(output: str) -> Iterator[BinaryIO]:
-    if output != STANDARD:
-        if os.path.realpath(output).lower().endswith(_SOURCE_SUFFIXES) and os.path.isfile(output):
-            raise InputError(f"writing {output} would overwrite a model or its arrays; choose another name")
+    if output == STANDARD:
+        with trying_to("write to standard output"), open(1, "wb", closefd=False) as file:
+            yield file
+    elif os.path.realpath(output).lower().endswith(_SOURCE_SUFFIXES) and os.path.isfile(output):
+        raise InputError(f"writing {output} would overwrite a model or its arrays; choose another name")
+    else:
         with writing(output) as file:
             yield file
-        return
-    try:
-        with open(1, "wb", closefd=False) as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"cannot write to standard output: {error.strerror}") from None
 
 
 def write_text(text: str, output: str = STANDARD) -> None:

@@ -1,6 +1,6 @@
 """Cuts a data set into a program's batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -43,10 +43,19 @@ def _batch_size(entry: AnyEntry) -> int:
     """The first axis of the first input that has a batch row, or else of the first that has any axis."""
     ports = sorted((port for port in entry.inputs if port.shape), key=lambda port: port.rows.startswith("|"))
     if not ports or not ports[0].shape[0]:
-        raise InputError(
-            f"training needs an input whose first axis is a batch, and the program takes {signature(entry)}"
-        )
+        raise InputError(f"training needs an input whose first axis is a batch, and the step takes {signature(entry)}")
     return ports[0].shape[0]
+
+
+def _misfits(entry: AnyEntry, arrays: Mapping[str, Array]) -> list[str]:
+    """A message for each array whose shape the entry cannot take."""
+    batch, found = _batch_size(entry), []
+    for port in entry.inputs:
+        given, is_drawn = arrays[port.name].shape, port.shape[:1] == (batch,)
+        wanted = ("examples", *port.shape[1:]) if is_drawn else port.shape
+        if wanted != (("examples", *given[1:]) if is_drawn and given else given):
+            found.append(f"{port.name} has the shape {list(given)}, and must have [{', '.join(map(str, wanted))}]")
+    return found
 
 
 class Examples:
@@ -60,19 +69,10 @@ class Examples:
         if unreadable := [name for name, array in arrays.items() if array.dtype.hasobject]:
             raise InputError(f"{path}: {unreadable[0]} holds pickled objects, which are never loaded")
 
-        def misfits(entry: AnyEntry) -> list[str]:
-            batch, found = _batch_size(entry), []
-            for port in entry.inputs:
-                drawn, given = port.shape[:1] == (batch,), arrays[port.name].shape
-                if len(given) != len(port.shape) or given[drawn:] != port.shape[drawn:]:
-                    wanted = ", ".join(map(str, ["examples"] * drawn + list(port.shape[drawn:])))
-                    found.append(f"{port.name} has the shape {list(given)}, and must have [{wanted}]")
-            return found
-
         variants = (number for number, entry in enumerate(program.entries) if entry.role is not Role.UPDATE)
-        self.variant = min(variants, key=lambda number: len(misfits(program.entries[number])))
+        self.variant = min(variants, key=lambda number: len(_misfits(program.entries[number], arrays)))
         entry = program.entries[self.variant]
-        if problems := misfits(entry):
+        if problems := _misfits(entry, arrays):
             raise InputError(f"{path}: {'; '.join(problems)}")
         self.batch = _batch_size(entry)
         self.drawn = {port.name: arrays[port.name] for port in entry.inputs if port.shape[:1] == (self.batch,)}

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
@@ -18,16 +19,15 @@ from ocannlc.formats.files import is_stream, sole_writer
 from ocannlc.formats.ir.program import GRADIENT_NORM, LOSS_SCALE, LOSS_WEIGHT, RATE, STEP, TOTAL_STEPS
 from ocannlc.formats.results.training_log import TrainingLog
 from ocannlc.formats.tensors.weights import Array
-from ocannlc.formats.terminal import printable, unescaped
+from ocannlc.formats.terminal import unescaped
 from ocannlc.passes.grad.selection import loss_of
 from ocannlc.runtime.compiled import CompiledProgram
-from ocannlc.runtime.program import Program
 from ocannlc.runtime.ranks import Ranks
 from ocannlc.runtime.replica import Replica
 from ocannlc.train.batches import Examples
 from ocannlc.train.held_out import HeldOut
 from ocannlc.train.replicas import require_same
-from ocannlc.train.snapshots import Run, Snapshots, set_aside
+from ocannlc.train.snapshots import Run, Snapshots, note, set_aside
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 _EVALUATIONS = 10
@@ -41,10 +41,6 @@ class Job:
     checkpoint: str | None
     resume: bool
     log: str | None
-
-
-def _note(message: str) -> None:
-    tqdm.write(printable(f"ocannlc train: {message}"), unescaped(sys.stderr))
 
 
 @contextmanager
@@ -65,24 +61,18 @@ def _deferred_signals(*, only_first: bool) -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _total_steps(job: Job, settings: Settings) -> int:
-    if job.steps is None and settings.is_auto("train.total_steps"):
-        raise ConfigError("say how many steps to take in all, with --steps")
-    return settings.whole("train.total_steps") if job.steps is None else job.steps
-
-
 class _Trainer:
     """Every rank takes the steps. Only rank 0 has held-out data and snapshots."""
 
     def __init__(self, program: CompiledProgram, settings: Settings, job: Job, ranks: Ranks) -> None:
-        self.program, self.settings, self.total = program, settings, _total_steps(job, settings)
-        self.job, self.ranks = job, ranks
+        self.program, self.settings, self.job, self.ranks = program, settings, job, ranks
+        self.total = job.steps or settings.whole("train.total_steps")
         self.calls, self.loss = settings.whole("train.accumulate"), loss_of(program.entries, settings)
         self.examples = Examples(program, job.data, settings.cache)
         self.batch = self.examples.batch * ranks.count
         held_out, checkpoint = (job.eval_data, job.checkpoint) if ranks.leads else (None, None)
         self.held_out = None if held_out is None else HeldOut(program, held_out, settings)
-        self.snapshots = None if checkpoint is None else Snapshots(checkpoint, program, _note)
+        self.snapshots = None if checkpoint is None else Snapshots(checkpoint, program)
         self.run = Run(-1, settings.whole("seed"), self._conditions())
         if self.snapshots and job.resume:
             self.run = self.snapshots.resume(self.run)
@@ -124,7 +114,9 @@ class _Trainer:
     def failure(self, problem: str) -> str:
         return f"step {self.step}: {problem}" + (f"; {self.snapshots.kept()}" if self.snapshots else "")
 
-    def step_alone(self) -> tuple[float, dict[str, Array]]:
+    def loss_and_outputs(self) -> tuple[float, dict[str, Array]]:
+        if self.replica:
+            return self.replica.step(self.examples.variant, self.batches)
         loss, weight = 0.0, 0.0
         for _ in range(self.calls):
             outputs = self.program(**next(self.batches))
@@ -133,11 +125,9 @@ class _Trainer:
         return loss / weight if weight else math.nan, outputs
 
     def take_step(self) -> dict[str, Any]:
-        """Gives its line of the log."""
+        """Takes a step, and gives its line of the log."""
         try:
-            loss, outputs = (
-                self.replica.step(self.examples.variant, self.batches) if self.replica else self.step_alone()
-            )
+            loss, outputs = self.loss_and_outputs()
         except InputError as error:
             raise InputError(self.failure(str(error))) from None
         if not math.isfinite(loss):
@@ -159,7 +149,7 @@ class _Trainer:
             found = held_out.evaluate()
         except InputError as error:
             raise InputError(f"{self.job.eval_data}: {error}") from None
-        _note(f"after {self.step} steps, held-out {', '.join(f'{name} {value:.4g}' for name, value in found.items())}")
+        note(f"after {self.step} steps, held-out {', '.join(f'{name} {value:.4g}' for name, value in found.items())}")
         return found
 
     def checkpoint_is_due(self) -> bool:
@@ -173,49 +163,40 @@ class _Trainer:
         self.last_save = time.monotonic()
 
     def record(self, line: dict[str, Any]) -> None:
+        """Evaluates, logs and saves after a step. If an evaluation or the log fails, no step is lost."""
         try:
-            if self.held_out and self.evaluation_is_due():
-                line["eval"] = self.evaluate(self.held_out)
-        finally:
-            if self.log:
-                self.log.write(line)
-
-    def keep_earlier_run(self) -> None:
-        """A run that has not resumed takes the names of its checkpoint and log, once its first step has succeeded."""
-        if self.snapshots and self.snapshots.saved_step is not None:
-            return
-        set_aside(self.snapshots.earlier_run() if self.snapshots else None, self.log.path if self.log else None, _note)
-        if self.log:
-            self.log.start_afresh()
-
-    def after_step(self, line: dict[str, Any], is_first: bool) -> None:
-        if is_first:
-            self.keep_earlier_run()
-        try:
-            self.record(line)
+            try:
+                if self.held_out and self.evaluation_is_due():
+                    line["eval"] = self.evaluate(self.held_out)
+            finally:
+                if self.log:
+                    self.log.write(line)
         except (InputError, OSError):
             self.save()
             raise
         if self.checkpoint_is_due():
             self.save()
 
+    def keep_earlier_run(self) -> None:
+        """A run that has not resumed takes the names of its checkpoint and log, once its first step has succeeded."""
+        if self.ranks.leads and (self.snapshots is None or self.snapshots.saved_step is None):
+            set_aside(self.job.log, self.job.checkpoint)
+            if self.log:
+                self.log.start_afresh()
+
     def loop(self, stops: list[int]) -> int | None:
-        """Gives the signal that stopped it early, on any rank."""
+        """Takes the remaining steps. Gives the signal that stopped them early, on any rank."""
         first, start, line, stop = self.step, time.monotonic(), {}, 0
+        # With None, tqdm draws only on a terminal.
         hidden = None if self.ranks.leads else True
-        with tqdm(
-            total=self.total,
-            initial=first,
-            unit="step",
-            file=unescaped(sys.stderr),
-            disable=hidden,
-            leave=False,
-            dynamic_ncols=True,
-        ) as bar:
+        progress_bar = partial(tqdm, unit="step", file=unescaped(sys.stderr), leave=False, dynamic_ncols=True)
+        with progress_bar(total=self.total, initial=first, disable=hidden) as bar:
             while self.step < self.total and not (stop := self.ranks.highest(stops[0] if stops else 0)):
                 line = self.take_step()
                 with self.ranks.together():
-                    self.after_step(line, self.step == first + 1)
+                    if self.step == first + 1:
+                        self.keep_earlier_run()
+                    self.record(line)
                 bar.set_postfix_str(f"loss {line['loss']:.4g}", refresh=False)
                 bar.update()
         with self.ranks.together():
@@ -223,29 +204,30 @@ class _Trainer:
                 self.finish(line, (self.step - first) / (time.monotonic() - start))
         return stop or None
 
-    def finish(self, line: dict[str, Any], speed: float) -> None:
-        if line:
-            self.save()
-        elif self.held_out:
-            self.evaluate(self.held_out)
-        parts = [f"{'stopped' if self.step < self.total else 'done'} after {self.step} steps"]
-        if line:
-            kept = f"saved in {self.snapshots.path}" if self.snapshots else "with no --checkpoint to keep"
-            team = f" on {self.replica}" if self.replica else ""
-            parts += [f"loss {line['loss']:.4g}", f"{speed:.4g} steps a second{team}", kept]
-        _note(", ".join(parts if line else [*parts, "none of them in this run"]))
+    def finish(self, last_line: dict[str, Any], speed: float) -> None:
+        outcome = f"{'stopped' if self.step < self.total else 'done'} after {self.step} steps"
+        if not last_line:
+            if self.held_out:
+                self.evaluate(self.held_out)
+            note(f"{outcome}, none of them in this run")
+            return
+        self.save()
+        kept = f"saved in {self.snapshots.path}" if self.snapshots else "with no --checkpoint to keep"
+        team = f" on {self.replica}" if self.replica else ""
+        note(f"{outcome}, loss {last_line['loss']:.4g}, {speed:.4g} steps a second{team}, {kept}")
 
 
-def _check(program: Program, settings: Settings, job: Job) -> None:
+def _check(program: CompiledProgram, settings: Settings, job: Job) -> None:
     if settings.text("train.optimizer") == "none" or STEP not in program.weights:
         raise InputError("this program is not a training step: build it with `grad --optimizer sgd`, adam or adamw")
     if job.resume and job.checkpoint is None:
         raise ConfigError("--resume needs --checkpoint")
+    if job.steps is None and settings.is_auto("train.total_steps"):
+        raise ConfigError("say how many steps to take in all, with --steps")
 
 
-def train(program: CompiledProgram, settings: Settings, job: Job, ranks: Ranks | None = None) -> int | None:
-    """Gives the signal that stopped it early, if one did."""
-    ranks = ranks or Ranks()
+def train(program: CompiledProgram, settings: Settings, job: Job, ranks: Ranks) -> int | None:
+    """Trains the program, and gives the signal that stopped it early, if one did."""
     # A rank may get one request twice: from a scheduler, and passed on by its launcher.
     with _deferred_signals(only_first=ranks.count == 1) as stops, ExitStack() as stack:
         with ranks.together():
@@ -259,6 +241,6 @@ def train(program: CompiledProgram, settings: Settings, job: Job, ranks: Ranks |
         with ranks.together():
             trainer.start()
             if ranks.leads and job.log is not None:
-                log = TrainingLog(job.log, trainer.step, lambda: set_aside(None, job.log, _note))
+                log = TrainingLog(job.log, trainer.step, partial(set_aside, job.log))
                 trainer.log = stack.enter_context(closing(log))
         return trainer.loop(stops)

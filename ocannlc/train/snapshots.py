@@ -3,26 +3,22 @@
 import json
 import os
 import shutil
-from collections.abc import Callable
+import sys
 from dataclasses import asdict, dataclass
 from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
+from tqdm import tqdm
 
 from ocannlc.formats.config.keys import Value
 from ocannlc.formats.errors import CheckError, FormatError, InputError
 from ocannlc.formats.file_guard import updating
-from ocannlc.formats.files import PathLike, creating, is_stream, reading
+from ocannlc.formats.files import PathLike, creating, is_stream, reading, trying_to
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.program import CALLS, GRADIENT_SUMS, STEP, TOTAL_STEPS, is_per_rank
-from ocannlc.formats.tensors.checkpoints import (
-    checkpoint_file,
-    open_checkpoint,
-    remove_leftovers,
-    save_checkpoint,
-    saved_at,
-)
+from ocannlc.formats.tensors import checkpoints
+from ocannlc.formats.terminal import printable, unescaped
 from ocannlc.runtime.program import Program
 
 _RUN_KEY, _RUN_CHECKSUM_KEY = "ocannlc.run", "ocannlc.run_checksum"
@@ -37,44 +33,50 @@ class Run:
     conditions: dict[str, Value]
 
 
-def set_aside(checkpoint: Path | None, log: PathLike | None, note: Callable[[str], None]) -> None:
-    """Moves an earlier run's checkpoint, and copies its log, to names with one suffix that no file has yet."""
-    logs = [log] if log and not is_stream(log) and os.path.exists(log) and os.path.getsize(log) else []
-    checkpoints = [os.path.realpath(checkpoint) if checkpoint.is_symlink() else checkpoint] if checkpoint else []
+def note(message: str) -> None:
+    """Prints above the progress bar."""
+    tqdm.write(printable(f"ocannlc train: {message}"), unescaped(sys.stderr))
+
+
+def set_aside(log: PathLike | None, checkpoint: PathLike | None = None) -> None:
+    """Copies an earlier run's log, and moves its checkpoint, to names with one suffix that no file has yet."""
+    if log and (is_stream(log) or not os.path.getsize(log)):
+        log = None
+    target = os.path.realpath(checkpoint) if checkpoint and os.path.islink(checkpoint) else checkpoint
+    saved = checkpoints.saved_at(target) if target else None
+    paths = [path for path in (log, saved and target) if path]
     suffixes = chain([".previous"], (f".previous.{number}" for number in count(2)))
-    suffix = next(s for s in suffixes if not any(os.path.lexists(f"{path}{s}") for path in (*checkpoints, *logs)))
-    try:
-        for path in logs:
-            with updating(), reading(path) as old, open(f"{path}{suffix}", "xb", opener=creating) as copy:
+    suffix = next(suffix for suffix in suffixes if not any(os.path.lexists(f"{path}{suffix}") for path in paths))
+    with trying_to(f"set aside the earlier run's {' and '.join(map(str, paths))}"):
+        if log:
+            with updating(), reading(log) as old, open(f"{log}{suffix}", "xb", opener=creating) as copy:
                 shutil.copyfileobj(old, copy)
-            note(f"{path} has lines of another run, so it is kept as {path}{suffix}")
-        for path in checkpoints:
-            os.rename(saved_at(path) or path, f"{path}{suffix}")
-            note(f"{checkpoint} is from another run, and has become {path}{suffix}; --resume would have continued it")
-    except OSError as error:
-        raise InputError(f"cannot set aside the earlier run's {path}: {error.strerror}") from None
+            note(f"{log} has lines of another run, so it is kept as {log}{suffix}")
+        if saved:
+            os.rename(saved, f"{target}{suffix}")
+            note(f"{checkpoint} is from another run, and has become {target}{suffix}; --resume would have continued it")
 
 
 class Snapshots:
-    def __init__(self, path: PathLike, program: Program, note: Callable[[str], None]) -> None:
-        self.path, self.program, self.note = Path(path), program, note
+    def __init__(self, path: PathLike, program: Program) -> None:
+        self.path, self.program = Path(path), program
         self.saved_step: int | None = None
         folder = Path(os.path.realpath(path)).parent
         if self.path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise InputError(f"cannot write {path}: it must be a file in a folder that exists and can be written")
         if self.path.exists():
             # So that a slip of the keyboard cannot replace a file of another kind.
-            with updating(), checkpoint_file(path):
+            with updating(), checkpoints.checkpoint_file(path):
                 pass
-        remove_leftovers(path, "part")
+        checkpoints.remove_leftovers(path, "part")
 
     def resume(self, fresh: Run) -> Run:
         """With no checkpoint yet, a run starts from its beginning."""
-        if saved_at(self.path) is None:
-            self.note(f"there is no {self.path} yet, so this is a new run")
+        if checkpoints.saved_at(self.path) is None:
+            note(f"there is no {self.path} yet, so this is a new run")
             return fresh
         with updating():
-            checkpoint, weights = open_checkpoint(self.path), self.program.weights
+            checkpoint, weights = checkpoints.open_checkpoint(self.path), self.program.weights
         between_steps = not np.any(checkpoint.get(CALLS, 0))
 
         def matters(name: str) -> bool:
@@ -90,7 +92,7 @@ class Snapshots:
             raise InputError(f"{self.path} does not fit the program: {error}") from None
         self.saved_step = int(weights[STEP])
         if _RUN_KEY not in checkpoint.metadata:
-            self.note(f"{self.path} does not say where in the data it was, so that is worked out from its step")
+            note(f"{self.path} does not say where in the data it was, so that is worked out from its step")
             return fresh
         try:
             record = checkpoint.metadata[_RUN_KEY]
@@ -104,18 +106,14 @@ class Snapshots:
             raise FormatError(f"{self.path} is damaged: its record of the run is not valid ({error})") from None
         for name, value in fresh.conditions.items():
             if run.conditions.get(name, value) != value:
-                self.note(f"warning: {name} was {run.conditions[name]} in {self.path}, and is now {value}")
+                note(f"warning: {name} was {run.conditions[name]} in {self.path}, and is now {value}")
         return Run(run.drawn, run.shuffle_seed, fresh.conditions)
-
-    def earlier_run(self) -> Path | None:
-        """The checkpoint's path, if one is there."""
-        return self.path if saved_at(self.path) else None
 
     def kept(self) -> str:
         """The end of a message about a run that has failed."""
-        return (
-            "nothing was saved" if self.saved_step is None else f"{self.path} is kept as after {self.saved_step} steps"
-        )
+        if self.saved_step is None:
+            return "nothing was saved"
+        return f"{self.path} is kept as after {self.saved_step} steps"
 
     def save(self, run: Run) -> None:
         weights = self.program.weights
@@ -133,5 +131,5 @@ class Snapshots:
         if broken := [name for name in names if name in arrays and not np.isfinite(arrays[name]).all()]:
             raise CheckError(f"after step {step - 1}, {', '.join(broken[:5])} is not finite; {self.kept()}")
         record = json.dumps(asdict(run))
-        save_checkpoint(self.path, arrays, {_RUN_KEY: record, _RUN_CHECKSUM_KEY: digest(record.encode())})
+        checkpoints.save_checkpoint(self.path, arrays, {_RUN_KEY: record, _RUN_CHECKSUM_KEY: digest(record.encode())})
         self.saved_step = step

@@ -24,6 +24,7 @@ def read(text, **shapes):
         "y,X_10,X_9,name\n1,2,1.5,a\n0,.004,-3,b",
         '\ufeff"a", "b", "y"\r\n1.5, 2, True\r\n\r\n-3, 0.004, False\r\n,,\r\n',
         "a,b,,y,\n1.5,2,,1,\n-3,4e-3,,0,\n",
+        "label,a,b,id\n1,1.5,2,7\n0,-3,4e-3,8\n",
         "a;b;target\n1,5;2;1\n-3;0,004;0\n",
         ",0,1,label\n7,1.5,2,1\n8,-3,0.004,0\n",
         "id\ta\tb\tclass\n7\t1.5\t2\t1\n8\t-3\t0.004\t0\n",
@@ -36,7 +37,15 @@ def test_the_header_assigns_the_columns(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["1.5,2\n-3,.004", "1.5 2\n-3 .004", "0,1\n1.5,2.0\n-3,.004", "a,b,y\n1.5,2,1\n-3,.004,0"]
+    "text",
+    [
+        "1.5,2\n-3,.004",
+        "1.5 2\n-3 .004",
+        "0,1\n1.5,2.0\n-3,.004",
+        "1.5,2,\n-3,.004,",
+        "Title,\n,\n1.5,2\n-3,.004",
+        "a,b,y\n1.5,2,1\n-3,.004,0",
+    ],
 )
 def test_a_sole_input_needs_no_header_and_takes_its_own_shape(text):
     np.testing.assert_equal(read(text, x=(None, 1, 2)), {"x": np.reshape(X, (2, 1, 2))})
@@ -52,6 +61,7 @@ def test_a_sole_input_needs_no_header_and_takes_its_own_shape(text):
         ('a,b,y\n1,2,"3', "line 2"),
         ("a;b;y\n1,5;1.234;0", "1.234 beside decimal commas"),
         ("a,b,y\n", "no rows"),
+        ("id,a,b,y\n1,2,3,1\nTotal,2,3,1", "line 3: this row sums up the others"),
     ],
 )
 def test_what_would_be_a_guess_is_refused(text, message):

@@ -112,6 +112,7 @@ def test_evaluation_equals_one_batch_of_all_the_examples():
         "integer": total / whole_count,
         "normalised": oc.einsum("b| => |", x * (mask / count)),
         "deviation": oc.sqrt(nn.mean((x - nn.mean(x)) ** 2)),
+        "clamped": 1 / oc.maximum(nn.mean(x), 7),
         "worst": oc.einmax("b| => |", x),
     }
     step = oc.compile(outputs, optimizer="sgd")
@@ -120,8 +121,39 @@ def test_evaluation_equals_one_batch_of_all_the_examples():
     evaluation = held_out(step, x=x, mask=mask)
     step.weights["w"] = 3
     weighted = dict.fromkeys(("floored", "integer", "normalised"), mean := 3 * x[mask].mean())
-    others = {"loss": mean + 3 * x.mean() + 9, "deviation": 3 * x.std(), "worst": 3 * x.max()}
+    others = {"loss": mean + 3 * x.mean() + 9, "deviation": 3 * x.std(), "worst": 3 * x.max(), "clamped": 1 / 7}
     assert evaluation.evaluate() == pytest.approx(weighted | others, rel=1e-5)
+
+
+@pytest.mark.parametrize("batch", [3, 4])
+def test_scores_for_each_class_are_those_of_all_the_examples(batch):
+    x = oc.input("x", f"{batch}|2,4") * oc.param("w", 1.0, input=(), output=())
+    truth = nn.one_hot(oc.input("y", f"{batch}|2", dtype="i64"), 4)
+    hits, counts = oc.einsum("b|tc; b|tc => |c", x, truth), oc.einsum("b|tc => |c", truth)
+    whole_counts = oc.einsum("b|tc => |c", oc.cast(truth, "i64"))
+    centred = x - oc.einsum("b|tc => |tc", x) / batch
+    outputs = {
+        "loss": nn.mean(x),
+        "dice": nn.mean(2 * hits / (counts + oc.einsum("b|tc => |c", x))),
+        "recall": nn.mean(hits / oc.maximum(counts, 1)),
+        "integer": nn.mean(hits / oc.cast(oc.maximum(whole_counts, 1), "f32")),
+        "variance": nn.mean(centred**2),
+    }
+    # The last class has no example.
+    x, y = (random := np.random.default_rng(0)).random((11, 2, 4)), random.integers(3, size=(11, 2))
+    hits, counts = (x * np.eye(4)[y]).sum((0, 1)), np.eye(4)[y].sum((0, 1))
+    recall = (hits / np.maximum(counts, 1)).mean()
+    expected = {"loss": x.mean(), "dice": (2 * hits / (counts + x.sum((0, 1)))).mean(), "variance": x.var(0).mean()}
+    found = held_out(oc.compile(outputs, optimizer="sgd"), x=x, y=y).evaluate()
+    assert found == pytest.approx(expected | {"recall": recall, "integer": recall}, rel=1e-5)
+
+
+def test_a_sum_that_routes_examples_stays_within_its_batch():
+    x, slot = oc.input("x", "4|2") * oc.param("w", 1.0, input=(), output=()), oc.input("slot", "4|4")
+    experts = oc.exp(oc.einsum("b|s; b|d => |sd", slot, x))
+    step = oc.compile(nn.mean(oc.einsum("|sd; b|s => b|d", experts, slot)), optimizer="sgd")
+    x = np.random.default_rng(0).random((8, 2))
+    assert held_out(step, x=x, slot=np.eye(4)[np.arange(8) % 4]).evaluate() == {"out": pytest.approx(np.exp(x).mean())}
 
 
 def test_evaluation_of_a_weighted_mean_with_one_sequence_in_a_batch():
