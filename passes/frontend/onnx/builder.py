@@ -168,6 +168,12 @@ class Value(Arithmetic):
         over = [self.shape[axis] for axis in axes]
         return self.builder.contract(shape, [self.at(*subscripts)], over, reduction)
 
+    def total(self) -> Value:
+        return self.reduce("sum", range(self.rank), keep=False)
+
+    def clamped(self, low: Operand, high: Operand) -> Value:
+        return self.apply("min", high).apply("max", low)
+
     def mean(self, axes: Sequence[int], keep: bool = True) -> Value:
         count = product(tuple(self.shape[axis] for axis in axes))
         return self.reduce("sum", axes, keep) / self.builder.scalar(count, self.dtype)
@@ -306,24 +312,15 @@ class Builder:
         operation = graph.Contract(tuple(shape), tuple(reads), tuple(over), reduction)
         return self.add(operation, self.values[reads[0].tensor].dtype, shape)
 
-    def spread(
-        self, shape: Sequence[Size], result: Sequence[Size], reads: Sequence[Read], over: Sequence[Size]
-    ) -> Value:
-        """The reads' product at each point `k0`... of `over`, added into the cell `result`."""
-        operation = graph.Contract(tuple(shape), tuple(reads), tuple(over), "sum", tuple(result))
+    def spread(self, shape: Sequence[Size], cell: Sequence[Size], reads: Sequence[Read], over: Sequence[Size]) -> Value:
+        """The reads' product at each point `k0`... of `over`, added into the result's `cell`."""
+        operation = graph.Contract(tuple(shape), tuple(reads), tuple(over), "sum", tuple(cell))
         return self.add(operation, self.values[reads[0].tensor].dtype, shape)
 
-    def gather(
-        self, shape: Sequence[Size], table: Value, at: Sequence[Size], indices: Read, wrap: bool = True
-    ) -> Value:
+    def gather(self, shape: Sequence[Size], table: Value, at: list[Size], indices: Read, wrap: bool = True) -> Value:
         """The table at these subscripts, one of which is the loop `p0`."""
-        extent = table.shape[list(at).index(Loop("p0"))]
+        extent = table.shape[at.index(Loop("p0"))]
         return self.add(graph.Gather(tuple(shape), table.at(*at), indices, extent, wrap), table.dtype, shape)
-
-    def scatter(self, base: Value, values: Read, indices: Read, over: Sequence[Size], reduction: Reduction) -> Value:
-        """Scatters along the base's first axis. The reads use its other axes `i1`..., and the loops `k0`..."""
-        operation = graph.Scatter(base.shape, base.tensor.ref, values, indices, tuple(over), reduction)
-        return self.add(operation, base.dtype, base.shape)
 
     def stack(self, values: Sequence[Value]) -> Value:
         return self.concat([value.reshape([1, *value.shape]) for value in values], 0)

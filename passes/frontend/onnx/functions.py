@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 
+import numpy as np
 import onnx
 
 from ocannlc.formats.errors import FormatError
 from ocannlc.passes.frontend.onnx.builder import Value
-from ocannlc.passes.frontend.onnx.tensors import type_code
 
 # The operators whose bodies lose no accuracy. Softplus's overflows, for one, so it has a converter.
 EXPANDED = frozenset(
@@ -34,7 +34,8 @@ def _type(value: Value | None) -> bytes:
     if value is None:
         return b""
     shape = [size if isinstance(size, int) else None for size in value.shape]
-    return bytes(onnx.helper.make_tensor_type_proto(type_code(value.dtype), shape).SerializeToString())
+    code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype.numpy))
+    return bytes(onnx.helper.make_tensor_type_proto(code, shape).SerializeToString())
 
 
 def standard_body(node: onnx.NodeProto, opset: int, inputs: Sequence[Value | None]) -> onnx.FunctionProto:

@@ -10,8 +10,6 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.passes.frontend.onnx.functions import nodes_within
 
 SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
-KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
-FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _FX_NODE = re.compile(r"%(\w+) : [^=]*=[^=]*= call_function\[target=torch\.ops\.([\w.]+)\]\(args = (.*), kwargs = ")
 
 
@@ -62,7 +60,7 @@ def targets(graph: onnx.GraphProto, kind: str) -> dict[str, str]:
 
 
 def folded_from(noted: onnx.ValueInfoProto) -> list[str]:
-    return re.findall(r"'([^']*)'", note(noted, FOLDED_FROM))
+    return re.findall(r"'([^']*)'", note(noted, "pkg.onnxscript.optimizer.folded_from"))
 
 
 def _fixed_in_pytorch(graph: onnx.GraphProto) -> Iterator[str]:
@@ -74,7 +72,7 @@ def _fixed_in_pytorch(graph: onnx.GraphProto) -> Iterator[str]:
     for tensor in graph.initializer:
         noted = notes.get(tensor.name, onnx.ValueInfoProto())
         sources = folded_from(noted)
-        if kind := note(noted, KIND):
+        if kind := note(noted, "pkg.torch.export.graph_signature.InputSpec.kind"):
             fixed = kind != "PARAMETER"
         else:
             fixed = bool(sources or not tensor.dims) and parameters.isdisjoint([tensor.name, *sources])

@@ -32,7 +32,7 @@ from ocannlc.passes.frontend.onnx.notes import aten_call, fixed_initializers, ta
 from ocannlc.passes.frontend.onnx.operators.sequences import check_kinds
 from ocannlc.passes.frontend.onnx.operators.windows import Sliding
 from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, Refusals, place_of
-from ocannlc.passes.frontend.onnx.registry import FIRST_OPSET, converter_for
+from ocannlc.passes.frontend.onnx.registry import FIRST_OPSET, IGNORED, converter_for
 from ocannlc.passes.frontend.onnx.tensors import TensorReader, element_type
 from ocannlc.passes.frontend.onnx.training import RULES, Converted
 
@@ -209,13 +209,14 @@ class Scope:
         converter = converter_for(node.op_type, self.opset)
         signature = _signature(converter)
         accepted = {*signature.kwonlyargs, *(_SLIDING if "sliding" in signature.kwonlyargs else ())}
-        if unknown := [attribute.name for attribute in node.attribute if attribute.name not in accepted]:
+        attributes = [attribute for attribute in node.attribute if attribute.name not in IGNORED[node.op_type]]
+        if unknown := [attribute.name for attribute in attributes if attribute.name not in accepted]:
             raise UnsupportedError(f"its attribute {', '.join(unknown)} is not supported")
         named = len(signature.args)
         required = node.input[: named - len(signature.defaults or ())]
         if not all((*required, *(node.input[named:] if signature.varargs else ()))):
             raise FormatError("an input that it needs is left out")
-        keywords = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
+        keywords = (signature.kwonlydefaults or {}) | {each.name: self._attribute(each) for each in attributes}
         if "sliding" in accepted:
             keywords["sliding"] = Sliding(**{name: keywords.pop(name) for name in _SLIDING & keywords.keys()})
         offered = {"builder": self.conversion.builder, "outputs": len(node.output)}
@@ -235,8 +236,7 @@ class Scope:
         rule = RULES.get(node.op_type) if applies else None
         if rule is None or not (isinstance(plain := results[0], Value) and plain.dtype.is_float):
             return results
-        converted = Converted(node.op_type, aten_call(node), inputs, attributes, results, self.masked)
-        if (form := rule(converted)) is None:
+        if (form := rule(Converted(node.op_type, aten_call(node), attributes, results, self.masked), *inputs)) is None:
             return results
         # Only an Identity passes on a 16-bit value, which then has an f32 twin that needs the same form.
         return [plain.for_grad(lambda x: form if x is plain else x.apply("detach")), *results[1:]]

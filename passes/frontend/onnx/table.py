@@ -7,42 +7,24 @@ import re
 import sys
 from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 
+from ocannlc.passes.frontend.onnx import operators
 from ocannlc.passes.frontend.onnx.functions import EXPANDED
 from ocannlc.passes.frontend.onnx.registry import OPERATORS
 
-# The modules in `operators`, and their titles in the manual.
-_FAMILIES = {
-    "arithmetic": "Arithmetic and logic",
-    "elementary": "Elementary functions",
-    "activations": "Activations",
-    "reductions": "Reductions",
-    "ordering": "Running totals and order",
-    "movement": "Shapes and movement",
-    "lookups": "Gathers and scatters",
-    "layers": "Products, norms and losses",
-    "einsum": "Equations",
-    "windows": "Convolution and pooling",
-    "resampling": "Interpolation",
-    "quantization": "Quantization",
-    "recurrent": "Recurrent layers",
-    "sequences": "Sequences",
-    "control": "Control flow",
-}
-_MODULES = {title: import_module(f"ocannlc.passes.frontend.onnx.operators.{name}") for name, title in _FAMILIES.items()}
+_FAMILIES = [import_module(f"{operators.__name__}.{module.name}") for module in iter_modules(operators.__path__)]
 SUPPORTED = EXPANDED | OPERATORS.keys()
 
 
 def with_current_table(page: str) -> str:
-    rows = {
-        title: [name for name, versions in OPERATORS.items() if versions[min(versions)].__module__ == module.__name__]
-        for title, module in _MODULES.items()
-    }
+    """A family's title is the start of its module's docstring."""
+    homes = {name: versions[min(versions)].func.__module__ for name, versions in OPERATORS.items()}
+    rows = {re.split("[.:]", m.__doc__ or "")[0]: [n for n in homes if homes[n] == m.__name__] for m in _FAMILIES}
     rows["Through their function bodies"] = list(EXPANDED)
-    lines = "".join(f"| {title} | {', '.join(sorted(names))} |\n" for title, names in rows.items())
-    return re.sub(
-        r"(?s)(?<=<!-- operators -->\n).*?(?=<!-- end -->)", f"| Family | Operators |\n|---|---|\n{lines}", page
-    )
+    lines = "".join(f"| {title} | {', '.join(sorted(names))} |\n" for title, names in rows.items() if names)
+    table = f"| Family | Operators |\n|---|---|\n{lines}"
+    return re.sub(r"(?s)(?<=<!-- operators -->\n).*?(?=<!-- end -->)", table, page)
 
 
 if __name__ == "__main__":

@@ -25,19 +25,13 @@ _DTYPES: dict[int, DType] = {
 
 def element_type(code: int) -> DType:
     if code not in _DTYPES:
-        known = code in TensorProto.DataType.values()
-        raise UnsupportedError(
-            f"the element type {TensorProto.DataType.Name(code) if known else code} is not supported"
-        )
+        name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
+        raise UnsupportedError(f"the element type {name} is not supported")
     return _DTYPES[code]
 
 
-def type_code(dtype: DType) -> int:
-    return next(code for code, known in _DTYPES.items() if known is dtype)
-
-
 class TensorReader:
-    """`path` is the model's file, if it has one."""
+    """Finds the data of a model's tensors. `path` is the model's file, if it has one."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path and path.absolute()
@@ -83,10 +77,10 @@ class TensorReader:
         spans.insert(position, (start, end, name))
 
     def _external(self, tensor: TensorProto, size: int) -> Inline | Stored:
-        fields = {entry.key: entry.value for entry in tensor.external_data}
+        fields, what = {entry.key: entry.value for entry in tensor.external_data}, f"the tensor {tensor.name!r}"
         location, offset = fields.get("location", ""), fields.get("offset", "0")
         if self.path is None:
-            raise InputError(f"the tensor {tensor.name!r} is in {location}; give the model as a path")
+            raise InputError(f"{what} is in {location}; give the model as a path")
         path = Path(os.path.normpath(self.path.parent / location))
         # A model hub's cache links the model and its data alike into one folder of blobs.
         folders = {self.path.parent.resolve(), self.path.resolve().parent}
@@ -95,16 +89,12 @@ class TensorReader:
             raise InputError(f"the data of {tensor.name!r} is in {location!r}, outside the model's folder")
         for key, number in (("offset", offset), ("length", length := fields.get("length", str(size)))):
             if not (number.isdecimal() and len(number) < 20):
-                raise FormatError(
-                    f"the {key} of the tensor {tensor.name!r} is {number!r:.40}, which is no count of bytes"
-                )
+                raise FormatError(f"the {key} of {what} is {number!r:.40}, which is no count of bytes")
         if int(length) != size:
-            raise FormatError(
-                f"the tensor {tensor.name!r} needs {size} bytes, and its length in {location} is {length}"
-            )
+            raise FormatError(f"{what} needs {size} bytes, and its length in {location} is {length}")
         with reading(path) as file:
             if int(offset) + size > os.fstat(file.fileno()).st_size:
-                raise FormatError(f"{path} is too short to hold the tensor {tensor.name!r}")
+                raise FormatError(f"{path} is too short to hold {what}")
             self._claim(path, int(offset), int(offset) + size, tensor.name)
             file.seek(int(offset))
             cells = file.read(size)

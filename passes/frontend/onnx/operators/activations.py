@@ -23,7 +23,7 @@ def elu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @operator("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return (x * alpha + beta).apply("min", 1).apply("max", 0)
+    return (x * alpha + beta).clamped(0, 1)
 
 
 @operator("HardSwish")

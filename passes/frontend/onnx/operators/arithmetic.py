@@ -1,11 +1,10 @@
-"""Elementwise arithmetic, logic and casts."""
+"""Arithmetic, logic and casts."""
 
 import math
-from collections.abc import Callable
 from functools import reduce
 
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.passes.frontend.onnx.builder import Value
-from ocannlc.passes.frontend.onnx.operators import integers
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
 from ocannlc.passes.frontend.onnx.tensors import element_type
 
@@ -17,54 +16,60 @@ _DIRECT = {
     "Less": "lt",
     "LessOrEqual": "le",
 }
-
-
-def _direct(function: str) -> Callable[..., Value]:
-    return lambda first, *others: first.apply(function, *others)
-
-
-def _variadic(function: str) -> Callable[..., Value]:
-    return lambda *operands: reduce(lambda a, b: a.apply(function, b), operands)
-
+# A larger power of 2 fits no integer type.
+_EXPONENT_BITS = 6
+_SMALL_EXPONENTS = range(1 << _EXPONENT_BITS)
 
 for _name, _function in _DIRECT.items():
-    operator(_name)(_direct(_function))
+    operator(_name, _function)(lambda function, first, *others: first.apply(function, *others))
 for _name, _function in {"Max": "max", "Min": "min", "Sum": "add"}.items():
-    operator(_name)(_variadic(_function))
+    operator(_name, _function)(lambda function, *operands: reduce(lambda a, b: a.apply(function, b), operands))
 
 operator("Greater")(lambda a, b: b < a)
 operator("GreaterOrEqual")(lambda a, b: b <= a)
 operator("Reciprocal")(lambda x: 1 / x)
 operator("IsNaN")(lambda x: x.apply("ne", x))
 operator("Mean")(lambda *operands: reduce(Value.__add__, operands) / len(operands))
+# The ignored attributes concern only 8-bit floats, which `element_type` refuses.
+operator("Cast", ignoring=("saturate", "round_mode"))(lambda x, *, to: x.cast(element_type(to)))
+operator("CastLike", ignoring=("saturate", "round_mode"))(lambda x, like: x.cast(like.dtype))
 
 
-@operator("Cast")
-def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """The attributes beside `to` concern only 8-bit floats, which `element_type` refuses."""
-    return x.cast(element_type(to))
+def _constant_power(base: Value, exponent: int) -> Value:
+    if exponent <= 1:
+        return base if exponent else base.builder.scalar(1, base.dtype).expand(base.shape)
+    even = _constant_power(base * base, exponent // 2)
+    return even * base if exponent % 2 else even
 
 
-@operator("CastLike")
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return x.cast(like.dtype)
+def _integer_power(base: Value, exponent: Value) -> Value:
+    """Powers are taken by repeated squaring, because f64 lacks the low digits of a large result."""
+    known = exponent.sizes()[0] if exponent.cells is not None and exponent.cells.size == 1 else None
+    if isinstance(known, int | float) and known in _SMALL_EXPONENTS:
+        return _constant_power(base, int(known)).reshape([*[1] * (exponent.rank - base.rank), *base.shape])
+    whole, square, exact = exponent.cast(DType.I64), base, base.builder.scalar(1, base.dtype)
+    for bit in range(_EXPONENT_BITS):
+        exact = exact * whole.apply("and", 1 << bit).apply("ne", 0).where(square, 1)
+        square = square * square
+    small = (whole > -1).apply("and", whole < len(_SMALL_EXPONENTS))
+    is_whole = whole.cast(exponent.dtype).apply("eq", exponent)
+    covered = is_whole.apply("and", small.apply("or", base.apply("abs").apply("eq", 1)))
+    return covered.where(exact, base.cast(DType.F64).apply("pow", exponent.cast(DType.F64)).cast(base.dtype))
 
 
 @operator("Pow")
 def power(base: Value, exponent: Value) -> Value:
     exponent = base.builder.frozen(exponent)
-    return base.apply("pow", exponent.cast(base.dtype)) if base.dtype.is_float else integers.power(base, exponent)
+    return base.apply("pow", exponent.cast(base.dtype)) if base.dtype.is_float else _integer_power(base, exponent)
 
 
+@operator("Div", "div")
 def _divided(function: str, a: Value, b: Value) -> Value:
     """An integer divisor of zero fails the call. In arithmetic on sizes, `shapes` reports it."""
     result = a.apply(function, b)
     if b.dtype.is_float or result.cells is not None:
         return result
     return result.requiring(b.apply("ne", 0), f"{a.builder.site.origin.place} divides an integer by zero")
-
-
-operator("Div")(lambda a, b: _divided("div", a, b))
 
 
 @operator("Mod")

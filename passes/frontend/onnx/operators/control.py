@@ -1,4 +1,4 @@
-"""Control flow that is decided when compiling: one branch is kept, and a loop is unrolled."""
+"""Control flow. It is decided when compiling: one branch is kept, and a loop is unrolled."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce

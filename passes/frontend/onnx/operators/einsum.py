@@ -1,4 +1,4 @@
-"""Einsum, as contractions of two operands at a time."""
+"""Equations: an Einsum becomes contractions of two operands at a time."""
 
 import re
 from collections.abc import Sequence

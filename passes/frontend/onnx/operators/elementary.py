@@ -1,4 +1,4 @@
-"""Elementary functions, composed so that they keep their relative accuracy near zero and do not overflow early."""
+"""Elementary functions. They keep their relative accuracy near zero, and do not overflow early."""
 
 import math
 from collections.abc import Callable

@@ -19,10 +19,7 @@ def matmul(a: Value, b: Value) -> Value:
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
     index = loops("i", len(batch) + len(rows) + len(columns))
     outer, row, column = (index[: len(batch)], index[len(batch) :][: len(rows)], index[len(batch) + len(rows) :])
-    reads = [
-        a.at(*broadcast_at(outer, a.shape[:-2]), *row, k),
-        b.at(*broadcast_at(outer, b.shape[:-2]), k, *column),
-    ]
+    reads = [a.at(*broadcast_at(outer, a.shape[:-2]), *row, k), b.at(*broadcast_at(outer, b.shape[:-2]), k, *column)]
     depth = calc("same", a.shape[-1], b.shape[-min(b.rank, 2)])
     return a.builder.contract((*batch, *rows, *columns), reads, [depth])
 
@@ -80,17 +77,18 @@ def per_channel(values: Value, like: Value) -> Value:
     return values.reshape([like.shape[like.axis(1)], *[1] * (like.rank - 2)])
 
 
-@operator("LayerNormalization")
+# `stash_type` is ignored, because 16-bit floats are always computed in f32.
+@operator("LayerNormalization", ignoring=["stash_type"])
 def layer_norm(
-    x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> list[Value]:
     normed, mean, inverse = _standardised(x, range(x.axis(axis), x.rank), epsilon)
     result = normed * scale.within(x)
     return [result if bias is None else result + bias.within(x), mean.cast(DType.F32), inverse.cast(DType.F32)]
 
 
-@operator("RMSNormalization")
-def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
+@operator("RMSNormalization", ignoring=["stash_type"])
+def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5) -> Value:
     inverse = 1 / ((x * x).mean(range(x.axis(axis), x.rank)) + epsilon).apply("sqrt")
     return (x * inverse).cast(scale.dtype) * scale.within(x)
 
@@ -113,10 +111,8 @@ def group_norm_scaled_by_group(x: Value, scale: Value, bias: Value, *, num_group
     return (normed * per_channel(scale, normed) + per_channel(bias, normed)).reshape(x.shape)
 
 
-@operator("GroupNormalization", since=21)
-def group_norm(
-    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
-) -> Value:
+@operator("GroupNormalization", since=21, ignoring=["stash_type"])
+def group_norm(x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5) -> Value:
     return _group_standardised(x, num_groups, epsilon).reshape(x.shape) * per_channel(scale, x) + per_channel(bias, x)
 
 
@@ -145,18 +141,8 @@ def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float
     return x / (squares * (alpha / size) + bias).apply("pow", beta)
 
 
-@operator("BatchNormalization")
-def batch_norm(
-    x: Value,
-    scale: Value,
-    bias: Value,
-    mean: Value,
-    variance: Value,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    training_mode: int = 0,
-) -> Value:
+@operator("BatchNormalization", ignoring=["momentum", "training_mode"])
+def batch_norm(x: Value, scale: Value, bias: Value, mean: Value, variance: Value, *, epsilon: float = 1e-5) -> Value:
     """`refusals` lets no training mode through. The statistics get no gradient, whatever computes them."""
     mean, variance = mean.apply("detach"), variance.apply("detach")
     factor = scale / (variance + epsilon).apply("sqrt")
@@ -184,45 +170,40 @@ def dropout(
     return dropped(x, x.builder.frozen(rate))
 
 
+def counted_labels(labels: Value, ignore_index: int | None) -> tuple[Value, Value]:
+    """Which labels count, and the labels with class 0 in place of the others."""
+    if ignore_index is None:
+        return labels.builder.scalar(True, DType.BOOL).expand(labels.shape), labels
+    counted = labels.apply("ne", ignore_index)
+    return counted, counted.where(labels, 0)
+
+
+def label_weights(counted: Value, labels: Value, class_weights: Value | None, dtype: DType) -> Value:
+    return counted.cast(dtype) if class_weights is None else counted.where(gather(class_weights, labels), 0)
+
+
+def reduced(losses: Value, weights: Value, reduction: str) -> Value:
+    require_choice("reduction", reduction, "none", "sum", "mean")
+    if reduction == "mean":
+        return losses.total() / weights.total()
+    return losses.total() if reduction == "sum" else losses
+
+
 @operator("NegativeLogLikelihoodLoss")
 def likelihood_loss(
-    log_probabilities: Value,
-    labels: Value,
-    class_weights: Value | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: str = "mean",
+    x: Value, labels: Value, weights: Value | None = None, *, ignore_index: int | None = None, reduction: str = "mean"
 ) -> Value:
-    dtype = log_probabilities.dtype
-    counted = log_probabilities.builder.scalar(True, DType.BOOL).expand(labels.shape)
-    if ignore_index is not None:
-        counted = labels.apply("ne", ignore_index)
-        labels = counted.where(labels, 0)
-    rows = log_probabilities.shape[: log_probabilities.axis(1)], log_probabilities.shape[2:]
-    shape = [*rows[0], *rows[1]]
-    index, classes = loops("i", log_probabilities.rank), labels.reshape([*rows[0], 1, *rows[1]])
-    at = [index[0], Loop("p0"), *index[2:]]
-    picked = log_probabilities.builder.gather(classes.shape, log_probabilities, at, classes.at(*index), wrap=False)
-    weights = counted.cast(dtype)
-    if class_weights is not None:
-        weights = counted.where(gather(class_weights, labels), 0)
-    losses = counted.where(-picked.reshape(shape) * weights, 0)
-    if reduction == "none":
-        return losses
-    total = losses.reduce("sum", range(losses.rank), keep=False)
-    require_choice("reduction", reduction, "sum", "mean")
-    return total if reduction == "sum" else total / weights.reduce("sum", range(weights.rank), keep=False)
+    counted, labels = counted_labels(labels, ignore_index)
+    batch, space, index = x.shape[: x.axis(1)], x.shape[2:], loops("i", x.rank)
+    classes = labels.reshape([*batch, 1, *space])
+    picked = x.builder.gather(classes.shape, x, [index[0], Loop("p0"), *index[2:]], classes.at(*index), wrap=False)
+    weights = label_weights(counted, labels, weights, x.dtype)
+    return reduced(counted.where(-picked.reshape([*batch, *space]) * weights, 0), weights, reduction)
 
 
 @operator("SoftmaxCrossEntropyLoss")
 def cross_entropy_loss(
-    scores: Value,
-    labels: Value,
-    class_weights: Value | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: str = "mean",
+    x: Value, labels: Value, weights: Value | None = None, *, ignore_index: int | None = None, reduction: str = "mean"
 ) -> list[Value]:
-    logs = _log_softmax(scores, [scores.axis(1)])
-    loss = likelihood_loss(logs, labels, class_weights, ignore_index=ignore_index, reduction=reduction)
-    return [loss, logs]
+    logs = _log_softmax(x, [x.axis(1)])
+    return [likelihood_loss(logs, labels, weights, ignore_index=ignore_index, reduction=reduction), logs]

@@ -1,12 +1,13 @@
-"""Operators that read or write at positions which other tensors hold."""
+"""Gathers and scatters: operators that read or write at positions which other tensors hold."""
 
 from collections.abc import Sequence
 
 from ocannlc.formats.errors import ShapeError, UnsupportedError
+from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.sizes import Loop, Size, calc, product
-from ocannlc.passes.frontend.onnx.builder import Value, broadcast_at, loops
+from ocannlc.passes.frontend.onnx.builder import Value, broadcast_at, broadcast_shapes, loops
 from ocannlc.passes.frontend.onnx.operators.spacing import spaced, spacing
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
 
@@ -59,11 +60,7 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     flat, length = _flat_positions(indices, x.shape[batch_dims:])
     batch, rest = x.shape[:batch_dims], x.shape[batch_dims + length :]
     table = x.reshape([*batch, product(x.shape[batch_dims:][:length]), *rest])
-    shape = [
-        *(calc("broadcast", *pair) for pair in zip(batch, flat.shape, strict=False)),
-        *flat.shape[batch_dims:],
-        *rest,
-    ]
+    shape = [*broadcast_shapes(batch, flat.shape[:batch_dims]), *flat.shape[batch_dims:], *rest]
     index = loops("i", len(shape))
     at = [*broadcast_at(index[:batch_dims], batch), Loop("p0"), *index[flat.rank :]]
     return x.builder.gather(shape, table, at, flat.at(*broadcast_at(index[: flat.rank], flat.shape)))
@@ -93,7 +90,7 @@ def _slice_of(positions: Value, axis: int, extent: Size) -> tuple[int, int] | No
 def _scatter_rows(table: Value, positions: Value, updates: Value, reduction: str) -> Value:
     """Scatters into the first axis of the table. The updates' leading axes are those of the positions."""
     require_choice("reduction", reduction, *_SCATTER_REDUCTIONS, "mean")
-    builder, updates = table.builder, updates.of_shape([*positions.shape, *table.shape[1:]])
+    updates = updates.of_shape([*positions.shape, *table.shape[1:]])
     if reduction == "mean":
         return _scatter_mean(table, positions, updates)
     if reduction == "none" and positions.rank == 1 and (rows := _slice_of(positions, 0, table.shape[0])):
@@ -103,7 +100,8 @@ def _scatter_rows(table: Value, positions: Value, updates: Value, reduction: str
     kind = _SCATTER_REDUCTIONS[reduction]
     if table.dtype is DType.BOOL and reduction in ("add", "mul"):
         kind = "max" if reduction == "add" else "min"
-    return builder.scatter(table, values, positions.at(*point), positions.shape, kind)
+    scatter = graph.Scatter(table.shape, table.tensor.ref, values, positions.at(*point), positions.shape, kind)
+    return table.builder.add(scatter, table.dtype, table.shape)
 
 
 def _scatter_mean(table: Value, positions: Value, updates: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Operators that make, reshape, cut and join tensors."""
+"""Shapes and movement: operators that make, reshape, cut and join tensors."""
 
 from collections.abc import Sequence
 
@@ -51,8 +51,8 @@ def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
     return x.builder.literal(x.shape[start:end])
 
 
-@operator("Range")
-def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+@operator("Range", ignoring=["stash_type"])
+def arange(start: Value, limit: Value, delta: Value) -> Value:
     # PyTorch writes `arange(1.0, 5)` with operands of two types, and means floats.
     dtype = next((value.dtype for value in (start, limit, delta) if value.dtype.is_float), start.dtype)
     start, limit, delta = (value.cast(dtype) for value in (start, limit, delta))
@@ -198,7 +198,7 @@ def _pad_with_own_cells(x: Value, axis: int, before: Size, after: Size, mode: st
     position = builder.iota(calc("add", x.shape[axis], calc("add", before, after)))
     position = position - builder.scalar(calc("max", before, 0), DType.I64)
     if mode == "edge":
-        position = position.apply("min", size - 1).apply("max", 0)
+        position = position.clamped(0, size - 1)
     elif mode == "wrap":
         # The remainder may be negative, and then counts from the end.
         position = position.apply("rem", size)

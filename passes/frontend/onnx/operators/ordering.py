@@ -56,9 +56,8 @@ class Total:
         totals = self.of_axis(earlier, 2)
         if not whole:
             lasts = totals.view([outer, count, inner], [i0, i1, calc("sub", block, 1), Loop("i2")])
-            totals = self.of_pair(
-                self.delayed(self.running(lasts, level + 1)).reshape([outer, count, 1, inner]), totals
-            )
+            before_block = self.delayed(self.running(lasts, level + 1)).reshape([outer, count, 1, inner])
+            totals = self.of_pair(before_block, totals)
         return totals.view(x.shape, [i0, calc("floordiv", i1, block), calc("mod", i1, block), Loop("i2")])
 
     def along(self, x: Value, axis: int, exclusive: int = 0, reverse: int = 0) -> Value:
@@ -76,18 +75,15 @@ def _log_add_exp(a: Value, b: Value) -> Value:
     return (peak.apply("abs") < math.inf).where(peak + (-(a - b).apply("abs")).apply("exp").apply("log1p"), peak)
 
 
-def _cumulative(name: str, reduction: Reduction, of_pair: Callable[[Value, Value], Value]) -> None:
-    total = Total(reduction, lambda x, axis: x.reduce(reduction, [axis], keep=False), of_pair)
-
-    @operator(name)
-    def convert(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-        return total.along(x, axis.integer("its axis"), exclusive, reverse)
+@operator("CumSum", Total("sum", lambda x, axis: x.reduce("sum", [axis], keep=False), Value.__add__))
+@operator("CumProd", Total("prod", lambda x, axis: x.reduce("prod", [axis], keep=False), Value.__mul__))
+def cumulative(total: Total, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    return total.along(x, axis.integer("its axis"), exclusive, reverse)
 
 
-_cumulative("CumSum", "sum", Value.__add__)
-_cumulative("CumProd", "prod", Value.__mul__)
-_LOG_SUM = Total("max", lambda x, axis: log_sum_exp(x, [axis], keep=False), _log_add_exp)
-operator("LogCumSumExp")(lambda x, *, axis=0: _LOG_SUM.along(x, axis))
+@operator("LogCumSumExp")
+def cumulative_log_sum_exp(x: Value, *, axis: int = 0) -> Value:
+    return Total("max", lambda x, axis: log_sum_exp(x, [axis], keep=False), _log_add_exp).along(x, axis)
 
 
 def _leaders(blocks: Value, count: int, largest: bool) -> Value:

@@ -1,4 +1,4 @@
-"""Quantized integers: to and from floats, and their products."""
+"""Quantization: integers to and from floats, and their products."""
 
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import calc
@@ -31,7 +31,7 @@ def _centred(x: Value, zero: Value | None) -> Value:
     return x.cast(DType.I32) if zero is None else x.cast(DType.I32) - zero.cast(DType.I32)
 
 
-@operator("QuantizeLinear")
+@operator("QuantizeLinear", ignoring=["saturate"])
 def quantize(
     x: Value,
     scale: Value,
@@ -41,7 +41,6 @@ def quantize(
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
-    saturate: int = 1,
 ) -> Value:
     dtype = element_type(output_dtype) if output_dtype else DType.U8 if zero is None else zero.dtype
     division = element_type(precision) if precision else scale.dtype if scale.dtype.is_float else DType.F64
@@ -79,17 +78,11 @@ def quantized_matmul(
 
 @operator("ConvInteger")
 def integer_conv(
-    x: Value,
-    weights: Value,
-    x_zero: Value | None = None,
-    weights_zero: Value | None = None,
-    *,
-    sliding: Sliding,
-    group: int = 1,
+    x: Value, weights: Value, x_zero: Value | None = None, weights_zero: Value | None = None, *, sliding: Sliding
 ) -> Value:
     x = _centred(x, x_zero and x_zero.reshape(()))
     weights = _centred(weights, weights_zero and _aligned(weights_zero, weights, 0))
-    return conv(x, weights, sliding=sliding, group=group)
+    return conv(x, weights, sliding=sliding)
 
 
 @operator("QLinearConv")
@@ -105,9 +98,8 @@ def quantized_conv(
     bias: Value | None = None,
     *,
     sliding: Sliding,
-    group: int = 1,
 ) -> Value:
-    total = integer_conv(x, weights, x_zero, weights_zero, sliding=sliding, group=group)
+    total = integer_conv(x, weights, x_zero, weights_zero, sliding=sliding)
     total = total if bias is None else total + _aligned(bias, total, 1)
     factor = x_scale.reshape(()) * _aligned(weights_scale, total, 1) / scale.reshape(())
     return _rounded(total.cast(DType.F64) * factor.cast(DType.F64), zero.reshape(()), zero.dtype)

@@ -8,38 +8,35 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.sizes import product
 from ocannlc.passes.frontend.onnx.builder import Value
-from ocannlc.passes.frontend.onnx.operators import integers
 from ocannlc.passes.frontend.onnx.registry import operator
 
 
-def _reducer(name: str, apply: Callable[[Value, Sequence[int], bool], Value]) -> None:
-    """Registers a reduction, whose axes are an attribute in older opsets and an input in newer ones."""
-
-    @operator(name)
-    def convert(
-        x: Value,
-        given: Value | None = None,
-        *,
-        axes: Sequence[int] = (),
-        keepdims: int = 1,
-        noop_with_empty_axes: int = 0,
-    ) -> Value:
-        chosen = x.axes(axes if given is None else given.integers())
-        return apply(x, chosen or range(0 if noop_with_empty_axes else x.rank), bool(keepdims))
+def _reduce(
+    apply: Callable[[Value, Sequence[int], bool], Value],
+    x: Value,
+    given: Value | None = None,
+    *,
+    axes: Sequence[int] = (),
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Value:
+    """A reduction's axes are an attribute in older opsets, and an input in newer ones."""
+    chosen = x.axes(axes if given is None else given.integers())
+    return apply(x, chosen or range(0 if noop_with_empty_axes else x.rank), bool(keepdims))
 
 
-def _plain(reduction: Reduction) -> Callable[[Value, Sequence[int], bool], Value]:
-    return lambda x, axes, keep: x.reduce(reduction, axes, keep)
+def _floating(x: Value) -> Value:
+    return x if x.dtype.is_float else x.cast(DType.F64)
 
 
-def _sum_in_floats(
-    term: Callable[[Value], Value], finish: Callable[[Value], Value]
-) -> Callable[[Value, Sequence[int], bool], Value]:
-    def apply(x: Value, axes: Sequence[int], keep: bool) -> Value:
-        terms = term(x if x.dtype.is_float else x.cast(DType.F64))
-        return finish(terms.reduce("sum", axes, keep)).cast(x.dtype)
-
-    return apply
+def _integer_mean(x: Value, axes: Sequence[int], keep: bool) -> Value:
+    """The mean, truncated toward zero. Quotients and remainders are summed apart, as the plain sum may overflow."""
+    wide = x.cast(DType.I64 if x.dtype.is_signed else DType.U64)
+    count = x.builder.scalar(product(tuple(x.shape[axis] for axis in axes)), wide.dtype)
+    remainders = wide.apply("rem", count).reduce("sum", axes, keep)
+    whole, rest = (wide / count).reduce("sum", axes, keep) + remainders / count, remainders.apply("rem", count)
+    too_high, too_low = (whole > 0).apply("and", rest < 0), (whole < 0).apply("and", rest > 0)
+    return (whole - too_high.cast(wide.dtype) + too_low.cast(wide.dtype)).cast(x.dtype)
 
 
 def root_of_total(total: Value, p: int = 2) -> Value:
@@ -55,22 +52,31 @@ def log_of_total(shifted: Value, axes: Sequence[int]) -> Value:
 
 
 def log_sum_exp(x: Value, axes: Sequence[int], keep: bool) -> Value:
-    terms = x if x.dtype.is_float else x.cast(DType.F64)
+    terms = _floating(x)
     peak = terms.reduce("max", axes).apply("detach")
     total = (peak.apply("abs") < math.inf).where(peak + log_of_total(terms - peak, axes), peak).cast(x.dtype)
     return total.reshape([size for axis, size in enumerate(total.shape) if keep or axis not in axes])
 
 
-_reducer("ReduceLogSumExp", log_sum_exp)
-_reducer("ReduceSum", _plain("sum"))
-_reducer("ReduceMax", _plain("max"))
-_reducer("ReduceMin", _plain("min"))
-_reducer("ReduceProd", _plain("prod"))
-_reducer("ReduceMean", lambda x, axes, keep: (Value.mean if x.dtype.is_float else integers.mean)(x, axes, keep))
-_reducer("ReduceL1", lambda x, axes, keep: x.apply("abs").reduce("sum", axes, keep))
-_reducer("ReduceL2", _sum_in_floats(lambda x: x * x, root_of_total))
-_reducer("ReduceSumSquare", lambda x, axes, keep: (x * x).reduce("sum", axes, keep))
-_reducer("ReduceLogSum", _sum_in_floats(lambda x: x, lambda total: total.apply("log")))
+def _l2_norm(x: Value, axes: Sequence[int], keep: bool) -> Value:
+    terms = _floating(x)
+    return root_of_total((terms * terms).reduce("sum", axes, keep)).cast(x.dtype)
+
+
+_REDUCTIONS: dict[str, Callable[[Value, Sequence[int], bool], Value]] = {
+    "ReduceSum": lambda x, axes, keep: x.reduce("sum", axes, keep),
+    "ReduceMax": lambda x, axes, keep: x.reduce("max", axes, keep),
+    "ReduceMin": lambda x, axes, keep: x.reduce("min", axes, keep),
+    "ReduceProd": lambda x, axes, keep: x.reduce("prod", axes, keep),
+    "ReduceMean": lambda x, axes, keep: x.mean(axes, keep) if x.dtype.is_float else _integer_mean(x, axes, keep),
+    "ReduceSumSquare": lambda x, axes, keep: (x * x).reduce("sum", axes, keep),
+    "ReduceL1": lambda x, axes, keep: x.apply("abs").reduce("sum", axes, keep),
+    "ReduceL2": _l2_norm,
+    "ReduceLogSum": lambda x, axes, keep: _floating(x).reduce("sum", axes, keep).apply("log").cast(x.dtype),
+    "ReduceLogSumExp": log_sum_exp,
+}
+for _name, _apply in _REDUCTIONS.items():
+    operator(_name, _apply)(_reduce)
 
 
 def _extreme_position(x: Value, axis: int, reduction: Reduction, keep: bool = True, last: bool = False) -> Value:
@@ -82,16 +88,12 @@ def _extreme_position(x: Value, axis: int, reduction: Reduction, keep: bool = Tr
     return attains.where(positions, DType.I64.highest).reduce("min", [axis], keep)
 
 
-def _arg_extreme(name: str, reduction: Reduction) -> None:
-    @operator(name)
-    def convert(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-        if x.shape[x.axis(axis)] == 0:
-            raise ShapeError(f"the axis {axis} is empty, so no position holds its {reduction}")
-        return _extreme_position(x, x.axis(axis), reduction, bool(keepdims), bool(select_last_index))
-
-
-_arg_extreme("ArgMax", "max")
-_arg_extreme("ArgMin", "min")
+@operator("ArgMax", "max")
+@operator("ArgMin", "min")
+def arg_extreme(extreme: Reduction, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    if x.shape[x.axis(axis)] == 0:
+        raise ShapeError(f"the axis {axis} is empty, so no position holds its {extreme}")
+    return _extreme_position(x, x.axis(axis), extreme, bool(keepdims), bool(select_last_index))
 
 
 @operator("Hardmax", since=13)

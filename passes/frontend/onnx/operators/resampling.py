@@ -61,9 +61,8 @@ def _coordinates(
     builder: Builder, stretch: Stretch, transform: str, region: Sequence[Value], precision: DType
 ) -> Value:
     """Where each new cell lies among the old ones. Quotients by the scale are rounded to `precision`."""
-    old, new, over, under = (
-        builder.scalar(s, DType.F64) for s in (stretch.old, stretch.new, stretch.over, stretch.under)
-    )
+    sizes = stretch.old, stretch.new, stretch.over, stretch.under
+    old, new, over, under = (builder.scalar(size, DType.F64) for size in sizes)
     cell, exact = builder.iota(stretch.new, DType.F64), old * over / under
     start, centre = ((at * under / over).cast(precision).cast(DType.F64) for at in (cell, cell + 0.5))
     match transform:
@@ -93,7 +92,7 @@ def _cubic(distance: Value, a: float) -> Value:
 def _take(x: Value, axis: int, positions: Value) -> Value:
     """Positions beyond an edge take the cell at that edge."""
     last = x.builder.scalar(calc("sub", x.shape[axis], 1), DType.I64)
-    return gather(x, positions.cast(DType.I64).apply("min", last).apply("max", 0), axis=axis)
+    return gather(x, positions.cast(DType.I64).clamped(0, last), axis=axis)
 
 
 def _inside(positions: Value, size: Size) -> Value:
@@ -180,7 +179,7 @@ def _reflected(at: Value, low: float, high: Value) -> Value:
 def _padded(at: Value, last: Value, margin: float, padding_mode: str) -> Value:
     """Coordinates moved into the image, as the padding says. On an edge they have no gradient, as in PyTorch."""
     at = _reflected(at, -margin, last + margin) if padding_mode == "reflection" else at
-    return (at > 0).apply("and", at < last).where(at, at.apply("detach").apply("min", last).apply("max", 0))
+    return (at > 0).apply("and", at < last).where(at, at.apply("detach").clamped(0, last))
 
 
 def _sampled(x: Value, points: Value, mode: str, padding_mode: str, margin: float, *, for_grad: bool) -> Value:
@@ -205,13 +204,12 @@ def _sampled(x: Value, points: Value, mode: str, padding_mode: str, margin: floa
             weights = _inside(taps, size).where(weights, 0)
         elif padding_mode == "reflection":
             taps = _reflected(taps, -margin, last + margin)
-        flat = flat * builder.scalar(size, DType.I64) + taps.apply("min", last).apply("max", 0).cast(DType.I64)
+        flat = flat * builder.scalar(size, DType.I64) + taps.clamped(0, last).cast(DType.I64)
     lead = flat.rank - rank - 1
     index, shape = loops("i", flat.rank + 1), [*flat.shape[: lead + 1], x.shape[1], *flat.shape[lead + 1 :]]
     image = x.reshape([*x.shape[:2], product(x.shape[2:])])
-    cells = builder.gather(
-        shape, image, [*index[lead : lead + 2], Loop("p0")], flat.at(*index[: lead + 1], *index[lead + 2 :])
-    )
+    position = flat.at(*index[: lead + 1], *index[lead + 2 :])
+    cells = builder.gather(shape, image, [*index[lead : lead + 2], Loop("p0")], position)
     weights = weights.expand(flat.shape).reshape([*shape[: lead + 1], 1, *shape[lead + 2 :]])
     # A tap of no weight must not bring in an infinity or a NaN.
     unused = weights.apply("eq", 0)

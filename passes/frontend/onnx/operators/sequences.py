@@ -1,4 +1,4 @@
-"""Sequences whose lengths and positions are known when compiling. They are lists here, and never reach the IR."""
+"""Sequences. Their lengths and positions are known when compiling, so they are lists here and never reach the IR."""
 
 from collections.abc import Sequence
 from dataclasses import replace

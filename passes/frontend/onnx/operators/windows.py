@@ -16,12 +16,15 @@ from ocannlc.passes.frontend.onnx.registry import operator, require_choice
 
 @dataclass(frozen=True)
 class Sliding:
-    """The attributes that convolutions and pools share. ONNX's checker refuses those that an operator does not have."""
+    """The attributes of convolutions and pools. ONNX's checker refuses those that an operator does not have."""
 
     auto_pad: str = "NOTSET"
     ceil_mode: int = 0
     dilations: Sequence[int] = ()
+    group: int = 1
     kernel_shape: Sequence[int] = ()
+    output_padding: Sequence[int] = ()
+    output_shape: Sequence[int] = ()
     pads: Sequence[int] = ()
     strides: Sequence[int] = ()
 
@@ -111,35 +114,24 @@ def _check_channels(x: Value, expected: Size, group: int) -> None:
 
 
 @operator("Conv")
-def conv(x: Value, weights: Value, bias: Value | None = None, *, sliding: Sliding, group: int = 1) -> Value:
-    kernel = _kernel(weights, sliding.kernel_shape)
+def conv(x: Value, weights: Value, bias: Value | None = None, *, sliding: Sliding) -> Value:
+    kernel, group = _kernel(weights, sliding.kernel_shape), sliding.group
     windows = _windows(x, kernel, sliding)
     _check_channels(x, calc("mul", weights.shape[1], group), group)
     filters, depth = weights.shape[0], calc("same", weights.shape[1], calc("exactdiv", x.shape[1], group))
     *within, channel = loops("k", len(windows) + 1)
     first = calc("mul", calc("floordiv", Loop("i1"), calc("exactdiv", filters, group)), depth)
-    reads = [
-        x.at(Loop("i0"), calc("add", first, channel), *_subscripts(windows)),
-        weights.at(Loop("i1"), channel, *within),
-    ]
-    shape = [x.shape[0], filters, *(window.count for window in windows)]
-    result = x.builder.contract(shape, reads, [*kernel, depth])
+    window = x.at(Loop("i0"), calc("add", first, channel), *_subscripts(windows))
+    shape = [x.shape[0], filters, *(each.count for each in windows)]
+    result = x.builder.contract(shape, [window, weights.at(Loop("i1"), channel, *within)], [*kernel, depth])
     return result if bias is None else result + per_channel(bias, result)
 
 
 @operator("ConvTranspose")
-def conv_transpose(
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    *,
-    sliding: Sliding,
-    group: int = 1,
-    output_padding: Sequence[int] = (),
-    output_shape: Sequence[int] = (),
-) -> Value:
+def conv_transpose(x: Value, weights: Value, bias: Value | None = None, *, sliding: Sliding) -> Value:
     """A convolution's loops, writing where that one reads."""
     kernel, rank, auto_pad = _kernel(weights, sliding.kernel_shape), x.rank - 2, sliding.auto_pad
+    group, output_padding, output_shape = sliding.group, sliding.output_padding, sliding.output_shape
     pads, strides, dilations = sliding.checked(rank, kernel)
     if any(given and len(given) != rank for given in (output_padding, output_shape)):
         raise ShapeError(f"its output_padding and output_shape must each cover {rank} spatial axes")
@@ -191,8 +183,8 @@ def _pool(x: Value, windows: Sequence[Window], reduction: Reduction, *, padded: 
     return x.builder.contract(shape, [read], [window.kernel for window in windows], reduction)
 
 
-@operator("MaxPool")
-def max_pool(x: Value, *, sliding: Sliding, storage_order: int = 0) -> Value:
+@operator("MaxPool", ignoring=["storage_order"])
+def max_pool(x: Value, *, sliding: Sliding) -> Value:
     return _pool(x, _windows(x, sliding.kernel_shape, sliding), "max")
 
 
