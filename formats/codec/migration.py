@@ -21,7 +21,7 @@ def _role(name: str) -> str:
 
 
 def _filled(record: Record, required: int, *defaults: Any) -> Record:
-    """With the defaults of the last fields, which a record may leave out."""
+    """The record with the defaults of the last fields, which a record may leave out."""
     return record + list(defaults[len(record) - 1 - required :])
 
 

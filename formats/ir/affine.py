@@ -39,7 +39,7 @@ class Load:
     index: tuple[Index, ...]
 
     def at(self, values: Mapping[AxisName, Index]) -> "Load":
-        """With these values for its axes."""
+        """This load with these values for its axes."""
         return Load(self.dtype, self.tensor, tuple(part.substitute(values) for part in self.index))
 
 

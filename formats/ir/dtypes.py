@@ -1,6 +1,7 @@
 """Element types."""
 
 import math
+import re
 import struct
 from enum import Enum
 from importlib import import_module
@@ -71,21 +72,16 @@ class DType(Enum):
     def __init__(self, name: str) -> None:
         # A narrow type is only stored, moved and cast. Arithmetic widens it first.
         self.is_narrow = name in _ENCODINGS
-        kind = "f" if self.is_narrow else name.rstrip("0123456789")
-        self.is_float = kind == "f"
-        self.is_integer = kind in ("i", "u")
-        self.is_signed = self.is_float or kind == "i"
-        self.size: int
-        self.numpy_name: str
-        if self.is_narrow:
-            self.size, self.numpy_name = (_ENCODINGS[name].nan.bit_length() + 1) // 8, _ENCODINGS[name].numpy_name
-        else:
-            self.size = int(name[len(kind) :] or 8) // 8
-            self.numpy_name = name.replace(kind, {"f": "float", "i": "int", "u": "uint"}.get(kind, kind))
+        self.is_integer = name[0] in "iu"
+        self.is_float = not self.is_integer and name != "bool"
+        self.is_signed = self.is_float or name[0] == "i"
+        spelled_out = {"f": "float", "i": "int", "u": "uint"}.get(name[0], name[0]) + name[1:]
+        self.numpy_name = _ENCODINGS[name].numpy_name if self.is_narrow else spelled_out
+        self.size = int(bits[0]) // 8 if (bits := re.search(r"\d+", self.numpy_name)) else 1
 
     @property
     def encoding(self) -> Encoding:
-        """Of a narrow type."""
+        """The layout of a narrow type's bits."""
         return _ENCODINGS[self.value]
 
     @property
@@ -146,19 +142,16 @@ class DType(Enum):
             return False
         return value != value or self.convert(value) == value
 
-    def pack(self, values: list[Number]) -> bytes:
+    def _cell(self, value: Number) -> bytes:
         if self.is_narrow:
-            sign = 1 << 8 * self.size - 1
-            patterns = (
-                self.encoding.bits_of(abs(v)) | sign * (math.copysign(1, v) < 0) for v in map(self.convert, values)
-            )
-            return b"".join(bits.to_bytes(self.size, "little") for bits in patterns)
-        if self.is_integer:
-            code = {1: "b", 2: "h", 4: "i", 8: "q"}[self.size]
-            code = code if self.is_signed else code.upper()
-        else:
-            code = {1: "?", 4: "f", 8: "d"}[self.size]
-        return struct.pack(f"<{len(values)}{code}", *map(self.convert, values))
+            sign = 1 << 8 * self.size - 1 if math.copysign(1, value) < 0 else 0
+            return (sign | self.encoding.bits_of(abs(value))).to_bytes(self.size, "little")
+        if self.is_float:
+            return struct.pack("<f" if self is DType.F32 else "<d", value)
+        return int(value).to_bytes(self.size, "little", signed=self.is_signed)
+
+    def pack(self, values: list[Number]) -> bytes:
+        return b"".join(self._cell(self.convert(value)) for value in values)
 
 
 BY_NUMPY_NAME = {dtype.numpy_name: dtype for dtype in DType}

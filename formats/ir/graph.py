@@ -35,6 +35,10 @@ class Input:
     output: Row = ()
     explicit: bool = False
 
+    @property
+    def rows(self) -> tuple[Row, Row, Row]:
+        return self.batch, self.input, self.output
+
 
 @frozen
 class Param:
@@ -50,6 +54,10 @@ class Param:
     given_shape: tuple[int, ...] | None = None
     # The type that `lower` is to keep it in.
     storage: DType | None = None
+
+    @property
+    def rows(self) -> tuple[Row, Row | None, Row | None]:
+        return (), self.input, self.output
 
 
 @frozen
@@ -170,7 +178,7 @@ class Reshape:
 
 @frozen
 class Concat:
-    """Explicit."""
+    """Explicit: the operands, one after another along an axis."""
 
     shape: tuple[Size, ...]
     operands: tuple[Ref, ...]

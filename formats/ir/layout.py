@@ -51,11 +51,8 @@ class Layout:
 
     def escapes(self, index: Sequence[Index], shape: Shape) -> list[int]:
         """The subscripts that may leave both the tensor and its margins."""
-        return [
-            n
-            for n, size in enumerate(shape)
-            if not (index[n] + self.margin(n)[0]).is_within(size + sum(self.margin(n)))
-        ]
+        margins = enumerate(map(self.margin, range(len(shape))))
+        return [n for n, (before, after) in margins if not (index[n] + before).is_within(before + shape[n] + after)]
 
     def physical_shape(self, shape: Shape) -> Shape:
         outer = tuple(shape[axis] + sum(self.margin(axis)) for axis in self.order)

@@ -57,7 +57,7 @@ class KernelSources(NamedTuple):
 
 
 def kernel_sources(entry: "Entry", weights: Iterable[Weight], origins: Origins) -> Iterator[KernelSources]:
-    """For each kernel. It also has the weights that it reads through setup kernels, and through copies and casts."""
+    """The sources of each kernel, with the weights that it reads through setup kernels, copies and casts."""
     own = (weight for weight in weights if not (weight.name or "").startswith(TRAINING_PREFIX))
     # The tensors that are made of weights alone, and the names of those weights.
     made_of = {weight.tensor: [weight.name] if weight.name else [] for weight in own}

@@ -89,12 +89,12 @@ class Kernel:
     setup: bool = False
     # The cost model's estimate.
     cycles: int = 0
-    # On a GPU, those of a block.
+    # On a GPU, the number of threads in a block.
     threads: int = 0
 
     @property
     def tasks(self) -> int:
-        """On a GPU, its blocks."""
+        """The number of its tasks, which on a GPU are blocks."""
         if not self.grid and len(self.nests) == 1 and (nest := self.nests[0]).blocking:
             return tiles_of(nest.stage, nest.tiling, nest.blocking)
         return prod(-(-extent // tile) for extent, tile in self.grid)
@@ -176,7 +176,7 @@ class Scheduled:
     layouts: tuple[Layout, ...]
     entries: tuple[Entry, ...]
     target: Target
-    # Of the host, so 1 for a GPU.
+    # The number of the host's threads, so 1 for a GPU.
     threads: int
     search: Search
 
@@ -193,7 +193,6 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
 
 def tiles_of(stage: Stage, tiling: Tiling, blocking: Blocking) -> int:
     """How many tiles of a block cover a stage."""
-
     cells = {RESULT.axis(n): size for n, size in enumerate(stage.shape) if n or not stage.scatters}
     rows, columns = (prod([cells.pop(name, 1) for name in run]) for run in (tiling.down, tiling.across))
     height, width = blocking.tile(tiling)
@@ -211,13 +210,9 @@ def lanes_of(stage: Stage, cpu: Cpu) -> int:
 
 def followed_axes(load: Load, dimensions: tuple[int, ...]) -> tuple[int, ...] | None:
     """The axes of a stage that a load uses, just as they are, for these dimensions of its tensor."""
-    found = []
-    for dimension in dimensions:
-        axis = load.index[dimension].sole_axis()
-        if axis is None or not axis.name.is_result:
-            return None
-        found.append(axis.name.number)
-    return tuple(found)
+    used = [load.index[dimension].sole_axis() for dimension in dimensions]
+    followed = tuple(axis.name.number for axis in used if axis and axis.name.is_result)
+    return followed if len(followed) == len(dimensions) else None
 
 
 def without_schedule(program: Scheduled) -> affine.Affine:

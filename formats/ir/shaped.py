@@ -231,7 +231,8 @@ def verify_node(node: Node, types: Types) -> None:
             require(dtype.holds(value), f"{value} is not a value of {dtype}")
         case Random(key, step):
             require(dtype is DType.F32 and DType.U64.holds(key), "random values are f32, with a 64-bit key")
-            require(not step or (given[-1].dtype.is_integer and given.pop().cells == 1), "its step is one integer")
+            is_counted = not step or (given[-1].dtype.is_integer and given.pop().cells == 1)
+            require(is_counted, "the step of a random draw is one number, an integer")
         case Pointwise(function):
             return verify_function(function, [operand.dtype for operand in given], dtype)
         case Gather(extent=extent):

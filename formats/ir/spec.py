@@ -262,7 +262,7 @@ class _Parser:
         while self.accept(";"):
             operands.append(self.slot(in_result=False))
         if not self.accept("=>"):
-            self.expected("`;` or `=>`")
+            self.expected("`;` or `=>`, as in `ij; jk => ik`" if "->" in self.text else "`;` or `=>`")
         result = self.slot(in_result=True)
         if self.next:
             self.expected("the end")

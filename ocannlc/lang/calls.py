@@ -1,10 +1,11 @@
 """The calls that take a spec, and the others that move axes."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ocannlc.formats.errors import InputError, ShapeError, suggestion
+from ocannlc.formats.errors import InputError, ShapeError, UnsupportedError, suggestion
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.dtypes import DType, parse_dtype
 from ocannlc.formats.ir.program import MAX_CELLS
@@ -16,17 +17,21 @@ Dims = Mapping[str, int | Tensor]
 Limit = Mapping[str, int | Tensor]
 
 _SIZE_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "exactdiv"}
+_MAX_SIZE_TERMS = 256
 
 
-def _size(value: object) -> Size:
-    """A whole number, or arithmetic on those and on captured dimensions."""
+def _size(value: object, terms: Iterator[int] | None = None) -> Size:
+    """A whole number, or arithmetic on those and on captured dimensions. `terms` counts the terms so far."""
+    # A value that is used twice is written out twice, so with no limit the time could be exponential.
+    if next(terms := terms or itertools.count()) > _MAX_SIZE_TERMS:
+        raise UnsupportedError(f"the arithmetic of one size has at most {_MAX_SIZE_TERMS} terms")
     if isinstance(value, Tensor):
         operation = value.node.operation
         if isinstance(operation, graph.Literal) and not operation.shape:
             (cell,) = operation.cells
             return _size(cell) if isinstance(cell, int | float) else cell
         if isinstance(operation, graph.Pointwise) and operation.function in _SIZE_ARITHMETIC:
-            return calc(_SIZE_ARITHMETIC[operation.function], *map(_size, value.sources))
+            return calc(_SIZE_ARITHMETIC[operation.function], *(_size(source, terms) for source in value.sources))
     elif is_between(value, 1, MAX_CELLS) and float(value).is_integer():
         return int(value)
     raise ShapeError(f"a size is a whole number from 1 to 2^40, or comes from oc.dim; found {value!r:.60}")
@@ -135,9 +140,8 @@ def with_updates(result: Tensor, updates: Mapping[Tensor, Operand]) -> Tensor:
     if not (isinstance(result, Tensor) and isinstance(updates, Mapping)):
         raise InputError("oc.with_updates takes one tensor, and then new values by parameter: {parameter: value}")
     for state in updates:
-        if not (
-            isinstance(state, Tensor) and isinstance(state.node.operation, graph.Param) and state.node.operation.name
-        ):
+        operation = state.node.operation if isinstance(state, Tensor) else None
+        if not (isinstance(operation, graph.Param) and operation.name):
             raise InputError(f"only a parameter can be updated, and {state!r} is not one")
     pairs = tuple((state, cast(value, state.dtype)) for state, value in updates.items())
     return replace(result, updates=result.updates + pairs, unrounded=None)

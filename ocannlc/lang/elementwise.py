@@ -30,12 +30,12 @@ tanh = _unary("tanh")
 
 
 def maximum(first: Operand, second: Operand) -> Tensor:
-    """NaN if either is."""
+    """The greater of two cells, or NaN if either is."""
     return pointwise("max", first, second)
 
 
 def minimum(first: Operand, second: Operand) -> Tensor:
-    """NaN if either is."""
+    """The lesser of two cells, or NaN if either is."""
     return pointwise("min", first, second)
 
 
@@ -62,9 +62,12 @@ def rsqrt(x: Operand) -> Tensor:
     return 1 / sqrt(x)
 
 
-def clip(x: Operand, low: Operand, high: Operand) -> Tensor:
-    """At a bound, `x` gets the whole gradient, as in PyTorch's `clamp`."""
-    x, low, high = promote(x, low, high)
-    raised = where(low <= x, x, maximum(x, low))
-    whole = where(raised <= high, raised, minimum(raised, high))
-    return pointwise("unless_differentiating", minimum(maximum(x, low), high), whole)
+def clip(x: Operand, low: Operand | None = None, high: Operand | None = None) -> Tensor:
+    """A bound of None is no bound. At a bound, `x` gets the whole gradient, as in PyTorch's `clamp`."""
+    x, *bounds = promote(x, *(bound for bound in (low, high) if bound is not None))
+    plain = whole = x
+    if low is not None:
+        plain, whole = maximum(plain, bounds[0]), where(bounds[0] <= whole, whole, maximum(whole, bounds[0]))
+    if high is not None:
+        plain, whole = minimum(plain, bounds[-1]), where(whole <= bounds[-1], whole, minimum(whole, bounds[-1]))
+    return pointwise("unless_differentiating", plain, whole)

@@ -13,7 +13,7 @@ from ocannlc.formats.errors import InputError, ShapeError
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import graph
-from ocannlc.formats.ir.data import Data, Drawn, Filled, Inline
+from ocannlc.formats.ir.data import Drawn, Filled, Inline
 from ocannlc.formats.ir.dtypes import BY_NUMPY_NAME, DType, parse_dtype
 from ocannlc.formats.ir.rows import Dim, Row, parse_row, parse_rows
 from ocannlc.formats.ir.sizes import Named
@@ -72,6 +72,9 @@ class _Saved:
     name: str
 
 
+Values = ArrayLike | _Saved
+
+
 def saved(path: PathLike, name: str) -> _Saved:
     """An initialiser: the array of this name in a .safetensors or .npz file."""
     if not isinstance(path, str | os.PathLike):
@@ -79,7 +82,7 @@ def saved(path: PathLike, name: str) -> _Saved:
     return _Saved(path, checked_name(name))
 
 
-def _holding(name: str | None, values: ArrayLike | _Saved, dtype: DType, rows: list[Row | None]) -> graph.Param:
+def _holding(name: str | None, values: Values, dtype: DType, inputs: Row | None, outputs: Row | None) -> graph.Param:
     """A parameter with these values. The array's axes are the output row, then the input row."""
     if isinstance(values, _Saved):
         data, shape = SavedArrays(values.path, values.name).data(values.name, dtype)
@@ -89,7 +92,6 @@ def _holding(name: str | None, values: ArrayLike | _Saved, dtype: DType, rows: l
     if 0 in shape:
         raise ShapeError(f"every size is at least 1, but the array has the shape {list(shape)}")
     dims = tuple(Dim(size) for size in shape)
-    inputs, outputs = rows
     if outputs is None:
         outputs = dims[: len(dims) - len(inputs or ())]
     if inputs is None:
@@ -100,7 +102,7 @@ def _holding(name: str | None, values: ArrayLike | _Saved, dtype: DType, rows: l
 @in_standard_mode
 def param(
     name: str,
-    init: Drawn | _Saved | ArrayLike | None = None,
+    init: Drawn | Values | None = None,
     *,
     input: RowLike | None = None,
     output: RowLike | None = None,
@@ -114,23 +116,21 @@ def param(
     within one over the root of the input row's size. `storage` is the type to keep it in, whatever
     `precision.storage` is.
     """
-    name, dtype, rows = checked_name(name), parse_dtype(dtype), [_row(input), _row(output)]
+    name, dtype, rows = checked_name(name), parse_dtype(dtype), (_row(input), _row(output))
     stored = None if storage is None else parse_dtype(storage)
     if stored and not dtype.widened is stored.widened is DType.F32:
         raise InputError(f"{name} holds {dtype}, and cannot be stored as {stored}: both must be f32 or narrower floats")
-    data: Data
     if init is None or isinstance(init, Drawn):
         if not dtype.is_float:
             raise InputError(f"{name} holds {dtype}, so its init must be a number or an array")
-        data = init or uniform(-1.0, 1.0, per_fan_in=True)
-        operation = graph.Param(name, data, rows[0], rows[1])
+        operation = graph.Param(name, init or uniform(-1.0, 1.0, per_fan_in=True), *rows)
     elif not isinstance(init, _Saved) and isinstance(init, numbers.Real):
         value = conform(init, dtype, (), f"the value of {name}").item()
         # Only an integer that no float holds is kept as one.
         filled = Filled(value if dtype.is_integer and float(value) != value else float(value))
-        operation = graph.Param(name, filled, rows[0], rows[1])
+        operation = graph.Param(name, filled, *rows)
     else:
-        operation = _holding(name, init, dtype, rows)
+        operation = _holding(name, init, dtype, *rows)
     return make(replace(operation, trainable=trainable and dtype.is_float, storage=stored), dtype)
 
 
@@ -159,8 +159,8 @@ def constant(values: ArrayLike, shape: str | None = None, dtype: str | DType | N
         raise ShapeError(f"the shape of a constant takes numbers, and {shape!r} has a name")
 
     def holding(dtype: DType) -> graph.Param:
-        rows = [inputs, None if outputs is None else batch + outputs]
-        return replace(_holding(None, values, dtype, rows), trainable=False)
+        parameter = _holding(None, values, dtype, inputs, None if outputs is None else batch + outputs)
+        return replace(parameter, trainable=False)
 
     chosen = _default_type(array) if dtype is None else parse_dtype(dtype)
     tensor = make(holding(chosen), chosen)
@@ -173,7 +173,9 @@ def constant(values: ArrayLike, shape: str | None = None, dtype: str | DType | N
 
 def random(like: Tensor, stream: str, step: Tensor | None = None) -> Tensor:
     """Uniform in [0, 1), shaped like a tensor. The values depend on the seed, `stream` and `step` alone."""
-    if step is not None and not step.dtype.is_integer:
-        raise InputError(f"the step of a random draw is an integer, not {step.dtype}")
+    if not isinstance(like, Tensor):
+        raise InputError(f"a random draw is shaped like a tensor; found {like!r:.60}")
+    if step is not None and not (isinstance(step, Tensor) and step.dtype.is_integer):
+        raise InputError(f"the step of a random draw is an integer tensor; found {step!r:.60}")
     operation = graph.Random(like.ref, checked_name(stream), None if step is None else step.ref)
     return make(operation, DType.F32, (like,) if step is None else (like, step))

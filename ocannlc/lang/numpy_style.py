@@ -7,14 +7,15 @@ import inspect
 from collections.abc import Callable
 from functools import partial
 from math import prod
-from operator import add, eq, ge, gt, le, lt, mul, ne, neg, sub, truediv
+from numbers import Integral
+from operator import add, eq, ge, gt, le, lt, mul, ne, neg, pos, sub, truediv
 from typing import Any
 
 from ocannlc.formats.errors import InputError, suggestion
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.spec import parse_spec
 from ocannlc.lang import calls, elementwise
-from ocannlc.lang.tensor import Operand, Tensor, as_operand, cast, pointwise, promote
+from ocannlc.lang.tensor import Tensor, as_operand, cast, pointwise, promote
 
 
 class NoSuchMethod(InputError, AttributeError):
@@ -52,6 +53,10 @@ _REMEDIES = {
         "where masked_fill": "write oc.where(condition, chosen, otherwise)",
         "softmax log_softmax": "write nn.softmax(x) or nn.log_softmax(x)",
         "std var": "write it with means, as in ((x - x.mean()) ** 2).mean()",
+        "argmax argmin": "x == x.max(-1, keepdims=True) marks the largest cells, and nn.accuracy scores logits",
+        "prod": "for positive cells, write oc.exp(oc.log(x).sum())",
+        "any all": "write x.max() or x.min() of a bool tensor",
+        "shifts": "multiply or divide by a power of two",
         "// %": "write oc.floor(a / b), and a - b * oc.floor(a / b)",
         "backward grad requires_grad requires_grad_": 'compile with of="loss" for gradients, or with an optimizer',
         "device cuda cpu": "the setting `backend` chooses where a program runs",
@@ -62,7 +67,7 @@ _SEE = '; see "From NumPy and einops" in docs/guides/language.md'
 
 
 def refusal(what: str) -> NoSuchOperator:
-    remedy = _REMEDIES.get(what, "use the functions of ocannlc")
+    remedy = _REMEDIES.get(what.removeprefix("np."), "use the functions of ocannlc")
     return NoSuchOperator(f"a tensor does not support {what}: {remedy}{_SEE}")
 
 
@@ -71,7 +76,7 @@ def _reduction_spec(name: str, axis: object, keepdims: bool) -> str:
         # A mean must name the rows to count them. Left out, a parameter's open input row may be empty.
         return "..b..|..i..->..o.. => |->" if name == "mean" else "... => |->"
     axes: list[Any] = list(axis) if isinstance(axis, tuple | list) else [axis]
-    if not axes or not all(isinstance(one, int) and -32 <= one < 0 for one in axes):
+    if not axes or not all(isinstance(one, Integral) and -32 <= int(one) < 0 for one in axes):
         call = "einmax" if name in ("max", "min") else "einsum"
         raise InputError(
             f"{name} takes no axis, or negative ones in the output row, since a tensor's rank is inferred later; "
@@ -99,17 +104,13 @@ def _reduce(
     return total / prod(calls.dim(total, label) for label in sorted(parse_spec(spec).reduced))
 
 
-def _clip(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    x = x if min is None else elementwise.maximum(x, min)
-    return x if max is None else elementwise.minimum(x, max)
-
-
 _ELEMENTWISE = "abs ceil cos detach erf exp floor log relu round rsqrt sigmoid sin sqrt tanh"
 _METHODS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(elementwise, name) for name in _ELEMENTWISE.split()},
     **{name: partial(_reduce, name) for name in ("sum", "mean", "max", "min")},
-    "clip": _clip,
-    "clamp": _clip,
+    **dict.fromkeys(("clip", "clamp"), lambda x, min=None, max=None: elementwise.clip(x, min, max)),
+    **dict.fromkeys(("clone", "contiguous", "copy"), pos),
+    "square": lambda x: x * x,
     "pow": pow,
     "astype": cast,
     "to": cast,
@@ -148,7 +149,7 @@ def method(x: Tensor, name: str) -> Callable[..., Tensor]:
 def numpy_function(name: str, arguments: tuple[object, ...], keywords: dict[str, object]) -> Tensor:
     """`np.exp(x)`, and also `np.float32(2) * x`, which NumPy turns into `np.multiply`."""
     if name not in _NUMPY_FUNCTIONS:
-        raise NoSuchOperator(f"np.{name} takes no tensor: {_REMEDIES.get(name, 'use the functions of ocannlc')}{_SEE}")
+        raise refusal(f"np.{name}")
     if name in _OPERATORS | _COMPARISONS:
         # As Python numbers, or the operator would come back here.
         arguments = tuple(map(as_operand, arguments))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import numbers
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -117,15 +118,19 @@ class Tensor:
     def __pos__(self) -> Tensor:
         return self
 
-    def __round__(self) -> Tensor:
-        return pointwise("round", self)
+    def __round__(self, digits: int = 0) -> Tensor:
+        return pointwise("round", self * 10.0**digits) / 10.0**digits if digits else pointwise("round", self)
+
+    def __format__(self, form: str) -> str:
+        return _refused("float()")() if form else repr(self)
 
     __getitem__, __setitem__, __iter__ = _refused("indexing"), _refused("assignment"), _refused("iteration")
     __len__, __float__, __array__ = _refused("len"), _refused("float()"), _refused("array")
     __contains__, __torch_function__ = _refused("`in`"), _refused("PyTorch's functions")
-    __int__ = __index__ = _refused("int()")
+    __int__ = __index__ = __trunc__ = _refused("int()")
     __floordiv__ = __rfloordiv__ = _refused("//")
-    __mod__ = __rmod__ = _refused("%")
+    __mod__ = __rmod__ = __divmod__ = __rdivmod__ = _refused("%")
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refused("shifts")
 
     def __array_ufunc__(self, ufunc: Any, how: str, *operands: object, **keywords: object) -> Any:
         name = ufunc.__name__ if how == "__call__" else f"{ufunc.__name__}.{how}"
@@ -142,6 +147,9 @@ class Tensor:
                 raise AttributeError(name)
             return _numpy_style().method(self, name)
 
+
+# A frozen dataclass cannot define it in its body.
+Tensor.__setattr__ = _refused("assignment")  # type: ignore[method-assign]
 
 Operand = Tensor | Number
 
@@ -198,6 +206,8 @@ def as_operand(value: Any) -> Operand:
     """A tensor or a Python number. NumPy's scalars become numbers."""
     if not isinstance(value, Tensor) and getattr(value, "ndim", None) == 0:
         value = value.item()
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise InputError(f"a number of {value.bit_length()} bits is too large for any element type")
     if isinstance(value, Tensor | numbers.Real):
         return value  # type: ignore[return-value]
     remedy = "; wrap it with oc.constant" if hasattr(value, "__len__") else ""

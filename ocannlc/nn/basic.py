@@ -17,7 +17,7 @@ def width(x: oc.Tensor) -> oc.Tensor:
 
 
 def mean(x: oc.Tensor) -> oc.Tensor:
-    """Over every axis."""
+    """The mean over every axis."""
     total = oc.einsum("..batch..|..input..->..output.. => |->", x)
     return total / (oc.dim(total, "batch") * oc.dim(total, "input") * oc.dim(total, "output"))
 
@@ -82,8 +82,8 @@ def silu(x: oc.Tensor) -> oc.Tensor:
 
 def dropout(x: oc.Tensor, name: str, rate: float, *, training: bool | None = None) -> oc.Tensor:
     """Each call draws a new mask: the parameter `train.draws.NAME` counts them."""
-    if not 0 <= rate < 1:
-        raise oc.InputError(f"a dropout rate is at least 0 and below 1, and {name}'s is {rate}")
+    if not (isinstance(rate, numbers.Real) and 0 <= float(rate) < 1):
+        raise oc.InputError(f"a dropout rate is at least 0 and below 1, and {name}'s is {rate!r:.60}")
     if not may_train(training) or rate == 0:
         return x
     step = oc.param(f"train.draws.{name}", 0, input=(), output=(), dtype="i64")
@@ -107,7 +107,7 @@ def _below_peak(x: oc.Tensor, over: str | None) -> oc.Tensor:
 
 
 def softmax(x: oc.Tensor, over: str | None = None, *, temperature: float = 1.0) -> oc.Tensor:
-    """Over the labelled axes of a slot, such as `"t->..."`. The default is the whole output row."""
+    """The softmax over the labelled axes of a slot, such as `"t->..."`. The default is the whole output row."""
     if not (isinstance(temperature, numbers.Real) and temperature > 0):
         raise oc.InputError(f"a softmax's temperature is a number above 0; found {temperature!r:.60}")
     powers = oc.exp(_below_peak(x if temperature == 1 else x / temperature, over))

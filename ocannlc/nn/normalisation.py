@@ -6,7 +6,7 @@ from ocannlc.nn.modes import by_mode, may_train
 
 
 def _row_mean(x: oc.Tensor, y: oc.Tensor | None = None) -> oc.Tensor:
-    """Of `x`, or of `x * y`, over the output row."""
+    """The mean of `x`, or of `x * y`, over the output row."""
     total = oc.einsum("..row.. =>", x) if y is None else oc.einsum("..row..; ..row.. =>", x, y)
     return total / oc.dim(total, "row")
 
@@ -28,7 +28,7 @@ def rms_norm(x: oc.Tensor, name: str, *, eps: float = 1e-5) -> oc.Tensor:
 
 
 def _less_one(count: oc.Tensor) -> oc.Tensor:
-    """As a size, so that `shapes` refuses a count of 1, which has no unbiased variance."""
+    """`count - 1` as a size, so that `shapes` refuses a count of 1, which has no unbiased variance."""
     label = "values_per_channel_less_one"
     return oc.dim(oc.einsum(f"=> {label},", 0.0, dims={label: count - 1}), label)
 
@@ -36,7 +36,7 @@ def _less_one(count: oc.Tensor) -> oc.Tensor:
 def batch_norm1d(
     x: oc.Tensor, name: str, *, training: bool | None = None, eps: float = 1e-5, momentum: float = 0.1
 ) -> oc.Tensor:
-    """For each channel, the last output axis. In training, each call also updates the running statistics."""
+    """Normalises each channel, the last output axis. In training, each call also updates the running statistics."""
     slot = "..batch..|->..space..,c"
     total = oc.einsum(f"{slot} => |->c", x)
 

@@ -11,8 +11,8 @@ from ocannlc.formats.ir.shaped import Shaped
 from ocannlc.formats.ir.sizes import Named, dim_options
 from ocannlc.formats.ir.verifying import verify_program
 from ocannlc.passes.shapes.projection import Projector
-from ocannlc.passes.shapes.ranks import solve_ranks
-from ocannlc.passes.shapes.solution import solve_sizes
+from ocannlc.passes.shapes.ranks import Ranks
+from ocannlc.passes.shapes.solution import Solution
 
 MAX_VARIANTS = 64
 
@@ -29,13 +29,13 @@ def infer_shapes(graph: Graph, dims: Mapping[str, Sequence[int]], seed: int) -> 
     choices = {name: sorted(set(dims[name])) for name in names}
     if (count := prod(map(len, choices.values()))) > MAX_VARIANTS:
         raise UnsupportedError(f"--dim asks for {count} variants, and the limit is {MAX_VARIANTS}")
-    ranks = solve_ranks(graph)
+    ranks = Ranks(graph)
     projector = Projector(graph, seed)
     entries = []
     for sizes in product(*choices.values()):
         bindings = dict(zip(names, sizes, strict=True))
         label = ",".join(f"{name}={size}" for name, size in bindings.items() if len(choices[name]) > 1)
-        entries.append(projector.entry(label or "main", solve_sizes(graph, ranks, bindings)))
+        entries.append(projector.entry(label or "main", Solution(graph, ranks, bindings)))
     weights = tuple(projector.weights.values())
     # What the graph states and this pass only copies can be checked once sizes are known.
     verify_program(weights, entries)

@@ -8,6 +8,7 @@ edge that carries bounds forward, and carries offers back to the leaves.
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import reduce
 from heapq import heapify, heappop, heappush
 from typing import Any, Generic, TypeVar
@@ -45,33 +46,35 @@ class Unsolvable(Exception):
         self.site, self.problem, self.involved = site, problem, involved
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Variable(Generic[V]):
-    __slots__ = (
-        *("closed", "known", "leaf", "offer", "offset", "parent"),
-        *("serial", "sources", "uses", "value", "watchers", "why"),
-    )
+    """A rank or a size. Only the root of a class has its current state."""
 
-    def __init__(self, bottom: V, serial: int, leaf: bool) -> None:
-        self.parent: Variable[V] | None = None
-        self.offset = 0
-        self.serial = serial
-        self.value = bottom
-        # Known: something has said what it is, at least. Closed: it cannot rise any more.
-        self.known = self.closed = False
-        self.leaf = leaf
-        self.why: Site | None = None
-        self.offer: V | None = None
-        self.uses: list[tuple[Variable[V], Variable[V], Site]] = []
-        self.sources: list[Variable[V]] = []
-        self.watchers: list[Callable[[], None]] = []
+    value: V
+    serial: int
+    # A leaf belongs to a parameter or a stretch, and takes what its uses offer.
+    leaf: bool
+    parent: "Variable[V] | None" = None
+    offset: int = 0
+    # Known: something has said what it is, at least. Closed: it cannot rise any more.
+    known: bool = False
+    closed: bool = False
+    why: Site | None = None
+    offer: V | None = None
+    uses: "list[tuple[Variable[V], Variable[V], Site]]" = field(default_factory=list)
+    sources: "list[Variable[V]]" = field(default_factory=list)
+    watchers: list[Callable[[], None]] = field(default_factory=list)
 
-    def root(self) -> "tuple[Variable[V], int]":
-        """Its class, and how much greater than that it is."""
+    @property
+    def root(self) -> "Variable[V]":
+        """The variable that stands for its class."""
+        return self if self.parent is None else self.find()[0]
+
+    def find(self) -> "tuple[Variable[V], int]":
+        """Its root, and how much greater than the root it is."""
         if self.parent is None:
             return self, 0
-        if self.parent.parent is None:
-            return self.parent, self.offset
-        variable, offset = self, 0
+        variable, offset = self.parent, self.offset
         while variable.parent is not None:
             variable, offset = variable.parent, offset + variable.offset
         self.parent, self.offset = variable, offset
@@ -112,12 +115,12 @@ class Bounds(ABC, Generic[V]):
         return variable
 
     def value(self, variable: Variable[V]) -> V:
-        root, offset = variable.root()
+        root, offset = variable.find()
         return self.shift(root.value, offset) if offset else root.value
 
     def lift(self, variable: Variable[V], value: V, known: bool, why: Site | None, site: Site) -> None:
         """Make the variable hold at least this value."""
-        root, offset = variable.root()
+        root, offset = variable.find()
         current = self.shift(root.value, offset)
         joined = self.join(current, value)
         if joined is None or (root.closed and joined != current):
@@ -135,28 +138,27 @@ class Bounds(ABC, Generic[V]):
                 self.close(root)
 
     def close(self, variable: Variable[V]) -> None:
-        root, _ = variable.root()
-        if not root.closed:
+        if not (root := variable.root).closed:
             root.closed = True
             self._changed.add(root)
             self._pending.extend(root.watchers)
             root.watchers = []
 
     def fix(self, variable: Variable[V], value: V, site: Site, *, known: bool = True) -> None:
-        root, offset = variable.root()
-        if not root.known or self.shift(root.value, offset) != value:
+        root = variable.root
+        if not root.known or self.value(variable) != value:
             self.lift(variable, value, known, site, site)
-            if (found := self.shift(root.value, offset)) != value:
+            if (found := self.value(variable)) != value:
                 raise Conflict(site, (found, root.why), (value, site))
         root.why = root.why or site
         self.close(root)
 
     def fit(self, small: Variable[V], large: Variable[V], site: Site) -> None:
-        root, _ = small.root()
+        root = small.root
         # What is closed neither rises nor takes offers, so it needs no edge.
         if not (root.closed and root.known):
             root.uses.append((small, large, site))
-            large.root()[0].sources.append(small)
+            large.root.sources.append(small)
             self._changed.add(root)
         self.lift(large, self.value(small), root.known, root.why, site)
 
@@ -172,7 +174,7 @@ class Bounds(ABC, Generic[V]):
 
     def equate(self, first: Variable[V], second: Variable[V], site: Site, offset: int = 0) -> None:
         """`first` is `second + offset`."""
-        (one, above_one), (other, above_other) = first.root(), second.root()
+        (one, above_one), (other, above_other) = first.find(), second.find()
         gap = above_other + offset - above_one
         if one is other:
             if gap:
@@ -202,7 +204,7 @@ class Bounds(ABC, Generic[V]):
 
     def watch(self, variables: Iterable[Variable[V]], rule: Callable[[], None]) -> None:
         """Try a rule now, and again whenever one of the variables becomes known, closes or joins another class."""
-        for root in {variable.root()[0] for variable in variables}:
+        for root in {variable.root for variable in variables}:
             if not root.closed:
                 root.watchers.append(rule)
         self._pending.append(rule)
@@ -214,7 +216,7 @@ class Bounds(ABC, Generic[V]):
         """
 
         def is_known() -> bool:
-            return all((root := variable.root()[0]).known or root.closed for variable in reduced)
+            return all(variable.root.known or variable.root.closed for variable in reduced)
 
         def rule() -> None:
             if is_known():
@@ -228,7 +230,7 @@ class Bounds(ABC, Generic[V]):
         """The operand that already is their join, if all are settled. It spares most joins a variable."""
         found, greatest = None, self.bottom
         for operand in operands:
-            root, offset = operand.root()
+            root, offset = operand.find()
             if not root.closed or (joined := self.join(greatest, self.shift(root.value, offset))) is None:
                 return None
             if root.known and (found is None or joined != greatest):
@@ -239,7 +241,7 @@ class Bounds(ABC, Generic[V]):
         """A join closes once all its operands have."""
 
         def rule() -> None:
-            if all(operand.root()[0].closed for operand in operands):
+            if all(operand.root.closed for operand in operands):
                 self.close(result)
 
         self.watch(operands, rule)
@@ -251,10 +253,9 @@ class Bounds(ABC, Generic[V]):
                 self._pending.popleft()()
                 continue
             risen = self._risen.popleft()
-            root, _ = risen.root()
             # Its own edges, even if it has since joined a class that had no need to rise.
             for small, large, site in tuple(risen.uses):
-                self.lift(large, self.value(small), root.known, root.why, site)
+                self.lift(large, self.value(small), risen.root.known, risen.root.why, site)
 
     def force(self) -> None:
         """Apply all that is forced, once every constraint is in."""
@@ -264,10 +265,10 @@ class Bounds(ABC, Generic[V]):
         """The largest value that fits into all that the class's uses offer, and a use that offers it."""
         offers = []
         for small, large, site in root.uses:
-            user, above = large.root()
+            user, above = large.find()
             offer = user.value if user.closed and user.known else user.offer
             if user is not root and offer is not None:
-                offers.append((self.shift(offer, above - small.root()[1]), site, user.why))
+                offers.append((self.shift(offer, above - small.find()[1]), site, user.why))
         if not offers:
             return None
         least = reduce(self.meet, (offer for offer, _, _ in offers))
@@ -275,8 +276,7 @@ class Bounds(ABC, Generic[V]):
 
     def _revise_offers(self) -> list[Variable[V]]:
         """Pass changed offers down, later variables first. Returns the open leaves that they reach."""
-        roots = {variable.root()[0] for variable in self._changed}
-        queued = {root for root in roots if root.sources or not root.closed}
+        queued = {variable.root for variable in self._changed if variable.root.sources or not variable.root.closed}
         self._changed = set()
         heap = [-variable.serial for variable in queued]
         heapify(heap)
@@ -293,7 +293,7 @@ class Bounds(ABC, Generic[V]):
                     problem = "what its uses offer depends on itself and never settles; give the parameter a size"
                     raise Unsolvable(root.uses[0][2], problem)
                 root.offer = offer
-                for source in {source.root()[0] for source in root.sources} - queued:
+                for source in {source.root for source in root.sources} - queued:
                     if not source.closed:
                         queued.add(source)
                         heappush(heap, -source.serial)

@@ -55,7 +55,9 @@ class SizeBounds(Bounds[AxisSize]):
         self._equations: list[list[Axis]] = []
 
     def join(self, first: AxisSize, second: AxisSize) -> AxisSize | None:
-        return second if first.unit else first if second.unit or first is second or first == second else None
+        if first.unit:
+            return second
+        return first if second.unit or first is second or first == second else None
 
     def meet(self, first: AxisSize, second: AxisSize) -> AxisSize:
         return first if first == second else UNIT
@@ -74,15 +76,17 @@ class SizeBounds(Bounds[AxisSize]):
                 self.equate(axis, label, site)
 
     def lift(self, variable: Axis, value: AxisSize, known: bool, why: Site | None, site: Site) -> None:
-        if not (value.size == 1 and value == WRITTEN_ONE and self.settled(variable) == UNIT):
+        if value.size != 1 or value != WRITTEN_ONE or self.settled(variable) != UNIT:
             super().lift(variable, value, known, why, site)
 
     def settled(self, axis: Axis) -> AxisSize | None:
-        root, _ = axis.root()
-        return root.value if root.closed else None
+        return root.value if (root := axis.root).closed else None
+
+    def open_roots(self) -> list[Axis]:
+        return [axis for axis in self.variables if axis.parent is None and not axis.closed]
 
     def size(self, axis: Axis) -> int:
-        return axis.root()[0].value.size
+        return axis.root.value.size
 
     def set_size(self, axis: Axis, value: AxisSize, site: Site) -> None:
         """Like `fix`, but an axis that is already this size keeps its basis."""
@@ -106,18 +110,18 @@ class SizeBounds(Bounds[AxisSize]):
         """An axis whose size arithmetic ties to an open leaf's takes its offers on that leaf's behalf."""
         tied: dict[Axis, list[Axis]] = defaultdict(list)
         for axes in self._equations:
-            for root in (roots := [root for axis in axes if not (root := axis.root()[0]).closed]):
+            for root in (roots := [axis.root for axis in axes if not axis.root.closed]):
                 tied[root] += roots
         if not tied:
             return
-        pending = [axis for axis in self.variables if axis.parent is None and axis.leaf and not axis.closed]
+        pending = [axis for axis in self.open_roots() if axis.leaf]
         reached = set(pending)
         while pending:
             root = pending.pop()
             if root in tied:
                 root.leaf = True
                 self._changed.add(root)
-            for other in (*tied.get(root, ()), *(large.root()[0] for _, large, _ in root.uses)):
+            for other in (*tied.get(root, ()), *(large.root for _, large, _ in root.uses)):
                 if not other.closed and other not in reached:
                     reached.add(other)
                     pending.append(other)
@@ -128,6 +132,7 @@ class SizeBounds(Bounds[AxisSize]):
 
     def linear(self, terms: Sequence[tuple[Axis, int]], constant: int, site: Site, text: Callable[[], str]) -> None:
         """The terms and the constant add up to zero. The first is the axis that the others divide up."""
+        axes = [axis for axis, _ in terms]
 
         def rule() -> None:
             total = constant
@@ -136,21 +141,21 @@ class SizeBounds(Bounds[AxisSize]):
                 if self.settled(axis):
                     total += scale * self.size(axis)
                 else:
-                    unknown[axis.root()[0]] += scale
+                    unknown[axis.root] += scale
             scaled = [(axis, scale) for axis, scale in unknown.items() if scale]
             if not scaled and total:
-                raise Unsolvable(site, f"{text()} does not hold", [axis for axis, _ in terms])
+                raise Unsolvable(site, f"{text()} does not hold", axes)
             if len(scaled) == 1:
                 size, rest = divmod(-total, scaled[0][1])
                 if rest or size < 1:
                     problem = f"{text()} has no whole solution of at least 1"
-                    if self.settled(terms[0][0]) and scaled[0][1] > 0:
-                        problem += _remedy(self.size(terms[0][0]), size, rest, scaled[0][1])
-                    raise Unsolvable(site, problem, [axis for axis, _ in terms])
+                    if self.settled(axes[0]) and scaled[0][1] > 0:
+                        problem += _remedy(self.size(axes[0]), size, rest, scaled[0][1])
+                    raise Unsolvable(site, problem, axes)
                 self.propose(scaled[0][0], inferred(size), site)
 
-        self._equations.append([axis for axis, _ in terms])
-        self.watch(self._equations[-1], rule)
+        self._equations.append(axes)
+        self.watch(axes, rule)
 
     def products(self, left: Sequence[Axis], right: Sequence[Axis], site: Site, name: str) -> None:
         """Two groups of axes have as many cells."""

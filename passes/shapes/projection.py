@@ -53,25 +53,24 @@ class Projector:
 
     def entry(self, name: str, solution: Solution) -> shaped.Entry:
         self.solution, self.nodes = solution, []
-        dtypes = {node.name: node.dtype for node in self.graph.nodes}
+        inputs: list[Port] = []
+        types: Types = {}
 
         def port(name: str, tensor: Ref) -> Port:
             rows = format_rows(solution.described(tensor))
-            return Port(name, tensor, dtypes[tensor], solution.shapes[tensor], rows)
+            return Port(name, tensor, types[tensor].dtype, types[tensor].shape, rows)
 
-        inputs: list[Port] = []
-        types: Types = {}
         for node in self.graph.nodes:
             try:
                 declare(types, node.name, node.dtype, solution.shapes[node.name])
                 if isinstance(node.operation, ir.Input):
                     inputs.append(port(node.operation.name, node.name))
-                elif isinstance(node.operation, ir.Param):
+                elif isinstance(node.operation, ir.Param) and node.name in self.needed:
                     self.add_weight(node, node.operation)
                 elif node.name in self.needed:
                     made = shaped.Node(node.name, node.dtype, solution.shapes[node.name], self.project(node))
-                    # Sizes that an imported model states may not fit its operands.
-                    if isinstance(node.operation, ir.Explicit):
+                    # The solver does not tie the sizes of these operations to those of all their operands.
+                    if isinstance(node.operation, ir.Explicit | ir.Random):
                         shaped.verify_node(made, types)
                     self.nodes.append(made)
             except (ShapeError, FormatError) as error:
@@ -82,15 +81,10 @@ class Projector:
         return entry
 
     def add_weight(self, node: ir.Node, param: ir.Param) -> None:
-        if node.name not in self.needed:
-            return
         what, shape = param.name or "the constant", self.solution.shapes[node.name]
         rows = format_rows(self.solution.described(node.name))
-        if param.given_shape not in (None, shape):
-            raise ShapeError(
-                f"{what} is {rows}, so its array must have the shape {list(shape)}, "
-                f"and not {list(param.given_shape or ())}"
-            )
+        if (given := param.given_shape) is not None and given != shape:
+            raise ShapeError(f"{what} is {rows}, so its array must have the shape {list(shape)}, and not {list(given)}")
         data: Data = param.data
         if isinstance(data, Drawn):
             fan_in = prod(self.solution.rows[node.name][INPUT] or shape) if data.per_fan_in else 1
@@ -176,21 +170,16 @@ class Projector:
     def scatter(self, node: ir.Node, nest: Contract, shape: Shape) -> shaped.Operation:
         table, values, indices = nest.operands
         kept, cell = axes(RESULT, nest.loops[: len(shape) - 1]), axes(RESULT, shape)
-        fitting = (
-            n for n, size in enumerate(shape) if table.index == (*kept[:n], axis(LOOKUP.axis(0), size), *kept[n:])
-        )
-        along = next(fitting, None)
+        lookups = [(*kept[:n], axis(LOOKUP.axis(0), size), *kept[n:]) for n, size in enumerate(shape)]
+        along = lookups.index(table.index) if table.index in lookups else None
         if along is None or table.index != nest.result or LOOKUP.axis(0) in names_in((*values.index, *indices.index)):
-            raise ShapeError(
-                "the table and the result have the same plain labels, and only they have the label `along`"
-            )
+            raise ShapeError("the table and the result have the same plain labels, and only they have `along`")
         scatter = shaped.Scatter(table.tensor, nest.loops, values, indices, "last", False, node.origin.place)
         if not along:
             return scatter
-        turned, order = (
-            (shape[along], *shape[:along], *shape[along + 1 :]),
-            (cell[along], *cell[:along], *cell[along + 1 :]),
-        )
+        # The primitive scatters along the first axis, so that axis is moved to the front and back again.
+        moved = [along, *range(along), *range(along + 1, len(shape))]
+        turned, order = tuple(shape[n] for n in moved), tuple(cell[n] for n in moved)
         base = self.store(node, turned, Contract(shape, order, (Access(table.tensor, cell),)))
         return Contract(shape, cell, (Access(self.store(node, turned, replace(scatter, base=base)), order),))
 
@@ -207,8 +196,6 @@ class Projector:
             case ir.Iota():
                 return shaped.Iota()
             case ir.Random(stream=stream, step=step):
-                if step and prod(solution.shapes[step]) != 1:
-                    raise ShapeError("the step of a random draw is one number")
                 return shaped.Random(stream_key(self.seed, f"stream {stream}"), step)
             case ir.Pointwise(function, operands):
                 return shaped.Pointwise(function, tuple(self.broadcast(name, rows) for name in operands))

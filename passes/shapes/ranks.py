@@ -4,22 +4,14 @@ from functools import partial
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import ShapeError, UnsupportedError
-from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import graph as ir
 from ocannlc.formats.ir.graph import Graph, Node
 from ocannlc.formats.ir.program import MAX_RANK
-from ocannlc.formats.ir.rows import BATCH, INPUT, KIND_NAMES, KINDS, OUTPUT
+from ocannlc.formats.ir.rows import INPUT, KINDS, OUTPUT
 from ocannlc.formats.ir.spec import parse_spec
 from ocannlc.passes.shapes.bounds import Bounds, Conflict, Site, Unsolvable, Variable
 from ocannlc.passes.shapes.messages import CYCLIC, Explainer
 from ocannlc.passes.shapes.relations import relations
-
-
-@frozen
-class Ranks:
-    rows: dict[Ref, tuple[int, ...]]
-    # For each call with a spec, the length of each row variable.
-    variables: dict[Ref, dict[str, int]]
 
 
 class _RankBounds(Bounds[int]):
@@ -39,10 +31,8 @@ class _RankBounds(Bounds[int]):
 def _stated_ranks(operation: ir.Operation) -> tuple[int | None, ...]:
     """The ranks that an operation states itself. An open row's is None."""
     match operation:
-        case ir.Input(_, batch, inputs, outputs):
-            return len(batch), len(inputs), len(outputs)
-        case ir.Param(input=inputs_or_open, output=outputs_or_open):
-            return 0, *(None if row is None else len(row) for row in (inputs_or_open, outputs_or_open))
+        case ir.Input() | ir.Param():
+            return tuple(None if row is None else len(row) for row in operation.rows)
         case ir.Iota():
             return 0, 0, 1
         case _ if isinstance(operation, ir.Literal | ir.Explicit):
@@ -50,7 +40,14 @@ def _stated_ranks(operation: ir.Operation) -> tuple[int | None, ...]:
     return ()
 
 
-class _Solver:
+def parameter_rows(graph: Graph) -> list[Site]:
+    parameters = [node for node in graph.nodes if isinstance(node.operation, ir.Param)]
+    return [Site(node, node.name, kind) for kind in (OUTPUT, INPUT) for node in parameters]
+
+
+class Ranks:
+    """The solved ranks of a graph. They hold for all its variants."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.bounds = _RankBounds()
@@ -62,13 +59,20 @@ class _Solver:
         # Rows that a spec makes longer than its row variable. Every cycle has one.
         self.lengthened: list[tuple[Site, Variable[int]]] = []
         self.explain = Explainer(graph, self.describe)
+        self.solve()
+
+    def of_rows(self, tensor: Ref) -> list[int]:
+        return [self.bounds.value(row) for row in self.rows[tensor]]
+
+    def of_variables(self, call: Ref) -> dict[str, int]:
+        """The length of each row variable in the spec of a call."""
+        return {name: self.bounds.value(rank) for name, rank in self.variables[call].items()}
 
     def describe(self, tensor: Ref, *, count_open: bool = True) -> list[list[str]]:
-        node = self.explain.nodes[tensor]
-        shown = []
+        operation, shown = self.explain.nodes[tensor].operation, []
         for kind, row in enumerate(self.rows.get(tensor) or ()):
-            written = getattr(node.operation, KIND_NAMES[kind], None)
-            open_end = [] if row.root()[0].closed else ["..."]
+            written = operation.rows[kind] if isinstance(operation, ir.Input | ir.Param) else None
+            open_end = [] if row.root.closed else ["..."]
             axes = ["?"] * self.bounds.value(row) if count_open or not open_end else []
             shown.append(list(map(str, written)) if written else open_end + axes)
         return shown
@@ -123,51 +127,48 @@ class _Solver:
 
     def default_open_rows(self) -> None:
         """A parameter's unknown input row becomes empty."""
-        demanded = {rank.root()[0] for rank in self.demanded}
-        for node in self.graph.nodes:
-            if isinstance(node.operation, ir.Param) and (row := self.rows[node.name][INPUT]).root()[0] not in demanded:
-                site = Site(node, node.name, INPUT)
+        demanded = {rank.root for rank in self.demanded}
+        for site in parameter_rows(self.graph):
+            if site.kind == INPUT and (row := self.rows[site.tensor][INPUT]).root not in demanded:
                 self.bounds.lift(row, 0, True, site, site)
 
     def cycle(self, row: Variable[int], site: Site, problem: str) -> ShapeError:
         """Blames a spec that lengthens this row, or else the longest row."""
-        root, _ = row.root()
-        suspects = [pair for pair in self.lengthened if not pair[1].root()[0].closed] or [(site, row)]
-        site, _ = max(suspects, key=lambda pair: (pair[1].root()[0] is root, self.bounds.value(pair[1])))
+        suspects = [pair for pair in self.lengthened if not pair[1].root.closed] or [(site, row)]
+        site, _ = max(suspects, key=lambda pair: (pair[1].root is row.root, self.bounds.value(pair[1])))
         return Explainer(self.graph, partial(self.describe, count_open=False)).failure(site, problem)
 
     def check_unknown_joins(self) -> None:
         """A join of one open row is as long as that row, so no size for it helps if a spec says otherwise."""
         copies: dict[Variable[int], tuple[Variable[int], int]] = {}
         for site, result, operands in self.joins:
-            root, offset = result.root()
-            sources = {copies.get(row) or row.root() for row in operands if not row.root()[0].closed}
+            root, offset = result.find()
+            sources = {copies.get(row) or row.find() for row in operands if not row.root.closed}
             if len(sources) == 1 and not root.known:
                 source, source_offset = copies[result] = sources.pop()
                 if source is root and source_offset != offset:
                     raise self.cycle(result, site, CYCLIC)
 
     def check(self) -> None:
-        unknown = [
-            Site(node, node.name, kind)
-            for kind in (OUTPUT, INPUT)
-            for node in self.graph.nodes
-            if isinstance(node.operation, ir.Param)
-            and not ((root := self.rows[node.name][kind].root()[0]).known or root.closed)
-        ]
-        if unknown:
+        roots = ((site, self.rows[site.tensor][site.kind].root) for site in parameter_rows(self.graph))
+        if unknown := [site for site, root in roots if not (root.known or root.closed)]:
             self.check_unknown_joins()
             raise self.explain.unsized(unknown)
         for site, result, operands in self.joins:
             if (rank := self.bounds.value(result)) != (joined := max(map(self.bounds.value, operands))):
-                raise self.explain.widened(site, f"{joined} axes", f"{rank}", result.root()[0].why)
+                raise self.explain.widened(site, f"{joined} axes", f"{rank}", result.root.why)
+        for node in self.graph.nodes:
+            if isinstance(reshape := node.operation, ir.Reshape) and reshape.rank is not None:
+                found = sum(self.of_rows(reshape.source))
+                if found != reshape.rank:
+                    raise ShapeError(f"{node.origin.place} takes {reshape.rank} axes, and was given {found}")
 
-    def solve(self) -> Ranks:
+    def solve(self) -> None:
         try:
             for node in self.graph.nodes:
                 self.add(node)
             for update in self.graph.updates:
-                for kind in (BATCH, INPUT, OUTPUT):
+                for kind in KINDS:
                     site = Site(self.explain.nodes[update.tensor], update.weight, kind)
                     self.bounds.equate(self.rows[update.weight][kind], self.rows[update.tensor][kind], site)
             self.bounds.settle()
@@ -182,18 +183,3 @@ class _Solver:
             # Offers of ranks can only climb for ever.
             raise self.cycle(self.rows[failure.site.tensor][failure.site.kind], failure.site, CYCLIC) from None
         self.check()
-        value = self.bounds.value
-        ranks = Ranks(
-            {name: tuple(map(value, rows)) for name, rows in self.rows.items()},
-            {name: {v: value(rank) for v, rank in found.items()} for name, found in self.variables.items()},
-        )
-        for node in self.graph.nodes:
-            if isinstance(reshape := node.operation, ir.Reshape) and reshape.rank is not None:
-                found = sum(ranks.rows[reshape.source])
-                if found != reshape.rank:
-                    raise ShapeError(f"{node.origin.place} takes {reshape.rank} axes, and was given {found}")
-        return ranks
-
-
-def solve_ranks(graph: Graph) -> Ranks:
-    return _Solver(graph).solve()

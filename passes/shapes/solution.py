@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -14,36 +13,46 @@ from ocannlc.formats.ir import sizes
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.graph import Graph, Node
 from ocannlc.formats.ir.index import Index
-from ocannlc.formats.ir.program import Shape, Update
-from ocannlc.formats.ir.rows import INPUT, KIND_NAMES, KINDS, OUTPUT, in_memory_order
+from ocannlc.formats.ir.program import Update
+from ocannlc.formats.ir.rows import KINDS, OUTPUT, in_memory_order
 from ocannlc.formats.ir.sizes import Captured, Extent, Loop, Named, Size
 from ocannlc.formats.ir.spec import Entry, Fixed, Label, Parts, Strided, parse_spec
 from ocannlc.passes.shapes.bounds import Conflict, Site, Unsolvable, Variable
 from ocannlc.passes.shapes.equations import UNIT, Axis, AxisSize, SizeBounds, inferred
 from ocannlc.passes.shapes.messages import Explainer
-from ocannlc.passes.shapes.ranks import Ranks
+from ocannlc.passes.shapes.ranks import Ranks, parameter_rows
 from ocannlc.passes.shapes.relations import Relation, relations
 
 Labels = dict[str, list[Axis]]
 
 
-@dataclass(frozen=True)
+def _resolved(item: Entry | Axis, labels: Labels) -> Entry | Axis:
+    """An entry that has just the size of a label becomes that label's axis."""
+    if isinstance(item, Label):
+        return labels[item.name][0]
+    if isinstance(item, Strided) and item.stride == 1 and (item.padded or item.kernel is None):
+        return labels[item.label][0]
+    return item
+
+
 class Solution:
-    """Each tensor's rows of axes, and for each call with a spec, the axes of its labels and variables."""
+    """The solved sizes of one variant of a graph."""
 
-    bounds: SizeBounds
-    bindings: Mapping[str, int]
-    axes: dict[Ref, list[list[Axis]]]
-    labels: dict[Ref, Labels]
-
-    @cached_property
-    def rows(self) -> dict[Ref, list[list[int]]]:
-        """Only for when all is solved, as is `shapes`."""
-        return {name: [list(map(self.bounds.size, row)) for row in rows] for name, rows in self.axes.items()}
-
-    @cached_property
-    def shapes(self) -> dict[Ref, Shape]:
-        return {name: tuple(in_memory_order(rows)) for name, rows in self.rows.items()}
+    def __init__(self, graph: Graph, ranks: Ranks, bindings: Mapping[str, int]) -> None:
+        self.graph, self.ranks, self.bindings = graph, ranks, bindings
+        self.bounds = SizeBounds()
+        # Each tensor's rows of axes, and for each call with a spec, the axes of its labels and variables.
+        self.axes: dict[Ref, list[list[Axis]]] = {}
+        self.labels: dict[Ref, Labels] = {}
+        self.explain = Explainer(graph, self.described)
+        self.joins: list[tuple[Site, Axis, list[Axis]]] = []
+        self.fixed_indices: list[tuple[Site, Axis, int]] = []
+        # Axes that become units if nothing sizes them.
+        self.free_labels: list[tuple[Site, Axis]] = []
+        self.stretched: list[tuple[Site, Axis]] = []
+        self.solve()
+        self.rows = {name: [list(map(self.bounds.size, row)) for row in rows] for name, rows in self.axes.items()}
+        self.shapes = {name: tuple(in_memory_order(rows)) for name, rows in self.rows.items()}
 
     def described(self, tensor: Ref) -> list[list[str]]:
         return [[str(self.bounds.settled(axis) or "?") for axis in row] for row in self.axes.get(tensor, ())]
@@ -74,41 +83,18 @@ class Solution:
             raise ShapeError(f"a size comes to {value}, and must be a whole number of at least {least}")
         return value
 
-
-def _resolved(item: Entry | Axis, labels: Labels) -> Entry | Axis:
-    """An entry that has just the size of a label becomes that label's axis."""
-    if isinstance(item, Label):
-        return labels[item.name][0]
-    if isinstance(item, Strided) and item.stride == 1 and (item.padded or item.kernel is None):
-        return labels[item.label][0]
-    return item
-
-
-class _Solver:
-    def __init__(self, graph: Graph, ranks: Ranks, bindings: Mapping[str, int]) -> None:
-        self.graph, self.ranks = graph, ranks
-        self.bounds = SizeBounds()
-        self.solution = Solution(self.bounds, bindings, {}, {})
-        self.axes = self.solution.axes
-        self.explain = Explainer(graph, self.solution.described)
-        self.joins: list[tuple[Site, Axis, list[Axis]]] = []
-        self.fixed_indices: list[tuple[Site, Axis, int]] = []
-        # Axes that become units if nothing sizes them.
-        self.free_labels: list[tuple[Site, Axis]] = []
-        self.stretched: list[tuple[Site, Axis]] = []
-
     def derive(self, axis: Axis, size: Size, site: Site, *, explicit: bool, basis: str = "") -> None:
         """Size an axis by an expression, as soon as all that it mentions is known."""
         if isinstance(size, int) and size > 1:
             self.bounds.set_size(axis, AxisSize(size, basis), site)
             return
         leaves = (part for part in parts(size) if isinstance(part, Extent | Captured))
-        needed = [needed for leaf in leaves for needed in self.solution.axes_of(leaf)]
+        needed = [needed for leaf in leaves for needed in self.axes_of(leaf)]
 
         def rule() -> None:
             if all(map(self.bounds.settled, needed)):
                 try:
-                    value = self.solution.extent(size, least=0 if explicit else 1)
+                    value = self.extent(size, least=0 if explicit else 1)
                 except ShapeError as error:
                     raise Unsolvable(site, str(error)) from None
                 if explicit or not needed:
@@ -123,8 +109,8 @@ class _Solver:
     def add_stated(self, node: Node) -> None:
         operation, rows = node.operation, self.axes[node.name]
         if isinstance(operation, ir.Input | ir.Param):
-            for kind in KINDS:
-                for position, dim in enumerate(getattr(operation, KIND_NAMES[kind], None) or ()):
+            for kind, written in enumerate(operation.rows):
+                for position, dim in enumerate(written or ()):
                     axis, site = rows[kind][position], Site(node, node.name, kind, position)
                     self.derive(axis, dim.size, site, explicit=operation.explicit, basis=dim.basis)
         elif isinstance(operation, ir.Iota):
@@ -178,9 +164,9 @@ class _Solver:
 
     def add_spec(self, node: Node, einsum: ir.Einsum) -> None:
         spec = parse_spec(einsum.spec)
-        counts = dict.fromkeys(sorted(spec.labels), 1) | self.ranks.variables[node.name]
+        counts = dict.fromkeys(sorted(spec.labels), 1) | self.ranks.of_variables(node.name)
         labels = {name: [self.bounds.new() for _ in range(count)] for name, count in counts.items()}
-        self.solution.labels[node.name] = labels
+        self.labels[node.name] = labels
         slots = zip((*spec.operands, spec.result), (*einsum.operands, node.name), strict=True)
         matched: dict[Axis, list[tuple[Axis, Site]]] = defaultdict(list)
         for number, (slot, tensor) in enumerate(slots):
@@ -207,7 +193,7 @@ class _Solver:
         site = Site(node, node.name, OUTPUT)
         for name, size in einsum.dims:
             if isinstance(size, Captured):
-                wanted = self.solution.axes_of(size)
+                wanted = self.axes_of(size)
             else:
                 self.derive((wanted := [self.bounds.new()])[0], size, site, explicit=False)
             self.bounds.products(labels[name], wanted, site, name)
@@ -215,12 +201,13 @@ class _Solver:
 
     def add(self, node: Node) -> None:
         is_leaf = isinstance(node.operation, ir.Param | ir.Stretch)
-        ranks = self.ranks.rows[node.name]
+        ranks = self.ranks.of_rows(node.name)
         self.axes[node.name] = [[self.bounds.new(leaf=is_leaf) for _ in range(rank)] for rank in ranks]
         self.add_stated(node)
         for relation in relations(node):
             if relation.how == "equal":
-                self.axes[node.name][relation.kind] = self.axes[relation.sources[0][0]][relation.sources[0][1]]
+                source, kind = relation.sources[0]
+                self.axes[node.name][relation.kind] = self.axes[source][kind]
             else:
                 self.add_relation(node, relation)
         if isinstance(node.operation, ir.Einsum):
@@ -238,45 +225,37 @@ class _Solver:
     def close_down(self, optional: list[tuple[Site, Axis]]) -> None:
         """What nothing has widened is a unit: first optional axes, then leaves, and then any other."""
         bounds = self.bounds
-        for site, axis in [(site, axis) for site, axis in optional if not axis.root()[0].known]:
+        for site, axis in [(site, axis) for site, axis in optional if not axis.root.known]:
             bounds.lift(axis, UNIT, True, site, site)
         bounds.settle()
         for leaves_only in (True, False):
-            while units := [
-                axis
-                for axis in bounds.variables
-                if axis.parent is None and axis.known and not axis.closed and axis.leaf >= leaves_only
-            ]:
+            while units := [axis for axis in bounds.open_roots() if axis.known and (axis.leaf or not leaves_only)]:
                 for axis in units:
                     bounds.close(axis)
                 bounds.settle()
 
     def check_parameters(self) -> None:
-        unknown = [
-            Site(node, node.name, kind, position)
-            for kind in (OUTPUT, INPUT)
-            for node in self.graph.nodes
-            if isinstance(node.operation, ir.Param)
-            for position, axis in enumerate(self.axes[node.name][kind])
-            if not self.bounds.settled(axis)
-        ]
+        unknown = []
+        for row in parameter_rows(self.graph):
+            axes = self.axes[row.tensor][row.kind]
+            unknown += [replace(row, axis=position) for position, axis in enumerate(axes) if not axis.root.closed]
         if unknown:
             raise self.explain.unsized(unknown)
 
     def check(self) -> None:
         bounds = self.bounds
         for node in self.graph.nodes:
-            labels = self.solution.labels.get(node.name, {})
+            labels = self.labels.get(node.name, {})
             if names := [name for name, axes in labels.items() if not all(map(bounds.settled, axes))]:
                 raise self.explain.unsized_labels(node, names)
         for site, result, operands in self.joins:
             if (found := bounds.value(result)).size != 1 and found not in map(bounds.value, operands):
-                raise self.explain.widened(site, "a unit", str(found), result.root()[0].why)
+                raise self.explain.widened(site, "a unit", str(found), result.root.why)
         for site, axis, position in self.fixed_indices:
             if position >= bounds.size(axis):
                 raise Unsolvable(site, f"the index {position} is not below the size {bounds.size(axis)}", [axis])
 
-    def solve(self) -> Solution:
+    def solve(self) -> None:
         try:
             for node in self.graph.nodes:
                 self.add(node)
@@ -294,10 +273,5 @@ class _Solver:
             ones = [value for value, _ in conflict.facts if isinstance(value, AxisSize) and value.size == 1]
             raise self.explain.size_conflict(conflict, any(not one.unit for one in ones)) from None
         except Unsolvable as failure:
-            facts = [(size, axis.root()[0].why) for axis in failure.involved if (size := self.bounds.settled(axis))]
+            facts = [(size, axis.root.why) for axis in failure.involved if (size := self.bounds.settled(axis))]
             raise self.explain.failure(failure.site, failure.problem, facts) from None
-        return self.solution
-
-
-def solve_sizes(graph: Graph, ranks: Ranks, bindings: Mapping[str, int]) -> Solution:
-    return _Solver(graph, ranks, bindings).solve()

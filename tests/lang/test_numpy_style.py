@@ -21,6 +21,7 @@ def test_what_works_gives_numpys_result():
         *("x - x.max(-2, keepdims=True)", "np.mean(x, axis=-2)", "np.sum(x)", "x.clip(1, 1.5)", "x.clip(min=1)", "+x"),
         *("np.exp(x)", "np.abs(-x)", "np.maximum(x, 1)", "np.where(x > 1, x, 0)", "np.float32(2) / x"),
         *("np.float64(1) < x", "x * np.array(3)", "x.astype(np.int32) == np.int64(1)", "np.True_ & (x > 1)"),
+        *("x.sum(np.int64(-1))", "np.square(x)", "x.copy()", "np.clip(x, None, 1)"),
         *("(x > 1).sum()", "(x > 1).mean(-1)", "(x * 100).astype('uint8').sum()", "(x * 9).astype('uint8').min(-1)"),
     ]
     x = oc.input("x", "2|3,4", "f64")
@@ -39,10 +40,14 @@ def test_what_works_gives_numpys_result():
         ("x.reshape(3, 2); x.view(-1); x.flatten(); np.reshape(x, 6)", "splits an axis"),
         ("x.sum(0); x.mean(dim=1); np.max(x, axis=0)", '"ij => j"'),
         ("list(x); [*x]; sum(x)", "take each part"),
-        ("float(x); int(x); range(x); 1 in x; x.item(); x.numpy(); np.asarray(x)", "no value until"),
+        ("float(x); int(x); range(x); 1 in x; x.item(); x.numpy(); np.asarray(x); f'{x:.2f}'", "no value until"),
         ("bool(x); max(x, x)", "oc.where"),
-        ("x.__setitem__(0, 1)", "never changes"),
-        ("x // 2; x % 2", "oc.floor"),
+        ("x.__setitem__(0, 1); setattr(x, 'requires_grad', True)", "never changes"),
+        ("x // 2; x % 2; divmod(x, 2)", "oc.floor"),
+        ("x << 1; 1 >> x", "power of two"),
+        ("x.argmax(-1); np.argmin(x)", "marks the largest"),
+        ("x * 10**400", "too large"),
+        ("oc.random(3, 'draw'); nn.dropout(A, 'drop', 0.5)", "shaped like a tensor"),
         ("np.concatenate([x, x])", "oc.concat"),
         ("A * x; x + A; x == A; A == x; x != [1]; [[1]] @ x", "oc.constant"),
         ("x.sun()", "did you mean.*sum"),
@@ -53,8 +58,33 @@ def test_what_does_not_work_says_what_to_write(habits, remedy):
     x = oc.input("x", "2,3")
     for habit in habits.split("; "):
         with pytest.raises(oc.InputError, match=remedy):
-            eval(habit, {"np": np, "x": x, "A": A})
+            eval(habit, {"np": np, "oc": oc, "nn": nn, "x": x, "A": A})
     assert not hasattr(x, "shape") and x not in (None, "x") and copy.deepcopy(x).dtype is x.dtype
+
+
+def test_round_takes_a_number_of_digits():
+    np.testing.assert_allclose(values(round(oc.input("x", "2|3,4", "f64"), 2), x=A)["out"], A.round(2), 1e-15)
+
+
+@pytest.mark.parametrize(
+    ("clipped", "gradient"),
+    [
+        (lambda x: x.clamp(0, 1), [0, 1, 1, 1, 0]),
+        (lambda x: x.clip(min=0), [0, 1, 1, 1, 1]),
+        (lambda x: np.clip(x, None, 1), [1, 1, 1, 1, 0]),
+    ],
+)
+def test_every_spelling_of_clip_passes_the_whole_gradient_at_a_bound(clipped, gradient):
+    loss = clipped(oc.param("x", [-1, 0, 0.5, 1, 2])).sum()
+    assert oc.compile({"loss": loss}, of="loss", reference=True)()["grad.x"].tolist() == gradient
+
+
+def test_a_size_that_would_be_written_out_exponentially_is_refused():
+    size = oc.dim(oc.einsum("i =>", oc.arange(3)), "i")
+    for _ in range(50):
+        size = (size + size) / 2
+    with pytest.raises(oc.UnsupportedError, match="at most 256 terms"):
+        oc.arange(size)
 
 
 def test_values_keep_their_digits_where_they_meet_f64():

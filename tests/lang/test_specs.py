@@ -135,6 +135,7 @@ def test_a_captured_dimension_is_a_number_too():
     [
         ("ij => j$", "expected a label, found '\\$', at column 8"),
         ("ij", "expected `;` or `=>`, found the end, at column 3"),
+        ("ij,jk->ik", "as in `ij; jk => ik`"),
         ("o+k => o", "write `<\\+` for a valid window.*column 2"),
         ("i => _", "cannot be in the result"),
         ("2*i+2 => i", "offset 2 must be below the stride 2"),
