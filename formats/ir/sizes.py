@@ -15,8 +15,26 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType, Number
 
 
+def _operators(function: str) -> tuple[Callable[[Any, Size], Size], Callable[[Any, Size], Size]]:
+    return (lambda self, other: calc(function, self, other)), (lambda self, other: calc(function, other, self))
+
+
+class Symbolic:
+    """A size that is not known yet. Python's arithmetic on it builds an expression, as `calc` does."""
+
+    __slots__ = ()
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("sub")
+    __mul__, __rmul__ = _operators("mul")
+    __floordiv__, __rfloordiv__ = _operators("floordiv")
+    __mod__, __rmod__ = _operators("mod")
+
+    def __neg__(self: Any) -> Size:
+        return calc("neg", self)
+
+
 @frozen
-class Named:
+class Named(Symbolic):
     """A size that `--dim` binds."""
 
     name: str
@@ -28,7 +46,7 @@ def dim_options(names: Iterable[str]) -> str:
 
 
 @frozen
-class Extent:
+class Extent(Symbolic):
     """The size of one of a tensor's axes, counted in memory order."""
 
     tensor: Ref
@@ -36,7 +54,7 @@ class Extent:
 
 
 @frozen
-class Captured:
+class Captured(Symbolic):
     """The size of a label, or the product over a row variable, in the spec that made a tensor."""
 
     tensor: Ref
@@ -44,14 +62,14 @@ class Captured:
 
 
 @frozen
-class Loop:
+class Loop(Symbolic):
     """A loop of the operation that holds it. It occurs only in subscripts."""
 
     name: str
 
 
 @frozen
-class Calc:
+class Calc(Symbolic):
     function: str
     operands: tuple[Size, ...]
 
@@ -162,10 +180,7 @@ def calc(function: str, *operands: Size) -> Size:
 
 
 def product(sizes: tuple[Size, ...]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = calc("mul", result, size)
-    return result
+    return math.prod(sizes)
 
 
 def evaluate(size: Size, value_of: Callable[[Named | Extent | Captured | Loop], Any]) -> Any:
