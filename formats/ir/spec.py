@@ -168,28 +168,27 @@ class _Parser:
     def label(self) -> str:
         return self.take() if self.next.isascii() and self.next[:1].isalpha() else self.expected("a label")
 
-    def number(self) -> int:
+    def number(self, positive: str = "") -> int:
+        """`positive` says what the number is, if it may not be 0."""
         if int(self.next) > MAX_CELLS:
             self.fail("a number in a spec is at most 2^40")
+        if positive and int(self.next) < 1:
+            self.fail(f"{positive} must be at least 1")
         return int(self.take())
-
-    def positive(self, what: str) -> int:
-        if int(self.next) < 1:
-            self.fail(f"{what} must be at least 1")
-        return self.number()
 
     def number_before(self, token: str) -> bool:
         return self.at_number() and self.tokens[self.at + 1][0] == token
 
-    def factor(self, what: str) -> int | None:
-        if not self.number_before("*"):
+    def prefix(self, operator: str, positive: str = "") -> int | None:
+        """The number in `2*` or `1+`, if that comes next."""
+        if not self.number_before(operator):
             return None
-        value = self.positive(what)
+        value = self.number(positive)
         self.take()
         return value
 
     def part(self) -> str | int:
-        return self.positive("the size of a part") if self.at_number() else self.label()
+        return self.number("the size of a part") if self.at_number() else self.label()
 
     def entry(self, in_result: bool) -> Entry:
         if self.next == "_":
@@ -204,7 +203,7 @@ class _Parser:
                 if isinstance(parts[-1], str) and parts[-1] in parts[:-1]:
                     self.fail(f"label {parts[-1]} repeats within one `^` axis", back=1)
             return Parts(tuple(parts))
-        stride = self.factor("a stride")
+        stride = self.prefix("*", "a stride")
         if stride is None and self.at_number():
             return Fixed(self.number())
         label = self.label()
@@ -219,15 +218,12 @@ class _Parser:
         return Label(label) if stride is None else Strided(label, stride)
 
     def window(self, label: str, stride: int, in_result: bool) -> Strided:
-        padded, offset = self.take() == "=+", 0
+        padded = self.take() == "=+"
         if padded and in_result:
             self.fail("a padded window cannot be in the result", back=1)
-        if self.number_before("+"):
-            if not padded:
-                self.fail("a valid window takes no offset")
-            offset = self.number()
-            self.take()
-        dilation = self.factor("a dilation") or 1
+        if not padded and self.number_before("+"):
+            self.fail("a valid window takes no offset")
+        offset, dilation = self.prefix("+") or 0, self.prefix("*", "a dilation") or 1
         return Strided(label, stride, offset, self.label(), dilation, padded)
 
     def row(self, in_result: bool) -> RowSpec:

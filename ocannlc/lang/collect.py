@@ -23,6 +23,7 @@ def _by_name(outputs: object) -> Mapping[str, Tensor]:
 
 def _reach(roots: Iterable[Tensor]) -> tuple[list[Tensor], dict[Ref, Ref]]:
     """The tensors in creation order, and each updated parameter's new value."""
+    # By identity, because `with_updates` makes copies of one tensor that carry different updates.
     seen: dict[int, Tensor] = {}
     updates: dict[Ref, Ref] = {}
     pending = list(roots)
