@@ -1,14 +1,13 @@
 """A fixture's numeric assertions: its program on the back end, against a file and the reference evaluator."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ocannlc import driver
-from ocannlc.check.comparison import Tolerance, check_outputs, count_compared
+from ocannlc.check.comparison import check_outputs, count_compared
 from ocannlc.check.expected import read_expected
 from ocannlc.check.stages import Skipped, first_unit, later_units, through_grad
 from ocannlc.check.tolerances import loosest, output_tolerances
@@ -22,7 +21,7 @@ from ocannlc.formats.ir.shaped import Shaped
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.inputs import Supplied, random_inputs
-from ocannlc.runtime.program import Program
+from ocannlc.runtime.program import AnyEntry, Program
 
 
 @dataclass(frozen=True)
@@ -59,11 +58,6 @@ def on_back_end(unit: Unit[Any], settings: Settings) -> tuple[Program, Unit[Any]
     return program, next(sources, unit)
 
 
-def _tolerances(trial: Trial, program: Program, *, by_reference: bool) -> dict[str, Tolerance]:
-    entry = program.entries[trial.variant]
-    return output_tolerances(program, entry, trial.settings, trial.rtol, trial.atol, by_reference=by_reference)
-
-
 def _plan_steps(program: Program, steps: int) -> None:
     """A schedule with no total of its own ends with the fixture's steps, as it does with those of `train --steps`."""
     if TOTAL_STEPS in program.weights and not program.weights[TOTAL_STEPS]:
@@ -72,7 +66,8 @@ def _plan_steps(program: Program, steps: int) -> None:
 
 def _check_expected(trial: Trial, program: Program, outputs: Mapping[str, Array], first: State, exact: State) -> None:
     """`first` is the state before the first call, and `exact` that of the reference evaluator now."""
-    tolerances = _tolerances(trial, program, by_reference=False)
+    entry = program.entries[trial.variant]
+    tolerances = output_tolerances(program, entry, trial.settings, trial.rtol, trial.atol, by_reference=False)
     tolerance = loosest(tolerances.values())
     weights = {name: program.weights[name] for name in trial.expected if name not in outputs}
     wanted, meaningful = dict(trial.expected), cells_with_a_gradient(exact, tolerance)
@@ -87,43 +82,41 @@ def _check_expected(trial: Trial, program: Program, outputs: Mapping[str, Array]
         raise CheckError(problem)
 
 
-@contextmanager
-def _as_mismatch(trial: Trial, place: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckError as error:
-        raise Mismatch(f"{place}{error}", trial) from None
+def _calls_to_use_an_update(entry: AnyEntry, settings: Settings) -> int:
+    """Outputs come before a call's updates, so they show one only in a later call."""
+    return 1 + settings.whole("train.accumulate") if entry.updates else 1
 
 
 def compare(trial: Trial, program: Program, source: Unit[Any]) -> dict[str, Array]:
     """Gives the values that the outputs of the last step, and any weights, were compared with."""
-    entry, tolerances = program.entries[trial.variant], _tolerances(trial, program, by_reference=True)
+    entry = program.entries[trial.variant]
+    tolerances = output_tolerances(program, entry, trial.settings, trial.rtol, trial.atol)
     unnamed = [port.name for port in entry.outputs if port.name not in trial.expected]
     reference = driver.runnable(source, trial.settings, reference=True) if unnamed or entry.updates else None
-    # Outputs come before a call's updates, so a program with state is called until it has used them.
-    calls = max(trial.steps, 1 + trial.settings.whole("train.accumulate") if entry.updates else 1)
     for side in filter(None, (program, reference)):
         _plan_steps(side, trial.steps)
-    compared, exact = dict(trial.expected), {}
-    first = state_of(program, [entry])
-    for call in range(1, calls + 1):
-        variant = f"in {entry.name}: " if len(program.entries) > 1 else ""
-        with _as_mismatch(trial, variant + (f"in call {call}: " if call > 1 else "")):
+    compared, first, exact = dict(trial.expected), state_of(program, [entry]), {}
+    for call in range(1, max(trial.steps, _calls_to_use_an_update(entry, trial.settings)) + 1):
+        if reference:
+            # Each call starts from the back end's own state, so that rounding does not add up over the steps.
+            reference.write_weights(list(state_of(program, program.entries).items()))
+            before = state_of(reference, [entry])
+        got = program.run(trial.variant, trial.inputs)
+        try:
             if reference:
-                # Each call starts from the back end's own state, so that rounding does not add up over the steps.
-                reference.write_weights(list(state_of(program, program.entries).items()))
-                before = state_of(reference, [entry])
-            got = program.run(trial.variant, trial.inputs)
-            if reference:
-                wanted = reference.run(trial.variant, trial.inputs)
-                names = unnamed if call == trial.steps or not entry.updates else wanted
-                check_outputs(got, judged := {name: wanted[name] for name in names}, tolerances)
-                state, exact = state_of(program, [entry]), state_of(reference, [entry])
-                if problem := update_problem(before, state, exact, loosest(tolerances.values())):
+                wanted, exact = reference.run(trial.variant, trial.inputs), state_of(reference, [entry])
+                if call == trial.steps or not entry.updates:
+                    wanted = {name: wanted[name] for name in unnamed}
+                    compared |= wanted
+                check_outputs(got, wanted, tolerances)
+                if problem := update_problem(before, state_of(program, [entry]), exact, loosest(tolerances.values())):
                     raise CheckError(problem)
-                compared |= judged if call == trial.steps else {}
             if call == trial.steps and trial.expected:
                 _check_expected(trial, program, got, first, exact)
+        except CheckError as error:
+            in_variant = f"in {entry.name}: " if len(program.entries) > 1 else ""
+            in_call = f"in call {call}: " if call > 1 else ""
+            raise Mismatch(f"{in_variant}{in_call}{error}", trial) from None
     return compared
 
 
@@ -142,7 +135,7 @@ def _calls(fixture: Fixture, program: Program, supplied: Supplied) -> list[tuple
 
 
 def assert_numbers(fixture: Fixture, settings: Settings, supplied: Supplied) -> str:
-    """Says what was compared."""
+    """Checks every entry of the fixture's program, and says what it was compared with."""
     unit = through_grad(fixture, first_unit(fixture, settings), settings, supplied.arrays, every_variant=True)[-1]
     program, source = on_back_end(unit, settings)
     expected = {} if fixture.expect is None else read_expected(fixture.expect, program, with_weights=True)
@@ -170,5 +163,5 @@ def assert_same_results(fixture: Fixture, settings: Settings, supplied: Supplied
         tolerances = output_tolerances(new, entry, settings, fixture.rtol, fixture.atol)
         for side in (old, new):
             _plan_steps(side, fixture.steps)
-        for _ in range(1 + settings.whole("train.accumulate") if entry.updates else 1):
+        for _ in range(_calls_to_use_an_update(entry, settings)):
             check_outputs(new.run(variant, inputs), old.run(variant, inputs), tolerances)

@@ -54,7 +54,7 @@ def _port(node: Node, taken: Collection[str] = ()) -> Port:
 
 
 def keeping(case: Case, outputs: Sequence[Port], updates: Sequence[Update] = ()) -> Case:
-    """Only what these results need."""
+    """The case with only what these results need."""
     needed = {port.tensor for port in outputs} | {name for u in updates for name in (u.weight, u.tensor)}
     for node in reversed(case.entry.nodes):
         needed.update(operands(node.operation) if node.name in needed else ())
@@ -65,7 +65,7 @@ def keeping(case: Case, outputs: Sequence[Port], updates: Sequence[Update] = ())
 
 
 def _cut(case: Case, chunk: Sequence[Node]) -> Case:
-    """With these nodes' values as inputs, in place of the work that made them."""
+    """The case with these nodes' values as inputs, in place of the work that made them."""
     entry, gone = case.entry, {node.name for node in chunk}
     rest = tuple(node for node in entry.nodes if node.name not in gone)
     read = {name for node in rest for name in operands(node.operation)}
@@ -126,7 +126,7 @@ def fewer_results(case: Case) -> Iterator[Case]:
 
 
 def fewer_operations(case: Case) -> Iterator[Case]:
-    """Stopping early, or starting late. Large steps come first."""
+    """Cases that stop early, or start late. Large steps come first."""
     nodes = case.entry.nodes
     for chunk in (nodes[part] for part in _chunks(len(nodes))):
         if chunk[-1] is not nodes[-1]:

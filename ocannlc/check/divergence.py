@@ -1,15 +1,20 @@
-"""Finds the first tensor in which an object's own code departs from the reference evaluator."""
+"""Finds the first tensor in which an object's own code departs from the reference evaluator.
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+The evaluator goes on from each value that the native call stored. So a tensor differs only by what happened since the
+stored tensors that it was made from, however deep it lies.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
 from ocannlc.check.comparison import Tolerance, mismatch
-from ocannlc.check.retracing import Value, retrace
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import CheckError, InputError, listed
+from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.graph import Graph
 from ocannlc.formats.ir.objects import Kept
@@ -17,7 +22,7 @@ from ocannlc.formats.ir.origins import places_of
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.program import Program
-from ocannlc.runtime.reference import items_of, reads
+from ocannlc.runtime.reference import Item, evaluate_item, items_of, reads
 from ocannlc.runtime.reference.arithmetic import widened
 
 _ROUNDING_MARGIN = 32
@@ -25,6 +30,31 @@ _ROUNDING_MARGIN = 32
 _NARROW_RTOL = {dtype: 2.0 ** (1 - dtype.encoding.fraction_bits) for dtype in DType if dtype.is_narrow}
 """Two units in the last place, because a value near a tie may be rounded either way."""
 _MOST_PLACES = 12
+_ONE = Ref("1")
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor in float64, and as it comes out when every step is rounded to its own type."""
+
+    exact: Array
+    rounded: Array
+
+    @staticmethod
+    def of(array: Array) -> "Value":
+        return Value(widened(array), array)
+
+
+def _evaluate_rounded(item: Item, tensors: Mapping[Ref, Array]) -> Array:
+    if (
+        isinstance(item, shaped.Node)
+        and isinstance(operation := item.operation, shaped.Contract)
+        and (operation.reduction, len(operation.operands), item.dtype.is_float) == ("sum", 1, True)
+    ):
+        # Only a product accumulates in its operands' type.
+        product = replace(operation, operands=(*operation.operands, shaped.Access(_ONE, ())), combine="mul")
+        item, tensors = replace(item, operation=product), {**tensors, _ONE: np.ones((), item.dtype.numpy)}
+    return evaluate_item(item, tensors).astype(item.dtype.numpy, copy=False)
 
 
 def _measured_noise(value: Value, rtol: float) -> float:
@@ -59,7 +89,7 @@ class _Call:
         self.stored: dict[Ref, Array] = {}
 
     def tensor_of(self, kept: Kept) -> Ref | None:
-        """None for a stage that lowering or scheduling made up."""
+        """The source's tensor that this stage holds, or None for one that lowering or scheduling made up."""
         item = self.items.get(kept.name)
         is_same = item is not None and (item.dtype, prod(item.shape)) == (kept.dtype, prod(kept.shape))
         return self.results.get((kept.space, kept.target), kept.name if is_same else None)
@@ -73,6 +103,23 @@ class _Call:
     def leaf(self, name: Ref) -> Array:
         return self.before[name] if name in self.before else self.program.read_weight(self.weights[name])
 
+    def retraced(self) -> Iterator[tuple[Ref, Value]]:
+        """The leaves that were copied to results, and then each tensor as computed from the stored ones before it."""
+        yield from ((name, Value.of(self.leaf(name))) for name in self.seen.keys() - self.items.keys())
+        uses = Counter(name for item in self.items.values() for name in set(reads(item)))
+        live: dict[Ref, Value] = {}
+        for name, item in self.items.items():
+            operands = {read: live.get(read) or Value.of(self.leaf(read)) for read in set(reads(item))}
+            with np.errstate(all="ignore"):
+                exact = evaluate_item(item, {read: value.exact for read, value in operands.items()})
+                rounded = _evaluate_rounded(item, {read: value.rounded for read, value in operands.items()})
+            yield name, (value := Value(exact, rounded))
+            live[name] = Value.of(self.stored[name].reshape(item.shape)) if name in self.stored else value
+            uses.subtract(operands.keys())
+            for used in (name, *operands):
+                if not uses[used]:
+                    live.pop(used, None)
+
     def ancestry(self, tensor: Ref) -> tuple[list[Ref], list[Ref]]:
         """The unstored tensors that lead to it, nearest first, and the leaves and stored ones that they start from."""
         fused, met = [tensor], {tensor}
@@ -84,7 +131,7 @@ class _Call:
                     (fused if name in self.items and name not in self.stored else sources).append(name)
         return fused[1:], sources
 
-    def problems(self, tensor: Ref, value: Value, tolerance: Tolerance) -> Iterable[tuple[Kept, str]]:
+    def problems(self, tensor: Ref, value: Value, tolerance: Tolerance) -> Iterator[tuple[Kept, str]]:
         for kept, values in self.seen.get(tensor, ()):
             dtypes = [kept.dtype, *(self.items[name].dtype for name in self.ancestry(tensor)[0])]
             got, rounded = values.reshape(value.exact.shape), value.rounded
@@ -131,9 +178,7 @@ def checked_call(
     except InputError as fault:
         faults.append(fault)
     try:
-        for name in call.seen.keys() - call.items.keys():
-            found.update(call.problems(name, Value.of(call.leaf(name)), tolerance))
-        for name, value in retrace(call.items, call.leaf, call.stored):
+        for name, value in call.retraced():
             found.update(call.problems(name, value, tolerance))
     except InputError:
         if not found:

@@ -33,7 +33,7 @@ _PLACES = ("origin", "origins", "message")
 
 
 def rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
-    """With `change` applied to each record in it, innermost first."""
+    """The value with `change` applied to each record in it, innermost first."""
     if isinstance(value, tuple):
         return tuple(rebuilt(item, change) for item in value)
     if names := field_names(value):
@@ -42,7 +42,7 @@ def rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _placeless(record: Any) -> Any:
-    """Large values are known by their digest alone."""
+    """The record without its places in the model or on disk. Large values are known by their digest alone."""
     match record:
         case Stored(digest=known):
             return Stored("", 0, known)
@@ -83,7 +83,7 @@ def _text(unit: Unit[Any]) -> str:
 
 
 def _model_digest(fixture: Fixture, inputs: Mapping[str, Array]) -> str:
-    """Of all that the user has put into the program. Python counts without its comments and layout."""
+    """A digest of all that the user has put into the program. Python counts without its comments and layout."""
     shapes = sorted((name, array.shape) for name, array in inputs.items())
     contents = [repr((shapes, fixture.dims, fixture.define, fixture.keys, fixture.wrt))]
     for path in filter(None, [fixture.source, fixture.weights, *sorted(fixture.source.parent.glob("*.py"))]):

@@ -7,27 +7,19 @@ from fractions import Fraction
 import numpy as np
 
 from ocannlc.formats.config.settings import Settings
-from ocannlc.formats.ir.program import (
-    CALLS,
-    GRADIENT_NORM,
-    GRADIENT_SUMS,
-    LOSS_WEIGHT,
-    RATE,
-    STEP,
-    TOTAL_STEPS,
-    TRAINING_PREFIX,
-)
+from ocannlc.formats.ir import program
+from ocannlc.formats.ir.program import CALLS, GRADIENT_SUMS, LOSS_WEIGHT, STEP, TOTAL_STEPS
 from ocannlc.formats.tensors.weights import Array
 
 Arrays = dict[str, Array]
 
-MOMENTUM, MEAN, SQUARE = (f"{TRAINING_PREFIX}{kind}." for kind in ("momentum", "mean", "square"))
+MOMENTUM, MEAN, SQUARE = (f"{program.TRAINING_PREFIX}{kind}." for kind in ("momentum", "mean", "square"))
 
 
 def _total_steps(settings: Settings, state: Arrays) -> int:
-    return (
-        int(state.get(TOTAL_STEPS, 0)) if settings.is_auto("train.total_steps") else settings.whole("train.total_steps")
-    )
+    if settings.is_auto("train.total_steps"):
+        return int(state.get(TOTAL_STEPS, 0))
+    return settings.whole("train.total_steps")
 
 
 def _decay_start(settings: Settings, total: int) -> int:
@@ -79,11 +71,11 @@ def after_a_call(settings: Settings, state: Arrays, gradients: Mapping[str, Arra
     If the loss is a weighted mean, accumulated calls count by its `divisor`.
     """
     rate = _learning_rate(settings, int(state[STEP]), _total_steps(settings, state))
-    new: Arrays = {RATE: np.asarray(rate)}
+    new: Arrays = {program.RATE: np.asarray(rate)}
     if (count := settings.whole("train.accumulate")) > 1:
-        terms = (
-            gradients if divisor is None else {n: g * divisor for n, g in gradients.items()} | {LOSS_WEIGHT: divisor}
-        )
+        terms = dict(gradients)
+        if divisor is not None:
+            terms = {name: gradient * divisor for name, gradient in gradients.items()} | {LOSS_WEIGHT: divisor}
         sums = {name: state[GRADIENT_SUMS + name] + term for name, term in terms.items()}
         new[CALLS] = (state[CALLS] + 1) % count
         if new[CALLS]:
@@ -91,7 +83,7 @@ def after_a_call(settings: Settings, state: Arrays, gradients: Mapping[str, Arra
         new |= {GRADIENT_SUMS + name: np.zeros_like(total) for name, total in sums.items()}
         gradients = {name: sums[name] / (sums.get(LOSS_WEIGHT, count) or 1) for name in gradients}
     if most := settings.number("train.clip_norm"):
-        norm = new[GRADIENT_NORM] = np.sqrt(sum(np.sum(gradient**2) for gradient in gradients.values()))
+        norm = new[program.GRADIENT_NORM] = np.sqrt(sum(np.sum(gradient**2) for gradient in gradients.values()))
         gradients = {name: gradient * np.minimum(most / (norm + 1e-6), 1) for name, gradient in gradients.items()}
     for name, gradient in gradients.items():
         new |= _descend(settings, state, name, gradient, rate)

@@ -29,7 +29,7 @@ class Checker:
     shrink_into: Path | None = None
 
     def verdict(self, path: Path) -> Verdict:
-        """In a process of its own: two fixtures may each have a `helper.py`, and wrong code may crash."""
+        """Each fixture gets a process of its own: two may each have a `helper.py`, and wrong code may crash."""
         for name in ("frontend.python", "shapes", "lower", "schedule", "codegen"):
             driver.preload(name)
         start = time.perf_counter()

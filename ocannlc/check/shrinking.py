@@ -23,41 +23,38 @@ from ocannlc.formats.ir.text.document import show_text
 from ocannlc.formats.ir.unit import Unit, verify
 from ocannlc.formats.tensors.arrays import write_arrays
 from ocannlc.formats.tensors.weights import Array, values_of
-from ocannlc.runtime.compiled import CompiledProgram
 
-SECONDS = 120
-
-
-class _Judge:
-    def __init__(self, trial: Trial) -> None:
-        self.trial = trial
-
-    def unit(self, case: Case) -> Unit[object]:
-        return Unit(case.program, self.trial.unit.passes, ())
-
-    def fails(self, case: Case, expected: Mapping[str, Array] | None = None) -> bool:
-        """A case that is not valid, or that stops with an error, shows another fault or none."""
-        trial = replace(self.trial, unit=self.unit(case), variant=0, inputs=case.inputs, expected=expected or {})
-        try:
-            verify(trial.unit)
-            compare(trial, *on_back_end(trial.unit, trial.settings))
-        except Error as error:
-            return isinstance(error, Mismatch)
-        return False
-
-    def diverges(self, case: Case) -> bool:
-        """Whether some kernel is wrong by more than rounding explains."""
-        program, _ = on_back_end(self.unit(case), self.trial.settings)
-        inputs = dict(zip(program.inputs, case.inputs, strict=True))
-        try:
-            if isinstance(program, CompiledProgram):
-                checked_call(program, inputs, Tolerance(), None)
-        except Error as error:
-            return isinstance(error, CheckError)
-        return False
+_SECONDS = 120
+_BLAME_THE_MODEL = "the back end agrees with the reference evaluator, so look at the model"
 
 
-def _smallest(case: Case, is_wanted: Callable[[Case], bool], end: float) -> Case:
+def _unit(trial: Trial, case: Case) -> Unit[object]:
+    return Unit(case.program, trial.unit.passes, ())
+
+
+def _fails(trial: Trial, case: Case, expected: Mapping[str, Array]) -> bool:
+    """A case that is not valid, or that stops with an error, shows another fault or none."""
+    trial = replace(trial, unit=_unit(trial, case), variant=0, inputs=case.inputs, expected=expected)
+    try:
+        verify(trial.unit)
+        compare(trial, *on_back_end(trial.unit, trial.settings))
+    except Error as error:
+        return isinstance(error, Mismatch)
+    return False
+
+
+def _diverges(trial: Trial, case: Case) -> bool:
+    """Whether some kernel is wrong by more than rounding explains."""
+    program, _ = on_back_end(_unit(trial, case), trial.settings)
+    try:
+        checked_call(program, dict(zip(program.inputs, case.inputs, strict=True)), Tolerance(), None)
+    except Error as error:
+        return isinstance(error, CheckError)
+    return False
+
+
+def _smallest(case: Case, is_wanted: Callable[[Case], bool]) -> Case:
+    end = time.monotonic() + _SECONDS
     while True:
         start = case
         for smaller in (fewer_results, fewer_operations, smaller_sizes):
@@ -82,18 +79,17 @@ def _new_folder(parent: Path, name: str) -> Path:
     return folder
 
 
-def _write(case: Case, judge: _Judge, expected: Mapping[str, Array] | None, folder: Path) -> None:
-    trial, weights = judge.trial, {}
+def _write(trial: Trial, case: Case, expected: Mapping[str, Array], folder: Path) -> None:
+    weights = {}
 
     def outside(weight: Weight) -> Weight:
-        if isinstance(weight.data, Stored) or (
-            isinstance(weight.data, Inline) and len(weight.data.cells) > INLINE_LIMIT
-        ):
+        data = weight.data
+        if isinstance(data, Stored) or (isinstance(data, Inline) and len(data.cells) > INLINE_LIMIT):
             weights[name := weight.name or f"constant.{weight.tensor}"] = values_of(weight)
             return replace(weight, name=name, data=Filled(0.0))
         return weight
 
-    text = show_text(judge.unit(replace(case, weights=tuple(map(outside, case.weights)))))
+    text = show_text(_unit(trial, replace(case, weights=tuple(map(outside, case.weights)))))
     inputs = {port.name: case.arrays[port.tensor] for port in case.entry.inputs}
     document: dict[str, object] = {"version": YAML_VERSION, "source": "program.txt"}
     for key, arrays in (("inputs", inputs), ("weights", weights), ("expect", expected)):
@@ -121,24 +117,22 @@ def shrink(trial: Trial, parent: Path, name: str) -> tuple[Path, str]:
     """Writes the fixture in a new folder under `parent`. Gives that, and what was achieved."""
     if trial.unit.stage != "shaped":
         raise InputError("its source has no shaped IR")
-    judge, entry = _Judge(trial), trial.unit.program.entries[trial.variant]
+    entry = trial.unit.program.entries[trial.variant]
     arrays = {port.tensor: array for port, array in zip(entry.inputs, trial.inputs, strict=True)}
-    whole, expected, note = Case(trial.unit.program.weights, entry, arrays), None, ""
-    if judge.fails(case := keeping(whole, entry.outputs, entry.updates)):
+    whole, expected = Case(trial.unit.program.weights, entry, arrays), dict[str, Array]()
+    if _fails(trial, case := keeping(whole, entry.outputs, entry.updates), {}):
         # Else a real fault could be traded for some tensor that cancels, and so differs by rounding alone.
-        is_real = judge.diverges(case)
-        case = _smallest(
-            case, lambda c: judge.fails(c) and (not is_real or judge.diverges(c)), time.monotonic() + SECONDS
-        )
+        is_real = _diverges(trial, case)
+        case = _smallest(case, lambda small: _fails(trial, small, {}) and (not is_real or _diverges(trial, small)))
     else:
         # Nothing says what the tensors inside should be, so all that leads to a wrong output stays.
         wanted = trial.expected
         if wanted and entry.updates and (trial.steps > 1 or wanted.keys() - {port.name for port in entry.outputs}):
-            raise InputError("the back end agrees with the reference evaluator, so look at the model")
+            raise InputError(_BLAME_THE_MODEL)
         singles = [(keeping(whole, [p]), {p.name: wanted[p.name]}) for p in entry.outputs if p.name in wanted]
         singles.sort(key=lambda single: len(single[0].entry.nodes))
-        if not (found := next((single for single in singles if judge.fails(*single)), None)):
+        if not (found := next((single for single in singles if _fails(trial, *single)), None)):
             raise InputError("its shaped IR does not fail when it is compiled alone")
-        (case, expected), note = found, "; the back end agrees with the reference evaluator, so look at the model"
-    _write(case, judge, expected, folder := _new_folder(parent, name))
-    return folder, f"from {whole} to {case}{note}"
+        case, expected = found
+    _write(trial, case, expected, folder := _new_folder(parent, name))
+    return folder, f"from {whole} to {case}" + (f"; {_BLAME_THE_MODEL}" if expected else "")

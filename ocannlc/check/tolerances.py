@@ -20,7 +20,7 @@ _F64 = Tolerance(1e-9, precision="f64")
 
 
 def default_tolerance(rounded: Collection[str] = (), native: Collection[str] = ()) -> Tolerance:
-    """For a result on whose way values are `rounded` to some types, and arithmetic may be `native` to some."""
+    """The tolerance of a result if values are `rounded` to some types, and arithmetic is `native` to some."""
     roundoffs = {name: roundoff for name, roundoff in _ROUNDOFF.items() if name in rounded}
     roundoffs |= {f"native {name}": _NATIVE_GROWTH * _ROUNDOFF[name] for name in _SIXTEEN_BITS if name in native}
     if not roundoffs:

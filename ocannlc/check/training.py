@@ -1,6 +1,6 @@
 """Checks a program that `grad` has made by routes of its own: finite differences, and the optimizer's formula."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from ocannlc.check.optimizers import MEAN, MOMENTUM, SQUARE, Arrays, after_a_cal
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import CheckError
-from ocannlc.formats.ir.program import LOSS_WEIGHT, STEP, TRAINING_PREFIX, Role, is_replica, leaf_types
+from ocannlc.formats.ir.program import GRADIENT_SUMS, GRADIENTS, LOSS_WEIGHT, STEP, TRAINING_PREFIX, Role, leaf_types
 from ocannlc.formats.ir.shaped import Entry, Node, Shaped, namer_for, operands
 from ocannlc.formats.tensors.weights import Array, values_of
 from ocannlc.passes.common.values import Builder
@@ -23,31 +23,21 @@ from ocannlc.runtime.reference.arithmetic import widened
 _ROUNDOFF = 1e-14
 
 
-def _needed(nodes: Sequence[Node], results: Collection[Ref]) -> list[Node]:
-    needed = set(results)
-    for node in reversed(nodes):
-        if node.name in needed:
-            needed.update(operands(node.operation))
-    return [node for node in nodes if node.name in needed]
-
-
 def _derivative(program: Shaped, entry: Entry, settings: Settings, *, is_step: bool) -> Derivative:
     outputs = {port.name: port.tensor for port in entry.outputs}
     own = replace(entry, outputs=tuple(port for port in entry.outputs if not port.name.startswith("grad.")))
-    forward = _needed(entry.nodes, [loss := outputs[loss_of([own], settings)]])
-    trainable = {weight.name: weight.tensor for weight in program.weights if weight.trainable and weight.name}
+    builder = Builder(leaf_types(program.weights, entry.inputs), entry.nodes, namer_for(program))
+    forward = builder.needed_by([loss := outputs[loss_of([own], settings)]])
+    leaves = {weight.name: weight.tensor for weight in program.weights if weight.trainable and weight.name}
     if is_step:
         # A step does not return its gradients, so the same rules derive them again.
-        leaves, builder = trainable, Builder(leaf_types(program.weights, entry.inputs), forward, namer_for(program))
         gradients = {leaf: value.tensor for leaf, value in backpropagate(builder, loss, leaves.values()).items()}
-        nodes = tuple(builder.nodes.values())
     else:
-        leaves = {w.name: w.tensor for w in program.weights if w.name} | {p.name: p.tensor for p in entry.inputs}
-        leaves |= trainable
+        named = {weight.name: weight.tensor for weight in program.weights if weight.name}
+        leaves = named | {port.name: port.tensor for port in entry.inputs} | leaves
         gradients = {leaf: outputs[f"grad.{name}"] for name, leaf in leaves.items() if f"grad.{name}" in outputs}
-        nodes = entry.nodes
     known = {node.name for node in forward}
-    backward = [node for node in _needed(nodes, gradients.values()) if node.name not in known]
+    backward = [node for node in builder.needed_by(gradients.values()) if node.name not in known]
     return Derivative(forward, backward, loss, gradients, {leaf: name for name, leaf in leaves.items()})
 
 
@@ -60,37 +50,48 @@ def _evaluate(nodes: Sequence[Node], tensors: Tensors, changed: Collection[Ref] 
             stale.add(node.name)
 
 
-def _gradients_by_name(derivative: Derivative, tensors: Tensors) -> Arrays:
-    tensors = dict(tensors)
-    _evaluate(derivative.backward, tensors)
-    return {derivative.names[leaf]: tensors[gradient] for leaf, gradient in derivative.gradients.items()}
+def _call(entry: Entry, weights: Mapping[str, Ref], state: Arrays, tensors: Tensors) -> Arrays:
+    """The weights after a call from this state, and the optimizer's outputs. `tensors` holds the last call's work."""
+    changed = {tensor: state[name] for name, tensor in weights.items() if state[name] is not tensors.get(tensor)}
+    tensors |= changed
+    _evaluate(entry.nodes, tensors, changed)
+    updated = {update.weight: update.tensor for update in entry.updates}
+    outputs = {port.name: tensors[port.tensor] for port in entry.outputs if port.name.startswith(TRAINING_PREFIX)}
+    return outputs | {name: tensors[updated.get(tensor, tensor)] for name, tensor in weights.items()}
+
+
+def _summed_over_ranks(state: Arrays, settings: Settings) -> Arrays:
+    """Sums that should give this rank's own step: all are alike for a mean, and the others add nothing to a sum."""
+    ranks = settings.whole("train.replicas") if settings.text("train.reduce") == "mean" else 1
+    return state | {name: ranks * value for name, value in state.items() if name.startswith(GRADIENT_SUMS)}
 
 
 def _check_optimizer(
     program: Shaped, entry: Entry, settings: Settings, derivative: Derivative, tensors: Tensors
 ) -> None:
-    _evaluate(derivative.forward, tensors)
-    gradients = _gradients_by_name(derivative, tensors)
-    weights = {weight.name: weight.tensor for weight in program.weights if weight.name}
-    updated = {update.weight: update.tensor for update in entry.updates}
-    results = {name: updated.get(tensor, tensor) for name, tensor in weights.items()}
-    results |= {port.name: port.tensor for port in entry.outputs if port.name.startswith(TRAINING_PREFIX)}
+    _evaluate([*derivative.forward, *derivative.backward], derived := dict(tensors))
+    gradients = {derivative.names[leaf]: derived[gradient] for leaf, gradient in derivative.gradients.items()}
+    # A step for several ranks updates in an entry of its own, and its accumulated gradients go by another name.
+    update = next((other for other in program.entries if other.role is Role.UPDATE), None)
+    weights = {w.name.replace(GRADIENTS, GRADIENT_SUMS): w.tensor for w in program.weights if w.name}
     buffers = [kind + name for kind in (MOMENTUM, MEAN, SQUARE) for name in gradients if kind + name in weights]
     # The formula's constants are rounded to f32, and `1 - beta2**step` magnifies that.
     tolerance = Tolerance(1e-3) if settings.text("train.scalars") == "f32" else Tolerance()
     for state in states_of_a_run(settings, {name: tensors[tensor] for name, tensor in weights.items()}, gradients):
-        changed = {tensor: state[name] for name, tensor in weights.items() if state[name] is not tensors[tensor]}
-        tensors |= changed
-        _evaluate(entry.nodes, tensors, changed)
-        divisor = tensors[results[LOSS_WEIGHT]] if LOSS_WEIGHT in results else None
+        got = _call(entry, weights, state, tensors)
         wanted = {name: state[name] for name in (*gradients, *buffers, STEP)}
-        wanted |= after_a_call(settings, state, gradients, divisor)
+        wanted |= after_a_call(settings, state, gradients, got.get(LOSS_WEIGHT))
+        if update and wanted[STEP] > state[STEP]:
+            got = _call(update, weights, _summed_over_ranks(got, settings), {})
         for name, value in wanted.items():
+            if update and (name.startswith(GRADIENT_SUMS) or name not in got):
+                # Its next step's first call overwrites the sums, and only the update gives the rate.
+                continue
             # A parameter's own size would hide its change.
             start = state[name] if name in gradients else 0
-            got, noise = tensors[results[name]], _ROUNDOFF * float(np.abs(np.nan_to_num(start)).max(initial=0))
+            noise = _ROUNDOFF * float(np.abs(np.nan_to_num(start)).max(initial=0))
             title = f"the change in {name}" if name in gradients else name
-            if problem := mismatch(title, np.asarray(got - start), np.asarray(value - start), tolerance, noise):
+            if problem := mismatch(title, np.asarray(got[name] - start), np.asarray(value - start), tolerance, noise):
                 optimizer = settings.text("train.optimizer")
                 raise CheckError(f"step {int(state[STEP])} does not follow the formula of {optimizer}: {problem}")
 
@@ -98,15 +99,13 @@ def _check_optimizer(
 def check_training(program: Shaped, calls: Sequence[tuple[int, Sequence[Array]]], settings: Settings) -> list[str]:
     """`calls` are entries by number, with their inputs. Gives what the program was found to agree with."""
     is_step = any(weight.name == STEP for weight in program.weights)
-    # No one entry of a step for several ranks goes from the inputs to the update.
-    is_whole_step = is_step and not is_replica(program.entries)
     weights = {weight.tensor: widened(values_of(weight)) for weight in program.weights}
-    for entry, inputs in ((program.entries[variant], inputs) for variant, inputs in calls):
-        if entry.role is not Role.CALL:
+    for variant, inputs in calls:
+        if (entry := program.entries[variant]).role is not Role.CALL:
             continue
         leaves = weights | {port.tensor: widened(array) for port, array in zip(entry.inputs, inputs, strict=True)}
         check_gradients(derivative := _derivative(program, entry, settings, is_step=is_step), leaves)
-        if is_whole_step:
+        if is_step:
             with np.errstate(all="ignore"):
                 _check_optimizer(program, entry, settings, derivative, leaves)
-    return ["finite differences", *([f"the formula of {settings.text('train.optimizer')}"] if is_whole_step else [])]
+    return ["finite differences", *([f"the formula of {settings.text('train.optimizer')}"] if is_step else [])]

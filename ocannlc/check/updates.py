@@ -45,7 +45,7 @@ def _shares(tolerance: Tolerance) -> tuple[float, float]:
 
 
 def cells_with_a_gradient(state: State, tolerance: Tolerance) -> dict[str, Array]:
-    """For each parameter under Adam, which makes a whole step of a gradient that is nothing but rounding."""
+    """For each parameter under Adam, the cells whose gradient is more than rounding. Adam steps as far for any."""
     means = {w.name.removeprefix(MEAN): mean for w, mean in state.items() if w.name and MEAN in w.name}
     noise = _shares(tolerance)[1] * max(map(_rms, means.values()), default=0)
     return {name: (np.abs(mean) > noise) | (mean == 0) for name, mean in means.items()}

@@ -80,7 +80,7 @@ class Weights(MutableMapping[str, Array]):
 
     @in_standard_mode
     def assign(self, arrays: Mapping[str, ArrayLike], *, exactly: Collection[str] | None = None) -> None:
-        """All of them or, if any does not fit, none. Training state that the program lacks is passed over.
+        """Assigns all or, if any does not fit, none. Training state that the program lacks is passed over.
 
         With `exactly`, those names must all be given, and no others.
         """
@@ -105,8 +105,8 @@ class Program(ABC):
 
     def __init__(self, weights: Sequence[Weight], entries: Sequence[AnyEntry]) -> None:
         self.declared_weights, self.entries = weights, entries
-        evaluations = [number for number, entry in enumerate(entries) if entry.role is Role.EVALUATION]
-        self._evaluations, self._is_replica = evaluations, is_replica(entries)
+        self._evaluations = [number for number, entry in enumerate(entries) if entry.role is Role.EVALUATION]
+        self._is_replica = is_replica(entries)
         # The numbers of the entries that a call chooses among.
         self.variants = [n for n, entry in enumerate(entries) if entry.role is Role.CALL]
         self.inputs, self.outputs = _types(entries[0].inputs), _types(entries[0].outputs)

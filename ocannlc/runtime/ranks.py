@@ -38,7 +38,7 @@ class Ranks:
         return list(self._world.allgather(value)) if self.count > 1 else [value]
 
     def add_up(self, cells: Array) -> None:
-        """In place."""
+        """Replaces the cells with their sums over the ranks."""
         if self.count > 1:
             self._world.Allreduce(self._mpi.IN_PLACE, cells)
 

@@ -61,7 +61,7 @@ class Replica:
             program.weights[RANK] = ranks.number
 
     def _told_to_overlap(self, settings: Settings) -> bool | None:
-        """None where only a trial can tell."""
+        """Whether to overlap, or None where only a trial can tell."""
         program, ranks = self.program, self.ranks
         is_possible = program.device is None and ranks.any_thread_may_call
         # Within one host a sum is all work and no waiting, so it takes a spare core to hide it.
@@ -81,7 +81,7 @@ class Replica:
         return cells_at(weight, self.program.places[weight.tensor], self._block)
 
     def take_leaders_weights(self) -> None:
-        """Before the first call, because setup kernels read weights too."""
+        """This must come before the first call, because setup kernels read weights too."""
         shared = [weight for weight in self.program.declared_weights if not is_per_rank(weight.name or "")]
         with self.program.on_host(read=shared, written=shared):
             for weight in shared:
@@ -123,7 +123,7 @@ class Replica:
         return loss, weight, error
 
     def _added_with_state(self, *numbers: float) -> list[float]:
-        """Their sums. In the same message, float state becomes the ranks' mean, and any other is then rank 0's."""
+        """The numbers' sums. In the same message, float state becomes the ranks' mean. Other state is rank 0's."""
         with self.program.on_host(read=self._state, written=self._state):
             floats = [self._cells(weight) for weight in self._state if weight.dtype.is_float]
             self.ranks.add_up(sums := np.concatenate([numbers, *(cells.astype(np.float64) for cells in floats)]))

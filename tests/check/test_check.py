@@ -87,9 +87,8 @@ def test_a_skip_an_error_or_no_fixture_is_never_green():
     fixture("broken", "sauce: model.py")
     Path("empty").mkdir()
     shell("ocannlc check right skipped", 3)
-    shell("ocannlc check skipped --backend cpu")
+    shell("ocannlc check skipped --backend cpu --junit out.xml")
     shell("ocannlc check right skipped broken", 2)
-    write("out.xml", "the last run's verdicts")
     assert "no fixture.yaml in or under empty" in shell("ocannlc check right empty --junit out.xml", 2).stderr
     assert ElementTree.parse("out.xml").find("testsuite").get("errors") == "1"
     assert "cannot read absent" in shell("ocannlc check absent", 2).stderr

@@ -65,8 +65,10 @@ def test_a_gradient_that_is_not_finite_fails(monkeypatch):
         checked(oc.relu)
 
 
-def test_accumulated_calls_count_by_the_divisor_of_a_weighted_mean():
-    x, settings = oc.input("x", "9"), resolve(Request({"train.optimizer": "sgd", "train.accumulate": 2}))
+@pytest.mark.parametrize(("calls", "ranks"), [(2, 1), (1, 2), (2, 3)])
+def test_calls_and_ranks_count_by_the_divisor_of_a_weighted_mean(calls, ranks):
+    keys = {"train.optimizer": "sgd", "train.accumulate": calls, "train.replicas": ranks}
+    x, settings = oc.input("x", "9"), resolve(Request(keys))
     loss = oc.einsum("i;i=>", oc.param("w", output=9) ** 2, abs(x)) / oc.einsum("i=>", abs(x))
     step = driver.grad(driver.shapes(driver.frontend({"loss": loss}, settings, {}, None), settings, {}), settings, [])
     assert "the formula of sgd" in check_training(step.program, [(0, [np.arange(9, dtype=np.float32)])], settings)
@@ -90,6 +92,9 @@ def scaled(owner, name, factor):
         ({"optimizer": "adamw", "schedule": "wsd", "decay_frac": 0.8}, scaled(optimizers, "learning_rate", 1.001)),
         ({"optimizer": "sgd", "momentum": 0.9, "nesterov": True, "lr": 1e-7}, scaled(optimizers.Step, "sgd", 0.999)),
         ({"optimizer": "sgd", "clip_norm": 0.01}, scaled(optimizers.Step, "clipped", 1.001)),
+        ({"optimizer": "adam", "replicas": 2}, scaled(optimizers.Step, "adam", -1)),
+        ({"optimizer": "sgd", "replicas": 3, "accumulate": 2}, scaled(optimizers.Step, "sgd", 3)),
+        ({"optimizer": "sgd", "replicas": 3, "reduce": "sum", "clip_norm": 9}, scaled(optimizers.Step, "clipped", 2)),
         ({"optimizer": "adam", "accumulate": 3, "warmup": 4}, scaled(optimizers.Step, "accumulated", 3)),
         (
             {"optimizer": "sgd", "schedule": "cosine", "warmup": 100, "total_steps": 9000, "final_frac": 0.1},

@@ -11,8 +11,7 @@ from typing import Any
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.tensors.weights import Array
-from ocannlc.runtime.gpu.driver import Buffer, Device, Kernel, Module, Place
-from ocannlc.runtime.gpu.graphs import GraphDriver
+from ocannlc.runtime.gpu.driver import Buffer, Device, GraphDriver, Kernel, Module, Place
 from ocannlc.runtime.gpu.nvrtc import cached_cubin
 
 try:

@@ -38,7 +38,7 @@ def _driver_module(backend: str) -> ModuleType:
 
 
 def devices_of(backend: str) -> list[Device]:
-    """At least one, with GPUs first."""
+    """The back end's devices: at least one, with GPUs first."""
     found: list[Device] = _driver_module(backend).devices()
     if not found:
         raise UnsupportedError(f"the {backend} driver finds no device")

@@ -1,8 +1,10 @@
 """All that a program needs of a back end's driver."""
 
+import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +18,7 @@ Module = Any
 Kernel = Any
 Place = tuple[Buffer, int]
 """A buffer, and an offset in bytes."""
+Entering = Callable[[], AbstractContextManager[None]]
 
 _ADVICE = "use a smaller batch, memory.budget or precision.storage"
 
@@ -124,3 +127,35 @@ class Driver(ABC):
                 self.launch(kernel)
 
         return replay
+
+
+def _release(process: int, entering: Entering, releases: list[Callable[[], object]]) -> None:
+    """After a kernel's fault every call fails, and that has been reported already."""
+    if process == os.getpid():
+        with suppress(UnsupportedError), entering():
+            while releases:
+                releases.pop()()
+
+
+class GraphDriver(Driver):
+    """What CUDA and HIP share: resources are freed by hand, and a sequence of kernels is captured as a graph.
+
+    `releases` run from the last when the driver is dropped. Neither they nor `entering` may refer to it.
+    """
+
+    def __init__(self, device: Device, entering: Entering) -> None:
+        super().__init__(device)
+        self._entering = entering
+        self.releases: list[Callable[[], object]] = []
+        weakref.finalize(self, _release, os.getpid(), entering, self.releases)
+
+    def current(self) -> AbstractContextManager[None]:
+        return self._entering()
+
+    @abstractmethod
+    def capture(self, queue: Callable[[], None]) -> Callable[[], None]:
+        """Make a graph of what `queue` queues, without running it, and give the function that launches the graph."""
+
+    def record(self, kernels: Sequence[Kernel]) -> Callable[[], None]:
+        one_by_one = super().record(kernels)
+        return self.capture(one_by_one) if kernels else one_by_one

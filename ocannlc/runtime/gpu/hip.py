@@ -13,8 +13,7 @@ from typing import Any
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.tensors.weights import Array
-from ocannlc.runtime.gpu.driver import Buffer, Device, Kernel, Module, Place
-from ocannlc.runtime.gpu.graphs import GraphDriver
+from ocannlc.runtime.gpu.driver import Buffer, Device, GraphDriver, Kernel, Module, Place
 from ocannlc.runtime.gpu.rocm import NO_DEVICE, OUT_OF_MEMORY, HipError, cached_code_object, call, result
 
 # Of hipDeviceAttribute_t: WarpSize, MaxThreadsPerBlock, MaxSharedMemoryPerBlock, MultiprocessorCount and ClockRate.

@@ -14,17 +14,8 @@ from ocannlc.formats.ir.program import fault
 from ocannlc.formats.ir.shaped import Node
 from ocannlc.formats.targets.host import require_memory
 from ocannlc.formats.tensors.weights import Array, fractions
-from ocannlc.runtime.reference.arithmetic import (
-    ACCUMULATORS,
-    Grid,
-    apply,
-    held_as,
-    open_grid,
-    positions,
-    read,
-    reduced,
-    scattered,
-)
+from ocannlc.runtime.reference import arithmetic
+from ocannlc.runtime.reference.arithmetic import Grid, apply, held_as, open_grid, positions, read
 
 
 def _contract(node: Node, contract: shaped.Contract, tensors: Mapping[Ref, Array]) -> Array:
@@ -44,7 +35,7 @@ def _contract(node: Node, contract: shaped.Contract, tensors: Mapping[Ref, Array
         factors = [np.where(inside[0] & inside[-1], term, identity)]
     written = names_in(contract.result)
     kept = [loop for loop, name in enumerate(grid) if name in written]
-    totals = reduced(contract.reduction, factors, contract.loops, kept)
+    totals = arithmetic.reduced(contract.reduction, factors, contract.loops, kept)
     if contract.result == axes(RESULT, node.shape) and node.shape == contract.loops[: len(node.shape)]:
         return totals.reshape(totals.shape[: len(node.shape)])
     result = np.full(node.shape, identity)
@@ -52,8 +43,8 @@ def _contract(node: Node, contract: shaped.Contract, tensors: Mapping[Ref, Array
     lands = np.ones(totals.shape, bool)
     for where, size in zip(cell, node.shape, strict=True):
         lands &= (where >= 0) & (where < size)
-    at = [np.zeros(totals.shape, int), *cell]
-    ACCUMULATORS[contract.reduction].at(result[np.newaxis], tuple(where[lands] for where in at), totals[lands])
+    at = tuple(where[lands] for where in (np.zeros(totals.shape, int), *cell))
+    arithmetic.ACCUMULATORS[contract.reduction].at(result[np.newaxis], at, totals[lands])
     return result
 
 
@@ -70,7 +61,7 @@ def _scatter(node: Node, scatter: shaped.Scatter, tensors: Mapping[Ref, Array]) 
     grid = open_grid(extents_of(RESULT, scatter.loops))
     values, _ = read(tensors[scatter.values.tensor], scatter.values.index, grid)
     rows = _positions(scatter, node.shape[0], tensors, grid)
-    return scattered(scatter.reduction, tensors[scatter.base], rows, values, list(grid.values()))
+    return arithmetic.scattered(scatter.reduction, tensors[scatter.base], rows, values, list(grid.values()))
 
 
 def _gather(node: Node, gather: shaped.Gather, tensors: Mapping[Ref, Array]) -> Array:
