@@ -149,14 +149,14 @@ class Step:
         return mean * size.cast(mean.dtype) / (square.apply("sqrt") * unbiasing.cast(mean.dtype) + eps)
 
     def apply(self, gradients: Mapping[Weight, Value]) -> None:
-        """`gradients` are those of this call."""
+        """Adds the updates of one call, given its gradients."""
         gradients = {parameter: gradient.apply("scale_down") for parameter, gradient in self.each(gradients, "grad")}
         if (count := self.settings.whole("train.accumulate")) > 1:
             gradients = self.accumulated(gradients, count)
         self.descend(gradients)
 
     def descend(self, gradients: Mapping[Weight, Value]) -> None:
-        """`gradients` are those of the whole step."""
+        """Adds the optimizer's updates, given the gradients of a whole step."""
         builder, settings = self.builder, self.settings
         if most := settings.number("train.clip_norm"):
             gradients = self.clipped(gradients, most)

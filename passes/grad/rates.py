@@ -24,7 +24,7 @@ def _decay_start(total: Value, decay_frac: float) -> Value:
 
 
 def learning_rate(step: Value, total: Value | None, settings: Settings) -> Value:
-    """`step` counts from 0, and `total` is an integer, or None for a constant rate. Past it, the rate stays."""
+    """The rate at `step`, which counts from 0. It decays until the step `total`, or is constant if that is None."""
     base, warmup = settings.number("train.lr"), settings.whole("train.warmup")
     schedule = settings.text("train.schedule")
     rate = step.builder.constant(base, step.dtype)

@@ -65,7 +65,7 @@ def _parts(contract: Contract, shape: Shape, dimension: int, tap: Axis, stride: 
 
 
 def by_phases(contract: Contract, shape: Shape) -> list[Phases]:
-    """Along the first axis whose cells take unequal numbers of taps, or nothing if there is none."""
+    """Splits along the first axis whose cells take unequal numbers of taps, or gives nothing if there is none."""
     of_data = names_in(contract.operands[0].index)
     for dimension, subscript in enumerate(contract.result):
         match sorted(subscript.terms, key=lambda term: abs(term[1])):

@@ -27,7 +27,7 @@ def widened_by(node: Node, types: Types) -> Ref | None:
 
 
 def _sums_nothing(node: Node) -> bool:
-    """Each cell has one term, as in an outer product."""
+    """Whether each of the node's cells has one term, as in an outer product."""
     if not isinstance(operation := node.operation, Contract):
         return isinstance(operation, Pointwise | Concat)
     kept = {axis.name for index in operation.result if (axis := index.sole_axis())}

@@ -72,7 +72,7 @@ class _Rounding:
         return self.builder.add(operation, dtype, node.shape).tensor
 
     def rounded(self, name: Ref, dtype: DType) -> Ref:
-        """Before any view, so that the tensor's producer can write the narrow cells itself."""
+        """Rounds a tensor before any view of it, so that its producer can write the narrow cells itself."""
         views, operand = [], name
         while (node := self.roles.nodes.get(name)) and (source := moved_by(node)):
             if isinstance(node.operation, Gather):

@@ -205,7 +205,7 @@ def broadcast_shapes(*shapes: Sequence[Size]) -> Sizes:
 def broadcast_at(subscripts: Sequence[Size], sizes: Sequence[Size]) -> list[Size]:
     """The subscripts that read axes of these sizes, aligned at the right. An axis of size 1 stays at 0."""
     aligned = zip(subscripts[len(subscripts) - len(sizes) :], sizes, strict=True)
-    return [i if isinstance(size, int) and size != 1 else calc("mod", i, calc("max", size, 1)) for i, size in aligned]
+    return [i if isinstance(size, int) and size != 1 else i % calc("max", size, 1) for i, size in aligned]
 
 
 def _short(size: Size, tensor: Ref, axis: int) -> Size:
@@ -337,4 +337,4 @@ class Builder:
 
 def _balanced_sum(sizes: Sequence[Size]) -> Size:
     half = len(sizes) // 2
-    return calc("add", _balanced_sum(sizes[:half]), _balanced_sum(sizes[half:])) if half else sizes[0]
+    return _balanced_sum(sizes[:half]) + _balanced_sum(sizes[half:]) if half else sizes[0]

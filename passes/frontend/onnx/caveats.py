@@ -148,7 +148,7 @@ def _note_mutated_buffers(graph: onnx.GraphProto, steps: dict[str, _Step], cavea
 
 
 def _is_transposed(first: onnx.TensorProto, second: onnx.TensorProto) -> bool:
-    """Judged by the two corners that stay in place."""
+    """Whether one matrix seems to be the other's transpose, judged by the two corners that stay in place."""
     if len(first.dims) != 2 or list(first.dims) != list(second.dims)[::-1]:
         return False
     corners = [(cells[:4], cells[-4:]) for cells in (first.raw_data, second.raw_data) if cells]

@@ -95,7 +95,7 @@ def _input(builder: Builder, declared: onnx.ValueInfoProto, given: Tensor | None
 
 
 def _output(scope: Scope, declared: onnx.ValueInfoProto) -> Tensor:
-    """Its declared shape is not checked, because exporters leave stale ones, and runtimes accept them."""
+    """An output's declared shape is not checked, because exporters leave stale ones, and runtimes accept them."""
     value, code = scope.value(declared.name), declared.type.tensor_type.elem_type
     if not isinstance(value, Value):
         raise UnsupportedError(f"the output {declared.name}: it is not a tensor")

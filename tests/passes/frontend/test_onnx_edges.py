@@ -34,6 +34,13 @@ def test_a_label_that_is_no_class_fails_the_call(node):
             program(x=np.ones((2, 3)), t=[0, label])
 
 
+@pytest.mark.parametrize("kind", ["int64", "float"])
+def test_a_range_with_no_step_is_refused(kind):
+    model = parse(f"g () => ({kind} y) <{kind} zero = {{0}}, {kind} four = {{4}}> {{ y = Range(zero, four, zero) }}")
+    with pytest.raises(oc.ShapeError, match="delta must not be 0"):
+        oc.compile(model, reference=True)
+
+
 def test_the_sign_of_a_remainder_of_zero():
     model = parse("g (float[8] a, float[8] b) => (float y, float z) { y = Mod(a, b)  z = Mod<fmod=1>(a, b) }")
     a, b = np.float32([4, -4, 0, -0.0] * 2), np.repeat(np.float32([2, -2]), 4)

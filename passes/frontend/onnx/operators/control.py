@@ -81,7 +81,7 @@ def scan(
     scanned = [x.moved(x.axis(axis), 0) for x, axis in zip(inputs[len(state) :], axes, strict=True)]
     times = unrolled(reduce(lambda a, b: calc("same", a, b), (x.shape[0] for x in scanned)))
     for time in times:
-        rows = [x.row(times[~time] if back else time) for x, back in zip(scanned, backwards, strict=True)]
+        rows = [x.row(len(times) - 1 - time if back else time) for x, back in zip(scanned, backwards, strict=True)]
         results = _tensors(body(*state, *rows))
         state = results[: len(state)]
         steps.append(results[len(state) :])

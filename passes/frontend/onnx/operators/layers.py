@@ -136,7 +136,7 @@ def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float
     if size < 1:
         raise ShapeError("its size must be at least 1")
     index = loops("i", x.rank)
-    index[x.axis(1)] = calc("add", Loop("i1"), calc("sub", Loop("k0"), (size - 1) // 2))
+    index[x.axis(1)] = Loop("i1") + (Loop("k0") - (size - 1) // 2)
     squares = x.builder.contract(x.shape, [(x * x).at(*index)], [size])
     return x / (squares * (alpha / size) + bias).apply("pow", beta)
 

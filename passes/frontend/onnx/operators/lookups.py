@@ -8,7 +8,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.sizes import Loop, Size, calc, product
 from ocannlc.passes.frontend.onnx.builder import Value, broadcast_at, broadcast_shapes, loops
-from ocannlc.passes.frontend.onnx.operators.spacing import spaced, spacing
+from ocannlc.passes.frontend.onnx.operators.spacing import spacing
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
 
 _SCATTER_REDUCTIONS: dict[str, Reduction] = {"none": "last", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
@@ -20,7 +20,9 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     index, end = loops("i", len(shape)), axis + indices.rank
     if even := spacing(indices, x.shape[axis]):
-        return x.view(shape, [*index[:axis], spaced(*even, index[axis:end]), *index[end:]])
+        first, steps = even
+        subscript = sum((step * i for step, i in zip(steps, index[axis:end], strict=True) if step), first)
+        return x.view(shape, [*index[:axis], subscript, *index[end:]])
     return x.builder.gather(shape, x, [*index[:axis], Loop("p0"), *index[end:]], indices.at(*index[axis:end]))
 
 
@@ -69,10 +71,10 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 def _assigned_slice(x: Value, axis: int, first: int, step: int, updates: Value) -> Value:
     """`x` with the updates in place of the cells `first`, `first + step`... of an axis."""
     builder, point, extent = x.builder, loops("k", x.rank), x.shape[axis]
-    cell = [*point[:axis], spaced(first, [step], [point[axis]]), *point[axis + 1 :]]
+    cell = [*point[:axis], first + step * point[axis], *point[axis + 1 :]]
     placed = builder.spread(x.shape, cell, [updates.at(*point)], updates.shape)
     offset = (builder.iota(extent) - first) * (1 if step > 0 else -1)
-    span = builder.scalar(calc("mul", updates.shape[axis], abs(step)), DType.I64)
+    span = builder.scalar(updates.shape[axis] * abs(step), DType.I64)
     chosen = (offset > -1).apply("and", offset < span)
     if abs(step) > 1:
         chosen = chosen.apply("and", offset.apply("rem", abs(step)).apply("eq", 0))
@@ -145,7 +147,7 @@ def tensor_scatter(
     size, positions = cache.builder.scalar(length, DType.I64), cache.builder.iota(rows.shape[1])
     positions = positions if starts is None else positions + starts.of_rank(1).along(0, 2)
     positions = _checked(positions.apply("rem", size) if mode == "circular" else positions, length)
-    table = cache.moved(axis, 1).reshape([calc("mul", batch, length), *rest])
+    table = cache.moved(axis, 1).reshape([batch * length, *rest])
     written = _scatter_rows(table, cache.builder.iota(batch).along(0, 2) * size + positions, rows, "none")
     return written.reshape([batch, length, *rest]).moved(1, axis)
 

@@ -17,7 +17,7 @@ operator("Expand")(lambda x, shape: x.expand(shape.sizes()))
 
 
 def ceiling_quotient(size: Size, by: Size) -> Size:
-    return calc("floordiv", calc("add", size, calc("sub", by, 1)), by)
+    return (size + (by - 1)) // by
 
 
 @operator("Constant")
@@ -57,10 +57,12 @@ def arange(start: Value, limit: Value, delta: Value) -> Value:
     dtype = next((value.dtype for value in (start, limit, delta) if value.dtype.is_float), start.dtype)
     start, limit, delta = (value.cast(dtype) for value in (start, limit, delta))
     first, last, step = (value.reshape(()).sizes()[0] for value in (start, limit, delta))
+    if step == 0:
+        raise ShapeError("its delta must not be 0")
     if start.dtype.is_float:
-        count = in_type(calc("ceil", calc("div", in_type(calc("sub", last, first), start.dtype), step)), DType.I64)
+        count = in_type(calc("ceil", calc("div", in_type(last - first, start.dtype), step)), DType.I64)
     else:
-        count = calc("neg", calc("floordiv", calc("sub", first, last), step))
+        count = -((first - last) // step)
     return start.builder.iota(calc("max", count, 0), start.dtype) * delta.reshape(()) + start.reshape(())
 
 
@@ -122,17 +124,17 @@ def concat(*values: Value, axis: int) -> Value:
 
 
 def cut(x: Value, cuts: dict[int, tuple[Size, Size, int]]) -> Value:
-    """`cuts` gives a start, a count and a step for some of the axes."""
+    """A strided slice. `cuts` gives a start, a count and a step for some of the axes."""
     shape, subscripts = list(x.shape), loops("i", x.rank)
     for axis, (start, count, step) in cuts.items():
-        shape[axis], subscripts[axis] = count, calc("add", calc("mul", step, subscripts[axis]), start)
+        shape[axis], subscripts[axis] = count, step * subscripts[axis] + start
     return x.view(shape, subscripts)
 
 
 @operator("Slice")
 def strided_slice(x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None) -> Value:
     def clamped(position: Size, size: Size, least: int, most: Size) -> Size:
-        from_start = calc("where", calc("lt", position, 0), calc("add", position, size), position)
+        from_start = calc("where", calc("lt", position, 0), position + size, position)
         return calc("min", calc("max", from_start, least), most)
 
     count = len(starts.sizes())
@@ -143,9 +145,9 @@ def strided_slice(x: Value, starts: Value, ends: Value, axes: Value | None = Non
     cuts = {}
     for axis, start, end, step in zip(chosen, starts.sizes(), ends.sizes(), strides, strict=True):
         size = x.shape[axis]
-        most = size if step > 0 else calc("sub", size, 1)
+        most = size if step > 0 else size - 1
         start, end = clamped(start, size, 0, most), clamped(end, size, 0 if step > 0 else -1, most)
-        span = calc("sub", end, start) if step > 0 else calc("sub", start, end)
+        span = end - start if step > 0 else start - end
         cuts[axis] = start, calc("max", ceiling_quotient(span, abs(step)), 0), step
     return cut(x, cuts)
 
@@ -155,9 +157,9 @@ def pieces(x: Value, axis: int, sizes: Sequence[Size]) -> list[Value]:
     start: Size = 0
     found = []
     for number, count in enumerate(sizes, 1):
-        checked = calc("same", count, calc("sub", x.shape[axis], start)) if number == len(sizes) else count
+        checked = calc("same", count, x.shape[axis] - start) if number == len(sizes) else count
         found.append(cut(x, {axis: (start, checked, 1)}))
-        start = calc("add", start, found[-1].shape[axis])
+        start += found[-1].shape[axis]
     return found
 
 
@@ -177,7 +179,7 @@ def split_axis(
         raise ShapeError(f"it cuts {pieces_asked} pieces, and has {outputs} outputs")
     if sizes is None:
         each = ceiling_quotient(size, outputs) if num_outputs else calc("exactdiv", size, outputs)
-        sizes = [*[each] * (outputs - 1), calc("sub", size, calc("mul", each, outputs - 1))]
+        sizes = [*[each] * (outputs - 1), size - each * (outputs - 1)]
     return pieces(x, axis, sizes)
 
 
@@ -185,17 +187,17 @@ def split_axis(
 def tile(x: Value, repeats: Value) -> Value:
     if len(repeats.sizes()) != x.rank:
         raise ShapeError(f"it needs {x.rank} repeats")
-    shape = [calc("mul", size, count) for size, count in zip(x.shape, repeats.sizes(), strict=True)]
-    wrapped = [calc("mod", i, calc("max", size, 1)) for i, size in zip(loops("i", x.rank), x.shape, strict=True)]
+    shape = [size * count for size, count in zip(x.shape, repeats.sizes(), strict=True)]
+    wrapped = [i % calc("max", size, 1) for i, size in zip(loops("i", x.rank), x.shape, strict=True)]
     return x.view(shape, wrapped)
 
 
 def _pad_with_own_cells(x: Value, axis: int, before: Size, after: Size, mode: str) -> Value:
     """Negative pads crop first, so that what they remove is not repeated at the other end."""
-    builder, start = x.builder, calc("max", calc("neg", before), 0)
-    kept = calc("add", calc("sub", x.shape[axis], start), calc("min", after, 0))
+    builder, start = x.builder, calc("max", -before, 0)
+    kept = x.shape[axis] - start + calc("min", after, 0)
     size = builder.scalar(kept, DType.I64)
-    position = builder.iota(calc("add", x.shape[axis], calc("add", before, after)))
+    position = builder.iota(x.shape[axis] + before + after)
     position = position - builder.scalar(calc("max", before, 0), DType.I64)
     if mode == "edge":
         position = position.clamped(0, size - 1)
@@ -217,14 +219,12 @@ def pad(
     chosen, amounts = x.axes(range(x.rank) if axes is None else axes.integers()), pads.sizes()
     if len(amounts) != 2 * len(chosen):
         raise ShapeError(f"it needs {2 * len(chosen)} pads")
+    padded = list(zip(chosen, amounts, amounts[len(chosen) :], strict=False))
     if mode != "constant":
-        for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
+        for axis, before, after in padded:
             x = x if before == after == 0 else _pad_with_own_cells(x, axis, before, after, mode)
         return x
-    cuts = {
-        axis: (calc("neg", before), calc("add", x.shape[axis], calc("add", before, after)), 1)
-        for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False)
-    }
+    cuts = {axis: (-before, x.shape[axis] + before + after, 1) for axis, before, after in padded}
     if fill is None:
         return cut(x, cuts)
     return cut(x.builder.scalar(True, DType.BOOL).expand(x.shape), cuts).where(cut(x, cuts), fill.reshape(()))
@@ -258,7 +258,7 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     (batch, depth, rows, columns), order = x.of_rank(4).shape, _depth_order(mode, blocksize)
     split = [batch, calc("exactdiv", depth, blocksize**2), rows, blocksize, columns, blocksize]
     blocks = x.reshape([split[axis] for axis in order]).transpose([order.index(axis) for axis in range(6)])
-    return blocks.reshape([*split[:2], calc("mul", rows, blocksize), calc("mul", columns, blocksize)])
+    return blocks.reshape([*split[:2], rows * blocksize, columns * blocksize])
 
 
 @operator("SpaceToDepth")
@@ -266,4 +266,4 @@ def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     (batch, channels, *plane), order = x.of_rank(4).shape, _depth_order(mode, blocksize)
     rows, columns = (calc("exactdiv", size, blocksize) for size in plane)
     blocks = x.reshape([batch, channels, rows, blocksize, columns, blocksize]).transpose(order)
-    return blocks.reshape([batch, calc("mul", channels, blocksize**2), rows, columns])
+    return blocks.reshape([batch, channels * blocksize**2, rows, columns])

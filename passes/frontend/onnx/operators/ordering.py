@@ -30,7 +30,7 @@ def _in_blocks(x: Value, block: Size) -> Value:
     """Axis 1 cut in two, with zeros after its end."""
     first, outer, inner, *rest = loops("i", x.rank + 1)
     shape = [x.shape[0], ceiling_quotient(x.shape[1], block), block, *x.shape[2:]]
-    return x.view(shape, [first, calc("add", calc("mul", outer, block), inner), *rest])
+    return x.view(shape, [first, outer * block + inner, *rest])
 
 
 @frozen
@@ -43,7 +43,7 @@ class Total:
 
     def delayed(self, x: Value) -> Value:
         """`x` shifted by one cell along the middle of three axes."""
-        read = x.at(Loop("i0"), calc("sub", Loop("i1"), 1), Loop("i2"))
+        read = x.at(Loop("i0"), Loop("i1") - 1, Loop("i2"))
         return x.builder.contract(x.shape, [read], (), self.reduction)
 
     def running(self, x: Value, level: int = 1) -> Value:
@@ -51,20 +51,20 @@ class Total:
         block, whole = _block_size(x.shape[1], _BLOCK, level)
         blocks = _in_blocks(x, block)
         (outer, count, _, inner), (i0, i1, back, i3, i4) = blocks.shape, loops("i", 5)
-        read = blocks.at(i0, i1, calc("sub", i3, back), i4)
+        read = blocks.at(i0, i1, i3 - back, i4)
         earlier = x.builder.contract([outer, count, block, block, inner], [read], (), self.reduction)
         totals = self.of_axis(earlier, 2)
         if not whole:
-            lasts = totals.view([outer, count, inner], [i0, i1, calc("sub", block, 1), Loop("i2")])
+            lasts = totals.view([outer, count, inner], [i0, i1, block - 1, Loop("i2")])
             before_block = self.delayed(self.running(lasts, level + 1)).reshape([outer, count, 1, inner])
             totals = self.of_pair(before_block, totals)
-        return totals.view(x.shape, [i0, calc("floordiv", i1, block), calc("mod", i1, block), Loop("i2")])
+        return totals.view(x.shape, [i0, i1 // block, i1 % block, Loop("i2")])
 
     def along(self, x: Value, axis: int, exclusive: int = 0, reverse: int = 0) -> Value:
         size = x.shape[axis := x.axis(axis)]
 
         def oriented(lines: Value) -> Value:
-            return cut(lines, {1: (calc("sub", size, 1), size, -1)}) if reverse else lines
+            return cut(lines, {1: (size - 1, size, -1)}) if reverse else lines
 
         totals = self.running(oriented(x.reshape([product(x.shape[:axis]), size, product(x.shape[axis + 1 :])])))
         return oriented(self.delayed(totals) if exclusive else totals).reshape(x.shape)
@@ -116,7 +116,7 @@ def top_k(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int =
         block, whole = _block_size(values.shape[1], max(8 * count, _BLOCK), level := level + 1)
         real = _in_blocks(x.builder.scalar(True, DType.BOOL).expand([1, values.shape[1]]), block)
         blocks = real.where(_in_blocks(values, block), worst)
-        leaders, kept = _leaders(blocks, count, bool(largest)), [rows, calc("mul", blocks.shape[1], count)]
+        leaders, kept = _leaders(blocks, count, bool(largest)), [rows, blocks.shape[1] * count]
         values = gather_elements(blocks, leaders, axis=2).reshape(kept)
         indices = gather_elements(_in_blocks(indices, block), leaders, axis=2).reshape(kept)
     shape = [*outer, calc("same", count, calc("min", count, size))]

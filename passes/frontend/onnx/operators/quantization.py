@@ -1,7 +1,6 @@
 """Quantization: integers to and from floats, and their products."""
 
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.sizes import calc
 from ocannlc.passes.frontend.onnx.builder import Value, loops
 from ocannlc.passes.frontend.onnx.operators.layers import matmul
 from ocannlc.passes.frontend.onnx.operators.movement import ceiling_quotient
@@ -14,7 +13,7 @@ def _aligned(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Valu
     """A scale or a zero point, which holds for the whole tensor, for each position along an axis, or for a block."""
     if block_size > 0:
         axis, index, shape = x.axis(axis), loops("i", x.rank), list(x.shape)
-        index[axis], shape[axis] = calc("floordiv", index[axis], block_size), ceiling_quotient(shape[axis], block_size)
+        index[axis], shape[axis] = index[axis] // block_size, ceiling_quotient(shape[axis], block_size)
         return parameter.of_shape(shape).view(x.shape, index)
     if parameter.shape in ((), (1,)):
         return parameter.reshape(())

@@ -27,7 +27,7 @@ class Direction:
 
     def part(self, gates: Value, gate: int, axis: int = -1) -> Value:
         width = self.recurrence.shape[1]
-        return cut(gates, {gates.axis(axis): (calc("mul", gate, width), width, 1)})
+        return cut(gates, {gates.axis(axis): (gate * width, width, 1)})
 
     def recurrent(self, hidden: Value, gate: int) -> Value:
         total = matmul(hidden, self.part(self.recurrence, gate, 0).transpose([1, 0]))
@@ -94,10 +94,10 @@ def recurrent(
         raise FormatError(f"it needs {len(usual)} activations for each direction")
     # Layout 1 swaps the first two axes of the input and of each state.
     batch_axis, width = 0 if layout else 1, recurrence.of_rank(3).shape[2]
-    x, depth = x.of_rank(3).moved(batch_axis, 1), calc("mul", gates, calc("same", width, hidden_size or width))
+    x, depth = x.of_rank(3).moved(batch_axis, 1), gates * calc("same", width, hidden_size or width)
     weights, recurrence = (w.of_shape([len(backwards), depth, w.shape[-1]]) for w in (weights.of_rank(3), recurrence))
-    halves = bias and bias.of_shape([len(backwards), calc("mul", 2, depth)]).reshape([len(backwards), 2, depth])
-    peepholes = peepholes and peepholes.of_shape([len(backwards), calc("mul", 3, width)])
+    halves = bias and bias.of_shape([len(backwards), 2 * depth]).reshape([len(backwards), 2, depth])
+    peepholes = peepholes and peepholes.of_shape([len(backwards), 3 * width])
     shape, zero = (len(backwards), x.shape[1], width), x.builder.scalar(0, x.dtype)
     initial = [
         s.of_rank(3).moved(batch_axis, 1).of_shape(shape) if s else zero.expand(shape) for s in (hidden, cell)[:states]

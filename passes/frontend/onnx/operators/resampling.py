@@ -44,7 +44,7 @@ def _real(size: Size) -> Size:
 def _by_scale(old: Size, scale: Size) -> Stretch:
     if isinstance(scale, float) and not 0 < scale < math.inf:
         raise ShapeError(f"a scale must be positive, and one is {scale:g}")
-    new = old if scale == 1 else in_type(in_type(calc("mul", _real(old), scale), DType.F32), DType.I64)
+    new = old if scale == 1 else in_type(in_type(_real(old) * scale, DType.F32), DType.I64)
     return Stretch(old, new, scale, 1)
 
 
@@ -54,7 +54,7 @@ def _by_sizes(olds: Sequence[Size], news: Sequence[Size], policy: str) -> list[S
         return [Stretch(old, new, new, old) for old, new in zip(olds, news, strict=True)]
     ratios = (calc("div", _real(new), _real(old)) for old, new in zip(olds, news, strict=True))
     scale = reduce(lambda a, b: calc("min" if policy == "not_larger" else "max", a, b), ratios)
-    return [Stretch(old, in_type(calc("add", calc("mul", scale, old), 0.5), DType.I64), scale, 1) for old in olds]
+    return [Stretch(old, in_type(scale * old + 0.5, DType.I64), scale, 1) for old in olds]
 
 
 def _coordinates(
@@ -91,21 +91,21 @@ def _cubic(distance: Value, a: float) -> Value:
 
 def _take(x: Value, axis: int, positions: Value) -> Value:
     """Positions beyond an edge take the cell at that edge."""
-    last = x.builder.scalar(calc("sub", x.shape[axis], 1), DType.I64)
+    last = x.builder.scalar(x.shape[axis] - 1, DType.I64)
     return gather(x, positions.cast(DType.I64).clamped(0, last), axis=axis)
 
 
 def _inside(positions: Value, size: Size) -> Value:
     below = positions < 0
-    above = positions > positions.builder.scalar(calc("sub", size, 1), positions.dtype)
+    above = positions > positions.builder.scalar(size - 1, positions.dtype)
     return below.apply("or", above).apply("not")
 
 
 def _interpolated(x: Value, axis: int, at: Value, cubic: float | None, widening: Size, exclude_outside: bool) -> Value:
     """A filter that is `widening` times as wide as usual, which is how shrinking avoids aliases."""
     builder = x.builder
-    reach = in_type(calc("ceil", calc("mul", widening, 1.0 if cubic is None else 2.0)), DType.I64)
-    offsets = builder.iota(calc("mul", 2, reach), DType.F64) - builder.scalar(calc("sub", reach, 1), DType.F64)
+    reach = in_type(calc("ceil", widening * (1.0 if cubic is None else 2.0)), DType.I64)
+    offsets = builder.iota(2 * reach, DType.F64) - builder.scalar(reach - 1, DType.F64)
     taps = at.apply("floor") + offsets.along(0, 2)
     distance = (taps - at).apply("abs") / builder.scalar(widening, DType.F64)
     weights = (-distance + 1).apply("max", 0) if cubic is None else _cubic(distance, cubic)
@@ -163,7 +163,7 @@ def resize(
             x = _interpolated(x, axis, at, cubic_coeff_a if mode == "cubic" else None, widening, bool(exclude_outside))
         elif (transform, nearest_mode) in _REPEATING and isinstance(times, float) and times >= 1 and times.is_integer():
             index = loops("i", x.rank)
-            index[axis] = calc("floordiv", index[axis], int(times))
+            index[axis] = index[axis] // int(times)
             x = x.view([*x.shape[:axis], stretch.new, *x.shape[axis + 1 :]], index)
         else:
             x = _take(x, axis, _NEAREST[nearest_mode](at))
@@ -190,7 +190,7 @@ def _sampled(x: Value, points: Value, mode: str, padding_mode: str, margin: floa
     builder, rank, reach = x.builder, x.rank - 2, 2 if mode.endswith("cubic") else 1
     flat, weights = builder.scalar(0, DType.I64), builder.scalar(1, points.dtype)
     for axis, size in enumerate(x.shape[2:]):
-        last = builder.scalar(calc("sub", size, 1), points.dtype)
+        last = builder.scalar(size - 1, points.dtype)
         at = ((points.row(rank - 1 - axis) + 1) * (last + 2 * margin) - 2 * margin) * 0.5
         if for_grad and reach == 1 and padding_mode != "zeros":
             at = _padded(at, last, margin, padding_mode)

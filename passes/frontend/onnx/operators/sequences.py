@@ -83,7 +83,7 @@ def split_to_sequence(x: Value, split: Value | None = None, *, axis: int = 0, ke
 def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Value:
     if not (items := sequence.items):
         raise ShapeError("its sequence is empty")
-    axis = items[0].axis(axis, extra=bool(new_axis))
+    axis = items[0].axis(axis, extra=1 if new_axis else 0)
     if new_axis:
         items = tuple(item.reshape([*item.shape[:axis], 1, *item.shape[axis:]]) for item in items)
     return items[0].builder.concat(items, axis)

@@ -8,7 +8,7 @@ from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import ZERO, Index, axes, flatten, named, strides, unflatten, weighted_sum
-from ocannlc.formats.ir.sizes import Calc, Loop, Size, calc
+from ocannlc.formats.ir.sizes import Calc, Loop, Size
 from ocannlc.passes.frontend.onnx.builder import Value
 
 _MOST_STEPS = 32
@@ -85,10 +85,3 @@ def spacing(indices: Value, extent: Size) -> tuple[int, list[int]] | None:
     if not (indices.dtype.is_integer and index.is_linear() and index.is_within(size)):
         return None
     return index.offset, [index.stride(f"i{axis}") or 0 for axis in range(indices.rank)]
-
-
-def spaced(first: int, steps: Sequence[int], loop: Sequence[Size]) -> Size:
-    subscript: Size = first
-    for step, i in zip(steps, loop, strict=True):
-        subscript = calc("add", subscript, calc("mul", step, i)) if step else subscript
-    return subscript

@@ -53,13 +53,13 @@ class Window:
     after: Size
     count: Size
 
-    def position(self, window: Size, within: Size) -> Size:
-        """Where a tap of a window lies in the padded input."""
-        return _position(self.stride, window, self.dilation, within)
+    def position(self, place: Size, tap: Size) -> Size:
+        """Where a tap of the window at this place lies in the padded input."""
+        return self.stride * place + self.dilation * tap
 
 
-def _position(stride: int, window: Size, dilation: int, within: Size) -> Size:
-    return calc("add", calc("mul", stride, window), calc("mul", dilation, within))
+def _first_half(total: Size, *, is_larger: bool) -> Size:
+    return (total + 1) // 2 if is_larger else total // 2
 
 
 def _windows(x: Value, kernel: Sequence[Size], sliding: Sliding) -> list[Window]:
@@ -67,21 +67,21 @@ def _windows(x: Value, kernel: Sequence[Size], sliding: Sliding) -> list[Window]
     pads, strides, dilations = sliding.checked(rank, kernel)
     found = []
     for axis, (size, stride, dilation) in enumerate(zip(x.shape[2:], strides, dilations, strict=True)):
-        span = calc("add", calc("mul", dilation, calc("sub", kernel[axis], 1)), 1)
+        span = dilation * (kernel[axis] - 1) + 1
         before: Size = pads[axis]
         after: Size = pads[rank + axis]
         if auto_pad.startswith("SAME"):
-            reach = calc("add", calc("mul", stride, calc("sub", ceiling_quotient(size, stride), 1)), span)
-            total = calc("max", calc("sub", reach, size), 0)
-            before = calc("floordiv", calc("add", total, int(auto_pad == "SAME_LOWER")), 2)
-            after = calc("sub", total, before)
-        room = calc("sub", calc("add", size, calc("add", before, after)), span)
-        count = calc("add", calc("floordiv", room, stride), 1)
+            reach = stride * (ceiling_quotient(size, stride) - 1) + span
+            total = calc("max", reach - size, 0)
+            before = _first_half(total, is_larger=auto_pad == "SAME_LOWER")
+            after = total - before
+        room = size + (before + after) - span
+        count = room // stride + 1
         if sliding.ceil_mode and auto_pad == "NOTSET":
             # The last window may overhang, but must not start in the padding at the end.
-            starts = ceiling_quotient(calc("add", size, before), stride)
-            count = calc("min", calc("add", ceiling_quotient(room, stride), 1), starts)
-        if sliding.ceil_mode and auto_pad == "VALID" and calc("mod", room, stride) != 0:
+            starts = ceiling_quotient(size + before, stride)
+            count = calc("min", ceiling_quotient(room, stride) + 1, starts)
+        if sliding.ceil_mode and auto_pad == "VALID" and room % stride != 0:
             raise UnsupportedError("ONNX and its runtimes disagree on ceil_mode with auto_pad=VALID")
         if not auto_pad.startswith("SAME"):
             count = calc("windows", count)
@@ -92,7 +92,7 @@ def _windows(x: Value, kernel: Sequence[Size], sliding: Sliding) -> list[Window]
 def _subscripts(windows: Sequence[Window], *, padded: bool = False) -> list[Size]:
     """Subscripts for result axes from `i2` on, and reduced axes from `k0` on."""
     positions = [window.position(Loop(f"i{n + 2}"), Loop(f"k{n}")) for n, window in enumerate(windows)]
-    return positions if padded else [calc("sub", p, w.before) for p, w in zip(positions, windows, strict=True)]
+    return positions if padded else [p - w.before for p, w in zip(positions, windows, strict=True)]
 
 
 def _kernel(weights: Value, kernel_shape: Sequence[int]) -> Sequence[Size]:
@@ -117,11 +117,11 @@ def _check_channels(x: Value, expected: Size, group: int) -> None:
 def conv(x: Value, weights: Value, bias: Value | None = None, *, sliding: Sliding) -> Value:
     kernel, group = _kernel(weights, sliding.kernel_shape), sliding.group
     windows = _windows(x, kernel, sliding)
-    _check_channels(x, calc("mul", weights.shape[1], group), group)
+    _check_channels(x, weights.shape[1] * group, group)
     filters, depth = weights.shape[0], calc("same", weights.shape[1], calc("exactdiv", x.shape[1], group))
     *within, channel = loops("k", len(windows) + 1)
-    first = calc("mul", calc("floordiv", Loop("i1"), calc("exactdiv", filters, group)), depth)
-    window = x.at(Loop("i0"), calc("add", first, channel), *_subscripts(windows))
+    first = Loop("i1") // calc("exactdiv", filters, group) * depth
+    window = x.at(Loop("i0"), first + channel, *_subscripts(windows))
     shape = [x.shape[0], filters, *(each.count for each in windows)]
     result = x.builder.contract(shape, [window, weights.at(Loop("i1"), channel, *within)], [*kernel, depth])
     return result if bias is None else result + per_channel(bias, result)
@@ -136,29 +136,27 @@ def conv_transpose(x: Value, weights: Value, bias: Value | None = None, *, slidi
     if any(given and len(given) != rank for given in (output_padding, output_shape)):
         raise ShapeError(f"its output_padding and output_shape must each cover {rank} spatial axes")
     _check_channels(x, weights.shape[0], group)
-    batch, team, filter_, *spatial, channel = loops("k", 2 * rank + 4)
-    sizes, written = [], []
+    batch, own_group, filter_, *spatial, channel = loops("k", 2 * rank + 4)
+    places, taps, sizes, written = spatial[:rank], spatial[rank:], [], []
     for axis, (count, stride, dilation) in enumerate(zip(x.shape[2:], strides, dilations, strict=True)):
         extra = output_padding[axis] if output_padding else 0
-        reach = calc("add", calc("mul", dilation, calc("sub", kernel[axis], 1)), 1 + extra)
-        full = calc("add", calc("mul", stride, calc("sub", count, 1)), reach)
+        reach = dilation * (kernel[axis] - 1) + 1 + extra
+        full = stride * (count - 1) + reach
         before: Size = pads[axis]
-        size = calc("sub", full, pads[axis] + pads[rank + axis])
+        size = full - (pads[axis] + pads[rank + axis])
         if auto_pad.startswith("SAME") and not output_shape and calc("lt", reach, stride) is True:
             raise UnsupportedError(f"ONNX and its runtimes disagree on {auto_pad} with a stride longer than the kernel")
         if output_shape or auto_pad.startswith("SAME"):
-            size = output_shape[axis] if output_shape else calc("mul", count, stride)
-            total = calc("max", calc("sub", full, size), 0)
-            before = calc("floordiv", calc("add", total, int(auto_pad != "SAME_UPPER")), 2)
+            size = output_shape[axis] if output_shape else count * stride
+            before = _first_half(calc("max", full - size, 0), is_larger=auto_pad != "SAME_UPPER")
         sizes.append(size)
-        written.append(calc("sub", _position(stride, spatial[axis], dilation, spatial[rank + axis]), before))
+        written.append(stride * places[axis] + dilation * taps[axis] - before)
     depth, filters = calc("exactdiv", calc("same", x.shape[1], weights.shape[0]), group), weights.shape[1]
-    source = calc("add", calc("mul", team, depth), channel)
-    reads = [x.at(batch, source, *spatial[:rank]), weights.at(source, filter_, *spatial[rank:])]
-    outer = [x.shape[0], group, filters]
+    source, outer = own_group * depth + channel, [x.shape[0], group, filters]
+    reads = [x.at(batch, source, *places), weights.at(source, filter_, *taps)]
     over = [*outer, *x.shape[2:], *kernel, depth]
-    grouped = x.builder.spread([*outer, *sizes], [batch, team, filter_, *written], reads, over)
-    result = grouped.reshape([x.shape[0], calc("mul", group, filters), *grouped.shape[3:]])
+    grouped = x.builder.spread([*outer, *sizes], [batch, own_group, filter_, *written], reads, over)
+    result = grouped.reshape([x.shape[0], group * filters, *grouped.shape[3:]])
     return result if bias is None else result + per_channel(bias, result)
 
 
@@ -171,9 +169,7 @@ def columns_to_image(x: Value, image: Value, block: Value, *, sliding: Sliding) 
     columns = x.reshape([*shape[:2], *kernel, *(window.count for window in windows)])
     point = loops("k", columns.rank)
     taps, places = point[2 : len(shape)], point[len(shape) :]
-    written = [
-        calc("sub", w.position(place, tap), w.before) for w, place, tap in zip(windows, places, taps, strict=True)
-    ]
+    written = [w.position(place, tap) - w.before for w, place, tap in zip(windows, places, taps, strict=True)]
     return x.builder.spread(shape, [*point[:2], *written], [columns.at(*point)], columns.shape)
 
 
@@ -196,7 +192,7 @@ def average_pool(x: Value, *, sliding: Sliding, count_include_pad: int = 0) -> V
     total = _pool(x, windows, "sum")
     if not sliding.ceil_mode and (count_include_pad or all(w.before == w.after == 0 for w in windows)):
         return total / x.builder.scalar(product(tuple(sliding.kernel_shape)), x.dtype)
-    sizes = [calc("add", w.size, calc("add", w.before, w.after)) if count_include_pad else w.size for w in windows]
+    sizes = [w.size + w.before + w.after if count_include_pad else w.size for w in windows]
     ones = x.builder.scalar(1, x.dtype).expand([1, 1, *sizes])
     return total / _pool(ones, windows, "sum", padded=bool(count_include_pad))
 
