@@ -11,13 +11,14 @@ import numpy as np
 
 from ocannlc import __version__
 from ocannlc.bench.calibration import calibrated
-from ocannlc.bench.calls import WARM_UP_SECONDS, Call, Verifier, loaded_anew, program_digest
+from ocannlc.bench.calls import WARM_UP_SECONDS, Call, loaded_anew, program_digest
 from ocannlc.bench.roofline import Roofline
 from ocannlc.bench.timing import repeat, warmed_timer
 from ocannlc.bench.variants import Variants
-from ocannlc.check.tolerances import loosest
+from ocannlc.check.comparison import check_outputs
+from ocannlc.check.tolerances import loosest, output_tolerances
 from ocannlc.formats.config.settings import Settings
-from ocannlc.formats.errors import UnsupportedError
+from ocannlc.formats.errors import CheckError, UnsupportedError
 from ocannlc.formats.ir.scheduled import KernelInfo
 from ocannlc.formats.results.bench_rows import KernelRow, Row
 from ocannlc.formats.results.trace import Trace
@@ -114,13 +115,21 @@ def _profile_of(settings: Settings) -> str:
 
 
 def _row(call: Call, settings: Settings, trace: Trace, job: Job) -> Row:
-    program, search, digest = call.program, call.program.unit.program.search, program_digest(call.program.unit)
+    program, fixture = call.program, call.fixture
+    search, digest = program.unit.program.search, program_digest(program.unit)
+    by_reference = not fixture.expected
+    tolerances = output_tolerances(program, call.entry, settings, fixture.rtol, fixture.atol, by_reference=by_reference)
     with trace.span("checking", "check"):
-        verifier = Verifier(call, settings)
+        wanted = call.check(settings)
     samples, kernel_seconds = _timed(call, job.seconds, trace)
     nest_shares = _nest_shares(call, job.seconds / 4) if job.nests else [{}] * len(call.kernels)
-    with trace.span("checking", "check again"):
-        verifier.check_again()
+    # Only a program with no state gives the same result after it has been timed.
+    if not call.entry.updates:
+        try:
+            with trace.span("checking", "check again"):
+                check_outputs(call.run(), wanted, tolerances)
+        except CheckError as error:
+            raise CheckError(f"the first result was right, and a later one is not:\n{error}") from None
     cpu, device = host_cpu(), program.device
     if device:
         # A device's peaks are not measured, and the host's say nothing of it.
@@ -129,7 +138,7 @@ def _row(call: Call, settings: Settings, trace: Trace, job: Job) -> Row:
         peaks = calibrated(settings.cache)
         roofline = Roofline.of(peaks, cpu, shared_cache_bytes(), min(program.threads, usable_cores()))
         hertz = peaks.hertz
-    tolerance = loosest([verifier.tolerances[output] for output in verifier.wanted])
+    tolerance = loosest(tolerances.values())
     used = {each.key: each.value for each in settings.recorded_after(program.unit.passes) if each.used_by}
     kernels = tuple(
         replace(kernel, nests_ms={stage: share * kernel.ms for stage, share in shares.items()})
@@ -148,7 +157,7 @@ def _row(call: Call, settings: Settings, trace: Trace, job: Job) -> Row:
         samples_ms=tuple(map(_ms_of, samples)),
         compile_s=trace.seconds("compile"),
         search_s=trace.seconds("search") or search.seconds,
-        checked_against="reference" if call.fixture.expected is None else "expected",
+        checked_against="reference" if by_reference else "expected",
         precision=tolerance.precision,
         rtol=tolerance.rtol,
         atol=tolerance.atol,
@@ -172,10 +181,9 @@ def _row(call: Call, settings: Settings, trace: Trace, job: Job) -> Row:
 
 def bench(program: CompiledProgram, variants: Variants, settings: Settings, trace: Trace, job: Job) -> list[Row]:
     """Gives a row for each variant. `trace` holds what it took to build the program, and gains the rest."""
-    chosen = variants.of(program)
     # Each variant of a program with state starts from the weights as they were given.
-    needs_copies = len(chosen) > 1 and any(entry.updates for entry in program.entries)
+    needs_copies = len(program.variants) > 1 and any(entry.updates for entry in program.entries)
     return [
         _row(Call(loaded_anew(program.unit, settings) if needs_copies else program, fixture), settings, trace, job)
-        for _, fixture in chosen
+        for _, fixture in variants.of(program)
     ]

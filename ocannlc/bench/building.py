@@ -52,11 +52,6 @@ def _scheduled(unit: Unit[Any], settings: Settings, options: driver.ScheduleOpti
             return driver.schedule(unit, settings, options)
 
 
-def _with_cache(settings: Settings, folder: str) -> Settings:
-    chosen = {**settings.chosen, "cache.dir": replace(settings.chosen["cache.dir"], value=folder)}
-    return replace(settings, chosen=chosen)
-
-
 def built(unit: Unit[Any], settings: Settings, recipe: Recipe, trace: Trace) -> Unit[Object]:
     """Runs the passes that are left. No kernel comes from the cache, so the time does not depend on earlier runs."""
     if recipe.dims and unit.stage != "graph":
@@ -76,5 +71,5 @@ def built(unit: Unit[Any], settings: Settings, recipe: Recipe, trace: Trace) -> 
         unit = _scheduled(unit, settings, recipe.schedule_options, trace)
     if unit.stage == "scheduled":
         with TemporaryDirectory(prefix="ocannlc-") as empty, trace.span("compile", "codegen"):
-            unit = driver.codegen(unit, _with_cache(settings, empty))
+            unit = driver.codegen(unit, settings.with_value("cache.dir", empty))
     return unit

@@ -2,9 +2,9 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from ctypes import CFUNCTYPE, c_int64, c_void_p
+from collections.abc import Callable
+from contextlib import suppress
+from ctypes import CFUNCTYPE, c_void_p
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -25,21 +25,10 @@ _VERSION = 1
 _FEWEST_TRIALS, _PROBE_SECONDS = 12, 0.024
 _UNROLLED = 16
 _TURNS = 1 << 13
-_BEYOND_CACHES = 192 << 20
+_LEAST_READ, _BEYOND_CACHES = 32 << 20, 192 << 20
 
-_REREAD = """
-define void @reread(ptr %memory, i64 %turns, i64 %times) {
-entry:
-  br label %time
-time:
-  %done = phi i64 [0, %entry], [%more, %time]
-  call void @read(ptr %memory, i64 %turns)
-  %more = add i64 %done, 1
-  %again = icmp ult i64 %more, %times
-  br i1 %again, label %time, label %end
-end:
-  ret void
-}"""
+Step = Callable[[str, str, int], str]
+"""Writes the LLVM IR of one step of a probe, given the names of its result and its operand, and its chain's number."""
 
 
 @frozen
@@ -57,94 +46,83 @@ class Peaks:
     memory_bandwidth: float
 
 
-def _loop(name: str, kind: str, chains: int, length: int, step: Callable[[str, str, int], str]) -> str:
-    """`name(memory, turns)`. Each turn takes `chains` values through `length` steps."""
-    lines = [f"define void @{name}(ptr %memory, i64 %turns) #0 {{", "entry:", f"%one = load {kind}, ptr %memory"]
-    lines += [f"%start{n} = load volatile {kind}, ptr %memory" for n in range(chains)]
-    lines += ["br label %turn", "turn:", "%done = phi i64 [0, %entry], [%more, %turn]"]
-    lines += [f"%v{n}.0 = phi {kind} [%start{n}, %entry], [%v{n}.{length}, %turn]" for n in range(chains)]
-    lines += [step(f"%v{n}.{at + 1}", f"%v{n}.{at}", n) for at in range(length) for n in range(chains)]
-    lines += [
+def _probe(cpu: Cpu, kind: str, step: Step, chains: int, length: int, turns: int) -> str:
+    """A loop in LLVM IR. Each turn takes `chains` independent values of the type `kind` through `length` steps."""
+    bits = 8 * cpu.vector_bytes
+    lines = [
+        f'define void @probe(ptr %memory) "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" {{',
+        "entry:",
+        f"%one = load {kind}, ptr %memory",
+        *(f"%start{n} = load volatile {kind}, ptr %memory" for n in range(chains)),
+        "br label %turn",
+        "turn:",
+        "%done = phi i64 [0, %entry], [%more, %turn]",
+        *(f"%v{n}.0 = phi {kind} [%start{n}, %entry], [%v{n}.{length}, %turn]" for n in range(chains)),
+        *(step(f"%v{n}.{at + 1}", f"%v{n}.{at}", n) for at in range(length) for n in range(chains)),
         "%more = add i64 %done, 1",
-        "%again = icmp ult i64 %more, %turns",
+        f"%again = icmp ult i64 %more, {turns}",
         "br i1 %again, label %turn, label %end",
+        "end:",
+        *(f"store volatile {kind} %v{n}.{length}, ptr %memory" for n in range(chains)),
+        "ret void }",
     ]
-    lines += ["end:", *(f"store volatile {kind} %v{n}.{length}, ptr %memory" for n in range(chains)), "ret void", "}"]
     return "\n".join(lines)
 
 
-def _chains(cpu: Cpu) -> int:
-    return cpu.registers - 2
-
-
-def _probes(cpu: Cpu) -> str:
-    lanes = cpu.vector_bytes // 4
-    vector, fused = f"<{lanes} x float>", f"@llvm.fmuladd.v{lanes}f32"
-
-    def add(new: str, old: str, _: int) -> str:
-        # The empty assembly keeps LLVM from merging the additions.
-        return f'{new}.sum = add i64 {old}, %one\n{new} = call i64 asm "", "=r,0"(i64 {new}.sum)'
-
-    def multiply_add(new: str, old: str, _: int) -> str:
-        return f"{new} = call {vector} {fused}({vector} %one, {vector} {old}, {vector} %one)"
-
-    def read(new: str, old: str, n: int) -> str:
-        place = f"{new}.at = getelementptr [{_UNROLLED} x {vector}], ptr %memory, i64 %done, i64 {n}"
-        return f"{place}\n{new}.cell = load volatile {vector}, ptr {new}.at\n{new} = freeze {vector} %one"
-
-    bits = 8 * cpu.vector_bytes
-    return "\n".join(
-        [
-            _loop("clock", "i64", 1, _UNROLLED, add),
-            _loop("chained", vector, 1, _UNROLLED, multiply_add),
-            _loop("independent", vector, _chains(cpu), _UNROLLED, multiply_add),
-            _loop("read", vector, _UNROLLED, 1, read),
-            f'attributes #0 = {{ "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}',
-        ]
-    )
-
-
-@contextmanager
-def _compiled(cpu: Cpu) -> Iterator[Callable[..., float]]:
-    """Gives a probe's best calls each second, by its name and arguments."""
+def _steps_per_second(
+    kind: str, step: Step, chains: int = 1, length: int = _UNROLLED, turns: int = _TURNS, memory_bytes: int = 4096
+) -> float:
+    """Compiles a probe, and returns the best rate of several runs."""
+    cpu, memory = host_cpu(), allocate(memory_bytes, "calibration")
+    # Pages that were never written are all one page of zeros.
+    memory[::4096] = bytes(len(memory[::4096]))
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
     features = ",".join(f"+{name}" for name in cpu.features)
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(features=features, jit=True)
-    with llvm.create_mcjit_compiler(llvm.parse_assembly(_probes(cpu) + _REREAD), machine) as engine:
+    module = llvm.parse_assembly(_probe(cpu, kind, step, chains, length, turns))
+    with llvm.create_mcjit_compiler(module, machine) as engine:
         engine.finalize_object()
-
-        def rate(name: str, memory: memoryview, *counts: int) -> float:
-            probe = CFUNCTYPE(None, c_void_p, *[c_int64] * len(counts))(engine.get_function_address(name))
-            timer = warmed_timer(partial(probe, address_of(memory), *counts))
-            return 1 / min(repeat(timer, _PROBE_SECONDS, _FEWEST_TRIALS))
-
-        yield rate
+        probe = CFUNCTYPE(None, c_void_p)(engine.get_function_address("probe"))
+        timer = warmed_timer(partial(probe, address_of(memory)))
+        return turns * chains * length / min(repeat(timer, _PROBE_SECONDS, _FEWEST_TRIALS))
 
 
 def clock_rate() -> float:
-    """Cycles each second, just now."""
-    with _compiled(host_cpu()) as rate:
-        return rate("clock", allocate(64, "calibration"), _TURNS) * _TURNS * _UNROLLED
+    """Cycles each second just now, by a chain of additions that take one cycle each."""
+
+    def add(new: str, old: str, _: int) -> str:
+        # The empty assembly keeps LLVM from merging the additions.
+        return f'{new}.sum = add i64 {old}, %one\n{new} = call i64 asm "", "=r,0"(i64 {new}.sum)'
+
+    return _steps_per_second("i64", add)
 
 
 def _measured(cpu: Cpu) -> Peaks:
-    memory = allocate(_BEYOND_CACHES, "calibration")
-    # Pages that were never written are all one page of zeros.
-    memory[::4096] = bytes(len(memory) // 4096)
-    with _compiled(cpu) as rate:
+    lanes = cpu.vector_bytes // 4
+    vector, turn_bytes = f"<{lanes} x float>", _UNROLLED * cpu.vector_bytes
 
-        def bandwidth(size: int) -> float:
-            times = max((32 << 20) // size, 1)
-            return size * times * rate("reread", memory, size // (_UNROLLED * cpu.vector_bytes), times)
+    def multiply_add(new: str, old: str, _: int) -> str:
+        return f"{new} = call {vector} @llvm.fmuladd.v{lanes}f32({vector} %one, {vector} {old}, {vector} %one)"
 
-        return Peaks(
-            clock_rate(),
-            rate("independent", memory, _TURNS) * _TURNS * _UNROLLED * _chains(cpu) * 2 * (cpu.vector_bytes // 4),
-            rate("chained", memory, _TURNS) * _TURNS * _UNROLLED,
-            *map(bandwidth, (cpu.l1_bytes // 2, cpu.l2_bytes // 2, 6 * cpu.l2_bytes, _BEYOND_CACHES)),
-        )
+    def bandwidth(size: int) -> float:
+        def read(new: str, _: str, chain: int) -> str:
+            return f"""
+                {new}.row = urem i64 %done, {size // turn_bytes}
+                {new}.at = getelementptr [{_UNROLLED} x {vector}], ptr %memory, i64 {new}.row, i64 {chain}
+                {new}.cell = load volatile {vector}, ptr {new}.at
+                {new} = freeze {vector} %one"""
+
+        turns = max(size, _LEAST_READ) // turn_bytes
+        return cpu.vector_bytes * _steps_per_second(vector, read, _UNROLLED, 1, turns, size)
+
+    return Peaks(
+        clock_rate(),
+        2 * lanes * _steps_per_second(vector, multiply_add, chains=cpu.registers - 2),
+        _steps_per_second(vector, multiply_add),
+        *map(bandwidth, (cpu.l1_bytes // 2, cpu.l2_bytes // 2, 6 * cpu.l2_bytes, _BEYOND_CACHES)),
+    )
 
 
 def calibrated(cache: Path, *, again: bool = False) -> Peaks:

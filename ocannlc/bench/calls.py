@@ -1,31 +1,26 @@
 """A program with its inputs, and the check of its result that comes before any timing."""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ocannlc import driver
-from ocannlc.check.comparison import check_outputs, count_compared
-from ocannlc.check.tolerances import loosest, output_tolerances
-from ocannlc.check.updates import state_of, update_problem
+from ocannlc.bench.variants import Fixture
+from ocannlc.check import assertions
+from ocannlc.check.comparison import count_compared
 from ocannlc.formats.codec import binary
 from ocannlc.formats.config.settings import Settings
-from ocannlc.formats.errors import CheckError
 from ocannlc.formats.ir.objects import Object
-from ocannlc.formats.ir.program import STEP
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.tensors.memory import allocate
 from ocannlc.formats.tensors.weights import Array
-from ocannlc.passes.grad.selection import loss_of
 from ocannlc.runtime.compiled import CompiledProgram
-from ocannlc.runtime.reference.program import ReferenceProgram
 
 # The reference's BLAS threads spin for a while after their last product.
 WARM_UP_SECONDS = 0.2
 
 
 def program_digest(unit: Unit[Object]) -> str:
-    """A comment in the model moves its lines, and does not make it another program."""
+    """Hashes an object without its origins, because a comment in the model moves those and changes nothing else."""
     plans = (replace(p, kernels=tuple(replace(k, origins=()) for k in p.kernels)) for p in unit.program.plans)
     placeless = replace(unit, program=replace(unit.program, plans=tuple(plans)), origins={})
     return hashlib.sha256(binary.header(placeless)).hexdigest()
@@ -36,16 +31,6 @@ def loaded_anew(unit: Unit[Object], settings: Settings) -> CompiledProgram:
     weights = allocate(len(unit.weights), "the program's weights")
     weights[:] = unit.weights
     return driver.native(replace(unit, weights=weights), settings)
-
-
-@dataclass(frozen=True)
-class Fixture:
-    """With nothing expected, the reference evaluator says what is right. A tolerance of None is the stated one."""
-
-    inputs: Mapping[str, Array]
-    expected: Mapping[str, Array] | None
-    rtol: float | None
-    atol: float | None
 
 
 class Call:
@@ -70,46 +55,10 @@ class Call:
             digest.update(array.tobytes())
         return digest.hexdigest()
 
-
-class Verifier:
-    """Checks a call's first result on being made."""
-
-    def __init__(self, call: Call, settings: Settings) -> None:
-        self.call, fixture = call, call.fixture
-        own, by_reference = (fixture.rtol, fixture.atol), fixture.expected is None
-        self.tolerances = output_tolerances(call.program, call.entry, settings, *own, by_reference=by_reference)
-        if fixture.expected is not None and not call.entry.updates:
-            self.wanted = fixture.expected
-            self._check()
-            return
-        reference = ReferenceProgram(call.program.unit)
-        before = state_of(reference, [call.entry])
-        # A file holds only outputs, which come before the update.
-        outputs = reference.run(call.variant, call.arrays)
-        self.wanted = fixture.expected or outputs
-        self._check()
-        if STEP in call.program.weights:
-            self._check_update(reference, settings)
-        got, wanted = (state_of(side, [call.entry]) for side in (call.program, reference))
-        if problem := update_problem(before, got, wanted, loosest(self.tolerances.values())):
-            raise CheckError(problem)
-
-    def _check(self) -> None:
-        check_outputs(self.call.run(), self.wanted, self.tolerances)
-        count_compared(self.wanted)
-
-    def _check_update(self, reference: ReferenceProgram, settings: Settings) -> None:
-        """A training step's outputs come before its update, so the next loss checks that."""
-        call, loss = self.call, loss_of(self.call.program.entries, settings)
-        for _ in range(settings.whole("train.accumulate")):
-            got, later = call.run()[loss], reference.run(call.variant, call.arrays)[loss]
-        name = f"{loss} after a step"
-        check_outputs({name: got}, {name: later}, {name: self.tolerances[loss]})
-
-    def check_again(self) -> None:
-        """Only a program with no state gives the same result after it has been timed."""
-        if not self.call.entry.updates:
-            try:
-                self._check()
-            except CheckError as error:
-                raise CheckError(f"the first result was right, and a later one is not:\n{error}") from None
+    def check(self, settings: Settings) -> dict[str, Array]:
+        """Checks the result and any update as `ocannlc check` does, and returns the outputs that were wanted."""
+        unit, expected, tolerances = self.program.unit, self.fixture.expected, (self.fixture.rtol, self.fixture.atol)
+        trial = assertions.Trial(unit, self.variant, self.arrays, expected, 1, *tolerances, settings)
+        wanted = assertions.compare(trial, self.program, unit)
+        count_compared(wanted)
+        return wanted

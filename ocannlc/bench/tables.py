@@ -4,34 +4,28 @@ from ocannlc.formats.ir.origins import origin_text
 from ocannlc.formats.results.bench_rows import KernelRow, Row
 from ocannlc.show.tables import columns, printable, size_text
 
-KERNEL_HEADINGS = (
-    "kernel",
-    "ms",
-    "share",
-    "GFLOP/s",
-    "bytes",
-    "floor ms",
-    "over floor",
-    "bound",
-    "tasks",
-    "instructions",
-)
 KERNEL_ALIGNMENTS = "<>>>>>><><"
 
 
-def kernel_cells(kernel: KernelRow, total_ms: float) -> list[str]:
-    return [
-        kernel.name,
-        f"{kernel.ms:.4f}",
-        f"{kernel.ms / total_ms:.1%}" if total_ms else "-",
-        f"{kernel.gflops:.1f}" if kernel.gflops else "-",
-        size_text(kernel.bytes) if kernel.bytes else "-",
-        f"{kernel.floor_ms:.4f}" if kernel.floor_ms else "-",
-        f"{kernel.ms / kernel.floor_ms:.2f}x" if kernel.floor_ms else "-",
-        kernel.bound or "-",
-        str(kernel.tasks),
-        kernel.instructions,
-    ]
+def kernel_cells(kernel: KernelRow, total_ms: float) -> dict[str, str]:
+    """A kernel's line in the table, by the headings of the columns."""
+    return {
+        "kernel": kernel.name,
+        "ms": f"{kernel.ms:.4f}",
+        "share": f"{kernel.ms / total_ms:.1%}" if total_ms else "-",
+        "GFLOP/s": f"{kernel.gflops:.1f}" if kernel.gflops else "-",
+        "bytes": size_text(kernel.bytes) if kernel.bytes else "-",
+        "floor ms": f"{kernel.floor_ms:.4f}" if kernel.floor_ms else "-",
+        "over floor": f"{kernel.ms / kernel.floor_ms:.2f}x" if kernel.floor_ms else "-",
+        "bound": kernel.bound or "-",
+        "tasks": str(kernel.tasks),
+        "instructions": kernel.instructions,
+    }
+
+
+def kernel_details(kernel: KernelRow) -> list[str]:
+    nests = (f"{ms:.4f} ms in {stage}" for stage, ms in kernel.nests_ms.items())
+    return list(filter(None, [origin_text(kernel.origins, kernel.weights), *nests]))
 
 
 def check_text(row: Row) -> str:
@@ -45,10 +39,6 @@ def build_text(row: Row) -> str:
     searched = f", searched for {row.search_s:.3g} s" if row.search_s else ""
     profile = f", with the profile {row.profile}" if row.profile else ""
     return f"schedule by {row.chosen_by}{searched}, {made} in {row.compile_s:.3g} s{profile}"
-
-
-def nest_lines(kernel: KernelRow) -> list[str]:
-    return [f"{ms:.4f} ms in {stage}" for stage, ms in kernel.nests_ms.items()]
 
 
 def _runs_on(row: Row) -> str:
@@ -67,9 +57,9 @@ def row_table(row: Row) -> str:
     ]
     if floor:
         lines.append(f"the kernels take {total / floor:.2f} times their floor of {floor:.4g} ms")
-    headings, *cells = columns([KERNEL_HEADINGS, *(kernel_cells(k, total) for k in row.kernels)], KERNEL_ALIGNMENTS)
-    lines += ["", headings]
-    for kernel, line in zip(row.kernels, cells, strict=True):
-        details = [origin_text(kernel.origins, kernel.weights), *nest_lines(kernel)]
-        lines += [line, *(f"    {detail}" for detail in details if detail)]
+    if cells := [kernel_cells(kernel, total) for kernel in row.kernels]:
+        headings, *aligned = columns([list(cells[0]), *(list(each.values()) for each in cells)], KERNEL_ALIGNMENTS)
+        lines += ["", headings]
+        for kernel, line in zip(row.kernels, aligned, strict=True):
+            lines += [line, *(f"    {detail}" for detail in kernel_details(kernel))]
     return "".join(f"{printable(line)}\n" for line in lines)

@@ -1,18 +1,24 @@
-"""Chooses the variants of a program that `bench` and `compare` time, and the inputs of each."""
+"""The inputs on which `bench` and `compare` time each variant of a program."""
 
-import warnings
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ocannlc.bench.calls import Fixture
+import numpy as np
+
 from ocannlc.check.expected import read_expected
-from ocannlc.formats.config.settings import ConfigWarning
-from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.inputs import Supplied, random_inputs
-from ocannlc.runtime.program import AnyEntry, Program, signature
+from ocannlc.runtime.program import AnyEntry, Program
 
 
-def shapes_of(entry: AnyEntry) -> frozenset[tuple[str, Shape]]:
-    return frozenset((port.name, port.shape) for port in entry.inputs)
+@dataclass(frozen=True)
+class Fixture:
+    """The reference evaluator decides the outputs that are not expected. A tolerance of None is the default one."""
+
+    inputs: Mapping[str, Array]
+    expected: Mapping[str, Array]
+    rtol: float | None
+    atol: float | None
 
 
 @dataclass(frozen=True)
@@ -25,23 +31,17 @@ class Variants:
     rtol: float | None
     atol: float | None
 
-    def of(self, program: Program) -> list[tuple[AnyEntry, Fixture]]:
-        """The user's inputs and expected values go to the variant that they fit. The others get random inputs."""
+    def of(self, program: Program) -> Iterator[tuple[AnyEntry, Fixture]]:
+        """The user's arrays go to the variant that they fit, and are repeated or cut short for the others."""
         given = self.supplied.inputs_of(program, self.seed)
         fitting, _ = program.bind(given)
-        expected = None if self.expect is None else read_expected(self.expect, program)
-        found = []
+        expected = {} if self.expect is None else read_expected(self.expect, program)
         for number in program.variants:
             entry = program.entries[number]
             if number == fitting:
-                found.append((entry, Fixture(given, expected, self.rtol, self.atol)))
-            elif self.seed is None:
-                problem = f"the variant for {signature(entry)} is not timed, because the inputs do not fit it"
-                warnings.warn(f"{problem}; --random-inputs times it too", ConfigWarning, stacklevel=1)
+                inputs = given
+            elif self.supplied.arrays:
+                inputs = {port.name: np.resize(given[port.name], port.shape) for port in entry.inputs}
             else:
-                inputs = random_inputs(entry, self.seed)
-                for name, array in self.supplied.arrays.items():
-                    if name in inputs and array.shape == inputs[name].shape:
-                        inputs[name] = array
-                found.append((entry, Fixture(inputs, None, self.rtol, self.atol)))
-        return found
+                inputs = random_inputs(entry, self.seed or 0)
+            yield entry, Fixture(inputs, expected if number == fitting else {}, self.rtol, self.atol)

@@ -22,7 +22,7 @@ from ocannlc.bench.tables import row_table
 from ocannlc.bench.variants import Variants
 from ocannlc.check.comparison import check_outputs
 from ocannlc.check.tolerances import default_tolerance, output_tolerances
-from ocannlc.formats.config.settings import ConfigWarning, Request, resolve
+from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import CheckError, InputError
 from ocannlc.formats.ir.scheduled import KernelInfo
 from ocannlc.formats.results.trace import Trace
@@ -105,9 +105,13 @@ def test_each_variant_has_a_row_and_starts_from_the_given_weights():
     small, large = rows_of(step, {}, seed=0)
     assert (small.inputs, large.inputs) == ("x: f32[2, 4]", "x: f32[8, 4]")
     assert small.program_sha256 == large.program_sha256 and small.fixture_sha256 != large.fixture_sha256
-    assert [row.inputs for row in rows_of(step, {"x": np.ones((8, 4))}, seed=0)] == [small.inputs, large.inputs]
-    with pytest.warns(ConfigWarning, match=r"x: f32\[2, 4\] is not timed"):
-        assert row_of(step, {"x": np.ones((8, 4))}).inputs == large.inputs
+
+
+def test_given_inputs_are_repeated_or_cut_for_the_other_variants():
+    # Random inputs would be negative, and give nothing to check.
+    program = oc.compile(oc.log(oc.input("x", "batch|4") - 9), dims={"batch": [2, 4, 8]})
+    rows = rows_of(program, {"x": np.full((4, 4), 10.5)})
+    assert [row.inputs for row in rows] == [f"x: f32[{batch}, 4]" for batch in (2, 4, 8)]
 
 
 def test_the_nests_of_a_kernel_share_out_its_time():

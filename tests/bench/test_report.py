@@ -44,7 +44,7 @@ def page_of(*rows, log=(), name="file", title="title"):
 
 def test_one_page_has_every_plot_and_needs_nothing_else():
     saved("rows.jsonl", synthetic(0), synthetic(1), synthetic(2, 1.3), synthetic(3, name="other"))
-    shell(f"ocannlc report rows.jsonl {ROOT}/tests/formats/version1/run.jsonl -o page.html")
+    shell(f"ocannlc report rows.jsonl {ROOT}/tests/formats/version1/step/run.jsonl -o page.html")
     found = Page(html := Path("page.html").read_text())
     starts = ["History of 3 rows", "Roofline of 3", "History of 1 row", "Roofline of 3", "loss: "]
     assert all(plot.startswith(start) for plot, start in zip(found.plots(), starts, strict=True))

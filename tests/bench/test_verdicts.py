@@ -47,6 +47,11 @@ def test_rows_with_nearly_equal_medians_are_never_slower():
     assert row_change(old, synthetic(1, samples_ms=(0.09806,) * 80), 0.05).verdict == "inconclusive"
 
 
+def test_rows_whose_quickest_calls_are_equal_and_the_rest_slower_are_no_pass():
+    old, new = synthetic(0, samples_ms=(1.0,) * 80), synthetic(1, samples_ms=(1.0,) * 16 + (2.0,) * 64)
+    assert row_change(old, new, 0.05).verdict == "inconclusive"
+
+
 @pytest.mark.parametrize(("slowdown", "verdict"), [(1, "same"), (1.15, "slower"), (1.67, "slower")])
 def test_eight_paired_trials_decide(slowdown, verdict):
     trials = slowdown * np.random.default_rng(0).lognormal(0, 0.025, (100, 8))

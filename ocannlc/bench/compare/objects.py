@@ -1,6 +1,6 @@
 """Times two objects in turns, so that whatever happens to the machine happens to both."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,17 +9,17 @@ from statistics import median
 import numpy as np
 
 from ocannlc.bench.benchmark import kernel_rows
-from ocannlc.bench.calls import WARM_UP_SECONDS, Call, Fixture, Verifier, loaded_anew, program_digest
+from ocannlc.bench.calls import WARM_UP_SECONDS, Call, loaded_anew, program_digest
 from ocannlc.bench.compare.gate import ADDED, Comparison
 from ocannlc.bench.compare.kernels import changed_kernels
 from ocannlc.bench.compare.verdicts import FASTER, INCONCLUSIVE, SLOWER, of_one_program, paired_change
 from ocannlc.bench.timing import Timer, in_turns, repeat, warmed_timer
-from ocannlc.bench.variants import Variants, shapes_of
+from ocannlc.bench.variants import Fixture, Variants
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import CheckError, InputError
 from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.unit import Unit
-from ocannlc.runtime.program import signature
+from ocannlc.runtime.program import AnyEntry, signature
 
 _TRIALS_AT_A_TIME, _MOST_TRIALS = 8, 32
 _TURN_SECONDS = 5e-3
@@ -41,7 +41,8 @@ class Side:
         try:
             yield
         except (CheckError, InputError) as error:
-            raise type(error)(f"{self.source}: {error}") from None
+            error.args = (f"{self.source}: {error}",)
+            raise
 
 
 Turns = list[list[float]]
@@ -64,7 +65,8 @@ def _trial(sides: Sequence[Side], fixture: Fixture, seconds: float) -> list[Turn
 
 def _checked(side: Side, fixture: Fixture) -> Call:
     with side.named_in_errors():
-        Verifier(call := side.call(fixture), side.settings)
+        call = side.call(fixture)
+        call.check(side.settings)
     repeat(call.run, WARM_UP_SECONDS)
     return call
 
@@ -98,6 +100,10 @@ def _compared(
     return replace(blank, verdict=change.verdict, change=change, note=change.note, **times)
 
 
+def _shapes_of(entry: AnyEntry) -> Hashable:
+    return frozenset((port.name, port.shape) for port in entry.inputs)
+
+
 def compare_objects(
     name: str, old: Side, new: Side, variants: Variants, seconds: float, threshold: float
 ) -> list[Comparison]:
@@ -106,7 +112,7 @@ def compare_objects(
     for side in (old, new):
         with side.named_in_errors():
             chosen = variants.of(loaded_anew(side.unit, side.settings))
-            found.append({shapes_of(entry): (signature(entry), fixture) for entry, fixture in chosen})
+            found.append({_shapes_of(entry): (signature(entry), fixture) for entry, fixture in chosen})
     before, after = found
     if before.keys().isdisjoint(after):
         takes = [f"{side.source} takes {next(iter(each.values()))[0]}" for side, each in ((old, before), (new, after))]

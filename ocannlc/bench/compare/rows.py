@@ -8,11 +8,9 @@ from fnmatch import fnmatchcase
 from ocannlc.bench.compare.gate import ADDED, SUPERSEDED, Comparison
 from ocannlc.bench.compare.kernels import changed_kernels
 from ocannlc.bench.compare.verdicts import FASTER, INCONCLUSIVE, SLOWER, row_change
-from ocannlc.formats.errors import InputError
+from ocannlc.formats.errors import InputError, listed
 from ocannlc.formats.results.bench_rows import Row
 from ocannlc.show.tables import printable
-
-_MOST_LISTED = 10
 
 
 def _configuration(row: Row) -> Hashable:
@@ -82,8 +80,7 @@ def _alone(row: Row, verdict: str, note: str) -> Comparison:
 
 
 def _listed(rows: Sequence[Row]) -> str:
-    names = list(dict.fromkeys(f"{row.title} on {row.fixture_sha256[:12]}" for row in rows))
-    return printable(", ".join(names[:_MOST_LISTED])) or "none"
+    return printable(listed(list(dict.fromkeys(f"{row.title} on {row.fixture_sha256[:12]}" for row in rows)))) or "none"
 
 
 def compare_rows(old: Sequence[Row], new: Sequence[Row], threshold: float, only: Sequence[str]) -> list[Comparison]:

@@ -75,13 +75,15 @@ def row_change(old: Row, new: Row, threshold: float) -> Change:
         return of_one_program(change)
     if min(len(old.samples_ms), len(new.samples_ms)) < _FEWEST_SAMPLES:
         return replace(change, verdict=INCONCLUSIVE, note="a row has too few samples")
+    medians = new.percentile(50) / old.percentile(50)
+    if change.verdict != SLOWER and medians > (1 + threshold) * _MOST_DRIFT:
+        return replace(change, verdict=INCONCLUSIVE, note="most calls are slower, but not all; compare the objects")
     if change.verdict not in (SLOWER, FASTER):
         return change
     drift = min(max(row.percentile(90) / row.percentile(10) for row in (old, new)), _MOST_DRIFT)
     if _either_way(change.ratio) <= (1 + threshold) * drift:
         note = f"the machine's speed varied by {drift - 1:.0%} or more; compare the objects"
         return replace(change, verdict=INCONCLUSIVE, note=note)
-    medians = new.percentile(50) / old.percentile(50)
     if (medians if change.verdict == SLOWER else 1 / medians) <= 1 + threshold:
         return replace(change, verdict=INCONCLUSIVE, note="the medians do not show it; compare the objects")
     return change

@@ -7,8 +7,8 @@ from xml.etree.ElementTree import tostring
 from ocannlc import __version__
 from ocannlc.bench.report.benchmarks import benchmark_sections
 from ocannlc.bench.report.losses import training_section
-from ocannlc.bench.report.markup import counted, tag
-from ocannlc.formats.errors import FormatError
+from ocannlc.bench.report.markup import tag
+from ocannlc.formats.errors import FormatError, counted
 from ocannlc.formats.results.bench_rows import Row, read_row
 from ocannlc.formats.results.json_lines import read_records
 from ocannlc.formats.results.training_log import Curves, read_curves

@@ -6,17 +6,10 @@ from xml.etree.ElementTree import Element
 
 from ocannlc.bench.compare.rows import changed_settings
 from ocannlc.bench.compare.verdicts import DEFAULT_THRESHOLD, row_change
-from ocannlc.bench.report.markup import Content, counted, folded, table, tag
+from ocannlc.bench.report.markup import Line, folded, table, tag
 from ocannlc.bench.report.plots import Plot, Scale, legend
-from ocannlc.bench.tables import (
-    KERNEL_ALIGNMENTS,
-    KERNEL_HEADINGS,
-    build_text,
-    check_text,
-    kernel_cells,
-    nest_lines,
-)
-from ocannlc.formats.ir.origins import origin_text
+from ocannlc.bench.tables import KERNEL_ALIGNMENTS, build_text, check_text, kernel_cells, kernel_details
+from ocannlc.formats.errors import counted
 from ocannlc.formats.results.bench_rows import KernelRow, Row
 
 _KERNELS_SHOWN = 12
@@ -39,36 +32,32 @@ def _histories(rows: Sequence[Row]) -> list[list[Row]]:
     return [history for histories in found.values() for history in histories]
 
 
-def _latest_change(history: Sequence[Row]) -> list[Content]:
+def _clipped(text: str) -> Element:
+    return tag("span", text, class_="clipped", title=text)
+
+
+def _latest_change(history: Sequence[Row]) -> Line:
     if len(history) < 2:
-        return ["-", "-"]
+        return {"change": "-", "verdict": "-"}
     change = row_change(history[-2], history[-1], DEFAULT_THRESHOLD)
     verdict = tag("span", change.verdict, class_=f"verdict {change.verdict}", title=change.note or change.verdict)
-    return [f"{change.ratio - 1:+.1%}", verdict]
+    return {"change": f"{change.ratio - 1:+.1%}", "verdict": verdict}
 
 
-def _summary(histories: Sequence[Sequence[Row]]) -> Element:
-    def cells(number: int, history: Sequence[Row]) -> list[Content]:
-        row = history[-1]
-        return [
-            tag("a", row.title, href=f"#benchmark-{number}"),
-            tag("span", row.inputs_text, class_="clipped", title=row.inputs_text),
-            f"{row.percentile(50):.4g}",
-            f"{row.percentile(10):.4g} to {row.percentile(90):.4g}",
-            *_latest_change(history),
-            f"{row.kernels_ms / row.floor_ms:.2f}x" if row.floor_ms else "-",
-            row.chosen_by,
-            str(row.threads or "-"),
-            str(row.machine.get("device", row.machine.get("cpu", "-"))),
-            str(len(history)),
-        ]
-
-    headings = (
-        "benchmark, inputs, median ms, p10 to p90, change, verdict, over floor, schedule, threads, processor, rows"
-    )
-    caption = "The latest row of each benchmark, and its change from the row before, as compare judges it"
-    lines = [cells(number, history) for number, history in enumerate(histories, 1)]
-    return tag("section", tag("h2", "Summary"), table(caption, headings.split(", "), "<<>>><><><>", lines))
+def _summary_line(number: int, history: Sequence[Row]) -> Line:
+    row = history[-1]
+    return {
+        "benchmark": tag("a", row.title, href=f"#benchmark-{number}"),
+        "inputs": _clipped(row.inputs_text),
+        "median ms": f"{row.percentile(50):.4g}",
+        "p10 to p90": f"{row.percentile(10):.4g} to {row.percentile(90):.4g}",
+        **_latest_change(history),
+        "over floor": f"{row.kernels_ms / row.floor_ms:.2f}x" if row.floor_ms else "-",
+        "schedule": row.chosen_by,
+        "threads": str(row.threads or "-"),
+        "processor": str(row.machine.get("device", row.machine.get("cpu", "-"))),
+        "rows": str(len(history)),
+    }
 
 
 def _history_plot(history: Sequence[Row]) -> Element:
@@ -89,16 +78,17 @@ def _history_plot(history: Sequence[Row]) -> Element:
     return plot.figure("History.", "Medians, in a band from p10 to p90. A filled dot is a program that has changed.")
 
 
-def _history_table(history: Sequence[Row]) -> Element:
-    def cells(number: int, row: Row) -> list[Content]:
-        times = [f"{row.percentile(share):.4g}" for share in (10, 50, 90)]
-        compiling = "-" if row.compiled_from == "object" else f"{row.compile_s:.3g}"
-        known = [row.time or "-", row.label or "-", row.program_sha256[:12], row.chosen_by]
-        return [str(number), *known, *times, compiling, f"{row.search_s:.3g}"]
-
-    headings = ["row", "time", "label", "program", "schedule", "p10 ms", "median ms", "p90 ms", "compile s", "search s"]
-    lines = [cells(number, row) for number, row in enumerate(history, 1)]
-    return folded("History as a table", table("Every row, from the oldest", headings, "<<<<<>>>>>", lines))
+def _history_line(number: int, row: Row) -> Line:
+    return {
+        "row": str(number),
+        "time": row.time or "-",
+        "label": row.label or "-",
+        "program": row.program_sha256[:12],
+        "schedule": row.chosen_by,
+        **{f"{name} ms": f"{row.percentile(share):.4g}" for name, share in (("p10", 10), ("median", 50), ("p90", 90))},
+        "compile s": "-" if row.compiled_from == "object" else f"{row.compile_s:.3g}",
+        "search s": f"{row.search_s:.3g}",
+    }
 
 
 def _roofline(row: Row) -> Element:
@@ -133,33 +123,39 @@ def _bar(kernel: KernelRow, longest_ms: float) -> Element:
     return tag("svg", *parts, class_="bar", aria_hidden="true")
 
 
+def _kernel_line(kernel: KernelRow, total_ms: float, longest_ms: float) -> Line:
+    cells = kernel_cells(kernel, total_ms)
+    name = tag("div", cells.pop("kernel"), *(tag("div", text, class_="detail") for text in kernel_details(kernel)))
+    return {"kernel": name, "time": _bar(kernel, longest_ms), **cells, "instructions": _clipped(kernel.instructions)}
+
+
 def _kernel_tables(row: Row) -> Iterator[Element]:
     kernels, total = sorted(row.kernels, key=lambda kernel: -kernel.ms), row.kernels_ms
     if not total:
         return
-    lines: list[list[Content]] = [[*kernel_cells(kernel, total)] for kernel in kernels]
-    for line, kernel in zip(lines, kernels, strict=True):
-        line[-1] = tag("span", kernel.instructions, class_="clipped", title=kernel.instructions)
-        details = [origin_text(kernel.origins, kernel.weights), *nest_lines(kernel)]
-        line[0] = tag("div", kernel.name, *(tag("div", text, class_="detail") for text in details if text))
-        line.insert(1, _bar(kernel, kernels[0].ms))
-    shape = (KERNEL_HEADINGS[0], "time", *KERNEL_HEADINGS[1:]), f"<{KERNEL_ALIGNMENTS}"
+    lines = [_kernel_line(kernel, total, kernels[0].ms) for kernel in kernels]
+    alignments = f"<{KERNEL_ALIGNMENTS}"
     caption = "Kernels of the latest row, from the slowest. The solid part of a bar is the floor"
-    yield table(caption, *shape, lines[:_KERNELS_SHOWN])
+    yield table(caption, alignments, lines[:_KERNELS_SHOWN])
     if rest := lines[_KERNELS_SHOWN:]:
         share = sum(kernel.ms for kernel in kernels[_KERNELS_SHOWN:]) / total
         summary = f"{counted(len(rest), 'more kernel')}, with {share:.0%} of the time"
-        yield folded(summary, table("The other kernels", *shape, rest))
+        yield folded(summary, table("The other kernels", alignments, rest))
 
 
-def _settings_table(row: Row) -> Iterator[Element]:
-    if lines := [[key, str(value)] for key, value in row.settings.items()]:
-        yield folded("Settings", table("The settings of the latest row", ("key", "value"), "<<", lines))
+def _folded_tables(history: Sequence[Row]) -> Iterator[Element]:
+    lines = [_history_line(number, row) for number, row in enumerate(history, 1)]
+    yield folded("History as a table", table("Every row, from the oldest", "<<<<<>>>>>", lines))
+    if lines := [{"key": key, "value": str(value)} for key, value in history[-1].settings.items()]:
+        yield folded("Settings", table("The settings of the latest row", "<<", lines))
 
 
 def benchmark_sections(rows: Sequence[Row]) -> Iterator[Element]:
-    yield _summary(histories := _histories(rows))
-    for number, history in enumerate(histories, 1):
+    histories = dict(enumerate(_histories(rows), 1))
+    caption = "The latest row of each benchmark, and its change from the row before, as compare judges it"
+    summary = table(caption, "<<>>><><><>", [_summary_line(*item) for item in histories.items()])
+    yield tag("section", tag("h2", "Summary"), summary)
+    for number, history in histories.items():
         row = history[-1]
         version = f"ocannlc {row.version}" if row.version else ""
         facts = filter(None, [row.source, row.inputs_text, check_text(row), build_text(row), row.machine_name, version])
@@ -169,7 +165,6 @@ def benchmark_sections(rows: Sequence[Row]) -> Iterator[Element]:
             tag("ul", *(tag("li", fact) for fact in facts), class_="facts"),
             tag("div", _history_plot(history), _roofline(row), class_="plots"),
             *_kernel_tables(row),
-            _history_table(history),
-            *_settings_table(row),
+            *_folded_tables(history),
             id=f"benchmark-{number}",
         )

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from ocannlc.bench.report.markup import table, tag
+from ocannlc.bench.report.markup import Line, table, tag
 from ocannlc.bench.report.plots import LARGEST, Plot, Point, Scale, legend
 from ocannlc.formats.results.training_log import Curves
 
@@ -48,12 +48,13 @@ def _plot(quantity: str, curves: Mapping[str, tuple[str, Sequence[Point]]]) -> E
     )
 
 
-def _cells(run: str, quantity: str, curve: Sequence[Point]) -> list[str]:
-    values = [curve[0][1], min((value for _, value in _finite(curve)), default=math.nan), curve[-1][1]]
+def _line(run: str, quantity: str, curve: Sequence[Point]) -> Line:
+    least = min((value for _, value in _finite(curve)), default=math.nan)
+    values = {"first": curve[0][1], "least": least, "last": curve[-1][1]}
+    shown = {name: "not finite" if math.isnan(value) else f"{value:.4g}" for name, value in values.items()}
     broken = [step for step, value in curve if math.isnan(value)]
-    shown = ["not finite" if math.isnan(value) else f"{value:.4g}" for value in values]
-    problem = f"not finite at {len(broken):,} of them, first at step {broken[0]:,}" if broken else ""
-    return [run, quantity, f"{curve[0][0]:,} to {curve[-1][0]:,}", *shown, problem]
+    note = f"not finite at {len(broken):,} of them, first at step {broken[0]:,}" if broken else ""
+    return {"run": run, "quantity": quantity, "steps": f"{curve[0][0]:,} to {curve[-1][0]:,}", **shown, "note": note}
 
 
 def training_section(runs: Mapping[str, Curves]) -> Element:
@@ -65,6 +66,5 @@ def training_section(runs: Mapping[str, Curves]) -> Element:
                 if points := _finite(curve):
                     by_quantity.setdefault(quantity, {})[run] = style, points
         plots.extend([_plot(*item) for item in by_quantity.items()])
-    lines = [_cells(run, *item) for run, curves in named for item in curves.items()]
-    headings = ("run", "quantity", "steps", "first", "least", "last", "note")
-    return tag("section", tag("h2", "Training"), plots, table("Each run's curves", headings, "<<>>>><", lines))
+    lines = [_line(run, *item) for run, curves in named for item in curves.items()]
+    return tag("section", tag("h2", "Training"), plots, table("Each run's curves", "<<>>>><", lines))

@@ -149,7 +149,7 @@ def test_bench_gives_no_row_for_a_wrong_update(calls):
     mixed = replace(right.unit, program=replace(right.unit.program, source=other.unit.program.source))
     NativeProgram(mixed, 1).save("wrong.ocir")
     done = shell("ocannlc bench wrong.ocir --seconds 0", 1)
-    assert "loss after a step" in done.stderr and done.stdout == ""
+    assert "the update of" in done.stderr and done.stdout == ""
 
 
 def test_reproducible_steps_have_the_same_bits_on_any_threads_and_vectors():
