@@ -5,16 +5,19 @@ A program is compared, by rows and by objects, with itself and with three others
 does the same work, and two that do 15% and 67% more. It exits 1 if the verdicts miss any of the stated targets.
 """
 
-import argparse
 import json
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import permutations, product
 from pathlib import Path
 from statistics import median
+from typing import Annotated, Literal
+
+import typer
+from race.tables import print_table
 
 from ocannlc.bench.compare.verdicts import DEFAULT_THRESHOLD, row_change
 from ocannlc.formats.results.bench_rows import read_rows
@@ -31,7 +34,6 @@ def main(layers: int):
         x = oc.tanh(weight @ x)
     return {"y": x}
 """
-MODES = ("rows", "objects")
 
 
 @dataclass(frozen=True)
@@ -62,16 +64,19 @@ def ocannlc(*arguments: object, statuses: tuple[int, ...] = (0,)) -> str:
     return done.stdout
 
 
-def measure(folder: Path, modes: list[str], asked: argparse.Namespace) -> None:
+def measure(folder: Path, modes: list[str], rounds: int, seconds: float, threads: int | None) -> None:
     """Each round takes every case in every mode, so that a case's rows are spread over the whole study."""
     (model := folder / "model.py").write_text(MODEL)
-    threads = [f"--set=threads={asked.threads}"] if asked.threads else []
-    options = ["--json", *([f"--seconds={asked.seconds}"] if asked.seconds else [])]
+    options = "--json", f"--seconds={seconds}"
     for name, case in CASES.items():
-        keys = [f"--define=layers={case.layers}", f"--set=seed={case.seed}", *threads]
+        keys = [
+            f"--define=layers={case.layers}",
+            f"--set=seed={case.seed}",
+            *([f"--set=threads={threads}"] if threads else []),
+        ]
         ocannlc("compile", model, *keys, "-o", folder / f"{name}.ocir")
     lines = dict.fromkeys(modes, "")
-    for _, mode, name in product(range(asked.rounds), modes, CASES):
+    for _, mode, name in product(range(rounds), modes, CASES):
         if mode == "rows":
             lines[mode] += ocannlc("bench", folder / f"{name}.ocir", *options)
         elif name != "itself":
@@ -80,54 +85,49 @@ def measure(folder: Path, modes: list[str], asked: argparse.Namespace) -> None:
         (folder / f"{mode}.jsonl").write_text(lines[mode])
 
 
-def verdicts(folder: Path, mode: str) -> list[tuple[str, str, float]]:
-    """The case, verdict and change of each comparison. Every row is compared with every other row of the base."""
-    data = (folder / f"{mode}.jsonl").read_bytes()
+def verdicts(folder: Path, mode: str) -> dict[str, list[tuple[str, float]]]:
+    """Each case's verdicts, with their changes. Every row is compared with every other row of the base."""
+    data, found = (folder / f"{mode}.jsonl").read_bytes(), defaultdict(list)
     if mode == "objects":
-        return [(line["name"], line["verdict"], line["change"]) for line in map(json.loads, data.splitlines())]
-    rows = read_rows(data, "the kept rows")
-    pairs = [(old, new) for old, new in product(rows, rows) if old.name == "itself" and old is not new]
-    changes = [(new.name, row_change(old, new, DEFAULT_THRESHOLD)) for old, new in pairs]
-    return [(name, change.verdict, change.ratio - 1) for name, change in changes]
+        for line in map(json.loads, data.splitlines()):
+            found[line["name"]].append((line["verdict"], line["change"]))
+    else:
+        for old, new in permutations(read_rows(data, "the kept rows"), 2):
+            if old.name == "itself":
+                change = row_change(old, new, DEFAULT_THRESHOLD)
+                found[new.name].append((change.verdict, change.ratio - 1))
+    return found
 
 
-def meets_targets(mode: str, name: str, found: list[tuple[str, float]]) -> bool:
+def table_row(mode: str, name: str, found: list[tuple[str, float]]) -> list[str]:
     case, counts, changes = CASES[name], Counter(verdict for verdict, _ in found), [change for _, change in found]
     least, allowed = case.least.get(mode, 0), 0 if case is BASE else len(found) // FALSE_ALARMS
     is_met = counts[case.right] >= least * len(found) and sum(counts[verdict] for verdict in case.wrong) <= allowed
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
     spread = f"{min(changes):+.1%} to {max(changes):+.1%}, median {median(changes):+.1%}"
     target = f"{least:.0%} {case.right}, and at most {allowed} {' or '.join(case.wrong)}"
-    print(f"| {mode} | {name.replace('_', ' ')} | {tally} | {spread} | {target} | {'met' if is_met else 'missed'} |")
-    return is_met
+    return [mode, name.replace("_", " "), tally, spread, target, "met" if is_met else "missed"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=MODES)
-    parser.add_argument("--rounds", type=int, default=10, help="times that each case is measured (10)")
-    parser.add_argument("--seconds", help="for `bench` and `compare`")
-    parser.add_argument("--threads")
-    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="where to leave rows.jsonl and objects.jsonl")
-    parser.add_argument("--replay", action="store_true", help="time nothing, and judge the kept rows again")
-    asked = parser.parse_args()
-    if asked.rounds < 2:
-        parser.error("--rounds must be at least 2")
-    if asked.replay and not asked.keep:
-        parser.error("--replay needs the folder of --keep")
-    modes, met = [asked.only] if asked.only else list(MODES), []
+def main(
+    only: Literal["rows", "objects"] | None = None,
+    rounds: Annotated[int, typer.Option(min=2, help="Times that each case is measured.")] = 10,
+    seconds: Annotated[float, typer.Option(help="For `bench` and `compare`.")] = 1,
+    threads: int | None = None,
+    keep: Annotated[Path | None, typer.Option(help="A folder to leave rows.jsonl and objects.jsonl in.")] = None,
+    replay: Annotated[bool, typer.Option("--replay", help="Time nothing, and judge the kept rows again.")] = False,
+) -> None:
+    if replay and not keep:
+        raise typer.BadParameter("--replay needs the folder of --keep")
+    modes = [only] if only else ["rows", "objects"]
     with tempfile.TemporaryDirectory() as scratch:
-        (folder := asked.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        if not asked.replay:
-            measure(folder, modes, asked)
-        print("| By | Against | Verdicts | Changes | Target | |\n|---|---|---|---|---|---|")
-        for mode in modes:
-            results = verdicts(folder, mode)
-            for name in CASES:
-                if found := [(verdict, change) for case, verdict, change in results if case == name]:
-                    met.append(meets_targets(mode, name, found))
-    sys.exit(0 if met and all(met) else 1)
+        (folder := keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        if not replay:
+            measure(folder, modes, rounds, seconds, threads)
+        rows = [table_row(mode, *item) for mode in modes for item in sorted(verdicts(folder, mode).items())]
+    print_table(["By", "Against", "Verdicts", "Changes", "Target", ""], rows)
+    sys.exit(0 if rows and all(row[-1] == "met" for row in rows) else 1)
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -1,73 +1,56 @@
-"""Times a model's call from a C program and from Python, after checking that both give the same bits.
+"""Times calls of an exported model from a loop in C and from Python, after checking that both give the same bits."""
 
-The two take turns, in alternating order. Each trial starts both afresh, because where the weights lie in memory
-moves a time by a few percent. It prints a Markdown table.
-"""
-
-import argparse
-import statistics
+import ctypes
 import subprocess
 import sys
-import tempfile
 from functools import partial
 from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
 
 import numpy as np
+import typer
+from race.tables import print_table, ratio_text
 
 import ocannlc as oc
-from ocannlc.bench.timing import in_turns, repeat, seconds_of
-from ocannlc.formats.tensors.weights import Array
-from ocannlc.runtime.inputs import random_inputs
+from ocannlc.bench.timing import in_turns, median_seconds
+from ocannlc.runtime.inputs import Supplied
 
 TRIALS, ROUNDS, ROUND_SECONDS = 5, 8, 0.25
 
 
-def trial(folder: Path, inputs: dict[str, Array]) -> list[tuple[float, float]]:
-    """For each round, the median seconds of a call from C and from Python."""
-    program = oc.load(folder / "model.ocir")
-    expected = program(**inputs)
-    with subprocess.Popen(["./timing"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=folder, env={}) as native:
-
-        def from_c(count: int) -> float:
-            assert native.stdin and native.stdout
-            native.stdin.write(b"%d\n" % count)
-            native.stdin.flush()
-            return statistics.median(map(float, native.stdout.readline().split()))
-
-        def from_python(count: int) -> float:
-            return statistics.median(repeat(partial(seconds_of, partial(program, **inputs)), 0, count))
-
-        count = min(max(round(ROUND_SECONDS / max(from_c(3), from_python(3))), 3), 100_000)
-        for number, (name, array) in enumerate(expected.items()):
-            if (folder / f"out{number}").read_bytes() != array.tobytes():
-                sys.exit(f"C and Python give different bits for {name}")
-        seconds = in_turns({side: partial(side, count) for side in (from_c, from_python)}, ROUNDS)
-    return list(zip(*seconds.values(), strict=True))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="an object, or a model to compile")
-    parser.add_argument("--inputs", help="an .npz file; the default is seeded random inputs")
-    arguments = parser.parse_args()
-    program = (oc.load if arguments.model.suffix == ".ocir" else oc.compile)(arguments.model)
-    given = np.load(arguments.inputs) if arguments.inputs else random_inputs(program.entries[0], 0)
+def trial(folder: Path, file: Path | None) -> tuple[float, float]:
+    """The median ms of a call from C and from Python. Both load anew, since where weights lie moves a time a little."""
+    program, library = oc.load(folder / "model.ocir"), ctypes.CDLL(folder / "timing.so")
+    library.load.restype = library.call.restype = ctypes.c_char_p
+    given = Supplied.read(file, {}).inputs_of(program, seed=0)
     inputs = {name: np.array(given[name], port.dtype, order="C") for name, port in program.inputs.items()}
-    with tempfile.TemporaryDirectory() as name:
-        program.save((folder := Path(name)) / "model.ocir")
-        del program
-        for number, array in enumerate(inputs.values()):
-            array.tofile(folder / f"in{number}")
+    expected = program(**inputs)
+    outputs = {name: np.zeros_like(array) for name, array in expected.items()}
+    ports = [(ctypes.c_void_p * len(side))(*(x.ctypes.data for x in side.values())) for side in (inputs, outputs)]
+    if problem := library.load(bytes(folder / "model.weights")) or library.call(*ports, 1):
+        sys.exit(problem.decode())
+    if wrong := [name for name, array in expected.items() if outputs[name].tobytes() != array.tobytes()]:
+        sys.exit(f"C and Python give different bits for {', '.join(wrong)}")
+    from_python = partial(median_seconds, partial(program, **inputs), ROUND_SECONDS)
+    # C makes a millisecond of calls at a time, so that the cost of getting there is lost.
+    batch = max(int(1e-3 / from_python()), 1)
+    timers = {"C": lambda: median_seconds(partial(library.call, *ports, batch), ROUND_SECONDS) / batch}
+    seconds = in_turns(timers | {"Python": from_python}, ROUNDS)
+    return 1e3 * median(seconds["C"]), 1e3 * median(seconds["Python"])
+
+
+def main(model: Path, inputs: Path | None = None) -> None:
+    """MODEL is an object, or a model to compile. Inputs that the .npz file --inputs lacks are seeded and random."""
+    with TemporaryDirectory() as name:
+        (oc.load if model.suffix == ".ocir" else oc.compile)(model).save((folder := Path(name)) / "model.ocir")
         subprocess.run([sys.executable, "-m", "ocannlc", "export", folder / "model.ocir", "-o", folder], check=True)
-        source = Path(__file__).absolute().with_suffix(".c")
-        build = ["cc", "-O2", "-I.", str(source), "libmodel.a", "-lm", "-lpthread", "-o", "timing"]
-        subprocess.run(build, cwd=folder, check=True)
-        rounds = [pair for _ in range(TRIALS) for pair in trial(folder, inputs)]
-    c_ms, python_ms = (1000 * statistics.median(side) for side in zip(*rounds, strict=True))
-    low, middle, high = statistics.quantiles([c / python for c, python in rounds])
-    print("| Model | From C, ms | From Python, ms | C over Python | Its quartiles |\n|---|---|---|---|---|")
-    print(f"| {arguments.model.stem} | {c_ms:.3g} | {python_ms:.3g} | {middle:.2f} | {low:.2f} to {high:.2f} |")
+        sources = [Path(__file__).absolute().with_suffix(".c"), folder / "libmodel.so", f"-Wl,-rpath,{folder}"]
+        subprocess.run(["cc", "-O2", "-I.", "-shared", "-fPIC", *sources, "-o", "timing.so"], cwd=folder, check=True)
+        c_ms, python_ms = zip(*(trial(folder, inputs) for _ in range(TRIALS)), strict=True)
+    row = [model.stem, f"{median(c_ms):.3g}", f"{median(python_ms):.3g}", ratio_text(c_ms, python_ms)]
+    print_table(["Model", "From C, ms", "From Python, ms", "C over Python"], [row])
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

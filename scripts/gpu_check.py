@@ -11,12 +11,11 @@ import sys
 import time
 from collections.abc import Iterator
 from itertools import product
-from pathlib import Path
 
 from race.checks import RunnerError
-from race.harness import Case, export, run_race
+from race.harness import run_race
 from race.tables import print_times
-from race.workloads import OURS
+from race.workloads import OURS, ROOT, Case
 
 import ocannlc as oc
 from ocannlc import driver
@@ -27,9 +26,8 @@ from ocannlc.formats.targets.matrix import INSTRUCTIONS
 from ocannlc.runtime.gpu.devices import RUNNING_BACKENDS, choose_device
 from ocannlc.runtime.gpu.driver import Device
 
-ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))
-from tests.support.gpu.products import Batch, Plan  # noqa: E402
+from tests.support.gpu.products import Batch, Plan
 
 PARTS = ("instructions", "fixtures", "timings")
 MODELS = ("gpt2_mini", "mlp_wide", "cifar_conv", "lenet", "mlp_small")
@@ -104,12 +102,10 @@ def time_workloads(device: Device, arguments: argparse.Namespace, deadline: floa
         if time.monotonic() > deadline:
             failures.append(f"{title}: not timed, for want of --minutes")
             continue
-        export([workload], sys.stderr)
-        cases = {engine: Case(engine, workload, settings, environment, bf16, where) for engine in engines}
-        result = run_race(cases, ROUNDS, {}, sys.stderr)
-        failures += [f"{title}: {failure}" for failure in result.failures]
-        if result.runs:
-            times[title] = result.runs
+        try:
+            times[title] = run_race({e: Case(e, workload, settings, environment, bf16, where) for e in engines}, ROUNDS)
+        except RunnerError as error:
+            failures.append(f"{title}: {error}")
     print_times("workload", times, 0, 0)
     for failure in failures:
         print(f"fail  {failure}")
@@ -138,16 +134,15 @@ def main() -> int:
     failed = []
     for name in arguments.parts:
         print(f"\n== {name}")
-        failed += [] if parts[name]() else [name]
+        if not parts[name]():
+            failed.append(name)
     print(f"\n{'FAILED: ' + ', '.join(failed) if failed else 'passed'}, in {time.monotonic() - start:.0f} s")
-    return bool(failed)
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(int(main()))
-    except RunnerError as error:
-        sys.exit(f"gpu_check: {error}")
+        sys.exit(main())
     except oc.Error as error:
         print(f"gpu_check: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

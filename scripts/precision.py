@@ -8,23 +8,22 @@ import argparse
 import json
 import re
 import runpy
-import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice, takewhile
-from operator import eq
+from itertools import islice
 from pathlib import Path
+from statistics import mean, median
 from typing import Any
 
 import numpy as np
-from race.harness import interleaved
-from race.tables import print_table
+from race.harness import PAUSE_SECONDS
+from race.tables import print_table, ratio_text
 
 import ocannlc as oc
-from ocannlc.bench.timing import median_seconds, seconds_of
+from ocannlc.bench.timing import in_turns, median_seconds, seconds_of
 from ocannlc.check.comparison import Tolerance, check_outputs
 from ocannlc.formats.targets.host import usable_cores
 
@@ -34,12 +33,6 @@ PROMPT = "The best thing about a compiler is"
 LONGEST_ROUND_SECONDS = 4
 
 Generator = Callable[[], Iterator[int]]
-
-
-def gain(base: list[float], other: list[float]) -> str:
-    """Round by round, so that the machine's drift cancels."""
-    ratios = [first / second for first, second in zip(base, other, strict=True)]
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def compiled(model: object, kind: str, threads: int, **options: Any) -> oc.Program:
@@ -57,10 +50,10 @@ def matrix_vector(size: int, threads: int, rounds: int) -> None:
         wanted = program.weights["w"].astype(np.float32) @ x
         check_outputs(program(x=x), {"out": wanted}, Tolerance())
         timers[kind], sizes[kind] = partial(median_seconds, partial(program, x=x), 0, 15), size * size * itemsize
-    seconds, rows = interleaved(timers, rounds), []
+    seconds, rows = in_turns(timers, rounds, PAUSE_SECONDS), []
     for kind, taken in seconds.items():
-        median = statistics.median(taken)
-        rows.append([kind, f"{median * 1e3:.2f}", f"{sizes[kind] / median / 1e9:.1f}", gain(seconds["f32"], taken)])
+        ms = 1e3 * median(taken)
+        rows.append([kind, f"{ms:.2f}", f"{sizes[kind] / ms / 1e6:.1f}", ratio_text(seconds["f32"], taken)])
     print_table([f"{size}² matrix by a vector", "ms", "GB/s", "Gain over f32"], rows)
 
 
@@ -95,7 +88,7 @@ def seconds_per_token(generator: Generator, count: int) -> float:
     seconds: list[float] = []
     while len(seconds) < count and sum(seconds) < LONGEST_ROUND_SECONDS:
         seconds.append(seconds_of(partial(next, tokens)))
-    return statistics.mean(seconds)
+    return mean(seconds)
 
 
 def write_gguf(folder: Path, kind: str, path: Path) -> None:
@@ -130,35 +123,24 @@ def write_gguf(folder: Path, kind: str, path: Path) -> None:
     writer.close()
 
 
-class Llama:
-    """Its cache is f16, as by default, whatever its weights are."""
-
-    def __init__(self, programs: Path, model: Path, threads: int) -> None:
-        self.programs = programs
-        self.options = ["-m", str(model), "-t", str(threads), "-ngl", "0"]
-
-    def output(self, program: str, *options: str) -> subprocess.CompletedProcess[str]:
-        command = [self.programs / program, *self.options, *options]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(f"{program} failed:\n{done.stderr[-2000:]}")
-        return done
-
-    def text(self, count: int) -> str:
-        greedy = ("--temp", "0", "--no-display-prompt", "-no-cnv")
-        done = self.output("llama-completion", "-p", PROMPT, "-n", str(count), *greedy)
-        # A portable build uses none of the processor's vector extensions, and is then no fair peer.
-        self.features = "".join(re.findall(r"\| (CPU : .*)", done.stderr)[:1]) or "not reported"
-        return done.stdout
-
-    def seconds_per_token(self, depth: int, count: int) -> float:
-        """The better of its two ways to attend, by its own clock, which leaves out choosing a token."""
-        options = ("-p", "0", "-d", str(depth), "-n", str(count), "-fa", "0,1", "-r", "1", "-o", "json")
-        return 1 / max(float(row["avg_ts"]) for row in json.loads(self.output("llama-bench", *options).stdout))
+def llama_output(program: Path, model: Path, threads: int, *options: object) -> subprocess.CompletedProcess[str]:
+    """Runs a program of llama.cpp. Its cache is f16, as by default, whatever its weights are."""
+    command = list(map(str, [program, "-m", model, "-t", threads, "-ngl", 0, *options]))
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{program.name} failed:\n{done.stderr[-2000:]}")
+    return done
 
 
-def shared_start(first: list[int], second: list[int]) -> int:
-    return len(list(takewhile(bool, map(eq, first, second))))
+def llama_seconds_per_token(programs: Path, model: Path, threads: int, depth: int, count: int) -> float:
+    """The better of its two ways to attend, by its own clock, which leaves out choosing a token."""
+    options = "-p", 0, "-d", depth, "-n", count, "-fa", "0,1", "-r", 1, "-o", "json"
+    rows = json.loads(llama_output(programs / "llama-bench", model, threads, *options).stdout)
+    return 1 / max(float(row["avg_ts"]) for row in rows)
+
+
+def shared_start(tokens: list[int], wanted: list[int]) -> int:
+    return next((n for n, token in enumerate(tokens) if token != wanted[n]), len(tokens))
 
 
 def generation(folder: Path, llama: Path, scratch: Path, count: int, threads: int, rounds: int) -> None:
@@ -173,23 +155,23 @@ def generation(folder: Path, llama: Path, scratch: Path, count: int, threads: in
             timers[engine, kind] = partial(seconds_per_token, generator, count)
     for kind in kinds:
         write_gguf(folder, kind, model := scratch / f"{kind}.gguf")
-        peer = Llama(llama, model, threads)
-        # The line ends that it adds to its text could merge with the last token.
-        written["llama.cpp", kind] = tokenizer.encode(peer.text(count + 2)).ids[:count]
-        timers["llama.cpp", kind] = partial(peer.seconds_per_token, len(prompt), count)
+        # The line ends that it adds to its text could merge with the last token, so it writes two more.
+        greedy = "-p", PROMPT, "-n", count + 2, "--temp", 0, "--no-display-prompt", "-no-cnv"
+        done = llama_output(llama / "llama-completion", model, threads, *greedy)
+        written["llama.cpp", kind] = tokenizer.encode(done.stdout).ids[:count]
+        timers["llama.cpp", kind] = partial(llama_seconds_per_token, llama, model, threads, len(prompt), count)
     # Greedy texts part for good at the first near tie, so only the start of a narrow one can be required.
     agreed = {key: shared_start(tokens, written["PyTorch", "f32"]) for key, tokens in written.items()}
     if wrong := [key for key, length in agreed.items() if length < (count if key == ("ocannlc", "f32") else 1)]:
         sys.exit(f"these do not write what PyTorch does in f32: {wrong}")
-    seconds = interleaved(timers, rounds)
+    seconds = in_turns(timers, rounds, PAUSE_SECONDS)
     rows = [
-        [engine, kind, f"{1 / statistics.median(taken):.1f}", gain(seconds[engine, "f32"], taken), str(same)]
-        for ((engine, kind), taken), same in zip(seconds.items(), agreed.values(), strict=True)
+        [engine, kind, f"{1 / median(taken):.1f}", ratio_text(seconds[engine, "f32"], taken), agreed[engine, kind]]
+        for (engine, kind), taken in seconds.items()
     ]
-    print_table(
-        ["GPT-2", "Storage", "Tokens a second", "Gain over its f32", f"First of {count} tokens as in f32"], rows
-    )
-    print(f"The features of this llama.cpp: {peer.features}")
+    print_table(["GPT-2", "Storage", "Tokens a second", "Gain over its f32", f"Of {count} tokens, as in f32"], rows)
+    # A portable build uses none of the processor's vector extensions, and is then no fair peer.
+    print("The features of this llama.cpp:", *re.findall(r"\| (CPU : .*)", done.stderr)[:1] or ["not reported"])
 
 
 def main() -> None:

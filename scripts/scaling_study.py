@@ -5,7 +5,6 @@ Two single-threaded ranks race one single-threaded process at the same global ba
 losses to 1e-5, and are at least 1.6 times as fast.
 """
 
-import argparse
 import json
 import math
 import os
@@ -13,18 +12,28 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
+from contextlib import chdir
 from functools import partial
 from itertools import repeat
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import numpy as np
+import typer
+from race.tables import print_table, ratio_text
 
+from ocannlc import driver
 from ocannlc.bench.timing import in_turns, seconds_of
+from ocannlc.formats.codec.irfile import open_unit
+from ocannlc.formats.config.settings import Request, resolve
+from ocannlc.runtime.inputs import random_inputs
+from ocannlc.runtime.ranks import joined
+from ocannlc.runtime.replica import Overlap, Replica
 
-MODEL = Path(__file__).resolve().parent.parent / "fixtures/gpt2_mini/model.py"
+SCRIPT = Path(__file__).resolve()
+MODEL = SCRIPT.parent.parent / "fixtures/gpt2_mini/model.py"
 OCANNLC = [sys.executable, "-m", "ocannlc"]
 BATCH, LEAST_RATIO, TOLERANCE = 8, 1.6, 1e-5
 HOSTS = (2, 4, 8, 16, 32, 64)
@@ -56,13 +65,6 @@ def train(ranks: int, steps: int) -> tuple[float, list[float]]:
 
 def time_parts(repeats: int) -> None:
     """On each rank. Rank 0 prints the median seconds of each part of a step, which take turns."""
-    from ocannlc import driver
-    from ocannlc.formats.codec.irfile import open_unit
-    from ocannlc.formats.config.settings import Request, resolve
-    from ocannlc.runtime.inputs import random_inputs
-    from ocannlc.runtime.ranks import joined
-    from ocannlc.runtime.replica import Overlap, Replica
-
     with joined() as ranks:
         unit = open_unit("2.ocir")
         settings = resolve(Request(), unit.settings, running=True)
@@ -99,41 +101,35 @@ def estimate(hosts: int, parts: dict[str, float], bandwidth: float, latency: flo
     return f"{step * 1e3:.0f} ms, {hosts * computing / step:.1f}x"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="times that each side trains, in turn")
-    parser.add_argument("--steps", type=int, default=15, help="in each round")
-    parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
-    options, script = parser.parse_args(), str(Path(__file__).resolve())
-    if options.as_rank:
-        time_parts(options.steps)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
+def main(rounds: int = 5, steps: int = 15, as_rank: bool = typer.Option(False, hidden=True)) -> None:
+    """Each side trains for --steps in each of --rounds."""
+    if as_rank:
+        return time_parts(steps)
+    with TemporaryDirectory() as folder, chdir(folder):
         tokens = np.random.default_rng(0).integers(0, 1024, (256, 129))
         np.savez("data.npz", x=tokens[:, :-1], y=tokens[:, 1:])
         for ranks in (1, 2):
             keys = f"-D batch={BATCH // ranks} --optimizer adamw --set threads=1 --set train.replicas={ranks}"
             run([*OCANNLC, "compile", str(MODEL), *keys.split(), "-o", f"{ranks}.ocir"])
-        rounds = [(train(1, options.steps), train(2, options.steps)) for _ in range(options.rounds)]
-        parts = json.loads(run([sys.executable, script, "--as-rank", "--steps", str(options.steps)], 2).stdout)
-    ratios = sorted(one[0] / two[0] for one, two in rounds)
-    gap = max(float(np.abs(np.subtract(one[1], two[1])).max()) for one, two in rounds)
-    one_ms, two_ms = (median(side[0] for side in sides) * 1e3 for sides in zip(*rounds, strict=True))
+        found = in_turns({ranks: partial(train, ranks, steps) for ranks in (1, 2)}, rounds)
+        parts = json.loads(run([sys.executable, str(SCRIPT), "--as-rank", f"--steps={steps}"], 2).stdout)
+    (one, losses), (two, other_losses) = (zip(*side, strict=True) for side in found.values())
+    gap = np.abs(np.subtract(losses, other_losses)).max()
     ms = {name: f"{seconds * 1e3:.1f} ms" for name, seconds in parts.items()}
-    print("| Measured | |\n|---|---|")
-    print(f"| A step of one process, and of two ranks | {one_ms:.0f} ms, {two_ms:.0f} ms |")
-    print(f"| Their ratio: median, and range | {median(ratios):.2f}, {ratios[0]:.2f} to {ratios[-1]:.2f} |")
-    print(f"| The largest gap between their losses | {gap:.1e} |")
-    print(f"| `C`: a rank's gradients, and its update | {ms['gradients']}, {ms['update']} |")
-    print(f"| `B`: the gradients' size, in `n` buckets | {parts['bytes'] / 1e6:.1f} MB, {parts['buckets']} |")
-    print(f"| `S`: summing them over two ranks | {ms['sum']} |")
-    print(f"| A step without overlap, and with it | {ms['step']}, {ms['overlapped']} |")
-    print(f"\n| Hosts (an estimate) | {' | '.join(NETWORKS)} |\n|---|{'---|' * len(NETWORKS)}")
-    for hosts in HOSTS:
-        print(f"| {hosts} | {' | '.join(estimate(hosts, parts, *network) for network in NETWORKS.values())} |")
-    sys.exit(median(ratios) < LEAST_RATIO or not gap <= TOLERANCE)
+    measured = {
+        "A step of one process, and of two ranks": f"{median(one) * 1e3:.0f} ms, {median(two) * 1e3:.0f} ms",
+        "Their ratio: median, and range": ratio_text(one, two),
+        "The largest gap between their losses": f"{gap:.1e}",
+        "`C`: a rank's gradients, and its update": f"{ms['gradients']}, {ms['update']}",
+        "`B`: the gradients' size, in `n` buckets": f"{parts['bytes'] / 1e6:.1f} MB, {parts['buckets']}",
+        "`S`: summing them over two ranks": ms["sum"],
+        "A step without overlap, and with it": f"{ms['step']}, {ms['overlapped']}",
+    }
+    print_table(["Measured", ""], measured.items())
+    rows = [[hosts, *(estimate(hosts, parts, *network) for network in NETWORKS.values())] for hosts in HOSTS]
+    print_table(["Hosts (an estimate)", *NETWORKS], rows)
+    sys.exit(0 if median(np.divide(one, two)) >= LEAST_RATIO and gap <= TOLERANCE else 1)
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

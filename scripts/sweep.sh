@@ -126,14 +126,16 @@ stop_jobs() {
     exit "$1"
 }
 
-# each_cell HOST FUNCTION: calls it with host, fixture, name, backend, profile, and cell, the stem of its files.
+# each_cell HOST FUNCTION: calls it with host, fixture, name, backend, profile, row_name, and cell, the stem of its files.
 each_cell() {
-    local host=$1 fixture name backend profile cell
+    local host=$1 fixture name backend profile row_name cell
     for fixture in "${fixtures[@]}"; do
         name=${fixture%/fixture.yaml}
         for backend in "${each_backend[@]}"; do
             for profile in "${each_profile[@]}"; do
                 cell=$out/cells/$host/${name#/}/$backend.${profile//\//%}
+                row_name="${name#fixtures/} $profile"
+                [ "$host" = local ] || row_name+=" on $host"
                 "$2"
             done
         done
@@ -151,9 +153,8 @@ baseline_object() {
 }
 
 run_cell() {
-    local status=0 start=$SECONDS verdict old kind row_name="${name#fixtures/} $profile"
+    local status=0 start=$SECONDS verdict old kind
     [ ! -e "$cell.verdict" ] || return 0
-    [ "$host" = local ] || row_name+=" on $host"
     mkdir -p "$(dirname "$cell")"
     old=$(baseline_object)
     on "$host" cell "$timeout" "$fixture" "$backend" "$profile" "$row_name" "$seconds" \
@@ -202,6 +203,7 @@ list_cell() {
     timeout) note="stopped after $taken s" ;;
     esac
     [ ! -e "$cell.turns" ] || cat "$cell.turns" >>"$out/turns.jsonl"
+    printf '%s\t%s\n' "$row_name" "$backend" >>"$out/swept"
     count[$verdict]=$((count[$verdict] + 1))
     printf '%s\t' "$verdict" "$host" "$name" "$backend" "$profile" "$taken"
     printf '%s\n' "$note"
@@ -209,7 +211,7 @@ list_cell() {
 
 trap 'stop_jobs 130' INT
 trap 'stop_jobs 143' TERM HUP
-rm -f "$out"/{table.tsv,rows.jsonl,report.html,comparison.tsv}
+rm -f "$out"/{table.tsv,rows.jsonl,turns.jsonl,swept,report.html,comparison.tsv}
 git -C "$repository" archive "$commit" >"$out/commit.tar" || die "cannot archive $commit"
 for host in "${each_host[@]}"; do
     sweep_host "$host" &
@@ -217,8 +219,7 @@ done
 wait
 rm "$out/commit.tar"
 
-: >"$out/rows.jsonl"
-: >"$out/turns.jsonl"
+touch "$out"/{rows.jsonl,turns.jsonl,swept}
 {
     printf 'verdict\thost\tfixture\tbackend\tprofile\tseconds\tnote\n'
     for host in "${each_host[@]}"; do
@@ -235,14 +236,14 @@ if [ -s "$out/rows.jsonl" ] && ! awk 1 "${history:-/dev/null}" "$out/rows.jsonl"
 fi
 compared=0
 if [ -n "$baseline" ] && [ -s "$out/rows.jsonl" ]; then
-    tar -c -f - -C "$out" baseline.jsonl rows.jsonl turns.jsonl | on "$reporter" compare >"$out/comparison.tsv" || compared=$?
+    tar -c -f - -C "$out" baseline.jsonl rows.jsonl turns.jsonl swept | on "$reporter" compare >"$out/comparison.tsv" || compared=$?
     echo
     cat "$out/comparison.tsv"
 elif [ -n "$baseline" ]; then
     echo "sweep: no cell gave a row, so nothing was compared with the baseline" >&2
     compared=1
 fi
-rm "$out/turns.jsonl"
+rm "$out"/{turns.jsonl,swept}
 echo "sweep of ${commit:0:12}: ${count[pass]} pass, ${count[fail]} fail, ${count[timeout]} timeout," \
     "${count[error]} error, ${count[skip]} skip; see $out" >&2
 if [ $((count[fail] + count[timeout] + count[error])) -gt 0 ]; then

@@ -49,8 +49,7 @@ steps() {
     ocannlc compile "${build[@]}" || return 2
     # What is timed is a replay in a fresh process, which is what users of a lock get.
     ocannlc compile "${build[@]}" --locked || return 2
-    # Variants that the fixture's inputs do not fit are timed too.
-    call+=(--random-inputs --json --name "$4" --seconds "$5")
+    call+=(--json --name "$4" --seconds "$5")
     # What has just been checked cannot now be a skip.
     ocannlc bench "${call[@]}" --label "${commit:0:12}" <"$scratch/cell.ocir" >"$scratch/cell.jsonl" ||
         return $(($? == 1 ? 1 : 2))
@@ -89,8 +88,8 @@ report() {
     cat "$scratch/report.html"
 }
 
-# compare: takes an archive of the baseline, the rows and the cells' own verdicts. It writes a table, and exits as
-# `ocannlc compare` does, except that a row of the baseline that this sweep has no cell for is only listed.
+# compare: takes an archive of the baseline, the rows, and the cells' own verdicts and names. It writes a table, and
+# exits as `ocannlc compare` does, except that a row of the baseline that this sweep has no cell for is only listed.
 compare() {
     tar -x -f - -C "$scratch"
     cd "$scratch"
@@ -102,11 +101,12 @@ compare() {
 import json, sys
 
 in_turns, by_rows = ([json.loads(line) for line in open(name)] for name in ("turns.jsonl", "by_rows.jsonl"))
+swept = {tuple(line.split("\t")) for line in open("swept").read().splitlines()}
 timed = {(line["name"], line["backend"]) for line in in_turns}
 lines = [line | {"by": "objects"} for line in in_turns]
 for line in by_rows:
     if (line["name"], line["backend"]) not in timed:
-        is_absent = line["verdict"] == "inconclusive" and line["new_ms"] is None
+        is_absent = (line["name"], line["backend"]) not in swept
         lines.append(line | {"by": "rows", "verdict": "absent" if is_absent else line["verdict"]})
     elif (line["change"] or 0) >= 1:
         # Both objects ran on the new runtime, so only the rows can show that it has become slower.

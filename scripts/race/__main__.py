@@ -6,32 +6,27 @@ missing, or a target that was asked for is missed.
 
 import argparse
 import sys
-import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
+from ocannlc.bench.calibration import calibrated
 from ocannlc.formats.errors import InputError
+from ocannlc.formats.targets.host import usable_cores
 from race import tables
 from race.checks import RunnerError
-from race.conditions import ROOT
 from race.figures import FIGURES, GROWTH, THREADS, lacking
-from race.harness import Case, export, run_race
-from race.results import Result, load, save
-from race.workloads import ENGINES, GROUPS, OURS, RACED
+from race.harness import export, run_race
+from race.results import Result, Runs, conditions, load, save
+from race.workloads import CACHE, ENGINES, GROUPS, OURS, RACED, ROOT, Case, Workload
 
 SETS = {**GROUPS, "figures": [*FIGURES, "growth"], "threads": THREADS}
 PEERS = [engine for engine in ENGINES if engine != OURS]
 
 
 def parsed() -> argparse.Namespace:
-    sets = (f"{name}: {' '.join(members)}" for name, members in SETS.items() if name != "threads")
-    listing = "\n".join(textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="      ") for line in sets)
-    parser = argparse.ArgumentParser(
-        "scripts/race.sh",
-        description=__doc__,
-        epilog=f"names:\n{listing}\n  threads: those of the figures that start so",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    listing = " ".join(f"The set {name} has {', '.join(members)}." for name, members in SETS.items())
+    parser = argparse.ArgumentParser("scripts/race.sh", description=__doc__, epilog=listing)
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="races, or sets of them; the default is all but the figures")
     add("--need", type=float, default=0.0, metavar="RATIO", help="the least ratio of any workload")
@@ -41,9 +36,7 @@ def parsed() -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="the default is %(default)s")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting for ocannlc's compile")
     add("--results", type=Path, default=ROOT / "build/race", metavar="DIR", help="the default is build/race")
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--saved", action="store_true", help="run nothing, and print the saved results")
-    mode.add_argument("--export", action="store_true", help="only put the models in the cache")
+    add("--saved", action="store_true", help="run nothing, and print the saved results")
     options = parser.parse_intermixed_args()
     options.names = list(dict.fromkeys(race for name in options.names or GROUPS for race in SETS.get(name, [name])))
     options.peers = list(filter(None, options.peers.split(",")))
@@ -59,27 +52,40 @@ def parsed() -> argparse.Namespace:
         if needed := lacking(name):
             print(f"{name} is left out: it needs {needed}", file=sys.stderr)
             options.names.remove(name)
-    if (options.need or options.geomean) and RACED.keys().isdisjoint(options.names):
+    if (options.need or options.geomean) and set(RACED).isdisjoint(options.names):
         parser.error("--need and --geomean are for workloads, and none is named")
     if options.targets and FIGURES.keys().isdisjoint(options.names):
         parser.error("--targets is for figures, and none is named")
     return options
 
 
-def cases_of(name: str, peers: list[str]) -> Mapping[str, Case]:
+def cases_of(name: str, peers: list[str], settings: dict[str, str]) -> Mapping[str, Case]:
     if name in RACED:
-        return {engine: Case(engine, name) for engine in RACED[name].engines if engine in (OURS, *peers)}
-    return FIGURES[name].cases if name in FIGURES else GROWTH
+        cases = {engine: Case(engine, name) for engine in Workload(name).engines if engine in (OURS, *peers)}
+    else:
+        cases = FIGURES[name].cases if name in FIGURES else GROWTH
+    return {title: replace(case, settings=settings | case.settings) for title, case in cases.items()}
+
+
+def peak_flops() -> float:
+    """One core's multiply-adds just now, times the cores."""
+    return usable_cores() * calibrated(CACHE, again=True).flops
 
 
 def run(options: argparse.Namespace) -> None:
-    races = {name: cases_of(name, options.peers) for name in options.names}
+    settings = dict(pair.split("=", 1) for pair in options.set)
+    races = {name: cases_of(name, options.peers, settings) for name in options.names}
+    described = conditions(options.rounds, settings)
     options.results.mkdir(parents=True, exist_ok=True)
     with (options.results / "race.log").open("a") as log:
         print(f"the engines' own output goes to {log.name}", file=sys.stderr)
         export((case.workload for cases in races.values() for case in cases.values()), log)
-        for name in () if options.export else races:
-            result = run_race(races[name], options.rounds, dict(pair.split("=", 1) for pair in options.set), log)
+        for name, cases in races.items():
+            try:
+                peak, runs = peak_flops(), run_race(cases, options.rounds, log)
+                result = Result(described, max(peak, peak_flops()), runs)
+            except RunnerError as error:
+                result = Result(described, failures=[str(error)])
             save(result, options.results, name)
             times = [f"{case} {run.ms:.3g} ms" for case, run in result.runs.items()]
             print(f"{name}: {', '.join(result.failures or times)}", file=sys.stderr)
@@ -94,7 +100,7 @@ def report(results: Mapping[str, Result], options: argparse.Namespace) -> list[s
     peak = max(result.peak_flops for result in sound.values())
     tables.print_conditions(sound, peak)
 
-    def runs_of(names: Mapping[str, object]) -> dict[str, tables.Runs]:
+    def runs_of(names: Iterable[str]) -> dict[str, Runs]:
         return {name: sound[name].runs for name in names if name in sound}
 
     for group, workloads in GROUPS.items():
@@ -115,9 +121,7 @@ def main() -> int:
     try:
         if not options.saved:
             run(options)
-        faults = (
-            [] if options.export else report({name: load(options.results, name) for name in options.names}, options)
-        )
+        faults = report({name: load(options.results, name) for name in options.names}, options)
     except (InputError, OSError, RunnerError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, RunnerError) else 2

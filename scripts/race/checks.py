@@ -9,7 +9,7 @@ from numpy.linalg import norm
 
 from ocannlc.check.comparison import Tolerance, mismatch
 from ocannlc.check.tolerances import default_tolerance
-from race.exported import Arrays, Exported
+from race.workloads import Arrays, Workload
 
 CHECKED_STEPS = 4
 MOST_ERROR = 1e-4
@@ -35,18 +35,18 @@ def first_results(step: Step, training: bool) -> tuple[np.ndarray, Arrays, Array
     return losses, before, {name: after - before[name] for name, after in step.weights().items()}
 
 
-def checked_error(step: Step, files: Exported, bf16: bool = False) -> float:
+def checked_error(step: Step, workload: Workload, bf16: bool = False) -> float:
     """The norm of the difference over that of PyTorch's result. Every comparison fails on a NaN."""
-    wanted = files.read("wanted")["result"]
-    result, before, moves = first_results(step, bool(files.rate))
+    wanted = workload.read("wanted")["result"]
+    result, before, moves = first_results(step, bool(workload.rate))
     error = float(norm(result.reshape(wanted.shape) - wanted) / norm(wanted))
     tolerance = default_tolerance(["bf16"], native=["bf16"]) if bf16 else Tolerance(rms=MOST_ERROR)
     if problem := mismatch("its result", result.reshape(wanted.shape), wanted, tolerance):
         raise RunnerError(f"it differs from PyTorch's: {problem}")
     # A few steps lower a loss by less than bf16 rounds it, so there only the parameters show them.
-    if files.rate and not bf16 and not abs((result[0] - result[-1]) / (wanted[0] - wanted[-1]) - 1) < 0.01:
+    if workload.rate and not bf16 and not abs((result[0] - result[-1]) / (wanted[0] - wanted[-1]) - 1) < 0.01:
         raise RunnerError("its loss does not fall as PyTorch's does")
-    for name, move in files.read("moves").items() if moves else ():
+    for name, move in workload.read("moves").items() if moves else ():
         rounding = 1e-7 * (norm(before[name]) + 1)
         if not norm(moves[name] - move) <= (0.25 if bf16 else 0.03) * norm(move) + rounding:
             raise RunnerError(f"{name} does not move as in PyTorch")

@@ -13,9 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from race.checks import first_results
 from race.engines import pytorch
-from race.exported import Exported
 from race.models import build
-from race.workloads import WORKLOADS
+from race.workloads import Workload
 
 
 def _convolution_gradients(outputs: Sequence[int], _: object, weights: Sequence[int], *rest: Any, **__: Any) -> int:
@@ -35,26 +34,26 @@ def direct_flops(module: torch.nn.Module, inputs: Sequence[torch.Tensor], traini
     return counter.get_total_flops()
 
 
-def export(files: Exported) -> None:
-    module, inputs = build(files.name)
-    named, training = dict(zip("xy", inputs, strict=False)), bool(files.rate)
-    shutil.rmtree(files.folder, ignore_errors=True)
-    files.folder.mkdir(parents=True)
-    files.write("inputs", {name: tensor.numpy() for name, tensor in named.items()})
-    if "jax" in WORKLOADS[files.name].twins:
-        files.write("weights", {name: weight.detach().numpy() for name, weight in module.named_parameters()})
+def export(workload: Workload) -> None:
+    module, inputs = build(workload.name)
+    named, training = dict(zip("xy", inputs, strict=False)), bool(workload.rate)
+    shutil.rmtree(workload.onnx.parent, ignore_errors=True)
+    workload.onnx.parent.mkdir(parents=True)
+    workload.write("inputs", {name: tensor.numpy() for name, tensor in named.items()})
+    if "jax" in workload.engines:
+        workload.write("weights", {name: weight.detach().numpy() for name, weight in module.named_parameters()})
     with torch.no_grad():
         result = module(*inputs).numpy()
         # The optimizer would fold parameters into constants, which cannot be trained.
         options = {"opset_version": 20, "dynamo": True, "verbose": False, "optimize": not training}
-        torch.onnx.export(module, inputs, files.onnx, input_names=list(named), output_names=["out"], **options)
+        torch.onnx.export(module, inputs, workload.onnx, input_names=list(named), output_names=["out"], **options)
     if training:
-        result, _, moves = first_results(pytorch(files), training)
-        files.write("moves", moves)
-    files.write("wanted", {"result": result, "flops": np.array(direct_flops(module, inputs, training))})
-    files.mark_current()
+        result, _, moves = first_results(pytorch(workload), training)
+        workload.write("moves", moves)
+    workload.write("wanted", {"result": result, "flops": np.array(direct_flops(module, inputs, training))})
+    workload.stamp.touch()
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        export(Exported(name))
+        export(Workload(name))

@@ -1,14 +1,14 @@
-"""The races that are not against every peer: figures with targets of their own, and growth."""
+"""The races that are not against every peer: single figures, and growth."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ocannlc.formats.targets.host import features, usable_cores
-from race.harness import Case
 from race.results import Run
-from race.workloads import OURS
+from race.workloads import OURS, Case
 
-# Of the inference and training tables, those with more than a GFLOP.
+# The workloads of the inference and training tables that have more than a GFLOP.
 LARGE = ("gemm_1024", "gpt2_mini", "minilm", "resnet18", "gpt2_prefill", "gpt2_mini_train", "mlp_wide", "cifar_conv")
 
 
@@ -16,26 +16,18 @@ LARGE = ("gemm_1024", "gpt2_mini", "minilm", "resnet18", "gpt2_prefill", "gpt2_m
 class Figure:
     title: str
     cases: Mapping[str, Case]
+    # The least and the most value that `--targets` accepts.
+    target: tuple[float, float]
     # From the runs in the order of the cases, and the peak.
-    value: Callable[[list[Run], float], float]
-    target: float
+    value: Callable[[list[Run], float], float] = lambda runs, _: runs[0].ms / runs[1].ms
     form: str = "{:.2f}"
-    lower_is_better: bool = False
-
-    def is_met(self, value: float) -> bool:
-        return value < self.target if self.lower_is_better else value >= self.target
-
-
-def _first_over_second(runs: list[Run], _: float) -> float:
-    return runs[0].ms / runs[1].ms
 
 
 THREADS = {
     f"threads_{name}": Figure(
         f"Two threads' speed over one's, {name}",
-        {"one": Case(OURS, name, {"threads": "1"}), "two": Case(OURS, name, {"threads": "2"})},
-        _first_over_second,
-        1.8,
+        {"one": Case(OURS, name, {"threads": 1}), "two": Case(OURS, name, {"threads": 2})},
+        (1.8, math.inf),
     )
     for name in LARGE
 }
@@ -43,8 +35,8 @@ FIGURES = {
     "peak": Figure(
         "Share of the peak, product of 2048² matrices",
         {"ocannlc": Case(OURS, "gemm_2048"), "OpenBLAS": Case("openblas", "gemm_2048")},
+        (0.85, math.inf),
         lambda runs, peak: runs[0].share_of(peak),
-        0.85,
         "{:.1%}",
     ),
     "avx2": Figure(
@@ -53,16 +45,14 @@ FIGURES = {
             "OpenBLAS": Case("openblas", "gemm_1024", environment={"OPENBLAS_CORETYPE": "Haswell"}),
             "ocannlc": Case(OURS, "gemm_1024", {"cpu.target": "x86-64-v3"}),
         },
-        _first_over_second,
-        0.9,
+        (0.9, math.inf),
     ),
     "call": Figure(
         "A call from Python that adds two numbers",
         {"ocannlc": Case(OURS, "one_addition"), "ONNX Runtime": Case("ort", "one_addition")},
+        (0, 10),
         lambda runs, _: 1e3 * runs[0].ms,
-        10,
         "{:.1f} µs",
-        lower_is_better=True,
     ),
     **THREADS,
 }

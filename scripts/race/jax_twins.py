@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from jax import numpy as jnp
 
-from race.exported import Exported
+from race.workloads import Workload
 
 Weights = dict[str, Array]
 
@@ -64,21 +64,20 @@ def _outputs_last(name: str, weight: np.ndarray) -> np.ndarray:
     return weight.T if name.endswith(".weight") else weight
 
 
-def twin(files: Exported) -> Callable[[], Array]:
-    x, y = (
-        jnp.asarray(np.moveaxis(cells, 1, 3) if cells.ndim == 4 else cells) for cells in files.read("inputs").values()
-    )
-    weights = {name: jnp.asarray(_outputs_last(name, weight)) for name, weight in files.read("weights").items()}
+def twin(workload: Workload) -> Callable[[], Array]:
+    inputs = workload.read("inputs").values()
+    x, y = (jnp.asarray(np.moveaxis(cells, 1, 3) if cells.ndim == 4 else cells) for cells in inputs)
+    weights = {name: jnp.asarray(_outputs_last(name, weight)) for name, weight in workload.read("weights").items()}
     if not weights:
         product = jax.jit(jnp.matmul)
         return lambda: product(x, y).block_until_ready()
-    if not files.rate:
+    if not workload.rate:
         forward = jax.jit(_loss)
         return lambda: forward(weights, x, y).block_until_ready()
 
     def updated(weights: Weights, x: Array, y: Array) -> tuple[Array, Weights]:
         loss, gradients = jax.value_and_grad(_loss)(weights, x, y)
-        return loss, jax.tree.map(lambda weight, gradient: weight - files.rate * gradient, weights, gradients)
+        return loss, jax.tree.map(lambda weight, gradient: weight - workload.rate * gradient, weights, gradients)
 
     update = jax.jit(updated, donate_argnums=0)
 

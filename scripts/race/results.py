@@ -1,12 +1,19 @@
-"""What a race measured, as a JSON file of its own."""
+"""What a race measured, and on what, as a JSON file of its own."""
 
 import json
+import re
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from importlib import metadata
 from pathlib import Path
 from statistics import median
 
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import writing
+from ocannlc.formats.targets.host import host_cpu, usable_cores
+from race.workloads import ROOT
 
 VERSION = 1
 
@@ -29,6 +36,9 @@ class Run:
         return self.flops / (self.ms / 1e3) / peak_flops
 
 
+Runs = dict[str, Run]
+
+
 @dataclass(frozen=True)
 class Result:
     # The machine, the versions and the options, in words.
@@ -36,8 +46,24 @@ class Result:
     # Of all the cores, for one second.
     peak_flops: float = 0.0
     # By case. There are none if any failed.
-    runs: dict[str, Run] = field(default_factory=dict)
+    runs: Runs = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
+
+
+def _versions() -> Iterator[str]:
+    with suppress(OSError, subprocess.CalledProcessError):
+        command = ["git", "describe", "--always", "--dirty"]
+        yield f"ocannlc {subprocess.check_output(command, cwd=ROOT, text=True, stderr=subprocess.DEVNULL).strip()}"
+    for package in ("torch", "onnxruntime", "openvino", "jax", "numpy"):
+        with suppress(metadata.PackageNotFoundError):
+            yield f"{package} {metadata.version(package)}"
+
+
+def conditions(rounds: int, settings: Mapping[str, str]) -> str:
+    cpu, named = host_cpu(), re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    machine = f"{named[1] if named else cpu.architecture} ({cpu.tune}, {8 * cpu.vector_bytes}-bit vectors)"
+    options = [f"cores: {usable_cores()}", f"rounds: {rounds}", *(f"{key}: {value}" for key, value in settings.items())]
+    return "; ".join([machine, *options, ", ".join(_versions())])
 
 
 def save(result: Result, folder: Path, name: str) -> None:

@@ -1,17 +1,23 @@
 """Results as Markdown. A function that prints a table with targets returns those that were missed."""
 
-from collections.abc import Mapping, Sequence
-from statistics import geometric_mean
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import geometric_mean, median
 
 from race.figures import FIGURES
-from race.results import Result, Run
+from race.results import Result, Runs
 from race.workloads import ENGINES, OURS
 
-Runs = Mapping[str, Run]
+
+def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (head, ["---"] * len(head), *rows):
+        print("|", " | ".join(map(str, row)), "|")
+    print(flush=True)
 
 
-def print_table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    print("\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)), end="\n\n", flush=True)
+def ratio_text(numerators: Sequence[float], denominators: Sequence[float]) -> str:
+    """The median and the range of the ratios of two series, round by round so that the machine's drift cancels."""
+    ratios = [first / second for first, second in zip(numerators, denominators, strict=True)]
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def _digits(value: float) -> str:
@@ -34,20 +40,17 @@ def print_conditions(results: Mapping[str, Result], peak: float) -> None:
 def print_times(group: str, races: Mapping[str, Runs], need: float, geomean: float) -> list[str]:
     engines = [engine for engine in ENGINES if any(engine in runs for runs in races.values())]
     ratios = {name: runs[peer].ms / runs[OURS].ms for name, runs in races.items() if (peer := _fastest_peer(runs))}
-    rows = [
-        [
-            name,
-            *(_digits(runs[engine].ms) if engine in runs else "" for engine in engines),
-            f"{ratios[name]:.2f}" if name in ratios else "",
-        ]
-        for name, runs in races.items()
-    ]
+    rows = []
+    for name, runs in races.items():
+        times = [_digits(runs[engine].ms) if engine in runs else "" for engine in engines]
+        rows.append([name, *times, f"{ratios[name]:.2f}" if name in ratios else ""])
     missed = [f"{name}: it has no peer, so no ratio" for name in races if name not in ratios and (need or geomean)]
     missed += [f"{name}: the ratio is {ratio:.3f}, below {need}" for name, ratio in ratios.items() if ratio < need]
     if ratios:
         mean = geometric_mean(ratios.values())
         rows.append(["Geometric mean", *[""] * len(engines), f"{mean:.2f}"])
-        missed += [f"{group}: the geometric mean is {mean:.3f}, below {geomean}"] * (mean < geomean)
+        if mean < geomean:
+            missed.append(f"{group}: the geometric mean is {mean:.3f}, below {geomean}")
     print_table([f"{group.replace('_', ' ').capitalize()}, ms", *(ENGINES[name] for name in engines), "Ratio"], rows)
     return missed
 
@@ -66,12 +69,12 @@ def print_figures(races: Mapping[str, Runs], peak: float) -> list[str]:
     rows, missed = [], []
     for name, runs in races.items():
         figure = FIGURES[name]
-        value = figure.value([runs[case] for case in figure.cases], peak)
-        shown, target, met = figure.form.format(value), figure.form.format(figure.target), figure.is_met(value)
+        value, (least, most) = figure.value([runs[case] for case in figure.cases], peak), figure.target
         times = ", ".join(f"{case} {_digits(run.ms)}" for case, run in runs.items())
-        rows.append([figure.title, times, shown, target, "met" if met else "missed"])
-        missed += [f"{name}: {shown} misses the target of {target}"] * (not met)
-    print_table(["Figure", "Times, ms", "Value", "Target", ""], rows)
+        rows.append([figure.title, times, figure.form.format(value)])
+        if not least <= value <= most:
+            missed.append(f"{name}: {rows[-1][-1]} misses the target of {figure.form.format(least or most)}")
+    print_table(["Figure", "Times, ms", "Value"], rows)
     return missed
 
 

@@ -102,10 +102,10 @@ def test_growth(race):
 )
 def test_a_training_step_is_checked(monkeypatch, losses, move, message):
     monkeypatch.syspath_prepend(ROOT / "scripts")
-    from race import checks, exported
+    from race import checks, workloads
 
-    monkeypatch.setattr(exported, "CACHE", Path())
-    (files := exported.Exported("lenet")).folder.mkdir(parents=True)
+    monkeypatch.setattr(workloads, "CACHE", Path())
+    (files := workloads.Workload("lenet")).onnx.parent.mkdir(parents=True)
     files.write("wanted", {"result": np.array([4, 3.999, 3.998, 3.997])})
     files.write("moves", {"w": np.ones(3)})
     step = checks.Step(iter(losses).__next__, iter([{"w": np.zeros(3)}, {"w": np.full(3, move)}]).__next__)

@@ -171,6 +171,10 @@ def test_a_baseline_is_timed_in_turns_if_its_objects_are_there_and_else_by_its_r
     write("old/rows.jsonl", json.dumps([quicker, row | {"name": "other"}], indent=2))
     assert "slower against the baseline" in shell(f"{real} --resume --baseline old/rows.jsonl", 1).stderr
     assert compared() == [["slower", "rows"], ["absent", "rows"]]
+    # A cell that has become a skip no longer gives its row.
+    write("old/rows.jsonl", json.dumps([row, row | {"backend": "metal"}]))
+    shell(f"{real} --resume --backends cpu,metal --baseline old/rows.jsonl", 4)
+    assert compared() == [["same", "rows"], ["inconclusive", "rows"]]
     assert "is not JSON" in shell(f"{real} --resume --baseline {write('damaged', 'oops')}", 2).stderr
     assert "would replace" in shell(f"{real} --resume --baseline out/rows.jsonl", 2).stderr
 
