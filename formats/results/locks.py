@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
 
 import yaml
@@ -66,56 +66,49 @@ def outranks(new: ChosenBy, old: Locked | Recomputation | None) -> bool:
     return old is None or get_args(ChosenBy).index(new) > get_args(ChosenBy).index(old.chosen_by)
 
 
-def _names(names: tuple[str, ...]) -> str:
-    return f"[{', '.join(names)}]"
+def _flow(value: object) -> str:
+    """The value as YAML on one line."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_flow(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, tuple):
+        return "[" + ", ".join(map(_flow, value)) + "]"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _beyond_defaults(record: Any, names: Collection[str]) -> dict[str, object]:
+    defaults = {each.name: each.default for each in fields(record)}
+    return {name: getattr(record, name) for name in names if getattr(record, name) != defaults[name]}
 
 
 def _nest_text(nest: NestChoice) -> str:
-    form = nest.form
-    shown = {
-        "stage": nest.name,
-        "across": form.across and _names(form.across),
-        "vectors": nest.vectors,
-        "down": form.down and _names(form.down),
-        "rows": (form.down or nest.rows > 1) and nest.rows,
-        "outer": not nest.rows_outside and "columns",
-        "unroll": nest.unroll > 1 and nest.unroll,
-        "rolled": nest.rolled and "true",
-        "prefetch": nest.prefetch and "true",
-        "panels": form.panels,
-        "copied": form.copied and "true",
-        "row_panels": form.row_panels,
-    }
+    shown = {"stage": nest.name, **_beyond_defaults(nest.form, ["across"]), "vectors": nest.vectors}
+    shown |= _beyond_defaults(nest.form, ["down"]) | _beyond_defaults(nest, ["rows"])
+    shown |= {} if nest.rows_outside else {"outer": "columns"}
+    # These add only the keys that are not there yet.
+    shown |= _beyond_defaults(nest, _TILING) | _beyond_defaults(nest.form, _FORM)
     if blocking := nest.blocking:
-        shown |= {
-            "threads": f"[{blocking.down}, {blocking.across}]",
-            "width": blocking.width > 1 and blocking.width,
-            "depth": blocking.depth,
-            "buffers": blocking.buffers > 1 and blocking.buffers,
-            "instruction": blocking.instruction,
-            "swizzled": blocking.swizzled and "true",
-        }
-    return f"{{{', '.join(f'{key}: {value}' for key, value in shown.items() if value)}}}"
+        shown |= {"threads": (blocking.down, blocking.across)} | _beyond_defaults(blocking, _BLOCKING)
+    return _flow(shown)
 
 
-def _key_lines(key: Key, second: str) -> Iterator[str]:
-    yield from (f'- content: "{key.content}"', f'  {second}: "{key.layouts}"')
-    yield from (f'  target: "{key.target}"', f'  numerics: "{key.numerics}"')
+def _entry_start(key: Key, second: str, chosen_by: ChosenBy) -> str:
+    quoted = {"content": key.content, second: key.layouts, "target": key.target, "numerics": key.numerics}
+    return "\n- " + "".join(f'{name}: "{text}"\n  ' for name, text in quoted.items()) + f"chosen_by: {chosen_by}"
 
 
 def _lines(lock: Lock) -> Iterator[str]:
-    yield from ("# Schedules for `ocannlc schedule --lock`.", f"version: {VERSION}", "subgraphs:")
+    yield f"# Schedules for `ocannlc schedule --lock`.\nversion: {VERSION}\nsubgraphs:"
     for key, locked in lock.subgraphs.items():
-        yield from ("", *_key_lines(key, "layouts"), f"  chosen_by: {locked.chosen_by}")
-        yield from (f"  stages: {_names(locked.choices.stages)}", f"  inlined: {_names(locked.choices.inlined)}")
-        yield "  kernels:"
+        yield _entry_start(key, "layouts", locked.chosen_by)
+        yield f"  stages: {_flow(locked.choices.stages)}\n  inlined: {_flow(locked.choices.inlined)}\n  kernels:"
         for kernel in locked.choices.kernels:
-            yield from (f"  - task: {{{', '.join(f'i{axis}: {size}' for axis, size in kernel.grid)}}}", "    nests:")
+            yield f"  - task: {_flow({f'i{axis}': size for axis, size in kernel.grid})}\n    nests:"
             yield from (f"    - {_nest_text(nest)}" for nest in kernel.nests)
-    yield from ("", "budgets:") if lock.budgets else ()
+    if lock.budgets:
+        yield "\nbudgets:"
     for key, again in lock.budgets.items():
-        yield from ("", *_key_lines(key, "budget"), f"  chosen_by: {again.chosen_by}")
-        yield from (f"  recomputed: {again.stages}", f"  thrifty: {str(again.memory_first).lower()}")
+        yield _entry_start(key, "budget", again.chosen_by)
+        yield f"  recomputed: {again.stages}\n  thrifty: {_flow(again.memory_first)}"
 
 
 # Reading. A parser takes a node of YAML, and gives its value or refuses it by its line.

@@ -28,6 +28,7 @@ def train(
     from ocannlc.train import loop
     from ocannlc.train.replicas import settings_of_rank
 
+    log = "/dev/stdout" if log == streams.STANDARD else log
     job = loop.Job(data=data, eval_data=eval_data, steps=steps, checkpoint=checkpoint, resume=resume, log=log)
     with joined() as ranks:
         if not ranks.leads:

@@ -15,14 +15,11 @@ from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.index import axes, names_in
 from ocannlc.formats.ir.program import Port, Shape
 from ocannlc.formats.ir.shaped import Access, Constant, Contract, Entry, Node, Pointwise, Reshape, accesses, operands
+from ocannlc.passes.common.dependence import function_of, upstream
 from ocannlc.passes.grad.loss_forms import LossForm
 
 # Below any count, so that a floor of this size only makes 0 of 0 / 0.
 _TINY = 1e-30
-
-
-def _function(node: Node) -> str | None:
-    return node.operation.function if isinstance(node.operation, Pointwise) else None
 
 
 def reduction_of(node: Node) -> str:
@@ -30,29 +27,20 @@ def reduction_of(node: Node) -> str:
 
 
 def _is_copy(node: Node) -> bool:
-    return _function(node) == "cast" or isinstance(node.operation, Reshape)
+    return function_of(node) == "cast" or isinstance(node.operation, Reshape)
 
 
 def _is_linear(node: Node, varying: Collection[Ref]) -> bool:
     """Whether the node is a linear function of those of its operands that vary with the batch."""
     sources = operands(node.operation)
     factors = [position for position, source in enumerate(sources) if source in varying]
-    if _function(node) == "div":
+    if function_of(node) == "div":
         return node.dtype.is_float and factors == [0]
-    if _function(node) == "mul" or isinstance(node.operation, Contract):
+    if function_of(node) == "mul" or isinstance(node.operation, Contract):
         return len(factors) == 1 and reduction_of(node) == "sum"
-    if _function(node) == "cast":
+    if function_of(node) == "cast":
         return node.dtype.is_float
-    return isinstance(node.operation, Reshape) or _function(node) in ("add", "sub", "neg", "detach")
-
-
-def _needed(nodes: Sequence[Node], results: Collection[Ref]) -> list[Node]:
-    wanted, found = set(results), []
-    for node in reversed(nodes):
-        if node.name in wanted:
-            wanted.update(operands(node.operation))
-            found.append(node)
-    return found[::-1]
+    return isinstance(node.operation, Reshape) or function_of(node) in ("add", "sub", "neg", "detach")
 
 
 def _example_axes(node: Node, known: Mapping[Ref, set[int]], shapes: Mapping[Ref, Shape]) -> set[int]:
@@ -83,9 +71,11 @@ def _of_whole_batch(entry: Entry, nodes: Sequence[Node], drawn: Collection[Ref])
             known[node.name] = set()
     # Examples may read a plain sum, as in a variance. Anything else that they read routes them, as to experts.
     found = {tensor for tensor, own in known.items() if not own}
-    for node in _needed(nodes, known.keys() - found):
+    read_by_examples = upstream(nodes, known.keys() - found)
+    for node in nodes:
         sources = operands(node.operation)
-        if prod(node.shape) > 1 and not (len(sources) == 1 and known.get(sources[0])):
+        is_plain = len(sources) == 1 and known.get(sources[0])
+        if node.name in read_by_examples and prod(node.shape) > 1 and not is_plain:
             found.discard(node.name)
     return found
 
@@ -94,7 +84,7 @@ def _terms_of_weighted_means(entry: Entry, outputs: list[Port], trained: list[Re
     for port in outputs:
         if division := LossForm(entry, port.name, trained).weighted_mean():
             total, divisor = operands(division.operation)
-            if any(isinstance(node.operation, Contract) for node in _needed(entry.nodes, [divisor])):
+            if upstream(entry.nodes, [divisor]) & {n.name for n in entry.nodes if isinstance(n.operation, Contract)}:
                 yield from (total, divisor)
 
 
@@ -110,7 +100,8 @@ class BatchSums:
 
     def __init__(self, entry: Entry, outputs: list[Port], drawn: list[Port], trained: list[Ref]) -> None:
         self.entry, self.outputs = entry, outputs
-        self.nodes = {node.name: node for node in _needed(entry.nodes, [port.tensor for port in outputs])}
+        needed = upstream(entry.nodes, [port.tensor for port in outputs])
+        self.nodes = {node.name: node for node in entry.nodes if node.name in needed}
         self.per_example = {port.tensor for port in drawn}
         if drawn[0].shape[0] > 1:
             self.of_batch = candidates = _of_whole_batch(entry, list(self.nodes.values()), self.per_example)
@@ -144,14 +135,14 @@ class BatchSums:
         if node in self.sums:
             return reduction_of(node) == "sum"
         terms = [self.nodes[source] for source in operands(node.operation) if source in self.depths]
-        return (_function(node) == "add" or _is_copy(node)) and all(map(self._is_count, terms))
+        return (function_of(node) == "add" or _is_copy(node)) and all(map(self._is_count, terms))
 
     def _without_floor(self, division: Node) -> Node | None:
         """If the divisor is `max(count, 1)`, that node as the bare count. A mean count may be below 1."""
         node = self.nodes.get(operands(division.operation)[1])
         while node and _is_copy(node):
             node = self.nodes.get(operands(node.operation)[0])
-        if not node or _function(node) != "max":
+        if not node or function_of(node) != "max":
             return None
         varying = [a for a in accesses(node.operation) if a.tensor in self.depths or a.tensor in self.per_example]
         if len(varying) == 1 and (count := self.nodes.get(varying[0].tensor)) and self._is_count(count):
@@ -163,7 +154,7 @@ class BatchSums:
         # Each node's name, and the nodes that take its place.
         nodes = {name: [node] for name, node in self.nodes.items()}
         for node in self.nodes.values():
-            if _function(node) == "div" and node.dtype.is_float and (count := self._without_floor(node)):
+            if function_of(node) == "div" and node.dtype.is_float and (count := self._without_floor(node)):
                 nodes[count.name], nodes[node.name] = [count], _with_tiny_floor(node, namer)
         inputs, outputs = list(self.entry.inputs), list(self.outputs)
         for node in self.sums:

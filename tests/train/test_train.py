@@ -238,10 +238,10 @@ def test_a_changed_run_warns():
 
 @pytest.mark.parametrize("end", [b"", b"\r\n", b'\n{"st', b'\n{"step": 3, "lo'])
 def test_a_log_goes_on_however_its_last_line_ends(end):
-    run = f"{TRAIN} --checkpoint c --log log.jsonl --resume"
-    shell(f"{run} --steps 3")
+    run = "train step.ocir --data data.npz --checkpoint c --log log.jsonl --resume"
+    ocannlc(f"{run} --steps 3")
     Path("log.jsonl").write_bytes(Path("log.jsonl").read_bytes().rstrip() + end)
-    shell(f"{run} --steps 5")
+    ocannlc(f"{run} --steps 5")
     assert [line["step"] for line in lines("log.jsonl")] == list(range(5))
 
 
@@ -284,8 +284,9 @@ def test_refusals():
             "'train.mean.last.bias'",
         ),
     ]:
-        found = shell(f"ocannlc train {arguments}", 2).stderr
-        assert all(message in found for message in messages), found
+        with pytest.raises(oc.Error) as refusal:
+            ocannlc(f"train {arguments}")
+        assert refusal.value.exit_status == 2 and all(message in str(refusal.value) for message in messages), refusal
     shell("cmp c before")
 
 
@@ -308,4 +309,5 @@ def test_a_terminal_shows_progress():
         process.wait()
         os.close(ours)
     assert b"/100000000" in seen
-    assert "step/s" not in shell(f"{TRAIN} --steps 3").stderr
+    done = shell(f"{TRAIN} --steps 3 --log -")
+    assert "step/s" not in done.stderr and [json.loads(line)["step"] for line in done.stdout.splitlines()] == [0, 1, 2]
