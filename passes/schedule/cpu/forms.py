@@ -1,31 +1,27 @@
 """A CPU's forms: which axes of a stage run along the vector lanes, and how its operands are packed.
 
-A product's vector operand is read in panels. A weight is simply stored that way. Anything else is packed by a nest
-of its own, which copies any expression. Each form is judged by the cheapest kernels for the stage and its packs alone.
+A product's vector operand is read in panels, so that its micro-kernel reads memory in order. A weight is simply stored
+that way. Anything else is packed by a nest of its own, which copies any expression. Each form is judged by the cheapest
+kernels for the stage and its packs alone.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import lcm, prod
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.ir.affine import Load, Stage
+from ocannlc.formats.ir.affine import Dot, Load, Stage
 from ocannlc.formats.ir.axes import RESULT
-from ocannlc.formats.ir.index import names_in
+from ocannlc.formats.ir.body import BodyBuilder
+from ocannlc.formats.ir.index import axes, axis, names_in
 from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.legality import order_problem, tiling_problem
 from ocannlc.formats.ir.program import MAX_CELLS, MAX_RANK
 from ocannlc.formats.ir.scheduled import Tiling, lanes_of
 from ocannlc.formats.results.choices import Form
+from ocannlc.passes.common.stages import with_replaced
 from ocannlc.passes.schedule.cpu.kernels import CpuFusion
-from ocannlc.passes.schedule.cpu.operands import (
-    lanes_innermost,
-    operand_along,
-    panel_layout,
-    panelled_operand,
-    with_pack,
-)
 from ocannlc.passes.schedule.cpu.orientation import orient, plain_runs
 from ocannlc.passes.schedule.cpu.pricing import NestCost
 from ocannlc.passes.schedule.cpu.tiles import RegisterTiles
@@ -41,6 +37,64 @@ _SETUP_SHARE = 0.01
 _WIDEST_PANEL = 1024
 
 
+def _panel_layout(load: Load, across: Run, width: int) -> Layout:
+    """Sorts a tensor's dimensions by the axes that index them."""
+    names = [sorted(index.names()) for index in load.index]
+    columns = [n for n, used in enumerate(names) if used and set(used) <= set(across)]
+    terms = [n for n, used in enumerate(names) if n not in columns and any(name.is_reduced for name in used)]
+    columns.sort(key=lambda n: across.index(names[n][0]))
+    terms.sort(key=lambda n: names[n][-1])
+    outer = tuple(n for n in range(len(names)) if n not in columns + terms)
+    return Layout(outer, tuple(terms), tuple(columns), width) if columns else row_major(len(names))
+
+
+def _lanes_innermost(load: Load, across: Run) -> Layout:
+    """A layout with the dimensions that these axes index last, in their order."""
+    ranks = [max((across.index(name) for name in index.names() & {*across}), default=-1) for index in load.index]
+    return Layout(tuple(sorted(range(len(ranks)), key=ranks.__getitem__)))
+
+
+def _with_pack(
+    stage: Stage, operand: int, run: Run, name: Ref, constants: Collection[Ref]
+) -> tuple[Stage, Load, Stage]:
+    """The stage that copies an operand with a run of axes last, the load of that, and the product that loads it.
+
+    A narrow constant stays narrow, for it comes from memory. Anything else is widened once, as it is packed.
+    """
+    source = stage.body[narrow := unwidened(stage, operand)]
+    root = narrow if isinstance(source, Load) and source.tensor in constants else operand
+    extents, used = stage.extents, stage.varies[operand]
+    order = [*(each for each in extents if each in used and each not in run), *run]
+    shape, builder = tuple(extents[each] for each in order), BodyBuilder()
+    value = builder.copy(stage.body, dict(zip(order, axes(RESULT, shape), strict=True)), root=root)
+    pack = Stage(name, shape, builder.finish(value))
+    load = Load(pack.dtype, name, tuple(axis(each, extents[each]) for each in order))
+    assert stage.dot
+    packed = [each == operand for each in stage.dot.operands]
+
+    def reading_pack(body: BodyBuilder, dot: Dot) -> int:
+        loaded = body.cast(body.add(load), stage.body[operand].dtype)
+        left, right = (loaded if is_packed else own for is_packed, own in zip(packed, dot.operands, strict=True))
+        return body.add(replace(dot, operands=(left, right)))
+
+    return pack, load, with_replaced(stage, Dot, reading_pack)
+
+
+def _operand_along(stage: Stage, run: Run) -> int | None:
+    """The operand of a product that varies with every one of these axes of the result, if the other does with none."""
+    if not (stage.dot and run and all(name.is_result for name in run)):
+        return None
+    varies, operands = stage.varies, stage.dot.operands
+    pairs = (operands, operands[::-1])
+    return next((n for n, other in pairs if varies[n].issuperset(run) and varies[other].isdisjoint(run)), None)
+
+
+def _panelled_operand(stage: Stage, run: Run) -> int:
+    if (operand := _operand_along(stage, run)) is None:
+        raise Refuted(f"it has no operand that alone varies along [{' '.join(run)}], so none can lie in panels")
+    return operand
+
+
 class CpuForms(FormSearch[CpuModel]):
     fusion = CpuFusion
     reuse = 16
@@ -52,7 +106,7 @@ class CpuForms(FormSearch[CpuModel]):
 
     def _nest(self, stage: Stage, form: Form, storage: Storage, layout: Layout) -> FormedNest[NestCost]:
         width, panelled = form.panels, None
-        if (operand := operand_along(stage, form.across)) is not None:
+        if (operand := _operand_along(stage, form.across)) is not None:
             if not width and isinstance(step := stage.body[unwidened(stage, operand)], Load):
                 stored = storage[step.tensor][0].width
                 width = 0 if stored % lanes_of(stage, self.model.target) else stored
@@ -75,19 +129,19 @@ class CpuForms(FormSearch[CpuModel]):
         self, stage: Stage, name: Ref, run: Run, width: int, context: LayoutContext, pinned: Mapping[Ref, Form]
     ) -> tuple[FormedNest[NestCost], Stage]:
         """The nest that copies an operand into panels, turned the way with the lowest floor; and the product."""
-        operand, storage = panelled_operand(stage, run), context.storage
+        operand, storage = _panelled_operand(stage, run), context.storage
         if stage.limit and not stage.limit.index.names().isdisjoint(stage.varies[operand]):
             raise Refuted("a copy would read all of an operand, of which a limit spares the product some")
         if isinstance(load := stage.body[unwidened(stage, operand)], Load) and load.tensor in context.weights:
             lying = storage[load.tensor][0]
-            is_panelled = lying.width and lying == panel_layout(load, run, lying.width)
+            is_panelled = lying.width and lying == _panel_layout(load, run, lying.width)
             if is_panelled and lying.width % lanes_of(stage, self.model.target) == 0:
                 raise Refuted("a weight that already lies in such panels gets no second copy")
         copy = (name, stage.signature, *(load.tensor for load in stage.loads), run, context.constants)
         if copy not in self._packs:
-            self._packs[copy] = with_pack(stage, operand, run, name, context.constants)
+            self._packs[copy] = _with_pack(stage, operand, run, name, context.constants)
         pack, load, product = self._packs[copy]
-        panels = panel_layout(load, run, width)
+        panels = _panel_layout(load, run, width)
         if len(pack.shape) > MAX_RANK or panels.cells(pack.shape) > MAX_CELLS:
             raise Refuted("the copy of its operand would be too large")
         if form := pinned.get(name):
@@ -106,7 +160,7 @@ class CpuForms(FormSearch[CpuModel]):
         if form.panels % lanes or max(form.panels, form.row_panels) > _WIDEST_PANEL:
             raise Refuted(f"panels are whole vectors of {lanes} lanes, and at most {_WIDEST_PANEL} wide")
         if form.panels or form.copied:
-            panelled_operand(stage, form.across if form.panels else ())
+            _panelled_operand(stage, form.across if form.panels else ())
         dealt = Tiling(form.across, stage.virtual_lanes // lanes if stage.reduce else 1)
         if not self.model.reorder and (problem := order_problem(stage, dealt, self.model.target)):
             raise Refuted(f"numerics.reorder is false, and {problem}")
@@ -115,15 +169,15 @@ class CpuForms(FormSearch[CpuModel]):
         self._require_legal(stage, form)
         storage, nests, claims = dict(context.storage), [], []
         if form.panels and not form.copied:
-            load = stage.body[unwidened(stage, panelled_operand(stage, form.across))]
+            load = stage.body[unwidened(stage, _panelled_operand(stage, form.across))]
             if not (isinstance(load, Load) and load.tensor in context.unclaimed):
                 raise Refuted("only a weight that nothing has laid out yet can be stored in panels without a copy")
-            storage[load.tensor] = panel_layout(load, form.across, form.panels), storage[load.tensor][1]
+            storage[load.tensor] = _panel_layout(load, form.across, form.panels), storage[load.tensor][1]
             claims.append((load.tensor, storage[load.tensor][0]))
-        elif stage.reduce and operand_along(stage, form.across) is None:
+        elif stage.reduce and _operand_along(stage, form.across) is None:
             # Both operands run along the lanes, as in a depthwise convolution, so neither is a panel.
             for name, load in {x.tensor: x for x in stage.loads if x.tensor in context.unclaimed}.items():
-                storage[name] = lanes_innermost(load, form.across), storage[name][1]
+                storage[name] = _lanes_innermost(load, form.across), storage[name][1]
                 claims.append((name, storage[name][0]))
         packs = {"pack": (form.across, form.panels if form.copied else 0), "rows": (form.down, form.row_panels)}
         for suffix, (run, width) in packs.items():
@@ -132,17 +186,16 @@ class CpuForms(FormSearch[CpuModel]):
                 pack, stage = self._packed(stage, name, run, width, replace(context, storage=storage), pinned)
                 storage[pack.name] = pack.cost.layout, pack.stage.shape
                 nests.append(pack)
-        constants = frozenset(pack.name for pack in nests if context.constants.issuperset(pack.reads))
         own = lanes_last(stage, form.across, lanes_of(stage, self.model.target))
         layout = context.layout or replace(own, margins=context.margins)
         nests.append(self._nest(stage, form, storage, layout))
-        return FormedStage(tuple(nests), constants, tuple(claims))
+        return FormedStage(tuple(nests), tuple(claims))
 
     def candidates(self, stage: Stage, context: LayoutContext) -> Iterator[Form]:
         lanes = lanes_of(stage, self.model.target)
         for across, down in product_runs(stage, context.storage):
             yield Form(across, down)
-            step = stage.body[unwidened(stage, panelled_operand(stage, across))]
+            step = stage.body[unwidened(stage, _panelled_operand(stage, across))]
             ways = (False, True) if isinstance(step, Load) and step.tensor in context.unclaimed else (True,)
             columns = prod(stage.extents[name] for name in across)
             for vectors in range(min(MOST_VECTORS, -(-columns // lanes)), 0, -1):
@@ -155,7 +208,7 @@ class CpuForms(FormSearch[CpuModel]):
         orientation, stage = product.cost.orientation, product.stage
         if product.form.row_panels or not orientation.inner_loop.loads.per_tile:
             return ()
-        if operand_along(stage, orientation.down) is None or operand_along(stage, orientation.across) is None:
+        if _operand_along(stage, orientation.down) is None or _operand_along(stage, orientation.across) is None:
             return ()
         unhindered = replace(orientation.inner_loop, loads=replace(orientation.inner_loop.loads, per_tile=0))
         tiles = RegisterTiles(stage, replace(orientation, inner_loop=unhindered, few_rows=True), self.model)
@@ -163,15 +216,14 @@ class CpuForms(FormSearch[CpuModel]):
         return [replace(product.form, row_panels=lcm(rows, orientation.lanes))]
 
     def costed(self, formed: FormedStage, context: LayoutContext, tally: Tally) -> tuple[float, Costing]:
-        product, tallies = formed.nests[-1], defaultdict[Ref, Tally](lambda: tally)
-        nests = [nest for nest in formed.nests if nest.name not in formed.constants]
-        setup = sum(nest.cost.tiles.floor for nest in formed.nests if nest.name in formed.constants) * _SETUP_SHARE
+        (*packs, product), tallies = formed.nests, defaultdict[Ref, Tally](lambda: tally)
+        nests = [*(pack for pack in packs if not context.constants.issuperset(pack.reads)), product]
+        setup = sum(pack.cost.tiles.floor for pack in packs if context.constants.issuperset(pack.reads)) * _SETUP_SHARE
         effects = Effects(frozenset([product.name]), frozenset(), frozenset(), {})
         kernels = CpuFusion(nests, effects, self.model, self.strategy, tallies).counted()
         tally.refuted += len(product.cost.tiles.refuted)
 
         def costing(ceiling: float) -> float | None:
-            found = kernels.cheapest(ceiling - setup)
-            return setup + found[0] if found else None
+            return None if (cycles := kernels.cheapest(ceiling - setup)) is None else setup + cycles
 
         return setup + kernels.floor(), costing

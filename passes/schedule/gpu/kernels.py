@@ -194,7 +194,7 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
 
 def choice_of(nest: FormedNest[NestCost], leaf: Leaf) -> NestChoice:
     unroll = UNROLL if nest.stage.reduce and not nest.stage.scatters and not leaf.blocking.depth else 1
-    return NestChoice(nest.name, nest.form, leaf.rows, leaf.vectors, True, unroll, False, False, leaf.blocking)
+    return NestChoice(nest.name, nest.form, leaf.rows, leaf.vectors, unroll=unroll, blocking=leaf.blocking)
 
 
 def other_blockings(kernel: KernelPlan, number: int) -> tuple[Iterable[NestChoice], Iterable[NestChoice]]:

@@ -21,7 +21,7 @@ from ocannlc.passes.schedule.rewrites.ordering import in_running_order
 from ocannlc.passes.schedule.rewrites.partial_sums import with_partial_sums
 from ocannlc.passes.schedule.rewrites.runs import with_runs
 from ocannlc.passes.schedule.rewrites.splitting import split_axes
-from ocannlc.passes.schedule.rewrites.winograd.placement import with_guards
+from ocannlc.passes.schedule.rewrites.winograd.guards import with_guards
 from ocannlc.passes.schedule.rewrites.winograd.transforms import with_winograd
 
 Apply = TypeVar("Apply")

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
 from math import inf
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import TypeVar, cast
 
 Branch = TypeVar("Branch")
 Result = TypeVar("Result")
-Arguments = ParamSpec("Arguments")
+Method = TypeVar("Method", bound=Callable[..., object])
 Found = tuple[float, Result]
 Best = Found[Result] | None
 Branches = Sequence[tuple[float, Branch]]
@@ -20,11 +19,18 @@ Solve = Callable[[Branch, float], Best[Result]]
 _ROUNDING = 1 - 1e-9
 
 
-def cached_method(
-    method: Callable[Concatenate[Any, Arguments], Result],
-) -> cached_property[Callable[Arguments, Result]]:
-    """Keeps a method's results for as long as its object lives. Many branches ask for the same costs."""
-    return cached_property(lambda self: cast(Any, cache(partial(method, self))))
+def cached_method(method: Method) -> Method:
+    """Keeps a method's results in its object, by its arguments. Many branches ask for the same costs."""
+    name = f"_results_of_{method.__name__}"
+
+    def cached(self: object, *arguments: object) -> object:
+        if (results := getattr(self, name, None)) is None:
+            setattr(self, name, results := {})
+        if (result := results.get(arguments)) is None:
+            result = results[arguments] = method(self, *arguments)
+        return result
+
+    return cast(Method, cached)
 
 
 class Refuted(Exception):

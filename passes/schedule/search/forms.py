@@ -49,10 +49,9 @@ class LayoutContext:
 
 @frozen
 class FormedStage:
-    """A stage's packs and then itself. Some of the packs are constant, and `claims` are layouts for its weights."""
+    """A stage's packs and then itself. `claims` are layouts for its weights."""
 
     nests: tuple[AnyNest, ...]
-    constants: frozenset[Ref] = frozenset()
     claims: tuple[tuple[Ref, Layout], ...] = ()
 
 

@@ -11,11 +11,10 @@ from math import inf
 from typing import Generic, Protocol, Self, TypeVar
 
 from ocannlc.formats.codec.records import Ref
-from ocannlc.formats.frozen import frozen
 from ocannlc.formats.results.choices import KernelChoice
 from ocannlc.passes.schedule.model import CpuModel, GpuModel
 from ocannlc.passes.schedule.search.accesses import Bound
-from ocannlc.passes.schedule.search.branch_and_bound import Best, Found, Strategy, Tally
+from ocannlc.passes.schedule.search.branch_and_bound import Best, Strategy, Tally
 from ocannlc.passes.schedule.search.nests import Cost, Effects, FormedNest, KernelPlan, shared_axes
 
 Model = TypeVar("Model", CpuModel, GpuModel)
@@ -37,16 +36,6 @@ class Candidate(Protocol):
         """The cost with each nest's cheapest tile. Past the ceiling it may give up, and return infinity."""
 
     def planned(self, end: int, cycles: float) -> KernelPlan: ...
-
-
-@frozen
-class Cut:
-    """The last kernel of a way to run the nests before `end`, and what comes before it."""
-
-    kernel: Candidate
-    end: int
-    cycles: float
-    earlier: "Cut | None"
 
 
 class FusionSearch(ABC, Generic[Model, Cost]):
@@ -88,26 +77,33 @@ class FusionSearch(ABC, Generic[Model, Cost]):
             kernel.count_leaves()
         return self
 
-    def cheapest(self, ceiling: float = inf) -> Best[Cut | None]:
-        """The cheapest way to run all the nests, or None if no way beats the ceiling."""
-        best: list[Best[Cut | None]] = [(0.0, None)]
-        # Each with the cheapest way to reach its start.
-        open_kernels: list[tuple[Found[Cut | None], Candidate]] = []
+    def cheapest(self, ceiling: float = inf) -> float | None:
+        """The cycles of the cheapest way to run all the nests, or None if no way beats the ceiling."""
+        # For each count of nests that can be run within the ceiling: the cycles, and the last kernel with its own.
+        reached, self._last_kernels = {0: 0.0}, dict[int, tuple[Candidate, float]]()
+        growing: list[Candidate] = []
+        end: int
+
+        def closed(kernel: Candidate, ceiling: float) -> Best[tuple[Candidate, float]]:
+            # The slack keeps a tie, which sums in another order could lose.
+            cycles = kernel.cycles(end, ceiling - reached[kernel.start] + 1)
+            return None if cycles == inf else (reached[kernel.start] + cycles, (kernel, cycles))
+
         for end, nest in enumerate(self.nests, 1):
-            if before := best[-1]:
-                open_kernels += [(before, kernel) for kernel in self._starting[end - 1]]
-            open_kernels = [(before, kernel) for before, kernel in open_kernels if end < kernel.ends.stop]
-            branches = [(before[0] + k.floor(end), (before, k, end)) for before, k in open_kernels if end in k.ends]
-            best.append(self.strategy.cheapest(branches, _closed, self.tallies[nest.name], ceiling - self.floor(end)))
-        return best[-1]
+            growing += self._starting[end - 1] if end - 1 in reached else []
+            growing = [kernel for kernel in growing if end < kernel.ends.stop]
+            branches = [(reached[kernel.start] + kernel.floor(end), kernel) for kernel in growing if end in kernel.ends]
+            if found := self.strategy.cheapest(branches, closed, self.tallies[nest.name], ceiling - self.floor(end)):
+                reached[end], self._last_kernels[end] = found
+        return reached.get(len(self.nests))
 
     def searched(self) -> list[KernelPlan]:
-        found, kernels = self.counted().cheapest(), []
-        assert found is not None
-        cut = found[1]
-        while cut:
-            kernels.append(cut.kernel.planned(cut.end, cut.cycles))
-            cut = cut.earlier
+        self.counted().cheapest()
+        kernels, end = [], len(self.nests)
+        while end:
+            kernel, cycles = self._last_kernels[end]
+            kernels.append(kernel.planned(end, cycles))
+            end = kernel.start
         return kernels[::-1]
 
     def as_one_kernel(self) -> list[KernelPlan]:
@@ -115,10 +111,3 @@ class FusionSearch(ABC, Generic[Model, Cost]):
         end = len(self.nests)
         kernels = (kernel.planned(end, kernel.cycles(end)) for kernel in self.candidates(0) if end in kernel.ends)
         return sorted(kernels, key=lambda kernel: kernel.cycles)
-
-
-def _closed(branch: tuple[Found[Cut | None], Candidate, int], ceiling: float) -> Best[Cut | None]:
-    (before, earlier), kernel, end = branch
-    # The slack keeps a tie, which sums in another order could lose.
-    cycles = kernel.cycles(end, ceiling - before + 1)
-    return None if cycles == inf else (before + cycles, Cut(kernel, end, cycles, earlier))

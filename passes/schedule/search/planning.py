@@ -55,7 +55,10 @@ class Plan:
 
 
 def _with_packs_hoisted(groups: Iterable[Sequence[AnyNest]], laid_out: Collection[Ref]) -> list[AnyNest]:
-    """Each group is a stage's packs, and then the stage. What is made only to be packed is packed at once."""
+    """The nests in running order. Each group is a stage's packs, and then the stage.
+
+    What is made only to be packed is packed at once.
+    """
     order: list[AnyNest] = []
     last = -_HOIST_OVER
     for *packs, nest in groups:
@@ -123,7 +126,7 @@ class Planner:
             for name in unclaimed.intersection([*(read if stage.reduce else ()), overwritten]):
                 made.claims[name] = storage[name][0]
                 unclaimed.remove(name)
-            constants |= formed.constants
+            constants.update(pack.name for pack in formed.nests[:-1] if constants.issuperset(pack.reads))
             made.taken[stage.name] = taken
             if ranking:
                 made.rankings[stage.name] = ranking
@@ -147,10 +150,10 @@ class Planner:
             for at, name in enumerate(names):
                 choice = chosen.get(name)
                 if choice and at >= done and names[at : at + len(choice.nests)] == [n.name for n in choice.nests]:
-                    yield from self.fusion(arrangement, nests[done:at]).searched() if done < at else ()
+                    yield from self.fusion(arrangement, nests[done:at]).searched()
                     done = at + len(choice.nests)
                     yield self.fusion(arrangement, nests[at:done]).as_chosen(choice)
-            yield from self.fusion(arrangement, nests[done:]).searched() if done < len(nests) else ()
+            yield from self.fusion(arrangement, nests[done:]).searched()
 
         return Plan(arrangement, tuple(planned(arrangement.setup)), tuple(planned(arrangement.call)))
 
@@ -164,19 +167,21 @@ class Planner:
             return current
         start = _common(current.call, other.call)
         rest = _common(reversed(current.call[start:]), reversed(other.call[start:]))
-        trees = [(a, self.fusion(a, a.call[start : len(a.call) - rest]).counted()) for a in (current, other)]
+        # Both by whether the site is inlined.
+        ways = {site in way.inlined: way for way in (current, other)}
+        searches = {key: self.fusion(x, x.call[start : len(x.call) - rest]).counted() for key, x in ways.items()}
         cycles: dict[bool, float] = {}
 
-        def solve(branch: tuple[Arrangement, FusionSearch[Any, Any]], ceiling: float) -> Best[Arrangement]:
-            if not (found := branch[1].cheapest(ceiling)):
+        def solve(is_inlined: bool, ceiling: float) -> Best[bool]:
+            if (found := searches[is_inlined].cheapest(ceiling)) is None:
                 return None
-            cycles[site in branch[0].inlined] = found[0]
-            return found[0], branch[0]
+            cycles[is_inlined] = found
+            return found, is_inlined
 
-        found = self.strategy.cheapest([(tree.floor(), (a, tree)) for a, tree in trees], solve, self.tallies[site])
+        found = self.strategy.cheapest([(searches[key].floor(), key) for key in ways], solve, self.tallies[site])
         assert found is not None
-        self.trials[site] = trees[found[1] is current][1].floor(), cycles
-        return found[1]
+        self.trials[site] = searches[not found[1]].floor(), cycles
+        return ways[found[1]]
 
     def searched(self) -> Plan:
         arrangement = self.arranged(self.subgraph.inlined, {})

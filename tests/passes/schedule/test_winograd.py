@@ -15,8 +15,8 @@ import ocannlc as oc
 from ocannlc import nn
 from ocannlc.formats.ir.legality import verify
 from ocannlc.passes.schedule.dataflow import renamed
+from ocannlc.passes.schedule.rewrites.winograd.guards import _Placer
 from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES, matrices
-from ocannlc.passes.schedule.rewrites.winograd.placement import _Placer
 from tests.support import shell, stages, write
 from tests.support.schedules import with_kernels
 

@@ -5,5 +5,5 @@
                                                     y_tiles = the transform of y_points, of which y is a view
 
 It applies on a CPU, with numerics.reorder and numerics.winograd, and with no memory.budget. The search sees only
-ordinary stages. Afterwards, `guards` and `placement` add what keeps each cell to its own window.
+ordinary stages. Afterwards, `guards` adds what keeps each cell to its own window.
 """
