@@ -18,6 +18,7 @@ from ocannlc.formats.ir.affine import Dot
 from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.unit import verify
 from ocannlc.formats.targets.gpu_machines import MACHINES, machine_like, named_machine
+from ocannlc.formats.targets.machine import LEVELS
 from ocannlc.passes.common.describe import describe_kernels
 from ocannlc.passes.schedule.gpu.pricing import NestCost
 from ocannlc.passes.schedule.model import GpuModel
@@ -264,7 +265,7 @@ def test_the_verifier_holds_a_kernel_to_its_gpu():
         (changed(blocking=replace(first.blocking, depth=8)), "only a sum of products"),
         (changed(blocking=turned), "numerics.reorder is false"),
         (changed(storage=replace(first.storage, offset=1 << 20)), "bytes of shared memory"),
-        (replace(unit, program=replace(unit.program, gpu=None)), "only a GPU has blocks"),
+        (replace(unit, program=replace(unit.program, target=LEVELS["x86-64-v3"])), "only a GPU has blocks"),
     ]:
         with pytest.raises(FormatError, match=reason):
             verify(broken)
