@@ -66,10 +66,10 @@ def _plan(program: Scheduled, entry: Entry, launches: tuple[Launch, ...], origin
 def listing(program: Scheduled, cpu: Cpu, *, assembly: bool) -> Iterator[str]:
     """The code of each module, as LLVM IR or as assembly."""
     from ocannlc.passes.codegen.cpu.driver import program_modules
-    from ocannlc.passes.codegen.cpu.native import compiler_for
+    from ocannlc.passes.codegen.cpu.native import assembly_of
 
     for module in program_modules(program, cpu, _place_weights(program)[0]):
-        yield compiler_for(cpu).assembly(module) if assembly else module.write()
+        yield assembly_of(module, cpu) if assembly else module.write()
 
 
 def gpu_source(program: Scheduled, gpu: Gpu) -> str:

@@ -48,7 +48,7 @@ def _record(*fields: object) -> str:
 def _array(kind: str, items: Iterable[object]) -> str:
     """It ends in a zeroed item, because C has no empty arrays."""
     is_scalar = kind == "int64_t" or kind.endswith("*")
-    return f"({kind} const[]){_record(*items, 0 if is_scalar else _record(0))}"
+    return f"({kind} const[]){_record(*items, 0 if is_scalar else _record())}"
 
 
 def _type(dtype: DType) -> str:

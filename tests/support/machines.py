@@ -119,7 +119,7 @@ def _with_stand_in(unit, settings):
 
     with patch("ocannlc.passes.codegen.cpu.native.object_files", compiled):
         made = driver.codegen(unit, settings)
-    return replace(made, program=replace(made.program, cpu=cpu))
+    return replace(made, program=replace(made.program, target=cpu))
 
 
 def _can_run(cpu):

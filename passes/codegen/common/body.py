@@ -1,9 +1,9 @@
 """Writes the code of a stage's steps at one point of its nest. A target adds how it loads, stores and indexes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import repeat
 from math import prod
-from typing import Generic, cast
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
@@ -13,8 +13,8 @@ from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.functions import ACCUMULATE, neutral
 from ocannlc.formats.ir.index import ZERO, Index, axes, axis, unflatten
 from ocannlc.passes.codegen.common import functions
-from ocannlc.passes.codegen.common.arithmetic import Arithmetic, Expr, Typed, V
 from ocannlc.passes.codegen.common.jobs import Job
+from ocannlc.passes.codegen.common.values import CodeWriter, Value
 
 ROW, COLUMN = AxisName("m"), AxisName("n")
 """The axes `Tiling.down`, taken as one, and the axes `Tiling.across`, taken as one."""
@@ -38,7 +38,7 @@ class Point:
 
     at: Coordinates
     # The reduction's result here, once there is one. The steps that follow it are the epilogue.
-    total: Typed | None = None
+    total: Value | None = None
     # On a CPU a point is a vector of so many real lanes, from `at[COLUMN]` on.
     filled: int = 1
     # On a CPU, the rows of the point's register tile, if their code is unrolled.
@@ -56,18 +56,15 @@ class Access:
     guards: list[Guard]
 
 
-class BodyEmitter(ABC, Generic[V]):
+class BodyEmitter(ABC):
     """A nest's axes are `ROW`, `COLUMN`, and the stage's others: `outer` ones of the result, and `reduced` ones.
 
     Their `extents` span one task's part of the stage, which starts at `origins` along the axes of the grid.
     A step is given by its number in the stage's body.
     """
 
-    # It takes a key and a maker, and gives what was made for that key earlier if that is still in scope.
-    once: Callable[[tuple[object, ...], Callable[[], V]], V]
-
-    def __init__(self, arithmetic: Arithmetic[V], job: Job, origins: Sequence[Index]) -> None:
-        self.arithmetic, self.job, self.origins = arithmetic, job, origins
+    def __init__(self, out: CodeWriter, job: Job, origins: Sequence[Index]) -> None:
+        self.out, self.job, self.origins = out, job, origins
         self.stage, self.tiling, self.steps, self.slots = job.stage, job.tiling, job.stage.body, dict(job.slots)
         self.extents = job.task_extents()
         # Each of the stage's axes, in terms of the nest's.
@@ -102,17 +99,17 @@ class BodyEmitter(ABC, Generic[V]):
         self.limited_axes = self.limit_index.names() & {*self.reduced, *([COLUMN] if self.horizontal else [])}
 
     @abstractmethod
-    def load(self, number: int, point: Point) -> V: ...
+    def load(self, number: int, point: Point) -> Value: ...
 
     @abstractmethod
-    def index_value(self, index: Index) -> V: ...
+    def index_value(self, index: Index) -> Value: ...
 
     @abstractmethod
-    def within(self, index: Index, extent: int) -> V:
+    def within(self, index: Index, extent: int) -> Value:
         """Whether `0 <= index < extent`."""
 
     @abstractmethod
-    def as_index(self, position: V, extent: int) -> Index:
+    def as_index(self, position: Value, extent: int) -> Index:
         """A value that is known to lie in `range(extent)`, as an index."""
 
     def _access(self, tensor: Ref, index: tuple[Index, ...]) -> Access:
@@ -143,33 +140,35 @@ class BodyEmitter(ABC, Generic[V]):
         varies, total = self.varies[number], point.total if number in self._epilogue else None
         return number, total, point.filled if COLUMN in varies else 0, *(point.at[name] for name in varies)
 
-    def value(self, number: int, point: Point) -> V:
+    def value(self, number: int, point: Point) -> Value:
         """A step is computed once for all the rows or columns that share it, which is what makes a register tile."""
-        return self.once(self.key(number, point), lambda: self.compute(number, point))
+        # This recurses along the longest chain of steps, so it avoids the two further frames of `once`.
+        key = self.key(number, point)
+        found: Value | None = self.out.known.get(key)
+        if found is None:
+            found = self.out.known[key] = self.compute(number, point)
+        return found
 
-    def compute(self, number: int, point: Point) -> V:
+    def compute(self, number: int, point: Point) -> Value:
         match step := self.steps[number]:
             case affine.Const(dtype, value):
-                return self.arithmetic.constant(dtype, value)
+                return self.out.constant(dtype, value)
             case affine.Load():
                 is_empty = 0 in self.slots[step.tensor].shape
-                return self.arithmetic.constant(step.dtype, 0) if is_empty else self.load(number, point)
+                return self.out.constant(step.dtype, 0) if is_empty else self.load(number, point)
             case affine.IndexValue(index):
                 return self.index_value(self.placed(index.substitute(self.local), point))
             case affine.Within(index, extent):
                 return self.within(self.placed(index.substitute(self.local), point), extent)
             case affine.Position(operand, extent):
-                return cast(V, Expr(self.arithmetic, self.value(operand, point)).max(0).min(extent - 1).value)
+                return self.value(operand, point).max(0).min(extent - 1)
             case affine.Apply(dtype, "cast", (operand,)):
-                return cast(V, functions.cast(Expr(self.arithmetic, self.value(operand, point)), dtype).value)
+                return functions.cast(self.value(operand, point), dtype)
             case affine.Apply(_, function, operands):
-                return self.apply(function, *(self.value(operand, point) for operand in operands))
+                return functions.apply(function, *map(self.value, operands, repeat(point)))
             case affine.Reduce() | affine.Dot() | affine.Scatter():
                 assert point.total is not None
-                return cast(V, point.total)
-
-    def apply(self, function: str, *operands: V) -> V:
-        return cast(V, functions.apply(function, *(Expr(self.arithmetic, operand) for operand in operands)).value)
+                return point.total
 
     @property
     def reduce(self) -> affine.Reducing:
@@ -181,14 +180,20 @@ class BodyEmitter(ABC, Generic[V]):
         """The reduced axes that get a loop, with the innermost last."""
         return [name for name in self.reduced if self.extents[name] > 1] or self.reduced[:1]
 
-    def neutral(self) -> V:
+    def neutral(self) -> Value:
         """What an accumulator starts from."""
-        return self.arithmetic.constant(self.reduce.dtype, neutral(self.reduce.reduction, self.reduce.dtype))
+        return self.out.constant(self.reduce.dtype, neutral(self.reduce.reduction, self.reduce.dtype))
 
-    def combine(self, first: V, second: V) -> V:
-        return self.apply(ACCUMULATE[self.reduce.reduction], first, second)
+    def combine(self, first: Value, second: Value) -> Value:
+        return functions.apply(ACCUMULATE[self.reduce.reduction], first, second)
 
-    def limit_at(self, point: Point) -> tuple[Index, V]:
+    def folded(self, parts: Sequence[Value]) -> Value:
+        """Reduces partial results. The upper half is folded onto the lower until one is left."""
+        while half := len(parts) // 2:
+            parts = [*map(self.combine, parts[:half], parts[half:]), *parts[2 * half :]]
+        return parts[0]
+
+    def limit_at(self, point: Point) -> tuple[Index, Value]:
         """The term at a point counts only if this index is below this bound."""
         assert self.stage.limit is not None
         return self.placed(self.limit_index, point), self.value(self.stage.limit.bound, point)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.passes.codegen.common.arithmetic import Expr, fma, where
+from ocannlc.passes.codegen.common.values import Value, fma, where
 
 _LN2 = math.log(2)
 # It has so few bits that its product with any exponent is exact.
@@ -30,7 +30,7 @@ _ERF = (-0.12837917, -0.63661957, -0.102776326, 0.019148182, 0.00016814788,
         -0.0016736316, 0.0006359133, -0.000118377924, 9.327023e-06)  # fmt: skip
 
 
-def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Horner's rule. The constant term comes first."""
     total = x.constant(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -38,41 +38,41 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
-def _at_most(x: Expr, limit: float) -> Expr:
+def _at_most(x: Value, limit: float) -> Value:
     """A NaN stays."""
     return where(x > limit, limit, x)
 
 
-def _in_powers_of_two(x: Expr, bias: int) -> tuple[Expr, Expr]:
+def _in_powers_of_two(x: Value, bias: int) -> tuple[Value, Value]:
     """The whole number `n` nearest to `x / ln(2)`, and a word whose low bits are `n + bias`."""
     rounded = fma(x, 1 / _LN2, _ROUNDER + bias)
     return rounded - (_ROUNDER + bias), rounded.reinterpret(DType.U32)
 
 
-def _mantissa(x: Expr, n: Expr) -> Expr:
+def _mantissa(x: Value, n: Value) -> Value:
     """`exp(x) / 2^n`."""
     return polynomial(fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)), (1.0, 1.0, *_EXP))
 
 
-def _power_of_two(biased_exponent: Expr) -> Expr:
+def _power_of_two(biased_exponent: Value) -> Value:
     return (biased_exponent << _FRACTION_BITS).reinterpret(DType.F32)
 
 
-def _one_plus_exp(x: Expr) -> Expr:
+def _one_plus_exp(x: Value) -> Value:
     """`x` must lie between -87 and 89. The result overflows a little early."""
     n, exponent = _in_powers_of_two(x, _EXPONENT_BIAS)
     return fma(_mantissa(x, n), _power_of_two(exponent), 1.0)
 
 
-def exp(x: Expr) -> Expr:
+def exp(x: Value) -> Value:
     vanishes, x = x < -104.0, _at_most(x, 89.0)
-    if x.target.underflow_is_slow:
+    if x.writer.underflow_is_slow:
         # Masked scores are common, and must not reach zero by underflowing.
         x = where(vanishes, 0.0, x)
     n, exponents = _in_powers_of_two(x, 2 * _EXPONENT_BIAS)
     result = _mantissa(x, n)
-    if scaled := x.target.scaled(result.value, n.value):
-        return where(vanishes, 0.0, Expr(x.target, scaled))
+    if (scaled := x.writer.scaled(result, n)) is not None:
+        return where(vanishes, 0.0, scaled)
     # This scales in two halves, because 2^n alone need not be a normal float. The bits are the same as above.
     half = exponents >> 1
     for part in (half, exponents - half):
@@ -80,12 +80,12 @@ def exp(x: Expr) -> Expr:
     return where(vanishes, 0.0, result)
 
 
-def sigmoid(x: Expr) -> Expr:
+def sigmoid(x: Value) -> Value:
     negated = _at_most(-x, 89.0)
     return 1.0 / _one_plus_exp(where(negated < -20.0, -20.0, negated))
 
 
-def log(x: Expr) -> Expr:
+def log(x: Value) -> Value:
     subnormal, root_of_half = x < 2.0**-126, 0x3F3504F3
     bits = where(subnormal, x * 2.0**_FRACTION_BITS, x).reinterpret(DType.I32)
     exponent = (bits - root_of_half) >> _FRACTION_BITS
@@ -98,14 +98,14 @@ def log(x: Expr) -> Expr:
     return where(x.less_or_unordered(0.0), math.nan, result)
 
 
-def log1p(x: Expr) -> Expr:
+def log1p(x: Value) -> Value:
     """The logarithm of the rounded sum, plus what the rounding lost."""
     rounded = x + 1.0
     lost = (x - (rounded - 1.0)) / rounded
     return log(rounded) + where(lost.ordered(lost), lost, 0.0)
 
 
-def tanh(x: Expr) -> Expr:
+def tanh(x: Value) -> Value:
     size = _at_most(abs(x), 10.0)
     square = size * size
     near = fma(size * square, polynomial(square, _TANH), size)
@@ -113,7 +113,7 @@ def tanh(x: Expr) -> Expr:
     return where(size < 0.625, near, far).copysign(x)
 
 
-def erf(x: Expr) -> Expr:
+def erf(x: Value) -> Value:
     """This is `1 - exp(z)`, with the 1 taken from the power of two. That is exact near zero, so one formula serves."""
     size = _at_most(abs(x), 4.0)
     z = fma(size, polynomial(size, _ERF), -size)

@@ -1,20 +1,21 @@
 """The IR's scalar functions, defined once for every target. None is undefined for any operand.
 
-A new function is a row of `_OF_ANY_TYPE`, written with the operators of `Expr`, `where`, `fma` and `apply`. One that is
-in no table here is a primitive of the target: an instruction, or else the C library's function of that name.
+A new function is a row of `_OF_ANY_TYPE`, written with the operators of `Value`, `where`, `fma` and `apply`. One that
+is in no table here is a primitive of the target: an instruction, or else the C library's function of that name.
 """
 
 import operator
 from collections.abc import Callable
+from functools import partial
 
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.passes.codegen.common import elementary, narrow_floats
-from ocannlc.passes.codegen.common.arithmetic import Expr, primitive, where
+from ocannlc.passes.codegen.common.values import Value, primitive, where
 
-Definitions = dict[str, Callable[..., Expr]]
+Definitions = dict[str, Callable[..., Value]]
 
 
-def _divide(function: str, dividend: Expr, divisor: Expr) -> Expr:
+def _divide(function: str, dividend: Value, divisor: Value) -> Value:
     """Dividing by zero gives zero, and the least integer over -1 wraps."""
     by_zero = divisor.equals(0)
     by_minus_one = divisor.equals(-1) if divisor.dtype.is_signed else by_zero.constant(False)
@@ -22,7 +23,7 @@ def _divide(function: str, dividend: Expr, divisor: Expr) -> Expr:
     return result if function == "rem" else where(by_zero, 0, where(by_minus_one, -dividend, result))
 
 
-def _shift(function: str, x: Expr, count: Expr) -> Expr:
+def _shift(function: str, x: Value, count: Value) -> Value:
     """A count that is negative, or the whole width or more, shifts every bit out."""
     width = 8 * x.dtype.size
     unsigned = count.reinterpret(BY_NAME[f"u{width}"])
@@ -42,10 +43,8 @@ _OF_ANY_TYPE: Definitions = {
 
 _OF_INTEGERS: Definitions = {
     "not": lambda x: x ^ -1,
-    "div": lambda x, y: _divide("div", x, y),
-    "rem": lambda x, y: _divide("rem", x, y),
-    "shl": lambda x, y: _shift("shl", x, y),
-    "shr": lambda x, y: _shift("shr", x, y),
+    **{name: partial(_divide, name) for name in ("div", "rem")},
+    **{name: partial(_shift, name) for name in ("shl", "shr")},
 }
 
 # Polynomials, which give the same bits on every target. In f64 most of these are the C library's.
@@ -59,11 +58,11 @@ _OF_F32: Definitions = {
 }
 
 
-def apply(function: str, *operands: Expr) -> Expr:
+def apply(function: str, *operands: Value) -> Value:
     """Any function but a cast."""
-    target, dtype = operands[-1].target, operands[-1].dtype
+    x, dtype = operands[0], operands[-1].dtype
     if function in _OF_F32 and dtype is DType.F32:
-        return target.call(f"{function}_f32", _OF_F32[function], operands, dtype)
+        return x.writer.subroutine(f"{function}_f32", _OF_F32[function], x, dtype)
     if function in _OF_INTEGERS and not dtype.is_float:
         return _OF_INTEGERS[function](*operands)
     if function in _OF_ANY_TYPE:
@@ -71,7 +70,7 @@ def apply(function: str, *operands: Expr) -> Expr:
     return primitive(function, *operands)
 
 
-def cast(x: Expr, dtype: DType) -> Expr:
+def cast(x: Value, dtype: DType) -> Value:
     """A narrow float converts by way of f32."""
     if x.dtype is dtype:
         return x

@@ -3,25 +3,25 @@
 from functools import partial
 
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
-from ocannlc.passes.codegen.common.arithmetic import Expr, where
+from ocannlc.passes.codegen.common.values import Value, where
 
 _F32_INFINITY, _F16_INFINITY = 0x7F800000, 0x7C00
 
 
-def widened(x: Expr) -> Expr:
-    if x.dtype is DType.F16 and x.target.converts_f16:
+def widened(x: Value) -> Value:
+    if x.dtype is DType.F16 and x.writer.converts_f16:
         return x.convert(DType.F32)
-    return x.target.call(f"from_{x.dtype}", _from_byte if x.dtype.size == 1 else _from_half, [x], DType.F32)
+    return x.writer.subroutine(f"from_{x.dtype}", _from_byte if x.dtype.size == 1 else _from_half, x, DType.F32)
 
 
-def narrowed(x: Expr, dtype: DType) -> Expr:
-    if dtype is DType.F16 and x.target.converts_f16:
+def narrowed(x: Value, dtype: DType) -> Value:
+    if dtype is DType.F16 and x.writer.converts_f16:
         return x.convert(dtype)
-    bits = x.target.call(f"to_{dtype}", partial(_encoded, dtype), [x], DType.U32)
+    bits = x.writer.subroutine(f"to_{dtype}", partial(_encoded, dtype), x, DType.U32)
     return bits.convert(BY_NAME[f"u{8 * dtype.size}"]).reinterpret(dtype)
 
 
-def rounded_to_odd(x: Expr) -> Expr:
+def rounded_to_odd(x: Value) -> Value:
     """An f64 as an f32 that remembers whether it was exact, so that rounding it again gives the nearest f16."""
     near = x.convert(DType.F32)
     bits, back = near.reinterpret(DType.U32), near.convert(DType.F64)
@@ -29,7 +29,7 @@ def rounded_to_odd(x: Expr) -> Expr:
     return where(back.less_or_greater(x), odd, bits).reinterpret(DType.F32)
 
 
-def _from_byte(x: Expr) -> Expr:
+def _from_byte(x: Value) -> Value:
     """An e5m2 is the upper byte of an f16. An e4m3's subnormals line up with f16's if it is made 256 times smaller."""
     if x.dtype is DType.E5M2:
         return widened((x.reinterpret(DType.U8).convert(DType.U16) << 8).reinterpret(DType.F16))
@@ -39,7 +39,7 @@ def _from_byte(x: Expr) -> Expr:
     return widened(bits.reinterpret(DType.F16)) * 256.0
 
 
-def _from_half(x: Expr) -> Expr:
+def _from_half(x: Value) -> Value:
     bits = x.reinterpret(DType.U16).convert(DType.U32)
     if x.dtype is DType.BF16:
         return (bits << 16).reinterpret(DType.F32)
@@ -51,12 +51,12 @@ def _from_half(x: Expr) -> Expr:
     return (unsigned | (bits & 0x8000) << 16).reinterpret(DType.F32)
 
 
-def _rounded_shift(bits: Expr, count: int) -> Expr:
+def _rounded_shift(bits: Value, count: int) -> Value:
     is_odd = (bits >> count) & 1
     return (bits + ((1 << count - 1) - 1) + is_odd) >> count
 
 
-def _encoded(dtype: DType, x: Expr) -> Expr:
+def _encoded(dtype: DType, x: Value) -> Value:
     """The bits of the narrow float that is nearest to an f32, in a word."""
     bits, is_nan, encoding = x.reinterpret(DType.U32), x.unordered(x), dtype.encoding
     if dtype is DType.BF16:

@@ -3,161 +3,152 @@
 from collections.abc import Sequence
 from functools import partial, reduce
 
-from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.index import ZERO, Index, axis
 from ocannlc.passes.codegen.common.body import LANE
-from ocannlc.passes.codegen.cpu.emitter import Emitter, Value, constant, mangled, scalar_type, type_of, vector
-from ocannlc.passes.codegen.cpu.functions import convert
+from ocannlc.passes.codegen.common.values import Value, primitive, where
+from ocannlc.passes.codegen.cpu.emitter import Emitter, mangled, type_of
 
 
 def first_lanes(out: Emitter, count: int) -> Value | None:
     """The mask of a vector that is only partly filled."""
-    return None if count in (1, out.lanes) else vector(DType.BOOL, [lane < count for lane in range(out.lanes)])
+    return None if count in (1, out.lanes) else out.vector(DType.BOOL, [lane < count for lane in range(out.lanes)])
 
 
-def any_lane(out: Emitter, tests: Sequence[Value]) -> Value:
-    """Whether any lane of any of these booleans is true."""
-    found = reduce(partial(out.binary, "or"), tests)
-    return out.call(f"llvm.vector.reduce.or.v{found.lanes}i1", [found], DType.BOOL, 1) if found.lanes > 1 else found
+def across_lanes(out: Emitter, function: str, values: Sequence[Value]) -> Value:
+    """The `or`, or the signed `min` or `max`, of all the lanes of all these values."""
+    found = reduce(partial(primitive, function), values)
+    name = f"llvm.vector.reduce.{function if function == 'or' else 's' + function}.{mangled(found.type)}"
+    return out.call(name, [found], found.dtype, 1) if found.lanes > 1 else found
 
 
-def all_of(out: Emitter, conditions: Sequence[Value | None]) -> Value | None:
-    given = list(filter(None, conditions))
-    return reduce(partial(out.binary, "and"), given) if given else None
+def all_of(conditions: Sequence[Value | None]) -> Value | None:
+    """None stands for a condition that always holds."""
+    given = [condition for condition in conditions if condition is not None]
+    return reduce(partial(primitive, "and"), given) if given else None
 
 
 def _opaque(out: Emitter, mask: Value) -> Value:
     """Under AVX2, LLVM 22 turns a masked load into a plain one if it finds out late that the mask is all false."""
     if mask.text[0] != "%" or "avx2" not in out.cpu.features or "avx512f" in out.cpu.features:
         return mask
-    signs = out.convert("sext", mask, BY_NAME[f"i{256 // mask.lanes}"])
-    hidden = out.emit(
-        f'call {signs.type} asm "", "=x,0"({signs}) nounwind willreturn memory(none)', signs.dtype, mask.lanes
-    )
-    return out.binary("icmp slt", hidden, 0)
+    signs = out.cast("sext", mask, BY_NAME[f"i{256 // mask.lanes}"])
+    hidden = f'call {signs.type} asm "", "=x,0"({signs}) nounwind willreturn memory(none)'
+    return out.emit(hidden, signs.dtype, mask.lanes) < 0
 
 
-@frozen
 class Buffer:
-    pointer: str
-    dtype: DType
-    # The alignment of its cells, if that is less than their size.
-    alignment: int = 0
+    """The cells at a named pointer. `alignment` is theirs, if that is less than their size."""
 
-    @property
-    def align(self) -> int:
-        return self.alignment or self.stored.size
+    def __init__(self, out: Emitter, pointer: str, dtype: DType, alignment: int = 0) -> None:
+        self.out, self.pointer, self.dtype = out, out.value(pointer, DType.I64, kind="ptr"), dtype
+        self.stored = DType.U8 if dtype is DType.BOOL else dtype
+        self.align = alignment or self.stored.size
 
-    @property
-    def stored(self) -> DType:
-        return DType.U8 if self.dtype is DType.BOOL else self.dtype
-
-    def at(self, out: Emitter, address: Index) -> str:
+    def _at(self, address: Index) -> Value:
         """A pointer, or a vector of them. The constant comes last, to become the instruction's offset."""
-        pointer, kind = self.pointer, "ptr"
-        for part in (address - address.offset, ZERO + address.offset):
-            if part != ZERO:
-                step = out.index(part)
-                text = f"getelementptr {scalar_type(self.stored)}, {kind} {pointer}, {step}"
-                pointer, kind = out.emit(text, DType.I64).text, f"<{out.lanes} x ptr>" if step.lanes > 1 else kind
+        pointer = self.pointer
+        for part in (Index(address.terms), Index(offset=address.offset)):
+            if part.terms or part.offset:
+                step = self.out.index(part)
+                text = f"getelementptr {type_of(self.stored)}, {pointer}, {step}"
+                lanes = max(pointer.lanes, step.lanes)
+                pointer = self.out.emit(text, DType.I64, lanes, type_of("ptr", lanes))
         return pointer
 
-    def _masked(self, out: Emitter, verb: str, address: Index, mask: Value | None, value: Value) -> str:
+    def _masked(self, verb: str, address: Index, mask: Value | None, value: Value) -> str:
         """A masked load or store if the lanes are consecutive, and otherwise a gather or a scatter."""
-        kind, suffix = "ptr", "p0"
-        if self._lane_stride(out, address) == 1:
+        out, is_load = self.out, verb == "load"
+        if self._lane_stride(address) == 1:
             address = address.substitute({LANE: ZERO})
         else:
-            verb, kind, suffix = (
-                {"load": "gather", "store": "scatter"}[verb],
-                f"<{out.lanes} x ptr>",
-                f"v{out.lanes}p0",
-            )
-        mask = _opaque(out, out.splat(mask or constant(DType.BOOL, True), out.lanes))
-        place = [(kind, self.at(out, address)), ("i32", str(self.align)), (mask.type, mask.text)]
-        name, cells = f"llvm.masked.{verb}.{mangled(self.stored, out.lanes)}.{suffix}", (value.type, value.text)
-        if verb in ("load", "gather"):
-            return out.call_text(value.type, name, [*place, cells])
-        return out.call_text("void", name, [cells, *place])
+            verb = "gather" if is_load else "scatter"
+        mask = _opaque(out, out.splat(out.constant(DType.BOOL, True) if mask is None else mask, out.lanes))
+        place = [self._at(address), out.constant(DType.I32, self.align), mask]
+        name = f"llvm.masked.{verb}.{mangled(value.type)}.{mangled(place[0].type)}"
+        if is_load:
+            return out.call_text(value.type, name, [*place, value])
+        return out.call_text("void", name, [value, *place])
 
-    def _lane_stride(self, out: Emitter, address: Index) -> int | None:
-        looked_up = any(out.axes[name].lanes > 1 for name in address.names() - {LANE})
+    def _lane_stride(self, address: Index) -> int | None:
+        looked_up = any(self.out.axes[name].lanes > 1 for name in address.names() - {LANE})
         return None if looked_up else address.stride(LANE)
 
-    def _is_strided(self, out: Emitter, stride: int | None) -> bool:
+    def _is_strided(self, stride: int | None) -> bool:
         """Without AVX-512, LLVM takes a gather apart, and by then has forgotten that its lanes are evenly spaced."""
-        return stride not in (None, 1) and "avx512f" not in out.cpu.features
+        return stride not in (None, 1) and "avx512f" not in self.out.cpu.features
 
-    def _plain_load(self, out: Emitter, address: Index, lanes: int) -> Value:
-        pointer, stored = self.at(out, address.substitute({LANE: ZERO})), self.stored
-        return out.emit(f"load {type_of(stored, lanes)}, ptr {pointer}, align {self.align}", stored, lanes)
+    def _of_lane(self, address: Index, lane: int) -> Value:
+        return self._at(address.substitute({LANE: ZERO + lane}))
 
-    def _plain_store(self, out: Emitter, address: Index, value: Value) -> None:
-        out.effect(f"store {value}, ptr {self.at(out, address.substitute({LANE: ZERO}))}, align {self.align}")
+    def _plain_load(self, pointer: Value, lanes: int) -> Value:
+        return self.out.emit(f"load {type_of(self.stored, lanes)}, {pointer}, align {self.align}", self.stored, lanes)
 
-    def load(self, out: Emitter, address: Index, guard: Value | None, filled: int) -> Value:
+    def _plain_store(self, pointer: Value, value: Value) -> None:
+        self.out.effect(f"store {value}, {pointer}, align {self.align}")
+
+    def load(self, address: Index, guard: Value | None, filled: int) -> Value:
         """The result is zero where the guard fails. Nothing is read there, nor beyond the `filled` lanes."""
-        stored, stride, zero = self.stored, self._lane_stride(out, address), constant(self.stored, 0)
-        tail = first_lanes(out, filled)
-        if stride == 0 and (guard is None or guard.lanes == 1):
-            pointer = self.at(out, address)
-            if guard is not None:
-                # The first cell always exists, and is read in place of one that does not.
-                pointer = out.emit(f"select {guard}, ptr {pointer}, ptr {self.pointer}", DType.I64).text
-            value = out.emit(f"load {scalar_type(stored)}, ptr {pointer}, align {self.align}", stored)
-            value = value if guard is None else out.select(guard, value, zero)
-        elif stride == 0:
-            assert guard is not None
-            anywhere = any_lane(out, [all_of(out, [guard, tail]) or guard])
-            value = out.select(guard, convert(out, self.load(out, address, anywhere, 1), stored), zero)
+        out, stride = self.out, self._lane_stride(address)
+        tail, zero = first_lanes(out, filled), out.constant(self.stored, 0)
+        if stride == 0 and guard is None:
+            value = self._plain_load(self._at(address), 1)
+        elif stride == 0 and guard is not None:
+            anywhere = guard
+            if guard.lanes > 1:
+                anywhere = across_lanes(out, "or", [guard if tail is None else guard & tail])
+            # The first cell always exists, and is read in place of one that does not.
+            value = where(anywhere, self._plain_load(where(anywhere, self._at(address), self.pointer), 1), zero)
+            if guard.lanes > 1:
+                value = where(guard, value, zero)
         elif stride == 1 and guard is None and tail is None:
-            value = self._plain_load(out, address, out.lanes)
+            value = self._plain_load(self._of_lane(address, 0), out.lanes)
         elif stride == 1 and guard is None and filled.bit_count() == 1:
-            short = self._plain_load(out, address, filled)
+            short = self._plain_load(self._of_lane(address, 0), filled)
             value = out.shuffle(short, out.splat(zero, filled), [min(lane, filled) for lane in range(out.lanes)])
-        elif guard is None and self._is_strided(out, stride):
+        elif guard is None and self._is_strided(stride):
             value = out.splat(zero, out.lanes)
             for lane in range(filled):
-                cell = self._plain_load(out, address.substitute({LANE: ZERO + lane}), 1)
-                value = out.emit(f"insertelement {value}, {cell}, i64 {lane}", stored, out.lanes)
+                value = out.inserted(value, self._plain_load(self._of_lane(address, lane), 1), lane)
         else:
-            text = self._masked(out, "load", address, all_of(out, [guard, tail]), out.splat(zero, out.lanes))
-            value = out.emit(text, stored, out.lanes)
-        return convert(out, value, self.dtype)
+            text = self._masked("load", address, all_of([guard, tail]), out.splat(zero, out.lanes))
+            value = out.emit(text, self.stored, out.lanes)
+        return value.convert(self.dtype)
 
-    def load_pairs(self, out: Emitter, address: Index, filled: int) -> Value | None:
+    def load_pairs(self, address: Index, filled: int) -> Value | None:
         """Each 16-bit cell with the next as one word, if the lanes' words are the same or consecutive."""
-        if (stride := self._lane_stride(out, address)) not in (0, 2):
+        if (stride := self._lane_stride(address)) not in (0, 2):
             return None
-        words = Buffer(self.at(out, address.substitute({LANE: ZERO})), DType.U32, self.align)
-        return words.load(out, axis(LANE, filled) if stride else ZERO, None, filled)
+        words = Buffer(self.out, self._of_lane(address, 0).text, DType.U32, self.align)
+        return words.load(axis(LANE, filled) if stride else ZERO, None, filled)
 
-    def store(self, out: Emitter, address: Index, value: Value, filled: int) -> None:
-        stride, tail = self._lane_stride(out, address), first_lanes(out, filled)
-        value = out.splat(convert(out, value, self.stored), 1 if stride == 0 else out.lanes)
+    def store(self, address: Index, value: Value, filled: int) -> None:
+        out, stride, tail = self.out, self._lane_stride(address), first_lanes(self.out, filled)
+        value = out.splat(value.convert(self.stored), 1 if stride == 0 else out.lanes)
         if stride == 0 or (stride == 1 and tail is None):
-            self._plain_store(out, address, value)
+            self._plain_store(self._of_lane(address, 0), value)
         elif stride == 1 and "avx512f" not in out.cpu.features:
             # Without mask registers, a masked store is slower than a few short ones.
             for size in (1 << bit for bit in range(filled.bit_length()) if filled >> bit & 1):
                 start = filled & -2 * size
-                self._plain_store(out, address + start, out.shuffle(value, value, range(start, start + size)))
-        elif self._is_strided(out, stride):
+                part = out.shuffle(value, value, range(start, start + size))
+                self._plain_store(self._of_lane(address, start), part)
+        elif self._is_strided(stride):
             for lane in range(filled):
-                self._plain_store(out, address.substitute({LANE: ZERO + lane}), out.shuffle(value, value, [lane]))
+                cell = out.shuffle(value, value, [lane])
+                self._plain_store(self._of_lane(address, lane), cell)
         else:
-            out.effect(self._masked(out, "store", address, tail, value))
+            out.effect(self._masked("store", address, tail, value))
 
-    def prefetch(self, out: Emitter, address: Index) -> None:
+    def prefetch(self, address: Index) -> None:
         """Fetches a line into the second-level cache. It cannot fault, so the address may lie past the end."""
-        arguments = [("ptr", self.at(out, address)), ("i32", "0"), ("i32", "2"), ("i32", "1")]
-        out.effect(out.call_text("void", "llvm.prefetch.p0", arguments))
+        options = [self.out.constant(DType.I32, number) for number in (0, 2, 1)]
+        self.out.effect(self.out.call_text("void", "llvm.prefetch.p0", [self._at(address), *options]))
 
 
 def transposed(out: Emitter, columns: Sequence[Value]) -> list[Value]:
     """The rows of a square block, by swapping ever smaller blocks across its diagonal."""
-    lanes, zero = out.lanes, out.splat(constant(columns[0].dtype, 0), out.lanes)
+    lanes, zero = out.lanes, out.splat(columns[0].constant(0), out.lanes)
     rows = [out.splat(column, lanes) for column in columns] + [zero] * (lanes - len(columns))
     size = lanes // 2
     while size:

@@ -6,26 +6,26 @@ from dataclasses import replace
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Apply, Const
 from ocannlc.formats.ir.axes import GRID, LOOKUP, REDUCED, RESULT
-from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.index import ZERO, Index, axis
 from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, BodyEmitter, Point
 from ocannlc.passes.codegen.common.jobs import Job
-from ocannlc.passes.codegen.cpu import products
+from ocannlc.passes.codegen.common.values import Value, where
 from ocannlc.passes.codegen.cpu.access import Buffer, all_of, first_lanes, transposed
-from ocannlc.passes.codegen.cpu.emitter import Emitter, Value, constant
-from ocannlc.passes.codegen.cpu.functions import LlvmArithmetic, exact_nan
+from ocannlc.passes.codegen.cpu.emitter import Emitter
 
 
-class CpuBody(BodyEmitter[Value]):
-    arithmetic: LlvmArithmetic
+class CpuBody(BodyEmitter):
+    out: Emitter
 
     def __init__(self, out: Emitter, job: Job) -> None:
         origins = []
         for number, ((extent, tile), is_short) in enumerate(zip(job.grid, job.ragged, strict=True)):
-            out.axes[GRID.axis(number)] = Value(f"%g{number}", DType.I64)
+            out.axes[GRID.axis(number)] = out.value(f"%g{number}", DType.I64)
             origins.append((ZERO + extent // tile if is_short else axis(GRID.axis(number), extent // tile)) * tile)
-        super().__init__(LlvmArithmetic(out), job, origins)
-        self.out, self.once, self.result = out, out.once, self.buffer(job.stage.name)
+        super().__init__(out, job, origins)
+        self.buffers = {tensor: Buffer(out, f"%{tensor}", slot.dtype) for tensor, slot in job.slots}
+        self.result = self.buffers[job.stage.name]
         across, layout = job.tiling.across, job.result.layout
         tasks_have_whole_vectors = all(
             RESULT.axis(bound) not in across or tile % out.lanes == 0
@@ -33,20 +33,16 @@ class CpuBody(BodyEmitter[Value]):
         )
         padded = layout.across or (layout.order[-1:] if layout.multiple > 1 else ())
         self._ends_in_padding = tasks_have_whole_vectors and across == tuple(map(RESULT.axis, padded))
-        self._transposed_blocks: dict[Value, list[Value]] = {}
-
-    def buffer(self, tensor: Ref) -> Buffer:
-        return Buffer(f"%{tensor}", self.slots[tensor].dtype)
 
     def index_value(self, index: Index) -> Value:
         return self.out.index(index)
 
     def within(self, index: Index, extent: int) -> Value:
         if index.is_within(extent):
-            return constant(DType.BOOL, True)
+            return self.out.constant(DType.BOOL, True)
         value = self.out.index(index)
         if value.lanes > 1 and max(*map(abs, index.bounds()), extent) < 1 << 30:
-            value = self.arithmetic.convert(value, DType.I32)
+            value = value.convert(DType.I32)
         return self.out.binary("icmp ult", value, extent)
 
     def as_index(self, position: Value, extent: int) -> Index:
@@ -56,31 +52,38 @@ class CpuBody(BodyEmitter[Value]):
     def compute(self, number: int, point: Point) -> Value:
         match self.steps[number]:
             case Const(dtype, value) if math.isnan(value):
-                return exact_nan(self.out, dtype)
+                # Its bits are hidden from LLVM, to which one NaN is as good as another.
+                bits = self.out.constant(DType.U64, int.from_bytes(dtype.pack([math.nan]), "little"))
+                hidden = self.out.emit(f'call i64 asm "", "=r,0"({bits}) nounwind willreturn memory(none)', DType.U64)
+                return self.out.cast("bitcast", hidden.convert(BY_NAME[f"u{8 * dtype.size}"]), dtype)
             case Apply(_, "pair", (low, high)):
-                loaded = self._load_pair(low, high, point)
-                return loaded or products.pair(self.out, self.value(low, point), self.value(high, point))
+                if (loaded := self._load_pair(low, high, point)) is not None:
+                    return loaded
+                first, second = (self.value(half, point).reinterpret(DType.U16) for half in (low, high))
+                return first.convert(DType.U32) | second.convert(DType.U32) << 16
         return super().compute(number, point)
 
     def combine(self, first: Value, second: Value) -> Value:
         reduction, term = self.reduce.reduction, self.steps[self.reduce.operands[0]]
         if reduction == "sum" and first.dtype is DType.F16:
-            return products.add_halves(self.out, first, second)
+            return (self.out.as_half(first) + self.out.as_half(second)).reinterpret(DType.F16)
         if reduction == "max" and isinstance(term, Apply) and term.function == "abs" and term.dtype.is_float:
-            return self.arithmetic.larger_size(first, second)
+            # This is one instruction: the bits of absolute values are in order as integers, with NaN on top.
+            word = BY_NAME[f"i{8 * first.dtype.size}"]
+            return first.reinterpret(word).max(second.reinterpret(word)).reinterpret(first.dtype)
         return super().combine(first, second)
 
     def load(self, number: int, point: Point) -> Value:
         out, tensor, read = self.out, self.loads[number].tensor, self.reads[number]
-        if not read.guards and (row := self._load_transposed(self.buffer(tensor), read.address, point)):
+        if not read.guards and (row := self._load_transposed(tensor, read.address, point)) is not None:
             return row
         if not read.guards and self._is_padded(tensor, read.address, point):
             point = replace(point, filled=out.lanes)
         guards = [(self.placed(index, point), size) for index, size in read.guards]
-        inside = all_of(out, [self.within(index, size) for index, size in guards if not index.is_within(size)])
-        return self.buffer(tensor).load(out, self.placed(read.address, point), inside, point.filled)
+        inside = all_of([self.within(index, size) for index, size in guards if not index.is_within(size)])
+        return self.buffers[tensor].load(self.placed(read.address, point), inside, point.filled)
 
-    def _load_transposed(self, buffer: Buffer, address: Index, point: Point) -> Value | None:
+    def _load_transposed(self, tensor: Ref, address: Index, point: Point) -> Value | None:
         """If memory runs down the tile's rows, this loads its columns as vectors, and transposes them in registers."""
         out, rows = self.out, point.tile_rows
         if not rows or point.filled == 1 or address.stride(COLUMN) in (0, 1):
@@ -92,12 +95,10 @@ class CpuBody(BodyEmitter[Value]):
             return None
         starts = [down.substitute({**point.at, COLUMN: point.at[COLUMN] + lane}) for lane in range(point.filled)]
 
-        def block() -> Value:
-            vectors = transposed(out, [buffer.load(out, start, None, rows.length) for start in starts])
-            self._transposed_blocks[token := Value(out.fresh("block"), buffer.dtype)] = vectors
-            return token
+        def block() -> list[Value]:
+            return transposed(out, [self.buffers[tensor].load(start, None, rows.length) for start in starts])
 
-        return self._transposed_blocks[out.once((buffer, *starts), block)][(point.at[ROW] - rows.start).offset]
+        return out.once((tensor, *starts), block)[(point.at[ROW] - rows.start).offset]
 
     def _load_pair(self, low: int, high: int, point: Point) -> Value | None:
         """Two 16-bit values in one load, if they lie side by side."""
@@ -106,7 +107,7 @@ class CpuBody(BodyEmitter[Value]):
         first, second = self.reads[low], self.reads[high]
         if first.guards or second.guards or second.address != first.address + 1:
             return None
-        return self.buffer(self.loads[low].tensor).load_pairs(self.out, self.placed(first.address, point), point.filled)
+        return self.buffers[self.loads[low].tensor].load_pairs(self.placed(first.address, point), point.filled)
 
     def _is_padded(self, tensor: Ref, address: Index, point: Point) -> bool:
         """Whether a short vector starts a whole one in memory, which is quicker to move and needs no mask."""
@@ -121,8 +122,8 @@ class CpuBody(BodyEmitter[Value]):
     def store(self, point: Point) -> None:
         """Computes the stage's last step, and stores it."""
         out, value = self.out, self.value(len(self.steps) - 1, point)
-        if self._ends_in_padding and self._is_padded(self.stage.name, self.written, point):
+        real = first_lanes(out, point.filled)
+        if real is not None and self._ends_in_padding and self._is_padded(self.stage.name, self.written, point):
             # Left as it is, the padding might hold subnormals, which would slow whoever loads it.
-            value = out.select(first_lanes(out, point.filled) or constant(DType.BOOL, True), value, 0)
-            point = replace(point, filled=out.lanes)
-        self.result.store(out, self.placed(self.written, point), value, point.filled)
+            value, point = where(real, value, 0), replace(point, filled=out.lanes)
+        self.result.store(self.placed(self.written, point), value, point.filled)

@@ -1,5 +1,6 @@
 """A program's modules: one for each distinct nest, the pool, and for each entry the code that calls them."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -12,20 +13,19 @@ from ocannlc.formats.ir.scheduled import Entry, Kernel, Scheduled
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.common.jobs import EntryTensors, Job, Ragged, task_shapes
 from ocannlc.passes.codegen.cpu.nests import nest_module
-from ocannlc.passes.codegen.cpu.pool import pool_module, word
+from ocannlc.passes.codegen.cpu.pool import load_word, pool_module, word
 
 _SPACES = {"weight": Frame.WEIGHTS, "constant": Frame.CONSTANTS, "arena": Frame.ARENA, "port": Frame.PORTS}
+_INSTRUCTION = re.compile(r"^(?=%|(br|call|ret|store|switch) )", re.MULTILINE)
 
 # For `bench --nests`. It does nothing unless the frame has a table.
 _STAMP = f"""\
 define internal void @stamp(ptr %frame, i64 %thread, i64 %boundary) nounwind {{
-{word("table.at", Frame.NEST_TICKS)}
-%table = load ptr, ptr %table.at
+{load_word("table", "ptr", Frame.NEST_TICKS)}
 %unwanted = icmp eq ptr %table, null
 br i1 %unwanted, label %done, label %add
 add:
-{word("threads.at", Frame.THREADS)}
-%threads = load i64, ptr %threads.at
+{load_word("threads", "i64", Frame.THREADS)}
 %first = mul i64 %boundary, %threads
 %line = add i64 %first, %thread
 %sum.at = getelementptr [{WORDS_PER_LINE} x i64], ptr %table, i64 %line
@@ -80,8 +80,8 @@ class _EntryWriter:
     def task(self, number: int, kernel: Kernel) -> Iterator[str]:
         yield f"define internal void @task{number}(ptr %frame, i64 %rest{len(kernel.grid)}, i64 %thread) nounwind {{"
         for space, field in (*_SPACES.items(), ("scratches", Frame.SCRATCH)):
-            yield from (word(f"{space}.at", field), f"%{space} = load ptr, ptr %{space}.at")
-        yield from (word("stride.at", Frame.SCRATCH_STRIDE), "%stride = load i64, ptr %stride.at")
+            yield load_word(space, "ptr", field)
+        yield load_word("stride", "i64", Frame.SCRATCH_STRIDE)
         yield from ("%own = mul i64 %stride, %thread", "%scratch = getelementptr i8, ptr %scratches, i64 %own")
         touched = (name for nest in kernel.nests for name in (*(x.tensor for x in nest.stage.loads), nest.stage.name))
         for tensor in dict.fromkeys(touched):
@@ -104,7 +104,7 @@ class _EntryWriter:
         checks = {check.tensor: number for number, check in enumerate(self.entry.checks, 1)}
         failures = []
         yield f"define i64 @{symbol}(ptr %frame, i64 %first, i64 %last) nounwind {{"
-        yield from (word("arena.at", Frame.ARENA), "%arena = load ptr, ptr %arena.at", "br label %kernel0")
+        yield from (load_word("arena", "ptr", Frame.ARENA), "br label %kernel0")
         for n, kernel in enumerate(self.entry.kernels):
             yield from (f"kernel{n}: ; {kernel.name!a}", f"%from{n} = icmp sle i64 %first, {n}")
             yield from (f"%until{n} = icmp sgt i64 %last, {n}", f"%wanted{n} = and i1 %from{n}, %until{n}")
@@ -116,11 +116,8 @@ class _EntryWriter:
             for name in (nest.stage.name for nest in kernel.nests if nest.stage.name in checks):
                 yield from (*self.address(name), f"%value.{name} = load i64, ptr %t.{name}")
                 yield from (f"%fine.{name} = icmp eq i64 %value.{name}, {NO_FAULT}", f"br label %check.{name}")
-                yield from (
-                    f"check.{name}:",
-                    f"br i1 %fine.{name}, label %passed.{name}, label %done",
-                    f"passed.{name}:",
-                )
+                yield from (f"check.{name}:", f"br i1 %fine.{name}, label %passed.{name}, label %done")
+                yield f"passed.{name}:"
                 failures.append(f"[{checks[name]}, %check.{name}]")
             yield f"br label %kernel{n + 1}"
         end = f"kernel{len(self.entry.kernels)}"
@@ -130,13 +127,8 @@ class _EntryWriter:
 
     def module(self, symbol: str) -> str:
         tasks = (line for number, kernel in enumerate(self.entry.kernels) for line in self.task(number, kernel))
-        lines = [*tasks, *self.step(symbol), *_STAMP.splitlines(), *self.declarations, ""]
-        flush_left = (
-            line.startswith(("define", "declare", "}")) or line.partition(" ")[0].endswith(":") for line in lines
-        )
-        return "\n".join(
-            line if flush or not line else f"  {line}" for line, flush in zip(lines, flush_left, strict=True)
-        )
+        text = "\n".join([*tasks, *self.step(symbol), _STAMP, *self.declarations, ""])
+        return _INSTRUCTION.sub("  ", text)
 
 
 def program_modules(program: Scheduled, cpu: Cpu, placements: Sequence[Placement]) -> list[Module]:

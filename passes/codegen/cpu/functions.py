@@ -1,16 +1,15 @@
 """The primitive operations in LLVM, on scalars and vectors alike."""
 
-import math
 from collections.abc import Sequence
 
-from ocannlc.formats.ir.dtypes import BY_NAME, DType, Number
-from ocannlc.passes.codegen.common.arithmetic import Arithmetic, Expr
-from ocannlc.passes.codegen.cpu.emitter import Emitter, Value, constant, half_type, mangled, scalar_type, type_of
+from ocannlc.formats.ir.dtypes import BY_NAME, DType
+from ocannlc.passes.codegen.common.values import Value, where
+from ocannlc.passes.codegen.cpu.emitter import Emitter, mangled, type_of
 from ocannlc.passes.codegen.cpu.wide_math import IN_F64
 
 _FLOAT_OPCODES = {
     **{name: f"f{name}" for name in ("add", "sub", "mul", "div", "rem")},
-    **{name: f"fcmp o{name}" for name in ("eq", "lt", "le", "gt")},
+    **{name: f"fcmp o{name}" for name in ("eq", "lt", "le", "gt", "ge")},
     "ne": "fcmp une",
     "ordered": "fcmp ord",
     "unordered": "fcmp uno",
@@ -20,117 +19,94 @@ _FLOAT_OPCODES = {
 _FLOAT_INTRINSICS = {"round": "roundeven", "abs": "fabs"} | {n: n for n in ("sqrt", "floor", "ceil", "copysign")}
 
 
-class LlvmArithmetic(Arithmetic[Value]):
-    underflow_is_slow = True
-
-    def __init__(self, out: Emitter) -> None:
-        self.out, self.converts_f16 = out, not {"f16c", "neon"}.isdisjoint(out.cpu.features)
-
-    def constant(self, dtype: DType, number: Number) -> Value:
-        return constant(dtype, number)
-
+class CpuEmitter(Emitter):
     def primitive(self, function: str, operands: Sequence[Value]) -> Value:
         if function == "where":
-            return self.out.select(*operands)
+            test, first, second = self.alike(*operands)
+            return self.emit(f"select {test}, {first}, {second}", first.dtype, first.lanes, first.type)
         if function == "fma":
-            return self.out.multiply_add(*operands)
+            a, b, c = self.alike(*operands)
+            return self.intrinsic("fma", a, b, c) if a.dtype.is_float and self.cpu.has_fma else a * b + c
         if operands[0].dtype.is_float:
             return self._of_floats(function, operands)
         return self._of_integers(function, *operands)
 
     def _of_floats(self, function: str, operands: Sequence[Value]) -> Value:
-        out, first = self.out, operands[0]
+        first = operands[0]
         if function in _FLOAT_OPCODES:
-            return out.binary(_FLOAT_OPCODES[function], *operands)
+            return self.binary(_FLOAT_OPCODES[function], *operands)
         if function in _FLOAT_INTRINSICS:
-            return out.intrinsic(_FLOAT_INTRINSICS[function], *operands)
+            return self.intrinsic(_FLOAT_INTRINSICS[function], *operands)
         if function in IN_F64 and first.dtype is DType.F32:
-            widened = (Expr(self, operand).convert(DType.F64) for operand in operands)
-            return self.convert(IN_F64[function](*widened).value, DType.F32)
+            return IN_F64[function](*(operand.convert(DType.F64) for operand in operands)).convert(DType.F32)
         if function == "neg":
-            return out.emit(f"fneg {first}", first.dtype, first.lanes)
+            return self.emit(f"fneg {first}", first.dtype, first.lanes)
         if function in ("max", "min"):
-            return self._extreme("fcmp ogt" if function == "max" else "fcmp olt", *operands)
-        return self._library_call(function + ("f" if first.dtype is DType.F32 else ""), out.alike(*operands))
+            return self._extreme(function, *operands)
+        return self._library_call(function + ("f" if first.dtype is DType.F32 else ""), self.alike(*operands))
 
-    def _extreme(self, comparison: str, first: Value, second: Value) -> Value:
+    def _extreme(self, function: str, first: Value, second: Value) -> Value:
         """The comparison fails on a NaN, and so passes on the first operand's. The second is more often a constant."""
-        out = self.out
-        chosen = out.select(out.binary(comparison, second, first), second, first)
-        is_nan = out.binary("fcmp uno", second, second)
+        chosen = where(second > first if function == "max" else second < first, second, first)
+        is_nan = second.unordered(second)
         # LLVM would merge a second select with the first, and lose the one instruction that makes it.
         if second.lanes < first.lanes:
-            return out.binary("fadd", chosen, out.select(is_nan, second, -0.0))
-        word = BY_NAME[f"i{8 * first.dtype.size}"]
-        bits = out.binary("or", self.reinterpret(chosen, word), out.convert("sext", is_nan, word))
-        return self.reinterpret(bits, first.dtype)
+            return chosen + where(is_nan, second, -0.0)
+        bits = chosen.reinterpret(BY_NAME[f"i{8 * first.dtype.size}"])
+        return (bits | self.cast("sext", is_nan, bits.dtype)).reinterpret(first.dtype)
 
     def _library_call(self, name: str, operands: Sequence[Value]) -> Value:
-        out, dtype, lanes = self.out, operands[0].dtype, operands[0].lanes
+        dtype, lanes = operands[0].dtype, operands[0].lanes
         if lanes == 1:
-            return out.call(name, operands, dtype, 1)
-        result = Value("poison", dtype, lanes)
+            return self.call(name, operands, dtype, 1)
+        result = self.value("poison", dtype, lanes)
         for lane in range(lanes):
-            cell = out.call(name, [out.shuffle(value, value, [lane]) for value in operands], dtype, 1)
-            result = out.emit(f"insertelement {result}, {cell}, i64 {lane}", dtype, lanes)
+            cell = self.call(name, [self.shuffle(value, value, [lane]) for value in operands], dtype, 1)
+            result = self.inserted(result, cell, lane)
         return result
 
     def _of_integers(self, function: str, first: Value, second: Value) -> Value:
         sign = "s" if first.dtype.is_signed else "u"
-        if function in ("max", "min"):
-            return self.out.intrinsic(sign + function, first, second)
-        opcodes = {
-            **{name: f"icmp {name}" for name in ("eq", "ne")},
-            **{name: f"icmp {sign}{name}" for name in ("lt", "le", "gt")},
-            **{name: sign + name for name in ("div", "rem")},
-            "shr": "ashr" if first.dtype.is_signed else "lshr",
-        }
-        return self.out.binary(opcodes.get(function, function), first, second)
+        match function:
+            case "max" | "min":
+                return self.intrinsic(sign + function, first, second)
+            case "eq" | "ne":
+                function = f"icmp {function}"
+            case "lt" | "le" | "gt" | "ge":
+                function = f"icmp {sign}{function}"
+            case "div" | "rem":
+                function = sign + function
+            case "shr":
+                function = "ashr" if first.dtype.is_signed else "lshr"
+        return self.binary(function, first, second)
 
     def convert(self, value: Value, dtype: DType) -> Value:
-        return convert(self.out, value, dtype)
+        source, kind = value.dtype, type_of(dtype, value.lanes)
+        if value.type == kind:
+            return self.reinterpret(value, dtype)
+        if source is DType.F16:
+            return self.cast("fpext", self.as_half(value), dtype)
+        if dtype is DType.F16:
+            return self.cast("fptrunc", value, dtype, type_of("half", value.lanes)).reinterpret(dtype)
+        if dtype is DType.BOOL:
+            return self.primitive("ne", [value, value.constant(0)])
+        if source.is_float and dtype.is_float:
+            return self.cast("fpext" if dtype.size > source.size else "fptrunc", value, dtype)
+        if source.is_float:
+            name = f"llvm.fpto{'s' if dtype.is_signed else 'u'}i.sat.{mangled(kind)}.{mangled(value.type)}"
+            return self.call(name, [value], dtype, value.lanes)
+        if dtype.is_float:
+            return self.cast("sitofp" if source.is_signed else "uitofp", value, dtype)
+        return self.cast("trunc" if dtype.size < source.size else "sext" if source.is_signed else "zext", value, dtype)
 
     def reinterpret(self, value: Value, dtype: DType) -> Value:
-        if scalar_type(value.dtype) == scalar_type(dtype):
-            return Value(value.text, dtype, value.lanes)
-        return self.out.convert("bitcast", value, dtype)
+        if value.type == type_of(dtype, value.lanes):
+            return self.value(value.text, dtype, value.lanes)
+        return self.cast("bitcast", value, dtype)
 
     def scaled(self, value: Value, exponent: Value) -> Value | None:
-        if value.lanes != 16 or "avx512f" not in self.out.cpu.features:
+        if value.lanes != 16 or "avx512f" not in self.cpu.features:
             return None
-        every_lane, current_rounding = constant(DType.I16, -1), constant(DType.I32, 4)
+        every_lane, current_rounding = self.constant(DType.I16, -1), self.constant(DType.I32, 4)
         operands = [value, exponent, value, every_lane, current_rounding]
-        return self.out.call("llvm.x86.avx512.mask.scalef.ps.512", operands, DType.F32, 16)
-
-    def larger_size(self, first: Value, second: Value) -> Value:
-        """The `max` of absolute values, in one instruction: their bits are in order as integers, with NaN on top."""
-        bits = (self.reinterpret(value, BY_NAME[f"i{8 * first.dtype.size}"]) for value in (first, second))
-        return self.reinterpret(self.out.intrinsic("smax", *bits), first.dtype)
-
-
-def convert(out: Emitter, value: Value, dtype: DType) -> Value:
-    source, lanes = value.dtype, value.lanes
-    if scalar_type(source) == scalar_type(dtype):
-        return Value(value.text, dtype, lanes)
-    if source is DType.F16:
-        half = out.emit(f"bitcast {value} to {half_type(lanes)}", source, lanes)
-        return out.emit(f"fpext {half_type(lanes)} {half.text} to {type_of(dtype, lanes)}", dtype, lanes)
-    if dtype is DType.F16:
-        return out.half_bits(f"fptrunc {value} to {half_type(lanes)}", lanes)
-    if dtype is DType.BOOL:
-        return out.binary("fcmp une" if source.is_float else "icmp ne", value, 0)
-    if source.is_float and dtype.is_float:
-        return out.convert("fpext" if dtype.size > source.size else "fptrunc", value, dtype)
-    if source.is_float:
-        name = f"llvm.fpto{'s' if dtype.is_signed else 'u'}i.sat.{mangled(dtype, lanes)}.{mangled(source, lanes)}"
-        return out.call(name, [value], dtype, lanes)
-    if dtype.is_float:
-        return out.convert("sitofp" if source.is_signed else "uitofp", value, dtype)
-    return out.convert("trunc" if dtype.size < source.size else "sext" if source.is_signed else "zext", value, dtype)
-
-
-def exact_nan(out: Emitter, dtype: DType) -> Value:
-    """A NaN whose bits are hidden from LLVM, to which one NaN is as good as another."""
-    bits = constant(DType.U64, int.from_bytes(dtype.pack([math.nan]), "little"))
-    hidden = out.emit(f'call i64 asm "", "=r,0"({bits}) nounwind willreturn memory(none)', DType.U64)
-    return out.convert("bitcast", convert(out, hidden, BY_NAME[f"u{8 * dtype.size}"]), dtype)
+        return self.call("llvm.x86.avx512.mask.scalef.ps.512", operands, DType.F32, 16)

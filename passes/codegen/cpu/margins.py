@@ -8,8 +8,8 @@ from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import ZERO, Index, axis
 from ocannlc.passes.codegen.common.body import LANE
+from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.cpu.body import CpuBody
-from ocannlc.passes.codegen.cpu.emitter import Value, constant
 
 
 @frozen
@@ -34,8 +34,8 @@ def _sides(body: CpuBody, dimension: int) -> list[_Side]:
     sides, (low, high) = [_Side(start, length)], start.bounds()
     for first, count, touching in ((-before, before, 0), (size, after, size - length)):
         if count and low <= touching <= high:
-            touches = None if low == high else out.binary("icmp eq", out.index(start), touching)
-            sides.append(_Side(ZERO + first, count, touches and out.convert("zext", touches, DType.I64)))
+            turns = None if low == high else out.index(start).equals(touching).convert(DType.I64)
+            sides.append(_Side(ZERO + first, count, turns))
     return sides
 
 
@@ -51,7 +51,7 @@ def _clear(body: CpuBody, box: Sequence[_Side], at: dict[int, Index]) -> None:
         for vector in out.blocks(side.length, out.lanes):
             cell = at | {dimension: side.start + vector.start + axis(LANE, vector.length)}
             address = slot.layout.address([cell[number] for number in sorted(cell)], slot.stored_shape)
-            body.result.store(out, address, constant(slot.dtype, 0), vector.length)
+            body.result.store(address, out.constant(slot.dtype, 0), vector.length)
 
 
 def clear_margins(body: CpuBody) -> None:

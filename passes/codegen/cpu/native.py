@@ -2,9 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from functools import lru_cache, partial
 from multiprocessing import current_process, get_context
 from signal import SIG_IGN, SIGINT, signal
@@ -26,51 +25,47 @@ _MODULES_PER_WORKER = 8
 llvm.set_option("ocannlc", "-x86-disable-avoid-SFB")
 
 
-class Compiler:
-    def __init__(self, cpu: Cpu) -> None:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-        self.triple = f"{cpu.architecture}-{llvm.get_process_triple().partition('-')[2]}"
-        # Only the listed features, whatever else the processor named by `tune` has.
-        options = {
-            "cpu": _BASELINES[cpu.architecture],
-            "features": ",".join(f"+{name}" for name in cpu.features),
-            "reloc": "pic",
-            "codemodel": "small",
-        }
-        target = llvm.Target.from_triple(self.triple)
-        self.machines = {hot: target.create_target_machine(opt=2 * hot, **options) for hot in (False, True)}
-        self.identity = f"{llvmlite.__version__} {llvm.llvm_version_info} {self.triple} {options}"
+def _target(cpu: Cpu) -> tuple[str, dict[str, str]]:
+    """The triple, and the options. Code gets only the listed features, whatever else the processor of `tune` has."""
+    triple = f"{cpu.architecture}-{llvm.get_process_triple().partition('-')[2]}"
+    features = ",".join(f"+{name}" for name in cpu.features)
+    return triple, {"cpu": _BASELINES[cpu.architecture], "features": features, "reloc": "pic", "codemodel": "small"}
 
-    def _optimised(self, text: str, hot: bool) -> Any:
-        machine = self.machines[hot]
-        parsed = llvm.parse_assembly(text)
-        parsed.triple, parsed.data_layout = self.triple, str(machine.target_data)
-        parsed.verify()
-        if hot:
-            # The schedule has already decided what is unrolled and vectorized.
-            tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-            tuning.loop_unrolling = tuning.loop_vectorization = False
-            tuning.slp_vectorization = tuning.loop_interleaving = False
-            builder = llvm.create_pass_builder(machine, tuning)
-            builder.getModulePassManager().run(parsed, builder)
-        return parsed
 
-    def assembly(self, module: Module) -> str:
-        return str(self.machines[module.hot].emit_assembly(self._optimised(module.write(), module.hot)))
+@lru_cache(maxsize=8)
+def _machine(cpu: Cpu, hot: bool) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple, options = _target(cpu)
+    return llvm.Target.from_triple(triple).create_target_machine(opt=2 if hot else 0, **options)
 
-    def object_file(self, module: Module, cache: KernelCache) -> tuple[bytes, bool]:
-        """The code, and whether it is new to the cache."""
-        text = module.write()
-        key = digest(f"{self.identity} {module.hot}\n{text}".encode())
-        if (code := cache.get(key)) is not None:
-            return code, False
-        cache.put(key, code := bytes(self.machines[module.hot].emit_object(self._optimised(text, module.hot))))
-        return code, True
+
+def _optimised(cpu: Cpu, text: str, hot: bool) -> Any:
+    machine, parsed = _machine(cpu, hot), llvm.parse_assembly(text)
+    parsed.triple, parsed.data_layout = _target(cpu)[0], str(machine.target_data)
+    parsed.verify()
+    if hot:
+        # The schedule has already decided what is unrolled and vectorized.
+        tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+        tuning.loop_unrolling = tuning.loop_vectorization = False
+        tuning.slp_vectorization = tuning.loop_interleaving = False
+        builder = llvm.create_pass_builder(machine, tuning)
+        builder.getModulePassManager().run(parsed, builder)
+    return parsed
+
+
+def assembly_of(module: Module, cpu: Cpu) -> str:
+    return str(_machine(cpu, module.hot).emit_assembly(_optimised(cpu, module.write(), module.hot)))
 
 
 def _object_file(cpu: Cpu, cache: KernelCache, module: Module) -> tuple[bytes, bool]:
-    return compiler_for(cpu).object_file(module, cache)
+    """The code, and whether it is new to the cache."""
+    text = module.write()
+    key = digest(f"{llvmlite.__version__} {llvm.llvm_version_info} {_target(cpu)} {module.hot}\n{text}".encode())
+    if (code := cache.get(key)) is not None:
+        return code, False
+    cache.put(key, code := bytes(_machine(cpu, module.hot).emit_object(_optimised(cpu, text, module.hot))))
+    return code, True
 
 
 def _process_pool(workers: int) -> ProcessPoolExecutor | None:
@@ -88,19 +83,15 @@ def object_files(
     modules: Sequence[Module], cpu: Cpu, cache: KernelCache, tick: Callable[[], None]
 ) -> tuple[bytes, ...]:
     """Each module's machine code. `tick` is called after each."""
-    compile_one = partial(_object_file, cpu, cache)
-    results: Iterator[tuple[bytes, bool]] = map(compile_one, modules)
+    pool = _process_pool(min(usable_cores(), len(modules) // _MODULES_PER_WORKER))
     made = []
-    with ExitStack() as cleanup:
-        if processes := _process_pool(min(usable_cores(), len(modules) // _MODULES_PER_WORKER)):
-            cleanup.callback(processes.shutdown, cancel_futures=True)
-            results = processes.map(compile_one, modules)
-        for result in results:
+    try:
+        for result in (pool.map if pool else map)(partial(_object_file, cpu, cache), modules):
             made.append(result)
             tick()
+    finally:
+        if pool:
+            pool.shutdown(cancel_futures=True)
     if any(new for _, new in made):
         cache.trim()
     return tuple(code for code, _ in made)
-
-
-compiler_for = lru_cache(maxsize=4)(Compiler)

@@ -27,10 +27,12 @@ from ocannlc.formats.ir.scheduled import lanes_of
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, Block, Point
 from ocannlc.passes.codegen.common.jobs import Job
+from ocannlc.passes.codegen.common.values import Value, where
 from ocannlc.passes.codegen.cpu import products
-from ocannlc.passes.codegen.cpu.access import Buffer, any_lane, first_lanes
+from ocannlc.passes.codegen.cpu.access import Buffer, across_lanes, first_lanes
 from ocannlc.passes.codegen.cpu.body import CpuBody
-from ocannlc.passes.codegen.cpu.emitter import Carried, Emitter, Value, scalar_type
+from ocannlc.passes.codegen.cpu.emitter import Carried
+from ocannlc.passes.codegen.cpu.functions import CpuEmitter
 from ocannlc.passes.codegen.cpu.margins import clear_margins
 from ocannlc.passes.codegen.cpu.prefetching import Prefetcher
 from ocannlc.passes.codegen.cpu.skipping import LimitSkipper, SpanSkipper
@@ -44,7 +46,7 @@ Counters = dict[AxisName, Index]
 
 def nest_module(name: str, job: Job, cpu: Cpu) -> str:
     """A function of the slots' addresses, and then of the task's place along each axis of the grid."""
-    body = CpuBody(Emitter(cpu, lanes_of(job.stage, cpu)), job)
+    body = CpuBody(CpuEmitter(cpu, lanes_of(job.stage, cpu)), job)
     clear_margins(body)
     if job.stage.type.cells and job.stage.scatters:
         _Nest(body).scatter()
@@ -127,7 +129,7 @@ class _Nest:
     def term_blocks(self, name: AxisName, points: list[Point], accumulators: Carried) -> Iterator[Block]:
         """Writes the innermost loop, and yields the terms that one turn of it takes."""
         out, extent, unroll = self.out, self.extents[name], self.tiling.unroll
-        if most := self.limit.turns(name):
+        if (most := self.limit.turns(name)) is not None:
             yield from (Block(term, 1) for term in out.loop(extent, accumulators, most))
         elif name == self.span.shortened:
             yield from self.span.blocks(points, unroll, accumulators)
@@ -159,17 +161,14 @@ class _Nest:
     def rolled_epilogue(self, at: Counters, rows: Block, columns: Block, totals: list[Value]) -> None:
         """The totals pass through the stack to a loop over the rows, so that a long epilogue is written only once."""
         out, dtype, vectors = self.out, self.body.reduce.dtype, len(totals) // rows.length
-        spilled, lane = (
-            Buffer(out.stack_slot(scalar_type(dtype), len(totals) * out.lanes), dtype),
-            axis(LANE, out.lanes),
-        )
+        spilled, lane = Buffer(out, out.stack_slot(dtype, len(totals) * out.lanes), dtype), axis(LANE, out.lanes)
         for number, total in enumerate(totals):
-            spilled.store(out, (lane if total.lanes > 1 else ZERO) + number * out.lanes, total, total.lanes)
+            spilled.store((lane if total.lanes > 1 else ZERO) + number * out.lanes, total, total.lanes)
         for some in out.blocks(rows.length, max(_INTERLEAVED // vectors, 1)):
             points = []
             for number, point in enumerate(self.points(at, Block(rows.start + some.start, some.length), columns)):
                 address = (some.start * vectors + number) * out.lanes + (lane if point.filled > 1 else ZERO)
-                points.append(Point(point.at, spilled.load(out, address, None, out.lanes), point.filled))
+                points.append(Point(point.at, spilled.load(address, None, out.lanes), point.filled))
             self.epilogue(points)
 
     def horizontal_tile(self, at: Counters, rows: Block) -> None:
@@ -184,13 +183,10 @@ class _Nest:
                     for number, point in enumerate(self.points(here, rows, terms)):
                         slot, filled = number // used * vectors + number % used, point.filled
                         more = self.accumulate(accumulators[slot], replace(point, tile_rows=None))
-                        real = first_lanes(out, filled) if filled > 1 else out.binary("icmp eq", out.axes[LANE], 0)
-                        accumulators[slot] = more if real is None else out.select(real, more, accumulators[slot])
+                        real = first_lanes(out, filled) if filled > 1 else out.axes[LANE].equals(0)
+                        accumulators[slot] = more if real is None else where(real, more, accumulators[slot])
         for row, cell in enumerate(cells):
-            parts = accumulators[row * vectors : (row + 1) * vectors]
-            while half := len(parts) // 2:
-                parts = list(map(body.combine, parts[:half], parts[half:]))
-            (total,) = parts
+            total = body.folded(accumulators[row * vectors : (row + 1) * vectors])
             while half := total.lanes // 2:
                 total = body.combine(*(out.shuffle(total, total, range(n, n + half)) for n in (0, half)))
             body.store(replace(cell, total=total))
@@ -207,11 +203,11 @@ class _Nest:
 
         if not body.job.sparse:
             for point in row_points(body.outer):
-                body.result.store(out, body.placed(body.written, point), body.value(scatter.onto, point), point.filled)
+                body.result.store(body.placed(body.written, point), body.value(scatter.onto, point), point.filled)
         for point in row_points([*(name for name in body.outer if name != RESULT.axis(0)), *body.reduced]):
             address = body.placed(body.scatter_address, point)
-            total = self.accumulate(body.result.load(out, address, None, point.filled), point)
-            body.result.store(out, address, total, point.filled)
+            total = self.accumulate(body.result.load(address, None, point.filled), point)
+            body.result.store(address, total, point.filled)
 
     def loops(self, names: Sequence[AxisName], at: Counters, carried: Carried | None = None) -> Iterator[Counters]:
         """Writes a loop along each axis, one within the other."""
@@ -238,4 +234,4 @@ class _Nest:
         if self.condition is None:
             return nullcontext()
         tests = dict.fromkeys(self.body.value(self.condition, point) for point in points)
-        return self.out.when(any_lane(self.out, list(tests)))
+        return self.out.when(across_lanes(self.out, "or", list(tests)))

@@ -24,6 +24,11 @@ def word(name: str, field: Frame) -> str:
     return f"%{name} = getelementptr i64, ptr %frame, i64 {field.value}"
 
 
+def load_word(name: str, kind: str, field: Frame) -> str:
+    """Defines `%name` as the value of a word of `%frame`."""
+    return f"{word(f'{name}.at', field)}\n  %{name} = load {kind}, ptr %{name}.at"
+
+
 def pool_module(cpu: Cpu) -> str:
     declared_pause, pause = _PAUSES[cpu.architecture]
     return f"""\
@@ -41,8 +46,7 @@ define internal void @relax(ptr %frame, i64 %spins) nounwind {{
   %due = icmp eq i64 %phase, {_SPINS_PER_YIELD - 1}
   br i1 %due, label %offer, label %done
 offer:
-  {word("yield.at", Frame.YIELD)}
-  %yield = load ptr, ptr %yield.at
+  {load_word("yield", "ptr", Frame.YIELD)}
   call i32 %yield()
   br label %done
 done:
@@ -71,8 +75,7 @@ claim:
 run:
   %last = sub i64 %end, 1
   %task = select i1 %mine, i64 %first, i64 %last
-  {word("function.at", Frame.TASK_FUNCTION)}
-  %function = load ptr, ptr %function.at
+  {load_word("function", "ptr", Frame.TASK_FUNCTION)}
   call void %function(ptr %frame, i64 %task, i64 %me)
   %ran.more = add i64 %ran, 1
   br label %look
@@ -89,8 +92,7 @@ done:
 
 define internal void @drain(ptr %frame, i64 %me) nounwind {{
 entry:
-  {word("threads.at", Frame.THREADS)}
-  %threads = load i64, ptr %threads.at
+  {load_word("threads", "i64", Frame.THREADS)}
   br label %next
 next:
   %step = phi i64 [0, %entry], [%step.more, %next]
@@ -117,8 +119,7 @@ clear:
 post:
   %lock.at = call ptr @seat(ptr %frame, i64 %thread, i64 {Seat.LOCK.value})
   %lock = load ptr, ptr %lock.at
-  {word("wake.at", Frame.WAKE)}
-  %wake = load ptr, ptr %wake.at
+  {load_word("wake", "ptr", Frame.WAKE)}
   call void %wake(ptr %lock)
   br label %done
 done:
@@ -220,8 +221,7 @@ retract:
 sleep:
   %lock.at = call ptr @seat(ptr %frame, i64 %me, i64 {Seat.LOCK.value})
   %lock = load ptr, ptr %lock.at
-  {word("wait.at", Frame.WAIT)}
-  %wait = load ptr, ptr %wait.at
+  {load_word("wait", "ptr", Frame.WAIT)}
   call i32 %wait(ptr %lock, i32 1)
   br label %look
 done:

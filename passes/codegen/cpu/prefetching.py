@@ -37,10 +37,10 @@ class Prefetcher:
         epilogue = reachable(body.steps, [len(body.steps) - 1], through_reduce=False)
         reads = [self.loads[n] for n in epilogue if n in self.loads and {ROW, COLUMN} <= {*body.varies[n]}]
         for tensor, address in (*reads, (body.stage.name, body.written)):
-            buffer = body.buffer(tensor)
+            buffer = body.buffers[tensor]
             for point in points if self._is_worthwhile(tensor) else ():
                 if (point.at[COLUMN] - points[0].at[COLUMN]).offset * buffer.dtype.size % CACHE_LINE_BYTES == 0:
-                    buffer.prefetch(self.out, address.substitute(point.at))
+                    buffer.prefetch(address.substitute(point.at))
 
     def operands(self, corner: Point, at: Coordinates, innermost: AxisName, terms: int) -> None:
         """Fetches ahead in one turn of the micro-kernel's loop, which takes so many terms."""
@@ -53,18 +53,18 @@ class Prefetcher:
     def _next_panel(self, tensor: Ref, address: Index, corner: Point, at: Coordinates, terms: int) -> None:
         """Each block of rows fetches its share."""
         assert corner.tile_rows
-        buffer, width, sizes = self.body.buffer(tensor), self.tiling.vectors * self.out.lanes, [*self.terms.values()]
+        buffer, width, sizes = self.body.buffers[tensor], self.tiling.vectors * self.out.lanes, [*self.terms.values()]
         row_blocks = -(-self.body.extents[ROW] // self.tiling.rows)
         share, term = -(-width // row_blocks), flatten([at[name] for name in self.terms], sizes)
         start = address.substitute({**corner.at, **dict.fromkeys(self.terms, ZERO), COLUMN: corner.at[COLUMN] + width})
         progress = corner.tile_rows.start // self.tiling.rows * prod(sizes) + term
         for offset in range(0, share * terms, CACHE_LINE_BYTES // buffer.dtype.size):
-            buffer.prefetch(self.out, start + progress * share + offset)
+            buffer.prefetch(start + progress * share + offset)
 
     def _next_rows(self, tensor: Ref, address: Index, corner: Point, at: Coordinates, innermost: AxisName) -> None:
         """The turns that share a cache line each fetch some of the rows."""
         assert corner.tile_rows
-        buffer, rows, term, unroll = self.body.buffer(tensor), corner.tile_rows, at[innermost], self.tiling.unroll
+        buffer, rows, term, unroll = self.body.buffers[tensor], corner.tile_rows, at[innermost], self.tiling.unroll
         line, apart = CACHE_LINE_BYTES // buffer.dtype.size, address.stride(ROW)
         turns, uneven = divmod(line, unroll)
         if uneven or address.stride(innermost) != 1 or self.terms[innermost] < _FEWEST_TERMS:
@@ -73,4 +73,4 @@ class Prefetcher:
         if self._is_worthwhile(tensor) and apart is not None and apart * buffer.dtype.size % (ALIASING_BYTES // 2):
             for row in range(rows.length, 2 * rows.length, turns):
                 place = {ROW: rows.start + row + term // unroll % turns, innermost: term // line * line}
-                buffer.prefetch(self.out, address.substitute({**corner.at, **at, **place}))
+                buffer.prefetch(address.substitute({**corner.at, **at, **place}))

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable
 
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.passes.codegen.common.arithmetic import Expr, fma, primitive, where
 from ocannlc.passes.codegen.common.elementary import polynomial
+from ocannlc.passes.codegen.common.values import Value, fma, primitive, where
 
 # 1 / pi in base 2^28. An f32 times one digit is exact in f64, and the largest f32 needs all of them.
 _INVERSE_PI = (0x517CC1B, 0x727220A, 0x94FE13A, 0xBE8FA9A, 0x6EE06DB, 0x14ACC9E, 0x21C820F)
@@ -23,16 +23,16 @@ _LOG2 = [2 / math.log(2) / (2 * n + 1) for n in range(7)]
 _EXP2 = [math.log(2) ** n / math.factorial(n) for n in range(10)]
 
 
-def _rounded(x: Expr) -> Expr:
+def _rounded(x: Value) -> Value:
     return primitive("round", x)
 
 
-def _is_odd(whole: Expr) -> Expr:
+def _is_odd(whole: Value) -> Value:
     half = whole * 0.5
     return _rounded(half).less_or_greater(half)
 
 
-def _shifted_sine(x: Expr, phase: float) -> Expr:
+def _shifted_sine(x: Value, phase: float) -> Value:
     """sin(x + pi * phase). Whole turns are dropped from each digit's product, so no angle is too large."""
     angle, half_turns = x.constant(phase), x.constant(0)
     for place, digit in enumerate(_INVERSE_PI, 1):
@@ -44,7 +44,7 @@ def _shifted_sine(x: Expr, phase: float) -> Expr:
     return where(_is_odd(half_turns), sine * -1.0, sine)
 
 
-def _log2(size: Expr) -> Expr:
+def _log2(size: Value) -> Value:
     bits, root_of_half = size.reinterpret(DType.I64), 0x3FE6A09E667F3BCD
     exponent = (bits - root_of_half) >> _FRACTION_BITS
     mantissa = (bits - (exponent << _FRACTION_BITS)).reinterpret(DType.F64)
@@ -55,7 +55,7 @@ def _log2(size: Expr) -> Expr:
     return where(size < math.inf, result, size)
 
 
-def _exp2(x: Expr) -> Expr:
+def _exp2(x: Value) -> Value:
     """A result beyond the range of f32 is only sure to stay beyond it."""
     x = where(x > 160.0, 160.0, where(x < -160.0, -160.0, x))
     rounded = x + _ROUNDER
@@ -63,7 +63,7 @@ def _exp2(x: Expr) -> Expr:
     return polynomial(x - (rounded - _ROUNDER), _EXP2) * power
 
 
-def _power(x: Expr, y: Expr) -> Expr:
+def _power(x: Value, y: Value) -> Value:
     """It has the special cases of C's `pow`."""
     size = abs(x)
     is_one = (size.equals(1.0) & y.ordered(y)) | (x.equals(1.0) | y.equals(0.0))
@@ -73,7 +73,7 @@ def _power(x: Expr, y: Expr) -> Expr:
     return where(is_whole, result, where((x < 0.0) & (x > -math.inf), math.nan, result))
 
 
-IN_F64: dict[str, Callable[..., Expr]] = {
+IN_F64: dict[str, Callable[..., Value]] = {
     "sin": lambda x: where(x.equals(0.0), x, _shifted_sine(x, 0.0)),
     "cos": lambda x: _shifted_sine(x, 0.5),
     "pow": _power,

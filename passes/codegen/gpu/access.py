@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import Index
-from ocannlc.passes.codegen.gpu.printer import Printer, Value
+from ocannlc.passes.codegen.common.values import Value
+from ocannlc.passes.codegen.gpu.printer import Printer
 
 _VECTOR_BYTES = 16
 """The most that one instruction moves. Every buffer starts at a multiple of it."""
@@ -19,19 +20,20 @@ def _is_multiple(index: Index, of: int) -> bool:
 class Buffer:
     """`space` is the dialect's qualifier for its memory."""
 
+    out: Printer
     pointer: str
     dtype: DType
     space: str
     # A condition without which stores do nothing.
     writable: str = ""
 
-    def cell(self, out: Printer, address: Index) -> str:
-        return f"{self.pointer}[{out.index(address)}]"
+    def cell(self, address: Index) -> str:
+        return f"{self.pointer}[{self.out.index(address)}]"
 
-    def vector(self, out: Printer, address: Index, width: int, *, constant: bool = False) -> str:
+    def vector(self, address: Index, width: int, *, constant: bool = False) -> str:
         """The cells from an address that is a multiple of `width`."""
-        kind = f"{self.space}{'const ' if constant else ''}{out.vector_type(self.dtype, width)}"
-        return f"*({kind}*)({self.pointer} + {out.index(address)})"
+        kind = f"{self.space}{'const ' if constant else ''}{self.out.vector_type(self.dtype, width)}"
+        return f"*({kind}*)({self.pointer} + {self.out.index(address)})"
 
     def widest(self, addresses: Sequence[Index]) -> int:
         """How many of these, from the first, one instruction can move."""
@@ -44,21 +46,20 @@ class Buffer:
             width = more
         return width
 
-    def load(self, out: Printer, addresses: Sequence[Index], guards: Sequence[str] = ()) -> list[Value]:
+    def load(self, addresses: Sequence[Index], guards: Sequence[str] = ()) -> list[Value]:
         """A value is zero where its guard fails, and is not read. Neighbours under one guard are read together."""
         values: list[Value] = []
-        guards = guards or [""] * len(addresses)
+        out, guards = self.out, guards or [""] * len(addresses)
         while (done := len(values)) < len(addresses):
             guard = guards[done]
             alike = next((n for n in range(done, len(guards)) if guards[n] != guard), len(guards))
             width = self.widest(addresses[done:alike])
             if width == 1:
-                cell = self.cell(out, addresses[done])
-                values.append(
-                    out.now(self.dtype, f"{guard} ? {cell} : {out.constant(self.dtype, 0)}" if guard else cell)
-                )
+                cell = self.cell(addresses[done])
+                text = f"{guard} ? {cell} : {out.constant(self.dtype, 0)}" if guard else cell
+                values.append(out.now(self.dtype, text))
                 continue
-            kind, cells = out.vector_type(self.dtype, width), self.vector(out, addresses[done], width, constant=True)
+            kind, cells = out.vector_type(self.dtype, width), self.vector(addresses[done], width, constant=True)
             if guard:
                 zeros = out.dialect.pack.format(kind, ", ".join([f"({out.cell_type(self.dtype)})0"] * width))
                 name = out.declare(kind, zeros, constant=False)
@@ -66,19 +67,19 @@ class Buffer:
             else:
                 name = out.declare(kind, cells)
             lanes = (out.dialect.lane.format(name, lane) for lane in range(width))
-            values += (Value(f"({x} != 0)" if self.dtype is DType.BOOL else x, self.dtype) for x in lanes)
+            values += (Value(out, f"({x} != 0)" if self.dtype is DType.BOOL else x, self.dtype) for x in lanes)
         return values
 
-    def store(self, out: Printer, addresses: Sequence[Index], values: Sequence[Value]) -> None:
-        done, condition = 0, f"if ({self.writable}) " if self.writable else ""
+    def store(self, addresses: Sequence[Index], values: Sequence[Value]) -> None:
+        out, done, condition = self.out, 0, f"if ({self.writable}) " if self.writable else ""
         while done < len(addresses):
             width = self.widest(addresses[done:])
             if width == 1:
-                out.line(f"{condition}{self.cell(out, addresses[done])} = {values[done]};")
+                out.line(f"{condition}{self.cell(addresses[done])} = {values[done]};")
             else:
                 lanes = (f"(u8){x}" if self.dtype is DType.BOOL else x.text for x in values[done : done + width])
                 packed = out.dialect.pack.format(out.vector_type(self.dtype, width), ", ".join(lanes))
-                out.line(f"{condition}{self.vector(out, addresses[done], width)} = {packed};")
+                out.line(f"{condition}{self.vector(addresses[done], width)} = {packed};")
             done += width
 
 
@@ -86,4 +87,4 @@ def in_shared(out: Printer, dtype: DType, offset: int | str) -> Buffer:
     """The cells from a byte of the block's shared memory, which `Printer.shared` gives out."""
     space = out.dialect.shared_space
     kind = f"{space}{out.cell_type(dtype)}*"
-    return Buffer(out.declare(f"{kind} const", f"({kind})(shared + {offset})", constant=False), dtype, space)
+    return Buffer(out, out.declare(f"{kind} const", f"({kind})(shared + {offset})", constant=False), dtype, space)

@@ -1,7 +1,6 @@
 """A stage's steps on a GPU, where a point of the nest is one cell of one thread."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 
 from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Reducing, reachable
@@ -12,19 +11,19 @@ from ocannlc.formats.ir.functions import ACCUMULATE
 from ocannlc.formats.ir.index import Index
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, BodyEmitter, Point
 from ocannlc.passes.codegen.common.jobs import Job
+from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.gpu.access import Buffer
-from ocannlc.passes.codegen.gpu.functions import CArithmetic
-from ocannlc.passes.codegen.gpu.printer import Printer, Value
+from ocannlc.passes.codegen.gpu.functions import GpuPrinter
 
 
-class GpuBody(BodyEmitter[Value]):
+class GpuBody(BodyEmitter):
     """A condition is an expression in C, and an empty one always holds."""
 
-    arithmetic: CArithmetic
+    out: GpuPrinter
 
-    def __init__(self, out: Printer, job: Job, buffers: Mapping[Ref, Buffer], origins: Sequence[Index]) -> None:
-        super().__init__(CArithmetic(out), job, origins)
-        self.out, self.once, self.buffers, self.result = out, out.once, buffers, buffers[job.stage.name]
+    def __init__(self, out: GpuPrinter, job: Job, buffers: Mapping[Ref, Buffer], origins: Sequence[Index]) -> None:
+        super().__init__(out, job, origins)
+        self.buffers, self.result = buffers, buffers[job.stage.name]
 
     def index_value(self, index: Index) -> Value:
         return self.out.let(DType.I64, self.out.index(index))
@@ -55,7 +54,7 @@ class GpuBody(BodyEmitter[Value]):
 
     def _load_together(self, number: int, points: Sequence[Point]) -> list[Value]:
         addresses, conditions = zip(*(self.source(number, point) for point in points), strict=True)
-        return self.buffers[self.loads[number].tensor].load(self.out, addresses, conditions)
+        return self.buffers[self.loads[number].tensor].load(addresses, conditions)
 
     def load(self, number: int, point: Point) -> Value:
         return self._load_together(number, [point])[0]
@@ -65,21 +64,16 @@ class GpuBody(BodyEmitter[Value]):
         for needed in reachable(self.steps, [number], through_reduce=False):
             if needed in self.loads and 0 not in self.slots[self.loads[needed].tensor].shape:
                 keyed = {self.key(needed, point): point for point in points}
-                missing = {key: point for key, point in keyed.items() if not self.out.knows(key)}
-                loaded = self._load_together(needed, list(missing.values())) if missing else []
-                for key, value in zip(missing, loaded, strict=True):
-                    self.out.remember(key, value)
+                missing = {key: point for key, point in keyed.items() if key not in self.out.known}
+                if missing:
+                    self.out.known.update(zip(missing, self._load_together(needed, [*missing.values()]), strict=True))
         return [self.value(number, point) for point in points]
 
     def store(self, points: Sequence[Point]) -> None:
         """Computes the stage's last step, and stores it. All is read before any is written, so the loads overlap."""
         values = self.values(len(self.steps) - 1, points)
-        conditions = [self.out.within(self.exists(point)) for point in points]
-        for condition, run in groupby(range(len(points)), key=conditions.__getitem__):
-            cells = list(run)
-            with self.out.when(condition):
-                addresses = [self.placed(self.written, points[n]) for n in cells]
-                self.result.store(self.out, addresses, [values[n] for n in cells])
+        for run in self.out.runs_within([(n, self.exists(point)) for n, point in enumerate(points)]):
+            self.result.store([self.placed(self.written, points[n]) for n in run], [values[n] for n in run])
 
     def exists(self, point: Point) -> list[Guard]:
         """The guards under which the result has a cell at a point. Scratch has the whole tile's."""
@@ -88,8 +82,8 @@ class GpuBody(BodyEmitter[Value]):
     def accumulated(self, accumulator: Value, *factors: Value) -> str:
         """An expression for an accumulator with one more term, or with one more product of two factors."""
         if len(factors) == 2:
-            return self.arithmetic.expression("fma", [*factors, accumulator])
-        return self.arithmetic.expression(ACCUMULATE[self.reduce.reduction], [accumulator, *factors])
+            return self.out.expression("fma", [*factors, accumulator])
+        return self.out.expression(ACCUMULATE[self.reduce.reduction], [accumulator, *factors])
 
     def counts(self, point: Point) -> str:
         """The condition under which a run-time limit lets the term at a point count."""

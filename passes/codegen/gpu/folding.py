@@ -3,20 +3,13 @@
 from collections.abc import Sequence
 
 from ocannlc.formats.ir.dtypes import DType
+from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.gpu.access import in_shared
 from ocannlc.passes.codegen.gpu.body import GpuBody
-from ocannlc.passes.codegen.gpu.printer import Printer, Value
+from ocannlc.passes.codegen.gpu.printer import Printer
 
 # How many values a thread folds between two barriers.
 _RADIX = 16
-
-
-def folded(body: GpuBody, parts: Sequence[Value]) -> Value:
-    """Reduces the values that one thread holds."""
-    while (half := len(parts) // 2) > 0:
-        pairs = zip(parts[:half], parts[half:], strict=False)
-        parts = [*(body.out.now(low.dtype, body.accumulated(low, high)) for low, high in pairs), *parts[2 * half :]]
-    return parts[0]
 
 
 def _exchanged(out: Printer, value: Value, distance: int) -> Value:
@@ -39,18 +32,18 @@ def _through_shared(body: GpuBody, own: Sequence[Value], count: int, down: int, 
     row, place, brings = out.thread // apart // count, out.thread // apart % count, (out.thread % apart, 1)
     starts = [(row + number * down) * count for number in range(len(own))]
     with out.when(out.within([brings])):
-        cells.store(out, [start + place for start in starts], own)
+        cells.store([start + place for start in starts], own)
     out.barrier()
     while count > _RADIX:
         count //= _RADIX
         with out.when(out.within([brings, (place, count)])):
             for first in (start + out.clamped(place, count) for start in starts):
-                cells.store(out, [first], [folded(body, cells.load(out, [first + n * count for n in range(_RADIX)]))])
+                cells.store([first], [body.folded(cells.load([first + n * count for n in range(_RADIX)]))])
         out.barrier()
     totals = [out.variable(body.neutral()) for _ in own]
     with out.when(out.within([brings, (place, 1)])):
         for total, start in zip(totals, starts, strict=True):
-            out.line(f"{total} = {folded(body, cells.load(out, [start + n for n in range(count)]))};")
+            out.line(f"{total} = {body.folded(cells.load([start + n for n in range(count)]))};")
     return totals
 
 

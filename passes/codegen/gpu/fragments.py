@@ -7,10 +7,11 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Backend, Blocking
 from ocannlc.formats.ir.index import ZERO, Index
 from ocannlc.formats.targets.matrix import CELL, LANE, Fragment, Instruction
+from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.gpu import ptx
 from ocannlc.passes.codegen.gpu.access import Buffer
 from ocannlc.passes.codegen.gpu.body import GpuBody
-from ocannlc.passes.codegen.gpu.printer import Printer, Value
+from ocannlc.passes.codegen.gpu.printer import Printer
 from ocannlc.passes.codegen.gpu.staging import Spot, Staged
 
 Names = Sequence[str]
@@ -26,11 +27,8 @@ class Run:
 
 
 def _in_cuda(unit: Instruction, c: Names, a: Names, b: Names) -> str:
-    sums, first, second = (
-        ptx.registers(0, len(c)),
-        ptx.registers(len(c), len(a)),
-        ptx.registers(len(c) + len(a), len(b)),
-    )
+    sums, first = ptx.registers(0, len(c)), ptx.registers(len(c), len(a))
+    second = ptx.registers(len(c) + len(a), len(b))
     outputs, operands = ", ".join(f'"+f"({x})' for x in c), ", ".join(f'"r"({x})' for x in (*a, *b))
     return f'asm volatile("{unit.spelling} {sums}, {first}, {second}, {sums};"\n    : {outputs} : {operands});'
 
@@ -113,17 +111,16 @@ class WarpTile:
         spots = [_spot(fragment, self.lane, ZERO + cell) for cell in range(fragment.cells)]
         for number in range(self.counts[side]):
             start = self.starts[side] + number * self.sizes[side]
-            cells = buffer.load(out, [staged.address(start + outer, inner + term) for outer, inner in spots])
+            cells = buffer.load([staged.address(start + outer, inner + term) for outer, inner in spots])
             for first in range(0, len(cells), 4 // size):
                 parts = (f"(u32){cell} << {8 * size * n}" for n, cell in enumerate(cells[first : first + 4 // size]))
                 yield out.now(DType.U32, " | ".join(parts) if size < 4 else out.builtin("bits_of", cells[first]))
 
     def _fragments(self, side: int, staged: Staged, buffer: Buffer, term: int) -> list[list[Value]]:
         words = list((self._by_ldmatrix if staged.operand.by_ldmatrix else self._by_cells)(side, staged, buffer, term))
-        words, each = (
-            ptx.rounded_to_tf32(self.out, words) if self.unit.rounds else words,
-            len(words) // self.counts[side],
-        )
+        if self.unit.rounds:
+            words = ptx.rounded_to_tf32(self.out, words)
+        each = len(words) // self.counts[side]
         return [words[first : first + each] for first in range(0, len(words), each)]
 
     def accumulate(self, operands: Sequence[Staged], buffers: Sequence[Buffer], left: str) -> None:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from textwrap import dedent
 
-from ocannlc.formats.ir.dtypes import DType, Number
-from ocannlc.passes.codegen.common.arithmetic import Arithmetic, Expr
-from ocannlc.passes.codegen.gpu.printer import Printer, Value
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.passes.codegen.common.values import Value
+from ocannlc.passes.codegen.gpu.printer import Printer
 
 _COMPARISONS = {
     "eq": "{0} == {1}",
@@ -13,6 +13,7 @@ _COMPARISONS = {
     "lt": "{0} < {1}",
     "le": "{0} <= {1}",
     "gt": "{0} > {1}",
+    "ge": "{0} >= {1}",
     "ordered": "{0} == {0} && {1} == {1}",
     "unordered": "{0} != {0} || {1} != {1}",
     "less_or_greater": "{0} < {1} || {0} > {1}",
@@ -22,18 +23,10 @@ _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": 
 _C_NAMES = {"round": "rint", "abs": "fabs", "rem": "fmod"}
 
 
-class CArithmetic(Arithmetic[Value]):
-    converts_f16, underflow_is_slow = True, False
-
-    def __init__(self, out: Printer) -> None:
-        self.out = out
-
-    def constant(self, dtype: DType, number: Number) -> Value:
-        return self.out.constant(dtype, number)
-
+class GpuPrinter(Printer):
     def primitive(self, function: str, operands: Sequence[Value]) -> Value:
         dtype = DType.BOOL if function in _COMPARISONS else operands[-1].dtype
-        return self.out.let(dtype, self.expression(function, operands))
+        return self.let(dtype, self.expression(function, operands))
 
     def expression(self, function: str, operands: Sequence[Value]) -> str:
         """A primitive as text. Unlike a named value, it may read an accumulator, which changes."""
@@ -48,7 +41,7 @@ class CArithmetic(Arithmetic[Value]):
         return _of_integers(function, *operands)
 
     def _of_floats(self, function: str, operands: Sequence[Value]) -> str:
-        first, last, dtype, dialect = operands[0], operands[-1], operands[0].dtype, self.out.dialect
+        first, last, dtype, dialect = operands[0], operands[-1], operands[0].dtype, self.dialect
         suffix = "f" if dtype is DType.F32 else ""
         if function in _OPERATORS and function + suffix not in dialect.renamed:
             return f"{first} {_OPERATORS[function]} {last}"
@@ -61,43 +54,38 @@ class CArithmetic(Arithmetic[Value]):
         name = dialect.renamed.get(in_c + suffix) or dialect.math.format(name=in_c, f=suffix)
         if name.startswith("__ocml"):
             parameters = ", ".join(str(dtype) for _ in operands)
-            self.out.define(name, f'extern "C" __attribute__((device)) {dtype} {name}({parameters});')
+            self.define(name, f'extern "C" __attribute__((device)) {dtype} {name}({parameters});')
         return f"{name}({', '.join(map(str, operands))})"
 
     def convert(self, value: Value, dtype: DType) -> Value:
-        out = self.out
         if DType.F16 in (value.dtype, dtype):
-            return out.let(dtype, out.builtin("to_f16" if dtype is DType.F16 else "from_f16", value))
+            return self.let(dtype, self.builtin("to_f16" if dtype is DType.F16 else "from_f16", value))
         if dtype is DType.BOOL:
-            return out.let(dtype, f"{value} != 0")
+            return self.let(dtype, f"{value} != 0")
         if not (value.dtype.is_float and dtype.is_integer):
-            return out.let(dtype, f"({dtype}){value}")
+            return self.let(dtype, f"({dtype}){value}")
         # The ends of the range, with the upper one excluded, are powers of two and so are exact.
-        low, high = (out.constant(value.dtype, end) for end in (dtype.lowest, dtype.highest + 1))
-        lowest, highest, zero = (out.constant(dtype, end) for end in (dtype.lowest, dtype.highest, 0))
+        low, high = (self.constant(value.dtype, end) for end in (dtype.lowest, dtype.highest + 1))
+        lowest, highest, zero = (self.constant(dtype, end) for end in (dtype.lowest, dtype.highest, 0))
         inside = f"{value} > {low} ? ({dtype}){value} : {value} == {value} ? {lowest} : {zero}"
-        return out.let(dtype, f"{value} >= {high} ? {highest} : {inside}")
+        return self.let(dtype, f"{value} >= {high} ? {highest} : {inside}")
 
     def reinterpret(self, value: Value, dtype: DType) -> Value:
         assert DType.F64 not in (value.dtype, dtype), "no function on a GPU needs the bits of an f64"
-        out = self.out
-        if out.type(value.dtype) == out.type(dtype):
-            return Value(value.text, dtype)
+        if self.type(value.dtype) == self.type(dtype):
+            return Value(self, value.text, dtype)
         if dtype is DType.F32:
-            return out.let(dtype, out.builtin("from_bits", f"(u32){value}"))
-        bits = out.builtin("bits_of", value) if value.dtype is DType.F32 else value
-        return out.let(dtype, f"({out.type(dtype)}){bits}")
+            return self.let(dtype, self.builtin("from_bits", f"(u32){value}"))
+        bits = self.builtin("bits_of", value) if value.dtype is DType.F32 else value
+        return self.let(dtype, f"({self.type(dtype)}){bits}")
 
-    def call(self, name: str, definition: Callable[..., Expr], operands: Sequence[Expr], dtype: DType) -> Expr:
+    def subroutine(self, name: str, definition: Callable[[Value], Value], operand: Value, dtype: DType) -> Value:
         """The definition becomes a helper, which keeps the source short. The device's compiler inlines it."""
-        out = self.out
-        if name not in out.definitions:
-            inner = CArithmetic(Printer(out.gpu, out.definitions, out.threads))
-            parameters = [Value(f"x{number}", operand.dtype) for number, operand in enumerate(operands)]
-            inner.out.line(f"return {definition(*(Expr(inner, value) for value in parameters)).value};")
-            declared = ", ".join(f"{out.type(value.dtype)} {value}" for value in parameters)
-            out.helper(name, out.type(dtype), declared, dedent("\n".join(inner.out.lines)))
-        return Expr(self, out.let(dtype, f"{name}({', '.join(operand.value.text for operand in operands)})"))
+        if name not in self.definitions:
+            inner = GpuPrinter(self.gpu, self.definitions, self.threads)
+            inner.line(f"return {definition(Value(inner, 'x0', operand.dtype))};")
+            self.helper(name, self.type(dtype), f"{self.type(operand.dtype)} x0", dedent("\n".join(inner.finish())))
+        return self.let(dtype, f"{name}({operand})")
 
 
 def _of_integers(function: str, first: Value, second: Value) -> str:

@@ -16,8 +16,8 @@ from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest
 from ocannlc.passes.codegen.common.jobs import EntryTensors, Ragged, task_shapes
 from ocannlc.passes.codegen.gpu.access import Buffer, in_shared
 from ocannlc.passes.codegen.gpu.body import GpuBody
+from ocannlc.passes.codegen.gpu.functions import GpuPrinter
 from ocannlc.passes.codegen.gpu.nests import PlainNest
-from ocannlc.passes.codegen.gpu.printer import Printer
 from ocannlc.passes.codegen.gpu.products import StagedProduct
 from ocannlc.passes.common.staging import as_staged
 
@@ -37,7 +37,7 @@ class KernelWriter:
         self.nests = [nest for nest in kernel.nests if nest.stage.type.cells]
         scratch = [nest for nest in self.nests if nest.storage.space == "scratch"]
         ends = (nest.storage.offset + kernel.stored_bytes(nest) for nest in scratch)
-        self.out = out = Printer(gpu, definitions, kernel.threads, max(ends, default=0))
+        self.out = out = GpuPrinter(gpu, definitions, kernel.threads, max(ends, default=0))
         self.buffers = {nest.stage.name: in_shared(out, nest.stage.dtype, nest.storage.offset) for nest in scratch}
         # An update and its weight are one pointer, so no two parameters overlap where either is written.
         self.outputs = {known.updated.get(nest.stage.name, nest.stage.name) for nest in self.nests}
@@ -46,9 +46,9 @@ class KernelWriter:
     def buffer(self, tensor: Ref) -> Buffer:
         tensor, space = self.known.updated.get(tensor, tensor), self.out.dialect.global_space
         if 0 in self.known.slots[tensor].shape:
-            return Buffer("", self.known.slots[tensor].dtype, space)
+            return Buffer(self.out, "", self.known.slots[tensor].dtype, space)
         if tensor not in self.buffers:
-            self.buffers[tensor] = Buffer(f"t{len(self.tensors)}", self.known.slots[tensor].dtype, space)
+            self.buffers[tensor] = Buffer(self.out, f"t{len(self.tensors)}", self.known.slots[tensor].dtype, space)
             self.tensors.append(tensor)
         return self.buffers[tensor]
 
@@ -149,7 +149,7 @@ class KernelWriter:
         numbers = f"const i32 tid = (i32){dialect.thread}, bid = (i32){dialect.block};"
         start = [*([shared] if out.shared_bytes else []), *pointers, numbers]
         head = dialect.kernel.format(name=_NAME, threads=out.threads, parameters=", ".join(parameters))
-        text = "\n".join([f"{head} {{", *(f"  {line}" for line in start), *out.lines, "}"])
+        text = "\n".join([f"{head} {{", *(f"  {line}" for line in start), *out.finish(), "}"])
         symbol = f"kernel_{digest(text.encode())[:16]}"
         launch = Launch(symbol, blocks, out.threads, supplied, arguments)
         return text.replace(_NAME, symbol, 1), launch

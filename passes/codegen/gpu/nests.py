@@ -15,9 +15,10 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.index import ZERO, Index
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Block, Point
+from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.gpu.body import GpuBody
-from ocannlc.passes.codegen.gpu.folding import across_threads, folded
-from ocannlc.passes.codegen.gpu.printer import Value, all_of
+from ocannlc.passes.codegen.gpu.folding import across_threads
+from ocannlc.passes.codegen.gpu.printer import all_of
 
 Spot = tuple[Index, Guard]
 """A row or a column that exists, and the guard under which it is really the thread's."""
@@ -55,14 +56,6 @@ class PlainNest:
                 number = out.clamped(first // width, extent // width)
                 spots += ((number * width + lane, (first // width, extent // width)) for lane in range(width))
         return spots
-
-    def each_real(self, cells: Sequence[Cell]) -> Iterator[list[Point]]:
-        """Yields runs of cells, each inside the condition that it is the thread's."""
-        tested = [(self.out.within(guards), point) for point, guards in cells]
-        for condition, run in groupby(tested, key=lambda pair: pair[0]):
-            if condition != "false":
-                with self.out.when(condition):
-                    yield [point for _, point in run]
 
     def accumulate(self, totals: Sequence[Value], terms: Sequence[Cell]) -> None:
         out, body, points = self.out, self.body, [point for point, _ in terms]
@@ -127,7 +120,7 @@ class PlainNest:
         if self.body.stage.reduce:
             with_totals = zip(cells, self.micro_kernel([point for point, _ in cells]), strict=True)
             cells = [(Point(point.at, total), guards) for (point, guards), total in with_totals]
-        for points in self.each_real(cells):
+        for points in self.out.runs_within(cells):
             self.body.store(points)
 
     def shared_sums(self, at: dict[AxisName, Index]) -> None:
@@ -135,17 +128,17 @@ class PlainNest:
         body, blocking, rows = self.body, self.blocking, self.rows(at[ROW])
         points = [Point(at | {ROW: row}) for row, _ in rows]
         lanes = [[self.out.variable(body.neutral()) for _ in range(self.width // blocking.across)] for _ in rows]
-        with self.loops(body.reduced, points) as where:
+        with self.loops(body.reduced, points) as counters:
             for block in self.blocks(COLUMN, self.width, points):
                 columns = self.columns(block.start)
-                terms = [(point.but(where | {COLUMN: n}), [is_term]) for point in points for n, is_term in columns]
+                terms = [(point.but(counters | {COLUMN: n}), [is_term]) for point in points for n, is_term in columns]
                 self.accumulate([total for own in lanes for total in own[: len(columns)]], terms)
-        totals = across_threads(body, [folded(body, own) for own in lanes], blocking.across, blocking.down)
+        totals = across_threads(body, [body.folded(own) for own in lanes], blocking.across, blocking.down)
         cells = [
             (Point(point.at, total), [is_row, (self.thread_column, 1)])
             for point, (_, is_row), total in zip(points, rows, totals, strict=True)
         ]
-        for real in self.each_real(cells):
+        for real in self.out.runs_within(cells):
             body.store(real)
 
     def scatter(self, at: dict[AxisName, Index]) -> None:
@@ -154,22 +147,22 @@ class PlainNest:
         assert isinstance(reduce, Scatter)
         height, columns = body.stage.shape[0], self.columns(at[COLUMN] * self.width)
         cells = [(Point(at | {COLUMN: column}), is_column) for column, is_column in columns]
-        for points in self.each_real([(point, [is_column, *body.exists(point)]) for point, is_column in cells]):
+        for points in out.runs_within([(point, [is_column, *body.exists(point)]) for point, is_column in cells]):
             if not body.job.sparse:
                 turns = -(-height // down)
                 with out.loop(turns) as turn, out.when(out.within([(row := turn * down + self.thread_row, height)])):
                     starts = [point.but({RESULT.axis(0): out.clamped(row, height)}) for point in points]
                     addresses = [body.placed(body.written, point) for point in starts]
-                    body.result.store(out, addresses, body.values(reduce.onto, starts))
-            with self.loops(body.reduced, points) as where:
-                terms = [point.but(where) for point in points]
+                    body.result.store(addresses, body.values(reduce.onto, starts))
+            with self.loops(body.reduced, points) as counters:
+                terms = [point.but(counters) for point in points]
                 for row, run in groupby(terms, key=lambda term: body.placed(body.scatter_row, term)):
                     together = list(run)
                     with out.when(f"{out.index(row % down)} == {out.index(self.thread_row)}" if down > 1 else ""):
                         addresses = [body.placed(body.scatter_address, term) for term in together]
-                        cells_now = body.result.load(out, addresses)
+                        cells_now = body.result.load(addresses)
                         added = map(body.combine, cells_now, body.values(reduce.term, together))
-                        body.result.store(out, addresses, list(added))
+                        body.result.store(addresses, list(added))
 
     def write(self, at: dict[AxisName, Index]) -> None:
         if self.body.stage.scatters:

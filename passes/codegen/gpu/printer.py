@@ -1,16 +1,18 @@
 """Writes one kernel in a C-family dialect: named values that are computed once, indices, loops and shared memory."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import groupby
 from textwrap import indent
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.gpu import Gpu
 from ocannlc.formats.ir.index import ZERO, Axis, Index, Quotient, axis
+from ocannlc.passes.codegen.common.values import CodeWriter, Value
 from ocannlc.passes.codegen.gpu.dialects import DIALECTS
 
 T = TypeVar("T")
@@ -33,17 +35,6 @@ _BUILTINS = {
 }
 
 
-@frozen
-class Value:
-    """A name, a literal or a lane, so it needs no brackets. A narrow float is held as its bits."""
-
-    text: str
-    dtype: DType
-
-    def __str__(self) -> str:
-        return self.text
-
-
 def all_of(*conditions: str) -> str:
     return " && ".join(filter(None, conditions))
 
@@ -54,38 +45,20 @@ def _fits_int(index: Index) -> bool:
     return sum(sizes) + abs(index.offset) < _INT_LIMIT
 
 
-class Printer:
+class Printer(CodeWriter):
     """`thread` is a thread's number in its block. `definitions` go before the kernels, which share them."""
 
+    converts_f16, underflow_is_slow = True, False
+
     def __init__(self, gpu: Gpu, definitions: dict[str, str], threads: int, scratch_bytes: int = 0) -> None:
+        super().__init__()
         self.gpu, self.dialect, self.threads = gpu, DIALECTS[gpu.backend], threads
         self.thread, self.definitions = axis("tid", threads), definitions
-        self.lines: list[str] = []
         self.shared_bytes = self._shared_end = self._scratch_bytes = scratch_bytes
-        self._scopes: list[dict[Hashable, Any]] = [{}]
-        self._names = 0
+        self._depth = 1
 
     def line(self, text: str) -> None:
-        self.lines.append("  " * len(self._scopes) + text)
-
-    def fresh(self) -> str:
-        self._names += 1
-        return f"v{self._names}"
-
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gave for this key, if that is still in scope."""
-        for scope in self._scopes:
-            if key in scope:
-                found: T = scope[key]
-                return found
-        made = self._scopes[-1][key] = make()
-        return made
-
-    def knows(self, key: Hashable) -> bool:
-        return any(key in scope for scope in self._scopes)
-
-    def remember(self, key: Hashable, made: object) -> None:
-        self._scopes[-1][key] = made
+        self.lines.append("  " * self._depth + text)
 
     def define(self, name: str, text: str) -> str:
         self.definitions.setdefault(name, text)
@@ -119,7 +92,7 @@ class Printer:
         return self.define(name := f"{cell}x{width}", self.dialect.vector.format(name=name, **fields))
 
     def declare(self, kind: str, text: str, *, constant: bool = True) -> str:
-        self.line(f"{'const ' if constant else ''}{kind} {(name := self.fresh())} = {text};")
+        self.line(f"{'const ' if constant else ''}{kind} {(name := self.fresh('v'))} = {text};")
         return name
 
     def let(self, dtype: DType, text: str) -> Value:
@@ -128,25 +101,25 @@ class Printer:
 
     def now(self, dtype: DType, text: str) -> Value:
         """Names the present value of an expression of variables or memory, which may change."""
-        return Value(self.declare(self.type(dtype), text), dtype)
+        return Value(self, self.declare(self.type(dtype), text), dtype)
 
     def variable(self, start: Value) -> Value:
         """Declares a variable. Read it with `now` before it goes into a `let`."""
-        return Value(self.declare(self.type(start.dtype), start.text, constant=False), start.dtype)
+        return Value(self, self.declare(self.type(start.dtype), start.text, constant=False), start.dtype)
 
     def constant(self, dtype: DType, number: Number) -> Value:
         number, kind = dtype.convert(number), self.type(dtype)
         if dtype is DType.BOOL:
-            return Value(str(number).lower(), dtype)
+            return Value(self, str(number).lower(), dtype)
         bits = int.from_bytes(dtype.pack([number]), "little")
         if dtype.is_narrow or dtype.is_integer:
             text = str(number) if dtype.is_integer and abs(number) < _INT_LIMIT else hex(bits)
-            return Value(text if dtype is DType.I32 and number >= 0 else f"(({kind}){text})", dtype)
+            return Value(self, text if dtype is DType.I32 and number >= 0 else f"(({kind}){text})", dtype)
         if not math.isfinite(number):
-            return Value(self.builtin("from_bits" if dtype is DType.F32 else "from_wide_bits", hex(bits)), dtype)
+            return Value(self, self.builtin("from_bits" if dtype is DType.F32 else "from_wide_bits", hex(bits)), dtype)
         # Nine digits name any f32.
         text = f"{float(f'{number:.9g}')!r}f" if dtype is DType.F32 else repr(number)
-        return Value(f"({text})" if text[0] == "-" else text, dtype)
+        return Value(self, f"({text})" if text[0] == "-" else text, dtype)
 
     def index(self, index: Index) -> str:
         """An expression in 32 bits if they hold it. All but its constant is shared with its neighbours."""
@@ -190,7 +163,7 @@ class Printer:
         text = self.index(index)
         return self.axis(f"{text} < {extent} ? {text} : {extent - 1}", extent)
 
-    def within(self, guards: Sequence[tuple[Index, int]]) -> str:
+    def within(self, guards: Sequence[Guard]) -> str:
         """The condition that each index is in the range of its extent, or nothing if that always holds."""
         tests = []
         for index, extent in dict.fromkeys(guards):
@@ -207,19 +180,23 @@ class Printer:
     @contextmanager
     def scope(self, head: str = "") -> Iterator[None]:
         self.line(f"{head} {{".lstrip())
-        self._scopes.append({})
-        yield
-        self._scopes.pop()
+        self._depth += 1
+        with self.inner_scope():
+            yield
+        self._depth -= 1
         self.line("}")
 
-    @contextmanager
-    def when(self, condition: str) -> Iterator[None]:
+    def when(self, condition: str) -> AbstractContextManager[None]:
         """Writes an `if`. An empty condition always holds."""
-        if condition:
-            with self.scope(f"if ({condition})"):
-                yield
-        else:
-            yield
+        return self.scope(f"if ({condition})") if condition else nullcontext()
+
+    def runs_within(self, guarded: Sequence[tuple[T, Sequence[Guard]]]) -> Iterator[list[T]]:
+        """Yields each run of items whose guards make the same condition, inside an `if` of that condition."""
+        tested = [(self.within(guards), item) for item, guards in guarded]
+        for condition, run in groupby(tested, key=lambda pair: pair[0]):
+            if condition != "false":
+                with self.when(condition):
+                    yield [item for _, item in run]
 
     @contextmanager
     def loop(self, count: int, most: str = "", *, unroll: int = 0) -> Iterator[Index]:
@@ -227,12 +204,10 @@ class Printer:
         if count == 1 and not most:
             yield ZERO
             return
-        name = self.fresh()
+        name, kind = self.fresh("v"), "i32" if count < _INT_LIMIT else "i64"
         if unroll:
             self.line(f"#pragma unroll {unroll}")
-        with self.scope(
-            f"for ({'i32' if count < _INT_LIMIT else 'i64'} {name} = 0; {name} < {most or count}; ++{name})"
-        ):
+        with self.scope(f"for ({kind} {name} = 0; {name} < {most or count}; ++{name})"):
             yield axis(name, count)
 
     def barrier(self) -> None:

@@ -36,7 +36,7 @@ class _ThreadTile:
 
     def _add(self, operands: Sequence[Staged], buffers: Sequence[Buffer], term: Index) -> None:
         a, b = (
-            buffer.load(self.out, [staged.address(outer, term) for outer in places])
+            buffer.load([staged.address(outer, term) for outer in places])
             for staged, buffer, places in zip(operands, buffers, (self.rows, self.columns), strict=True)
         )
         for first, sums in zip(a, self.sums, strict=True):
@@ -152,11 +152,8 @@ class StagedProduct:
             if (exists := out.within([(row, rows), (group, columns // width)])) == "false":
                 continue
             with out.when(all_of(working, exists)):
-                here, start, points = (
-                    {**at, ROW: out.clamped(row, rows)},
-                    out.clamped(group, columns // width) * width,
-                    [],
-                )
+                here, points = {**at, ROW: out.clamped(row, rows)}, []
+                start = out.clamped(group, columns // width) * width
                 for member, total in enumerate(sums[first : first + width]):
                     point = Point(here | {COLUMN: start + member})
                     if not limits_terms(body.stage) and (counts := body.counts(point)):

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.passes.codegen.gpu.printer import Printer, Value
+from ocannlc.passes.codegen.common.values import Value
+from ocannlc.passes.codegen.gpu.printer import Printer
 
 _SHARED = "const u32 address = (u32)__cvta_generic_to_shared(cells);\n"
 
@@ -41,17 +42,16 @@ def load_matrices(out: Printer, line: str, count: int, transposed: bool) -> list
     body = f'{_SHARED}asm volatile("{text}" : {outputs} : "r"(address) : "memory");'
     parameters = ", ".join(["const void* cells", *(f"u32& {name}" for name in names)])
     name = out.helper(f"load_matrices_{count}{'_transposed' if transposed else ''}", "void", parameters, body)
-    words = [out.fresh() for _ in names]
+    words = [out.fresh("v") for _ in names]
     out.line(f"u32 {', '.join(words)};")
     out.line(f"{name}({line}, {', '.join(words)});")
-    return [Value(word, DType.U32) for word in words]
+    return [Value(out, word, DType.U32) for word in words]
 
 
 def rounded_to_tf32(out: Printer, words: Sequence[Value]) -> list[Value]:
     """Rounds to nearest, since the matrix instruction itself would only drop the low bits."""
-    body = (
-        'const f32 x = __uint_as_float(bits);\nu32 y;\nasm("cvt.rna.tf32.f32 %0, %1;" : "=r"(y) : "f"(x));\nreturn y;'
-    )
+    body = "const f32 x = __uint_as_float(bits);\nu32 y;\n"
+    body += 'asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(y) : "f"(x));\nreturn y;'
     name = out.helper("to_tf32", "u32", "u32 bits", body)
     return [out.now(DType.U32, f"{name}({word})") for word in words]
 

@@ -14,10 +14,11 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu_legality import CHUNK
 from ocannlc.formats.ir.index import Index, unflatten
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Point
+from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.gpu import ptx
 from ocannlc.passes.codegen.gpu.access import Buffer, in_shared
 from ocannlc.passes.codegen.gpu.body import GpuBody
-from ocannlc.passes.codegen.gpu.printer import Value, all_of
+from ocannlc.passes.codegen.gpu.printer import all_of
 from ocannlc.passes.common.staging import Operand, copied, limits_terms
 
 Spot = tuple[Index, Index]
@@ -91,7 +92,7 @@ class Staged:
         with out.when(out.within([mine])):
             pairs, zero = zip(self._evaluated(points), counts, strict=True), out.constant(dtype, 0)
             cells = [out.now(dtype, f"{holds} ? {value} : {zero}") if holds else value for value, holds in pairs]
-            buffer.store(out, [self.address(*spot) for spot in spots], cells)
+            buffer.store([self.address(*spot) for spot in spots], cells)
 
     def copy(self, at: Mapping[AxisName, Index], start: Index, number: Index) -> None:
         """Begins to copy the terms from `start` to a buffer, without passing through registers."""

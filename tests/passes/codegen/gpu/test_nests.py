@@ -36,7 +36,7 @@ NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/fixture.yaml"))
 
 
 @pytest.mark.parametrize(
-    "name", [slow_unless(name not in ("char_gpt", "digits", "adam", "adamw"), name) for name in NAMES]
+    "name", [slow_unless(name not in ("char_gpt", "digits", "adam", "adamw", "gpt2_mini"), name) for name in NAMES]
 )
 def test_fixture(name):
     assert "1 passed" in shell(f"ocannlc check '{FIXTURES / name}' --backend opencl").stderr
