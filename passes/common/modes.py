@@ -17,6 +17,7 @@ from ocannlc.formats.ir.dtypes import Number
 from ocannlc.formats.ir.index import axes
 from ocannlc.formats.ir.program import Weight, leaf_types
 from ocannlc.formats.ir.shaped import Access, Entry, Node, Pointwise, Shaped
+from ocannlc.passes.common.dependence import upstream
 
 # For a node that is to be bypassed, what to read in its place.
 StandIn = Callable[[Node], Access | None]
@@ -84,10 +85,8 @@ def _bypassed_in(entry: Entry, weights: tuple[Weight, ...], stand_in: StandIn) -
         nodes.append(node)
     outputs = rename_refs(entry.outputs, source)
     updates = rename_refs(tuple(u for u in entry.updates if same_as.get(u.tensor) != u.weight), source)
-    needed = {port.tensor for port in outputs} | {name for u in updates for name in (u.weight, u.tensor)}
-    for node in reversed(nodes):
-        if node.name in needed:
-            needed.update(shaped.operands(node.operation))
+    results = [*(port.tensor for port in outputs), *(name for u in updates for name in (u.weight, u.tensor))]
+    needed = upstream(nodes, results)
     return replace(entry, nodes=tuple(n for n in nodes if n.name in needed), outputs=outputs, updates=updates), needed
 
 

@@ -14,6 +14,7 @@ from ocannlc.formats.ir.index import Index, axes
 from ocannlc.formats.ir.program import Shape, Types, declare
 from ocannlc.formats.ir.shaped import Access, Node
 from ocannlc.passes.common.arithmetic import Arithmetic
+from ocannlc.passes.common.dependence import upstream
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -115,8 +116,5 @@ class Builder:
         return self.add(contract, first.dtype, shape)
 
     def needed_by(self, results: Iterable[Ref]) -> tuple[Node, ...]:
-        needed = set(results)
-        for node in reversed(self.nodes.values()):
-            if node.name in needed:
-                needed.update(shaped.operands(node.operation))
+        needed = upstream(self.nodes.values(), results)
         return tuple(node for node in self.nodes.values() if node.name in needed)
