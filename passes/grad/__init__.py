@@ -43,6 +43,8 @@ def _evaluating(node: Node) -> Node:
 
 
 class _Differentiation:
+    """What the entries of one program share while each gets its gradients."""
+
     def __init__(self, program: Shaped, settings: Settings, loss: str, leaves: Sequence[Weight | Port]) -> None:
         self.program, self.settings, self.loss, self.leaves = program, settings, loss, leaves
         self.namer = namer_for(program)
@@ -73,19 +75,17 @@ class _Differentiation:
         return _extended(entry, builder, ports)
 
     def training_step(self, entry: Entry) -> Entry:
-        step, division = Step(self.builder(entry, ()), self.settings, self.state), None
-        if self.settings.whole("train.accumulate") > 1:
-            division = LossForm(entry, self.loss, [leaf.tensor for leaf in self.leaves]).weighted_mean()
-        for node in entry.nodes:
-            step.builder.keep(step.weighted(node) if node is division else node)
-        step.apply(self.by_weight(self.gradients(entry, step.builder)))
-        return _stepping(entry, step)
-
-    def replica_gradients(self, entry: Entry) -> Entry:
+        """On several ranks it only leaves its gradients in state, for `replica_update`."""
         step = Step(self.builder(entry, ()), self.settings, self.state)
         form = LossForm(entry, self.loss, [leaf.tensor for leaf in self.leaves])
-        keep_as_a_part(step, entry.nodes, weighted_mean_of(form, self.settings))
-        step.updates += gradient_updates(step, self.by_weight(self.gradients(entry, step.builder)))
+        if self.settings.whole("train.replicas") > 1:
+            keep_as_a_part(step, entry.nodes, weighted_mean_of(form, self.settings))
+            step.updates += gradient_updates(step, self.by_weight(self.gradients(entry, step.builder)))
+        else:
+            division = form.weighted_mean() if self.settings.whole("train.accumulate") > 1 else None
+            for node in entry.nodes:
+                step.builder.keep(step.weighted(node) if node is division else node)
+            step.apply(self.by_weight(self.gradients(entry, step.builder)))
         return _stepping(entry, step)
 
     def replica_update(self) -> Entry:
@@ -114,10 +114,9 @@ def differentiate(program: Shaped, settings: Settings, patterns: Sequence[str]) 
     work = _Differentiation(program, settings, loss, chosen_leaves(program, patterns, with_inputs=not trains))
     if trains:
         check_settings(settings)
+        entries = tuple(map(work.training_step, program.entries))
         if settings.whole("train.replicas") > 1:
-            entries = (*map(work.replica_gradients, program.entries), work.replica_update())
-        else:
-            entries = tuple(map(work.training_step, program.entries))
+            entries += (work.replica_update(),)
         entries += tuple(map(work.evaluation, program.entries))
     else:
         entries = tuple(map(work.with_gradients, program.entries))

@@ -80,6 +80,8 @@ def _lost_in(step: _Step, *, has_blocks: bool) -> Iterator[Caveat]:
     if _is_custom_function(step):
         advice = "export the same gradient written with .detach(), as in x + (f(x) - x).detach()"
         yield "gradient", f"it is part of a torch.autograd.Function, whose backward is not in the file; {advice}"
+    if ".detach_(" in step.trace:
+        yield "gradient", "its line calls .detach_(), which the file does not record; export with .detach()"
     if call.operator == "embedding" and call.number(3):
         yield "gradient", "scale_grad_by_freq is not supported; export without it"
     if call.operator == "scaled_dot_product_attention" and call.number(4) and not step.has("Dropout"):

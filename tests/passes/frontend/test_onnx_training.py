@@ -122,6 +122,7 @@ TWO_LAYERS = "h = Mul(x, w)  p = Mul(h, v)  y = ReduceSum<keepdims=0>(p)"
     [
         (("mul.Tensor", "%x, %p_w", BLOCK), "no_grad.*detach"),
         (("mul.Tensor", "%x, %p_w", FUNCTION), "autograd.Function.*detach"),
+        (("mul.Tensor", "%x, %p_w", 'File "m.py", line 3, in forward\n    h = (x * w).detach_()'), r"detach_\(\)"),
         (("mul.Tensor", "%x, %detach_1"), "removed `detach_1`.*optimize=False"),
         (("linear.default", "%x, %p_w, %p_gone"), "gone: .*dropped.*optimize=False"),
         (("embedding.default", "%p_w, %x, -1, True"), "scale_grad_by_freq"),
