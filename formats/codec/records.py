@@ -3,10 +3,8 @@
 A record is `[tag, field, ...]`, as `schema` lists it.
 """
 
-import keyword
-import re
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import is_dataclass
 from enum import Enum, EnumType
 from functools import cache
@@ -16,77 +14,10 @@ from typing import Any, Literal, TypeVar
 from ocannlc.formats.codec.schema import stored_form
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.axes import AxisName
+from ocannlc.formats.ir.refs import Ref, field_names, is_valid_ref
 
 T = TypeVar("T")
 Decoder = Callable[[Any], Any]
-
-_RESERVED = re.compile(r"[ikpv]\d+|inf|nan|total")
-
-
-class Ref(str):
-    """The name of a tensor inside a program: an identifier, unlike the names that users choose."""
-
-    __slots__ = ()
-
-
-def _is_valid_ref(name: str) -> bool:
-    reserved = keyword.iskeyword(name) or _RESERVED.fullmatch(name)
-    return name.isascii() and name.isidentifier() and not reserved
-
-
-class Namer:
-    """Hands out distinct refs that resemble the names asked for."""
-
-    def __init__(self, taken: typing.Iterable[str] = ()) -> None:
-        self._taken = set(taken)
-        self._repeats: dict[str, int] = {}
-
-    def copy(self) -> "Namer":
-        return Namer(self._taken)
-
-    def __call__(self, wanted: str) -> Ref:
-        stem = re.sub(r"\W+", "_", wanted, flags=re.ASCII).strip("_")
-        name = stem = stem if _is_valid_ref(stem) else f"t_{stem}"
-        while name in self._taken:
-            self._repeats[stem] = self._repeats.get(stem, 1) + 1
-            name = f"{stem}_{self._repeats[stem]}"
-        self._taken.add(name)
-        return Ref(name)
-
-
-def field_names(value: object) -> tuple[str, ...] | None:
-    """The field names of a record or of its class, or None for any other value."""
-    return getattr(value, "__match_args__", None)
-
-
-def parts(value: object) -> Iterator[object]:
-    """The value and everything nested in it."""
-    pending = [value]
-    while pending:
-        yield (item := pending.pop())
-        if item is None or isinstance(item, str | int):
-            continue
-        if isinstance(item, tuple):
-            pending.extend(reversed(item))
-        elif names := field_names(item):
-            pending.extend(getattr(item, name) for name in reversed(names))
-
-
-def refs_in(value: object) -> list[Ref]:
-    return [part for part in parts(value) if isinstance(part, Ref)]
-
-
-def rename_refs(value: T, new_name: Callable[[Ref], Ref]) -> T:
-    def rebuild(item: Any) -> Any:
-        if isinstance(item, Ref):
-            return new_name(item)
-        if isinstance(item, tuple):
-            return tuple(map(rebuild, item))
-        if names := field_names(item):
-            return type(item)(*(rebuild(getattr(item, name)) for name in names))
-        return item
-
-    return typing.cast(T, rebuild(value))
 
 
 def encode_one(value: Any) -> Any:
@@ -119,7 +50,7 @@ def _decoder(hint: Any) -> Decoder:
     if origin is tuple:
         return _tuple_decoder(arguments)
     if hint is Ref:
-        return _word_decoder("a tensor's name", lambda name: Ref(name) if _is_valid_ref(name) else None)
+        return _word_decoder("a tensor's name", lambda name: Ref(name) if is_valid_ref(name) else None)
     if hint is AxisName:
         return _word_decoder("an axis", AxisName)
     if origin is Literal or isinstance(hint, EnumType):

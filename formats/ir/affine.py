@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import verifying
 from ocannlc.formats.ir.axes import LOOKUP, REDUCED, RESULT, AxisName
@@ -17,6 +16,7 @@ from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import ACCUMULATE, MARKERS, Reduction
 from ocannlc.formats.ir.index import Index, axes, extents_of, names_in
 from ocannlc.formats.ir.program import Port, Role, Shape, TensorType, Types, Update, Weight, declare, leaf_types
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.verifying import blaming, require, type_of, verify_function, verify_indices
 
 MAX_STEPS = 200

@@ -7,12 +7,12 @@ ones, which state their result's sizes, put every axis in the output row, and br
 import typing
 from collections.abc import Iterable
 
-from ocannlc.formats.codec.records import Ref, parts
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.data import Data
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Occasion, Reduction, result_type
 from ocannlc.formats.ir.program import Update
+from ocannlc.formats.ir.refs import Ref, parts
 from ocannlc.formats.ir.rows import Row
 from ocannlc.formats.ir.sizes import CALCULATIONS, Calc, Captured, Size
 from ocannlc.formats.ir.spec import check_spec, parse_spec

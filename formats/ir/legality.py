@@ -7,7 +7,6 @@ from itertools import pairwise
 from math import prod
 from operator import attrgetter
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir import affine, gpu_legality, scheduled
 from ocannlc.formats.ir.affine import Stage
@@ -15,6 +14,7 @@ from ocannlc.formats.ir.axes import REDUCED
 from ocannlc.formats.ir.gpu import Gpu
 from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.program import MAX_CELLS
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import ALIGNMENT, Entry, Kernel, Nest, Scheduled, Target, Tiling, followed_axes
 from ocannlc.formats.ir.verifying import blaming, refuse, require
 from ocannlc.formats.targets.machine import LEVELS, Cpu

@@ -8,7 +8,6 @@ worker's whole life. A frame is an array of 64-bit words, laid out by `Frame`.
 from enum import IntEnum
 from typing import Literal
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine, shaped
@@ -17,6 +16,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Launch
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.program import AnyEntry, Shape
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import KernelInfo, Search, Target
 from ocannlc.formats.ir.shaped import Shaped
 from ocannlc.formats.ir.verifying import require

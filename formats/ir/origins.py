@@ -8,9 +8,9 @@ cache depends on it. A pass names a new tensor by adding a suffix to the name of
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import listed
 from ocannlc.formats.ir.program import TRAINING_PREFIX, Weight
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.terminal import printable
 
 if TYPE_CHECKING:

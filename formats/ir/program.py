@@ -6,11 +6,11 @@ from enum import StrEnum
 from math import prod
 from typing import Protocol
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import FormatError, InputError, UnsupportedError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.data import Data
 from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.refs import Ref
 
 MAX_RANK = 24
 MAX_CELLS = 1 << 40

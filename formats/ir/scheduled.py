@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from math import prod
 from typing import Literal
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Check, Load, Stage
@@ -13,6 +12,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.program import Port, Role, Shape, Update, Weight
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.targets.machine import Cpu
 
 ALIGNMENT = 64

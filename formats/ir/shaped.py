@@ -6,7 +6,6 @@ Unless an operation says otherwise, its loops `i0`, `i1`... are the axes of its 
 from math import prod
 from typing import Literal
 
-from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import verifying
@@ -15,6 +14,7 @@ from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import ACCUMULATE, FUNCTIONS, Occasion, Reduction
 from ocannlc.formats.ir.index import Index, extents_of
 from ocannlc.formats.ir.program import MAX_CELLS, Port, Role, Shape, Types, Update, Weight, declare, leaf_types
+from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.verifying import blaming, require, type_of, verify_function, verify_indices
 
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType, Number
+from ocannlc.formats.ir.refs import Ref
 
 
 def _operators(function: str) -> tuple[Callable[[Any, Size], Size], Callable[[Any, Size], Size]]:

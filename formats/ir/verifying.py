@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import prod
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.data import Inline
@@ -12,6 +11,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import result_type
 from ocannlc.formats.ir.index import Axis, Index
 from ocannlc.formats.ir.program import MAX_CELLS, AnyEntry, TensorType, Types, Weight, declare
+from ocannlc.formats.ir.refs import Ref
 
 
 def require(holds: object, problem: str) -> None:

@@ -9,7 +9,6 @@ from typing import Any, Literal, get_args
 
 import yaml
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.keys import parse_switch, whole_in
 from ocannlc.formats.config.yaml_files import composed, line_of, refuse
 from ocannlc.formats.errors import suggestion
@@ -18,6 +17,7 @@ from ocannlc.formats.files import writing
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.gpu import Blocking
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.results.choices import Choices, Form, KernelChoice, NestChoice
 
 VERSION = 1

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.program import Weight
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.tensors.arrays import conform
 from ocannlc.formats.tensors.weights import Array, values_of
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import counted
 from ocannlc.formats.ir.data import Drawn, Filled, Inline
 from ocannlc.formats.ir.index import Axis, Index, axis
 from ocannlc.formats.ir.program import Port, Shape, Update, Weight
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Entry, Node, Shaped, operands
 from ocannlc.formats.tensors.weights import Array, values_of
 from ocannlc.runtime.reference import evaluate

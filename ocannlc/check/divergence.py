@@ -12,13 +12,13 @@ from math import prod
 import numpy as np
 
 from ocannlc.check.comparison import Tolerance, mismatch
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import CheckError, InputError, listed
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.graph import Graph
 from ocannlc.formats.ir.objects import Kept
 from ocannlc.formats.ir.origins import places_of
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.program import Program

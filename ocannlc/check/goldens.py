@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from ocannlc.check.stages import early_units, later_units
-from ocannlc.formats.codec.records import Ref, field_names, parts
 from ocannlc.formats.config.fixtures import Fixture
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import ConfigError, FormatError
 from ocannlc.formats.files import decode_text, reading, writing
 from ocannlc.formats.ir.data import INLINE_LIMIT, Inline, Stored, digest
 from ocannlc.formats.ir.graph import Origin
+from ocannlc.formats.ir.refs import Ref, field_names, parts
 from ocannlc.formats.ir.scheduled import Kernel, Search
 from ocannlc.formats.ir.text.document import read_text, show_text
 from ocannlc.formats.ir.unit import Unit

@@ -15,10 +15,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import CheckError, InputError
 from ocannlc.formats.ir.data import stream_key
 from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Contract, Node, Pointwise, Scatter, operands
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.reference.nodes import evaluate_node

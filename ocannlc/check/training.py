@@ -8,10 +8,10 @@ import numpy as np
 from ocannlc.check.comparison import Tolerance, mismatch
 from ocannlc.check.gradients import Derivative, Tensors, check_gradients, unrounded
 from ocannlc.check.optimizers import MEAN, MOMENTUM, SQUARE, Arrays, after_a_call, states_of_a_run
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import CheckError
 from ocannlc.formats.ir.program import GRADIENT_SUMS, GRADIENTS, LOSS_WEIGHT, STEP, TRAINING_PREFIX, Role, leaf_types
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Entry, Node, Shaped, namer_for, operands
 from ocannlc.formats.tensors.weights import Array, values_of
 from ocannlc.passes.common.values import Builder

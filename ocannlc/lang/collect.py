@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-from ocannlc.formats.codec.records import Ref, rename_refs
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir.graph import Graph, Node, naming_problem
 from ocannlc.formats.ir.program import Update
+from ocannlc.formats.ir.refs import Ref, rename_refs
 from ocannlc.lang.naming import stable_names
 from ocannlc.lang.tensor import Tensor
 

@@ -8,8 +8,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.lang.tensor import Tensor
 
 _LONGEST_SCOPE = 60

@@ -11,12 +11,12 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn, TypeGuard
 
-from ocannlc.formats.codec.records import Ref, rename_refs
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.dtypes import DType, Number, parse_dtype
 from ocannlc.formats.ir.functions import FUNCTIONS, result_type
 from ocannlc.formats.ir.graph import Node, Operation
+from ocannlc.formats.ir.refs import Ref, rename_refs
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.lang.call_sites import CallSite, call_site
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import Error, InputError, suggestion
 from ocannlc.formats.file_guard import updating
 from ocannlc.formats.files import PathLike, is_stream
 from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.data import Drawn, stream_key
 from ocannlc.formats.ir.program import TensorType, Weight
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.targets.host import require_memory
 from ocannlc.formats.tensors.arrays import read_array, read_arrays
 from ocannlc.formats.tensors.datasets import fit_to_inputs, input_shapes

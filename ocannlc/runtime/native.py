@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Kept, Object, Plan
 from ocannlc.formats.ir.program import Shape, Weight, fault
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import ALIGNMENT, aligned
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.targets.float_mode import in_standard_mode

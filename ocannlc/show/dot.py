@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir import affine, graph, scheduled, shaped
 from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.program import TensorType, Update
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.unit import Unit
 
 

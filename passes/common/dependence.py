@@ -5,7 +5,7 @@
 
 from collections.abc import Callable, Iterable, Reversible
 
-from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Node, Pointwise, operands
 
 Sources = Callable[[Node], Iterable[Ref]]

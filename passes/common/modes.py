@@ -9,13 +9,13 @@ Likewise `unless_differentiating(a, b)` is `b` wherever `grad` has run, and `a` 
 from collections.abc import Callable, Container
 from dataclasses import replace
 
-from ocannlc.formats.codec.records import Ref, rename_refs
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import Number
 from ocannlc.formats.ir.index import axes
 from ocannlc.formats.ir.program import Weight, leaf_types
+from ocannlc.formats.ir.refs import Ref, rename_refs
 from ocannlc.formats.ir.shaped import Access, Entry, Node, Pointwise, Shaped
 from ocannlc.passes.common.dependence import upstream
 

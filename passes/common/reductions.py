@@ -7,7 +7,6 @@ lets threads share it, and blocks a product's operands for the cache.
 from collections.abc import Callable, Sequence
 from math import prod
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import VIRTUAL_LANES, Dot, IndexValue, Limit, Reduce
 from ocannlc.formats.ir.axes import REDUCED, RESULT
@@ -15,6 +14,7 @@ from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.functions import ACCUMULATE, Reduction, neutral
 from ocannlc.formats.ir.index import Index, axes
 from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.common.stages import Stages
 
 MAX_CHAIN = 1024

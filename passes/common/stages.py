@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.ir.affine import Load, Stage, Step
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import Index
 from ocannlc.formats.ir.program import Shape, Types
+from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.shaped import Access
 
 Kind = TypeVar("Kind", bound=Step)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from itertools import product
 from math import gcd, prod
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Apply, Body, Const, Dot, Load, Stage, indices, inputs, reachable
 from ocannlc.formats.ir.axes import AxisName
@@ -18,6 +17,7 @@ from ocannlc.formats.ir.gpu_legality import CHUNK, SharedTile, accumulators, sid
 from ocannlc.formats.ir.index import ZERO, Index, axis, names_in, unflatten
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.formats.targets.matrix import in_type
 from ocannlc.passes.common.stages import with_replaced

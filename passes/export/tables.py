@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, starmap
 from math import prod
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.keys import MAX_THREADS
 from ocannlc.formats.ir import program
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Object, Placement, Plan, Seat
 from ocannlc.formats.ir.program import AnyEntry, Port, Role, Shape, Weight
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import ALIGNMENT, aligned
 from ocannlc.formats.tensors import checkpoints, safetensors
 from ocannlc.passes.export import weights_file

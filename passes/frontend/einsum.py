@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from string import ascii_lowercase
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.graph import Einsum, Graph, Input, Node, Origin, check_einsum
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.rows import parse_rows
 
 

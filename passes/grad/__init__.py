@@ -4,10 +4,10 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import InputError, listed
 from ocannlc.formats.ir.program import Port, Role, Weight, leaf_types
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Entry, Node, Pointwise, Shaped, namer_for
 from ocannlc.passes.common.modes import for_gradients, for_inference, for_training, without_caveats
 from ocannlc.passes.common.values import Builder, Value

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import axes, axis, names_in
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Access, Node
 from ocannlc.passes.common.dependence import downstream
 from ocannlc.passes.common.values import Builder, Value

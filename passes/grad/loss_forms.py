@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from math import prod
 
-from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Contract, Entry, Node, Reshape
 from ocannlc.passes.common.dependence import downstream, function_of, sources_of
 

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.keys import KEYS
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import ConfigError
@@ -14,6 +13,7 @@ from ocannlc.formats.ir.data import Filled
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.index import axes
 from ocannlc.formats.ir.program import Update, Weight, declare
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Access, Node, Pointwise, Shaped
 from ocannlc.passes.common.values import Builder, Value
 from ocannlc.passes.grad.rates import learning_rate

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from math import prod
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import InputError, suggestion
 from ocannlc.formats.ir.program import GRADIENT_NORM, LOSS_WEIGHT, RATE, AnyEntry, Port, Role, TensorType, Weight
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Shaped
 
 

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from math import inf, prod
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Limit
 from ocannlc.formats.ir.axes import LOOP, REDUCED, RESULT, AxisName
@@ -13,6 +12,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import neutral
 from ocannlc.formats.ir.index import ZERO, Axis, Index, Quotient, axes, axis, named, names_in
 from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Access, Contract, Node
 from ocannlc.passes.common.reductions import Sum, add_reduction
 from ocannlc.passes.common.stages import Stages

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
-from ocannlc.formats.codec.records import Namer, Ref, rename_refs
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir import program, shaped
 from ocannlc.formats.ir.data import Filled
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.program import LOSS_SCALE, Update, Weight, leaf_types
+from ocannlc.formats.ir.refs import Namer, Ref, rename_refs
 from ocannlc.formats.ir.shaped import Shaped, namer_for
 from ocannlc.passes.common.dependence import function_of, sources_of
 from ocannlc.passes.common.values import Builder, Value

@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import accumulate
 from math import prod
 
-from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.affine import NO_FAULT, Check, Const, IndexValue
 from ocannlc.formats.ir.axes import RESULT
@@ -16,6 +15,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import MARKERS
 from ocannlc.formats.ir.index import ZERO, axes, flatten, names_in, unflatten
 from ocannlc.formats.ir.program import Shape, TensorType, Weight, leaf_types
+from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.shaped import Node
 from ocannlc.passes.common.dependence import downstream, upstream
 from ocannlc.passes.common.stages import Stages

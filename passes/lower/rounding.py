@@ -8,11 +8,11 @@ then one among the many terms of an f32 sum.
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ocannlc.formats.codec.records import Namer, Ref, rename_refs
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.program import LOSS_SCALE, Weight, leaf_types
+from ocannlc.formats.ir.refs import Namer, Ref, rename_refs
 from ocannlc.formats.ir.shaped import Contract, Gather, Node, Pointwise, Scatter
 from ocannlc.passes.common.values import Builder, Value
 from ocannlc.passes.lower.roles import Roles, is_product, moved_by, overwritten_by, widened_by

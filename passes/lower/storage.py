@@ -5,13 +5,13 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from math import prod
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.config.keys import weight_rules
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import ConfigError, suggestion
 from ocannlc.formats.ir.data import Filled
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.program import Weight
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Shaped, namer_for
 from ocannlc.passes.lower.loss_scaling import with_loss_scaling
 from ocannlc.passes.lower.roles import Roles, overwritten_by

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.scheduled import Kernel, Nest, Storage
 from ocannlc.formats.results.locks import ChosenBy, Key
 from ocannlc.passes.schedule.dataflow import Flow, renamed

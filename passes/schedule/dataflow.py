@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Affine, Apply, Load, Stage
 from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.index import Index, axes
 from ocannlc.formats.ir.program import TensorType, Types, Update, leaf_types
+from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.passes.schedule.model import CostModel
 
 if TYPE_CHECKING:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.origins import Origins, kernel_sources, origin_text
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Tiling
 from ocannlc.formats.results.choices import Form
 from ocannlc.formats.results.locks import Key

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from math import prod
 
-from ocannlc.formats.codec.records import parts
 from ocannlc.formats.errors import ShapeError, UnsupportedError, suggestion
 from ocannlc.formats.ir.graph import Compose, Graph, Pointwise
+from ocannlc.formats.ir.refs import parts
 from ocannlc.formats.ir.shaped import Shaped
 from ocannlc.formats.ir.sizes import Named, dim_options
 from ocannlc.formats.ir.verifying import verify_program

@@ -13,9 +13,9 @@ from functools import reduce
 from heapq import heapify, heappop, heappush
 from typing import Any, Generic, TypeVar
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.graph import Node
+from ocannlc.formats.ir.refs import Ref
 
 V = TypeVar("V")
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir import graph as ir
 from ocannlc.formats.ir.graph import Graph, Node
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.rows import KIND_NAMES, format_rows
 from ocannlc.formats.ir.spec import parse_spec
 from ocannlc.passes.shapes.bounds import Conflict, Site

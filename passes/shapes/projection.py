@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod, sqrt
 
-from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.errors import FormatError, ShapeError
 from ocannlc.formats.ir import graph as ir
 from ocannlc.formats.ir import shaped
@@ -12,6 +11,7 @@ from ocannlc.formats.ir.axes import LOOKUP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.data import Data, Drawn, Inline, stream_key
 from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named, names_in
 from ocannlc.formats.ir.program import Port, Shape, Types, Weight, declare
+from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.rows import BATCH, INPUT, OUTPUT, format_rows, in_memory_order
 from ocannlc.formats.ir.shaped import Access, Contract
 from ocannlc.formats.ir.sizes import Size

@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import ShapeError, UnsupportedError
 from ocannlc.formats.ir import graph as ir
 from ocannlc.formats.ir.graph import Graph, Node
 from ocannlc.formats.ir.program import MAX_RANK
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.rows import INPUT, KINDS, OUTPUT
 from ocannlc.formats.ir.spec import parse_spec
 from ocannlc.passes.shapes.bounds import Bounds, Conflict, Site, Unsolvable, Variable

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import graph as ir
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.rows import BATCH, INPUT, KINDS, OUTPUT
 
 

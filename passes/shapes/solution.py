@@ -6,7 +6,6 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from ocannlc.formats.codec.records import Ref, parts
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir import graph as ir
 from ocannlc.formats.ir import sizes
@@ -14,6 +13,7 @@ from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.graph import Graph, Node
 from ocannlc.formats.ir.index import Index
 from ocannlc.formats.ir.program import Update
+from ocannlc.formats.ir.refs import Ref, parts
 from ocannlc.formats.ir.rows import KINDS, OUTPUT, in_memory_order
 from ocannlc.formats.ir.sizes import Captured, Extent, Loop, Named, Size
 from ocannlc.formats.ir.spec import Entry, Fixed, Label, Parts, Strided, parse_spec

@@ -6,8 +6,9 @@ import typing
 import pytest
 
 from ocannlc.formats.codec import schema
-from ocannlc.formats.codec.records import decode, encode, field_names
+from ocannlc.formats.codec.records import decode, encode
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.refs import field_names
 from ocannlc.formats.ir.text.syntax import Records
 from ocannlc.formats.ir.unit import STAGES, program_class
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ocannlc as oc
-from ocannlc.formats.codec.records import refs_in
+from ocannlc.formats.ir.refs import refs_in
 from ocannlc.lang.collect import collect
 from tests.support import FIXTURES, assert_close, rows_of, shell, stages, write
 

@@ -8,12 +8,12 @@ from itertools import groupby
 from typing import Any, BinaryIO
 
 from ocannlc.formats.codec.migration import migrate_text
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.codec.schema import FORMAT_VERSION
 from ocannlc.formats.config.settings import Setting
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.files import decode_text
 from ocannlc.formats.ir.origins import Origins, by_place, by_tensor
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Records, called, indented
 from ocannlc.formats.ir.unit import Unit, checked_version, program_class
 from ocannlc.formats.ir.verifying import require

@@ -6,12 +6,12 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.data import Data
 from ocannlc.formats.ir.graph import Graph, Node, Origin
 from ocannlc.formats.ir.program import Update
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.rows import Dim, Row, parse_row
 from ocannlc.formats.ir.sizes import CALCULATIONS, Calc, Captured, Extent, Loop, Named, Size
 from ocannlc.formats.ir.text import syntax

@@ -4,9 +4,9 @@ import ast
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.data import Data
 from ocannlc.formats.ir.program import AnyEntry, Port, Role, TensorType, Update, Weight, leaf_types
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Records, called, fail, show_string
 from ocannlc.formats.ir.verifying import blaming

@@ -4,11 +4,11 @@ import ast
 from collections.abc import Iterator
 from typing import Any, cast
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.origins import KernelSources, Origins, kernel_sources, origin_text
 from ocannlc.formats.ir.program import Types
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Search, Storage, Target, Tiling
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.affine import CHECKS, read_checks, read_stages, show_stage

@@ -4,11 +4,11 @@ import ast
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.index import axes, named
 from ocannlc.formats.ir.program import Shape, TensorType
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Access, Constant, Contract, Entry, Gather, Node, Pointwise, Shaped
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.program import read_program, show_entry, show_weight

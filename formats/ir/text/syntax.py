@@ -9,7 +9,7 @@ from enum import Enum
 from functools import cache
 from typing import Any, NoReturn, TypeVar, cast
 
-from ocannlc.formats.codec.records import Ref, decode, encode, field_names
+from ocannlc.formats.codec.records import decode, encode
 from ocannlc.formats.codec.schema import stored_form
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.axes import RESULT, AxisName
@@ -17,6 +17,7 @@ from ocannlc.formats.ir.dtypes import BY_NAME, DType, Number
 from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.index import Index
 from ocannlc.formats.ir.program import TensorType
+from ocannlc.formats.ir.refs import Ref, field_names
 
 T = TypeVar("T")
 AxisLookup = Callable[[AxisName], Index | None]

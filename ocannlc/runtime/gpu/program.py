@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.affine import NO_FAULT
 from ocannlc.formats.ir.gpu import Gpu
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.objects import Kept, Object, Placement, Plan
 from ocannlc.formats.ir.program import Weight, fault
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.tensors.weights import Array, fetch

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.program import fault
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.reference.arithmetic import widened
 from ocannlc.runtime.reference.nodes import evaluate_node

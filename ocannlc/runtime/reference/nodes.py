@@ -5,12 +5,12 @@ from math import prod
 
 import numpy as np
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.functions import neutral
 from ocannlc.formats.ir.index import axes, extents_of, names_in
 from ocannlc.formats.ir.program import fault
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Node
 from ocannlc.formats.targets.host import require_memory
 from ocannlc.formats.tensors.weights import Array, fractions

@@ -5,11 +5,11 @@ from math import prod
 
 import numpy as np
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.axes import LOOKUP
 from ocannlc.formats.ir.functions import neutral
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.targets.host import require_memory
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.reference.arithmetic import apply, held_as, open_grid, positions, read, reduced, scattered

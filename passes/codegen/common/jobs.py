@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from ocannlc.formats.codec.records import Ref, rename_refs
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.axes import RESULT, AxisName
@@ -13,6 +12,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.objects import Placement
 from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.refs import Ref, rename_refs
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Tiling
 
 Ragged = tuple[bool, ...]

@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Apply, Const
 from ocannlc.formats.ir.axes import GRID, LOOKUP, REDUCED, RESULT
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.index import ZERO, Index, axis
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, BodyEmitter, Point
 from ocannlc.passes.codegen.common.jobs import Job
 from ocannlc.passes.codegen.common.values import Value, where

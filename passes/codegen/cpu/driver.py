@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import NO_FAULT
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Placement
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Scheduled
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.common.jobs import EntryTensors, Job, Ragged, task_shapes

@@ -5,13 +5,13 @@ from dataclasses import replace
 from math import prod
 from typing import Literal
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.affine import NO_FAULT
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.ir.index import ZERO, Index, axis, unflatten
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest
 from ocannlc.passes.codegen.common.jobs import EntryTensors, Ragged, task_shapes
 from ocannlc.passes.codegen.gpu.access import Buffer, in_shared

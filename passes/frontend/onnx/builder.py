@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import reduce
 from math import prod
 
-from ocannlc.formats.codec.records import Ref, refs_in
 from ocannlc.formats.errors import InputError, ShapeError, UnsupportedError
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.data import Filled
@@ -15,6 +14,7 @@ from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import Occasion, Reduction, result_type
 from ocannlc.formats.ir.graph import Origin, Read
 from ocannlc.formats.ir.program import TRAINING_PREFIX
+from ocannlc.formats.ir.refs import Ref, refs_in
 from ocannlc.formats.ir.sizes import Calc, Extent, Loop, Size, calc, product
 from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import Tensor, make

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ocannlc.formats.codec.records import parts
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import ACCUMULATE, COMPARISONS, neutral
+from ocannlc.formats.ir.refs import parts
 from ocannlc.formats.ir.sizes import CALCULATIONS, Calc, Loop, Size, calc, evaluate
 
 MAX_KNOWN_CELLS = 64

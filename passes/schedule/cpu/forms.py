@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import lcm, prod
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Dot, Load, Stage
 from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.body import BodyBuilder
@@ -18,6 +17,7 @@ from ocannlc.formats.ir.index import axes, axis, names_in
 from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.legality import order_problem, tiling_problem
 from ocannlc.formats.ir.program import MAX_CELLS, MAX_RANK
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Tiling, lanes_of
 from ocannlc.formats.results.choices import Form
 from ocannlc.passes.common.stages import with_replaced

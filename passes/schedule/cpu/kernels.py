@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from math import inf
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.results.choices import KernelChoice, NestChoice
 from ocannlc.passes.schedule.cpu.pricing import NestCost, TaskCost
 from ocannlc.passes.schedule.cpu.tiles import Tile

@@ -1,9 +1,9 @@
 """A window's steps are never aligned, so on a GPU its operands and what they are made from run channels-last."""
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.schedule.dataflow import Flow
 
 # The cells of the widest load of 16-bit data.

@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from dataclasses import replace
 from heapq import heappop, heappush
 
-from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Nest, aligned, lifetimes
 
 Block = tuple[int, int, int, Ref]

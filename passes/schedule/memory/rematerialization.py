@@ -10,9 +10,9 @@ from dataclasses import replace
 from itertools import accumulate
 from math import prod
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.schedule.dataflow import Flow, renamed
 from ocannlc.passes.schedule.model import operations
 from ocannlc.passes.schedule.rewrites.ordering import in_running_order

@@ -9,11 +9,11 @@ It applies on a CPU, to a tensor that is neither an input nor a result and that 
 from collections.abc import Iterable, Iterator
 from math import prod
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Load, Stage, reachable
 from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.layout import MOST_BORDERED_AXES, Margins
 from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.rewrites.inlining import Inliner

@@ -12,7 +12,6 @@ from dataclasses import replace
 from itertools import product
 from math import prod
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import MAX_STEPS, Apply, Const, Dot, IndexValue, Load, Reduce, Span, Stage, inputs
 from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.body import BodyBuilder
@@ -20,6 +19,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named, names_in
 from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.common.stages import Stages, with_replaced
 from ocannlc.passes.schedule.dataflow import Flow, is_inside, unwidened
 from ocannlc.passes.schedule.model import CpuModel

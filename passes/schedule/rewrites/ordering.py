@@ -9,8 +9,8 @@ An update that would read cells which it has already overwritten is computed in 
 from dataclasses import replace
 from heapq import heapify, heappop, heappush
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import Stage, reads_other_cells
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.schedule.dataflow import Flow, copy_of, renamed
 
 

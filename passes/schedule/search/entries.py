@@ -9,13 +9,13 @@ from itertools import chain
 from math import prod
 from typing import Any
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Affine
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.layout import Layout, row_major
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Scheduled, Search
 from ocannlc.formats.results.locks import ChosenBy, Key, Lock, Locked, Recomputation, outranks
 from ocannlc.passes.schedule.assembly import MOST_CYCLES, Placed, Solution, assembled

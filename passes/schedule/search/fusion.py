@@ -10,7 +10,7 @@ from itertools import chain
 from math import inf
 from typing import Generic, Protocol, Self, TypeVar
 
-from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.results.choices import KernelChoice
 from ocannlc.passes.schedule.model import CpuModel, GpuModel
 from ocannlc.passes.schedule.search.accesses import Bound

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from typing import Any, Generic, TypeVar
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.legality import MAX_TASKS
 from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.formats.results.choices import Form, KernelChoice, NestChoice
 from ocannlc.passes.schedule.search.accesses import Bound

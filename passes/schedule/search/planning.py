@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.layout import Layout, row_major
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.results.choices import Form, KernelChoice
 from ocannlc.passes.schedule.model import CostModel
 from ocannlc.passes.schedule.search.branch_and_bound import Best, Refuted, Tally

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator
 from heapq import nlargest
 from math import prod
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir.affine import MAX_STEPS, Stage, indices, reads_other_cells
 from ocannlc.formats.ir.index import names_in
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.schedule.rewrites.inlining import STORE, Inliner, cell_cost, evaluations
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, cached_method
 from ocannlc.passes.schedule.search.subgraphs import Subgraph

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from ocannlc.formats.codec.records import Ref
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.results.choices import Form, KernelChoice, NestChoice
 from ocannlc.passes.schedule.gpu.kernels import other_blockings
 from ocannlc.passes.schedule.model import GpuModel

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.ir import legality
 from ocannlc.formats.ir.affine import Dot, Limit, Load, Stage
 from ocannlc.formats.ir.axes import REDUCED, RESULT
@@ -18,6 +17,7 @@ from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.index import axes
 from ocannlc.formats.ir.layout import row_major
 from ocannlc.formats.ir.program import Port
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Search, Storage, Tiling
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.passes.codegen import generate

@@ -18,7 +18,6 @@ from dataclasses import replace
 from functools import partial, reduce
 from math import hypot, inf, prod, sqrt
 
-from ocannlc.formats.codec.records import Namer, Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Dot, Load, Reduce, Stage
 from ocannlc.formats.ir.axes import REDUCED, RESULT, AxisName
@@ -27,6 +26,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import ZERO, Axis, axes
 from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.program import TensorType
+from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Storage, Tiling, followed_axes
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.schedule.dataflow import Flow, copy_of, renamed

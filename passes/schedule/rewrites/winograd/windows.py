@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from itertools import permutations
 
-from ocannlc.formats.codec.records import Ref
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Dot, Load, Reduce, Stage, indices
 from ocannlc.formats.ir.axes import REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import ZERO, Axis, Index, axis, extents_of, named, names_in
 from ocannlc.formats.ir.program import MAX_RANK
+from ocannlc.formats.ir.refs import Ref
 
 
 @frozen
