@@ -257,6 +257,11 @@ class _Placer:
         places = ((k, n, nest) for k, kernel in enumerate(self.kernels) for n, nest in enumerate(kernel.nests))
         return next((k, n) for k, n, nest in places if nest.stage.name == name)
 
+    def _grid_of(self, tensor: Tensor) -> list[AxisName]:
+        """The convolution's axes along which a stage's kernel is cut into tasks."""
+        number, place = self._find(tensor.name)
+        return [tensor.axes[axis] for axis in self.kernels[number].nests[place].bound]
+
     def _kernel_of(self, name: str, nest: Nest) -> Kernel:
         """A new kernel, with tasks along an axis that is outside the nest's register tile."""
         shape, threads, tiled = nest.stage.shape, self.program.threads, nest.tiling.across + nest.tiling.down
@@ -273,7 +278,7 @@ class _Placer:
         number, place = self._find(after.name)
         kernel = self.kernels[number]
         parts = [replace(kernel, nests=kernel.nests[: place + 1])]
-        grid: list[AxisName] = [after.axes[axis] for axis in kernel.nests[place].bound]
+        grid = self._grid_of(after)
         for added in additions:
             names, storage = added.tensor.axes, Storage("scratch", row_major(len(added.stage.shape)))
             bound = tuple(names.index(name) for name in grid if name in names)
@@ -322,8 +327,13 @@ class _Placer:
     def guard(self, convolution: Convolution) -> None:
         assert isinstance(self.program.target, Cpu)
         writer = _GuardWriter(convolution, self.namer, self.program.target)
-        self._insert(convolution.points, tops := [writer.top(channels) for channels in writer.channel_sets])
+        tops = [writer.top(channels) for channels in writer.channel_sets]
         additions = [replace(x, stage=self._reading_stored(x.stage, convolution)) for x in writer.after_tiles(tops)]
+        if all(name in top.tensor.axes for top in tops for name in self._grid_of(convolution.tiles)):
+            # Each task gathers whole tiles, so it can read their points again while those are in its cache.
+            additions = tops + additions
+        else:
+            self._insert(convolution.points, tops)
         number, place = self._find(convolution.tiles.name)
         nests = list(self.kernels[number].nests)
         nests[place] = replace(nests[place], stage=replace(nests[place].stage, name=writer.unchecked.name))
