@@ -180,7 +180,8 @@ class _GuardWriter:
         new = _StageBuilder(self._name("window"), cells, {})
         value, zero = new.body.add(self._signal(new.at)), new.body.const(DType.F32, 0)
         result = new.body.apply("where", new.load(uneven, dtype=DType.BOOL), value, zero)
-        return new.finished(result, [channel], (), Tiling(conditional=True))
+        down = [first.tap, *(cut.point for cut in others)]
+        return new.finished(result, [channel], down, Tiling(rows=self.cpu.lanes(DType.F32), conditional=True))
 
     def _signal(self, at: At) -> Load:
         cells = {cut.cell: at.get(cut.cell, ZERO) * cut.cells + at.get(cut.point, ZERO) for cut in self.cuts}
