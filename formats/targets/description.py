@@ -47,6 +47,7 @@ class Machine:
     transposing_loads: float = _key(10, "the same for a load that is transposed by shuffles")
     strided_loads: float = _key(5, "added to a vector load whose next term is too far away to be prefetched")
     gapped_loads: float = _key(1, "added where it is near, but past lines that the tile does not use")
+    irregular_gather: float = _key(2, "a gather whose lanes' places take a division, over an evenly spaced one")
     irregular_loads: float = _key(4, "added to a row's load whose terms have no fixed stride")
     far_row_loads: float = _key(4, "added where each term of the rows takes a new cache line")
     conflicting_row_loads: float = _key(10, "in its place, where those lines fall into few cache sets")

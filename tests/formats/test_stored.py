@@ -108,6 +108,10 @@ def test_a_lock_file_with_winograd_still_replays():
     assert replayed(OTHER / "image.py", OTHER / "image.lock", SERVER | {"train.optimizer": "sgd"}, define={"batch": 16})
 
 
+def test_a_lock_file_with_tables_of_positions_still_replays():
+    assert replayed(OTHER / "rotary.py", OTHER / "rotary.lock", SERVER)
+
+
 def test_a_lock_file_of_a_step_still_replays():
     options = f"--set cpu.target=x86-64-v3 --set threads=2 --lock {STEP}/choices.lock --locked"
     shell(f"ocannlc lower {STEP}/shaped.ocir | ocannlc schedule {options} -o scheduled.ocir")

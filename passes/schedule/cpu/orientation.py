@@ -123,6 +123,8 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
                 runs_down = by_row and stride_along(address, down, extents, lanes) == 1
                 if runs_down and inside and not looked_up and not stage.reduce:
                     loads, transposes = machine.transposing_loads, True
+                elif stride is None and not looked_up:
+                    loads = gather * machine.irregular_gather
                 else:
                     loads = gather
             elif is_in_term and by_vector and innermost not in across:
