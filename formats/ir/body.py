@@ -11,8 +11,8 @@ from ocannlc.formats.ir.functions import COMPARISONS
 from ocannlc.formats.ir.index import Index, axis
 
 Guard = tuple[Index, int]
-Rewrite = Callable[[int, Step], int | None]
-"""Takes a step's position in its body and its copy, and may give a step that stands in for it."""
+Replacer = Callable[[int, Step], int | None]
+"""Takes a step's old position and its copy, and gives the position of its replacement, or None to keep it."""
 
 
 def _rewired(step: Step, moved: Mapping[int, int], axes: Mapping[AxisName, Index]) -> Step:
@@ -39,6 +39,8 @@ def _rewired(step: Step, moved: Mapping[int, int], axes: Mapping[AxisName, Index
 
 
 class BodyBuilder:
+    """A body under construction. A value is an `int`: the position in `steps` of the step that computes it."""
+
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self._positions: dict[object, int] = {}
@@ -81,14 +83,14 @@ class BodyBuilder:
         self,
         body: Sequence[Step],
         axes: Mapping[AxisName, Index],
-        rewrite: Rewrite = lambda position, step: None,
+        rewrite: Replacer = lambda position, step: None,
         root: int | None = None,
     ) -> int:
         """Add another body with its axes substituted. With a `root`, only what that step needs is added."""
         order = range(len(body)) if root is None else affine.reachable(body, [root])
         return self._copy(body, order, dict(axes), rewrite)
 
-    def _copy(self, body: Sequence[Step], order: Sequence[int], axes: dict[AxisName, Index], rewrite: Rewrite) -> int:
+    def _copy(self, body: Sequence[Step], order: Sequence[int], axes: dict[AxisName, Index], rewrite: Replacer) -> int:
         moved: dict[int, int] = {}
         for position in order:
             step = _rewired(body[position], moved, axes)

@@ -22,6 +22,7 @@ FindDevice = Callable[[], tuple[Gpu, int]]
 # The widest register tile, in vectors.
 MOST_VECTORS = 4
 
+# What a scalar function is worth in vector operations, if that is more than one.
 _OPERATIONS = {
     "exp": 16,
     "log": 24,

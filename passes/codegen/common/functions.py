@@ -1,7 +1,6 @@
 """The IR's scalar functions, defined once for every target. None is undefined for any operand.
 
-A new function is a row of `_OF_ANY_TYPE`, written with the operators of `Value`, `where`, `fma` and `apply`. One that
-is in no table here is a primitive of the target: an instruction, or else the C library's function of that name.
+A new function is a row of `_OF_ANY_TYPE`, written with the operators of `Value`, `where`, `fma` and `apply`.
 """
 
 import operator
@@ -9,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
+from ocannlc.formats.ir.functions import COMPARISONS
 from ocannlc.passes.codegen.common import elementary, narrow_floats
 from ocannlc.passes.codegen.common.values import Value, primitive, where
 
@@ -47,7 +47,7 @@ _OF_INTEGERS: Definitions = {
     **{name: partial(_shift, name) for name in ("shl", "shr")},
 }
 
-# Polynomials, which give the same bits on every target. In f64 most of these are the C library's.
+# Polynomials of one operand, which give the same bits on every target. In f64 most of these are the C library's.
 _OF_F32: Definitions = {
     "exp": elementary.exp,
     "log": elementary.log,
@@ -56,6 +56,11 @@ _OF_F32: Definitions = {
     "tanh": elementary.tanh,
     "erf": elementary.erf,
 }
+
+# What each target supplies, for the types that no table above covers. A CPU calls the C library once for each lane.
+_INSTRUCTIONS = ("add", "sub", "mul", "div", "max", "min", "and", "or", "xor", "sqrt", "floor", "ceil", "round")
+_IN_C_LIBRARY = ("exp", "log", "log1p", "tanh", "erf", "sin", "cos", "pow", "rem")
+_PRIMITIVES = frozenset({*_INSTRUCTIONS, *_IN_C_LIBRARY, *COMPARISONS, "where"})
 
 
 def apply(function: str, *operands: Value) -> Value:
@@ -67,6 +72,7 @@ def apply(function: str, *operands: Value) -> Value:
         return _OF_INTEGERS[function](*operands)
     if function in _OF_ANY_TYPE:
         return _OF_ANY_TYPE[function](*operands)
+    assert function in _PRIMITIVES, f"{function} of {dtype} has no code: add it to _OF_ANY_TYPE in {__file__}"
     return primitive(function, *operands)
 
 

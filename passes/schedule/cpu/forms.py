@@ -192,6 +192,7 @@ class CpuForms(FormSearch[CpuModel]):
         return FormedStage(tuple(nests), tuple(claims))
 
     def candidates(self, stage: Stage, context: LayoutContext) -> Iterator[Form]:
+        """A product each way round, unpacked and in panels of each width; then the forms that any stage may have."""
         lanes = lanes_of(stage, self.model.target)
         for across, down in product_runs(stage, context.storage):
             yield Form(across, down)

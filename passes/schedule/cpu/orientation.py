@@ -87,6 +87,7 @@ class Orientation:
 
     @property
     def horizontal(self) -> bool:
+        """Whether the lanes run along a reduced axis, and so are folded into one number at the end."""
         return bool(self.across) and self.across[0].is_reduced
 
 
@@ -103,6 +104,7 @@ def _cases(stage: Stage) -> Run:
 
 
 def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layout, model: CpuModel) -> Orientation:
+    """Counts each step's loads and operations, by whether a tile repeats them for each row and for each vector."""
     machine, extents, lanes, varies = model.machine, stage.extents, lanes_of(stage, model.target), stage.varies
     innermost = next((name for name in reversed(extents) if name.is_reduced and extents[name] > 1), "")
     gather = lanes * machine.gather_cycles * machine.load_ports

@@ -35,7 +35,7 @@ class Tile:
 
 
 Mix = tuple[tuple[float, int], ...]
-"""Lengths, each with how often it comes."""
+"""Pairs of how often a length comes, and that length."""
 
 
 class TaskExtent(NamedTuple):
@@ -52,6 +52,7 @@ class TaskExtent(NamedTuple):
 
 
 def _pieces(mix: Mix, size: int) -> list[tuple[float, int]]:
+    """Cuts each length into whole tiles of this size and a shorter edge."""
     cut = ((share * count, length) for share, n in mix for count, length in ((n // size, size), (1, n % size)))
     return [(count, length) for count, length in cut if count and length]
 
@@ -226,6 +227,7 @@ class RegisterTiles:
         return machine.nest_cycles + again + (0 if tile.rows_outside == prefers_rows_outside else 1)
 
     def cycles(self, tile: Tile, box: TaskExtent) -> float:
+        """One task's cycles with this tile, counting the smaller tiles at its edges."""
         total, columns = 0.0, _pieces(box.vector_mix, tile.vectors)
         for row_tiles, rows in _pieces(box.row_mix, tile.rows):
             across = sum(count * self._tile_cycles(rows, vectors) for count, vectors in columns)

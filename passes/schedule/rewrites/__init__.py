@@ -24,14 +24,14 @@ from ocannlc.passes.schedule.rewrites.splitting import split_axes
 from ocannlc.passes.schedule.rewrites.winograd.guards import with_guards
 from ocannlc.passes.schedule.rewrites.winograd.transforms import with_winograd
 
-Apply = TypeVar("Apply")
+Function = TypeVar("Function")
 
 
 @frozen
-class Rewrite(Generic[Apply]):
+class Rewrite(Generic[Function]):
     name: str
     summary: str
-    apply: Apply
+    apply: Function
 
 
 REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
@@ -46,7 +46,7 @@ REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
     # Inlined views bring in the divisions that this removes. That shows `fuse` who reads each total exactly once.
     Rewrite("split-axes", "Splits axes where reshapes cut them, which removes divisions from indices", split_axes),
     Rewrite("partial-sums", "Cuts a reduction that has too few cells to fill a GPU", with_partial_sums),
-    # A rewrite that changes expressions goes above this one, whose choices the search revisits.
+    # A rewrite that changes expressions goes above this one. The search cannot unfuse a stage that is rebuilt later.
     Rewrite("fuse", "Inlines cheap maps, and makes a reduction's reader its epilogue", fused_by_rule),
     Rewrite("order-updates", "Puts each update after every check and reader", in_running_order),
     Rewrite("hoist-weight-maps", "Moves a GPU's casts of weights to the start of the call", with_weight_maps_first),
@@ -59,7 +59,7 @@ AFTER_SEARCH: tuple[Rewrite[Callable[[Entry, Flow, Scheduled], Entry]], ...] = (
 )
 
 
-def up_to(last: str | None, rewrites: Iterable[Rewrite[Apply]]) -> Iterator[Apply]:
+def up_to(last: str | None, rewrites: Iterable[Rewrite[Function]]) -> Iterator[Function]:
     for rewrite in rewrites:
         yield rewrite.apply
         if rewrite.name == last:

@@ -184,6 +184,7 @@ class Planner:
         return ways[found[1]]
 
     def searched(self) -> Plan:
+        """Starts from what `fuse` inlined, tries each open site the other way, and then finds the kernels."""
         arrangement = self.arranged(self.subgraph.inlined, {})
         packed = {name for nest in arrangement.call if nest.name not in arrangement.taken for name in nest.reads}
         for site in self.sites.open(packed) if self.strategy.revisits_sites else ():

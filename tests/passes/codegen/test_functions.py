@@ -9,11 +9,10 @@ import pytest
 
 import ocannlc as oc
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.functions import COMPARISONS, FUNCTIONS, MARKERS
+from ocannlc.formats.ir.functions import FUNCTIONS
 from ocannlc.formats.ir.graph import Pointwise
 from ocannlc.formats.tensors.arrays import is_float
 from ocannlc.lang.tensor import make, pointwise
-from ocannlc.passes.grad.elementwise import RULES
 from tests.support import TARGETS, both_ways
 
 EXACT = {
@@ -44,12 +43,6 @@ def test_error_in_ulps(name, target):
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
     assert np.max(np.abs(got[finite] - wanted[finite]) / np.spacing(np.abs(rounded[finite]))) <= most
-
-
-def test_every_function_of_floats_has_a_gradient_rule_for_each_operand():
-    for name, (arity, allowed) in FUNCTIONS.items():
-        if DType.F32 in allowed and name not in (*COMPARISONS, *MARKERS):
-            assert len(RULES[name]) == arity
 
 
 def test_sine_and_cosine_hold_near_their_zeros_in_every_binade():

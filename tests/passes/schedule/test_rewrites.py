@@ -10,7 +10,7 @@ from ocannlc.formats.codec.irfile import open_unit
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.ir.text.document import show_text
 from ocannlc.passes.schedule.rewrites import AFTER_SEARCH, REWRITES
-from tests.support import CLASSIFIER, assert_close, inputs_for, shell, stages, write
+from tests.support import CLASSIFIER, ROOT, assert_close, inputs_for, shell, stages, write
 
 NAMES = [rewrite.name for rewrite in REWRITES]
 CPU = {"cpu.target": "x86-64-v3", "threads": 2}
@@ -64,6 +64,12 @@ def test_the_command_lists_them_and_prints_after_one():
     assert 'stage="affine"' in after
     assert after.count("\n") < before.count("\n")
     assert "did you mean" in shell("ocannlc schedule affine.ocir --print-after winogard", 2).stderr
+
+
+def test_the_manual_lists_them_in_order():
+    page = (ROOT / "docs/reference/scheduling.md").read_text(encoding="utf-8")
+    rows = re.findall(r"(?m)^\| `(\S+)` \|", page.split("\n## Rewrites")[1].split("\n## ")[0])
+    assert rows == NAMES + [rewrite.name for rewrite in AFTER_SEARCH], "update docs/reference/scheduling.md"
 
 
 def test_the_rewrites_after_the_search_are_printed_and_explained():
