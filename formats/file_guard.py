@@ -2,7 +2,7 @@
 
 A command declares its outputs before it starts, and every file that it then reads is checked against them.
 Files are compared by inode, so links, relative paths and redirections make no difference.
-Outside a command, as in the Python API, nothing is checked.
+The Python API declares no outputs, and its sources are all the files that ocannlc has read in the process.
 """
 
 import builtins
@@ -10,6 +10,7 @@ import io
 import os
 import stat
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from ocannlc.formats.errors import InputError
 PathLike = str | os.PathLike[str]
 _Identity = tuple[int, int] | str
 _STANDARD_OUTPUT = 1
+_replacing_open = threading.RLock()
 
 
 @dataclass
@@ -31,7 +33,7 @@ class _Guard:
     is_updating: bool = False
 
 
-_guard: _Guard | None = None
+_guard = _Guard()
 
 
 def _regular_file(file: PathLike | int) -> os.stat_result | None:
@@ -63,27 +65,26 @@ def guarding(outputs: Mapping[str, str]) -> Iterator[None]:
             other = guard.outputs[identity]
             raise InputError(f"{option} {path} and {other} are the same file, so one would overwrite the other")
         guard.outputs[identity] = f"{option} {path}"
-    _guard = guard
+    outer, _guard = _guard, guard
     try:
         yield
     finally:
-        _guard = None
+        _guard = outer
 
 
 @contextmanager
 def updating() -> Iterator[None]:
     """In the block, the command reads an output in order to continue it, as with a lock file or a checkpoint."""
-    guard = _guard or _Guard()
-    guard.is_updating = True
+    _guard.is_updating = True
     try:
         yield
     finally:
-        guard.is_updating = False
+        _guard.is_updating = False
 
 
 def note_source(file: PathLike | int, name: object) -> None:
     """Records that the command depends on this path or descriptor, and fails if it is one of the outputs."""
-    if _guard is None or (found := _regular_file(file)) is None:
+    if (found := _regular_file(file)) is None:
         return
     if not _guard.is_updating and (output := _guard.outputs.get((found.st_dev, found.st_ino))):
         raise InputError(f"{output} would overwrite the source {name}")
@@ -94,17 +95,14 @@ def note_source(file: PathLike | int, name: object) -> None:
 
 def new_file_permissions() -> int:
     """The most that a new file may allow, before the umask."""
-    return _guard.permissions if _guard else 0o666
+    return _guard.permissions
 
 
 @contextmanager
 def noting_what_code_reads() -> Iterator[None]:
     """The files that a model's own code opens or imports in the block are sources too."""
-    if _guard is None:
-        yield
-        return
     paths: list[Any] = []
-    plain_open, known_modules = io.open, set(sys.modules)
+    known_modules = set(sys.modules)
 
     def noting_open(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
         if "r" in mode and not isinstance(file, int):
@@ -112,11 +110,13 @@ def noting_what_code_reads() -> Iterator[None]:
         return plain_open(file, mode, *arguments, **options)
 
     # An audit hook could not be removed again, and would slow every call that `bench` times.
-    builtins.open = io.open = noting_open
-    try:
-        yield
-    finally:
-        builtins.open = io.open = plain_open
+    with _replacing_open:
+        plain_open = io.open
+        builtins.open = io.open = noting_open
+        try:
+            yield
+        finally:
+            builtins.open = io.open = plain_open
     imported = (getattr(sys.modules[name], "__dict__", {}) for name in sys.modules.keys() - known_modules)
     for path in filter(None, [*paths, *(module.get("__file__") for module in imported)]):
         note_source(path, path)

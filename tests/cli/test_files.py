@@ -1,6 +1,8 @@
 """Commands keep their users' files safe and private, and take them as they are saved."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -146,3 +148,17 @@ def test_control_characters_in_names_never_reach_the_terminal():
     )
     assert all(text.replace("\n", "").isprintable() and "[2J" in done.stdout for text in (done.stdout, done.stderr))
     assert r"the input x\u001b]0;\u0007\u000d\u202e is missing" in done.stderr
+
+
+@pytest.mark.parametrize("source", [0o600, 0o644])
+@pytest.mark.parametrize(
+    "saving",
+    [
+        "oc.compile('model.py', weights='w.npz').save('copy')",
+        "oc.save_checkpoint('copy', oc.compile('model.py', weights='w.npz').weights)",
+    ],
+)
+def test_python_saves_nothing_more_readable_than_its_weights(source, saving):
+    os.chmod("w.npz", source)
+    subprocess.run([sys.executable, "-c", f"import ocannlc as oc; {saving}"], check=True, umask=0o022)
+    assert mode("copy") == source
