@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 import yaml
@@ -22,6 +23,7 @@ from ocannlc.formats.results.choices import Choices, Form, KernelChoice, NestCho
 
 VERSION = 1
 MAX_BYTES = 16 << 20
+_HEADING = "# Schedules for `ocannlc schedule --lock`."
 ChosenBy = Literal["rule", "model", "measure"]
 """From the least to the most trusted."""
 
@@ -97,7 +99,7 @@ def _entry_start(key: Key, second: str, chosen_by: ChosenBy) -> str:
 
 
 def _lines(lock: Lock) -> Iterator[str]:
-    yield f"# Schedules for `ocannlc schedule --lock`.\nversion: {VERSION}\nsubgraphs:"
+    yield f"version: {VERSION}\nsubgraphs:"
     for key, locked in lock.subgraphs.items():
         yield _entry_start(key, "layouts", locked.chosen_by)
         yield f"  stages: {_flow(locked.choices.stages)}\n  inlined: {_flow(locked.choices.inlined)}\n  kernels:"
@@ -109,6 +111,20 @@ def _lines(lock: Lock) -> Iterator[str]:
     for key, again in lock.budgets.items():
         yield _entry_start(key, "budget", again.chosen_by)
         yield f"  recomputed: {again.stages}\n  thrifty: {_flow(again.memory_first)}"
+
+
+def _with_comments(new: list[str], old: list[str]) -> Iterator[str]:
+    """The new lines, with the old ones' comments. That of a line which has changed goes above its replacement."""
+    from difflib import SequenceMatcher
+
+    # No key or value can hold a `#`.
+    uncommented = [line.partition("#")[0].rstrip() or line for line in old]
+    for change, old_start, old_end, start, end in SequenceMatcher(None, uncommented, new).get_opcodes():
+        if change == "equal":
+            yield from old[old_start:old_end]
+        else:
+            yield from (line[line.index("#") :] for line in old[old_start:old_end] if "#" in line)
+            yield from new[start:end]
 
 
 # Reading. A parser takes a node of YAML, and gives its value or refuses it by its line.
@@ -252,5 +268,8 @@ def update_lock(path: PathLike, change: Callable[[Lock], Lock]) -> None:
     """It is read afresh, so that what other builds have added meanwhile stays. With nothing new it is not written."""
     with _turn_in(os.path.dirname(os.path.realpath(path))):
         if (new := change(old := read_lock(path))) != old:
+            data = Path(path).read_bytes() if os.path.exists(path) else b""
+            text = data.decode(yaml.reader.Reader(data).encoding or "utf-8").lstrip("\ufeff") or _HEADING
+            lines = _with_comments("\n".join(_lines(new)).splitlines(), text.splitlines())
             with writing(path) as file:
-                file.write("".join(f"{line}\n" for line in _lines(new)).encode())
+                file.write("".join(f"{line}\n" for line in lines).encode())

@@ -206,3 +206,19 @@ def test_an_exhaustive_search_replays_nothing_and_keeps_what_was_measured():
     before, search = LOCK.read_text(), locking(model, schedule_search="exhaustive").search
     assert search.scored == search.space > 0
     assert LOCK.read_text() == before
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_comments_stay_with_their_entries(encoding):
+    def choose(name, stages):
+        entry = {Key(name, "1", "t", "n"): Recomputation(stages, False, "model")}
+        update_lock(LOCK, lambda lock: replace(lock, budgets=lock.budgets | entry))
+
+    choose("a", 1)
+    choose("b", 2)
+    text = LOCK.read_text().replace('- content: "b"', '# Tuned for 2 µs.\n- content: "b"')
+    text = text.replace("recomputed: 1", "recomputed: 1  # why").replace("recomputed: 2", "recomputed: 2  # stays")
+    LOCK.write_text(text, encoding, newline="\r\n")
+    choose("a", 5)
+    assert LOCK.read_text("utf-8") == text.replace("  recomputed: 1  # why", "# why\n  recomputed: 5")
+    assert [entry.stages for entry in read_lock(LOCK).budgets.values()] == [5, 2]
