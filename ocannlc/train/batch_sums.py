@@ -80,6 +80,16 @@ def _of_whole_batch(entry: Entry, nodes: Sequence[Node], drawn: Collection[Ref])
     return found
 
 
+def _totals_of_one_example(nodes: Sequence[Node]) -> set[Ref]:
+    """With a batch of one, no index shows the batch. A scalar that reduces a loop of one step has reduced it."""
+    found = set[Ref]()
+    for node in nodes:
+        reduces_batch = isinstance(node.operation, Contract) and 1 in node.operation.loops
+        if not node.shape and (reduces_batch or found.intersection(operands(node.operation))):
+            found.add(node.name)
+    return found
+
+
 def _terms_of_weighted_means(entry: Entry, outputs: list[Port], trained: list[Ref]) -> Iterator[Ref]:
     for port in outputs:
         if division := LossForm(entry, port.name, trained).weighted_mean():
@@ -106,9 +116,8 @@ class BatchSums:
         if drawn[0].shape[0] > 1:
             self.of_batch = candidates = _of_whole_batch(entry, list(self.nodes.values()), self.per_example)
         else:
-            # With a batch of one, a sum over it cannot be told from one within the example.
             self.of_batch = {name for name, node in self.nodes.items() if prod(node.shape) == 1}
-            candidates = set(_terms_of_weighted_means(entry, outputs, trained))
+            candidates = {*_totals_of_one_example(entry.nodes), *_terms_of_weighted_means(entry, outputs, trained)}
         self.sums: list[Node] = []
         # For each tensor that depends on sums, the most of them on a path to it.
         self.depths: dict[Ref, int] = {}

@@ -161,3 +161,20 @@ def test_evaluation_of_a_weighted_mean_with_one_sequence_in_a_batch():
     step = oc.compile(nn.mean(x * mask) / nn.mean(mask), optimizer="sgd")
     x, mask = np.random.default_rng(0).random((6, 5)), np.tri(6, 5, -1, bool)
     assert held_out(step, x=x, mask=mask).evaluate() == {"out": pytest.approx(x[mask].mean())}
+
+
+def test_scores_with_a_batch_of_one_are_those_of_all_the_examples():
+    x = oc.input("x", "1|3") * oc.param("w", 1.0, input=(), output=())
+    lengths = oc.sqrt((x * x).sum(-1))
+    outputs = {
+        "loss": nn.mean(lengths),
+        "rmse": oc.sqrt(nn.mean(x * x)),
+        "worst": lengths.max(),
+        "deviation": oc.sqrt(nn.mean((x - nn.mean(x)) ** 2)),
+        "picked": oc.sqrt(oc.einsum("0|0 => |", x)),
+    }
+    x = np.random.default_rng(0).random((7, 3))
+    lengths = np.linalg.norm(x, axis=1)
+    expected = lengths.mean(), np.sqrt((x * x).mean()), lengths.max(), x.std(), np.sqrt(x[:, 0]).mean()
+    found = held_out(oc.compile(outputs, optimizer="sgd"), x=x).evaluate()
+    assert found == pytest.approx(dict(zip(outputs, expected, strict=True)), rel=1e-5)
