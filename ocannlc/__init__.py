@@ -38,7 +38,10 @@ else:
         if name == "nn":
             return import_module("ocannlc.nn")
         if name not in _MODULES:
-            raise AttributeError(f"module 'ocannlc' has no attribute {name!r}")
+            raise AttributeError(
+                f"module 'ocannlc' has no attribute {name!r}. Reductions are methods, as in x.sum(), layers and "
+                "softmax are in ocannlc.nn, and oc.einsum multiplies and reshapes; see docs/guides/language.md"
+            )
         globals()[name] = getattr(import_module(f"ocannlc.{_MODULES[name]}"), name)
         return globals()[name]
 

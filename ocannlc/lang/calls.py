@@ -144,4 +144,6 @@ def with_updates(result: Tensor, updates: Mapping[Tensor, Operand]) -> Tensor:
         if not (isinstance(operation, graph.Param) and operation.name):
             raise InputError(f"only a parameter can be updated, and {state!r} is not one")
     pairs = tuple((state, cast(value, state.dtype)) for state, value in updates.items())
-    return replace(result, updates=result.updates + pairs, unrounded=None)
+    # Its f64 form must carry the updates too, so it cannot be shared with the plain result's.
+    unrounded = result.unrounded and replace(result.unrounded, tensor=None)
+    return replace(result, updates=result.updates + pairs, unrounded=unrounded)

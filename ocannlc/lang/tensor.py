@@ -23,7 +23,7 @@ from ocannlc.lang.call_sites import CallSite, call_site
 _serials = itertools.count()
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Unrounded:
     """A tensor's operation as it is in f64, and the f64 tensor once some use has asked for it."""
 
@@ -171,16 +171,17 @@ def derive(operation: Operation, dtype: DType, sources: Sequence[Tensor]) -> Ten
 
 def _in_f64(result: Tensor) -> Tensor:
     """Computes a tensor again in f64, from the values that the user gave, so that no digit is lost to f32."""
-    found, pending = dict[int, tuple[Tensor, Unrounded]](), [result]
+    found, pending = dict[Unrounded, Tensor](), [result]
     while pending:
         tensor = pending.pop()
-        if tensor.unrounded and tensor.unrounded.tensor is None and tensor.serial not in found:
-            found[tensor.serial] = tensor, tensor.unrounded
+        if tensor.unrounded and tensor.unrounded.tensor is None and tensor.unrounded not in found:
+            found[tensor.unrounded] = tensor
             pending += (source for source in tensor.sources if source.ref in graph.operands(tensor.node.operation))
-    for _, (tensor, unrounded) in sorted(found.items()):
+    for unrounded, tensor in sorted(found.items(), key=lambda item: item[1].serial):
         wide = {source.ref: _wide_form(source) for source in tensor.sources}
         operation = rename_refs(unrounded.operation, partial(_ref_in, wide))
-        unrounded.tensor = make(operation, DType.F64, wide.values(), tensor.site)
+        widened = make(operation, DType.F64, map(_wide_form, tensor.sources), tensor.site)
+        unrounded.tensor = replace(widened, updates=tensor.updates)
     return _wide_form(result)
 
 
@@ -237,6 +238,9 @@ def convert(operand: Operand, dtype: DType) -> Tensor:
         return operand
     if operand.unrounded and dtype is DType.F64:
         return _in_f64(operand)
+    if operand.unrounded and not dtype.is_float and isinstance(operand.node.operation, graph.Param):
+        # In f32, a constant of 0.999999999 would truncate to 1.
+        return convert(_in_f64(operand), dtype)
     is_size = operand.unrounded and operand.sources and isinstance(operand.node.operation, graph.Literal)
     if is_size and dtype.is_integer and dtype.size >= 4:
         # The result of `oc.dim` may have more digits than f32 holds.

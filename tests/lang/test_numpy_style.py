@@ -138,3 +138,23 @@ def test_an_uneven_window_gives_a_remedy_that_works():
         assert [program.outputs["out"].shape for program in fixed] == [(2, 2, 2, 3), (2, 3, 3, 3)]
     with pytest.raises(oc.ShapeError, match="an axis of 8 is too short"):
         oc.compile(nn.max_pool2d(x, 9), reference=True)
+
+
+def test_a_constant_keeps_its_digits_through_updates_and_casts_to_integers():
+    calls = oc.param("calls", 0.0, input=(), output=(), trainable=False)
+    tenth = oc.constant(np.array([0.1]))
+    program = oc.compile(oc.input("x", "1", "f64") + (tenth + oc.with_updates(tenth, {calls: calls + 1})))
+    assert program(x=[0])["out"].tolist() == [0.2]
+    assert program.weights["calls"] == 1
+    array = np.array([16777217.0, 0.99999999999, 1e-60])
+    for dtype, expected in {"i64": [16777217, 0, 0], "bool": [True] * 3}.items():
+        assert values(oc.cast(oc.constant(array), dtype))["out"].tolist() == expected
+
+
+def test_a_name_in_the_wrong_module_says_where_to_look():
+    with pytest.raises(AttributeError, match=r"x\.sum\(\)"):
+        _ = oc.sum
+    with pytest.raises(AttributeError, match=r"write oc\.relu"):
+        _ = nn.relu
+    with pytest.raises(AttributeError, match="did you mean 'linear'"):
+        _ = nn.Linear
