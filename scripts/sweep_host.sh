@@ -108,9 +108,9 @@ for line in by_rows:
     if (line["name"], line["backend"]) not in timed:
         is_absent = (line["name"], line["backend"]) not in swept
         lines.append(line | {"by": "rows", "verdict": "absent" if is_absent else line["verdict"]})
-    elif (line["change"] or 0) >= 1:
+    elif (line["change"] or 0) >= 0.5:
         # Both objects ran on the new runtime, so only the rows can show that it has become slower.
-        lines.append(line | {"by": "rows", "verdict": "inconclusive", "note": "it takes twice as long as it did"})
+        lines.append(line | {"by": "rows", "verdict": "inconclusive", "note": "the machine or the runtime is slower"})
 keys = ("verdict", "name", "backend", "inputs", "change", "by", "note")
 print(*keys, sep="\t")
 for line in lines:

@@ -39,6 +39,8 @@ def test_a_small_slowdown_shows_in_steady_rows_and_is_no_pass_in_others():
 def test_one_program_is_never_slower_unless_it_lost_threads():
     old, new = synthetic(0), synthetic(0, 2.5)
     assert row_change(old, new, 0.05).verdict == "inconclusive"
+    assert row_change(old, synthetic(0, 1.67), 0.05).verdict == "inconclusive"
+    assert row_change(old, synthetic(0, 1.2), 0.05).verdict == row_change(new, old, 0.05).verdict == "same"
     assert row_change(old, replace(new, threads=1), 0.05).verdict == "slower"
 
 

@@ -16,8 +16,8 @@ _PAIRED_RISK, _ROW_RISK = 0.01, 0.05
 _FEWEST_SAMPLES = 7
 # The most that a row's own spread is taken to say about the machine's drift, as a ratio of times.
 _MOST_DRIFT = 1.25
-# A busy neighbour on the same core can slow a program by nearly this ratio, and seldom by more.
-_IMPLAUSIBLE = 2
+# From this ratio on, a program that has not changed is no pass: the runtime under it may have become slower.
+_IMPLAUSIBLE = 1.5
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def judged(ratio: float, low: float, high: float, threshold: float) -> Change:
 
 def of_one_program(change: Change) -> Change:
     """A program cannot be slower or faster than itself."""
-    if _either_way(change.ratio) < _IMPLAUSIBLE:
+    if change.ratio < _IMPLAUSIBLE:
         return replace(change, verdict=SAME, note="it is the same program")
     return replace(change, verdict=INCONCLUSIVE, note="it is the same program, so the machine or the runtime changed")
 
