@@ -241,6 +241,9 @@ def convert(operand: Operand, dtype: DType) -> Tensor:
     if operand.unrounded and not dtype.is_float and isinstance(operand.node.operation, graph.Param):
         # In f32, a constant of 0.999999999 would truncate to 1.
         return convert(_in_f64(operand), dtype)
+    if operand.dtype is DType.F64 and dtype is DType.F32:
+        narrowing = graph.Pointwise("cast", (operand.ref,))
+        return replace(make(narrowing, dtype, (operand,)), unrounded=Unrounded(narrowing, operand))
     is_size = operand.unrounded and operand.sources and isinstance(operand.node.operation, graph.Literal)
     if is_size and dtype.is_integer and dtype.size >= 4:
         # The result of `oc.dim` may have more digits than f32 holds.

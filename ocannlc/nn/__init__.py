@@ -16,7 +16,7 @@ from ocannlc.nn.normalisation import *  # noqa: F403
 from ocannlc.nn.transformer import *  # noqa: F403
 
 # Every public function of those modules is a block, except these, which they only share among themselves.
-_HELPERS = ("by_mode", "linear_like", "may_train", "tied_width")
+_HELPERS = ("by_mode", "convert", "linear_like", "may_train", "tied_width")
 __all__ = sorted(name for name, value in globals().items() if inspect.isfunction(value) and name not in _HELPERS)
 
 # Hidden from type checkers, which would otherwise accept any attribute.

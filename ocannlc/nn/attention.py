@@ -3,6 +3,7 @@
 import math
 
 import ocannlc as oc
+from ocannlc.lang.tensor import convert
 from ocannlc.nn.basic import linear, linear_like, softmax
 
 
@@ -15,7 +16,7 @@ def _positions(x: oc.Tensor, dtype: str) -> oc.Tensor:
 def _cos_and_sin(x: oc.Tensor, pairs: oc.Tensor, base: float) -> tuple[oc.Tensor, oc.Tensor]:
     """The angles are `position * base**(-i/pairs)`: constants, so f64 costs nothing and keeps far positions exact."""
     angles = _positions(x, "f64") * base ** (-oc.arange(pairs, "f64") / oc.cast(pairs, "f32"))
-    return oc.cast(oc.cos(angles), x.dtype), oc.cast(oc.sin(angles), x.dtype)
+    return convert(oc.cos(angles), x.dtype), convert(oc.sin(angles), x.dtype)
 
 
 def _interleaved(even: oc.Tensor, odd: oc.Tensor, like: oc.Tensor) -> oc.Tensor:

@@ -158,3 +158,9 @@ def test_a_name_in_the_wrong_module_says_where_to_look():
         _ = nn.relu
     with pytest.raises(AttributeError, match="did you mean 'linear'"):
         _ = nn.Linear
+
+
+def test_positions_of_a_constant_keep_their_digits():
+    positions = nn.sinusoidal_positions(oc.constant(np.zeros((3, 2)), "3|2"))
+    found = values(oc.cast(positions, "f64"))["out"]
+    np.testing.assert_allclose(found, np.stack([np.sin(range(3)), np.cos(range(3))], 1), rtol=1e-14)
