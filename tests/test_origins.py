@@ -29,10 +29,12 @@ def main():
     scores = oc.param("head", output=32) @ hidden
     return {"loss": nn.cross_entropy(scores, oc.input("y", "64|", dtype="i64"))}
 """
+# What fuses depends on the machine.
+MACHINE = {"cpu.target": "x86-64-v4", "threads": 2}
 
 
 def scheduled(model, defines=None, **keys):
-    settings = resolve(Request({"threads": 2} | {key.replace("_", ".", 1): value for key, value in keys.items()}))
+    settings = resolve(Request(MACHINE | {key.replace("_", ".", 1): value for key, value in keys.items()}))
     unit = driver.shapes(driver.frontend(model, settings, defines or {}, None), settings, {})
     return driver.schedule(driver.lower(driver.grad_if_asked(unit, settings, []), settings), settings)
 
