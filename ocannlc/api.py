@@ -4,6 +4,8 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from ocannlc import driver
 from ocannlc.formats.codec.irfile import open_unit
 from ocannlc.formats.config.settings import Request, resolve
@@ -12,6 +14,7 @@ from ocannlc.formats.files import PathLike
 from ocannlc.formats.ir.unit import Unit, require_stage
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.lang.tensor import Tensor
+from ocannlc.passes.frontend.selection import Selection
 from ocannlc.runtime.program import Program
 
 __all__ = ["compile", "from_onnx", "load"]
@@ -32,6 +35,8 @@ def compile(
     *,
     dims: Mapping[str, int | Sequence[int]] | None = None,
     define: Mapping[str, object] | None = None,
+    fix: Mapping[str, ArrayLike] | None = None,
+    outputs: str | Sequence[str] = (),
     weights: PathLike | None = None,
     partial_weights: bool = False,
     of: str | None = None,
@@ -46,6 +51,7 @@ def compile(
 ) -> Program:
     """Compile tensors by name, the path of a .py or .onnx file, or an `onnx.ModelProto`.
 
+    `fix` makes constants of some inputs. `outputs` keeps only those, and the inputs that they need.
     `of`, `wrt` and `optimizer` are those of `ocannlc grad`, which runs if any is given.
     `partial_weights` lets the file `weights` leave parameters at their random start.
     `lock` and `locked` are those of `ocannlc schedule`.
@@ -54,7 +60,8 @@ def compile(
     direct = {key: value for key, value in (("train.loss", of), ("train.optimizer", optimizer)) if value is not None}
     settings = resolve(Request({**(set or {}), **direct}, profile, config, _SOURCE))
     sizes = {name: _sizes(name, value) for name, value in (dims or {}).items()}
-    graph = driver.frontend(model, settings, define or {}, weights, partial_weights)
+    selection = Selection(fix or {}, [outputs] if isinstance(outputs, str) else outputs)
+    graph = driver.frontend(model, settings, define or {}, weights, partial_weights, selection)
     unit: Unit[Any] = driver.shapes(graph, settings, sizes)
     unit = driver.grad_if_asked(unit, settings, [wrt] if isinstance(wrt, str) else wrt)
     options = driver.ScheduleOptions(lock, locked)
@@ -86,4 +93,4 @@ def from_onnx(model: object, /, **inputs: Tensor) -> dict[str, Tensor]:
     require_extra("onnx", "reading an ONNX model")
     from ocannlc.passes.frontend.onnx.importer import import_model
 
-    return import_model(model, inputs)[0]
+    return import_model(model, inputs, Selection())[0]

@@ -8,7 +8,6 @@ A pass is imported only when it runs, so `shapes` loads neither NumPy nor LLVM.
 from __future__ import annotations
 
 import gc
-import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
     from ocannlc.formats.ir.objects import Object
     from ocannlc.formats.ir.scheduled import Scheduled, Target
     from ocannlc.formats.ir.shaped import Shaped
+    from ocannlc.passes.frontend.selection import Selection
     from ocannlc.passes.schedule.tuning.measure import Measurer
     from ocannlc.runtime.compiled import CompiledProgram
     from ocannlc.runtime.gpu.driver import Device
@@ -64,10 +64,18 @@ class ScheduleOptions:
 
 
 def frontend(
-    model: object, settings: Settings, defines: Mapping[str, object], weights: PathLike | None, partial: bool = False
+    model: object,
+    settings: Settings,
+    defines: Mapping[str, object],
+    weights: PathLike | None,
+    partial: bool = False,
+    selection: Selection | None = None,
 ) -> Unit[Graph]:
     """`model` is a graph, tensors by name, a path or an `onnx.ModelProto`. `partial` is `--partial-weights`."""
-    graph = _graph_of(model, defines)
+    from ocannlc.passes.frontend import read_model
+    from ocannlc.passes.frontend.selection import Selection
+
+    graph = read_model(model, defines, selection or Selection())
     if weights is not None:
         from ocannlc.passes.frontend.weights import replace_weights
 
@@ -191,20 +199,6 @@ def _after(name: str, before: Unit[Any] | None, program: P, settings: Settings, 
     except FormatError as error:
         raise AssertionError(f"{name} made IR that is not valid: {error}") from error
     return unit
-
-
-def _graph_of(model: object, defines: Mapping[str, object]) -> Graph:
-    from ocannlc.formats.ir.graph import Graph
-    from ocannlc.lang.collect import collect
-    from ocannlc.passes.frontend import read_model, read_onnx
-
-    if isinstance(model, str | os.PathLike):
-        return read_model(model, defines)
-    if defines:
-        raise InputError("only a .py model takes definitions")
-    if isinstance(model, Graph):
-        return model
-    return read_onnx(model) if type(model).__name__ == "ModelProto" else collect(model)
 
 
 def _as_it_runs(program: Shaped, settings: Settings) -> Shaped:

@@ -17,6 +17,7 @@ from ocannlc.passes.frontend.onnx.builder import UnknownValuesError
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS
 from ocannlc.passes.frontend.onnx.importer import declared_sizes, import_model, survey
 from ocannlc.passes.frontend.onnx.tensors import element_type
+from ocannlc.passes.frontend.selection import Selection
 from ocannlc.runtime.program import Program
 
 __all__ = ["Backend", "PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -86,12 +87,10 @@ class PreparedModel(base.BackendRep):
 
     def _compile(self, arrays: Mapping[str, Array]) -> Program:
         while True:
-            bindings = {
-                name: onnx.numpy_helper.from_array(values, name) if name in self._shape_like else values.shape
-                for name, values in arrays.items()
-            }
+            selection = Selection({name: arrays[name] for name in arrays if name in self._shape_like})
+            shapes = {name: values.shape for name, values in arrays.items()}
             try:
-                return api.compile(collect(*import_model(self._model, {}, bindings)), **self._options)
+                return api.compile(collect(*import_model(self._model, {}, selection, shapes)), **self._options)
             except UnknownValuesError as error:
                 if not error.inputs or any(arrays[name].size > MAX_KNOWN_CELLS for name in error.inputs):
                     raise

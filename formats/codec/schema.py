@@ -38,7 +38,7 @@ RECORDS = (
     "gpu.Launch: symbol blocks threads shared_bytes arguments",
     "graph.Graph: nodes outputs updates",
     "graph.Node: name dtype operation origin",
-    "graph.Input: name batch input output explicit",
+    "graph.Input: name batch input output explicit fixed",
     "graph.Param: name data input output trainable explicit given_shape storage",
     "graph.Literal: cells shape",
     "graph.Iota: size explicit",

@@ -34,6 +34,8 @@ class Input:
     input: Row = ()
     output: Row = ()
     explicit: bool = False
+    # With this it is a constant, and no call supplies it.
+    fixed: Data | None = None
 
     @property
     def rows(self) -> tuple[Row, Row, Row]:
@@ -251,6 +253,16 @@ def operands(operation: Operation) -> tuple[Ref, ...]:
             return table.tensor, indices.tensor
         case Scatter(base=base, values=values, indices=indices):
             return base, values.tensor, indices.tensor
+
+
+def needed_tensors(graph: Graph) -> set[Ref]:
+    """The tensors whose values matter. The others only lent their sizes."""
+    needed = {tensor for _, tensor in graph.outputs}
+    needed.update(name for update in graph.updates for name in (update.weight, update.tensor))
+    for node in reversed(graph.nodes):
+        if node.name in needed:
+            needed.update(operands(node.operation))
+    return needed
 
 
 def type_problem(operation: Operation, dtype: DType, given: list[DType]) -> str | None:

@@ -20,6 +20,7 @@ Rows = Annotated[
 def bench(
     request: Request,
     trial: options.Trial,
+    select: options.Select,
     training: options.Grad,
     scheduling: options.Schedule,
     source: run.Source = streams.STANDARD,
@@ -49,7 +50,7 @@ def bench(
     Tolerance().overridden(trial.rtol, trial.atol)
     supplied, timeline = Supplied.read(trial.inputs, options.pairs("--input", trial.singles)), Trace()
     with timeline.span("compile" if run.is_model(source) else "input", "read"):
-        unit = run.read_source(source, options.pairs("-D", defines), request, "bench")
+        unit = run.read_source(source, options.pairs("-D", defines), select, request, "bench")
     settings = resolve(request, unit.settings, running=unit.stage in ("scheduled", "object"))
     differentiates = training != options.Grad()
     recipe = Recipe(supplied.arrays, options.sizes(dims), training.wrt or (), differentiates, scheduling.for_driver())
@@ -58,10 +59,11 @@ def bench(
         program = driver.native(made, settings)
     if weights is not None:
         load_weights(program, weights, partial=partial_weights)
+    choices = {"-D": defines, "--fix=": select.fix, "--output=": select.outputs}
     job = benchmark.Job(
         name=name or ("program" if source == streams.STANDARD else Path(source).stem),
         label=label,
-        source=shlex.join([source, *(f"-D{define}" for define in defines or ())]),
+        source=shlex.join([source, *(f"{flag}{word}" for flag, words in choices.items() for word in words or ())]),
         compiled_from="model" if run.is_model(source) else unit.stage,
         seconds=seconds,
         nests=nests,

@@ -33,7 +33,7 @@ _SETTINGS = {
     "budget": "schedule.budget",
 }
 # The options that name a file which the command writes.
-_OUTPUTS = ("output", "lock", "checkpoint", "log", "junit", "trace")
+_OUTPUTS = {"output": "-o", **{name: f"--{name}" for name in ("lock", "checkpoint", "log", "junit", "trace")}}
 
 
 def _request(values: dict[str, Any]) -> Request:
@@ -53,8 +53,8 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
     def command(**values: Any) -> None:
         for name, group in groups.items():
             values[name] = group(*(values[field.name] for field in fields(group)))
-        outputs = {f"--{name}": values[name] for name in _OUTPUTS if values.get(name) not in (None, "", STANDARD)}
-        with guarding(outputs):
+        files = {flag: values[name] for name, flag in _OUTPUTS.items() if values.get(name) not in (None, "", STANDARD)}
+        with guarding(files):
             # A model may pass one to a library that opens files without Python.
             for value in pairs("-D", values.get("defines")).values():
                 note_source(value, value)

@@ -21,6 +21,7 @@ COMMANDS = {
     **dict.fromkeys(("frontend", "shapes", "grad", "lower", "schedule", "codegen", "compile"), "passes"),
     **{name: name for name in ("run", "train", "export", "check", "bench", "compare")},
     "report": "bench",
+    "eval": "train",
     **dict.fromkeys(("show", "config", "machine", "devices"), "describe"),
 }
 BUG = 70

@@ -1,7 +1,8 @@
 """The options that several commands share. One that names no flag has that of its parameter."""
 
+import json
 from collections.abc import Iterable
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -10,10 +11,15 @@ from ocannlc.formats.config.keys import parse_sizes
 from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.frozen import frozen
 
+if TYPE_CHECKING:
+    from ocannlc.passes.frontend.selection import Selection
+
 Source = Annotated[
     str, Argument(metavar="[IR]", help="An IR file, binary or text. Default: standard input.", show_default=False)
 ]
 Output = Annotated[str, Option("-o", "--output", metavar="FILE", help="Default: standard output.", show_default=False)]
+# For the commands that read a model, where --output names one of its outputs.
+OutputFile = Annotated[str, Option("-o", metavar="FILE", help="Default: standard output.", show_default=False)]
 Defines = Annotated[
     list[str] | None, Option("-D", "--define", metavar="NAME=VALUE", help="An argument for a .py model's main.")
 ]
@@ -23,6 +29,30 @@ Dims = Annotated[
 Weights = Annotated[str | None, Option(metavar="FILE", help="Parameters by name, from .npz, .safetensors or .pt.")]
 PartialWeights = Annotated[bool, Option("--partial-weights", help="Let --weights leave some at their random start.")]
 Backend = Annotated[str | None, Option(metavar="NAME", help="The setting `backend`.")]
+
+
+@frozen
+class Select:
+    """The options that keep only a part of a model."""
+
+    fix: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="Make an input a constant: JSON, or an .npy or .csv file.")
+    ] = None
+    outputs: Annotated[
+        list[str] | None, Option("--output", metavar="NAME", help="Keep only these, and the inputs that they need.")
+    ] = None
+
+    def selection(self) -> "Selection":
+        from ocannlc.formats.tensors.arrays import read_array
+        from ocannlc.passes.frontend.selection import Selection
+
+        def value(text: str) -> Any:
+            try:
+                return json.loads(text)
+            except ValueError:
+                return read_array(text)
+
+        return Selection({name: value(text) for name, text in pairs("--fix", self.fix).items()}, self.outputs or ())
 
 
 @frozen

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from ocannlc import driver
 from ocannlc.cli import options, streams
-from ocannlc.cli.options import Output, Source
+from ocannlc.cli.options import Output, OutputFile, Source
 from ocannlc.cli.streams import STANDARD
 from ocannlc.formats.config.settings import Request, Settings, resolve
 from ocannlc.formats.errors import ConfigError, InputError, UnsupportedError, suggestion
@@ -31,13 +31,14 @@ class Model:
     )
     operand: Annotated[list[str] | None, Option(metavar="SHAPE...", help="Those of the inputs of --einsum.")] = None
 
-    def graph(self, defines: Sequence[str] | None, settings: Settings) -> Unit[Any]:
+    def graph(self, defines: Sequence[str] | None, select: options.Select, settings: Settings) -> Unit[Any]:
         from ocannlc.passes.frontend.einsum import einsum_graph
 
         if (self.source is None) == (self.einsum is None) or (self.operand and self.einsum is None):
             raise InputError("give either a .py or .onnx model, or --einsum with --operand and each operand's shape")
         model = self.source if self.einsum is None else einsum_graph(self.einsum, self.operand or ())
-        return driver.frontend(model, settings, options.pairs("-D", defines), self.weights, self.partial_weights)
+        arguments = options.pairs("-D", defines)
+        return driver.frontend(model, settings, arguments, self.weights, self.partial_weights, select.selection())
 
 
 def _input_of(name: str, stage: str, source: str, request: Request) -> tuple[Unit[Any], Settings]:
@@ -64,10 +65,16 @@ def _write_code(unit: Unit[Any], settings: Settings, emit: Emit, output: str) ->
         streams.write_text(gpu_source(program, target), output)
 
 
-def frontend(request: Request, model: Model, output: Output = STANDARD, defines: options.Defines = None) -> None:
+def frontend(
+    request: Request,
+    model: Model,
+    select: options.Select,
+    output: OutputFile = STANDARD,
+    defines: options.Defines = None,
+) -> None:
     """Read a model: .py or .onnx to graph IR."""
     settings = resolve(request)
-    streams.write(driver.portable(model.graph(defines, settings), settings), output)
+    streams.write(driver.portable(model.graph(defines, select, settings), settings), output)
 
 
 def shapes(request: Request, source: Source = STANDARD, output: Output = STANDARD, dims: options.Dims = None) -> None:
@@ -127,9 +134,10 @@ def codegen(request: Request, source: Source = STANDARD, output: Output = STANDA
 def compile(
     request: Request,
     model: Model,
+    select: options.Select,
     training: options.Grad,
     scheduling: options.Schedule,
-    output: Output = STANDARD,
+    output: OutputFile = STANDARD,
     defines: options.Defines = None,
     dims: options.Dims = None,
     explain: Explain = False,
@@ -137,6 +145,6 @@ def compile(
 ) -> None:
     """Run every pass in one process: a model to an object. `grad` runs if one of its options is given."""
     settings, sizes = resolve(request), options.sizes(dims)
-    shaped = driver.shapes(model.graph(defines, settings), settings, sizes)
+    shaped = driver.shapes(model.graph(defines, select, settings), settings, sizes)
     affine = driver.lower(driver.grad_if_asked(shaped, settings, training.wrt or ()), settings)
     _write_code(driver.schedule(affine, settings, scheduling.for_driver(explain)), settings, emit, output)

@@ -14,7 +14,7 @@ Source = Annotated[
     str, Argument(metavar="[SOURCE]", help="IR, or a .py or .onnx model. Default: standard input.", show_default=False)
 ]
 Results = Annotated[
-    str | None, Option("-o", "--output", metavar="FILE", help="The outputs: .npz, .safetensors, .npy, or - for npz.")
+    str | None, Option("-o", metavar="FILE", help="The outputs: .npz, .safetensors, .npy, or - for npz.")
 ]
 FindDivergence = Annotated[
     bool, Option("--find-divergence", help="Name the first tensor that differs from the reference evaluator's.")
@@ -25,17 +25,22 @@ def is_model(source: str) -> bool:
     return Path(source).suffix.lower() in (".py", ".onnx")
 
 
-def read_source(source: str, defines: dict[str, str], request: Request, command: str) -> Unit[Any]:
+def read_source(
+    source: str, defines: dict[str, str], select: options.Select, request: Request, command: str
+) -> Unit[Any]:
     if is_model(source):
-        return driver.frontend(source, resolve(request), defines, None)
+        return driver.frontend(source, resolve(request), defines, None, selection=select.selection())
     if defines:
         raise ConfigError("-D is for .py models, and this is IR")
+    if select != options.Select():
+        raise ConfigError("--fix and --output are for models, and this is IR. A file to write follows -o")
     return streams.read(source, command)
 
 
 def run(
     request: Request,
     trial: options.Trial,
+    select: options.Select,
     source: Source = streams.STANDARD,
     output: Results = None,
     dims: options.Dims = None,
@@ -61,7 +66,7 @@ def run(
         raise ConfigError("--rtol and --atol need --expect or --find-divergence; without either nothing is checked")
     if output is not None:
         arrays.array_suffix(output)
-    unit = read_source(source, options.pairs("-D", defines), request, "run")
+    unit = read_source(source, options.pairs("-D", defines), select, request, "run")
     is_native = not reference and (is_model(source) or unit.stage == "object")
     if find_divergence and not is_native:
         raise ConfigError("--find-divergence checks native code, so it takes a model or an object, and no --reference")

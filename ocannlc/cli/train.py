@@ -1,21 +1,24 @@
+import json
 import warnings
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from ocannlc import driver
-from ocannlc.cli import streams
+from ocannlc.cli import options, streams
 from ocannlc.formats.config.keys import MAX_STEPS
 from ocannlc.formats.config.settings import ConfigWarning, Request, resolve
 from ocannlc.formats.errors import InputError
 
 Step = Annotated[str, Argument(metavar="[STEP]", help="An object. Default: standard input.", show_default=False)]
+Object = Annotated[str, Argument(metavar="[OBJECT]", help="Default: standard input.", show_default=False)]
+Data = Annotated[str, Option(metavar="FILE", help="Examples by input name: .npz, .safetensors, .csv or a folder.")]
 Steps = Annotated[int | None, Option(metavar="N", min=1, max=MAX_STEPS, help="The total, with those before --resume.")]
 
 
 def train(
     request: Request,
-    data: Annotated[str, Option(metavar="FILE", help="Examples by input name: .npz, .safetensors, .csv or a folder.")],
+    data: Data,
     source: Step = streams.STANDARD,
     eval_data: Annotated[str | None, Option(metavar="FILE", help="Held-out examples to evaluate on.")] = None,
     steps: Steps = None,
@@ -45,3 +48,34 @@ def train(
         stopped_by = loop.train(program, settings, job, ranks)
     if stopped_by:
         raise Exit(128 + stopped_by)
+
+
+def eval(
+    request: Request,
+    data: Data,
+    source: Object = streams.STANDARD,
+    output: Annotated[str | None, Option("-o", metavar="FILE", help="Each example's outputs, as arrays.")] = None,
+    weights: options.Weights = None,
+    partial_weights: options.PartialWeights = False,
+) -> None:
+    """Run an object over any number of examples, and print the means of its scores as JSON."""
+    from ocannlc.formats.tensors.arrays import array_suffix, write_arrays
+    from ocannlc.runtime.inputs import load_weights, refuse_to_replace_weights
+    from ocannlc.train.evaluation import evaluate
+
+    resolve(request)
+    if output == streams.STANDARD:
+        raise InputError("the means go to standard output, so -o needs a file")
+    if output is not None:
+        array_suffix(output)
+    unit = streams.read(source, "eval", "object")
+    settings = resolve(request, unit.settings, running=True)
+    program = driver.native(unit, settings)
+    if weights is not None:
+        load_weights(program, weights, partial=partial_weights)
+    if output is not None:
+        refuse_to_replace_weights(program, output)
+    means, examples = evaluate(program, data, settings, keeps_examples=output is not None)
+    if output is not None:
+        write_arrays(examples, output)
+    streams.write_text(json.dumps(means) + "\n")

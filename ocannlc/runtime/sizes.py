@@ -16,7 +16,7 @@ def bind_sizes(
     """`dims`, with the one size that the arrays have for each name that they show."""
     shown: dict[str, tuple[int, str]] = {}
     absent: dict[str, str] = {}
-    inputs = [node.operation for node in graph.nodes if isinstance(node.operation, Input)]
+    inputs = [leaf for node in graph.nodes if isinstance(leaf := node.operation, Input) and leaf.fixed is None]
     axes_of = {port.name: in_memory_order((port.batch, port.input, port.output)) for port in inputs}
     shapes = {name: tuple(d.size if isinstance(d.size, int) else None for d in axes) for name, axes in axes_of.items()}
     arrays = fit_to_inputs(arrays, shapes)

@@ -30,9 +30,8 @@ def _stated(node: graph.Node) -> Summary:
 
 def _graph(program: graph.Graph) -> Summary:
     def leaves(kind: type[graph.Input | graph.Param]) -> Summary:
-        return {
-            n.operation.name: _stated(n) for n in program.nodes if isinstance(n.operation, kind) and n.operation.name
-        }
+        named = {n.operation.name: n for n in program.nodes if isinstance(n.operation, kind) and n.operation.name}
+        return {name: _stated(node) for name, node in named.items() if not getattr(node.operation, "fixed", None)}
 
     nodes = {node.name: node for node in program.nodes}
     outputs = {name: _stated(nodes[tensor]) for name, tensor in program.outputs}

@@ -60,8 +60,8 @@ def _example_axes(node: Node, known: Mapping[Ref, set[int]], shapes: Mapping[Ref
     return found or {axis for axis, size in enumerate(node.shape) if size > 1}
 
 
-def _of_whole_batch(entry: Entry, nodes: Sequence[Node], drawn: Collection[Ref]) -> set[Ref]:
-    """The tensors that are made from examples and have no axis for them: a total, or a count for each class."""
+def example_axes(entry: Entry, nodes: Sequence[Node], drawn: Collection[Ref]) -> dict[Ref, set[int]]:
+    """For each tensor that is made from examples, the axes along which they lie."""
     shapes = {port.tensor: port.shape for port in entry.inputs} | {node.name: node.shape for node in nodes}
     known = {tensor: {0} for tensor in drawn}
     for node in nodes:
@@ -69,6 +69,12 @@ def _of_whole_batch(entry: Entry, nodes: Sequence[Node], drawn: Collection[Ref])
             known[node.name] = _example_axes(node, known, shapes)
         elif not known.keys().isdisjoint(operands(node.operation)):
             known[node.name] = set()
+    return known
+
+
+def _of_whole_batch(entry: Entry, nodes: Sequence[Node], drawn: Collection[Ref]) -> set[Ref]:
+    """The tensors that are made from examples and have no axis for them: a total, or a count for each class."""
+    known = example_axes(entry, nodes, drawn)
     # Examples may read a plain sum, as in a variance. Anything else that they read routes them, as to experts.
     found = {tensor for tensor, own in known.items() if not own}
     read_by_examples = upstream(nodes, known.keys() - found)

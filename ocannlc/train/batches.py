@@ -43,7 +43,7 @@ def _batch_size(entry: AnyEntry) -> int:
     """The first axis of the first input that has a batch row, or else of the first that has any axis."""
     ports = sorted((port for port in entry.inputs if port.shape), key=lambda port: port.rows.startswith("|"))
     if not ports or not ports[0].shape[0]:
-        raise InputError(f"training needs an input whose first axis is a batch, and the step takes {signature(entry)}")
+        raise InputError(f"no input's first axis is a batch of examples: the program takes {signature(entry)}")
     return ports[0].shape[0]
 
 
@@ -61,7 +61,7 @@ def _misfits(entry: AnyEntry, arrays: Mapping[str, Array]) -> list[str]:
 class Examples:
     """An input whose first axis is not the batch has no rows to draw, and is the same in every call."""
 
-    def __init__(self, program: Program, path: PathLike, cache: Path) -> None:
+    def __init__(self, program: Program, path: PathLike, cache: Path, *, largest_batch: bool = False) -> None:
         found = fit_to_inputs(read_arrays(path, program.inputs, cache), input_shapes(program.entries))
         if missing := [name for name in program.inputs if name not in found]:
             raise InputError(f"the input {', '.join(missing)} is missing: {path} holds {', '.join(found) or 'nothing'}")
@@ -69,7 +69,8 @@ class Examples:
         if unreadable := [name for name, array in arrays.items() if array.dtype.hasobject]:
             raise InputError(f"{path}: {unreadable[0]} holds pickled objects, which are never loaded")
 
-        variants = (number for number, entry in enumerate(program.entries) if entry.role is not Role.UPDATE)
+        variants = [number for number, entry in enumerate(program.entries) if entry.role is not Role.UPDATE]
+        variants.sort(key=lambda number: -_batch_size(program.entries[number]) if largest_batch else 0)
         self.variant = min(variants, key=lambda number: len(_misfits(program.entries[number], arrays)))
         entry = program.entries[self.variant]
         if problems := _misfits(entry, arrays):

@@ -1,4 +1,4 @@
-"""Evaluates a training step on held-out data, with the result of one batch that held all the examples.
+"""Evaluates a program's scores on a data set, with the result of one batch that held all the examples.
 
 An output that is linear in its sums over the batch, as a plain mean is, is the mean of the batches' outputs.
 Any other is not: a mean under `ignore_index` divides one sum by another, and an RMSE takes a sum's root.
@@ -43,14 +43,18 @@ def _compiled(entry: Entry, step: CompiledProgram, settings: Settings) -> Compil
 
 class HeldOut:
     def __init__(self, step: CompiledProgram, path: PathLike, settings: Settings) -> None:
-        self.step, self.examples = step, Examples(step, path, settings.cache)
-        inputs = step.entries[self.examples.variant].inputs
-        entry = next(entry for entry in step.entries if entry.role is Role.EVALUATION and entry.inputs == inputs)
+        self.step, self.examples = step, Examples(step, path, settings.cache, largest_batch=True)
+        entry = step.entries[self.examples.variant]
+        inputs, self.forward = entry.inputs, step.__call__
+        for other in step.entries:
+            if other.role is Role.EVALUATION and other.inputs == inputs:
+                entry, self.forward = other, step.evaluate
+        self.entry = entry
         outputs = [port for port in entry.outputs if port.dtype.is_float and prod(port.shape) == 1]
         self.names = [port.name for port in outputs]
         self.cut: CompiledProgram | None = None
         # An object that was made from affine text has no shaped source to look into.
-        if isinstance(entry, Entry):
+        if outputs and isinstance(entry, Entry):
             trained = [weight.tensor for weight in step.declared_weights if weight.trainable]
             drawn = [port for port in inputs if port.name in self.examples.drawn]
             self.found = BatchSums(entry, outputs, drawn, trained)
@@ -60,7 +64,7 @@ class HeldOut:
 
     def _call(self, rows: Array, sums: Mapping[str, Array]) -> dict[str, Array]:
         batch = self.examples.at(rows)
-        return self.cut(**batch, **sums) if self.cut else self.step.evaluate(**batch)
+        return self.cut(**batch, **sums) if self.cut else self.forward(**batch)
 
     def _over_the_data(self, reductions: Mapping[str, str], sums: Mapping[str, Array]) -> dict[str, Array]:
         """These outputs, reduced over the batches. A sum is scaled to the size of one batch."""
@@ -90,6 +94,8 @@ class HeldOut:
 
     def evaluate(self) -> dict[str, float]:
         """The value of each output that is one float."""
+        if not self.names:
+            return {}
         sums = self._whole_sums(self.cut) if self.cut else {}
         if self.cut and self.found.per_example.isdisjoint(port.tensor for port in self.found.outputs):
             # They depend on the sums alone, so any batch will do.

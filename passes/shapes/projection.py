@@ -24,16 +24,6 @@ from ocannlc.passes.shapes.solution import Solution
 IndexRows = list[Sequence[Index]]
 
 
-def _needed(graph: ir.Graph) -> set[Ref]:
-    """The tensors whose values matter. The others only lent their sizes."""
-    needed = {tensor for _, tensor in graph.outputs}
-    needed.update(name for update in graph.updates for name in (update.weight, update.tensor))
-    for node in reversed(graph.nodes):
-        if node.name in needed:
-            needed.update(ir.operands(node.operation))
-    return needed
-
-
 def _as_rows(loops: Sequence[Index], rows: list[list[int]]) -> IndexRows:
     """Loops in memory order, sorted into a tensor's rows."""
     batch, outputs = len(rows[BATCH]), len(rows[OUTPUT])
@@ -45,7 +35,7 @@ class Projector:
 
     def __init__(self, graph: ir.Graph, seed: int) -> None:
         self.graph, self.seed = graph, seed
-        self.needed = _needed(graph)
+        self.needed = ir.needed_tensors(graph)
         self.namer = Namer(node.name for node in graph.nodes)
         self.weights: dict[object, Weight] = {}
         self.solution: Solution
@@ -64,7 +54,10 @@ class Projector:
             try:
                 declare(types, node.name, node.dtype, solution.shapes[node.name])
                 if isinstance(node.operation, ir.Input):
-                    inputs.append(port(node.operation.name, node.name))
+                    if node.operation.fixed is None:
+                        inputs.append(port(node.operation.name, node.name))
+                    elif node.name in self.needed:
+                        self.add_weight(node, ir.Param(None, node.operation.fixed, trainable=False))
                 elif isinstance(node.operation, ir.Param) and node.name in self.needed:
                     self.add_weight(node, node.operation)
                 elif node.name in self.needed:

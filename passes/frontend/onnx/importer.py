@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -24,10 +24,7 @@ from ocannlc.passes.frontend.onnx.functions import nodes_within
 from ocannlc.passes.frontend.onnx.refusals import Refusals, place_of
 from ocannlc.passes.frontend.onnx.scopes import Conversion, Scope, standard_opset
 from ocannlc.passes.frontend.onnx.tensors import element_type
-
-# For each input of one call: its shape, or its values if they are to be constants.
-Bindings = Mapping[str, Shape | onnx.TensorProto]
-
+from ocannlc.passes.frontend.selection import Selection
 
 # What exporters write for a size that has no name. Axes that share such a word need not be equal.
 _ANONYMOUS = re.compile(r"[\W_]*|-\d+|none|null|unk|unknown", re.IGNORECASE)
@@ -104,12 +101,44 @@ def _output(scope: Scope, declared: onnx.ValueInfoProto) -> Tensor:
     return value.tensor
 
 
+def _fixed(declared: onnx.ValueInfoProto, selection: Selection) -> onnx.TensorProto:
+    sizes, dtype = declared_sizes(declared), element_type(declared.type.tensor_type.elem_type)
+    cells = selection.cells(declared.name, dtype, None if sizes is None else tuple(map(Dim, sizes)))
+    return onnx.numpy_helper.from_array(cells, declared.name)
+
+
+def _selected_part(
+    whole: onnx.GraphProto, selection: Selection
+) -> tuple[Sequence[onnx.NodeProto], Sequence[onnx.ValueInfoProto], set[str]]:
+    """The nodes that the chosen outputs need, those outputs, and the inputs and initializers that are left out.
+
+    The other nodes are never looked at, so they may be unsupported. Any node's result can be an output.
+    """
+    outputs = {port.name: port for port in whole.output}
+    results = [name for node in whole.node for name in node.output if name in selection.outputs]
+    selection.check_names([port.name for port in whole.input], [*outputs, *results])
+    if not selection.outputs:
+        return whole.node, whole.output, set()
+    needed, nodes = set(selection.outputs), []
+    for node in reversed(whole.node):
+        if not needed.isdisjoint(node.output):
+            nodes.append(node)
+            needed.update(name for inner in nodes_within([node]) for name in inner.input if name)
+    chosen = [outputs.get(name, onnx.ValueInfoProto(name=name)) for name in selection.outputs]
+    leaves = {port.name for port in whole.input} | {tensor.name for tensor in whole.initializer}
+    return nodes[::-1], chosen, leaves - needed
+
+
 def import_model(
-    source: object, given: Mapping[str, Tensor], bindings: Bindings = MappingProxyType({})
+    source: object,
+    given: Mapping[str, Tensor],
+    selection: Selection,
+    shapes: Mapping[str, Shape] = MappingProxyType({}),
 ) -> tuple[dict[str, Tensor], list[Tensor]]:
     """The model's outputs and its inputs.
 
-    `given` supplies some inputs, in place of new ones. An input that has a binding ignores its initializer.
+    `given` supplies some inputs, in place of new ones. `shapes` replaces the declared shapes of others.
+    An input that has such a shape, or is fixed, ignores its initializer.
     """
     model, path = _load(source)
     if damaged := next((name for name in _names(model) if isinstance(name, bytes)), None):
@@ -120,13 +149,17 @@ def import_model(
     if model.graph.sparse_initializer:
         refusals.add("the model", "sparse initializers are not supported")
     builder.site = CallSite(Origin("the ONNX initializers"))
-    constants = {tensor.name: tensor for tensor in model.graph.initializer if tensor.name not in bindings}
-    constants |= {name: bound for name, bound in bindings.items() if isinstance(bound, onnx.TensorProto)}
-    shapes = {name: bound for name, bound in bindings.items() if isinstance(bound, tuple)}
-    for name, tensor in constants.items():
-        with refusals.noting(f"the initializer {name}"):
-            scope.define(name, conversion.constant(tensor, name))
-    declared = {entry.name: entry for entry in model.graph.input if entry.name not in constants}
+    ports = {port.name: port for port in model.graph.input}
+    nodes, outputs, unneeded = _selected_part(model.graph, selection)
+    replaced = {*shapes, *selection.fixed}
+    for tensor in model.graph.initializer:
+        if tensor.name not in replaced and tensor.name not in unneeded:
+            with refusals.noting(f"the initializer {tensor.name}"):
+                scope.define(tensor.name, conversion.constant(tensor, tensor.name))
+    for name in selection.fixed:
+        scope.define(name, conversion.constant(_fixed(ports[name], selection), None))
+    constants = {tensor.name for tensor in model.graph.initializer if tensor.name not in shapes} | {*selection.fixed}
+    declared = {name: port for name, port in ports.items() if name not in constants and name not in unneeded}
     for name in given:
         if name not in declared:
             raise InputError(f"the model has no input {name!r}{suggestion(name, declared)}")
@@ -134,11 +167,11 @@ def import_model(
         with refusals.noting(f"the input {name}"):
             values[name] = _input(builder, entry, given.get(name), shapes.get(name))
     inputs = [value.tensor for name in declared if isinstance(value := values.get(name), Value)]
-    scope.convert(model.graph.node)
+    scope.convert(nodes)
     if refusals:
         raise refusals.error()
     updates = builder.updates()
-    return {port.name: replace(_output(scope, port), updates=updates) for port in model.graph.output}, inputs
+    return {port.name: replace(_output(scope, port), updates=updates) for port in outputs}, inputs
 
 
 def survey(model: onnx.ModelProto) -> None:
