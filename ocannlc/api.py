@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from ocannlc import driver
 from ocannlc.formats.codec.irfile import open_unit
+from ocannlc.formats.config.keys import parse_sizes
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import InputError, require_extra
 from ocannlc.formats.files import PathLike
@@ -22,10 +23,17 @@ __all__ = ["compile", "from_onnx", "load"]
 _SOURCE = "Python call"
 
 
-def _sizes(name: str, value: int | Sequence[int]) -> list[int]:
-    sizes = list(value) if isinstance(value, Sequence) else [value]
-    if not sizes or not all(isinstance(size, numbers.Integral) and size >= 0 for size in sizes):
-        raise InputError(f"dims: {name} is {value!r}; expected a whole number, or a list of them")
+def _sizes(name: str, value: int | str | Sequence[int]) -> Sequence[int | range]:
+    if isinstance(value, str):
+        try:
+            return parse_sizes(value)
+        except ValueError as expected:
+            raise InputError(f"dims: {name} is {value!r}; expected {expected}") from None
+    sizes: list[Any] = list(value) if isinstance(value, Sequence) else [value]
+    if not sizes or not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in sizes):
+        raise InputError(
+            f"dims: {name} is {value!r}; expected a whole number, a list of them, or a range such as '1..512'"
+        )
     return [int(size) for size in sizes]
 
 
@@ -33,7 +41,7 @@ def _sizes(name: str, value: int | Sequence[int]) -> list[int]:
 def compile(
     model: object,
     *,
-    dims: Mapping[str, int | Sequence[int]] | None = None,
+    dims: Mapping[str, int | str | Sequence[int]] | None = None,
     define: Mapping[str, object] | None = None,
     fix: Mapping[str, ArrayLike] | None = None,
     outputs: str | Sequence[str] = (),

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ocannlc.formats.ir.objects import Object
     from ocannlc.formats.ir.scheduled import Scheduled, Target
     from ocannlc.formats.ir.shaped import Shaped
+    from ocannlc.formats.ir.symbolic import Dims
     from ocannlc.passes.frontend.selection import Selection
     from ocannlc.passes.schedule.tuning.measure import Measurer
     from ocannlc.runtime.compiled import CompiledProgram
@@ -84,7 +85,7 @@ def frontend(
 
 
 @_uncollected()
-def shapes(unit: Unit[Graph], settings: Settings, dims: Mapping[str, Sequence[int]]) -> Unit[Shaped]:
+def shapes(unit: Unit[Graph], settings: Settings, dims: Dims) -> Unit[Shaped]:
     from ocannlc.formats.ir.origins import origins_in
     from ocannlc.passes.shapes import infer_shapes
 

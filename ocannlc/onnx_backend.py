@@ -1,6 +1,7 @@
 """ONNX's standard back-end API. This module is itself a back end, as `onnx.backend.test.BackendTest` expects."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ import onnx
 from onnx.backend import base
 
 from ocannlc import api
-from ocannlc.formats.errors import InputError, UnsupportedError, suggestion
+from ocannlc.formats.errors import Error, InputError, UnsupportedError, suggestion
+from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.sizes import Named
 from ocannlc.formats.tensors.arrays import conform
 from ocannlc.formats.tensors.weights import Array
@@ -26,7 +28,10 @@ _MOST_PROGRAMS = 8
 
 
 class PreparedModel(base.BackendRep):
-    """Compiles at its first run, and again for other input shapes or other values of a shape-like input."""
+    """Compiles at its first run, with its named sizes free. It compiles again for other values of a shape-like input.
+
+    Where free sizes cannot serve, as when one of them is 1 and must broadcast, it compiles for the run's own shapes.
+    """
 
     def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
         self._model, self._options = model, options
@@ -37,17 +42,15 @@ class PreparedModel(base.BackendRep):
         self._results = base.namedtupledict("Outputs", self._outputs)
         self._shape_like: set[str] = set()
         # The most recently used is last.
-        self._programs: dict[object, Program] = {}
+        self._programs: dict[object, Program | None] = {}
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes arrays by name or in the model's order. The outputs may be indexed either way."""
         if kwargs:
             raise InputError(f"run takes no option {', '.join(kwargs)}; give options to prepare")
         arrays = self._conformed(self._named(inputs))
-        program = self._programs.pop(self._key(arrays), None) or self._compile(arrays)
-        self._programs[self._key(arrays)] = program
-        if len(self._programs) > _MOST_PROGRAMS:
-            del self._programs[next(iter(self._programs))]
+        program = self._with_free_sizes(arrays) or self._program(arrays, {name: x.shape for name, x in arrays.items()})
+        assert program
         results = program(**{name: arrays[name] for name in program.inputs})
         return self._results(*(results[name] for name in self._outputs))
 
@@ -82,13 +85,38 @@ class PreparedModel(base.BackendRep):
                 raise InputError(f"the input {name} has the shape {list(shape)}, and must have {wanted}")
         return arrays
 
-    def _key(self, arrays: Mapping[str, Array]) -> object:
-        return tuple((name, a.shape, name in self._shape_like and a.tobytes()) for name, a in arrays.items())
+    def _with_free_sizes(self, arrays: Mapping[str, Array]) -> Program | None:
+        declared = [declared_sizes(self._ports[name]) for name in arrays]
+        has_names = any(isinstance(size, Named) for sizes in declared for size in sizes or ())
+        if not has_names or None in declared or list(arrays) != self._required:
+            return None
+        with suppress(InputError):
+            if program := self._program(arrays, {}):
+                program.bind({name: arrays[name] for name in program.inputs})
+                return program
+        return None
 
-    def _compile(self, arrays: Mapping[str, Array]) -> Program:
+    def _program(self, arrays: Mapping[str, Array], shapes: Mapping[str, Shape]) -> Program | None:
+        """The program for these shapes, or with none, for any. That is None if the model needs its sizes fixed."""
+
+        def key() -> object:
+            fixed = ((name, x.shape, x.tobytes()) for name, x in arrays.items() if name in self._shape_like)
+            return *shapes.items(), *fixed
+
+        if key() in self._programs:
+            program = self._programs.pop(key())
+        else:
+            program = None
+            with nullcontext() if shapes or not arrays else suppress(Error):
+                program = self._compile(arrays, shapes)
+        self._programs[key()] = program
+        if len(self._programs) > _MOST_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        return program
+
+    def _compile(self, arrays: Mapping[str, Array], shapes: Mapping[str, Shape]) -> Program:
         while True:
             selection = Selection({name: arrays[name] for name in arrays if name in self._shape_like})
-            shapes = {name: values.shape for name, values in arrays.items()}
             try:
                 return api.compile(collect(*import_model(self._model, {}, selection, shapes)), **self._options)
             except UnknownValuesError as error:

@@ -42,7 +42,7 @@ class Fixture:
     steps: int = 1
     rtol: float | None = None
     atol: float | None = None
-    dims: dict[str, list[int]] = field(default_factory=dict)
+    dims: dict[str, list[int | range]] = field(default_factory=dict)
     define: dict[str, str] = field(default_factory=dict)
     keys: dict[str, str] = field(default_factory=dict)
     wrt: list[str] = field(default_factory=list)

@@ -6,12 +6,13 @@ A parser raises ValueError with what it expected.
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from ocannlc.formats.errors import suggestion
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.symbolic import LARGEST_SIZE
 from ocannlc.formats.targets.host import usable_cores
 
 Value = bool | int | float | str
@@ -83,10 +84,21 @@ def parse_switch(text: str) -> bool:
     return found
 
 
-def parse_sizes(text: str) -> list[int]:
-    if not re.fullmatch(r"\s*\d{1,18}\s*(,\s*\d{1,18}\s*)*", text, re.ASCII):
-        raise ValueError("a whole number, or several with commas")
-    return list(map(int, text.split(",")))
+def parse_sizes(text: str) -> list[int | range]:
+    """The variants of a named size: each a number, or a range such as `1..512` or `1..` within which it is free."""
+    sizes: list[int | range] = []
+    for part in text.split(","):
+        if not (found := re.fullmatch(r"\s*(\d{1,18})\s*(\.\.\s*(\d{0,18})\s*)?", part, re.ASCII)):
+            raise ValueError("a whole number, a range such as 1..512, or several with commas")
+        least, most = int(found[1]), int(found[3] or LARGEST_SIZE)
+        if found[2] and not least <= most <= LARGEST_SIZE:
+            raise ValueError(f"a range that rises, to at most {LARGEST_SIZE}")
+        sizes.append(range(least, most + 1) if found[2] else least)
+    return sizes
+
+
+def show_sizes(sizes: Iterable[int | range]) -> str:
+    return ",".join(f"{each[0]}..{each[-1]}" if isinstance(each, range) else str(each) for each in sizes)
 
 
 def _memory(text: str) -> Value:

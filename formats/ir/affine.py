@@ -12,11 +12,24 @@ from math import prod
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import verifying
 from ocannlc.formats.ir.axes import LOOKUP, REDUCED, RESULT, AxisName
+from ocannlc.formats.ir.calls import at_typical_sizes, symbols_in
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import ACCUMULATE, MARKERS, Reduction
 from ocannlc.formats.ir.index import Index, axes, extents_of, names_in
-from ocannlc.formats.ir.program import Port, Role, Shape, TensorType, Types, Update, Weight, declare, leaf_types
+from ocannlc.formats.ir.program import (
+    Port,
+    Requirement,
+    Role,
+    Shape,
+    TensorType,
+    Types,
+    Update,
+    Weight,
+    declare,
+    leaf_types,
+)
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import Count, Symbol, is_free, largest, surely, typical
 from ocannlc.formats.ir.verifying import blaming, require, type_of, verify_function, verify_indices
 
 MAX_STEPS = 200
@@ -54,7 +67,7 @@ class Within:
     """The guard `0 <= index < extent`."""
 
     index: Index
-    extent: int
+    extent: Count
     dtype: DType = DType.BOOL
 
 
@@ -63,7 +76,7 @@ class Position:
     """An i64 value clamped to `range(extent)`. As step n of a body, it defines the axis `pn`."""
 
     operand: int
-    extent: int
+    extent: Count
     dtype: DType = DType.I64
 
 
@@ -240,11 +253,21 @@ class Stage:
         return frozenset(reachable(self.body, [len(self.body) - 1], through_reduce=False))
 
     @cached_property
+    def symbols(self) -> list[Symbol]:
+        """The free sizes that it depends on."""
+        return symbols_in((self.shape, self.body))
+
+    @cached_property
+    def typical(self) -> "Stage":
+        """The stage at typical sizes, step for step."""
+        return at_typical_sizes(self) if self.symbols else self
+
+    @cached_property
     def signature(self) -> str:
         """A text that is equal for stages which differ only in their tensors' names."""
         slots = {name: number for number, name in enumerate(dict.fromkeys(load.tensor for load in self.loads))}
         steps = [(slots[s.tensor], s.dtype, *map(str, s.index)) if isinstance(s, Load) else s for s in self.body]
-        return repr((self.shape, steps))
+        return repr((self.shape, steps, self.symbols))
 
 
 @frozen
@@ -266,6 +289,7 @@ class Entry:
     updates: tuple[Update, ...] = ()
     checks: tuple[Check, ...] = ()
     role: Role = Role.CALL
+    requirements: tuple[Requirement, ...] = ()
 
     @property
     def results(self) -> list[Ref]:
@@ -338,9 +362,11 @@ def _verify_type(step: Step, given: list[DType], types: Types) -> None:
         case IndexValue(_, dtype):
             require(dtype is DType.I64, "an index is an i64")
         case Within(_, extent, dtype):
-            require(dtype is DType.BOOL and 0 <= extent < 1 << 62, "a guard is a bool, with an extent in range")
+            require(
+                dtype is DType.BOOL and 0 <= typical(extent) < 1 << 62, "a guard is a bool, with an extent in range"
+            )
         case Position(_, extent, dtype):
-            require(dtype is given[0] is DType.I64 and extent > 0, "a position needs an i64 and an extent")
+            require(dtype is given[0] is DType.I64 and surely(1, extent), "a position needs an i64 and an extent")
         case Apply(dtype, "pair"):
             require(dtype is DType.U32 and given == [DType.BF16] * 2, "pair takes two bf16 operands")
         case Apply(dtype, function):
@@ -362,7 +388,7 @@ def _verify_scatter(stage: Stage, scatter: Scatter) -> None:
         stage.scatters
         and stage.body[scatter.onto].dtype is scatter.dtype
         and isinstance(position, Position)
-        and stage.shape[:1] == (position.extent,)
+        and [largest(size, 1) for size in stage.shape[:1]] == [position.extent]
         and RESULT.axis(0) not in varies[scatter.term] | varies[scatter.into]
         and not any(name.is_reduced for name in varies[scatter.onto])
     )
@@ -371,7 +397,7 @@ def _verify_scatter(stage: Stage, scatter: Scatter) -> None:
 
 def _verify_reduction(stage: Stage, step: Reducing) -> None:
     declare({}, Ref("a reduction"), step.dtype, step.extents)
-    require(step.extents and prod(step.extents) >= 1, "a reduction needs at least one term")
+    require(step.extents and (is_free(*step.extents) or prod(step.extents) >= 1), "a reduction needs at least one term")
     if isinstance(step, Scatter):
         return _verify_scatter(stage, step)
     require(step.lanes in (1, VIRTUAL_LANES), f"a reduction has 1 or {VIRTUAL_LANES} lanes")

@@ -9,6 +9,7 @@ from ocannlc.formats.ir.axes import LOOKUP, AxisName
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import COMPARISONS
 from ocannlc.formats.ir.index import Index, axis
+from ocannlc.formats.ir.symbolic import Formula
 
 Guard = tuple[Index, int]
 Replacer = Callable[[int, Step], int | None]
@@ -54,6 +55,8 @@ class BodyBuilder:
         return position
 
     def const(self, dtype: DType, value: Number) -> int:
+        if isinstance(value, Formula):
+            return self.cast(self.add(affine.IndexValue(Index((), value))), dtype)
         return self.add(Const(dtype, dtype.convert(value)))
 
     def apply(self, function: str, *operands: int) -> int:

@@ -2,16 +2,32 @@
 
 Every axis carries its extent, so expressions simplify by their ranges as they are built:
 `(32*h + d) // 32` is `h` when `d` is below 32. Division rounds down, as in Python.
+Extents, coefficients and divisors may be free sizes. An index is then simplified only as far as holds in every call.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from math import gcd, prod
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.axes import AxisKind, AxisName
+from ocannlc.formats.ir.symbolic import (
+    Count,
+    Formula,
+    Positive,
+    bracketed,
+    content,
+    divided,
+    divides,
+    is_free,
+    is_plural,
+    largest,
+    sole_atom,
+    surely,
+    typical,
+)
 
 
 @frozen
@@ -19,7 +35,7 @@ class Axis:
     """A variable that runs over `range(extent)`."""
 
     name: AxisName
-    extent: int
+    extent: Count
 
     def __str__(self) -> str:
         return self.name
@@ -28,19 +44,19 @@ class Axis:
 @frozen
 class Quotient:
     of: Index
-    by: int
+    by: Count
 
     def __str__(self) -> str:
-        return f"{self.of.operand()} // {self.by}"
+        return f"{self.of.operand()} // {bracketed(self.by)}"
 
 
 @frozen
 class Remainder:
     of: Index
-    by: int
+    by: Count
 
     def __str__(self) -> str:
-        return f"{self.of.operand()} % {self.by}"
+        return f"{self.of.operand()} % {bracketed(self.by)}"
 
 
 Atom = Axis | Quotient | Remainder
@@ -50,13 +66,13 @@ Atom = Axis | Quotient | Remainder
 class Index:
     """`offset` plus each atom times its coefficient."""
 
-    terms: tuple[tuple[Atom, int], ...] = ()
-    offset: int = 0
+    terms: tuple[tuple[Atom, Count], ...] = ()
+    offset: Count = 0
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
-            return Index(self.terms, self.offset + other)
-        return weighted_sum(((self, 1), (other, 1)))
+        if isinstance(other, Index):
+            return weighted_sum(((self, 1), (other, 1)))
+        return Index(self.terms, self.offset + other)
 
     __radd__ = __add__
 
@@ -78,9 +94,8 @@ class Index:
         if by == 1:
             return self
         whole, rest = self._split(by)
-        low, high = rest.bounds()
-        if low // by == high // by:
-            return whole + low // by
+        if (period := rest._period(by)) is not None:
+            return whole + period
         if digits := rest._digits(by):
             base, upper, _ = digits
             return whole + upper // (by // base)
@@ -88,34 +103,40 @@ class Index:
             others = rest - Index(((atom, scale),))
             if isinstance(atom, Quotient) and scale == 1:
                 return whole + (others * atom.by + atom.of) // (atom.by * by)
-            if isinstance(atom, Remainder) and scale == 1 and others == ZERO and atom.by % by == 0:
+            if isinstance(atom, Remainder) and scale == 1 and others == ZERO and divides(by, atom.by):
                 return whole + atom.of // by % (atom.by // by)
         return whole + Index(((Quotient(rest, by), 1),))
 
     def __mod__(self, by: int) -> Index:
         _, rest = self._split(by)
-        low, high = rest.bounds()
-        if low // by == high // by:
-            return rest - low // by * by
+        if (period := rest._period(by)) is not None:
+            return rest - period * by
         if digits := rest._digits(by):
             base, upper, lower = digits
             return upper % (by // base) * base + lower
         match rest.terms:
-            case ((Remainder(inner, period), 1),) if period % by == 0:
+            case ((Remainder(inner, modulus), 1),) if divides(by, modulus):
                 return (inner + rest.offset) % by
         return Index(((Remainder(rest, by), 1),))
 
     def _split(self, by: int) -> tuple[Index, Index]:
         """`whole` and `rest` such that this is `by * whole + rest`."""
-        whole = tuple((atom, scale // by) for atom, scale in self.terms if scale % by == 0)
-        rest = tuple(term for term in self.terms if term[1] % by)
-        return Index(whole, self.offset // by), Index(rest, self.offset % by)
+        whole = tuple((atom, scale // by) for atom, scale in self.terms if divides(by, scale))
+        rest = tuple(term for term in self.terms if not divides(by, term[1]))
+        periods, offset = divided(self.offset, by)
+        return Index(whole, periods), Index(rest, offset)
+
+    def _period(self, by: int) -> int | None:
+        """The quotient by this number, if it is the same everywhere."""
+        low, high = self.bounds()
+        period = 0 if isinstance(by, Formula) else low // by
+        return period if surely(period * by, low) and surely(high + 1, (period + 1) * by) else None
 
     def _digits(self, by: int) -> tuple[int, Index, Index] | None:
         """A factor `base` of `by`, with this as `base * upper + lower` and `lower` in `range(base)`."""
         base = by
         for _, scale in self.terms:
-            base = gcd(base, scale)
+            base = _common_factor(base, scale)
             if base == 1:
                 break
             upper, lower = self._split(base)
@@ -127,17 +148,15 @@ class Index:
         """A least and a greatest value, which need not be attained."""
         low = high = self.offset
         for atom, scale in self.terms:
-            if isinstance(atom, Quotient):
-                least, most = (bound // atom.by for bound in atom.of.bounds())
-            else:
-                least, most = 0, (atom.extent if isinstance(atom, Axis) else atom.by) - 1
-            low += scale * (least if scale > 0 else most)
-            high += scale * (most if scale > 0 else least)
+            least, most = _range_of(atom)
+            rises = scale >= 0
+            low += scale * (least if rises else most)
+            high += scale * (most if rises else least)
         return low, high
 
     def is_within(self, extent: int) -> bool:
         low, high = self.bounds()
-        return low >= 0 and high < extent
+        return surely(0, low) and surely(high + 1, extent)
 
     def atoms(self) -> Iterator[Atom]:
         for atom, _ in self.terms:
@@ -184,6 +203,17 @@ class Index:
             return replace(self.terms[0][0]) * self.terms[0][1] + self.offset
         return weighted_sum(((replace(atom), scale) for atom, scale in self.terms), self.offset)
 
+    def with_sizes(self, change: Callable[[Count], Count]) -> Index:
+        """The index with each of its free sizes changed, and simplified again."""
+
+        def changed(atom: Atom) -> Index:
+            if isinstance(atom, Axis):
+                return axis(atom.name, change(atom.extent))
+            inner, by = atom.of.with_sizes(change), change(atom.by) or 1
+            return inner // by if isinstance(atom, Quotient) else inner % by
+
+        return weighted_sum(((changed(atom), change(scale)) for atom, scale in self.terms), change(self.offset))
+
     def operand(self) -> str:
         return str(self) if self.sole_axis() else f"({self})"
 
@@ -192,8 +222,13 @@ class Index:
         for atom, scale in self.terms:
             bare = isinstance(atom, Axis) or scale == 1
             term = str(atom) if bare else f"({atom})"
-            text += (" - " if scale < 0 else " + ") + (term if abs(scale) == 1 else f"{abs(scale)}*{term}")
-        if self.offset or not text:
+            if isinstance(scale, Formula):
+                text += f" + {bracketed(scale)}*{term}"
+            else:
+                text += (" - " if scale < 0 else " + ") + (term if abs(scale) == 1 else f"{abs(scale)}*{term}")
+        if isinstance(self.offset, Formula):
+            text += f" + {bracketed(self.offset)}"
+        elif self.offset or not text:
             text += f" {'-' if self.offset < 0 else '+'} {abs(self.offset)}"
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
@@ -201,9 +236,35 @@ class Index:
 ZERO = Index()
 
 
+def _common_factor(first: Count, second: Count) -> Count:
+    if not is_free(first, second):
+        return gcd(first, second)
+    whole = (size for size in (first, second) if divides(size, first) and divides(size, second) and surely(0, size))
+    return next(whole, gcd(content(first), content(second)))
+
+
+def _range_of(atom: Atom) -> tuple[Count, Count]:
+    """Its least and its greatest value. An index is computed only where none of its axes is empty."""
+    if isinstance(atom, Axis):
+        if isinstance(atom.extent, Formula) and isinstance(clamped := sole_atom(atom.extent), Positive):
+            return 0, clamped.of - 1
+        return 0, atom.extent - 1
+    if not isinstance(atom.by, Formula):
+        if isinstance(atom, Remainder):
+            return 0, atom.by - 1
+        low, high = atom.of.bounds()
+        return low // atom.by, high // atom.by
+    # Whole periods, as in a reshape. If they were empty, so would the index be.
+    low, high = atom.of.bounds()
+    is_periodic = surely(0, low) and divides(atom.by, high + 1)
+    if isinstance(atom, Remainder):
+        return 0, (atom.by if is_periodic else largest(atom.by, 1)) - 1
+    return 0 if surely(0, low) else low // atom.by, (high + 1) // atom.by - 1 if is_periodic else high // atom.by
+
+
 @lru_cache(maxsize=4096)
 def axis(name: str, extent: int) -> Index:
-    return Index(((Axis(AxisName(name), extent), 1),)) if extent > 1 else ZERO
+    return Index(((Axis(AxisName(name), extent), 1),)) if is_plural(extent) else ZERO
 
 
 def axes(kind: AxisKind, extents: Sequence[int]) -> tuple[Index, ...]:
@@ -230,7 +291,7 @@ def weighted_sum(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
         offset += index.offset * weight
         for atom, scale in index.terms:
             scales[atom] = scales.get(atom, 0) + scale * weight
-    terms = sorted((term for term in scales.items() if term[1]), key=lambda t: (-abs(t[1]), str(t[0])))
+    terms = sorted((term for term in scales.items() if term[1]), key=lambda t: (-abs(typical(t[1])), str(t[0])))
     total = Index(tuple(terms), offset)
     return _rejoin(total) if len(terms) > 1 and not total.is_linear() else total
 

@@ -6,6 +6,7 @@ from math import prod
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.index import Index, flatten
 from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.ir.symbolic import typical
 
 Margins = tuple[tuple[int, int], ...]
 """For each axis, how many zeros lie before its cells and after them."""
@@ -44,7 +45,7 @@ class Layout:
             return False
         if not 1 <= self.multiple <= (1 if self.width else 1024):
             return False
-        return panelled and sorted(self.axes) == list(range(len(shape))) and self.cells(shape) < 1 << 62
+        return panelled and sorted(self.axes) == list(range(len(shape))) and typical(self.cells(shape)) < 1 << 62
 
     def margin(self, axis: int) -> tuple[int, int]:
         return self.margins[axis] if self.margins else (0, 0)

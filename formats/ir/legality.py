@@ -1,6 +1,6 @@
 """The verifier of the scheduled stage. A schedule that passes cannot race or leave its buffers."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import pairwise
@@ -16,6 +16,7 @@ from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import ALIGNMENT, Entry, Kernel, Nest, Scheduled, Target, Tiling, followed_axes
+from ocannlc.formats.ir.symbolic import divides, is_free, is_plural, surely, typical
 from ocannlc.formats.ir.verifying import blaming, refuse, require
 from ocannlc.formats.targets.machine import LEVELS, Cpu
 
@@ -63,7 +64,7 @@ def order_problem(stage: Stage, tiling: Tiling, cpu: Cpu) -> str | None:
     if tiling.run:
         return "its terms are taken one after another, and not in runs"
     if stage.virtual_lanes == 1:
-        dealt = prod(stage.extents[name] for name in along) > 1
+        dealt = is_plural(prod(stage.extents[name] for name in along))
         return "its terms are taken one after another, so lanes cannot run along them" if dealt else None
     last, vectors = REDUCED.axis(len(reduce.extents) - 1), stage.virtual_lanes // scheduled.lanes_of(stage, cpu)
     if (along, tiling.vectors) != ([last], vectors):
@@ -85,7 +86,7 @@ def _verify_sharing(kernel: Kernel, nest: Nest, homes: Homes) -> None:
     require(len(set(bound)) == len(bound) == len(kernel.grid), "it must bind a different axis to each axis of the grid")
     require(not nest.stage.scatters or 0 not in bound, "tasks cannot share out a scatter's first axis")
     for axis, (extent, tile) in zip(bound, kernel.grid, strict=True):
-        matches = 0 <= axis < len(shape) and shape[axis] == extent and 1 <= tile < extent
+        matches = 0 <= axis < len(shape) and shape[axis] == extent and tile >= 1 and (is_free(extent) or tile < extent)
         require(matches, f"its axis {axis} does not match the grid's ({extent}, {tile})")
     for name, load in ((load.tensor, load) for load in nest.stage.loads if load.tensor in homes):
         home, producer = homes[name]
@@ -99,7 +100,10 @@ def _verify_storage(kernel: Kernel, nest: Nest, outputs: set[Ref], updates: set[
     name, shape = nest.stage.name, nest.stage.shape
     space, layout, offset = nest.storage.space, nest.storage.layout, nest.storage.offset
     require(layout.fits(shape), "its layout does not fit its shape")
-    require(0 <= offset < MAX_CELLS and offset % ALIGNMENT == 0, f"its offset must be a multiple of {ALIGNMENT}")
+    require(
+        surely(0, offset) and typical(offset) < MAX_CELLS and divides(ALIGNMENT, offset),
+        f"its offset must be a multiple of {ALIGNMENT}",
+    )
     require((space == "output") == (name in outputs), "the outputs, and nothing else, are kept in the output space")
     require(space != "output" or layout == row_major(len(shape)), "an output must be row-major")
     require(space == "arena" or name not in checks, "a check must be kept in the arena")
@@ -123,22 +127,23 @@ def _verify_overwriting(kernel: Kernel, nest: Nest, name: Ref, homes: Homes) -> 
 
 def _verify_disjoint(entry: Entry, space: str) -> None:
     spans = scheduled.lifetimes(entry)
-    blocks = sorted(
-        (*spans[nest.stage.name], nest.storage.offset, size, nest.stage.name)
+    stored = [
+        (nest.stage.name, nest.storage.offset, size)
         for kernel, nest in entry.nests()
         if nest.storage.space == space and not nest.storage.over and (size := kernel.stored_bytes(nest))
-    )
-    live: list[tuple[int, int, Ref]] = []
-    ending: list[tuple[int, tuple[int, int, Ref]]] = []
-    for first, last, offset, size, name in blocks:
+    ]
+    # The blocks in use, by their order in memory. Each must end before the next starts, whatever the sizes are.
+    live: list[tuple[int, int]] = []
+    ending: list[tuple[int, tuple[int, int]]] = []
+    for number in sorted(range(len(stored)), key=lambda number: spans[stored[number][0]]):
+        first, last = spans[stored[number][0]]
         while ending and ending[0][0] < first:
             del live[bisect_left(live, heappop(ending)[1])]
-        block = offset, offset + size, name
-        place = bisect_left(live, block)
-        for start, end, other in live[max(place - 1, 0) : place + 1]:
-            if start < offset + size and offset < end:
-                raise FormatError(f"{name} overlaps {other} in the {space} while both are in use")
-        insort(live, block)
+        block = typical(stored[number][1]), number
+        live.insert(place := bisect_left(live, block), block)
+        neighbours = [stored[other] for _, other in live[max(place - 1, 0) : place + 2]]
+        for (lower, start, size), (upper, end, _) in pairwise(neighbours):
+            require(surely(start + size, end), f"{upper} overlaps {lower} in the {space} while both are in use")
         heappush(ending, (last, block))
 
 
@@ -186,7 +191,9 @@ def _verify_entry(entry: Entry, state: set[Ref], target: Target) -> None:
         if not kernel.setup:
             varying.add(nest.stage.name)
     for kernel in entry.kernels:
-        require(kernel.nests and kernel.tasks <= MAX_TASKS, "a kernel has at least one nest and at most 2^30 tasks")
+        require(
+            kernel.nests and typical(kernel.tasks) <= MAX_TASKS, "a kernel has at least one nest and at most 2^30 tasks"
+        )
         if isinstance(target, Gpu):
             needed, available = gpu_legality.shared_bytes(kernel), target.shared_bytes
             require(needed <= available, f"{kernel.name} needs {needed} bytes of shared memory, and has {available}")

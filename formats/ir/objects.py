@@ -19,6 +19,7 @@ from ocannlc.formats.ir.program import AnyEntry, Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import KernelInfo, Search, Target
 from ocannlc.formats.ir.shaped import Shaped
+from ocannlc.formats.ir.symbolic import Count, is_plural, typical
 from ocannlc.formats.ir.verifying import require
 from ocannlc.formats.targets.machine import Cpu
 
@@ -45,6 +46,10 @@ class Frame(IntEnum):
     # Null, or a table with a line for each boundary between a kernel's nests, and within that for each thread.
     # Every task adds the cycle counter's reading at that boundary to the line's first word.
     NEST_TICKS = 11
+    # The address of an array with the value of each free size, in the order of their names.
+    SIZES = 12
+    # The code's own table of what it works out from those, such as offsets in the arena.
+    DERIVED = 13
     TASK_FUNCTION = WORDS_PER_LINE
     UNFINISHED = WORDS_PER_LINE + 1
     IN_CALL = 2 * WORDS_PER_LINE
@@ -61,7 +66,7 @@ class Seat(IntEnum):
 
 @frozen
 class Placement:
-    offset: int
+    offset: Count
     layout: Layout
 
 
@@ -86,10 +91,10 @@ class Plan:
     """What an entry needs. Each check is an offset in the arena and a message."""
 
     kernels: tuple[KernelInfo, ...]
-    arena_bytes: int
-    scratch_bytes: int
+    arena_bytes: Count
+    scratch_bytes: Count
     constant_bytes: int
-    checks: tuple[tuple[int, str], ...]
+    checks: tuple[tuple[Count, str], ...]
     # In running order.
     kept: tuple[Kept, ...] = ()
     # On a GPU, one for each kernel.
@@ -97,7 +102,7 @@ class Plan:
 
     def transient_bytes(self, threads: int) -> int:
         """The arena, and the scratch of each thread that has work. A GPU's scratch is its shared memory."""
-        busy = threads if any(kernel.tasks > 1 for kernel in self.kernels) else 1
+        busy = threads if any(is_plural(kernel.tasks) for kernel in self.kernels) else 1
         return self.arena_bytes if self.launches else self.arena_bytes + busy * self.scratch_bytes
 
 
@@ -130,7 +135,9 @@ class Object:
 
 
 def _lies_within(place: Placement, dtype: DType, shape: Shape, space_bytes: int) -> bool:
-    return place.layout.fits(shape) and 0 <= place.offset <= space_bytes - place.layout.cells(shape) * dtype.size
+    if not place.layout.fits(shape):
+        return False
+    return 0 <= typical(place.offset) <= typical(space_bytes - place.layout.cells(shape) * dtype.size)
 
 
 def _verify_kept(plan: Plan, entry: AnyEntry) -> None:

@@ -11,11 +11,12 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.data import Data
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import Count, is_free, surely
 
 MAX_RANK = 24
 MAX_CELLS = 1 << 40
 
-Shape = tuple[int, ...]
+Shape = tuple[Count, ...]
 
 TRAINING_PREFIX = "train."
 """Starts the names of what only training needs: the optimizer's state, counters, and a step's own outputs."""
@@ -81,6 +82,17 @@ class Update:
     tensor: Ref
 
 
+@frozen
+class Requirement:
+    """What an entry's free sizes must satisfy: `left <= right`, or for an equation `left == right`."""
+
+    left: Count
+    right: Count
+    is_equation: bool
+    # The part of the model that needs it.
+    origin: str
+
+
 class AnyEntry(Protocol):
     """An entry point of any stage."""
 
@@ -94,6 +106,8 @@ class AnyEntry(Protocol):
     def outputs(self) -> tuple[Port, ...]: ...
     @property
     def updates(self) -> tuple[Update, ...]: ...
+    @property
+    def requirements(self) -> tuple[Requirement, ...]: ...
 
 
 def is_replica(entries: Iterable[AnyEntry]) -> bool:
@@ -131,6 +145,10 @@ class TensorType:
 Types = dict[Ref, TensorType]
 
 
+def signature(entry: AnyEntry) -> str:
+    return ", ".join(f"{port.name}: {TensorType(port.dtype, port.shape)}" for port in entry.inputs) or "no inputs"
+
+
 def fault(message: str, value: int) -> InputError:
     """The error of a failed check. The first `{}` of its message stands for the offending value."""
     return InputError(message.replace("{}", str(value), 1))
@@ -139,9 +157,9 @@ def fault(message: str, value: int) -> InputError:
 def declare(types: Types, name: Ref, dtype: DType, shape: Shape) -> None:
     if name in types:
         raise FormatError(f"{name} is defined twice")
-    if any(size < 0 for size in shape):
+    if any(surely(size, -1) for size in shape):
         raise FormatError(f"{name} has a negative size")
-    if len(shape) > MAX_RANK or prod(size or 1 for size in shape) > MAX_CELLS:
+    if len(shape) > MAX_RANK or prod(size or 1 for size in shape if not is_free(size)) > MAX_CELLS:
         raise UnsupportedError(f"{name} has the shape {list(shape)}; the limits are {MAX_RANK} axes and 2^40 cells")
     types[name] = TensorType(dtype, shape)
 

@@ -1,6 +1,7 @@
 """The scheduled stage: fused stages, and plain records of how each one is run and stored."""
 
 from collections.abc import Iterator
+from functools import reduce
 from math import prod
 from typing import Literal
 
@@ -11,8 +12,9 @@ from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.layout import Layout
-from ocannlc.formats.ir.program import Port, Role, Shape, Update, Weight
+from ocannlc.formats.ir.program import Port, Requirement, Role, Shape, Update, Weight
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import Count, is_plural, largest, typical
 from ocannlc.formats.targets.machine import Cpu
 
 ALIGNMENT = 64
@@ -58,7 +60,7 @@ class Storage:
 
     space: Literal["arena", "scratch", "constant", "output", "weight"]
     layout: Layout
-    offset: int = 0
+    offset: Count = 0
     # An earlier stage whose memory this one takes, cell for cell. Nothing reads that stage afterwards.
     over: Ref | None = None
 
@@ -80,10 +82,11 @@ class Kernel:
     """Nests that share outer axes. A task runs them in turn on one tile of the grid.
 
     The grid lists `(extent, tile)` for each axis. Tasks are independent, and threads share them out.
+    Along a free extent a call may use smaller tiles, to give the threads even shares.
     """
 
     name: str
-    grid: tuple[tuple[int, int], ...]
+    grid: tuple[tuple[Count, int], ...]
     nests: tuple[Nest, ...]
     # Setup kernels read only weights. They run when the program is loaded or a weight is assigned.
     setup: bool = False
@@ -118,19 +121,20 @@ class Entry:
     updates: tuple[Update, ...] = ()
     checks: tuple[Check, ...] = ()
     role: Role = Role.CALL
+    requirements: tuple[Requirement, ...] = ()
 
     def nests(self) -> Iterator[tuple[Kernel, Nest]]:
         return ((kernel, nest) for kernel in self.kernels for nest in kernel.nests)
 
     def bytes_in(self, space: str) -> int:
         ends = (n.storage.offset + k.stored_bytes(n) for k, n in self.nests() if n.storage.space == space)
-        return aligned(max(ends, default=0))
+        return aligned(reduce(largest, sorted(ends, key=typical, reverse=True), 0))
 
     def transient_bytes(self, threads: int) -> int:
         """The arena, and the scratch of each thread that has work. A GPU's scratch is its shared memory."""
         if any(kernel.threads for kernel in self.kernels):
             return self.bytes_in("arena")
-        busy = threads if any(kernel.tasks > 1 for kernel in self.kernels) else 1
+        busy = threads if any(is_plural(kernel.tasks) for kernel in self.kernels) else 1
         return self.bytes_in("arena") + busy * self.bytes_in("scratch")
 
 
@@ -141,14 +145,14 @@ class KernelInfo:
     name: str
     stages: tuple[str, ...]
     instructions: str
-    tasks: int
-    flops: int
+    tasks: Count
+    flops: Count
     setup: bool = False
     # The cost model's estimate, or 0 if there is none.
     cycles: int = 0
     # Its compulsory traffic, and the part of that which reads weights and constants.
-    bytes: int = 0
-    weight_bytes: int = 0
+    bytes: Count = 0
+    weight_bytes: Count = 0
     # The model's source lines or ONNX nodes that it computes, and the names of the weights that it reads.
     origins: tuple[str, ...] = ()
     weights: tuple[str, ...] = ()
@@ -219,7 +223,14 @@ def without_schedule(program: Scheduled) -> affine.Affine:
     """What the program computes."""
     entries = tuple(
         affine.Entry(
-            e.name, e.inputs, tuple(nest.stage for _, nest in e.nests()), e.outputs, e.updates, e.checks, e.role
+            e.name,
+            e.inputs,
+            tuple(nest.stage for _, nest in e.nests()),
+            e.outputs,
+            e.updates,
+            e.checks,
+            e.role,
+            e.requirements,
         )
         for e in program.entries
     )

@@ -13,8 +13,20 @@ from ocannlc.formats.ir.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import ACCUMULATE, FUNCTIONS, Occasion, Reduction
 from ocannlc.formats.ir.index import Index, extents_of
-from ocannlc.formats.ir.program import MAX_CELLS, Port, Role, Shape, Types, Update, Weight, declare, leaf_types
+from ocannlc.formats.ir.program import (
+    MAX_CELLS,
+    Port,
+    Requirement,
+    Role,
+    Shape,
+    Types,
+    Update,
+    Weight,
+    declare,
+    leaf_types,
+)
 from ocannlc.formats.ir.refs import Namer, Ref
+from ocannlc.formats.ir.symbolic import Count, Formula, is_free, surely, typical
 from ocannlc.formats.ir.verifying import blaming, require, type_of, verify_function, verify_indices
 
 
@@ -26,7 +38,7 @@ class Access:
 
 @frozen
 class Constant:
-    value: Number
+    value: Number | Formula
 
 
 @frozen
@@ -81,7 +93,7 @@ class Gather:
 
     table: Access
     indices: Access
-    extent: int
+    extent: Count
     wrap: bool
     origin: str
 
@@ -150,6 +162,7 @@ class Entry:
     outputs: tuple[Port, ...]
     updates: tuple[Update, ...] = ()
     role: Role = Role.CALL
+    requirements: tuple[Requirement, ...] = ()
 
 
 @frozen
@@ -203,19 +216,24 @@ def _verify_accesses(node: Node, types: Types) -> None:
             extents[LOOKUP.axis(0)] = operation.extent
         verify_indices(access.index, extents)
         if not isinstance(operation, Contract) and 0 not in extents.values():
-            require(all(map(Index.is_within, access.index, shape)), f"it reads outside {access.tensor}")
+            # Over a free size it may not be provable. The load is then guarded, as any is.
+            inside = (
+                is_free(size, *index.bounds()) or index.is_within(size)
+                for index, size in zip(access.index, shape, strict=True)
+            )
+            require(all(inside), f"it reads outside {access.tensor}")
 
 
 def _verify_contract(node: Node, contract: Contract) -> None:
-    declare({}, node.name, node.dtype, tuple(min(extent, 1) for extent in contract.loops))
-    require(max(contract.loops, default=0) <= MAX_CELLS, "a loop has at most 2^40 steps")
+    declare({}, node.name, node.dtype, tuple(min(typical(extent), 1) for extent in contract.loops))
+    require(max(map(typical, contract.loops), default=0) <= MAX_CELLS, "a loop has at most 2^40 steps")
     limited = [contract.limit.index] if contract.limit else []
     verify_indices([*contract.result, *limited], extents_of(RESULT, contract.loops))
     require(len(contract.operands) in (1, 2), "it needs one or two operands")
     require(len(contract.result) == len(node.shape), "it needs one subscript for each axis of its result")
     require(contract.reduction != "last", "only a scatter can keep the last of its terms")
     functions: list[str] = [contract.combine] if len(contract.operands) == 2 else []
-    functions += [ACCUMULATE[contract.reduction]] if prod(contract.loops) > prod(node.shape) else []
+    functions += [ACCUMULATE[contract.reduction]] if not surely(prod(contract.loops), prod(node.shape)) else []
     for function in functions:
         require(node.dtype in FUNCTIONS[function][1], f"{node.dtype} cannot be added or multiplied")
 
@@ -227,6 +245,8 @@ def verify_node(node: Node, types: Types) -> None:
     _verify_accesses(node, types)
     # A case takes out of `given` the operands that need not have the node's type.
     match node.operation:
+        case Constant(Formula()):
+            require(dtype is DType.I64, "a free size is an i64")
         case Constant(value):
             require(dtype.holds(value), f"{value} is not a value of {dtype}")
         case Random(key, step):
@@ -236,7 +256,7 @@ def verify_node(node: Node, types: Types) -> None:
         case Pointwise(function):
             return verify_function(function, [operand.dtype for operand in given], dtype)
         case Gather(extent=extent):
-            require(given.pop().dtype.is_integer and extent >= 0, "indices must be integers")
+            require(given.pop().dtype.is_integer and typical(extent) >= 0, "indices must be integers")
         case Scatter(loops=loops, reduction=reduction):
             declare({}, node.name, dtype, loops)
             require(given.pop().dtype.is_integer, "its indices must be integers")

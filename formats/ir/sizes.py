@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import Formula, surely
 
 
 def _operators(function: str) -> tuple[Callable[[Any, Size], Size], Callable[[Any, Size], Size]]:
@@ -35,14 +35,9 @@ class Symbolic:
 
 @frozen
 class Named(Symbolic):
-    """A size that `--dim` binds."""
+    """A size that `--dim` binds, or else each call."""
 
     name: str
-
-
-def dim_options(names: Iterable[str]) -> str:
-    """The options that would bind these named sizes, quoted for a shell."""
-    return " ".join(f"--dim {shlex.quote(f'{name}=N')}" for name in names)
 
 
 @frozen
@@ -138,22 +133,28 @@ CALCULATIONS: dict[str, Callable[..., Any]] = {
     "broadcast": _broadcast,
     "exactdiv": _exact_quotient,
     "windows": _window_count,
+    # The size of a block that need be no larger than the whole. For a free size it is the limit.
+    "block": lambda size, limit: max(min(size, limit), 1),
 }
 
 
 def _stays_affine(function: str, operands: list[Any]) -> bool:
     """For operands of which some are index expressions."""
     match function, operands:
-        case ("mul", [int(), _] | [_, int()]) | ("where", [int(), _, _]):
+        case ("mul", [int() | Formula(), _] | [_, int() | Formula()]) | ("where", [int(), _, _]):
             return True
         case "floordiv" | "mod", [_, int(by)]:
             return by > 0
+        case "floordiv" | "mod", [_, Formula() as by]:
+            return surely(0, by)
     return function in ("add", "sub") and not any(isinstance(operand, float) for operand in operands)
 
 
-def _apply(function: str, operands: list[Any]) -> Any:
+def apply_function(function: str, operands: list[Any]) -> Any:
     try:
-        if not (all(isinstance(operand, int | float) for operand in operands) or _stays_affine(function, operands)):
+        if not (
+            all(isinstance(operand, int | float | Formula) for operand in operands) or _stays_affine(function, operands)
+        ):
             raise ValueError("it is not an affine index")
         return CALCULATIONS[function](*operands)
     except (ArithmeticError, TypeError, ValueError) as error:
@@ -163,7 +164,7 @@ def _apply(function: str, operands: list[Any]) -> Any:
 def calc(function: str, *operands: Size) -> Size:
     """Build an expression, folding what is already known."""
     if all(isinstance(operand, int | float) for operand in operands):
-        result: Size = _apply(function, list(operands))
+        result: Size = apply_function(function, list(operands))
         return result
     match function, operands:
         case ("add", (0, kept) | (kept, 0)) | ("sub", (kept, 0)):
@@ -183,10 +184,14 @@ def product(sizes: tuple[Size, ...]) -> Size:
     return math.prod(sizes)
 
 
-def evaluate(size: Size, value_of: Callable[[Named | Extent | Captured | Loop], Any]) -> Any:
+def evaluate(
+    size: Size,
+    value_of: Callable[[Named | Extent | Captured | Loop], Any],
+    apply: Callable[[str, list[Any]], Any] = apply_function,
+) -> Any:
     """A number, or an index expression if loops occur."""
     if isinstance(size, int | float):
         return size
     if isinstance(size, Calc):
-        return _apply(size.function, [evaluate(operand, value_of) for operand in size.operands])
+        return apply(size.function, [evaluate(operand, value_of, apply) for operand in size.operands])
     return value_of(size)

@@ -6,12 +6,14 @@ from math import prod
 
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.axes import AxisName
+from ocannlc.formats.ir.calls import sources_of, symbols_for, symbols_in
 from ocannlc.formats.ir.data import Inline
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import result_type
 from ocannlc.formats.ir.index import Axis, Index
 from ocannlc.formats.ir.program import MAX_CELLS, AnyEntry, TensorType, Types, Weight, declare
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import LARGEST_SIZE, is_free, is_plural, typical
 
 
 def require(holds: object, problem: str) -> None:
@@ -41,13 +43,25 @@ def _verify_distinct(kind: str, names: Iterable[str]) -> None:
         seen.add(name)
 
 
+def _verify_symbols(entry: AnyEntry) -> None:
+    symbols, given = symbols_for(entry), sources_of(entry.inputs)
+    _verify_distinct("free sizes", (symbol.name for symbol in symbols))
+    for symbol in symbols_in(entry) if symbols else ():
+        require(symbol in given, f"no axis of an input gives the size {symbol} alone")
+        in_order = 0 <= symbol.least <= symbol.typical <= symbol.most <= LARGEST_SIZE
+        require(in_order, f"the size {symbol} needs a range, and a typical value within it")
+
+
 def verify_program(weights: Sequence[Weight], entries: Sequence[AnyEntry]) -> None:
     """The rules that do not look inside an entry."""
     require(entries, "the program has no entry point")
     _verify_distinct("entry points", (entry.name for entry in entries))
     _verify_distinct("weights", (weight.name for weight in weights if weight.name is not None))
     scalars = {weight.tensor for weight in weights if (weight.dtype, weight.shape) == (DType.F32, ())}
+    for entry in entries:
+        _verify_symbols(entry)
     for weight in weights:
+        require(not is_free(*weight.shape), f"the weight {weight.tensor} has a free size")
         if weight.scale and (weight.scale not in scalars or not weight.dtype.is_narrow):
             raise FormatError(f"{weight.tensor} has a scale, so it must be narrow, and {weight.scale} a scalar f32")
         if not all(dtype.is_float and weight.dtype.is_float for dtype in (weight.storage, weight.given_as) if dtype):
@@ -82,15 +96,15 @@ def verify_function(function: str, operands: Sequence[DType], dtype: DType) -> N
 def verify_indices(indices: Iterable[Index], extents: Mapping[AxisName, int]) -> None:
     """These index expressions stand where only those axes exist."""
     for index in indices:
-        if (plain := index.sole_axis()) and extents.get(plain.name) == plain.extent > 1:
+        if (plain := index.sole_axis()) and extents.get(plain.name) == plain.extent and is_plural(plain.extent):
             continue
         for atom in index.atoms():
             if not isinstance(atom, Axis):
-                require(atom.by >= 1, f"an index is divided by {atom.by}")
-            elif extents.get(atom.name) != atom.extent or atom.extent < 2:
+                require(is_free(atom.by) or atom.by >= 1, f"an index is divided by {atom.by}")
+            elif extents.get(atom.name) != atom.extent or not is_plural(atom.extent):
                 raise FormatError(f"there is no axis {atom.name} of extent {atom.extent} here")
         inner = [atom.of for atom in index.atoms() if not isinstance(atom, Axis)]
-        if any(abs(bound) > MAX_CELLS << 8 for part in (index, *inner) for bound in part.bounds()):
+        if any(abs(typical(bound)) > MAX_CELLS << 8 for part in (index, *inner) for bound in part.bounds()):
             raise FormatError(f"the index {index} is too large")
 
 

@@ -3,17 +3,18 @@
 from collections.abc import Mapping, Sequence
 
 from ocannlc.formats.ir.program import AnyEntry
+from ocannlc.formats.ir.symbolic import is_free
 from ocannlc.formats.tensors.arrays import UNASSIGNED
 from ocannlc.formats.tensors.tables import OpenShape, Table
 from ocannlc.formats.tensors.weights import Array
 
 
 def input_shapes(entries: Sequence[AnyEntry]) -> dict[str, OpenShape]:
-    """A size that differs between the variants is None."""
+    """A size that is free, or differs between the variants, is None."""
     shapes: dict[str, OpenShape] = {}
     for port in (port for entry in entries for port in entry.inputs):
         sizes = zip(shapes.get(port.name, port.shape), port.shape, strict=False)
-        shapes[port.name] = tuple(own if own == other else None for other, own in sizes)
+        shapes[port.name] = tuple(own if own == other and not is_free(own) else None for other, own in sizes)
     return shapes
 
 

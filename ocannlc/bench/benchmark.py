@@ -19,13 +19,13 @@ from ocannlc.check.comparison import check_outputs
 from ocannlc.check.tolerances import loosest, output_tolerances
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import CheckError, UnsupportedError
+from ocannlc.formats.ir.program import signature
 from ocannlc.formats.ir.scheduled import KernelInfo
 from ocannlc.formats.results.bench_rows import KernelRow, Row
 from ocannlc.formats.results.trace import Trace
 from ocannlc.formats.targets.host import host_cpu, shared_cache_bytes, usable_cores
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.native import NativeProgram
-from ocannlc.runtime.program import signature
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 10, 50
 

@@ -13,6 +13,7 @@ from ocannlc.formats.codec import binary
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import ConfigError, Error
 from ocannlc.formats.ir.objects import Object
+from ocannlc.formats.ir.symbolic import Dims
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.results.trace import Trace
 from ocannlc.formats.tensors.weights import Array
@@ -24,7 +25,7 @@ class Recipe:
     """What the passes take besides settings. The inputs bind named sizes."""
 
     inputs: Mapping[str, Array]
-    dims: Mapping[str, Sequence[int]]
+    dims: Dims
     wrt: Sequence[str]
     differentiates: bool
     schedule_options: driver.ScheduleOptions

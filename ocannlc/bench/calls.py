@@ -9,6 +9,7 @@ from ocannlc.check import assertions
 from ocannlc.check.comparison import count_compared
 from ocannlc.formats.codec import binary
 from ocannlc.formats.config.settings import Settings
+from ocannlc.formats.ir.calls import specialised
 from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.tensors.memory import allocate
@@ -39,8 +40,10 @@ class Call:
     def __init__(self, program: CompiledProgram, fixture: Fixture) -> None:
         self.program, self.fixture = program, fixture
         self.variant, self.arrays = program.bind(fixture.inputs)
-        self.entry = program.entries[self.variant]
-        self.kernels = [kernel for kernel in program.unit.program.plans[self.variant].kernels if not kernel.setup]
+        self.entry = program.entry_for(self.variant, self.arrays)
+        sizes = program.fit([self.variant], [array.shape for array in self.arrays])[1]
+        kernels = program.unit.program.plans[self.variant].kernels
+        self.kernels = [specialised(kernel, sizes) for kernel in kernels if not kernel.setup]
 
     def run(self) -> dict[str, Array]:
         return self.program.run(self.variant, self.arrays)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ocannlc.check.expected import read_expected
+from ocannlc.formats.ir.calls import example_sizes, specialised
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.inputs import Supplied, random_inputs
 from ocannlc.runtime.program import AnyEntry, Program
@@ -41,7 +42,9 @@ class Variants:
             if number == fitting:
                 inputs = given
             elif self.supplied.arrays:
-                inputs = {port.name: np.resize(given[port.name], port.shape) for port in entry.inputs}
+                ports = specialised(entry.inputs, example_sizes(entry))
+                inputs = {port.name: np.resize(given[port.name], port.shape) for port in ports}
             else:
                 inputs = random_inputs(entry, self.seed or 0)
+            entry = program.entry_for(*program.bind(inputs))
             yield entry, Fixture(inputs, expected if number == fitting else {}, self.rtol, self.atol)

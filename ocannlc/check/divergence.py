@@ -71,7 +71,7 @@ class _Call:
 
     def __init__(self, program: CompiledProgram, variant: int, inputs: Sequence[Array]) -> None:
         self.program, self.plan = program, program.unit.program.plans[variant]
-        entry = program.entries[variant]
+        entry = program.entry_for(variant, inputs)
         self.items = {item.name: item for item in items_of(entry)}
         self.weights = {weight.tensor: weight for weight in program.declared_weights}
         self.leaf_names = {port.tensor: port.name for port in entry.inputs} | {

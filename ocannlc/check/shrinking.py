@@ -23,6 +23,7 @@ from ocannlc.formats.ir.text.document import show_text
 from ocannlc.formats.ir.unit import Unit, verify
 from ocannlc.formats.tensors.arrays import write_arrays
 from ocannlc.formats.tensors.weights import Array, values_of
+from ocannlc.runtime.program import for_inputs
 
 _SECONDS = 120
 _BLAME_THE_MODEL = "the back end agrees with the reference evaluator, so look at the model"
@@ -117,7 +118,7 @@ def shrink(trial: Trial, parent: Path, name: str) -> tuple[Path, str]:
     """Writes the fixture in a new folder under `parent`. Gives that, and what was achieved."""
     if trial.unit.stage != "shaped":
         raise InputError("its source has no shaped IR")
-    entry = trial.unit.program.entries[trial.variant]
+    entry = for_inputs(trial.unit.program.entries[trial.variant], trial.inputs)
     arrays = {port.tensor: array for port, array in zip(entry.inputs, trial.inputs, strict=True)}
     whole, expected = Case(trial.unit.program.weights, entry, arrays), dict[str, Array]()
     if _fails(trial, case := keeping(whole, entry.outputs, entry.updates), {}):

@@ -8,7 +8,7 @@ from typing import Any
 from ocannlc import driver
 from ocannlc.formats.codec.irfile import open_unit
 from ocannlc.formats.config.fixtures import Fixture
-from ocannlc.formats.config.keys import KEYS
+from ocannlc.formats.config.keys import KEYS, show_sizes
 from ocannlc.formats.config.settings import Rank, Request, Setting, Settings, resolve
 from ocannlc.formats.errors import ConfigError, InputError, UnsupportedError
 from ocannlc.formats.ir.data import Drawn, Inline
@@ -131,7 +131,7 @@ def command_arguments(fixture: Fixture, command: str, request: Request) -> list[
     return [
         str(fixture.source.absolute()),
         *(f"--define={name}={value}" for name, value in fixture.define.items()),
-        *(f"--dim={name}={','.join(map(str, sizes))}" for name, sizes in dims.items()),
+        *(f"--dim={name}={show_sizes(sizes)}" for name, sizes in dims.items()),
         *(f"--set={key}={value}" for key, value in fixture.keys.items()),
         *(f"--wrt={pattern}" for pattern in fixture.wrt),
         *([f"--weights={fixture.weights}"] if fixture.weights else []),

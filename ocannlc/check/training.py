@@ -17,6 +17,7 @@ from ocannlc.formats.tensors.weights import Array, values_of
 from ocannlc.passes.common.values import Builder
 from ocannlc.passes.grad.backward import backpropagate
 from ocannlc.passes.grad.selection import loss_of
+from ocannlc.runtime.program import for_inputs
 from ocannlc.runtime.reference.arithmetic import widened
 
 # Of a weight in float64.
@@ -101,7 +102,7 @@ def check_training(program: Shaped, calls: Sequence[tuple[int, Sequence[Array]]]
     is_step = any(weight.name == STEP for weight in program.weights)
     weights = {weight.tensor: widened(values_of(weight)) for weight in program.weights}
     for variant, inputs in calls:
-        if (entry := program.entries[variant]).role is not Role.CALL:
+        if (entry := for_inputs(program.entries[variant], inputs)).role is not Role.CALL:
             continue
         leaves = weights | {port.tensor: widened(array) for port, array in zip(entry.inputs, inputs, strict=True)}
         check_gradients(derivative := _derivative(program, entry, settings, is_step=is_step), leaves)

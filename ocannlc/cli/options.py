@@ -24,7 +24,8 @@ Defines = Annotated[
     list[str] | None, Option("-D", "--define", metavar="NAME=VALUE", help="An argument for a .py model's main.")
 ]
 Dims = Annotated[
-    list[str] | None, Option("--dim", metavar="NAME=SIZE", help="Bind a named size. NAME=32,128 makes variants.")
+    list[str] | None,
+    Option("--dim", metavar="NAME=SIZE", help="Fix a named size. 32,128 makes variants, and 1..512 is a range."),
 ]
 Weights = Annotated[str | None, Option(metavar="FILE", help="Parameters by name, from .npz, .safetensors or .pt.")]
 PartialWeights = Annotated[bool, Option("--partial-weights", help="Let --weights leave some at their random start.")]
@@ -112,7 +113,7 @@ def pairs(option: str, items: Iterable[str] | None) -> dict[str, str]:
     return found
 
 
-def sizes(dims: Iterable[str] | None) -> dict[str, list[int]]:
+def sizes(dims: Iterable[str] | None) -> dict[str, list[int | range]]:
     found = {}
     for name, text in pairs("--dim", dims).items():
         try:

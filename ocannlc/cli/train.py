@@ -13,6 +13,7 @@ from ocannlc.formats.errors import InputError
 Step = Annotated[str, Argument(metavar="[STEP]", help="An object. Default: standard input.", show_default=False)]
 Object = Annotated[str, Argument(metavar="[OBJECT]", help="Default: standard input.", show_default=False)]
 Data = Annotated[str, Option(metavar="FILE", help="Examples by input name: .npz, .safetensors, .csv or a folder.")]
+Batch = Annotated[int | None, Option(metavar="N", min=1, help="The batch size, if the object has a choice.")]
 Steps = Annotated[int | None, Option(metavar="N", min=1, max=MAX_STEPS, help="The total, with those before --resume.")]
 
 
@@ -22,6 +23,7 @@ def train(
     source: Step = streams.STANDARD,
     eval_data: Annotated[str | None, Option(metavar="FILE", help="Held-out examples to evaluate on.")] = None,
     steps: Steps = None,
+    batch: Batch = None,
     checkpoint: Annotated[str | None, Option(metavar="FILE", help="The .safetensors file to save to.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint, if it exists.")] = False,
     log: Annotated[str | None, Option(metavar="FILE", help="A line of JSON for each step.")] = None,
@@ -32,7 +34,9 @@ def train(
     from ocannlc.train.replicas import settings_of_rank
 
     log = "/dev/stdout" if log == streams.STANDARD else log
-    job = loop.Job(data=data, eval_data=eval_data, steps=steps, checkpoint=checkpoint, resume=resume, log=log)
+    job = loop.Job(
+        data=data, eval_data=eval_data, steps=steps, checkpoint=checkpoint, resume=resume, log=log, batch=batch
+    )
     with joined() as ranks:
         if not ranks.leads:
             warnings.simplefilter("ignore", ConfigWarning)
@@ -55,6 +59,7 @@ def eval(
     data: Data,
     source: Object = streams.STANDARD,
     output: Annotated[str | None, Option("-o", metavar="FILE", help="Each example's outputs, as arrays.")] = None,
+    batch: Batch = None,
     weights: options.Weights = None,
     partial_weights: options.PartialWeights = False,
 ) -> None:
@@ -75,7 +80,7 @@ def eval(
         load_weights(program, weights, partial=partial_weights)
     if output is not None:
         refuse_to_replace_weights(program, output)
-    means, examples = evaluate(program, data, settings, keeps_examples=output is not None)
+    means, examples = evaluate(program, data, settings, batch, keeps_examples=output is not None)
     if output is not None:
         write_arrays(examples, output)
     streams.write_text(json.dumps(means) + "\n")

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ocannlc.formats.errors import Error, InputError, suggestion
 from ocannlc.formats.file_guard import updating
 from ocannlc.formats.files import PathLike, is_stream
 from ocannlc.formats.ir import affine, shaped
+from ocannlc.formats.ir.calls import example_sizes, shown_sizes, specialised
 from ocannlc.formats.ir.data import Drawn, stream_key
 from ocannlc.formats.ir.program import TensorType, Weight
 from ocannlc.formats.ir.refs import Ref
@@ -42,8 +44,12 @@ def _index_limits(entry: AnyEntry) -> dict[Ref, int]:
     return limits
 
 
-def random_inputs(entry: AnyEntry, seed: int) -> dict[str, Array]:
-    """Floats are standard normal. Integers cover the table that they index, or else are 0 or 1."""
+def random_inputs(entry: AnyEntry, seed: int, given: Mapping[str, Array] = MappingProxyType({})) -> dict[str, Array]:
+    """Floats are standard normal. Integers cover the table that they index, or else are 0 or 1.
+
+    A free size is that of the arrays that are `given`, or else near its typical value.
+    """
+    entry = specialised(entry, example_sizes(entry, shown_sizes(entry, {name: x.shape for name, x in given.items()})))
     limits, arrays = _index_limits(entry), {}
     for port in entry.inputs:
         require_memory(2 * TensorType(port.dtype, port.shape).bytes, f"the input {port.name}")
@@ -85,8 +91,12 @@ class Supplied:
         arrays = fit_to_inputs(self.arrays, input_shapes(program.entries))
         given = {name: array for name, array in arrays.items() if name in program.inputs}
         if seed is not None:
-            fitting = (e for e in program.entries if all(given.get(p.name, p).shape == p.shape for p in e.inputs))
-            return random_inputs(next(fitting, program.entries[0]), seed) | given
+            for variant in program.variants:
+                with suppress(InputError):
+                    filled = random_inputs(program.entries[variant], seed, given) | given
+                    program.fit([variant], [filled[name].shape for name in program.inputs])
+                    return filled
+            return random_inputs(program.entries[0], seed) | given
         if missing := [name for name in program.inputs if name not in given]:
             held = f"{self.file} holds {', '.join(arrays) or 'nothing'}"
             remedy = "give --inputs, --input or --random-inputs" if self.file is None else held

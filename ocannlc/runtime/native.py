@@ -15,10 +15,14 @@ from typing import Any
 
 import numpy as np
 
+from ocannlc.formats.errors import InputError
+from ocannlc.formats.ir.calls import Sizes, specialised, symbols_for
+from ocannlc.formats.ir.legality import MAX_TASKS
 from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Kept, Object, Plan
 from ocannlc.formats.ir.program import Shape, Weight, fault
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.scheduled import ALIGNMENT, aligned
+from ocannlc.formats.ir.scheduled import aligned
+from ocannlc.formats.ir.symbolic import is_plural, value_at
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.targets.host import require_memory, usable_cores
@@ -26,37 +30,41 @@ from ocannlc.formats.tensors.memory import address_of, allocate
 from ocannlc.formats.tensors.weights import Array, fetch
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.context import Context
+from ocannlc.runtime.outputs import OutputPool, pointer_to
 
 _PAGE = 4096
+_MOST_REMEMBERED = 1024
+_SMALL_PART, _PATIENCE = 4, 64
 _loaded: "weakref.WeakSet[NativeProgram]" = weakref.WeakSet()
 _forking = threading.Lock()
 _paused: "list[NativeProgram]" = []
 
 
-def _pointer(array: Array) -> int:
-    try:
-        # Three times as quick as `ctypes.data`, but only for arrays that are writable and not empty.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        return int(array.ctypes.data)
-
-
-def _new_output(shape: Shape, dtype: np.dtype[Any], size: int) -> Array:
-    """A large one starts on a cache line, so that no vector store spans two."""
-    if size < _PAGE:
-        return np.empty(shape, dtype)
-    block = np.empty(size + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, block, -_pointer(block) % ALIGNMENT)
-
-
 @dataclass(slots=True)
 class _Variant:
     plan: Plan
-    outputs: list[tuple[str, Shape, np.dtype[Any], int]]
     constants: memoryview
     constants_at: int
     # Those of each call. The ones before them are setup kernels.
     kernels: range
+
+
+@dataclass(slots=True)
+class _Call:
+    """What follows from a variant and the values of its free sizes."""
+
+    sizes: Sizes
+    # The same values, as the code reads them.
+    table: "ctypes.Array[ctypes.c_int64]"
+    outputs: list[tuple[str, Shape, np.dtype[Any], int]]
+    arena_bytes: int
+    scratch_bytes: int
+
+
+def _variant_of(plan: Plan) -> _Variant:
+    constants = allocate(plan.constant_bytes, "the program's constants")
+    kernels = range(sum(kernel.setup for kernel in plan.kernels), len(plan.kernels))
+    return _Variant(plan, constants, address_of(constants), kernels)
 
 
 class NativeProgram(CompiledProgram):
@@ -64,35 +72,61 @@ class NativeProgram(CompiledProgram):
         """With no number of threads, it uses this process's cores."""
         super().__init__(unit, threads or usable_cores(), (threads,))
         program = unit.program
-        parallel = any(kernel.tasks > 1 for plan in program.plans for kernel in plan.kernels)
+        parallel = any(is_plural(kernel.tasks) for plan in program.plans for kernel in plan.kernels)
         # A child that was forked now would inherit LLVM's locks while they are held.
         with _forking:
             self._context = context = Context(program, self.threads if parallel else 1)
-        arena = aligned(max(plan.arena_bytes for plan in program.plans), _PAGE)
-        scratch = aligned(max(plan.scratch_bytes for plan in program.plans), _PAGE)
-        results = max(sum(prod(port.shape) * port.dtype.size for port in entry.outputs) for entry in self.entries)
-        constants = sum(plan.constant_bytes for plan in program.plans)
-        needed = len(unit.weights) + constants + arena + context.threads * scratch + results
-        require_memory(needed, "a call of the program")
-        self._variants = [self._variant_of(number, plan) for number, plan in enumerate(program.plans)]
-        self._arena = allocate(arena + context.threads * scratch, "the program's arena")
+        self._variants = list(map(_variant_of, program.plans))
+        self._calls: dict[object, _Call] = {}
+        self._arena, self._small_calls = allocate(0, "the program's arena"), 0
+        # The call that the frame was last pointed at.
+        self._current: _Call | None = None
+        for number, entry in enumerate(self.entries):
+            if not symbols_for(entry):
+                self._calls[number] = self._call_at(number, {})
+        self._pool = OutputPool(max(len(entry.outputs) for entry in self.entries))
         self._ports = (ctypes.c_void_p * max(len(e.inputs) + len(e.outputs) for e in self.entries))()
         context.words[Frame.WEIGHTS] = address_of(unit.weights)
-        context.words[Frame.ARENA] = address_of(self._arena)
-        context.words[Frame.SCRATCH] = address_of(self._arena) + arena
-        context.words[Frame.SCRATCH_STRIDE] = scratch
         context.words[Frame.PORTS] = ctypes.addressof(self._ports)
         self._started = False
         weakref.finalize(self, context.stop)
         with _forking:
             _loaded.add(self)
 
-    def _variant_of(self, number: int, plan: Plan) -> _Variant:
-        ports = self.entries[number].outputs
-        outputs = [(p.name, p.shape, np.dtype(p.dtype.numpy), prod(p.shape) * p.dtype.size) for p in ports]
-        constants = allocate(plan.constant_bytes, "the program's constants")
-        kernels = range(sum(kernel.setup for kernel in plan.kernels), len(plan.kernels))
-        return _Variant(plan, outputs, constants, address_of(constants), kernels)
+    def _call_at(self, number: int, sizes: Sizes) -> _Call:
+        entry, plan, outputs = self.entries[number], self._variants[number].plan, []
+        for port in entry.outputs:
+            shape = tuple(value_at(size, sizes) for size in port.shape)
+            outputs.append((port.name, shape, np.dtype(port.dtype.numpy), prod(shape) * port.dtype.size))
+        arena, scratch = (aligned(value_at(size, sizes), _PAGE) for size in (plan.arena_bytes, plan.scratch_bytes))
+        lasting = len(self._unit.weights) + sum(len(variant.constants) for variant in self._variants)
+        results = sum(size for *_, size in outputs)
+        require_memory(lasting + arena + self._context.threads * scratch + results, "a call of the program")
+        if any(value_at(tasks, sizes) > MAX_TASKS for tasks in {kernel.tasks for kernel in plan.kernels}):
+            raise InputError(f"at the sizes {dict(sizes)}, a kernel would have over 2^30 tasks")
+        values = [sizes[symbol.name] for symbol in symbols_for(entry)]
+        return _Call(sizes, (ctypes.c_int64 * len(values))(*values), outputs, arena, scratch)
+
+    def _call_for(self, number: int, inputs: Sequence[Array]) -> _Call:
+        shapes = [array.shape for array in inputs]
+        if (call := self._calls.get(key := (number, *shapes))) is None:
+            if len(self._calls) > _MOST_REMEMBERED:
+                self._calls = {fixed: call for fixed, call in self._calls.items() if not call.sizes}
+            call = self._calls[key] = self._call_at(number, self.fit([number], shapes)[1])
+        return call
+
+    def _point_at(self, call: _Call) -> None:
+        """The arena grows at once. It shrinks when many calls in a row have needed only a small part of it."""
+        words, needed = self._context.words, call.arena_bytes + self._context.threads * call.scratch_bytes
+        self._small_calls = self._small_calls + 1 if call.sizes and _SMALL_PART * needed < len(self._arena) else 0
+        if needed > len(self._arena) or self._small_calls > _PATIENCE:
+            # Untouched pages cost nothing, and spare a growing cache a new arena at every call.
+            self._arena = allocate(needed + needed // 4 if call.sizes else needed, "the program's arena")
+        words[Frame.ARENA] = address_of(self._arena)
+        words[Frame.SCRATCH] = address_of(self._arena) + call.arena_bytes
+        words[Frame.SCRATCH_STRIDE] = call.scratch_bytes
+        words[Frame.SIZES] = ctypes.addressof(call.table)
+        self._current = call
 
     def on_host(self, read: Sequence[Weight], written: Sequence[Weight] = ()) -> AbstractContextManager[object]:
         return self._lock
@@ -103,18 +137,22 @@ class NativeProgram(CompiledProgram):
         if not self._started:
             context.start()
             self._started = True
+        call = self._calls.get(number) or self._call_for(number, inputs)
+        if call is not self._current or self._small_calls:
+            self._point_at(call)
         context.words[Frame.CONSTANTS] = variant.constants_at
         if number not in self._prepared:
             context.steps[number](context.frame, 0, variant.kernels.start)
             self._prepared.add(number)
-        results = {name: _new_output(shape, dtype, size) for name, shape, dtype, size in variant.outputs}
+        results = {name: self._pool.new(shape, dtype, size) for name, shape, dtype, size in call.outputs}
         for position, array in enumerate((*inputs, *results.values())):
-            self._ports[position] = _pointer(array)
+            self._ports[position] = pointer_to(array)
         return results
 
     def _run_kernels(self, number: int, first: int, last: int) -> None:
         if failed := self._context.steps[number](self._context.frame, first, last):
-            offset, message = self._variants[number].plan.checks[failed - 1]
+            assert self._current
+            offset, message = specialised(self._variants[number].plan.checks[failed - 1], self._current.sizes)
             raise fault(message, self._arena[offset : offset + 8].cast("q")[0])
 
     @in_standard_mode
@@ -177,10 +215,12 @@ class NativeProgram(CompiledProgram):
     def watch(self, variant: int, inputs: Sequence[Array], see: Callable[[Kept, Array], None]) -> dict[str, Array]:
         with self._lock:
             results, chosen = self._enter(variant, inputs), self._variants[variant]
+            assert self._current
+            all_kept = specialised(chosen.plan.kept, self._current.sizes)
             for kernel in range(chosen.kernels.stop):
                 if kernel in chosen.kernels:
                     self._run_kernels(variant, kernel, kernel + 1)
-                for kept in chosen.plan.kept:
+                for kept in all_kept:
                     if kept.kernel == kernel:
                         see(kept, self._read_kept(chosen, kept, results))
         return results

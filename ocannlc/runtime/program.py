@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,39 +12,50 @@ from ocannlc.formats.errors import InputError, suggestion
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine, shaped
+from ocannlc.formats.ir.calls import Sizes, refusal, sizes_from, specialised, symbols_for
 from ocannlc.formats.ir.program import (
     TRAINING_PREFIX,
     Port,
     Role,
     Shape,
-    TensorType,
     Weight,
     is_replica,
     is_training_state,
+    signature,
 )
+from ocannlc.formats.ir.symbolic import shown
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.tensors.arrays import conform
 from ocannlc.formats.tensors.narrowing import cells_for
 from ocannlc.formats.tensors.weights import Array
 
 AnyEntry = shaped.Entry | affine.Entry
+E = TypeVar("E", bound=AnyEntry)
 _MOST_LISTED = 30
+_MOST_REMEMBERED = 1024
 _converted = in_standard_mode(conform)
 
 
 @frozen
 class ArrayType:
-    shape: Shape
+    # A free size is given as text: its name, or an expression.
+    shape: tuple[int | str, ...]
     dtype: np.dtype[Any]
     rows: str
 
 
 def _types(ports: Sequence[Port]) -> dict[str, ArrayType]:
-    return {port.name: ArrayType(port.shape, np.dtype(port.dtype.numpy), port.rows) for port in ports}
+    shapes = (tuple(shown(size) for size in port.shape) for port in ports)
+    return {p.name: ArrayType(shape, np.dtype(p.dtype.numpy), p.rows) for p, shape in zip(ports, shapes, strict=True)}
 
 
-def signature(entry: AnyEntry) -> str:
-    return ", ".join(f"{port.name}: {TensorType(port.dtype, port.shape)}" for port in entry.inputs) or "no inputs"
+def for_inputs(entry: E, inputs: Sequence[Array]) -> E:
+    """The entry at the sizes of one call."""
+    if not symbols_for(entry):
+        return entry
+    return specialised(
+        entry, sizes_from(entry, {port.name: x.shape for port, x in zip(entry.inputs, inputs, strict=True)})
+    )
 
 
 class Weights(MutableMapping[str, Array]):
@@ -109,6 +121,9 @@ class Program(ABC):
         self._is_replica = is_replica(entries)
         # The numbers of the entries that a call chooses among.
         self.variants = [n for n, entry in enumerate(entries) if entry.role is Role.CALL]
+        self.has_free_sizes = any(map(symbols_for, entries))
+        # For the shapes of recent calls, the entry that takes them and its sizes.
+        self._fitting: dict[tuple[object, ...], tuple[int, Sizes]] = {}
         self.inputs, self.outputs = _types(entries[0].inputs), _types(entries[0].outputs)
 
     @property
@@ -134,7 +149,7 @@ class Program(ABC):
         """Write the object, with its weights as they are now."""
         raise InputError("only a compiled program can be saved, and this one runs on the reference evaluator")
 
-    def _variant(self, inputs: Mapping[str, ArrayLike], choices: Sequence[int]) -> int:
+    def _require_names(self, inputs: Mapping[str, ArrayLike]) -> None:
         if inputs.keys() != self.inputs.keys():
             expected = signature(self.entries[0])
             if missing := [name for name in self.inputs if name not in inputs]:
@@ -142,17 +157,22 @@ class Program(ABC):
                 raise InputError(f"the input {', '.join(missing)} is missing: the program takes {expected}{given}")
             unknown = next(name for name in inputs if name not in self.inputs)
             raise InputError(f"the program has no input {unknown!r}: it takes {expected}")
-        if len(choices) == 1:
-            return choices[0]
-        shapes = {
-            port.name: conform(inputs[port.name], port.dtype, None, port.name).shape for port in self.entries[0].inputs
-        }
+
+    def fit(self, choices: Sequence[int], shapes: Sequence[Shape]) -> tuple[int, Sizes]:
+        """The first of these entries that takes inputs of these shapes, and the values of its free sizes."""
+        if (found := self._fitting.get(key := (*choices, *shapes))) is not None:
+            return found
+        if len(self._fitting) > _MOST_REMEMBERED:
+            self._fitting.clear()
+        named = dict(zip(self.inputs, shapes, strict=True))
         for number in choices:
-            if all(shapes.get(port.name) == port.shape for port in self.entries[number].inputs):
-                return number
-        given = ", ".join(f"{name}: {list(shape)}" for name, shape in shapes.items())
-        variants = "".join(f"\n  {self.entries[n].name} takes {signature(self.entries[n])}" for n in choices)
-        raise InputError(f"no variant takes {given}{variants}")
+            with suppress(InputError):
+                found = self._fitting[key] = number, sizes_from(self.entries[number], named)
+                return found
+        raise refusal([self.entries[number] for number in choices], named)
+
+    def entry_for(self, variant: int, inputs: Sequence[Array]) -> AnyEntry:
+        return for_inputs(self.entries[variant], inputs)
 
     def bind(
         self, inputs: Mapping[str, ArrayLike], *, evaluating: bool = False, as_replica: bool = False
@@ -166,19 +186,21 @@ class Program(ABC):
         choices = self._evaluations if evaluating else self.variants
         if not choices:
             raise InputError("only a training step, as `grad --optimizer` makes it, can both evaluate and be called")
-        variant, arrays = self._variant(inputs, choices), []
+        self._require_names(inputs)
+        variant, arrays = choices[0], []
+        is_one_shape = len(choices) == 1 and not self.has_free_sizes
         for port in self.entries[variant].inputs:
-            value = inputs[port.name]
+            value, shape = inputs[port.name], port.shape if is_one_shape else None
             if not (
                 type(value) is np.ndarray
-                and value.shape == port.shape
+                and (shape is None or value.shape == shape)
                 and value.dtype == self.inputs[port.name].dtype
                 and value.flags.c_contiguous
                 and value.flags.aligned
             ):
-                value = _converted(value, port.dtype, port.shape, f"the input {port.name}")
+                value = _converted(value, port.dtype, shape, f"the input {port.name}")
             arrays.append(value)
-        return variant, arrays
+        return variant if is_one_shape else self.fit(choices, [array.shape for array in arrays])[0], arrays
 
     def __call__(self, /, **inputs: ArrayLike) -> dict[str, Array]:
         return self.run(*self.bind(inputs))

@@ -1,21 +1,20 @@
 """Binds a graph's named sizes from the shapes of the arrays that it is to be called with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
+from ocannlc.formats.config.keys import show_sizes
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir.graph import Graph, Input
 from ocannlc.formats.ir.rows import in_memory_order
-from ocannlc.formats.ir.sizes import Named, dim_options
+from ocannlc.formats.ir.sizes import Named
+from ocannlc.formats.ir.symbolic import Dims
 from ocannlc.formats.tensors.datasets import fit_to_inputs
 from ocannlc.formats.tensors.weights import Array
 
 
-def bind_sizes(
-    graph: Graph, arrays: Mapping[str, Array], dims: Mapping[str, Sequence[int]]
-) -> dict[str, Sequence[int]]:
-    """`dims`, with the one size that the arrays have for each name that they show."""
+def bind_sizes(graph: Graph, arrays: Mapping[str, Array], dims: Dims) -> Dims:
+    """`dims`, with the one size that the arrays have for each name that they show. A range stays free."""
     shown: dict[str, tuple[int, str]] = {}
-    absent: dict[str, str] = {}
     inputs = [leaf for node in graph.nodes if isinstance(leaf := node.operation, Input) and leaf.fixed is None]
     axes_of = {port.name: in_memory_order((port.batch, port.input, port.output)) for port in inputs}
     shapes = {name: tuple(d.size if isinstance(d.size, int) else None for d in axes) for name, axes in axes_of.items()}
@@ -24,7 +23,6 @@ def bind_sizes(
         axes = axes_of[port.name]
         names = {axis: dim.size.name for axis, dim in enumerate(axes) if isinstance(dim.size, Named)}
         if port.name not in arrays:
-            absent = dict.fromkeys(names.values(), port.name) | absent
             continue
         shape = arrays[port.name].shape
         if len(shape) != len(axes):
@@ -32,12 +30,11 @@ def bind_sizes(
             raise InputError(f"the input {port.name} has the shape {list(shape)}, and must have [{declared}]")
         for axis, name in names.items():
             size, where = shape[axis], f"{shape[axis]} in axis {axis} of the input {port.name}"
-            if size not in dims.get(name, (size,)):
-                raise InputError(f"the size {name} is {where}, but --dim gives {','.join(map(str, dims[name]))}")
+            allowed = [each if isinstance(each, range) else range(each, each + 1) for each in dims.get(name, [size])]
+            if not any(size in each for each in allowed):
+                raise InputError(f"the size {name} is {where}, but --dim gives {show_sizes(dims[name])}")
             first, first_where = shown.setdefault(name, (size, where))
             if first != size:
                 raise InputError(f"the size {name} is {first_where}, but {where}")
-    if unbound := [name for name in absent if name not in shown and name not in dims]:
-        ports = ", ".join(dict.fromkeys(absent[name] for name in unbound))
-        raise InputError(f"named sizes are not bound; give the input {ports}, or add {dim_options(unbound)}")
-    return {**dims, **{name: (size,) for name, (size, _) in shown.items()}}
+    free = {name for name, sizes in dims.items() if any(isinstance(size, range) for size in sizes)}
+    return {**dims, **{name: (size,) for name, (size, _) in shown.items() if name not in free}}

@@ -6,12 +6,14 @@ from typing import Any
 
 from ocannlc.formats.codec.schema import FORMAT_VERSION
 from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.calls import at_typical_sizes, symbols_for
 from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.origins import Origins
 from ocannlc.formats.ir.program import Port, Weight
 from ocannlc.formats.ir.rows import KIND_NAMES, in_memory_order
 from ocannlc.formats.ir.scheduled import KernelInfo, Scheduled
 from ocannlc.formats.ir.sizes import Named
+from ocannlc.formats.ir.symbolic import shown, typical
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.passes.common.describe import describe_kernels
 
@@ -39,10 +41,12 @@ def _graph(program: graph.Graph) -> Summary:
 
 
 def _tensor(tensor: Port | Weight) -> Summary:
-    return {"shape": list(tensor.shape), "dtype": str(tensor.dtype), "rows": tensor.rows}
+    return {"shape": list(map(shown, tensor.shape)), "dtype": str(tensor.dtype), "rows": tensor.rows}
 
 
 def _work(kernels: Sequence[KernelInfo], transient_bytes: int) -> Summary:
+    """The figures are for the typical values of any free sizes."""
+    kernels, transient_bytes = at_typical_sizes(tuple(kernels)), typical(transient_bytes)
     return {
         "kernels": [asdict(kernel) for kernel in kernels if not kernel.setup],
         "setup_kernels": [asdict(kernel) for kernel in kernels if kernel.setup],
@@ -56,6 +60,8 @@ def _entries(program: Any, origins: Origins) -> list[Summary]:
     for number, entry in enumerate(source.entries):
         found = {"name": entry.name}
         found |= {side: {port.name: _tensor(port) for port in getattr(entry, side)} for side in ("inputs", "outputs")}
+        if symbols := symbols_for(entry):
+            found["sizes"] = {each.name: {"range": each.range, "typical": each.typical} for each in symbols}
         if isinstance(program, Scheduled):
             found |= _work(describe_kernels(program, entry, origins), entry.transient_bytes(program.threads))
         elif isinstance(program, Object):

@@ -8,14 +8,17 @@ import xxhash
 
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import PathLike
+from ocannlc.formats.ir.calls import specialised, symbols_for
 from ocannlc.formats.ir.data import STREAM_BITS, stream_key
-from ocannlc.formats.ir.program import Role
+from ocannlc.formats.ir.program import Role, signature
+from ocannlc.formats.ir.symbolic import Formula, is_free, symbols_of
 from ocannlc.formats.tensors.arrays import read_arrays
 from ocannlc.formats.tensors.datasets import fit_to_inputs, input_shapes
 from ocannlc.formats.tensors.weights import Array, fractions
-from ocannlc.runtime.program import AnyEntry, Program, signature
+from ocannlc.runtime.program import AnyEntry, Program
 
 _ROUNDS = 8
+_USUAL_BATCH = 32
 _LOOKAHEAD = 1 << 13
 _CHECKSUM_BYTES_AT_ONCE = 1 << 24
 
@@ -47,13 +50,50 @@ def _batch_size(entry: AnyEntry) -> int:
     return ports[0].shape[0]
 
 
+def _batched(entry: AnyEntry) -> list[str]:
+    """The inputs whose first axis is the batch."""
+    return [port.name for port in entry.inputs if port.shape[:1] == (_batch_size(entry),)]
+
+
+def largest_batch(program: Program) -> int:
+    """The batch in which a program gets through examples soonest."""
+    sizes = [_batch_size(entry) for entry in program.entries if entry.role is not Role.UPDATE]
+    usual = (min(max(_USUAL_BATCH, free.least), free.most) for free in symbols_of(*sizes))
+    return max(*usual, *(size for size in sizes if not is_free(size)), 1)
+
+
+def _variant_for(
+    program: Program, arrays: Mapping[str, Array], batch: int | None, path: PathLike
+) -> tuple[int, AnyEntry]:
+    """The first variant that takes batches of these examples, and that variant at their sizes."""
+    variants = [number for number, entry in enumerate(program.entries) if entry.role is not Role.UPDATE]
+    sizes = {number: _batch_size(program.entries[number]) for number in variants}
+    if not (variants := [n for n in variants if batch in (None, sizes[n]) or is_free(sizes[n])]):
+        raise InputError(f"--batch is {batch}, and the object takes {' or '.join(map(str, set(sizes.values())))}")
+    entry = program.entries[nearest := min(variants, key=lambda n: len(_misfits(program.entries[n], arrays)))]
+    if problems := _misfits(entry, arrays):
+        raise InputError(f"{path}: {'; '.join(problems)}")
+    if not symbols_for(entry):
+        return nearest, entry
+    if batch is None and is_free(sizes[nearest]):
+        raise InputError(f"the batch size {sizes[nearest]} is free, so choose one with --batch")
+    rows = dict.fromkeys(_batched(entry), batch or sizes[nearest])
+    shapes = [(rows[name], *array.shape[1:]) if name in rows else array.shape for name, array in arrays.items()]
+    number, found = program.fit(variants, shapes)
+    return number, specialised(program.entries[number], found)
+
+
 def _misfits(entry: AnyEntry, arrays: Mapping[str, Array]) -> list[str]:
     """A message for each array whose shape the entry cannot take."""
     batch, found = _batch_size(entry), []
     for port in entry.inputs:
         given, is_drawn = arrays[port.name].shape, port.shape[:1] == (batch,)
         wanted = ("examples", *port.shape[1:]) if is_drawn else port.shape
-        if wanted != (("examples", *given[1:]) if is_drawn and given else given):
+        given = ("examples", *given[1:]) if is_drawn and given else given
+        if len(wanted) != len(given) or any(
+            a != b and not isinstance(a, Formula) for a, b in zip(wanted, given, strict=True)
+        ):
+            given = arrays[port.name].shape
             found.append(f"{port.name} has the shape {list(given)}, and must have [{', '.join(map(str, wanted))}]")
     return found
 
@@ -61,7 +101,8 @@ def _misfits(entry: AnyEntry, arrays: Mapping[str, Array]) -> list[str]:
 class Examples:
     """An input whose first axis is not the batch has no rows to draw, and is the same in every call."""
 
-    def __init__(self, program: Program, path: PathLike, cache: Path, *, largest_batch: bool = False) -> None:
+    def __init__(self, program: Program, path: PathLike, cache: Path, batch: int | None = None) -> None:
+        """`batch` chooses among the program's batch sizes, and a free one needs it."""
         found = fit_to_inputs(read_arrays(path, program.inputs, cache), input_shapes(program.entries))
         if missing := [name for name in program.inputs if name not in found]:
             raise InputError(f"the input {', '.join(missing)} is missing: {path} holds {', '.join(found) or 'nothing'}")
@@ -69,14 +110,10 @@ class Examples:
         if unreadable := [name for name, array in arrays.items() if array.dtype.hasobject]:
             raise InputError(f"{path}: {unreadable[0]} holds pickled objects, which are never loaded")
 
-        variants = [number for number, entry in enumerate(program.entries) if entry.role is not Role.UPDATE]
-        variants.sort(key=lambda number: -_batch_size(program.entries[number]) if largest_batch else 0)
-        self.variant = min(variants, key=lambda number: len(_misfits(program.entries[number], arrays)))
-        entry = program.entries[self.variant]
-        if problems := _misfits(entry, arrays):
-            raise InputError(f"{path}: {'; '.join(problems)}")
+        self.variant, entry = _variant_for(program, arrays, batch, path)
         self.batch = _batch_size(entry)
-        self.drawn = {port.name: arrays[port.name] for port in entry.inputs if port.shape[:1] == (self.batch,)}
+        batches = _batched(program.entries[self.variant])
+        self.drawn = {port.name: arrays[port.name] for port in entry.inputs if port.name in batches}
         self.fixed = {name: array for name, array in arrays.items() if name not in self.drawn}
         counts = {name: len(array) for name, array in self.drawn.items()}
         self.count = min(counts.values())

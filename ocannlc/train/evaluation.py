@@ -37,13 +37,13 @@ def _gathered(scores: HeldOut, ports: list[Port]) -> dict[str, Array]:
 
 
 def evaluate(
-    program: CompiledProgram, data: PathLike, settings: Settings, *, keeps_examples: bool
+    program: CompiledProgram, data: PathLike, settings: Settings, batch: int | None, *, keeps_examples: bool
 ) -> tuple[dict[str, float | None], dict[str, Array]]:
     """The mean of each output that is one number for a batch or for an example, and the examples' outputs.
 
     A mean that is not finite is None.
     """
-    scores = HeldOut(program, data, settings)
+    scores = HeldOut(program, data, settings, batch)
     if scores.entry.updates:
         raise InputError("this program changes its state at each call, so its examples are not independent")
     ports = _of_each_example(scores)

@@ -22,8 +22,9 @@ from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.passes.lower import lower
 from ocannlc.runtime.compiled import CompiledProgram
+from ocannlc.runtime.program import for_inputs
 from ocannlc.train.batch_sums import BatchSums, port_name, reduction_of
-from ocannlc.train.batches import Examples
+from ocannlc.train.batches import Examples, largest_batch
 
 _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
@@ -42,21 +43,21 @@ def _compiled(entry: Entry, step: CompiledProgram, settings: Settings) -> Compil
 
 
 class HeldOut:
-    def __init__(self, step: CompiledProgram, path: PathLike, settings: Settings) -> None:
-        self.step, self.examples = step, Examples(step, path, settings.cache, largest_batch=True)
-        entry = step.entries[self.examples.variant]
-        inputs, self.forward = entry.inputs, step.__call__
+    def __init__(self, step: CompiledProgram, path: PathLike, settings: Settings, batch: int | None = None) -> None:
+        self.step, self.examples = step, Examples(step, path, settings.cache, batch or largest_batch(step))
+        entry, self.forward = step.entries[self.examples.variant], step.__call__
         for other in step.entries:
-            if other.role is Role.EVALUATION and other.inputs == inputs:
+            if other.role is Role.EVALUATION and other.inputs == entry.inputs:
                 entry, self.forward = other, step.evaluate
-        self.entry = entry
+        first_batch = self.examples.at(np.zeros(self.examples.batch, int))
+        self.entry = entry = for_inputs(entry, [first_batch[port.name] for port in entry.inputs])
         outputs = [port for port in entry.outputs if port.dtype.is_float and prod(port.shape) == 1]
         self.names = [port.name for port in outputs]
         self.cut: CompiledProgram | None = None
         # An object that was made from affine text has no shaped source to look into.
         if outputs and isinstance(entry, Entry):
             trained = [weight.tensor for weight in step.declared_weights if weight.trainable]
-            drawn = [port for port in inputs if port.name in self.examples.drawn]
+            drawn = [port for port in entry.inputs if port.name in self.examples.drawn]
             self.found = BatchSums(entry, outputs, drawn, trained)
             if not self.found.is_linear:
                 namer = namer_for(Shaped(tuple(step.declared_weights), (entry,)))

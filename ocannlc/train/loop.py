@@ -41,6 +41,7 @@ class Job:
     checkpoint: str | None
     resume: bool
     log: str | None
+    batch: int | None = None
 
 
 @contextmanager
@@ -68,10 +69,10 @@ class _Trainer:
         self.program, self.settings, self.job, self.ranks = program, settings, job, ranks
         self.total = job.steps or settings.whole("train.total_steps")
         self.calls, self.loss = settings.whole("train.accumulate"), loss_of(program.entries, settings)
-        self.examples = Examples(program, job.data, settings.cache)
+        self.examples = Examples(program, job.data, settings.cache, job.batch)
         self.batch = self.examples.batch * ranks.count
         held_out, checkpoint = (job.eval_data, job.checkpoint) if ranks.leads else (None, None)
-        self.held_out = None if held_out is None else HeldOut(program, held_out, settings)
+        self.held_out = None if held_out is None else HeldOut(program, held_out, settings, job.batch)
         self.snapshots = None if checkpoint is None else Snapshots(checkpoint, program)
         self.run = Run(-1, settings.whole("seed"), self._conditions())
         if self.snapshots and job.resume:

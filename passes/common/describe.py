@@ -13,6 +13,7 @@ from ocannlc.formats.ir.origins import KernelSources, Origins, kernel_sources
 from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, KernelInfo, Nest, Scheduled, Target, lanes_of
+from ocannlc.formats.ir.symbolic import typical
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.common.staging import Homes, Part, as_staged, operands_of
 
@@ -20,6 +21,7 @@ _MOST_FLOPS = 1 << 62
 
 
 def describe_kernels(program: Scheduled, entry: Entry, origins: Origins) -> tuple[KernelInfo, ...]:
+    """Arithmetic and tasks are formulas of any free sizes. Traffic is counted at their typical values."""
     lasting = {weight.tensor for weight in program.weights}
     lasting.update(nest.stage.name for _, nest in entry.nests() if nest.storage.space == "constant")
     homes = _homes(program, entry)
@@ -35,7 +37,7 @@ def describe_kernels(program: Scheduled, entry: Entry, origins: Origins) -> tupl
             stages=tuple(str(nest.stage.name) for nest in kernel.nests),
             instructions=", ".join(dict.fromkeys(_label(kernel, nest, program.target, homes) for nest in usual)),
             tasks=kernel.tasks,
-            flops=min(flops, _MOST_FLOPS),
+            flops=flops if typical(flops) < _MOST_FLOPS else _MOST_FLOPS,
             setup=kernel.setup,
             cycles=kernel.cycles,
             bytes=sum(moved.values()),
@@ -57,7 +59,7 @@ def _traffic(nests: Iterable[Nest]) -> dict[Ref, int]:
     """Compulsory traffic: the bytes of each tensor that these nests read or write, with each cell counted once."""
     moved: dict[Ref, int] = {}
     for nest in nests:
-        stage = nest.stage
+        stage = nest.stage.typical
         cells, base = stage.type.cells, stage.scatter_base if nest.storage.space == "weight" else None
         if base and stage.reduce:
             cells = min(cells, prod(stage.shape[1:]) * prod(stage.reduce.extents))
@@ -81,7 +83,7 @@ def _cpu_label(kernel: Kernel, nest: Nest, cpu: Cpu) -> str:
     """The type and lanes of a nest's arithmetic and, for a product, its instruction and its largest register tile."""
     stage, tiling, reduce, lanes = nest.stage, nest.tiling, nest.stage.reduce, lanes_of(nest.stage, cpu)
     extents = stage.extents | {RESULT.axis(n): tile for n, (_, tile) in zip(nest.bound, kernel.grid, strict=True)}
-    rows, columns = (prod(extents[name] for name in run) for run in (tiling.down, tiling.across))
+    rows, columns = (typical(prod(extents[name] for name in run)) for run in (tiling.down, tiling.across))
     dtype = (reduce or stage).dtype
     if not reduce and any(step.dtype is dtype.widened for step in stage.body):
         dtype = dtype.widened

@@ -1,7 +1,7 @@
 """Fixes each reduction's canonical order, from its reduced extents alone.
 
 A long sum is cut into chunks, each a cell of a stage of partial sums. That keeps it from drifting,
-lets threads share it, and blocks a product's operands for the cache.
+lets threads share it, and blocks a product's operands for the cache. A sum over a free size stays whole.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +15,7 @@ from ocannlc.formats.ir.functions import ACCUMULATE, Reduction, neutral
 from ocannlc.formats.ir.index import Index, axes
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import is_free
 from ocannlc.passes.common.stages import Stages
 
 MAX_CHAIN = 1024
@@ -35,6 +36,9 @@ class Sum:
     limit: Callable[[BodyBuilder, Sequence[Index], Sequence[Index]], Limit] | None = None
     chain: int = MAX_CHAIN
 
+    def is_dealt(self, extents: Shape) -> bool:
+        return self.along_memory and bool(extents) and (is_free(extents[-1]) or extents[-1] >= VIRTUAL_LANES)
+
     def step(self, body: BodyBuilder, cell: Sequence[Index], extents: Shape, point: Sequence[Index]) -> int:
         factors = self.terms(body, cell, point)
         limit, dtype = self.limit(body, cell, point) if self.limit else None, body.steps[factors[0]].dtype
@@ -44,7 +48,7 @@ class Sum:
                 return term
             holds = body.apply("lt", body.add(IndexValue(limit.index)), limit.bound)
             return body.apply("where", holds, term, body.const(dtype, neutral(self.reduction, dtype)))
-        lanes = VIRTUAL_LANES if self.along_memory and extents[-1] >= VIRTUAL_LANES else 1
+        lanes = VIRTUAL_LANES if self.is_dealt(extents) else 1
         if len(factors) == 2:
             return body.add(Dot(dtype, (factors[0], factors[1]), extents, lanes, limit))
         return body.add(Reduce(dtype, self.reduction, factors[0], extents, lanes, limit))
@@ -59,8 +63,8 @@ def _chunk(extent: int, most: int) -> int:
 
 def add_reduction(stages: Stages, name: Ref, shape: Shape, total: Sum) -> Ref:
     extents, cell, body = total.extents, axes(RESULT, shape), BodyBuilder()
-    limit = total.chain * (4 if total.along_memory and extents and extents[-1] >= VIRTUAL_LANES else 1)
-    if prod(extents) <= limit:
+    limit = total.chain * (4 if total.is_dealt(extents) else 1)
+    if is_free(*extents) or prod(extents) <= limit:
         return stages.add(name, shape, body, total.step(body, cell, extents, axes(REDUCED, extents)))
 
     cut = max(axis for axis in range(len(extents)) if prod(extents[axis:]) > limit)

@@ -14,6 +14,7 @@ from ocannlc.formats.ir.index import ZERO, Axis, Index, Quotient, axes, axis, na
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Access, Contract, Node
+from ocannlc.formats.ir.symbolic import is_free, largest, typical
 from ocannlc.passes.common.reductions import Sum, add_reduction
 from ocannlc.passes.common.stages import Stages
 from ocannlc.passes.lower.lookups import load_index
@@ -48,9 +49,10 @@ def _solutions(gap: Index, taps: Collection[AxisName]) -> Iterator[tuple[float, 
     ]
     yield 1, 0, "", ({}, [(gap, 1)])
     for name, extent, scale in [loop for loop in free if loop[0] not in taps] or free:
-        multiple, stride = (gap + axis(name, extent) * scale) * (1 if scale > 0 else -1), abs(scale)
-        yield extent, extent, name, ({name: multiple // stride}, [(multiple % stride, 1), (multiple // stride, extent)])
-        for tap, width, _ in free if stride > 1 else ():
+        multiple, stride = (gap + axis(name, extent) * scale) * (1 if scale >= 0 else -1), abs(scale)
+        saving = typical(extent) + is_free(extent)
+        yield saving, saving, name, ({name: multiple // stride}, [(multiple % stride, 1), (multiple // stride, extent)])
+        for tap, width, _ in free if not is_free(stride) and stride > 1 else ():
             if (sign := -(multiple.stride(tap) or 0)) in (1, -1):
                 # Of a strided window's taps, only every `stride`th reaches a given cell, so visit just those.
                 reach, turns = multiple * sign + axis(tap, width), -(-width // stride)
@@ -58,7 +60,12 @@ def _solutions(gap: Index, taps: Collection[AxisName]) -> Iterator[tuple[float, 
                     name: (reach // stride - axis(tap, turns)) * sign,
                     tap: axis(tap, turns) * stride + reach % stride,
                 }
-                yield extent * width / turns, extent, name, (values, [(values[name], extent), (values[tap], width)])
+                yield (
+                    saving * max(typical(width), 1) / max(typical(turns), 1),
+                    saving,
+                    name,
+                    (values, [(values[name], extent), (values[tap], width)]),
+                )
 
 
 def _with_groups_as_loops(contract: Contract) -> Contract:
@@ -103,7 +110,7 @@ def _zero_padded(stages: Stages, access: Access) -> Access:
     if all(map(Index.is_within, access.index, shape)):
         return access
     lows, highs = zip(*(index.bounds() for index in access.index), strict=True)
-    padded, body = tuple(high - low + 1 for low, high in zip(lows, highs, strict=True)), BodyBuilder()
+    padded, body = tuple(largest(high - low + 1, 0) for low, high in zip(lows, highs, strict=True)), BodyBuilder()
     cell = stages.load(body, access.tensor, [i + low for i, low in zip(axes(RESULT, padded), lows, strict=True)])
     name = stages.add(stages.fresh(f"{access.tensor}_padded"), padded, body, cell)
     return Access(name, tuple(index - low for index, low in zip(access.index, lows, strict=True)))

@@ -11,6 +11,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import Index, axes, axis, named, names_in
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.shaped import Access, Gather, Node, Scatter
+from ocannlc.formats.ir.symbolic import largest
 from ocannlc.passes.common.reductions import Sum, add_reduction
 from ocannlc.passes.common.stages import Stages
 
@@ -47,7 +48,7 @@ def range_check(stages: Stages, node: Node, lookup: Gather | Scatter, loops: Sha
 def lower_gather(stages: Stages, body: BodyBuilder, gather: Gather) -> int:
     value = load_index(stages, body, gather.indices, {})
     value = _wrapped(body, value, gather.extent) if gather.wrap else value
-    return stages.read(body, gather.table, named(LOOKUP, [body.position(value, max(gather.extent, 1))]))
+    return stages.read(body, gather.table, named(LOOKUP, [body.position(value, largest(gather.extent, 1))]))
 
 
 def lower_scatter(stages: Stages, body: BodyBuilder, node: Node, scatter: Scatter, *, onto_zeros: bool) -> int:
@@ -62,5 +63,5 @@ def lower_scatter(stages: Stages, body: BodyBuilder, node: Node, scatter: Scatte
         # Every cell is written anyway, so it can ask whether it is the one, and then the stage fuses.
         row = body.add(IndexValue(axis(RESULT.axis(0), extent)))
         return body.apply("where", body.apply("eq", index, row), value, base)
-    position = body.add(Position(index, extent))
+    position = body.add(Position(index, largest(extent, 1)))
     return body.add(affine.Scatter(node.dtype, scatter.reduction, value, reduced or (1,), into=position, onto=base))

@@ -17,6 +17,7 @@ from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.index import Axis, Index, axes, axis, names_in
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.shaped import Access, Contract
+from ocannlc.formats.ir.symbolic import is_free, largest, typical
 
 
 @frozen
@@ -48,8 +49,8 @@ def _parts(contract: Contract, shape: Shape, dimension: int, tap: Axis, stride: 
     fewer, extra = divmod(tap.extent, stride)
     for first, count, turns in ((0, extra, fewer + 1), (extra, stride - extra, fewer)):
         lowest = -((start.offset + first + count - 1) // stride)
-        size = (shape[dimension] - 1 - start.offset - first) // stride - lowest + 1
-        if not turns or size < 1:
+        size = largest((shape[dimension] - 1 - start.offset - first) // stride - lowest + 1, 0)
+        if not turns or size == 0:
             continue
         phase, turn = axis(RESULT.axis(len(contract.loops)), count), axis(tap.name, turns)
         counted = turn * stride + phase + first
@@ -68,8 +69,10 @@ def by_phases(contract: Contract, shape: Shape) -> list[Phases]:
     """Splits along the first axis whose cells take unequal numbers of taps, or gives nothing if there is none."""
     of_data = names_in(contract.operands[0].index)
     for dimension, subscript in enumerate(contract.result):
-        match sorted(subscript.terms, key=lambda term: abs(term[1])):
-            case [(Axis() as tap, 1 | -1), (Axis() as place, scale)] if tap.extent % abs(scale):
+        match sorted(subscript.terms, key=lambda term: abs(typical(term[1]))):
+            case [(Axis() as tap, 1 | -1), (Axis() as place, scale)] if not is_free(
+                tap.extent, scale
+            ) and tap.extent % abs(scale):
                 others = names_in((*contract.result[:dimension], *contract.result[dimension + 1 :]))
                 if place.name in of_data and tap.name not in of_data | others:
                     return list(_parts(contract, shape, dimension, tap, abs(scale)))

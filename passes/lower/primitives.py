@@ -17,6 +17,7 @@ from ocannlc.formats.ir.index import ZERO, axes, flatten, names_in, unflatten
 from ocannlc.formats.ir.program import Shape, TensorType, Weight, leaf_types
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.shaped import Node
+from ocannlc.formats.ir.symbolic import Formula
 from ocannlc.passes.common.dependence import downstream, upstream
 from ocannlc.passes.common.stages import Stages
 from ocannlc.passes.lower.contraction import lower_contraction, lower_with_any_kernel, transposed_kernel
@@ -137,6 +138,8 @@ class _Lowering:
                 lower = lower_with_any_kernel if node.name in self.doubtful else lower_contraction
                 lower(stages, node, operation)
                 return
+            case shaped.Constant(Formula() as size):
+                result = body.const(DType.I64, size)
             case shaped.Constant(value):
                 result = body.const(node.dtype, value)
                 self.constants[node.name] = Const(node.dtype, value)
@@ -185,4 +188,6 @@ def lower_entry(weights: Sequence[Weight], entry: shaped.Entry) -> affine.Entry:
         replace(u, tensor=(own_stage if u.tensor in scatters else lowering.copy)(u.tensor)) for u in entry.updates
     )
     stages = tuple(lowering.stages.made)
-    return affine.Entry(entry.name, entry.inputs, stages, outputs, updates, tuple(lowering.checks), entry.role)
+    return affine.Entry(
+        entry.name, entry.inputs, stages, outputs, updates, tuple(lowering.checks), entry.role, entry.requirements
+    )

@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.ir.affine import Affine
+from ocannlc.formats.ir.calls import symbols_in
 from ocannlc.formats.ir.scheduled import Scheduled, Target
+from ocannlc.formats.ir.symbolic import Undecided, formula
 from ocannlc.formats.results.locks import Lock, update_lock
 from ocannlc.passes.schedule.dataflow import Flow
-from ocannlc.passes.schedule.model import FindDevice, cost_model, with_used_extensions
+from ocannlc.passes.schedule.model import FindDevice, GpuModel, cost_model, with_used_extensions
 from ocannlc.passes.schedule.rewrites import AFTER_SEARCH, rewritten, up_to
 from ocannlc.passes.schedule.search.branch_and_bound import Exhaustive, Rule, Strategy
 from ocannlc.passes.schedule.search.entries import Outcome, Scheduler
@@ -45,6 +47,8 @@ def schedule(
 
     # 1. Rewrite each entry.
     model = cost_model(settings, find_device)
+    if isinstance(model, GpuModel) and (free := symbols_in(tuple(entry.inputs for entry in program.entries))):
+        raise Undecided("every size for a GPU", *map(formula, free))
     flows = [rewritten(Flow.of(program, entry, model)) for entry in program.entries]
     model = with_used_extensions(model, (stage for flow in flows for stage in flow.stages))
 

@@ -90,7 +90,7 @@ class Flow:
         """The tensors that are the same in every call. Results are written in every call, even so."""
         found, results = set(self.fixed), self.results()
         for stage in self.stages:
-            if stage.name not in results and all(load.tensor in found for load in stage.loads):
+            if stage.name not in results and not stage.symbols and all(load.tensor in found for load in stage.loads):
                 found.add(stage.name)
         return found
 

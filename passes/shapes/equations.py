@@ -4,8 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from math import prod
 
+from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.symbolic import is_free
 from ocannlc.passes.shapes.bounds import Bounds, Site, Unsolvable, Variable
+from ocannlc.passes.shapes.free_sizes import FreeSizes
 
 
 @frozen
@@ -49,8 +52,9 @@ class SizeBounds(Bounds[AxisSize]):
 
     bottom = UNIT
 
-    def __init__(self) -> None:
+    def __init__(self, free: FreeSizes) -> None:
         super().__init__()
+        self.free = free
         self._proposals: list[tuple[Axis, AxisSize, Site]] = []
         self._equations: list[list[Axis]] = []
 
@@ -130,6 +134,16 @@ class SizeBounds(Bounds[AxisSize]):
     def shown(self, axis: Axis, name: str) -> str:
         return name if (found := self.settled(axis)) is None else str(found.size)
 
+    def _free_quotient(self, cells: int, by: int, site: Site) -> int:
+        """The size that gives so many cells when multiplied by the other. Each call must make that possible."""
+        size = cells // by if by else 0
+        try:
+            self.free.require_equal(size * by, cells)
+            self.free.require_at_most(0, size)
+        except ShapeError as error:
+            raise Unsolvable(site, str(error)) from None
+        return size
+
     def linear(self, terms: Sequence[tuple[Axis, int]], constant: int, site: Site, text: Callable[[], str]) -> None:
         """The terms and the constant add up to zero. The first is the axis that the others divide up."""
         axes = [axis for axis, _ in terms]
@@ -143,6 +157,12 @@ class SizeBounds(Bounds[AxisSize]):
                 else:
                     unknown[axis.root] += scale
             scaled = [(axis, scale) for axis, scale in unknown.items() if scale]
+            if is_free(total) and len(scaled) <= 1:
+                size = (
+                    self._free_quotient(-total, scaled[0][1], site) if scaled else self._free_quotient(total, 0, site)
+                )
+                self.propose(scaled[0][0], inferred(size), site)
+                return
             if not scaled and total:
                 raise Unsolvable(site, f"{text()} does not hold", axes)
             if len(scaled) == 1:
@@ -165,8 +185,12 @@ class SizeBounds(Bounds[AxisSize]):
             if len(unknown) > 1:
                 return
             partial, whole = (right, left) if unknown and unknown[0] in right else (left, right)
-            size, rest = divmod(prod(map(self.size, whole)), prod(map(self.size, partial)) or 1)
-            if rest or size < 1 or (not unknown and size != 1):
+            cells, known = prod(map(self.size, whole)), prod(map(self.size, partial)) or 1
+            if is_free(cells, known):
+                size = (
+                    self._free_quotient(cells, known, site) if unknown else self._free_quotient(cells - known, 0, site)
+                )
+            elif (size := cells // known) * known != cells or size < 1 or (not unknown and size != 1):
                 sides = ("*".join(self.shown(axis, "?") for axis in side) or "1" for side in (left, right))
                 raise Unsolvable(site, f"dims asks of {name} that {' = '.join(sides)}", [*left, *right])
             if unknown:

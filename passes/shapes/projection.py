@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod, sqrt
+from typing import Any
 
 from ocannlc.formats.errors import FormatError, ShapeError
 from ocannlc.formats.ir import graph as ir
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.axes import LOOKUP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.data import Data, Drawn, Inline, stream_key
+from ocannlc.formats.ir.dtypes import BY_NAME, DType
+from ocannlc.formats.ir.functions import COMPARISONS
 from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named, names_in
 from ocannlc.formats.ir.program import Port, Shape, Types, Weight, declare
 from ocannlc.formats.ir.refs import Namer, Ref
@@ -16,8 +19,10 @@ from ocannlc.formats.ir.rows import BATCH, INPUT, OUTPUT, format_rows, in_memory
 from ocannlc.formats.ir.shaped import Access, Contract
 from ocannlc.formats.ir.sizes import Size
 from ocannlc.formats.ir.spec import parse_spec
+from ocannlc.formats.ir.symbolic import Formula, dim_options, is_free, symbols_of
 from ocannlc.formats.ir.verifying import verify_interface
 from ocannlc.passes.shapes.contraction import SpecLoops, in_cheapest_order
+from ocannlc.passes.shapes.free_sizes import Computed, type_of
 from ocannlc.passes.shapes.messages import line_of
 from ocannlc.passes.shapes.solution import Solution
 
@@ -51,6 +56,7 @@ class Projector:
             return Port(name, tensor, types[tensor].dtype, types[tensor].shape, rows)
 
         for node in self.graph.nodes:
+            solution.free.origin = node.origin.place
             try:
                 declare(types, node.name, node.dtype, solution.shapes[node.name])
                 if isinstance(node.operation, ir.Input):
@@ -76,6 +82,9 @@ class Projector:
     def add_weight(self, node: ir.Node, param: ir.Param) -> None:
         what, shape = param.name or "the constant", self.solution.shapes[node.name]
         rows = format_rows(self.solution.described(node.name))
+        if symbols := symbols_of(*shape):
+            options = dim_options(symbol.name for symbol in symbols)
+            raise ShapeError(f"{what} is {rows}, and a weight cannot have a free size; add {options}")
         if (given := param.given_shape) is not None and given != shape:
             raise ShapeError(f"{what} is {rows}, so its array must have the shape {list(shape)}, and not {list(given)}")
         data: Data = param.data
@@ -100,18 +109,45 @@ class Projector:
         return Access(tensor, tuple(in_memory_order(rows)))
 
     def index(self, tensor: Ref, subscripts: Sequence[Size], loops: dict[AxisName, Index]) -> tuple[Index, ...]:
-        values = [self.solution.evaluate(subscript, loops) for subscript in subscripts]
-        if not all(isinstance(value, int | Index) for value in values):
+        values = [self.solution.free.whole(self.solution.evaluate(subscript, loops)) for subscript in subscripts]
+        if not all(isinstance(value, int | Formula | Index) for value in values):
             raise ShapeError(f"the subscripts of {tensor} are not whole numbers")
         return tuple(ZERO + value for value in values)
 
     def read(self, read: ir.Read, loops: dict[AxisName, Index]) -> Access:
         return Access(read.tensor, self.index(read.tensor, read.subscripts, loops))
 
+    def scalar(self, like: ir.Node, value: Any, dtype: DType) -> Ref:
+        """Adds the nodes by which each call computes a value from its sizes."""
+
+        def applied(function: str, dtype: DType, *operands: Ref) -> Ref:
+            reads = tuple(Access(operand, ()) for operand in operands)
+            return self.store(replace(like, dtype=dtype), (), shaped.Pointwise(function, reads))
+
+        if not isinstance(value, Computed):
+            own = DType.I64 if isinstance(value, Formula) else dtype
+            found = self.store(
+                replace(like, dtype=own), (), shaped.Constant(value if is_free(value) else own.convert(value))
+            )
+        elif value.function in BY_NAME:
+            found = self.scalar(like, value.operands[0], own := BY_NAME[value.function])
+        else:
+            shared = DType.F64 if DType.F64 in map(type_of, (value, *value.operands)) else DType.I64
+            types = [DType.BOOL, shared, shared] if value.function == "where" else [shared] * len(value.operands)
+            own = DType.BOOL if value.function in COMPARISONS else shared
+            found = applied(
+                value.function, own, *(self.scalar(like, *pair) for pair in zip(value.operands, types, strict=True))
+            )
+        return found if own is dtype else applied("cast", dtype, found)
+
     def literal(self, node: ir.Node, literal: ir.Literal) -> shaped.Operation:
-        cells = [node.dtype.convert(self.solution.evaluate(cell)) for cell in literal.cells]
-        if len(cells) != prod(literal.shape):
-            raise ShapeError(f"{len(cells)} cells do not fill the shape {list(literal.shape)}")
+        values = list(map(self.solution.evaluate, literal.cells))
+        if len(values) != prod(literal.shape):
+            raise ShapeError(f"{len(values)} cells do not fill the shape {list(literal.shape)}")
+        if any(isinstance(value, Formula | Computed) for value in values):
+            pieces = [self.store(node, (1,), shaped.Reshape(self.scalar(node, value, node.dtype))) for value in values]
+            return shaped.Reshape(self.store(node, (len(pieces),), shaped.Concat(tuple(pieces), 0)))
+        cells = list(map(node.dtype.convert, values))
         if len(set(map(repr, cells))) <= 1:
             return shaped.Constant(cells[0] if cells else node.dtype.convert(0))
         key = node.dtype, Inline(node.dtype.pack(cells))
@@ -225,6 +261,8 @@ class Projector:
             case ir.Caveat(_, source, occasion, message):
                 return shaped.Caveat(source, occasion, message)
             case ir.Reshape(source):
+                if is_free(*shape, *solution.shapes[source]):
+                    solution.free.require_equal(prod(solution.shapes[source]), prod(shape))
                 return shaped.Reshape(source)
             case ir.Concat(_, operands, along):
                 return shaped.Concat(operands, along)

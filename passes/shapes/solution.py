@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -17,8 +18,10 @@ from ocannlc.formats.ir.refs import Ref, parts
 from ocannlc.formats.ir.rows import KINDS, OUTPUT, in_memory_order
 from ocannlc.formats.ir.sizes import Captured, Extent, Loop, Named, Size
 from ocannlc.formats.ir.spec import Entry, Fixed, Label, Parts, Strided, parse_spec
+from ocannlc.formats.ir.symbolic import Formula, is_free, surely
 from ocannlc.passes.shapes.bounds import Conflict, Site, Unsolvable, Variable
 from ocannlc.passes.shapes.equations import UNIT, Axis, AxisSize, SizeBounds, inferred
+from ocannlc.passes.shapes.free_sizes import FreeSizes
 from ocannlc.passes.shapes.messages import Explainer
 from ocannlc.passes.shapes.ranks import Ranks, parameter_rows
 from ocannlc.passes.shapes.relations import Relation, relations
@@ -38,9 +41,9 @@ def _resolved(item: Entry | Axis, labels: Labels) -> Entry | Axis:
 class Solution:
     """The solved sizes of one variant of a graph."""
 
-    def __init__(self, graph: Graph, ranks: Ranks, bindings: Mapping[str, int]) -> None:
-        self.graph, self.ranks, self.bindings = graph, ranks, bindings
-        self.bounds = SizeBounds()
+    def __init__(self, graph: Graph, ranks: Ranks, free: FreeSizes) -> None:
+        self.graph, self.ranks, self.free = graph, ranks, free
+        self.bounds = SizeBounds(free)
         # Each tensor's rows of axes, and for each call with a spec, the axes of its labels and variables.
         self.axes: dict[Ref, list[list[Axis]]] = {}
         self.labels: dict[Ref, Labels] = {}
@@ -72,14 +75,16 @@ class Solution:
                     raise ShapeError(f"there is no loop {leaf.name} here")
                 return loops[AxisName(leaf.name)]
             if isinstance(leaf, Named):
-                return self.bindings[leaf.name]
+                return self.free.size_named(leaf.name)
             return prod(map(self.bounds.size, self.axes_of(leaf)))
 
-        return sizes.evaluate(size, value_of)
+        return sizes.evaluate(size, value_of, self.free.calculate)
 
     def extent(self, size: Size, least: int = 0) -> int:
-        value = self.evaluate(size)
-        if type(value) is not int or value < least:
+        value: int = self.free.whole(self.evaluate(size))
+        if isinstance(value, Formula):
+            self.free.require_at_most(0, value)
+        elif type(value) is not int or value < least:
             raise ShapeError(f"a size comes to {value}, and must be a whole number of at least {least}")
         return value
 
@@ -200,6 +205,7 @@ class Solution:
         self.free_labels += [(site, labels[name][0]) for name in sorted(spec.free_labels())]
 
     def add(self, node: Node) -> None:
+        self.free.origin = node.origin.place
         is_leaf = isinstance(node.operation, ir.Param | ir.Stretch)
         ranks = self.ranks.of_rows(node.name)
         self.axes[node.name] = [[self.bounds.new(leaf=is_leaf) for _ in range(rank)] for rank in ranks]
@@ -252,8 +258,17 @@ class Solution:
             if (found := bounds.value(result)).size != 1 and found not in map(bounds.value, operands):
                 raise self.explain.widened(site, "a unit", str(found), result.root.why)
         for site, axis, position in self.fixed_indices:
-            if position >= bounds.size(axis):
+            if is_free(bounds.size(axis)) and not surely(bounds.size(axis), position):
+                self.free.require_at_most(position + 1, bounds.size(axis))
+            elif position >= bounds.size(axis):
                 raise Unsolvable(site, f"the index {position} is not below the size {bounds.size(axis)}", [axis])
+
+    def reconcile(self, conflict: Conflict) -> None:
+        """Two sizes that differ may still be equal in a call, if one of them is free."""
+        found = [value for value, _ in conflict.facts if isinstance(value, AxisSize)]
+        if len(found) == 2 and found[0].basis == found[1].basis and is_free(found[0].size, found[1].size):
+            with suppress(ShapeError):
+                self.free.require_broadcast(found[0].size, found[1].size)
 
     def solve(self) -> None:
         try:
@@ -270,6 +285,7 @@ class Solution:
                 self.close_down(self.stretched)
             self.check()
         except Conflict as conflict:
+            self.reconcile(conflict)
             ones = [value for value, _ in conflict.facts if isinstance(value, AxisSize) and value.size == 1]
             raise self.explain.size_conflict(conflict, any(not one.unit for one in ones)) from None
         except Unsolvable as failure:

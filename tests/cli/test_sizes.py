@@ -81,7 +81,7 @@ def test_dim_gives_the_sizes_that_no_array_shows(product):
             "the size n is 4 in axis 0 of the input x, but 3 in axis 0 of the input m",
         ),
         ("--inputs in.npz --input x=flat.npy", "the input x has the shape [15], and must have [n, k]"),
-        ("--input x=x.npy --random-inputs", "give the input m, or add --dim rows=N"),
+        ("--input x=x.npy", "the input m is missing"),
         ("--inputs in.npz --dim row=7", "did you mean 'rows'?"),
     ],
 )

@@ -157,7 +157,7 @@ def run_onnxruntime(model, inputs):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model if isinstance(model, str) else model.SerializeToString(), options)
     return dict(zip((output.name for output in session.get_outputs()), session.run(None, inputs), strict=True))

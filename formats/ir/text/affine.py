@@ -121,7 +121,7 @@ class _BodyReader:
             given = Arguments(call, "term", "over", "into", "onto")
         else:
             given = Arguments(call, "term", "over", "lanes", "where", "span")
-        extents = given.read("over", Shape)
+        extents = syntax.read_shape(given["over"])
         self.axes |= named(REDUCED, axes(REDUCED, extents))
         term, factor = self.step(given["term"]), self.step(given["factor"]) if called(call) == "dot" else None
         dtype = self.builder.steps[term].dtype
@@ -152,9 +152,9 @@ class _BodyReader:
             case "index", [value]:
                 return add(affine.IndexValue(read_index(value, self.axis)))
             case "within", [value, extent]:
-                return add(affine.Within(read_index(value, self.axis), PLAIN.read(int, extent)))
+                return add(affine.Within(read_index(value, self.axis), syntax.read_size(extent)))
             case "position", [value, extent]:
-                return add(Position(self.step(value), PLAIN.read(int, extent)))
+                return add(Position(self.step(value), syntax.read_size(extent)))
             case "cast", [value, dtype]:
                 return add(Apply(syntax.read_dtype(dtype), "cast", (self.step(value),)))
             case "pair", [low, high]:

@@ -3,16 +3,19 @@
 import ast
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import copy_context
 
+from ocannlc.formats.ir.calls import symbols_for
 from ocannlc.formats.ir.data import Data
-from ocannlc.formats.ir.program import AnyEntry, Port, Role, TensorType, Update, Weight, leaf_types
+from ocannlc.formats.ir.program import AnyEntry, Port, Requirement, Role, TensorType, Update, Weight, leaf_types
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import Symbol, formula
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Records, called, fail, show_string
 from ocannlc.formats.ir.verifying import blaming
 
 E = typing.TypeVar("E")
-_RECORDS = Records(Weight, Update, *typing.get_args(Data))
+_RECORDS = Records(Weight, Update, Symbol, Requirement, *typing.get_args(Data))
 
 
 def show_weight(weight: Weight) -> str:
@@ -23,6 +26,7 @@ def show_weight(weight: Weight) -> str:
 def show_entry(entry: AnyEntry, lines: Iterable[str]) -> Iterator[str]:
     role = "" if entry.role is Role.CALL else f", role={show_string(entry.role)}"
     yield from ("", f"with entry({show_string(entry.name)}{role}):")
+    yield from syntax.indented(map(_RECORDS.show, (*symbols_for(entry), *entry.requirements)))
     for port in entry.inputs:
         kind = TensorType(port.dtype, port.shape)
         yield f"    {port.tensor}: {kind} = input({show_string(port.name)}, {show_string(port.rows)})"
@@ -47,8 +51,10 @@ def _port(given: Arguments, tensor: ast.expr, annotation: ast.expr) -> Port:
 
 
 def _read_entry(block: ast.With, weights: Sequence[Weight], finish: Callable[..., E]) -> E:
+    symbols = [_RECORDS.read(Symbol, statement) for statement in block.body if called(statement) == "symbol"]
+    syntax.FREE_SIZES.set({symbol.name: formula(symbol) for symbol in symbols})
     header = Arguments(block.items[0].context_expr, "name", "role")
-    inputs, outputs, updates, others = [], [], [], []
+    inputs, outputs, updates, requirements, others = [], [], [], [], []
     for statement in block.body:
         if isinstance(statement, ast.AnnAssign) and statement.value and called(statement.value) == "input":
             inputs.append(_port(Arguments(statement.value, "name", "rows"), statement.target, statement.annotation))
@@ -57,12 +63,23 @@ def _read_entry(block: ast.With, weights: Sequence[Weight], finish: Callable[...
             outputs.append(_port(given, given["tensor"], given["type"]))
         elif called(statement) == "update":
             updates.append(_RECORDS.read(Update, statement))
-        else:
+        elif called(statement) == "requirement":
+            requirements.append(_RECORDS.read(Requirement, statement))
+        elif called(statement) != "symbol":
             others.append(statement)
     name, role = header.read("name", str), header.read("role", Role, Role.CALL)
     with blaming(f"line {block.lineno}"):
         types = leaf_types(weights, inputs)
-    return finish(others, types, name=name, role=role, inputs=(*inputs,), outputs=(*outputs,), updates=(*updates,))
+    return finish(
+        others,
+        types,
+        name=name,
+        role=role,
+        inputs=(*inputs,),
+        outputs=(*outputs,),
+        updates=(*updates,),
+        requirements=(*requirements,),
+    )
 
 
 def read_program(statements: Sequence[ast.stmt], finish: Callable[..., E]) -> tuple[tuple[Weight, ...], tuple[E, ...]]:
@@ -73,4 +90,4 @@ def read_program(statements: Sequence[ast.stmt], finish: Callable[..., E]) -> tu
     """
     blocks = [statement for statement in statements if isinstance(statement, ast.With) and called(statement) == "entry"]
     weights = tuple(_read_weight(statement) for statement in statements if statement not in blocks)
-    return weights, tuple(_read_entry(block, weights, finish) for block in blocks)
+    return weights, tuple(copy_context().run(_read_entry, block, weights, finish) for block in blocks)

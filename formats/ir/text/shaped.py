@@ -10,6 +10,7 @@ from ocannlc.formats.ir.index import axes, named
 from ocannlc.formats.ir.program import Shape, TensorType
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Access, Constant, Contract, Entry, Gather, Node, Pointwise, Shaped
+from ocannlc.formats.ir.symbolic import Formula
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.program import read_program, show_entry, show_weight
 from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Records, called, fail, show_access
@@ -35,7 +36,7 @@ def show_node(node: Node) -> str:
         case shaped.Scatter(base, loops, _, _, reduction, wrap, origin):
             options = f'loops={list(loops)}, reduction="{reduction}", wrap={wrap}, origin={syntax.show_string(origin)}'
             target, text = node.name, f"scatter({base}, {reads[0][0]}, {reads[1][0]}, {options})"
-        case Constant(value):
+        case Constant(value) if not isinstance(value, Formula):
             target, text = node.name, f"constant({syntax.show_number(value, node.dtype)})"
         case _:
             target, text = node.name, _RECORDS.show(operation)
@@ -59,7 +60,7 @@ def _read_access(node: ast.expr, loops: Shape, looked_up: Shape = ()) -> Access:
 
 def _read_contract(target: ast.expr, call: ast.Call) -> tuple[Ref, Contract]:
     given = Arguments(call, "term", "loops", "where")
-    loops, limit = given.read("loops", Shape), None
+    loops, limit = syntax.read_shape(given["loops"]), None
     combine, terms = syntax.read_function(given["term"]) or ("mul", [given["term"]])
     if combine not in ("mul", "add"):
         fail(call, "a reduction takes one tensor, or the product or sum of two")
@@ -74,12 +75,12 @@ def _read_contract(target: ast.expr, call: ast.Call) -> tuple[Ref, Contract]:
 def _read_operation(value: ast.expr, kind: TensorType) -> shaped.Operation:
     if called(value) == "gather":
         given = Arguments(value, "table", "indices", "extent", "wrap", "origin")
-        extent = given.read("extent", int)
+        extent = syntax.read_size(given["extent"])
         table, indices = (_read_access(given[name], kind.shape, (extent,)) for name in ("table", "indices"))
         return Gather(table, indices, extent, given.read("wrap", bool), given.read("origin", str))
     if called(value) == "scatter":
         given = Arguments(value, "base", "values", "indices", "loops", "reduction", "wrap", "origin")
-        base, loops = given.read("base", Ref), given.read("loops", Shape)
+        base, loops = given.read("base", Ref), syntax.read_shape(given["loops"])
         values, indices = (_read_access(given[name], loops) for name in ("values", "indices"))
         reduction, wrap = syntax.read_reduction(given["reduction"]), given.read("wrap", bool)
         return shaped.Scatter(base, loops, values, indices, reduction, wrap, given.read("origin", str))

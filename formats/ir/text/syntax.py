@@ -3,10 +3,12 @@
 import ast
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import MISSING, fields
 from enum import Enum
 from functools import cache
+from types import MappingProxyType
 from typing import Any, NoReturn, TypeVar, cast
 
 from ocannlc.formats.codec.records import decode, encode
@@ -18,8 +20,11 @@ from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.index import Index
 from ocannlc.formats.ir.program import TensorType
 from ocannlc.formats.ir.refs import Ref, field_names
+from ocannlc.formats.ir.symbolic import Count, Floor, Formula, Positive, formula, is_free
 
 T = TypeVar("T")
+FREE_SIZES: ContextVar[Mapping[str, Count]] = ContextVar("FREE_SIZES", default=MappingProxyType({}))
+"""Those of the entry that is being read, by name."""
 AxisLookup = Callable[[AxisName], Index | None]
 
 
@@ -88,6 +93,8 @@ class Records:
             return str(value)
         if isinstance(value, str):
             return show_string(value)
+        if isinstance(value, Formula):
+            return f"size({value})"
         if isinstance(value, tuple):
             return f"[{', '.join(map(self.show, value))}]"
         if field_names(value) is None:
@@ -109,6 +116,8 @@ class Records:
                 return float(name) if name in ("inf", "nan") else Ref(name)
             case ast.List(elts=items):
                 return tuple(map(self.value, items))
+            case ast.Call(func=ast.Name(id="size"), args=[size], keywords=[]):
+                return read_size(size)
             case ast.Call() | ast.Expr():
                 return self.record(node)
         expected("a value", node)
@@ -149,10 +158,44 @@ def subscripts(node: ast.Subscript) -> list[ast.expr]:
     return list(node.slice.elts) if isinstance(node.slice, ast.Tuple) else [node.slice]
 
 
+def read_size(node: ast.expr) -> Count:
+    """A number, or a formula of free sizes. Its quotients stay as they are written."""
+    match node:
+        case ast.Name(id=name) | ast.Constant(value=str(name)) if name in FREE_SIZES.get():
+            return FREE_SIZES.get()[name]
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -read_size(operand)
+        case ast.Call(func=ast.Name(id="max"), args=[operand, ast.Constant(value=0)]) if is_free(
+            of := read_size(operand)
+        ):
+            return formula(Positive(of))
+        case ast.BinOp(op=ast.Add() | ast.Sub() | ast.Mult() | ast.FloorDiv() as op):
+            left, right = read_size(node.left), read_size(node.right)
+            if is_free(left, right):
+                if isinstance(op, ast.FloorDiv):
+                    return (
+                        formula(Floor(left, right))
+                        if is_free(right) or right > 0
+                        else expected("a divisor", node.right)
+                    )
+                return (
+                    left * right
+                    if isinstance(op, ast.Mult)
+                    else left + right
+                    if isinstance(op, ast.Add)
+                    else left - right
+                )
+    return PLAIN.read(int, node)
+
+
+def read_shape(node: ast.expr) -> tuple[Count, ...]:
+    return tuple(map(read_size, node.elts)) if isinstance(node, ast.List) else expected("a list of sizes", node)
+
+
 def read_type(node: ast.expr) -> TensorType:
     if not isinstance(node, ast.Subscript):
         expected("a type and a shape, such as f32[2, 3]", node)
-    return TensorType(read_dtype(node.value), tuple(PLAIN.read(int, size) for size in subscripts(node)))
+    return TensorType(read_dtype(node.value), tuple(map(read_size, subscripts(node))))
 
 
 def show_access(tensor: Ref, index: Iterable[object]) -> str:
@@ -177,6 +220,10 @@ def read_index(node: ast.expr, axis_named: AxisLookup) -> Index:
     match node:
         case ast.Constant(value=int(value)) if not isinstance(value, bool):
             return Index((), value)
+        case ast.Name(id=name) | ast.Constant(value=str(name)) if name in FREE_SIZES.get():
+            return Index((), read_size(node))
+        case ast.Call(func=ast.Name(id="max")):
+            return Index((), read_size(node))
         case ast.Name(id=name):
             return axis_named(AxisName(name)) or fail(node, f"there is no axis {name} here")
         case ast.UnaryOp(op=ast.USub(), operand=operand):
@@ -187,7 +234,13 @@ def read_index(node: ast.expr, axis_named: AxisLookup) -> Index:
                 return left + right if isinstance(op, ast.Add) else left - right
             if isinstance(op, ast.Mult) and not (left.terms and right.terms):
                 return left * right.offset if left.terms else right * left.offset
-            if isinstance(op, ast.FloorDiv | ast.Mod) and not right.terms and right.offset > 0:
+            if isinstance(op, ast.FloorDiv) and not (left.terms or right.terms) and is_free(left.offset, right.offset):
+                return Index((), read_size(node))
+            if (
+                isinstance(op, ast.FloorDiv | ast.Mod)
+                and not right.terms
+                and (is_free(right.offset) or right.offset > 0)
+            ):
                 return left // right.offset if isinstance(op, ast.FloorDiv) else left % right.offset
     fail(node, f"`{ast.unparse(node):.60}` is not an affine index")
 

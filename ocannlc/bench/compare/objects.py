@@ -18,8 +18,9 @@ from ocannlc.bench.variants import Fixture, Variants
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import CheckError, InputError
 from ocannlc.formats.ir.objects import Object
+from ocannlc.formats.ir.program import signature
 from ocannlc.formats.ir.unit import Unit
-from ocannlc.runtime.program import AnyEntry, signature
+from ocannlc.runtime.program import AnyEntry
 
 _TRIALS_AT_A_TIME, _MOST_TRIALS = 8, 32
 _TURN_SECONDS = 5e-3

@@ -50,4 +50,4 @@ class ReferenceProgram(Program):
     @in_standard_mode
     def run(self, variant: int, inputs: Sequence[Array]) -> dict[str, Array]:
         with self._lock:
-            return evaluate(self.entries[variant], self._values, inputs)
+            return evaluate(self.entry_for(variant, inputs), self._values, inputs)

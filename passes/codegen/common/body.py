@@ -12,6 +12,7 @@ from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.functions import ACCUMULATE, neutral
 from ocannlc.formats.ir.index import ZERO, Index, axes, axis, unflatten
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import is_free, is_plural, largest
 from ocannlc.passes.codegen.common import functions
 from ocannlc.passes.codegen.common.jobs import Job
 from ocannlc.passes.codegen.common.values import CodeWriter, Value
@@ -30,6 +31,8 @@ class Block:
 
     start: Index
     length: int
+    # At the end of a free extent, a block of columns is one vector, and these of its lanes are real.
+    tail: Value | None = None
 
 
 @frozen
@@ -43,9 +46,11 @@ class Point:
     filled: int = 1
     # On a CPU, the rows of the point's register tile, if their code is unrolled.
     tile_rows: Block | None = None
+    # As `Block.tail`.
+    tail: Value | None = None
 
     def but(self, changed: Coordinates) -> "Point":
-        return Point({**self.at, **changed}, self.total, self.filled, self.tile_rows)
+        return Point({**self.at, **changed}, self.total, self.filled, self.tile_rows, self.tail)
 
 
 @frozen
@@ -77,7 +82,7 @@ class BodyEmitter(ABC):
         self.overhangs: list[Guard] = []
         for bound, origin, (extent, _) in zip(job.bound, origins, job.grid, strict=True):
             index = self.local[RESULT.axis(bound)] = self.local[RESULT.axis(bound)] + origin
-            if not index.is_within(extent):
+            if not is_free(extent) and not index.is_within(extent):
                 self.overhangs.append((index, extent))
         self.outer = [name for name in map(RESULT.axis, job.result.layout.axes) if name in self.extents]
         self.reduced = [name for name in self.extents if name.is_reduced]
@@ -138,7 +143,12 @@ class BodyEmitter(ABC):
     def key(self, number: int, point: Point) -> tuple[object, ...]:
         """Two points have the same key for a step if its value is the same at both."""
         varies, total = self.varies[number], point.total if number in self._epilogue else None
-        return number, total, point.filled if COLUMN in varies else 0, *(point.at[name] for name in varies)
+        return (
+            number,
+            total,
+            (point.filled, point.tail) if COLUMN in varies else 0,
+            *(point.at[name] for name in varies),
+        )
 
     def value(self, number: int, point: Point) -> Value:
         """A step is computed once for all the rows or columns that share it, which is what makes a register tile."""
@@ -178,7 +188,7 @@ class BodyEmitter(ABC):
     @property
     def term_loops(self) -> list[AxisName]:
         """The reduced axes that get a loop, with the innermost last."""
-        return [name for name in self.reduced if self.extents[name] > 1] or self.reduced[:1]
+        return [name for name in self.reduced if is_plural(self.extents[name])] or self.reduced[:1]
 
     def neutral(self) -> Value:
         """What an accumulator starts from."""
@@ -202,7 +212,7 @@ class BodyEmitter(ABC):
     def scatter_row(self) -> Index:
         """The row of the result that a scatter's term goes to."""
         assert isinstance(self.reduce, affine.Scatter)
-        return axis(LOOKUP.axis(self.reduce.into), self.stage.shape[0])
+        return axis(LOOKUP.axis(self.reduce.into), largest(self.stage.shape[0], 1))
 
     @property
     def scatter_address(self) -> Index:

@@ -3,17 +3,20 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
+from math import gcd
 from typing import Any
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.axes import RESULT, AxisName
+from ocannlc.formats.ir.calls import symbols_for, symbols_in
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.objects import Placement
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref, rename_refs
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Tiling
+from ocannlc.formats.ir.symbolic import Count, Symbol, formula, is_free
 
 Ragged = tuple[bool, ...]
 """For each axis of a kernel's grid, whether a task has the short last tile."""
@@ -36,13 +39,16 @@ class Job:
     tiling: Tiling
     # The operands, and then the result.
     slots: tuple[tuple[Ref, Slot], ...]
-    grid: tuple[tuple[int, int], ...]
+    grid: tuple[tuple[Count, int], ...]
     bound: tuple[int, ...]
     ragged: Ragged
     # Whether the result overwrites an operand.
     in_place: bool
     # Whether it is a scatter onto the very cells that it overwrites, so that it leaves the others alone.
     sparse: bool
+    # The free sizes that it is given; and for each axis of the grid, what a task's start is a multiple of.
+    symbols: tuple[Symbol, ...]
+    granules: tuple[int, ...]
 
     @property
     def result(self) -> Slot:
@@ -51,20 +57,42 @@ class Job:
     def task_extents(self) -> dict[AxisName, int]:
         """The stage's axes, each with the extent that one task covers."""
         extents = self.stage.extents
-        for bound, (extent, tile), is_short in zip(self.bound, self.grid, self.ragged, strict=True):
-            extents[RESULT.axis(bound)] = extent % tile if is_short else tile
+        for number, (bound, (extent, tile)) in enumerate(zip(self.bound, self.grid, strict=True)):
+            if is_free(extent):
+                extents[RESULT.axis(bound)] = formula(Symbol(task_length(number), 1, tile, tile))
+            else:
+                extents[RESULT.axis(bound)] = extent % tile if self.ragged[number] else tile
         return extents
+
+
+def task_length(axis: int) -> str:
+    """The name of the free size that a task covers along a free axis of the grid."""
+    return f"%length{axis}"
+
+
+def granules_of(kernel: Kernel) -> tuple[int, ...]:
+    """Along a free axis, a task may be shorter than the tile, as long as it keeps vectors and register tiles whole."""
+    found = []
+    for number, (extent, tile) in enumerate(kernel.grid):
+        axes = [(nest, nest.bound[number]) for nest in kernel.nests]
+        in_vectors = any(RESULT.axis(n) in x.tiling.across or n in x.storage.layout.across for x, n in axes)
+        rows = max((x.tiling.rows for x, n in axes if RESULT.axis(n) in x.tiling.down), default=1)
+        found.append(gcd(tile, rows) if is_free(extent) and not in_vectors else tile)
+    return tuple(found)
 
 
 def task_shapes(kernel: Kernel) -> Iterator[Ragged]:
     """The kinds of task that a kernel has. Each has code of its own."""
-    return product(*((False, True) if extent % tile else (False,) for extent, tile in kernel.grid))
+    return product(
+        *((False, True) if not is_free(extent) and extent % tile else (False,) for extent, tile in kernel.grid)
+    )
 
 
 class EntryTensors:
     """Every tensor that an entry's nests read or write."""
 
     def __init__(self, program: Scheduled, placements: Sequence[Placement], entry: Entry) -> None:
+        self.has_free_sizes = bool(symbols_for(entry))
         # The weight that each update overwrites.
         self.updated = {update.tensor: update.weight for update in entry.updates}
         self.slots = {p.tensor: Slot(p.dtype, p.shape, p.shape, row_major(len(p.shape))) for p in entry.inputs}
@@ -86,14 +114,17 @@ class EntryTensors:
         tensors = [*dict.fromkeys(load.tensor for load in nest.stage.loads), nest.stage.name]
         names = {tensor: Ref(f"t{number}") for number, tensor in enumerate(tensors)}
         overwritten = self.updated.get(nest.stage.name)
+        slots = tuple((names[tensor], self.slots[tensor]) for tensor in tensors)
         job = Job(
             rename_refs(nest.stage, names.__getitem__),
             replace(nest.tiling, prefetch=nest.tiling.prefetch and names[nest.tiling.prefetch]),
-            tuple((names[tensor], self.slots[tensor]) for tensor in tensors),
+            slots,
             kernel.grid,
             nest.bound,
             ragged,
             in_place=overwritten is not None or nest.storage.over is not None,
             sparse=overwritten is not None and nest.stage.scatter_base == overwritten,
+            symbols=tuple(symbols_in((nest.stage, slots))) if self.has_free_sizes else (),
+            granules=granules_of(kernel),
         )
         return job, tensors

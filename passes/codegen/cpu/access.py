@@ -101,6 +101,9 @@ class Buffer:
             value = where(anywhere, self._plain_load(where(anywhere, self._at(address), self.pointer), 1), zero)
             if guard.lanes > 1:
                 value = where(guard, value, zero)
+        elif stride == 1 and guard is not None and guard.lanes == 1 and tail is None:
+            # A masked load with no lane set is slow where its address is not mapped.
+            value = self._plain_load(where(guard, self._of_lane(address, 0), out.zeros()), out.lanes)
         elif stride == 1 and guard is None and tail is None:
             value = self._plain_load(self._of_lane(address, 0), out.lanes)
         elif stride == 1 and guard is None and filled.bit_count() == 1:
@@ -122,10 +125,13 @@ class Buffer:
         words = Buffer(self.out, self._of_lane(address, 0).text, DType.U32, self.align)
         return words.load(axis(LANE, filled) if stride else ZERO, None, filled)
 
-    def store(self, address: Index, value: Value, filled: int) -> None:
+    def store(self, address: Index, value: Value, filled: int, mask: Value | None = None) -> None:
+        """Only the `filled` lanes are written, or those of a mask, whose first lane is true."""
         out, stride, tail = self.out, self._lane_stride(address), first_lanes(self.out, filled)
         value = out.splat(value.convert(self.stored), 1 if stride == 0 else out.lanes)
-        if stride == 0 or (stride == 1 and tail is None):
+        if mask is not None and stride != 0:
+            out.effect(self._masked("store", address, mask, value))
+        elif stride == 0 or (stride == 1 and tail is None):
             self._plain_store(self._of_lane(address, 0), value)
         elif stride == 1 and "avx512f" not in out.cpu.features:
             # Without mask registers, a masked store is slower than a few short ones.

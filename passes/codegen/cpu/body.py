@@ -8,8 +8,9 @@ from ocannlc.formats.ir.axes import GRID, LOOKUP, REDUCED, RESULT
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.index import ZERO, Index, axis
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import is_free
 from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, BodyEmitter, Point
-from ocannlc.passes.codegen.common.jobs import Job
+from ocannlc.passes.codegen.common.jobs import Job, task_length
 from ocannlc.passes.codegen.common.values import Value, where
 from ocannlc.passes.codegen.cpu.access import Buffer, all_of, first_lanes, transposed
 from ocannlc.passes.codegen.cpu.emitter import Emitter
@@ -22,7 +23,12 @@ class CpuBody(BodyEmitter):
         origins = []
         for number, ((extent, tile), is_short) in enumerate(zip(job.grid, job.ragged, strict=True)):
             out.axes[GRID.axis(number)] = out.value(f"%g{number}", DType.I64)
-            origins.append((ZERO + extent // tile if is_short else axis(GRID.axis(number), extent // tile)) * tile)
+            if is_free(extent):
+                out.sizes[task_length(number)] = out.value(task_length(number), DType.I64)
+                origins.append(axis(GRID.axis(number), -(-extent // job.granules[number])) * job.granules[number])
+            else:
+                origins.append((ZERO + extent // tile if is_short else axis(GRID.axis(number), extent // tile)) * tile)
+        out.sizes.update((symbol.name, out.value(f"%free{n}", DType.I64)) for n, symbol in enumerate(job.symbols))
         super().__init__(out, job, origins)
         self.buffers = {tensor: Buffer(out, f"%{tensor}", slot.dtype) for tensor, slot in job.slots}
         self.result = self.buffers[job.stage.name]
@@ -41,13 +47,13 @@ class CpuBody(BodyEmitter):
         if index.is_within(extent):
             return self.out.constant(DType.BOOL, True)
         value = self.out.index(index)
-        if value.lanes > 1 and max(*map(abs, index.bounds()), extent) < 1 << 30:
+        sizes = (*index.bounds(), extent)
+        if value.lanes > 1 and not is_free(*sizes) and max(map(abs, sizes)) < 1 << 30:
             value = value.convert(DType.I32)
         return self.out.binary("icmp ult", value, extent)
 
     def as_index(self, position: Value, extent: int) -> Index:
-        self.out.axes[position.text] = position
-        return axis(position.text, extent)
+        return self.out.as_index(position, extent)
 
     def compute(self, number: int, point: Point) -> Value:
         match self.steps[number]:
@@ -78,15 +84,17 @@ class CpuBody(BodyEmitter):
         if not read.guards and (row := self._load_transposed(tensor, read.address, point)) is not None:
             return row
         if not read.guards and self._is_padded(tensor, read.address, point):
-            point = replace(point, filled=out.lanes)
+            point = replace(point, filled=out.lanes, tail=None)
         guards = [(self.placed(index, point), size) for index, size in read.guards]
         inside = all_of([self.within(index, size) for index, size in guards if not index.is_within(size)])
-        return self.buffers[tensor].load(self.placed(read.address, point), inside, point.filled)
+        address = self.placed(read.address, point)
+        inside = all_of([inside, point.tail]) if LANE in address.names() else inside
+        return self.buffers[tensor].load(address, inside, point.filled)
 
     def _load_transposed(self, tensor: Ref, address: Index, point: Point) -> Value | None:
         """If memory runs down the tile's rows, this loads its columns as vectors, and transposes them in registers."""
         out, rows = self.out, point.tile_rows
-        if not rows or point.filled == 1 or address.stride(COLUMN) in (0, 1):
+        if not rows or point.filled == 1 or point.tail is not None or address.stride(COLUMN) in (0, 1):
             return None
         if not out.lanes // 2 <= rows.length <= out.lanes or any(n.kind in (LOOKUP, REDUCED) for n in address.names()):
             return None
@@ -105,14 +113,15 @@ class CpuBody(BodyEmitter):
         if low not in self.loads or high not in self.loads or self.loads[low].tensor != self.loads[high].tensor:
             return None
         first, second = self.reads[low], self.reads[high]
-        if first.guards or second.guards or second.address != first.address + 1:
+        if point.tail is not None or first.guards or second.guards or second.address != first.address + 1:
             return None
         return self.buffers[self.loads[low].tensor].load_pairs(self.placed(first.address, point), point.filled)
 
     def _is_padded(self, tensor: Ref, address: Index, point: Point) -> bool:
         """Whether a short vector starts a whole one in memory, which is quicker to move and needs no mask."""
         slot, lanes = self.slots[tensor], self.out.lanes
-        if not 1 < point.filled < lanes or not slot.shape or slot.layout.physical_shape(slot.stored_shape)[-1] % lanes:
+        is_short = point.tail is not None or 1 < point.filled < lanes
+        if not is_short or not slot.shape or slot.layout.physical_shape(slot.stored_shape)[-1] % lanes:
             return False
         if any(name.is_lookup for name in address.names()):
             return False
@@ -122,8 +131,8 @@ class CpuBody(BodyEmitter):
     def store(self, point: Point) -> None:
         """Computes the stage's last step, and stores it."""
         out, value = self.out, self.value(len(self.steps) - 1, point)
-        real = first_lanes(out, point.filled)
+        real = first_lanes(out, point.filled) if point.tail is None else point.tail
         if real is not None and self._ends_in_padding and self._is_padded(self.stage.name, self.written, point):
             # Left as it is, the padding might hold subnormals, which would slow whoever loads it.
-            value, point = where(real, value, 0), replace(point, filled=out.lanes)
-        self.result.store(self.placed(self.written, point), value, point.filled)
+            value, point = where(real, value, 0), replace(point, filled=out.lanes, tail=None)
+        self.result.store(self.placed(self.written, point), value, point.filled, point.tail)

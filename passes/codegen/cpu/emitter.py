@@ -1,14 +1,16 @@
 """Writes one LLVM function as text: instructions on scalars and vectors, indices, and loops."""
 
+import operator
 import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial, reduce
 
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.index import ZERO, Axis, Index, Quotient, axis
+from ocannlc.formats.ir.symbolic import Atom, Count, Floor, Formula, Symbol, formula, is_free, surely
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.common.body import LANE, Block
 from ocannlc.passes.codegen.common.values import CodeWriter, Value, typed
@@ -54,6 +56,8 @@ class Emitter(CodeWriter):
         super().__init__()
         self.cpu, self.lanes, self.converts_f16 = cpu, lanes, not {"f16c", "neon"}.isdisjoint(cpu.features)
         self.axes: dict[str, Value] = {LANE: self.vector(DType.I64, range(lanes))}
+        # The value of each free size, by its name.
+        self.sizes: dict[str, Value] = {}
         self._declarations: dict[str, None] = {}
         self._stack: list[str] = []
         self._block = "entry"
@@ -62,10 +66,44 @@ class Emitter(CodeWriter):
         return Value(self, text, dtype, lanes, kind or type_of(dtype, lanes))
 
     def constant(self, dtype: DType, number: Number) -> Value:
+        if isinstance(number, Formula):
+            return self.once(number, partial(self._polynomial, number)).convert(dtype)
         number = dtype.convert(number)
         if dtype.is_narrow:
             return self.value(str(int.from_bytes(dtype.pack([number]), "little")), dtype)
         return self.value(f"0x{struct.pack('>d', number).hex()}" if dtype.is_float else str(number).lower(), dtype)
+
+    def _polynomial(self, size: Formula) -> Value:
+        products = (
+            reduce(operator.mul, map(self._atom, atoms), self.constant(DType.I64, scale)) for atoms, scale in size.terms
+        )
+        return reduce(operator.add, products)
+
+    def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Symbol):
+            return self.sizes[atom.name]
+        of = self.constant(DType.I64, atom.of)
+        return self._divided(of, atom.by, surely(0, atom.of))[0] if isinstance(atom, Floor) else of.max(0)
+
+    def _divided(self, value: Value, by: Count, is_natural: bool) -> tuple[Value, Value]:
+        """The quotient, rounded down, and the remainder. A divisor below 1 counts as 1."""
+        divisor = self.constant(DType.I64, by) if surely(1, by) else self.constant(DType.I64, by).max(1)
+        if is_natural:
+            return self.binary("udiv", value, divisor), self.binary("urem", value, divisor)
+        # The complement of a negative number is not negative, and its quotient is the complement of the one wanted.
+        sign = self.binary("ashr", value, 63)
+        quotient = self.binary("xor", self.binary("udiv", self.binary("xor", value, sign), divisor), sign)
+        return quotient, value - quotient * divisor
+
+    def as_size(self, value: Value, least: int, most: int) -> Count:
+        """A value that is known to lie in this range, as a free size."""
+        self.sizes[name := self.fresh("%size")] = value
+        return formula(Symbol(name, least, most, most))
+
+    def as_index(self, value: Value, extent: Count) -> Index:
+        """A value that is known to lie in `range(extent)`, as an index."""
+        self.axes[value.text] = value
+        return axis(value.text, extent)
 
     def vector(self, dtype: DType, numbers: Sequence[int]) -> Value:
         cells = ", ".join(f"{type_of(dtype)} {number}".lower() for number in numbers)
@@ -100,6 +138,11 @@ class Emitter(CodeWriter):
     def stack_slot(self, dtype: DType, count: int) -> str:
         self._stack.append(f"  {(name := self.fresh('%stack'))} = alloca {type_of(dtype)}, i64 {count}, align 64")
         return name
+
+    def zeros(self) -> Value:
+        """The address of a vector of zeros, of any type."""
+        self._declarations[f"@zeros = private constant [{8 * self.lanes} x i8] zeroinitializer, align 64"] = None
+        return self.value("@zeros", DType.I64, kind="ptr")
 
     def splat(self, value: Value, lanes: int) -> Value:
         if value.lanes == lanes:
@@ -156,6 +199,9 @@ class Emitter(CodeWriter):
         for atom, scale in sorted(index.terms, key=lambda t: max(map(depths.__getitem__, Index((t,)).names()))):
             if isinstance(atom, Axis):
                 value = self.axes[atom.name]
+            elif is_free(atom.by, atom.of.bounds()[0]):
+                quotient, remainder = self._divided(self.index(atom.of), atom.by, surely(0, atom.of.bounds()[0]))
+                value = quotient if isinstance(atom, Quotient) else remainder
             else:
                 # Made non-negative by whole periods, so that unsigned division rounds down.
                 periods = max(-(atom.of.bounds()[0] // atom.by), 0)
@@ -169,6 +215,8 @@ class Emitter(CodeWriter):
 
     def loop(self, count: int, carried: Carried | None = None, most: Value | None = None) -> Iterator[Index]:
         """Writes a loop of `count` turns, or of only `most`, around the body of a `for`. It yields the counter once."""
+        if most is None and is_free(count):
+            most = self.constant(DType.I64, count)
         if count == 0 or (count == 1 and most is None):
             yield from [ZERO] if count else []
             return
@@ -199,13 +247,50 @@ class Emitter(CodeWriter):
             for old, new in zip(initial, results, strict=True)
         ]
 
-    def blocks(self, extent: int, size: int, carried: Carried | None = None) -> Iterator[Block]:
-        """Writes a loop over the whole blocks of an axis, and then the body again for a shorter last block."""
+    def blocks(
+        self, extent: Count, size: int, carried: Carried | None = None, *, by_halves: bool = False
+    ) -> Iterator[Block]:
+        """Writes a loop over the whole blocks of an axis, and then the body again for what is left.
+
+        Of a fixed extent, that is one shorter block. Of a free one, it is single cells or, `by_halves`, a block for
+        each bit of their number.
+        """
         count, rest = divmod(extent, size)
         for counter in self.loop(count, carried):
             yield Block(counter * size, size)
-        if rest:
-            yield Block(ZERO + count * size, rest)
+        if not is_free(rest):
+            yield from [Block(ZERO + count * size, rest)] if rest else []
+            return
+        start, left = self.end_of_blocks(extent, size)
+        if not by_halves:
+            yield from (Block(start + cell, 1) for cell in self.loop(size - 1, carried, left))
+            return
+        for length in (1 << bit for bit in reversed(range((size - 1).bit_length()))):
+            if not surely(extent, length - 1):
+                with self.when((left & length) > 0, carried):
+                    yield Block(start + self.as_index(left & -2 * length, size - length), length)
+
+    def end_of_blocks(self, extent: Count, size: int) -> tuple[Index, Value]:
+        """Where the whole blocks of a free extent end, and how many cells are left."""
+        count, left = self._divided(self.constant(DType.I64, extent), size, is_natural=True)
+        return self.as_index(count, extent // size + 1) * size, left
+
+    def vectors(self, extent: Count, width: int) -> Iterator[Block]:
+        """Like `blocks`, along the lanes. What is left of a free extent is single, masked vectors."""
+        if not is_free(extent % width):
+            yield from self.blocks(extent, width)
+        else:
+            yield from (Block(counter * width, width) for counter in self.loop(extent // width))
+            start, left = self.end_of_blocks(extent, width)
+            for vector in self.loop(
+                width // self.lanes, None, self.binary("udiv", left + (self.lanes - 1), self.lanes)
+            ):
+                yield Block(
+                    start + vector * self.lanes, self.lanes, self.lanes_below(left - self.index(vector) * self.lanes)
+                )
+
+    def lanes_below(self, count: Value) -> Value:
+        return self.vector(DType.I32, range(self.lanes)) < count.convert(DType.I32)
 
     @contextmanager
     def when(self, condition: Value, carried: Carried | None = None) -> Iterator[None]:

@@ -7,6 +7,7 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import ZERO, Index, axis
+from ocannlc.formats.ir.symbolic import surely
 from ocannlc.passes.codegen.common.body import LANE
 from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.cpu.body import CpuBody
@@ -33,8 +34,8 @@ def _sides(body: CpuBody, dimension: int) -> list[_Side]:
         return [_Side(ZERO, length)]
     sides, (low, high) = [_Side(start, length)], start.bounds()
     for first, count, touching in ((-before, before, 0), (size, after, size - length)):
-        if count and low <= touching <= high:
-            turns = None if low == high else out.index(start).equals(touching).convert(DType.I64)
+        if count and not (surely(touching + 1, low) or surely(high + 1, touching)):
+            turns = None if low == high == touching else out.index(start).equals(touching).convert(DType.I64)
             sides.append(_Side(ZERO + first, count, turns))
     return sides
 
@@ -48,10 +49,10 @@ def _clear(body: CpuBody, box: Sequence[_Side], at: dict[int, Index]) -> None:
             for step in out.loop(side.length):
                 _clear(body, box, at | {dimension: side.start + step})
             continue
-        for vector in out.blocks(side.length, out.lanes):
+        for vector in out.vectors(side.length, out.lanes):
             cell = at | {dimension: side.start + vector.start + axis(LANE, vector.length)}
             address = slot.layout.address([cell[number] for number in sorted(cell)], slot.stored_shape)
-            body.result.store(address, out.constant(slot.dtype, 0), vector.length)
+            body.result.store(address, out.constant(slot.dtype, 0), vector.length, vector.tail)
 
 
 def clear_margins(body: CpuBody) -> None:

@@ -10,7 +10,8 @@ A matmul `c[m, n] = relu(sum(a[m, k] * b[k, n]))`, with a register tile of 6 row
 
 Nothing here knows that it is a matmul. `BodyEmitter.value` computes a step once for all the points that share it, so
 the 12 multiply-adds get 6 broadcasts of `a` and 2 vector loads of `b`. A convolution, a pooling and a map differ only
-in what their points share. Sizes are static, so an edge is a smaller tile and a short vector, never a scalar loop.
+in what their points share. An edge is a smaller tile and a short vector. Along a free size, the code has tiles of a few
+heights to pick among, and masks its last vector.
 
 A Python `for` over `Emitter.loop` or `Emitter.blocks` writes a loop. Any other `for` unrolls one.
 """
@@ -22,11 +23,13 @@ from functools import partial
 
 from ocannlc.formats.ir.affine import Dot, Scatter, inputs
 from ocannlc.formats.ir.axes import RESULT, AxisName
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import ZERO, Index, axis
-from ocannlc.formats.ir.scheduled import lanes_of
+from ocannlc.formats.ir.scheduled import aligned, lanes_of
+from ocannlc.formats.ir.symbolic import is_free, smallest
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, Block, Point
-from ocannlc.passes.codegen.common.jobs import Job
+from ocannlc.passes.codegen.common.jobs import Job, task_length
 from ocannlc.passes.codegen.common.values import Value, where
 from ocannlc.passes.codegen.cpu import products
 from ocannlc.passes.codegen.cpu.access import Buffer, across_lanes, first_lanes
@@ -45,7 +48,7 @@ Counters = dict[AxisName, Index]
 
 
 def nest_module(name: str, job: Job, cpu: Cpu) -> str:
-    """A function of the slots' addresses, and then of the task's place along each axis of the grid."""
+    """A function of the slots' addresses, the task's place and lengths on the grid, and the free sizes."""
     body = CpuBody(CpuEmitter(cpu, lanes_of(job.stage, cpu)), job)
     clear_margins(body)
     if job.stage.type.cells and job.stage.scatters:
@@ -54,6 +57,8 @@ def nest_module(name: str, job: Job, cpu: Cpu) -> str:
         _Nest(body).outer_loops()
     pointer = "ptr" if job.in_place else "ptr noalias"
     parameters = [f"{pointer} %{slot}" for slot, _ in job.slots] + [f"i64 %g{n}" for n in range(len(job.grid))]
+    parameters += [f"i64 {task_length(n)}" for n, (extent, _) in enumerate(job.grid) if is_free(extent)]
+    parameters += [f"i64 %free{n}" for n in range(len(job.symbols))]
     return body.out.module(name, parameters)
 
 
@@ -84,8 +89,8 @@ class _Nest:
                     self.tiles(at)
 
     def tiles(self, at: Counters) -> None:
-        row_blocks = partial(self.out.blocks, self.extents[ROW], self.tiling.rows)
-        column_blocks = partial(self.out.blocks, self.extents[COLUMN], self.tile_width)
+        row_blocks = partial(self.out.blocks, self.extents[ROW], self.tiling.rows, by_halves=True)
+        column_blocks = partial(self.out.vectors, self.extents[COLUMN], self.tile_width)
         if self.body.horizontal:
             for rows in row_blocks():
                 self.horizontal_tile(at, rows)
@@ -133,16 +138,31 @@ class _Nest:
             yield from (Block(term, 1) for term in out.loop(extent, accumulators, most))
         elif name == self.span.shortened:
             yield from self.span.blocks(points, unroll, accumulators)
-        elif not 0 < self.tiling.run < extent:
-            yield from out.blocks(extent, unroll, accumulators)
         else:
-            # Each run is summed from zero, and then added to the earlier ones, which loses fewer digits.
-            runs = -(-extent // self.tiling.run)
-            for run in out.blocks(extent, -(-extent // (runs * unroll)) * unroll, accumulators):
-                earlier, accumulators[:] = list(accumulators), self.neutrals(points)
+            for run in self.runs(extent, unroll, accumulators, self.neutrals(points)):
                 for terms in out.blocks(run.length, unroll, accumulators):
                     yield Block(run.start + terms.start, terms.length)
-                accumulators[:] = list(map(self.body.combine, earlier, accumulators))
+
+    def runs(self, extent: int, step: int, accumulators: Carried, neutrals: list[Value]) -> Iterator[Block]:
+        """Each run of terms is summed from zero, and then added to the earlier ones, which loses fewer digits."""
+        out, most = self.out, self.tiling.run
+        if not most or (not is_free(extent) and extent <= most):
+            yield Block(ZERO, extent)
+            return
+
+        def of_free_extent(length: int) -> Iterator[Block]:
+            for run in out.loop(-(-extent // length), accumulators):
+                left = out.constant(DType.I64, extent) - out.index(run * length)
+                yield Block(run * length, out.as_size(left.min(length), 1, length))
+
+        if is_free(extent):
+            runs = of_free_extent(aligned(most, step))
+        else:
+            runs = out.blocks(extent, -(-extent // (-(-extent // most) * step)) * step, accumulators)
+        for run in runs:
+            earlier, accumulators[:] = list(accumulators), neutrals
+            yield run
+            accumulators[:] = list(map(self.body.combine, earlier, accumulators))
 
     def accumulate(self, accumulator: Value, point: Point) -> Value:
         reduce = self.body.reduce
@@ -168,7 +188,7 @@ class _Nest:
             points = []
             for number, point in enumerate(self.points(at, Block(rows.start + some.start, some.length), columns)):
                 address = (some.start * vectors + number) * out.lanes + (lane if point.filled > 1 else ZERO)
-                points.append(Point(point.at, spilled.load(address, None, out.lanes), point.filled))
+                points.append(replace(point, total=spilled.load(address, None, out.lanes), tile_rows=None))
             self.epilogue(points)
 
     def horizontal_tile(self, at: Counters, rows: Block) -> None:
@@ -178,18 +198,35 @@ class _Nest:
         accumulators = [out.splat(body.neutral(), out.lanes)] * (rows.length * vectors)
         with self.limit.unless_skipped([cell for cell in cells for _ in range(vectors)], accumulators):
             for here in self.loops(body.reduced, at, accumulators):
-                for terms in out.blocks(self.extents[COLUMN], self.tile_width, accumulators):
+                for first, terms in self.term_vectors(accumulators):
                     used = -(-terms.length // out.lanes)
                     for number, point in enumerate(self.points(here, rows, terms)):
-                        slot, filled = number // used * vectors + number % used, point.filled
+                        slot, filled = number // used * vectors + first + number % used, point.filled
                         more = self.accumulate(accumulators[slot], replace(point, tile_rows=None))
                         real = first_lanes(out, filled) if filled > 1 else out.axes[LANE].equals(0)
+                        real = real if point.tail is None else point.tail
                         accumulators[slot] = more if real is None else where(real, more, accumulators[slot])
         for row, cell in enumerate(cells):
             total = body.folded(accumulators[row * vectors : (row + 1) * vectors])
             while half := total.lanes // 2:
                 total = body.combine(*(out.shuffle(total, total, range(n, n + half)) for n in (0, half)))
             body.store(replace(cell, total=total))
+
+    def term_vectors(self, accumulators: Carried) -> Iterator[tuple[int, Block]]:
+        """Writes the loop along a horizontal tile's terms. It yields those of one turn, and their first accumulator."""
+        out, extent, width = self.out, self.extents[COLUMN], self.tile_width
+        if not is_free(extent):
+            yield from ((0, terms) for terms in out.blocks(extent, width, accumulators))
+            return
+        for run in self.runs(
+            extent, width, accumulators, [out.splat(self.body.neutral(), out.lanes)] * len(accumulators)
+        ):
+            for counter in out.loop(run.length // width, accumulators):
+                yield 0, Block(run.start + counter * width, width)
+            start, left = out.end_of_blocks(run.length, width)
+            for vector in range(self.tiling.vectors):
+                with out.when(left > (skipped := vector * out.lanes), accumulators):
+                    yield vector, Block(run.start + start + skipped, out.lanes, out.lanes_below(left - skipped))
 
     def scatter(self) -> None:
         """Copies the task's part of the base, and then brings each term to its row, in order."""
@@ -198,16 +235,21 @@ class _Nest:
 
         def row_points(names: Sequence[AxisName]) -> Iterator[Point]:
             for at in self.loops(names, {}):
-                for columns in out.blocks(self.extents[COLUMN], self.tile_width):
+                for columns in out.vectors(self.extents[COLUMN], self.tile_width):
                     yield from self.points(at, Block(ZERO, 1), columns)
 
         if not body.job.sparse:
             for point in row_points(body.outer):
-                body.result.store(body.placed(body.written, point), body.value(scatter.onto, point), point.filled)
-        for point in row_points([*(name for name in body.outer if name != RESULT.axis(0)), *body.reduced]):
+                body.result.store(
+                    body.placed(body.written, point), body.value(scatter.onto, point), point.filled, point.tail
+                )
+        # The check of the indices fails a call that has no row to write to, but it may run later.
+        rows = body.stage.shape[0]
+        names = [*(name for name in body.outer if name != RESULT.axis(0)), *body.reduced]
+        for point in (point for _ in out.loop(smallest(rows, 1)) for point in row_points(names)):
             address = body.placed(body.scatter_address, point)
-            total = self.accumulate(body.result.load(address, None, point.filled), point)
-            body.result.store(address, total, point.filled)
+            total = self.accumulate(body.result.load(address, point.tail, point.filled), point)
+            body.result.store(address, total, point.filled, point.tail)
 
     def loops(self, names: Sequence[AxisName], at: Counters, carried: Carried | None = None) -> Iterator[Counters]:
         """Writes a loop along each axis, one within the other."""
@@ -221,7 +263,13 @@ class _Nest:
         """The vectors of a register tile, row by row."""
         lanes = self.out.lanes
         return [
-            Point(at | {ROW: rows.start + row, COLUMN: columns.start + n}, None, min(lanes, columns.length - n), rows)
+            Point(
+                at | {ROW: rows.start + row, COLUMN: columns.start + n},
+                None,
+                min(lanes, columns.length - n),
+                rows,
+                columns.tail,
+            )
             for row in range(rows.length)
             for n in range(0, columns.length, lanes)
         ]

@@ -7,6 +7,7 @@ from ocannlc.formats.ir.affine import reachable
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.index import ZERO, Index, flatten
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import typical
 from ocannlc.formats.targets.machine import ALIASING_BYTES, CACHE_LINE_BYTES
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Coordinates, Point
 from ocannlc.passes.codegen.cpu.body import CpuBody
@@ -28,8 +29,8 @@ class Prefetcher:
 
     def _is_worthwhile(self, tensor: Ref) -> bool:
         slot = self.body.slots[tensor]
-        is_large = prod(slot.shape) * self.body.stage.dtype.size > 2 * self.out.cpu.l1_bytes
-        return is_large and not slot.tiled and prod(self.terms.values()) >= _FEWEST_TERMS
+        is_large = typical(prod(slot.shape)) * self.body.stage.dtype.size > 2 * self.out.cpu.l1_bytes
+        return is_large and not slot.tiled and typical(prod(self.terms.values())) >= _FEWEST_TERMS
 
     def epilogue_cells(self, points: Sequence[Point]) -> None:
         """Before the reduction, fetches what the epilogue reads for each cell, and where it writes."""
@@ -54,7 +55,7 @@ class Prefetcher:
         """Each block of rows fetches its share."""
         assert corner.tile_rows
         buffer, width, sizes = self.body.buffers[tensor], self.tiling.vectors * self.out.lanes, [*self.terms.values()]
-        row_blocks = -(-self.body.extents[ROW] // self.tiling.rows)
+        row_blocks = -(-typical(self.body.extents[ROW]) // self.tiling.rows)
         share, term = -(-width // row_blocks), flatten([at[name] for name in self.terms], sizes)
         start = address.substitute({**corner.at, **dict.fromkeys(self.terms, ZERO), COLUMN: corner.at[COLUMN] + width})
         progress = corner.tile_rows.start // self.tiling.rows * prod(sizes) + term
@@ -67,7 +68,7 @@ class Prefetcher:
         buffer, rows, term, unroll = self.body.buffers[tensor], corner.tile_rows, at[innermost], self.tiling.unroll
         line, apart = CACHE_LINE_BYTES // buffer.dtype.size, address.stride(ROW)
         turns, uneven = divmod(line, unroll)
-        if uneven or address.stride(innermost) != 1 or self.terms[innermost] < _FEWEST_TERMS:
+        if uneven or address.stride(innermost) != 1 or typical(self.terms[innermost]) < _FEWEST_TERMS:
             return
         # Rows that share only one or two cache sets are left alone, because fetching more would evict those in use.
         if self._is_worthwhile(tensor) and apart is not None and apart * buffer.dtype.size % (ALIASING_BYTES // 2):

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ocannlc.formats.ir.axes import GRID, AxisName
 from ocannlc.formats.ir.index import ZERO, axis
+from ocannlc.formats.ir.symbolic import is_free
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Block, Point
 from ocannlc.passes.codegen.common.values import Value, where
 from ocannlc.passes.codegen.cpu.access import across_lanes
@@ -61,6 +62,7 @@ class SpanSkipper:
         of_terms, rises = names & {*body.reduced}, all((self.index.stride(name) or 0) > 0 for name in names)
         self.skips_tiles = bool(span) and rises and not of_terms
         is_shared = rises and names.isdisjoint((ROW, COLUMN)) and len(of_terms) == 1
+        is_shared = is_shared and not is_free(*(body.extents[name] for name in of_terms))
         self.shortened = next((name for name in of_terms if is_shared and self.index.stride(name) == 1), None)
 
     def _widest(self, points: Sequence[Point]) -> list[Value]:

@@ -2,7 +2,7 @@
 
 A product's vector operand is read in panels, so that its micro-kernel reads memory in order. A weight is simply stored
 that way. Anything else is packed by a nest of its own, which copies any expression. Each form is judged by the cheapest
-kernels for the stage and its packs alone.
+kernels for the stage and its packs alone. Stages keep their free sizes, and are priced at typical ones.
 """
 
 from collections import defaultdict
@@ -19,6 +19,7 @@ from ocannlc.formats.ir.legality import order_problem, tiling_problem
 from ocannlc.formats.ir.program import MAX_CELLS, MAX_RANK
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Tiling, lanes_of
+from ocannlc.formats.ir.symbolic import typical
 from ocannlc.formats.results.choices import Form
 from ocannlc.passes.common.stages import with_replaced
 from ocannlc.passes.schedule.cpu.kernels import CpuFusion
@@ -27,7 +28,7 @@ from ocannlc.passes.schedule.cpu.pricing import NestCost
 from ocannlc.passes.schedule.cpu.tiles import RegisterTiles
 from ocannlc.passes.schedule.dataflow import unwidened
 from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel
-from ocannlc.passes.schedule.search.accesses import Run, Storage, lanes_last, product_runs
+from ocannlc.passes.schedule.search.accesses import Run, Storage, follows_of, lanes_last, product_runs
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Strategy, Tally
 from ocannlc.passes.schedule.search.forms import Costing, FormedStage, FormSearch, LayoutContext, cost_key
 from ocannlc.passes.schedule.search.nests import Effects, FormedNest
@@ -35,6 +36,10 @@ from ocannlc.passes.schedule.search.nests import Effects, FormedNest
 # A constant is packed once, but a second copy of a weight should lose any tie.
 _SETUP_SHARE = 0.01
 _WIDEST_PANEL = 1024
+
+
+def _typical(storage: Storage) -> Storage:
+    return {name: (layout, tuple(map(typical, shape))) for name, (layout, shape) in storage.items()}
 
 
 def _panel_layout(load: Load, across: Run, width: int) -> Layout:
@@ -113,16 +118,19 @@ class CpuForms(FormSearch[CpuModel]):
             fitting = (x for x in stage.loads if width and storage[x.tensor][0].width == width)
             panelled = next((x.tensor for x in fitting if names_in(x.index) & {*form.across}), None)
         if (key := (*cost_key(stage, storage, layout), form)) not in self.costs:
-            orientation = orient(stage, form.across, form.down, storage, layout, self.model)
+            priced, shapes = stage.typical, _typical(storage)
+            orientation = orient(priced, form.across, form.down, shapes, layout, self.model)
             orientation = replace(orientation, width=width, height=form.row_panels)
-            self.costs[key] = NestCost(stage, orientation, layout, storage, self.model)
+            self.costs[key] = NestCost(priced, follows_of(stage), orientation, layout, shapes, self.model)
         return FormedNest(stage, form, self.costs[key], tuple(load.tensor for load in stage.loads), panelled)
 
     def _plain_forms(self, stage: Stage, storage: Storage, layout: Layout | None) -> Iterator[Form]:
         if layout and layout.width and not stage.scatters:
             across = tuple(RESULT.axis(n) for n in layout.across)
             yield from (Form(across, down) for down in [(), *((RESULT.axis(n),) for n in layout.down)])
-        for across, down in plain_runs(stage, storage, layout or row_major(len(stage.shape)), self.model):
+        for across, down in plain_runs(
+            stage.typical, _typical(storage), layout or row_major(len(stage.shape)), self.model
+        ):
             yield Form(across, down)
 
     def _packed(
@@ -142,7 +150,7 @@ class CpuForms(FormSearch[CpuModel]):
             self._packs[copy] = _with_pack(stage, operand, run, name, context.constants)
         pack, load, product = self._packs[copy]
         panels = _panel_layout(load, run, width)
-        if len(pack.shape) > MAX_RANK or panels.cells(pack.shape) > MAX_CELLS:
+        if len(pack.shape) > MAX_RANK or panels.cells(pack.typical.shape) > MAX_CELLS:
             raise Refuted("the copy of its operand would be too large")
         if form := pinned.get(name):
             if form != Form(form.across, form.down):
@@ -194,11 +202,13 @@ class CpuForms(FormSearch[CpuModel]):
     def candidates(self, stage: Stage, context: LayoutContext) -> Iterator[Form]:
         """A product each way round, unpacked and in panels of each width; then the forms that any stage may have."""
         lanes = lanes_of(stage, self.model.target)
-        for across, down in product_runs(stage, context.storage):
+        for across, down in product_runs(stage.typical, _typical(context.storage)):
             yield Form(across, down)
-            step = stage.body[unwidened(stage, _panelled_operand(stage, across))]
+            if (operand := _operand_along(stage, across)) is None:
+                continue
+            step = stage.body[unwidened(stage, operand)]
             ways = (False, True) if isinstance(step, Load) and step.tensor in context.unclaimed else (True,)
-            columns = prod(stage.extents[name] for name in across)
+            columns = prod(stage.typical.extents[name] for name in across)
             for vectors in range(min(MOST_VECTORS, -(-columns // lanes)), 0, -1):
                 yield from (Form(across, down, vectors * lanes, copied) for copied in ways)
         yield from self._plain_forms(stage, context.storage, context.layout)
@@ -212,14 +222,14 @@ class CpuForms(FormSearch[CpuModel]):
         if _operand_along(stage, orientation.down) is None or _operand_along(stage, orientation.across) is None:
             return ()
         unhindered = replace(orientation.inner_loop, loads=replace(orientation.inner_loop.loads, per_tile=0))
-        tiles = RegisterTiles(stage, replace(orientation, inner_loop=unhindered, few_rows=True), self.model)
+        tiles = RegisterTiles(stage.typical, replace(orientation, inner_loop=unhindered, few_rows=True), self.model)
         rows = min(tiles.legal, key=lambda tile: tiles.cycles(tile, tiles.whole)).rows
         return [replace(product.form, row_panels=lcm(rows, orientation.lanes))]
 
     def costed(self, formed: FormedStage, context: LayoutContext, tally: Tally) -> tuple[float, Costing]:
         (*packs, product), tallies = formed.nests, defaultdict[Ref, Tally](lambda: tally)
-        nests = [*(pack for pack in packs if not context.constants.issuperset(pack.reads)), product]
-        setup = sum(pack.cost.tiles.floor for pack in packs if context.constants.issuperset(pack.reads)) * _SETUP_SHARE
+        nests = [*(pack for pack in packs if not pack.is_constant(context.constants)), product]
+        setup = sum(pack.cost.tiles.floor for pack in packs if pack.is_constant(context.constants)) * _SETUP_SHARE
         effects = Effects(frozenset([product.name]), frozenset(), frozenset(), {})
         kernels = CpuFusion(nests, effects, self.model, self.strategy, tallies).counted()
         tally.refuted += len(product.cost.tiles.refuted)

@@ -22,7 +22,7 @@ class _Candidate:
     def __init__(self, owner: "CpuFusion", start: int, bounds: Sequence[Bound], sizes: Shape) -> None:
         self.owner, self.start, self.bounds, self.sizes = owner, start, bounds, sizes
         self.done, self.ends = start, range(start + 1, start + len(bounds) + 1)
-        model, shape = owner.model, owner.nests[start].stage.shape
+        model, shape = owner.model, owner.nests[start].cost.stage.shape
         # The last task along an axis may be short, so there are more tasks than the work would fill.
         self.tasks, full_tasks = 1, 1.0
         for axis, size in zip(bounds[0], sizes, strict=True):
@@ -59,7 +59,7 @@ class _Candidate:
                 self.footprint += read.size
                 self.touched.add(tensor)
         self.work += part.cycles + write.far
-        memory_price = 0 if name in owner.effects.results else model.byte_price * nest.stage.type.bytes
+        memory_price = 0 if name in owner.effects.results else model.byte_price * nest.cost.stage.type.bytes
         if name in owner.last_reader:
             self.work -= (spared := max(write.far - write.near, 0))
             in_scratch = min(model.byte_price * write.size * model.threads, memory_price)

@@ -14,7 +14,7 @@ from ocannlc.formats.ir.program import Shape
 from ocannlc.passes.schedule.cpu.orientation import Orientation
 from ocannlc.passes.schedule.cpu.tiles import RegisterTiles, Tile
 from ocannlc.passes.schedule.model import CpuModel
-from ocannlc.passes.schedule.search.accesses import Bound, Storage, follows_of
+from ocannlc.passes.schedule.search.accesses import Bound, Storage
 from ocannlc.passes.schedule.search.branch_and_bound import Strategy, Tally, cached_method
 from ocannlc.passes.schedule.search.nests import grids_by_axes
 
@@ -44,9 +44,17 @@ class NestCost:
     """The costs of one nest on a CPU, for whatever grid and register tile it is given."""
 
     def __init__(
-        self, stage: Stage, orientation: Orientation, layout: Layout, storage: Storage, model: CpuModel
+        self,
+        stage: Stage,
+        follows: list[list[int | None]],
+        orientation: Orientation,
+        layout: Layout,
+        storage: Storage,
+        model: CpuModel,
     ) -> None:
         self.stage, self.orientation, self.layout, self.model = stage, orientation, layout, model
+        # Free sizes decide this, and not their typical values, because fusion must be legal in every call.
+        self.follows = follows
         self.tiles = RegisterTiles(stage, orientation, model)
         self._extents = stage.extents
         self._loads = [(names_in(x.index), prod(storage[x.tensor][1]), x.dtype.size) for x in stage.loads]
@@ -97,10 +105,6 @@ class NestCost:
     @cached_property
     def grids(self) -> dict[Bound, list[Shape]]:
         return grids_by_axes(self.stage.shape, [{}, *(self._cuts() if self.stage.type.cells else ())])
-
-    @cached_property
-    def follows(self) -> list[list[int | None]]:
-        return follows_of(self.stage)
 
     @cached_property
     def compulsory(self) -> tuple[list[float], float]:

@@ -1,11 +1,14 @@
 """Plans the arena, the scratch and the constants from the stages' lifetimes."""
 
 from bisect import bisect_left, insort
+from collections.abc import Mapping
 from dataclasses import replace
 from heapq import heappop, heappush
+from math import gcd
 
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.scheduled import Entry, Nest, aligned, lifetimes
+from ocannlc.formats.ir.scheduled import ALIGNMENT, Entry, Nest, aligned, lifetimes
+from ocannlc.formats.ir.symbolic import Count, Floor, content, formula, is_free, largest
 
 Block = tuple[int, int, int, Ref]
 """Its first and last nest, its size and its name."""
@@ -77,16 +80,37 @@ def _by_time(blocks: list[Block]) -> dict[Ref, int]:
     return offsets
 
 
+def _placed(blocks: list[Block]) -> tuple[dict[Ref, int], int]:
+    """The offsets of the better plan, and its end."""
+    plans = [_by_time(blocks), _by_size(blocks)] if len(blocks) <= _MOST_BY_SIZE else [_by_time(blocks)]
+    ends = [max((plan[name] + size for _, _, size, name in blocks), default=0) for plan in plans]
+    return plans[ends.index(min(ends))], min(ends)
+
+
+def _offsets(sizes: Mapping[Ref, Count], spans: Mapping[Ref, tuple[int, int]]) -> dict[Ref, Count]:
+    """Blocks whose sizes are multiples of one formula get a region of their own, and are planned in units of it."""
+    regions: dict[Count, dict[Ref, int]] = {1: {}}
+    for name, size in sizes.items():
+        multiple = content(size) if is_free(size) else aligned(size)
+        regions.setdefault(size // multiple if is_free(size) else 1, {})[name] = multiple
+    offsets, start = dict[Ref, Count](), 0
+    for common, multiples in regions.items():
+        step = gcd(ALIGNMENT, *multiples.values())
+        unit = step * largest(common, 0)
+        if step < ALIGNMENT:
+            # Rounded up but not simplified, so that the verifier can still see what it is at least.
+            unit = ALIGNMENT * formula(Floor(unit + ALIGNMENT - 1, ALIGNMENT))
+        places, end = _placed([(*spans[name], multiple // step, name) for name, multiple in multiples.items()])
+        offsets |= {name: start + place * unit for name, place in places.items()}
+        start += end * unit
+    return offsets
+
+
 def plan_memory(entry: Entry) -> Entry:
-    spans, offsets = lifetimes(entry), dict[Ref, int]()
+    spans, offsets = lifetimes(entry), dict[Ref, Count]()
     for space in ("arena", "scratch", "constant"):
-        blocks = [
-            (*spans[nest.stage.name], aligned(kernel.stored_bytes(nest)), nest.stage.name)
-            for kernel, nest in entry.nests()
-            if nest.storage.space == space and not nest.storage.over
-        ]
-        plans = [_by_time(blocks), _by_size(blocks)] if len(blocks) <= _MOST_BY_SIZE else [_by_time(blocks)]
-        offsets |= min(plans, key=lambda plan: max((plan[name] + size for _, _, size, name in blocks), default=0))
+        stored = ((kernel, nest) for kernel, nest in entry.nests() if nest.storage.space == space)
+        offsets |= _offsets({n.stage.name: k.stored_bytes(n) for k, n in stored if not n.storage.over}, spans)
 
     def placed(nest: Nest) -> Nest:
         offset = offsets.get(nest.storage.over or nest.stage.name, 0)

@@ -50,6 +50,7 @@ class _Eviction:
 
 
 def _work(stage: Stage) -> float:
+    stage = stage.typical
     each = max(sum(map(operations, stage.body)), 1)
     if stage.dot:
         return prod(stage.extents.values()) + stage.type.cells * each + _BYTE * stage.type.bytes
@@ -62,7 +63,7 @@ class _Liveness:
     def __init__(self, flow: Flow) -> None:
         self.flow, stages, lasting = flow, flow.stages, flow.results() | flow.constants()
         numbers = {stage.name: n for n, stage in enumerate(stages) if stage.name not in lasting}
-        self.sizes = {n: stages[n].type.bytes for n in numbers.values()}
+        self.sizes = {n: stages[n].typical.type.bytes for n in numbers.values()}
         self.operands = [{numbers[x.tensor] for x in stage.loads if x.tensor in numbers} for stage in stages]
         self.uses = {n: [n] for n in self.sizes}
         for reader, operands in enumerate(self.operands):

@@ -17,6 +17,7 @@ from ocannlc.formats.ir.body import BodyBuilder, Guard
 from ocannlc.formats.ir.index import axes, named, names_in
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import typical
 from ocannlc.passes.schedule.dataflow import Flow, is_inside
 from ocannlc.passes.schedule.model import operations
 
@@ -30,9 +31,9 @@ _GUARD = 4
 
 def evaluations(reader: Stage, loads: Iterable[Load]) -> int:
     """How often a stage makes these loads, if nothing is hoisted out of the loops over its cells."""
-    terms = prod(reader.extents.values()) // max(reader.type.cells, 1)
+    terms = typical(prod(reader.extents.values())) // max(typical(reader.type.cells), 1)
     inner = (any(not name.is_result for name in names_in(load.index)) for load in loads)
-    cells = prod(reader.shape[1:] if reader.scatters else reader.shape)
+    cells = typical(prod(reader.shape[1:] if reader.scatters else reader.shape))
     return cells * sum(terms if within else 1 for within in inner)
 
 
@@ -100,7 +101,7 @@ def _is_free(stage: Stage, types: Types) -> bool:
 
 def cell_cost(stage: Stage, types: Types) -> float:
     # A small operand is broadcast, and mostly stays in a register.
-    loads = sum(1 if types[load.tensor].cells >= stage.type.cells else 0.25 for load in stage.loads)
+    loads = sum(1 if typical(types[load.tensor].cells - stage.type.cells) >= 0 else 0.25 for load in stage.loads)
     guards = sum(_GUARD for load in stage.loads if not is_inside(load, types))
     return loads + guards + sum(map(operations, stage.body))
 
@@ -130,7 +131,7 @@ def inline_maps(flow: Flow, *, only_certain: bool) -> Flow:
     consumers: dict[Ref, dict[Inliner, None]] = defaultdict(dict)
 
     def pays(stage: Stage, users: list[Inliner]) -> bool:
-        cells, cost = stage.type.cells, cell_cost(stage, types)
+        cells, cost = typical(stage.type.cells), cell_cost(stage, types)
         times = sum(evaluations(user.stage, user.loads[stage.name].values()) for user in users)
         if only_certain and (len(users) > 1 or times > cells or any(user.stage.reduce for user in users)):
             return False

@@ -6,7 +6,7 @@ It applies on a CPU, to a tensor that is neither an input nor a result and that 
     y = dot(padded[i0 + k0], w[k0])
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 
 from ocannlc.formats.ir.affine import Load, Stage, reachable
@@ -14,23 +14,40 @@ from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.layout import MOST_BORDERED_AXES, Margins
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import Count, is_free, surely, typical
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.rewrites.inlining import Inliner
 
 _MOST_GROWTH = 4
+_MOST_SLACK = 8
 
 
-def _reaching(loads: Iterable[Load], shape: Shape) -> Margins:
-    """The margins that hold these loads, if there are any worth having."""
-    reaches = [[index.bounds() for index in load.index] for load in loads]
-    margins = tuple(
-        (max(0, *(-low for low, _ in bounds)), max(0, *(high + 1 - size for _, high in bounds)))
-        for size, *bounds in zip(shape, *reaches, strict=True)
+def _reach(excess: Count) -> int | None:
+    """The least margin that holds so many cells in every call, if there is one near its typical value."""
+    least = max(typical(excess), 0)
+    return next((margin for margin in range(least, least + _MOST_SLACK) if surely(excess, margin)), None)
+
+
+def _reaching(reads: Sequence[tuple[Stage, Load]], shape: Shape) -> Margins:
+    """The margins that hold these stages' loads, if there are any worth having."""
+    margins = []
+    for axis, size in enumerate(shape):
+        bounds = [load.index[axis].bounds() for _, load in reads]
+        before, after = ([_reach(-low) for low, _ in bounds], [_reach(high + 1 - size) for _, high in bounds])
+        if None in before + after:
+            return ()
+        margins.append((max(filter(None, before), default=0), max(filter(None, after), default=0)))
+        # An empty tensor has no task to write its margins.
+        may_be_empty = is_free(size) and not surely(1, size) and any(size not in stage.shape for stage, _ in reads)
+        if may_be_empty and any(margins[-1]):
+            return ()
+    cells, own = (
+        typical(prod(size + sum(margin) for size, margin in zip(shape, margins, strict=True))),
+        typical(prod(shape)),
     )
-    cells = prod(size + sum(margin) for size, margin in zip(shape, margins, strict=True))
-    fits = prod(shape) < cells <= _MOST_GROWTH * prod(shape) and sum(map(any, margins)) <= MOST_BORDERED_AXES
-    return margins if fits else ()
+    fits = own < cells <= _MOST_GROWTH * own and sum(map(any, margins)) <= MOST_BORDERED_AXES
+    return tuple(margins) if fits else ()
 
 
 def _summed(stage: Stage) -> Iterator[Load]:
@@ -59,7 +76,7 @@ def without_padded_copies(flow: Flow) -> Flow:
             for n, index in enumerate(source.index)
         )
         summed = all(any(load.tensor == copy.name for load in _summed(user)) for user in users)
-        return shifts and summed and bool(_reaching([source], owned[source.tensor].shape))
+        return shifts and summed and bool(_reaching([(copy, source)], owned[source.tensor].shape))
 
     copies = {name: stage for name, stage in owned.items() if is_border(stage)}
 
@@ -75,7 +92,8 @@ def without_padded_copies(flow: Flow) -> Flow:
 
 
 def margins_in(flow: Flow) -> dict[Ref, Margins]:
-    owned, loads = _owned(flow), dict[Ref, list[Load]]()
-    for load in (load for stage in flow.stages for load in _summed(stage) if load.tensor in owned):
-        loads.setdefault(load.tensor, []).append(load)
+    owned, loads = _owned(flow), dict[Ref, list[tuple[Stage, Load]]]()
+    for stage in flow.stages:
+        for load in (load for load in _summed(stage) if load.tensor in owned):
+            loads.setdefault(load.tensor, []).append((stage, load))
     return {name: margins for name, each in loads.items() if (margins := _reaching(each, owned[name].shape))}

@@ -20,6 +20,7 @@ from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named, names_in
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import typical
 from ocannlc.passes.common.stages import Stages, with_replaced
 from ocannlc.passes.schedule.dataflow import Flow, is_inside, unwidened
 from ocannlc.passes.schedule.model import CpuModel
@@ -100,8 +101,10 @@ class _Masks:
         result = body.apply("not", hidden)
         unmasked = replace(scores, body=body.finish(result))
         shape = tuple(size if RESULT.axis(n) in unmasked.varies[-1] else 1 for n, size in enumerate(scores.shape))
-        is_cheap = prod(shape) < scores.type.cells or all(x.tensor in self.constants for x in unmasked.loads)
-        if shape[key] < _SHORTEST_ROW or not is_cheap or not _is_affine_in(scores, source):
+        is_cheap = typical(prod(shape) - scores.type.cells) < 0 or all(
+            x.tensor in self.constants for x in unmasked.loads
+        )
+        if typical(shape[key]) < _SHORTEST_ROW or not is_cheap or not _is_affine_in(scores, source):
             return None
         given, body = self._add(f"{scores.name}_unmasked", shape, body, result), BodyBuilder()
         # A row that is hidden whole has a softmax of its own kind, which is left to the ordinary arithmetic.

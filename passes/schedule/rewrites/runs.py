@@ -3,11 +3,14 @@
     y = dot(x[k0], w[k0], over=[1024]), tile(...)    ->    y = dot(x[k0], w[k0], over=[1024]), tile(..., run=256)
 
 Runs cost about 1%, so they go only where later layers magnify a sum's rounding and no gradient's noise drowns it.
+A sum over a free size always gets them, because `lower` could not cut it into chunks.
 """
 
 from dataclasses import replace
 
+from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.scheduled import Entry, Nest, Scheduled
+from ocannlc.formats.ir.symbolic import is_free
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import CpuModel
 
@@ -15,13 +18,19 @@ _LONGEST_RUN = 256
 
 
 def with_runs(entry: Entry, flow: Flow, program: Scheduled) -> Entry:
-    if not (isinstance(flow.model, CpuModel) and flow.model.reorder) or entry.updates:
+    if not (isinstance(flow.model, CpuModel) and flow.model.reorder):
         return entry
 
+    def needs_runs(stage: Stage) -> bool:
+        reduce = stage.reduce
+        if not reduce or stage.scatters or (stage.dot and stage.dot.arithmetic.is_narrow):
+            return False
+        if is_free(*reduce.extents):
+            return reduce.reduction == "sum" and reduce.dtype.is_float
+        is_magnified = not entry.updates and stage.name not in flow.outputs
+        return bool(stage.dot) and is_magnified and max(reduce.extents) > _LONGEST_RUN
+
     def in_runs(nest: Nest) -> Nest:
-        dot = nest.stage.dot
-        if not dot or dot.arithmetic.is_narrow or max(dot.extents) <= _LONGEST_RUN or nest.stage.name in flow.outputs:
-            return nest
-        return replace(nest, tiling=replace(nest.tiling, run=_LONGEST_RUN))
+        return replace(nest, tiling=replace(nest.tiling, run=_LONGEST_RUN)) if needs_runs(nest.stage) else nest
 
     return replace(entry, kernels=tuple(replace(k, nests=tuple(map(in_runs, k.nests))) for k in entry.kernels))

@@ -16,13 +16,15 @@ from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import Axis, Index, axes, flatten, named, unflatten
 from ocannlc.formats.ir.program import MAX_RANK, Shape
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import divided, divides, is_plural, typical
 from ocannlc.passes.common.stages import with_replaced
 from ocannlc.passes.schedule.dataflow import Flow
 
 
 def _overlaps(index: Index) -> bool:
     """Whether one axis slides over the steps of another, as a window's do."""
-    spans = [(abs(scale), Index(((atom, abs(scale)),)).bounds()[1]) for atom, scale in index.terms]
+    steps = [(atom, abs(typical(scale))) for atom, scale in index.terms]
+    spans = [(step, typical(Index(((atom, step),)).bounds()[1])) for atom, step in steps]
     return any(reach >= step for (step, _), (_, reach) in pairwise(spans))
 
 
@@ -43,8 +45,8 @@ def _cut(stage: Stage, allowed: Collection[AxisName]) -> tuple[Axis, int] | None
     for division in (atom for atom in atoms if not isinstance(atom, Axis)):
         for part, scale in division.of.terms:
             if isinstance(part, Axis) and part.name in allowed:
-                inner, rest = divmod(division.by, abs(scale))
-                if not rest and 1 < inner < part.extent and part.extent % inner == 0:
+                inner, rest = divided(division.by, abs(scale))
+                if not rest and is_plural(inner) and inner != part.extent and divides(inner, part.extent):
                     return part, inner
     return None
 
@@ -71,7 +73,7 @@ def _parts(old: Shape, new: Shape) -> list[Shape]:
     found, rest = [], list(new)
     for size in old:
         group = [rest.pop(0)]
-        while size > group[-1]:
+        while size != group[-1]:
             size //= group[-1]
             group.append(rest.pop(0))
         found.append(tuple(group))

@@ -10,6 +10,7 @@ from ocannlc.formats.ir.index import Index, axes, axis, unflatten
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.program import MAX_CELLS, Shape
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import typical
 
 Run = tuple[AxisName, ...]
 """Axes that are taken as one, from the outermost to the innermost."""
@@ -65,17 +66,17 @@ def lanes_last(stage: Stage, across: Run, lanes: int = 1) -> Layout:
     """Rows are padded to whole vectors of so many lanes, which keeps them aligned and spares them a mask."""
     inner = [name.number for name in across if name.is_result]
     order = (*(n for n in range(len(stage.shape)) if n not in inner), *inner)
-    is_ragged = len(inner) == 1 and (size := stage.shape[inner[0]]) % lanes and 2 * size > lanes
+    is_ragged = len(inner) == 1 and (size := stage.shape[inner[0]]) % lanes and 2 * typical(size) > lanes
     return Layout(order, multiple=lanes if is_ragged else 1)
 
 
 def in_memory_order(names: Iterable[AxisName], stage: Stage, operand: int, storage: Storage) -> Run:
     """Axes from the outermost to the innermost, in the largest tensor that an operand reads."""
     loads = (step for n in reachable(stage.body, [operand]) if isinstance(step := stage.body[n], Load))
-    if (load := max(loads, key=lambda load: prod(storage[load.tensor][1]), default=None)) is None:
+    if (load := max(loads, key=lambda load: typical(prod(storage[load.tensor][1])), default=None)) is None:
         return tuple(names)
     address, names = address_of(load, storage), tuple(names)
-    strides = {name: abs(address.stride(name) or 0) for name in names}
+    strides = {name: abs(typical(address.stride(name) or 0)) for name in names}
     return tuple(sorted(names, key=lambda name: -strides[name])) if all(strides.values()) else names
 
 

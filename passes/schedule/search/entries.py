@@ -13,10 +13,12 @@ from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Affine
+from ocannlc.formats.ir.calls import symbols_for
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Scheduled, Search
+from ocannlc.formats.ir.symbolic import typical, value_at
 from ocannlc.formats.results.locks import ChosenBy, Key, Lock, Locked, Recomputation, outranks
 from ocannlc.passes.schedule.assembly import MOST_CYCLES, Placed, Solution, assembled
 from ocannlc.passes.schedule.cpu.forms import CpuForms
@@ -57,6 +59,12 @@ def _partitioned(level: Rematerialized, memory_first: bool) -> _Partition:
 
 def _cycles(entry: Entry) -> int:
     return sum(kernel.cycles for kernel in entry.kernels if not kernel.setup)
+
+
+def _most_bytes(entry: Entry, threads: int) -> int:
+    """Its transient memory at the top of its sizes' ranges. Where a size has no top, that is at its typical value."""
+    tops = {symbol.name: symbol.most if symbol.is_bounded else symbol.typical for symbol in symbols_for(entry)}
+    return value_at(entry.transient_bytes(threads), tops)
 
 
 class Scheduler:
@@ -107,7 +115,16 @@ class Scheduler:
             placed.append(Placed.of(subgraph, solution))
             layouts |= placed[-1].layouts() | placed[-1].claims()
         kernels = assembled(flow, placed)
-        entry = Entry(source.name, source.inputs, kernels, source.outputs, flow.updates, source.checks, source.role)
+        entry = Entry(
+            source.name,
+            source.inputs,
+            kernels,
+            source.outputs,
+            flow.updates,
+            source.checks,
+            source.role,
+            source.requirements,
+        )
         return plan_memory(entry), placed
 
     def _partition(self, number: int, claimed: Mapping[Ref, Layout], taken: int) -> _Partition:
@@ -116,7 +133,7 @@ class Scheduler:
 
         def fit(level: Rematerialized, memory_first: bool) -> Fit:
             entry, _ = self._entry(source, _partitioned(level, memory_first), claimed, {})
-            return Fit(level, memory_first, entry.transient_bytes(self.model.threads), _cycles(entry))
+            return Fit(level, memory_first, _most_bytes(entry, self.model.threads), _cycles(entry))
 
         lower = rematerializations(self.flows[number])
         whole = _partitioned(first := next(lower), False)
@@ -148,13 +165,13 @@ class Scheduler:
     def outcome(self, plans: Mapping[Key, Plan] | None = None) -> Outcome:
         """`plans` take the place of the search's. The entry with the most arithmetic lays out the weights first."""
         program, model, claimed, made, taken = self.program, self.model, dict[Ref, Layout](), {}, 0
-        work = [sum(prod(stage.extents.values()) for stage in entry.stages) for entry in program.entries]
+        work = [sum(typical(prod(stage.extents.values())) for stage in entry.stages) for entry in program.entries]
         for number in sorted(range(len(work)), key=lambda number: -work[number]):
             if number not in self._partitions:
                 self._partitions[number] = self._partition(number, claimed, taken)
             made[number] = self._entry(program.entries[number], self._partitions[number], claimed, plans or {})
             claimed.update(claim for placed in made[number][1] for claim in placed.claims().items())
-            taken = max(taken, made[number][0].transient_bytes(model.threads))
+            taken = taken if model.budget is None else max(taken, _most_bytes(made[number][0], model.threads))
         if plans is None and isinstance(model.budget, int) and taken > model.budget:
             raise self._over_budget(taken)
         entries, subgraphs = tuple(made[n][0] for n in sorted(made)), [made[n][1] for n in sorted(made)]

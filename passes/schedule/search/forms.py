@@ -16,6 +16,7 @@ from ocannlc.formats.ir.axes import REDUCED
 from ocannlc.formats.ir.index import axes, extents_of
 from ocannlc.formats.ir.layout import Layout, Margins
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import is_plural, typical
 from ocannlc.formats.results.choices import Form
 from ocannlc.passes.schedule.dataflow import unwidened
 from ocannlc.passes.schedule.rewrites.splitting import with_loops
@@ -73,8 +74,8 @@ def _summed_along_memory(stage: Stage, storage: Storage, adaptable: Collection[R
     direct = {n: step for n, step in sources.items() if isinstance(step, Load) and step.tensor not in adaptable}
     if not direct:
         return stage
-    largest = max(direct, key=lambda n: prod(storage[direct[n].tensor][1]))
-    extents = {name: extent for name, extent in extents_of(REDUCED, reduce.extents).items() if extent > 1}
+    largest = max(direct, key=lambda n: typical(prod(storage[direct[n].tensor][1])))
+    extents = {name: extent for name, extent in extents_of(REDUCED, reduce.extents).items() if is_plural(extent)}
     order = in_memory_order(extents, stage, largest, storage)
     sizes = tuple(extents[name] for name in order)
     return with_loops(stage, REDUCED, sizes, dict(zip(order, axes(REDUCED, sizes), strict=True))) if order else stage

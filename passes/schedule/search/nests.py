@@ -3,7 +3,7 @@
 Fusion is legal while nests can share a grid, so that each task reads only what it has itself computed.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import prod
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +13,7 @@ from ocannlc.formats.ir.legality import MAX_TASKS
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Tiling
+from ocannlc.formats.ir.symbolic import typical
 from ocannlc.formats.results.choices import Form, KernelChoice, NestChoice
 from ocannlc.passes.schedule.search.accesses import Bound
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted
@@ -37,6 +38,10 @@ class FormedNest(Generic[Cost]):
     @property
     def name(self) -> Ref:
         return self.stage.name
+
+    def is_constant(self, constants: Collection[Ref]) -> bool:
+        """Whether it gives the same in every call, if these tensors do."""
+        return not self.stage.symbols and all(tensor in constants for tensor in self.reads)
 
 
 AnyNest = FormedNest[Any]
@@ -134,7 +139,7 @@ def grids_by_axes(shape: Shape, cuts: Iterable[Mapping[int, int]]) -> dict[Bound
 
 def bounds_under(nests: Sequence[AnyNest], grid: Sequence[tuple[int, int]], effects: Effects) -> list[Bound]:
     """The axes of every nest that follow this grid, or else `Refuted`."""
-    first, shape = nests[0].name, nests[0].stage.shape
+    first, shape = nests[0].name, tuple(map(typical, nests[0].stage.shape))
     axes, sizes = tuple(axis for axis, _ in grid), tuple(size for _, size in grid)
     for axis, size in grid:
         if axis >= len(shape) or not 1 <= size < shape[axis]:

@@ -126,7 +126,7 @@ class Planner:
             for name in unclaimed.intersection([*(read if stage.reduce else ()), overwritten]):
                 made.claims[name] = storage[name][0]
                 unclaimed.remove(name)
-            constants.update(pack.name for pack in formed.nests[:-1] if constants.issuperset(pack.reads))
+            constants.update(pack.name for pack in formed.nests[:-1] if pack.is_constant(constants))
             made.taken[stage.name] = taken
             if ranking:
                 made.rankings[stage.name] = ranking

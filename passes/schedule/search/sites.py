@@ -11,6 +11,7 @@ from math import prod
 from ocannlc.formats.ir.affine import MAX_STEPS, Stage, indices, reads_other_cells
 from ocannlc.formats.ir.index import names_in
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import typical
 from ocannlc.passes.schedule.rewrites.inlining import STORE, Inliner, cell_cost, evaluations
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, cached_method
 from ocannlc.passes.schedule.search.subgraphs import Subgraph
@@ -47,14 +48,14 @@ class Sites:
 
     def _stake(self, stage: Stage, work: float, is_packed: bool) -> float:
         """The operations that depend on this site, or 0 if counting them settles it."""
-        types, readers, cells = self._types, self.readers[stage.name], stage.type.cells
+        types, readers, cells = self._types, self.readers[stage.name], typical(stage.type.cells)
         counts = [evaluations(r, (load for load in r.loads if load.tensor == stage.name)) for r in readers]
         if stage.reduce:
             if stage.name not in self.subgraph.inlined:
                 is_open = sum(counts) <= cells and not any(reader.reduce for reader in readers)
             else:
                 is_open = stage.virtual_lanes > 1 and any(cell_cost(reader, types) >= _COSTLY for reader in readers)
-            return prod(stage.extents.values()) if is_open else 0
+            return typical(prod(stage.extents.values())) if is_open else 0
         # An operand that is packed anyway would be computed only once, by its pack.
         times = sum(
             min(count / self.reuse, cells if is_packed else count) if r.dot else count
@@ -68,7 +69,7 @@ class Sites:
     def open(self, packed: Collection[Ref]) -> list[Ref]:
         """The sites to try the other way, in order. `packed` are the tensors that packs read."""
         varying = [stage for stage in self.subgraph.stages if stage.name not in self.subgraph.constants]
-        work = sum(prod(stage.extents.values()) for stage in varying)
+        work = sum(typical(prod(stage.extents.values())) for stage in varying)
         stakes = {s.name: self._stake(s, work, s.name in packed) for s in varying if not self.refusal(s.name)}
         count = max(_EFFORT // sum(len(stage.body) for stage in self.subgraph.stages), 1)
         highest = nlargest(count, stakes, key=stakes.__getitem__)

@@ -12,6 +12,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.layout import Layout, Margins
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import typical
 from ocannlc.formats.ir.text.affine import show_stage
 from ocannlc.passes.schedule.dataflow import Flow, renamed
 from ocannlc.passes.schedule.gpu.layouts import channels_last
@@ -55,6 +56,7 @@ class Subgraph:
             lines.append(f"{roles} {stage.name in effects.targets and names[effects.targets[stage.name]]}")
         lines += sorted(f"{names[name]} {layout.order}" for name, layout in self.layouts.items())
         lines += sorted(f"{names[name]} {margins}" for name, margins in self.margins.items())
+        lines += map(repr, dict.fromkeys(symbol for stage in self.stages for symbol in stage.symbols))
         return digest("\n".join(lines).encode())
 
     def place_in(self, entry: str) -> str:
@@ -73,8 +75,8 @@ def _cuts(stages: Sequence[Stage]) -> list[int]:
         reach.update((source, number) for source in sources if number - source < Strategy.longest_kernel)
     changes = [0] * (len(stages) + 1)
     for source, reader in reach.items():
-        changes[source + 1] += stages[source].type.bytes
-        changes[reader + 1] -= stages[source].type.bytes
+        changes[source + 1] += typical(stages[source].type.bytes)
+        changes[reader + 1] -= typical(stages[source].type.bytes)
     severed, cuts = list(accumulate(changes)), [0]
     for at in range(_SHORTEST, len(stages) - _SHORTEST + 1):
         if at - cuts[-1] < _SHORTEST:
@@ -120,7 +122,7 @@ def subgraphs_of(flow: Flow) -> Iterator[Subgraph]:
         inputs = {name: types[name] for name in touched if name not in stages}
         fixed = constants.intersection(inputs)
         for name, stage in stages.items():
-            if name not in results and fixed.issuperset(load.tensor for load in stage.loads):
+            if name not in results and not stage.symbols and fixed.issuperset(load.tensor for load in stage.loads):
                 fixed.add(name)
         kept = frozenset(name for name in stored if name in results or not stored.issuperset(readers[name]))
         effects = Effects(kept, results & stored, flow.checks & stored, updates)

@@ -23,7 +23,7 @@ MOST_CHOSEN = 2048
 def _block_size(size: Size, limit: int, level: int) -> tuple[Size, bool]:
     """The size of a block at this level, and whether one block is known to hold everything."""
     whole = size <= limit if isinstance(size, int) else level == _LEVELS
-    return calc("max", size if whole else calc("min", size, limit), 1), whole
+    return calc("max", size, 1) if whole else calc("block", size, limit), whole
 
 
 def _in_blocks(x: Value, block: Size) -> Value:

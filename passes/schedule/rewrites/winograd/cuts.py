@@ -1,12 +1,14 @@
 """The ways to cut a correlation's windows into tiles, and an estimate that chooses among them and the direct sum."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from math import prod
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.program import MAX_RANK
+from ocannlc.formats.ir.symbolic import is_free, typical
 from ocannlc.formats.targets.description import Machine
 from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES
 from ocannlc.passes.schedule.rewrites.winograd.windows import Correlation
@@ -94,6 +96,10 @@ def cheapest_cuts(found: Correlation, machine: Machine, is_fixed: bool) -> Seque
     plain, windows = found.plain, len(found.windows)
     if not (plain.own and plain.signal) or windows > _MOST_WINDOWS or len(found.extents) + 2 * windows >= MAX_RANK:
         return ()
+    # Only a batch may be free.
+    if is_free(*(size for name, size in found.extents.items() if name not in plain.result[:-1])):
+        return ()
+    found = replace(found, extents={name: typical(size) for name, size in found.extents.items()})
     choices = product(*(_cuts(found, *window) for window in found.windows.items()))
     accurate = (cuts for cuts in choices if prod(cut.points for cut in cuts) <= _MOST_POINTS)
     cuts = min(accurate, key=lambda cuts: _cycles(found, cuts, machine, is_fixed), default=())

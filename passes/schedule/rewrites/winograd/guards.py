@@ -28,6 +28,7 @@ from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.program import TensorType
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Storage, Tiling, followed_axes
+from ocannlc.formats.ir.symbolic import is_free, is_plural, typical
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.schedule.dataflow import Flow, copy_of, renamed
 from ocannlc.passes.schedule.memory.arena import plan_memory
@@ -266,12 +267,12 @@ class _Placer:
     def _kernel_of(self, name: str, nest: Nest) -> Kernel:
         """A new kernel, with tasks along an axis that is outside the nest's register tile."""
         shape, threads, tiled = nest.stage.shape, self.program.threads, nest.tiling.across + nest.tiling.down
-        free = [number for number, size in enumerate(shape) if size > 1 and RESULT.axis(number) not in tiled]
+        free = [number for number, size in enumerate(shape) if is_plural(size) and RESULT.axis(number) not in tiled]
         if not free:
             return Kernel(str(self.namer(name)), (), (replace(nest, bound=()),))
-        axis = max(free, key=lambda number: min(shape[number], threads))
-        most = max(shape[axis] // (_TASKS_PER_THREAD * threads), 1)
-        size = max(size for size in range(1, most + 1) if shape[axis] % size == 0)
+        axis = max(free, key=lambda number: min(typical(shape[number]), threads))
+        most = max(typical(shape[axis]) // (_TASKS_PER_THREAD * threads), 1)
+        size = max(size for size in range(1, most + 1) if is_free(shape[axis]) or shape[axis] % size == 0)
         return Kernel(str(self.namer(name)), ((shape[axis], size),), (replace(nest, bound=(axis,)),))
 
     def _insert(self, after: Tensor, additions: Sequence[_GuardStage], last: Storage | None = None) -> None:

@@ -15,6 +15,7 @@ from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import is_plural, surely
 from ocannlc.passes.common.reductions import MAX_CHAIN, Sum, add_reduction
 from ocannlc.passes.common.stages import Stages
 from ocannlc.passes.schedule.dataflow import Flow
@@ -82,7 +83,7 @@ class _Writer:
         return lambda body, at: self.stages.load(body, tensor, [at[name] for name in names])
 
     def _stored(self, suffix: str, extents: Extents, read: Read) -> Read:
-        names, body = [name for name, extent in extents.items() if extent > 1], BodyBuilder()
+        names, body = [name for name, extent in extents.items() if is_plural(extent)], BodyBuilder()
         shape = tuple(extents[name] for name in names)
         value = read(body, self.origin | dict(zip(names, axes(RESULT, shape), strict=True)))
         return self._reader(
@@ -100,7 +101,7 @@ class _Writer:
 
         def is_outside(name: AxisName) -> bool:
             beyond = (index.substitute({name: axis(name, max(SIZES)) + lengths[name]}).bounds() for index in load.index)
-            return any(high < 0 or low >= size for (low, high), size in zip(beyond, shape, strict=True))
+            return any(surely(high, -1) or surely(size, low) for (low, high), size in zip(beyond, shape, strict=True))
 
         def read(body: BodyBuilder, at: At) -> int:
             value = self.stages.load(body, load.tensor, load.at(at).index)

@@ -10,6 +10,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import ZERO, Axis, Index, axis, extents_of, named, names_in
 from ocannlc.formats.ir.program import MAX_RANK
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.symbolic import is_plural
 
 
 @frozen
@@ -58,7 +59,9 @@ def _factors(stage: Stage, stages: Mapping[Ref, Stage], extents: dict[AxisName, 
 
 def _rejoined(loads: list[Load], extents: dict[AxisName, int]) -> list[Load]:
     """The loads, with two reduced axes merged wherever they count as one, as a chunk's number and its terms do."""
-    for outer, inner in permutations([name for name, extent in extents.items() if name.is_reduced and extent > 1], 2):
+    for outer, inner in permutations(
+        [name for name, extent in extents.items() if name.is_reduced and is_plural(extent)], 2
+    ):
         steps = [(index.stride(outer), index.stride(inner)) for load in loads for index in load.index]
         if all(small is not None and large == small * extents[inner] for large, small in steps):
             extents[inner] *= extents.pop(outer)
@@ -101,12 +104,12 @@ def _sliding(signal: Load, kernel: Load, extents: dict[AxisName, int]) -> Correl
 
 
 def correlation_in(stage: Stage, stages: Mapping[Ref, Stage]) -> Correlation | None:
-    extents = {name: size for name, size in extents_of(RESULT, stage.shape).items() if size > 1}
+    extents = {name: size for name, size in extents_of(RESULT, stage.shape).items() if is_plural(size)}
     reduced: dict[AxisName, int] = {}
     if not stage.type.cells or not (factors := _factors(stage, stages, reduced)):
         return None
     factors = [_unpadded(load, stages) for load in _rejoined(factors, reduced)]
-    extents.update((name, size) for name, size in reduced.items() if size > 1)
+    extents.update((name, size) for name, size in reduced.items() if is_plural(size))
     if names_in(factors[0].index + factors[1].index) != extents.keys():
         return None
     found = (_sliding(signal, kernel, extents) for signal, kernel in permutations(factors))

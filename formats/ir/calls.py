@@ -1,0 +1,138 @@
+"""What a program with free sizes asks of a call, and the same program at one call's sizes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from ocannlc.formats.errors import InputError
+from ocannlc.formats.ir.index import Index
+from ocannlc.formats.ir.program import AnyEntry, Port, Shape, signature
+from ocannlc.formats.ir.refs import field_names, parts
+from ocannlc.formats.ir.symbolic import Count, Formula, Symbol, formula, symbols_of, typical, value_at
+
+T = TypeVar("T")
+Sizes = Mapping[str, int]
+"""The value of each symbol, by its name."""
+
+_FARTHEST_EXAMPLE = 1024
+
+
+def symbols_in(record: object) -> list[Symbol]:
+    """The symbols anywhere within it, by name."""
+    return symbols_of(*(part for part in parts(record) if isinstance(part, Formula)))
+
+
+def symbols_for(entry: AnyEntry) -> list[Symbol]:
+    """The free sizes of an entry, in the order in which its code is given them."""
+    return symbols_of(*(size for port in entry.inputs for size in port.shape))
+
+
+def with_sizes(record: T, change: Callable[[Count], Count]) -> T:
+    """Any record, with each of its formulas changed. Indices are simplified again."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, Formula):
+            return change(value)
+        if isinstance(value, Index):
+            return value.with_sizes(change)
+        if isinstance(value, tuple):
+            return tuple(map(changed, value))
+        if (names := field_names(value)) is None:
+            return value
+        return replace(value, **{name: changed(getattr(value, name)) for name in names})
+
+    return changed(record)  # type: ignore[no-any-return]
+
+
+def specialised(record: T, values: Mapping[str, Count]) -> T:
+    """The record with these values for its symbols."""
+    return with_sizes(record, lambda size: value_at(size, values)) if values else record
+
+
+def at_typical_sizes(record: T) -> T:
+    return with_sizes(record, typical)
+
+
+def sources_of(inputs: Sequence[Port]) -> dict[Symbol, tuple[int, int]]:
+    """For each symbol, the input and the axis whose extent is its value."""
+    axes = [(size, (number, axis)) for number, port in enumerate(inputs) for axis, size in enumerate(port.shape)]
+    # A size that must be even has the extent `2*(n // 2)`, which is `n` in every call that is taken.
+    alone = [(size, place) for size, place in axes if isinstance(size, Formula) and len(size.symbols) == 1]
+    found: dict[Symbol, tuple[int, int]] = {}
+    for size, place in sorted(alone, key=lambda pair: len(str(pair[0]))):
+        found.setdefault(symbols_of(size)[0], place)
+    return found
+
+
+def shown_sizes(entry: AnyEntry, shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """The free sizes that some of its inputs show, by having these shapes."""
+    ports = [port for port in entry.inputs if len(shapes.get(port.name, ())) == len(port.shape) > 0]
+    return {symbol.name: shapes[ports[n].name][axis] for symbol, (n, axis) in sources_of(ports).items()}
+
+
+def _problems(entry: AnyEntry, sizes: Sizes) -> Iterator[tuple[str, list[Symbol]]]:
+    for symbol in symbols_for(entry):
+        if not symbol.least <= sizes[symbol.name] <= symbol.most:
+            yield f"the size {symbol.name} must lie in the range {symbol.range}", [symbol]
+    for need in entry.requirements:
+        left, right = value_at(need.left, sizes), value_at(need.right, sizes)
+        if left > right or (need.is_equation and left < right):
+            relation = "equal" if need.is_equation else "be at most"
+            problem = f"{need.origin} needs {need.left} to {relation} {need.right}, and they are {left} and {right}"
+            yield problem, symbols_of(need.left, need.right)
+
+
+def sizes_from(entry: AnyEntry, shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """The sizes of a call with inputs of these shapes, or else an error that says why the entry cannot take them."""
+    for port in entry.inputs:
+        given = shapes[port.name]
+        fixed = ((size, found) for size, found in zip(port.shape, given, strict=False) if not isinstance(size, Formula))
+        if len(given) != len(port.shape) or any(size != found for size, found in fixed):
+            raise InputError(f"the input {port.name} has the shape {list(given)}, and must have {list(port.shape)}")
+    places = {symbol.name: (entry.inputs[n].name, axis) for symbol, (n, axis) in sources_of(entry.inputs).items()}
+    sizes = shown_sizes(entry, shapes)
+
+    def refusal(problem: str, symbols: Sequence[Symbol]) -> InputError:
+        found = ((symbol.name, *places[symbol.name]) for symbol in symbols)
+        where = (f"{name} is {sizes[name]} in axis {axis} of the input {port}" for name, port, axis in found)
+        return InputError(f"{problem}: {', and '.join(where)}")
+
+    for port in entry.inputs:
+        for axis, (size, found) in enumerate(zip(port.shape, shapes[port.name], strict=True)):
+            if value_at(size, sizes) != found:
+                raise refusal(f"axis {axis} of the input {port.name} is {found}, and must be {size}", symbols_of(size))
+    for problem, symbols in _problems(entry, sizes):
+        raise refusal(problem, symbols)
+    return sizes
+
+
+def refusal(variants: Sequence[AnyEntry], shapes: Mapping[str, Shape]) -> InputError:
+    """Why none of the variants takes inputs of these shapes. Those that only split up a range count as one."""
+    first = variants[0]
+    if len({signature(entry) for entry in variants}) == 1:
+        ranges: dict[str, Count] = {}
+        for same in zip(*map(symbols_for, variants), strict=True):
+            ranges[same[0].name] = formula(
+                replace(same[0], least=min(s.least for s in same), most=max(s.most for s in same))
+            )
+        try:
+            sizes_from(replace(first, inputs=specialised(first.inputs, ranges)), shapes)  # type: ignore[type-var]
+        except InputError as error:
+            return error
+    given = ", ".join(f"{name}: {list(shape)}" for name, shape in shapes.items())
+    return InputError(
+        f"no variant takes {given}" + "".join(f"\n  {each.name} takes {signature(each)}" for each in variants)
+    )
+
+
+def example_sizes(entry: AnyEntry, given: Sizes | None = None) -> dict[str, int]:
+    """Sizes that the entry takes: those that are given, and for the others values near their typical ones."""
+    symbols = symbols_for(entry)
+    for distance in (sign * n for n in range(_FARTHEST_EXAMPLE) for sign in (-1, 1)):
+        # A size whose typical value is 1 is a batch, which no requirement moves.
+        near = {s.name: min(max(s.typical + distance * (s.typical > 1), s.least), s.most) for s in symbols}
+        sizes = near | {name: size for name, size in (given or {}).items() if name in near}
+        extents = ((symbol, entry.inputs[n].shape[axis]) for symbol, (n, axis) in sources_of(entry.inputs).items())
+        if not any(_problems(entry, sizes)) and all(value_at(size, sizes) == sizes[s.name] for s, size in extents):
+            return sizes
+    raise InputError(f"no sizes were found that the program takes; give inputs for {', '.join(map(str, symbols))}")

@@ -1,0 +1,291 @@
+"""The graph's arithmetic on sizes, where some of them are free.
+
+A model may need two free sizes to be equal, as a mask's `total` and the keys' `past + length` are. Inference then
+writes one in terms of the other, and starts again. What it cannot solve so becomes a requirement that each call checks.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+from ocannlc.formats.errors import ShapeError
+from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.dtypes import BY_NAME, DType
+from ocannlc.formats.ir.index import Index
+from ocannlc.formats.ir.program import Requirement
+from ocannlc.formats.ir.sizes import apply_function
+from ocannlc.formats.ir.symbolic import (
+    Atom,
+    Count,
+    Floor,
+    Formula,
+    Symbol,
+    Undecided,
+    atoms_of,
+    content,
+    formula,
+    is_free,
+    largest,
+    smallest,
+    sole_atom,
+    surely,
+    symbols_of,
+    terms_of,
+    value_at,
+    with_atoms,
+)
+
+# A float with a larger denominator times a size would be rounded, and so could not be followed exactly.
+_LARGEST_DENOMINATOR = 1 << 10
+
+
+class Refined(Exception):
+    """Something was learned about the free sizes, so inference must start again."""
+
+
+@frozen
+class Computed:
+    """A function of free sizes that is no formula, such as a root. It can fill a tensor, but cannot size one."""
+
+    function: str
+    operands: tuple[Any, ...]
+
+
+def _whole_parts(value: Any) -> Iterator[Count]:
+    if isinstance(value, Computed):
+        yield from (part for operand in value.operands for part in _whole_parts(operand))
+    elif isinstance(value, Formula):
+        yield value
+
+
+def _ratio(value: Any) -> tuple[Count, int] | None:
+    """A float as a size over a number, if it is exactly that."""
+    if isinstance(value, Formula | int):
+        return value, 1
+    if isinstance(value, float):
+        exact = Fraction(value) if abs(value) < 1 << 62 else None
+        return None if exact is None or exact.denominator > _LARGEST_DENOMINATOR else exact.as_integer_ratio()
+    match value.function, list(map(_ratio, value.operands)):
+        case "f32" | "f64", [ratio]:
+            return ratio
+        case "floor", [(over, under)]:
+            return over // under, 1
+        case "ceil", [(over, under)]:
+            return -(-over // under), 1
+        case "add", [(a, b), (c, d)]:
+            return a * d + c * b, b * d
+        case "sub", [(a, b), (c, d)]:
+            return a * d - c * b, b * d
+        case "mul", [(a, b), (c, d)]:
+            return a * c, b * d
+        case "div", [(a, b), (int(c), d)] if c > 0:
+            return a * d, b * c
+    return None
+
+
+def _truth(size: Count) -> Count:
+    """1 where the size is above 0, and otherwise 0."""
+    return smallest(largest(size, 0), 1)
+
+
+def _is_truth(size: Count) -> bool:
+    return surely(0, size) and surely(size, 1)
+
+
+def _replaced(size: Count, values: Mapping[Atom, Count]) -> Count:
+    return with_atoms(size, lambda atom: values.get(atom, formula(atom)))
+
+
+def _rounding_step(symbol: Symbol, size: Count) -> int | None:
+    """If the size is the symbol rounded to a multiple of a step, that step. They are equal only at such multiples."""
+    step = content(size)
+    if step and isinstance(quotient := sole_atom(size // step), Floor) and quotient.by == step:
+        shift = quotient.of - formula(symbol)
+        return step if not is_free(shift) and 0 <= shift < step else None
+    return None
+
+
+def _solutions(zero: Count) -> Iterator[tuple[Atom, Count]]:
+    """Each atom that an equation can be solved for, with its value. Those that cannot be negative come first."""
+    found: list[tuple[bool, bool, int, Atom, Count]] = []
+    for monomial, scale in terms_of(zero):
+        if len(monomial) == 1 and abs(scale) == 1:
+            atom, value = monomial[0], formula(monomial[0]) - zero * scale
+            if isinstance(atom, Symbol) and (step := _rounding_step(atom, value)):
+                yield atom, step * (formula(atom) // step)
+            elif atom not in atoms_of(value):
+                found.append((not surely(0, value), isinstance(atom, Symbol), -len(found), atom, value))
+    yield from ((atom, value) for *_, atom, value in sorted(found, key=lambda each: each[:3]))
+
+
+class FreeSizes:
+    """What is known of a variant's named sizes. `origin` is the part of the model that is being inferred."""
+
+    def __init__(self, bindings: Mapping[str, Count]) -> None:
+        self.bindings, self.origin = dict(bindings), "the model"
+        # Quotients that are known to equal something else, and what a call must satisfy.
+        self._known: dict[Atom, Count] = {}
+        self._requirements: dict[tuple[Count, Count, bool], str] = {}
+        # The ranges of the symbols that were solved for.
+        self._ranges: list[Requirement] = []
+
+    @property
+    def requirements(self) -> tuple[Requirement, ...]:
+        found = (*self._ranges, *(Requirement(*relation, origin) for relation, origin in self._requirements.items()))
+        return tuple(need for need in found if need.is_equation or not surely(need.left, need.right))
+
+    def size_named(self, name: str) -> Count:
+        return _replaced(self.bindings[name], self._known)
+
+    def _substitute(self, symbol: Symbol, value: Count) -> Refined:
+        values = {symbol.name: value}
+        self.bindings = {name: value_at(size, values) for name, size in self.bindings.items()}
+        self._ranges = [
+            replace(r, left=value_at(r.left, values), right=value_at(r.right, values)) for r in self._ranges
+        ]
+        # The next round finds these again, in the new terms.
+        self._known, self._requirements = {}, {}
+        return Refined()
+
+    def _narrow(self, gap: Count) -> None:
+        """If one symbol decides whether the gap is negative, its range shrinks to where it is not."""
+        if len(symbols := symbols_of(gap)) > 1:
+            return
+        symbol = symbols[0]
+        values = range(symbol.least, symbol.most + 1)
+
+        def holds(value: int) -> bool:
+            return value_at(gap, {symbol.name: value}) >= 0
+
+        if holds(symbol.least) != holds(symbol.most):
+            edge = bisect_left(values, True, key=lambda value: holds(value) == holds(symbol.most))
+            kept = values[edge:] if holds(symbol.most) else values[:edge]
+            narrowed = Symbol(symbol.name, kept[0], kept[-1], min(max(symbol.typical, kept[0]), kept[-1]))
+            raise self._substitute(symbol, formula(narrowed))
+
+    def require_at_most(self, low: Count, high: Count) -> None:
+        if surely(high + 1, low):
+            raise ShapeError(f"{low} must be at most {high}")
+        if not surely(low, high):
+            self._narrow(high - low)
+            self._requirements.setdefault((low, high, False), self.origin)
+
+    def require_equal(self, first: Count, second: Count) -> None:
+        """Returns only if they are already the same formula."""
+        if first == second:
+            return
+        if surely(first + 1, second) or surely(second + 1, first):
+            raise ShapeError(f"sizes {first} and {second} must be equal")
+        zero = (first - second) // content(first - second)
+        for gap in (zero, -zero):
+            if surely(gap, 0) and not any(isinstance(atom, Floor) for atom in atoms_of(gap)):
+                self._narrow(gap)
+        for atom, value in _solutions(zero):
+            if isinstance(atom, Symbol):
+                if not is_free(value) and not atom.least <= value <= atom.most:
+                    raise ShapeError(f"the size {atom.name} must be {value}, which is not in its range {atom.range}")
+                place = f"the size {atom.name}"
+                self._ranges.append(Requirement(atom.least, formula(atom), False, place))
+                self._ranges += [Requirement(formula(atom), atom.most, False, place)] if atom.is_bounded else []
+                raise self._substitute(atom, value)
+            self._known = {old: _replaced(size, {atom: value}) for old, size in self._known.items()} | {atom: value}
+            self._requirements[formula(atom), value, True] = self.origin
+            raise Refined
+        raise Undecided(f"{first} to equal {second}", first, second)
+
+    def require_broadcast(self, first: Count, second: Count) -> Count:
+        """A free size does not broadcast, unless it can only be 0 or 1."""
+        for size, other in ((first, second), (second, first)):
+            if size == 1 or size == other:
+                return other
+        self.require_equal(
+            *next(((size, 1) for size in (first, second) if is_free(size) and surely(size, 1)), (first, second))
+        )
+        return first
+
+    def whole(self, value: Any) -> Any:
+        """The value, which is to size a tensor or to index one."""
+        if isinstance(value, Computed):
+            sizes = list(_whole_parts(value))
+            raise Undecided(f"the result of {value.function} on {', '.join(map(str, sizes))}", *sizes)
+        return value
+
+    def calculate(self, function: str, operands: list[Any]) -> Any:
+        """One of `CALCULATIONS`. An operand may be a number, an index, a formula or `Computed`."""
+        if function == "where" and isinstance(operands[0], int):
+            return operands[1] if operands[0] else operands[2]
+        if not any(isinstance(operand, Formula | Computed) for operand in operands):
+            return apply_function(function, operands)
+        if any(isinstance(operand, Index) for operand in operands):
+            return apply_function(function, list(map(self.whole, operands)))
+        result = None
+        if all(isinstance(operand, Formula | int) for operand in operands):
+            result = self._of_whole_numbers(function, *operands)
+        elif function in ("i32", "i64") and (ratio := _ratio(operands[0])) and (ratio[1] == 1 or surely(0, ratio[0])):
+            result = ratio[0] // ratio[1]
+        if isinstance(result, Formula) and self._known:
+            return _replaced(result, self._known)
+        return Computed(function, tuple(operands)) if result is None else result
+
+    def _of_whole_numbers(self, function: str, *operands: Count) -> Count | None:
+        match function, operands:
+            case "add" | "sub" | "mul" | "neg" | "abs", _:
+                return apply_function(function, list(operands))  # type: ignore[no-any-return]
+            case "i32" | "i64", (size,):
+                return size
+            case "max", (a, b):
+                return largest(a, b)
+            case "min", (a, b):
+                return smallest(a, b)
+            case "floordiv" | "mod" | "div" | "rem", (a, b):
+                if is_free(b) and a != a // b * b:
+                    self.require_at_most(1, b)
+                if b == 0 or (function in ("div", "rem") and not (surely(0, a) and surely(0, b))):
+                    return None
+                return a // b if function in ("floordiv", "div") else a % b
+            case "lt", (a, b):
+                return _truth(b - a)
+            case "le", (a, b):
+                return _truth(b - a + 1)
+            case "ne", (a, b):
+                return _truth(abs(a - b))
+            case "bool", (size,):
+                return _truth(abs(size))
+            case "eq", (a, b):
+                return 1 - _truth(abs(a - b))
+            case "and" | "or" | "xor", (a, b) if _is_truth(a) and _is_truth(b):
+                return {"and": smallest(a, b), "or": largest(a, b), "xor": abs(a - b)}[function]
+            case "where", (condition, chosen, otherwise):
+                if condition == 1 - _truth(abs(otherwise)):
+                    # ONNX's `Reshape` takes a 0 to mean another size. The two agree unless that one is above 0.
+                    self.require_at_most(_truth(chosen), otherwise)
+                    return otherwise
+                return otherwise + condition * (chosen - otherwise)
+            case "same", (a, b):
+                self.require_equal(a, b)
+                return a
+            case "broadcast", (a, b):
+                return self.require_broadcast(a, b)
+            case "exactdiv", (cells, by) if by != 0:
+                self.require_equal(cells, cells // by * by)
+                return cells // by
+            case "block", (_, limit):
+                return limit
+            case "windows", (count,):
+                self.require_at_most(1, count)
+                return count
+        return None
+
+
+def type_of(value: Any) -> DType:
+    """The type in which a tensor holds a value as Python would."""
+    if not isinstance(value, Computed):
+        return DType.F64 if isinstance(value, float) else DType.I64
+    if value.function in BY_NAME:
+        return DType.F64 if BY_NAME[value.function].is_float else DType.I64
+    if value.function in ("eq", "ne", "lt", "le"):
+        return DType.I64
+    is_real = value.function in ("sqrt", "pow") or DType.F64 in map(type_of, value.operands)
+    return DType.F64 if is_real else DType.I64

@@ -1,0 +1,71 @@
+"""Says which values of its free sizes an entry is tuned for, and splits it where one schedule cannot serve them all.
+
+With few rows, a product waits for its weights, so threads must share out the columns. With many, it is bound by
+arithmetic, and each thread takes its own rows through several layers. So such a model gets a variant for each case.
+"""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+
+from ocannlc.formats.ir.calls import specialised, symbols_for
+from ocannlc.formats.ir.program import Weight, leaf_types
+from ocannlc.formats.ir.shaped import Contract, Entry
+from ocannlc.formats.ir.symbolic import Count, Floor, Symbol, atoms_of, formula, is_free, symbols_of, value_at
+from ocannlc.passes.common.dependence import downstream
+
+# They are odd, and stay so when halved, so that no schedule counts on whole vectors.
+TYPICAL_LENGTH, _TYPICAL_SIDE, _FEW = 129, 257, 7
+# The uses of each weight in one call, from which a product is bound by arithmetic.
+_MANY_USES = 24
+# Weights with fewer cells stay in the cache, and an example with fewer is too small to be a task.
+_MANY_WEIGHTS, _LARGE_EXAMPLE = 1 << 18, 1 << 12
+
+
+def symbol_for(name: str, values: range, typical: int = TYPICAL_LENGTH) -> Symbol:
+    return Symbol(name, values[0], values[-1], min(max(typical, values[0]), values[-1]))
+
+
+def _tuned(symbol: Symbol, typical: int) -> Count:
+    return formula(symbol_for(symbol.name, range(symbol.least, symbol.most + 1), typical))
+
+
+def _weight_products(entry: Entry, weights: Sequence[Weight]) -> tuple[Count, int]:
+    """The multiply-adds of the products with a weight, and the cells of those weights."""
+    shapes = {name: kind.shape for name, kind in leaf_types(weights, ()).items()} | {
+        n.name: n.shape for n in entry.nodes
+    }
+    varying, work, cells = downstream(entry.nodes, [port.tensor for port in entry.inputs]), 0, 0
+    for node in entry.nodes:
+        if isinstance(product := node.operation, Contract) and len(product.operands) == 2 and node.name in varying:
+            for read in product.operands:
+                if read.tensor not in varying and not is_free(*shapes[read.tensor]):
+                    work, cells = work + prod(product.loops), cells + prod(shapes[read.tensor])
+    return work, cells
+
+
+def size_classes(entry: Entry, weights: Sequence[Weight]) -> list[tuple[str, Entry]]:
+    """The variants that take the entry's place, each with what its name gains."""
+    if not (symbols := symbols_for(entry)):
+        return [("", entry)]
+    extents = {size for node in entry.nodes for size in node.shape}
+    sides = symbols_of(*(atom.of for size in extents for atom in atoms_of(size) if isinstance(atom, Floor)))
+    lengths = symbols_of(*(size for port in entry.inputs for size in port.shape[1:]))
+    typical = {symbol.name: _TYPICAL_SIDE if symbol in sides else TYPICAL_LENGTH for symbol in symbols}
+    work, weight_cells = _weight_products(entry, weights)
+
+    def uses(changed: Mapping[str, int]) -> float:
+        return value_at(work, typical | dict(changed)) / weight_cells
+
+    # A batch is tuned for one example, if one is enough to work on. More examples are then more tasks.
+    for name in (symbol.name for symbol in symbols if symbol not in lengths):
+        cells = max(value_at(prod(port.shape), typical | {name: 1}) for port in entry.inputs)
+        if uses({name: 1}) >= _MANY_USES if weight_cells else cells >= _LARGE_EXAMPLE:
+            typical[name] = 1
+    values = {symbol.name: _tuned(symbol, typical[symbol.name]) for symbol in symbols}
+    for symbol in symbols if weight_cells >= _MANY_WEIGHTS else ():
+        name, whole = symbol.name, range(symbol.least, symbol.most + 1)
+        enough = next((n for n in range(1, typical[name]) if uses({name: n}) >= _MANY_USES), 0)
+        if symbol not in sides and enough > _FEW and enough in whole[1:]:
+            classes = symbol_for(name, range(whole[0], enough), _FEW), symbol_for(name, range(enough, whole.stop))
+            return [(f"{name}={each.range}", specialised(entry, values | {name: formula(each)})) for each in classes]
+    return [("", specialised(entry, values))]

@@ -1,0 +1,99 @@
+"""ONNX's node cases with their axes made free. One object serves a case's own sizes, and others too."""
+
+from collections import Counter
+from contextlib import suppress
+from copy import deepcopy
+
+import numpy as np
+import pytest
+from onnx.backend.test.runner import Runner
+
+import ocannlc as oc
+from ocannlc.passes.frontend.onnx.builder import UnknownValuesError
+from tests.passes.frontend.test_onnx_operators import arrays, cases
+from tests.support.programs import run_onnxruntime
+
+
+def with_free_axes(model, given, fixed):
+    """Axes of one size get one name."""
+    model = deepcopy(model)
+    for port in model.graph.input:
+        for dim, size in zip(port.type.tensor_type.shape.dim, given[port.name].shape, strict=False):
+            if size > 1 and port.name not in fixed:
+                dim.dim_param = f"n_{size}"
+    for port in model.graph.output:
+        port.type.tensor_type.ClearField("shape")
+    return model
+
+
+def compiled(case, given):
+    fixed = {}
+    while True:
+        try:
+            return oc.compile(model := with_free_axes(case.model, given, fixed), fix=fixed), model
+        except UnknownValuesError as error:
+            if not error.inputs:
+                raise
+            fixed |= {name: given[name] for name in error.inputs}
+
+
+def outcome(case):
+    given, expected = map(arrays, case.data_sets[0])
+    if not all(isinstance(value, np.ndarray | np.generic) for value in (*given, *expected)):
+        return "refused"
+    given = {port.name: np.asarray(value) for port, value in zip(case.model.graph.input, given, strict=False)}
+    try:
+        program, model = compiled(case, given)
+        results = program(**{name: given[name] for name in program.inputs})
+    except oc.Error:
+        return "refused"
+    Runner.assert_similar_outputs(expected, list(results.values()), case.rtol, case.atol)
+    found = "own sizes"
+    try:
+        Runner.assert_similar_outputs(expected, list(run_onnxruntime(model, given).values()), case.rtol, case.atol)
+    except Exception:
+        # ONNX Runtime lacks the operator, or departs from the standard.
+        return found
+    for more in (-1, 14):
+        shapes = {
+            name: [
+                size + more if isinstance(free, str) else size
+                for size, free in zip(given[name].shape, port.shape, strict=True)
+            ]
+            for name, port in program.inputs.items()
+        }
+        if max(map(np.prod, shapes.values()), default=0) > 1 << 16:
+            continue
+        other = {name: np.resize(given[name], shape) for name, shape in shapes.items()}
+        wanted = None
+        with suppress(Exception):
+            wanted = run_onnxruntime(model, given | other)
+        with suppress(oc.InputError):
+            results = program(**other)
+            for got, right in zip(results.values(), wanted.values(), strict=True) if wanted else ():
+                scale = np.abs(right[np.isfinite(right)]).max(initial=0) if right.dtype.kind == "f" else 0
+                np.testing.assert_allclose(got, right, 10 * case.rtol, 1e-3 * scale, strict=True)
+                found = "other sizes"
+    return found
+
+
+def tally(names):
+    counts = Counter()
+    for name in names:
+        try:
+            counts[outcome(cases()[name])] += 1
+        except Exception as error:
+            error.add_note(name)
+            raise
+    return counts
+
+
+def test_every_fortieth_node_case():
+    counts = tally(sorted(cases())[::40])
+    assert counts["other sizes"] > counts.total() / 3, counts
+
+
+@pytest.mark.slow
+def test_every_node_case():
+    counts = tally(sorted(cases()))
+    assert counts["other sizes"] > counts.total() / 3, counts
