@@ -7,10 +7,11 @@ from math import prod
 from ocannlc.formats.ir.layout import Layout
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.scheduled import Kernel, Nest, Storage
-from ocannlc.formats.ir.symbolic import is_free, typical
+from ocannlc.formats.ir.symbolic import typical
 from ocannlc.formats.results.locks import ChosenBy, Key
+from ocannlc.passes.schedule.cpu.free_axes import for_any_size
 from ocannlc.passes.schedule.dataflow import Flow, renamed
-from ocannlc.passes.schedule.search.nests import Effects, KernelPlan, shared_axes, tiling_of
+from ocannlc.passes.schedule.search.nests import KernelPlan, tiling_of
 from ocannlc.passes.schedule.search.planning import Plan, Planner
 from ocannlc.passes.schedule.search.subgraphs import Subgraph
 
@@ -67,19 +68,6 @@ def _nests(kernel: KernelPlan, placed: Placed, names: dict[Ref, Ref], flow: Flow
         yield Nest(stage, bound, tiling, storage, (*inlined, *absorbed.get(stage.name, ())), chosen.blocking)
 
 
-def _with_tasks_for_examples(kernel: KernelPlan, effects: Effects) -> KernelPlan:
-    """A batch that is typically 1 is no axis to the search. It joins the grid last, so that its tasks share weights."""
-    for axis, size in enumerate(kernel.nests[0].stage.shape):
-        if is_free(size) and typical(size) == 1:
-            grid = (*kernel.choice.grid, (axis, 1))
-            bounds, problem = shared_axes(kernel.nests, tuple(axis for axis, _ in grid), effects)
-            if not problem and all(
-                nest.cost.granules[bound[-1]] == 1 for nest, bound in zip(kernel.nests, bounds, strict=True)
-            ):
-                kernel = replace(kernel, choice=replace(kernel.choice, grid=grid), bounds=tuple(bounds))
-    return kernel
-
-
 def _title(nests: Sequence[Nest], reductions: Collection[Ref]) -> Ref:
     """A kernel is named after its largest reduction, which stays whatever is fused before or after it."""
     largest = max(nests, key=lambda nest: typical(prod(nest.stage.extents.values())) if nest.stage.reduce else 0)
@@ -105,7 +93,7 @@ def assembled(flow: Flow, subgraphs: Sequence[Placed]) -> tuple[Kernel, ...]:
     for setup in (True, False):
         for placed, names in zip(subgraphs, namings, strict=True):
             for kernel in placed.solution.plan.setup if setup else placed.solution.plan.call:
-                kernel = _with_tasks_for_examples(kernel, placed.solution.planner.subgraph.effects)
+                kernel = for_any_size(kernel, placed.solution.planner.subgraph.effects)
                 nests = tuple(_nests(kernel, placed, names, flow, setup))
                 grid = tuple((nests[0].stage.shape[axis], size) for axis, size in kernel.choice.grid)
                 cycles = min(round(kernel.cycles), MOST_CYCLES)
