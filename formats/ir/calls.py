@@ -106,17 +106,22 @@ def sizes_from(entry: AnyEntry, shapes: Mapping[str, Shape]) -> dict[str, int]:
     return sizes
 
 
+def joined(variants: Sequence[AnyEntry]) -> AnyEntry | None:
+    """If the variants only split up ranges, the first of them with inputs that span the whole ranges."""
+    if len({signature(entry) for entry in variants}) != 1:
+        return None
+    ranges = {
+        same[0].name: formula(replace(same[0], least=min(s.least for s in same), most=max(s.most for s in same)))
+        for same in zip(*map(symbols_for, variants), strict=True)
+    }
+    return replace(variants[0], inputs=specialised(variants[0].inputs, ranges))  # type: ignore[type-var]
+
+
 def refusal(variants: Sequence[AnyEntry], shapes: Mapping[str, Shape]) -> InputError:
     """Why none of the variants takes inputs of these shapes. Those that only split up a range count as one."""
-    first = variants[0]
-    if len({signature(entry) for entry in variants}) == 1:
-        ranges: dict[str, Count] = {}
-        for same in zip(*map(symbols_for, variants), strict=True):
-            ranges[same[0].name] = formula(
-                replace(same[0], least=min(s.least for s in same), most=max(s.most for s in same))
-            )
+    if whole := joined(variants):
         try:
-            sizes_from(replace(first, inputs=specialised(first.inputs, ranges)), shapes)  # type: ignore[type-var]
+            sizes_from(whole, shapes)
         except InputError as error:
             return error
     given = ", ".join(f"{name}: {list(shape)}" for name, shape in shapes.items())

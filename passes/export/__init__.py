@@ -4,9 +4,7 @@ from pathlib import Path
 
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.files import PathLike
-from ocannlc.formats.ir.calls import symbols_for
 from ocannlc.formats.ir.objects import Object
-from ocannlc.formats.ir.symbolic import Undecided, formula
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.passes.export import folder, public, tables
 from ocannlc.passes.export.toolchain import Toolchain
@@ -32,8 +30,6 @@ def export(unit: Unit[Object], path: PathLike, name: str, compiler: str | None, 
     `threads` is what a context uses unless it is told otherwise, and 0 stands for the cores that it finds.
     """
     _require_exportable(unit)
-    if free := symbols_for(unit.program.source.entries[0]):
-        raise Undecided("every size for a C library", *map(formula, free))
     program, target = unit.program, Path(path)
     header, stored = target / f"{name}.h", target / f"{name}.weights"
     static, shared = target / f"lib{name}.a", target / f"lib{name}.so"

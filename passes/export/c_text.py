@@ -1,4 +1,4 @@
-"""Users' text in C: as strings, and as parts of identifiers."""
+"""Writing C: initialisers, and users' text as strings, comments and parts of identifiers."""
 
 import re
 import unicodedata
@@ -33,6 +33,21 @@ def string(text: str) -> str:
         raise UnsupportedError(f"a C string cannot hold the NUL in {text!r}")
     spelled = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\*?' else f"\\{byte:03o}" for byte in utf8(text))
     return f'"{"".join(spelled)}"'
+
+
+def comment(text: str) -> str:
+    """A line of ASCII that can neither end a comment nor start one."""
+    return text.replace("*/", "* /").replace("/*", "/ *")
+
+
+def record(*fields: object) -> str:
+    return f"{{{', '.join(str(int(field) if isinstance(field, bool) else field) for field in fields)}}}"
+
+
+def array(kind: str, items: Iterable[object]) -> str:
+    """It ends in a zeroed item, because C has no empty arrays."""
+    is_scalar = kind == "int64_t" or kind.endswith("*")
+    return f"({kind} const[]){record(*items, 0 if is_scalar else record())}"
 
 
 def word(text: str) -> str:

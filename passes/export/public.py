@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ocannlc.formats.ir.calls import symbols_for
 from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.program import STEP, TOTAL_STEPS, AnyEntry, TensorType
-from ocannlc.passes.export.c_text import distinct_words, string
+from ocannlc.passes.export.c_text import comment, distinct_words, string
 
 LIBRARY = Path(__file__).parent / "library"
 PREFIX = "model"
@@ -27,9 +28,10 @@ def functions() -> list[str]:
 def _listing(entries: Sequence[AnyEntry]) -> Iterator[str]:
     for number, entry in enumerate(entries):
         yield f" * Entry {number}, {string(entry.name)}"
+        yield from (comment(f" *   size {symbol} in {symbol.range}") for symbol in symbols_for(entry))
         for kind, ports in (("input ", entry.inputs), ("output", entry.outputs)):
             for position, port in enumerate(ports):
-                yield f" *   {kind} {position}: {string(port.name)} {TensorType(port.dtype, port.shape)}"
+                yield comment(f" *   {kind} {position}: {string(port.name)} {TensorType(port.dtype, port.shape)}")
 
 
 def _positions(item: str, count: str, lists: Sequence[Sequence[str]]) -> Iterator[str]:

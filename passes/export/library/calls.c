@@ -8,71 +8,82 @@ const model_tensor *model_describe_weight(int weight) {
     return weight >= 0 && weight < program.weight_count ? &program.weights[weight].described : NULL;
 }
 
-static bool takes(const model_entry *entry, const int64_t *const shapes[]) {
-    for (int n = 0; n < entry->input_count; n++)
-        for (int axis = 0; axis < entry->inputs[n].rank; axis++)
-            if (!shapes || !shapes[n] || shapes[n][axis] != entry->inputs[n].shape[axis]) return false;
-    return true;
-}
+size_t model_type_size(model_type type) { return (unsigned)type <= MODEL_TYPE_BOOL ? types[type].size : 0; }
 
-int model_find_entry(const int64_t *const shapes[], int evaluates) {
-    for (int n = 0; n < program.plan_count; n++)
-        if (!model_describe(n)->evaluates == !evaluates && takes(model_describe(n), shapes)) return n;
-    return -1;
-}
-
-/* An entry's ports are its inputs and then its outputs. */
-static const model_tensor *port(const model_entry *entry, int number) {
-    return number < entry->input_count ? &entry->inputs[number] : &entry->outputs[number - entry->input_count];
-}
-
-static model_status bind_ports(const void **ports, const model_entry *entry, const void *const inputs[],
+static model_status bind_ports(model_context *context, const struct call *call, const void *const inputs[],
                                void *const outputs[], model_error *error) {
+    const model_entry *entry = &call->plan->described;
+    const void **ports = context->ports;
+    size_t *bytes = context->port_bytes;
     for (int n = 0; n < entry->input_count + entry->output_count; n++) {
         const model_tensor *tensor = port(entry, n);
+        model_shape shape;
+        TRY(shape_of_port(call, n, &shape, error));
+        bytes[n] = shape.bytes;
         bool is_output = n >= entry->input_count;
         const char *kind = is_output ? "output" : "input";
         if (is_output) ports[n] = outputs ? outputs[n - entry->input_count] : NULL;
         else ports[n] = inputs ? inputs[n] : NULL;
-        uintptr_t start = (uintptr_t)ports[n], end = start + tensor->bytes;
-        REQUIRE(start || !tensor->bytes, ARGUMENT, "the %s %s is NULL", kind, tensor->name);
+        uintptr_t start = (uintptr_t)ports[n], end = start + bytes[n];
+        REQUIRE(start || !bytes[n], ARGUMENT, "the %s %s is NULL", kind, tensor->name);
         REQUIRE(!(start & (types[tensor->type].size - 1)), ARGUMENT, "the %s %s is not aligned for its type", kind,
                 tensor->name);
         /* A kernel may write an output before it has read all its inputs, or after it has checked their indices. */
-        for (int m = 0; m < n && is_output && tensor->bytes; m++) {
-            const model_tensor *other = port(entry, m);
-            bool overlaps = other->bytes && start < (uintptr_t)ports[m] + other->bytes && (uintptr_t)ports[m] < end;
-            REQUIRE(!overlaps, ARGUMENT, "the output %s overlaps %s", tensor->name, other->name);
+        for (int m = 0; m < n && is_output && bytes[n]; m++) {
+            bool overlaps = bytes[m] && start < (uintptr_t)ports[m] + bytes[m] && (uintptr_t)ports[m] < end;
+            REQUIRE(!overlaps, ARGUMENT, "the output %s overlaps %s", tensor->name, port(entry, m)->name);
         }
     }
     return MODEL_SUCCESS;
 }
 
-static model_status run(model_context *context, int entry, model_error *error) {
-    const struct plan *plan = &program.plans[entry];
+static model_status run(model_context *context, struct call *call, model_error *error) {
+    const struct plan *plan = call->plan;
     REQUIRE(!context->total_steps || *context->total_steps || plan->described.evaluates, ARGUMENT,
             "the learning rate decays over a number of steps that is not known: set options.total_steps");
+    TRY(measure(call, error));
+    char *arena = NULL;
+    model_status lack = find_working_memory(context, working_bytes(call, context->threads), &arena, error);
+    if (lack) {
+        append_sizes(error, call, NULL, NULL);
+        return lack;
+    }
     context->frame[FRAME_CONSTANTS] = (uintptr_t)(context->constants + plan->constants_offset);
-    if (!context->prepared[entry]) plan->step(context->frame, 0, plan->setup_kernels);
-    context->prepared[entry] = true;
+    context->frame[FRAME_ARENA] = (uintptr_t)arena;
+    context->frame[FRAME_SCRATCH] = (uintptr_t)(arena + call->arena_bytes);
+    context->frame[FRAME_SCRATCH_STRIDE] = call->scratch_bytes;
+    context->frame[FRAME_SIZES] = (uintptr_t)call->sizes;
+    bool *is_prepared = &context->prepared[plan - program.plans];
+    if (!*is_prepared) plan->step(context->frame, 0, plan->setup_kernels);
+    *is_prepared = true;
     int64_t failed = plan->step(context->frame, plan->setup_kernels, plan->kernels);
     if (!failed) return MODEL_SUCCESS;
     const struct check *check = &plan->checks[failed - 1];
     if (!check->after) return fail(error, MODEL_ERROR_INPUT, "%s", check->before);
     long long value;
-    memcpy(&value, context->arena + check->offset, sizeof value);
+    memcpy(&value, arena + value_at(&check->offset, call->sizes), sizeof value);
     return fail(error, MODEL_ERROR_INPUT, "%s%lld%s", check->before, value, check->after);
+}
+
+model_status model_call_with_shapes(model_context *context, int entry, const int64_t *const shapes[],
+                                    const void *const inputs[], void *const outputs[], model_error *error) {
+    REQUIRE(context, ARGUMENT, "the context is NULL");
+    REQUIRE(model_describe(entry), ARGUMENT, "there is no entry %d: there are %d", entry, program.plan_count);
+    int64_t sizes[program.most_sizes + 1];
+    struct call call = call_of(entry, sizes);
+    REQUIRE(shapes || !call.demands->size_count, ARGUMENT,
+            "the size %s is free, so give the inputs' shapes to call_with_shapes", call.demands->sizes[0].name);
+    if (shapes) TRY(take_sizes(&call, shapes, error));
+    begin_turn(context);
+    model_status status = bind_ports(context, &call, inputs, outputs, error);
+    if (!status) status = run(context, &call, error);
+    end_turn(context);
+    return status;
 }
 
 model_status model_call(model_context *context, int entry, const void *const inputs[], void *const outputs[],
                         model_error *error) {
-    REQUIRE(context, ARGUMENT, "the context is NULL");
-    REQUIRE(model_describe(entry), ARGUMENT, "there is no entry %d: there are %d", entry, program.plan_count);
-    begin_turn(context);
-    model_status status = bind_ports(context->ports, model_describe(entry), inputs, outputs, error);
-    if (!status) status = run(context, entry, error);
-    end_turn(context);
-    return status;
+    return model_call_with_shapes(context, entry, NULL, inputs, outputs, error);
 }
 
 static model_status require_own_weights(const model_context *context, model_error *error) {

@@ -2,11 +2,13 @@
  *
  *     cc -O2 main.c libmodel.a -lm -lpthread -o main && ./main
  *
- * It calls the first entry and prints how each output begins. Its arguments are files of raw cells, as NumPy's
- * `tofile` writes them: one for each input, and then one to write for each output. With none, the inputs are zero.
+ * It makes one call, and prints how each output begins. Its arguments are files of raw cells, as NumPy's `tofile`
+ * writes them: one for each input, and then one to write for each output. With none, the inputs are zero.
+ * An input's shape may follow its file, as in x.bin:2,77,5. Otherwise it is that of the first entry's example.
  */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "model.h"
 
@@ -33,6 +35,26 @@ static void check(model_status status) {
     if (status != MODEL_SUCCESS) quit("error", error.message);
 }
 
+/* Cuts the shape off an argument such as x.bin:2,77,5, and says whether it had one. */
+static int take_shape(char *argument, int rank, int64_t *shape) {
+    char *colon = strrchr(argument, ':'), *at = colon;
+    if (!colon || !colon[1] || colon[1 + strspn(colon + 1, "0123456789,")]) return 0;
+    int axis = 0;
+    while (axis < rank && *at && at[1] && at[1] != ',') shape[axis++] = strtoll(at + 1, &at, 10);
+    if (axis < rank || *at) quit(argument, "does not have one size for each axis of its input");
+    *colon = '\0';
+    return 1;
+}
+
+/* The library has accepted the shape, so this cannot overflow. */
+static model_tensor with_shape(model_tensor tensor, const int64_t *shape) {
+    tensor.shape = shape;
+    tensor.cells = 1;
+    for (int axis = 0; axis < tensor.rank; axis++) tensor.cells *= (size_t)shape[axis];
+    tensor.bytes = tensor.cells * model_type_size(tensor.type);
+    return tensor;
+}
+
 static void *new_array(const model_tensor *tensor) {
     void *cells = calloc(tensor->bytes + 1, 1);
     if (!cells) quit(tensor->name, "out of memory");
@@ -42,7 +64,8 @@ static void *new_array(const model_tensor *tensor) {
 static void read_array(const char *path, const model_tensor *tensor, void *cells) {
     FILE *file = fopen(path, "rb");
     if (!file) quit(path, "cannot be read");
-    if (fread(cells, 1, tensor->bytes + 1, file) != tensor->bytes) quit(path, "does not have the size of its input");
+    if (fread(cells, 1, tensor->bytes + 1, file) != tensor->bytes)
+        quit(path, "does not have the size of its input; a shape may follow the file, as in x.bin:2,77,5");
     fclose(file);
 }
 
@@ -70,30 +93,45 @@ static void print_array(const model_tensor *tensor, const void *cells) {
 }
 
 int main(int argc, char **argv) {
-    const model_entry *entry = model_describe(0);
-    const int files = argc - 1, ins = entry->input_count, outs = entry->output_count;
+    const model_entry *first = model_describe(0);
+    const int files = argc - 1, ins = first->input_count, outs = first->output_count;
     if (files && files != ins && files != ins + outs)
         quit(argv[0], "give a file for each input, and perhaps each output");
 
     /* C has no empty arrays. */
-    void *inputs[MODEL_INPUTS + 1] = {0}, *outputs[MODEL_OUTPUTS] = {0};
+    int64_t given[MODEL_INPUTS + 1][MODEL_MAX_RANK];
+    const int64_t *shapes[MODEL_INPUTS + 1] = {0};
     for (int n = 0; n < ins; n++) {
-        inputs[n] = new_array(&entry->inputs[n]);
-        if (files) read_array(argv[1 + n], &entry->inputs[n], inputs[n]);
+        if (files && take_shape(argv[1 + n], first->inputs[n].rank, given[n])) shapes[n] = given[n];
+        else if (first->example_shapes) shapes[n] = first->example_shapes[n];
     }
-    for (int n = 0; n < outs; n++) outputs[n] = new_array(&entry->outputs[n]);
+    int entry;
+    model_shape output_shapes[MODEL_OUTPUTS];
+    check(model_infer_shapes(shapes, 0, &entry, output_shapes, &error));
+
+    void *inputs[MODEL_INPUTS + 1] = {0}, *outputs[MODEL_OUTPUTS] = {0};
+    model_tensor results[MODEL_OUTPUTS];
+    for (int n = 0; n < ins; n++) {
+        model_tensor input = with_shape(first->inputs[n], shapes[n]);
+        inputs[n] = new_array(&input);
+        if (files) read_array(argv[1 + n], &input, inputs[n]);
+    }
+    for (int n = 0; n < outs; n++) {
+        results[n] = with_shape(first->outputs[n], output_shapes[n].shape);
+        outputs[n] = new_array(&results[n]);
+    }
 
     model_options options = {.weights_path = "model.weights"};
     if (MODEL_NEEDS_TOTAL_STEPS) options.total_steps = 1000;
     model_context *context;
     check(model_create(&context, &options, &error));
     /* To train, go round this with a new batch each time, between model_load_state and model_save_state. */
-    check(model_call(context, 0, (const void *const *)inputs, outputs, &error));
+    check(model_call_with_shapes(context, entry, shapes, (const void *const *)inputs, outputs, &error));
     model_destroy(context);
 
     for (int n = 0; n < outs; n++) {
-        print_array(&entry->outputs[n], outputs[n]);
-        if (files > ins) write_array(argv[1 + ins + n], &entry->outputs[n], outputs[n]);
+        print_array(&results[n], outputs[n]);
+        if (files > ins) write_array(argv[1 + ins + n], &results[n], outputs[n]);
         free(outputs[n]);
     }
     for (int n = 0; n < ins; n++) free(inputs[n]);

@@ -23,7 +23,7 @@ typedef enum {
     MODEL_ERROR_FILE = 4,       /* A file cannot be read or written. */
     MODEL_ERROR_WEIGHTS = 5,    /* The weights are damaged, or belong to another export. */
     MODEL_ERROR_CHECKPOINT = 6, /* A checkpoint is damaged, or does not fit the program. */
-    MODEL_ERROR_INPUT = 7,      /* A check in the program failed, as for an index out of range. */
+    MODEL_ERROR_INPUT = 7,      /* The shapes do not fit, or a check failed, as for an index out of range. */
     MODEL_ERROR_NOT_FINITE = 8  /* A training step's state holds an infinity or a NaN, so it was not saved. */
 } model_status;
 
@@ -39,7 +39,10 @@ typedef enum {
     MODEL_TYPE_U8, MODEL_TYPE_U16, MODEL_TYPE_U32, MODEL_TYPE_U64, MODEL_TYPE_BOOL
 } model_type;
 
-/* A dense array in row-major order. Its name is UTF-8. */
+/* The bytes of one cell. */
+size_t model_type_size(model_type type);
+
+/* A dense array in row-major order. Its name is UTF-8. A free axis is -1, and `cells` and `bytes` are then 0. */
 typedef struct {
     const char *name;
     model_type type;
@@ -54,6 +57,8 @@ typedef struct {
     int evaluates;
     int input_count, output_count;
     const model_tensor *inputs, *outputs;
+    /* Shapes of the inputs that it takes, near those that it is tuned for. NULL if none were found. */
+    const int64_t *const *example_shapes;
 } model_entry;
 
 /* These count from 0, and give NULL past the end. */
@@ -62,6 +67,19 @@ const model_tensor *model_describe_weight(int weight);
 
 /* The entry whose inputs have these shapes, or -1. Each shape has its input's rank. */
 int model_find_entry(const int64_t *const shapes[], int evaluates);
+
+#define MODEL_MAX_RANK 24
+
+/* An array as one call has it. */
+typedef struct {
+    int rank;
+    int64_t shape[MODEL_MAX_RANK];
+    size_t cells, bytes;
+} model_shape;
+
+/* Finds that same entry, and the shape of each of its outputs. If there is none, the error says why. */
+model_status model_infer_shapes(const int64_t *const shapes[], int evaluates, int *entry, model_shape outputs[],
+                                model_error *error);
 
 /* Zero it, and then set `weights_path` or `weights`. */
 typedef struct {
@@ -85,7 +103,10 @@ typedef struct {
     size_t bytes, alignment;
 } model_memory;
 
+/* The first is enough for the entries with fixed sizes. The second is also enough for inputs up to these shapes. */
 model_memory model_memory_needed(const model_options *options);
+model_status model_memory_needed_up_to(const model_options *options, const int64_t *const shapes[],
+                                       model_memory *needed, model_error *error);
 
 typedef struct model_context model_context;
 
@@ -98,6 +119,11 @@ void model_destroy(model_context *context);
  * on 64-byte boundaries. A call that fails changes no state, and its outputs mean nothing. */
 model_status model_call(model_context *context, int entry, const void *const inputs[], void *const outputs[],
                         model_error *error);
+
+/* The same for an entry that may have free sizes. Each output needs the bytes that model_infer_shapes gives for these
+ * shapes, and an empty array may be NULL. The working memory grows as needed, or else must fit in `options.memory`. */
+model_status model_call_with_shapes(model_context *context, int entry, const int64_t *const shapes[],
+                                    const void *const inputs[], void *const outputs[], model_error *error);
 
 /* Copies a weight or a piece of state, in the type and shape that describe it. */
 model_status model_read_weight(model_context *context, const char *name, void *values, size_t bytes,

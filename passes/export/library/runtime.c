@@ -1,13 +1,26 @@
 /* The runtime of an exported library. It is compiled as one unit, and each part may use those before it. */
 #include "internal.h"
 
+/* Memory from the system. `bytes` from `start` on are for use, and the rest is there to align them. */
+struct block {
+    char *mapping, *start;
+    size_t mapped_bytes, bytes;
+};
+
 struct model_context {
     int threads, started_workers;
     /* Whether the weights lie in the caller's `options.weights`. Otherwise `image` holds the weights file. */
     bool borrows_weights;
-    char *image, *weights, *constants, *arena, *scratch;
+    char *image, *weights, *constants;
+    /* The working memory at the end of the context. Calls that need more take `overflow`, unless it is the caller's. */
+    char *working;
+    size_t working_bytes;
+    struct block overflow;
+    /* How many calls in a row have needed only a small part of `overflow`. */
+    int small_calls;
     uint64_t *frame;
     const void **ports;
+    size_t *port_bytes;
     struct worker *workers;
     /* For each entry, whether its setup kernels have run since a weight was last assigned. */
     bool *prepared;
@@ -18,8 +31,9 @@ struct model_context {
     pid_t process;
     pthread_mutex_t turn;
     uint64_t callers_float_mode;
-    void *mapping;
-    size_t mapping_bytes;
+    /* Where the context lies. It is empty if that is in the caller's memory. */
+    struct block home;
+    size_t bytes_before_working;
 };
 
 __attribute__((format(printf, 3, 4)))
@@ -42,6 +56,8 @@ static model_status fail(model_error *error, model_status status, const char *fo
 #include "workers.c"
 #include "files.c"
 #include "cells.c"
+#include "sizes.c"
+#include "memory.c"
 #include "context.c"
 #include "calls.c"
 #include "json.c"

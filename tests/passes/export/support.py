@@ -36,6 +36,12 @@ def assert_same_bits(got, expected):
         )
 
 
+def aligned(content):
+    block = np.empty(len(content) + 64, np.uint8)
+    (array := block[-block.ctypes.data % 64 :][: len(content)])[:] = np.frombuffer(content, np.uint8)
+    return array
+
+
 class Options(c.Structure):
     _fields_ = (
         *(("weights_path", c.c_char_p), ("weights", c.c_void_p), ("weights_bytes", c.c_size_t), ("threads", c.c_int)),
@@ -59,6 +65,10 @@ class Tensor(c.Structure):
         return array
 
 
+class Shape(c.Structure):
+    _fields_ = (("rank", c.c_int), ("shape", c.c_int64 * 24), ("cells", c.c_size_t), ("bytes", c.c_size_t))
+
+
 class Entry(c.Structure):
     _fields_ = (
         *(("name", c.c_char_p), ("evaluates", c.c_int), ("input_count", c.c_int), ("output_count", c.c_int)),
@@ -71,7 +81,11 @@ class Failure(Exception):
 
 
 def pointers(arrays):
-    return (c.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
+    return (c.c_void_p * len(arrays))(*(array.ctypes.data if array.size else None for array in arrays))
+
+
+def shape_pointers(shapes):
+    return (c.POINTER(c.c_int64) * len(shapes))(*((c.c_int64 * len(shape))(*shape) for shape in shapes))
 
 
 class Library:
@@ -87,6 +101,12 @@ class Library:
     def checked(self, function, *arguments):
         if status := getattr(self, function)(*arguments, error := c.create_string_buffer(512)):
             raise Failure(f"{Status(status).name}: {error.value.decode(errors='replace')}")
+
+    def infer(self, shapes, evaluates=False):
+        """The entry's number, and the shapes of its outputs."""
+        number, found = c.c_int(), (Shape * 16)()
+        self.checked("infer_shapes", shape_pointers(shapes), evaluates, c.byref(number), found)
+        return number.value, found[: self.describe(number).contents.output_count]
 
     def context(self, **options):
         return Context(self, Options(**{"weights_path": bytes(self.weights)} | options))
@@ -110,6 +130,17 @@ class Context:
         entry = self.library.describe(number := self.library.find_entry(pointers(shapes), evaluates)).contents
         outputs = {port.name.decode(): port.new_array() for port in entry.outputs[: entry.output_count]}
         self.library.checked("call", self.handle, number, pointers(inputs), pointers(list(outputs.values())))
+        return outputs
+
+    def with_shapes(self, given, evaluates=False):
+        """`given` has the inputs in their order. Empty arrays are passed as NULL."""
+        inputs, outputs = list(given.values()), {}
+        number, found = self.library.infer(shapes := [array.shape for array in inputs], evaluates)
+        for shape, port in zip(found, self.library.describe(number).contents.outputs[: len(found)], strict=True):
+            array = outputs[port.name.decode()] = np.empty(shape.shape[: shape.rank], list(DType)[port.type].numpy)
+            assert (array.size, array.nbytes) == (shape.cells, shape.bytes)
+        arrays = pointers(inputs), pointers(list(outputs.values()))
+        self.library.checked("call_with_shapes", self.handle, number, shape_pointers(shapes), *arrays)
         return outputs
 
     def move(self, function, name, array):

@@ -12,19 +12,13 @@ import pytest
 
 import ocannlc as oc
 from tests.passes.export.awkward import ODD
-from tests.passes.export.support import STRICT, VALGRIND, Failure, Options, assert_same_bits, build, pointers
+from tests.passes.export.support import STRICT, VALGRIND, Failure, Options, aligned, assert_same_bits, build, pointers
 from tests.support import shell, tool
 
 
 def batch_of(size):
     draw = np.random.default_rng(size)
     return {"int": draw.standard_normal((size, 6, 6, 5), "f4"), ODD: draw.integers(10, size=size)}
-
-
-def aligned(content):
-    block = np.empty(len(content) + 64, np.uint8)
-    (array := block[-block.ctypes.data % 64 :][: len(content)])[:] = np.frombuffer(content, np.uint8)
-    return array
 
 
 @pytest.fixture(scope="module")
@@ -190,6 +184,6 @@ def test_two_models_share_a_program(net, step):
 def test_only_its_own_functions_show_and_only_the_c_library_is_needed(net):
     for listing in (f"nm -g --defined-only {net.folder}/libnet.a", f"nm -D --defined-only {net.folder}/libnet.so"):
         symbols = [line.split()[2] for line in shell(listing).stdout.splitlines() if len(line.split()) == 3]
-        assert len(symbols) == 11 and all(f"{symbol}(" in (net.folder / "net.h").read_text() for symbol in symbols)
+        assert len(symbols) == 15 and all(f"{symbol}(" in (net.folder / "net.h").read_text() for symbol in symbols)
     needed = [line for line in shell(f"readelf -d {net.folder}/libnet.so").stdout.splitlines() if "(NEEDED)" in line]
     assert needed and all(any(f"[{name}" in line for name in ("libc.", "libm.", "libpthread.")) for line in needed)
