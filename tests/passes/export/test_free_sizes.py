@@ -29,6 +29,15 @@ from tests.support import shell, tool
 from tests.test_free_sizes import DECODER, PYRAMID, arrays, decoder_inputs
 
 LARGEST = (1 << 31) - 1
+PREFIX_SUM = """
+<ir_version: 10, opset_import: ["": 20]>
+m (float[a] x, float[b] z) => (float[b] y, float[a, a, a] cube) <int64[1] start = {0}> {
+    end = Shape(z)
+    prefix = Slice(x, start, end)
+    y = Add(prefix, z)
+    cube = Einsum<equation = "i,j,k->ijk">(x, x, x)
+}
+"""
 
 
 def exported(model, **options):
@@ -109,10 +118,19 @@ def test_windows_and_resizing_take_the_sizes_that_python_takes():
     with library.context() as context:
         for shape in [(1, 3, 4, 4), (1, 3, 28, 20)]:
             assert_same_bits(context.with_shapes(given := arrays({"x": shape})), program(**given))
-    for height, width in [(6, 4), (7, 4), (8, 10), (8, 24)]:
+    for height, width in [(0, 4), (6, 4), (7, 4), (8, 10), (8, 24)]:
         assert re.search(
             "[hw] is .* of the input x", assert_same_refusal(library, program, arrays({"x": (1, 3, height, width)}))
         )
+
+
+def test_a_requirement_is_checked_and_an_output_cannot_overflow():
+    library, program = exported(onnx.parser.parse_model(PREFIX_SUM))
+    with library.context() as context:
+        assert_same_bits(context.with_shapes(given := arrays({"x": (9,), "z": (4,)})), program(**given))
+    assert "the Add node y needs" in assert_same_refusal(library, program, arrays({"x": (4,), "z": (9,)}))
+    with pytest.raises(Failure, match="INPUT: the output cube would be too large: a is 4194304 in axis 0"):
+        library.infer([(1 << 22,), (1,)])
 
 
 def test_fixed_and_free_variants_share_a_library_whatever_the_size_is_called():
