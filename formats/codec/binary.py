@@ -14,7 +14,7 @@ from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.origins import Group, by_place, by_tensor
 from ocannlc.formats.ir.unit import Unit, checked_version, program_class
-from ocannlc.formats.ir.verifying import require
+from ocannlc.formats.ir.verifying import require, verify_symbols
 
 WEIGHTS_ALIGNMENT = 4096
 _CHECKED = ("format_version", "stage", "passes", "settings", "program", "source", "weights_bytes", "weights_checksum")
@@ -113,6 +113,9 @@ def read(start: bytes, file: BinaryIO) -> Unit[Any]:
         decode(program_class("shaped"), ["Shaped", [], source]).entries if source else (),
         by_tensor(decode(tuple[Group, ...], origins)),
     )
+    if b"Symbol" in envelope["program"]:
+        for entry in getattr(unit.program, "entries", ()):
+            verify_symbols(entry)
     size = getattr(unit.program, "weight_bytes", 0)
     require(0 <= size == envelope.get("weights_bytes"), f"{_DAMAGED}: the size of its weights is wrong")
     if size:

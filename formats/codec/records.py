@@ -15,6 +15,7 @@ from ocannlc.formats.codec.schema import stored_form
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.refs import Ref, field_names, is_valid_ref
+from ocannlc.formats.ir.symbolic import Formula, is_canonical
 
 T = TypeVar("T")
 Decoder = Callable[[Any], Any]
@@ -102,7 +103,9 @@ def _union_decoder(options: tuple[Any, ...]) -> Decoder:
             decoders = _field_decoders(cls)
             try:
                 if len(plain) - 1 <= len(decoders):
-                    return cls(**{name: read(item) for (name, read), item in zip(decoders, plain[1:], strict=False)})
+                    record = cls(**{name: read(item) for (name, read), item in zip(decoders, plain[1:], strict=False)})
+                    if cls is not Formula or is_canonical(record):
+                        return record
             except TypeError:
                 pass
             raise _wrong(f"the fields of {plain[0]}", plain[1:])

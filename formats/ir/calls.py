@@ -8,7 +8,7 @@ from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir.index import Index
 from ocannlc.formats.ir.program import AnyEntry, Port, Shape, signature
 from ocannlc.formats.ir.refs import field_names, parts
-from ocannlc.formats.ir.symbolic import Count, Formula, Symbol, formula, symbols_of, typical, value_at
+from ocannlc.formats.ir.symbolic import Count, Floor, Formula, Symbol, formula, surely, symbols_of, typical, value_at
 
 T = TypeVar("T")
 Sizes = Mapping[str, int]
@@ -51,6 +51,19 @@ def specialised(record: T, values: Mapping[str, Count]) -> T:
 
 def at_typical_sizes(record: T) -> T:
     return with_sizes(record, typical)
+
+
+def unproved_extents(entry: AnyEntry) -> list[Count]:
+    """The entry's extents and divisors that its ranges alone do not keep from being negative."""
+    found: dict[Count, None] = {}
+    for part in parts(entry) if symbols_for(entry) else ():
+        for name in ("shape", "extents", "extent", "by"):
+            if name in (field_names(part) or ()) and not isinstance(part, Floor):
+                sizes = getattr(part, name)
+                found |= dict.fromkeys(
+                    size for size in (sizes if isinstance(sizes, tuple) else [sizes]) if not surely(0, size)
+                )
+    return list(found)
 
 
 def sources_of(inputs: Sequence[Port]) -> dict[Symbol, tuple[int, int]]:

@@ -287,6 +287,12 @@ def _sum(terms: Iterable[tuple[Monomial, int]]) -> Count:
     return Formula(tuple(kept)) if kept and kept[0][0] else scales.get((), 0)
 
 
+def is_canonical(size: Formula) -> bool:
+    """Whether arithmetic could have built it. The prover and long division rely on that, so files are checked."""
+    floors = (atom for atom in atoms_of(size) if isinstance(atom, Floor))
+    return _product(size, 1) == size and all(is_free(floor.by) or floor.by > 0 for floor in floors)
+
+
 @lru_cache(maxsize=1 << 14)
 def _product(first: Count, second: Count) -> Count:
     pairs = ((one, other) for one in terms_of(first) for other in terms_of(second))

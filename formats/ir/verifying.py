@@ -43,10 +43,11 @@ def _verify_distinct(kind: str, names: Iterable[str]) -> None:
         seen.add(name)
 
 
-def _verify_symbols(entry: AnyEntry) -> None:
+def verify_symbols(entry: AnyEntry) -> None:
+    """It walks the whole entry, so it is spared one that shows no sign of free sizes."""
     symbols, given = symbols_for(entry), sources_of(entry.inputs)
     _verify_distinct("free sizes", (symbol.name for symbol in symbols))
-    for symbol in symbols_in(entry) if symbols else ():
+    for symbol in symbols_in(entry):
         require(symbol in given, f"no axis of an input gives the size {symbol} alone")
         in_order = 0 <= symbol.least <= symbol.typical <= symbol.most <= LARGEST_SIZE
         require(in_order, f"the size {symbol} needs a range, and a typical value within it")
@@ -58,8 +59,8 @@ def verify_program(weights: Sequence[Weight], entries: Sequence[AnyEntry]) -> No
     _verify_distinct("entry points", (entry.name for entry in entries))
     _verify_distinct("weights", (weight.name for weight in weights if weight.name is not None))
     scalars = {weight.tensor for weight in weights if (weight.dtype, weight.shape) == (DType.F32, ())}
-    for entry in entries:
-        _verify_symbols(entry)
+    for entry in filter(symbols_for, entries):
+        verify_symbols(entry)
     for weight in weights:
         require(not is_free(*weight.shape), f"the weight {weight.tensor} has a free size")
         if weight.scale and (weight.scale not in scalars or not weight.dtype.is_narrow):

@@ -4,15 +4,17 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ocannlc.formats.cache import KernelCache
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.calls import unproved_extents
 from ocannlc.formats.ir.data import Drawn
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.ir.objects import Kept, Object, Placement, Plan
 from ocannlc.formats.ir.origins import Origins
-from ocannlc.formats.ir.program import GRADIENTS
+from ocannlc.formats.ir.program import GRADIENTS, Requirement
 from ocannlc.formats.ir.scheduled import Entry, Scheduled, aligned, without_schedule
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.formats.tensors.memory import allocate
@@ -61,6 +63,12 @@ def _plan(program: Scheduled, entry: Entry, launches: tuple[Launch, ...], origin
         kept=tuple(_kept(entry)),
         launches=launches,
     )
+
+
+def _with_extents_required(source: Any, entry: Entry) -> Any:
+    """The code takes no extent to be negative. Calls are held to that, even if the IR was edited to allow it."""
+    needs = (Requirement(0, extent, False, "an axis") for extent in unproved_extents(entry))
+    return replace(source, requirements=(*source.requirements, *needs))
 
 
 def listing(program: Scheduled, cpu: Cpu, *, assembly: bool) -> Iterator[str]:
@@ -115,7 +123,8 @@ def generate(
         tick()
     # A random start stays on record, so that `--weights` can tell whether a parameter still has it.
     held = tuple(w if isinstance(w.data, Drawn) else replace(w, data=None) for w in program.weights)
-    source = shaped.Shaped(held, entries) if entries else replace(without_schedule(program), weights=held)
+    source: Any = shaped.Shaped(held, entries) if entries else replace(without_schedule(program), weights=held)
+    source = replace(source, entries=tuple(map(_with_extents_required, source.entries, program.entries)))
     plans = tuple(_plan(program, *pair, origins) for pair in zip(program.entries, launches, strict=True))
     target = program.target
     if isinstance(target, Gpu):

@@ -17,7 +17,7 @@ from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.index import Axis, Index, axes, axis, names_in
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.shaped import Access, Contract
-from ocannlc.formats.ir.symbolic import is_free, largest, typical
+from ocannlc.formats.ir.symbolic import largest, typical
 
 
 @frozen
@@ -70,9 +70,7 @@ def by_phases(contract: Contract, shape: Shape) -> list[Phases]:
     of_data = names_in(contract.operands[0].index)
     for dimension, subscript in enumerate(contract.result):
         match sorted(subscript.terms, key=lambda term: abs(typical(term[1]))):
-            case [(Axis() as tap, 1 | -1), (Axis() as place, scale)] if not is_free(
-                tap.extent, scale
-            ) and tap.extent % abs(scale):
+            case [(Axis(extent=int(taps)) as tap, 1 | -1), (Axis() as place, int(scale))] if taps % abs(scale):
                 others = names_in((*contract.result[:dimension], *contract.result[dimension + 1 :]))
                 if place.name in of_data and tap.name not in of_data | others:
                     return list(_parts(contract, shape, dimension, tap, abs(scale)))

@@ -39,6 +39,7 @@ from ocannlc.formats.ir.symbolic import (
 
 # A float with a larger denominator times a size would be rounded, and so could not be followed exactly.
 _LARGEST_DENOMINATOR = 1 << 10
+_SAMPLED_SIZES = 128
 
 
 class Refined(Exception):
@@ -109,15 +110,15 @@ def _rounding_step(symbol: Symbol, size: Count) -> int | None:
 
 def _solutions(zero: Count) -> Iterator[tuple[Atom, Count]]:
     """Each atom that an equation can be solved for, with its value. Those that cannot be negative come first."""
-    found: list[tuple[bool, bool, int, Atom, Count]] = []
+    found: list[tuple[Atom, Count]] = []
     for monomial, scale in terms_of(zero):
         if len(monomial) == 1 and abs(scale) == 1:
             atom, value = monomial[0], formula(monomial[0]) - zero * scale
             if isinstance(atom, Symbol) and (step := _rounding_step(atom, value)):
                 yield atom, step * (formula(atom) // step)
             elif atom not in atoms_of(value):
-                found.append((not surely(0, value), isinstance(atom, Symbol), -len(found), atom, value))
-    yield from ((atom, value) for *_, atom, value in sorted(found, key=lambda each: each[:3]))
+                found.insert(0, (atom, value))
+    yield from sorted(found, key=lambda pair: (not surely(0, pair[1]), isinstance(pair[0], Symbol)))
 
 
 class FreeSizes:
@@ -161,7 +162,9 @@ class FreeSizes:
 
         if holds(symbol.least) != holds(symbol.most):
             edge = bisect_left(values, True, key=lambda value: holds(value) == holds(symbol.most))
-            kept = values[edge:] if holds(symbol.most) else values[:edge]
+            kept, dropped = (values[edge:], values[:edge]) if holds(symbol.most) else (values[:edge], values[edge:])
+            if any(map(holds, dropped[:_SAMPLED_SIZES])):
+                return  # It comes and goes, as a remainder does.
             narrowed = Symbol(symbol.name, kept[0], kept[-1], min(max(symbol.typical, kept[0]), kept[-1]))
             raise self._substitute(symbol, formula(narrowed))
 
@@ -191,6 +194,10 @@ class FreeSizes:
                 self._ranges += [Requirement(formula(atom), atom.most, False, place)] if atom.is_bounded else []
                 raise self._substitute(atom, value)
             self._known = {old: _replaced(size, {atom: value}) for old, size in self._known.items()} | {atom: value}
+            # If the inputs had a symbol only within this quotient, no call gives it any more.
+            given = symbols_of(*map(self.size_named, self.bindings))
+            if isinstance(atom, Floor) and isinstance(symbol := sole_atom(atom.of), Symbol) and symbol not in given:
+                raise self._substitute(symbol, value * atom.by)
             self._requirements[formula(atom), value, True] = self.origin
             raise Refined
         raise Undecided(f"{first} to equal {second}", first, second)
@@ -200,9 +207,10 @@ class FreeSizes:
         for size, other in ((first, second), (second, first)):
             if size == 1 or size == other:
                 return other
-        self.require_equal(
-            *next(((size, 1) for size in (first, second) if is_free(size) and surely(size, 1)), (first, second))
-        )
+        for size in (first, second):
+            if is_free(size) and surely(size, 1):
+                self.require_equal(size, 1)
+        self.require_equal(first, second)
         return first
 
     def whole(self, value: Any) -> Any:

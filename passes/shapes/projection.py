@@ -265,4 +265,8 @@ class Projector:
                     solution.free.require_equal(prod(solution.shapes[source]), prod(shape))
                 return shaped.Reshape(source)
             case ir.Concat(_, operands, along):
+                for operand in operands:
+                    for number, sizes in enumerate(zip(shape, solution.shapes[operand], strict=False)):
+                        if number != along and is_free(*sizes):
+                            solution.free.require_equal(*sizes)
                 return shaped.Concat(operands, along)

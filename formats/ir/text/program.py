@@ -12,9 +12,9 @@ from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.symbolic import Symbol, formula
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Records, called, fail, show_string
-from ocannlc.formats.ir.verifying import blaming
+from ocannlc.formats.ir.verifying import blaming, verify_symbols
 
-E = typing.TypeVar("E")
+E = typing.TypeVar("E", bound=AnyEntry)
 _RECORDS = Records(Weight, Update, Symbol, Requirement, *typing.get_args(Data))
 
 
@@ -70,16 +70,11 @@ def _read_entry(block: ast.With, weights: Sequence[Weight], finish: Callable[...
     name, role = header.read("name", str), header.read("role", Role, Role.CALL)
     with blaming(f"line {block.lineno}"):
         types = leaf_types(weights, inputs)
-    return finish(
-        others,
-        types,
-        name=name,
-        role=role,
-        inputs=(*inputs,),
-        outputs=(*outputs,),
-        updates=(*updates,),
-        requirements=(*requirements,),
-    )
+    interface = {"inputs": (*inputs,), "outputs": (*outputs,), "updates": (*updates,), "requirements": (*requirements,)}
+    entry = finish(others, types, name=name, role=role, **interface)
+    if symbols:
+        verify_symbols(entry)
+    return entry
 
 
 def read_program(statements: Sequence[ast.stmt], finish: Callable[..., E]) -> tuple[tuple[Weight, ...], tuple[E, ...]]:

@@ -165,27 +165,24 @@ def read_size(node: ast.expr) -> Count:
             return FREE_SIZES.get()[name]
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             return -read_size(operand)
-        case ast.Call(func=ast.Name(id="max"), args=[operand, ast.Constant(value=0)]) if is_free(
-            of := read_size(operand)
-        ):
-            return formula(Positive(of))
-        case ast.BinOp(op=ast.Add() | ast.Sub() | ast.Mult() | ast.FloorDiv() as op):
-            left, right = read_size(node.left), read_size(node.right)
-            if is_free(left, right):
-                if isinstance(op, ast.FloorDiv):
-                    return (
-                        formula(Floor(left, right))
-                        if is_free(right) or right > 0
-                        else expected("a divisor", node.right)
-                    )
-                return (
-                    left * right
-                    if isinstance(op, ast.Mult)
-                    else left + right
-                    if isinstance(op, ast.Add)
-                    else left - right
-                )
+        case ast.Call(func=ast.Name(id="max"), args=[operand, ast.Constant(value=0)]):
+            return formula(Positive(of)) if is_free(of := read_size(operand)) else max(of, 0)
+        case ast.BinOp(op=ast.FloorDiv()):
+            of, by = read_size(node.left), read_size(node.right)
+            if not _is_divisor(by):
+                expected("a divisor", node.right)
+            return formula(Floor(of, by)) if is_free(of, by) else of // by
+        case ast.BinOp(op=ast.Add()):
+            return read_size(node.left) + read_size(node.right)
+        case ast.BinOp(op=ast.Sub()):
+            return read_size(node.left) - read_size(node.right)
+        case ast.BinOp(op=ast.Mult()):
+            return read_size(node.left) * read_size(node.right)
     return PLAIN.read(int, node)
+
+
+def _is_divisor(size: Count) -> bool:
+    return is_free(size) or size > 0
 
 
 def read_shape(node: ast.expr) -> tuple[Count, ...]:
@@ -236,11 +233,7 @@ def read_index(node: ast.expr, axis_named: AxisLookup) -> Index:
                 return left * right.offset if left.terms else right * left.offset
             if isinstance(op, ast.FloorDiv) and not (left.terms or right.terms) and is_free(left.offset, right.offset):
                 return Index((), read_size(node))
-            if (
-                isinstance(op, ast.FloorDiv | ast.Mod)
-                and not right.terms
-                and (is_free(right.offset) or right.offset > 0)
-            ):
+            if isinstance(op, ast.FloorDiv | ast.Mod) and not right.terms and _is_divisor(right.offset):
                 return left // right.offset if isinstance(op, ast.FloorDiv) else left % right.offset
     fail(node, f"`{ast.unparse(node):.60}` is not an affine index")
 

@@ -143,12 +143,8 @@ class BodyEmitter(ABC):
     def key(self, number: int, point: Point) -> tuple[object, ...]:
         """Two points have the same key for a step if its value is the same at both."""
         varies, total = self.varies[number], point.total if number in self._epilogue else None
-        return (
-            number,
-            total,
-            (point.filled, point.tail) if COLUMN in varies else 0,
-            *(point.at[name] for name in varies),
-        )
+        real_lanes = (point.filled, point.tail) if COLUMN in varies else None
+        return number, total, real_lanes, *(point.at[name] for name in varies)
 
     def value(self, number: int, point: Point) -> Value:
         """A step is computed once for all the rows or columns that share it, which is what makes a register tile."""

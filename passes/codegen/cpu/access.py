@@ -97,8 +97,9 @@ class Buffer:
             anywhere = guard
             if guard.lanes > 1:
                 anywhere = across_lanes(out, "or", [guard if tail is None else guard & tail])
-            # The first cell always exists, and is read in place of one that does not.
-            value = where(anywhere, self._plain_load(where(anywhere, self._at(address), self.pointer), 1), zero)
+            # The first cell is read in place of one that does not exist, unless a free size may leave it out too.
+            spare = out.zeros() if out.sizes else self.pointer
+            value = where(anywhere, self._plain_load(where(anywhere, self._at(address), spare), 1), zero)
             if guard.lanes > 1:
                 value = where(guard, value, zero)
         elif stride == 1 and guard is not None and guard.lanes == 1 and tail is None:

@@ -279,15 +279,13 @@ class Emitter(CodeWriter):
         """Like `blocks`, along the lanes. What is left of a free extent is single, masked vectors."""
         if not is_free(extent % width):
             yield from self.blocks(extent, width)
-        else:
-            yield from (Block(counter * width, width) for counter in self.loop(extent // width))
-            start, left = self.end_of_blocks(extent, width)
-            for vector in self.loop(
-                width // self.lanes, None, self.binary("udiv", left + (self.lanes - 1), self.lanes)
-            ):
-                yield Block(
-                    start + vector * self.lanes, self.lanes, self.lanes_below(left - self.index(vector) * self.lanes)
-                )
+            return
+        yield from (Block(counter * width, width) for counter in self.loop(extent // width))
+        start, left = self.end_of_blocks(extent, width)
+        vectors_left = self.binary("udiv", left + (self.lanes - 1), self.lanes)
+        for vector in self.loop(width // self.lanes, most=vectors_left):
+            tail = self.lanes_below(left - self.index(vector) * self.lanes)
+            yield Block(start + vector * self.lanes, self.lanes, tail)
 
     def lanes_below(self, count: Value) -> Value:
         return self.vector(DType.I32, range(self.lanes)) < count.convert(DType.I32)

@@ -158,7 +158,8 @@ class _Nest:
         if is_free(extent):
             runs = of_free_extent(aligned(most, step))
         else:
-            runs = out.blocks(extent, -(-extent // (-(-extent // most) * step)) * step, accumulators)
+            count = -(-extent // most)
+            runs = out.blocks(extent, aligned(-(-extent // count), step), accumulators)
         for run in runs:
             earlier, accumulators[:] = list(accumulators), neutrals
             yield run
@@ -218,9 +219,8 @@ class _Nest:
         if not is_free(extent):
             yield from ((0, terms) for terms in out.blocks(extent, width, accumulators))
             return
-        for run in self.runs(
-            extent, width, accumulators, [out.splat(self.body.neutral(), out.lanes)] * len(accumulators)
-        ):
+        neutrals = [out.splat(self.body.neutral(), out.lanes)] * len(accumulators)
+        for run in self.runs(extent, width, accumulators, neutrals):
             for counter in out.loop(run.length // width, accumulators):
                 yield 0, Block(run.start + counter * width, width)
             start, left = out.end_of_blocks(run.length, width)
@@ -240,16 +240,16 @@ class _Nest:
 
         if not body.job.sparse:
             for point in row_points(body.outer):
-                body.result.store(
-                    body.placed(body.written, point), body.value(scatter.onto, point), point.filled, point.tail
-                )
+                address = body.placed(body.written, point)
+                body.result.store(address, body.value(scatter.onto, point), point.filled, point.tail)
         # The check of the indices fails a call that has no row to write to, but it may run later.
         rows = body.stage.shape[0]
         names = [*(name for name in body.outer if name != RESULT.axis(0)), *body.reduced]
-        for point in (point for _ in out.loop(smallest(rows, 1)) for point in row_points(names)):
-            address = body.placed(body.scatter_address, point)
-            total = self.accumulate(body.result.load(address, point.tail, point.filled), point)
-            body.result.store(address, total, point.filled, point.tail)
+        for _ in out.loop(smallest(rows, 1)):
+            for point in row_points(names):
+                address = body.placed(body.scatter_address, point)
+                total = self.accumulate(body.result.load(address, point.tail, point.filled), point)
+                body.result.store(address, total, point.filled, point.tail)
 
     def loops(self, names: Sequence[AxisName], at: Counters, carried: Carried | None = None) -> Iterator[Counters]:
         """Writes a loop along each axis, one within the other."""
