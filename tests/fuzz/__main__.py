@@ -14,12 +14,13 @@ from itertools import count
 
 from ocannlc import driver
 from ocannlc.check.isolation import Died, isolated
-from tests.fuzz import differential, parsers
+from tests.fuzz import differential, free_sizes, parsers
 from tests.fuzz.families import FAMILIES
 from tests.support.gpu.dialects import SHIMS
 
 # name: how many seeds share a process
-FUZZERS = {"programs": 12, "convolutions": 4, "attention": 4, "specs": 100, "text": 100, "records": 100, "fixtures": 30}
+FUZZERS = {"programs": 12, "convolutions": 4, "attention": 4, "sizes": 6}
+FUZZERS |= {"specs": 100, "text": 100, "records": 100, "fixtures": 30}
 # A case that uses so much processor time, or takes so long, has hung.
 HANG_CPU_SECONDS, HANG_SECONDS = 60, 900
 # The emulator switches fibers at each shuffle, and has taken over a minute on a right program.
@@ -33,12 +34,13 @@ def attempt(name, seeds, options):
         if outcomes and time.monotonic() > options.end:
             break
         signal.alarm(HANG_SECONDS)
-        case, trace = differential.draw(name, seed, options.backend) if name in FAMILIES else "", ""
+        fuzzer = free_sizes if name == "sizes" else differential if name in FAMILIES else None
+        case, trace = fuzzer.draw(name, seed, options.backend) if fuzzer else "", ""
         signal.setitimer(
             signal.ITIMER_PROF, EMULATED_CPU_SECONDS if case and case.backend in SHIMS else HANG_CPU_SECONDS
         )
         try:
-            outcome = differential.check(case) if case else getattr(parsers, name)(seed)
+            outcome = fuzzer.check(case) if case else getattr(parsers, name)(seed)
         except Exception:
             outcome, trace = "FAULT", f"\n{traceback.format_exc(-4)[-2000:]}"
         outcomes.update((word, outcome) for word in [name, *str(case).split()])

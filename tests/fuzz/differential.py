@@ -62,11 +62,7 @@ def _with_loss(model, inputs, seed):
     return {"loss": loss}
 
 
-def prepared(case):
-    """The model as it was drawn, the shaped unit, the settings and the inputs."""
-    choose = random.Random(case.seed)
-    drawn, inputs = FAMILIES[case.family](case.seed)
-    model = drawn
+def drawn_keys(case, choose):
     keys = {
         "threads": choose.choice((1, 2, 5)),
         "cpu.target": choose.choice(TARGETS),
@@ -81,6 +77,14 @@ def prepared(case):
         keys["memory.budget"] = "minimize"
     if case.storage in ("bf16", "f16") and case.backend == "cpu" and rare.random() < 0.3:
         keys["precision.compute"] = "native"
+    return keys
+
+
+def prepared(case):
+    """The model as it was drawn, the shaped unit, the settings and the inputs."""
+    choose = random.Random(case.seed)
+    drawn, inputs = FAMILIES[case.family](case.seed)
+    model, keys = drawn, drawn_keys(case, choose)
     wrt, varied = [], [name for name, array in inputs.items() if array.dtype.kind == "f"]
     if case.job != "inference":
         model = _with_loss(model, inputs, case.seed)
@@ -141,6 +145,21 @@ def _by_pytorch(model, inputs, outputs):
     return {"loss": loss.detach().numpy()} | {f"grad.{name}": gradients[name] for name in varied}
 
 
+def check_calls(guarded, settings, calls):
+    """Each call is its inputs, and the outputs that they give before any rounding to a storage type."""
+    reference, noise = driver.runnable(guarded.program.unit, settings, reference=True), set()
+    limits = output_tolerances(reference, reference.entries[0], settings, None, None)
+    for inputs, unrounded in calls:
+        before = state_of(guarded.program, reference.entries)
+        reference.write_weights(list(before.items()))
+        _compare(guarded(**inputs), reference(**inputs), limits, unrounded)
+        after = [state_of(program, reference.entries) for program in (guarded.program, reference)]
+        # An optimizer's mean of such a gradient holds nothing but rounding, in the next call too.
+        noise |= {weight for weight, got in after[0].items() if got.any() and _cancels(got, after[1][weight])}
+        states = ({weight: state[weight] for weight in state if weight not in noise} for state in (before, *after))
+        assert not (problem := update_problem(*states, loosest(limits.values()))), problem
+
+
 def check(case):
     model, shaped, settings, given = prepared(case)
     inputs = {port.name: given[port.name] for port in shaped.program.entries[0].inputs}
@@ -153,16 +172,5 @@ def check(case):
     # A GPU's source takes too long to compile twice.
     guard, ends = (GuardedProgram, (True, False)) if case.backend == "cpu" else (GuardedGpuProgram, [case.seed % 3 > 0])
     for at_end in ends:
-        guarded, noise = guard(unit, settings, at_end=at_end), set()
-        reference = driver.runnable(guarded.program.unit, settings, reference=True)
-        limits = output_tolerances(reference, reference.entries[0], settings, None, None)
-        for _ in range(2 if case.job == "step" else 1):
-            before = state_of(guarded.program, reference.entries)
-            reference.write_weights(list(before.items()))
-            _compare(guarded(**inputs), reference(**inputs), limits, unrounded)
-            after = [state_of(program, reference.entries) for program in (guarded.program, reference)]
-            # An optimizer's mean of such a gradient holds nothing but rounding, in the next call too.
-            noise |= {weight for weight, got in after[0].items() if got.any() and _cancels(got, after[1][weight])}
-            states = ({weight: state[weight] for weight in state if weight not in noise} for state in (before, *after))
-            assert not (problem := update_problem(*states, loosest(limits.values()))), problem
+        check_calls(guard(unit, settings, at_end=at_end), settings, [(inputs, unrounded)] * (1 + (case.job == "step")))
     return "right"

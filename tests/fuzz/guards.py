@@ -12,8 +12,11 @@ from unittest.mock import patch
 import numpy as np
 
 from ocannlc import driver
+from ocannlc.formats.ir import objects
+from ocannlc.formats.ir.calls import shown_sizes
 from ocannlc.formats.ir.objects import Frame, Placement
-from ocannlc.formats.ir.scheduled import aligned
+from ocannlc.formats.ir.scheduled import Entry, aligned
+from ocannlc.formats.ir.symbolic import value_at
 from ocannlc.formats.tensors.memory import address_of
 from ocannlc.passes import codegen
 from ocannlc.runtime import native
@@ -43,24 +46,25 @@ def _allocate(size, _):
 
 
 class _Space:
-    """Offsets for tensors that share a block."""
+    """Offsets for tensors that share a block. Each gets the pages that it needs in the largest of the calls."""
 
-    def __init__(self, at_end):
-        self.at_end, self.end, self.guards, self.slack = at_end, 0, [], []
+    def __init__(self, at_end, calls=({},)):
+        self.at_end, self.calls, self.end, self.guards, self.slack = at_end, calls, 0, [], []
 
     def place(self, size):
         self.guards.append(self.end)
-        first, self.end = self.end + PAGE, self.end + PAGE + aligned(size, PAGE)
+        room = aligned(max(value_at(size, sizes) for sizes in self.calls), PAGE)
+        first, self.end = self.end + PAGE, self.end + PAGE + room
         offset = self.end - aligned(size) if self.at_end else first
-        self.slack += [slice(first, offset), slice(offset + size, self.end)]
+        self.slack += [(first, offset), (offset + size, self.end)]
         return offset
 
-    def arm(self, block):
+    def arm(self, block, sizes=None):
         """Gives the poisoned parts."""
         for offset in self.guards:
             if offset < len(block):
                 _forbid(address_of(block) + offset)
-        parts = [np.frombuffer(block[part], np.uint8) for part in self.slack]
+        parts = [np.frombuffer(block[value_at(a, sizes) : value_at(b, sizes)], np.uint8) for a, b in self.slack]
         for part in parts:
             part[:] = POISON
         return parts
@@ -81,7 +85,13 @@ def _spread(scheduled, settings, spaces):
 
     kernels = scheduled.program.entries[0].kernels
     unit = with_kernels(scheduled, [replace(k, nests=tuple(moved(k, nest) for nest in k.nests)) for k in kernels])
-    with patch.multiple(codegen, allocate=_allocate, _place_weights=place_weights):
+    bytes_in = Entry.bytes_in
+    with (
+        patch.multiple(codegen, allocate=_allocate, _place_weights=place_weights),
+        # It would ask for room at the typical sizes.
+        patch.object(objects, "_verify_kept"),
+        patch.object(Entry, "bytes_in", lambda e, name: spaces[name].end if name in spaces else bytes_in(e, name)),
+    ):
         return driver.codegen(unit, settings)
 
 
@@ -90,22 +100,31 @@ def _require_untouched(poisoned):
 
 
 class GuardedProgram:
-    """Only the first entry may be called."""
+    """Only the first entry may be called, and only at the free sizes that `calls` lists."""
 
-    def __init__(self, scheduled, settings, *, at_end):
-        self.at_end, spaces = at_end, {name: _Space(at_end) for name in ("arena", "scratch", "constant", "weights")}
-        made = _spread(scheduled, settings, spaces)
+    def __init__(self, scheduled, settings, *, at_end, calls=({},)):
+        self.at_end = at_end
+        self.spaces = {name: _Space(at_end, calls) for name in ("arena", "scratch", "constant", "weights")}
+        made = _spread(scheduled, settings, self.spaces)
         with patch.multiple(native, allocate=_allocate, _PAGE=PAGE):
             self.program = program = driver.native(made, settings)
+            program._point_at(program._call_at(0, calls[0]))
         words = program._context.words
         arena, stride = words[Frame.SCRATCH] - words[Frame.ARENA], words[Frame.SCRATCH_STRIDE]
-        blocks = [
+        self.blocks = [
             ("weights", made.weights),
             ("constant", program._variants[0].constants),
             ("arena", program._arena[:arena]),
+            *(("scratch", program._arena[arena + n * stride :][:stride]) for n in range(program._context.threads)),
         ]
-        blocks += [("scratch", program._arena[arena + n * stride :][:stride]) for n in range(program._context.threads)]
-        self.poisoned = [(name, part) for name, block in blocks for part in spaces[name].arm(block)]
+        self.sizes = None
+
+    def _arm(self, sizes):
+        if sizes != self.sizes:
+            self.poisoned = [
+                (name, part) for name, block in self.blocks for part in self.spaces[name].arm(block, sizes)
+            ]
+            self.sizes = sizes
 
     def _array(self, shape, dtype, size):
         block = _fenced(size)
@@ -115,7 +134,8 @@ class GuardedProgram:
         copies = {name: self._array(array.shape, array.dtype, array.nbytes) for name, array in inputs.items()}
         for name, copy in copies.items():
             copy[...] = inputs[name]
-        with patch.object(native, "_new_output", self._array):
+        self._arm(shown_sizes(self.program.entries[0], {name: array.shape for name, array in inputs.items()}))
+        with patch.object(self.program._pool, "new", self._array), patch.object(native, "_PAGE", PAGE):
             results = self.program(**copies)
         _require_untouched(self.poisoned)
         assert all(copy.tobytes() == inputs[name].tobytes() for name, copy in copies.items()), "a write to an input"

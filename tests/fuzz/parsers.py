@@ -64,6 +64,11 @@ def _image():
     return nn.max_pool2d(nn.conv2d(oc.input("x", "2|8,8,16"), "conv", 16))
 
 
+def _any_image():
+    small = nn.max_pool2d(nn.conv2d(oc.input("x", "n|h,w,3"), "conv", 4, padded=False))
+    return {"small": small, "mean": nn.mean(small)}
+
+
 # What each sample is made from, and its settings
 SAMPLES = (
     (lambda: FIXTURES / "onnx_block/model.onnx", {}),
@@ -72,6 +77,7 @@ SAMPLES = (
     (_step, {"train.optimizer": "sgd"}),
     (_image, {"precision.storage": "e4m3"}),
     (_image, {"backend": "cuda", "gpu.arch": "sm_80", "precision.storage": "bf16"}),
+    (_any_image, {}),
 )
 
 

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 from ocannlc import driver
+from ocannlc.formats.ir.calls import sizes_from, specialised
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame
 from ocannlc.formats.targets.host import architecture, features, host_cpu
@@ -27,7 +28,7 @@ from ocannlc.passes.codegen.cpu.native import object_files
 from ocannlc.passes.codegen.cpu.pool import pool_module
 from tests.support import shell, tool
 
-# It knows only the frame. Its arguments are a number of calls, and the files of the weights and the ports.
+# It knows only the frame. Its arguments are a number of calls, and the files of weights, free sizes and ports.
 HOST = """
 #include <stdint.h>
 #include <stdio.h>
@@ -43,7 +44,8 @@ int main(int count, char **names) {
         sizes[n] = fread((void *)buffers[n], 1, 1 << 22, file);
     }
     frame[WEIGHTS] = buffers[2];
-    frame[PORTS] = (uint64_t)&buffers[3];
+    frame[SIZES] = buffers[3];
+    frame[PORTS] = (uint64_t)&buffers[4];
     frame[CONSTANTS] = (uint64_t)malloc(1 << 24);
     frame[ARENA] = (uint64_t)malloc(1 << 24);
     frame[SCRATCH] = (uint64_t)malloc(1 << 24);
@@ -135,7 +137,10 @@ def _under_qemu(unit, inputs, calls, cache):
         (folder / "host.c").write_text(HOST)
         words = " ".join(f"-D{word.name}={word.value}" for word in Frame)
         shell(f"{compiler} -c {words} -DFRAME_WORDS={Frame.SEATS + WORDS_PER_LINE} {folder}/host.c -o {host}")
-    arrays = [unit.weights, *(np.asarray(inputs[port.name], port.dtype.numpy) for port in entry.inputs)]
+    sizes = sizes_from(entry, {name: np.shape(values) for name, values in inputs.items()})
+    arrays = [unit.weights, np.array([sizes[name] for name in sorted(sizes)], np.int64)]
+    entry = specialised(entry, sizes)
+    arrays += [np.asarray(inputs[port.name], port.dtype.numpy) for port in entry.inputs]
     arrays += [np.zeros(port.shape, port.dtype.numpy) for port in entry.outputs]
     files = [folder / f"{number}.bin" for number in range(len(arrays))]
     for file, array in zip(files, arrays, strict=True):
@@ -146,7 +151,7 @@ def _under_qemu(unit, inputs, calls, cache):
     core = "max" if "fullfp16" in program.target.features else "cortex-a53"
     shell(f"{compiler} -static {host} {folder}/*.o -lm -o {folder}/step")
     shell(f"{tool('qemu-aarch64')} -cpu {core} {folder}/step {calls} {' '.join(map(str, files))}")
-    outputs = zip(entry.outputs, files[1 + len(entry.inputs) :], strict=True)
+    outputs = zip(entry.outputs, files[2 + len(entry.inputs) :], strict=True)
     results = {port.name: np.fromfile(file, port.dtype.numpy).reshape(port.shape) for port, file in outputs}
     weights, placed = memoryview(files[0].read_bytes()), zip(program.source.weights, program.placements, strict=True)
     return results | {weight.name: fetch(weight, place, weights) for weight, place in placed if weight.name}

@@ -13,6 +13,7 @@ from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.legality import order_problem
 from ocannlc.formats.ir.scheduled import Tiling
+from ocannlc.formats.ir.symbolic import is_free, is_plural
 from ocannlc.formats.ir.unit import verify
 from ocannlc.formats.results.locks import Lock
 from ocannlc.passes import schedule as scheduling
@@ -62,10 +63,10 @@ def edited(unit, choose):
     for number, kernel in enumerate(kernels):
         kernels[number] = kernel = replace(kernel, nests=tuple(map(retiled, kernel.nests)))
         nest, *others = kernel.nests
-        long = [axis for axis, size in enumerate(nest.stage.shape) if size > 1]
+        long = [axis for axis, size in enumerate(nest.stage.shape) if is_plural(size)]
         if long and not others and nest.storage.space != "scratch" and choose.random() < 0.5:
             extent = nest.stage.shape[axis := choose.choice(long)]
-            grid = ((extent, choose.randrange(1, extent)),)
+            grid = ((extent, choose.randrange(1, 40 if is_free(extent) else extent)),)
             kernels[number] = replace(kernel, grid=grid, nests=(replace(nest, bound=(axis,)),))
             try:
                 verify(with_kernels(unit, kernels))
