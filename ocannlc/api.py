@@ -72,8 +72,9 @@ def compile(
     graph = driver.frontend(model, settings, define or {}, weights, partial_weights, selection)
     unit: Unit[Any] = driver.shapes(graph, settings, sizes)
     unit = driver.grad_if_asked(unit, settings, [wrt] if isinstance(wrt, str) else wrt)
-    options = driver.ScheduleOptions(lock, locked)
-    return driver.runnable(unit if reference else driver.from_shaped(unit, settings, options), settings)
+    if reference:
+        return driver.runnable(unit, settings)
+    return driver.compiled(unit, settings, driver.ScheduleOptions(lock, locked))
 
 
 @in_standard_mode

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -16,7 +17,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ocannlc.formats.config.settings import Rank, Settings
+from ocannlc.formats.config.settings import ConfigWarning, Rank, Settings
 from ocannlc.formats.errors import ConfigError, FormatError, InputError
 from ocannlc.formats.file_guard import PathLike
 from ocannlc.formats.frozen import frozen
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from ocannlc.formats.ir.graph import Graph
     from ocannlc.formats.ir.objects import Object
     from ocannlc.formats.ir.scheduled import Scheduled, Target
-    from ocannlc.formats.ir.shaped import Shaped
+    from ocannlc.formats.ir.shaped import Entry, Shaped
     from ocannlc.formats.ir.symbolic import Dims
     from ocannlc.passes.frontend.selection import Selection
     from ocannlc.passes.schedule.tuning.measure import Measurer
@@ -183,6 +184,41 @@ def native(unit: Unit[Object], settings: Settings) -> CompiledProgram:
     from ocannlc.runtime.native import NativeProgram
 
     return NativeProgram(unit, settings.threads)
+
+
+def compiled(unit: Unit[Shaped], settings: Settings, options: ScheduleOptions) -> Program:
+    """The program on its back end. A GPU needs every size, so free ones make it compile when it is called."""
+    from ocannlc.formats.ir.calls import symbols_for
+
+    free = sorted({symbol.name for entry in unit.program.entries for symbol in symbols_for(entry)})
+    if settings.text("backend") == "cpu" or not free:
+        return native(from_shaped(unit, settings, options), settings)
+    from ocannlc.runtime.gpu.specialising import SpecialisingProgram
+
+    device = _device(settings)
+    notice = f"{device.title} gets code of its own for each new value of {', '.join(free)}, so such a call compiles"
+    warnings.warn(f"{notice}; `dims` fixes a size", ConfigWarning, stacklevel=4)
+    build = partial(compiled_entry, settings=settings, options=options)
+    return SpecialisingProgram(_as_it_runs(unit.program, settings), build)
+
+
+def compiled_entry(
+    entry: Entry, owner: Program, settings: Settings, options: ScheduleOptions | None = None
+) -> CompiledProgram:
+    """The entry, with the owner's weights. Their types are final, so this skips the part of `lower` that sets them."""
+    from ocannlc.formats.ir.data import Inline
+    from ocannlc.formats.ir.shaped import Shaped, operands
+    from ocannlc.passes.lower import lower as lower_program
+
+    used = {source for node in entry.nodes for source in operands(node.operation)} | {p.tensor for p in entry.outputs}
+    used.update(name for update in entry.updates for name in (update.weight, update.tensor))
+    weights = tuple(
+        replace(weight, data=Inline(owner.read_weight(weight).tobytes()), given_as=None, scale=None)
+        for weight in owner.declared_weights
+        if weight.tensor in used
+    )
+    lowered = Unit(lower_program(Shaped(weights, (entry,))), ("frontend", "shapes", "lower"), (), source=(entry,))
+    return native(codegen(schedule(lowered, settings, options), settings), settings)
 
 
 def preload(name: str) -> None:

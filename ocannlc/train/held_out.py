@@ -7,7 +7,6 @@ A sum that reads another, as a variance reads a mean, takes one more pass over t
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -15,31 +14,15 @@ import numpy as np
 from ocannlc import driver
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.files import PathLike
-from ocannlc.formats.ir.data import Inline
 from ocannlc.formats.ir.program import Role
-from ocannlc.formats.ir.shaped import Entry, Shaped, namer_for, operands
-from ocannlc.formats.ir.unit import Unit
+from ocannlc.formats.ir.shaped import Entry, Shaped, namer_for
 from ocannlc.formats.tensors.weights import Array
-from ocannlc.passes.lower import lower
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.program import for_inputs
 from ocannlc.train.batch_sums import BatchSums, port_name, reduction_of
 from ocannlc.train.batches import Examples, largest_batch
 
 _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
-
-
-def _compiled(entry: Entry, step: CompiledProgram, settings: Settings) -> CompiledProgram:
-    """The entry, with the step's weights. Their types are final, so this skips the part of `lower` that sets them."""
-    used = {source for node in entry.nodes for source in operands(node.operation)} | {p.tensor for p in entry.outputs}
-    weights = tuple(
-        replace(weight, data=Inline(step.read_weight(weight).tobytes()), given_as=None, scale=None)
-        for weight in step.declared_weights
-        if weight.tensor in used
-    )
-    settings = settings.with_value("schedule.search", "model")
-    lowered = Unit(lower(Shaped(weights, (entry,))), ("frontend", "shapes", "lower"), (), source=(entry,))
-    return driver.native(driver.codegen(driver.schedule(lowered, settings), settings), settings)
 
 
 class HeldOut:
@@ -61,7 +44,8 @@ class HeldOut:
             self.found = BatchSums(entry, outputs, drawn, trained)
             if not self.found.is_linear:
                 namer = namer_for(Shaped(tuple(step.declared_weights), (entry,)))
-                self.cut = _compiled(self.found.cut(namer), step, settings)
+                unmeasured = settings.with_value("schedule.search", "model")
+                self.cut = driver.compiled_entry(self.found.cut(namer), step, unmeasured)
 
     def _call(self, rows: Array, sums: Mapping[str, Array]) -> dict[str, Array]:
         batch = self.examples.at(rows)
