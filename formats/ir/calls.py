@@ -138,17 +138,20 @@ def refusal(variants: Sequence[AnyEntry], shapes: Mapping[str, Shape]) -> InputE
         except InputError as error:
             return error
     given = ", ".join(f"{name}: {list(shape)}" for name, shape in shapes.items())
-    return InputError(
-        f"no variant takes {given}" + "".join(f"\n  {each.name} takes {signature(each)}" for each in variants)
-    )
+    lines = [f"no variant takes {given}"]
+    for entry in variants:
+        limited = (symbol for symbol in symbols_for(entry) if symbol.least or symbol.is_bounded)
+        where = " and ".join(f"{symbol.name} in {symbol.range}" for symbol in limited)
+        lines.append(f"{entry.name} takes {signature(entry)}" + (f", with {where}" if where else ""))
+    return InputError("\n  ".join(lines))
 
 
 def example_sizes(entry: AnyEntry, given: Sizes | None = None) -> dict[str, int]:
     """Sizes that the entry takes: those that are given, and for the others values near their typical ones."""
     symbols = symbols_for(entry)
-    for distance in (sign * n for n in range(_FARTHEST_EXAMPLE) for sign in (-1, 1)):
-        # A size whose typical value is 1 is a batch, which no requirement moves.
-        near = {s.name: min(max(s.typical + distance * (s.typical > 1), s.least), s.most) for s in symbols}
+    for distance, batch in ((sign * n, b) for n in range(_FARTHEST_EXAMPLE) for sign in (-1, 1) for b in (1, 2)):
+        # A size whose typical value is 1 is a batch, which only batch norm needs to be larger.
+        near = {s.name: min(max(s.typical + distance if s.typical > 1 else batch, s.least), s.most) for s in symbols}
         sizes = near | {name: size for name, size in (given or {}).items() if name in near}
         extents = ((symbol, entry.inputs[n].shape[axis]) for symbol, (n, axis) in sources_of(entry.inputs).items())
         if not any(_problems(entry, sizes)) and all(value_at(size, sizes) == sizes[s.name] for s, size in extents):

@@ -6,47 +6,56 @@ elsewhere:  y = unless_training(a, b)    ->    whatever read y reads a
 Likewise `unless_differentiating(a, b)` is `b` wherever `grad` has run, and `a` elsewhere.
 """
 
-from collections.abc import Callable, Container
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.axes import RESULT
-from ocannlc.formats.ir.dtypes import Number
 from ocannlc.formats.ir.index import axes
-from ocannlc.formats.ir.program import Weight, leaf_types
+from ocannlc.formats.ir.program import MAX_CELLS, Requirement, Weight, leaf_types
 from ocannlc.formats.ir.refs import Ref, rename_refs
 from ocannlc.formats.ir.shaped import Access, Entry, Node, Pointwise, Shaped
+from ocannlc.formats.ir.symbolic import Count, Formula, is_free, surely, typical
 from ocannlc.passes.common.dependence import upstream
 
 # For a node that is to be bypassed, what to read in its place.
 StandIn = Callable[[Node], Access | None]
 
 
-def _refuse_empty_averages(entry: Entry, choices: Container[Ref], weights: tuple[Weight, ...]) -> None:
-    """Batch norm divides by its count less one. `shapes` could not refuse a count of 1, which inference allows."""
-    known: dict[Ref, Number] = {}
-    undefined: set[Ref] = set()
+def _nonempty_averages(entry: Entry, choices: Container[Ref], weights: tuple[Weight, ...]) -> Iterator[Requirement]:
+    """Batch norm divides by its count less one. `shapes` could not refuse a count of 1, which inference allows.
+
+    A fixed count is refused here, and a free one is left to each call.
+    """
+    counts: dict[Ref, Count] = {}
+    divisors: dict[Ref, set[Count]] = defaultdict(set)
     for node in entry.nodes:
         operands = shaped.operands(node.operation)
-        match node.operation, [known.get(operand) for operand in operands]:
-            case (shaped.Constant(value), _) | (Pointwise("cast"), [float(value)]):
-                known[node.name] = value
-            case Pointwise("mul"), [float(left), float(right)]:
-                known[node.name] = left * right
-            case Pointwise("sub"), [float(left), float(right)]:
-                known[node.name] = left - right
-            case Pointwise("div"), [_, 0]:
-                undefined.add(node.name)
-            case Pointwise(), _ if undefined.intersection(operands):
-                undefined.add(node.name)
-    for update in entry.updates:
-        if update.tensor in undefined and update.tensor in choices:
-            name = next(weight.name for weight in weights if weight.tensor == update.weight)
+        match node.operation, [counts[operand] for operand in operands if operand in counts]:
+            case shaped.Constant(value), _ if isinstance(value, Formula) or float(value).is_integer():
+                counts[node.name] = value if isinstance(value, Formula) else int(value)
+            case Pointwise("cast") | shaped.Reshape() | shaped.Concat([_]), [count]:
+                counts[node.name] = count
+            case Pointwise("mul"), [left, right] if abs(typical(left * right)) <= MAX_CELLS:
+                counts[node.name] = left * right
+            case Pointwise("sub"), [left, right]:
+                counts[node.name] = left - right
+            case Pointwise(function), _:
+                divisors[node.name].update(*(divisors[operand] for operand in operands))
+                if function == "div" and operands[1] in counts:
+                    divisors[node.name].add(counts[operands[1]])
+    for update in (update for update in entry.updates if update.tensor in choices):
+        name = next(weight.name for weight in weights if weight.tensor == update.weight)
+        if 0 in divisors[update.tensor]:
             raise ShapeError(
                 f"the update of {name} divides by zero: to train, batch norm needs at least two values for each "
                 "channel; use a larger batch, or give it training=False"
             )
+        for divisor in sorted(divisors[update.tensor], key=str):
+            if is_free(divisor) and not surely(1, divisor):
+                yield Requirement(2, divisor + 1, False, f"batch norm's update of {name}")
 
 
 def for_training(program: Shaped) -> Shaped:
@@ -58,8 +67,9 @@ def for_training(program: Shaped) -> Shaped:
         }
         if not swapped:
             return entry
-        _refuse_empty_averages(entry, swapped, program.weights)
-        return replace(entry, nodes=tuple(replace(n, operation=swapped.get(n.name, n.operation)) for n in entry.nodes))
+        nodes = tuple(replace(node, operation=swapped.get(node.name, node.operation)) for node in entry.nodes)
+        needs = (*entry.requirements, *_nonempty_averages(entry, swapped, program.weights))
+        return replace(entry, nodes=nodes, requirements=needs)
 
     return replace(program, entries=tuple(map(decided, program.entries)))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import InputError, listed
-from ocannlc.formats.ir.program import Port, Role, Weight, leaf_types
+from ocannlc.formats.ir.program import Port, Requirement, Role, Weight, leaf_types
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Entry, Node, Pointwise, Shaped, namer_for
 from ocannlc.passes.common.modes import for_gradients, for_inference, for_training, without_caveats
@@ -94,7 +94,9 @@ class _Differentiation:
         apply_summed(step, [weight for weight in self.program.weights if weight.tensor in self.reached])
         return _stepping(entry, step)
 
-    def evaluation(self, entry: Entry) -> Entry:
+    def evaluation(self, entry: Entry, needs: tuple[Requirement, ...]) -> Entry:
+        """`needs` are the model's own, without those of training."""
+        entry = replace(entry, requirements=needs)
         builder = self.builder(entry, map(_evaluating, entry.nodes))
         return _extended(replace(entry, name=f"{entry.name} evaluation", updates=(), role=Role.EVALUATION), builder, ())
 
@@ -102,6 +104,7 @@ class _Differentiation:
 def differentiate(program: Shaped, settings: Settings, patterns: Sequence[str]) -> Shaped:
     """`patterns` choose the leaves. Afterwards, the trainable weights are just those that get a gradient."""
     trains, program = settings.text("train.optimizer") != "none", for_gradients(program)
+    needs = [entry.requirements for entry in program.entries]
     program = for_training(program) if trains else for_inference(program)
     loss, leaves = loss_of(program.entries, settings), chosen_leaves(program, patterns, with_inputs=not trains)
     notices = [n for entry in program.entries for n in heed_caveats(entry, loss, leaves, were_chosen=bool(patterns))]
@@ -117,7 +120,7 @@ def differentiate(program: Shaped, settings: Settings, patterns: Sequence[str]) 
         entries = tuple(map(work.training_step, program.entries))
         if settings.whole("train.replicas") > 1:
             entries += (work.replica_update(),)
-        entries += tuple(map(work.evaluation, program.entries))
+        entries += tuple(map(work.evaluation, program.entries, needs))
     else:
         entries = tuple(map(work.with_gradients, program.entries))
     _refuse_taken("a parameter", work.state, (weight.name for weight in program.weights))

@@ -9,6 +9,7 @@ from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import axes
 from ocannlc.formats.ir.shaped import Access, Contract, Node
+from ocannlc.formats.ir.symbolic import surely
 from ocannlc.passes.common.values import Builder, Value
 
 
@@ -41,7 +42,7 @@ class _Loops:
         fixed = {axis.name for index in self.contract.result if (axis := index.sole_axis())}
         free = [n for n in range(len(self.point)) if RESULT.axis(n) not in fixed]
         extents = tuple(self.contract.loops[n] for n in free)
-        dtype = DType.I32 if prod(extents) < DType.I32.highest else DType.I64
+        dtype = DType.I32 if surely(prod(extents) + 1, int(DType.I32.highest)) else DType.I64
         return self.builder.add(shaped.Iota(), dtype, extents).at([self.point[n] for n in free], self.contract.loops)
 
     def of_extreme(self, gradient: Value) -> Value:

@@ -5,6 +5,7 @@ from math import prod
 
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Contract, Entry, Node, Reshape
+from ocannlc.formats.ir.symbolic import is_plural
 from ocannlc.passes.common.dependence import downstream, function_of, sources_of
 
 # With all but one operand fixed, a weighted mean of their results is their result on that operand's weighted mean.
@@ -62,4 +63,4 @@ class LossForm:
         sums = (node.operation for node in steps if _is_sum(node))
         by_a_constant = (n for n in steps if function_of(n) == "mul" and not self._of_batch.issuperset(sources_of(n)))
         may_be_mean = any(by_a_constant) or any(function_of(node) == "div" for node in steps)
-        return not may_be_mean and any(isinstance(each, Contract) and prod(each.loops) > 1 for each in sums)
+        return not may_be_mean and any(isinstance(each, Contract) and is_plural(prod(each.loops)) for each in sums)
