@@ -56,7 +56,7 @@ def _scheduled(unit: Unit[Any], settings: Settings, options: driver.ScheduleOpti
 def built(unit: Unit[Any], settings: Settings, recipe: Recipe, trace: Trace) -> Unit[Object]:
     """Runs the passes that are left. No kernel comes from the cache, so the time does not depend on earlier runs."""
     if recipe.dims and unit.stage != "graph":
-        raise ConfigError(f"--dim is for a model or graph IR, and the sizes of {unit.stage} IR are already fixed")
+        raise ConfigError(f"--dim is for a model or graph IR, and {unit.stage} IR takes any free sizes from its inputs")
     if recipe.differentiates and (unit.stage not in ("graph", "shaped") or "grad" in unit.passes):
         raise ConfigError("--of, --wrt and --optimizer are for a model, or IR that `grad` could still take")
     if recipe.schedule_options != driver.ScheduleOptions() and "schedule" in unit.passes:

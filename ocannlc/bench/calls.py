@@ -9,7 +9,7 @@ from ocannlc.check import assertions
 from ocannlc.check.comparison import count_compared
 from ocannlc.formats.codec import binary
 from ocannlc.formats.config.settings import Settings
-from ocannlc.formats.ir.calls import specialised
+from ocannlc.formats.ir.calls import specialised, symbols_for
 from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.tensors.memory import allocate
@@ -44,6 +44,9 @@ class Call:
         sizes = program.fit([self.variant], [array.shape for array in self.arrays])[1]
         kernels = program.unit.program.plans[self.variant].kernels
         self.kernels = [specialised(kernel, sizes) for kernel in kernels if not kernel.setup]
+        if any(sizes[symbol.name] != symbol.typical for symbol in symbols_for(program.entries[self.variant])):
+            # The cost model has estimated only the typical sizes.
+            self.kernels = [replace(kernel, cycles=0) for kernel in self.kernels]
 
     def run(self) -> dict[str, Array]:
         return self.program.run(self.variant, self.arrays)

@@ -79,7 +79,7 @@ def run(
         unit = driver.shapes(unit, settings, bind_sizes(graph, supplied.arrays, sizes))
         unit = driver.from_shaped(unit, settings) if is_native else unit
     elif sizes:
-        raise ConfigError(f"--dim is for a model or graph IR, and the sizes of {unit.stage} IR are already fixed")
+        raise ConfigError(f"--dim is for a model or graph IR, and {unit.stage} IR takes any free sizes from its inputs")
     program = driver.runnable(unit, settings, reference=reference)
     if weights is not None:
         load_weights(program, weights, partial=partial_weights)

@@ -10,7 +10,7 @@ from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.ir.calls import specialised, symbols_for
 from ocannlc.formats.ir.data import STREAM_BITS, stream_key
-from ocannlc.formats.ir.program import Role, signature
+from ocannlc.formats.ir.program import signature
 from ocannlc.formats.ir.symbolic import Formula, is_free, symbols_of
 from ocannlc.formats.tensors.arrays import read_arrays
 from ocannlc.formats.tensors.datasets import fit_to_inputs, input_shapes
@@ -57,7 +57,7 @@ def _batched(entry: AnyEntry) -> list[str]:
 
 def largest_batch(program: Program) -> int:
     """The batch in which a program gets through examples soonest."""
-    sizes = [_batch_size(entry) for entry in program.entries if entry.role is not Role.UPDATE]
+    sizes = [_batch_size(program.entries[number]) for number in program.variants]
     usual = (min(max(_USUAL_BATCH, free.least), free.most) for free in symbols_of(*sizes))
     return max(*usual, *(size for size in sizes if not is_free(size)), 1)
 
@@ -66,9 +66,8 @@ def _variant_for(
     program: Program, arrays: Mapping[str, Array], batch: int | None, path: PathLike
 ) -> tuple[int, AnyEntry]:
     """The first variant that takes batches of these examples, and that variant at their sizes."""
-    variants = [number for number, entry in enumerate(program.entries) if entry.role is not Role.UPDATE]
-    sizes = {number: _batch_size(program.entries[number]) for number in variants}
-    if not (variants := [n for n in variants if batch in (None, sizes[n]) or is_free(sizes[n])]):
+    sizes = {number: _batch_size(program.entries[number]) for number in program.variants}
+    if not (variants := [n for n in sizes if batch in (None, sizes[n]) or is_free(sizes[n])]):
         raise InputError(f"--batch is {batch}, and the object takes {' or '.join(map(str, set(sizes.values())))}")
     entry = program.entries[nearest := min(variants, key=lambda n: len(_misfits(program.entries[n], arrays)))]
     if problems := _misfits(entry, arrays):

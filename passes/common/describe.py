@@ -13,7 +13,7 @@ from ocannlc.formats.ir.origins import KernelSources, Origins, kernel_sources
 from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, KernelInfo, Nest, Scheduled, Target, lanes_of
-from ocannlc.formats.ir.symbolic import typical
+from ocannlc.formats.ir.symbolic import is_free, largest, smallest, typical
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.common.staging import Homes, Part, as_staged, operands_of
 
@@ -21,7 +21,7 @@ _MOST_FLOPS = 1 << 62
 
 
 def describe_kernels(program: Scheduled, entry: Entry, origins: Origins) -> tuple[KernelInfo, ...]:
-    """Arithmetic and tasks are formulas of any free sizes. Traffic is counted at their typical values."""
+    """Arithmetic, tasks and traffic are formulas of any free sizes. Cycles are for their typical values."""
     lasting = {weight.tensor for weight in program.weights}
     lasting.update(nest.stage.name for _, nest in entry.nests() if nest.storage.space == "constant")
     homes = _homes(program, entry)
@@ -51,24 +51,24 @@ def describe_kernels(program: Scheduled, entry: Entry, origins: Origins) -> tupl
 def _cells_read(load: Load, varying: frozenset[AxisName], stage: Stage) -> int:
     """A load reads no more cells than the loops that move it have turns, or than the box of its subscripts holds."""
     turns = prod(extent for axis, extent in stage.extents.items() if axis in varying)
-    box = prod(max(high - max(low, 0) + 1, 0) for low, high in map(Index.bounds, load.index))
-    return min(turns, box, MAX_CELLS)
+    box = prod(largest(high - largest(low, 0) + 1, 0) for low, high in map(Index.bounds, load.index))
+    return cells if is_free(cells := smallest(turns, box)) else min(cells, MAX_CELLS)
 
 
 def _traffic(nests: Iterable[Nest]) -> dict[Ref, int]:
     """Compulsory traffic: the bytes of each tensor that these nests read or write, with each cell counted once."""
     moved: dict[Ref, int] = {}
     for nest in nests:
-        stage = nest.stage.typical
+        stage = nest.stage
         cells, base = stage.type.cells, stage.scatter_base if nest.storage.space == "weight" else None
         if base and stage.reduce:
-            cells = min(cells, prod(stage.shape[1:]) * prod(stage.reduce.extents))
+            cells = smallest(cells, prod(stage.shape[1:]) * prod(stage.reduce.extents))
         moved[stage.name] = cells * stage.dtype.size
         # Distinct loads of one tensor may be its halves or the same cells, so the largest stands for all.
         for step, varying in zip(stage.body, stage.varies, strict=True):
             if isinstance(step, Load):
                 read = cells if step.tensor == base else _cells_read(step, varying, stage)
-                moved[step.tensor] = max(moved.get(step.tensor, 0), read * step.dtype.size)
+                moved[step.tensor] = largest(moved.get(step.tensor, 0), read * step.dtype.size)
     return moved
 
 

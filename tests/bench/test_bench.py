@@ -79,7 +79,7 @@ def test_options_that_could_have_no_effect_are_refused():
     oc.compile(oc.input("x", "4") * oc.param("w", 2.0)).save("net.ocir")
     assert "--optimizer are for a model" in shell("ocannlc bench net.ocir --optimizer sgd", 2).stderr
     assert "already has one" in shell("ocannlc bench net.ocir --lock net.lock", 2).stderr
-    assert "already fixed" in shell("ocannlc bench net.ocir --dim batch=2", 2).stderr
+    assert "--dim is for a model" in shell("ocannlc bench net.ocir --dim batch=2", 2).stderr
     assert "must be a number" in shell("ocannlc bench net.ocir --seconds nan", 2).stderr
     assert "would overwrite" in shell("ocannlc bench net.ocir --trace net.ocir", 2).stderr
 

@@ -50,7 +50,7 @@ def files(tmp_path_factory):
     [
         ("codegen shaped.ocir", 2, "pipe it through `ocannlc lower | ocannlc schedule` first"),
         ("lower graph.ocir", 2, "pipe it through `ocannlc shapes` first"),
-        ("run shaped.ocir --random-inputs --dim n=3", 2, "the sizes of shaped IR are already fixed"),
+        ("run shaped.ocir --random-inputs --dim n=3", 2, "shaped IR takes any free sizes from its inputs"),
         ("run graph.ocir --random-inputs -D batch=3", 2, "-D is for .py models"),
         ("run shaped.ocir --random-inputs --find-divergence", 2, "it takes a model or an object"),
         ("run object.ocir --random-inputs --find-divergence --reference", 2, "and no --reference"),

@@ -1,7 +1,7 @@
 """Times two objects in turns, so that whatever happens to the machine happens to both."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
@@ -20,7 +20,7 @@ from ocannlc.formats.errors import CheckError, InputError
 from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.program import signature
 from ocannlc.formats.ir.unit import Unit
-from ocannlc.runtime.program import AnyEntry
+from ocannlc.runtime.program import Program
 
 _TRIALS_AT_A_TIME, _MOST_TRIALS = 8, 32
 _TURN_SECONDS = 5e-3
@@ -101,23 +101,46 @@ def _compared(
     return replace(blank, verdict=change.verdict, change=change, note=change.note, **times)
 
 
-def _shapes_of(entry: AnyEntry) -> Hashable:
-    return frozenset((port.name, port.shape) for port in entry.inputs)
+_Cases = dict[Hashable, tuple[str, Fixture]]
+"""By the shapes of some inputs, their signature and their values."""
+
+
+def _takes(program: Program, fixture: Fixture) -> bool:
+    shapes = {name: array.shape for name, array in fixture.inputs.items()}
+    if shapes.keys() == program.inputs.keys():
+        with suppress(InputError):
+            program.fit(program.variants, [shapes[name] for name in program.inputs])
+            return True
+    return False
+
+
+def _cases(old: Side, new: Side, variants: Variants) -> list[_Cases]:
+    """For each side, the inputs that it takes: those of its own variants, and of the other's."""
+    programs, found = list[Program](), list[_Cases]()
+    for side in (old, new):
+        with side.named_in_errors():
+            programs.append(loaded_anew(side.unit, side.settings))
+            chosen = variants.of(programs[-1])
+            found.append({frozenset((p.name, p.shape) for p in e.inputs): (signature(e), f) for e, f in chosen})
+    offered = found[1] | found[0]
+    taken = [{key: case for key, case in offered.items() if _takes(program, case[1])} for program in programs]
+    if taken[0].keys().isdisjoint(taken[1]):
+        takes = [
+            f"{side.source} takes {next(iter(own.values()))[0]}" for side, own in zip((old, new), found, strict=True)
+        ]
+        raise InputError(f"no variants take the same inputs, so nothing would be compared: {'; '.join(takes)}")
+    if programs[0].has_free_sizes != programs[1].has_free_sizes:
+        # A fixed object cannot be expected to take the other sizes of a free one.
+        fixed = taken[1] if programs[0].has_free_sizes else taken[0]
+        return [{key: case for key, case in cases.items() if key in fixed} for cases in taken]
+    return taken
 
 
 def compare_objects(
     name: str, old: Side, new: Side, variants: Variants, seconds: float, threshold: float
 ) -> list[Comparison]:
     """Gives a verdict for each variant of either side. Variants pair by the shapes of their inputs."""
-    found = []
-    for side in (old, new):
-        with side.named_in_errors():
-            chosen = variants.of(loaded_anew(side.unit, side.settings))
-            found.append({_shapes_of(entry): (signature(entry), fixture) for entry, fixture in chosen})
-    before, after = found
-    if before.keys().isdisjoint(after):
-        takes = [f"{side.source} takes {next(iter(each.values()))[0]}" for side, each in ((old, before), (new, after))]
-        raise InputError(f"no variants take the same inputs, so nothing would be compared: {'; '.join(takes)}")
+    before, after = _cases(old, new, variants)
     comparisons = []
     for shapes, (inputs, fixture) in (after | before).items():
         blank = Comparison(name=name, backend=new.settings.text("backend"), inputs=inputs, verdict=INCONCLUSIVE)
