@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
@@ -15,6 +15,16 @@ from ocannlc.passes.schedule.model import CostModel
 
 if TYPE_CHECKING:
     from ocannlc.passes.schedule.rewrites.winograd.transforms import Convolution
+
+# The most rows that a task takes of a band. Every vector, panel and smaller task divides it.
+BAND_ROWS = 96
+
+
+class Band(NamedTuple):
+    """A stage's place among those that must share a kernel: the first of them, and its axis that tasks cut."""
+
+    first: Ref
+    axis: int
 
 
 @frozen
@@ -33,6 +43,8 @@ class Flow:
     # For each stage, those that have become part of it.
     inlined: dict[Ref, tuple[Ref, ...]]
     namer: Namer
+    # The stages of long attention.
+    bands: Mapping[Ref, Band]
     # Stages that were written to be stored just as they are, with their last axis along the lanes.
     laid_out: frozenset[Ref] = frozenset()
     # Those by Winograd's method, which get their guards after the search.
@@ -56,6 +68,7 @@ class Flow:
             checks=frozenset(check.tensor for check in entry.checks),
             inlined={},
             namer=Namer([*leaves, *(stage.name for stage in entry.stages)]),
+            bands={},
         )
         return flow.with_stages(entry.stages)
 

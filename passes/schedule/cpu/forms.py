@@ -26,7 +26,7 @@ from ocannlc.passes.schedule.cpu.kernels import CpuFusion
 from ocannlc.passes.schedule.cpu.orientation import orient, plain_runs
 from ocannlc.passes.schedule.cpu.pricing import NestCost
 from ocannlc.passes.schedule.cpu.tiles import RegisterTiles
-from ocannlc.passes.schedule.dataflow import unwidened
+from ocannlc.passes.schedule.dataflow import BAND_ROWS, unwidened
 from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel
 from ocannlc.passes.schedule.search.accesses import Run, Storage, follows_of, lanes_last, product_runs
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Strategy, Tally
@@ -149,6 +149,8 @@ class CpuForms(FormSearch[CpuModel]):
         if copy not in self._packs:
             self._packs[copy] = _with_pack(stage, operand, run, name, context.constants)
         pack, load, product = self._packs[copy]
+        if any(source.tensor in context.in_band for source in pack.loads):
+            raise Refuted("long attention does not copy its scores")
         panels = _panel_layout(load, run, width)
         if len(pack.shape) > MAX_RANK or panels.cells(pack.typical.shape) > MAX_CELLS:
             raise Refuted("the copy of its operand would be too large")
@@ -197,6 +199,10 @@ class CpuForms(FormSearch[CpuModel]):
         own = lanes_last(stage, form.across, lanes_of(stage, self.model.target))
         layout = context.layout or replace(own, margins=context.margins)
         nests.append(self._nest(stage, form, storage, layout))
+        if context.band_axis is not None and (
+            not (rows := nests[-1].cost.granules[context.band_axis]) or BAND_ROWS % rows
+        ):
+            raise Refuted(f"long attention needs tasks of {BAND_ROWS} along i{context.band_axis}")
         return FormedStage(tuple(nests), tuple(claims))
 
     def candidates(self, stage: Stage, context: LayoutContext) -> Iterator[Form]:
@@ -230,7 +236,7 @@ class CpuForms(FormSearch[CpuModel]):
         (*packs, product), tallies = formed.nests, defaultdict[Ref, Tally](lambda: tally)
         nests = [*(pack for pack in packs if not pack.is_constant(context.constants)), product]
         setup = sum(pack.cost.tiles.floor for pack in packs if pack.is_constant(context.constants)) * _SETUP_SHARE
-        effects = Effects(frozenset([product.name]), frozenset(), frozenset(), {})
+        effects = Effects(frozenset([product.name]), frozenset(), frozenset(), {}, {})
         kernels = CpuFusion(nests, effects, self.model, self.strategy, tallies).counted()
         tally.refuted += len(product.cost.tiles.refuted)
 

@@ -1,19 +1,21 @@
 """A CPU's candidate kernels. Each is priced nest by nest, and only as far as its floor leaves it a chance."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from math import inf
 
+from ocannlc.formats.ir.legality import MAX_TASKS
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.results.choices import KernelChoice, NestChoice
 from ocannlc.passes.schedule.cpu.pricing import NestCost, TaskCost
 from ocannlc.passes.schedule.cpu.tiles import Tile
+from ocannlc.passes.schedule.dataflow import BAND_ROWS, Band
 from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.search.accesses import Bound
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Tally, cached_method
 from ocannlc.passes.schedule.search.fusion import FusionSearch
-from ocannlc.passes.schedule.search.nests import KernelPlan, bounds_under, uneven_cut
+from ocannlc.passes.schedule.search.nests import KernelPlan, bounds_under, count_tasks, shared_axes, uneven_cut
 
 
 class _Candidate:
@@ -122,11 +124,36 @@ class CpuFusion(FusionSearch[CpuModel, NestCost]):
         serial = self.serial_floors(0, len(self.nests))[start]
         return min(serial, serial / self.model.threads + (0 if start else self.model.machine.launch_cycles))
 
+    def _banded(self, start: int, band: Band) -> Iterator[_Candidate]:
+        """Kernels that hold all the rest of a band. A task takes a few of its rows, of one head if it can."""
+        bands, shape = self.effects.bands, self.nests[start].cost.stage.shape
+        nests = list(takewhile(lambda n: n.name in bands and bands[n.name].first == band.first, self.nests[start:]))
+
+        def reach(grid: dict[int, int]) -> list[Bound]:
+            bounds, sizes = shared_axes(nests, tuple(grid), self.effects)[0], tuple(grid.values())
+            even = takewhile(lambda pair: uneven_cut(*pair, sizes) is None, zip(nests, bounds, strict=False))
+            return [bound for _, bound in even] if count_tasks(shape, grid.items()) <= MAX_TASKS else []
+
+        heads, count = dict[int, int](), len(reach({band.axis: BAND_ROWS}))
+        for axis, extent in enumerate(shape):
+            if axis != band.axis and extent > 1 and len(reach(heads | {axis: 1, band.axis: BAND_ROWS})) == count:
+                heads[axis] = 1
+        for rows in (BAND_ROWS, BAND_ROWS // 2, BAND_ROWS // 4):
+            if count and len(bounds := reach(grid := heads | {band.axis: rows})) == count:
+                kernel = _Candidate(self, start, bounds, tuple(grid.values()))
+                kernel.ends = kernel.ends[-1:]
+                yield kernel
+
     def candidates(self, start: int) -> Iterator[_Candidate]:
         """A kernel for each grid of the first nest, with as many nests as can share it."""
         nests, tally = self.nests, self.tallies[self.nests[start].name]
+        bands = self.effects.bands if self.strategy.longest_kernel > 1 else {}
+        if (band := bands.get(nests[start].name)) and (kernels := list(self._banded(start, band))):
+            yield from kernels
+            return
+        room = next((n for n, nest in enumerate(nests[start + 1 :], 1) if nest.name in bands), None) if bands else None
         for axes, grids in nests[start].cost.grids.items():
-            bounds = self.sharing(start, axes)
+            bounds = self.sharing(start, axes)[:room]
             for sizes in grids:
                 count = 1
                 while count < len(bounds) and uneven_cut(nests[start + count], bounds[count], sizes) is None:

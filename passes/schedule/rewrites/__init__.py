@@ -12,6 +12,7 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.scheduled import Entry, Scheduled
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.rewrites.accumulators import with_narrow
+from ocannlc.passes.schedule.rewrites.attention import in_bands
 from ocannlc.passes.schedule.rewrites.hoisting import with_weight_maps_first
 from ocannlc.passes.schedule.rewrites.inlining import fused_by_rule, inline_views
 from ocannlc.passes.schedule.rewrites.margins import without_padded_copies
@@ -48,6 +49,7 @@ REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
     Rewrite("partial-sums", "Cuts a reduction that has too few cells to fill a GPU", with_partial_sums),
     # A rewrite that changes expressions goes above this one. The search cannot unfuse a stage that is rebuilt later.
     Rewrite("fuse", "Inlines cheap maps, and makes a reduction's reader its epilogue", fused_by_rule),
+    Rewrite("attention-bands", "Computes a CPU's long attention a few rows at a time", in_bands),
     Rewrite("order-updates", "Puts each update after every check and reader", in_running_order),
     Rewrite("hoist-weight-maps", "Moves a GPU's casts of weights to the start of the call", with_weight_maps_first),
 )

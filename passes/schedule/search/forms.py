@@ -40,12 +40,15 @@ class LayoutContext:
     weights: frozenset[Ref]
     unclaimed: frozenset[Ref]
     margins: Margins = ()
+    # In a band: its axis that tasks cut, and its operands from the same band.
+    band_axis: int | None = None
+    in_band: frozenset[Ref] = frozenset()
 
     def key(self) -> tuple[object, ...]:
         """All of the context but the tensors' names."""
-        roles = self.constants, self.weights, self.unclaimed
+        roles = self.constants, self.weights, self.unclaimed, self.in_band
         operands = ((*stored, *(name in role for role in roles)) for name, stored in self.storage.items())
-        return self.layout, self.margins, *operands
+        return self.layout, self.margins, self.band_axis, *operands
 
 
 @frozen

@@ -15,6 +15,7 @@ from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.formats.ir.symbolic import typical
 from ocannlc.formats.results.choices import Form, KernelChoice, NestChoice
+from ocannlc.passes.schedule.dataflow import Band
 from ocannlc.passes.schedule.search.accesses import Bound
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted
 
@@ -73,6 +74,7 @@ class Effects:
     results: frozenset[Ref]
     checks: frozenset[Ref]
     targets: Mapping[Ref, Ref]
+    bands: Mapping[Ref, Band]
 
 
 def _bound(nest: AnyNest, members: dict[Ref, tuple[AnyNest, Bound]], extents: Shape, effects: Effects) -> Bound | str:
@@ -91,8 +93,9 @@ def _bound(nest: AnyNest, members: dict[Ref, tuple[AnyNest, Bound]], extents: Sh
                     wanted[dimensions] = f"overwrites cells of {weight} that {reader.name} reads in another task"
     shape, bound = nest.stage.shape, list[int]()
     if not wanted:
+        preferred = [*([band.axis] if (band := effects.bands.get(nest.name)) else []), *range(len(shape))]
         for extent in extents:
-            bound += [n for n, size in enumerate(shape) if size == extent and n not in bound][:1]
+            bound += [n for n in preferred if shape[n] == extent and n not in bound][:1]
         return tuple(bound) if len(bound) == len(extents) else "has no axes that match the grid"
     for axes, problem in wanted.items():
         found = [axis for axis in axes if axis is not None]

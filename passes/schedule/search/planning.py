@@ -10,6 +10,7 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.results.choices import Form, KernelChoice
+from ocannlc.passes.schedule.dataflow import Band
 from ocannlc.passes.schedule.model import CostModel
 from ocannlc.passes.schedule.search.branch_and_bound import Best, Refuted, Tally
 from ocannlc.passes.schedule.search.forms import FormRanking, FormSearch, LayoutContext
@@ -54,14 +55,21 @@ class Plan:
         return sum(kernel.cycles for kernel in self.call)
 
 
-def _with_packs_hoisted(groups: Iterable[Sequence[AnyNest]], laid_out: Collection[Ref]) -> list[AnyNest]:
+def _with_packs_hoisted(
+    groups: Iterable[Sequence[AnyNest]], laid_out: Collection[Ref], bands: Mapping[Ref, Band]
+) -> list[AnyNest]:
     """The nests in running order. Each group is a stage's packs, and then the stage.
 
-    What is made only to be packed is packed at once.
+    What is made only to be packed is packed at once, and the packs of a band come before it.
     """
     order: list[AnyNest] = []
     last = -_HOIST_OVER
     for *packs, nest in groups:
+        if band := bands.get(nest.name):
+            start = next((n for n, made in enumerate(order) if made.name == band.first), len(order))
+            order[start:start], last = packs, -_HOIST_OVER
+            order.append(nest)
+            continue
         for pack in packs:
             if sources := [n for n, made in enumerate(order) if pack.reads == (made.name,) and made.name in laid_out]:
                 order.insert(sources[0] + 1, pack)
@@ -108,6 +116,7 @@ class Planner:
             else:
                 layout = subgraph.layouts.get(stage.name)
             read = {load.tensor: storage[load.tensor] for load in stage.loads}
+            band = effects.bands.get(stage.name)
             context = LayoutContext(
                 read,
                 layout,
@@ -115,6 +124,10 @@ class Planner:
                 weights=frozenset(read.keys() & subgraph.weights),
                 unclaimed=frozenset(read.keys() & unclaimed - {overwritten}),
                 margins=subgraph.margins.get(stage.name, ()),
+                band_axis=band.axis if band else None,
+                in_band=frozenset(
+                    n for n in read if band and n in effects.bands and effects.bands[n].first == band.first
+                ),
             )
             try:
                 formed, ranking = self.forms.formed(stage, context, forms, self.tallies[stage.name])
@@ -133,7 +146,7 @@ class Planner:
             groups.append(formed.nests)
         made.setup.extend(nest for nests in groups for nest in nests if nest.name in constants)
         varying = ([nest for nest in nests if nest.name not in constants] for nests in groups)
-        made.call.extend(_with_packs_hoisted(filter(None, varying), subgraph.laid_out))
+        made.call.extend(_with_packs_hoisted(filter(None, varying), subgraph.laid_out, effects.bands))
         return made
 
     def fusion(self, arrangement: Arrangement, nests: Sequence[AnyNest]) -> FusionSearch[Any, Any]:

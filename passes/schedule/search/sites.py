@@ -42,6 +42,8 @@ class Sites:
             return "it is a result"
         if name in effects.kept:
             return "a later subgraph reads it"
+        if name in effects.bands:
+            return "it is a step of long attention"
         if name in self.subgraph.laid_out:
             return "it is a step of Winograd's convolution"
         return "it is a scatter" if self.stages[name].scatters else None

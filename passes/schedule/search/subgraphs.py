@@ -56,6 +56,7 @@ class Subgraph:
             lines.append(f"{roles} {stage.name in effects.targets and names[effects.targets[stage.name]]}")
         lines += sorted(f"{names[name]} {layout.order}" for name, layout in self.layouts.items())
         lines += sorted(f"{names[name]} {margins}" for name, margins in self.margins.items())
+        lines += sorted(f"{names[name]} band {band.axis}" for name, band in effects.bands.items())
         lines += map(repr, dict.fromkeys(symbol for stage in self.stages for symbol in stage.symbols))
         return digest("\n".join(lines).encode())
 
@@ -88,6 +89,15 @@ def _cuts(stages: Sequence[Stage]) -> list[int]:
     return cuts
 
 
+def _outside_bands(starts: Sequence[int], flow: Flow) -> list[int]:
+    """A cut within a band moves to the band's start."""
+    numbers = {stage.name: number for number, stage in enumerate(flow.stages)}
+    firsts = {
+        numbers[name]: numbers.get(band.first, len(numbers)) for name, band in flow.bands.items() if name in numbers
+    }
+    return sorted({min(start, firsts.get(start, start)) for start in starts})
+
+
 def _fixed_layouts(flow: Flow) -> Mapping[Ref, Layout]:
     """The layouts that are settled for a whole entry, because no one subgraph can see what they serve."""
     if isinstance(flow.model, GpuModel):
@@ -114,7 +124,7 @@ def subgraphs_of(flow: Flow) -> Iterator[Subgraph]:
     margins = margins_in(flow) if isinstance(flow.model, CpuModel) else {}
     varying = [number for number, stage in enumerate(flow.stages) if stage.name not in constants]
     starts = [varying[cut - 1] + 1 if cut else 0 for cut in _cuts([flow.stages[number] for number in varying])]
-    for start, end in pairwise([*starts, len(flow.stages)]):
+    for start, end in pairwise([*_outside_bands(starts, flow), len(flow.stages)]):
         stored = {stage.name for stage in flow.stages[start:end]}
         stages = {part.name: part for stage in flow.stages[start:end] for part in sites[stage.name]}
         updates = {name: targets[name] for name in stages if name in targets}
@@ -125,7 +135,8 @@ def subgraphs_of(flow: Flow) -> Iterator[Subgraph]:
             if name not in results and not stage.symbols and fixed.issuperset(load.tensor for load in stage.loads):
                 fixed.add(name)
         kept = frozenset(name for name in stored if name in results or not stored.issuperset(readers[name]))
-        effects = Effects(kept, results & stored, flow.checks & stored, updates)
+        bands = {name: flow.bands[name] for name in stored if name in flow.bands}
+        effects = Effects(kept, results & stored, flow.checks & stored, updates, bands)
         weights, inlined = flow.weights.intersection(inputs), frozenset(stages.keys() - stored)
         layouts = {name: fixed_layouts[name] for name in (*sorted(weights), *stages) if name in fixed_layouts}
         bordered = {name: margins[name] for name in stored if name in margins}

@@ -1,0 +1,191 @@
+"""Computes long attention a block of rows at a time, so that its memory is linear in the length.
+
+A *square* has a cell for each pair of positions: the scores, which are a short product of two long activations, and
+whatever is computed from them cell by cell. A *sink* reduces a square along one of those axes and keeps the other.
+Sinks that keep the same axis form a *band* with the squares that they need. The search makes each band one kernel, cut
+along that axis, so a square exists only as a few rows in a task's scratch.
+
+A sink that cannot join a band starts another, which computes its squares again. So a backward pass has a band of
+queries for the gradient of Q, and a band of keys for those of K and V. Masks are computed where they are read.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+from ocannlc.formats.ir.affine import MAX_STEPS, Load, Stage, reachable
+from ocannlc.formats.ir.axes import RESULT
+from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.scheduled import followed_axes
+from ocannlc.formats.ir.symbolic import Count, surely, typical
+from ocannlc.passes.schedule.dataflow import BAND_ROWS, Band, Flow, renamed
+from ocannlc.passes.schedule.model import CpuModel
+from ocannlc.passes.schedule.rewrites.inlining import Inliner
+
+# Up to this many queries or keys, the search is free to store the scores.
+_LONGEST_STORED = 1024
+
+Squares = Mapping[Ref, tuple[int, ...]]
+"""For each square, its two long axes."""
+
+
+def _is_long(extent: Count) -> bool:
+    return typical(extent) > BAND_ROWS and not surely(extent, _LONGEST_STORED)
+
+
+def _score_axes(stage: Stage, weights: Collection[Ref]) -> tuple[int, ...] | None:
+    """If it is a short product of two activations: the long axis that each of them alone has."""
+    if not stage.dot or stage.limit or any(map(_is_long, stage.dot.extents)):
+        return None
+    for operand in stage.dot.operands:
+        steps = (stage.body[n] for n in reachable(stage.body, [operand]))
+        if all(step.tensor in weights for step in steps if isinstance(step, Load)):
+            return None
+    left, right = (stage.varies[operand] for operand in stage.dot.operands)
+    long = [n for n, extent in enumerate(stage.shape) if _is_long(extent)]
+    sides = [[n for n in long if RESULT.axis(n) in own] for own in (left - right, right - left)]
+    return tuple(sorted(side[-1] for side in sides)) if all(sides) else None
+
+
+def _follows(stage: Stage, axes: Mapping[Ref, int]) -> set[tuple[int, ...] | None]:
+    """For each load of one of these tensors, the stage's axis that runs along the tensor's."""
+    return {followed_axes(load, (axes[load.tensor],)) for load in stage.loads if load.tensor in axes}
+
+
+def _kept_axes(stage: Stage, squares: Squares, named: Mapping[Ref, Stage]) -> tuple[int, ...]:
+    """The axes of a stage that run along all of a long axis of each square that it reads."""
+    found = [
+        {
+            own[0]
+            for axis in squares[load.tensor]
+            if (own := followed_axes(load, (axis,))) and stage.shape[own[0]] == named[load.tensor].shape[axis]
+        }
+        for load in stage.loads
+        if load.tensor in squares
+    ]
+    return tuple(sorted(set.intersection(*found)))
+
+
+def _squares(flow: Flow) -> Squares:
+    """Those that need not be stored. One that is a result must be, and so must one that is read in any other way."""
+    named, results, weights = {s.name: s for s in flow.stages}, flow.results(), flow.weights | flow.constants()
+    stored: set[Ref] = set()
+    while True:
+        squares, known = dict[Ref, tuple[int, ...]](), len(stored)
+        for stage in flow.stages:
+            sources = {load.tensor for load in stage.loads if load.tensor in squares}
+            axes = _kept_axes(stage, squares, named) if sources else _score_axes(stage, weights) or ()
+            if len(axes) == 2 and stage.name not in results and stage.name not in stored:
+                squares[stage.name] = axes
+            elif len(axes) != 1 or not stage.reduce or stage.scatters:
+                stored |= sources
+        if len(stored) == known:
+            return squares
+
+
+def _with_masks_inlined(flow: Flow, squares: Squares) -> Flow:
+    """A mask is a map with the two long axes of some square, of which each operand has only one."""
+    pairs = {tuple(s.shape[axis] for axis in squares[s.name]) for s in flow.stages if s.name in squares}
+    masks, stages, results = dict[Ref, Stage](), list[Stage](), flow.results()
+    for stage in flow.stages:
+        inliner = Inliner(stage)
+        for name in [name for name in inliner.loads if name in masks]:
+            if inliner.can_take(masks[name], MAX_STEPS):
+                inliner.take(masks[name])
+        stages.append(stage := inliner.recorded_in(flow))
+        if stage.reduce or stage.name in results or stage.name in squares:
+            continue
+        operands = [used for step, used in zip(stage.body, stage.varies, strict=True) if isinstance(step, Load)]
+        extents = [Counter(stage.extents[name] for name in used) for used in operands]
+        if any(need <= Counter(stage.shape) and not any(need <= x for x in extents) for need in map(Counter, pairs)):
+            masks[stage.name] = stage
+    return flow.with_stages(stages)
+
+
+class _Bands:
+    """Puts stages in order. Squares are left out until a sink needs them."""
+
+    def __init__(self, flow: Flow, squares: Squares) -> None:
+        self.flow, self.squares = flow, squares
+        self.named = {stage.name: stage for stage in flow.stages}
+        self.done: list[Stage] = []
+        self.bands: dict[Ref, Band] = {}
+        # The open band, each member with the axis that it is cut along; and the stages that have come since.
+        self.axes: dict[Ref, int] = {}
+        self.waiting: dict[Ref, Stage] = {}
+
+    def _needs(self, stage: Stage, axis: int) -> Iterator[tuple[Ref, int]]:
+        """The squares that some rows of a stage need, each with its axis along those rows, and producers first."""
+        wanted, order = [(stage, axis)], dict[tuple[Ref, int], None]()
+        while wanted:
+            reader, along = wanted.pop()
+            for load in (load for load in reader.loads if load.tensor in self.squares):
+                own = next(n for n in self.squares[load.tensor] if followed_axes(load, (n,)) == (along,))
+                if (load.tensor, own) not in order:
+                    order[load.tensor, own] = None
+                    wanted.append((self.named[load.tensor], own))
+        return ((name, n) for name in self.named for n in self.squares.get(name, ()) if (name, n) in order)
+
+    def _join(self, members: list[tuple[Ref, int]]) -> bool:
+        """Adds these to the open band, with the waiting stages that they need, if each reads only its own rows."""
+        needed = {load.tensor for name, _ in members for load in self.named[name].loads}
+        for name in reversed(self.waiting):
+            needed.update(load.tensor for load in self.waiting[name].loads if name in needed)
+        axes, before = dict(self.axes), list[Stage]()
+        for stage in (stage for name, stage in self.waiting.items() if name in needed):
+            if not (follows := _follows(stage, axes)):
+                before.append(stage)
+            elif len(follows) == 1 and (own := follows.pop()) and not stage.dot and not stage.scatters:
+                axes[stage.name] = own[0]
+            else:
+                return False
+        for name, axis in members:
+            if axes.setdefault(name, axis) != axis or not _follows(self.named[name], axes) <= {(axis,)}:
+                return False
+        if len({self.named[name].shape[axis] for name, axis in axes.items()}) > 1:
+            return False
+        self.done += before
+        self.axes = axes
+        self.waiting = {n: stage for n, stage in self.waiting.items() if n not in needed}
+        return True
+
+    def close(self) -> None:
+        copies = {
+            n: self.flow.name_for_copy(n, f"{n}_again") for n in self.axes if n in self.squares and n in self.bands
+        }
+        # Each is a new stage, so the search leaves it in one piece.
+        members = [replace(renamed(self.named[name], copies)) for name in self.axes]
+        for stage, axis in zip(members, self.axes.values(), strict=True):
+            self.bands[stage.name] = Band(members[0].name, axis)
+        self.done += [*members, *self.waiting.values()]
+        self.axes, self.waiting = {}, {}
+
+    def _sums_chunks(self, stage: Stage) -> bool:
+        """Whether it only finishes the reductions of sinks that `lower` has cut into chunks."""
+        members = [load for load in stage.loads if load.tensor in self.axes]
+        is_chunked = (name.is_reduced for load in members for index in load.index[:1] for name in index.names())
+        return not stage.dot and not stage.scatters and any(is_chunked)
+
+    def add(self, stage: Stage) -> None:
+        if any(load.tensor in self.squares for load in stage.loads):
+            (axis,) = _kept_axes(stage, self.squares, self.named)
+            members = [*self._needs(stage, axis), (stage.name, axis)]
+            if self.axes.keys().isdisjoint(name for name, _ in members) or not self._join(members):
+                self.close()
+                self.axes = dict(members)
+            return
+        own = next(iter(_follows(stage, self.axes)), None) if self._sums_chunks(stage) else None
+        if not (own and self._join([(stage.name, own[0])])):
+            self.waiting[stage.name] = stage
+
+
+def in_bands(flow: Flow) -> Flow:
+    if not isinstance(flow.model, CpuModel) or not (squares := _squares(flow)):
+        return flow
+    flow = _with_masks_inlined(flow, squares)
+    bands = _Bands(flow, squares)
+    for stage in flow.stages:
+        if stage.name not in squares:
+            bands.add(stage)
+    bands.close()
+    return replace(flow.with_stages(bands.done), bands=bands.bands)
