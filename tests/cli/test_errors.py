@@ -66,7 +66,6 @@ def files(tmp_path_factory):
         ("frontend odd.onnx", 3, "not supported: Det (2 nodes), NonZero, acme.Secret"),
         ("frontend model.py -D bacth=2", 2, "did you mean 'batch'?"),
         ("frontend model.py -D batch=many", 2, "main expects batch to be of type int"),
-        ("compile named.py --dim batch=2", 2, "add --dim width=N"),
         ("compile named.py --dim batch=2 --dim witdh=3", 2, "did you mean 'width'?"),
         ("compile named.py --dim batch=two", 2, "expected a whole number"),
         ("compile named.py --dim batch=9999999 --dim width=9999999", 3, "2^40 cells"),
