@@ -180,6 +180,9 @@ def _verify_entry(entry: Entry, state: set[Ref], target: Target) -> None:
                 require(name not in overwritten, f"it reads {name}, which has been overwritten")
                 if kernel.setup:
                     require(name not in varying, "a setup kernel may read only constants, and weights that stay fixed")
+            if kernel.setup or nest.storage.space == "constant":
+                is_fixed = not nest.stage.symbols and not is_free(nest.storage.offset)
+                require(is_fixed, "a constant is made before any call, so it cannot depend on a free size")
             refuse(tiling_problem(nest.stage, nest.tiling))
             _verify_target(kernel, nest, target)
             _verify_sharing(kernel, nest, homes)

@@ -52,6 +52,23 @@ def test_an_empty_tensor_has_no_first_cell_to_read():
     assert guarded(a=np.ones(0, np.float32), b=np.ones(3, np.float32))["y"] == 3
 
 
+@pytest.mark.parametrize("rows", ["n,8,3", "n,2,20"])
+def test_a_long_sum_over_an_outer_axis_does_not_drift(rows):
+    x = oc.input("x", rows)
+    program = oc.compile({"all": nn.mean(x), "some": oc.einsum("ijk => j", x)})
+    cells = np.full([1 << 18 if size == "n" else int(size) for size in rows.split(",")], 0.1, np.float32)
+    got = program(x=cells)
+    assert_close(got["all"], 0.1, 1e-4)
+    assert_close(got["some"], np.full(cells.shape[1], 0.1 * cells[:, 0].size), 1e-4)
+
+
+def test_a_setup_kernel_cannot_have_a_free_size():
+    model = parsed("(float[n] x) => (float[] y) { size = Shape(x) y = ConstantOfShape(size) }")
+    text = show_text(stages(model)[0][-1])
+    with pytest.raises(oc.FormatError, match="cannot depend on a free size"):
+        from_text(text.replace("cycles=", "setup=True, cycles="))
+
+
 def test_a_concatenation_equates_the_other_axes():
     program = oc.compile(parsed("(float[a, b] p, float[c, d] q) => (float[] y) { y = Concat<axis = 0>(p, q) }"))
     assert program(p=np.ones((1, 2)), q=np.zeros((2, 2)))["y"].tolist() == [[1, 1], [0, 0], [0, 0]]

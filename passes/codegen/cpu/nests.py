@@ -20,13 +20,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from math import prod
 
 from ocannlc.formats.ir.affine import Dot, Scatter, inputs
 from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.index import ZERO, Index, axis
 from ocannlc.formats.ir.scheduled import aligned, lanes_of
-from ocannlc.formats.ir.symbolic import is_free, smallest
+from ocannlc.formats.ir.symbolic import is_free, smallest, typical
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, Block, Point
 from ocannlc.passes.codegen.common.jobs import Job, task_length
@@ -122,7 +123,7 @@ class _Nest:
         body, (*outer, innermost) = self.body, self.body.term_loops
         accumulators = self.neutrals(points)
         with self.limit.unless_skipped(points, accumulators), self.span.unless_skipped(points, accumulators):
-            for at in self.loops(outer, dict.fromkeys(body.reduced, ZERO), accumulators):
+            for at in self.term_loops(outer, dict.fromkeys(body.reduced, ZERO), accumulators, body.extents[innermost]):
                 for terms in self.term_blocks(innermost, points, accumulators):
                     self.prefetcher.operands(points[0], at | {innermost: terms.start}, innermost, terms.length)
                     for term in range(terms.length):
@@ -130,6 +131,19 @@ class _Nest:
                         for number, point in enumerate(points):
                             accumulators[number] = self.accumulate(accumulators[number], point.but(here))
         return accumulators
+
+    def term_loops(
+        self, names: Sequence[AxisName], at: Counters, accumulators: Carried, innermost: int
+    ) -> Iterator[Counters]:
+        """Writes the loops around a reduction's innermost one. If `lower` left the sum whole, these too go in runs."""
+        if not (names and self.tiling.run and is_free(*self.body.reduce.extents)) or self.limit.shortened in names:
+            yield from self.loops(names, at, accumulators)
+            return
+        name, *inner = names
+        terms = max(typical(innermost * prod(self.extents[other] for other in inner)), 1)
+        for run in self.runs(self.extents[name], max(self.tiling.run // terms, 1), 1, accumulators):
+            for counter in self.out.loop(run.length, accumulators):
+                yield from self.term_loops(inner, at | {name: run.start + counter}, accumulators, innermost)
 
     def term_blocks(self, name: AxisName, points: list[Point], accumulators: Carried) -> Iterator[Block]:
         """Writes the innermost loop, and yields the terms that one turn of it takes."""
@@ -139,13 +153,13 @@ class _Nest:
         elif name == self.span.shortened:
             yield from self.span.blocks(points, unroll, accumulators)
         else:
-            for run in self.runs(extent, unroll, accumulators, self.neutrals(points)):
+            for run in self.runs(extent, self.tiling.run, unroll, accumulators):
                 for terms in out.blocks(run.length, unroll, accumulators):
                     yield Block(run.start + terms.start, terms.length)
 
-    def runs(self, extent: int, step: int, accumulators: Carried, neutrals: list[Value]) -> Iterator[Block]:
+    def runs(self, extent: int, most: int, step: int, accumulators: Carried) -> Iterator[Block]:
         """Each run of terms is summed from zero, and then added to the earlier ones, which loses fewer digits."""
-        out, most = self.out, self.tiling.run
+        out = self.out
         if not most or (not is_free(extent) and extent <= most):
             yield Block(ZERO, extent)
             return
@@ -161,7 +175,8 @@ class _Nest:
             count = -(-extent // most)
             runs = out.blocks(extent, aligned(-(-extent // count), step), accumulators)
         for run in runs:
-            earlier, accumulators[:] = list(accumulators), neutrals
+            earlier = list(accumulators)
+            accumulators[:] = [out.splat(self.body.neutral(), total.lanes) for total in earlier]
             yield run
             accumulators[:] = list(map(self.body.combine, earlier, accumulators))
 
@@ -198,7 +213,7 @@ class _Nest:
         cells = [Point(at | {ROW: rows.start + row}) for row in range(rows.length)]
         accumulators = [out.splat(body.neutral(), out.lanes)] * (rows.length * vectors)
         with self.limit.unless_skipped([cell for cell in cells for _ in range(vectors)], accumulators):
-            for here in self.loops(body.reduced, at, accumulators):
+            for here in self.term_loops(body.reduced, at, accumulators, -(-self.extents[COLUMN] // self.tile_width)):
                 for first, terms in self.term_vectors(accumulators):
                     used = -(-terms.length // out.lanes)
                     for number, point in enumerate(self.points(here, rows, terms)):
@@ -219,8 +234,7 @@ class _Nest:
         if not is_free(extent):
             yield from ((0, terms) for terms in out.blocks(extent, width, accumulators))
             return
-        neutrals = [out.splat(self.body.neutral(), out.lanes)] * len(accumulators)
-        for run in self.runs(extent, width, accumulators, neutrals):
+        for run in self.runs(extent, self.tiling.run * width, width, accumulators):
             for counter in out.loop(run.length // width, accumulators):
                 yield 0, Block(run.start + counter * width, width)
             start, left = out.end_of_blocks(run.length, width)
