@@ -16,7 +16,7 @@ from ocannlc.formats.ir.layout import Layout, row_major
 from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import ALIGNMENT, Entry, Kernel, Nest, Scheduled, Target, Tiling, followed_axes
-from ocannlc.formats.ir.symbolic import divides, is_free, is_plural, surely, typical
+from ocannlc.formats.ir.symbolic import Count, divides, is_free, is_plural, surely, symbols_of, typical, value_at
 from ocannlc.formats.ir.verifying import blaming, refuse, require
 from ocannlc.formats.targets.machine import LEVELS, Cpu
 
@@ -125,6 +125,13 @@ def _verify_overwriting(kernel: Kernel, nest: Nest, name: Ref, homes: Homes) -> 
         raise FormatError(f"it overwrites cells of {name} that are still to be read")
 
 
+def _rank_of(offset: Count) -> int:
+    """It orders offsets. Typical sizes alone would not, because a tensor may be empty at them."""
+    symbols = symbols_of(offset)
+    ends = ({s.name: s.least for s in symbols}, {s.name: s.most for s in symbols})
+    return typical(offset) + sum(value_at(offset, sizes) for sizes in ends)
+
+
 def _verify_disjoint(entry: Entry, space: str) -> None:
     spans = scheduled.lifetimes(entry)
     stored = [
@@ -139,7 +146,7 @@ def _verify_disjoint(entry: Entry, space: str) -> None:
         first, last = spans[stored[number][0]]
         while ending and ending[0][0] < first:
             del live[bisect_left(live, heappop(ending)[1])]
-        block = typical(stored[number][1]), number
+        block = _rank_of(stored[number][1]), number
         live.insert(place := bisect_left(live, block), block)
         neighbours = [stored[other] for _, other in live[max(place - 1, 0) : place + 2]]
         for (lower, start, size), (upper, end, _) in pairwise(neighbours):

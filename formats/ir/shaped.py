@@ -272,7 +272,9 @@ def verify_node(node: Node, types: Types) -> None:
             require(not limit or (given[-1].dtype.is_integer and not given.pop().shape), "a limit is a scalar integer")
             _verify_contract(node, contract)
         case Reshape():
-            require(given[0].cells == prod(shape), f"{given[0]} cannot be reshaped to {list(shape)}")
+            # Free counts may be equal only by the entry's requirements. The load is then guarded, as any is.
+            counts = given[0].cells, prod(shape)
+            require(counts[0] == counts[1] or is_free(*counts), f"{given[0]} cannot be reshaped to {list(shape)}")
         case Concat(axis=axis):
             shapes = [operand.shape for operand in given]
             across = {(len(each), each[:axis], each[axis + 1 :]) for each in (shape, *shapes)}

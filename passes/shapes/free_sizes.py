@@ -202,6 +202,13 @@ class FreeSizes:
             raise Refined
         raise Undecided(f"{first} to equal {second}", first, second)
 
+    def require_same_cells(self, first: Count, second: Count) -> None:
+        """A reshape's two counts need not be one formula, so what cannot be solved is left to each call."""
+        try:
+            self.require_equal(first, second)
+        except Undecided:
+            self._requirements.setdefault((first, second, True), self.origin)
+
     def require_broadcast(self, first: Count, second: Count) -> Count:
         """A free size does not broadcast, unless it can only be 0 or 1."""
         for size, other in ((first, second), (second, first)):
@@ -277,7 +284,7 @@ class FreeSizes:
             case "broadcast", (a, b):
                 return self.require_broadcast(a, b)
             case "exactdiv", (cells, by) if by != 0:
-                self.require_equal(cells, cells // by * by)
+                self.require_same_cells(cells, cells // by * by)
                 return cells // by
             case "block", (_, limit):
                 return limit

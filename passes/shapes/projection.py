@@ -262,7 +262,7 @@ class Projector:
                 return shaped.Caveat(source, occasion, message)
             case ir.Reshape(source):
                 if is_free(*shape, *solution.shapes[source]):
-                    solution.free.require_equal(prod(solution.shapes[source]), prod(shape))
+                    solution.free.require_same_cells(prod(solution.shapes[source]), prod(shape))
                 return shaped.Reshape(source)
             case ir.Concat(_, operands, along):
                 for operand in operands:

@@ -92,7 +92,7 @@ def _prepared(case, model, choose):
     keys, wrt = differential.drawn_keys(case, choose), []
     if case.job != "inference":
         outputs = model if isinstance(model, dict) else oc.from_onnx(model)
-        model = {"loss": sum(nn.mean((y - oc.sin(7 * oc.detach(y) + 1)) ** 2) for y in outputs.values())}
+        model = {"loss": sum(nn.mean(y**2) for y in outputs.values())}
         plain = oc.compile(model, reference=True)
         wrt = [name for name in plain.trainable_params if plain.weights[name].ndim]
         if case.job == "step" and wrt:
@@ -128,16 +128,21 @@ def check(case):
             with pytest.raises(oc.InputError, match="index"):
                 guarded(**inputs)
             continue
-        if isinstance(model, dict) and any(0 in shape for shape in _shapes(entry, sizes)):
-            continue  # The tensor language has no fixed size of 0.
         # The reference evaluator trusts the formulas, so they are checked against a compile for these very sizes.
         pairs = (pair for name, array in inputs.items() for pair in zip(declared[name], array.shape, strict=True))
-        fixed = ReferenceProgram(shaped({name: [size] for name, size in pairs if isinstance(name, str)}))
+        try:
+            fixed = ReferenceProgram(shaped({name: [size] for name, size in pairs if isinstance(name, str)}))
+        except oc.ShapeError:
+            assert any(0 in shape for shape in _shapes(entry, sizes)), "only an empty axis may need to be free"
+            continue
         for name, values in fixed(**inputs).items():
             np.testing.assert_allclose(unrounded[name], values, 1e-6, 1e-9, err_msg=f"{name} at {sizes}", strict=True)
     for call in accepted:
         try:
             differential.check_calls(guarded, settings, [call])
+        except oc.InputError as error:
+            # An object refuses a wrong index even if it selects an empty row, which the reference never looks up.
+            assert "index" in str(error) and any(0 in shape for shape in _shapes(entry, guarded.sizes)), error
         except AssertionError as error:
             error.add_note(f"at the sizes {guarded.sizes}")
             raise

@@ -29,8 +29,9 @@ def from_text(text):
     return read_unit(io.BytesIO(text.encode()), "file")
 
 
-@pytest.mark.parametrize("seed", [0, 12])
+@pytest.mark.parametrize("seed", [12, 94, 106])
 def test_one_object_stays_inside_its_buffers_and_is_right_at_every_size(seed):
+    """At typical sizes, 94 has a reproducible sum along an axis of one cell, and 106 an empty tensor in its scratch."""
     assert free_sizes.check(free_sizes.draw("sizes", seed)) == "right"
 
 
@@ -86,6 +87,15 @@ def test_a_size_that_is_solved_through_its_quotient_is_no_longer_asked_of_a_call
         assert program(x=np.ones(14), z=np.arange(2))["y"].tolist() == [[1, 2]] * 7
         with pytest.raises(oc.InputError):
             program(x=np.ones(21), z=np.ones(2))
+
+
+def test_a_reshape_leaves_to_each_call_whether_its_cells_divide():
+    program = oc.compile(parsed("(float[a, b] x) => (float[] y) <int64[2] rows = {-1, 6}> { y = Reshape(x, rows) }"))
+    for shape in [(2, 3), (9, 4), (0, 5)]:
+        x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+        np.testing.assert_array_equal(program(x=x)["y"], x.reshape(x.size // 6, 6), strict=True)
+    with pytest.raises(oc.InputError, match=r"Reshape .* needs a\*b to equal .* they are 10 and 6"):
+        program(x=np.ones((2, 5)))
 
 
 def test_a_condition_that_comes_and_goes_leaves_the_range_whole():

@@ -11,7 +11,7 @@ from dataclasses import replace
 from math import lcm, prod
 
 from ocannlc.formats.ir.affine import Dot, Load, Stage
-from ocannlc.formats.ir.axes import RESULT
+from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.index import axes, axis, names_in
 from ocannlc.formats.ir.layout import Layout, row_major
@@ -132,6 +132,9 @@ class CpuForms(FormSearch[CpuModel]):
             stage.typical, _typical(storage), layout or row_major(len(stage.shape)), self.model
         ):
             yield Form(across, down)
+        if stage.reduce and stage.virtual_lanes > 1 and typical(stage.reduce.extents[-1]) == 1:
+            # The canonical order runs along this free axis, though the typical stage has no loop for it.
+            yield Form((REDUCED.axis(len(stage.reduce.extents) - 1),), ())
 
     def _packed(
         self, stage: Stage, name: Ref, run: Run, width: int, context: LayoutContext, pinned: Mapping[Ref, Form]
