@@ -60,12 +60,8 @@ def _solutions(gap: Index, taps: Collection[AxisName]) -> Iterator[tuple[float, 
                     name: (reach // stride - axis(tap, turns)) * sign,
                     tap: axis(tap, turns) * stride + reach % stride,
                 }
-                yield (
-                    saving * max(typical(width), 1) / max(typical(turns), 1),
-                    saving,
-                    name,
-                    (values, [(values[name], extent), (values[tap], width)]),
-                )
+                fewer_taps = max(typical(width), 1) / max(typical(turns), 1)
+                yield saving * fewer_taps, saving, name, (values, [(values[name], extent), (values[tap], width)])
 
 
 def _with_groups_as_loops(contract: Contract) -> Contract:

@@ -83,7 +83,7 @@ class Drawn(Strategy):
         self.random = random.Random(seed)
 
     def cheapest(self, branches, solve, tally, ceiling=inf):
-        return solve(self.random.choice(branches)[1], inf)
+        return solve(self.random.choice(branches)[1], inf) if branches else None
 
 
 def drawn_schedule(affine, settings, seed, inlining=None):

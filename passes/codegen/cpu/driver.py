@@ -139,10 +139,8 @@ class _EntryWriter:
         tiles, lines = _tiles(kernel, self.threads), list[str]()
         tasks = prod(-(-extent // tile) for (extent, _), tile in zip(kernel.grid, tiles, strict=True))
         operand = self.size(tasks, lines)
-        shared, alone = (
-            f"call void @launch(ptr %frame, ptr @task{n}, i64 {operand})",
-            f"call void @task{n}(ptr %frame, i64 0, i64 0)",
-        )
+        shared = f"call void @launch(ptr %frame, ptr @task{n}, i64 {operand})"
+        alone = f"call void @task{n}(ptr %frame, i64 0, i64 0)"
         if not is_free(tasks):
             yield shared if tasks > 1 else alone
             return

@@ -275,17 +275,11 @@ class _Nest:
 
     def points(self, at: Counters, rows: Block, columns: Block) -> list[Point]:
         """The vectors of a register tile, row by row."""
-        lanes = self.out.lanes
+        vectors = [(n, min(self.out.lanes, columns.length - n)) for n in range(0, columns.length, self.out.lanes)]
         return [
-            Point(
-                at | {ROW: rows.start + row, COLUMN: columns.start + n},
-                None,
-                min(lanes, columns.length - n),
-                rows,
-                columns.tail,
-            )
+            Point(at | {ROW: rows.start + row, COLUMN: columns.start + n}, None, filled, rows, columns.tail)
             for row in range(rows.length)
-            for n in range(0, columns.length, lanes)
+            for n, filled in vectors
         ]
 
     def neutrals(self, points: Sequence[Point]) -> list[Value]:
