@@ -55,7 +55,7 @@ class Prefetcher:
         """Each block of rows fetches its share."""
         assert corner.tile_rows
         buffer, width, sizes = self.body.buffers[tensor], self.tiling.vectors * self.out.lanes, [*self.terms.values()]
-        row_blocks = -(-typical(self.body.extents[ROW]) // self.tiling.rows)
+        row_blocks = max(-(-typical(self.body.extents[ROW]) // self.tiling.rows), 1)
         share, term = -(-width // row_blocks), flatten([at[name] for name in self.terms], sizes)
         start = address.substitute({**corner.at, **dict.fromkeys(self.terms, ZERO), COLUMN: corner.at[COLUMN] + width})
         progress = corner.tile_rows.start // self.tiling.rows * prod(sizes) + term

@@ -67,6 +67,9 @@ def _with_packs_hoisted(
     for *packs, nest in groups:
         if band := bands.get(nest.name):
             start = next((n for n, made in enumerate(order) if made.name == band.first), len(order))
+            # Rematerialization may have put a pack's operand within the band.
+            reads = {tensor for pack in packs for tensor in pack.reads}
+            start = max([start, *(n + 1 for n, made in enumerate(order) if made.name in reads)])
             order[start:start], last = packs, -_HOIST_OVER
             order.append(nest)
             continue
