@@ -24,6 +24,7 @@ from ocannlc.formats.ir.symbolic import (
     is_free,
     is_plural,
     largest,
+    smallest,
     sole_atom,
     surely,
     typical,
@@ -149,9 +150,12 @@ class Index:
         low = high = self.offset
         for atom, scale in self.terms:
             least, most = _range_of(atom)
-            rises = scale >= 0
-            low += scale * (least if rises else most)
-            high += scale * (most if rises else least)
+            if surely(0, scale):
+                low, high = low + scale * least, high + scale * most
+            elif surely(scale, 0):
+                low, high = low + scale * most, high + scale * least
+            else:
+                low, high = low + smallest(scale * least, scale * most), high + largest(scale * least, scale * most)
         return low, high
 
     def is_within(self, extent: int) -> bool:

@@ -398,7 +398,11 @@ def _is_natural(size: Formula) -> bool:
     rises = surely(0, slope)
     if isinstance(atom, Positive):
         either = (surely(0, rest + slope * value) for value in (0, atom.of))
-        return any(either) if rises else all(either)
+        if not rises:
+            return all(either)
+        # It is at least any fraction of what is within it, such as the one that cancels that from the rest.
+        share = -divided(rest, atom.of)[0] if is_free(atom.of) else 0
+        return any(either) or (surely(1, share) and surely(share, slope) and surely(0, rest + share * atom.of))
     if isinstance(atom, Symbol):
         return surely(0, rest + slope * atom.least) and (rises or surely(0, rest + slope * atom.most))
     if rises and _is_natural_atom(atom) and surely(0, rest):

@@ -12,7 +12,9 @@ from ocannlc import driver, nn
 from ocannlc.formats.codec import binary
 from ocannlc.formats.codec.irfile import read_unit
 from ocannlc.formats.codec.records import encode
-from ocannlc.formats.ir.symbolic import Floor, Formula, Symbol, formula
+from ocannlc.formats.ir.calls import specialised
+from ocannlc.formats.ir.index import axis
+from ocannlc.formats.ir.symbolic import Floor, Formula, Symbol, formula, largest, surely
 from ocannlc.formats.ir.text.document import show_text
 from ocannlc.passes.shapes.free_sizes import FreeSizes
 from tests.fuzz import free_sizes
@@ -29,11 +31,11 @@ def from_text(text):
     return read_unit(io.BytesIO(text.encode()), "file")
 
 
-@pytest.mark.parametrize("seed", [12, 94, 106, 202, 208])
+@pytest.mark.parametrize("seed", [12, 94, 106, 202, 208, 262])
 def test_one_object_stays_inside_its_buffers_and_is_right_at_every_size(seed):
     """At typical sizes, 94 sums along an axis of one cell, and 106 and 208 have empty tensors.
 
-    202 computes a packed operand again within a band of attention.
+    202 computes a packed operand again within a band of attention, and 262 has sizes that are differences.
     """
     assert free_sizes.check(free_sizes.draw("sizes", seed)) == "right"
 
@@ -99,6 +101,14 @@ def test_a_reshape_leaves_to_each_call_whether_its_cells_divide():
         np.testing.assert_array_equal(program(x=x)["y"], x.reshape(x.size // 6, 6), strict=True)
     with pytest.raises(oc.InputError, match=r"Reshape .* needs a\*b to equal .* they are 10 and 6"):
         program(x=np.ones((2, 5)))
+
+
+def test_a_size_of_unknown_sign_has_bounds():
+    size = formula(Symbol("a", typical=9)) - formula(Symbol("b", typical=2))
+    assert surely(4 * size, 22 * largest(size, 0))
+    assert not surely(23 * size, 22 * largest(size, 0))
+    bounds = (axis("i0", 5) * size).bounds()
+    assert [specialised(bounds, {"a": a, "b": 3}) for a in (1, 7)] == [(-8, 0), (0, 16)]
 
 
 def test_a_condition_that_comes_and_goes_leaves_the_range_whole():

@@ -57,6 +57,9 @@ def edited(unit, choose):
     def retiled(nest):
         while True:
             tiling = any_tiling(nest.stage, choose)
+            if nest.stage.reduce and is_free(*nest.stage.reduce.extents):
+                # Only runs keep such a sum from drifting.
+                tiling = replace(tiling, run=tiling.run or nest.tiling.run)
             if reorder or not order_problem(nest.stage, tiling, unit.program.target):
                 return replace(nest, tiling=tiling)
 

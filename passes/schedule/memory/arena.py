@@ -8,7 +8,7 @@ from math import gcd
 
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import ALIGNMENT, Entry, Nest, aligned, lifetimes
-from ocannlc.formats.ir.symbolic import Count, Floor, content, formula, is_free, largest
+from ocannlc.formats.ir.symbolic import Count, Floor, Positive, content, formula, is_free, surely, terms_of
 
 Block = tuple[int, int, int, Ref]
 """Its first and last nest, its size and its name."""
@@ -96,7 +96,9 @@ def _offsets(sizes: Mapping[Ref, Count], spans: Mapping[Ref, tuple[int, int]]) -
     offsets, start = dict[Ref, Count](), 0
     for common, multiples in regions.items():
         step = gcd(ALIGNMENT, *multiples.values())
-        unit = step * largest(common, 0)
+        # A difference stays within a `max`, so that the verifier sees that no sum of units is negative.
+        is_plain = surely(0, common) and all(scale > 0 for _, scale in terms_of(common))
+        unit = step * (common if is_plain else formula(Positive(common)))
         if step < ALIGNMENT:
             # Rounded up but not simplified, so that the verifier can still see what it is at least.
             unit = ALIGNMENT * formula(Floor(unit + ALIGNMENT - 1, ALIGNMENT))
