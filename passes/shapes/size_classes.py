@@ -14,7 +14,7 @@ from ocannlc.formats.ir.symbolic import Count, Floor, Symbol, atoms_of, formula,
 from ocannlc.passes.common.dependence import downstream
 
 # They are odd, and stay so when halved, so that no schedule counts on whole vectors.
-TYPICAL_LENGTH, _TYPICAL_SIDE, _FEW = 129, 257, 7
+TYPICAL_LENGTH, _TYPICAL_SIDE, _FEW = 129, 257, 11
 # The uses of each weight in one call, from which a product is bound by arithmetic.
 _MANY_USES = 24
 # Weights with fewer cells stay in the cache, and an example with fewer is too small to be a task.

@@ -1,6 +1,7 @@
 """Fits a kernel to the sizes that the search did not see. It priced one example, of typical length."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.scheduled import aligned
@@ -16,6 +17,10 @@ def _with_batch_in_rows(nest: AnyNest, chosen: NestChoice, batch: int) -> NestCh
         return None
     if any({name, *form.across} <= stage.varies[operand] for operand in stage.dot.operands):
         return None
+    # Where other axes lie between the two, as attention's heads do, each row's address would take a division.
+    for used in ([index.names() for index in load.index] for load in stage.loads):
+        if {name} in used and ({name}, {*form.down}) not in pairwise(used):
+            return None
     return replace(chosen, form=replace(form, down=(name, *form.down)))
 
 
