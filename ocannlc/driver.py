@@ -27,10 +27,10 @@ if TYPE_CHECKING:
     from ocannlc.formats.ir.affine import Affine
     from ocannlc.formats.ir.gpu import Gpu
     from ocannlc.formats.ir.graph import Graph
+    from ocannlc.formats.ir.indexing.symbolic import Dims
     from ocannlc.formats.ir.objects import Object
     from ocannlc.formats.ir.scheduled import Scheduled, Target
     from ocannlc.formats.ir.shaped import Entry, Shaped
-    from ocannlc.formats.ir.symbolic import Dims
     from ocannlc.passes.frontend.selection import Selection
     from ocannlc.passes.schedule.tuning.measure import Measurer
     from ocannlc.runtime.compiled import CompiledProgram

@@ -14,7 +14,7 @@ from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.origins import Group, by_place, by_tensor
 from ocannlc.formats.ir.unit import Unit, checked_version, program_class
-from ocannlc.formats.ir.verifying import require, verify_symbols
+from ocannlc.formats.ir.verifiers.verifying import require, verify_symbols
 
 WEIGHTS_ALIGNMENT = 4096
 _CHECKED = ("format_version", "stage", "passes", "settings", "program", "source", "weights_bytes", "weights_checksum")

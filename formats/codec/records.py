@@ -13,9 +13,9 @@ from typing import Any, Literal, TypeVar
 
 from ocannlc.formats.codec.schema import stored_form
 from ocannlc.formats.errors import FormatError
-from ocannlc.formats.ir.axes import AxisName
+from ocannlc.formats.ir.indexing.axes import AxisName
+from ocannlc.formats.ir.indexing.symbolic import Formula, is_canonical
 from ocannlc.formats.ir.refs import Ref, field_names, is_valid_ref
-from ocannlc.formats.ir.symbolic import Formula, is_canonical
 
 T = TypeVar("T")
 Decoder = Callable[[Any], Any]

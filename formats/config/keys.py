@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ocannlc.formats.errors import suggestion
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.symbolic import LARGEST_SIZE
+from ocannlc.formats.ir.indexing.symbolic import LARGEST_SIZE
 from ocannlc.formats.targets.host import usable_cores
 
 Value = bool | int | float | str

@@ -10,12 +10,12 @@ from functools import cached_property
 from math import prod
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir import verifying
-from ocannlc.formats.ir.axes import LOOKUP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.calls import at_typical_sizes, symbols_in
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import ACCUMULATE, MARKERS, Reduction
-from ocannlc.formats.ir.index import Index, axes, extents_of, names_in
+from ocannlc.formats.ir.indexing.axes import LOOKUP, REDUCED, RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import Index, axes, extents_of, names_in
+from ocannlc.formats.ir.indexing.symbolic import Count, Symbol, is_free, largest, surely, typical
 from ocannlc.formats.ir.program import (
     Port,
     Requirement,
@@ -29,8 +29,8 @@ from ocannlc.formats.ir.program import (
     leaf_types,
 )
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import Count, Symbol, is_free, largest, surely, typical
-from ocannlc.formats.ir.verifying import blaming, require, type_of, verify_function, verify_indices
+from ocannlc.formats.ir.verifiers import verifying
+from ocannlc.formats.ir.verifiers.verifying import blaming, require, type_of, verify_function, verify_indices
 
 MAX_STEPS = 200
 NO_FAULT = -(1 << 63)

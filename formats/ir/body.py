@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Apply, Body, Const, Dot, Load, Position, Reduce, Scatter, Step, Within, inputs
-from ocannlc.formats.ir.axes import LOOKUP, AxisName
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import COMPARISONS
-from ocannlc.formats.ir.index import Index, axis
-from ocannlc.formats.ir.symbolic import Formula
+from ocannlc.formats.ir.indexing.axes import LOOKUP, AxisName
+from ocannlc.formats.ir.indexing.index import Index, axis
+from ocannlc.formats.ir.indexing.symbolic import Formula
 
 Guard = tuple[Index, int]
 Replacer = Callable[[int, Step], int | None]

@@ -5,10 +5,20 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.ir.index import Index
+from ocannlc.formats.ir.indexing.index import Index
+from ocannlc.formats.ir.indexing.symbolic import (
+    Count,
+    Floor,
+    Formula,
+    Symbol,
+    formula,
+    surely,
+    symbols_of,
+    typical,
+    value_at,
+)
 from ocannlc.formats.ir.program import AnyEntry, Port, Shape, signature
 from ocannlc.formats.ir.refs import field_names, parts
-from ocannlc.formats.ir.symbolic import Count, Floor, Formula, Symbol, formula, surely, symbols_of, typical, value_at
 
 T = TypeVar("T")
 Sizes = Mapping[str, int]

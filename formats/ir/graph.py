@@ -16,7 +16,7 @@ from ocannlc.formats.ir.refs import Ref, parts
 from ocannlc.formats.ir.rows import Row
 from ocannlc.formats.ir.sizes import CALCULATIONS, Calc, Captured, Size
 from ocannlc.formats.ir.spec import check_spec, parse_spec
-from ocannlc.formats.ir.verifying import blaming, refuse, require
+from ocannlc.formats.ir.verifiers.verifying import blaming, refuse, require
 
 
 @frozen

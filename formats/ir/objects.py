@@ -14,13 +14,13 @@ from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.affine import Affine
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Launch
-from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.indexing.layout import Layout
+from ocannlc.formats.ir.indexing.symbolic import Count, is_plural, typical
 from ocannlc.formats.ir.program import AnyEntry, Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import KernelInfo, Search, Target
 from ocannlc.formats.ir.shaped import Shaped
-from ocannlc.formats.ir.symbolic import Count, is_plural, typical
-from ocannlc.formats.ir.verifying import require
+from ocannlc.formats.ir.verifiers.verifying import require
 from ocannlc.formats.targets.machine import Cpu
 
 WORDS_PER_LINE = 16

@@ -10,8 +10,8 @@ from ocannlc.formats.errors import FormatError, InputError, UnsupportedError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.data import Data
 from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.indexing.symbolic import Count, is_free, surely
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import Count, is_free, surely
 
 MAX_RANK = 24
 MAX_CELLS = 1 << 40

@@ -8,13 +8,13 @@ from typing import Literal
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Check, Load, Stage
-from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
-from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.layout import Layout
+from ocannlc.formats.ir.indexing.symbolic import Count, is_plural, largest, typical
 from ocannlc.formats.ir.program import Port, Requirement, Role, Shape, Update, Weight
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import Count, is_plural, largest, typical
 from ocannlc.formats.targets.machine import Cpu
 
 ALIGNMENT = 64

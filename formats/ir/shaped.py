@@ -8,11 +8,11 @@ from typing import Literal
 
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir import verifying
-from ocannlc.formats.ir.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import ACCUMULATE, FUNCTIONS, Occasion, Reduction
-from ocannlc.formats.ir.index import Index, extents_of
+from ocannlc.formats.ir.indexing.axes import LOOKUP, RESULT
+from ocannlc.formats.ir.indexing.index import Index, extents_of
+from ocannlc.formats.ir.indexing.symbolic import Count, Formula, is_free, surely, typical
 from ocannlc.formats.ir.program import (
     MAX_CELLS,
     Port,
@@ -26,8 +26,8 @@ from ocannlc.formats.ir.program import (
     leaf_types,
 )
 from ocannlc.formats.ir.refs import Namer, Ref
-from ocannlc.formats.ir.symbolic import Count, Formula, is_free, surely, typical
-from ocannlc.formats.ir.verifying import blaming, require, type_of, verify_function, verify_indices
+from ocannlc.formats.ir.verifiers import verifying
+from ocannlc.formats.ir.verifiers.verifying import blaming, require, type_of, verify_function, verify_indices
 
 
 @frozen

@@ -11,8 +11,8 @@ from typing import Any
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType, Number
+from ocannlc.formats.ir.indexing.symbolic import Formula, surely
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import Formula, surely
 
 
 def _operators(function: str) -> tuple[Callable[[Any, Size], Size], Callable[[Any, Size], Size]]:

@@ -9,7 +9,7 @@ from ocannlc.formats.config import settings
 from ocannlc.formats.config.settings import Setting
 from ocannlc.formats.errors import FormatError, InputError
 from ocannlc.formats.ir.origins import Origins
-from ocannlc.formats.ir.verifying import require
+from ocannlc.formats.ir.verifiers.verifying import require
 
 if TYPE_CHECKING:
     from ocannlc.formats.ir.shaped import Entry
@@ -22,7 +22,7 @@ _STAGES = {
     "graph": ("frontend", "graph", "Graph", "graph"),
     "shaped": ("shapes", "shaped", "Shaped", "shaped"),
     "affine": ("lower", "affine", "Affine", "affine"),
-    "scheduled": ("schedule", "scheduled", "Scheduled", "legality"),
+    "scheduled": ("schedule", "scheduled", "Scheduled", "verifiers.legality"),
     "object": ("codegen", "objects", "Object", "objects"),
 }
 STAGES = tuple(_STAGES)
@@ -74,7 +74,7 @@ def verify(unit: Unit[Any]) -> None:
     settings.verify(unit.settings)
     import_module(f"ocannlc.formats.ir.{_STAGES[unit.stage][3]}").verify(unit.program)
     if unit.stage == "scheduled" and unit.setting("numerics.reorder") is False:
-        import_module("ocannlc.formats.ir.legality").verify_order(unit.program)
+        import_module("ocannlc.formats.ir.verifiers.legality").verify_order(unit.program)
     if unit.source:
         from ocannlc.formats.ir import shaped
 

@@ -1,8 +1,8 @@
 """What the search decides for one subgraph, with no cost in it. Lock files hold these."""
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.gpu import Blocking
+from ocannlc.formats.ir.indexing.axes import AxisName
 from ocannlc.formats.ir.refs import Ref
 
 

@@ -16,8 +16,8 @@ from ocannlc.formats.errors import suggestion
 from ocannlc.formats.file_guard import PathLike, updating
 from ocannlc.formats.files import writing
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.gpu import Blocking
+from ocannlc.formats.ir.indexing.axes import AxisName
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.results.choices import Choices, Form, KernelChoice, NestChoice
 

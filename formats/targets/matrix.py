@@ -2,11 +2,11 @@
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Apply, Body, Const, Stage
-from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Backend, Gpu
-from ocannlc.formats.ir.index import Index, axis
+from ocannlc.formats.ir.indexing.axes import AxisName
+from ocannlc.formats.ir.indexing.index import Index, axis
 
 LANE, CELL = AxisName("lane"), AxisName("cell")
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from ocannlc.formats.ir.indexing.symbolic import is_free
 from ocannlc.formats.ir.program import AnyEntry
-from ocannlc.formats.ir.symbolic import is_free
 from ocannlc.formats.tensors.arrays import UNASSIGNED
 from ocannlc.formats.tensors.tables import OpenShape, Table
 from ocannlc.formats.tensors.weights import Array

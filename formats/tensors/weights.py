@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import reading
 from ocannlc.formats.ir.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP, Drawn, Filled, Inline, Stored, digest
-from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.objects import Kept, Placement
 from ocannlc.formats.ir.program import Shape, Weight
 from ocannlc.formats.targets.host import require_memory

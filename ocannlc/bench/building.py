@@ -12,8 +12,8 @@ from ocannlc import driver
 from ocannlc.formats.codec import binary
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import ConfigError, Error
+from ocannlc.formats.ir.indexing.symbolic import Dims
 from ocannlc.formats.ir.objects import Object
-from ocannlc.formats.ir.symbolic import Dims
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.results.trace import Trace
 from ocannlc.formats.tensors.weights import Array

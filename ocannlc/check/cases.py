@@ -9,7 +9,7 @@ import numpy as np
 
 from ocannlc.formats.errors import counted
 from ocannlc.formats.ir.data import Drawn, Filled, Inline
-from ocannlc.formats.ir.index import Axis, Index, axis
+from ocannlc.formats.ir.indexing.index import Axis, Index, axis
 from ocannlc.formats.ir.program import Port, Shape, Update, Weight
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Entry, Node, Shaped, operands

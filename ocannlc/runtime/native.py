@@ -17,13 +17,13 @@ import numpy as np
 
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir.calls import Sizes, specialised, symbols_for
-from ocannlc.formats.ir.legality import MAX_TASKS
+from ocannlc.formats.ir.indexing.symbolic import is_plural, value_at
 from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Kept, Object, Plan
 from ocannlc.formats.ir.program import Shape, Weight, fault
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import aligned
-from ocannlc.formats.ir.symbolic import is_plural, value_at
 from ocannlc.formats.ir.unit import Unit
+from ocannlc.formats.ir.verifiers.legality import MAX_TASKS
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.targets.host import require_memory, usable_cores
 from ocannlc.formats.tensors.memory import address_of, allocate

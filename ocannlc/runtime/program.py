@@ -13,6 +13,7 @@ from ocannlc.formats.files import PathLike
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.calls import Sizes, refusal, sizes_from, specialised, symbols_for
+from ocannlc.formats.ir.indexing.symbolic import shown
 from ocannlc.formats.ir.program import (
     TRAINING_PREFIX,
     Port,
@@ -23,7 +24,6 @@ from ocannlc.formats.ir.program import (
     is_training_state,
     signature,
 )
-from ocannlc.formats.ir.symbolic import shown
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.tensors.arrays import conform
 from ocannlc.formats.tensors.narrowing import cells_for

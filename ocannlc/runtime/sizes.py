@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from ocannlc.formats.config.keys import show_sizes
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir.graph import Graph, Input
+from ocannlc.formats.ir.indexing.symbolic import Dims
 from ocannlc.formats.ir.rows import in_memory_order
 from ocannlc.formats.ir.sizes import Named
-from ocannlc.formats.ir.symbolic import Dims
 from ocannlc.formats.tensors.datasets import fit_to_inputs
 from ocannlc.formats.tensors.weights import Array
 

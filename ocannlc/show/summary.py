@@ -7,13 +7,13 @@ from typing import Any
 from ocannlc.formats.codec.schema import FORMAT_VERSION
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.calls import at_typical_sizes, symbols_for
+from ocannlc.formats.ir.indexing.symbolic import shown, typical
 from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.origins import Origins
 from ocannlc.formats.ir.program import Port, Weight
 from ocannlc.formats.ir.rows import KIND_NAMES, in_memory_order
 from ocannlc.formats.ir.scheduled import KernelInfo, Scheduled
 from ocannlc.formats.ir.sizes import Named
-from ocannlc.formats.ir.symbolic import shown, typical
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.passes.common.describe import describe_kernels
 

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
-from ocannlc.formats.ir.axes import RESULT
-from ocannlc.formats.ir.index import axes, names_in
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.index import axes, names_in
 from ocannlc.formats.ir.program import Port, Shape
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.shaped import Access, Constant, Contract, Entry, Node, Pointwise, Reshape, accesses, operands

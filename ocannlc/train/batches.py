@@ -10,8 +10,8 @@ from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import PathLike
 from ocannlc.formats.ir.calls import specialised, symbols_for
 from ocannlc.formats.ir.data import STREAM_BITS, stream_key
+from ocannlc.formats.ir.indexing.symbolic import Formula, is_free, symbols_of
 from ocannlc.formats.ir.program import signature
-from ocannlc.formats.ir.symbolic import Formula, is_free, symbols_of
 from ocannlc.formats.tensors.arrays import read_arrays
 from ocannlc.formats.tensors.datasets import fit_to_inputs, input_shapes
 from ocannlc.formats.tensors.weights import Array, fractions

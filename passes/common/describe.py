@@ -5,15 +5,15 @@ from itertools import product
 from math import prod
 
 from ocannlc.formats.ir.affine import Load, Stage
-from ocannlc.formats.ir.axes import GRID, RESULT, AxisName
 from ocannlc.formats.ir.gpu import Blocking, Gpu
-from ocannlc.formats.ir.index import ZERO, Index, axis
-from ocannlc.formats.ir.layout import row_major
+from ocannlc.formats.ir.indexing.axes import GRID, RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
+from ocannlc.formats.ir.indexing.layout import row_major
+from ocannlc.formats.ir.indexing.symbolic import is_free, largest, smallest, typical
 from ocannlc.formats.ir.origins import KernelSources, Origins, kernel_sources
 from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, KernelInfo, Nest, Scheduled, Target, lanes_of
-from ocannlc.formats.ir.symbolic import is_free, largest, smallest, typical
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.common.staging import Homes, Part, as_staged, operands_of
 

@@ -12,12 +12,12 @@ from dataclasses import replace
 
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir import shaped
-from ocannlc.formats.ir.axes import RESULT
-from ocannlc.formats.ir.index import axes
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.index import axes
+from ocannlc.formats.ir.indexing.symbolic import Count, Formula, is_free, surely, typical
 from ocannlc.formats.ir.program import MAX_CELLS, Requirement, Weight, leaf_types
 from ocannlc.formats.ir.refs import Ref, rename_refs
 from ocannlc.formats.ir.shaped import Access, Entry, Node, Pointwise, Shaped
-from ocannlc.formats.ir.symbolic import Count, Formula, is_free, surely, typical
 from ocannlc.passes.common.dependence import upstream
 
 # For a node that is to be bypassed, what to read in its place.

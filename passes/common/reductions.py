@@ -9,13 +9,13 @@ from math import prod
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import VIRTUAL_LANES, Dot, IndexValue, Limit, Reduce
-from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.functions import ACCUMULATE, Reduction, neutral
-from ocannlc.formats.ir.index import Index, axes
+from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
+from ocannlc.formats.ir.indexing.index import Index, axes
+from ocannlc.formats.ir.indexing.symbolic import is_free
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import is_free
 from ocannlc.passes.common.stages import Stages
 
 MAX_CHAIN = 1024

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ocannlc.formats.ir.affine import Load, Stage, Step
-from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.body import BodyBuilder
-from ocannlc.formats.ir.index import Index
+from ocannlc.formats.ir.indexing.axes import AxisName
+from ocannlc.formats.ir.indexing.index import Index
 from ocannlc.formats.ir.program import Shape, Types
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.shaped import Access

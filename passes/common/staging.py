@@ -10,15 +10,15 @@ from math import gcd, prod
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Apply, Body, Const, Dot, Load, Stage, indices, inputs, reachable
-from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.gpu import Blocking, Gpu
-from ocannlc.formats.ir.gpu_legality import CHUNK, SharedTile, accumulators, sides, staged_types
-from ocannlc.formats.ir.index import ZERO, Index, axis, names_in, unflatten
-from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.indexing.axes import AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axis, names_in, unflatten
+from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Tiling
+from ocannlc.formats.ir.verifiers.gpu_legality import CHUNK, SharedTile, accumulators, sides, staged_types
 from ocannlc.formats.targets.matrix import in_type
 from ocannlc.passes.common.stages import with_replaced
 

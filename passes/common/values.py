@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ocannlc.formats.ir import shaped
-from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import COMPARISONS, Reduction
-from ocannlc.formats.ir.index import Index, axes
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.index import Index, axes
 from ocannlc.formats.ir.program import Shape, Types, declare
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.shaped import Access, Node

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ocannlc.formats.ir.calls import sources_of, symbols_for
+from ocannlc.formats.ir.indexing.symbolic import Atom, Count, Floor, Positive, Symbol, is_free, terms_of
 from ocannlc.formats.ir.program import AnyEntry, Port
-from ocannlc.formats.ir.symbolic import Atom, Count, Floor, Positive, Symbol, is_free, terms_of
 from ocannlc.passes.export.c_text import array, record, string
 
 

@@ -9,13 +9,13 @@ from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir import program
 from ocannlc.formats.ir.calls import example_sizes, joined, specialised, symbols_for
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.layout import Layout, row_major
-from ocannlc.formats.ir.legality import MAX_TASKS
+from ocannlc.formats.ir.indexing.layout import Layout, row_major
+from ocannlc.formats.ir.indexing.symbolic import is_free, is_plural
 from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Object, Placement, Plan, Seat
 from ocannlc.formats.ir.program import AnyEntry, Port, Role, Shape, Weight, signature
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import ALIGNMENT, aligned
-from ocannlc.formats.ir.symbolic import is_free, is_plural
+from ocannlc.formats.ir.verifiers.legality import MAX_TASKS
 from ocannlc.formats.tensors import checkpoints, safetensors
 from ocannlc.passes.export import weights_file
 from ocannlc.passes.export.c_text import array, record, string, utf8

@@ -6,9 +6,9 @@ from itertools import accumulate
 
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir import shaped
-from ocannlc.formats.ir.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.index import axes, axis, names_in
+from ocannlc.formats.ir.indexing.axes import LOOKUP, RESULT
+from ocannlc.formats.ir.indexing.index import axes, axis, names_in
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Access, Node
 from ocannlc.passes.common.dependence import downstream

@@ -5,11 +5,11 @@ from dataclasses import replace
 from math import prod
 
 from ocannlc.formats.ir import shaped
-from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.index import axes
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.index import axes
+from ocannlc.formats.ir.indexing.symbolic import surely
 from ocannlc.formats.ir.shaped import Access, Contract, Node
-from ocannlc.formats.ir.symbolic import surely
 from ocannlc.passes.common.values import Builder, Value
 
 

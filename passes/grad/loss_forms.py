@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator
 from math import prod
 
+from ocannlc.formats.ir.indexing.symbolic import is_plural
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Contract, Entry, Node, Reshape
-from ocannlc.formats.ir.symbolic import is_plural
 from ocannlc.passes.common.dependence import downstream, function_of, sources_of
 
 # With all but one operand fixed, a weighted mean of their results is their result on that operand's weighted mean.

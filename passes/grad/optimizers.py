@@ -8,10 +8,10 @@ from ocannlc.formats.config.keys import KEYS
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.ir import program, shaped
-from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.data import Filled
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
-from ocannlc.formats.ir.index import axes
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.index import axes
 from ocannlc.formats.ir.program import Update, Weight, declare
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Access, Node, Pointwise, Shaped

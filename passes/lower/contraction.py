@@ -6,15 +6,15 @@ from math import inf, prod
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Limit
-from ocannlc.formats.ir.axes import LOOP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.body import BodyBuilder, Guard
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import neutral
-from ocannlc.formats.ir.index import ZERO, Axis, Index, Quotient, axes, axis, named, names_in
+from ocannlc.formats.ir.indexing.axes import LOOP, REDUCED, RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Axis, Index, Quotient, axes, axis, named, names_in
+from ocannlc.formats.ir.indexing.symbolic import is_free, largest, typical
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Access, Contract, Node
-from ocannlc.formats.ir.symbolic import is_free, largest, typical
 from ocannlc.passes.common.reductions import Sum, add_reduction
 from ocannlc.passes.common.stages import Stages
 from ocannlc.passes.lower.lookups import load_index

@@ -5,13 +5,13 @@ from math import prod
 
 from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.affine import NO_FAULT, Check, IndexValue, Position
-from ocannlc.formats.ir.axes import LOOKUP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.index import Index, axes, axis, named, names_in
+from ocannlc.formats.ir.indexing.axes import LOOKUP, REDUCED, RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import Index, axes, axis, named, names_in
+from ocannlc.formats.ir.indexing.symbolic import largest
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.shaped import Access, Gather, Node, Scatter
-from ocannlc.formats.ir.symbolic import largest
 from ocannlc.passes.common.reductions import Sum, add_reduction
 from ocannlc.passes.common.stages import Stages
 

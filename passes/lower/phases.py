@@ -13,11 +13,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.axes import RESULT, AxisName
-from ocannlc.formats.ir.index import Axis, Index, axes, axis, names_in
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import Axis, Index, axes, axis, names_in
+from ocannlc.formats.ir.indexing.symbolic import largest, typical
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.shaped import Access, Contract
-from ocannlc.formats.ir.symbolic import largest, typical
 
 
 @frozen

@@ -8,16 +8,16 @@ from math import prod
 
 from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.affine import NO_FAULT, Check, Const, IndexValue
-from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP, Drawn
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import MARKERS
-from ocannlc.formats.ir.index import ZERO, axes, flatten, names_in, unflatten
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.index import ZERO, axes, flatten, names_in, unflatten
+from ocannlc.formats.ir.indexing.symbolic import Formula
 from ocannlc.formats.ir.program import Shape, TensorType, Weight, leaf_types
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.shaped import Node
-from ocannlc.formats.ir.symbolic import Formula
 from ocannlc.passes.common.dependence import downstream, upstream
 from ocannlc.passes.common.stages import Stages
 from ocannlc.passes.lower.contraction import lower_contraction, lower_with_any_kernel, transposed_kernel

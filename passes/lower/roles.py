@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from math import prod
 
 from ocannlc.formats.ir import shaped
-from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import COMPARISONS
-from ocannlc.formats.ir.index import axes, extents_of, names_in
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.index import axes, extents_of, names_in
 from ocannlc.formats.ir.program import TensorType, Types, Weight, leaf_types
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Concat, Contract, Gather, Node, Pointwise, Reshape, Scatter

@@ -15,8 +15,8 @@ from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.ir.affine import Affine
 from ocannlc.formats.ir.calls import symbols_in
+from ocannlc.formats.ir.indexing.symbolic import Undecided, formula
 from ocannlc.formats.ir.scheduled import Scheduled, Target
-from ocannlc.formats.ir.symbolic import Undecided, formula
 from ocannlc.formats.results.locks import Lock, update_lock
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import FindDevice, GpuModel, cost_model, with_used_extensions

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.indexing.layout import Layout
+from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.scheduled import Kernel, Nest, Storage
-from ocannlc.formats.ir.symbolic import typical
 from ocannlc.formats.results.locks import ChosenBy, Key
 from ocannlc.passes.schedule.cpu.free_axes import for_any_size
 from ocannlc.passes.schedule.dataflow import Flow, renamed

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Affine, Apply, Load, Stage
-from ocannlc.formats.ir.axes import RESULT
-from ocannlc.formats.ir.index import Index, axes
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.index import Index, axes
 from ocannlc.formats.ir.program import TensorType, Types, Update, leaf_types
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.passes.schedule.model import CostModel

@@ -8,11 +8,11 @@ from math import prod
 
 from ocannlc.formats.errors import ShapeError, UnsupportedError, suggestion
 from ocannlc.formats.ir.graph import Compose, Graph, Input, Pointwise
+from ocannlc.formats.ir.indexing.symbolic import ANY_SIZE, Count, Dims, dim_options, formula
 from ocannlc.formats.ir.refs import parts
 from ocannlc.formats.ir.shaped import Entry, Shaped
 from ocannlc.formats.ir.sizes import Named
-from ocannlc.formats.ir.symbolic import ANY_SIZE, Count, Dims, dim_options, formula
-from ocannlc.formats.ir.verifying import verify_program
+from ocannlc.formats.ir.verifiers.verifying import verify_program
 from ocannlc.passes.shapes.free_sizes import FreeSizes, Refined
 from ocannlc.passes.shapes.projection import Projector
 from ocannlc.passes.shapes.ranks import Ranks

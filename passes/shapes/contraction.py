@@ -4,8 +4,8 @@ from collections.abc import Callable, Container, Sequence
 from itertools import combinations
 from math import prod
 
-from ocannlc.formats.ir.axes import LOOKUP, RESULT, AxisName
-from ocannlc.formats.ir.index import ZERO, Index, axes, axis, extents_of
+from ocannlc.formats.ir.indexing.axes import LOOKUP, RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axes, axis, extents_of
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.rows import in_memory_order

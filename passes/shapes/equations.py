@@ -6,7 +6,7 @@ from math import prod
 
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.symbolic import is_free
+from ocannlc.formats.ir.indexing.symbolic import is_free
 from ocannlc.passes.shapes.bounds import Bounds, Site, Unsolvable, Variable
 from ocannlc.passes.shapes.free_sizes import FreeSizes
 

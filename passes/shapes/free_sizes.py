@@ -13,10 +13,8 @@ from typing import Any
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
-from ocannlc.formats.ir.index import Index
-from ocannlc.formats.ir.program import Requirement
-from ocannlc.formats.ir.sizes import apply_function
-from ocannlc.formats.ir.symbolic import (
+from ocannlc.formats.ir.indexing.index import Index
+from ocannlc.formats.ir.indexing.symbolic import (
     Atom,
     Count,
     Floor,
@@ -36,6 +34,8 @@ from ocannlc.formats.ir.symbolic import (
     value_at,
     with_atoms,
 )
+from ocannlc.formats.ir.program import Requirement
+from ocannlc.formats.ir.sizes import apply_function
 
 # A float with a larger denominator times a size would be rounded, and so could not be followed exactly.
 _LARGEST_DENOMINATOR = 1 << 10

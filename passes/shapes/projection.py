@@ -8,19 +8,19 @@ from typing import Any
 from ocannlc.formats.errors import FormatError, ShapeError
 from ocannlc.formats.ir import graph as ir
 from ocannlc.formats.ir import shaped
-from ocannlc.formats.ir.axes import LOOKUP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.data import Data, Drawn, Inline, stream_key
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.functions import COMPARISONS
-from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named, names_in
+from ocannlc.formats.ir.indexing.axes import LOOKUP, REDUCED, RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axes, axis, named, names_in
+from ocannlc.formats.ir.indexing.symbolic import Formula, dim_options, is_free, symbols_of
 from ocannlc.formats.ir.program import Port, Shape, Types, Weight, declare
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.rows import BATCH, INPUT, OUTPUT, format_rows, in_memory_order
 from ocannlc.formats.ir.shaped import Access, Contract
 from ocannlc.formats.ir.sizes import Size
 from ocannlc.formats.ir.spec import parse_spec
-from ocannlc.formats.ir.symbolic import Formula, dim_options, is_free, symbols_of
-from ocannlc.formats.ir.verifying import verify_interface
+from ocannlc.formats.ir.verifiers.verifying import verify_interface
 from ocannlc.passes.shapes.contraction import SpecLoops, in_cheapest_order
 from ocannlc.passes.shapes.free_sizes import Computed, type_of
 from ocannlc.passes.shapes.messages import line_of

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from math import prod
 
 from ocannlc.formats.ir.calls import specialised, symbols_for
+from ocannlc.formats.ir.indexing.symbolic import Count, Floor, Symbol, atoms_of, formula, is_free, symbols_of, value_at
 from ocannlc.formats.ir.program import Weight, leaf_types
 from ocannlc.formats.ir.shaped import Contract, Entry
-from ocannlc.formats.ir.symbolic import Count, Floor, Symbol, atoms_of, formula, is_free, symbols_of, value_at
 from ocannlc.passes.common.dependence import downstream
 
 # They are odd, and stay so when halved, so that no schedule counts on whole vectors.

@@ -10,15 +10,15 @@ from typing import Any
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir import graph as ir
 from ocannlc.formats.ir import sizes
-from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.graph import Graph, Node
-from ocannlc.formats.ir.index import Index
+from ocannlc.formats.ir.indexing.axes import AxisName
+from ocannlc.formats.ir.indexing.index import Index
+from ocannlc.formats.ir.indexing.symbolic import Formula, is_free, surely
 from ocannlc.formats.ir.program import Update
 from ocannlc.formats.ir.refs import Ref, parts
 from ocannlc.formats.ir.rows import KINDS, OUTPUT, in_memory_order
 from ocannlc.formats.ir.sizes import Captured, Extent, Loop, Named, Size
 from ocannlc.formats.ir.spec import Entry, Fixed, Label, Parts, Strided, parse_spec
-from ocannlc.formats.ir.symbolic import Formula, is_free, surely
 from ocannlc.passes.shapes.bounds import Conflict, Site, Unsolvable, Variable
 from ocannlc.passes.shapes.equations import UNIT, Axis, AxisSize, SizeBounds, inferred
 from ocannlc.passes.shapes.free_sizes import FreeSizes

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from ocannlc.formats.ir.axes import RESULT
-from ocannlc.formats.ir.index import ZERO, axes, axis, flatten, unflatten
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.index import ZERO, axes, axis, flatten, unflatten
 
 EXTENTS = {"a": 4, "b": 6, "c": 8}
 

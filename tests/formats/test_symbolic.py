@@ -6,9 +6,9 @@ from itertools import product
 
 import pytest
 
-from ocannlc.formats.ir.axes import AxisName
-from ocannlc.formats.ir.index import ZERO, axis, flatten, unflatten
-from ocannlc.formats.ir.symbolic import Symbol, Undecided, formula, largest, smallest, surely, value_at
+from ocannlc.formats.ir.indexing.axes import AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, axis, flatten, unflatten
+from ocannlc.formats.ir.indexing.symbolic import Symbol, Undecided, formula, largest, smallest, surely, value_at
 
 A, B = formula(Symbol("a", 0, 40, 7)), formula(Symbol("b", 1, typical=5))
 POINTS = [{"a": a, "b": b} for a, b in product((0, 1, 2, 3, 8, 17, 40), (1, 2, 3, 6, 31, 1000))]

@@ -11,7 +11,7 @@ import ocannlc as oc
 from ocannlc import driver, nn
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.ir.calls import sizes_from, specialised, symbols_for
-from ocannlc.formats.ir.symbolic import value_at
+from ocannlc.formats.ir.indexing.symbolic import value_at
 from ocannlc.runtime.reference.program import ReferenceProgram
 from tests.fuzz import differential
 from tests.fuzz.families import FAMILIES

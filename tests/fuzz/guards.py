@@ -14,9 +14,9 @@ import numpy as np
 from ocannlc import driver
 from ocannlc.formats.ir import objects
 from ocannlc.formats.ir.calls import shown_sizes
+from ocannlc.formats.ir.indexing.symbolic import value_at
 from ocannlc.formats.ir.objects import Frame, Placement
 from ocannlc.formats.ir.scheduled import Entry, aligned
-from ocannlc.formats.ir.symbolic import value_at
 from ocannlc.formats.tensors.memory import address_of
 from ocannlc.passes import codegen
 from ocannlc.runtime import native

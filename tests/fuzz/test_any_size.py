@@ -13,8 +13,8 @@ from ocannlc.formats.codec import binary
 from ocannlc.formats.codec.irfile import read_unit
 from ocannlc.formats.codec.records import encode
 from ocannlc.formats.ir.calls import specialised
-from ocannlc.formats.ir.index import axis
-from ocannlc.formats.ir.symbolic import Floor, Formula, Symbol, formula, largest, surely
+from ocannlc.formats.ir.indexing.index import axis
+from ocannlc.formats.ir.indexing.symbolic import Floor, Formula, Symbol, formula, largest, surely
 from ocannlc.formats.ir.text.document import show_text
 from ocannlc.passes.shapes.free_sizes import FreeSizes
 from tests.fuzz import free_sizes

@@ -10,11 +10,11 @@ from unittest import mock
 from ocannlc import driver
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import FormatError
-from ocannlc.formats.ir.axes import RESULT
-from ocannlc.formats.ir.legality import order_problem
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.symbolic import is_free, is_plural
 from ocannlc.formats.ir.scheduled import Tiling
-from ocannlc.formats.ir.symbolic import is_free, is_plural
 from ocannlc.formats.ir.unit import verify
+from ocannlc.formats.ir.verifiers.legality import order_problem
 from ocannlc.formats.results.locks import Lock
 from ocannlc.passes import schedule as scheduling
 from ocannlc.passes.schedule.dataflow import Flow

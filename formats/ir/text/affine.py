@@ -7,11 +7,11 @@ from typing import Any, cast
 
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Apply, Const, Dot, Load, Position, Reduce, Reducing, Scatter, Stage, Step
-from ocannlc.formats.ir.axes import LOOKUP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import BY_NAME, DType, Number
 from ocannlc.formats.ir.functions import FUNCTIONS
-from ocannlc.formats.ir.index import Index, axes, axis, named
+from ocannlc.formats.ir.indexing.axes import LOOKUP, REDUCED, RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import Index, axes, axis, named
 from ocannlc.formats.ir.program import Shape, Types
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.program import read_program, show_entry, show_weight

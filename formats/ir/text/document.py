@@ -16,7 +16,7 @@ from ocannlc.formats.ir.origins import Origins, by_place, by_tensor
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Records, called, indented
 from ocannlc.formats.ir.unit import Unit, checked_version, program_class
-from ocannlc.formats.ir.verifying import require
+from ocannlc.formats.ir.verifiers.verifying import require
 
 _SETTINGS = Records(Setting)
 _NOT_IR = "it is not ocannlc IR; `ocannlc frontend` makes that from a .py or .onnx model"

@@ -7,12 +7,12 @@ from contextvars import copy_context
 
 from ocannlc.formats.ir.calls import symbols_for
 from ocannlc.formats.ir.data import Data
+from ocannlc.formats.ir.indexing.symbolic import Symbol, formula
 from ocannlc.formats.ir.program import AnyEntry, Port, Requirement, Role, TensorType, Update, Weight, leaf_types
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import Symbol, formula
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Records, called, fail, show_string
-from ocannlc.formats.ir.verifying import blaming, verify_symbols
+from ocannlc.formats.ir.verifiers.verifying import blaming, verify_symbols
 
 E = typing.TypeVar("E", bound=AnyEntry)
 _RECORDS = Records(Weight, Update, Symbol, Requirement, *typing.get_args(Data))

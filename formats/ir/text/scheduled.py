@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from ocannlc.formats.ir.gpu import Blocking, Gpu
-from ocannlc.formats.ir.layout import Layout, row_major
+from ocannlc.formats.ir.indexing.layout import Layout, row_major
 from ocannlc.formats.ir.origins import KernelSources, Origins, kernel_sources, origin_text
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 from ocannlc.formats.ir import shaped
-from ocannlc.formats.ir.axes import LOOKUP, RESULT
-from ocannlc.formats.ir.index import axes, named
+from ocannlc.formats.ir.indexing.axes import LOOKUP, RESULT
+from ocannlc.formats.ir.indexing.index import axes, named
+from ocannlc.formats.ir.indexing.symbolic import Formula
 from ocannlc.formats.ir.program import Shape, TensorType
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Access, Constant, Contract, Entry, Gather, Node, Pointwise, Shaped
-from ocannlc.formats.ir.symbolic import Formula
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.program import read_program, show_entry, show_weight
 from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Records, called, fail, show_access

@@ -14,13 +14,13 @@ from typing import Any, NoReturn, TypeVar, cast
 from ocannlc.formats.codec.records import decode, encode
 from ocannlc.formats.codec.schema import stored_form
 from ocannlc.formats.errors import FormatError
-from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import BY_NAME, DType, Number
 from ocannlc.formats.ir.functions import Reduction
-from ocannlc.formats.ir.index import Index
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import Index
+from ocannlc.formats.ir.indexing.symbolic import Count, Floor, Formula, Positive, formula, is_free
 from ocannlc.formats.ir.program import TensorType
 from ocannlc.formats.ir.refs import Ref, field_names
-from ocannlc.formats.ir.symbolic import Count, Floor, Formula, Positive, formula, is_free
 
 T = TypeVar("T")
 FREE_SIZES: ContextVar[Mapping[str, Count]] = ContextVar("FREE_SIZES", default=MappingProxyType({}))

@@ -15,7 +15,7 @@ import numpy as np
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.affine import NO_FAULT
 from ocannlc.formats.ir.gpu import Gpu
-from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.objects import Kept, Object, Placement, Plan
 from ocannlc.formats.ir.program import Weight, fault
 from ocannlc.formats.ir.refs import Ref

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import MARKERS, Reduction
-from ocannlc.formats.ir.index import Axis, Index, Quotient
+from ocannlc.formats.ir.indexing.axes import AxisName
+from ocannlc.formats.ir.indexing.index import Axis, Index, Quotient
 from ocannlc.formats.targets.host import require_memory
 from ocannlc.formats.tensors.arrays import is_float
 from ocannlc.formats.tensors.weights import Array

@@ -6,9 +6,9 @@ from math import prod
 import numpy as np
 
 from ocannlc.formats.ir import shaped
-from ocannlc.formats.ir.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.functions import neutral
-from ocannlc.formats.ir.index import axes, extents_of, names_in
+from ocannlc.formats.ir.indexing.axes import LOOKUP, RESULT
+from ocannlc.formats.ir.indexing.index import axes, extents_of, names_in
 from ocannlc.formats.ir.program import fault
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Node

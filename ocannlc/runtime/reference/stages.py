@@ -7,8 +7,8 @@ import numpy as np
 
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Stage
-from ocannlc.formats.ir.axes import LOOKUP
 from ocannlc.formats.ir.functions import neutral
+from ocannlc.formats.ir.indexing.axes import LOOKUP
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.targets.host import require_memory
 from ocannlc.formats.tensors.weights import Array

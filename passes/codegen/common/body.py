@@ -7,12 +7,12 @@ from math import prod
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
-from ocannlc.formats.ir.axes import LOOKUP, RESULT, AxisName
 from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.functions import ACCUMULATE, neutral
-from ocannlc.formats.ir.index import ZERO, Index, axes, axis, unflatten
+from ocannlc.formats.ir.indexing.axes import LOOKUP, RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axes, axis, unflatten
+from ocannlc.formats.ir.indexing.symbolic import is_free, is_plural, largest
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import is_free, is_plural, largest
 from ocannlc.passes.codegen.common import functions
 from ocannlc.passes.codegen.common.jobs import Job
 from ocannlc.passes.codegen.common.values import CodeWriter, Value

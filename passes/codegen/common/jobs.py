@@ -8,15 +8,15 @@ from typing import Any
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
-from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.calls import symbols_for, symbols_in
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.layout import Layout, row_major
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.layout import Layout, row_major
+from ocannlc.formats.ir.indexing.symbolic import Count, Symbol, formula, is_free
 from ocannlc.formats.ir.objects import Placement
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref, rename_refs
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Tiling
-from ocannlc.formats.ir.symbolic import Count, Symbol, formula, is_free
 
 Ragged = tuple[bool, ...]
 """For each axis of a kernel's grid, whether a task has the short last tile."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
-from ocannlc.formats.ir.index import ZERO, Index, axis
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
 from ocannlc.passes.codegen.common.body import LANE
 from ocannlc.passes.codegen.common.values import Value, primitive, where
 from ocannlc.passes.codegen.cpu.emitter import Emitter, mangled, type_of

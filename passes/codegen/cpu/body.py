@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 
 from ocannlc.formats.ir.affine import Apply, Const
-from ocannlc.formats.ir.axes import GRID, LOOKUP, REDUCED, RESULT
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
-from ocannlc.formats.ir.index import ZERO, Index, axis
+from ocannlc.formats.ir.indexing.axes import GRID, LOOKUP, REDUCED, RESULT
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
+from ocannlc.formats.ir.indexing.symbolic import is_free
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import is_free
 from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, BodyEmitter, Point
 from ocannlc.passes.codegen.common.jobs import Job, task_length
 from ocannlc.passes.codegen.common.values import Value, where

@@ -11,10 +11,10 @@ from ocannlc.formats.ir.affine import NO_FAULT
 from ocannlc.formats.ir.calls import symbols_for
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.indexing.symbolic import Count, formula, is_free, largest
 from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Placement
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Scheduled, aligned
-from ocannlc.formats.ir.symbolic import Count, formula, is_free, largest
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.common.jobs import EntryTensors, Job, Ragged, granules_of, task_length, task_shapes
 from ocannlc.passes.codegen.cpu.functions import CpuEmitter

@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import cache, partial, reduce
 
 from ocannlc.formats.ir.dtypes import DType, Number
-from ocannlc.formats.ir.index import ZERO, Axis, Index, Quotient, axis
-from ocannlc.formats.ir.symbolic import Atom, Count, Floor, Formula, Symbol, formula, is_free, surely
+from ocannlc.formats.ir.indexing.index import ZERO, Axis, Index, Quotient, axis
+from ocannlc.formats.ir.indexing.symbolic import Atom, Count, Floor, Formula, Symbol, formula, is_free, surely
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.common.body import LANE, Block
 from ocannlc.passes.codegen.common.values import CodeWriter, Value, typed

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import product
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.index import ZERO, Index, axis
-from ocannlc.formats.ir.symbolic import surely
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
+from ocannlc.formats.ir.indexing.symbolic import surely
 from ocannlc.passes.codegen.common.body import LANE
 from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.cpu.body import CpuBody

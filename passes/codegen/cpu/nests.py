@@ -23,11 +23,11 @@ from functools import partial
 from math import prod
 
 from ocannlc.formats.ir.affine import Dot, Scatter, inputs
-from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.index import ZERO, Index, axis
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
+from ocannlc.formats.ir.indexing.symbolic import is_free, smallest, typical
 from ocannlc.formats.ir.scheduled import aligned, lanes_of
-from ocannlc.formats.ir.symbolic import is_free, smallest, typical
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, Block, Point
 from ocannlc.passes.codegen.common.jobs import Job, task_length

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from math import prod
 
 from ocannlc.formats.ir.affine import reachable
-from ocannlc.formats.ir.axes import AxisName
-from ocannlc.formats.ir.index import ZERO, Index, flatten
+from ocannlc.formats.ir.indexing.axes import AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index, flatten
+from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import typical
 from ocannlc.formats.targets.machine import ALIASING_BYTES, CACHE_LINE_BYTES
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Coordinates, Point
 from ocannlc.passes.codegen.cpu.body import CpuBody

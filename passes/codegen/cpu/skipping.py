@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from ocannlc.formats.ir.axes import GRID, AxisName
-from ocannlc.formats.ir.index import ZERO, axis
-from ocannlc.formats.ir.symbolic import is_free
+from ocannlc.formats.ir.indexing.axes import GRID, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, axis
+from ocannlc.formats.ir.indexing.symbolic import is_free
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Block, Point
 from ocannlc.passes.codegen.common.values import Value, where
 from ocannlc.passes.codegen.cpu.access import across_lanes

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.index import Index
+from ocannlc.formats.ir.indexing.index import Index
 from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.gpu.printer import Printer
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from ocannlc.formats.ir.affine import Reducing, reachable
-from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import ACCUMULATE
-from ocannlc.formats.ir.index import Index
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import Index
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, BodyEmitter, Point
 from ocannlc.passes.codegen.common.jobs import Job

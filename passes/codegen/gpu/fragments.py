@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Backend, Blocking
-from ocannlc.formats.ir.index import ZERO, Index
+from ocannlc.formats.ir.indexing.index import ZERO, Index
 from ocannlc.formats.targets.matrix import CELL, LANE, Fragment, Instruction
 from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.gpu import ptx

@@ -10,7 +10,7 @@ from ocannlc.formats.ir.affine import NO_FAULT
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Gpu, Launch
-from ocannlc.formats.ir.index import ZERO, Index, axis, unflatten
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axis, unflatten
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest
 from ocannlc.passes.codegen.common.jobs import EntryTensors, Ragged, task_shapes

@@ -9,11 +9,11 @@ from contextlib import ExitStack, contextmanager
 from itertools import groupby
 
 from ocannlc.formats.ir.affine import Scatter
-from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
-from ocannlc.formats.ir.index import ZERO, Index
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Block, Point
 from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.gpu.body import GpuBody

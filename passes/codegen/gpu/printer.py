@@ -11,7 +11,7 @@ from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.gpu import Gpu
-from ocannlc.formats.ir.index import ZERO, Axis, Index, Quotient, axis
+from ocannlc.formats.ir.indexing.index import ZERO, Axis, Index, Quotient, axis
 from ocannlc.passes.codegen.common.values import CodeWriter, Value
 from ocannlc.passes.codegen.gpu.dialects import DIALECTS
 

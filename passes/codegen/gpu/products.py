@@ -7,10 +7,10 @@ So it needs one barrier, and its loads are in flight during its arithmetic.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import gcd, prod
 
-from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
-from ocannlc.formats.ir.index import ZERO, Index, axis
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Point
 from ocannlc.passes.codegen.gpu import ptx
 from ocannlc.passes.codegen.gpu.access import Buffer

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from ocannlc.formats.ir.affine import Apply, inputs, reachable
-from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.gpu_legality import CHUNK
-from ocannlc.formats.ir.index import Index, unflatten
+from ocannlc.formats.ir.indexing.axes import AxisName
+from ocannlc.formats.ir.indexing.index import Index, unflatten
+from ocannlc.formats.ir.verifiers.gpu_legality import CHUNK
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Point
 from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.gpu import ptx

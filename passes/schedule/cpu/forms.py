@@ -11,15 +11,15 @@ from dataclasses import replace
 from math import lcm, prod
 
 from ocannlc.formats.ir.affine import Dot, Load, Stage
-from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.body import BodyBuilder
-from ocannlc.formats.ir.index import axes, axis, names_in
-from ocannlc.formats.ir.layout import Layout, row_major
-from ocannlc.formats.ir.legality import order_problem, tiling_problem
+from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
+from ocannlc.formats.ir.indexing.index import axes, axis, names_in
+from ocannlc.formats.ir.indexing.layout import Layout, row_major
+from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import MAX_CELLS, MAX_RANK
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Tiling, lanes_of
-from ocannlc.formats.ir.symbolic import typical
+from ocannlc.formats.ir.verifiers.legality import order_problem, tiling_problem
 from ocannlc.formats.results.choices import Form
 from ocannlc.passes.common.stages import with_replaced
 from ocannlc.passes.schedule.cpu.kernels import CpuFusion

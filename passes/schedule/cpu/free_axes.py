@@ -3,9 +3,9 @@
 from dataclasses import replace
 from itertools import pairwise
 
-from ocannlc.formats.ir.axes import RESULT
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.symbolic import is_free, typical
 from ocannlc.formats.ir.scheduled import aligned
-from ocannlc.formats.ir.symbolic import is_free, typical
 from ocannlc.formats.results.choices import NestChoice
 from ocannlc.passes.schedule.search.nests import AnyNest, Effects, KernelPlan, shared_axes, uneven_cut
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, takewhile
 from math import inf
 
-from ocannlc.formats.ir.legality import MAX_TASKS
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.verifiers.legality import MAX_TASKS
 from ocannlc.formats.results.choices import KernelChoice, NestChoice
 from ocannlc.passes.schedule.cpu.pricing import NestCost, TaskCost
 from ocannlc.passes.schedule.cpu.tiles import Tile

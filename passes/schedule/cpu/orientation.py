@@ -9,9 +9,9 @@ from math import prod
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Apply, Load, Position, Reducing, Stage, Within, indices
-from ocannlc.formats.ir.axes import RESULT
-from ocannlc.formats.ir.index import names_in
-from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.index import names_in
+from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.scheduled import lanes_of
 from ocannlc.formats.targets.machine import ALIASING_BYTES
 from ocannlc.passes.schedule.dataflow import unwidened

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
-from ocannlc.formats.ir.axes import RESULT, AxisName
-from ocannlc.formats.ir.index import names_in
-from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import names_in
+from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.program import Shape
 from ocannlc.passes.schedule.cpu.orientation import Orientation
 from ocannlc.passes.schedule.cpu.tiles import RegisterTiles, Tile

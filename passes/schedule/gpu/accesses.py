@@ -4,10 +4,10 @@ from math import prod
 from typing import NamedTuple
 
 from ocannlc.formats.ir.affine import Apply, Load, Reducing, Stage, Step, reachable
-from ocannlc.formats.ir.axes import AxisName
-from ocannlc.formats.ir.gpu_legality import CHUNK
-from ocannlc.formats.ir.index import ZERO, Index
-from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.indexing.axes import AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index
+from ocannlc.formats.ir.indexing.layout import Layout
+from ocannlc.formats.ir.verifiers.gpu_legality import CHUNK
 from ocannlc.formats.results.choices import Form
 from ocannlc.passes.schedule.model import operations
 from ocannlc.passes.schedule.search.accesses import Storage, address_of, written_address

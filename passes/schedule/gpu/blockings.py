@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.gpu import Blocking, Gpu
-from ocannlc.formats.ir.gpu_legality import work_bytes
 from ocannlc.formats.ir.scheduled import Tiling
+from ocannlc.formats.ir.verifiers.gpu_legality import work_bytes
 from ocannlc.formats.targets.gpu_machines import GpuMachine
 from ocannlc.formats.targets.matrix import Instruction
 from ocannlc.passes.common import staging

@@ -5,15 +5,15 @@ Each form is judged by the cheapest kernel for the stage alone. Staging does a p
 
 from collections.abc import Iterator, Mapping
 
-from ocannlc.formats.ir import gpu_legality
 from ocannlc.formats.ir.affine import Stage
-from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
-from ocannlc.formats.ir.layout import row_major
-from ocannlc.formats.ir.legality import tiling_problem
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.layout import row_major
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Tiling
+from ocannlc.formats.ir.verifiers import gpu_legality
+from ocannlc.formats.ir.verifiers.legality import tiling_problem
 from ocannlc.formats.results.choices import Form
 from ocannlc.formats.targets.matrix import takes, usable
 from ocannlc.passes.schedule.gpu.blockings import Staged, staged_with

@@ -10,12 +10,12 @@ from functools import lru_cache
 from itertools import product
 from math import inf, prod
 
-from ocannlc.formats.ir import gpu_legality
-from ocannlc.formats.ir.axes import RESULT
-from ocannlc.formats.ir.legality import tiling_problem
+from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import aligned, tiles_of
+from ocannlc.formats.ir.verifiers import gpu_legality
+from ocannlc.formats.ir.verifiers.legality import tiling_problem
 from ocannlc.formats.results.choices import KernelChoice, NestChoice
 from ocannlc.passes.schedule.gpu.blockings import Leaf, block_sizes, family_of, leaf_of, refusal
 from ocannlc.passes.schedule.gpu.pricing import UNROLL, Assignment, NestCost

@@ -1,8 +1,8 @@
 """A window's steps are never aligned, so on a GPU its operands and what they are made from run channels-last."""
 
 from ocannlc.formats.ir.affine import Stage
-from ocannlc.formats.ir.axes import RESULT, AxisName
-from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.schedule.dataflow import Flow
 

@@ -9,13 +9,13 @@ from functools import cached_property
 from math import inf, prod
 from typing import NamedTuple
 
-from ocannlc.formats.ir import gpu_legality
 from ocannlc.formats.ir.affine import Stage, reachable
-from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.gpu import Blocking
-from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
+from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.scheduled import Tiling
+from ocannlc.formats.ir.verifiers import gpu_legality
 from ocannlc.formats.results.choices import Form
 from ocannlc.passes.schedule.gpu.accesses import Use, fetched_bytes, is_copy, uses_of
 from ocannlc.passes.schedule.gpu.blockings import Family, Leaf, Staged, block_sizes, family_of, leaf_of

@@ -6,9 +6,9 @@ from dataclasses import replace
 from heapq import heappop, heappush
 from math import gcd
 
+from ocannlc.formats.ir.indexing.symbolic import Count, Floor, Positive, content, formula, is_free, surely, terms_of
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import ALIGNMENT, Entry, Nest, aligned, lifetimes
-from ocannlc.formats.ir.symbolic import Count, Floor, Positive, content, formula, is_free, surely, terms_of
 
 Block = tuple[int, int, int, Ref]
 """Its first and last nest, its size and its name."""

@@ -13,10 +13,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ocannlc.formats.ir.affine import MAX_STEPS, Apply, Body, Const, Dot, Load, Stage
-from ocannlc.formats.ir.axes import REDUCED
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.index import Index, axis
+from ocannlc.formats.ir.indexing.axes import REDUCED
+from ocannlc.formats.ir.indexing.index import Index, axis
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.targets.machine import EXTENSIONS, Cpu
 from ocannlc.passes.common.stages import with_replaced

@@ -14,10 +14,10 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from ocannlc.formats.ir.affine import MAX_STEPS, Load, Stage, reachable
-from ocannlc.formats.ir.axes import RESULT
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.symbolic import Count, surely, typical
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import followed_axes
-from ocannlc.formats.ir.symbolic import Count, surely, typical
 from ocannlc.passes.schedule.dataflow import BAND_ROWS, Band, Flow, renamed
 from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.rewrites.inlining import Inliner

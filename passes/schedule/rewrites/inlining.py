@@ -12,12 +12,12 @@ from dataclasses import replace
 from math import prod
 
 from ocannlc.formats.ir.affine import MAX_STEPS, Load, Stage, indices
-from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.body import BodyBuilder, Guard
-from ocannlc.formats.ir.index import axes, named, names_in
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.index import axes, named, names_in
+from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import typical
 from ocannlc.passes.schedule.dataflow import Flow, is_inside
 from ocannlc.passes.schedule.model import operations
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from math import prod
 
 from ocannlc.formats.ir.affine import Load, Stage, reachable
-from ocannlc.formats.ir.axes import RESULT
-from ocannlc.formats.ir.layout import MOST_BORDERED_AXES, Margins
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.layout import MOST_BORDERED_AXES, Margins
+from ocannlc.formats.ir.indexing.symbolic import Count, is_free, surely, typical
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import Count, is_free, surely, typical
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.rewrites.inlining import Inliner

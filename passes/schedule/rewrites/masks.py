@@ -13,14 +13,14 @@ from itertools import product
 from math import prod
 
 from ocannlc.formats.ir.affine import MAX_STEPS, Apply, Const, Dot, IndexValue, Load, Reduce, Span, Stage, inputs
-from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
-from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named, names_in
+from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axes, axis, named, names_in
+from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import typical
 from ocannlc.passes.common.stages import Stages, with_replaced
 from ocannlc.passes.schedule.dataflow import Flow, is_inside, unwidened
 from ocannlc.passes.schedule.model import CpuModel

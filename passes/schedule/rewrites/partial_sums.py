@@ -9,9 +9,9 @@ from dataclasses import replace
 from math import prod
 
 from ocannlc.formats.ir.affine import Load, Reduce, Reducing, Stage
-from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.body import BodyBuilder
-from ocannlc.formats.ir.index import axes, axis, named, names_in
+from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
+from ocannlc.formats.ir.indexing.index import axes, axis, named, names_in
 from ocannlc.formats.ir.program import MAX_RANK, Shape, Types
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.schedule.dataflow import Flow

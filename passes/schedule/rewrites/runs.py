@@ -9,8 +9,8 @@ A sum over a free size always gets them, because `lower` could not cut it into c
 from dataclasses import replace
 
 from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.indexing.symbolic import is_free
 from ocannlc.formats.ir.scheduled import Entry, Nest, Scheduled
-from ocannlc.formats.ir.symbolic import is_free
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import CpuModel
 

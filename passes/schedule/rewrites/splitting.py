@@ -11,12 +11,12 @@ from dataclasses import replace
 from itertools import pairwise
 
 from ocannlc.formats.ir.affine import Load, Reducing, Stage, indices
-from ocannlc.formats.ir.axes import REDUCED, RESULT, AxisKind, AxisName
 from ocannlc.formats.ir.body import BodyBuilder
-from ocannlc.formats.ir.index import Axis, Index, axes, flatten, named, unflatten
+from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT, AxisKind, AxisName
+from ocannlc.formats.ir.indexing.index import Axis, Index, axes, flatten, named, unflatten
+from ocannlc.formats.ir.indexing.symbolic import divided, divides, is_plural, typical
 from ocannlc.formats.ir.program import MAX_RANK, Shape
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import divided, divides, is_plural, typical
 from ocannlc.passes.common.stages import with_replaced
 from ocannlc.passes.schedule.dataflow import Flow
 

@@ -5,12 +5,12 @@ from functools import lru_cache
 from math import prod
 
 from ocannlc.formats.ir.affine import Load, Stage, reachable
-from ocannlc.formats.ir.axes import RESULT, AxisName
-from ocannlc.formats.ir.index import Index, axes, axis, unflatten
-from ocannlc.formats.ir.layout import Layout
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import Index, axes, axis, unflatten
+from ocannlc.formats.ir.indexing.layout import Layout
+from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import MAX_CELLS, Shape
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import typical
 
 Run = tuple[AxisName, ...]
 """Axes that are taken as one, from the outermost to the innermost."""

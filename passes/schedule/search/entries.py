@@ -15,10 +15,10 @@ from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Affine
 from ocannlc.formats.ir.calls import symbols_for
 from ocannlc.formats.ir.data import digest
-from ocannlc.formats.ir.layout import Layout, row_major
+from ocannlc.formats.ir.indexing.layout import Layout, row_major
+from ocannlc.formats.ir.indexing.symbolic import typical, value_at
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Scheduled, Search
-from ocannlc.formats.ir.symbolic import typical, value_at
 from ocannlc.formats.results.locks import ChosenBy, Key, Lock, Locked, Recomputation, outranks
 from ocannlc.passes.schedule.assembly import MOST_CYCLES, Placed, Solution, assembled
 from ocannlc.passes.schedule.cpu.forms import CpuForms

@@ -12,11 +12,11 @@ from typing import Any, Generic
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Dot, Load, Stage
-from ocannlc.formats.ir.axes import REDUCED
-from ocannlc.formats.ir.index import axes, extents_of
-from ocannlc.formats.ir.layout import Layout, Margins
+from ocannlc.formats.ir.indexing.axes import REDUCED
+from ocannlc.formats.ir.indexing.index import axes, extents_of
+from ocannlc.formats.ir.indexing.layout import Layout, Margins
+from ocannlc.formats.ir.indexing.symbolic import is_plural, typical
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import is_plural, typical
 from ocannlc.formats.results.choices import Form
 from ocannlc.passes.schedule.dataflow import unwidened
 from ocannlc.passes.schedule.rewrites.splitting import with_loops

@@ -13,9 +13,9 @@ from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import CheckError, ConfigError
 from ocannlc.formats.file_guard import PathLike
 from ocannlc.formats.ir.data import digest
-from ocannlc.formats.ir.layout import Layout
-from ocannlc.formats.ir.legality import tiling_problem
+from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.verifiers.legality import tiling_problem
 from ocannlc.formats.results.choices import Choices, KernelChoice
 from ocannlc.formats.results.locks import ChosenBy, Key, Lock, Locked, Recomputation, outranks, read_lock
 from ocannlc.passes.schedule.model import CostModel, GpuModel

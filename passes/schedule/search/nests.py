@@ -9,11 +9,11 @@ from typing import Any, Generic, TypeVar
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
-from ocannlc.formats.ir.legality import MAX_TASKS
+from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Tiling
-from ocannlc.formats.ir.symbolic import typical
+from ocannlc.formats.ir.verifiers.legality import MAX_TASKS
 from ocannlc.formats.results.choices import Form, KernelChoice, NestChoice
 from ocannlc.passes.schedule.dataflow import Band
 from ocannlc.passes.schedule.search.accesses import Bound

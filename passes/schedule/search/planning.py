@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.layout import Layout, row_major
+from ocannlc.formats.ir.indexing.layout import Layout, row_major
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.results.choices import Form, KernelChoice
 from ocannlc.passes.schedule.dataflow import Band

@@ -9,9 +9,9 @@ from heapq import nlargest
 from math import prod
 
 from ocannlc.formats.ir.affine import MAX_STEPS, Stage, indices, reads_other_cells
-from ocannlc.formats.ir.index import names_in
+from ocannlc.formats.ir.indexing.index import names_in
+from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import typical
 from ocannlc.passes.schedule.rewrites.inlining import STORE, Inliner, cell_cost, evaluations
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, cached_method
 from ocannlc.passes.schedule.search.subgraphs import Subgraph

@@ -6,13 +6,13 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 
 from ocannlc.formats.ir.affine import Stage
-from ocannlc.formats.ir.axes import RESULT
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.layout import Layout, Margins
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.layout import Layout, Margins
+from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import typical
 from ocannlc.formats.ir.text.affine import show_stage
 from ocannlc.passes.schedule.dataflow import Flow, renamed
 from ocannlc.passes.schedule.gpu.layouts import channels_last

@@ -7,7 +7,7 @@ import pytest
 import ocannlc as oc
 from ocannlc import driver, nn
 from ocannlc.formats.config.settings import Request, resolve
-from ocannlc.formats.ir.symbolic import value_at
+from ocannlc.formats.ir.indexing.symbolic import value_at
 from tests.support import assert_close, shell, write
 
 HEADER = """

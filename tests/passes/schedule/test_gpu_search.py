@@ -13,10 +13,10 @@ from ocannlc import driver, nn
 from ocannlc.formats.codec import binary
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import CheckError, FormatError
-from ocannlc.formats.ir import legality
 from ocannlc.formats.ir.affine import Dot
-from ocannlc.formats.ir.axes import RESULT
+from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.unit import verify
+from ocannlc.formats.ir.verifiers import legality
 from ocannlc.formats.targets.gpu_machines import MACHINES, machine_like, named_machine
 from ocannlc.formats.targets.machine import LEVELS
 from ocannlc.passes.common.describe import describe_kernels

@@ -11,7 +11,7 @@ import ocannlc as oc
 from ocannlc import driver, nn
 from ocannlc.bench.measurer import measuring
 from ocannlc.bench.sign_test import is_faster
-from ocannlc.formats.ir.legality import verify
+from ocannlc.formats.ir.verifiers.legality import verify
 from ocannlc.formats.results.locks import Lock
 from ocannlc.formats.targets.description import Machine
 from ocannlc.formats.targets.host import host_cpu

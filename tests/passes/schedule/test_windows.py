@@ -8,8 +8,8 @@ import pytest
 import ocannlc as oc
 from ocannlc import driver, nn
 from ocannlc.formats.config.settings import Request, resolve
-from ocannlc.formats.ir.layout import Layout
-from ocannlc.formats.ir.legality import verify
+from ocannlc.formats.ir.indexing.layout import Layout
+from ocannlc.formats.ir.verifiers.legality import verify
 from tests.support import assert_close, inputs_for, stages
 from tests.support.schedules import edited, with_kernels
 

@@ -13,7 +13,7 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import nn
-from ocannlc.formats.ir.legality import verify
+from ocannlc.formats.ir.verifiers.legality import verify
 from ocannlc.passes.schedule.dataflow import renamed
 from ocannlc.passes.schedule.rewrites.winograd.guards import _Placer
 from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES, matrices

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.gpu import Blocking
-from ocannlc.formats.ir.gpu_legality import order_problem
 from ocannlc.formats.ir.unit import verify
+from ocannlc.formats.ir.verifiers.gpu_legality import order_problem
 from tests.support.schedules import any_tiling, with_kernels
 
 

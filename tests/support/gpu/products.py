@@ -8,18 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from ocannlc.formats.ir import legality
 from ocannlc.formats.ir.affine import Dot, Limit, Load, Stage
-from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
-from ocannlc.formats.ir.index import axes
-from ocannlc.formats.ir.layout import row_major
+from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
+from ocannlc.formats.ir.indexing.index import axes
+from ocannlc.formats.ir.indexing.layout import row_major
 from ocannlc.formats.ir.program import Port
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Search, Storage, Tiling
 from ocannlc.formats.ir.unit import Unit
+from ocannlc.formats.ir.verifiers import legality
 from ocannlc.passes.codegen import generate
 
 F32, F16, BF16, E4M3, E5M2 = DType.F32, DType.F16, DType.BF16, DType.E4M3, DType.E5M2

@@ -5,9 +5,9 @@ from itertools import product
 from operator import mul
 
 from ocannlc.formats.ir import graph
-from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.index import ZERO, Index, axes, flatten, named, strides, unflatten, weighted_sum
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axes, flatten, named, strides, unflatten, weighted_sum
 from ocannlc.formats.ir.sizes import Calc, Loop, Size
 from ocannlc.passes.frontend.onnx.builder import Value
 

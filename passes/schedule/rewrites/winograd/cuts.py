@@ -6,9 +6,9 @@ from itertools import product
 from math import prod
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.axes import AxisName
+from ocannlc.formats.ir.indexing.axes import AxisName
+from ocannlc.formats.ir.indexing.symbolic import is_free, typical
 from ocannlc.formats.ir.program import MAX_RANK
-from ocannlc.formats.ir.symbolic import is_free, typical
 from ocannlc.formats.targets.description import Machine
 from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES
 from ocannlc.passes.schedule.rewrites.winograd.windows import Correlation

@@ -20,15 +20,15 @@ from math import hypot, inf, prod, sqrt
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Dot, Load, Reduce, Stage
-from ocannlc.formats.ir.axes import REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.body import BodyBuilder, Guard
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.index import ZERO, Axis, axes
-from ocannlc.formats.ir.layout import Layout, row_major
+from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Axis, axes
+from ocannlc.formats.ir.indexing.layout import Layout, row_major
+from ocannlc.formats.ir.indexing.symbolic import is_free, is_plural, typical
 from ocannlc.formats.ir.program import TensorType
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Storage, Tiling, followed_axes
-from ocannlc.formats.ir.symbolic import is_free, is_plural, typical
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.schedule.dataflow import Flow, copy_of, renamed
 from ocannlc.passes.schedule.memory.arena import plan_memory

@@ -10,12 +10,12 @@ from math import prod
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Load, Stage
-from ocannlc.formats.ir.axes import RESULT, AxisName
 from ocannlc.formats.ir.body import BodyBuilder
-from ocannlc.formats.ir.index import ZERO, Index, axes, axis, named
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axes, axis, named
+from ocannlc.formats.ir.indexing.symbolic import is_plural, surely
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import is_plural, surely
 from ocannlc.passes.common.reductions import MAX_CHAIN, Sum, add_reduction
 from ocannlc.passes.common.stages import Stages
 from ocannlc.passes.schedule.dataflow import Flow

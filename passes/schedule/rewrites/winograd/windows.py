@@ -5,12 +5,12 @@ from itertools import permutations
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Dot, Load, Reduce, Stage, indices
-from ocannlc.formats.ir.axes import REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.index import ZERO, Axis, Index, axis, extents_of, named, names_in
+from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Axis, Index, axis, extents_of, named, names_in
+from ocannlc.formats.ir.indexing.symbolic import is_plural
 from ocannlc.formats.ir.program import MAX_RANK
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import is_plural
 
 
 @frozen

@@ -8,8 +8,8 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import driver, nn
-from ocannlc.formats.ir.axes import REDUCED, RESULT
 from ocannlc.formats.ir.gpu import Blocking
+from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
 from ocannlc.formats.ir.scheduled import Kernel, Tiling
 from ocannlc.formats.ir.unit import verify
 from ocannlc.passes.codegen.gpu.dialects import DIALECTS

@@ -11,11 +11,11 @@ import pytest
 
 from ocannlc import driver
 from ocannlc.formats.config.settings import Request, resolve
-from ocannlc.formats.ir import gpu_legality
-from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
+from ocannlc.formats.ir.indexing.axes import AxisName
 from ocannlc.formats.ir.scheduled import Tiling
+from ocannlc.formats.ir.verifiers import gpu_legality
 from ocannlc.formats.targets import matrix
 from ocannlc.formats.targets.gpu_machines import MACHINES
 from ocannlc.runtime.gpu.program import GpuProgram

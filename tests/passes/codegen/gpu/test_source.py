@@ -9,7 +9,7 @@ import ocannlc as oc
 from ocannlc import driver
 from ocannlc.formats.codec.irfile import open_unit
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.gpu_legality import nest_problem
+from ocannlc.formats.ir.verifiers.gpu_legality import nest_problem
 from ocannlc.passes.codegen import gpu_source
 from tests.passes.codegen.gpu.test_functions import every_function
 from tests.support import CLASSIFIER, FIXTURES, ROOT, shell, stages, tool, write

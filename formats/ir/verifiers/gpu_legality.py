@@ -4,9 +4,9 @@ from math import gcd, prod
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Dot, Stage
-from ocannlc.formats.ir.axes import REDUCED
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
+from ocannlc.formats.ir.indexing.axes import REDUCED
 from ocannlc.formats.ir.scheduled import Kernel, Nest, Tiling, aligned
 from ocannlc.formats.targets.matrix import INSTRUCTIONS, takes
 

@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from math import prod
 
 from ocannlc.formats.errors import FormatError
-from ocannlc.formats.ir.axes import AxisName
 from ocannlc.formats.ir.calls import sources_of, symbols_for, symbols_in
 from ocannlc.formats.ir.data import Inline
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import result_type
-from ocannlc.formats.ir.index import Axis, Index
+from ocannlc.formats.ir.indexing.axes import AxisName
+from ocannlc.formats.ir.indexing.index import Axis, Index
+from ocannlc.formats.ir.indexing.symbolic import LARGEST_SIZE, is_free, is_plural, typical
 from ocannlc.formats.ir.program import MAX_CELLS, AnyEntry, TensorType, Types, Weight, declare
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.symbolic import LARGEST_SIZE, is_free, is_plural, typical
 
 
 def require(holds: object, problem: str) -> None:

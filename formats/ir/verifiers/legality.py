@@ -8,16 +8,26 @@ from math import prod
 from operator import attrgetter
 
 from ocannlc.formats.errors import FormatError
-from ocannlc.formats.ir import affine, gpu_legality, scheduled
+from ocannlc.formats.ir import affine, scheduled
 from ocannlc.formats.ir.affine import Stage
-from ocannlc.formats.ir.axes import REDUCED
 from ocannlc.formats.ir.gpu import Gpu
-from ocannlc.formats.ir.layout import Layout, row_major
+from ocannlc.formats.ir.indexing.axes import REDUCED
+from ocannlc.formats.ir.indexing.layout import Layout, row_major
+from ocannlc.formats.ir.indexing.symbolic import (
+    Count,
+    divides,
+    is_free,
+    is_plural,
+    surely,
+    symbols_of,
+    typical,
+    value_at,
+)
 from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import ALIGNMENT, Entry, Kernel, Nest, Scheduled, Target, Tiling, followed_axes
-from ocannlc.formats.ir.symbolic import Count, divides, is_free, is_plural, surely, symbols_of, typical, value_at
-from ocannlc.formats.ir.verifying import blaming, refuse, require
+from ocannlc.formats.ir.verifiers import gpu_legality
+from ocannlc.formats.ir.verifiers.verifying import blaming, refuse, require
 from ocannlc.formats.targets.machine import LEVELS, Cpu
 
 MAX_TILE = 64

@@ -12,8 +12,8 @@ from functools import lru_cache
 from math import gcd, prod
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.axes import AxisKind, AxisName
-from ocannlc.formats.ir.symbolic import (
+from ocannlc.formats.ir.indexing.axes import AxisKind, AxisName
+from ocannlc.formats.ir.indexing.symbolic import (
     Count,
     Formula,
     Positive,

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from math import prod
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.index import Index, flatten
+from ocannlc.formats.ir.indexing.index import Index, flatten
+from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Shape
-from ocannlc.formats.ir.symbolic import typical
 
 Margins = tuple[tuple[int, int], ...]
 """For each axis, how many zeros lie before its cells and after them."""

@@ -1,0 +1,1 @@
+"""Axes, sizes, index expressions and layouts: how the IR says where a cell is."""
