@@ -148,12 +148,15 @@ def refusal(variants: Sequence[AnyEntry], shapes: Mapping[str, Shape]) -> InputE
         except InputError as error:
             return error
     given = ", ".join(f"{name}: {list(shape)}" for name, shape in shapes.items())
-    lines = [f"no variant takes {given}"]
-    for entry in variants:
-        limited = (symbol for symbol in symbols_for(entry) if symbol.least or symbol.is_bounded)
-        where = " and ".join(f"{symbol.name} in {symbol.range}" for symbol in limited)
-        lines.append(f"{entry.name} takes {signature(entry)}" + (f", with {where}" if where else ""))
+    lines = [f"no variant takes {given}", *(f"{entry.name} takes {accepted(entry)}" for entry in variants)]
     return InputError("\n  ".join(lines))
+
+
+def accepted(entry: AnyEntry) -> str:
+    """The entry's inputs and the ranges of its free sizes, in words."""
+    limited = (symbol for symbol in symbols_for(entry) if symbol.least or symbol.is_bounded)
+    where = " and ".join(f"{symbol.name} in {symbol.range}" for symbol in limited)
+    return signature(entry) + (f", with {where}" if where else "")
 
 
 def example_sizes(entry: AnyEntry, given: Sizes | None = None) -> dict[str, int]:

@@ -7,12 +7,12 @@ from math import prod
 from ocannlc.formats.config.keys import MAX_THREADS
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir import program
-from ocannlc.formats.ir.calls import example_sizes, joined, specialised, symbols_for
+from ocannlc.formats.ir.calls import accepted, example_sizes, joined, specialised, symbols_for
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.layout import Layout, row_major
 from ocannlc.formats.ir.indexing.symbolic import is_free, is_plural
 from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Object, Placement, Plan, Seat
-from ocannlc.formats.ir.program import AnyEntry, Port, Role, Shape, Weight, signature
+from ocannlc.formats.ir.program import AnyEntry, Port, Role, Shape, Weight
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import ALIGNMENT, aligned
 from ocannlc.formats.ir.verifiers.legality import MAX_TASKS
@@ -79,7 +79,7 @@ def _plan(number: int, entry: AnyEntry, plan: Plan, constants_offset: int) -> st
     free_tasks = dict.fromkeys(kernel.tasks for kernel in plan.kernels if is_free(kernel.tasks))
     fields = {
         "described": record(string(entry.name), entry.role is Role.EVALUATION, *ports, _example_shapes(entry)),
-        "signature": string(signature(entry)),
+        "accepted": string(accepted(entry)),
         "step": f"step_{number}",
         "setup_kernels": sum(kernel.setup for kernel in plan.kernels),
         "kernels": len(plan.kernels),

@@ -68,7 +68,7 @@ struct check {
 
 struct plan {
     model_entry described;
-    const char *signature;
+    const char *accepted;
     int64_t (*step)(uint64_t *frame, int64_t first, int64_t last);
     int64_t setup_kernels, kernels;
     size_t constants_offset;

@@ -211,7 +211,7 @@ static model_status refuse(const int64_t *const shapes[], int evaluates, model_e
     }
     for (int n = first; n < program.plan_count; n++)
         if (has_role(n, evaluates))
-            append(error, "\n  %s takes %s", program.plans[n].described.name, program.plans[n].signature);
+            append(error, "\n  %s takes %s", program.plans[n].described.name, program.plans[n].accepted);
     return MODEL_ERROR_INPUT;
 }
 

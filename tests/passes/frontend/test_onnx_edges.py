@@ -120,8 +120,9 @@ def test_axes_with_no_real_name_each_have_their_own_size(name):
 def test_any_name_of_a_size_reads_back_and_its_hint_can_be_pasted():
     onnx.save(with_sizes("max(a, b)", "it's=$2", "7", "?"), "m.onnx")
     shell("ocannlc frontend m.onnx | ocannlc show > graph.txt")
-    hint = shell("ocannlc shapes graph.txt -o shaped.ocir", status=2).stderr.partition("add ")[2].strip()
-    assert shlex.split(hint)[1::2] == ["max(a, b)=N", "it's=$2=N", "7=N", "x.3=N"]
+    refusal = shell("ocannlc compile m.onnx --backend cuda --set gpu.arch=sm_80 -o m.ocobj", status=3).stderr
+    hint = refusal[refusal.index("--dim") :].strip()
+    assert shlex.split(hint)[1::2] == ["7=N", "it's=$2=N", "max(a, b)=N", "x.3=N"]
     assert "f32[2, 2, 2, 2]" in shell(f"ocannlc shapes graph.txt {hint.replace('=N', '=2')} | ocannlc show").stdout
 
 
