@@ -112,20 +112,20 @@ def sizes_from(entry: AnyEntry, shapes: Mapping[str, Shape]) -> dict[str, int]:
         fixed = ((size, found) for size, found in zip(port.shape, given, strict=False) if not isinstance(size, Formula))
         if len(given) != len(port.shape) or any(size != found for size, found in fixed):
             raise InputError(f"the input {port.name} has the shape {list(given)}, and must have {list(port.shape)}")
-    places = {symbol.name: (entry.inputs[n].name, axis) for symbol, (n, axis) in sources_of(entry.inputs).items()}
     sizes = shown_sizes(entry, shapes)
 
-    def refusal(problem: str, symbols: Sequence[Symbol]) -> InputError:
-        found = ((symbol.name, *places[symbol.name]) for symbol in symbols)
+    def mismatch(problem: str, symbols: Sequence[Symbol]) -> InputError:
+        sources = {symbol.name: (entry.inputs[n].name, axis) for symbol, (n, axis) in sources_of(entry.inputs).items()}
+        found = ((symbol.name, *sources[symbol.name]) for symbol in symbols)
         where = (f"{name} is {sizes[name]} in axis {axis} of the input {port}" for name, port, axis in found)
         return InputError(f"{problem}: {', and '.join(where)}")
 
     for port in entry.inputs:
         for axis, (size, found) in enumerate(zip(port.shape, shapes[port.name], strict=True)):
             if value_at(size, sizes) != found:
-                raise refusal(f"axis {axis} of the input {port.name} is {found}, and must be {size}", symbols_of(size))
+                raise mismatch(f"axis {axis} of the input {port.name} is {found}, and must be {size}", symbols_of(size))
     for problem, symbols in _problems(entry, sizes):
-        raise refusal(problem, symbols)
+        raise mismatch(problem, symbols)
     return sizes
 
 
@@ -162,11 +162,11 @@ def accepted(entry: AnyEntry) -> str:
 def example_sizes(entry: AnyEntry, given: Sizes | None = None) -> dict[str, int]:
     """Sizes that the entry takes: those that are given, and for the others values near their typical ones."""
     symbols = symbols_for(entry)
+    extents = [(symbol, entry.inputs[n].shape[axis]) for symbol, (n, axis) in sources_of(entry.inputs).items()]
     for distance, batch in ((sign * n, b) for n in range(_FARTHEST_EXAMPLE) for sign in (-1, 1) for b in (1, 2)):
         # A size whose typical value is 1 is a batch, which only batch norm needs to be larger.
         near = {s.name: min(max(s.typical + distance if s.typical > 1 else batch, s.least), s.most) for s in symbols}
         sizes = near | {name: size for name, size in (given or {}).items() if name in near}
-        extents = ((symbol, entry.inputs[n].shape[axis]) for symbol, (n, axis) in sources_of(entry.inputs).items())
         if not any(_problems(entry, sizes)) and all(value_at(size, sizes) == sizes[s.name] for s, size in extents):
             return sizes
     raise InputError(f"no sizes were found that the program takes; give inputs for {', '.join(map(str, symbols))}")
