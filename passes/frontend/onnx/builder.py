@@ -271,12 +271,13 @@ class Builder:
     def iota(self, size: Size, dtype: DType = DType.I64) -> Value:
         return self.add(graph.Iota(size, explicit=True), dtype, (size,))
 
-    def random(self, like: Value, *, only_for_grad: bool) -> Value:
-        """A draw that is uniform in [0, 1), and new at each call. A weight counts the calls."""
+    def random(self, like: Value, *, only_for_grad: bool = False, seed: float | None = None) -> Value:
+        """A draw that is uniform in [0, 1), and new at each call. A weight counts the calls. Equal seeds draw alike."""
         stream = f"dropout{len(self.state) + len(self.trained_state)}"
         counter = graph.Param(f"{TRAINING_PREFIX}draws.{stream}", Filled(0), (), (), trainable=False, explicit=True)
         step = self.adopt(make(counter, DType.I64, (), self.site), ())
         (self.trained_state if only_for_grad else self.state)[step] = step + 1
+        stream = stream if seed is None else f"seed {float(seed)}"
         return self.add(graph.Random(like.tensor.ref, stream, step.tensor.ref), DType.F32, like.shape)
 
     def weight_behind(self, value: Value) -> Value | None:

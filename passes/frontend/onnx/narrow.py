@@ -10,6 +10,7 @@ from ocannlc.passes.frontend.onnx.builder import AnyValue, Value
 # These see to the types of their results themselves.
 _CONVERSIONS = (
     *("Cast", "CastLike", "EyeLike", "Identity", "QuantizeLinear", "DequantizeLinear"),
+    *("Bernoulli", "RandomNormalLike", "RandomUniformLike", "MelWeightMatrix"),
     *("Scan", "Loop", "LinearAttention"),
     *("SequenceConstruct", "SequenceInsert", "SplitToSequence"),
 )

@@ -10,7 +10,7 @@ from onnx.backend.test.runner import Runner
 
 import ocannlc as oc
 from ocannlc.passes.frontend.onnx.builder import UnknownValuesError
-from tests.passes.frontend.test_onnx_operators import arrays, cases
+from tests.passes.frontend.test_onnx_operators import arrays, cases, expected_of, is_random
 from tests.support.programs import run_onnxruntime
 
 
@@ -38,8 +38,8 @@ def compiled(case, given):
 
 
 def outcome(case):
-    given, expected = map(arrays, case.data_sets[0])
-    if not all(isinstance(value, np.ndarray | np.generic) for value in (*given, *expected)):
+    given, expected = arrays(case.data_sets[0][0]), expected_of(case, *case.data_sets[0])
+    if is_random(case) or not all(isinstance(value, np.ndarray | np.generic) for value in (*given, *expected)):
         return "refused"
     given = {port.name: np.asarray(value) for port, value in zip(case.model.graph.input, given, strict=False)}
     try:

@@ -51,11 +51,28 @@ def check_refusal(name, error):
             assert re.fullmatch(allowed, reason), f"{name}: {refusal}"
 
 
+def is_random(case):
+    """Whether it stores one draw of NumPy's generator. ONNX does not fix the draws, so other tests check their laws."""
+    return re.match("test_bernoulli|test_training_dropout(?!_zero_ratio)", case.name)
+
+
+def expected_of(case, given, stored):
+    if re.fullmatch("test_dft_inverse(_opset19)?", case.name):
+        # These store the rounding errors of an f32 transform, which exceed their tolerance where the answer is 0.
+        exact = np.fft.ifft(arrays(given)[0].astype("f8") @ [1, 1j], axis=1)
+        return [np.stack([exact.real, exact.imag], -1).astype("f4")]
+    return arrays(stored)
+
+
 def check(case, **options):
     prepared = onnx_backend.prepare(case.model, **options)
-    for given, expected in case.data_sets:
+    for given, stored in case.data_sets:
         try:
-            Runner.assert_similar_outputs(arrays(expected), prepared.run(arrays(given)), case.rtol, case.atol)
+            got, expected = prepared.run(arrays(given)), expected_of(case, given, stored)
+            if is_random(case):
+                assert [(x.dtype, x.shape) for x in got] == [(x.dtype, x.shape) for x in expected]
+            else:
+                Runner.assert_similar_outputs(expected, got, case.rtol, case.atol)
         except (AssertionError, oc.Error) as error:
             error.add_note(case.name)
             raise
@@ -83,6 +100,8 @@ def test_every_twelfth_node_case_and_one_of_each_operator():
     covered = set().union(*map(operators_of, passing(sorted(cases())[::12])))
     # Each case of these has a sequence as a port, so they have tests of their own.
     covered |= {name for name in SUPPORTED if "Sequence" in name} - {"ReverseSequence"}
+    # These have no cases.
+    covered |= {"RandomUniform", "RandomNormal", "RandomNormalLike", "Multinomial"}
     for name in sorted(cases(), key=len):
         if (operators_of(name) - covered) & SUPPORTED and passing([name]):
             covered |= operators_of(name)
@@ -91,7 +110,7 @@ def test_every_twelfth_node_case_and_one_of_each_operator():
 
 @pytest.mark.slow
 def test_all_node_cases():
-    assert len(passing(sorted(cases()))) == PASSING
+    assert sum(not is_random(cases()[name]) for name in passing(sorted(cases()))) == PASSING
 
 
 def test_f16_is_rounded_by_a_cast_and_not_between_nodes_as_in_onnxruntime():
