@@ -22,6 +22,8 @@ _BITS = _INTEGERS | {DType.BOOL}
 _ANY = frozenset(DType)
 
 COMPARISONS = ("eq", "ne", "lt", "le")
+# These give the type that is asked of them. A bitcast keeps the bits, and so the size.
+CASTS = ("cast", "bitcast")
 
 # name: (number of operands, the types that they may have). docs/guides/add-an-operator.md shows how to add one.
 FUNCTIONS: dict[str, tuple[int, frozenset[DType]]] = {
@@ -35,6 +37,7 @@ FUNCTIONS: dict[str, tuple[int, frozenset[DType]]] = {
     "pow": (2, _FLOATS),
     "not": (1, _BITS),
     "cast": (1, _ANY),
+    "bitcast": (1, _NUMBERS | {DType.F16}),
     "where": (3, _ANY),
     "second": (2, _ANY),
     "detach": (1, _ANY),
@@ -70,7 +73,9 @@ def result_type(function: str, operands: Sequence[DType], cast_to: DType) -> DTy
         return f"{function} needs operands of one type, not {' and '.join(map(str, operands))}"
     if operands[0] not in allowed:
         return f"{function} does not take {operands[0]}"
-    if function == "cast":
+    if function == "bitcast" and (cast_to.size != operands[0].size or cast_to is DType.BOOL):
+        return f"the bits of {operands[0]} are no {cast_to}"
+    if function in CASTS:
         return cast_to
     return DType.BOOL if function in COMPARISONS else operands[0]
 

@@ -25,7 +25,7 @@ from ocannlc.runtime.reference.nodes import evaluate_node
 
 Tensors = dict[Ref, Array]
 
-_STEPWISE, _KINKED = ("detach", "floor", "ceil", "round"), ("relu", "abs", "max", "min", "rem")
+_STEPWISE, _KINKED = ("detach", "floor", "ceil", "round", "bitcast"), ("relu", "abs", "max", "min", "rem")
 _AT_A_KINK = 1e-3
 # Of the change that is predicted. The constants in a derivative are rounded to f32.
 _RTOL = 1e-5

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.indexing.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.indexing.index import axes, axis, names_in
 from ocannlc.formats.ir.refs import Ref
@@ -62,26 +62,45 @@ def _gather_share(node: Node, gather: shaped.Gather, gradient: Value) -> Value:
 
 
 def _scatter_share(node: Node, scatter: shaped.Scatter, gradient: Value, number: int) -> Value:
-    builder, loops, overwrites = gradient.builder, scatter.loops, scatter.reduction == "last"
-    if scatter.reduction not in ("sum", "last"):
-        raise UnsupportedError(f"{scatter.origin}: a scatter by {scatter.reduction} has no gradient yet")
+    """The share of the base, which is operand 0, or of the values. A cell's terms are its base and its values."""
+    builder, loops, dtype = gradient.builder, scatter.loops, gradient.dtype
 
-    def written(base: Value, values: Value) -> Value:
-        return builder.add(replace(scatter, base=base.tensor, values=values.access), base.dtype, node.shape)
+    def written(base: Value, values: Value, reduction: Reduction = scatter.reduction) -> Value:
+        operation = replace(scatter, base=base.tensor, values=values.access, reduction=reduction)
+        return builder.add(operation, base.dtype, node.shape)
 
     def read_back(cells: Value) -> Value:
         row = Access(cells.tensor, (axis(LOOKUP.axis(0), node.shape[0]), *axes(RESULT, node.shape[1:])))
         gather = shaped.Gather(row, scatter.indices, node.shape[0], scatter.wrap, scatter.origin)
         return builder.add(gather, cells.dtype, loops)
 
-    if number == 0:
-        return written(gradient, builder.constant(0, gradient.dtype)) if overwrites else gradient
-    share = read_back(gradient)
-    if overwrites:
-        numbers = builder.add(shaped.Iota(), DType.I64, loops)
-        latest = written(builder.constant(0, DType.I64, node.shape), numbers)
-        share = read_back(latest).apply("eq", numbers).where(share, 0)
-    return _summed(scatter.values, [share])
+    def at_terms(cells: Value) -> Value:
+        return read_back(cells) if number else cells
+
+    terms = builder.whole(scatter.base), Value(builder, scatter.values, loops)
+    match scatter.reduction:
+        case "sum":
+            share = at_terms(gradient)
+        case "last" if number == 0:
+            share = written(gradient, builder.constant(0, dtype))
+        case "last":
+            share, numbers = read_back(gradient), builder.add(shaped.Iota(), DType.I64, loops)
+            latest = written(builder.constant(0, DType.I64, node.shape), numbers)
+            share = read_back(latest).apply("eq", numbers).where(share, 0)
+        case "max" | "min":
+            # Terms that tie share it, as in PyTorch.
+            result = builder.whole(node.name)
+            wins = terms[0].apply("eq", result), terms[1].apply("eq", read_back(result))
+            winners = written(wins[0].cast(dtype), wins[1].cast(dtype), "sum")
+            share = wins[number].where(at_terms(gradient / winners), 0)
+        case "prod":
+            # The product of the other terms. Zeros are counted apart, so that none is a divisor.
+            is_zero = [term.apply("eq", 0) for term in terms]
+            factors = [zero.where(1, term) for zero, term in zip(is_zero, terms, strict=True)]
+            zeros = written(is_zero[0].cast(DType.I64), is_zero[1].cast(DType.I64), "sum")
+            others = at_terms(written(factors[0], factors[1])) / factors[number]
+            share = at_terms(zeros).apply("eq", is_zero[number].cast(DType.I64)).where(at_terms(gradient) * others, 0)
+    return _summed(scatter.values, [share]) if number else share
 
 
 def _shares(node: Node, gradient: Value, wanted: Sequence[int]) -> Iterator[Value]:

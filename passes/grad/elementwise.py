@@ -41,6 +41,7 @@ RULES: dict[str, tuple[Rule | None, ...]] = {
     "abs": (lambda g, y, x: (x > 0).where(g, (x < 0).where(-g, 0)),),
     # From the result, which the next layer keeps anyway.
     "relu": (lambda g, y, x: y.apply("le", 0).where(0, g),),
+    "bitcast": (None,),
     "cast": (lambda g, y, x: g.cast(x.dtype.widened),),
     "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
     "sub": (lambda g, y, a, b: g, lambda g, y, a, b: -g),

@@ -7,7 +7,7 @@ from itertools import accumulate
 from math import prod
 
 from ocannlc.formats.ir import affine, shaped
-from ocannlc.formats.ir.affine import NO_FAULT, Check, Const, IndexValue
+from ocannlc.formats.ir.affine import NO_FAULT, Apply, Check, Const, IndexValue
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP, Drawn
 from ocannlc.formats.ir.dtypes import DType
@@ -61,6 +61,8 @@ class _Lowering:
         operands = [self.stages.load(body, read.tensor, read.index) for read in operation.operands]
         if operation.function == "cast":
             return body.cast(operands[0], node.dtype)
+        if operation.function == "bitcast":
+            return body.add(Apply(node.dtype, "bitcast", (operands[0],)))
         if operation.function in MARKERS:
             return operands[0]
         exponent = self.constants.get(operation.operands[-1].tensor)

@@ -31,7 +31,7 @@ def files(tmp_path_factory):
     }
     for name, content in arrays.items():
         np.savez(folder / name, **content)
-    text = "g (float[3] x) => (float[3] y) { a = Det(x) b = NonZero(a) c = Det(b) y = acme.Secret(c) }"
+    text = "g (float[3] x) => (float[3] y) { a = ImageDecoder(x) b = ImageDecoder(a) y = acme.Secret(b) }"
     onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 20]> {text}'), folder / "odd.onnx")
     shell(
         f"""
@@ -63,7 +63,7 @@ def files(tmp_path_factory):
         ("lower shaped.ocir > /dev/full", 2, "cannot write to standard output"),
         ("run cut.ocir", 2, "cut.ocir: it is damaged"),
         ("frontend cut.onnx", 2, "cut.onnx is damaged, or not an ONNX model"),
-        ("frontend odd.onnx", 3, "not supported: Det (2 nodes), NonZero, acme.Secret"),
+        ("frontend odd.onnx", 3, "not supported: ImageDecoder (2 nodes), acme.Secret"),
         ("frontend model.py -D bacth=2", 2, "did you mean 'batch'?"),
         ("frontend model.py -D batch=many", 2, "main expects batch to be of type int"),
         ("compile named.py --dim batch=2 --dim witdh=3", 2, "did you mean 'width'?"),

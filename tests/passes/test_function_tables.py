@@ -7,7 +7,7 @@ import pytest
 
 import ocannlc as oc
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.functions import COMPARISONS, FUNCTIONS, MARKERS
+from ocannlc.formats.ir.functions import CASTS, COMPARISONS, FUNCTIONS, MARKERS
 from ocannlc.lang import elementwise
 from ocannlc.lang.tensor import pointwise
 from ocannlc.passes.codegen.common import functions as generated
@@ -17,7 +17,7 @@ from ocannlc.passes.schedule import model
 from ocannlc.runtime.reference import arithmetic
 from tests.support import ROOT
 
-COMPUTED = FUNCTIONS.keys() - {"cast", *MARKERS}
+COMPUTED = FUNCTIONS.keys() - {*CASTS, *MARKERS}
 OF_FLOATS = {name for name in COMPUTED if DType.F64 in FUNCTIONS[name][1]} - {*COMPARISONS}
 ONE_OPERATION = {
     *("neg", "abs", "relu", "floor", "ceil", "round", "add", "sub", "mul", "where", "second"),

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 import ocannlc as oc
 from ocannlc import nn
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.functions import FUNCTIONS
+from ocannlc.formats.ir.functions import CASTS, FUNCTIONS
 from ocannlc.lang.tensor import pointwise
 from tests.support import shell, write
 from tests.support.machines import run_scheduled
@@ -87,7 +87,7 @@ def test_functions_and_casts_give_the_same_bits_even_for_nans_and_signed_zeros()
     a, b = np.concatenate([np.array(list(itertools.product(edges, repeat=2))).T, uneven(0, (2, 1024))], axis=1)
     inputs = {"a": a, "b": b, "zeros": np.where(uneven(1, (16, 48)) < 0, np.float32(-0.0), np.float32(0))}
     x, y, zeros = tensors(inputs)
-    skipped = ("cast", "where", "second", "detach", "unless_evaluating", "unless_training", "eq", "ne", "lt", "le")
+    skipped = (*CASTS, "where", "second", "detach", "unless_evaluating", "unless_training", "eq", "ne", "lt", "le")
     model = {
         name: pointwise(name, *(x, y)[:arity])
         for name, (arity, allowed) in FUNCTIONS.items()

@@ -36,8 +36,8 @@ def _phrase(step: Step, operands: list[Phrase]) -> Phrase:
             text = f"within({index}, {extent})"
         case Position(_, extent):
             text = f"position({texts[0]}, {extent})"
-        case Apply(dtype, "cast"):
-            text = f"cast({texts[0]}, {dtype})"
+        case Apply(dtype, "cast" | "bitcast" as function):
+            text = f"{function}({texts[0]}, {dtype})"
         case Apply(_, function):
             return syntax.show_function(function, operands)
         case Scatter(_, reduction, _, extents):
@@ -155,8 +155,8 @@ class _BodyReader:
                 return add(affine.Within(read_index(value, self.axis), syntax.read_size(extent)))
             case "position", [value, extent]:
                 return add(Position(self.step(value), syntax.read_size(extent)))
-            case "cast", [value, dtype]:
-                return add(Apply(syntax.read_dtype(dtype), "cast", (self.step(value),)))
+            case "cast" | "bitcast" as function, [value, dtype]:
+                return add(Apply(syntax.read_dtype(dtype), function, (self.step(value),)))
             case "pair", [low, high]:
                 return add(Apply(DType.U32, "pair", (self.step(low), self.step(high))))
             case name, [value] if name in BY_NAME:

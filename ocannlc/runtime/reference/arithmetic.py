@@ -76,6 +76,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def apply(function: str, operands: Sequence[Array], dtype: DType) -> Array:
     require_memory(8 * math.prod(np.broadcast_shapes(*map(np.shape, operands))), "the reference evaluator")
+    if function == "bitcast":
+        (value,) = operands
+        return widened((value.astype(f"f{dtype.size}") if value.dtype.kind == "f" else value).view(dtype.numpy))
     return _cast(operands[0], dtype) if function == "cast" else np.asarray(_FUNCTIONS[function](*operands))
 
 

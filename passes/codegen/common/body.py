@@ -170,6 +170,8 @@ class BodyEmitter(ABC):
                 return self.value(operand, point).max(0).min(extent - 1)
             case affine.Apply(dtype, "cast", (operand,)):
                 return functions.cast(self.value(operand, point), dtype)
+            case affine.Apply(dtype, "bitcast", (operand,)):
+                return self.value(operand, point).reinterpret(dtype)
             case affine.Apply(_, function, operands):
                 return functions.apply(function, *map(self.value, operands, repeat(point)))
             case affine.Reduce() | affine.Dot() | affine.Scatter():

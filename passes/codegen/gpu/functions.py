@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from textwrap import dedent
 
+from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.gpu.printer import Printer
@@ -71,7 +72,8 @@ class GpuPrinter(Printer):
         return self.let(dtype, f"{value} >= {high} ? {highest} : {inside}")
 
     def reinterpret(self, value: Value, dtype: DType) -> Value:
-        assert DType.F64 not in (value.dtype, dtype), "no function on a GPU needs the bits of an f64"
+        if DType.F64 in (value.dtype, dtype):
+            raise UnsupportedError("a cast of the bits of an f64 is not supported on a GPU")
         if self.type(value.dtype) == self.type(dtype):
             return Value(self, value.text, dtype)
         if dtype is DType.F32:

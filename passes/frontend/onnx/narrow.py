@@ -10,7 +10,7 @@ from ocannlc.passes.frontend.onnx.builder import AnyValue, Value
 # These see to the types of their results themselves.
 _CONVERSIONS = (
     *("Cast", "CastLike", "EyeLike", "Identity", "QuantizeLinear", "DequantizeLinear"),
-    *("Bernoulli", "RandomNormalLike", "RandomUniformLike", "MelWeightMatrix"),
+    *("Bernoulli", "RandomNormalLike", "RandomUniformLike", "MelWeightMatrix", "BitCast"),
     *("Scan", "Loop", "LinearAttention"),
     *("SequenceConstruct", "SequenceInsert", "SplitToSequence"),
 )
@@ -18,8 +18,9 @@ _CONVERSIONS = (
 _TESTS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsInf")
 # operator: for each output, the input whose type it has, or None for f32. Otherwise that is the first 16-bit input.
 _TYPED_BY: dict[str, tuple[int | None, ...]] = {
-    **dict.fromkeys(("Pow", "BatchNormalization", "Resize", "GridSample"), (0,)),
+    **dict.fromkeys(("Pow", "Resize", "GridSample"), (0,)),
     "Attention": (0, 0, 2, 0),
+    "BatchNormalization": (0, 3, 4, 0, 0),
     "LayerNormalization": (0, None, None),
     "OneHot": (2,),
     "RMSNormalization": (1,),

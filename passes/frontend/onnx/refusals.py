@@ -14,24 +14,9 @@ from ocannlc.passes.frontend.onnx.tensors import element_type
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
-# operator: what its outputs after the first are for
-_LATER_OUTPUTS = {"MaxPool": "the output of indices", "BatchNormalization": "training mode"}
-
 
 def place_of(node: onnx.NodeProto) -> str:
     return f"the {node.op_type} node {node.name or ', '.join(node.output[:1])}"
-
-
-def _unsupported_uses(node: onnx.NodeProto) -> Iterator[str]:
-    """The unsupported uses that show in the node alone, so they are found even behind another refused node."""
-    for attribute in node.attribute:
-        match node.op_type, attribute.name:
-            case "BatchNormalization", "training_mode" if attribute.i:
-                yield "training mode"
-            case "Cast", "to":
-                element_type(attribute.i)
-    if node.op_type in _LATER_OUTPUTS and any(node.output[1:]):
-        yield _LATER_OUTPUTS[node.op_type]
 
 
 class Refusals:
@@ -67,8 +52,10 @@ class Refusals:
             self.changed[name] = opset
             return False
         with self.noting(place):
-            if use := next(_unsupported_uses(node), None):
-                raise UnsupportedError(f"{use} is not supported")
+            # A type shows in the node alone, so it is found even behind another refused node.
+            for attribute in node.attribute:
+                if (name, attribute.name) == ("Cast", "to"):
+                    element_type(attribute.i)
             return True
         return False
 

@@ -109,26 +109,29 @@ def _smoothed_loss(node: Converted, scores: Value, labels: Value, class_weights:
     return loss * (1 - smoothing) + uniform * smoothing
 
 
-def _batch_norm(node: Converted, x: Value, scale: Value, bias: Value, *statistics: Value) -> Value | None:
-    """Normalizes by the batch's statistics, which the running ones follow."""
-    if not (node.call.is_training_batch_norm or node.call.overload == "no_stats"):
+def _batch_norm(node: Converted, x: Value, scale: Value, bias: Value, mean: Value, variance: Value) -> Value | None:
+    """Normalizes by the batch's statistics, which the running ones follow. A held-out evaluation uses those."""
+    is_in_file = len(node.results) > 1
+    if not (is_in_file or node.call.is_training_batch_norm or node.call.overload == "no_stats"):
         return None
-    axes = [axis for axis in range(x.rank) if axis != 1]
-    centred = x - (mean := x.mean(axes))
-    variance = (centred * centred).mean(axes)
-    epsilon: float = node.attributes["epsilon"]
-    factor = layers.per_channel(scale, x) / (variance + epsilon).apply("sqrt")
-    normed = centred * factor + layers.per_channel(bias, x)
+    normed, own_mean, own_variance = layers.by_batch_statistics(x, scale, bias, epsilon := node.attributes["epsilon"])
     if node.call.overload == "no_stats":
         return normed
-    count, momentum = x.builder.scalar(product(tuple(x.shape[axis] for axis in axes)), x.dtype), node.call.number(6)
-    for running, batch in zip(statistics, (mean, variance * (count / (count - 1))), strict=True):
+    rate = 1 - node.attributes["momentum"]
+    if node.call.is_training_batch_norm:
+        # PyTorch's running variance is unbiased, and ONNX's is not.
+        count, rate = x.builder.scalar(product((x.shape[0], *x.shape[2:])), x.dtype), node.call.number(6)
+        own_variance = own_variance * (count / (count - 1))
+    for running, own in ((mean, own_mean), (variance, own_variance)):
         if weight := x.builder.weight_behind(running):
             # A module that is called twice updates them twice.
             old = x.builder.trained_state.get(weight, weight).cast(x.dtype)
-            new = old * (1 - momentum) + batch.reshape(old.shape) * momentum
-            x.builder.trained_state[weight] = new.cast(weight.dtype)
-    return normed.apply("unless_evaluating", node.results[0])
+            x.builder.trained_state[weight] = (old * (1 - rate) + own.reshape(old.shape) * rate).cast(weight.dtype)
+    # PyTorch gives constants as the statistics of a module that tracks none.
+    if is_in_file and not x.builder.weight_behind(mean):
+        return None
+    evaluated = layers.by_running_statistics(x, scale, bias, mean, variance, epsilon) if is_in_file else node.results[0]
+    return normed.apply("unless_evaluating", evaluated)
 
 
 def _attention_dropout(node: Converted, x: Value, *others: Value | None) -> Value | None:

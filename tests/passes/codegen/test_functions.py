@@ -93,7 +93,7 @@ def test_every_function_and_cast_is_defined_on_every_operand(dtype):
     x, y = oc.input("a", len(a), dtype), oc.input("b", len(b), dtype)
     outputs = {f"to {other}": oc.cast(x, other) for other in DType}
     for name, (arity, allowed) in FUNCTIONS.items():
-        if dtype in allowed and name not in ("cast", "where"):
+        if dtype in allowed and name not in ("cast", "bitcast", "where"):
             result = DType.BOOL if name in ("eq", "ne", "lt", "le") else dtype
             outputs[name] = make(Pointwise(name, (x.ref, y.ref)[:arity]), result, (x, y))
     native, reference = both_ways(outputs, {"a": a, "b": b})

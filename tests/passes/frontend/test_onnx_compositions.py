@@ -196,9 +196,9 @@ def test_a_loop_ends_at_its_count_or_its_condition(most, wanted):
 def test_only_the_branch_that_is_taken_must_be_supported():
     text = """g (float[{}] x) => (float[?] y) <int64 three = {{3}}> {{ size = Size(x)  c = Equal(size, three)
         y = If(c) <then_branch = a () => (float[?] t) {{ t = Neg(x) }},
-                   else_branch = b () => (float e) {{ e = Det(x) }}> }}"""
+                   else_branch = b () => (float e) {{ e = ImageDecoder(x) }}> }}"""
     assert oc.compile(parse(text.format(3)))(x=[1, 2, 3])["y"].tolist() == [-1, -2, -3]
-    with pytest.raises(oc.UnsupportedError, match="not supported: Det"):
+    with pytest.raises(oc.UnsupportedError, match="not supported: ImageDecoder"):
         oc.compile(parse(text.format(4)))
     with pytest.raises(oc.UnsupportedError, match="its condition from a named size"):
         oc.compile(parse(text.format("n")), dims={"n": 3})

@@ -63,3 +63,13 @@ def test_multinomial():
     shares = np.array([np.bincount(row, minlength=5) for row in samples]) / CELLS
     np.testing.assert_allclose(shares, chances, atol=0.012)
     assert not shares[chances == 0].any()
+
+
+def test_dropout_takes_its_mode_and_ratio_at_each_call():
+    text = """g (float[n] x, float ratio, bool on) => (float[n] y, bool[n] kept) {
+        y, kept = Dropout<seed=3>(x, ratio, on) }"""
+    program, x = oc.compile(parse(text), reference=True), np.full(CELLS, 3, "f4")
+    for ratio, is_on in ((0.25, True), (0.75, True), (0.75, False)):
+        got, share = program(x=x, ratio=ratio, on=is_on), 1 - ratio * is_on
+        assert got["kept"].mean() == pytest.approx(share, abs=0.01)
+        np.testing.assert_allclose(got["y"], got["kept"] * 3 / share, 1e-6)

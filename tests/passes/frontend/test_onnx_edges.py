@@ -142,3 +142,19 @@ def test_an_empty_attribute_is_its_default():
     model = parse(f"g (float[1,1,3] x) => (float y) {{ {nodes} }}")
     model.graph.node[2].attribute.add(name="perm", type=onnx.AttributeProto.INTS)
     assert_close(oc.compile(model, reference=True)(x=[[[9, 8, 7]]])["y"], np.float32([[[9]], [[8]]]))
+
+
+@pytest.mark.parametrize(("kind", "width"), [("FLOAT16", 16), ("BFLOAT16", 16), ("FLOAT", 32), ("DOUBLE", 64)])
+def test_a_bit_cast_keeps_every_bit(kind, width):
+    real, whole = getattr(onnx.TensorProto, kind), getattr(onnx.TensorProto, f"INT{width}")
+    text = f"""g (int{width}[n] bits, {kind.lower()}[n] x) => ({kind.lower()}[n] y, int{width}[n] back) {{
+        y = BitCast<to={real}>(bits)  back = BitCast<to={whole}>(x) }}"""
+    bits = np.frombuffer(np.random.default_rng(0).bytes(80_000), f"i{width // 8}")
+    x = bits.view(onnx.helper.tensor_dtype_to_np_dtype(real))
+    # The reference evaluator holds floats in f64, which changes the payload of some NaNs.
+    with np.errstate(invalid="ignore"):
+        for reference, cells in ((False, slice(None)), (True, x == x)):
+            got = oc.compile(parse(text, 26), reference=reference)(bits=bits[cells], x=x[cells])
+            assert got["y"].tobytes() == got["back"].tobytes() == bits[cells].tobytes()
+    with pytest.raises(oc.InputError, match="different numbers of bits"):
+        oc.compile(parse(text.replace(f"to={whole}", "to=2"), 26))

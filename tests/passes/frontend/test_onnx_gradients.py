@@ -132,3 +132,56 @@ def test_nn_attention_gives_zeros_to_a_query_that_sees_no_key():
     assert all(np.isfinite(values).all() for values in got.values())
     assert got["y"].any(axis=1).tolist() == [True, False, True]
     assert not got["grad.x"][1].any()
+
+
+@pytest.mark.parametrize(("reduction", "in_torch"), [("max", "amax"), ("min", "amin"), ("mul", "prod")])
+def test_scatters_by_extremes_and_products(reduction, in_torch):
+    # Whole numbers, so that terms tie, and products hold no zero, one, or several.
+    x, updates = normal(6, 9).round(), (2 * normal(11, 9)).round()
+    rows = np.random.default_rng(0).integers(0, 5, (11, 9))
+    ports = "g (float[6,9] x, int64[{}] rows, float[11,9] updates) => (float[6,9] y)"
+
+    def twin(x, rows, updates):
+        return x.scatter_reduce(0, rows.expand(11, 9), updates, in_torch)
+
+    for operator, indices in (("ScatterElements", rows), ("ScatterND", rows[:, :1])):
+        node = f'{{ y = {operator}<reduction="{reduction}">(x, rows, updates) }}'
+        assert_gradients(parse(ports.format(f"11,{indices.shape[1]}") + node), twin, x=x, rows=indices, updates=updates)
+    model = parse(ports.format("11,1").replace("11,", "n,") + node)
+    native, wanted = (oc.compile(model, wrt=["x", "updates"], reference=on) for on in (False, True))
+    for given in ({"x": x, "rows": rows[:count, :1], "updates": updates[:count]} for count in (11, 0)):
+        for got, want in zip(native(**given).values(), wanted(**given).values(), strict=True):
+            assert_close(got, want)
+
+
+@pytest.mark.parametrize("size", [1, 3, 5])
+def test_determinants(size):
+    model = parse(f"g (float[n,{size},{size}] x) => (float[n] y) {{ y = Det(x) }}")
+    assert_gradients(model, lambda x: x.det(), x=normal(4, size, size))
+
+
+def test_the_gradient_of_a_singular_determinant_is_its_cofactors():
+    got = oc.compile(parse("g (float[2,2] x) => (float y) { y = Det(x) }"), wrt=["x"])(x=[[0, 2], [0, 3]])
+    assert got["y"] == 0
+    assert_close(got["grad.x"], np.float32([[3, 0], [-2, 0]]))
+
+
+@pytest.mark.parametrize(
+    ("opset", "outputs", "mode"), [(15, "y, m1, v1", ", training_mode=1"), (11, "y, m1, v1, a, b", "")]
+)
+def test_batch_norm_in_training_mode(opset, outputs, mode):
+    node = f"{outputs} = BatchNormalization<momentum=0.75{mode}>(x, scale, bias, m, v)"
+    text = f"g (float[n,3,2] x) => (float[] y, float[3] m1, float[3] v1) {{ {node}  total = ReduceSum(y) }}"
+    weights = {"scale": normal(3), "bias": normal(3)[::-1], "m": np.float32([1, 2, 3]), "v": np.float32([4, 5, 6])}
+    model, x = parse(text, opset, **weights), normal(4, 3, 2)
+    running = {"m": 0.75 * weights["m"] + 0.25 * x.mean((0, 2)), "v": 0.75 * weights["v"] + 0.25 * x.var((0, 2))}
+    program = oc.compile(model, reference=True)
+    step = oc.compile(model, outputs=["total"], optimizer="sgd", reference=True)
+    got = program(x=x)
+    step(x=x)
+    for name, want in running.items():
+        assert_close(got[f"{name}1"], want)
+        assert_close(program.weights[name], weights[name])
+        assert_close(step.weights[name], want)
+    affine = [torch.tensor(weights[name].copy()) for name in ("scale", "bias")]
+    assert_gradients(model, lambda x: F.batch_norm(x, None, None, *affine, training=True), x=x)

@@ -23,12 +23,11 @@ MANUAL = (ROOT / "docs/reference/onnx.md").read_text()
 # the cases that may be refused: the reason
 REFUSALS = {
     ".*": r"the element type (FLOAT[468]E\w+|U?INT[24]|STRING) is not supported|it is not a tensor",
-    "test_maxpool_with_argmax.*": "the output of indices is not supported",
-    "test_training_dropout.*": "training mode with a seed of its own is not supported",
-    "test_batchnorm.*training_mode.*": "training mode is not supported",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "ONNX and its runtimes disagree.*",
     "test_scatter.*_mean_integer": "reduction=mean of i64 is not supported",
 }
+# These store the rounding errors of an f32 transform, which exceed their tolerance where the answer is 0.
+INEXACT = {"test_dft_inverse", "test_dft_inverse_opset19"}
 
 
 @cache
@@ -57,8 +56,7 @@ def is_random(case):
 
 
 def expected_of(case, given, stored):
-    if re.fullmatch("test_dft_inverse(_opset19)?", case.name):
-        # These store the rounding errors of an f32 transform, which exceed their tolerance where the answer is 0.
+    if case.name in INEXACT:
         exact = np.fft.ifft(arrays(given)[0].astype("f8") @ [1, 1j], axis=1)
         return [np.stack([exact.real, exact.imag], -1).astype("f4")]
     return arrays(stored)
@@ -101,7 +99,7 @@ def test_every_twelfth_node_case_and_one_of_each_operator():
     # Each case of these has a sequence as a port, so they have tests of their own.
     covered |= {name for name in SUPPORTED if "Sequence" in name} - {"ReverseSequence"}
     # These have no cases.
-    covered |= {"RandomUniform", "RandomNormal", "RandomNormalLike", "Multinomial"}
+    covered |= {"RandomUniform", "RandomNormal", "RandomNormalLike", "Multinomial", "MaxRoiPool"}
     for name in sorted(cases(), key=len):
         if (operators_of(name) - covered) & SUPPORTED and passing([name]):
             covered |= operators_of(name)
@@ -110,7 +108,7 @@ def test_every_twelfth_node_case_and_one_of_each_operator():
 
 @pytest.mark.slow
 def test_all_node_cases():
-    assert sum(not is_random(cases()[name]) for name in passing(sorted(cases()))) == PASSING
+    assert sum(not is_random(cases()[name]) for name in {*passing(sorted(cases()))} - INEXACT) == PASSING
 
 
 def test_f16_is_rounded_by_a_cast_and_not_between_nodes_as_in_onnxruntime():

@@ -3,6 +3,10 @@
 import math
 from functools import reduce
 
+from onnx import TensorProto
+
+from ocannlc.formats.errors import InputError
+from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.passes.frontend.onnx.builder import Value
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
@@ -33,6 +37,18 @@ operator("Mean")(lambda *operands: reduce(Value.__add__, operands) / len(operand
 # The ignored attributes concern only 8-bit floats, which `element_type` refuses.
 operator("Cast", ignoring=("saturate", "round_mode"))(lambda x, *, to: x.cast(element_type(to)))
 operator("CastLike", ignoring=("saturate", "round_mode"))(lambda x, like: x.cast(like.dtype))
+
+
+@operator("BitCast")
+def bit_cast(x: Value, *, to: int) -> Value:
+    if (dtype := element_type(to)).size != x.dtype.size:
+        raise InputError(f"{x.dtype} and {dtype} have different numbers of bits")
+    if dtype is x.dtype or not (dtype.is_float or x.dtype.is_float):
+        return x.cast(dtype)
+    if x.dtype is DType.BF16:
+        # Its bits are the upper half of an f32's.
+        x = bit_cast(x.cast(DType.F32), to=TensorProto.UINT32).apply("shr", 16).cast(DType.U16)
+    return x.builder.add(graph.Pointwise("bitcast", (x.tensor.ref,)), dtype, x.shape)
 
 
 def _constant_power(base: Value, exponent: int) -> Value:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ocannlc.formats.errors import ShapeError, UnsupportedError
+from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import Loop, calc
 from ocannlc.passes.frontend.onnx.builder import Value, broadcast_at, broadcast_shapes, loops
@@ -141,9 +141,8 @@ def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float
     return x / (squares * (alpha / size) + bias).apply("pow", beta)
 
 
-@operator("BatchNormalization", ignoring=["momentum", "training_mode"])
-def batch_norm(x: Value, scale: Value, bias: Value, mean: Value, variance: Value, *, epsilon: float = 1e-5) -> Value:
-    """`refusals` lets no training mode through. The statistics get no gradient, whatever computes them."""
+def by_running_statistics(x: Value, scale: Value, bias: Value, mean: Value, variance: Value, epsilon: float) -> Value:
+    """The statistics get no gradient, whatever computes them."""
     mean, variance = mean.apply("detach"), variance.apply("detach")
     factor = scale / (variance + epsilon).apply("sqrt")
     # A vector is a batch with one channel.
@@ -151,9 +150,42 @@ def batch_norm(x: Value, scale: Value, bias: Value, mean: Value, variance: Value
     return ((batch - per_channel(mean, batch)) * per_channel(factor, batch) + per_channel(bias, batch)).reshape(x.shape)
 
 
-def dropped(x: Value, rate: Value, *, only_for_grad: bool = False) -> list[Value]:
+def by_batch_statistics(x: Value, scale: Value, bias: Value, epsilon: float) -> tuple[Value, Value, Value]:
+    """The result, and each channel's mean and variance."""
+    batch = x.along(0, 2) if x.rank == 1 else x
+    axes = [axis for axis in range(batch.rank) if axis != 1]
+    centred = batch - (mean := batch.mean(axes))
+    variance = (centred * centred).mean(axes)
+    factor = per_channel(scale, batch) / (variance + epsilon).apply("sqrt")
+    normed = centred * factor + per_channel(bias, batch)
+    return normed.reshape(x.shape), mean.reshape(batch.shape[1:2]), variance.reshape(batch.shape[1:2])
+
+
+@operator("BatchNormalization")
+def batch_norm(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    outputs: int,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> list[Value]:
+    """Before opset 14, more outputs than one are what ask for training mode."""
+    if outputs == 1 and not training_mode:
+        return [by_running_statistics(x, scale, bias, mean, variance, epsilon)]
+    normed, own_mean, own_variance = by_batch_statistics(x, scale, bias, epsilon)
+    pairs = (mean, own_mean), (variance, own_variance)
+    running = [(old * momentum + own.cast(old.dtype) * (1 - momentum)).apply("detach") for old, own in pairs]
+    return [normed, *running, own_mean, 1 / (own_variance + epsilon).apply("sqrt")]
+
+
+def dropped(x: Value, rate: Value, *, only_for_grad: bool = False, seed: int | None = None) -> list[Value]:
     """The result and the mask. A training step's held-out evaluation drops nothing."""
-    kept = rate.cast(DType.F32) <= x.builder.random(x, only_for_grad=only_for_grad)
+    kept = rate.cast(DType.F32) <= x.builder.random(x, only_for_grad=only_for_grad, seed=seed)
     scale = (rate < 1).where(1 / (-rate + 1), 0).cast(x.dtype)
     return [kept.where(x * scale, 0).apply("unless_evaluating", x), kept]
 
@@ -163,11 +195,11 @@ def dropout(
     x: Value, rate: Value | None = None, training: Value | None = None, *, ratio: float = 0.5, seed: int | None = None
 ) -> list[Value]:
     rate = x.builder.scalar(ratio, DType.F32) if rate is None else rate.reshape(())
-    if training is None or not any(training.sizes("its mode")) or not any(rate.sizes("its ratio")):
+    if training is None or any(value.cells is not None and not value.cells.any() for value in (training, rate)):
         return [x, x.builder.scalar(True, DType.BOOL).expand(x.shape)]
-    if seed is not None:
-        raise UnsupportedError("training mode with a seed of its own is not supported")
-    return dropped(x, x.builder.frozen(rate))
+    rate = x.builder.frozen(rate)
+    is_training = training.cells is not None and training.cells.item() is True
+    return dropped(x, rate if is_training else training.reshape(()).where(rate, 0), seed=seed)
 
 
 def counted_labels(labels: Value, ignore_index: int | None) -> tuple[Value, Value]:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from ocannlc.formats.errors import ShapeError, UnsupportedError
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.sizes import Loop, Size, calc, product
 from ocannlc.passes.frontend.onnx.builder import Value, loops
 from ocannlc.passes.frontend.onnx.operators.layers import per_channel
+from ocannlc.passes.frontend.onnx.operators.lookups import gather, scatter_nd
 from ocannlc.passes.frontend.onnx.operators.movement import ceiling_quotient
 from ocannlc.passes.frontend.onnx.operators.reductions import root_of_total
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
@@ -113,11 +115,16 @@ def _check_channels(x: Value, expected: Size, group: int) -> None:
         raise ShapeError(f"its input has {found} channels, and its weights with group={group} need {expected}")
 
 
+def convolution_windows(x: Value, weights: Value, sliding: Sliding) -> list[Window]:
+    windows = _windows(x, _kernel(weights, sliding.kernel_shape), sliding)
+    _check_channels(x, weights.shape[1] * sliding.group, sliding.group)
+    return windows
+
+
 @operator("Conv")
 def conv(x: Value, weights: Value, bias: Value | None = None, *, sliding: Sliding) -> Value:
-    kernel, group = _kernel(weights, sliding.kernel_shape), sliding.group
-    windows = _windows(x, kernel, sliding)
-    _check_channels(x, weights.shape[1] * group, group)
+    windows, group = convolution_windows(x, weights, sliding), sliding.group
+    kernel = [window.kernel for window in windows]
     filters, depth = weights.shape[0], calc("same", weights.shape[1], calc("exactdiv", x.shape[1], group))
     *within, channel = loops("k", len(windows) + 1)
     first = Loop("i1") // calc("exactdiv", filters, group) * depth
@@ -179,9 +186,43 @@ def _pool(x: Value, windows: Sequence[Window], reduction: Reduction, *, padded: 
     return x.builder.contract(shape, [read], [window.kernel for window in windows], reduction)
 
 
-@operator("MaxPool", ignoring=["storage_order"])
-def max_pool(x: Value, *, sliding: Sliding) -> Value:
-    return _pool(x, _windows(x, sliding.kernel_shape, sliding), "max")
+def _places_of_maxima(x: Value, maxima: Value, windows: Sequence[Window], *, column_major: bool) -> Value:
+    """Where each window's first maximum lies in the flattened input."""
+    builder, space, sides = x.builder, x.shape[2:], len(windows)
+    index, taps = loops("i", x.rank + sides), range(x.rank, x.rank + sides)
+    at = [w.position(index[2 + n], index[taps[n]]) - w.before for n, w in enumerate(windows)]
+    shape = [*maxima.shape, *(window.kernel for window in windows)]
+    # Cells are numbered from 1, so that the padding reads as 0.
+    numbers = (builder.iota(product(space)) + 1).reshape(space).view([1, 1, *shape[2:]], at)
+    cells = x.view(shape, [*index[:2], *at])
+    attains = cells.apply("eq", maxima.along(0, len(shape))).apply("or", cells.apply("ne", cells))
+    places = attains.apply("and", numbers > 0).where(numbers - 1, DType.I64.highest).reduce("min", taps, keep=False)
+    # A window that holds only padding points at the last cell.
+    places = places.apply("min", builder.scalar(product(space) - 1, DType.I64))
+    if column_major:
+        by_columns = builder.iota(product(space)).reshape(space[::-1]).transpose(range(sides)[::-1])
+        places = gather(by_columns.reshape([product(space)]), places)
+    planes = builder.iota(product(x.shape[:2])).reshape(x.shape[:2]).along(0, x.rank)
+    return planes * builder.scalar(product(space), DType.I64) + places
+
+
+@operator("MaxPool")
+def max_pool(x: Value, *, sliding: Sliding, outputs: int, storage_order: int = 0) -> list[Value]:
+    maxima = _pool(x, windows := _windows(x, sliding.kernel_shape, sliding), "max")
+    if outputs == 1:
+        return [maxima]
+    return [maxima, _places_of_maxima(x, maxima, windows, column_major=bool(storage_order))]
+
+
+@operator("MaxUnpool")
+def max_unpool(x: Value, places: Value, output_shape: Value | None = None, *, sliding: Sliding) -> Value:
+    sides, kernel = x.rank - 2, sliding.kernel_shape
+    pads, strides, _ = sliding.checked(sides, kernel)
+    spans = [strides[n] * (x.shape[2 + n] - 1) + (kernel[n] - pads[n] - pads[sides + n]) for n in range(sides)]
+    shape = (*x.shape[:2], *spans) if output_shape is None else tuple(output_shape.of_shape([x.rank]).sizes())
+    places = places.of_shape(x.shape).requiring(places > -1, f"{x.builder.site.origin.place} has a negative index")
+    zeros = x.builder.scalar(0, x.dtype).expand([product(shape)])
+    return scatter_nd(zeros, places.along(0, x.rank + 1), x).reshape(shape)
 
 
 @operator("AveragePool")

@@ -24,7 +24,7 @@ def every_function(backend, dtype, length):
     x, y = oc.input("a", length, dtype), oc.input("b", length, dtype)
     outputs = {f"to {other}": oc.cast(x, other) for other in DType if (backend, other) != ("metal", DType.F64)}
     for name, (arity, allowed) in FUNCTIONS.items():
-        if dtype in allowed and name not in ("cast", "where", *MARKERS):
+        if dtype in allowed and name not in ("cast", "bitcast", "where", *MARKERS):
             result = DType.BOOL if name in COMPARISONS else dtype
             outputs[name] = make(Pointwise(name, (x.ref, y.ref)[:arity]), result, (x, y))
     return outputs
