@@ -21,13 +21,16 @@ EXPANDED = frozenset(
 )
 
 
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
 def nodes_within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """These nodes, and those of their subgraphs."""
     for node in nodes:
         yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from nodes_within(attribute.g.node)
+        for graph in subgraphs(node):
+            yield from nodes_within(graph.node)
 
 
 def _type(value: Value | None) -> bytes:

@@ -5,7 +5,8 @@ from copy import deepcopy
 
 import onnx
 
-from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS
+from ocannlc.passes.frontend.onnx.functions import subgraphs
+from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, operator_name
 
 # For these, an empty attribute is a value and not a way to leave it out.
 _EMPTY_MATTERS = ("Constant", "Einsum", "Squeeze")
@@ -19,7 +20,8 @@ def _is_empty(attribute: onnx.AttributeProto) -> bool:
 
 def _without_empty_attributes(node: onnx.NodeProto) -> onnx.NodeProto:
     """Some converters write `auto_pad=""` or an empty list to mean the default."""
-    if node.op_type in _EMPTY_MATTERS or not any(map(_is_empty, node.attribute)):
+    # A copy of a subgraph would lose the names of its weights.
+    if node.op_type in _EMPTY_MATTERS or subgraphs(node) or not any(map(_is_empty, node.attribute)):
         return node
     cleaned = deepcopy(node)
     cleaned.ClearField("attribute")
@@ -35,7 +37,10 @@ def attention_softmaxes(nodes: Sequence[onnx.NodeProto]) -> set[str]:
 
 
 def with_idioms_joined(nodes: Iterable[onnx.NodeProto]) -> Iterator[tuple[onnx.NodeProto, onnx.NodeProto]]:
-    """Each node as written, and as it is converted. Log of ReduceSum of Exp becomes ReduceLogSumExp."""
+    """Each node as written, and as it is converted, with its name in the table of operators.
+
+    Log of ReduceSum of Exp becomes ReduceLogSumExp.
+    """
     makers: dict[str, onnx.NodeProto] = {}
 
     def maker(node: onnx.NodeProto | None, operator: str) -> onnx.NodeProto | None:
@@ -51,4 +56,7 @@ def with_idioms_joined(nodes: Iterable[onnx.NodeProto]) -> Iterator[tuple[onnx.N
                 joined = deepcopy(total)
                 joined.op_type, joined.input[0] = "ReduceLogSumExp", powers.input[0]
             makers.update(dict.fromkeys(node.output, node))
+        else:
+            joined = deepcopy(node)
+            joined.op_type = operator_name(node)
         yield node, joined

@@ -21,7 +21,7 @@ from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import Tensor, cast, make
 from ocannlc.passes.frontend.onnx.builder import Builder, Value
 from ocannlc.passes.frontend.onnx.functions import nodes_within
-from ocannlc.passes.frontend.onnx.refusals import Refusals, place_of
+from ocannlc.passes.frontend.onnx.refusals import Refusals, functions_of, place_of
 from ocannlc.passes.frontend.onnx.scopes import Conversion, Scope, standard_opset
 from ocannlc.passes.frontend.onnx.tensors import element_type
 from ocannlc.passes.frontend.selection import Selection
@@ -176,7 +176,7 @@ def import_model(
 
 def survey(model: onnx.ModelProto) -> None:
     """Refuses what no inputs could make acceptable. It leaves subgraphs, because a branch may never be taken."""
-    refusals, opset = Refusals(), standard_opset(model.opset_import)
+    refusals, opset = Refusals(functions_of(model)), standard_opset(model.opset_import)
     for port in model.graph.input:
         with refusals.noting(f"the input {port.name}"):
             declared_sizes(port)
@@ -187,9 +187,7 @@ def survey(model: onnx.ModelProto) -> None:
     for tensor in model.graph.initializer:
         with refusals.noting(f"the initializer {tensor.name}"):
             element_type(tensor.data_type)
-    functions = {(function.domain, function.name) for function in model.functions}
     for node in model.graph.node:
-        if (node.domain, node.op_type) not in functions:
-            refusals.admits(node, opset, place_of(node))
+        refusals.survey(node, opset, place_of(node), place_of(node), branches=False)
     if refusals:
         raise refusals.error()

@@ -24,6 +24,9 @@ _TYPED_BY: dict[str, tuple[int | None, ...]] = {
     "LayerNormalization": (0, None, None),
     "OneHot": (2,),
     "RMSNormalization": (1,),
+    "SimplifiedLayerNormalization": (1, None),
+    "com.microsoft.SkipLayerNormalization": (0, None, None, 0),
+    "com.microsoft.SkipSimplifiedLayerNormalization": (0, None, None, 0),
 }
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import ChainMap
 from collections.abc import Iterable, MutableMapping, Sequence
 from copy import copy
-from dataclasses import dataclass, field, fields, replace
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -31,14 +30,14 @@ from ocannlc.passes.frontend.onnx.narrow import in_f32
 from ocannlc.passes.frontend.onnx.notes import aten_call, fixed_initializers, targets
 from ocannlc.passes.frontend.onnx.operators.sequences import check_kinds
 from ocannlc.passes.frontend.onnx.operators.windows import Sliding
-from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, Refusals, place_of
-from ocannlc.passes.frontend.onnx.registry import FIRST_OPSET, IGNORED, converter_for
+from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, Refusals, functions_of, operator_name, place_of
+from ocannlc.passes.frontend.onnx.registry import CURRENT_FORMS, FIRST_OPSET, IGNORED, converter_for, signature_of
+from ocannlc.passes.frontend.onnx.signatures import SLIDING, check_signature, surplus
 from ocannlc.passes.frontend.onnx.tensors import TensorReader, element_type
 from ocannlc.passes.frontend.onnx.training import RULES, Converted
+from ocannlc.passes.frontend.onnx.weights import InnerWeights
 
 _MOST_NESTED = 32
-_SLIDING = frozenset(attribute.name for attribute in fields(Sliding))
-_signature = cache(inspect.getfullargspec)
 
 
 def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
@@ -62,25 +61,40 @@ def _may_mask_a_row(node: onnx.NodeProto) -> bool:
     return node.op_type == "Attention" and (has_window or any([*node.input[3:4], *node.input[6:7]]))
 
 
+def _first_opset(name: str, least: int) -> int:
+    """The first opset from this one on that has the operator."""
+    return next((n for n in range(least, onnx.defs.onnx_opset_version() + 1) if onnx.defs.has(name, n)), least)
+
+
 class Conversion:
     """What all the scopes of a model share."""
 
     def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
-        self.reader, self.builder, self.refusals = TensorReader(path), Builder(), Refusals()
-        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self.functions = functions_of(model)
+        self.reader, self.builder, self.refusals = TensorReader(path), Builder(), Refusals(self.functions)
         self.ir_version = min(max(model.ir_version, 0), onnx.IR_VERSION)
         self.fixed, self.caveats = fixed_initializers(model.graph), find_caveats(model)
         self.parameters = set(targets(model.graph, "PARAMETER").values())
+        self.inner_weights, self.made = InnerWeights(model), dict[str, Value]()
 
     def constant(self, tensor: onnx.TensorProto, name: str | None) -> Value:
-        """Float initializers are weights. Small tensors of other kinds fold into the program."""
+        """A weight of a subgraph is one parameter, however often that is converted."""
+        if not (names := self.inner_weights.names(tensor)):
+            return self._constant(tensor, name, is_fixed=name in self.fixed)
+        written, unique = names
+        if unique not in self.made:
+            self.made[unique] = self._constant(tensor, unique, is_fixed=written in self.fixed)
+        return self.made[unique]
+
+    def _constant(self, tensor: onnx.TensorProto, name: str | None, *, is_fixed: bool) -> Value:
+        """Named floats are weights. Small tensors of other kinds fold into the program."""
         dtype, shape, data = element_type(tensor.data_type), tuple(tensor.dims), self.reader.data(tensor)
         cells = None
         if isinstance(data, Inline) and prod(shape) <= MAX_KNOWN_CELLS:
             cells = as_cells(np.frombuffer(data.cells, dtype.numpy).tolist(), shape)
             if not (name and dtype.is_float and cells.size):
                 return self.builder.add(graph.Literal(tuple(cells.flat), shape), dtype, shape)
-        trainable = bool(name) and dtype.is_float and name not in self.fixed
+        trainable = bool(name) and dtype.is_float and not is_fixed
         param = graph.Param(name, data, (), tuple(map(Dim, shape)), trainable, explicit=True)
         weight = self.builder.adopt(make(param, dtype, (), self.builder.site), shape, cells)
         if name in self.parameters:
@@ -88,6 +102,12 @@ class Conversion:
         return weight
 
     def check(self, node: onnx.NodeProto, opset: int) -> None:
+        if node.domain not in STANDARD_DOMAINS or not onnx.defs.has(node.op_type):
+            check_signature(node, converter_for(operator_name(node), opset))
+            return
+        # ONNX Runtime's optimizers write this one into models of any opset.
+        if node.op_type == "LayerNormalization":
+            opset = _first_opset(node.op_type, opset)
         # The checker rejects a withdrawn version of an operator, which exporters have written all the same.
         if onnx.defs.has(node.op_type, opset) and onnx.defs.get_schema(node.op_type, opset).deprecated:
             opset = onnx.defs.onnx_opset_version()
@@ -145,8 +165,9 @@ class Scope:
             place = self.callers[0] if self.hidden else " in ".join([own, *self.callers[-1:]])
             layer = self.layer if self.hidden else f"{self.layer} {_label(written)}"
             builder.site = CallSite(Origin(place), layer)
-            function = self.conversion.functions.get((node.domain, node.op_type, node.overload))
+            function = self.conversion.functions.get((written.domain, written.op_type, written.overload))
             if function is None and not refusals.admits(written, self.opset, place):
+                self._survey(written, place)
                 continue
             try:
                 with refusals.noting(place):
@@ -164,6 +185,17 @@ class Scope:
                 # After a refusal, a node may fail only for want of the refused one's outputs.
                 if not refusals:
                     raise error if self.hidden else type(error)(f"{own}: {error}") from None
+            if refusals and not all(name in self.values for name in written.output if name):
+                self._survey(written, place)
+
+    def _survey(self, node: onnx.NodeProto, place: str) -> None:
+        """Finds what else blocks a node that could not be converted. A branch that is never taken blocks nothing."""
+        condition = self.values.get(node.input[0]) if node.op_type == "If" and node.input else None
+        known = condition.cells if isinstance(condition, Value) else None
+        is_decided = known is not None and all(isinstance(cell, int) for cell in known.flat)
+        if not self.hidden:
+            outermost = (place, *self.callers)[-1]
+            self.conversion.refusals.survey(node, self.opset, place, outermost, branches=not is_decided)
 
     def _call(
         self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: Sequence[AnyValue | None]
@@ -207,26 +239,36 @@ class Scope:
             hidden = replace(self, hidden=True)
             return in_f32(node, tensors, lambda wide: hidden._call(standard_body(node, self.opset, wide), node, wide))
         converter = converter_for(node.op_type, self.opset)
-        signature = _signature(converter)
-        accepted = {*signature.kwonlyargs, *(_SLIDING if "sliding" in signature.kwonlyargs else ())}
+        if use := next(surplus(node, node.op_type, converter), None):
+            raise UnsupportedError(f"{use} is not supported")
+        signature = signature_of(converter)
+        accepted = signature.kwonlyargs
         attributes = [attribute for attribute in node.attribute if attribute.name not in IGNORED[node.op_type]]
-        if unknown := [attribute.name for attribute in attributes if attribute.name not in accepted]:
-            raise UnsupportedError(f"its attribute {', '.join(unknown)} is not supported")
         named = len(signature.args)
         required = node.input[: named - len(signature.defaults or ())]
         if not all((*required, *(node.input[named:] if signature.varargs else ()))):
             raise FormatError("an input that it needs is left out")
         keywords = (signature.kwonlydefaults or {}) | {each.name: self._attribute(each) for each in attributes}
         if "sliding" in accepted:
-            keywords["sliding"] = Sliding(**{name: keywords.pop(name) for name in _SLIDING & keywords.keys()})
-        offered = {"builder": self.conversion.builder, "outputs": len(node.output)}
+            keywords["sliding"] = Sliding(**{name: keywords.pop(name) for name in SLIDING.keys() & keywords.keys()})
+        offered = {"builder": self.conversion.builder, "outputs": len(node.output), "opset": self.opset}
+        offered["standard"] = partial(self._standard, node)
         keywords |= {name: value for name, value in offered.items() if name in accepted}
 
         def results(wide: Sequence[AnyValue | None]) -> Sequence[AnyValue]:
-            made = converter(*wide, **keywords)
-            return self._with_training_form(node, wide, keywords, [made] if isinstance(made, AnyValue) else made)
+            made = converter(*(wide if signature.varargs else wide[:named]), **keywords)
+            made = [made] if isinstance(made, AnyValue) else made
+            if node.domain not in STANDARD_DOMAINS and (extra := next(filter(None, node.output[len(made) :]), None)):
+                raise UnsupportedError(f"its output {extra!r} is not supported")
+            return made if "standard" in accepted else self._with_training_form(node, wide, keywords, made)
 
         return in_f32(node, tensors, results) if len(tensors) == len(inputs) else results(inputs)
+
+    def _standard(self, node: onnx.NodeProto, name: str, /, *inputs: Value | None, **attributes: Any) -> Sequence[Any]:
+        """Applies an operator as a part of the node. An operator's newer form has the node's own outputs."""
+        outputs = node.output if name == node.op_type else ["result"]
+        part = onnx.helper.make_node(name, ["operand" if value else "" for value in inputs], outputs, **attributes)
+        return replace(self, opset=_first_opset(name, CURRENT_FORMS))._operator(part, inputs)
 
     def _with_training_form(
         self, node: onnx.NodeProto, inputs: Sequence[Any], attributes: dict[str, Any], results: Sequence[Any]

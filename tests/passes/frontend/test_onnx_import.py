@@ -202,13 +202,6 @@ def test_every_unsupported_use_is_listed_at_once():
     ]
 
 
-def test_an_old_opset_is_refused_for_the_operators_that_changed():
-    text = "g (float[3] x) => (float[3] y) {{ a = Relu(x)  y = {}(a) }}"
-    assert oc.compile(parse(text.format("Neg"), 9))(x=[-1, 0, 2])["y"].tolist() == [0, 0, -2]
-    with pytest.raises(oc.UnsupportedError, match="opset 9, and Clip changed"):
-        oc.compile(parse(text.format("Clip"), 9))
-
-
 @pytest.mark.parametrize("name", [b"mask", b"batch", b"table", b"placed", b"Softmax", b"perm"])
 def test_a_name_that_is_not_utf8_is_damage(name):
     Path("m.onnx").write_bytes(heads().SerializeToString().replace(name, b"\xff" + name[1:]))

@@ -46,7 +46,7 @@ def check_refusal(name, error):
         subject, _, reason = refusal.partition(": ")
         if subject == "the model uses operators that are not supported":
             assert not SUPPORTED & set(re.findall(r"[\w.]+", reason)), name
-        elif not re.fullmatch(r"the model has opset (\d|10), and .* changed after that.*", refusal):
+        else:
             assert re.fullmatch(allowed, reason), f"{name}: {refusal}"
 
 
@@ -100,6 +100,8 @@ def test_every_twelfth_node_case_and_one_of_each_operator():
     covered |= {name for name in SUPPORTED if "Sequence" in name} - {"ReverseSequence"}
     # These have no cases.
     covered |= {"RandomUniform", "RandomNormal", "RandomNormalLike", "Multinomial", "MaxRoiPool"}
+    # These have no schema and so no cases, and are tested as dialects.
+    covered |= {name for name in SUPPORTED if not onnx.defs.has(name)}
     for name in sorted(cases(), key=len):
         if (operators_of(name) - covered) & SUPPORTED and passing([name]):
             covered |= operators_of(name)
@@ -132,4 +134,4 @@ def test_the_manual_lists_the_operators():
     assert with_current_table(MANUAL) == MANUAL, (
         "run `python -m ocannlc.passes.frontend.onnx.table docs/reference/onnx.md`"
     )
-    assert set(re.findall(r"\w+", MANUAL.partition("<!-- operators")[2].partition("<!-- end")[0])) >= SUPPORTED
+    assert set(re.findall(r"[\w.]+", MANUAL.partition("<!-- operators")[2].partition("<!-- end")[0])) >= SUPPORTED

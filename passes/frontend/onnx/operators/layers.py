@@ -87,10 +87,13 @@ def layer_norm(
     return [result if bias is None else result + bias.within(x), mean.cast(DType.F32), inverse.cast(DType.F32)]
 
 
+def inverse_rms(x: Value, axis: int, epsilon: float) -> Value:
+    return 1 / ((x * x).mean(range(x.axis(axis), x.rank)) + epsilon).apply("sqrt")
+
+
 @operator("RMSNormalization", ignoring=["stash_type"])
 def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5) -> Value:
-    inverse = 1 / ((x * x).mean(range(x.axis(axis), x.rank)) + epsilon).apply("sqrt")
-    return (x * inverse).cast(scale.dtype) * scale.within(x)
+    return (x * inverse_rms(x, axis, epsilon)).cast(scale.dtype) * scale.within(x)
 
 
 @operator("InstanceNormalization")
