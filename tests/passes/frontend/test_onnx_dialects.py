@@ -308,6 +308,24 @@ def test_lengths_that_are_inputs_are_checked_at_each_call():
         program(**given | {"ends": i32(7)})
 
 
+@pytest.mark.parametrize("kind", ["windowed", "with sinks"])
+def test_gradients_reach_new_tokens_and_the_past(kind):
+    """Along a random direction, against differences of ONNX Runtime's results."""
+    given = step(1, 6, [7, 3])
+    mask = {"mask": given.pop("mask")}
+    given["sinks"], direction = normal(4), {name: normal(*x.shape) for name, x in given.items()}
+    body = GROUPED[kind] + " squares = Mul(y, y)  loss = ReduceSum<keepdims=0>(squares)"
+
+    def model(distance):
+        moved = {name: x + distance * direction.get(name, 0) for name, x in given.items()}
+        return model_of(body, mask, outputs="loss", **moved, **ROTARY)
+
+    got = oc.compile(model(0), wrt=list(direction))(**mask)
+    slope = sum((got[f"grad.{name}"] * x).sum() for name, x in direction.items())
+    after, before = (run_onnxruntime(model(distance), mask)["loss"] for distance in (2e-3, -2e-3))
+    assert slope == pytest.approx((after - before) / 4e-3, rel=5e-3, abs=0.02)
+
+
 @pytest.mark.slow
 def test_long_fused_attention_never_stores_its_scores():
     given = step(2048, 0, [2048]) | {"m": i32(2048)}

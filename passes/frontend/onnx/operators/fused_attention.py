@@ -40,8 +40,10 @@ def _grouped_matmul(x: Value, shared: Value) -> Value:
 
 def _scores(query: Value, key: Value, scale: float) -> Value:
     """A scale of 0 stands for the usual one."""
-    products = _grouped_matmul(query, key.moved(3, 2))
-    return products * (scale or 1 / query.builder.scalar(query.shape[3], query.dtype).apply("sqrt"))
+    products, width = _grouped_matmul(query, key.moved(3, 2)), query.shape[3]
+    if isinstance(width, int):
+        return products * (scale or max(width, 1) ** -0.5)
+    return products * (scale or 1 / query.builder.scalar(width, query.dtype).apply("sqrt"))
 
 
 def _masked(scores: Value, shown: Value, penalty: float = -math.inf) -> Value:
