@@ -1,12 +1,13 @@
 """Holds a node against the signature of its converter, which is all the schema that another domain's operator has."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 
 import onnx
 from onnx import AttributeProto
 
 from ocannlc.formats.errors import FormatError
+from ocannlc.passes.frontend.onnx.builder import Value
 from ocannlc.passes.frontend.onnx.operators.windows import Sliding
 from ocannlc.passes.frontend.onnx.registry import IGNORED, ONLY, Converter, signature_of
 
@@ -20,6 +21,7 @@ _KINDS: dict[object, int] = {
     str: AttributeProto.STRING,
     Sequence[int]: AttributeProto.INTS,
     Sequence[float]: AttributeProto.FLOATS,
+    Callable[..., Sequence[Value]] | None: AttributeProto.GRAPH,
 }
 
 

@@ -1,10 +1,10 @@
-"""ONNX Runtime's attention. Each operator becomes the products and the softmax of the graph that it stands for.
+"""Fused attention. Each operator becomes the products and the softmax of the graph that it stands for.
 
 Within this module, queries, keys and values have the axes [batch, head, position, channel].
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ocannlc.formats.errors import FormatError, ShapeError, UnsupportedError
 from ocannlc.formats.ir.dtypes import DType
@@ -14,6 +14,7 @@ from ocannlc.passes.frontend.onnx.operators.fused import plus
 from ocannlc.passes.frontend.onnx.operators.layers import matmul, softmax
 from ocannlc.passes.frontend.onnx.operators.movement import cut, pieces
 from ocannlc.passes.frontend.onnx.registry import Standard, operator
+from ocannlc.passes.frontend.onnx.tensors import element_type
 
 
 def _in_heads(x: Value, heads: Size) -> Value:
@@ -297,3 +298,25 @@ def group_query_attention(
     else:
         weights = softmax(scores, [3])
     return [_joined(_grouped_matmul(weights, value)), key, value]
+
+
+@operator("ai.onnx.preview.FlexAttention")
+def flex_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    *,
+    prob_mod: Callable[..., Sequence[Value]] | None = None,
+    scale: float = 0.0,
+    score_mod: Callable[..., Sequence[Value]] | None = None,
+    softmax_precision: int = 0,
+) -> Value:
+    """ONNX's own preview, whose subgraphs may change the scores and the probabilities."""
+
+    def modified(x: Value, subgraph: Callable[..., Sequence[Value]] | None) -> Value:
+        x = x.cast(element_type(softmax_precision)) if softmax_precision else x
+        x = subgraph(x)[0].of_shape(x.shape) if subgraph else x
+        return x.cast(x.dtype.widened)
+
+    scores = modified(_scores(query.of_rank(4), key.of_rank(4), scale), score_mod)
+    return _grouped_matmul(modified(softmax(scores, [3]), prob_mod).cast(value.dtype), value.of_rank(4))

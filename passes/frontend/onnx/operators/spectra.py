@@ -117,7 +117,8 @@ def _transformed(x: Value, length: Size, *, inverse: bool, onesided: bool) -> Va
         raise ShapeError("a one-sided transform needs a real signal")
     if isinstance(length, int) and length < 1:
         raise ShapeError(f"the length of its transform is {length}, and must be at least 1")
-    length, half = calc("max", length, 1), length // 2 + 1
+    # As with a window, a call must then bring at least one cell.
+    length, half = calc("windows", length), length // 2 + 1
     used, count = (half, length) if onesided and inverse else (length, half if onesided else length)
     rows = x.reshape([product(tuple(outer)), given, parts]).moved(2, 0)
     rows = cut(rows, {0: (0, 1 if parts == 1 else 2, 1), 2: (0, calc("min", given, used), 1)})
@@ -125,8 +126,14 @@ def _transformed(x: Value, length: Size, *, inverse: bool, onesided: bool) -> Va
         # Each bin stands for its mirror image too, unless it is its own.
         is_own_mirror = (builder.iota(rows.shape[2]) * 2).apply("rem", builder.scalar(length, DType.I64)).apply("eq", 0)
         rows = is_own_mirror.where(rows, rows * 2)
-    sign, radices = 1 if inverse else -1, _radices(length) if isinstance(length, int) else None
-    bins = _cooley_tukey(rows, radices, sign, count) if radices else _bluestein(rows, length, sign, count)
+    sign = 1 if inverse else -1
+    if not isinstance(length, int):
+        # The three long transforms would add errors to a short one that it does not have at a fixed length.
+        bins = _bluestein(rows.cast(DType.F64), length, sign, count).cast(x.dtype)
+    elif radices := _radices(length):
+        bins = _cooley_tukey(rows, radices, sign, count)
+    else:
+        bins = _bluestein(rows, length, sign, count)
     if inverse:
         bins = cut(bins, {0: (0, 1 if onesided else 2, 1)}) / builder.scalar(length, x.dtype)
     return bins.moved(0, 2).reshape([*outer, count, bins.shape[0]])
