@@ -11,6 +11,7 @@ from math import prod
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.calls import at_typical_sizes, symbols_in
+from ocannlc.formats.ir.control.statements import Statement
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import ACCUMULATE, MARKERS, Reduction
 from ocannlc.formats.ir.indexing.axes import LOOKUP, REDUCED, RESULT, AxisName
@@ -30,6 +31,7 @@ from ocannlc.formats.ir.program import (
 )
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.verifiers import verifying
+from ocannlc.formats.ir.verifiers.control import verify_control
 from ocannlc.formats.ir.verifiers.verifying import blaming, require, type_of, verify_function, verify_indices
 
 MAX_STEPS = 200
@@ -290,6 +292,13 @@ class Entry:
     checks: tuple[Check, ...] = ()
     role: Role = Role.CALL
     requirements: tuple[Requirement, ...] = ()
+    # An entry with statements has nothing else. `sizes` are a block's free sizes, which its inputs need not show.
+    control: tuple[Statement, ...] = ()
+    sizes: tuple[Symbol, ...] = ()
+
+    @property
+    def has_control(self) -> bool:
+        return bool(self.control)
 
     @property
     def results(self) -> list[Ref]:
@@ -432,6 +441,10 @@ def _verify_stage(stage: Stage, types: Types) -> None:
 def verify(program: Affine) -> None:
     verifying.verify_program(program.weights, program.entries)
     for entry in program.entries:
+        require(not entry.sizes or entry.role is Role.BLOCK, "only a block lists its sizes")
+        if entry.control:
+            verify_control(entry, program.entries)
+            continue
         types = leaf_types(program.weights, entry.inputs)
         for stage in entry.stages:
             with blaming(stage.name):

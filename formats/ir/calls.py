@@ -12,12 +12,13 @@ from ocannlc.formats.ir.indexing.symbolic import (
     Formula,
     Symbol,
     formula,
+    is_free,
     surely,
     symbols_of,
     typical,
     value_at,
 )
-from ocannlc.formats.ir.program import AnyEntry, Port, Shape, signature
+from ocannlc.formats.ir.program import AnyEntry, Port, Role, Shape, signature
 from ocannlc.formats.ir.refs import field_names, parts
 
 T = TypeVar("T")
@@ -32,8 +33,15 @@ def symbols_in(record: object) -> list[Symbol]:
     return symbols_of(*(part for part in parts(record) if isinstance(part, Formula)))
 
 
+def decided_in(record: object) -> list[Symbol]:
+    """The symbols within it that the program decides as it runs."""
+    return [symbol for symbol in symbols_in(record) if symbol.decided]
+
+
 def symbols_for(entry: AnyEntry) -> list[Symbol]:
     """The free sizes of an entry, in the order in which its code is given them."""
+    if entry.role is Role.BLOCK:
+        return list(entry.sizes)  # type: ignore[attr-defined]
     return symbols_of(*(size for port in entry.inputs for size in port.shape))
 
 
@@ -99,6 +107,8 @@ def _problems(entry: AnyEntry, sizes: Sizes) -> Iterator[tuple[str, list[Symbol]
             yield f"the size {symbol.name} must lie in the range {symbol.range}", [symbol]
     for need in entry.requirements:
         left, right = value_at(need.left, sizes), value_at(need.right, sizes)
+        if is_free(left, right):
+            continue  # It is checked as the program runs.
         if left > right or (need.is_equation and left < right):
             relation = "equal" if need.is_equation else "be at most"
             problem = f"{need.origin} needs {need.left} to {relation} {need.right}, and they are {left} and {right}"

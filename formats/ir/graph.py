@@ -8,13 +8,15 @@ import typing
 from collections.abc import Iterable
 
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.control import bodies
+from ocannlc.formats.ir.control.bodies import Control, Nesting
 from ocannlc.formats.ir.data import Data
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Occasion, Reduction, result_type
 from ocannlc.formats.ir.program import Update
-from ocannlc.formats.ir.refs import Ref, parts
+from ocannlc.formats.ir.refs import Ref, parts, refs_in
 from ocannlc.formats.ir.rows import Row
-from ocannlc.formats.ir.sizes import CALCULATIONS, Calc, Captured, Size
+from ocannlc.formats.ir.sizes import CALCULATIONS, Calc, Captured, Cell, Size
 from ocannlc.formats.ir.spec import check_spec, parse_spec
 from ocannlc.formats.ir.verifiers.verifying import blaming, refuse, require
 
@@ -207,9 +209,25 @@ class Caveat:
     message: str
 
 
+@frozen
+class Sort:
+    """Explicit: along the last axis, the positions of the source's first cells, as `shaped.Sort` orders them."""
+
+    shape: tuple[Size, ...]
+    source: Ref
+    descending: bool = False
+
+
+@frozen
+class AsSize:
+    """The source, a scalar whose value sizes may use."""
+
+    source: Ref
+
+
 Leaf = Input | Param | Literal | Iota
-Explicit = Contract | Gather | Scatter | Reshape | Concat | Require | Caveat
-Operation = Leaf | Explicit | Random | Pointwise | Compose | Transpose | Stretch | Einsum
+Explicit = Contract | Gather | Scatter | Reshape | Concat | Require | Caveat | Sort
+Operation = Leaf | Explicit | Random | Pointwise | Compose | Transpose | Stretch | Einsum | AsSize | Control
 
 OPERAND_COUNTS = {"einsum": range(1, 4), "einmax": (1,), "tropical": (2,), "gather": (2,), "scatter": (3,)}
 _LOOKUPS = ("gather", "scatter")
@@ -243,7 +261,9 @@ def operands(operation: Operation) -> tuple[Ref, ...]:
             return operation.operands
         case Compose(left, right):
             return left, right
-        case Transpose(source) | Stretch(source) | Reshape(source) | Caveat(source=source):
+        case Transpose(source) | Stretch(source) | Reshape(source) | Caveat(source=source) | Sort(_, source):
+            return (source,)
+        case AsSize(source):
             return (source,)
         case Require(source=source, condition=condition):
             return source, condition
@@ -253,11 +273,14 @@ def operands(operation: Operation) -> tuple[Ref, ...]:
             return table.tensor, indices.tensor
         case Scatter(base=base, values=values, indices=indices):
             return base, values.tensor, indices.tensor
+        case _:
+            return tuple(refs_in(operation))
 
 
-def needed_tensors(graph: Graph) -> set[Ref]:
-    """The tensors whose values matter. The others only lent their sizes."""
-    needed = {tensor for _, tensor in graph.outputs}
+def needed_tensors(graph: Graph, deciding: Iterable[Ref] = ()) -> set[Ref]:
+    """The tensors whose values matter, with those that are `deciding` a size. The others only lent their sizes."""
+    needed = {*deciding, *(tensor for _, tensor in graph.outputs)}
+    needed.update(node.name for node in graph.nodes if isinstance(node.operation, AsSize))
     needed.update(name for update in graph.updates for name in (update.weight, update.tensor))
     for node in reversed(graph.nodes):
         if node.name in needed:
@@ -267,6 +290,10 @@ def needed_tensors(graph: Graph) -> set[Ref]:
 
 def type_problem(operation: Operation, dtype: DType, given: list[DType]) -> str | None:
     """Why an operation cannot give this type from operands of those types."""
+    if isinstance(operation, Control):
+        return bodies.type_problem(operation, dtype, given)
+    if isinstance(operation, Sort):
+        return None if dtype is DType.I64 and not given[0].is_narrow else "a sort takes no narrow type, and gives i64"
     if isinstance(operation, Pointwise):
         found = result_type(operation.function, given, dtype)
         if isinstance(found, str):
@@ -324,6 +351,8 @@ def _verify_node(node: Node, earlier: dict[Ref, Node]) -> None:
             require(part in earlier, f"{part} is not defined before it")
         elif isinstance(part, Calc):
             require(part.function in CALCULATIONS, f"sizes have no function {part.function!r}")
+        elif isinstance(part, Cell) and part.tensor in earlier:
+            require(isinstance(earlier[part.tensor].operation, AsSize), f"{part.tensor} was not made by as_size")
         elif isinstance(part, Captured) and part.tensor in earlier:
             maker = earlier[part.tensor].operation
             has_label = isinstance(maker, Einsum) and part.label in parse_spec(maker.spec).names
@@ -338,6 +367,14 @@ def _verify_node(node: Node, earlier: dict[Ref, Node]) -> None:
     refuse(type_problem(operation, node.dtype, [earlier[name].dtype for name in operands(operation)]))
 
 
+def nesting_of(graph: Graph) -> Nesting:
+    nesting = Nesting()
+    for node in graph.nodes:
+        with blaming(node.name):
+            nesting.add(node.name, node.operation, refs_in(node.operation))
+    return nesting
+
+
 def verify(graph: Graph) -> None:
     refuse(naming_problem(graph.nodes))
     nodes: dict[Ref, Node] = {}
@@ -345,8 +382,10 @@ def verify(graph: Graph) -> None:
         with blaming(node.name):
             _verify_node(node, nodes)
         nodes[node.name] = node
+    scopes = nesting_of(graph).scopes if any(isinstance(node.operation, Control) for node in graph.nodes) else {}
     for name, tensor in graph.outputs:
         require(tensor in nodes, f"output {name!r}: {tensor} is not defined")
+        require(not scopes.get(tensor), f"output {name!r}: {tensor} exists only within a body")
     for update in graph.updates:
         weight, value = nodes.get(update.weight), nodes.get(update.tensor)
         matches = weight and value and isinstance(weight.operation, Param) and weight.dtype is value.dtype

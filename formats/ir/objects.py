@@ -5,6 +5,7 @@ and returns 0, or one more than the number of the check that failed. `work(frame
 worker's whole life. A frame is an array of 64-bit words, laid out by `Frame`.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Literal
 
@@ -16,7 +17,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Launch
 from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.indexing.symbolic import Count, is_plural, typical
-from ocannlc.formats.ir.program import AnyEntry, Shape
+from ocannlc.formats.ir.program import AnyEntry, Shape, without_blocks
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import KernelInfo, Search, Target
 from ocannlc.formats.ir.shaped import Shaped
@@ -50,11 +51,34 @@ class Frame(IntEnum):
     SIZES = 12
     # The code's own table of what it works out from those, such as offsets in the arena.
     DERIVED = 13
+    # For an entry with control: its table of variables, and the host's function grow(frame). See `Variable`.
+    VARIABLES = 14
+    GROW = 15
     TASK_FUNCTION = WORDS_PER_LINE
     UNFINISHED = WORDS_PER_LINE + 1
     IN_CALL = 2 * WORDS_PER_LINE
     # One line for each thread follows, laid out by `Seat`.
     SEATS = 3 * WORDS_PER_LINE
+
+
+class Variable(IntEnum):
+    """The words of one variable in their table. The host zeroes it at first, keeps it between calls, and frees MEMORY.
+
+    Variable 0 is a request to `grow`: give the variable number ADDRESS a CAPACITY of at least so many bytes, aligned
+    for vectors, and keep its first BYTES. The number 0 only asks whether to go on. It answers 1, or 0 to fail the call.
+
+    The entry's arena starts with a failed check's value, and then the extents of each output that has a decided size.
+    The host gives such an output no memory, and finds its address among the ports after the call.
+    """
+
+    ADDRESS = 0
+    BYTES = 1
+    MEMORY = 2
+    CAPACITY = 3
+
+
+NOT_GRANTED = 1
+"""The status of a call that `grow` has failed."""
 
 
 class Seat(IntEnum):
@@ -99,6 +123,8 @@ class Plan:
     kept: tuple[Kept, ...] = ()
     # On a GPU, one for each kernel.
     launches: tuple[Launch, ...] = ()
+    # The length of its table of variables, if it has control.
+    variables: int = 0
 
     def transient_bytes(self, threads: int) -> int:
         """The arena, and the scratch of each thread that has work. A GPU's scratch is its shared memory."""
@@ -108,7 +134,7 @@ class Plan:
 
 @frozen
 class Object:
-    """`plans` has one item for each of the source's entries, and `placements` for each of its weights."""
+    """`plans` has one item for each of the source's entries but blocks, and `placements` for each of its weights."""
 
     # Affine only if the object was made from text that had no shaped source.
     source: Shaped | Affine
@@ -156,7 +182,8 @@ def verify(program: Object) -> None:
         shaped.verify(program.source)
     else:
         affine.verify(program.source)
-    require(len(program.plans) == len(program.source.entries), "each entry needs a plan")
+    entries: Sequence[AnyEntry] = program.source.entries
+    require(len(program.plans) == len(without_blocks(entries)), "each entry needs a plan")
     require(len(program.placements) == len(program.source.weights), "each weight needs a place")
     for weight, place in zip(program.source.weights, program.placements, strict=True):
         placed = not place.layout.is_padded and _lies_within(place, weight.dtype, weight.shape, program.weight_bytes)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from enum import StrEnum
 from math import prod
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from ocannlc.formats.errors import FormatError, InputError, UnsupportedError
 from ocannlc.formats.frozen import frozen
@@ -36,6 +36,8 @@ class Role(StrEnum):
     EVALUATION = "evaluation"
     # In a step for several ranks, it takes no inputs, and updates from the gradients that the calls have left.
     UPDATE = "update"
+    # From `lower` on, a straight run of an entry that has control. Only that entry's statements call it.
+    BLOCK = "block"
 
 
 @frozen
@@ -108,6 +110,16 @@ class AnyEntry(Protocol):
     def updates(self) -> tuple[Update, ...]: ...
     @property
     def requirements(self) -> tuple[Requirement, ...]: ...
+    @property
+    def has_control(self) -> bool: ...
+
+
+E = TypeVar("E", bound=AnyEntry)
+
+
+def without_blocks(entries: Iterable[E]) -> list[E]:
+    """The entries that can be called. They come first, so they keep their numbers."""
+    return [entry for entry in entries if entry.role is not Role.BLOCK]
 
 
 def is_replica(entries: Iterable[AnyEntry]) -> bool:

@@ -8,11 +8,12 @@ from typing import Literal
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Check, Load, Stage
+from ocannlc.formats.ir.control.statements import Statement
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
 from ocannlc.formats.ir.indexing.layout import Layout
-from ocannlc.formats.ir.indexing.symbolic import Count, is_plural, largest, typical
+from ocannlc.formats.ir.indexing.symbolic import Count, Symbol, is_plural, largest, typical
 from ocannlc.formats.ir.program import Port, Requirement, Role, Shape, Update, Weight
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.targets.machine import Cpu
@@ -122,6 +123,13 @@ class Entry:
     checks: tuple[Check, ...] = ()
     role: Role = Role.CALL
     requirements: tuple[Requirement, ...] = ()
+    # An entry with statements has nothing else. `sizes` are a block's free sizes, which its inputs need not show.
+    control: tuple[Statement, ...] = ()
+    sizes: tuple[Symbol, ...] = ()
+
+    @property
+    def has_control(self) -> bool:
+        return bool(self.control)
 
     def nests(self) -> Iterator[tuple[Kernel, Nest]]:
         return ((kernel, nest) for kernel in self.kernels for nest in kernel.nests)
@@ -231,6 +239,8 @@ def without_schedule(program: Scheduled) -> affine.Affine:
             e.checks,
             e.role,
             e.requirements,
+            e.control,
+            e.sizes,
         )
         for e in program.entries
     )

@@ -8,6 +8,8 @@ from typing import Literal
 
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.control import bodies
+from ocannlc.formats.ir.control.bodies import Control
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import ACCUMULATE, FUNCTIONS, Occasion, Reduction
 from ocannlc.formats.ir.indexing.axes import LOOKUP, RESULT
@@ -25,9 +27,9 @@ from ocannlc.formats.ir.program import (
     declare,
     leaf_types,
 )
-from ocannlc.formats.ir.refs import Namer, Ref
+from ocannlc.formats.ir.refs import Namer, Ref, refs_in
 from ocannlc.formats.ir.verifiers import verifying
-from ocannlc.formats.ir.verifiers.verifying import blaming, require, type_of, verify_function, verify_indices
+from ocannlc.formats.ir.verifiers.verifying import blaming, refuse, require, type_of, verify_function, verify_indices
 
 
 @frozen
@@ -143,7 +145,29 @@ class Concat:
     axis: int
 
 
-Operation = Constant | Iota | Random | Pointwise | Contract | Gather | Scatter | Require | Caveat | Reshape | Concat
+@frozen
+class Measure:
+    """The source, an i64 scalar, which gives the size its value. `origin` is for the error message."""
+
+    source: Ref
+    size: Count
+    origin: str
+
+
+@frozen
+class Sort:
+    """Along the last axis, the positions of as many of the source's cells as the result has, from the least.
+
+    Equal cells keep their order, and NaN is larger than any number.
+    """
+
+    source: Ref
+    descending: bool = False
+
+
+Plain = Constant | Iota | Random | Pointwise | Contract | Gather | Scatter | Require | Caveat | Reshape | Concat
+"""The operations that become stages."""
+Operation = Plain | Measure | Sort | Control
 
 
 @frozen
@@ -163,6 +187,10 @@ class Entry:
     updates: tuple[Update, ...] = ()
     role: Role = Role.CALL
     requirements: tuple[Requirement, ...] = ()
+
+    @property
+    def has_control(self) -> bool:
+        return not all(isinstance(node.operation, Plain) for node in self.nodes)
 
 
 @frozen
@@ -189,8 +217,10 @@ def accesses(operation: Operation) -> tuple[Access, ...]:
 def operands(operation: Operation) -> tuple[Ref, ...]:
     if isinstance(operation, Random):
         return (operation.step,) if operation.step else ()
-    if isinstance(operation, Reshape | Caveat):
+    if isinstance(operation, Reshape | Caveat | Measure | Sort):
         return (operation.source,)
+    if isinstance(operation, Control):
+        return tuple(refs_in(operation))
     if isinstance(operation, Scatter):
         return operation.base, operation.values.tensor, operation.indices.tensor
     if isinstance(operation, Require):
@@ -199,6 +229,13 @@ def operands(operation: Operation) -> tuple[Ref, ...]:
         return operation.operands
     limit = (operation.limit.tensor,) if isinstance(operation, Contract) and operation.limit else ()
     return (*(access.tensor for access in accesses(operation)), *limit)
+
+
+def stated_sizes(node: Node) -> Shape:
+    """The sizes that a node takes from a value or from another body, and so either defines or checks."""
+    if isinstance(node.operation, Measure):
+        return (node.operation.size,)
+    return node.shape if isinstance(node.operation, bodies.Carried | bodies.Closing) else ()
 
 
 def range_fault(lookup: Gather | Scatter, extent: int) -> str:
@@ -238,10 +275,42 @@ def _verify_contract(node: Node, contract: Contract) -> None:
         require(node.dtype in FUNCTIONS[function][1], f"{node.dtype} cannot be added or multiplied")
 
 
+def _verify_control(node: Node, operation: Control, types: Types) -> None:
+    """Free sizes that differ are compared as the program runs."""
+
+    def require_like(first: Shape, second: Shape) -> None:
+        alike = len(first) == len(second) and all(a == b or is_free(a, b) for a, b in zip(first, second, strict=True))
+        require(alike, f"the shapes {list(first)} and {list(second)} must be the same")
+
+    refuse(bodies.type_problem(operation, node.dtype, [types[name].dtype for name in operands(operation)]))
+    match operation:
+        case bodies.Body():
+            require_like(node.shape, ())
+        case bodies.Repeat(_, carried, count, condition):
+            for shape in (node.shape, *(types[name].shape for name in (count, condition) if name)):
+                require_like(shape, ())
+            for old, new in carried:
+                require_like(types[old].shape, types[new].shape)
+        case bodies.Branch(condition):
+            require_like((*node.shape, *types[condition].shape), ())
+        case bodies.Scanned(_, source):
+            require(types[source].shape and types[source].shape[1:] == node.shape, "it is a row of its source")
+        case bodies.Stacked(_, source, joined=True):
+            require(len(node.shape) == len(types[source].shape) == 1, "only vectors can be joined")
+        case bodies.Stacked(_, source):
+            require(node.shape, "it has an axis for the trips")
+            require_like(node.shape[1:], types[source].shape)
+        case _:
+            for source in operands(operation)[1:]:
+                require_like(node.shape, types[source].shape)
+
+
 def verify_node(node: Node, types: Types) -> None:
     """`types` has the tensors that come before the node."""
     dtype, shape = node.dtype, node.shape
     given = [type_of(name, types) for name in operands(node.operation)]
+    if isinstance(node.operation, Control):
+        return _verify_control(node, node.operation, types)
     _verify_accesses(node, types)
     # A case takes out of `given` the operands that need not have the node's type.
     match node.operation:
@@ -271,6 +340,13 @@ def verify_node(node: Node, types: Types) -> None:
         case Contract(limit=limit) as contract:
             require(not limit or (given[-1].dtype.is_integer and not given.pop().shape), "a limit is a scalar integer")
             _verify_contract(node, contract)
+        case Measure():
+            require(dtype is DType.I64 and not (shape or given[0].shape), "a size is measured from one i64")
+        case Sort():
+            source = given.pop()
+            require(dtype is DType.I64 and not source.dtype.is_narrow, "a sort takes no narrow type, and gives i64")
+            fits = shape and source.shape and shape[:-1] == source.shape[:-1]
+            require(fits and not surely(source.shape[-1] + 1, shape[-1]), "it has its source's lines, or their starts")
         case Reshape():
             # Free counts may be equal only by the entry's requirements. The load is then guarded, as any is.
             counts = given[0].cells, prod(shape)
@@ -293,3 +369,8 @@ def verify(program: Shaped) -> None:
                 verify_node(node, types)
             declare(types, node.name, node.dtype, node.shape)
         verifying.verify_interface(entry, program.weights, types)
+        require(entry.role is not Role.BLOCK, "only `lower` makes blocks")
+        if entry.has_control:
+            from ocannlc.formats.ir.control.regions import Regions
+
+            Regions(entry)

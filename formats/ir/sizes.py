@@ -57,6 +57,21 @@ class Captured(Symbolic):
 
 
 @frozen
+class Cell(Symbolic):
+    """The value of a scalar tensor, which is known only as the program runs. The tensor is an `AsSize`."""
+
+    tensor: Ref
+
+
+@frozen
+class Inner(Symbolic):
+    """A size from outside a branch's body. What the body needs of it is asked only of the calls that run the body."""
+
+    size: Size
+    body: Ref
+
+
+@frozen
 class Loop(Symbolic):
     """A loop of the operation that holds it. It occurs only in subscripts."""
 
@@ -69,7 +84,8 @@ class Calc(Symbolic):
     operands: tuple[Size, ...]
 
 
-Size = bool | int | float | Named | Extent | Captured | Loop | Calc
+Leaf = Named | Extent | Captured | Cell | Inner | Loop
+Size = bool | int | float | Leaf | Calc
 
 
 def _same(first: int, second: int) -> int:
@@ -186,7 +202,7 @@ def product(sizes: tuple[Size, ...]) -> Size:
 
 def evaluate(
     size: Size,
-    value_of: Callable[[Named | Extent | Captured | Loop], Any],
+    value_of: Callable[[Leaf], Any],
     apply: Callable[[str, list[Any]], Any] = apply_function,
 ) -> Any:
     """A number, or an index expression if loops occur."""

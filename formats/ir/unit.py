@@ -9,6 +9,7 @@ from ocannlc.formats.config import settings
 from ocannlc.formats.config.settings import Setting
 from ocannlc.formats.errors import FormatError, InputError
 from ocannlc.formats.ir.origins import Origins
+from ocannlc.formats.ir.program import without_blocks
 from ocannlc.formats.ir.verifiers.verifying import require
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ def verify(unit: Unit[Any]) -> None:
 
         require(unit.stage in ("affine", "scheduled"), f"{unit.stage} IR has no source")
         shaped.verify(shaped.Shaped(unit.program.weights, unit.source))
-        agree = list(map(_ports, unit.source)) == list(map(_ports, unit.program.entries))
+        agree = list(map(_ports, unit.source)) == list(map(_ports, without_blocks(unit.program.entries)))
         require(agree, "its entries and those of its source have different inputs or outputs, or roles")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from math import prod
 from typing import Any
 
@@ -17,8 +17,8 @@ import numpy as np
 
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir.calls import Sizes, specialised, symbols_for
-from ocannlc.formats.ir.indexing.symbolic import is_plural, value_at
-from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Kept, Object, Plan
+from ocannlc.formats.ir.indexing.symbolic import is_free, is_plural, symbols_of, value_at
+from ocannlc.formats.ir.objects import NOT_GRANTED, WORDS_PER_LINE, Frame, Kept, Object, Plan
 from ocannlc.formats.ir.program import Shape, Weight, fault
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import aligned
@@ -31,6 +31,7 @@ from ocannlc.formats.tensors.weights import Array, fetch
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.context import Context
 from ocannlc.runtime.outputs import OutputPool, pointer_to
+from ocannlc.runtime.variables import Variables
 
 _PAGE = 4096
 _MOST_REMEMBERED = 1024
@@ -59,6 +60,8 @@ class _Call:
     outputs: list[tuple[str, Shape, np.dtype[Any], int]]
     arena_bytes: int
     scratch_bytes: int
+    # Whether data decides the shape of an output. Such a one has no bytes in `outputs`.
+    has_decided_outputs: bool
 
 
 def _variant_of(plan: Plan) -> _Variant:
@@ -88,6 +91,9 @@ class NativeProgram(CompiledProgram):
         self._ports = (ctypes.c_void_p * max(len(e.inputs) + len(e.outputs) for e in self.entries))()
         context.words[Frame.WEIGHTS] = address_of(unit.weights)
         context.words[Frame.PORTS] = ctypes.addressof(self._ports)
+        lasting = len(unit.weights) + sum(plan.constant_bytes for plan in program.plans)
+        count = max(plan.variables for plan in program.plans)
+        self._variables = Variables(count, lasting) if count else None
         self._started = False
         weakref.finalize(self, context.stop)
         with _forking:
@@ -95,8 +101,11 @@ class NativeProgram(CompiledProgram):
 
     def _call_at(self, number: int, sizes: Sizes) -> _Call:
         entry, plan, outputs = self.entries[number], self._variants[number].plan, []
+        decided = False
         for port in entry.outputs:
             shape = tuple(value_at(size, sizes) for size in port.shape)
+            if is_free(*shape):
+                decided, shape = True, (0,)
             outputs.append((port.name, shape, np.dtype(port.dtype.numpy), prod(shape) * port.dtype.size))
         arena, scratch = (aligned(value_at(size, sizes), _PAGE) for size in (plan.arena_bytes, plan.scratch_bytes))
         lasting = len(self._unit.weights) + sum(len(variant.constants) for variant in self._variants)
@@ -105,7 +114,7 @@ class NativeProgram(CompiledProgram):
         if any(value_at(tasks, sizes) > MAX_TASKS for tasks in {kernel.tasks for kernel in plan.kernels}):
             raise InputError(f"at the sizes {dict(sizes)}, a kernel would have over 2^30 tasks")
         values = [sizes[symbol.name] for symbol in symbols_for(entry)]
-        return _Call(sizes, (ctypes.c_int64 * len(values))(*values), outputs, arena, scratch)
+        return _Call(sizes, (ctypes.c_int64 * len(values))(*values), outputs, arena, scratch, decided)
 
     def _call_for(self, number: int, inputs: Sequence[Array]) -> _Call:
         shapes = [array.shape for array in inputs]
@@ -126,6 +135,8 @@ class NativeProgram(CompiledProgram):
         words[Frame.SCRATCH] = address_of(self._arena) + call.arena_bytes
         words[Frame.SCRATCH_STRIDE] = call.scratch_bytes
         words[Frame.SIZES] = ctypes.addressof(call.table)
+        if self._variables:
+            words[Frame.VARIABLES], words[Frame.GROW] = self._variables.table_address, self._variables.grow_address
         self._current = call
 
     def on_host(self, read: Sequence[Weight], written: Sequence[Weight] = ()) -> AbstractContextManager[object]:
@@ -136,13 +147,14 @@ class NativeProgram(CompiledProgram):
         context, variant = self._context, self._variants[number]
         if not self._started:
             context.start()
-            self._started = True
+            # That has cleared the frame.
+            self._started, self._current = True, None
         call = self._calls.get(number) or self._call_for(number, inputs)
         if call is not self._current or self._small_calls:
             self._point_at(call)
         context.words[Frame.CONSTANTS] = variant.constants_at
         if number not in self._prepared:
-            context.steps[number](context.frame, 0, variant.kernels.start)
+            self._run_kernels(number, 0, variant.kernels.start)
             self._prepared.add(number)
         results = {name: self._pool.new(shape, dtype, size) for name, shape, dtype, size in call.outputs}
         for position, array in enumerate((*inputs, *results.values())):
@@ -152,15 +164,30 @@ class NativeProgram(CompiledProgram):
     def _run_kernels(self, number: int, first: int, last: int) -> None:
         if failed := self._context.steps[number](self._context.frame, first, last):
             assert self._current
+            if self._variables and self._variants[number].plan.variables and failed == NOT_GRANTED:
+                raise self._variables.refusal()
             offset, message = specialised(self._variants[number].plan.checks[failed - 1], self._current.sizes)
             raise fault(message, self._arena[offset : offset + 8].cast("q")[0])
+
+    def _finished(self, number: int, results: dict[str, Array]) -> dict[str, Array]:
+        """The results, with copies of those whose shapes the call has decided."""
+        if self._variables and self._current:
+            entry, extents = self.entries[number], iter(self._arena.cast("q")[1:])
+            for position, port in enumerate(entry.outputs if self._current.has_decided_outputs else ()):
+                if any(symbol.decided for symbol in symbols_of(*port.shape)):
+                    shape = tuple(islice(extents, len(port.shape)))
+                    size = prod(shape) * port.dtype.size
+                    results[port.name] = self._pool.new(shape, results[port.name].dtype, size)
+                    ctypes.memmove(pointer_to(results[port.name]), self._ports[len(entry.inputs) + position] or 0, size)
+            self._variables.after_call()
+        return results
 
     @in_standard_mode
     def run(self, variant: int, inputs: Sequence[Array]) -> dict[str, Array]:
         with self._lock:
             results, kernels = self._enter(variant, inputs), self._variants[variant].kernels
             self._run_kernels(variant, kernels.start, kernels.stop)
-        return results
+            return self._finished(variant, results) if self._variables else results
 
     @in_standard_mode
     def run_in_parts(
@@ -171,7 +198,7 @@ class NativeProgram(CompiledProgram):
             for first, last in pairwise([kernels.start, *stops, kernels.stop]):
                 self._run_kernels(variant, first, last)
                 reached(last)
-        return results
+            return self._finished(variant, results)
 
     @in_standard_mode
     def time_kernels(self, variant: int, inputs: Sequence[Array]) -> list[float]:
@@ -223,7 +250,7 @@ class NativeProgram(CompiledProgram):
                 for kept in all_kept:
                     if kept.kernel == kernel:
                         see(kept, self._read_kept(chosen, kept, results))
-        return results
+            return self._finished(variant, results)
 
 
 def _pause_calls() -> None:

@@ -23,6 +23,7 @@ from ocannlc.formats.ir.program import (
     is_replica,
     is_training_state,
     signature,
+    without_blocks,
 )
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.tensors.arrays import conform
@@ -116,7 +117,7 @@ class Program(ABC):
     """Call it with NumPy arrays by name. `inputs` and `outputs` describe its first variant."""
 
     def __init__(self, weights: Sequence[Weight], entries: Sequence[AnyEntry]) -> None:
-        self.declared_weights, self.entries = weights, entries
+        self.declared_weights, self.entries = weights, (entries := without_blocks(entries))
         self._evaluations = [number for number, entry in enumerate(entries) if entry.role is Role.EVALUATION]
         self._is_replica = is_replica(entries)
         # The numbers of the entries that a call chooses among.

@@ -14,7 +14,7 @@ from ocannlc.formats.ir.data import Drawn
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.ir.objects import Kept, Object, Placement, Plan
 from ocannlc.formats.ir.origins import Origins
-from ocannlc.formats.ir.program import GRADIENTS, Requirement
+from ocannlc.formats.ir.program import GRADIENTS, Requirement, without_blocks
 from ocannlc.formats.ir.scheduled import Entry, Scheduled, aligned, without_schedule
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.formats.tensors.memory import allocate
@@ -52,7 +52,11 @@ def _kept(entry: Entry) -> Iterator[Kept]:
                 yield Kept(stage.name, number, stage.dtype, stage.shape, storage.space, place, target)
 
 
-def _plan(program: Scheduled, entry: Entry, launches: tuple[Launch, ...], origins: Origins) -> Plan:
+def _plan(program: Scheduled, number: int, launches: tuple[Launch, ...], origins: Origins) -> Plan:
+    if (entry := program.entries[number]).control:
+        from ocannlc.passes.codegen.control_plan import control_plan
+
+        return control_plan(program, number, origins)
     offsets = {nest.stage.name: nest.storage.offset for _, nest in entry.nests()}
     return Plan(
         describe_kernels(program, entry, origins),
@@ -125,7 +129,7 @@ def generate(
     held = tuple(w if isinstance(w.data, Drawn) else replace(w, data=None) for w in program.weights)
     source: Any = shaped.Shaped(held, entries) if entries else replace(without_schedule(program), weights=held)
     source = replace(source, entries=tuple(map(_with_extents_required, source.entries, program.entries)))
-    plans = tuple(_plan(program, *pair, origins) for pair in zip(program.entries, launches, strict=True))
+    plans = tuple(_plan(program, n, launches[n], origins) for n in range(len(without_blocks(program.entries))))
     target = program.target
     if isinstance(target, Gpu):
         # An object asks of its device only what its code uses.

@@ -5,8 +5,9 @@
 
 from collections.abc import Callable, Iterable, Reversible
 
+from ocannlc.formats.ir.calls import decided_in
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.shaped import Node, Pointwise, operands
+from ocannlc.formats.ir.shaped import Measure, Node, Pointwise, operands, stated_sizes
 
 Sources = Callable[[Node], Iterable[Ref]]
 
@@ -25,6 +26,12 @@ def upstream(nodes: Reversible[Node], starts: Iterable[Ref], through: Sources = 
         if node.name in found:
             found.update(through(node))
     return found
+
+
+def needed_for(nodes: Reversible[Node], results: Iterable[Ref]) -> set[Ref]:
+    """What must stay for these results: all that they are computed from, and whatever may decide or check a size."""
+    deciding = (n.name for n in reversed(nodes) if isinstance(n.operation, Measure) or decided_in(stated_sizes(n)))
+    return upstream(nodes, [*results, *deciding])
 
 
 def downstream(nodes: Iterable[Node], starts: Iterable[Ref], through: Sources = sources_of) -> set[Ref]:

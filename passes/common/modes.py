@@ -18,7 +18,7 @@ from ocannlc.formats.ir.indexing.symbolic import Count, Formula, is_free, surely
 from ocannlc.formats.ir.program import MAX_CELLS, Requirement, Weight, leaf_types
 from ocannlc.formats.ir.refs import Ref, rename_refs
 from ocannlc.formats.ir.shaped import Access, Entry, Node, Pointwise, Shaped
-from ocannlc.passes.common.dependence import upstream
+from ocannlc.passes.common.dependence import needed_for
 
 # For a node that is to be bypassed, what to read in its place.
 StandIn = Callable[[Node], Access | None]
@@ -96,7 +96,7 @@ def _bypassed_in(entry: Entry, weights: tuple[Weight, ...], stand_in: StandIn) -
     outputs = rename_refs(entry.outputs, source)
     updates = rename_refs(tuple(u for u in entry.updates if same_as.get(u.tensor) != u.weight), source)
     results = [*(port.tensor for port in outputs), *(name for u in updates for name in (u.weight, u.tensor))]
-    needed = upstream(nodes, results)
+    needed = needed_for(nodes, results)
     return replace(entry, nodes=tuple(n for n in nodes if n.name in needed), outputs=outputs, updates=updates), needed
 
 

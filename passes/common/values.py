@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.control.bodies import Body, Carried
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import COMPARISONS, Reduction
 from ocannlc.formats.ir.indexing.axes import RESULT
@@ -14,7 +15,7 @@ from ocannlc.formats.ir.program import Shape, Types, declare
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.shaped import Access, Node
 from ocannlc.passes.common.arithmetic import Arithmetic
-from ocannlc.passes.common.dependence import upstream
+from ocannlc.passes.common.dependence import needed_for
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -82,7 +83,8 @@ class Builder:
     def add(self, operation: shaped.Operation, dtype: DType, shape: Shape) -> Value:
         # A constant by its text, because 0.0 equals -0.0.
         key = repr(operation) if isinstance(operation, shaped.Constant) else operation, dtype, shape
-        if key not in self._made:
+        # Each body, and each tensor that it carries, is a thing of its own.
+        if key not in self._made or isinstance(operation, Body | Carried):
             self._made[key] = self.keep(Node(self.namer(self.stem), dtype, shape, operation)).tensor
         return self.whole(self._made[key])
 
@@ -116,5 +118,5 @@ class Builder:
         return self.add(contract, first.dtype, shape)
 
     def needed_by(self, results: Iterable[Ref]) -> tuple[Node, ...]:
-        needed = upstream(self.nodes.values(), results)
+        needed = needed_for(self.nodes.values(), results)
         return tuple(node for node in self.nodes.values() if node.name in needed)

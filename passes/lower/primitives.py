@@ -9,6 +9,7 @@ from math import prod
 from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.affine import NO_FAULT, Apply, Check, Const, IndexValue
 from ocannlc.formats.ir.body import BodyBuilder
+from ocannlc.formats.ir.control.statements import size_fault
 from ocannlc.formats.ir.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP, Drawn
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import MARKERS
@@ -107,6 +108,16 @@ class _Lowering:
         self.checks.append(Check(name, require.message))
         return self.stages.load(body, require.source, axes(RESULT, node.shape))
 
+    def measure(self, body: BodyBuilder, node: Node, measure: shaped.Measure) -> int:
+        """Within a block, the size is known already."""
+        test = BodyBuilder()
+        found, fine = self.stages.load(test, measure.source, ()), test.const(DType.I64, NO_FAULT)
+        reported = test.apply("max", found, test.const(DType.I64, NO_FAULT + 1))
+        verdict = test.apply("where", test.apply("eq", found, test.const(DType.I64, measure.size)), fine, reported)
+        name = self.stages.add(self.stages.fresh(f"{node.name}_check"), (), test, verdict)
+        self.checks.append(Check(name, size_fault(measure.size, measure.origin)))
+        return body.const(DType.I64, measure.size)
+
     def concat(self, body: BodyBuilder, node: Node, operands: Sequence[Ref], along: int) -> int:
         """Joins many operands as a tree, because every cell of a stage tests each of its operands."""
         stages = self.stages
@@ -164,6 +175,10 @@ class _Lowering:
                 result = stages.load(body, source, unflatten(flatten(cell, node.shape), stages.types[source].shape))
             case shaped.Concat(operands, along):
                 result = self.concat(body, node, operands, along)
+            case shaped.Measure():
+                result = self.measure(body, node, operation)
+            case _:
+                raise AssertionError("a block has no control")
         stages.add(node.name, node.shape, body, result)
 
     def copy(self, tensor: Ref) -> Ref:

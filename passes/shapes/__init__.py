@@ -1,7 +1,6 @@
 """`shapes`: solves every size of a graph, and gives each operation its loops."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from math import prod
@@ -13,6 +12,8 @@ from ocannlc.formats.ir.refs import parts
 from ocannlc.formats.ir.shaped import Entry, Shaped
 from ocannlc.formats.ir.sizes import Named
 from ocannlc.formats.ir.verifiers.verifying import verify_program
+from ocannlc.passes.shapes.branches import other_side, with_only
+from ocannlc.passes.shapes.control import Taken
 from ocannlc.passes.shapes.free_sizes import FreeSizes, Refined
 from ocannlc.passes.shapes.projection import Projector
 from ocannlc.passes.shapes.ranks import Ranks
@@ -34,11 +35,24 @@ def _choices(name: str, given: Sequence[int | range]) -> dict[str, Count]:
     return {f"{name}={size}": size for size in fixed} | {f"{name}={each.range}": formula(each) for each in free}
 
 
-def _entry(graph: Graph, ranks: Ranks, projector: Projector, bindings: Mapping[str, Count]) -> Entry:
-    free = FreeSizes(bindings)
-    for _ in range(_MOST_REFINEMENTS):
-        with suppress(Refined):
-            return replace(projector.entry("main", Solution(graph, ranks, free)), requirements=free.requirements)
+def _entry(ranks: Ranks, projector: Projector, bindings: Mapping[str, Count]) -> tuple[Entry, FreeSizes]:
+    free, weights = FreeSizes(bindings), dict(projector.weights)
+    for _ in range(_MOST_REFINEMENTS + len(ranks.graph.nodes) // 4):
+        free.start_round()
+        projector.weights = dict(weights)
+        try:
+            return replace(
+                projector.entry("main", Solution(ranks.graph, ranks, free)), requirements=free.requirements
+            ), free
+        except Refined:
+            continue
+        except Taken as taken:
+            graph = with_only(ranks.graph, ranks, taken.body)
+        except ShapeError as error:
+            if not (body := other_side(ranks.graph, free.tensor)):
+                raise
+            graph = with_only(ranks.graph, ranks, body, f"the call takes a branch that its sizes do not fit: {error}")
+        ranks, free = Ranks(graph), FreeSizes(bindings)
     raise UnsupportedError(f"the free sizes have too many conditions; fix them with {dim_options(bindings)}")
 
 
@@ -59,9 +73,9 @@ def infer_shapes(graph: Graph, dims: Dims, seed: int) -> Shaped:
     ranks, projector, entries = Ranks(graph), Projector(graph, seed), []
     for labels in product(*choices):
         bindings = {name: sizes[label] for name, sizes, label in zip(names, choices, labels, strict=True)}
-        entry = _entry(graph, ranks, projector, bindings)
+        entry, free = _entry(ranks, projector, bindings)
         telling = [label for label, sizes in zip(labels, choices, strict=True) if len(sizes) > 1]
-        for label, variant in size_classes(entry, list(projector.weights.values())):
+        for label, variant in size_classes(entry, list(projector.weights.values()), free.twins):
             entries.append(replace(variant, name=",".join(filter(None, [*telling, label])) or "main"))
     weights = tuple(projector.weights.values())
     # What the graph states and this pass only copies can be checked once sizes are known.

@@ -2,17 +2,18 @@
 
 A model may need two free sizes to be equal, as a mask's `total` and the keys' `past + length` are. Inference then
 writes one in terms of the other, and starts again. What it cannot solve so becomes a requirement that each call checks.
+
+A size that is no formula of those is decided as the program runs, and is from then on a free size like them. An
+equation is always solved for the size that is decided last, so that measuring it checks the equation.
 """
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any
 
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.indexing.index import Index
 from ocannlc.formats.ir.indexing.symbolic import (
     Atom,
@@ -35,10 +36,14 @@ from ocannlc.formats.ir.indexing.symbolic import (
     with_atoms,
 )
 from ocannlc.formats.ir.program import Requirement
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.sizes import apply_function
+from ocannlc.passes.shapes.computed import Computed, at_typical_sizes, computed, is_natural, ratio_of
+from ocannlc.passes.shapes.size_classes import TYPICAL_LENGTH
 
-# A float with a larger denominator times a size would be rounded, and so could not be followed exactly.
-_LARGEST_DENOMINATOR = 1 << 10
+_BIAS = 1 << 30
+# These say something of their operands, and so need them as sizes.
+_STRUCTURAL = ("same", "broadcast", "exactdiv", "windows", "block")
 _SAMPLED_SIZES = 128
 
 
@@ -47,43 +52,15 @@ class Refined(Exception):
 
 
 @frozen
-class Computed:
-    """A function of free sizes that is no formula, such as a root. It can fill a tensor, but cannot size one."""
+class Measured:
+    """A size that the program decides, and the value that it is measured from, perhaps on entering a body."""
 
-    function: str
-    operands: tuple[Any, ...]
-
-
-def _whole_parts(value: Any) -> Iterator[Count]:
-    if isinstance(value, Computed):
-        yield from (part for operand in value.operands for part in _whole_parts(operand))
-    elif isinstance(value, Formula):
-        yield value
-
-
-def _ratio(value: Any) -> tuple[Count, int] | None:
-    """A float as a size over a number, if it is exactly that."""
-    if isinstance(value, Formula | int):
-        return value, 1
-    if isinstance(value, float):
-        exact = Fraction(value) if abs(value) < 1 << 62 else None
-        return None if exact is None or exact.denominator > _LARGEST_DENOMINATOR else exact.as_integer_ratio()
-    match value.function, list(map(_ratio, value.operands)):
-        case "f32" | "f64", [ratio]:
-            return ratio
-        case "floor", [(over, under)]:
-            return over // under, 1
-        case "ceil", [(over, under)]:
-            return -(-over // under), 1
-        case "add", [(a, b), (c, d)]:
-            return a * d + c * b, b * d
-        case "sub", [(a, b), (c, d)]:
-            return a * d - c * b, b * d
-        case "mul", [(a, b), (c, d)]:
-            return a * c, b * d
-        case "div", [(a, b), (int(c), d)] if c > 0:
-            return a * d, b * c
-    return None
+    name: str
+    size: Count
+    value: Computed | Count
+    body: Ref | None
+    tensor: Ref
+    origin: str
 
 
 def _truth(size: Count) -> Count:
@@ -121,16 +98,55 @@ def _solutions(zero: Count) -> Iterator[tuple[Atom, Count]]:
     yield from sorted(found, key=lambda pair: (not surely(0, pair[1]), isinstance(pair[0], Symbol)))
 
 
+def _last_decided(*sizes: Count) -> int:
+    return max((symbol.decided for symbol in symbols_of(*sizes)), default=0)
+
+
+def _solutions_for_last(zero: Count) -> Iterator[tuple[Atom, Count]]:
+    last = _last_decided(zero)
+    yield from (pair for pair in _solutions(zero) if _last_decided(formula(pair[0])) == last)
+    for (atom, *others), scale in (term for term in terms_of(zero) if term[0]):
+        is_last = isinstance(atom, Symbol) and last and atom.decided == last and not others
+        if is_last and atom not in atoms_of(rest := scale * formula(atom) - zero):
+            yield atom, rest // scale
+
+
 class FreeSizes:
-    """What is known of a variant's named sizes. `origin` is the part of the model that is being inferred."""
+    """What is known of a variant's named sizes. `tensor` is the one that is being inferred, and `origin` its place."""
 
     def __init__(self, bindings: Mapping[str, Count]) -> None:
-        self.bindings, self.origin = dict(bindings), "the model"
+        self.bindings, self.tensor, self.origin = dict(bindings), Ref(""), "the model"
+        self._named = frozenset(bindings)
+        # The axes of carried tensors whose sizes change.
+        self.varying: set[tuple[Ref, int]] = set()
         # Quotients that are known to equal something else, and what a call must satisfy.
         self._known: dict[Atom, Count] = {}
         self._requirements: dict[tuple[Count, Count, bool], str] = {}
-        # The ranges of the symbols that were solved for.
+        # The ranges of the named sizes that were solved for.
         self._ranges: list[Requirement] = []
+        self.start_round()
+
+    def start_round(self) -> None:
+        """Each round of inference finds the decided sizes again, in the same order."""
+        self._numbers: dict[str, int] = {}
+        self.measured: dict[object, Measured] = {}
+        # The tensors that decide a size of their own, and for each size's twin in a branch, that size.
+        self.deciding: set[Ref] = set()
+        self.twins: dict[str, Count] = {}
+
+    @property
+    def decided_so_far(self) -> int:
+        return len(self._numbers)
+
+    def _forget_after(self, number: int) -> None:
+        """What was learned of later sizes is in terms that are about to change."""
+        kept = self._named.union(name for name, own in self._numbers.items() if own <= number)
+        self.bindings = {name: size for name, size in self.bindings.items() if name in kept}
+        self._keep_conditions_before(number + 1)
+
+    def _keep_conditions_before(self, number: int) -> None:
+        self._known = {atom: size for atom, size in self._known.items() if _last_decided(formula(atom)) < number}
+        self._requirements = {key: at for key, at in self._requirements.items() if _last_decided(*key[:2]) < number}
 
     @property
     def requirements(self) -> tuple[Requirement, ...]:
@@ -141,13 +157,14 @@ class FreeSizes:
         return _replaced(self.bindings[name], self._known)
 
     def _substitute(self, symbol: Symbol, value: Count) -> Refined:
+        self._forget_after(symbol.decided)
         values = {symbol.name: value}
         self.bindings = {name: value_at(size, values) for name, size in self.bindings.items()}
         self._ranges = [
             replace(r, left=value_at(r.left, values), right=value_at(r.right, values)) for r in self._ranges
         ]
         # The next round finds these again, in the new terms.
-        self._known, self._requirements = {}, {}
+        self._keep_conditions_before(symbol.decided)
         return Refined()
 
     def _narrow(self, gap: Count) -> None:
@@ -165,7 +182,9 @@ class FreeSizes:
             kept, dropped = (values[edge:], values[:edge]) if holds(symbol.most) else (values[:edge], values[edge:])
             if any(map(holds, dropped[:_SAMPLED_SIZES])):
                 return  # It comes and goes, as a remainder does.
-            narrowed = Symbol(symbol.name, kept[0], kept[-1], min(max(symbol.typical, kept[0]), kept[-1]))
+            narrowed = replace(
+                symbol, least=kept[0], most=kept[-1], typical=min(max(symbol.typical, kept[0]), kept[-1])
+            )
             raise self._substitute(symbol, formula(narrowed))
 
     def require_at_most(self, low: Count, high: Count) -> None:
@@ -185,14 +204,16 @@ class FreeSizes:
         for gap in (zero, -zero):
             if surely(gap, 0) and not any(isinstance(atom, Floor) for atom in atoms_of(gap)):
                 self._narrow(gap)
-        for atom, value in _solutions(zero):
+        for atom, value in _solutions_for_last(zero):
             if isinstance(atom, Symbol):
                 if not is_free(value) and not atom.least <= value <= atom.most:
                     raise ShapeError(f"the size {atom.name} must be {value}, which is not in its range {atom.range}")
-                place = f"the size {atom.name}"
-                self._ranges.append(Requirement(atom.least, formula(atom), False, place))
-                self._ranges += [Requirement(formula(atom), atom.most, False, place)] if atom.is_bounded else []
+                if not atom.decided:
+                    place = f"the size {atom.name}"
+                    self._ranges.append(Requirement(atom.least, formula(atom), False, place))
+                    self._ranges += [Requirement(formula(atom), atom.most, False, place)] if atom.is_bounded else []
                 raise self._substitute(atom, value)
+            self._forget_after(_last_decided(zero))
             self._known = {old: _replaced(size, {atom: value}) for old, size in self._known.items()} | {atom: value}
             # If the inputs had a symbol only within this quotient, no call gives it any more.
             given = symbols_of(*map(self.size_named, self.bindings))
@@ -220,12 +241,52 @@ class FreeSizes:
         self.require_equal(first, second)
         return first
 
-    def whole(self, value: Any) -> Any:
-        """The value, which is to size a tensor or to index one."""
+    def whole(self, value: Any, *, signed: bool = False) -> Any:
+        """The value, which is to size a tensor or, if it is `signed`, to index one. What is no formula is measured."""
+        if not isinstance(value, Computed):
+            return value
+        # Free sizes are never negative.
+        bias = _BIAS if signed and not is_natural(value) else 0
+        value = computed("add", value, bias) if bias else value
+        if value not in self.measured:
+            usual = at_typical_sizes(value)
+            number = sum(each.tensor == self.tensor for each in self.measured.values())
+            name = f"{self.tensor}#{number}"
+            size = self._decided(Symbol(name, typical=(bias or TYPICAL_LENGTH) if usual is None else usual))
+            self.measured[value] = Measured(name, size, value, None, self.tensor, self.origin)
+        return self.measured[value].size - bias
+
+    def _decided(self, symbol: Symbol) -> Count:
+        number = self._numbers.setdefault(symbol.name, len(self._numbers) + 1)
+        usual = min(max(int(symbol.typical), symbol.least), symbol.most)
+        self.bindings.setdefault(symbol.name, formula(replace(symbol, typical=usual, decided=number)))
+        return self.size_named(symbol.name)
+
+    def decided_by(self, tensor: Ref, axis: int, usual: int = TYPICAL_LENGTH) -> Count:
+        """The size of an axis of a tensor that passes into or out of a body."""
+        self.deciding.add(tensor)
+        return self._decided(Symbol(f"{tensor}#axis{axis}", typical=usual))
+
+    def inner(self, value: Any, body: Ref) -> Any:
+        """The value within a branch. Each free size has a twin there, so what the body needs of it stays there."""
         if isinstance(value, Computed):
-            sizes = list(_whole_parts(value))
-            raise Undecided(f"the result of {value.function} on {', '.join(map(str, sizes))}", *sizes)
-        return value
+            return replace(value, operands=tuple(self.inner(operand, body) for operand in value.operands))
+        if not isinstance(value, Formula):
+            return value
+        for symbol in symbols_of(value):
+            if (symbol, body) not in self.measured:
+                self.twins[name := f"{symbol.name}@{body}"] = formula(symbol)
+                size = self._decided(replace(symbol, name=name))
+                self.measured[symbol, body] = Measured(name, size, formula(symbol), body, self.tensor, self.origin)
+        return value_at(value, {symbol.name: self.measured[symbol, body].size for symbol in symbols_of(value)})
+
+    def outer(self, size: Count, body: Ref) -> Count:
+        return value_at(size, {name: twin for name, twin in self.twins.items() if name.endswith(f"@{body}")})
+
+    def let_vary(self, state: Ref, axis: int) -> Refined:
+        self.varying.add((state, axis))
+        self._forget_after(0)
+        return Refined()
 
     def calculate(self, function: str, operands: list[Any]) -> Any:
         """One of `CALCULATIONS`. An operand may be a number, an index, a formula or `Computed`."""
@@ -234,15 +295,24 @@ class FreeSizes:
         if not any(isinstance(operand, Formula | Computed) for operand in operands):
             return apply_function(function, operands)
         if any(isinstance(operand, Index) for operand in operands):
-            return apply_function(function, list(map(self.whole, operands)))
+            is_divisor = [False, function in ("floordiv", "mod"), False]
+            return apply_function(
+                function, [self.whole(x, signed=not by) for x, by in zip(operands, is_divisor, strict=False)]
+            )
+        if function == "broadcast" and [isinstance(operand, Computed) for operand in operands].count(True) == 1:
+            # A size that data gives may be 1, and then stands for the other.
+            given, other = operands if isinstance(operands[0], Computed) else reversed(operands)
+            operands = [other, computed("where", computed("eq", given, 1), other, given)]
+        if function in _STRUCTURAL and any(isinstance(operand, Computed) for operand in operands):
+            return self.calculate(function, list(map(self.whole, operands)))
         result = None
         if all(isinstance(operand, Formula | int) for operand in operands):
             result = self._of_whole_numbers(function, *operands)
-        elif function in ("i32", "i64") and (ratio := _ratio(operands[0])) and (ratio[1] == 1 or surely(0, ratio[0])):
+        elif function in ("i32", "i64") and (ratio := ratio_of(operands[0])) and (ratio[1] == 1 or surely(0, ratio[0])):
             result = ratio[0] // ratio[1]
         if isinstance(result, Formula) and self._known:
             return _replaced(result, self._known)
-        return Computed(function, tuple(operands)) if result is None else result
+        return computed(function, *operands) if result is None else result
 
     def _of_whole_numbers(self, function: str, *operands: Count) -> Count | None:
         match function, operands:
@@ -292,15 +362,3 @@ class FreeSizes:
                 self.require_at_most(1, count)
                 return count
         return None
-
-
-def type_of(value: Any) -> DType:
-    """The type in which a tensor holds a value as Python would."""
-    if not isinstance(value, Computed):
-        return DType.F64 if isinstance(value, float) else DType.I64
-    if value.function in BY_NAME:
-        return DType.F64 if BY_NAME[value.function].is_float else DType.I64
-    if value.function in ("eq", "ne", "lt", "le"):
-        return DType.I64
-    is_real = value.function in ("sqrt", "pow") or DType.F64 in map(type_of, value.operands)
-    return DType.F64 if is_real else DType.I64

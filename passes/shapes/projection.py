@@ -1,6 +1,6 @@
 """From solved shapes to loops: each graph operation becomes shaped primitives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod, sqrt
 from typing import Any
@@ -8,6 +8,8 @@ from typing import Any
 from ocannlc.formats.errors import FormatError, ShapeError
 from ocannlc.formats.ir import graph as ir
 from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.calls import decided_in
+from ocannlc.formats.ir.control import bodies
 from ocannlc.formats.ir.data import Data, Drawn, Inline, stream_key
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.functions import COMPARISONS
@@ -21,8 +23,9 @@ from ocannlc.formats.ir.shaped import Access, Contract
 from ocannlc.formats.ir.sizes import Size
 from ocannlc.formats.ir.spec import parse_spec
 from ocannlc.formats.ir.verifiers.verifying import verify_interface
+from ocannlc.passes.shapes.computed import Computed, type_of
 from ocannlc.passes.shapes.contraction import SpecLoops, in_cheapest_order
-from ocannlc.passes.shapes.free_sizes import Computed, type_of
+from ocannlc.passes.shapes.free_sizes import Measured
 from ocannlc.passes.shapes.messages import line_of
 from ocannlc.passes.shapes.solution import Solution
 
@@ -39,43 +42,47 @@ class Projector:
     """Makes one entry for each solution of a graph, and gathers the weights that they share."""
 
     def __init__(self, graph: ir.Graph, seed: int) -> None:
-        self.graph, self.seed = graph, seed
-        self.needed = ir.needed_tensors(graph)
+        self.seed = seed
         self.namer = Namer(node.name for node in graph.nodes)
         self.weights: dict[object, Weight] = {}
         self.solution: Solution
         self.nodes: list[shaped.Node]
+        # The measured sizes that have their nodes.
+        self.measured: set[object]
 
     def entry(self, name: str, solution: Solution) -> shaped.Entry:
-        self.solution, self.nodes = solution, []
-        inputs: list[Port] = []
-        types: Types = {}
+        self.solution, self.nodes, self.measured = solution, [], set()
+        graph, types, free, inputs = solution.graph, Types(), solution.free, list[Port]()
+        needed = ir.needed_tensors(graph, free.deciding)
 
         def port(name: str, tensor: Ref) -> Port:
             rows = format_rows(solution.described(tensor))
             return Port(name, tensor, types[tensor].dtype, types[tensor].shape, rows)
 
-        for node in self.graph.nodes:
-            solution.free.origin = node.origin.place
+        for node in graph.nodes:
+            free.tensor, free.origin = node.name, node.origin.place
             try:
                 declare(types, node.name, node.dtype, solution.shapes[node.name])
                 if isinstance(node.operation, ir.Input):
                     if node.operation.fixed is None:
                         inputs.append(port(node.operation.name, node.name))
-                    elif node.name in self.needed:
+                    elif node.name in needed:
                         self.add_weight(node, ir.Param(None, node.operation.fixed, trainable=False))
-                elif isinstance(node.operation, ir.Param) and node.name in self.needed:
+                elif isinstance(node.operation, ir.Param) and node.name in needed:
                     self.add_weight(node, node.operation)
-                elif node.name in self.needed:
+                elif node.name in needed:
                     made = shaped.Node(node.name, node.dtype, solution.shapes[node.name], self.project(node))
                     # The solver does not tie the sizes of these operations to those of all their operands.
-                    if isinstance(node.operation, ir.Explicit | ir.Random):
+                    if isinstance(node.operation, ir.Explicit | ir.Random | bodies.Control):
                         shaped.verify_node(made, types)
-                    self.nodes.append(made)
+                    self.append(made)
+                    self.measure(lambda measured: measured.tensor == free.tensor)
             except (ShapeError, FormatError) as error:
                 raise ShapeError(f"{error}\n  at {line_of(node)}") from None
-        outputs = tuple(port(name, tensor) for name, tensor in self.graph.outputs)
-        entry = shaped.Entry(name, tuple(inputs), tuple(self.nodes), outputs, self.graph.updates)
+        free.tensor = Ref("")
+        self.measure(lambda measured: not measured.body or measured.body in needed)
+        outputs = tuple(port(name, tensor) for name, tensor in graph.outputs)
+        entry = shaped.Entry(name, tuple(inputs), tuple(self.nodes), outputs, graph.updates)
         verify_interface(entry, self.weights.values(), types)
         return entry
 
@@ -96,9 +103,25 @@ class Projector:
         if (first := self.weights.setdefault(node.name, weight)).shape != shape:
             raise ShapeError(f"variants share their weights, but {what} is both {first.rows} and {rows}")
 
+    def append(self, node: shaped.Node) -> Ref:
+        if len(self.solution.free.measured) > len(self.measured) and (symbols := set(decided_in(node))):
+            self.measure(lambda measured: measured.name in {symbol.name for symbol in symbols})
+        self.nodes.append(node)
+        return node.name
+
+    def measure(self, is_wanted: Callable[[Measured], bool]) -> None:
+        """Adds the nodes that define these sizes. One that was solved for gets them too, and is then checked."""
+        for key, measured in list(self.solution.free.measured.items()):
+            if key not in self.measured and is_wanted(measured):
+                self.measured.add(key)
+                name = Ref(f"{measured.tensor}_size")
+                like = ir.Node(name, DType.I64, ir.Literal(()), ir.Origin(measured.origin))
+                value = self.scalar(like, measured.value, DType.I64)
+                value = self.store(like, (), bodies.Entered(measured.body, value)) if measured.body else value
+                self.store(like, (), shaped.Measure(value, measured.size, measured.origin))
+
     def store(self, like: ir.Node, shape: Shape, operation: shaped.Operation) -> Ref:
-        self.nodes.append(shaped.Node(self.namer(like.name), like.dtype, shape, operation))
-        return self.nodes[-1].name
+        return self.append(shaped.Node(self.namer(like.name), like.dtype, shape, operation))
 
     def broadcast(self, tensor: Ref, loops: IndexRows) -> Access:
         """Each row takes the last loops of its kind, and a size 1 stays put."""
@@ -109,7 +132,9 @@ class Projector:
         return Access(tensor, tuple(in_memory_order(rows)))
 
     def index(self, tensor: Ref, subscripts: Sequence[Size], loops: dict[AxisName, Index]) -> tuple[Index, ...]:
-        values = [self.solution.free.whole(self.solution.evaluate(subscript, loops)) for subscript in subscripts]
+        values = [
+            self.solution.free.whole(self.solution.evaluate(subscript, loops), signed=True) for subscript in subscripts
+        ]
         if not all(isinstance(value, int | Formula | Index) for value in values):
             raise ShapeError(f"the subscripts of {tensor} are not whole numbers")
         return tuple(ZERO + value for value in values)
@@ -129,6 +154,8 @@ class Projector:
             found = self.store(
                 replace(like, dtype=own), (), shaped.Constant(value if is_free(value) else own.convert(value))
             )
+        elif value.tensor:
+            found, own = value.tensor, BY_NAME[value.function]
         elif value.function in BY_NAME:
             found = self.scalar(like, value.operands[0], own := BY_NAME[value.function])
         else:
@@ -260,6 +287,13 @@ class Projector:
                 return shaped.Require(source, condition, message)
             case ir.Caveat(_, source, occasion, message):
                 return shaped.Caveat(source, occasion, message)
+            case ir.AsSize(source):
+                if solution.shapes[source]:
+                    raise ShapeError("a size is one number with no axes")
+                return shaped.Reshape(source)
+            case ir.Sort(_, source, descending):
+                solution.free.require_at_most(shape[-1], solution.shapes[source][-1])
+                return shaped.Sort(source, descending)
             case ir.Reshape(source):
                 if is_free(*shape, *solution.shapes[source]):
                     solution.free.require_same_cells(prod(solution.shapes[source]), prod(shape))
@@ -270,3 +304,5 @@ class Projector:
                         if number != along and is_free(*sizes):
                             solution.free.require_equal(*sizes)
                 return shaped.Concat(operands, along)
+            case _:
+                return operation

@@ -4,12 +4,14 @@ from functools import partial
 
 from ocannlc.formats.errors import ShapeError, UnsupportedError
 from ocannlc.formats.ir import graph as ir
+from ocannlc.formats.ir.control.bodies import Body, Branch, Repeat, Scanned, Stacked
 from ocannlc.formats.ir.graph import Graph, Node
 from ocannlc.formats.ir.program import MAX_RANK
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.rows import INPUT, KINDS, OUTPUT
 from ocannlc.formats.ir.spec import parse_spec
 from ocannlc.passes.shapes.bounds import Bounds, Conflict, Site, Unsolvable, Variable
+from ocannlc.passes.shapes.control import scanned_row, tied_pairs
 from ocannlc.passes.shapes.messages import CYCLIC, Explainer
 from ocannlc.passes.shapes.relations import relations
 
@@ -35,6 +37,8 @@ def _stated_ranks(operation: ir.Operation) -> tuple[int | None, ...]:
             return tuple(None if row is None else len(row) for row in operation.rows)
         case ir.Iota():
             return 0, 0, 1
+        case Body() | Repeat() | Branch():
+            return 0, 0, 0
         case _ if isinstance(operation, ir.Literal | ir.Explicit):
             return 0, 0, len(operation.shape)
     return ()
@@ -94,6 +98,14 @@ class Ranks:
                     self.demanded += [] if row.implied else [rank]
                     self.lengthened += [(site, rank)] if row.entries else []
 
+    def add_stacking(self, node: Node, operation: Scanned | Stacked) -> None:
+        """One row gains or loses the axis that counts a loop's trips."""
+        kind, rows = scanned_row(node, self.explain.nodes), self.rows[node.name]
+        rows += self.rows[operation.source]
+        gained = -1 if isinstance(operation, Scanned) else 0 if operation.joined else 1
+        rows[kind] = self.bounds.new()
+        self.bounds.equate(rows[kind], self.rows[operation.source][kind], Site(node, operation.source, kind), gained)
+
     def add(self, node: Node) -> None:
         bounds, operation = self.bounds, node.operation
         # Python numbers offer nothing.
@@ -101,6 +113,8 @@ class Ranks:
         rows = self.rows[node.name] = []
         if isinstance(operation, ir.Stretch | ir.Einsum):
             rows += (bounds.new(leaf=isinstance(operation, ir.Stretch)) for _ in KINDS)
+        if isinstance(operation, Scanned | Stacked):
+            self.add_stacking(node, operation)
         for kind, rank in enumerate(_stated_ranks(operation)):
             if rank and rank > MAX_RANK:
                 raise UnsupportedError(f"{node.origin.place}: a tensor has at most {MAX_RANK} axes")
@@ -167,10 +181,12 @@ class Ranks:
         try:
             for node in self.graph.nodes:
                 self.add(node)
-            for update in self.graph.updates:
+            updates = (
+                (self.explain.nodes[update.tensor], update.weight, update.tensor) for update in self.graph.updates
+            )
+            for node, old, new in (*updates, *tied_pairs(self.graph)):
                 for kind in KINDS:
-                    site = Site(self.explain.nodes[update.tensor], update.weight, kind)
-                    self.bounds.equate(self.rows[update.weight][kind], self.rows[update.tensor][kind], site)
+                    self.bounds.equate(self.rows[old][kind], self.rows[new][kind], Site(node, old, kind))
             self.bounds.settle()
             self.default_open_rows()
             self.bounds.settle()

@@ -4,6 +4,7 @@ from typing import Literal
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import graph as ir
+from ocannlc.formats.ir.control.bodies import Carried, Chosen, Entered, Final
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.rows import BATCH, INPUT, KINDS, OUTPUT
 
@@ -36,6 +37,6 @@ def relations(node: ir.Node) -> list[Relation]:
             return [Relation("equal", name, kind, ((source, other),)) for kind, other in swapped]
         case ir.Stretch(source):
             return [Relation("holds", name, kind, ((source, kind),)) for kind in KINDS]
-        case ir.Random(like):
+        case ir.Random(like) | ir.AsSize(like) | Entered(_, like) | Carried(_, like) | Final(_, like) | Chosen(_, like):
             return [Relation("equal", name, kind, ((like, kind),)) for kind in KINDS]
     return []

@@ -5,10 +5,12 @@ arithmetic, and each thread takes its own rows through several layers. So such a
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
 
-from ocannlc.formats.ir.calls import specialised, symbols_for
+from ocannlc.formats.ir.calls import decided_in, specialised, symbols_for
 from ocannlc.formats.ir.indexing.symbolic import Count, Floor, Symbol, atoms_of, formula, is_free, symbols_of, value_at
+from ocannlc.formats.ir.indexing.symbolic import typical as typical_of
 from ocannlc.formats.ir.program import Weight, leaf_types
 from ocannlc.formats.ir.shaped import Contract, Entry
 from ocannlc.passes.common.dependence import downstream
@@ -26,7 +28,7 @@ def symbol_for(name: str, values: range, typical: int = TYPICAL_LENGTH) -> Symbo
 
 
 def _tuned(symbol: Symbol, typical: int) -> Count:
-    return formula(symbol_for(symbol.name, range(symbol.least, symbol.most + 1), typical))
+    return formula(replace(symbol, typical=min(max(typical, symbol.least), symbol.most)))
 
 
 def _weight_products(entry: Entry, weights: Sequence[Weight]) -> tuple[Count, int]:
@@ -43,18 +45,32 @@ def _weight_products(entry: Entry, weights: Sequence[Weight]) -> tuple[Count, in
     return work, cells
 
 
-def size_classes(entry: Entry, weights: Sequence[Weight]) -> list[tuple[str, Entry]]:
-    """The variants that take the entry's place, each with what its name gains."""
+def _retuned(entry: Entry, values: Mapping[str, Count], twins: Mapping[str, Count]) -> Entry:
+    values = dict(values)
+    for symbol in sorted(decided_in(entry) if twins else (), key=lambda symbol: symbol.decided):
+        if symbol.name in twins:
+            values[symbol.name] = _tuned(symbol, typical_of(value_at(twins[symbol.name], values)))
+    return specialised(entry, values)
+
+
+def size_classes(entry: Entry, weights: Sequence[Weight], twins: Mapping[str, Count]) -> list[tuple[str, Entry]]:
+    """The variants that take the entry's place, each with what its name gains.
+
+    `twins` has the size that each twin within a branch stands for, from the outermost branch in.
+    """
     if not (symbols := symbols_for(entry)):
         return [("", entry)]
-    extents = {size for node in entry.nodes for size in node.shape}
+    originals: dict[str, Count] = {}
+    for name, size in twins.items():
+        originals[name] = value_at(size, originals)
+    extents = {value_at(size, originals) for size in {size for node in entry.nodes for size in node.shape}}
     sides = symbols_of(*(atom.of for size in extents for atom in atoms_of(size) if isinstance(atom, Floor)))
     lengths = symbols_of(*(size for port in entry.inputs for size in port.shape[1:]))
     typical = {symbol.name: _TYPICAL_SIDE if symbol in sides else TYPICAL_LENGTH for symbol in symbols}
     work, weight_cells = _weight_products(entry, weights)
 
     def uses(changed: Mapping[str, int]) -> float:
-        return value_at(work, typical | dict(changed)) / weight_cells
+        return typical_of(value_at(value_at(work, originals), typical | dict(changed))) / weight_cells
 
     # A batch is tuned for one example, if one is enough to work on. More examples are then more tasks.
     for name in (symbol.name for symbol in symbols if symbol not in lengths):
@@ -67,5 +83,7 @@ def size_classes(entry: Entry, weights: Sequence[Weight]) -> list[tuple[str, Ent
         enough = next((n for n in range(1, typical[name]) if uses({name: n}) >= _MANY_USES), 0)
         if symbol not in sides and enough > _FEW and enough in whole[1:]:
             classes = symbol_for(name, range(whole[0], enough), _FEW), symbol_for(name, range(enough, whole.stop))
-            return [(f"{name}={each.range}", specialised(entry, values | {name: formula(each)})) for each in classes]
-    return [("", specialised(entry, values))]
+            return [
+                (f"{name}={each.range}", _retuned(entry, values | {name: formula(each)}, twins)) for each in classes
+            ]
+    return [("", _retuned(entry, values, twins))]

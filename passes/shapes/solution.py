@@ -10,16 +10,18 @@ from typing import Any
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir import graph as ir
 from ocannlc.formats.ir import sizes
+from ocannlc.formats.ir.control.bodies import Control
 from ocannlc.formats.ir.graph import Graph, Node
 from ocannlc.formats.ir.indexing.axes import AxisName
 from ocannlc.formats.ir.indexing.index import Index
 from ocannlc.formats.ir.indexing.symbolic import Formula, is_free, surely
-from ocannlc.formats.ir.program import Update
 from ocannlc.formats.ir.refs import Ref, parts
 from ocannlc.formats.ir.rows import KINDS, OUTPUT, in_memory_order
-from ocannlc.formats.ir.sizes import Captured, Extent, Loop, Named, Size
+from ocannlc.formats.ir.sizes import Captured, Cell, Extent, Inner, Leaf, Loop, Named, Size
 from ocannlc.formats.ir.spec import Entry, Fixed, Label, Parts, Strided, parse_spec
 from ocannlc.passes.shapes.bounds import Conflict, Site, Unsolvable, Variable
+from ocannlc.passes.shapes.computed import Computed
+from ocannlc.passes.shapes.control import ControlSizes, body_of, tied_pairs
 from ocannlc.passes.shapes.equations import UNIT, Axis, AxisSize, SizeBounds, inferred
 from ocannlc.passes.shapes.free_sizes import FreeSizes
 from ocannlc.passes.shapes.messages import Explainer
@@ -53,6 +55,7 @@ class Solution:
         # Axes that become units if nothing sizes them.
         self.free_labels: list[tuple[Site, Axis]] = []
         self.stretched: list[tuple[Site, Axis]] = []
+        self.control = ControlSizes(self)
         self.solve()
         self.rows = {name: [list(map(self.bounds.size, row)) for row in rows] for name, rows in self.axes.items()}
         self.shapes = {name: tuple(in_memory_order(rows)) for name, rows in self.rows.items()}
@@ -68,8 +71,16 @@ class Solution:
             raise ShapeError(f"{size.tensor} has no axis {size.axis}")
         return [found[size.axis]]
 
+    def axes_in(self, size: Size) -> list[Axis]:
+        return [axis for part in parts(size) if isinstance(part, Extent | Captured) for axis in self.axes_of(part)]
+
     def evaluate(self, size: Size, loops: Mapping[AxisName, Index] | None = None) -> Any:
-        def value_of(leaf: Named | Extent | Captured | Loop) -> int | Index:
+        def value_of(leaf: Leaf) -> Any:
+            if isinstance(leaf, Cell):
+                self.free.deciding.add(leaf.tensor)
+                return Computed(str(self.explain.nodes[leaf.tensor].dtype), (), leaf.tensor)
+            if isinstance(leaf, Inner):
+                return self.free.inner(self.evaluate(leaf.size), leaf.body)
             if isinstance(leaf, Loop):
                 if loops is None or leaf.name not in loops:
                     raise ShapeError(f"there is no loop {leaf.name} here")
@@ -93,8 +104,7 @@ class Solution:
         if isinstance(size, int) and size > 1:
             self.bounds.set_size(axis, AxisSize(size, basis), site)
             return
-        leaves = (part for part in parts(size) if isinstance(part, Extent | Captured))
-        needed = [needed for leaf in leaves for needed in self.axes_of(leaf)]
+        needed = self.axes_in(size)
 
         def rule() -> None:
             if all(map(self.bounds.settled, needed)):
@@ -205,12 +215,14 @@ class Solution:
         self.free_labels += [(site, labels[name][0]) for name in sorted(spec.free_labels())]
 
     def add(self, node: Node) -> None:
-        self.free.origin = node.origin.place
+        self.free.tensor, self.free.origin = node.name, node.origin.place
         is_leaf = isinstance(node.operation, ir.Param | ir.Stretch)
         ranks = self.ranks.of_rows(node.name)
         self.axes[node.name] = [[self.bounds.new(leaf=is_leaf) for _ in range(rank)] for rank in ranks]
         self.add_stated(node)
-        for relation in relations(node):
+        if isinstance(node.operation, Control):
+            self.control.add(node, node.operation)
+        for relation in () if isinstance(node.operation, Control) else relations(node):
             if relation.how == "equal":
                 source, kind = relation.sources[0]
                 self.axes[node.name][relation.kind] = self.axes[source][kind]
@@ -220,12 +232,11 @@ class Solution:
             self.add_spec(node, node.operation)
         self.bounds.propagate()
 
-    def add_update(self, update: Update) -> None:
-        node = self.explain.nodes[update.tensor]
+    def tie(self, node: Node, old: Ref, new: Ref) -> None:
         for kind in KINDS:
-            pairs = zip(self.axes[update.weight][kind], self.axes[update.tensor][kind], strict=True)
+            pairs = zip(self.axes[old][kind], self.axes[new][kind], strict=True)
             for position, pair in enumerate(pairs):
-                site = Site(node, update.weight, kind, position)
+                site = Site(node, old, kind, position)
                 self.bounds.match(self.bounds.new(), [(axis, site) for axis in pair])
 
     def close_down(self, optional: list[tuple[Site, Axis]]) -> None:
@@ -275,7 +286,11 @@ class Solution:
             for node in self.graph.nodes:
                 self.add(node)
             for update in self.graph.updates:
-                self.add_update(update)
+                self.tie(self.explain.nodes[update.tensor], update.weight, update.tensor)
+            for node, old, new in tied_pairs(self.graph):
+                if not body_of(node, self.explain.nodes).explicit:
+                    self.tie(node, old, new)
+            self.free.tensor = Ref("")
             self.bounds.settle()
             self.bounds.offer_through_equations()
             self.close_down(self.free_labels)

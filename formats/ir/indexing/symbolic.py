@@ -41,18 +41,23 @@ def dim_options(names: Iterable[str]) -> str:
 
 class Undecided(UnsupportedError):
     def __init__(self, question: str, *sizes: Count) -> None:
-        options = dim_options(symbol.name for symbol in symbols_of(*sizes))
-        super().__init__(f"this needs {question} when it compiles; fix the size with {options}")
+        options = dim_options(symbol.name for symbol in symbols_of(*sizes) if not symbol.decided)
+        remedy = f"; fix the size with {options}" if options else ", and only data decides that"
+        super().__init__(f"this needs {question} when it compiles{remedy}")
 
 
 @frozen
 class Symbol:
-    """A named size, which lies from `least` to `most`. Schedules are tuned for its `typical` value."""
+    """A named size, which lies from `least` to `most`. Schedules are tuned for its `typical` value.
+
+    The inputs' shapes give it, unless it is `decided` as the program runs. Such sizes are numbered from 1, in order.
+    """
 
     name: str
     least: int = 0
     most: int = LARGEST_SIZE
     typical: int = 1
+    decided: int = 0
 
     def __str__(self) -> str:
         is_plain = _PLAIN_NAME.fullmatch(self.name) and not keyword.iskeyword(self.name)

@@ -14,6 +14,7 @@ from ocannlc.formats.ir.indexing.axes import LOOKUP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import Index, axes, axis, named
 from ocannlc.formats.ir.program import Shape, Types
 from ocannlc.formats.ir.text import syntax
+from ocannlc.formats.ir.text.control import is_control, read_control, show_control
 from ocannlc.formats.ir.text.program import read_program, show_entry, show_weight
 from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Phrase, Records, called, expected, fail, read_index
 
@@ -76,7 +77,7 @@ def show(program: affine.Affine) -> Iterator[str]:
     yield from map(show_weight, program.weights)
     for entry in program.entries:
         lines = [line for stage in entry.stages for line in show_stage(stage)]
-        yield from show_entry(entry, [*lines, *map(CHECKS.show, entry.checks)])
+        yield from show_entry(entry, [*lines, *map(CHECKS.show, entry.checks), *show_control(entry.control)])
 
 
 class _BodyReader:
@@ -190,6 +191,8 @@ def read_checks(statements: Iterable[ast.stmt]) -> tuple[affine.Check, ...]:
 
 
 def _read_entry(statements: list[ast.stmt], types: Types, **shared: Any) -> affine.Entry:
+    if any(map(is_control, statements)):
+        return affine.Entry(stages=(), control=read_control(statements), **shared)
     stages = read_stages((statement for statement in statements if not isinstance(statement, ast.Expr)), types)
     return affine.Entry(stages=tuple(stages), checks=read_checks(statements), **shared)
 

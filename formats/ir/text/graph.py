@@ -13,7 +13,7 @@ from ocannlc.formats.ir.graph import Graph, Node, Origin
 from ocannlc.formats.ir.program import Update
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.rows import Dim, Row, parse_row
-from ocannlc.formats.ir.sizes import CALCULATIONS, Calc, Captured, Extent, Loop, Named, Size
+from ocannlc.formats.ir.sizes import CALCULATIONS, Calc, Captured, Cell, Extent, Inner, Loop, Named, Size
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Phrase, Records, called, fail
 
@@ -55,7 +55,8 @@ class _GraphRecords(Records):
 
 
 _RECORDS = _GraphRecords(
-    *typing.get_args(graph.Operation), *typing.get_args(Data), graph.Read, Origin, Update, Dim, Named, Extent, Captured
+    *(*typing.get_args(graph.Operation), *typing.get_args(Data), graph.Read, Origin, Update, Dim),
+    *(Named, Extent, Captured, Cell, Inner),
 )
 
 

@@ -16,7 +16,7 @@ def show(program: Object) -> Iterator[str]:
     yield PLAIN.show(program.search, keywords=True)
     yield f"sizes(code_bytes={sum(map(len, program.code))}, weight_bytes={program.weight_bytes})"
     yield from map(show_weight, program.source.weights)
-    entries: Sequence[AnyEntry] = program.source.entries
+    entries: Sequence[AnyEntry] = program.source.entries[: len(program.plans)]
     for entry, plan in zip(entries, program.plans, strict=True):
         lines = [PLAIN.show(plan, keywords=True, omit=("kernels", "checks", "kept"))]
         lines += [PLAIN.show(kernel, keywords=True) for kernel in plan.kernels]

@@ -5,7 +5,7 @@ import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import copy_context
 
-from ocannlc.formats.ir.calls import symbols_for
+from ocannlc.formats.ir.calls import symbols_for, symbols_in
 from ocannlc.formats.ir.data import Data
 from ocannlc.formats.ir.indexing.symbolic import Symbol, formula
 from ocannlc.formats.ir.program import AnyEntry, Port, Requirement, Role, TensorType, Update, Weight, leaf_types
@@ -26,7 +26,8 @@ def show_weight(weight: Weight) -> str:
 def show_entry(entry: AnyEntry, lines: Iterable[str]) -> Iterator[str]:
     role = "" if entry.role is Role.CALL else f", role={show_string(entry.role)}"
     yield from ("", f"with entry({show_string(entry.name)}{role}):")
-    yield from syntax.indented(map(_RECORDS.show, (*symbols_for(entry), *entry.requirements)))
+    symbols = symbols_in(entry) if entry.has_control else symbols_for(entry)
+    yield from syntax.indented(map(_RECORDS.show, (*symbols, *entry.requirements)))
     for port in entry.inputs:
         kind = TensorType(port.dtype, port.shape)
         yield f"    {port.tensor}: {kind} = input({show_string(port.name)}, {show_string(port.rows)})"
@@ -70,7 +71,10 @@ def _read_entry(block: ast.With, weights: Sequence[Weight], finish: Callable[...
     name, role = header.read("name", str), header.read("role", Role, Role.CALL)
     with blaming(f"line {block.lineno}"):
         types = leaf_types(weights, inputs)
-    interface = {"inputs": (*inputs,), "outputs": (*outputs,), "updates": (*updates,), "requirements": (*requirements,)}
+    interface: dict[str, tuple[object, ...]] = {"inputs": (*inputs,), "outputs": (*outputs,), "updates": (*updates,)}
+    interface["requirements"] = (*requirements,)
+    if role is Role.BLOCK:
+        interface["sizes"] = (*symbols,)
     entry = finish(others, types, name=name, role=role, **interface)
     if symbols:
         verify_symbols(entry)

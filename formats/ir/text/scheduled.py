@@ -12,6 +12,7 @@ from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Search, Storage, Target, Tiling
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.affine import CHECKS, read_checks, read_stages, show_stage
+from ocannlc.formats.ir.text.control import is_control, read_control, show_control
 from ocannlc.formats.ir.text.program import read_program, show_entry, show_weight
 from ocannlc.formats.ir.text.syntax import Arguments, Records, called, fail
 from ocannlc.formats.targets.machine import Cpu
@@ -44,7 +45,7 @@ def show(program: Scheduled, origins: Origins) -> Iterator[str]:
     for entry in program.entries:
         kernels = zip(entry.kernels, kernel_sources(entry, program.weights, origins), strict=True)
         lines = [line for kernel, sources in kernels for line in _show_kernel(kernel, sources)]
-        lines += ["", *map(CHECKS.show, entry.checks)]
+        lines += ["", *map(CHECKS.show, entry.checks), *show_control(entry.control)]
         yield from show_entry(entry, lines)
 
 
@@ -60,6 +61,8 @@ def _read_kernel(block: ast.stmt, types: Types) -> Kernel:
 
 
 def _read_entry(statements: list[ast.stmt], types: Types, **shared: Any) -> Entry:
+    if any(map(is_control, statements)):
+        return Entry(kernels=(), control=read_control(statements), **shared)
     kernels = tuple(_read_kernel(block, types) for block in statements if not isinstance(block, ast.Expr))
     return Entry(kernels=kernels, checks=read_checks(statements), **shared)
 

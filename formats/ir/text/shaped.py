@@ -2,9 +2,10 @@
 
 import ast
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.control.bodies import Control
 from ocannlc.formats.ir.indexing.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.indexing.index import axes, named
 from ocannlc.formats.ir.indexing.symbolic import Formula
@@ -15,7 +16,10 @@ from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.program import read_program, show_entry, show_weight
 from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Records, called, fail, show_access
 
-_RECORDS = Records(Constant, shaped.Iota, shaped.Random, shaped.Require, shaped.Caveat, shaped.Reshape, shaped.Concat)
+_RECORDS = Records(
+    *(Constant, shaped.Iota, shaped.Random, shaped.Require, shaped.Caveat, shaped.Reshape, shaped.Concat),
+    *(shaped.Measure, shaped.Sort, *get_args(Control)),
+)
 
 
 def show_node(node: Node) -> str:
@@ -104,4 +108,7 @@ def _read_node(statement: ast.stmt) -> Node:
 
 
 def read(statements: list[ast.stmt]) -> Shaped:
-    return Shaped(*read_program(statements, lambda own, _, **shared: Entry(nodes=(*map(_read_node, own),), **shared)))
+    def entry(own: list[ast.stmt], _: object, sizes: object = (), **shared: Any) -> Entry:
+        return Entry(nodes=tuple(map(_read_node, own)), **shared)
+
+    return Shaped(*read_program(statements, entry))

@@ -12,7 +12,7 @@ from ocannlc.formats.ir.functions import result_type
 from ocannlc.formats.ir.indexing.axes import AxisName
 from ocannlc.formats.ir.indexing.index import Axis, Index
 from ocannlc.formats.ir.indexing.symbolic import LARGEST_SIZE, is_free, is_plural, typical
-from ocannlc.formats.ir.program import MAX_CELLS, AnyEntry, TensorType, Types, Weight, declare
+from ocannlc.formats.ir.program import MAX_CELLS, AnyEntry, Role, TensorType, Types, Weight, declare
 from ocannlc.formats.ir.refs import Ref
 
 
@@ -45,10 +45,12 @@ def _verify_distinct(kind: str, names: Iterable[str]) -> None:
 
 def verify_symbols(entry: AnyEntry) -> None:
     """It walks the whole entry, so it is spared one that shows no sign of free sizes."""
-    symbols, given = symbols_for(entry), sources_of(entry.inputs)
+    symbols, is_block = symbols_in(entry), entry.role is Role.BLOCK
+    given = symbols_for(entry) if is_block else [symbol for symbol in sources_of(entry.inputs) if not symbol.decided]
     _verify_distinct("free sizes", (symbol.name for symbol in symbols))
-    for symbol in symbols_in(entry):
-        require(symbol in given, f"no axis of an input gives the size {symbol} alone")
+    for symbol in symbols:
+        is_decided = symbol.decided and entry.has_control and symbol not in symbols_for(entry)
+        require(symbol in given or is_decided, f"no axis of an input gives the size {symbol} alone")
         in_order = 0 <= symbol.least <= symbol.typical <= symbol.most <= LARGEST_SIZE
         require(in_order, f"the size {symbol} needs a range, and a typical value within it")
 
@@ -59,7 +61,9 @@ def verify_program(weights: Sequence[Weight], entries: Sequence[AnyEntry]) -> No
     _verify_distinct("entry points", (entry.name for entry in entries))
     _verify_distinct("weights", (weight.name for weight in weights if weight.name is not None))
     scalars = {weight.tensor for weight in weights if (weight.dtype, weight.shape) == (DType.F32, ())}
-    for entry in filter(symbols_for, entries):
+    is_block = [entry.role is Role.BLOCK for entry in entries]
+    require(not is_block[0] and is_block == sorted(is_block), "blocks come after all other entry points")
+    for entry in (entry for entry in entries if symbols_for(entry) or entry.has_control):
         verify_symbols(entry)
     for weight in weights:
         require(not is_free(*weight.shape), f"the weight {weight.tensor} has a free size")
@@ -76,7 +80,7 @@ def verify_interface(entry: AnyEntry, weights: Iterable[Weight], types: Types) -
     """An entry's ports and updates, given the types of all its tensors."""
     _verify_distinct("inputs", (port.name for port in entry.inputs))
     _verify_distinct("outputs", (port.name for port in entry.outputs))
-    require(entry.outputs, "the program has no output")
+    require(entry.outputs or entry.role is Role.BLOCK, "the program has no output")
     for port in entry.outputs:
         declare({}, port.tensor, port.dtype, port.shape)
         found = types.get(port.tensor)

@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from ocannlc.formats.ir import affine, shaped
+from ocannlc.formats.ir.calls import specialised
 from ocannlc.formats.ir.program import fault
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.reference.arithmetic import widened
+from ocannlc.runtime.reference.control import NodeRunner, StatementRunner
 from ocannlc.runtime.reference.nodes import evaluate_node
 from ocannlc.runtime.reference.stages import evaluate_stage
 
@@ -40,26 +43,52 @@ class _Tensors(dict[Ref, Array]):
         return widened(self.leaves[name])
 
 
-def evaluate(
-    entry: shaped.Entry | affine.Entry, weights: dict[Ref, Array], inputs: Sequence[Array]
-) -> dict[str, Array]:
-    """One call. Updates replace their weights in `weights`."""
-    tensors = _Tensors(weights | {port.tensor: array for port, array in zip(entry.inputs, inputs, strict=True)})
+def _fill(entry: shaped.Entry | affine.Entry, tensors: _Tensors) -> None:
+    """Computes an entry that has no control, and keeps each tensor only while it is needed."""
     items, checks = items_of(entry), entry.checks if isinstance(entry, affine.Entry) else ()
     uses = Counter(name for item in items for name in reads(item))
     uses.update(result.tensor for group in (entry.outputs, entry.updates, checks) for result in group)
+    for item in items:
+        tensors[item.name] = evaluate_item(item, tensors)
+        for name in reads(item):
+            uses[name] -= 1
+            if not uses[name]:
+                tensors.pop(name, None)
+    for check in checks:
+        if (offender := int(tensors[check.tensor])) != affine.NO_FAULT:
+            raise fault(check.message, offender)
+
+
+def _outputs(
+    entry: shaped.Entry | affine.Entry,
+    inputs: Sequence[Array],
+    weights: dict[Ref, Array],
+    blocks: Sequence[affine.Entry] = (),
+) -> list[Array]:
+    tensors = _Tensors(weights | {port.tensor: array for port, array in zip(entry.inputs, inputs, strict=True)})
+    sizes: Mapping[str, int] = {}
+    if not entry.has_control:
+        _fill(entry, tensors)
+    elif isinstance(entry, shaped.Entry):
+        (runner := NodeRunner(entry, tensors)).run()
+        sizes = runner.sizes
+    else:
+        statements = StatementRunner(
+            {block.name: block for block in blocks}, tensors, partial(_outputs, weights=weights)
+        )
+        statements.run(entry.control)
+        sizes = statements.sizes
+    weights.update({u.weight: tensors[u.tensor].astype(weights[u.weight].dtype) for u in entry.updates})
+    return [tensors[port.tensor].reshape(specialised(port.shape, sizes)) for port in entry.outputs]
+
+
+def evaluate(
+    entry: shaped.Entry | affine.Entry,
+    weights: dict[Ref, Array],
+    inputs: Sequence[Array],
+    blocks: Sequence[affine.Entry] = (),
+) -> dict[str, Array]:
+    """One call. Updates replace their weights in `weights`. The entry and its blocks are at the call's sizes."""
     with np.errstate(all="ignore"):
-        for item in items:
-            tensors[item.name] = evaluate_item(item, tensors)
-            for name in reads(item):
-                uses[name] -= 1
-                if not uses[name]:
-                    tensors.pop(name, None)
-        for check in checks:
-            if (offender := int(tensors[check.tensor])) != affine.NO_FAULT:
-                raise fault(check.message, offender)
-        weights.update({u.weight: tensors[u.tensor].astype(weights[u.weight].dtype) for u in entry.updates})
-        return {
-            port.name: tensors[port.tensor].astype(port.dtype.numpy, order="C").reshape(port.shape)
-            for port in entry.outputs
-        }
+        found = zip(entry.outputs, _outputs(entry, inputs, weights, blocks), strict=True)
+        return {port.name: cells.astype(port.dtype.numpy, order="C") for port, cells in found}

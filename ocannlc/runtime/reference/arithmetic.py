@@ -144,3 +144,11 @@ def reduced(reduction: Reduction, factors: Sequence[Array], extents: Sequence[in
         for axis, (extent, size) in enumerate(zip(extents, terms.shape, strict=True))
     ]
     return np.asarray(ACCUMULATORS[reduction].reduce(np.broadcast_to(terms, full), dropped, terms.dtype, keepdims=True))
+
+
+def sorted_positions(cells: Array, count: int, descending: bool) -> Array:
+    """Along the last axis. Equal cells keep their order, and NaN is larger than any number."""
+    if not descending:
+        return np.argsort(cells, axis=-1, kind="stable")[..., :count]
+    backwards = np.argsort(cells[..., ::-1], axis=-1, kind="stable")[..., ::-1]
+    return np.asarray(cells.shape[-1] - 1 - backwards[..., :count])

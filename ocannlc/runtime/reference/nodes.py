@@ -97,6 +97,9 @@ def _cells(node: Node, tensors: Mapping[Ref, Array]) -> Array:
             return tensors[source].reshape(node.shape)
         case shaped.Concat(operands, axis):
             return np.concatenate([tensors[name] for name in operands], axis)
+        case shaped.Sort(source, descending):
+            return arithmetic.sorted_positions(tensors[source], node.shape[-1], descending)
+    raise AssertionError("only a whole entry gives control its meaning")
 
 
 def evaluate_node(node: Node, tensors: Mapping[Ref, Array]) -> Array:

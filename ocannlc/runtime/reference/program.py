@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ocannlc.formats.ir.affine import Affine
+from ocannlc.formats.ir.calls import specialised
 from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.program import Weight
 from ocannlc.formats.ir.scheduled import Scheduled, without_schedule
@@ -30,6 +31,7 @@ class ReferenceProgram(Program):
             self._values = {weight.tensor: cells for weight, cells in initial_cells(source.weights)}
         source = without_schedule(source) if isinstance(source, Scheduled) else source
         super().__init__(source.weights, source.entries)
+        self._blocks = source.entries[len(self.entries) :] if isinstance(source, Affine) else ()
         self._lock = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -50,4 +52,6 @@ class ReferenceProgram(Program):
     @in_standard_mode
     def run(self, variant: int, inputs: Sequence[Array]) -> dict[str, Array]:
         with self._lock:
-            return evaluate(self.entry_for(variant, inputs), self._values, inputs)
+            sizes = self.fit([variant], [array.shape for array in inputs])[1] if self.has_free_sizes else {}
+            entry, blocks = specialised((self.entries[variant], self._blocks), sizes)
+            return evaluate(entry, self._values, inputs, blocks)

@@ -55,7 +55,9 @@ def evaluate_stage(stage: Stage, tensors: Mapping[Ref, Array]) -> Array:
                 if limit:
                     holds, skipped = positions(limit.index, grid) < values[limit.bound], neutral(reduction, dtype)
                     factors = [np.where(holds, factor, np.array(skipped, factor.dtype)) for factor in factors]
-                if isinstance(step, affine.Dot) and step.pairs:
+                if not prod(step.extents):
+                    value = np.full((1,) * len(extents), neutral(reduction, dtype), held_as(dtype))
+                elif isinstance(step, affine.Dot) and step.pairs:
                     low_sum, high_sum = (
                         reduced(reduction, [_half_of(factor, half) for factor in factors], extents, range(rank))
                         for half in (0, 1)

@@ -17,6 +17,7 @@ from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Scheduled, aligned
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.common.jobs import EntryTensors, Job, Ragged, granules_of, task_length, task_shapes
+from ocannlc.passes.codegen.cpu.control import ControlWriter
 from ocannlc.passes.codegen.cpu.functions import CpuEmitter
 from ocannlc.passes.codegen.cpu.nests import nest_module
 from ocannlc.passes.codegen.cpu.pool import load_word, pool_module, word
@@ -213,8 +214,12 @@ class _EntryWriter:
 
 def program_modules(program: Scheduled, cpu: Cpu, placements: Sequence[Placement]) -> list[Module]:
     jobs: dict[str, Job] = {}
-    writers = [_EntryWriter(program, cpu, placements, entry, jobs) for entry in program.entries]
-    steps = [text for number, writer in enumerate(writers) for text in writer.modules(f"step_{number}")]
+    steps = []
+    for number, entry in enumerate(program.entries):
+        if entry.control:
+            steps.append(ControlWriter(program, number).text)
+        else:
+            steps += _EntryWriter(program, cpu, placements, entry, jobs).modules(f"step_{number}")
     return [
         *(Module(partial(nest_module, symbol, job, cpu), hot=True) for symbol, job in jobs.items()),
         *(Module(partial(str, text), hot=False) for text in steps),

@@ -15,13 +15,16 @@ from ocannlc.formats.ir.functions import Occasion, Reduction, result_type
 from ocannlc.formats.ir.graph import Origin, Read
 from ocannlc.formats.ir.program import TRAINING_PREFIX
 from ocannlc.formats.ir.refs import Ref, refs_in
-from ocannlc.formats.ir.sizes import Calc, Extent, Loop, Size, calc, product
+from ocannlc.formats.ir.sizes import Calc, Cell, Extent, Loop, Size, calc, product
 from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import Tensor, make
 from ocannlc.passes.common.arithmetic import Arithmetic
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, Cells, fold
+from ocannlc.passes.frontend.onnx.numbering import ValueNumbering
 
 Sizes = tuple[Size, ...]
+# Within a loop, each call's draws start this many trips after those of the call before.
+_DRAWS_APART = 1_000_003
 
 
 class UnknownValuesError(UnsupportedError):
@@ -76,14 +79,21 @@ class Value(Arithmetic):
             raise ShapeError(f"the axes {list(axes)} repeat")
         return found
 
-    def sizes(self, what: str = "a shape or an axis") -> list[Size]:
+    def known(self, what: str) -> list[Size]:
+        """Its cells, which sizes alone must decide."""
         if self.cells is None:
             raise UnknownValuesError(f"it takes {what} from data that is known only at run time", self.inputs)
         return list(self.cells.flat)
 
+    def sizes(self, what: str = "a shape") -> list[Size]:
+        """Its cells, even if they are known only at run time. Their number must be fixed, and small."""
+        if self.cells is not None or not isinstance(count := product(self.shape), int) or count > MAX_KNOWN_CELLS:
+            return self.known(what)
+        return [self.builder.as_size(self.reshape([count]).row(n) if self.rank else self) for n in range(count)]
+
     def integers(self, what: str = "an axis or a step") -> list[int]:
-        found = [size for size in self.sizes(what) if isinstance(size, int)]
-        if len(found) < len(self.sizes()):
+        found = [size for size in self.known(what) if isinstance(size, int)]
+        if len(found) < len(self.known(what)):
             raise UnsupportedError(f"it takes {what} from a named size")
         return found
 
@@ -210,9 +220,9 @@ def broadcast_at(subscripts: Sequence[Size], sizes: Sequence[Size]) -> list[Size
 
 def _short(size: Size, tensor: Ref, axis: int) -> Size:
     """A size that stays small however many operators pass it on."""
-    if not isinstance(size, Calc):
+    if not isinstance(size, Calc | Cell):
         return size
-    if size.function in ("same", "broadcast"):
+    if isinstance(size, Calc) and size.function in ("same", "broadcast"):
         return next((known for known in size.operands if isinstance(known, int)), Extent(tensor, axis))
     return Extent(tensor, axis)
 
@@ -228,6 +238,9 @@ class Builder:
         # New values of weights: after every call, and only in a program with gradients.
         self.state: dict[Value, Value] = {}
         self.trained_state: dict[Value, Value] = {}
+        # The bodies that are being built, the innermost last.
+        self.bodies: list[Value] = []
+        self._numbering = ValueNumbering()
 
     def adopt(
         self, tensor: Tensor, shape: Sequence[Size], cells: Cells | None = None, inputs: frozenset[str] = frozenset()
@@ -256,6 +269,15 @@ class Builder:
         inputs = frozenset[str]().union(*(operand.inputs for operand in operands))
         return self.adopt(make(operation, dtype, sources, self.site), shape, cells, inputs)
 
+    def earliest(self, value: Value) -> Value:
+        """The first value that was asked about and is computed in the same way as this one."""
+        return self.values[self._numbering.first_like(value.tensor)]
+
+    def as_size(self, scalar: Value) -> Size:
+        """A scalar's value as a size. Scalars that are computed alike give the same size."""
+        wide = scalar.cast(scalar.dtype.widened)
+        return Cell(self.earliest(self.add(graph.AsSize(wide.tensor.ref), wide.dtype, ())).tensor.ref)
+
     def scalar(self, value: Size, dtype: DType) -> Value:
         return self.add(graph.Literal((value,)), dtype, ())
 
@@ -277,6 +299,8 @@ class Builder:
         counter = graph.Param(f"{TRAINING_PREFIX}draws.{stream}", Filled(0), (), (), trainable=False, explicit=True)
         step = self.adopt(make(counter, DType.I64, (), self.site), ())
         (self.trained_state if only_for_grad else self.state)[step] = step + 1
+        for body in self.bodies:
+            step = step * _DRAWS_APART + body
         stream = stream if seed is None else f"seed {float(seed)}"
         return self.add(graph.Random(like.tensor.ref, stream, step.tensor.ref), DType.F32, like.shape)
 

@@ -33,6 +33,12 @@ def nodes_within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from nodes_within(graph.node)
 
 
+def outputs_within(body: onnx.GraphProto) -> Iterator[str]:
+    """The outputs of a subgraph and of those within it, any of which may be a name from outside."""
+    inner = (attribute.g for node in nodes_within(body.node) for attribute in node.attribute if attribute.HasField("g"))
+    return (port.name for graph in (body, *inner) for port in graph.output)
+
+
 def _type(value: Value | None) -> bytes:
     if value is None:
         return b""

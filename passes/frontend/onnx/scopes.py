@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,7 +24,7 @@ from ocannlc.lang.tensor import make
 from ocannlc.passes.frontend.onnx.builder import AnyValue, Builder, TensorSequence, Value
 from ocannlc.passes.frontend.onnx.caveats import Caveat, Caveats, find_caveats
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, as_cells
-from ocannlc.passes.frontend.onnx.functions import EXPANDED, specialised, standard_body
+from ocannlc.passes.frontend.onnx.functions import EXPANDED, nodes_within, outputs_within, specialised, standard_body
 from ocannlc.passes.frontend.onnx.idioms import attention_softmaxes, with_idioms_joined
 from ocannlc.passes.frontend.onnx.narrow import in_f32
 from ocannlc.passes.frontend.onnx.notes import aten_call, fixed_initializers, targets
@@ -209,15 +209,29 @@ class Scope:
         wanted = {n: body.value(function.output[n]) for n, name in enumerate(node.output) if name}
         return [wanted.get(n, wanted[min(wanted)]) for n in range(len(node.output) if wanted else 0)]
 
-    def _subgraph(self, body: onnx.GraphProto, *inputs: AnyValue) -> list[AnyValue]:
+    def _subgraph(
+        self,
+        body: onnx.GraphProto,
+        *inputs: AnyValue,
+        entered: Callable[[AnyValue], AnyValue] | None = None,
+        on_trial: bool = False,
+    ) -> list[AnyValue]:
+        """Outer names are read through `entered`. If the body is `on_trial`, a refusal is raised and not noted."""
         if len(inputs) != len(body.input):
             raise FormatError(f"its subgraph takes {len(body.input)} inputs, and is given {len(inputs)}")
-        builder, site = self.conversion.builder, self.conversion.builder.site
-        own: dict[str, AnyValue] = {tensor.name: self.conversion.constant(tensor, None) for tensor in body.initializer}
+        conversion, site, refusals = self.conversion, self.conversion.builder.site, self.conversion.refusals
+        read = (*(name for node in nodes_within(body.node) for name in node.input), *outputs_within(body))
+        own = {name: entered(self.values[name]) for name in read if name in self.values} if entered else {}
+        own.update((tensor.name, conversion.constant(tensor, None)) for tensor in body.initializer)
         own.update(zip((port.name for port in body.input), inputs, strict=True))
         scope = replace(self, values=ChainMap(own, self.values))
-        scope.convert(body.node)
-        builder.site = site
+        conversion.refusals = Refusals(conversion.functions) if on_trial else refusals
+        try:
+            scope.convert(body.node)
+            if on_trial and conversion.refusals:
+                raise conversion.refusals.error()
+        finally:
+            conversion.builder.site, conversion.refusals = site, refusals
         return [scope.value(port.name) for port in body.output]
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.indexing.symbolic import is_free
+from ocannlc.formats.ir.program import Role
 from ocannlc.formats.ir.scheduled import Entry, Nest, Scheduled
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import CpuModel
@@ -27,7 +28,7 @@ def with_runs(entry: Entry, flow: Flow, program: Scheduled) -> Entry:
             return False
         if is_free(*reduce.extents):
             return reduce.reduction == "sum" and reduce.dtype.is_float
-        is_magnified = not entry.updates and stage.name not in flow.outputs
+        is_magnified = not entry.updates and (stage.name not in flow.outputs or entry.role is Role.BLOCK)
         return bool(stage.dot) and is_magnified and max(reduce.extents) > _LONGEST_RUN
 
     def in_runs(nest: Nest) -> Nest:

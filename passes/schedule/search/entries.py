@@ -124,6 +124,8 @@ class Scheduler:
             source.checks,
             source.role,
             source.requirements,
+            source.control,
+            source.sizes,
         )
         return plan_memory(entry), placed
 

@@ -118,6 +118,8 @@ def _sites(flow: Flow, unfused: Flow) -> dict[Ref, list[Stage]]:
 def subgraphs_of(flow: Flow) -> Iterator[Subgraph]:
     """`flow` has been through all the rewrites, and may have some tensors recomputed."""
     assert flow.unfused
+    if not flow.stages:
+        return
     sites, fixed_layouts = _sites(flow, flow.unfused), _fixed_layouts(flow.unfused)
     types, constants, readers, results = flow.types(), flow.constants(), flow.readers(), flow.results()
     targets = {update.tensor: update.weight for update in flow.updates}

@@ -72,6 +72,10 @@ def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     for axis, size in enumerate(sizes):
         if not allowzero and axis < x.rank and (size == 0 or not isinstance(size, int)):
             sizes[axis] = calc("where", calc("eq", size, 0), x.shape[axis], size)
+    if shape.cells is None:
+        # Any of them may turn out to be -1.
+        rest = calc("div", product(x.shape), calc("max", calc("abs", product(tuple(sizes))), 1))
+        return x.reshape([calc("where", calc("eq", size, -1), rest, size) for size in sizes])
     if sizes.count(-1) > 1:
         raise ShapeError("only one size may be -1")
     if -1 in sizes:

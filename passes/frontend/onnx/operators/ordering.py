@@ -75,7 +75,10 @@ def _log_add_exp(a: Value, b: Value) -> Value:
     return (peak.apply("abs") < math.inf).where(peak + (-(a - b).apply("abs")).apply("exp").apply("log1p"), peak)
 
 
-@operator("CumSum", Total("sum", lambda x, axis: x.reduce("sum", [axis], keep=False), Value.__add__))
+SUMS = Total("sum", lambda x, axis: x.reduce("sum", [axis], keep=False), Value.__add__)
+
+
+@operator("CumSum", SUMS)
 @operator("CumProd", Total("prod", lambda x, axis: x.reduce("prod", [axis], keep=False), Value.__mul__))
 def cumulative(total: Total, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
     return total.along(x, axis.integer("its axis"), exclusive, reverse)

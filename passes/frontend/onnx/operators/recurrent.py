@@ -1,61 +1,140 @@
-"""Recurrent layers: RNN, GRU and LSTM, unrolled. All the steps' inputs are multiplied by their weights at once."""
+"""Recurrent layers: RNN, GRU and LSTM. All the steps' inputs are multiplied by their weights before the loop.
 
-from collections.abc import Callable, Sequence
+The directions of a layer share one loop, as the first axis of its state. So two threads can each take one, and keep its
+weights in their own caches.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ocannlc.formats.errors import FormatError
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import calc
+from ocannlc.passes.frontend.onnx.bodies import LoopBuilder, row_of
 from ocannlc.passes.frontend.onnx.builder import Value
-from ocannlc.passes.frontend.onnx.operators.control import unrolled
 from ocannlc.passes.frontend.onnx.operators.layers import matmul
 from ocannlc.passes.frontend.onnx.operators.movement import cut
-from ocannlc.passes.frontend.onnx.registry import operator, require_choice
+from ocannlc.passes.frontend.onnx.registry import converter_for, operator, require_choice
 
-_ACTIVATIONS = ("sigmoid", "tanh", "relu")
+Activation = tuple[str, tuple[float, ...]]
+"""A name in lower case, and its alpha and beta if it has them."""
+
+# name: its usual alpha and beta
+_ACTIVATIONS: dict[str, tuple[float, ...]] = {
+    **dict.fromkeys(("sigmoid", "tanh", "relu", "softsign", "softplus"), ()),
+    "leakyrelu": (0.01,),
+    "thresholdedrelu": (1.0,),
+    "elu": (1.0,),
+    "affine": (1.0, 0.0),
+    "scaledtanh": (1.0, 1.0),
+    "hardsigmoid": (0.2, 0.5),
+}
+_OPERATORS = {name.lower(): name for name in ("Softsign", "Softplus", "LeakyRelu", "Elu", "HardSigmoid")}
+
+
+def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[Activation]:
+    """Each takes the next alpha and the next beta, if it has any use for them."""
+    given = iter(alphas), iter(betas)
+    for name in map(str.lower, names):
+        require_choice("activation", name, *_ACTIVATIONS)
+        yield name, tuple(next(values, usual) for values, usual in zip(given, _ACTIVATIONS[name], strict=False))
+
+
+def _activated(x: Value, activation: Activation) -> Value:
+    match activation:
+        case "affine", (alpha, beta):
+            return x * alpha + beta
+        case "scaledtanh", (alpha, beta):
+            return (x * beta).apply("tanh") * alpha
+        case "thresholdedrelu", (alpha,):
+            return (x > alpha).where(x, 0)
+    name, numbers = activation
+    if name not in _OPERATORS:
+        return x.apply(name)
+    result: Value = converter_for(_OPERATORS[name], 13)(x, **dict(zip(("alpha", "beta"), numbers, strict=False)))
+    return result
 
 
 @dataclass(frozen=True)
-class Direction:
-    """One direction's weights. Gates are numbered in ONNX's order."""
+class Layer:
+    """Every tensor has the directions first. Gates are numbered in ONNX's order."""
 
     recurrence: Value
     bias: Value | None
     peepholes: Value | None
-    activations: Sequence[str]
+    # For each direction.
+    activations: Sequence[Sequence[Activation]]
     clip: float | None
     linear_before_reset: bool
+    input_forget: bool
 
     def part(self, gates: Value, gate: int, axis: int = -1) -> Value:
-        width = self.recurrence.shape[1]
+        width = self.recurrence.shape[2]
         return cut(gates, {gates.axis(axis): (gate * width, width, 1)})
 
     def recurrent(self, hidden: Value, gate: int) -> Value:
-        total = matmul(hidden, self.part(self.recurrence, gate, 0).transpose([1, 0]))
+        total = matmul(hidden, self.part(self.recurrence, gate, 1).transpose([0, 2, 1]))
         return total if self.bias is None else total + self.part(self.bias, gate)
 
     def peeping(self, total: Value, cell: Value, gate: int) -> Value:
         return total if self.peepholes is None else total + cell * self.part(self.peepholes, gate)
 
+    def applied(self, x: Value, which: int) -> Value:
+        first, *second = dict.fromkeys(own[which] for own in self.activations)
+        if not second:
+            return _activated(x, first)
+        return (x.builder.iota(2).along(0, 3) < 1).where(_activated(x, first), _activated(x, second[0]))
+
     def activated(self, total: Value, which: int) -> Value:
-        total = total if self.clip is None else total.clamped(-self.clip, self.clip)
-        return total.apply(self.activations[which])
+        return self.applied(total if self.clip is None else total.clamped(-self.clip, self.clip), which)
 
 
-def _rnn_step(d: Direction, fed: Value, hidden: Value) -> list[Value]:
-    return [d.activated(fed + d.recurrent(hidden, 0), 0)]
+def _rnn_step(layer: Layer, fed: Value, hidden: Value) -> list[Value]:
+    return [layer.activated(fed + layer.recurrent(hidden, 0), 0)]
 
 
-def _gru_step(d: Direction, fed: Value, hidden: Value) -> list[Value]:
-    update, reset = (d.activated(d.part(fed, gate) + d.recurrent(hidden, gate), 0) for gate in (0, 1))
-    recalled = reset * d.recurrent(hidden, 2) if d.linear_before_reset else d.recurrent(reset * hidden, 2)
-    return [(-update + 1) * d.activated(d.part(fed, 2) + recalled, 1) + update * hidden]
+def _gru_step(layer: Layer, fed: Value, hidden: Value) -> list[Value]:
+    update, reset = (layer.activated(layer.part(fed, gate) + layer.recurrent(hidden, gate), 0) for gate in (0, 1))
+    recalled = reset * layer.recurrent(hidden, 2) if layer.linear_before_reset else layer.recurrent(reset * hidden, 2)
+    return [(-update + 1) * layer.activated(layer.part(fed, 2) + recalled, 1) + update * hidden]
 
 
-def _lstm_step(d: Direction, fed: Value, hidden: Value, cell: Value) -> list[Value]:
-    enter, leave, forget, new = (d.part(fed, gate) + d.recurrent(hidden, gate) for gate in range(4))
-    kept = d.activated(d.peeping(forget, cell, 2), 0) * cell
-    cell = kept + d.activated(d.peeping(enter, cell, 0), 0) * d.activated(new, 1)
-    return [d.activated(d.peeping(leave, cell, 1), 0) * cell.apply(d.activations[2]), cell]
+def _lstm_step(layer: Layer, fed: Value, hidden: Value, cell: Value) -> list[Value]:
+    def gate(number: int) -> Value:
+        return layer.part(fed, number) + layer.recurrent(hidden, number)
+
+    enter = layer.activated(layer.peeping(gate(0), cell, 0), 0)
+    forget = 1 - enter if layer.input_forget else layer.activated(layer.peeping(gate(2), cell, 2), 0)
+    cell = forget * cell + enter * layer.activated(gate(3), 1)
+    return [layer.activated(layer.peeping(gate(1), cell, 1), 0) * layer.applied(cell, 2), cell]
+
+
+def _over_time(
+    step: Callable[..., list[Value]],
+    fed: Sequence[Value],
+    backwards: Sequence[bool],
+    initial: Sequence[Value],
+    ends: Value | None,
+) -> list[Value]:
+    """The hidden states in the order of the trips, and the last of each state."""
+    builder, count = fed[0].builder, fed[0].builder.scalar(fed[0].shape[0], DType.I64)
+
+    def advanced(trip: Value, state: Sequence[Value]) -> tuple[Value, list[Value]]:
+        after = step(builder.stack([row_of(x, trip, back) for x, back in zip(fed, backwards, strict=True)]), *state)
+        if ends is None:
+            return after[0], after
+        times = builder.stack([count - trip - 1 if back else trip for back in backwards])
+        is_within = times.along(0, 3) < ends
+        return is_within.where(after[0], 0), [is_within.where(*pair) for pair in zip(after, state, strict=True)]
+
+    if fed[0].shape[0] == 1:
+        emitted, after = advanced(builder.scalar(0, DType.I64), initial)
+        return [builder.stack([emitted]), *after]
+    loop = LoopBuilder(builder)
+    state = list(map(loop.carried, initial))
+    emitted, after = advanced(loop.trip, state)
+    loop.repeat(dict(zip(state, after, strict=True)), count)
+    return [loop.stacked(emitted), *map(loop.final, state)]
 
 
 # Each has its step, its numbers of gates and of states, and its usual activations.
@@ -77,6 +156,8 @@ def recurrent(
     peepholes: Value | None = None,
     *,
     activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
     clip: float | None = None,
     direction: str = "forward",
     hidden_size: int | None = None,
@@ -85,42 +166,42 @@ def recurrent(
     linear_before_reset: int = 0,
 ) -> list[Value]:
     require_choice("direction", direction, "forward", "reverse", "bidirectional")
-    require_choice("input_forget", input_forget, 0)
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
-    functions = [function.lower() for function in activations or [*usual] * len(backwards)]
-    for function in functions:
-        require_choice("activation", function, *_ACTIVATIONS)
-    if len(functions) < len(usual) * len(backwards):
+    builder, count = x.builder, len(backwards)
+    functions = list(_activations(activations or [*usual] * count, activation_alpha, activation_beta))
+    if len(functions) < len(usual) * count:
         raise FormatError(f"it needs {len(usual)} activations for each direction")
     # Layout 1 swaps the first two axes of the input and of each state.
     batch_axis, width = 0 if layout else 1, recurrence.of_rank(3).shape[2]
     x, depth = x.of_rank(3).moved(batch_axis, 1), gates * calc("same", width, hidden_size or width)
-    weights, recurrence = (w.of_shape([len(backwards), depth, w.shape[-1]]) for w in (weights.of_rank(3), recurrence))
-    halves = bias and bias.of_shape([len(backwards), 2 * depth]).reshape([len(backwards), 2, depth])
-    peepholes = peepholes and peepholes.of_shape([len(backwards), 3 * width])
-    shape, zero = (len(backwards), x.shape[1], width), x.builder.scalar(0, x.dtype)
+    weights, recurrence = (w.of_shape([count, depth, w.shape[-1]]) for w in (weights.of_rank(3), recurrence))
+    fed = [matmul(x, weights.row(n).transpose([1, 0])) for n in range(count)]
+    inner_bias = None
+    if bias:
+        outer_bias, inner_bias = (cut(bias.of_shape([count, 2 * depth]), {1: (n * depth, depth, 1)}) for n in (0, 1))
+        # Only a GRU that resets after its product needs the two apart.
+        outer_bias = outer_bias if linear_before_reset else outer_bias + inner_bias
+        inner_bias = inner_bias.reshape([count, 1, depth]) if linear_before_reset else None
+        fed = [total + outer_bias.row(n) for n, total in enumerate(fed)]
+    layer = Layer(
+        recurrence,
+        inner_bias,
+        peepholes and peepholes.of_shape([count, 3 * width]).reshape([count, 1, 3 * width]),
+        [functions[n * len(usual) :] for n in range(count)],
+        clip,
+        bool(linear_before_reset),
+        bool(input_forget),
+    )
+    shape, zero = (count, x.shape[1], width), builder.scalar(0, x.dtype)
     initial = [
         s.of_rank(3).moved(batch_axis, 1).of_shape(shape) if s else zero.expand(shape) for s in (hidden, cell)[:states]
     ]
-    ends = lengths and lengths.of_shape([x.shape[1]]).along(0, 2)
-    results = []
-    for n, back in enumerate(backwards):
-        own = Direction(
-            recurrence.row(n),
-            halves and halves.row(n).row(1),
-            peepholes and peepholes.row(n),
-            functions[n * len(usual) :],
-            clip,
-            bool(linear_before_reset),
-        )
-        fed = matmul(x, weights.row(n).transpose([1, 0]))
-        fed = fed if halves is None else fed + halves.row(n).row(0)
-        state, emitted = [value.row(n) for value in initial], {}
-        for time in unrolled(x.shape[0])[:: -1 if back else 1]:
-            after = step(own, fed.row(time), *state)
-            emitted[time] = (ends > time).where(after[0], 0) if ends else after[0]
-            state = [(ends > time).where(*pair) for pair in zip(after, state, strict=True)] if ends else after
-        results.append([x.builder.stack([emitted[time] for time in sorted(emitted)]), *state])
-    sequence, *finals = map(x.builder.stack, zip(*results, strict=True))
-    order = [2, 1, 0, 3] if layout else [1, 0, 2, 3]
-    return [sequence.transpose(order), *(final.moved(1, batch_axis) for final in finals)]
+    ends = lengths and lengths.of_shape([x.shape[1]]).cast(DType.I64).along(0, 2)
+    trips, *finals = _over_time(lambda *operands: step(layer, *operands), fed, backwards, initial, ends)
+    steps = x.shape[0]
+    in_time = [
+        cut(trips, {0: (steps - 1, steps, -1) if back else (0, steps, 1), 1: (n, 1, 1)})
+        for n, back in enumerate(backwards)
+    ]
+    sequence = builder.concat(in_time, 1)
+    return [sequence.moved(2, 0) if layout else sequence, *(final.moved(1, batch_axis) for final in finals)]

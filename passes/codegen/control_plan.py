@@ -1,0 +1,83 @@
+"""The plan of an entry with control. Its blocks have none of their own, because no host calls them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from ocannlc.formats.ir.calls import decided_in, specialised
+from ocannlc.formats.ir.control import statements as control
+from ocannlc.formats.ir.control.statements import Statement
+from ocannlc.formats.ir.indexing.symbolic import Count, is_plural, typical
+from ocannlc.formats.ir.objects import Plan
+from ocannlc.formats.ir.origins import Origins, places_of
+from ocannlc.formats.ir.refs import Namer, Ref
+from ocannlc.formats.ir.scheduled import KernelInfo, Scheduled
+from ocannlc.passes.codegen.cpu.control import ControlWriter
+from ocannlc.passes.common.describe import describe_kernels
+
+Described = Mapping[str, Sequence[KernelInfo]]
+"""Each block's kernels."""
+
+# What a loop counts as, if only data says how many trips it makes.
+_USUAL_TRIPS = 16
+
+
+def _in_call(statements: Sequence[Statement], described: Described, times: Count) -> Iterator[tuple[KernelInfo, Count]]:
+    """Each kernel, and how often it runs. Of a branch, only the body with more to do counts."""
+    for statement in statements:
+        match statement:
+            case control.Run(block):
+                yield from ((kernel, times) for kernel in described[block] if not kernel.setup)
+            case control.While(_, body, count, condition):
+                trips = _USUAL_TRIPS if condition or count is None or isinstance(count, Ref) else count
+                yield from _in_call(body, described, times * trips)
+            case control.If(_, then, otherwise):
+                sides = (list(_in_call(side, described, times)) for side in (then, otherwise))
+                yield from max(sides, key=lambda side: sum(kernel.cycles * typical(n) for kernel, n in side))
+
+
+def _as_one(statement: control.While | control.If | control.Sort, described: Described, origins: Origins) -> KernelInfo:
+    name = {control.While: "loop", control.If: "branch", control.Sort: "sort"}[type(statement)]
+    tensor = statement.condition if isinstance(statement, control.If) else control.written_by(statement)[0]
+    counted, inner = list(_in_call([statement], described, 1)), control.all_of([statement])
+    kernels = [kernel for each in inner if isinstance(each, control.Run) for kernel in described[each.block]]
+    is_parallel = isinstance(statement, control.Sort) or any(is_plural(kernel.tasks) for kernel in kernels)
+    return KernelInfo(
+        f"{tensor}_{name}",
+        stages=(str(tensor),),
+        instructions=", ".join(dict.fromkeys([name, *(kernel.instructions for kernel, _ in counted if kernel.flops)])),
+        tasks=max([1 + is_parallel, *(typical(kernel.tasks) for kernel, _ in counted)]),
+        flops=sum(kernel.flops * times for kernel, times in counted),
+        cycles=min(sum(kernel.cycles * typical(times) for kernel, times in counted), 1 << 62),
+        bytes=sum(kernel.bytes for kernel, _ in counted),
+        weight_bytes=sum(kernel.weight_bytes for kernel, _ in counted),
+        origins=tuple(
+            dict.fromkeys([*places_of([tensor], origins), *(x for kernel in kernels for x in kernel.origins)])
+        ),
+        weights=tuple(dict.fromkeys(weight for kernel in kernels for weight in kernel.weights)),
+    )
+
+
+def _at_usual_data(kernel: KernelInfo) -> KernelInfo:
+    """Hosts know only the sizes that inputs give."""
+    usual = specialised(kernel, {symbol.name: symbol.typical for symbol in decided_in(kernel)})
+    return replace(usual, tasks=2) if is_plural(kernel.tasks) and not is_plural(usual.tasks) else usual
+
+
+def control_plan(program: Scheduled, number: int, origins: Origins) -> Plan:
+    code = ControlWriter(program, number)
+    described = {name: describe_kernels(program, block, origins) for name, block in code.blocks.items()}
+    kernels = [kernel for block in described.values() for kernel in block if kernel.setup]
+    for statement in code.entry.control:
+        if isinstance(statement, control.Run):
+            kernels += (kernel for kernel in described[statement.block] if not kernel.setup)
+        elif isinstance(statement, control.While | control.If | control.Sort):
+            kernels.append(_as_one(statement, described, origins))
+    namer = Namer()
+    return Plan(
+        tuple(_at_usual_data(replace(kernel, name=str(namer(kernel.name)))) for kernel in kernels),
+        arena_bytes=code.arena_bytes,
+        scratch_bytes=0,
+        constant_bytes=code.constant_bytes,
+        checks=tuple((0, message) for message in code.faults),
+        variables=code.variable_count,
+    )
