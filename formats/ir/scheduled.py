@@ -13,7 +13,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
 from ocannlc.formats.ir.indexing.layout import Layout
-from ocannlc.formats.ir.indexing.symbolic import Count, Symbol, is_plural, largest, typical
+from ocannlc.formats.ir.indexing.symbolic import Count, Symbol, is_plural, typical, upper_bound
 from ocannlc.formats.ir.program import Port, Requirement, Role, Shape, Update, Weight
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.targets.machine import Cpu
@@ -135,8 +135,8 @@ class Entry:
         return ((kernel, nest) for kernel in self.kernels for nest in kernel.nests)
 
     def bytes_in(self, space: str) -> int:
-        ends = (n.storage.offset + k.stored_bytes(n) for k, n in self.nests() if n.storage.space == space)
-        return aligned(reduce(largest, sorted(ends, key=typical, reverse=True), 0))
+        ends = dict.fromkeys(n.storage.offset + k.stored_bytes(n) for k, n in self.nests() if n.storage.space == space)
+        return aligned(reduce(upper_bound, sorted(ends, key=typical, reverse=True), 0))
 
     def transient_bytes(self, threads: int) -> int:
         """The arena, and the scratch of each thread that has work. A GPU's scratch is its shared memory."""

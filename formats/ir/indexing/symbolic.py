@@ -25,6 +25,7 @@ from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.frozen import frozen
 
 LARGEST_SIZE = (1 << 31) - 1
+_LONG_FORMULA = 8
 ANY_SIZE = range(LARGEST_SIZE + 1)
 
 Dims = Mapping[str, Sequence[int | range]]
@@ -364,6 +365,16 @@ def largest(first: Count, second: Count) -> Count:
     return second + formula(Positive(excess))
 
 
+def upper_bound(first: Count, second: Count) -> Count:
+    """At least both. It takes the larger of each coefficient, since a `max` of long formulas slows later proofs."""
+    if surely(second, first):
+        return first
+    excess = terms_of(second - first)
+    if not all(_is_natural_atom(atom) for monomial, _ in excess for atom in monomial) or surely(first, second):
+        return largest(first, second)
+    return first + _sum(term for term in excess if term[1] > 0)
+
+
 def smallest(first: Count, second: Count) -> Count:
     return first + second - largest(first, second)
 
@@ -391,6 +402,12 @@ def _is_natural(size: Formula) -> bool:
         return True
     if size.typical < 0:
         return False
+    # Terms that only add, and that no other depends on, are most of an offset in an arena. They rarely help a proof.
+    doubtful = [term for term in size.terms if term[1] < 0 or not all(map(_is_natural_atom, term[0]))]
+    involved = frozenset(symbols_of(_sum(doubtful)))
+    kept = [term for term in size.terms if involved.issuperset(symbols_of(Formula((term,))))]
+    if len(kept) < len(size.terms) > _LONG_FORMULA and surely(0, _sum(kept)):
+        return True
     outermost = {atom for monomial, _ in size.terms for atom in monomial}
     atom = max(outermost, key=lambda atom: (sum(1 for _ in atoms_of(Formula((((atom,), 1),)))), str(atom)))
 
