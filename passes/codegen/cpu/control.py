@@ -18,6 +18,7 @@ from ocannlc.formats.ir.program import Requirement, TensorType
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Scheduled, aligned
 from ocannlc.formats.ir.verifiers.legality import MAX_TASKS
+from ocannlc.passes.codegen.cpu import sorting
 from ocannlc.passes.codegen.cpu.control_routines import OVERFLOWED, ROUTINES
 
 _PAGE = 4096
@@ -165,6 +166,11 @@ class ControlWriter:
         self.require(self.value(f"call i1 @reserve(ptr %frame, ptr %table, i64 {number}, i64 {size}, i64 {kept})"))
         return self.address(variable)
 
+    def working(self, size: str) -> str:
+        """The address of memory for one statement. Its BYTES keep the most that any of this call has needed."""
+        so_far = self.load("%table", self.field(_WORKING, Variable.BYTES))
+        return self.reserved(_WORKING, self.arithmetic("max", size, so_far))
+
     def pages(self, size: Count) -> str:
         return self.value(f"and i64 {self.arithmetic('add', self.size(size), str(_PAGE - 1))}, {-_PAGE}")
 
@@ -175,9 +181,7 @@ class ControlWriter:
             self.require(
                 self.value(f"icmp ule i64 {self.size(tasks)}, {MAX_TASKS}"), "a kernel would have over 2^30 tasks"
             )
-        # Its BYTES keep the most that any block of this call has needed.
-        needed = self.arithmetic("max", needed, self.load("%table", self.field(_WORKING, Variable.BYTES)))
-        working = self.reserved(_WORKING, needed)
+        working = self.working(needed)
         for number, symbol in enumerate(block.sizes):
             self.store(f"i64 {self.atom(symbol)}", "%sizes", number)
         words = {
@@ -255,6 +259,25 @@ class ControlWriter:
         address = self.value(f"getelementptr i8, ptr {start}, i64 {self.value(f'mul i64 {position}, {size}')}")
         self.point(row.target, address, size)
 
+    def sort(self, sort: control.Sort) -> None:
+        self.demand_natural(size for size in (sort.lines, sort.count) if not surely(0, size))
+        self.demand(Requirement(sort.count, sort.length, False, "a sort"))
+        lines, length, count = map(self.size, (sort.lines, sort.length, sort.count))
+        fits = self.value(f"icmp ule i64 {length}, {sorting.MAX_LENGTH}")
+        self.require(fits, "a sort takes lines of under 2^32 cells, and these have {}", length)
+        source = self.sized(sort.source, sort.lines * sort.length * sort.dtype.size)
+        target = self.reserved(sort.target, written := self.size(sort.lines * sort.count * 8))
+        with self.when(self.value(f"icmp ne i64 {written}, 0")):
+            tasks = self.size(sort.lines * sort.length // sorting.CELLS_PER_TASK + 1)
+            for most in (lines, self.load("%frame", Frame.THREADS)):
+                tasks = self.value(f"call i64 @llvm.smin.i64(i64 {tasks}, i64 {most})")
+            each = self.size(sort.length * sorting.working_bytes(sort.dtype))
+            values = (source, target, self.working(self.arithmetic("mul", tasks, each)), lines, length, count, tasks)
+            symbol, kinds = sorting.sort_symbol(sort.dtype, sort.descending), sorting.PARAMETERS.values()
+            self.declarations[f"declare void @{symbol}(ptr, {', '.join(kinds)})"] = None
+            arguments = ", ".join(f"{kind} {value}" for kind, value in zip(kinds, values, strict=True))
+            self.effect(f"call void @{symbol}(ptr %frame, {arguments})")
+
     def point(self, variable: Ref, address: str, size: str) -> None:
         self.store(f"ptr {address}", "%table", self.field(variable, Variable.ADDRESS))
         self.store(f"i64 {size}", "%table", self.field(variable, Variable.BYTES))
@@ -300,6 +323,8 @@ class ControlWriter:
                     self.append(target, source, self.load("%table", self.field(target, Variable.BYTES)))
                 case control.Row():
                     self.row(statement, trip)
+                case control.Sort():
+                    self.sort(statement)
                 case control.While():
                     self.loop(statement)
                 case control.If(condition, then, otherwise):

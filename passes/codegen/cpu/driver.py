@@ -9,6 +9,7 @@ from math import prod
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import NO_FAULT
 from ocannlc.formats.ir.calls import symbols_for
+from ocannlc.formats.ir.control.statements import Sort, all_of
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.symbolic import Count, formula, is_free, largest
@@ -21,6 +22,7 @@ from ocannlc.passes.codegen.cpu.control import ControlWriter
 from ocannlc.passes.codegen.cpu.functions import CpuEmitter
 from ocannlc.passes.codegen.cpu.nests import nest_module
 from ocannlc.passes.codegen.cpu.pool import load_word, pool_module, word
+from ocannlc.passes.codegen.cpu.sorting import sort_module
 
 _SPACES = {"weight": Frame.WEIGHTS, "constant": Frame.CONSTANTS, "arena": Frame.ARENA, "port": Frame.PORTS}
 _INSTRUCTION = re.compile(r"^(?=%|(br|call|ret|store|switch) )", re.MULTILINE)
@@ -220,8 +222,11 @@ def program_modules(program: Scheduled, cpu: Cpu, placements: Sequence[Placement
             steps.append(ControlWriter(program, number).text)
         else:
             steps += _EntryWriter(program, cpu, placements, entry, jobs).modules(f"step_{number}")
+    statements = (statement for entry in program.entries for statement in all_of(entry.control))
+    sorts = dict.fromkeys((each.dtype, each.descending) for each in statements if isinstance(each, Sort))
     return [
         *(Module(partial(nest_module, symbol, job, cpu), hot=True) for symbol, job in jobs.items()),
         *(Module(partial(str, text), hot=False) for text in steps),
+        *(Module(partial(sort_module, *kind), hot=True) for kind in sorts),
         Module(partial(pool_module, cpu), hot=True),
     ]

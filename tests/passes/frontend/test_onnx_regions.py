@@ -23,7 +23,7 @@ def test_roi_align(mode, opset, ratio):
     node = f'RoiAlign<mode="{mode}", output_height=2, output_width=3, sampling_ratio={ratio}, spatial_scale=0.5>'
     model = parse(f"g (float[2,3,7,9] x, float[5,4] b, int64[5] i) => (float[] y) {{ y = {node}(x, b, i) }}", opset)
     given = {"x": normal(2, 3, 7, 9), "b": BOXES, "i": IMAGES}
-    got = oc.compile(model, reference=True, fix={"b": BOXES})(x=given["x"], i=IMAGES)["y"]
+    got = oc.compile(model, reference=True)(**given)["y"]
     np.testing.assert_allclose(got, run_onnxruntime(model, given)["y"], atol=1e-5)
 
 
@@ -47,7 +47,7 @@ def test_max_roi_pool():
     node = "MaxRoiPool<pooled_shape=[2,3], spatial_scale=0.5>"
     model = parse(f"g (float[2,3,7,9] x, float[5,5] b) => (float[] y) {{ y = {node}(x, b) }}")
     given = {"x": normal(2, 3, 7, 9), "b": np.column_stack([IMAGES, BOXES]).astype("f4")}
-    got = oc.compile(model, reference=True, fix={"b": given["b"]})(x=given["x"])["y"]
+    got = oc.compile(model, reference=True)(**given)["y"]
     assert_close(got, run_onnxruntime(model, given)["y"])
 
 

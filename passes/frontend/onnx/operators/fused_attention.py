@@ -212,15 +212,6 @@ def _cached(past: Value | None, new: Value, ends: Value, capacity: Size) -> Valu
     return (offsets < 0).reshape([batch, 1, capacity, 1]).where(cut(past, {2: (0, capacity, 1)}), placed)
 
 
-def _capacity(total: Value, held: Size, new: Size) -> tuple[Size, Value]:
-    """The length of the present cache, and whether the node's `total_sequence_length` agrees with it."""
-    builder, total = total.builder, total.reshape(()).cast(DType.I64)
-    capacity = held + new if total.cells is None else calc("max", total.sizes()[0], held)
-    return capacity, total.apply("max", builder.scalar(held, DType.I64)).apply(
-        "eq", builder.scalar(capacity, DType.I64)
-    )
-
-
 def _softmax_with_sinks(scores: Value, sinks: Value) -> Value:
     """Each head's sink is one more score, for a key that has no value."""
     peak = scores.reduce("max", [3]).apply("max", sinks).apply("detach")
@@ -270,9 +261,8 @@ def group_query_attention(
         query, key, value = pieces(_in_heads(query, sum(counts)), 1, counts)
     past = [x.of_rank(4) for x in _both_or_neither(past_key, past_value, "past keys and past values")]
     (batch, _, length, _), held, place = query.shape, past[0].shape[2] if past else 0, builder.site.origin.place
-    capacity, grows = _capacity(total_length, held, key.shape[2])
+    capacity = calc("max", total_length.reshape(()).cast(DType.I64).sizes()[0], held)
     ends = seqlens_k.reshape([batch, 1]).cast(DType.I64) + 1
-    ends = ends.requiring(grows, f"{place} needs a total_sequence_length that is its past and new lengths together")
     fits = (ends <= builder.scalar(capacity, DType.I64)).apply("and", ends > 0)
     fits = fits.apply("and", _first_positions(key, ends) <= builder.scalar(held, DType.I64))
     ends = ends.requiring(fits, f"{place} has a seqlens_k that lies outside its cache")

@@ -1,29 +1,28 @@
-"""Running totals and the largest cells. Both work in blocks, level by level, so that their cost is linear."""
+"""Running totals and the largest cells. Totals work in blocks, level by level, so that their cost is linear."""
 
 import math
 from collections.abc import Callable
 
-from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.sizes import Loop, Size, calc, product
 from ocannlc.passes.frontend.onnx.builder import Value, loops
 from ocannlc.passes.frontend.onnx.operators.lookups import gather_elements
 from ocannlc.passes.frontend.onnx.operators.movement import ceiling_quotient, cut
-from ocannlc.passes.frontend.onnx.operators.reductions import log_sum_exp
+from ocannlc.passes.frontend.onnx.operators.reductions import arg_extreme, log_sum_exp
 from ocannlc.passes.frontend.onnx.registry import operator
 
 _BLOCK = 16
 # A named size cannot say how many levels it needs. It gets these, and the last takes whatever is left.
 _LEVELS = 7
-MOST_CHOSEN = 2048
 
 
-def _block_size(size: Size, limit: int, level: int) -> tuple[Size, bool]:
+def _block_size(size: Size, level: int) -> tuple[Size, bool]:
     """The size of a block at this level, and whether one block is known to hold everything."""
-    whole = size <= limit if isinstance(size, int) else level == _LEVELS
-    return calc("max", size, 1) if whole else calc("block", size, limit), whole
+    whole = size <= _BLOCK if isinstance(size, int) else level == _LEVELS
+    return calc("max", size, 1) if whole else calc("block", size, _BLOCK), whole
 
 
 def _in_blocks(x: Value, block: Size) -> Value:
@@ -48,7 +47,7 @@ class Total:
 
     def running(self, x: Value, level: int = 1) -> Value:
         """The running totals along the middle of three axes."""
-        block, whole = _block_size(x.shape[1], _BLOCK, level)
+        block, whole = _block_size(x.shape[1], level)
         blocks = _in_blocks(x, block)
         (outer, count, _, inner), (i0, i1, back, i3, i4) = blocks.shape, loops("i", 5)
         read = blocks.at(i0, i1, i3 - back, i4)
@@ -89,38 +88,18 @@ def cumulative_log_sum_exp(x: Value, *, axis: int = 0) -> Value:
     return Total("max", lambda x, axis: log_sum_exp(x, [axis], keep=False), _log_add_exp).along(x, axis)
 
 
-def _leaders(blocks: Value, count: int, largest: bool) -> Value:
-    """The positions of each block's best cells, in order. A cell's place is the number of those that beat it."""
-
-    def beats(a: Value, b: Value) -> Value:
-        a, b = (a, b) if largest else (b, a)
-        return (a > b).apply("or", a.apply("ne", a).apply("and", b.apply("eq", b)))
-
-    builder, (*outer, size) = blocks.builder, blocks.shape
-    own, other, positions = blocks.reshape([*outer, 1, size]), blocks.reshape([*outer, size, 1]), builder.iota(size)
-    wins_tie = (positions.along(0, 2) < positions).apply("and", beats(own, other).apply("not"))
-    places = beats(other, own).apply("or", wins_tie).cast(DType.I32).reduce("sum", [len(outer)])
-    placed = places.apply("eq", builder.iota(count, DType.I32).along(0, 2))
-    return placed.where(builder.iota(size, DType.I32), 0).reduce("sum", [len(outer) + 1], keep=False)
+def sorted_positions(x: Value, count: Size, descending: bool = False) -> Value:
+    """Along the last axis, the positions of the first cells. Ties keep their order, and NaN is the largest."""
+    shape = (*x.shape[:-1], count)
+    return x.builder.add(graph.Sort(shape, x.cast(x.dtype.widened).tensor.ref, descending), DType.I64, shape)
 
 
 @operator("TopK")
 def top_k(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
-    """A tournament. Ties go to the earlier cell, and NaN is larger than any number."""
-    count, axis = k.integer("its count"), x.axis(axis)
-    if count > MOST_CHOSEN:
-        raise UnsupportedError(f"its cost grows with k, which may be at most {MOST_CHOSEN}")
-    *outer, size = (lines := x.moved(axis, x.rank - 1)).shape
-    values = lines.reshape([rows := product(tuple(outer)), size])
-    indices = x.builder.iota(size).expand(values.shape)
-    worst = x.dtype.lowest if largest else math.nan if x.dtype.is_float else x.dtype.highest
-    level, whole = 0, False
-    while not whole:
-        block, whole = _block_size(values.shape[1], max(8 * count, _BLOCK), level := level + 1)
-        real = _in_blocks(x.builder.scalar(True, DType.BOOL).expand([1, values.shape[1]]), block)
-        blocks = real.where(_in_blocks(values, block), worst)
-        leaders, kept = _leaders(blocks, count, bool(largest)), [rows, blocks.shape[1] * count]
-        values = gather_elements(blocks, leaders, axis=2).reshape(kept)
-        indices = gather_elements(_in_blocks(indices, block), leaders, axis=2).reshape(kept)
-    shape = [*outer, calc("same", count, calc("min", count, size))]
-    return [result.reshape(shape).moved(x.rank - 1, axis) for result in (values, indices)]
+    (count,), axis, last = k.reshape(()).sizes("its count"), x.axis(axis), x.rank - 1
+    if count == 1 and largest:
+        # A reduction fuses with its neighbours, and a sort does not.
+        indices = arg_extreme("max", x, axis=axis)
+    else:
+        indices = sorted_positions(x.moved(axis, last), count, bool(largest)).moved(last, axis)
+    return [gather_elements(x, indices, axis=axis), indices]
