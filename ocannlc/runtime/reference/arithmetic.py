@@ -120,6 +120,8 @@ def scattered(reduction: Reduction, base: Array, rows: Array, values: Array, loo
     """The base's axes after its first are the leading loops."""
     values, rows, *loops = (array.ravel() for array in np.broadcast_arrays(values, rows, *loops))
     result, cells = base.copy(), (rows, *loops[: base.ndim - 1])
+    if not values.size:
+        return result
     if reduction == "last":
         np.maximum.at(latest := np.full(base.shape, -1), cells, np.arange(values.size))
         return np.where(latest < 0, result, values[latest])
