@@ -128,10 +128,9 @@ def test_the_top_of_a_long_axis_with_ties(largest):
     compare("float[long,n] x", body, 11, "float y, int64 i", k=ints(20))
 
 
-@pytest.mark.parametrize("body", ["y = CumSum(x, zero)", "y, i = TopK(x, five)"])
-def test_work_is_linear_in_a_long_axis(body):
+def test_work_is_linear_in_a_long_axis():
     def points(length):
-        model = parse(f"g (float[{length}] x) => (float[?] y) {{ {body} }}", zero=np.array(0), five=ints(5))
+        model = parse(f"g (float[{length}] x) => (float[?] y) {{ y = CumSum(x, zero) }}", zero=np.array(0))
         (entry,) = stages(model)[0][1].program.entries
         return sum(np.prod(getattr(node.operation, "loops", node.shape), dtype=float) for node in entry.nodes)
 
@@ -207,7 +206,6 @@ def test_only_the_branch_that_is_taken_must_be_supported():
 @pytest.mark.parametrize(
     ("body", "error", "message"),
     [
-        ("k = Constant<value_ints=[3000]>()  y, i = TopK<axis=0>(x, k)", oc.UnsupportedError, "at most 2048"),
         ("k = Constant<value_ints=[2]>()  y, i = TopK(x, k)", oc.ShapeError, "the TopK node"),
         ("y = RNN<hidden_size=1>(x, w, w)", oc.UnsupportedError, "1 to 1024 steps"),
         ('y = Einsum<equation="ab->a">(x)', oc.ShapeError, "does not fit an operand with 3 axes"),

@@ -299,13 +299,16 @@ def test_group_query_attention_with_positions_and_a_bias(length, held):
     compare(grouped(", do_rotary=1", rest=", cos, sin, at, bias"), given, outputs="y, K, V", **ROTARY)
 
 
-def test_lengths_that_are_inputs_are_checked_at_each_call():
-    given = step(1, 6, [7]) | {"ends": i32(6), "total": np.array(7, np.int32)}
+@pytest.mark.parametrize("held", [6, 9])
+def test_lengths_that_are_inputs_size_the_cache_and_are_checked_at_each_call(held):
+    given = step(1, held, [7]) | {"ends": i32(6), "total": np.array(7, np.int32)}
     model = model_of(grouped().removeprefix(LENGTHS), given, outputs="y, K, V")
     program = oc.compile(model, reference=True)
-    assert_close(program(**given)["y"], run_onnxruntime(model, given)["y"])
+    got, wanted = program(**given), run_onnxruntime(model, given)
+    assert_close(got["y"], wanted["y"])
+    assert got["K"].shape == wanted["K"].shape
     with pytest.raises(oc.InputError, match="seqlens_k that lies outside its cache"):
-        program(**given | {"ends": i32(7)})
+        program(**given | {"ends": i32(held + 1)})
 
 
 @pytest.mark.parametrize("kind", ["windowed", "with sinks"])

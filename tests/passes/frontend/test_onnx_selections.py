@@ -98,8 +98,8 @@ def detections(images, classes, count, seed=0):
     return {"boxes": np.concatenate([starts, starts + sides], 2).astype("f4"), "scores": scores.astype("f4")}
 
 
-SUPPRESSION = """g (float[b,n,4] boxes, float[b,c,n] scores, int64[1] most, float[1] iou, float[1] least) => (int64[] y) {
-    y = NonMaxSuppression(boxes, scores, most, iou, least) }"""
+SUPPRESSION = """g (float[b,n,4] boxes, float[b,c,n] scores, int64[1] most, float[1] iou, float[1] least)
+    => (int64[] y) { y = NonMaxSuppression(boxes, scores, most, iou, least) }"""
 
 
 def limits(most, iou, least):
@@ -129,7 +129,8 @@ def test_suppression_with_fewer_inputs(node):
     np.testing.assert_array_equal(got, run_onnxruntime(model, given)["y"], strict=True)
 
 
-DETECTOR = """g (float[1,n,4] boxes, float[1,c,n] scores, float[1,3,20,24] x) => (float[] best, float[] aligned, float[] pooled) {
+DETECTOR = """g (float[1,n,4] boxes, float[1,c,n] scores, float[1,3,20,24] x)
+    => (float[] best, float[] aligned, float[] pooled) {
     chosen = NonMaxSuppression(boxes, scores, most, iou, least)
     all = GatherND(scores, chosen)  found = Shape(all)  k = Min(found, limit)  best, ranks = TopK(all, k)
     top = Gather(chosen, ranks)  images = Gather<axis=1>(top, zero)  numbers = Gather<axis=1>(top, two)
@@ -140,7 +141,7 @@ DETECTOR = """g (float[1,n,4] boxes, float[1,c,n] scores, float[1,3,20,24] x) =>
 
 
 @pytest.mark.parametrize("reference", [True, pytest.param(False, marks=SLOW)])
-def test_the_tail_of_a_detector_and_its_gradient(reference):
+def test_the_tail_of_a_detector(reference):
     numbers = {"limit": np.int64([10]), "first": np.int64([0]), "zero": np.array(0), "two": np.array(2)}
     model = parse(DETECTOR, **limits(20, 0.5, 0.8), **numbers)
     program, x = oc.compile(model, reference=reference), normal(1, 3, 20, 24)
