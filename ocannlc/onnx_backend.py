@@ -19,7 +19,7 @@ from ocannlc.passes.frontend.onnx.builder import UnknownValuesError
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS
 from ocannlc.passes.frontend.onnx.importer import declared_sizes, import_model, survey
 from ocannlc.passes.frontend.onnx.tensors import element_type
-from ocannlc.passes.frontend.selection import Selection
+from ocannlc.passes.frontend.selection import Selection, inputs_behind_sizes
 from ocannlc.runtime.program import Program
 
 __all__ = ["Backend", "PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -28,8 +28,9 @@ _MOST_PROGRAMS = 8
 
 
 class PreparedModel(base.BackendRep):
-    """Compiles at its first run, with its named sizes free. It compiles again for other values of a shape-like input.
+    """Compiles at its first run, with its named sizes free, and with the values of small inputs that decide a size.
 
+    A second such value gets one program for all values. Only what must be a constant, such as an axis, compiles again.
     Where free sizes cannot serve, as when one of them is 1 and must broadcast, it compiles for the run's own shapes.
     """
 
@@ -40,7 +41,11 @@ class PreparedModel(base.BackendRep):
         self._required = [name for name in self._ports if name not in initialized]
         self._outputs = [port.name for port in model.graph.output]
         self._results = base.namedtupledict("Outputs", self._outputs)
-        self._shape_like: set[str] = set()
+        # The inputs that must be constants.
+        self._constants: set[str] = set()
+        # The first values of the small inputs that decide sizes, and whether all runs have had those.
+        self._first_values: dict[str, bytes] | None = None
+        self._is_specialised = True
         # The most recently used is last.
         self._programs: dict[object, Program | None] = {}
 
@@ -49,10 +54,21 @@ class PreparedModel(base.BackendRep):
         if kwargs:
             raise InputError(f"run takes no option {', '.join(kwargs)}; give options to prepare")
         arrays = self._conformed(self._named(inputs))
-        program = self._with_free_sizes(arrays) or self._program(arrays, {name: x.shape for name, x in arrays.items()})
-        assert program
-        results = program(**{name: arrays[name] for name in program.inputs})
+        self._is_specialised &= all(arrays[name].tobytes() == x for name, x in (self._first_values or {}).items())
+        try:
+            results = self._call(arrays, self._is_specialised)
+        except Error:
+            if self._is_specialised:
+                raise
+            # A size that data decides does not broadcast, and a constant one does.
+            results = self._call(arrays, specialised=True)
         return self._results(*(results[name] for name in self._outputs))
+
+    def _call(self, arrays: Mapping[str, Array], specialised: bool) -> dict[str, Any]:
+        shapes = {name: x.shape for name, x in arrays.items()}
+        program = self._with_free_sizes(arrays, specialised) or self._program(arrays, shapes, specialised)
+        assert program
+        return program(**{name: arrays[name] for name in program.inputs})
 
     def _named(self, inputs: Any) -> Mapping[str, Any]:
         if not isinstance(inputs, Mapping):
@@ -85,44 +101,59 @@ class PreparedModel(base.BackendRep):
                 raise InputError(f"the input {name} has the shape {list(shape)}, and must have {wanted}")
         return arrays
 
-    def _with_free_sizes(self, arrays: Mapping[str, Array]) -> Program | None:
+    def _with_free_sizes(self, arrays: Mapping[str, Array], specialised: bool) -> Program | None:
         declared = [declared_sizes(self._ports[name]) for name in arrays]
         has_names = any(isinstance(size, Named) for sizes in declared for size in sizes or ())
         if not has_names or None in declared or list(arrays) != self._required:
             return None
         with suppress(InputError):
-            if program := self._program(arrays, {}):
+            if program := self._program(arrays, {}, specialised):
                 program.bind({name: arrays[name] for name in program.inputs})
                 return program
         return None
 
-    def _program(self, arrays: Mapping[str, Array], shapes: Mapping[str, Shape]) -> Program | None:
+    def _program(self, arrays: Mapping[str, Array], shapes: Mapping[str, Shape], specialised: bool) -> Program | None:
         """The program for these shapes, or with none, for any. That is None if the model needs its sizes fixed."""
 
         def key() -> object:
-            fixed = ((name, x.shape, x.tobytes()) for name, x in arrays.items() if name in self._shape_like)
-            return *shapes.items(), *fixed
+            fixed = self._fixed(arrays, specialised)
+            return *shapes.items(), *((name, x.shape, x.tobytes()) for name, x in fixed.items())
 
         if key() in self._programs:
             program = self._programs.pop(key())
         else:
             program = None
             with nullcontext() if shapes or not arrays else suppress(Error):
-                program = self._compile(arrays, shapes)
+                program = self._compile(arrays, shapes, specialised)
         self._programs[key()] = program
         if len(self._programs) > _MOST_PROGRAMS:
             del self._programs[next(iter(self._programs))]
         return program
 
-    def _compile(self, arrays: Mapping[str, Array], shapes: Mapping[str, Shape]) -> Program:
+    def _fixed(self, arrays: Mapping[str, Array], specialised: bool) -> dict[str, Array]:
+        names = self._constants.union(self._first_values or ()) if specialised else self._constants
+        return {name: x for name, x in arrays.items() if name in names}
+
+    def _is_shape_like(self, name: str, arrays: Mapping[str, Array]) -> bool:
+        is_fixed_size = not any(isinstance(size, Named) for size in declared_sizes(self._ports[name]) or ())
+        return name in self._required and is_fixed_size and arrays[name].size <= MAX_KNOWN_CELLS
+
+    def _compile(self, arrays: Mapping[str, Array], shapes: Mapping[str, Shape], specialised: bool) -> Program:
         while True:
-            selection = Selection({name: arrays[name] for name in arrays if name in self._shape_like})
             try:
-                return api.compile(collect(*import_model(self._model, {}, selection, shapes)), **self._options)
+                model = collect(*import_model(self._model, {}, Selection(self._fixed(arrays, specialised)), shapes))
             except UnknownValuesError as error:
                 if not error.inputs or any(arrays[name].size > MAX_KNOWN_CELLS for name in error.inputs):
                     raise
-                self._shape_like |= error.inputs
+                self._constants |= error.inputs
+                continue
+            if self._first_values is None:
+                self._first_values, deciding = {}, inputs_behind_sizes(model)
+                # Unless that fixes every size, it would gain little, and cost a second compile.
+                if deciding and all(self._is_shape_like(name, arrays) for name in deciding):
+                    self._first_values = {name: arrays[name].tobytes() for name in deciding}
+                    continue
+            return api.compile(model, **self._options)
 
 
 class Backend(base.Backend):

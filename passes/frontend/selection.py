@@ -44,6 +44,12 @@ class Selection:
         return array
 
 
+def inputs_behind_sizes(graph: Graph) -> list[str]:
+    """The inputs whose values decide a size."""
+    needed = needed_tensors(Graph(graph.nodes, outputs=()))
+    return [node.operation.name for node in graph.nodes if isinstance(node.operation, Input) and node.name in needed]
+
+
 def _holding(leaf: Input, array: Array) -> Input:
     """The array's sizes take the place of any names."""
     sizes = iter(array.shape)

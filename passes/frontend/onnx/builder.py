@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import reduce
 from math import prod
 
+import numpy as np
+
 from ocannlc.formats.errors import InputError, ShapeError, UnsupportedError
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.data import Filled
@@ -19,12 +21,13 @@ from ocannlc.formats.ir.sizes import Calc, Cell, Extent, Loop, Size, calc, produ
 from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import Tensor, make
 from ocannlc.passes.common.arithmetic import Arithmetic
-from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, Cells, fold
+from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, Cells, fold, fold_partly
 from ocannlc.passes.frontend.onnx.numbering import ValueNumbering
 
 Sizes = tuple[Size, ...]
 # Within a loop, each call's draws start this many trips after those of the call before.
 _DRAWS_APART = 1_000_003
+_MOST_STEPS_BACK = 6
 
 
 class UnknownValuesError(UnsupportedError):
@@ -89,7 +92,10 @@ class Value(Arithmetic):
         """Its cells, even if they are known only at run time. Their number must be fixed, and small."""
         if self.cells is not None or not isinstance(count := product(self.shape), int) or count > MAX_KNOWN_CELLS:
             return self.known(what)
-        return [self.builder.as_size(self.reshape([count]).row(n) if self.rank else self) for n in range(count)]
+        return [
+            self.builder.as_size(self.reshape([count]).row(n) if self.rank else self) if known is None else known
+            for n, known in enumerate(_partly_known(self).flat)
+        ]
 
     def integers(self, what: str = "an axis or a step") -> list[int]:
         found = [size for size in self.known(what) if isinstance(size, int)]
@@ -187,6 +193,18 @@ class Value(Arithmetic):
     def mean(self, axes: Sequence[int], keep: bool = True) -> Value:
         count = product(tuple(self.shape[axis] for axis in axes))
         return self.reduce("sum", axes, keep) / self.builder.scalar(count, self.dtype)
+
+
+def _partly_known(value: Value, steps: int = _MOST_STEPS_BACK) -> Cells:
+    """The cells of a small tensor, with None for each that data decides. A known size of 1 can still broadcast."""
+    shape, operation = [size for size in value.shape if isinstance(size, int)], value.tensor.node.operation
+    if value.cells is not None:
+        return value.cells
+    if steps and isinstance(operation, graph.Concat | graph.Reshape | graph.Pointwise):
+        operands = [value.builder.values[name] for name in graph.operands(operation)]
+        if all(isinstance(size, int) for operand in operands for size in operand.shape):
+            return fold_partly(operation, value.dtype, shape, [_partly_known(x, steps - 1) for x in operands])
+    return np.full(shape, None)
 
 
 @dataclass(frozen=True)

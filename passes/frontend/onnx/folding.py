@@ -1,6 +1,7 @@
 """Folds shape arithmetic: evaluates primitives on small tensors whose cells are size expressions."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from itertools import islice
 from math import prod
@@ -111,4 +112,20 @@ def fold(operation: graph.Operation, dtype: DType, shape: Sequence[int], known: 
         return None
     if any(next(islice(parts(cell), _MAX_EXPRESSION_PARTS, None), None) is not None for cell in cells):
         return None
+    return as_cells(cells, shape)
+
+
+def fold_partly(
+    operation: graph.Concat | graph.Reshape | graph.Pointwise, dtype: DType, shape: Sequence[int], known: list[Cells]
+) -> Cells:
+    """For operands in which an unknown cell is None."""
+    cells: list[Any] = [None] * prod(shape)
+    if isinstance(operation, graph.Pointwise):
+        for n, operands in enumerate(zip(*(np.broadcast_to(k, shape).flat for k in known), strict=True)):
+            if None not in operands:
+                folded = fold(operation, dtype, (), [as_cells([cell], ()) for cell in operands])
+                cells[n] = None if folded is None else folded.item()
+    else:
+        with suppress(_Unknown):
+            cells = _evaluate(operation, dtype, shape, known)
     return as_cells(cells, shape)

@@ -6,26 +6,47 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import api, onnx_backend
+from ocannlc.passes.frontend.selection import inputs_behind_sizes
 from tests.passes.frontend.test_onnx_import import parse
 
 RESHAPE = "g (float[n] x, float[n] b, int64[2] shape) => (float[?,?] y) { s = Add(x, b)  y = Reshape(s, shape) }"
 
 
-def test_it_compiles_again_only_for_new_shapes(monkeypatch):
-    compiled, compile_ = [], api.compile
-    monkeypatch.setattr(api, "compile", lambda graph: compiled.append(graph) or compile_(graph))
+@pytest.fixture
+def compiled(monkeypatch):
+    graphs, compile_ = [], api.compile
+    monkeypatch.setattr(api, "compile", lambda graph: graphs.append(graph) or compile_(graph, reference=True))
+    return graphs
+
+
+def test_a_second_shape_compiles_one_program_for_all(compiled):
     prepared = onnx_backend.prepare(parse(RESHAPE))
     for n, shape, bias, count in [
         (6, [2, 3], 1, 1),
         (6, [2, 3], 2, 1),
         (6, [3, 2], 1, 2),
-        (4, [2, 2], 1, 3),
-        (6, [2, 3], 5, 3),
+        (4, [2, 2], 1, 2),
+        (6, [2, 3], 5, 2),
     ]:
         outputs = prepared.run([np.arange(n), np.full(n, bias), shape])
         np.testing.assert_array_equal(outputs["y"], np.arange(n).reshape(shape) + bias)
         assert outputs[0] is outputs["y"]
         assert len(compiled) == count
+    assert list(map(inputs_behind_sizes, compiled)) == [[], ["shape"]]
+
+
+def test_each_axis_compiles_once(compiled):
+    prepared = onnx_backend.prepare(parse("g (float[2] x, int64[1] axes) => (float[?,?] y) { y = Unsqueeze(x, axes) }"))
+    assert [prepared.run([[1, 2], [axis]]).y.shape for axis in (0, 1, 0)] == [(1, 2), (2, 1), (1, 2)]
+    assert len(compiled) == 2
+
+
+def test_a_shape_that_must_broadcast_is_a_constant():
+    text = "g (float[n] x, int64[2] shape, float[2,2] z) => (float[2,2] y) { r = Reshape(x, shape)  y = Add(r, z) }"
+    prepared = onnx_backend.prepare(parse(text), reference=True)
+    for shape in ([2, 2], [1, 2], [2, 1]):
+        x = np.arange(np.prod(shape))
+        np.testing.assert_array_equal(prepared.run([x, shape, np.eye(2)]).y, x.reshape(shape) + np.eye(2))
 
 
 def test_an_input_overrides_its_initializer_for_one_run():
@@ -51,10 +72,11 @@ def test_inputs_that_do_not_fit_are_named(inputs, message):
         onnx_backend.run_model(parse(RESHAPE), inputs)
 
 
-def test_a_shape_that_large_data_decides_is_refused():
-    model = parse("g (int64[100] x) => (float[?] y) { most = ReduceMax(x)  y = ConstantOfShape(most) }")
+def test_large_data_may_decide_a_shape_and_not_an_axis():
+    text = "g (int64[100] x) => (float[?] y) {{ most = ReduceMax(x)  y = {} }}"
+    assert onnx_backend.run_model(parse(text.format("ConstantOfShape(most)")), [np.arange(100)]).y.shape == (99,)
     with pytest.raises(oc.UnsupportedError, match="known only at run time"):
-        onnx_backend.run_model(model, [np.arange(100)])
+        onnx_backend.run_model(parse(text.format("Unsqueeze(x, most)")), [np.zeros(100)])
 
 
 def test_a_node_runs_in_its_opset():
@@ -66,6 +88,6 @@ def test_a_node_runs_in_its_opset():
 def test_what_it_cannot_serve():
     assert onnx_backend.is_compatible(parse(RESHAPE))
     assert not onnx_backend.is_compatible(parse(RESHAPE), "CUDA")
-    assert not onnx_backend.is_compatible(parse("g (float[3] x) => (int64[1,?] y) { y = NonZero(x) }"))
+    assert not onnx_backend.is_compatible(parse("g (float[3] x) => (string[3] y) { y = Cast<to=8>(x) }"))
     with pytest.raises(oc.InputError, match="did you mean 'profile'"):
         onnx_backend.prepare(parse(RESHAPE), profil="fast")

@@ -199,7 +199,8 @@ def test_only_the_branch_that_is_taken_must_be_supported():
     assert oc.compile(parse(text.format(3)))(x=[1, 2, 3])["y"].tolist() == [-1, -2, -3]
     with pytest.raises(oc.UnsupportedError, match="not supported: ImageDecoder"):
         oc.compile(parse(text.format(4)))
-    with pytest.raises(oc.UnsupportedError, match="its condition from a named size"):
+    # The model is read before a named size is bound, so either branch may be taken.
+    with pytest.raises(oc.UnsupportedError, match="not supported: ImageDecoder"):
         oc.compile(parse(text.format("n")), dims={"n": 3})
 
 
@@ -207,7 +208,6 @@ def test_only_the_branch_that_is_taken_must_be_supported():
     ("body", "error", "message"),
     [
         ("k = Constant<value_ints=[2]>()  y, i = TopK(x, k)", oc.ShapeError, "the TopK node"),
-        ("y = RNN<hidden_size=1>(x, w, w)", oc.UnsupportedError, "1 to 1024 steps"),
         ('y = Einsum<equation="ab->a">(x)', oc.ShapeError, "does not fit an operand with 3 axes"),
         ('y = Einsum<equation="abc->d">(x)', oc.FormatError, "that no operand has"),
         ('y = ConvTranspose<strides=[2], auto_pad="SAME_UPPER">(x, w)', oc.UnsupportedError, "disagree on SAME_UPPER"),

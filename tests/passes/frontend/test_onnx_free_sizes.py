@@ -9,7 +9,10 @@ import pytest
 from onnx.backend.test.runner import Runner
 
 import ocannlc as oc
+from ocannlc.lang.collect import collect
 from ocannlc.passes.frontend.onnx.builder import UnknownValuesError
+from ocannlc.passes.frontend.onnx.importer import import_model
+from ocannlc.passes.frontend.selection import Selection, inputs_behind_sizes
 from tests.passes.frontend.test_onnx_operators import arrays, cases, expected_of, is_random
 from tests.support.programs import run_onnxruntime
 
@@ -26,10 +29,17 @@ def with_free_axes(model, given, fixed):
     return model
 
 
+def is_shape_like(name, given):
+    return given[name].dtype == np.int64 or name == "scales"
+
+
 def compiled(case, given):
+    """Shape-like inputs are fixed. Other tests leave them to data."""
     fixed = {}
     while True:
         try:
+            graph = collect(*import_model(case.model, {}, Selection(fixed)))
+            fixed |= {name: given[name] for name in inputs_behind_sizes(graph) if is_shape_like(name, given)}
             return oc.compile(model := with_free_axes(case.model, given, fixed), fix=fixed), model
         except UnknownValuesError as error:
             if not error.inputs:
@@ -89,7 +99,8 @@ def tally(names):
 
 
 def test_every_fortieth_node_case():
-    counts = tally(sorted(cases())[::40])
+    # A transform of a free length compiles slowly, and has tests of its own.
+    counts = tally(name for name in sorted(cases())[::40] if not name.startswith(("test_dft", "test_stft")))
     assert counts["other sizes"] > counts.total() / 3, counts
 
 

@@ -123,7 +123,7 @@ def test_an_index_is_checked_even_where_fusion_never_reads_it():
 @pytest.mark.parametrize(
     ("body", "error", "message"),
     [
-        ("y = Reshape(x, shape)", oc.UnsupportedError, "known only at run time"),
+        ("y = Unsqueeze(x, shape)", oc.UnsupportedError, "known only at run time"),
         ("y = MatMul(x, x)", oc.ShapeError, "the MatMul node y: sizes 3 and 2 must be equal"),
         ("y = Add(x, shape)", oc.InputError, "operands of one type"),
         ("y = Add(x, absent)", oc.FormatError, "'absent' is not an input"),
@@ -190,7 +190,7 @@ def test_a_kernel_must_fit_a_named_size():
 def test_every_unsupported_use_is_listed_at_once():
     model = parse("""g (float[1,1,3] x, int4[3] nibbles, int64[1] shape) => (float[?] y) {
         a = ImageDecoder(x)  b = Cast<to=14>(a)  c = Cast<to=14>(b)
-        d = Cast<to=8>(c)  e = Reshape(x, shape)  f = Relu(e)  y = ImageDecoder(f) }""")
+        d = Cast<to=8>(c)  e = Squeeze(x, shape)  f = Relu(e)  y = ImageDecoder(f) }""")
     with pytest.raises(oc.UnsupportedError) as raised:
         oc.compile(model)
     assert str(raised.value).split("; ") == [
@@ -198,7 +198,7 @@ def test_every_unsupported_use_is_listed_at_once():
         "the input nibbles: the element type INT4 is not supported",
         "the Cast node b and 1 more: the element type COMPLEX64 is not supported",
         "the Cast node d: the element type STRING is not supported",
-        "the Reshape node e: it takes a shape or an axis from data that is known only at run time",
+        "the Squeeze node e: it takes an axis or a step from data that is known only at run time",
     ]
 
 

@@ -8,7 +8,7 @@ from ocannlc.formats.errors import FormatError, ShapeError, UnsupportedError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import calc
 from ocannlc.passes.frontend.onnx.bodies import LoopBuilder, Side, chooser, row_of
-from ocannlc.passes.frontend.onnx.builder import AnyValue, Builder, TensorSequence, Value
+from ocannlc.passes.frontend.onnx.builder import AnyValue, Builder, TensorSequence, UnknownValuesError, Value
 from ocannlc.passes.frontend.onnx.operators.movement import cut
 from ocannlc.passes.frontend.onnx.registry import operator
 
@@ -66,7 +66,7 @@ def branch(condition: Value, *, then_branch: Body, else_branch: Body, builder: B
         raise FormatError("its branches have different numbers of outputs")
     if any(isinstance(a, Value) and isinstance(b, Value) and a.rank != b.rank for a, b in zip(*results, strict=True)):
         if condition.cells is None:
-            raise UnsupportedError("data would decide the rank of its result")
+            raise UnknownValuesError("data would decide the rank of its result", condition.inputs)
         # PyTorch writes `squeeze(axis)` so, and the axis has size 1 wherever a model means it to go.
         place = builder.site.origin.place
         return _only(then_branch, condition, f"{place} would give another rank at these sizes; fix them with --dim")

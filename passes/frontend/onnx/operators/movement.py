@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from ocannlc.formats.errors import FormatError, ShapeError, UnsupportedError
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.sizes import Size, calc, product
+from ocannlc.formats.ir.refs import parts
+from ocannlc.formats.ir.sizes import Cell, Size, calc, product
 from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
 from ocannlc.passes.frontend.onnx.folding import in_type
 from ocannlc.passes.frontend.onnx.operators.lookups import gather
@@ -56,6 +57,8 @@ def arange(start: Value, limit: Value, delta: Value) -> Value:
     # PyTorch writes `arange(1.0, 5)` with operands of two types, and means floats.
     dtype = next((value.dtype for value in (start, limit, delta) if value.dtype.is_float), start.dtype)
     start, limit, delta = (value.cast(dtype) for value in (start, limit, delta))
+    if delta.cells is None:
+        delta = delta.requiring(delta.apply("ne", 0), f"the delta of {delta.builder.site.origin.place} is 0")
     first, last, step = (value.reshape(()).sizes()[0] for value in (start, limit, delta))
     if step == 0:
         raise ShapeError("its delta must not be 0")
@@ -156,12 +159,20 @@ def strided_slice(x: Value, starts: Value, ends: Value, axes: Value | None = Non
     return cut(x, cuts)
 
 
+def covered_by(x: Value, axis: int, lengths: Value) -> Value:
+    """`x`. The call fails unless these lengths, which data decides, add up to the axis."""
+    fits = lengths.total().apply("eq", x.builder.scalar(x.shape[axis], DType.I64)).apply("and", lengths > -1)
+    return x.requiring(fits, f"the lengths of the pieces of {x.builder.site.origin.place} do not add up to its axis")
+
+
 def pieces(x: Value, axis: int, sizes: Sequence[Size]) -> list[Value]:
     """Cuts `x` into pieces of these sizes, which must add up to the axis."""
     start: Size = 0
-    found = []
+    found, is_data = [], any(isinstance(part, Cell) for part in parts(tuple(sizes)))
+    if is_data:
+        x = covered_by(x, axis, x.builder.literal(sizes))
     for number, count in enumerate(sizes, 1):
-        checked = calc("same", count, x.shape[axis] - start) if number == len(sizes) else count
+        checked = calc("same", count, x.shape[axis] - start) if number == len(sizes) and not is_data else count
         found.append(cut(x, {axis: (start, checked, 1)}))
         start += found[-1].shape[axis]
     return found
