@@ -5,22 +5,27 @@ Here all the leaves move a little along a random direction, and the loss must ch
 
 A difference only measures a function that is smooth between its two ends. So:
 
-- whatever passes on no gradient, as `detach`, `floor` and comparisons do, keeps the value that it had before the move;
+- whatever passes on no gradient, as `detach`, `floor` and comparisons do, keeps the value that it had before the move,
+  and so loops make the same trips, and branches take the same side;
 - a function with a kink sees a thousandth of the move, and its response is scaled back up;
 - the leaves and detached values are first nudged at random, off any kink that they lie on exactly.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ocannlc.formats.errors import CheckError, InputError
+from ocannlc.formats.ir.control.regions import Regions
 from ocannlc.formats.ir.data import stream_key
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.shaped import Contract, Node, Pointwise, Scatter, operands
+from ocannlc.formats.ir.shaped import Contract, Entry, Node, Pointwise, Scatter, operands
 from ocannlc.formats.tensors.weights import Array
+from ocannlc.passes.common.dependence import downstream
+from ocannlc.runtime.reference.control import NodeRunner
 from ocannlc.runtime.reference.nodes import evaluate_node
 
 Tensors = dict[Ref, Array]
@@ -64,6 +69,23 @@ def unrounded(node: Node, tensors: Mapping[Ref, Array]) -> Array:
         return evaluate_node(replace(node, dtype=DType.F64) if is_rounding else node, tensors)
 
 
+def run_nodes(nodes: Sequence[Node], tensors: Tensors, evaluate: Callable[[Node, Mapping[Ref, Array]], Array]) -> None:
+    if (entry := Entry("", (), tuple(nodes), ())).has_control:
+        NodeRunner(entry, tensors, evaluate).run()
+        return
+    for node in nodes:
+        tensors[node.name] = evaluate(node, tensors)
+
+
+def within_bodies(nodes: Sequence[Node]) -> set[Ref]:
+    entry = Entry("", (), tuple(nodes), ())
+    return {name for name, scope in Regions(entry).scopes.items() if scope} if entry.has_control else set()
+
+
+def _smooth_sources(node: Node) -> tuple[Ref, ...]:
+    return operands(node.operation) if node.dtype.is_float and _function(node) not in _STEPWISE else ()
+
+
 def _nudged(values: Array, size: float, name: str) -> Array:
     """No value changes its sign, so it stays in the domain of `log` and `sqrt`."""
     if not size or values.dtype.kind != "f":
@@ -82,23 +104,25 @@ class _Attempt:
 
     def __init__(self, derivative: Derivative, leaves: Tensors, nudge: float, move: float) -> None:
         self.derivative, self.seed = derivative, stream_key(0, f"{nudge} {move}")
-        varying = set(derivative.gradients)
-        self.values = values = {
+        self.varying = varying = downstream(derivative.forward, derivative.gradients, _smooth_sources)
+        self.values = {
             name: _nudged(array, nudge, name) if name in varying else _shallow(array) for name, array in leaves.items()
         }
-        self.varying_nodes = []
-        for node in derivative.forward:
-            value = unrounded(node, values)
-            if varying.isdisjoint(operands(node.operation)):
+        # For each time that a node ran, its operands and its result.
+        self.runs: dict[Ref, list[tuple[Tensors, Array]]] = defaultdict(list)
+        # The backward pass may compute a body again, and must then find the same values.
+        adjustable = {node.name for node in derivative.forward} - within_bodies(derivative.forward)
+
+        def recorded(node: Node, tensors: Mapping[Ref, Array]) -> Array:
+            value, sources = unrounded(node, tensors), operands(node.operation)
+            if node.name in adjustable and varying.isdisjoint(sources):
                 value = _shallow(value)
-            elif _function(node) == "detach":
+            elif node.name in adjustable and _function(node) == "detach":
                 value = _nudged(value, nudge / 10, node.name)
-            elif node.dtype.is_float and _function(node) not in _STEPWISE:
-                varying.add(node.name)
-                self.varying_nodes.append(node)
-            values[node.name] = value
-        for node in derivative.backward:
-            values[node.name] = unrounded(node, values)
+            self.runs[node.name].append(({name: tensors[name] for name in sources}, value))
+            return value
+
+        run_nodes([*derivative.forward, *derivative.backward], self.values, recorded)
         self.moves, self.predictions, self.spreads = self._direction(move, leaves)
 
     def _direction(self, size: float, given: Tensors) -> tuple[Tensors, dict[Ref, float], dict[Ref, float]]:
@@ -123,14 +147,19 @@ class _Attempt:
         return moves, predictions, {leaf: shares[leaf] * spreads[leaf] for leaf in moves}
 
     def _loss(self, leaves: Sequence[Ref], sign: int) -> Array:
-        start = self.values
-        moved = start | {leaf: start[leaf] + sign * self.moves[leaf] for leaf in leaves}
-        for node in self.varying_nodes:
+        moved = self.values | {leaf: self.values[leaf] + sign * self.moves[leaf] for leaf in leaves}
+        runs = {name: iter(recorded) for name, recorded in self.runs.items()}
+
+        def replayed(node: Node, tensors: Mapping[Ref, Array]) -> Array:
+            sources, before = next(runs[node.name])
+            if node.name not in self.varying:
+                return before
             if not _has_kinks(node):
-                moved[node.name] = unrounded(node, moved)
-                continue
-            near = {name: _towards(start[name], moved[name], _AT_A_KINK) for name in operands(node.operation)}
-            moved[node.name] = _towards(start[node.name], unrounded(node, near), 1 / _AT_A_KINK)
+                return unrounded(node, tensors)
+            near = {name: _towards(start, tensors[name], _AT_A_KINK) for name, start in sources.items()}
+            return _towards(before, unrounded(node, near), 1 / _AT_A_KINK)
+
+        run_nodes(self.derivative.forward, moved, replayed)
         return moved[self.derivative.loss]
 
     def changes(self, leaves: Sequence[Ref]) -> tuple[float, float, float]:
@@ -164,7 +193,11 @@ class _Attempt:
 
 
 def _towards(start: Array, end: Array, share: float) -> Array:
-    return start if end is start else np.where(np.isfinite(start), start + share * (end - start), start)
+    return (
+        start
+        if end is start or start.dtype.kind != "f"
+        else np.where(np.isfinite(start), start + share * (end - start), start)
+    )
 
 
 def check_gradients(derivative: Derivative, leaves: Tensors) -> None:

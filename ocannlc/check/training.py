@@ -6,14 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from ocannlc.check.comparison import Tolerance, mismatch
-from ocannlc.check.gradients import Derivative, Tensors, check_gradients, unrounded
+from ocannlc.check.gradients import Derivative, Tensors, check_gradients, run_nodes, unrounded, within_bodies
 from ocannlc.check.optimizers import MEAN, MOMENTUM, SQUARE, Arrays, after_a_call, states_of_a_run
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import CheckError
 from ocannlc.formats.ir.program import GRADIENT_SUMS, GRADIENTS, LOSS_WEIGHT, STEP, TRAINING_PREFIX, Role, leaf_types
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.shaped import Entry, Node, Shaped, namer_for, operands
+from ocannlc.formats.ir.shaped import Entry, Node, Shaped, namer_for
 from ocannlc.formats.tensors.weights import Array, values_of
+from ocannlc.passes.common.dependence import downstream
 from ocannlc.passes.common.values import Builder
 from ocannlc.passes.grad.backward import backpropagate
 from ocannlc.passes.grad.selection import loss_of
@@ -44,11 +45,9 @@ def _derivative(program: Shaped, entry: Entry, settings: Settings, *, is_step: b
 
 def _evaluate(nodes: Sequence[Node], tensors: Tensors, changed: Collection[Ref] = ()) -> None:
     """Adds to `tensors` the nodes that it lacks, and renews those that depend on the changed ones."""
-    stale = set(changed)
-    for node in nodes:
-        if node.name not in tensors or not stale.isdisjoint(operands(node.operation)):
-            tensors[node.name] = unrounded(node, tensors)
-            stale.add(node.name)
+    stale = downstream(nodes, [*changed, *(node.name for node in nodes if node.name not in tensors)])
+    stale |= within_bodies(nodes)
+    run_nodes(nodes, tensors, lambda node, known: unrounded(node, known) if node.name in stale else known[node.name])
 
 
 def _call(entry: Entry, weights: Mapping[str, Ref], state: Arrays, tensors: Tensors) -> Arrays:

@@ -10,12 +10,15 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
+from ocannlc.formats.ir.calls import decided_in
+from ocannlc.formats.ir.control.regions import Regions
 from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.indexing.index import axes, names_in
+from ocannlc.formats.ir.indexing.symbolic import is_plural, typical
 from ocannlc.formats.ir.program import Port, Shape
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.shaped import Access, Constant, Contract, Entry, Node, Pointwise, Reshape, accesses, operands
-from ocannlc.passes.common.dependence import function_of, upstream
+from ocannlc.passes.common.dependence import function_of, needed_for, of_decided_size, upstream
 from ocannlc.passes.grad.loss_forms import LossForm
 
 # Below any count, so that a floor of this size only makes 0 of 0 / 0.
@@ -53,17 +56,20 @@ def _example_axes(node: Node, known: Mapping[Ref, set[int]], shapes: Mapping[Ref
         found = {axis for axis in range(len(node.shape)) if RESULT.axis(axis) in loops}
     elif isinstance(operation, Reshape):
         # Two axes share cells if the ranges of their strides overlap.
-        old, new = shapes[operation.source], node.shape
+        old, new = (
+            [max(typical(size), 2) if is_plural(size) else size for size in shapes[x]]
+            for x in (operation.source, node.name)
+        )
         for axis in known[operation.source]:
             before, through = prod(old[:axis]), prod(old[: axis + 1])
             found |= {n for n in range(len(new)) if prod(new[:n]) < through and before < prod(new[: n + 1])}
-    return found or {axis for axis, size in enumerate(node.shape) if size > 1}
+    return found or {axis for axis, size in enumerate(node.shape) if is_plural(size)}
 
 
 def example_axes(entry: Entry, nodes: Sequence[Node], drawn: Collection[Ref]) -> dict[Ref, set[int]]:
     """For each tensor that is made from examples, the axes along which they lie."""
     shapes = {port.tensor: port.shape for port in entry.inputs} | {node.name: node.shape for node in nodes}
-    known = {tensor: {0} for tensor in drawn}
+    known = {tensor: {0} for tensor in drawn} | {tensor: set[int]() for tensor in of_decided_size(nodes)}
     for node in nodes:
         if any(known.get(source) for source in operands(node.operation)):
             known[node.name] = _example_axes(node, known, shapes)
@@ -81,7 +87,7 @@ def _of_whole_batch(entry: Entry, nodes: Sequence[Node], drawn: Collection[Ref])
     for node in nodes:
         sources = operands(node.operation)
         is_plain = len(sources) == 1 and known.get(sources[0])
-        if node.name in read_by_examples and prod(node.shape) > 1 and not is_plain:
+        if node.name in read_by_examples and is_plural(prod(node.shape)) and not is_plain:
             found.discard(node.name)
     return found
 
@@ -116,7 +122,7 @@ class BatchSums:
 
     def __init__(self, entry: Entry, outputs: list[Port], drawn: list[Port], trained: list[Ref]) -> None:
         self.entry, self.outputs = entry, outputs
-        needed = upstream(entry.nodes, [port.tensor for port in outputs])
+        needed = needed_for(entry.nodes, [port.tensor for port in outputs])
         self.nodes = {node.name: node for node in entry.nodes if node.name in needed}
         self.per_example = {port.tensor for port in drawn}
         if drawn[0].shape[0] > 1:
@@ -124,6 +130,12 @@ class BatchSums:
         else:
             self.of_batch = {name for name, node in self.nodes.items() if prod(node.shape) == 1}
             candidates = {*_totals_of_one_example(entry.nodes), *_terms_of_weighted_means(entry, outputs, trained)}
+        self.per_example.update(of_decided_size(self.nodes.values()))
+        if entry.has_control:
+            # The entry can only be cut outside its bodies, and at sizes that are known before the call.
+            scopes = Regions(entry).scopes
+            whole = {node.name for node in entry.nodes if not (scopes[node.name] or decided_in(node.shape))}
+            candidates = candidates & whole
         self.sums: list[Node] = []
         # For each tensor that depends on sums, the most of them on a path to it.
         self.depths: dict[Ref, int] = {}

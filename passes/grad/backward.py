@@ -1,20 +1,24 @@
 """Reverse mode: one rule for each shaped primitive, each made of the same primitives."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.control.bodies import Branch, Carried, Closing, Entered, Repeat, Scanned, Scope
+from ocannlc.formats.ir.control.regions import Regions
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.indexing.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.indexing.index import axes, axis, names_in
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Access, Node
-from ocannlc.passes.common.dependence import downstream
+from ocannlc.passes.common.dependence import downstream, upstream
 from ocannlc.passes.common.values import Builder, Value
 from ocannlc.passes.grad.contraction import contraction_shares
+from ocannlc.passes.grad.control import ControlGradients
 from ocannlc.passes.grad.elementwise import RULES
+from ocannlc.passes.grad.frames import Frame
 
 
 def differentiable(node: Node) -> list[tuple[int, Ref]]:
@@ -116,7 +120,7 @@ def _shares(node: Node, gradient: Value, wanted: Sequence[int]) -> Iterator[Valu
             yield _gather_share(node, operation, gradient)
         case shaped.Scatter():
             yield from (_scatter_share(node, operation, gradient, number) for number in wanted)
-        case shaped.Require() | shaped.Caveat():
+        case shaped.Require() | shaped.Caveat() | Entered():
             yield gradient
         case shaped.Reshape(source):
             yield builder.add(shaped.Reshape(gradient.tensor), gradient.dtype, builder.types[source].shape)
@@ -126,23 +130,43 @@ def _shares(node: Node, gradient: Value, wanted: Sequence[int]) -> Iterator[Valu
                 cell = axes(RESULT, shape := builder.types[operands[number]].shape)
                 piece = gradient.at((*cell[:along], cell[along] + starts[number], *cell[along + 1 :]), shape)
                 yield builder.reduce([piece], cell, shape)
-        case shaped.Constant() | shaped.Iota() | shaped.Random():
-            raise AssertionError("a node with no float operand has no gradient to pass on")
+        case _:
+            raise AssertionError(f"{node.name} has no gradient to pass on")
+
+
+class _Backward:
+    def __init__(self, builder: Builder, loss: Ref, leaves: Sequence[Ref]) -> None:
+        self.builder, forward = builder, shaped.Entry("", (), tuple(builder.nodes.values()), ())
+        varying = downstream(forward.nodes, leaves, gradient_sources)
+        self.active = varying & upstream(forward.nodes, [loss], gradient_sources)
+        self.order: Mapping[Scope, Sequence[Node]] = {None: forward.nodes}
+        self.scopes: Mapping[Ref, Scope] = {}
+        if forward.has_control:
+            regions = Regions(forward)
+            self.order, self.scopes = regions.order, regions.scopes
+            self.control = ControlGradients(builder, regions, self.active, self.sweep)
+
+    def sweep(self, frame: Frame) -> None:
+        """Takes the frame's gradients back to the start of its body. A loop or a branch sees to its own nodes."""
+        builder = self.builder
+        for node in reversed(self.order[frame.scope]):
+            if isinstance(node.operation, Repeat | Branch):
+                self.control.add(node, frame)
+            elif node.name in frame.gradients and not isinstance(node.operation, Carried | Scanned | Closing):
+                builder.stem, gradient = f"{node.name}_grad", frame.gradients.pop(node.name)
+                wanted = [pair for pair in differentiable(node) if pair[1] in self.active]
+                # Leaves first: their shares are small, and the others then flow straight on to the next node.
+                wanted.sort(key=lambda pair: pair[1] in builder.nodes)
+                shares = _shares(frame.node(node), gradient, [number for number, _ in wanted])
+                for (_, name), share in zip(wanted, shares, strict=True):
+                    frame.add(name, share)
 
 
 def backpropagate(builder: Builder, loss: Ref, leaves: Iterable[Ref]) -> dict[Ref, Value]:
     """The gradient of the sum of `loss`, for each of the leaves that it depends on. It is never narrow."""
-    leaves, forward = list(leaves), list(builder.nodes.values())
-    varying = downstream(forward, leaves, gradient_sources)
-    builder.stem = f"{loss}_grad"
-    kind = builder.types[loss]
-    gradients = {loss: builder.constant(1, kind.dtype.widened, kind.shape).apply("scale_up")} if loss in varying else {}
-    for node in reversed(forward):
-        if (gradient := gradients.pop(node.name, None)) is None:
-            continue
-        builder.stem = f"{node.name}_grad"
-        # Leaves first: their shares are small, and the others then flow straight on to the next node.
-        wanted = sorted((p for p in differentiable(node) if p[1] in varying), key=lambda p: p[1] in builder.nodes)
-        for (_, name), share in zip(wanted, _shares(node, gradient, [n for n, _ in wanted]), strict=True):
-            gradients[name] = gradients[name] + share if name in gradients else share
-    return {leaf: gradients[leaf] for leaf in leaves if leaf in gradients}
+    backward = _Backward(builder, loss, leaves := list(leaves))
+    builder.stem, kind, frame = f"{loss}_grad", builder.types[loss], Frame(builder, backward.scopes)
+    if loss in backward.active:
+        frame.add(loss, builder.constant(1, kind.dtype.widened, kind.shape).apply("scale_up"))
+    backward.sweep(frame)
+    return {leaf: frame.gradients[leaf] for leaf in leaves if leaf in frame.gradients}

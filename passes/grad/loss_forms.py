@@ -6,7 +6,7 @@ from math import prod
 from ocannlc.formats.ir.indexing.symbolic import is_plural
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Contract, Entry, Node, Reshape
-from ocannlc.passes.common.dependence import downstream, function_of, sources_of
+from ocannlc.passes.common.dependence import downstream, function_of, of_decided_size, sources_of, upstream
 
 # With all but one operand fixed, a weighted mean of their results is their result on that operand's weighted mean.
 _AFFINE = ("neg", "cast", "add", "sub", "mul", "div")
@@ -20,8 +20,8 @@ class LossForm:
     def __init__(self, entry: Entry, loss: str, parameters: Collection[Ref]) -> None:
         self._nodes = {node.name: node for node in entry.nodes}
         self._loss = next(port.tensor for port in entry.outputs if port.name == loss)
-        self._of_batch = downstream(entry.nodes, (port.tensor for port in entry.inputs))
-        self._trained = downstream((node for node in entry.nodes if node.dtype.is_float), parameters)
+        self._of_batch = downstream(entry.nodes, [*(p.tensor for p in entry.inputs), *of_decided_size(entry.nodes)])
+        self._trained = downstream(entry.nodes, parameters, lambda n: sources_of(n) if n.dtype.is_float else ())
 
     def _is_weighted_mean(self, node: Node) -> bool:
         if function_of(node) != "div" or prod(node.shape) != 1:
@@ -47,12 +47,13 @@ class LossForm:
 
     def _last_steps(self) -> Iterator[Node]:
         """The single numbers of the batch that lead to the loss, and what is summed to make them."""
-        wanted = {self._loss}
-        for node in reversed(self._nodes.values()):
-            if node.name in wanted and node.name in self._of_batch and node.name in self._trained:
-                yield node
-                if prod(node.shape) == 1 or _is_sum(node):
-                    wanted.update(sources_of(node))
+        varying = self._of_batch & self._trained
+
+        def terms(node: Node) -> tuple[Ref, ...]:
+            return sources_of(node) if node.name in varying and (prod(node.shape) == 1 or _is_sum(node)) else ()
+
+        wanted = varying & upstream(self._nodes.values(), [self._loss], terms)
+        return (node for node in self._nodes.values() if node.name in wanted)
 
     def has_weighted_mean(self) -> bool:
         return any(map(self._is_weighted_mean, self._last_steps()))

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Sequence
 from math import prod
 
 from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.control.bodies import Entered, Repeat, Scanned
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import COMPARISONS
 from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.indexing.index import axes, extents_of, names_in
+from ocannlc.formats.ir.indexing.symbolic import surely
 from ocannlc.formats.ir.program import TensorType, Types, Weight, leaf_types
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Concat, Contract, Gather, Node, Pointwise, Reshape, Scatter
@@ -42,8 +44,13 @@ def moved_by(node: Node) -> Ref | None:
         case Gather(table):
             return table.tensor
         case Contract(loops, _, (read,), "sum", _, None):
-            return read.tensor if _sums_nothing(node) and prod(loops) <= prod(node.shape) else None
+            return read.tensor if _sums_nothing(node) and surely(prod(loops), prod(node.shape)) else None
     return None
+
+
+def passed_in_by(node: Node) -> Ref | None:
+    """The tensor whose cells the node brings into a body."""
+    return node.operation.source if isinstance(node.operation, Entered | Scanned) else None
 
 
 def overwritten_by(node: Node) -> Ref | None:
@@ -67,6 +74,15 @@ def _indices(node: Node) -> Iterable[Ref]:
         yield node.operation.indices.tensor
     elif isinstance(node.operation, Contract) and node.operation.limit:
         yield node.operation.limit.tensor
+    elif isinstance(node.operation, shaped.Measure):
+        yield node.operation.source
+    elif isinstance(node.operation, Repeat) and node.operation.count:
+        yield node.operation.count
+
+
+def _computed_from(node: Node) -> Iterable[Ref]:
+    """A comparison's result is exact, and a loop's number of trips is not computed from its state."""
+    return () if function_of(node) in COMPARISONS or isinstance(node.operation, Repeat) else sources_of(node)
 
 
 def _is_sensitive(node: Node) -> bool:
@@ -82,7 +98,7 @@ class Roles:
         self.types = leaf_types(weights, entry.inputs) | {n.name: TensorType(n.dtype, n.shape) for n in nodes}
         # All that an index is computed from. One that a comparison chooses, as in an argmax, is exact as it is.
         indices = (name for node in nodes for name in _indices(node))
-        self.indexing = upstream(nodes, indices, lambda n: () if function_of(n) in COMPARISONS else sources_of(n))
+        self.indexing = upstream(nodes, indices, _computed_from)
         # Masks, thresholds and angles: what is compared, or made an integer, with no sum on the way.
         tested = (name for node in nodes if _is_sensitive(node) for name in sources_of(node))
         self.sensitive = upstream(nodes, tested, lambda n: sources_of(n) if _sums_nothing(n) else copied(n))
@@ -96,4 +112,5 @@ class Roles:
         self.gradients = downstream(nodes, (node.name for node in nodes if function_of(node) == "scale_up"))
 
     def _copied(self, node: Node) -> Iterable[Ref]:
-        return filter(None, [moved_by(node) or overwritten_by(node) or widened_by(node, self.types)])
+        source = moved_by(node) or passed_in_by(node) or overwritten_by(node) or widened_by(node, self.types)
+        return [source] if source else []

@@ -15,7 +15,7 @@ from ocannlc.formats.ir.program import LOSS_SCALE, Weight, leaf_types
 from ocannlc.formats.ir.refs import Namer, Ref, rename_refs
 from ocannlc.formats.ir.shaped import Contract, Gather, Node, Pointwise, Scatter
 from ocannlc.passes.common.values import Builder, Value
-from ocannlc.passes.lower.roles import Roles, is_product, moved_by, overwritten_by, widened_by
+from ocannlc.passes.lower.roles import Roles, is_product, moved_by, overwritten_by, passed_in_by, widened_by
 
 
 @frozen
@@ -114,7 +114,7 @@ class _Rounding:
 
     def add(self, node: Node) -> None:
         base = overwritten_by(node)
-        source = base if base in self.plan.state else moved_by(node)
+        source = base if base in self.plan.state else moved_by(node) or passed_in_by(node)
         if narrow := widened_by(node, self.roles.types):
             self.hold(node.name, self.held.get(narrow, _Held(self.current(narrow))))
         elif source and (held := self.held.get(source)):

@@ -37,9 +37,15 @@ class _Sizes(dict[str, int]):
 
 
 class NodeRunner:
-    """Fills `tensors`, which starts with the entry's inputs and weights."""
+    """Fills `tensors`, which starts with the entry's inputs and weights. `evaluate` sees to all but control."""
 
-    def __init__(self, entry: shaped.Entry, tensors: MutableMapping[Ref, Array]) -> None:
+    def __init__(
+        self,
+        entry: shaped.Entry,
+        tensors: MutableMapping[Ref, Array],
+        evaluate: Callable[[shaped.Node, Mapping[Ref, Array]], Array] = evaluate_node,
+    ) -> None:
+        self.evaluate = evaluate
         self.regions, self.tensors, self.sizes = Regions(entry), tensors, _Sizes()
         self.sized = {node.name for node in entry.nodes if decided_in(node)}
         # What a loop or a branch has left for the nodes that carry it on, or that take its results.
@@ -79,7 +85,7 @@ class NodeRunner:
             case shaped.Measure(source, _, origin):
                 self.bind(node, [int(self.tensors[source])], origin)
                 return self.tensors[source]
-        return evaluate_node(specialised(node, self.sizes) if node.name in self.sized else node, self.tensors)
+        return self.evaluate(specialised(node, self.sizes) if node.name in self.sized else node, self.tensors)
 
     def repeat(self, name: Ref, loop: bodies.Repeat) -> int:
         tensors, stacks, trips = self.tensors, self.regions.stacks(name), 0

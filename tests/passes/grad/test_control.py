@@ -1,0 +1,56 @@
+"""Gradients through ONNX's loops, branches and decided sizes, beside finite differences of ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+import ocannlc as oc
+from ocannlc.formats.ir.control.regions import Regions
+from tests.passes.frontend.test_onnx_import import parse
+from tests.support import assert_close
+from tests.support.programs import run_onnxruntime
+
+GROWING = """g (double[n] x, int64 most) => (double y) <int64[1] one = {1}, int64[1] zero = {0}> {
+    last, rows = Loop(most, "", x) <body = step (int64 i, bool c, double[?] v) => (bool c2, double[?] w, double r) {
+        c2 = Identity(c)  s = Sin(v)  head = Slice(x, zero, one)  more = Mul(head, head)  w = Concat<axis=0>(s, more)
+        r = ReduceSumSquare<keepdims=0>(v)
+    }>
+    a = ReduceSum<keepdims=0>(rows)  b = ReduceSumSquare<keepdims=0>(last)  y = Add(a, b)
+}"""
+BRANCH = """g (double[n] x, int64 most) => (double y) <int64 two = {2}, double zero = {0}> {
+    is_few = Less(most, two)
+    z = If(is_few) <
+        then_branch = t () => (double[?] a) { s = Sin(x)  a = Concat<axis=0>(s, x) },
+        else_branch = e () => (double[?] b) {
+            m = Greater(x, zero)  i = NonZero(m)  j = Transpose(i)  b = GatherND(x, j)
+        }>
+    y = ReduceSumSquare<keepdims=0>(z)
+}"""
+MASKED = """g (double[n] x, int64 most) => (double y) <double zero = {0}> {
+    m = Greater(x, zero)  i = NonZero(m)  j = Transpose(i)  picked = GatherND(x, j)  s = Sin(picked)
+    y = ReduceMean<keepdims=0>(s)
+}"""
+INDEXED = """g (double[n] x, int64 most) => (double y) <double start = {1}, bool go = {1}, double limit = {3}> {
+    y = Loop(most, go, start) <body = step (int64 i, bool c, double v) => (bool again, double w) {
+        cell = Gather(x, i)  s = Sin(v)  p = Mul(s, cell)  w = Add(p, v)  again = Less(w, limit)
+    }>
+}"""
+
+
+@pytest.mark.parametrize("text", [GROWING, BRANCH, MASKED, INDEXED], ids=["growing", "branch", "masked", "indexed"])
+def test_gradients_agree_with_differences(text):
+    model, x = parse(text, 17), np.array([0.7, -0.4, 1.3, 0.2])
+    programs = [oc.compile(model, wrt="x", reference=reference) for reference in (True, False)]
+    for most in (1, 4):
+
+        def loss(cells, most=most):
+            return run_onnxruntime(model, {"x": cells, "most": np.array(most)})["y"]
+
+        expected = np.array([(loss(x + move) - loss(x - move)) / 2e-6 for move in np.eye(4) * 1e-6])
+        for program in programs:
+            assert_close(program(x=x, most=most)["grad.x"], expected, 1e-6)
+
+
+def test_a_lookup_in_each_trip_is_one_scatter_after_the_loop():
+    (entry,) = oc.compile(parse(INDEXED, 17), dims={"n": 1000}, wrt="x", reference=True).entries
+    scopes = Regions(entry).scopes
+    assert not any(scopes[node.name] for node in entry.nodes if 1000 in node.shape)
