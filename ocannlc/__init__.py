@@ -11,6 +11,7 @@ _HOMES = {
     "formats.tensors.checkpoints": "Checkpoint open_checkpoint save_checkpoint",
     "formats.errors": "CheckError ConfigError Error FormatError InputError ShapeError UnsupportedError",
     "lang.calls": "arange concat dim einmax einsum gather scatter stretch transpose tropical with_updates",
+    "lang.control": "cond fori_loop scan while_loop",
     "lang.elementwise": (
         "abs ceil clip cos detach erf exp floor log maximum minimum relu round rsqrt sigmoid sin sqrt tanh "
         "unless_evaluating unless_training where"
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from ocannlc.formats.errors import *  # noqa: F403
     from ocannlc.formats.tensors.checkpoints import *  # noqa: F403
     from ocannlc.lang.calls import *  # noqa: F403
+    from ocannlc.lang.control import *  # noqa: F403
     from ocannlc.lang.elementwise import *  # noqa: F403
     from ocannlc.lang.leaves import *  # noqa: F403
     from ocannlc.lang.tensor import Tensor as Tensor

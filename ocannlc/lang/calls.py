@@ -11,7 +11,7 @@ from ocannlc.formats.ir.dtypes import DType, parse_dtype
 from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.sizes import Captured, Size, calc
 from ocannlc.formats.ir.spec import parse_spec
-from ocannlc.lang.tensor import Operand, Tensor, cast, convert, derive, is_between, make, promote
+from ocannlc.lang.tensor import Operand, Tensor, cast, convert, derive, is_between, make, open_bodies, promote
 
 Dims = Mapping[str, int | Tensor]
 Limit = Mapping[str, int | Tensor]
@@ -135,6 +135,11 @@ def stretch(operand: Operand) -> Tensor:
     return derive(graph.Stretch(source.ref), source.dtype, (source,))
 
 
+def counts_draws(tensor: Tensor) -> bool:
+    """Whether it is the parameter by which each call draws anew. It counts calls, however often a body runs."""
+    return isinstance(leaf := tensor.node.operation, graph.Param) and (leaf.name or "").startswith("train.draws.")
+
+
 def with_updates(result: Tensor, updates: Mapping[Tensor, Operand]) -> Tensor:
     """`result`, such that each call which computes it also gives these parameters new values."""
     if not (isinstance(result, Tensor) and isinstance(updates, Mapping)):
@@ -143,6 +148,11 @@ def with_updates(result: Tensor, updates: Mapping[Tensor, Operand]) -> Tensor:
         operation = state.node.operation if isinstance(state, Tensor) else None
         if not (isinstance(operation, graph.Param) and operation.name):
             raise InputError(f"only a parameter can be updated, and {state!r} is not one")
+        if (around := open_bodies()) and not counts_draws(state):
+            raise InputError(
+                f"{operation.name} cannot be updated within the function of {around[0].call}: return its new value, "
+                "and update it outside. Batch norm needs training=False there"
+            )
     pairs = tuple((state, cast(value, state.dtype)) for state, value in updates.items())
     # Its f64 form must carry the updates too, so it cannot be shared with the plain result's.
     unrounded = result.unrounded and replace(result.unrounded, tensor=None)

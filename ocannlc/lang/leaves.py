@@ -20,9 +20,11 @@ from ocannlc.formats.ir.sizes import Named
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.tensors.arrays import conform
 from ocannlc.formats.tensors.saved import SavedArrays
-from ocannlc.lang.tensor import Tensor, Unrounded, derive, is_between, make
+from ocannlc.lang.tensor import Tensor, Unrounded, cast, derive, is_between, make, open_bodies
 
 RowLike = int | str | Sequence[int | str]
+# The steps of random draws that are set aside for one run of a loop. It is odd, so that no bit is lost as they wrap.
+_STEPS_OF_A_LOOP = (1 << 31) - 1
 
 
 def checked_name(name: object) -> str:
@@ -172,10 +174,12 @@ def constant(values: ArrayLike, shape: str | None = None, dtype: str | DType | N
 
 
 def random(like: Tensor, stream: str, step: Tensor | None = None) -> Tensor:
-    """Uniform in [0, 1), shaped like a tensor. The values depend on the seed, `stream` and `step` alone."""
+    """Uniform in [0, 1), shaped like a tensor. It depends on the seed, `stream`, `step` and a loop's trip."""
     if not isinstance(like, Tensor):
         raise InputError(f"a random draw is shaped like a tensor; found {like!r:.60}")
     if step is not None and not (isinstance(step, Tensor) and step.dtype.is_integer):
         raise InputError(f"the step of a random draw is an integer tensor; found {step!r:.60}")
+    for loop in (body for body in reversed(open_bodies()) if not body.is_branch):
+        step = loop.opening if step is None else cast(step, DType.I64) * _STEPS_OF_A_LOOP + loop.opening
     operation = graph.Random(like.ref, checked_name(stream), None if step is None else step.ref)
     return make(operation, DType.F32, (like,) if step is None else (like, step))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import numbers
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -29,6 +30,41 @@ class Unrounded:
 
     operation: Operation
     tensor: Tensor | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Body:
+    """The function of a loop or of a branch. `opening` is its node, which in a loop counts the trips."""
+
+    call: str
+    opening: Tensor
+    within: Body | None
+    is_branch: bool
+
+    def around(self) -> Iterator[Body]:
+        """Itself, and the bodies that it is part of."""
+        body: Body | None = self
+        while body:
+            yield body
+            body = body.within
+
+
+# The body whose function is running.
+OPEN_BODY: ContextVar[Body | None] = ContextVar("open_body", default=None)
+
+
+def open_bodies() -> list[Body]:
+    """The innermost is first."""
+    return list(body.around()) if (body := OPEN_BODY.get()) else []
+
+
+def require_visible(tensor: Tensor) -> None:
+    if tensor.body and tensor.body not in open_bodies():
+        origin = tensor.node.origin
+        raise InputError(
+            f"a tensor is used outside the function of {tensor.body.call} that made it; return it from that function, "
+            f"or make it beforehand\n  made at {origin.place}: {origin.code}"
+        )
 
 
 def _operator(function: str) -> Callable[[Tensor, Operand], Tensor]:
@@ -64,6 +100,8 @@ class Tensor:
     updates: tuple[tuple[Tensor, Tensor], ...] = ()
     # Set if it is f32 only by default: it comes from numbers, integers and constants that were given no type.
     unrounded: Unrounded | None = None
+    # Where it exists. Inputs, parameters and numbers exist everywhere.
+    body: Body | None = None
 
     @property
     def dtype(self) -> DType:
@@ -77,7 +115,7 @@ class Tensor:
         return f"<{self.dtype} tensor from {self.node.origin.place}>"
 
     def __bool__(self) -> NoReturn:
-        raise InputError("a tensor has no value while the model is being described; use oc.where to choose")
+        raise InputError("a tensor has no value while the model is being described; use oc.where or oc.cond")
 
     def __hash__(self) -> int:
         return self.serial
@@ -156,8 +194,11 @@ Operand = Tensor | Number
 
 def make(operation: Operation, dtype: DType, sources: Iterable[Tensor] = (), site: CallSite | None = None) -> Tensor:
     """`sources` holds every tensor that the operation names."""
-    serial, site = next(_serials), site or call_site()
-    return Tensor(Node(Ref(f"t{serial}"), dtype, operation, site.origin), tuple(sources), serial, site)
+    serial, site, sources = next(_serials), site or call_site(), tuple(sources)
+    for source in sources:
+        require_visible(source)
+    body = OPEN_BODY.get() if sources else None
+    return Tensor(Node(Ref(f"t{serial}"), dtype, operation, site.origin), sources, serial, site, body=body)
 
 
 def derive(operation: Operation, dtype: DType, sources: Sequence[Tensor]) -> Tensor:
@@ -181,7 +222,7 @@ def _in_f64(result: Tensor) -> Tensor:
         wide = {source.ref: _wide_form(source) for source in tensor.sources}
         operation = rename_refs(unrounded.operation, partial(_ref_in, wide))
         widened = make(operation, DType.F64, map(_wide_form, tensor.sources), tensor.site)
-        unrounded.tensor = replace(widened, updates=tensor.updates)
+        unrounded.tensor = replace(widened, updates=tensor.updates, body=tensor.body)
     return _wide_form(result)
 
 

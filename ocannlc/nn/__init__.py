@@ -13,6 +13,7 @@ from ocannlc.nn.attention import *  # noqa: F403
 from ocannlc.nn.basic import *  # noqa: F403
 from ocannlc.nn.convolution import *  # noqa: F403
 from ocannlc.nn.normalisation import *  # noqa: F403
+from ocannlc.nn.recurrent import *  # noqa: F403
 from ocannlc.nn.transformer import *  # noqa: F403
 
 # Every public function of those modules is a block, except these, which they only share among themselves.

@@ -17,7 +17,7 @@ from ocannlc.formats.ir.graph import Graph, Node
 from ocannlc.formats.ir.indexing.symbolic import Count, symbols_of, typical
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.rows import BATCH, OUTPUT
-from ocannlc.formats.ir.sizes import Cell, Size, calc
+from ocannlc.formats.ir.sizes import Captured, Cell, Size, calc
 from ocannlc.passes.shapes.bounds import Site
 from ocannlc.passes.shapes.equations import Axis, inferred
 
@@ -52,6 +52,13 @@ def tied_pairs(graph: Graph) -> Iterator[tuple[Node, Ref, Ref]]:
             yield from ((node, old, new) for old, new in node.operation.carried)
         elif isinstance(node.operation, Chosen):
             yield node, node.operation.then, node.operation.otherwise
+
+
+def stretches_to_offers(graph: Graph) -> set[Ref]:
+    """A stretch takes the shape that its uses offer, but as a state or a branch's result it takes the least it can."""
+    stretches = {node.name for node in graph.nodes if isinstance(node.operation, ir.Stretch)}
+    initial = (node.operation.initial for node in graph.nodes if isinstance(node.operation, Carried))
+    return stretches.difference(initial, (name for _, *pair in tied_pairs(graph) for name in pair))
 
 
 class ControlSizes:
@@ -151,7 +158,12 @@ class ControlSizes:
             self.bounds.set_size(first, inferred(self.free.decided_by(node.name, 0)), site)
             return
         count = None if loop.condition else self.literal(loop.count)
-        self.solution.derive(first, Cell(stacked.loop) if count is None else calc("max", count, 0), site, explicit=True)
+        if isinstance(count, Captured) and len(counted := self.solution.axes_of(count)) == 1:
+            # The axis that is scanned, with its basis.
+            self.bounds.equate(first, counted[0], site)
+        else:
+            trips = Cell(stacked.loop) if count is None else calc("max", count, 0)
+            self.solution.derive(first, trips, site, explicit=True)
 
         def of_rows(axis: int, size: Count) -> Count:
             return self.free.decided_by(node.name, axis, typical(size)) if self.is_inner(size, loop.body) else size

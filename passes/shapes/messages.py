@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir import graph as ir
+from ocannlc.formats.ir.control import bodies
 from ocannlc.formats.ir.graph import Graph, Node
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.rows import KIND_NAMES, format_rows
@@ -13,6 +14,18 @@ from ocannlc.passes.shapes.bounds import Conflict, Site
 CYCLIC = "a row would have to be longer than itself"
 _MOST_LISTED = 10
 _NEVER_WIDENED = "a use never widens a result; wrap it in oc.stretch to give it the shape that the use needs"
+_CONTROL: dict[type, str] = {
+    bodies.Repeat: "loop",
+    bodies.Carried: "the state of a loop",
+    bodies.Scanned: "scan",
+    bodies.Branch: "branch",
+    bodies.Chosen: "branch",
+}
+_CONTROL_HINTS: dict[type, str] = {
+    bodies.Repeat: "a loop's state has one shape, before and after each trip",
+    bodies.Scanned: 'a scan runs along the first batch axis; oc.einsum("|t... => t|...", x) makes one',
+    bodies.Chosen: "both sides of a branch must give the same shape",
+}
 
 
 def line_of(node: Node) -> str:
@@ -31,7 +44,7 @@ def _operation(node: Node) -> str:
             return f"input {name!r}"
         case ir.Param(name):
             return f"parameter {name!r}" if name else "a constant"
-    return type(node.operation).__name__.lower()
+    return _CONTROL.get(type(node.operation)) or type(node.operation).__name__.lower()
 
 
 class Explainer:
@@ -43,6 +56,10 @@ class Explainer:
 
     def tensor(self, name: Ref) -> str:
         node = self.nodes[name]
+        if isinstance(node.operation, bodies.Entered):
+            return self.tensor(node.operation.source)
+        if isinstance(node.operation, bodies.Carried):
+            return _operation(node)
         if not node.origin.code and not isinstance(node.operation, ir.Leaf):
             return f"the result of {node.origin.place}"
         return _operation(node) if isinstance(node.operation, ir.Leaf) else f"the result of {_operation(node)}"
@@ -51,6 +68,15 @@ class Explainer:
         axis = "" if site.axis is None else f"axis {site.axis} of "
         return f"{axis}the {KIND_NAMES[site.kind]} row of {self.tensor(site.tensor)}"
 
+    def _operands(self, site: Site) -> list[tuple[str, Ref]]:
+        operation = site.node.operation
+        if isinstance(operation, bodies.Repeat):
+            return [("its next value", new) for old, new in operation.carried if old == site.tensor]
+        # The first is a body, or what runs it.
+        operands = ir.operands(operation)[1 if isinstance(operation, bodies.Control) else 0 :]
+        shown = () if isinstance(operation, bodies.Branch) else operands
+        return [(f"operand {number}", name) for number, name in enumerate(shown, 1)]
+
     def failure(
         self, site: Site, problem: str, facts: Iterable[tuple[object, Site | None]] = (), *hints: str
     ) -> ShapeError:
@@ -58,13 +84,14 @@ class Explainer:
         lines = [f"{_operation(node)}: {problem}", f"  at {line_of(node)}"]
         if site.axis is not None or site.tensor != node.name:
             lines.append(f"  in {self.row(site)}")
-        for number, name in enumerate(ir.operands(node.operation), 1):
-            lines.append(f"  operand {number} is {format_rows(self.describe(name))}, {self.tensor(name)}")
+        for role, name in self._operands(site):
+            lines.append(f"  {role} is {format_rows(self.describe(name))}, {self.tensor(name)}")
         for value, why in facts:
             if why is not None:
                 written = why.tensor == why.node.name
                 source = self.row(why) if written and why.slot is None else _operation(why.node)
                 lines += [f"  {value} comes from {source}", f"    at {line_of(why.node)}"]
+        hints = hints or tuple(filter(None, [_CONTROL_HINTS.get(type(node.operation))]))
         return ShapeError("\n".join([*lines, *(f"  hint: {hint}" for hint in hints)]))
 
     def _omitted_row(self, *sites: Site | None) -> list[str]:

@@ -8,10 +8,10 @@ from ocannlc.formats.ir.control.bodies import Body, Branch, Repeat, Scanned, Sta
 from ocannlc.formats.ir.graph import Graph, Node
 from ocannlc.formats.ir.program import MAX_RANK
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.rows import INPUT, KINDS, OUTPUT
+from ocannlc.formats.ir.rows import INPUT, KINDS, OUTPUT, format_rows
 from ocannlc.formats.ir.spec import parse_spec
 from ocannlc.passes.shapes.bounds import Bounds, Conflict, Site, Unsolvable, Variable
-from ocannlc.passes.shapes.control import scanned_row, tied_pairs
+from ocannlc.passes.shapes.control import scanned_row, stretches_to_offers, tied_pairs
 from ocannlc.passes.shapes.messages import CYCLIC, Explainer
 from ocannlc.passes.shapes.relations import relations
 
@@ -62,6 +62,7 @@ class Ranks:
         self.demanded: list[Variable[int]] = []
         # Rows that a spec makes longer than its row variable. Every cycle has one.
         self.lengthened: list[tuple[Site, Variable[int]]] = []
+        self.stretches = stretches_to_offers(graph)
         self.explain = Explainer(graph, self.describe)
         self.solve()
 
@@ -112,7 +113,7 @@ class Ranks:
         offers = not (isinstance(operation, ir.Literal) and not operation.shape)
         rows = self.rows[node.name] = []
         if isinstance(operation, ir.Stretch | ir.Einsum):
-            rows += (bounds.new(leaf=isinstance(operation, ir.Stretch)) for _ in KINDS)
+            rows += (bounds.new(leaf=node.name in self.stretches) for _ in KINDS)
         if isinstance(operation, Scanned | Stacked):
             self.add_stacking(node, operation)
         for kind, rank in enumerate(_stated_ranks(operation)):
@@ -163,6 +164,14 @@ class Ranks:
                 if source is root and source_offset != offset:
                     raise self.cycle(result, site, CYCLIC)
 
+    def check_scalars(self, node: Node, runner: Repeat | Branch) -> None:
+        count = runner.count if isinstance(runner, Repeat) else None
+        for what, tensor in (("condition", runner.condition), ("number of trips", count)):
+            if tensor and any(self.of_rows(tensor)):
+                problem = f"its {what} is {format_rows(self.describe(tensor))}, and must have no axes"
+                hint = "x.max() says whether any cell is true, and oc.where chooses cell by cell"
+                raise self.explain.failure(Site(node, node.name, OUTPUT), problem, (), hint)
+
     def check(self) -> None:
         roots = ((site, self.rows[site.tensor][site.kind].root) for site in parameter_rows(self.graph))
         if unknown := [site for site, root in roots if not (root.known or root.closed)]:
@@ -172,6 +181,8 @@ class Ranks:
             if (rank := self.bounds.value(result)) != (joined := max(map(self.bounds.value, operands))):
                 raise self.explain.widened(site, f"{joined} axes", f"{rank}", result.root.why)
         for node in self.graph.nodes:
+            if isinstance(node.operation, Repeat | Branch):
+                self.check_scalars(node, node.operation)
             if isinstance(reshape := node.operation, ir.Reshape) and reshape.rank is not None:
                 found = sum(self.of_rows(reshape.source))
                 if found != reshape.rank:

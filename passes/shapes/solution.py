@@ -216,7 +216,7 @@ class Solution:
 
     def add(self, node: Node) -> None:
         self.free.tensor, self.free.origin = node.name, node.origin.place
-        is_leaf = isinstance(node.operation, ir.Param | ir.Stretch)
+        is_leaf = isinstance(node.operation, ir.Param) or node.name in self.ranks.stretches
         ranks = self.ranks.of_rows(node.name)
         self.axes[node.name] = [[self.bounds.new(leaf=is_leaf) for _ in range(rank)] for rank in ranks]
         self.add_stated(node)
