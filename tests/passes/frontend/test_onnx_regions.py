@@ -27,8 +27,9 @@ def test_roi_align(mode, opset, ratio):
     np.testing.assert_allclose(got, run_onnxruntime(model, given)["y"], atol=1e-5)
 
 
-def test_roi_align_of_any_number_of_boxes_and_its_gradient():
-    node = "RoiAlign<output_height=2, output_width=3, sampling_ratio=2>"
+@pytest.mark.parametrize("ratio", [2, pytest.param(0, marks=pytest.mark.slow)])
+def test_roi_align_of_any_number_of_boxes_and_its_gradient(ratio):
+    node = f"RoiAlign<output_height=2, output_width=3, sampling_ratio={ratio}>"
     model = parse(f"g (float[n,3,h,w] x, float[r,4] b, int64[r] i) => (float[] y) {{ y = {node}(x, b, i) }}")
     program, x = oc.compile(model, wrt=["x"]), normal(2, 3, 13, 17)
     for given in ({"x": x, "b": BOXES[:count], "i": IMAGES[:count]} for count in (5, 1, 0)):

@@ -24,12 +24,14 @@ def true_positions(mask: Value) -> Value:
 
 def _subscripts(flat: Value, shape: Sequence[Size]) -> Value:
     """For row-major positions in a shape, a row of subscripts for each axis."""
-    builder, rows = flat.builder, []
-    for size in reversed(shape[1:]):
-        extent = builder.scalar(size, DType.I64)
-        rows.append(flat.apply("rem", extent))
-        flat = flat / extent
-    return builder.stack([flat, *reversed(rows)])
+    builder, axes = flat.builder, [axis for axis, size in enumerate(shape) if size != 1]
+    rows = [builder.scalar(0, DType.I64).expand(flat.shape)] * len(shape)
+    for axis in reversed(axes):
+        rows[axis] = flat
+        if axis != axes[0]:
+            flat = flat / (extent := builder.scalar(shape[axis], DType.I64))
+            rows[axis] -= flat * extent
+    return builder.stack(rows)
 
 
 @operator("NonZero")
