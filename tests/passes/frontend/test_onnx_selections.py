@@ -61,6 +61,13 @@ def test_gradients_of_top_k(k):
     assert_gradients(model, lambda x: torch.topk(x, k, 0).values, x=normal(6, 4))
 
 
+@pytest.mark.parametrize("shape", ["1,1,n", "n,1,5", "2,n,1,3", "1,1"])
+def test_non_zero(shape):
+    model = parse(f"g (float[{shape}] x) => (int64[] y) {{ y = NonZero(x) }}")
+    given = {"x": normal(*map(int, shape.replace("n", "7").split(","))).round()}
+    np.testing.assert_array_equal(oc.compile(model, reference=True)(**given)["y"], np.nonzero(given["x"]))
+
+
 @pytest.mark.parametrize(("axis", "reference"), [("", False), ("<axis=0>", True), ("<axis=-1>", True)])
 def test_compress(axis, reference):
     model = parse(f"g (float[n,5] x, bool[m] c) => (float[] y) {{ y = Compress{axis}(x, c) }}")
@@ -127,6 +134,16 @@ def test_suppression_with_fewer_inputs(node):
     model, given = parse(text, most=np.int64([12]), iou=np.float32([0.3])), detections(2, 3, 40)
     got = oc.compile(model, reference=True)(**given)["y"]
     np.testing.assert_array_equal(got, run_onnxruntime(model, given)["y"], strict=True)
+
+
+def test_a_gradient_reaches_the_scores_that_suppression_keeps():
+    text = """g (float[1,30,4] boxes, float[1,2,30] scores) => (float[] y) {
+        chosen = NonMaxSuppression(boxes, scores, most, iou, least)  y = GatherND(scores, chosen) }"""
+    given = detections(1, 2, 30)
+    got = oc.compile(parse(text, **limits(9, 0.2, 0.5)), wrt=["scores"], reference=True)(**given)
+    want = np.zeros_like(given["scores"])
+    want[tuple(run_onnxruntime(parse(SUPPRESSION), given | limits(9, 0.2, 0.5))["y"].T)] = 1
+    np.testing.assert_array_equal(got["grad.scores"], want)
 
 
 DETECTOR = """g (float[1,n,4] boxes, float[1,c,n] scores, float[1,3,20,24] x)

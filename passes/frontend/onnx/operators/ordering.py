@@ -99,7 +99,8 @@ def top_k(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int =
     (count,), axis, last = k.reshape(()).sizes("its count"), x.axis(axis), x.rank - 1
     if count == 1 and largest:
         # A reduction fuses with its neighbours, and a sort does not.
-        indices = arg_extreme("max", x, axis=axis)
+        one = calc("same", 1, calc("min", 1, x.shape[axis]))
+        indices = arg_extreme("max", x, axis=axis).reshape([*x.shape[:axis], one, *x.shape[axis + 1 :]])
     else:
         indices = sorted_positions(x.moved(axis, last), count, bool(largest)).moved(last, axis)
     return [gather_elements(x, indices, axis=axis), indices]

@@ -52,7 +52,7 @@ def _largest(counts: Value) -> Size:
 
 
 def _box_by_box(pool: Callable[[Value, Value, Value], Value], table: Value, boxes: Value, images: Value) -> Value:
-    """Pools in a loop, so that no box costs as much as the largest. A gradient needs them all at once."""
+    """Pools in a loop, where each box has its own number of samples. A gradient takes them all at once."""
     builder, count, loop = table.builder, boxes.shape[0], LoopBuilder(table.builder)
     # A view would be made anew in each trip.
     stored = loop.carried(table)
@@ -114,8 +114,8 @@ def roi_align(
             pooled = counts.reduce("max", within_bin).where(counts.where(terms, -math.inf).reduce("max", within_bin), 0)
         return pooled.reshape([boxes.shape[0], output_height, output_width, x.shape[1]]).moved(3, 1)
 
-    operands = _channels_last(x.of_rank(4)), boxes.of_shape([images.of_rank(1).shape[0], 4]), _checked_images(x, images)
-    return pool(*operands) if sampling_ratio else _box_by_box(pool, *operands)
+    boxes = boxes.of_shape([images.of_rank(1).shape[0], 4])
+    return _box_by_box(pool, _channels_last(x.of_rank(4)), boxes, _checked_images(x, images))
 
 
 @operator("MaxRoiPool")
