@@ -74,7 +74,8 @@ RECORDS = (
     "index.Remainder: of by",
     "layout.Layout: order down across width margins multiple",
     "objects.Object: source plans placements weight_bytes code system target threads search compute",
-    "objects.Plan: kernels arena_bytes scratch_bytes constant_bytes checks kept launches variables",
+    "objects.Plan: kernels arena_bytes scratch_bytes constant_bytes checks kept launches variables "
+    "variable_bytes block_scratch",
     "objects.Kept: name kernel dtype shape space place target",
     "objects.Placement: offset layout",
     "program.Update: weight tensor",

@@ -77,6 +77,8 @@ class Variable(IntEnum):
     CAPACITY = 3
 
 
+WORKING = 1
+"""The variable that holds a block's arena and its threads' scratch."""
 NOT_GRANTED = 1
 """The status of a call that `grow` has failed."""
 
@@ -125,11 +127,17 @@ class Plan:
     launches: tuple[Launch, ...] = ()
     # The length of its table of variables, if it has control.
     variables: int = 0
+    # Each variable needs the largest of its sizes, as far as those are known before a call. `WORKING` needs the largest
+    # of `block_scratch` for each thread too. A host need not know these, because the code asks for all its memory.
+    variable_bytes: tuple[tuple[Count, ...], ...] = ()
+    block_scratch: tuple[Count, ...] = ()
 
     def transient_bytes(self, threads: int) -> int:
-        """The arena, and the scratch of each thread that has work. A GPU's scratch is its shared memory."""
+        """The arena, any variables, and the scratch of each thread with work. A GPU's scratch is its shared memory."""
         busy = threads if any(is_plural(kernel.tasks) for kernel in self.kernels) else 1
-        return self.arena_bytes if self.launches else self.arena_bytes + busy * self.scratch_bytes
+        scratch = max((self.scratch_bytes, *self.block_scratch), key=typical)
+        variables = sum(max(sizes, key=typical, default=0) for sizes in self.variable_bytes)
+        return self.arena_bytes if self.launches else self.arena_bytes + variables + busy * scratch
 
 
 @frozen
@@ -184,6 +192,7 @@ def verify(program: Object) -> None:
         affine.verify(program.source)
     entries: Sequence[AnyEntry] = program.source.entries
     require(len(program.plans) == len(without_blocks(entries)), "each entry needs a plan")
+    require(all(len(p.variable_bytes) in (0, p.variables) for p in program.plans), "each variable needs its sizes")
     require(len(program.placements) == len(program.source.weights), "each weight needs a place")
     for weight, place in zip(program.source.weights, program.placements, strict=True):
         placed = not place.layout.is_padded and _lies_within(place, weight.dtype, weight.shape, program.weight_bytes)

@@ -5,20 +5,19 @@ from dataclasses import replace
 
 from ocannlc.formats.ir.calls import decided_in, specialised
 from ocannlc.formats.ir.control import statements as control
+from ocannlc.formats.ir.control.needs import usual_trips, variable_bytes
 from ocannlc.formats.ir.control.statements import Statement
 from ocannlc.formats.ir.indexing.symbolic import Count, is_plural, typical
-from ocannlc.formats.ir.objects import Plan
+from ocannlc.formats.ir.objects import WORKING, Plan
 from ocannlc.formats.ir.origins import Origins, places_of
-from ocannlc.formats.ir.refs import Namer, Ref
+from ocannlc.formats.ir.refs import Namer
 from ocannlc.formats.ir.scheduled import KernelInfo, Scheduled
 from ocannlc.passes.codegen.cpu.control import ControlWriter
+from ocannlc.passes.codegen.cpu.sorting import working_bytes
 from ocannlc.passes.common.describe import describe_kernels
 
 Described = Mapping[str, Sequence[KernelInfo]]
 """Each block's kernels."""
-
-# What a loop counts as, if only data says how many trips it makes.
-_USUAL_TRIPS = 16
 
 
 def _in_call(statements: Sequence[Statement], described: Described, times: Count) -> Iterator[tuple[KernelInfo, Count]]:
@@ -27,9 +26,8 @@ def _in_call(statements: Sequence[Statement], described: Described, times: Count
         match statement:
             case control.Run(block):
                 yield from ((kernel, times) for kernel in described[block] if not kernel.setup)
-            case control.While(_, body, count, condition):
-                trips = _USUAL_TRIPS if condition or count is None or isinstance(count, Ref) else count
-                yield from _in_call(body, described, times * trips)
+            case control.While(_, body):
+                yield from _in_call(body, described, times * usual_trips(statement))
             case control.If(_, then, otherwise):
                 sides = (list(_in_call(side, described, times)) for side in (then, otherwise))
                 yield from max(sides, key=lambda side: sum(kernel.cycles * typical(n) for kernel, n in side))
@@ -72,7 +70,11 @@ def control_plan(program: Scheduled, number: int, origins: Origins) -> Plan:
             kernels += (kernel for kernel in described[statement.block] if not kernel.setup)
         elif isinstance(statement, control.While | control.If | control.Sort):
             kernels.append(_as_one(statement, described, origins))
-    namer = Namer()
+    namer, blocks = Namer(), code.blocks.values()
+    sizes = {code.variables[x]: found for x, found in variable_bytes(code.entry.control, code.entry, blocks).items()}
+    sizes[WORKING] = [block.bytes_in("arena") for block in blocks]
+    sorts = (each for each in control.all_of(code.entry.control) if isinstance(each, control.Sort))
+    scratch = [*(block.bytes_in("scratch") for block in blocks), *(s.length * working_bytes(s.dtype) for s in sorts)]
     return Plan(
         tuple(_at_usual_data(replace(kernel, name=str(namer(kernel.name)))) for kernel in kernels),
         arena_bytes=code.arena_bytes,
@@ -80,4 +82,6 @@ def control_plan(program: Scheduled, number: int, origins: Origins) -> Plan:
         constant_bytes=code.constant_bytes,
         checks=tuple((0, message) for message in code.faults),
         variables=code.variable_count,
+        variable_bytes=tuple(tuple(dict.fromkeys(sizes.get(n, ()))) for n in range(code.variable_count)),
+        block_scratch=tuple(dict.fromkeys(scratch)),
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ocannlc.formats.ir.calls import sources_of, symbols_for
+from ocannlc.formats.ir.calls import decided_in, sources_of, symbols_for
 from ocannlc.formats.ir.indexing.symbolic import Atom, Count, Floor, Positive, Symbol, is_free, terms_of
 from ocannlc.formats.ir.program import AnyEntry, Port
 from ocannlc.passes.export.c_text import array, record, string
@@ -33,8 +33,12 @@ class Formulas:
         terms = ([self.of(scale), *map(self._atom, monomial)] for monomial, scale in terms_of(size))
         return self._operation("SUM", [self._operation("PRODUCT", factors) for factors in terms])
 
+    def largest(self, sizes: Sequence[Count]) -> str:
+        """Of those that are known before the call, and of 0."""
+        return self._operation("LARGEST", [self.of(size) for size in (0, *sizes) if not decided_in(size)])
+
     def _with_text(self, size: Count) -> str:
-        return record(self.of(size), string(str(size)))
+        return record(record("DECIDED") if decided_in(size) else self.of(size), string(str(size)))
 
     def shapes(self, ports: Sequence[Port]) -> str:
         return array("struct extent const *", (array("struct extent", map(self._with_text, p.shape)) for p in ports))
@@ -45,6 +49,8 @@ class Formulas:
         needs = [
             record(self._with_text(need.left), self._with_text(need.right), need.is_equation, string(need.origin))
             for need in self.entry.requirements
+            # The code itself checks the others.
+            if not decided_in(need)
         ]
         lists = array("struct size", sizes), array("struct requirement", needs), self.shapes(self.entry.inputs)
         return record(len(sizes), len(needs), *lists)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ocannlc.formats.ir.calls import symbols_for
 from ocannlc.formats.ir.objects import Object
-from ocannlc.formats.ir.program import STEP, TOTAL_STEPS, AnyEntry, TensorType
+from ocannlc.formats.ir.program import STEP, TOTAL_STEPS, AnyEntry, TensorType, without_blocks
 from ocannlc.passes.export.c_text import comment, distinct_words, string
 
 LIBRARY = Path(__file__).parent / "library"
@@ -46,7 +46,8 @@ def _positions(item: str, count: str, lists: Sequence[Sequence[str]]) -> Iterato
 
 
 def _description(program: Object, prefix: str) -> Iterator[str]:
-    entries, weights = program.source.entries, {weight.name for weight in program.source.weights}
+    every: Sequence[AnyEntry] = program.source.entries
+    entries, weights = without_blocks(every), {weight.name for weight in program.source.weights}
     yield f"/* The code is for Linux on {program.cpu.architecture}, and create checks that the processor has:"
     yield f" * {string(' '.join(program.cpu.features))[1:-1]}"
     yield from (" *", *_listing(entries), " */")

@@ -7,12 +7,22 @@ from math import prod
 from ocannlc.formats.config.keys import MAX_THREADS
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir import program
-from ocannlc.formats.ir.calls import accepted, example_sizes, joined, specialised, symbols_for
+from ocannlc.formats.ir.calls import accepted, decided_in, example_sizes, joined, specialised, symbols_for
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.layout import Layout, row_major
 from ocannlc.formats.ir.indexing.symbolic import is_free, is_plural
-from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Object, Placement, Plan, Seat
-from ocannlc.formats.ir.program import AnyEntry, Port, Role, Shape, Weight
+from ocannlc.formats.ir.objects import (
+    NOT_GRANTED,
+    WORDS_PER_LINE,
+    WORKING,
+    Frame,
+    Object,
+    Placement,
+    Plan,
+    Seat,
+    Variable,
+)
+from ocannlc.formats.ir.program import AnyEntry, Port, Role, Shape, Weight, without_blocks
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import ALIGNMENT, aligned
 from ocannlc.formats.ir.verifiers.legality import MAX_TASKS
@@ -27,6 +37,10 @@ def constants() -> str:
     values: dict[str, int | str] = {
         **{f"FRAME_{word.name}": word.value for word in Frame},
         **{f"SEAT_{word.name}": word.value for word in Seat},
+        **{f"VARIABLE_{word.name}": word.value for word in Variable},
+        "VARIABLE_WORDS": len(Variable),
+        "WORKING_VARIABLE": WORKING,
+        "NOT_GRANTED": NOT_GRANTED,
         "WORDS_PER_LINE": WORDS_PER_LINE,
         "ALIGNMENT": ALIGNMENT,
         "MAX_RANK": program.MAX_RANK,
@@ -77,8 +91,9 @@ def _plan(number: int, entry: AnyEntry, plan: Plan, constants_offset: int) -> st
     formulas = Formulas(entry)
     ports = len(entry.inputs), len(entry.outputs), _ports(entry.inputs), _ports(entry.outputs)
     free_tasks = dict.fromkeys(kernel.tasks for kernel in plan.kernels if is_free(kernel.tasks))
+    traits = _example_shapes(entry), bool(decided_in(entry.outputs))
     fields = {
-        "described": record(string(entry.name), entry.role is Role.EVALUATION, *ports, _example_shapes(entry)),
+        "described": record(string(entry.name), entry.role is Role.EVALUATION, *ports, *traits),
         "accepted": string(accepted(entry)),
         "step": f"step_{number}",
         "setup_kernels": sum(kernel.setup for kernel in plan.kernels),
@@ -91,6 +106,9 @@ def _plan(number: int, entry: AnyEntry, plan: Plan, constants_offset: int) -> st
         "scratch_bytes": formulas.of(plan.scratch_bytes),
         "free_task_count": len(free_tasks),
         "free_tasks": array("struct formula", map(formulas.of, free_tasks)),
+        "variable_count": plan.variables,
+        "variable_bytes": array("struct formula", map(formulas.largest, plan.variable_bytes or [()] * plan.variables)),
+        "block_scratch": formulas.largest(plan.block_scratch),
     }
     return record(*(f"\n.{name} = {value}" for name, value in fields.items()))
 
@@ -129,12 +147,12 @@ def _type_row(code: str, dtype: DType) -> str:
 
 
 def source(made: Object, library: str, stored: weights_file.WeightsFile, threads: int) -> str:
-    entries, plans, weights = made.source.entries, made.plans, made.source.weights
+    every: Sequence[AnyEntry] = made.source.entries
+    entries, plans, weights = without_blocks(every), made.plans, made.source.weights
     places = dict(zip((weight.tensor for weight in weights), made.placements, strict=True))
-    updated = {update.weight for entry in entries for update in entry.updates}
+    updated = {update.weight for entry in every for update in entry.updates}
     named = sorted(((weight.name, weight) for weight in weights if weight.name), key=lambda pair: utf8(pair[0]))
     *offsets, constant_bytes = accumulate((aligned(plan.constant_bytes) for plan in plans), initial=0)
-    fixed = [plan for number, plan in enumerate(plans) if not symbols_for(entries[number])]
     fields = {
         "features": array("char const *", map(string, made.cpu.features)),
         "plan_count": len(plans),
@@ -143,12 +161,11 @@ def source(made: Object, library: str, stored: weights_file.WeightsFile, threads
         "weights": array("struct weight", (_weight(name, w, places, w.tensor in updated) for name, w in named)),
         "most_ports": max(len(entry.inputs) + len(entry.outputs) for entry in entries),
         "most_sizes": max(len(symbols_for(entry)) for entry in entries),
+        "most_variables": max(plan.variables for plan in plans),
         "joint_demands": record(*(_joint_demands(entries, role) for role in (Role.CALL, Role.EVALUATION))),
         "weight_bytes": stored.size,
         "largest_weight_bytes": max((prod(w.shape) * _described_type(w).size for _, w in named), default=0),
         "constant_bytes": constant_bytes,
-        "arena_bytes": max((plan.arena_bytes for plan in fixed), default=0),
-        "scratch_bytes": max((plan.scratch_bytes for plan in fixed), default=0),
         "identity": hex(stored.identity),
         "checksum": hex(stored.checksum),
         "default_threads": threads,

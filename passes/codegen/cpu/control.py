@@ -13,7 +13,7 @@ from ocannlc.formats.ir.calls import decided_in, symbols_for, symbols_in, unprov
 from ocannlc.formats.ir.control import statements as control
 from ocannlc.formats.ir.control.statements import Statement, all_of, written_by
 from ocannlc.formats.ir.indexing.symbolic import Atom, Count, Floor, Formula, Symbol, formula, is_free, surely
-from ocannlc.formats.ir.objects import NOT_GRANTED, Frame, Variable
+from ocannlc.formats.ir.objects import NOT_GRANTED, WORKING, Frame, Variable
 from ocannlc.formats.ir.program import Requirement, TensorType
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Scheduled, aligned
@@ -22,8 +22,6 @@ from ocannlc.passes.codegen.cpu import sorting
 from ocannlc.passes.codegen.cpu.control_routines import OVERFLOWED, ROUTINES
 
 _PAGE = 4096
-# The variable that holds a block's arena and its threads' scratch.
-_WORKING = 1
 # A loop whose end is not known asks its host this often whether to go on.
 _TRIPS_PER_POLL = 1024
 
@@ -47,8 +45,8 @@ class ControlWriter:
         *offsets, self.constant_bytes = accumulate((b.bytes_in("constant") for b in self.blocks.values()), initial=0)
         self.constants = dict(zip(self.blocks, offsets, strict=True))
         names = [*(p.tensor for p in entry.inputs), *(name for s in all_of(entry.control) for name in written_by(s))]
-        self.variables = {name: n for n, name in enumerate(dict.fromkeys(names), _WORKING + 1)}
-        self.variable_count = _WORKING + 1 + len(self.variables)
+        self.variables = {name: n for n, name in enumerate(dict.fromkeys(names), WORKING + 1)}
+        self.variable_count = WORKING + 1 + len(self.variables)
         # The words of the entry's own arena: a failed check's value, the decided outputs' extents, and every size.
         self.extents = [size for port in entry.outputs if decided_in(port.shape) for size in port.shape]
         self.symbols = symbols_in((entry, tuple(block.sizes for block in self.blocks.values())))
@@ -168,8 +166,8 @@ class ControlWriter:
 
     def working(self, size: str) -> str:
         """The address of memory for one statement. Its BYTES keep the most that any of this call has needed."""
-        so_far = self.load("%table", self.field(_WORKING, Variable.BYTES))
-        return self.reserved(_WORKING, self.arithmetic("max", size, so_far))
+        so_far = self.load("%table", self.field(WORKING, Variable.BYTES))
+        return self.reserved(WORKING, self.arithmetic("max", size, so_far))
 
     def pages(self, size: Count) -> str:
         return self.value(f"and i64 {self.arithmetic('add', self.size(size), str(_PAGE - 1))}, {-_PAGE}")
@@ -347,7 +345,7 @@ class ControlWriter:
             self.store(f"i64 {value}", "%own", self.words[symbol.name])
         for number, port in enumerate(self.entry.inputs):
             self.point(port.tensor, self.load("%given", number, "ptr"), self.size(prod(port.shape) * port.dtype.size))
-        self.store("i64 0", "%table", self.field(_WORKING, Variable.BYTES))
+        self.store("i64 0", "%table", self.field(WORKING, Variable.BYTES))
 
     def outermost(self, statement: Statement, start: int) -> None:
         """A statement whose kernels are numbered from `start`. One that has none runs with the next kernel."""

@@ -18,6 +18,8 @@ static uintptr_t place_parts(model_context *parts, uintptr_t end) {
     parts->frame = (uint64_t *)rounded_up((uintptr_t)frame, LINE);
     parts->ports = reserve(&end, (size_t)program.most_ports * sizeof(void *), LINE);
     parts->port_bytes = reserve(&end, (size_t)program.most_ports * sizeof(size_t), LINE);
+    parts->variables = reserve(&end, (size_t)program.most_variables * VARIABLE_WORDS * sizeof(uint64_t), LINE);
+    parts->spills = reserve(&end, (size_t)program.most_variables * sizeof(struct block), LINE);
     parts->workers = reserve(&end, (threads - 1) * sizeof(struct worker), LINE);
     parts->prepared = reserve(&end, (size_t)program.plan_count * sizeof(bool), LINE);
     return end;
@@ -29,8 +31,15 @@ static size_t plan_context(model_context *planned, const model_options *options)
     planned->threads = !program.is_parallel ? 1 : asked ? asked : (int)process_limits().cores;
     planned->borrows_weights = options->weights && !program.has_state;
     planned->bytes_before_working = rounded_up(place_parts(planned, 0) + sizeof *planned, PAGE);
-    size_t scratch = (size_t)planned->threads * rounded_up(program.scratch_bytes, PAGE);
-    return planned->bytes_before_working + rounded_up(program.arena_bytes, PAGE) + scratch;
+    size_t most = 0;
+    for (int n = 0; n < program.plan_count; n++) {
+        struct call call = call_of(n, NULL);
+        if (call.demands->size_count) continue;
+        /* More than any process may have stands for an entry that is too large. */
+        size_t bytes = measure(&call, NULL) ? (size_t)MOST_BYTES : working_bytes(&call, planned->threads);
+        if (bytes > most) most = bytes;
+    }
+    return planned->bytes_before_working + most;
 }
 
 model_memory model_memory_needed(const model_options *options) {

@@ -25,9 +25,10 @@
 /* The value of a formula whose arithmetic has overflowed. */
 #define OVERFLOWED INT64_MIN
 
-/* A size, fixed or free. `value` is the number, or the position of a free size, or the count of the operands. */
+/* A size, fixed or free. `value` is the number, or the position of a free size, or the count of the operands.
+ * One that the data decides has no value. */
 struct formula {
-    enum { NUMBER, SIZE, SUM, PRODUCT, QUOTIENT, POSITIVE } kind;
+    enum { NUMBER, SIZE, SUM, PRODUCT, QUOTIENT, POSITIVE, LARGEST, DECIDED } kind;
     int64_t value;
     const struct formula *operands;
 };
@@ -79,6 +80,10 @@ struct plan {
     /* The kernels' numbers of tasks, where those depend on the call. */
     int free_task_count;
     const struct formula *free_tasks;
+    /* If it has control, what each variable needs as far as the inputs' shapes tell, and each thread of a block. */
+    int variable_count;
+    const struct formula *variable_bytes;
+    struct formula block_scratch;
 };
 
 /* A step along a logical axis moves by `stride` cells, or by `columns` columns of the weight's panels. */
@@ -108,14 +113,12 @@ extern const struct type {
 /* The tables of one export. Its weights are the named ones, sorted by name. */
 extern const struct program {
     const char *const *features;
-    int plan_count, weight_count, most_ports, most_sizes;
+    int plan_count, weight_count, most_ports, most_sizes, most_variables;
     const struct plan *plans;
     /* Of all the variants as one, and of all the evaluations, if they only split up ranges. Otherwise NULL. */
     const struct demands *joint_demands[2];
     const struct weight *weights;
     size_t weight_bytes, largest_weight_bytes, constant_bytes;
-    /* The most that an entry with fixed sizes needs. */
-    size_t arena_bytes, scratch_bytes;
     uint64_t identity, checksum;
     int default_threads;
     bool is_parallel, has_state;

@@ -110,28 +110,25 @@ int main(int argc, char **argv) {
     check(model_infer_shapes(shapes, 0, &entry, output_shapes, &error));
 
     void *inputs[MODEL_INPUTS + 1] = {0}, *outputs[MODEL_OUTPUTS] = {0};
-    model_tensor results[MODEL_OUTPUTS];
     for (int n = 0; n < ins; n++) {
         model_tensor input = with_shape(first->inputs[n], shapes[n]);
         inputs[n] = new_array(&input);
         if (files) read_array(argv[1 + n], &input, inputs[n]);
-    }
-    for (int n = 0; n < outs; n++) {
-        results[n] = with_shape(first->outputs[n], output_shapes[n].shape);
-        outputs[n] = new_array(&results[n]);
     }
 
     model_options options = {.weights_path = "model.weights"};
     if (MODEL_NEEDS_TOTAL_STEPS) options.total_steps = 1000;
     model_context *context;
     check(model_create(&context, &options, &error));
-    /* To train, go round this with a new batch each time, between model_load_state and model_save_state. */
-    check(model_call_with_shapes(context, entry, shapes, (const void *const *)inputs, outputs, &error));
+    /* To train, go round this with a new batch each time, between model_load_state and model_save_state.
+     * The outputs are NULL, so the call makes them. */
+    check(model_run(context, entry, shapes, (const void *const *)inputs, outputs, output_shapes, &error));
     model_destroy(context);
 
     for (int n = 0; n < outs; n++) {
-        print_array(&results[n], outputs[n]);
-        if (files > ins) write_array(argv[1 + ins + n], &results[n], outputs[n]);
+        model_tensor result = with_shape(first->outputs[n], output_shapes[n].shape);
+        print_array(&result, outputs[n]);
+        if (files > ins) write_array(argv[1 + ins + n], &result, outputs[n]);
         free(outputs[n]);
     }
     for (int n = 0; n < ins; n++) free(inputs[n]);

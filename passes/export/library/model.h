@@ -59,6 +59,8 @@ typedef struct {
     const model_tensor *inputs, *outputs;
     /* Shapes of the inputs that it takes, near those that it is tuned for. NULL if none were found. */
     const int64_t *const *example_shapes;
+    /* Whether the data decides the shape of an output, so that only model_run can call it. */
+    int decides_shapes;
 } model_entry;
 
 /* These count from 0, and give NULL past the end. */
@@ -77,7 +79,8 @@ typedef struct {
     size_t cells, bytes;
 } model_shape;
 
-/* Finds that same entry, and the shape of each of its outputs. If there is none, the error says why. */
+/* Finds that same entry, and the shape of each of its outputs. If there is none, the error says why.
+ * An axis that the data decides is -1, and `cells` and `bytes` are then 0. */
 model_status model_infer_shapes(const int64_t *const shapes[], int evaluates, int *entry, model_shape outputs[],
                                 model_error *error);
 
@@ -103,7 +106,8 @@ typedef struct {
     size_t bytes, alignment;
 } model_memory;
 
-/* The first is enough for the entries with fixed sizes. The second is also enough for inputs up to these shapes. */
+/* The first is enough for the entries with fixed sizes. The second is also enough for inputs up to these shapes.
+ * Tensors whose sizes the data decides need more, and take whatever `memory` has beyond this. */
 model_memory model_memory_needed(const model_options *options);
 model_status model_memory_needed_up_to(const model_options *options, const int64_t *const shapes[],
                                        model_memory *needed, model_error *error);
@@ -114,9 +118,9 @@ typedef struct model_context model_context;
 model_status model_create(model_context **context, const model_options *options, model_error *error);
 void model_destroy(model_context *context);
 
-/* Runs an entry, which in a training step is the whole step: forward, backward and update. It allocates nothing.
- * Each array must be aligned for its type, and no output may overlap another array. Large outputs are quickest
- * on 64-byte boundaries. A call that fails changes no state, and its outputs mean nothing. */
+/* Runs an entry, which in a training step is the whole step: forward, backward and update. It allocates nothing,
+ * unless the data decides a size. Each array must be aligned for its type, and no output may overlap another array.
+ * Large outputs are quickest on 64-byte boundaries. A call that fails changes no state, and its outputs mean nothing. */
 model_status model_call(model_context *context, int entry, const void *const inputs[], void *const outputs[],
                         model_error *error);
 
@@ -124,6 +128,13 @@ model_status model_call(model_context *context, int entry, const void *const inp
  * shapes, and an empty array may be NULL. The working memory grows as needed, or else must fit in `options.memory`. */
 model_status model_call_with_shapes(model_context *context, int entry, const int64_t *const shapes[],
                                     const void *const inputs[], void *const outputs[], model_error *error);
+
+/* The same for any entry. It puts the outputs' shapes in `results`. Each output that is NULL becomes a new array, for
+ * the caller to `free`, unless the call fails. If you give memory to an output whose shape the data decides, put its
+ * size in that result's `bytes`. If such an output finds too little memory, the call fails, but its state has changed
+ * and `results` says how much was needed. */
+model_status model_run(model_context *context, int entry, const int64_t *const shapes[], const void *const inputs[],
+                       void *outputs[], model_shape results[], model_error *error);
 
 /* Copies a weight or a piece of state, in the type and shape that describe it. */
 model_status model_read_weight(model_context *context, const char *name, void *values, size_t bytes,

@@ -18,6 +18,15 @@ struct model_context {
     struct block overflow;
     /* How many calls in a row have needed only a small part of `overflow`. */
     int small_calls;
+    /* The table of variables, and the blocks of those that do not fit in the working memory from `room` on. */
+    uint64_t *variables;
+    struct block *spills;
+    bool has_spills;
+    char *room, *room_end;
+    /* The call that is running, and all that its variables, or else the last call's, were given. */
+    const struct call *call;
+    model_error *call_error;
+    size_t granted_bytes;
     uint64_t *frame;
     const void **ports;
     size_t *port_bytes;
@@ -58,6 +67,7 @@ static model_status fail(model_error *error, model_status status, const char *fo
 #include "cells.c"
 #include "sizes.c"
 #include "memory.c"
+#include "variables.c"
 #include "context.c"
 #include "calls.c"
 #include "json.c"

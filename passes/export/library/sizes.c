@@ -6,6 +6,8 @@ enum { PAGE = 4096 };
 /* More than any machine has, and little enough that each thread's scratch can be added up without overflow. */
 static const int64_t MOST_BYTES = INT64_C(1) << 48;
 
+static bool is_modest(int64_t bytes) { return 0 <= bytes && bytes <= MOST_BYTES; }
+
 static size_t rounded_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 
 /* OVERFLOWED spreads through arithmetic as a NaN does. */
@@ -30,7 +32,8 @@ static int64_t value_at(const struct formula *formula, const int64_t *sizes) {
     if (formula->kind == POSITIVE) return value < 0 && value != OVERFLOWED ? 0 : value;
     for (int n = 1; n < formula->value; n++) {
         int64_t next = value_at(&formula->operands[n], sizes);
-        value = (formula->kind == SUM ? sum : formula->kind == PRODUCT ? product : quotient)(value, next);
+        if (formula->kind == LARGEST) value = value == OVERFLOWED || (next != OVERFLOWED && next < value) ? value : next;
+        else value = (formula->kind == SUM ? sum : formula->kind == PRODUCT ? product : quotient)(value, next);
     }
     return value;
 }
@@ -48,7 +51,9 @@ struct call {
     const struct demands *demands;
     int64_t *sizes;
     /* Whole pages, once `measure` has run. Each thread has so much scratch. */
-    size_t arena_bytes, scratch_bytes;
+    size_t arena_bytes, scratch_bytes, block_scratch_bytes;
+    /* Of all the variables, as far as the inputs' shapes tell, but for the scratch of blocks. */
+    size_t variable_bytes;
 };
 
 static struct call call_of(int entry, int64_t *sizes) {
@@ -146,17 +151,24 @@ static const model_tensor *port(const model_entry *entry, int number) {
     return number < entry->input_count ? &entry->inputs[number] : &entry->outputs[number - entry->input_count];
 }
 
+static bool is_decided(const struct plan *plan, int output) {
+    for (int axis = 0; output >= 0 && axis < plan->described.outputs[output].rank; axis++)
+        if (plan->output_shapes[output][axis].formula.kind == DECIDED) return true;
+    return false;
+}
+
 static model_status shape_of_port(const struct call *call, int number, model_shape *shape, model_error *error) {
     const model_tensor *tensor = port(&call->plan->described, number);
     int output = number - call->plan->described.input_count;
     const struct extent *extents = output < 0 ? call->demands->input_shapes[number] : call->plan->output_shapes[output];
-    int64_t cells = 1;
+    int64_t cells = !is_decided(call->plan, output);
     for (int axis = 0; axis < tensor->rank; axis++) {
-        shape->shape[axis] = value_at(&extents[axis].formula, call->sizes);
-        cells = product(cells, shape->shape[axis] < 0 ? OVERFLOWED : shape->shape[axis]);
+        bool is_known = extents[axis].formula.kind != DECIDED;
+        shape->shape[axis] = is_known ? value_at(&extents[axis].formula, call->sizes) : -1;
+        if (is_known) cells = product(cells, shape->shape[axis] < 0 ? OVERFLOWED : shape->shape[axis]);
     }
     int64_t bytes = product(cells, (int64_t)types[tensor->type].size);
-    REQUIRE_OF_SIZES(0 <= bytes && bytes <= MOST_BYTES, NULL, NULL, "the %s %s would be too large",
+    REQUIRE_OF_SIZES(is_modest(bytes), NULL, NULL, "the %s %s would be too large",
                      output < 0 ? "input" : "output", tensor->name);
     shape->rank = tensor->rank;
     shape->cells = (size_t)cells;
@@ -164,23 +176,40 @@ static model_status shape_of_port(const struct call *call, int number, model_sha
     return MODEL_SUCCESS;
 }
 
+static size_t expected_bytes(const struct call *call, size_t variable, int threads) {
+    size_t bytes = (size_t)value_at(&call->plan->variable_bytes[variable], call->sizes);
+    if (variable != WORKING_VARIABLE) return rounded_up(bytes, ALIGNMENT);
+    return rounded_up(bytes, PAGE) + (size_t)threads * call->block_scratch_bytes;
+}
+
 /* Finds a call's working memory. Once that and its tasks are within bounds, so is all that the code works out. */
 static model_status measure(struct call *call, model_error *error) {
     const struct plan *plan = call->plan;
     int64_t arena = value_at(&plan->arena_bytes, call->sizes), scratch = value_at(&plan->scratch_bytes, call->sizes);
-    REQUIRE_OF_SIZES(0 <= arena && arena <= MOST_BYTES && 0 <= scratch && scratch <= MOST_BYTES, NULL, NULL,
-                     "the working memory would be too large");
+    int64_t block_scratch = value_at(&plan->block_scratch, call->sizes);
+    bool fits = is_modest(arena) && is_modest(scratch) && is_modest(block_scratch);
+    call->variable_bytes = 0;
+    for (int n = 0; n < plan->variable_count && fits; n++) {
+        call->variable_bytes += expected_bytes(call, (size_t)n, 0);
+        fits = is_modest(value_at(&plan->variable_bytes[n], call->sizes)) && is_modest((int64_t)call->variable_bytes);
+    }
+    REQUIRE_OF_SIZES(fits, NULL, NULL, "the working memory would be too large");
     for (int n = 0; n < plan->free_task_count; n++) {
         int64_t tasks = value_at(&plan->free_tasks[n], call->sizes);
         REQUIRE_OF_SIZES(tasks != OVERFLOWED && tasks <= MAX_TASKS, NULL, NULL, "a kernel would have over 2^30 tasks");
     }
     call->arena_bytes = rounded_up((size_t)arena, PAGE);
     call->scratch_bytes = rounded_up((size_t)scratch, PAGE);
+    call->block_scratch_bytes = rounded_up((size_t)block_scratch, PAGE);
     return MODEL_SUCCESS;
 }
 
-static size_t working_bytes(const struct call *call, int threads) {
+static size_t arena_and_scratch(const struct call *call, int threads) {
     return call->arena_bytes + (size_t)threads * call->scratch_bytes;
+}
+
+static size_t working_bytes(const struct call *call, int threads) {
+    return arena_and_scratch(call, threads) + call->variable_bytes + (size_t)threads * call->block_scratch_bytes;
 }
 
 static bool has_role(int entry, int evaluates) { return !program.plans[entry].described.evaluates == !evaluates; }

@@ -143,6 +143,22 @@ class Context:
         self.library.checked("call_with_shapes", self.handle, number, shape_pointers(shapes), *arrays)
         return outputs
 
+    def run(self, given, rooms=None):
+        """`rooms` has arrays of bytes for the outputs, unless the library is to make them."""
+        inputs = list(given.values())
+        number, _ = self.library.infer(shapes := [array.shape for array in inputs])
+        entry, results = self.library.describe(number).contents, {}
+        outputs, found = pointers(rooms) if rooms else (c.c_void_p * 16)(), (Shape * 16)()
+        for shape, room in zip(found, rooms or (), strict=False):
+            shape.bytes = room.nbytes
+        self.library.checked("run", self.handle, number, shape_pointers(shapes), pointers(inputs), outputs, found)
+        for port, address, shape in zip(entry.outputs[: entry.output_count], outputs, found, strict=False):
+            cells = np.frombuffer(c.string_at(address, shape.bytes), list(DType)[port.type].numpy)
+            results[port.name.decode()] = cells.reshape(shape.shape[: shape.rank])
+            if not rooms:
+                c.CDLL(None).free(c.c_void_p(address))
+        return results
+
     def move(self, function, name, array):
         self.library.checked(function, self.handle, name.encode(), array.ctypes, c.c_size_t(array.nbytes))
 
