@@ -118,7 +118,7 @@ def schedule(unit: Unit[Affine], settings: Settings, options: ScheduleOptions | 
     from ocannlc.passes import schedule as scheduling
     from ocannlc.passes.schedule.search.locking import Locking
 
-    options = options or ScheduleOptions()
+    unit, options = _for_backend(unit, settings), options or ScheduleOptions()
     locking = Locking.of(settings, options.lock, strict=options.locked)
     limits, measuring = partial(_device_limits, settings), partial(_measuring, unit, settings)
     program, outcome = scheduling.schedule(unit.program, settings, locking, limits, measuring, options.last_rewrite)
@@ -156,6 +156,7 @@ def after_rewrite(unit: Unit[Affine], settings: Settings, name: str) -> Unit[Aff
     """The unit as `schedule` has it once the rewrite of this name has run."""
     from ocannlc.passes import schedule as scheduling
 
+    unit = _for_backend(unit, settings)
     program = scheduling.after_rewrite(unit.program, settings, partial(_device_limits, settings), name)
     return replace(unit, program=program)
 
@@ -244,6 +245,21 @@ def _as_it_runs(program: Shaped, settings: Settings) -> Shaped:
     from ocannlc.passes.lower.storage import with_storage
 
     return with_storage(for_inference(program), settings)
+
+
+def _for_backend(unit: Unit[Affine], settings: Settings) -> Unit[Affine]:
+    """A GPU runs no statements, so they become stages. `schedule` itself refuses free sizes there."""
+    from ocannlc.formats.ir.calls import decided_in, symbols_for
+
+    with_control = [entry for entry in unit.program.entries if entry.control]
+    if settings.text("backend") == "cpu" or not with_control or any(map(symbols_for, with_control)):
+        return unit
+    from ocannlc.passes.schedule.flattening import flattened
+    from ocannlc.runtime.reference.stages import evaluate_stage
+
+    # An object takes its outputs' shapes from its source, which would not know those that have become fixed.
+    source = () if any(decided_in(entry.outputs) for entry in with_control) else unit.source
+    return replace(unit, program=flattened(unit.program, unit.origins, evaluate_stage), source=source)
 
 
 def _device(settings: Settings) -> Device:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ocannlc.formats.config.settings import Settings
-from ocannlc.formats.errors import ConfigError, UnsupportedError
+from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.ir.affine import Affine
 from ocannlc.formats.ir.calls import symbols_in
 from ocannlc.formats.ir.indexing.symbolic import Undecided, formula
@@ -49,8 +49,6 @@ def schedule(
     model = cost_model(settings, find_device)
     if isinstance(model, GpuModel) and (free := symbols_in(tuple(entry.inputs for entry in program.entries))):
         raise Undecided("every size for a GPU", *map(formula, free))
-    if isinstance(model, GpuModel) and any(entry.control for entry in program.entries):
-        raise UnsupportedError("loops, branches and sizes that data decides do not run on a GPU")
     flows = [rewritten(Flow.of(program, entry, model)) for entry in program.entries]
     model = with_used_extensions(model, (stage for flow in flows for stage in flow.stages))
 

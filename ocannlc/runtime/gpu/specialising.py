@@ -7,7 +7,7 @@ from typing import Any
 
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.files import PathLike
-from ocannlc.formats.ir.calls import specialised
+from ocannlc.formats.ir.calls import decided_in, specialised
 from ocannlc.formats.ir.program import Role, Weight
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Entry, Shaped
@@ -83,7 +83,8 @@ class SpecialisingProgram(Program):
         if loaded is None:
             if len(self._loaded) == _MOST_LOADED:
                 del self._loaded[next(iter(self._loaded))]
-            entry = replace(specialised(self._source.entries[variant], sizes), role=Role.CALL, requirements=())
+            entry = specialised(self._source.entries[variant], sizes)
+            entry = replace(entry, role=Role.CALL, requirements=tuple(filter(decided_in, entry.requirements)))
             loaded = _Loaded(self._build(entry, self))
         self._loaded.pop(key, None)
         self._loaded[key] = loaded
