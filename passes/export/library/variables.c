@@ -72,7 +72,8 @@ static model_status prepare_memory(model_context *context, const struct call *ca
         TRY(find_working_memory(context, needed, arena, error));
     if (!call->plan->variable_count) return MODEL_SUCCESS;
     context->room = *arena + fixed;
-    context->room_end = *arena + (*arena == context->working ? context->working_bytes : context->overflow.bytes);
+    /* If `working` is empty, it may have the address of `overflow`. */
+    context->room_end = *arena + (*arena == context->overflow.start ? context->overflow.bytes : context->working_bytes);
     context->call = call;
     context->call_error = error;
     memset(context->variables, 0, (size_t)call->plan->variable_count * VARIABLE_WORDS * sizeof(uint64_t));
