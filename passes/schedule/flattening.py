@@ -49,7 +49,10 @@ class _Flattener:
         self.entry, self.origins, self.evaluate = entry, origins, evaluate
         self.blocks = {block.name: block for block in program.entries}
         types = leaf_types(program.weights, entry.inputs)
-        self.stages = Stages(types, Namer(types))
+        # Only the first copy of a block's stage has its name, which the model's tensor has too.
+        self.unclaimed = {stage.name for block in program.entries if not block.control for stage in block.stages}
+        self.unclaimed.difference_update(types)
+        self.stages = Stages(types, Namer([*types, *self.unclaimed]))
         self.variables = {port.tensor: [port.tensor] for port in entry.inputs}
         self.sizes: dict[str, int] = {}
         self.checks: dict[Ref, Check] = {}
@@ -65,12 +68,15 @@ class _Flattener:
         place = next(iter(places_of([tensor], self.origins)), tensor)
         return UnsupportedError(f"{place}: on a GPU, {problem}; use --backend cpu")
 
-    def add(self, stage: Stage, *, shared: bool = True) -> Ref:
+    def add(self, stage: Stage, *, shared: bool = True, of_block: bool = False) -> Ref:
         # By its text, because 0.0 equals -0.0.
         key = stage.shape, tuple(repr(step) if isinstance(step, Const) else step for step in stage.body)
         if shared and key in self.by_content:
             return self.by_content[key]
-        self.stages.made.append(stage := replace(stage, name=self.stages.fresh(stage.name)))
+        if not (of_block and stage.name in self.unclaimed):
+            stage = replace(stage, name=self.stages.fresh(stage.name))
+        self.unclaimed.discard(stage.name)
+        self.stages.made.append(stage)
         self.stages.types[stage.name], self.by_name[stage.name] = stage.type, stage
         if shared:
             self.by_content[key] = stage.name
@@ -146,8 +152,7 @@ class _Flattener:
                 stage = Stage(stage.name, stage.shape, (Const(stage.dtype, stage.dtype.convert(0)),))
             elif stage.reduce and not prod(stage.reduce.extents):
                 raise self.refusal(stage.name, "a loop cannot reduce an axis that has become empty")
-            # Its own name is not replaced, since no stage is in `names` before it has been added.
-            names[stage.name] = self.add(renamed(stage, names), shared=stage.name not in own)
+            names[stage.name] = self.add(renamed(stage, names), shared=stage.name not in own, of_block=True)
         if len(self.stages.made) > _MOST_STAGES:
             raise self.refusal(self.stages.made[-1].name, f"loops are unrolled, into at most {_MOST_STAGES} stages")
         self.checks |= {names[check.tensor]: replace(check, tensor=names[check.tensor]) for check in block.checks}

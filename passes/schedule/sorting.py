@@ -68,7 +68,9 @@ def _by_network(stages: Stages, add: Callable[[Stage], Ref], keys: Ref, count: i
         # Every other run is sorted backwards.
         wants_first = body.apply("eq", body.add(IndexValue(is_upper)), body.add(IndexValue(at // run % 2)))
         stays = body.apply("eq", body.apply("where", are_real, by_key, by_position), wants_first)
-        order = add(Stage(sort.target, shape, body.finish(body.apply("where", stays, own[1], partner[1]))))
+        order = add(
+            Stage(Ref(f"{sort.target}_step"), shape, body.finish(body.apply("where", stays, own[1], partner[1])))
+        )
     assert order
     return order
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ocannlc as oc
-from ocannlc import driver, nn
+from ocannlc import driver
 from ocannlc.formats.config.settings import ConfigWarning, Request, resolve
 from tests.passes.frontend.test_onnx_control import floats
 from tests.passes.frontend.test_onnx_import import parse
