@@ -11,7 +11,18 @@ from ocannlc.formats.ir.dtypes import DType, parse_dtype
 from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.sizes import Captured, Size, calc
 from ocannlc.formats.ir.spec import parse_spec
-from ocannlc.lang.tensor import Operand, Tensor, cast, convert, derive, is_between, make, open_bodies, promote
+from ocannlc.lang.tensor import (
+    Operand,
+    Tensor,
+    cast,
+    convert,
+    derive,
+    is_between,
+    make,
+    open_bodies,
+    promote,
+    require_visible,
+)
 
 Dims = Mapping[str, int | Tensor]
 Limit = Mapping[str, int | Tensor]
@@ -154,6 +165,8 @@ def with_updates(result: Tensor, updates: Mapping[Tensor, Operand]) -> Tensor:
                 "and update it outside. Batch norm needs training=False there"
             )
     pairs = tuple((state, cast(value, state.dtype)) for state, value in updates.items())
+    for _, value in pairs:
+        require_visible(value)
     # Its f64 form must carry the updates too, so it cannot be shared with the plain result's.
     unrounded = result.unrounded and replace(result.unrounded, tensor=None)
     return replace(result, updates=result.updates + pairs, unrounded=unrounded)

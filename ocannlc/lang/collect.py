@@ -38,6 +38,8 @@ def _reach(roots: Iterable[Tensor]) -> tuple[list[Tensor], dict[Ref, Ref]]:
         pending.extend(tensor.sources)
         pending += [tensor.body.opening] if tensor.body else []
         for state, value in tensor.updates:
+            if value.body and not counts_draws(state):
+                raise InputError(f"{value.node.origin.place} updates a parameter in the function of {value.body.call}")
             if updates.setdefault(state.ref, value.ref) != value.ref:
                 raise InputError(f"the parameter from {state.node.origin.place} is updated twice")
             pending += (state, value)

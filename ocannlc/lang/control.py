@@ -119,7 +119,7 @@ def _whole_number(value: Operand, what: str) -> Tensor:
     is_whole = value.dtype.is_integer or value.unrounded if isinstance(value, Tensor) else isinstance(value, Integral)
     if not is_whole:
         raise InputError(f"{what} is a whole number, or an integer tensor; found {value!r:.60}")
-    return cast(value, DType.I64)
+    return _tensor(cast(value, DType.I64))
 
 
 def _loop(

@@ -44,7 +44,7 @@ def _one_direction(
     suffix: str,
     hidden: int,
     initial: Sequence[oc.Tensor | float],
-    lengths: oc.Tensor | None,
+    is_within: oc.Tensor | None,
     bias: bool,
 ) -> tuple[State, oc.Tensor]:
     """Here the position is the first batch axis. All the inputs are multiplied by their weights before the loop."""
@@ -55,20 +55,13 @@ def _one_direction(
         return y + oc.param(f"{name}.bias_{kind}_{suffix}", start, input=(), output=gates * hidden) if bias else y
 
     def step(state: State, row: tuple[oc.Tensor, oc.Tensor | None]) -> tuple[State, oc.Tensor]:
-        fed, position = row
+        fed, counts = row
         after = cell(_split(fed, gates, hidden), _split(linear(state[0], "hh", hidden), gates, hidden), state)
-        if lengths is None or position is None:
+        if counts is None:
             return after, after[0]
-        is_within = position < lengths
-        return tuple(map(partial(oc.where, is_within), after, state)), oc.where(is_within, after[0], 0)
+        return tuple(map(partial(oc.where, counts), after, state)), oc.where(counts, after[0], 0)
 
-    positions = None
-    if lengths is not None:
-        positions = oc.einsum("|t => t|", oc.arange(oc.dim(oc.einsum("t...|... =>", x), "t")))
-        # Padding may hold anything, and must not reach the weights' gradients.
-        is_within = oc.einsum("t|->; ..b..|-> => t,..b..|->", positions, lengths * 0 + 1) < lengths
-        x = oc.where(is_within, x, 0)
-    return oc.scan(step, tuple(initial), (linear(x, "ih", None), positions), reverse=suffix.endswith("reverse"))
+    return oc.scan(step, tuple(initial), (linear(x, "ih", None), is_within), reverse=suffix.endswith("reverse"))
 
 
 def _layers(
@@ -92,11 +85,17 @@ def _layers(
     sizes = {"s": layers * len(directions), "h": hidden}
     initial = [None if state is None else oc.einsum("s...|->h => s...|->h", state, dims=sizes) for state in initial]
     x, finals = oc.einsum("..b..,t|->..o.. => t,..b..|->..o..", x), list[State]()
+    is_within = None
+    if lengths is not None:
+        positions = oc.arange(oc.dim(oc.einsum("t...|... =>", x), "t"))
+        is_within = oc.einsum("..b..|->t => t,..b..|->", positions < lengths)
+        # Padding may hold anything, and must not reach the weights' gradients.
+        x = oc.where(is_within, x, 0)
     for layer in range(layers):
         x, outputs = basic.dropout(x, f"{name}.{layer}", dropout, training=training) if layer else x, []
         for direction in directions:
             own = [0.0 if s is None else oc.einsum(f"{len(finals)},...|->h => ...|->h", s) for s in initial]
-            final, output = _one_direction(cell, gates, x, name, f"l{layer}{direction}", hidden, own, lengths, bias)
+            final, output = _one_direction(cell, gates, x, name, f"l{layer}{direction}", hidden, own, is_within, bias)
             finals.append(final)
             outputs.append(output)
         x = _joined("...|->{},", outputs)

@@ -5,7 +5,7 @@ A sum of products is left until after the loop, where it is one large product an
     for t: dw += g[t] * h[t]        ->        for t: gs.append(g[t])
                                               dw = dot(gs[k0, i0], hs[k0, i1])
 
-So is a sum of scatters, which would otherwise cost a whole table in every trip.
+So is a sum of scatters or of padded slices, which would otherwise cost a whole table in every trip.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,13 +18,14 @@ from ocannlc.formats.ir.calls import decided_in
 from ocannlc.formats.ir.control.bodies import Body, Carried, Final, Repeat, Scanned, Stacked
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.axes import LOOKUP, RESULT
-from ocannlc.formats.ir.indexing.index import Index, axes, axis, named
+from ocannlc.formats.ir.indexing.index import Index, axes, axis, flatten, named
 from ocannlc.formats.ir.indexing.symbolic import Count, typical
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref, rename_refs
 from ocannlc.formats.ir.shaped import Access, Contract, Node, Pointwise, Reshape, Scatter
 from ocannlc.passes.common.dependence import downstream
 from ocannlc.passes.common.values import Builder, Value
+from ocannlc.passes.grad.frames import fitted
 
 Later = Callable[[], Value]
 """Gives a result, once the loop is closed."""
@@ -71,7 +72,8 @@ class BackwardLoop:
 class TripSums:
     """Sums over the trips of a loop that is not closed yet. `inner_sizes` may differ from trip to trip."""
 
-    def __init__(self, loop: BackwardLoop, inner_sizes: Sequence[str]) -> None:
+    def __init__(self, loop: BackwardLoop, inner_sizes: Sequence[str], new_size: Callable[[int], Count]) -> None:
+        self.new_size = new_size
         self.loop, self.builder, self.inner_sizes = loop, loop.builder, set(inner_sizes)
         self.inside = downstream(self.builder.nodes.values(), [loop.trip.tensor])
 
@@ -85,12 +87,19 @@ class TripSums:
             parts.append(partial(self.loop.final, total, shape))
         return lambda: reduce(Value.__add__, (part() for part in parts))
 
+    def _varies(self, record: object) -> bool:
+        return any(symbol.name in self.inner_sizes for symbol in decided_in(record))
+
     def _deferred(self, term: Ref) -> Later | None:
         """The term's sum, if it is better made after the loop."""
         builder, node = self.builder, self.builder.nodes[term]
         sources = shaped.operands(node.operation)
         shapes = tuple(builder.types[source].shape for source in sources)
-        if any(symbol.name in self.inner_sizes for symbol in decided_in((node, shapes))):
+        if self._varies((node, shapes)):
+            match operation := node.operation:
+                case Contract(loops, _, (_,), "sum", _, None) if self._varies(operation.result):
+                    is_slice = len(loops) <= len(node.shape) and not self._varies(node.shape)
+                    return partial(self._slices, node, operation) if is_slice else None
             return None
         match operation := node.operation:
             case Contract(_, _, (_, _), "sum", "mul", None) if self.inside.issuperset(sources):
@@ -131,3 +140,23 @@ class TripSums:
         trip = axes(RESULT, loops := (*scatter.loops, self.loop.trips))[-1]
         values, indices = (self._in_trip(read.tensor, trip, read.index) for read in shaped.accesses(scatter))
         return self.builder.add(replace(scatter, loops=loops, values=values, indices=indices), node.dtype, node.shape)
+
+    def _slices(self, node: Node, padding: Contract) -> Value:
+        """Each trip lists its cells and their positions. Position 0 takes the cells that lie outside the result."""
+        builder, loops, cells = self.builder, padding.loops, prod(node.shape)
+        numbers = builder.add(shaped.Iota(), DType.I64, node.shape) + 1
+        length = self.new_size(typical(cells))
+
+        def joined(read: Value) -> Access:
+            piece = fitted(builder.reduce([read], axes(RESULT, loops), loops), (prod(loops),))
+            return builder.add(Stacked(self.loop.runner, piece.tensor, True), piece.dtype, (length,)).access
+
+        values, positions = (
+            joined(Value(builder, padding.operands[0], loops)),
+            joined(numbers.at(padding.result, loops)),
+        )
+        zeros = builder.constant(0, node.dtype, (cells + 1,))
+        scatter = Scatter(zeros.tensor, (length,), values, positions, "sum", False, self.loop.origin)
+        position = flatten(axes(RESULT, node.shape), node.shape) + 1
+        total = builder.add(scatter, zeros.dtype, zeros.shape).at([position], node.shape)
+        return builder.reduce([total], axes(RESULT, node.shape), node.shape)

@@ -23,7 +23,7 @@ from ocannlc.formats.ir.control.regions import Regions
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.indexing.index import axes
-from ocannlc.formats.ir.indexing.symbolic import Count, Formula, Symbol, formula, largest, surely, typical
+from ocannlc.formats.ir.indexing.symbolic import LARGEST_SIZE, Count, Formula, Symbol, formula, largest, surely, typical
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Node
@@ -51,9 +51,12 @@ class ControlGradients:
         # The names of the sizes that the backward pass decides, in order.
         self.new_sizes: list[str] = []
 
-    def new_size(self, like: Symbol) -> Count:
-        self.new_sizes.append(f"{self.builder.namer(f'{self.builder.stem}_size')}#0")
-        return formula(replace(like, name=self.new_sizes[-1], decided=like.decided or 1))
+    def size_like(self, like: Symbol) -> Count:
+        self.new_sizes.append(self.builder.namer(f"{self.builder.stem}_size") + "#0")
+        return formula(replace(like, name=self.new_sizes[-1]))
+
+    def new_size(self, usual: int) -> Count:
+        return self.size_like(Symbol("", typical=min(usual, LARGEST_SIZE), decided=1))
 
     def nodes_within(self, body: Ref) -> Iterator[Node]:
         regions = self.regions
@@ -69,7 +72,7 @@ class ControlGradients:
         assert frame.scope
         for node in self.nodes_within(frame.scope):
             self.builder.stem = f"{node.name}_again"
-            frame.sizes |= {symbol.name: self.new_size(symbol) for symbol in self.regions.defines[node.name]}
+            frame.sizes |= {symbol.name: self.size_like(symbol) for symbol in self.regions.defines[node.name]}
             if self.regions.scopes[node.name] == frame.scope and (value := recalled(node)):
                 frame.tensors[node.name] = value.tensor
                 continue
@@ -134,7 +137,7 @@ class _LoopGradients:
                     (count,) = shaped.operands(node.operation)
                 case _:
                     break
-        size = self.control.new_size(Symbol("", typical=_TYPICAL_TRIPS))
+        size = self.control.new_size(_TYPICAL_TRIPS)
         origin = self.regions.origin(self.name)
         self.builder.add(shaped.Measure(self.outer.tensor(self.name), size, origin), DType.I64, ())
         return size
@@ -153,7 +156,7 @@ class _LoopGradients:
             size = self.saved(count_of(builder, self.outer.sizes.get(symbol.name, formula(symbol))))
             builder.add(shaped.Measure(size.tensor, self.frame.sizes[symbol.name], self.loop.origin), DType.I64, ())
         cells = fitted(value, (prod(value.shape),))
-        length = self.control.new_size(Symbol("", typical=typical(self.loop.trips * cells.shape[0])))
+        length = self.control.new_size(typical(self.loop.trips * cells.shape[0]))
         joined = builder.add(Stacked(self.outer.tensor(self.name), cells.tensor, True), value.dtype, (length,))
         return self.loop.piece(joined, self.frame.node(state).shape)
 
@@ -172,7 +175,7 @@ class _LoopGradients:
         """The shape of a carried tensor, with a new size wherever its own changes."""
         sizes = zip(self.regions.nodes[state].shape, self.outer.value(state).shape, strict=True)
         new_size = self.control.new_size
-        return tuple(new_size(Symbol("", typical=typical(own))) if self.varies(size) else own for size, own in sizes)
+        return tuple(new_size(typical(own)) if self.varies(size) else own for size, own in sizes)
 
     def state_gradient(self, state: Ref, given: list[tuple[Node, Value]]) -> Value:
         terms = [gradient for node, gradient in given if node.operation == Final(self.name, state)]
@@ -207,7 +210,7 @@ class _LoopGradients:
         control.sweep(frame)
         for old, state in states.items():
             loop.following[state.tensor] = (frame.gradients.get(old) or frame.zeros(old)).tensor
-        sums = TripSums(loop, control.new_sizes[earlier_sizes:])
+        sums = TripSums(loop, control.new_sizes[earlier_sizes:], control.new_size)
         shares = [(name, sums.of(terms)) for name, terms in frame.outgoing.items()]
         for node in self.regions.order[self.forward.body]:
             match node.operation:

@@ -117,6 +117,8 @@ class Explainer:
         ranks = [rank for rank, _ in conflict.facts if isinstance(rank, int)]
         if not ranks:
             return self.failure(site, CYCLIC)
+        if isinstance(site.node.operation, bodies.Scanned) and min(ranks) < 0:
+            return self.failure(site, "there is no axis to scan")
         facts = [(f"a row of {rank}", why) for rank, why in conflict.facts]
         hints = self._omitted_row(site, *(why for _, why in conflict.facts))
         narrow = self.nodes[site.tensor].operation

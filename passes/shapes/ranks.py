@@ -8,7 +8,7 @@ from ocannlc.formats.ir.control.bodies import Body, Branch, Repeat, Scanned, Sta
 from ocannlc.formats.ir.graph import Graph, Node
 from ocannlc.formats.ir.program import MAX_RANK
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.rows import INPUT, KINDS, OUTPUT, format_rows
+from ocannlc.formats.ir.rows import INPUT, KINDS, OUTPUT
 from ocannlc.formats.ir.spec import parse_spec
 from ocannlc.passes.shapes.bounds import Bounds, Conflict, Site, Unsolvable, Variable
 from ocannlc.passes.shapes.control import scanned_row, stretches_to_offers, tied_pairs
@@ -168,7 +168,7 @@ class Ranks:
         count = runner.count if isinstance(runner, Repeat) else None
         for what, tensor in (("condition", runner.condition), ("number of trips", count)):
             if tensor and any(self.of_rows(tensor)):
-                problem = f"its {what} is {format_rows(self.describe(tensor))}, and must have no axes"
+                problem = f"its {what} must have no axes, and has {sum(self.of_rows(tensor))}"
                 hint = "x.max() says whether any cell is true, and oc.where chooses cell by cell"
                 raise self.explain.failure(Site(node, node.name, OUTPUT), problem, (), hint)
 

@@ -39,6 +39,13 @@ AWKWARD = {
     "narrow casts": lambda x: oc.cast(oc.cast(x, "bf16"), "f32"),
     "rows that are all masked": lambda x: nn.softmax(x + oc.constant(np.full(12, -3e38, np.float32))),
     "minus infinity": lambda x: nn.softmax(oc.where(oc.arange(12) < 5, x, -np.inf)),
+    "a loop with kinks": lambda x: oc.fori_loop(0, 3, lambda i, h: oc.relu(h - 0.1) * oc.detach(oc.sin(h)) + x, x),
+    "branches in a scan": lambda x: oc.scan(
+        lambda h, row: (h := oc.cond(row.sum() > 0, lambda: abs(h - row) * oc.detach(row), lambda: oc.sin(h)), h),
+        1.0,
+        x,
+    )[1],
+    "a loop until a condition": lambda x: oc.while_loop(lambda h: h.max() > 1, lambda h: h * 0.7, x),
     "no gradient at all": lambda x: oc.detach(x),
 }
 

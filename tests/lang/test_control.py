@@ -5,6 +5,7 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import nn
+from tests.passes.frontend.test_onnx_import import parse
 from tests.support import assert_close, rows_of
 from tests.support.control import assert_all_give, at_every_stage
 
@@ -139,6 +140,14 @@ def test_nested_control_has_pytorchs_gradients(reference):
         assert_close(results["grad.w"], w.grad.numpy(), 1e-4)
 
 
+def test_a_weight_that_a_branch_reads_is_stored_narrow():
+    x = oc.input("x", "n|8")
+    y = oc.cond(x.sum() > 0, lambda: nn.linear(x, "a", 8), lambda: nn.linear(oc.relu(x), "b", 8))
+    narrow = oc.compile(y, set={"precision.storage": "e4m3"})
+    assert {str(w.dtype) for w in narrow.declared_weights if w.name in ("a.weight", "b.weight")} == {"e4m3"}
+    assert_close(narrow(x=floats(3, 8))["out"], run(y, x=floats(3, 8))["out"], 0.1)
+
+
 def leaking(x):
     kept = []
     oc.scan(lambda total, row: (kept.append(total + row) or kept[0], None), 0.0, x)
@@ -164,12 +173,37 @@ def updating(x):
             lambda x: oc.fori_loop(0, 2, lambda i, s: nn.linear(s, "a", 4), x),
             r"(?s)loop: the sizes . and . conf.*one shape",
         ),
-        (lambda x: oc.scan(lambda s, row: (s, row), None, oc.input("v", "3"))[1], "runs along the first batch axis"),
+        (
+            lambda x: oc.scan(lambda s, row: (s, row), None, oc.input("v", "3"))[1],
+            "(?s)no axis to scan.*first batch axis",
+        ),
         (lambda x: oc.scan(lambda s, r: (s, r[0]), None, (x, oc.input("v", "6|")))[1], "the sizes . and . conflict"),
-        (lambda x: oc.cond(x > 0, lambda: x, lambda: -x), r"its condition is \?\|->\?, and must have no axes"),
+        (lambda x: oc.cond(x > 0, lambda: x, lambda: -x), "its condition must have no axes, and has 2"),
         (lambda x: oc.cond(x.sum() > 0, lambda: x, lambda: x.sum()), "both sides of a branch must give the same shape"),
     ],
 )
 def test_mistakes_are_explained(model, message):
     with pytest.raises(oc.Error, match=message):
         rows_of(model(oc.input("x", "5|3")))
+
+
+def test_an_imported_model_with_a_loop_runs_within_a_body():
+    inner = parse(
+        """g (float[2] v, int64 n) => (float[2] y, float[2] r) {
+        y = Loop(n, "", v) <body = step (int64 i, bool c, float[2] p) => (bool c2, float[2] q) {
+            c2 = Identity(c)  q = Add(p, v)
+        }>
+        r = RandomUniform<shape=[2]>()
+    }""",
+        17,
+    )
+
+    def step(_, row):
+        results = oc.cond(row[1] > 0, lambda: oc.from_onnx(inner, v=row[0], n=row[1]), lambda: {"y": 0, "r": 0})
+        return None, results
+
+    results = run(
+        oc.scan(step, None, (oc.input("x", "3|2"), oc.input("n", "3|", "i64")))[1], x=np.ones((3, 2)), n=[2, 0, 1]
+    )
+    assert results["y"].tolist() == [[3, 3], [0, 0], [2, 2]]
+    assert len(np.unique(results["r"])) == 5

@@ -58,3 +58,13 @@ def test_what_cannot_be_evaluated_is_refused():
     oc.compile({"score": oc.with_updates(nn.mean(x) + calls, {calls: calls + 1})}).save("stateful.ocir")
     with pytest.raises(oc.InputError, match="changes its state"):
         ocannlc("eval stateful.ocir --data data.npz")
+
+
+def test_a_score_that_is_not_a_mean_is_exact_through_a_loop():
+    y, _ = nn.gru(oc.einsum("b|t => b,t|0", oc.input("x", "batch|12")), "rnn", 3)
+    x, _ = saved_data(7)
+    np.savez("data.npz", x=x)
+    oc.compile({"rms": oc.sqrt(nn.mean(y * y))}, dims={"batch": 3}).save("model.ocir")
+    whole = oc.compile(y, reference=True)(x=x)["out"]
+    means = json.loads(shell("ocannlc eval model.ocir --data data.npz").stdout)
+    assert means == pytest.approx({"rms": np.sqrt(np.mean(whole**2))}, 1e-5)

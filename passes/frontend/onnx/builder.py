@@ -19,7 +19,7 @@ from ocannlc.formats.ir.program import TRAINING_PREFIX
 from ocannlc.formats.ir.refs import Ref, refs_in
 from ocannlc.formats.ir.sizes import Calc, Cell, Extent, Loop, Size, calc, product
 from ocannlc.lang.call_sites import CallSite
-from ocannlc.lang.tensor import Tensor, make
+from ocannlc.lang.tensor import Tensor, make, open_bodies
 from ocannlc.passes.common.arithmetic import Arithmetic
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, Cells, fold, fold_partly
 from ocannlc.passes.frontend.onnx.numbering import ValueNumbering
@@ -256,9 +256,9 @@ class Builder:
         # New values of weights: after every call, and only in a program with gradients.
         self.state: dict[Value, Value] = {}
         self.trained_state: dict[Value, Value] = {}
-        # The bodies that are being built, the innermost last.
-        self.bodies: list[Value] = []
         self._numbering = ValueNumbering()
+        # The bodies that are being built, the innermost last. The first may be the tensor language's.
+        self.bodies = [self.adopt(body.opening, ()) for body in reversed(open_bodies())]
 
     def adopt(
         self, tensor: Tensor, shape: Sequence[Size], cells: Cells | None = None, inputs: frozenset[str] = frozenset()

@@ -34,11 +34,33 @@ INDEXED = """g (double[n] x, int64 most) => (double y) <double start = {1}, bool
         cell = Gather(x, i)  s = Sin(v)  p = Mul(s, cell)  w = Add(p, v)  again = Less(w, limit)
     }>
 }"""
+SLICED = """g (double[n] x, int64 most) => (double y) <double start = {1}, int64[1] one = {1}, int64[1] two = {2}> {
+    y = Loop(most, "", start) <body = step (int64 i, bool c, double v) => (bool c2, double w) {
+        c2 = Identity(c)  first = Reshape(i, one)  end = Add(first, two)  window = Slice(x, first, end)
+        p = Mul(window, v)  s = Sin(p)  w = ReduceSum<keepdims=0>(s)
+    }>
+}"""
+LISTED = """g (double[n] x, int64 most) => (double y) {
+    none = SequenceEmpty<dtype=11>()
+    last, all = Loop(most, "", x, none) <body = step (int64 i, bool c, double[?] v, seq(double[?]) old)
+        => (bool c2, double[?] w, seq(double[?]) new) {
+        c2 = Identity(c)  s = Sin(v)  w = Concat<axis=0>(s, x)  new = SequenceInsert(old, w)
+    }>
+    z = ConcatFromSequence<axis=0>(all)  y = ReduceSumSquare<keepdims=0>(z)
+}"""
+MODELS = {
+    "growing": GROWING,
+    "branch": BRANCH,
+    "masked": MASKED,
+    "indexed": INDEXED,
+    "sliced": SLICED,
+    "listed": LISTED,
+}
 
 
-@pytest.mark.parametrize("text", [GROWING, BRANCH, MASKED, INDEXED], ids=["growing", "branch", "masked", "indexed"])
-def test_gradients_agree_with_differences(text):
-    model, x = parse(text, 17), np.array([0.7, -0.4, 1.3, 0.2])
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients_agree_with_differences(name):
+    model, x = parse(MODELS[name], 17), np.array([0.7, -0.4, 1.3, 0.2])
     programs = [oc.compile(model, wrt="x", reference=reference) for reference in (True, False)]
     for most in (1, 4):
 
@@ -50,7 +72,8 @@ def test_gradients_agree_with_differences(text):
             assert_close(program(x=x, most=most)["grad.x"], expected, 1e-6)
 
 
-def test_a_lookup_in_each_trip_is_one_scatter_after_the_loop():
-    (entry,) = oc.compile(parse(INDEXED, 17), dims={"n": 1000}, wrt="x", reference=True).entries
+@pytest.mark.parametrize("name", ["indexed", "sliced"])
+def test_a_trip_that_reads_a_few_cells_does_not_write_a_whole_gradient(name):
+    (entry,) = oc.compile(parse(MODELS[name], 17), dims={"n": 1000}, wrt="x", reference=True).entries
     scopes = Regions(entry).scopes
     assert not any(scopes[node.name] for node in entry.nodes if 1000 in node.shape)
