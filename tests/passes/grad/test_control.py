@@ -5,6 +5,9 @@ import pytest
 
 import ocannlc as oc
 from ocannlc.formats.ir.control.regions import Regions
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.passes.frontend.onnx.bodies import LoopBuilder
+from ocannlc.passes.frontend.onnx.builder import Builder
 from tests.passes.frontend.test_onnx_import import parse
 from tests.support import assert_close
 from tests.support.programs import run_onnxruntime
@@ -40,21 +43,12 @@ SLICED = """g (double[n] x, int64 most) => (double y) <double start = {1}, int64
         p = Mul(window, v)  s = Sin(p)  w = ReduceSum<keepdims=0>(s)
     }>
 }"""
-LISTED = """g (double[n] x, int64 most) => (double y) {
-    none = SequenceEmpty<dtype=11>()
-    last, all = Loop(most, "", x, none) <body = step (int64 i, bool c, double[?] v, seq(double[?]) old)
-        => (bool c2, double[?] w, seq(double[?]) new) {
-        c2 = Identity(c)  s = Sin(v)  w = Concat<axis=0>(s, x)  new = SequenceInsert(old, w)
-    }>
-    z = ConcatFromSequence<axis=0>(all)  y = ReduceSumSquare<keepdims=0>(z)
-}"""
 MODELS = {
     "growing": GROWING,
     "branch": BRANCH,
     "masked": MASKED,
     "indexed": INDEXED,
     "sliced": SLICED,
-    "listed": LISTED,
 }
 
 
@@ -77,3 +71,14 @@ def test_a_trip_that_reads_a_few_cells_does_not_write_a_whole_gradient(name):
     (entry,) = oc.compile(parse(MODELS[name], 17), dims={"n": 1000}, wrt="x", reference=True).entries
     scopes = Regions(entry).scopes
     assert not any(scopes[node.name] for node in entry.nodes if 1000 in node.shape)
+
+
+def test_a_gradient_passes_through_pieces_that_a_loop_joins():
+    builder = Builder()
+    x = builder.adopt(oc.input("x", "2"), [2])
+    loop = LoopBuilder(builder)
+    state = loop.carried(x, changing=[0])
+    loop.repeat({state: builder.concat([state * 2, x], 0)}, builder.scalar(3, DType.I64))
+    # The pieces are x; 2x, x; and 4x, 2x, x.
+    program = oc.compile((loop.joined(state).tensor ** 2).sum(), wrt="x")
+    assert program(x=[1, -3])["grad.x"].tolist() == [54, -162]
