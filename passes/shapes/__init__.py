@@ -12,7 +12,7 @@ from ocannlc.formats.ir.refs import parts
 from ocannlc.formats.ir.shaped import Entry, Shaped
 from ocannlc.formats.ir.sizes import Named
 from ocannlc.formats.ir.verifiers.verifying import verify_program
-from ocannlc.passes.shapes.branches import other_side, with_only
+from ocannlc.passes.shapes.branches import lies_in_a_loop, other_side, with_only
 from ocannlc.passes.shapes.control import Taken
 from ocannlc.passes.shapes.free_sizes import FreeSizes, Refined
 from ocannlc.passes.shapes.projection import Projector
@@ -37,22 +37,27 @@ def _choices(name: str, given: Sequence[int | range]) -> dict[str, Count]:
 
 def _entry(ranks: Ranks, projector: Projector, bindings: Mapping[str, Count]) -> tuple[Entry, FreeSizes]:
     free, weights = FreeSizes(bindings), dict(projector.weights)
+    # A branch in a loop is judged by the first trip's sizes. If one turns out to change, this graph comes back.
+    unjudged: Ranks | None = None
     for _ in range(_MOST_REFINEMENTS + len(ranks.graph.nodes) // 4):
         free.start_round()
-        projector.weights = dict(weights)
+        projector.weights, varying = dict(weights), len(free.varying)
         try:
             return replace(
                 projector.entry("main", Solution(ranks.graph, ranks, free)), requirements=free.requirements
             ), free
         except Refined:
+            if unjudged and len(free.varying) > varying:
+                ranks, unjudged, free = unjudged, None, FreeSizes(bindings, free.varying)
             continue
         except Taken as taken:
-            graph = with_only(ranks.graph, ranks, taken.body)
+            body, failure = taken.body, None
         except ShapeError as error:
-            if not (body := other_side(ranks.graph, free.tensor)):
+            if not (other := other_side(ranks.graph, free.tensor)):
                 raise
-            graph = with_only(ranks.graph, ranks, body, f"the call takes a branch that its sizes do not fit: {error}")
-        ranks, free = Ranks(graph), FreeSizes(bindings)
+            body, failure = other, f"the call takes a branch that its sizes do not fit: {error}"
+        unjudged = unjudged or (ranks if lies_in_a_loop(ranks.graph, body) else None)
+        ranks, free = Ranks(with_only(ranks.graph, ranks, body, failure)), FreeSizes(bindings, free.varying)
     raise UnsupportedError(f"the free sizes have too many conditions; fix them with {dim_options(bindings)}")
 
 

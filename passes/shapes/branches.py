@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ocannlc.formats.ir import graph as ir
-from ocannlc.formats.ir.control.bodies import Body, Branch, Chosen, Entered, bodies_of
+from ocannlc.formats.ir.control.bodies import Body, Branch, Chosen, Entered, Repeat, bodies_of
 from ocannlc.formats.ir.graph import Graph, Node
 from ocannlc.formats.ir.refs import Ref, field_names
 from ocannlc.formats.ir.sizes import Extent, Inner
@@ -19,6 +19,12 @@ def other_side(graph: Graph, tensor: Ref) -> Ref | None:
             case Body(explicit=True), Branch(_, then, otherwise):
                 return otherwise if body == then else then
     return None
+
+
+def lies_in_a_loop(graph: Graph, body: Ref) -> bool:
+    nesting = ir.nesting_of(graph)
+    runners = (nesting.runners[scope] for scope in nesting.around(body) if scope in nesting.runners)
+    return any(isinstance(nesting.operations[runner], Repeat) for runner in runners)
 
 
 def _outside(value: Any, body: Ref) -> Any:

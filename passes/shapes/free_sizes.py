@@ -8,7 +8,7 @@ equation is always solved for the size that is decided last, so that measuring i
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -114,11 +114,11 @@ def _solutions_for_last(zero: Count) -> Iterator[tuple[Atom, Count]]:
 class FreeSizes:
     """What is known of a variant's named sizes. `tensor` is the one that is being inferred, and `origin` its place."""
 
-    def __init__(self, bindings: Mapping[str, Count]) -> None:
+    def __init__(self, bindings: Mapping[str, Count], varying: Iterable[tuple[Ref, int]] = ()) -> None:
         self.bindings, self.tensor, self.origin = dict(bindings), Ref(""), "the model"
         self._named = frozenset(bindings)
         # The axes of carried tensors whose sizes change.
-        self.varying: set[tuple[Ref, int]] = set()
+        self.varying = set(varying)
         # Quotients that are known to equal something else, and what a call must satisfy.
         self._known: dict[Atom, Count] = {}
         self._requirements: dict[tuple[Count, Count, bool], str] = {}

@@ -97,6 +97,17 @@ def test_sizes_decide_a_branch_when_they_are_fixed():
     assert [(entry.has_control, entry.outputs[0].shape) for entry in entries] == [(False, (4,)), (False, (5,))]
 
 
+def test_the_first_trip_does_not_decide_a_branch_on_a_size_that_grows():
+    text = """g (float[2] x, int64 most) => (float[?] y) <int64 five = {5}> {
+        y = Loop(most, "", x) <body = step (int64 i, bool c, float[?] v) => (bool c2, float[?] w) {
+            c2 = Identity(c)  size = Size(v)  is_short = Less(size, five)
+            w = If(is_short) <then_branch = t () => (float[?] a) { a = Concat<axis=0>(v, v) },
+                              else_branch = e () => (float[?] b) { b = Neg(v) }>
+        }>
+    }"""
+    check(text, {"x": floats(2), "most": 5})
+
+
 def test_values_decide_shapes():
     text = """g (float[n,6] x, int64[2] shape, int64[1] start, int64[4] pads, float stop, float[2] scales)
         => (float[?,?] r, float[?,6] s, float[?,?] p, float[?] a, float[?,?,?] e, float[?,?] z)
