@@ -13,11 +13,13 @@ from ocannlc.formats.errors import Error, InputError, UnsupportedError, suggesti
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.sizes import Named
 from ocannlc.formats.tensors.arrays import conform
+from ocannlc.formats.tensors.containers import packed
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.lang.collect import collect
 from ocannlc.passes.frontend.onnx.builder import UnknownValuesError
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS
 from ocannlc.passes.frontend.onnx.importer import declared_sizes, import_model, survey
+from ocannlc.passes.frontend.onnx.ports import all_tensor_ports
 from ocannlc.passes.frontend.onnx.tensors import element_type
 from ocannlc.passes.frontend.selection import Selection, inputs_behind_sizes
 from ocannlc.runtime.program import Program
@@ -36,9 +38,13 @@ class PreparedModel(base.BackendRep):
 
     def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
         self._model, self._options = model, options
-        self._ports = {port.name: port for port in model.graph.input}
-        initialized = {tensor.name for tensor in model.graph.initializer}
-        self._required = [name for name in self._ports if name not in initialized]
+        self._inputs = [port.name for port in model.graph.input]
+        self._optional = {port.name for port in model.graph.input if port.type.HasField("optional_type")}
+        self._initialized = {tensor.name for tensor in model.graph.initializer}
+        self._types = {
+            port.name: (element_type(port.type.tensor_type.elem_type), declared_sizes(port))
+            for port in all_tensor_ports(model.graph.input)
+        }
         self._outputs = [port.name for port in model.graph.output]
         self._results = base.namedtupledict("Outputs", self._outputs)
         # The inputs that must be constants.
@@ -50,10 +56,10 @@ class PreparedModel(base.BackendRep):
         self._programs: dict[object, Program | None] = {}
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Takes arrays by name or in the model's order. The outputs may be indexed either way."""
+        """Takes inputs by name or in the model's order. The outputs may be indexed either way."""
         if kwargs:
             raise InputError(f"run takes no option {', '.join(kwargs)}; give options to prepare")
-        arrays = self._conformed(self._named(inputs))
+        arrays = self._conformed(packed(self._named(inputs), self._types))
         self._is_specialised &= all(arrays[name].tobytes() == x for name, x in (self._first_values or {}).items())
         try:
             results = self._call(arrays, self._is_specialised)
@@ -71,25 +77,26 @@ class PreparedModel(base.BackendRep):
         return program(**{name: arrays[name] for name in program.inputs})
 
     def _named(self, inputs: Any) -> Mapping[str, Any]:
+        required = [name for name in self._inputs if name not in self._initialized]
         if not isinstance(inputs, Mapping):
             listed = inputs if isinstance(inputs, Sequence) else [inputs]
-            names = self._required if len(listed) == len(self._required) else list(self._ports)
+            names = required if len(listed) == len(required) else self._inputs
             if len(listed) > len(names):
                 raise InputError(f"the model has {len(names)} inputs, and was given {len(listed)}")
             inputs = dict(zip(names, listed, strict=False))
         for name in inputs:
-            if name not in self._ports:
-                raise InputError(f"the model has no input {name!r}{suggestion(str(name), self._ports)}")
-        if missing := [name for name in self._required if name not in inputs]:
+            if name not in self._inputs:
+                raise InputError(f"the model has no input {name!r}{suggestion(str(name), self._inputs)}")
+        if missing := [name for name in required if name not in inputs and name not in self._optional]:
             raise InputError(f"the input {', '.join(missing)} is missing")
-        return {name: inputs[name] for name in self._ports if name in inputs}
+        return {name: inputs[name] for name in self._inputs if name in inputs}
 
     def _conformed(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         arrays, bound = {}, dict[str, int]()
         for name, values in inputs.items():
-            port = self._ports[name]
-            arrays[name] = conform(values, element_type(port.type.tensor_type.elem_type), None, f"the input {name}")
-            if (declared := declared_sizes(port)) is None:
+            dtype, declared = self._types[name]
+            arrays[name] = conform(values, dtype, None, f"the input {name}")
+            if declared is None:
                 continue
             shape = arrays[name].shape
             for size, found in zip(declared, shape, strict=False):
@@ -102,9 +109,9 @@ class PreparedModel(base.BackendRep):
         return arrays
 
     def _with_free_sizes(self, arrays: Mapping[str, Array], specialised: bool) -> Program | None:
-        declared = [declared_sizes(self._ports[name]) for name in arrays]
+        declared = [self._types[name][1] for name in arrays]
         has_names = any(isinstance(size, Named) for sizes in declared for size in sizes or ())
-        if not has_names or None in declared or list(arrays) != self._required:
+        if not has_names or None in declared or not self._initialized.isdisjoint(arrays):
             return None
         with suppress(InputError):
             if program := self._program(arrays, {}, specialised):
@@ -135,8 +142,8 @@ class PreparedModel(base.BackendRep):
         return {name: x for name, x in arrays.items() if name in names}
 
     def _is_shape_like(self, name: str, arrays: Mapping[str, Array]) -> bool:
-        is_fixed_size = not any(isinstance(size, Named) for size in declared_sizes(self._ports[name]) or ())
-        return name in self._required and is_fixed_size and arrays[name].size <= MAX_KNOWN_CELLS
+        is_fixed_size = not any(isinstance(size, Named) for size in self._types[name][1] or ())
+        return name not in self._initialized and is_fixed_size and arrays[name].size <= MAX_KNOWN_CELLS
 
     def _compile(self, arrays: Mapping[str, Array], shapes: Mapping[str, Shape], specialised: bool) -> Program:
         while True:

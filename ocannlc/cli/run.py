@@ -93,7 +93,7 @@ def run(
         results, compared = checked_call(program, given, tolerance, graph)
         print(f"ocannlc run: no divergence in {compared} stored tensors", file=sys.stderr)
     else:
-        results = program(**given)
+        results = program.run(*program.bind(given))
     if output == streams.STANDARD:
         with streams.destination(output) as file:
             write_npz(results, file)

@@ -27,6 +27,7 @@ from ocannlc.formats.ir.program import (
 )
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.tensors.arrays import conform
+from ocannlc.formats.tensors.containers import CELLS, PRESENT, packed, unpacked
 from ocannlc.formats.tensors.narrowing import cells_for
 from ocannlc.formats.tensors.weights import Array
 
@@ -126,6 +127,7 @@ class Program(ABC):
         # For the shapes of recent calls, the entry that takes them and its sizes.
         self._fitting: dict[tuple[object, ...], tuple[int, Sizes]] = {}
         self.inputs, self.outputs = _types(entries[0].inputs), _types(entries[0].outputs)
+        self._has_containers = any(name.endswith((CELLS, PRESENT)) for name in (*self.inputs, *self.outputs))
 
     @property
     def weights(self) -> Weights:
@@ -203,9 +205,14 @@ class Program(ABC):
             arrays.append(value)
         return variant if is_one_shape else self.fit(choices, [array.shape for array in arrays])[0], arrays
 
-    def __call__(self, /, **inputs: ArrayLike) -> dict[str, Array]:
-        return self.run(*self.bind(inputs))
+    def _call(self, inputs: Mapping[str, Any], *, evaluating: bool) -> dict[str, Any]:
+        ports = {port.name: (port.dtype, port.shape) for port in self.entries[0].inputs}
+        return unpacked(self.run(*self.bind(packed(inputs, ports), evaluating=evaluating)))
 
-    def evaluate(self, /, **inputs: ArrayLike) -> dict[str, Array]:
+    def __call__(self, /, **inputs: Any) -> dict[str, Any]:
+        """A sequence is a list of arrays, and an absent optional is None. Everything else is an array."""
+        return self._call(inputs, evaluating=False) if self._has_containers else self.run(*self.bind(inputs))
+
+    def evaluate(self, /, **inputs: Any) -> dict[str, Any]:
         """A training step's forward part alone. It changes nothing, drops nothing, and uses running statistics."""
-        return self.run(*self.bind(inputs, evaluating=True))
+        return self._call(inputs, evaluating=True)

@@ -39,6 +39,16 @@ def _inside(body: Value) -> Iterator[None]:
         body.builder.bodies.pop()
 
 
+def lies_within(value: Value, body: Value) -> bool:
+    """Whether the value may be computed from a body's own."""
+    seen, pending = set(), [value.tensor]
+    while pending:
+        if (tensor := pending.pop()).serial >= body.tensor.serial and tensor.ref not in seen:
+            seen.add(tensor.ref)
+            pending += tensor.sources
+    return body.tensor.ref in seen
+
+
 def row_of(source: Value, trip: Value, reverse: bool = False) -> Value:
     """The row for a trip, which is a loop's own or else a known number. The source lies outside that loop."""
     if trip.cells is not None:
@@ -50,13 +60,18 @@ def row_of(source: Value, trip: Value, reverse: bool = False) -> Value:
 class LoopBuilder:
     """Make its carried values, compute `with loop.inside()`, call `repeat`, and then take the results."""
 
-    def __init__(self, builder: Builder) -> None:
-        self.builder, self.trip = builder, _opened(builder)
+    def __init__(self, builder: Builder, inputs: frozenset[str] = frozenset()) -> None:
+        """`inputs` are those of the model that decide its trips."""
+        self.builder, self.trip = builder, builder.adopt(_opened(builder).tensor, (), inputs=inputs)
         self.trips: Value
         self.rows: Size | None = None
 
     def inside(self) -> AbstractContextManager[None]:
         return _inside(self.trip)
+
+    def changes(self, size: Size) -> bool:
+        """Whether a size may differ from trip to trip."""
+        return any(lies_within(self.builder.values[name], self.trip) for name in refs_in(size))
 
     def carried(self, initial: Value, changing: Collection[int] = ()) -> Value:
         """An axis whose size is a number must keep it, unless it is listed as `changing`."""

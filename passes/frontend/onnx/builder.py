@@ -82,6 +82,11 @@ class Value(Arithmetic):
             raise ShapeError(f"the axes {list(axes)} repeat")
         return found
 
+    def number(self) -> int | None:
+        """Its one cell, if that is a whole number which depends on neither data nor named sizes."""
+        is_known = self.cells is not None and self.cells.size == 1
+        return cell if is_known and isinstance(cell := self.known("a number")[0], int) else None
+
     def known(self, what: str) -> list[Size]:
         """Its cells, which sizes alone must decide."""
         if self.cells is None:
@@ -207,20 +212,6 @@ def _partly_known(value: Value, steps: int = _MOST_STEPS_BACK) -> Cells:
     return np.full(shape, None)
 
 
-@dataclass(frozen=True)
-class TensorSequence:
-    """An ONNX sequence."""
-
-    dtype: DType
-    items: tuple[Value, ...]
-
-    def __post_init__(self) -> None:
-        if other := next((item for item in self.items if item.dtype is not self.dtype), None):
-            raise InputError(f"a sequence of {self.dtype} cannot hold a tensor of {other.dtype}")
-
-
-# What a name in a model stands for.
-AnyValue = Value | TensorSequence
 Operand = Value | Number
 
 

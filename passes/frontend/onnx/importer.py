@@ -21,6 +21,7 @@ from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import Tensor, cast, make
 from ocannlc.passes.frontend.onnx.builder import Builder, Value
 from ocannlc.passes.frontend.onnx.functions import nodes_within
+from ocannlc.passes.frontend.onnx.ports import all_tensor_ports, assembled, taken_apart, tensor_ports
 from ocannlc.passes.frontend.onnx.refusals import Refusals, functions_of, place_of
 from ocannlc.passes.frontend.onnx.scopes import Conversion, Scope, standard_opset
 from ocannlc.passes.frontend.onnx.tensors import element_type
@@ -91,16 +92,6 @@ def _input(builder: Builder, declared: onnx.ValueInfoProto, given: Tensor | None
     return builder.adopt(adapter, own)
 
 
-def _output(scope: Scope, declared: onnx.ValueInfoProto) -> Tensor:
-    """An output's declared shape is not checked, because exporters leave stale ones, and runtimes accept them."""
-    value, code = scope.value(declared.name), declared.type.tensor_type.elem_type
-    if not isinstance(value, Value):
-        raise UnsupportedError(f"the output {declared.name}: it is not a tensor")
-    if code and (dtype := element_type(code)) is not value.dtype:
-        raise FormatError(f"the output {declared.name!r} is declared as {dtype}, and is {value.dtype}")
-    return value.tensor
-
-
 def _fixed(declared: onnx.ValueInfoProto, selection: Selection) -> onnx.TensorProto:
     sizes, dtype = declared_sizes(declared), element_type(declared.type.tensor_type.elem_type)
     cells = selection.cells(declared.name, dtype, None if sizes is None else tuple(map(Dim, sizes)))
@@ -116,7 +107,7 @@ def _selected_part(
     """
     outputs = {port.name: port for port in whole.output}
     results = [name for node in whole.node for name in node.output if name in selection.outputs]
-    selection.check_names([port.name for port in whole.input], [*outputs, *results])
+    selection.check_names([port.name for port in all_tensor_ports(whole.input)], [*outputs, *results])
     if not selection.outputs:
         return whole.node, whole.output, set()
     needed, nodes = set(selection.outputs), []
@@ -149,8 +140,9 @@ def import_model(
     if model.graph.sparse_initializer:
         refusals.add("the model", "sparse initializers are not supported")
     builder.site = CallSite(Origin("the ONNX initializers"))
-    ports = {port.name: port for port in model.graph.input}
+    ports = {port.name: port for port in all_tensor_ports(model.graph.input)}
     nodes, outputs, unneeded = _selected_part(model.graph, selection)
+    unneeded |= {part.name for port in model.graph.input if port.name in unneeded for part in tensor_ports(port)}
     replaced = {*shapes, *selection.fixed}
     for tensor in model.graph.initializer:
         if tensor.name not in replaced and tensor.name not in unneeded:
@@ -167,21 +159,30 @@ def import_model(
         with refusals.noting(f"the input {name}"):
             values[name] = _input(builder, entry, given.get(name), shapes.get(name))
     inputs = [value.tensor for name in declared if isinstance(value := values.get(name), Value)]
+    tensors = {name: value for name in ports if isinstance(value := values.get(name), Value)}
+    for port in model.graph.input:
+        if all(part.name in tensors for part in tensor_ports(port)):
+            builder.site = CallSite(Origin(f"the ONNX input {port.name}"))
+            values[port.name] = assembled(port, tensors)
     scope.convert(nodes)
     if refusals:
         raise refusals.error()
+    results: dict[str, Value] = {}
+    for port in outputs:
+        builder.site = CallSite(Origin(f"the ONNX output {port.name}"))
+        results |= taken_apart(builder, port, scope.value(port.name))
     updates = builder.updates()
-    return {port.name: replace(_output(scope, port), updates=updates) for port in outputs}, inputs
+    return {name: replace(value.tensor, updates=updates) for name, value in results.items()}, inputs
 
 
 def survey(model: onnx.ModelProto) -> None:
     """Refuses what no inputs could make acceptable. It leaves subgraphs, because a branch may never be taken."""
     refusals, opset = Refusals(functions_of(model)), standard_opset(model.opset_import)
-    for port in model.graph.input:
+    for port in all_tensor_ports(model.graph.input):
         with refusals.noting(f"the input {port.name}"):
             declared_sizes(port)
             element_type(port.type.tensor_type.elem_type)
-    for port in model.graph.output:
+    for port in all_tensor_ports(model.graph.output):
         if port.type.WhichOneof("value") not in (None, "tensor_type"):
             refusals.add(f"the output {port.name}", "it is not a tensor")
     for tensor in model.graph.initializer:

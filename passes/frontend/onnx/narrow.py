@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import onnx
 
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.passes.frontend.onnx.builder import AnyValue, Value
+from ocannlc.passes.frontend.onnx.builder import Value
+from ocannlc.passes.frontend.onnx.containers import AnyValue
 
 # These see to the types of their results themselves.
 _CONVERSIONS = (
@@ -13,6 +14,7 @@ _CONVERSIONS = (
     *("Bernoulli", "RandomNormalLike", "RandomUniformLike", "MelWeightMatrix", "BitCast"),
     *("Scan", "Loop", "LinearAttention"),
     *("SequenceConstruct", "SequenceInsert", "SplitToSequence"),
+    *("Optional", "OptionalHasElement", "OptionalGetElement"),
 )
 # These read rounded values. Otherwise a tensor would differ from its copy through a Cast, and an overflow would hide.
 _TESTS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsInf")

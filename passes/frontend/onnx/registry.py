@@ -13,7 +13,8 @@ from types import MappingProxyType
 from typing import Any, Protocol, TypeVar
 
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.passes.frontend.onnx.builder import AnyValue, Value
+from ocannlc.passes.frontend.onnx.builder import Value
+from ocannlc.passes.frontend.onnx.containers import AnyValue
 
 Converter = partial[Any]
 C = TypeVar("C", bound=Callable[..., AnyValue | Sequence[AnyValue]])

@@ -21,8 +21,9 @@ from ocannlc.formats.ir.graph import Origin
 from ocannlc.formats.ir.rows import Dim
 from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import make
-from ocannlc.passes.frontend.onnx.builder import AnyValue, Builder, TensorSequence, Value
+from ocannlc.passes.frontend.onnx.builder import Builder, Value
 from ocannlc.passes.frontend.onnx.caveats import Caveat, Caveats, find_caveats
+from ocannlc.passes.frontend.onnx.containers import AnyValue
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, as_cells
 from ocannlc.passes.frontend.onnx.functions import EXPANDED, nodes_within, outputs_within, specialised, standard_body
 from ocannlc.passes.frontend.onnx.idioms import attention_softmaxes, with_idioms_joined
@@ -33,6 +34,7 @@ from ocannlc.passes.frontend.onnx.operators.windows import Sliding
 from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, Refusals, functions_of, operator_name, place_of
 from ocannlc.passes.frontend.onnx.registry import CURRENT_FORMS, FIRST_OPSET, IGNORED, converter_for, signature_of
 from ocannlc.passes.frontend.onnx.signatures import SLIDING, check_signature, surplus
+from ocannlc.passes.frontend.onnx.subgraphs import Subgraph
 from ocannlc.passes.frontend.onnx.tensors import TensorReader, element_type
 from ocannlc.passes.frontend.onnx.training import RULES, Converted
 from ocannlc.passes.frontend.onnx.weights import InnerWeights
@@ -241,14 +243,14 @@ class Scope:
         if isinstance(value, onnx.TensorProto):
             return self.conversion.constant(value, None)
         if isinstance(value, onnx.GraphProto):
-            return partial(self._subgraph, value)
+            return Subgraph(value, self._subgraph)
         if attribute.type == onnx.AttributeProto.STRINGS:
             return [text.decode(errors="replace") for text in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def _operator(self, node: onnx.NodeProto, inputs: Sequence[AnyValue | None]) -> Sequence[AnyValue]:
         check_kinds(node, inputs)
-        tensors = [value for value in inputs if not isinstance(value, TensorSequence)]
+        tensors = [value for value in inputs if value is None or isinstance(value, Value)]
         if node.op_type in EXPANDED:
             hidden = replace(self, hidden=True)
             return in_f32(node, tensors, lambda wide: hidden._call(standard_body(node, self.opset, wide), node, wide))

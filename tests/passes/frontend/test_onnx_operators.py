@@ -22,7 +22,7 @@ MANUAL = (ROOT / "docs/reference/onnx.md").read_text()
 
 # the cases that may be refused: the reason
 REFUSALS = {
-    ".*": r"the element type (FLOAT[468]E\w+|U?INT[24]|STRING) is not supported|it is not a tensor",
+    ".*": r"the element type (FLOAT[468]E\w+|U?INT[24]|STRING) is not supported",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "ONNX and its runtimes disagree.*",
     "test_scatter.*_mean_integer": "reduction=mean of i64 is not supported",
 }
@@ -62,6 +62,14 @@ def expected_of(case, given, stored):
     return arrays(stored)
 
 
+def assert_as_stored(case, got, expected):
+    """ONNX's runner checks neither a sequence's length nor its items' ranks, and fails on an item that is a scalar."""
+    for found, stored in zip(got, expected, strict=True):
+        assert isinstance(found, list) == isinstance(stored, list)
+        items = (stored, found) if isinstance(stored, list) else ([stored], [found])
+        Runner.assert_similar_outputs(*items, case.rtol, case.atol)
+
+
 def check(case, **options):
     prepared = onnx_backend.prepare(case.model, **options)
     for given, stored in case.data_sets:
@@ -70,7 +78,7 @@ def check(case, **options):
             if is_random(case):
                 assert [(x.dtype, x.shape) for x in got] == [(x.dtype, x.shape) for x in expected]
             else:
-                Runner.assert_similar_outputs(expected, got, case.rtol, case.atol)
+                assert_as_stored(case, got, expected)
         except (AssertionError, oc.Error) as error:
             error.add_note(case.name)
             raise
@@ -96,10 +104,9 @@ def passing(names):
 
 def test_every_twelfth_node_case_and_one_of_each_operator():
     covered = set().union(*map(operators_of, passing(sorted(cases())[::12])))
-    # Each case of these has a sequence as a port, so they have tests of their own.
-    covered |= {name for name in SUPPORTED if "Sequence" in name} - {"ReverseSequence"}
     # These have no cases.
     covered |= {"RandomUniform", "RandomNormal", "RandomNormalLike", "Multinomial", "MaxRoiPool"}
+    covered |= {"SequenceErase", "ConcatFromSequence"}
     # These have no schema and so no cases, and are tested as dialects.
     covered |= {name for name in SUPPORTED if not onnx.defs.has(name)}
     for name in sorted(cases(), key=len):

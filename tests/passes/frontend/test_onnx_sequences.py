@@ -1,4 +1,4 @@
-"""Sequences. Every node case of theirs has one as a port, so ONNX Runtime is the reference."""
+"""Sequences that are known when compiling, beside ONNX Runtime."""
 
 import numpy as np
 import pytest
@@ -39,7 +39,7 @@ def test_a_loop_fills_a_sequence():
     compare("float[3,w] x", body, going=np.array(True), **CONSTANTS)
 
 
-def test_the_back_end_binds_a_position_and_halves_keep_their_type():
+def test_data_gives_a_position_and_halves_keep_their_type():
     model = parse("g (float16[3,2] x, int64 i) => (float16[1,2] y) { s = SplitToSequence(x)  y = SequenceAt(s, i) }")
     prepared, x = onnx_backend.prepare(model), np.arange(6, dtype=np.float16).reshape(3, 2)
     for i in (0, -1):
@@ -49,12 +49,8 @@ def test_the_back_end_binds_a_position_and_halves_keep_their_type():
 @pytest.mark.parametrize(
     ("body", "error", "cause"),
     [
-        ("y = SequenceAt(s, i)", oc.UnsupportedError, "its position from data that is known only at run time"),
-        ("t = SplitToSequence(x, i)", oc.UnsupportedError, "the length of its pieces from data"),
-        ("t = SplitToSequence<axis=1>(x)", oc.UnsupportedError, "would depend on a named size"),
-        ("t = SplitToSequence<axis=2>(x)", oc.UnsupportedError, "more than 1024 pieces"),
         ("t = SplitToSequence<keepdims=0>(x, one)", oc.UnsupportedError, "disagree"),
-        ("y = Identity(s)", oc.UnsupportedError, "the output y: it is not a tensor"),
+        ("y = Identity(s)", oc.FormatError, "is declared as a tensor, and is a sequence"),
         ("t = SplitToSequence(x, zero)", oc.Error, "cannot have the length 0"),
         ("t = SplitToSequence(x, lengths)", oc.Error, "SplitToSequence node t"),
         ("y = SequenceAt(s, three)", oc.Error, "no position 3 in a sequence of 3"),

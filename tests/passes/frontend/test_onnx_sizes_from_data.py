@@ -2,14 +2,13 @@
 
 import numpy as np
 import pytest
-from onnx.backend.test.runner import Runner
 
 import ocannlc as oc
 from ocannlc.lang.collect import collect
 from ocannlc.passes.frontend.onnx.importer import import_model
 from ocannlc.passes.frontend.selection import Selection, inputs_behind_sizes
 from tests.passes.frontend.test_onnx_import import parse
-from tests.passes.frontend.test_onnx_operators import arrays, cases, expected_of, is_random
+from tests.passes.frontend.test_onnx_operators import arrays, assert_as_stored, cases, expected_of, is_random
 
 
 def has_sizes_from_data(case):
@@ -24,7 +23,7 @@ def check(case, **options):
     for given, stored in case.data_sets:
         results = program(**{port.name: x for port, x in zip(case.model.graph.input, arrays(given), strict=True)})
         got = [results[port.name] for port in case.model.graph.output]
-        Runner.assert_similar_outputs(expected_of(case, given, stored), got, case.rtol, case.atol)
+        assert_as_stored(case, got, expected_of(case, given, stored))
 
 
 @pytest.mark.parametrize("name", ["reshape_zero_and_negative_dim", "split_zero_size_splits_opset18", "tile"])

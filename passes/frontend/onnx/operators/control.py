@@ -1,6 +1,7 @@
 """Control flow. A condition that is known when compiling keeps one branch, and a loop of few trips is unrolled."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import reduce
 
@@ -8,46 +9,39 @@ from ocannlc.formats.errors import FormatError, ShapeError, UnsupportedError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import calc
 from ocannlc.passes.frontend.onnx.bodies import LoopBuilder, Side, chooser, row_of
-from ocannlc.passes.frontend.onnx.builder import AnyValue, Builder, TensorSequence, UnknownValuesError, Value
+from ocannlc.passes.frontend.onnx.builder import Builder, UnknownValuesError, Value
+from ocannlc.passes.frontend.onnx.containers import (
+    AnySequence,
+    AnyValue,
+    OptionalValue,
+    TensorSequence,
+    each_tensor,
+    form_of,
+    tensors_of,
+    with_tensors,
+)
 from ocannlc.passes.frontend.onnx.operators.movement import cut
+from ocannlc.passes.frontend.onnx.operators.packing import chained, of_each_trip, widened
+from ocannlc.passes.frontend.onnx.operators.sequences import element_of
 from ocannlc.passes.frontend.onnx.registry import operator
+from ocannlc.passes.frontend.onnx.subgraphs import Subgraph, only_appends, only_tensors
 
 Body = Callable[..., list[AnyValue]]
-"""Converts a subgraph for these inputs. It reads outer names through `entered`, and `on_trial` it notes no refusal."""
 
 # Unrolled, the steps fuse and their sizes stay fixed. A body that needs its trip's number to compile gets more.
 FEW_TRIPS, MOST_UNROLLED = 16, 1024
 
 
-def _tensors(results: Sequence[AnyValue]) -> list[Value]:
-    tensors = [result for result in results if isinstance(result, Value)]
-    if len(tensors) < len(results):
-        raise FormatError("its body gives a sequence where it must give a tensor")
-    return tensors
-
-
 def _known(value: Value | None) -> int | None:
-    """A scalar's value, if that depends on neither data nor named sizes."""
-    cell = value.reshape(()).cells if value else None
-    return number if cell is not None and isinstance(number := cell.item(), int) else None
+    return value.reshape(()).number() if value else None
 
 
-def _each_tensor(value: AnyValue, change: Callable[[Value], Value]) -> AnyValue:
-    return change(value) if isinstance(value, Value) else TensorSequence(value.dtype, tuple(map(change, value.items)))
+def _all_tensors(values: Sequence[AnyValue]) -> list[Value]:
+    return [tensor for value in values for tensor in tensors_of(value)]
 
 
 def _only(body: Body, holds: Value, problem: str) -> list[AnyValue]:
-    return [_each_tensor(result, lambda x: x.requiring(holds, problem)) for result in body()]
-
-
-def _either(chosen: Callable[[Value, Value], Value], first: AnyValue, second: AnyValue) -> AnyValue:
-    if isinstance(first, Value) and isinstance(second, Value):
-        return chosen(first, second)
-    if isinstance(first, Value) or isinstance(second, Value):
-        raise FormatError("one branch gives a tensor where the other gives a sequence")
-    if len(first.items) != len(second.items):
-        raise UnsupportedError("its branches give sequences of different lengths")
-    return TensorSequence(first.dtype, tuple(map(chosen, first.items, second.items)))
+    return [each_tensor(result, lambda x: x.requiring(holds, problem)) for result in body()]
 
 
 @operator("If")
@@ -59,7 +53,7 @@ def branch(condition: Value, *, then_branch: Body, else_branch: Body, builder: B
     for side, body, other in zip(sides, (then_branch, else_branch), others, strict=True):
         try:
             with side.inside():
-                results.append(body(entered=lambda value, side=side: _each_tensor(value, side.entered)))
+                results.append(body(entered=lambda value, side=side: each_tensor(value, side.entered)))
         except ShapeError as error:
             return _only(*other, f"the call takes a branch that its sizes do not fit: {error}")
     if len(results[0]) != len(results[1]):
@@ -70,8 +64,11 @@ def branch(condition: Value, *, then_branch: Body, else_branch: Body, builder: B
         # PyTorch writes `squeeze(axis)` so, and the axis has size 1 wherever a model means it to go.
         place = builder.site.origin.place
         return _only(then_branch, condition, f"{place} would give another rank at these sizes; fix them with --dim")
+    first, second = (
+        [widened(builder, own, other) for own, other in zip(*pair, strict=True)] for pair in (results, results[::-1])
+    )
     chosen = chooser(condition, *sides)
-    return [_either(chosen, first, second) for first, second in zip(*results, strict=True)]
+    return with_tensors(first, list(map(chosen, _all_tensors(first), _all_tensors(second))))
 
 
 Step = Callable[[Value, Sequence[AnyValue], bool], tuple[Value | None, Sequence[AnyValue], Sequence[Value]]]
@@ -93,36 +90,66 @@ def _unrolled(
 
 
 def _repeated(
-    loop: LoopBuilder, step: Step, count: Value | None, going: Value | None, initial: Sequence[AnyValue], on_trial: bool
+    builder: Builder,
+    step: Step,
+    count: Value | None,
+    going: Value | None,
+    given: Sequence[AnyValue],
+    appended: Collection[int],
+    on_trial: bool,
 ) -> list[AnyValue]:
-    if not all(isinstance(value, Value) for value in initial):
-        raise UnsupportedError("it carries a sequence, so its trips must be known when compiling")
-    changing: list[set[int]] = [set() for _ in initial]
-    # The body is converted for the sizes that the state starts with, and again if it turns out to change them.
+    inputs = frozenset[str]().union(*(value.inputs for value in (count, going) if value))
+    # What is only appended to is not carried. Each trip starts it empty, and so gives its own items alone.
+    heads = {n: value for n, value in enumerate(given) if n in appended and isinstance(value, AnySequence)}
+    initial = [TensorSequence(heads[n].dtype) if n in heads else value for n, value in enumerate(given)]
+    changing: defaultdict[int, set[int]] = defaultdict(set)
+    # The body is converted for the forms and sizes that the state starts with, and again if it changes them.
     while True:
-        state = list(map(loop.carried, _tensors(initial), changing))
+        loop = LoopBuilder(builder, inputs)
+        carried = [loop.carried(tensor, changing[n]) for n, tensor in enumerate(_all_tensors(initial))]
         with loop.inside():
-            again, following, rows = step(loop.trip, state, on_trial)
-        pairs = list(zip(state, _tensors(following), strict=True))
+            again, results, rows = step(loop.trip, with_tensors(initial, carried), on_trial)
+        if len(results) != len(initial):
+            raise FormatError(f"its body gives {len(results)} parts of a state that has {len(initial)}")
+        following = [initial[n] if n in heads else result for n, result in enumerate(results)]
+        wider = [widened(builder, old, new) for old, new in zip(initial, following, strict=True)]
+        if list(map(form_of, wider)) != list(map(form_of, initial)):
+            initial, changing = wider, defaultdict(set)
+            continue
+        following = [widened(builder, new, old) for old, new in zip(initial, following, strict=True)]
+        pairs = list(zip(carried, _all_tensors(following), strict=True))
         if any(old.rank != new.rank for old, new in pairs):
-            raise UnsupportedError("the rank of its state changes, so its trips must be known when compiling")
+            raise UnknownValuesError("the rank of its state changes, so its trips must be known when compiling", inputs)
         changed = [
-            {n for n, size in enumerate(old.shape) if isinstance(size, int) and size != new.shape[n]}
-            for old, new in pairs
+            (n, axis)
+            for n, (old, new) in enumerate(pairs)
+            for axis, size in enumerate(old.shape)
+            if isinstance(size, int) and size != new.shape[axis]
         ]
-        if not any(changed):
+        if not changed:
             break
-        changing = [axes | more for axes, more in zip(changing, changed, strict=True)]
-        loop = LoopBuilder(loop.builder)
+        for n, axis in changed:
+            changing[n].add(axis)
     condition = None
     if going and again and not (count and _known(going) and _known(again)):
         pairs.append((condition := loop.carried(going), again))
     loop.repeat(dict(pairs), count, condition)
-    return [*map(loop.final, state), *map(loop.stacked, rows)]
+    finals = with_tensors(initial, list(map(loop.final, carried)))
+    for n, result in enumerate(results):
+        if n in heads and isinstance(result, AnySequence):
+            finals[n] = chained(builder, heads[n], of_each_trip(loop, result))
+        elif not isinstance(result, OptionalValue):
+            finals[n] = element_of(finals[n])
+    return [*finals, *map(loop.stacked, rows)]
 
 
 def _run(
-    builder: Builder, step: Step, count: Value | None, going: Value | None, state: Sequence[AnyValue]
+    builder: Builder,
+    step: Step,
+    count: Value | None,
+    going: Value | None,
+    state: Sequence[AnyValue],
+    appended: Collection[int] = (),
 ) -> list[AnyValue]:
     """The last state and the stacked rows. With no `going`, what the step says of going on is ignored."""
     most = _known(count)
@@ -131,7 +158,7 @@ def _run(
         with suppress(UnsupportedError):
             return _unrolled(builder, step, most, state, on_trial=True)
     try:
-        return _repeated(LoopBuilder(builder), step, count, going, state, on_trial=can_unroll)
+        return _repeated(builder, step, count, going, state, appended, on_trial=can_unroll)
     except UnsupportedError:
         if not can_unroll:
             raise
@@ -140,7 +167,7 @@ def _run(
 
 @operator("Loop")
 def loop(
-    most: Value | None = None, condition: Value | None = None, *initial: AnyValue, body: Body, builder: Builder
+    most: Value | None = None, condition: Value | None = None, *initial: AnyValue, body: Subgraph, builder: Builder
 ) -> list[AnyValue]:
     if not (most or condition):
         raise UnsupportedError("with neither a number of trips nor a condition, it never ends")
@@ -149,10 +176,11 @@ def loop(
         trip: Value, state: Sequence[AnyValue], on_trial: bool
     ) -> tuple[Value | None, list[AnyValue], list[Value]]:
         again, *results = body(trip, builder.scalar(True, DType.BOOL), *state, on_trial=on_trial)
-        going, *rows = _tensors([again, *results[len(state) :]])
+        going, *rows = only_tensors([again, *results[len(state) :]])
         return condition and going.reshape(()), results[: len(state)], rows
 
-    return _run(builder, step, most and most.reshape(()), condition and condition.reshape(()), initial)
+    appended = [n for n, value in enumerate(initial) if isinstance(value, AnySequence) and only_appends(body.graph, n)]
+    return _run(builder, step, most and most.reshape(()), condition and condition.reshape(()), initial, appended)
 
 
 @operator("Scan")
@@ -182,11 +210,11 @@ def scan(
 
     def step(trip: Value, state: Sequence[AnyValue], on_trial: bool) -> tuple[None, list[Value], list[Value]]:
         rows = (row_of(x, trip, bool(back)) for x, back in zip(scanned, backwards, strict=True))
-        results = _tensors(body(*state, *rows, on_trial=on_trial))
+        results = only_tensors(body(*state, *rows, on_trial=on_trial))
         return None, results[:states], results[states:]
 
     count = builder.scalar(reduce(lambda a, b: calc("same", a, b), (x.shape[0] for x in scanned)), DType.I64)
-    results = _tensors(_run(builder, step, count, None, inputs[:states]))
+    results = only_tensors(_run(builder, step, count, None, inputs[:states]))
     axes, backwards = each(scan_output_axes, len(results) - states), each(scan_output_directions, len(results) - states)
     stacks = (
         oriented(x, back).moved(0, x.axis(axis))

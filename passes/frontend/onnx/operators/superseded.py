@@ -105,7 +105,10 @@ def batched_scan(
     if lengths is not None:
         raise UnsupportedError("sequence_lens is not supported")
     any_scan = partial(scan, builder=inputs[0].builder)
-    example: Any = partial(any_scan, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
+
+    def example(*operands: Value, on_trial: bool) -> Any:
+        return any_scan(*operands, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
+
     return any_scan(*inputs, body=example, num_scan_inputs=len(inputs))
 
 
