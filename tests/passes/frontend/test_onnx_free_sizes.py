@@ -49,7 +49,8 @@ def compiled(case, given):
 
 def outcome(case):
     given, expected = arrays(case.data_sets[0][0]), expected_of(case, *case.data_sets[0])
-    if is_random(case) or not all(isinstance(value, np.ndarray | np.generic) for value in (*given, *expected)):
+    ports = (*case.model.graph.input, *case.model.graph.output)
+    if is_random(case) or not all(port.type.HasField("tensor_type") for port in ports):
         return "refused"
     given = {port.name: np.asarray(value) for port, value in zip(case.model.graph.input, given, strict=False)}
     try:
