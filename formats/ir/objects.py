@@ -100,14 +100,15 @@ class Placement:
 class Kept:
     """A stage that can be read just after its kernel has run, which is any that is whole and not in scratch.
 
-    In the spaces `output` and `weight`, `target` is the output's name or the weight's tensor.
+    In the spaces `output` and `weight`, `target` is the output's name or the weight's tensor. In an entry with control,
+    only those are kept, and the variables of its outermost statements: as bytes, with their numbers for offsets.
     """
 
     name: Ref
     kernel: int
     dtype: DType
     shape: Shape
-    space: Literal["arena", "constant", "output", "weight"]
+    space: Literal["arena", "constant", "output", "weight", "variable"]
     place: Placement
     target: str = ""
 
@@ -131,13 +132,15 @@ class Plan:
     # of `block_scratch` for each thread too. A host need not know these, because the code asks for all its memory.
     variable_bytes: tuple[tuple[Count, ...], ...] = ()
     block_scratch: tuple[Count, ...] = ()
+    # What its variables and its largest block need at typical sizes.
+    usual_bytes: int = 0
 
     def transient_bytes(self, threads: int) -> int:
-        """The arena, any variables, and the scratch of each thread with work. A GPU's scratch is its shared memory."""
+        """The arena, and the scratch of each thread that has work. A GPU's scratch is its shared memory."""
         busy = threads if any(is_plural(kernel.tasks) for kernel in self.kernels) else 1
-        scratch = max((self.scratch_bytes, *self.block_scratch), key=typical)
-        variables = sum(max(sizes, key=typical, default=0) for sizes in self.variable_bytes)
-        return self.arena_bytes if self.launches else self.arena_bytes + variables + busy * scratch
+        if self.variables:
+            return self.usual_bytes
+        return self.arena_bytes if self.launches else self.arena_bytes + busy * self.scratch_bytes
 
 
 @frozen
@@ -180,6 +183,8 @@ def _verify_kept(plan: Plan, entry: AnyEntry) -> None:
     for kept in plan.kept:
         if kept.space in spaces:
             placed = _lies_within(kept.place, kept.dtype, kept.shape, spaces[kept.space])
+        elif kept.space == "variable":
+            placed = 0 < typical(kept.place.offset) < plan.variables
         else:
             placed = (kept.space, kept.target) in targets
         require(placed and 0 <= kept.kernel < len(plan.kernels), f"{kept.name} is kept in a place that does not exist")

@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -116,7 +117,7 @@ class Measurer:
             self._positive = True
             return self.runner(program, tick)
         wanted = self._wanted = self._wanted or (outputs, state)
-        tolerance = EXACT if self.exact else _tolerance(program)
+        tolerance = replace(EXACT if self.exact else _tolerance(program), is_shape_decided=True)
         differs = any(mismatch("an output", *pair, tolerance) for pair in zip(outputs, wanted[0], strict=True))
         return None if differs or update_problem(self._before, state, wanted[1], tolerance) else runner
 

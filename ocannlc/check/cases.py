@@ -1,6 +1,6 @@
 """Smaller programs made from a shaped one of a single entry. They need not be valid: the caller verifies them."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from math import prod
 from typing import Any
@@ -8,12 +8,17 @@ from typing import Any
 import numpy as np
 
 from ocannlc.formats.errors import counted
+from ocannlc.formats.ir.calls import decided_in
+from ocannlc.formats.ir.control.bodies import Branch, Repeat
+from ocannlc.formats.ir.control.regions import Regions
 from ocannlc.formats.ir.data import Drawn, Filled, Inline
 from ocannlc.formats.ir.indexing.index import Axis, Index, axis
+from ocannlc.formats.ir.indexing.symbolic import Formula, is_free, typical
 from ocannlc.formats.ir.program import Port, Shape, Update, Weight
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.shaped import Entry, Node, Shaped, operands
+from ocannlc.formats.ir.shaped import Entry, Node, Shaped, operands, stated_sizes
 from ocannlc.formats.tensors.weights import Array, values_of
+from ocannlc.passes.common.dependence import upstream
 from ocannlc.runtime.reference import evaluate
 
 
@@ -39,7 +44,8 @@ class Case:
         return [tensor.shape for tensor in tensors]
 
     def __str__(self) -> str:
-        return f"{counted(len(self.entry.nodes), 'operation')} on {sum(map(prod, self.shapes))} cells"
+        cells = sum(typical(prod(shape)) for shape in self.shapes)
+        return f"{counted(len(self.entry.nodes), 'operation')} on {cells} cells"
 
 
 def _rows(shape: Shape) -> str:
@@ -53,14 +59,21 @@ def _port(node: Node, taken: Collection[str] = ()) -> Port:
     return Port(name, node.name, node.dtype, node.shape, _rows(node.shape))
 
 
+def _sources(entry: Entry) -> Callable[[Node], list[Ref]]:
+    """Gives a node's operands, and the nodes that decide its sizes."""
+    deciders = {symbol: node.name for node in reversed(entry.nodes) for symbol in decided_in(stated_sizes(node))}
+    return lambda node: [*operands(node.operation), *(deciders[s] for s in decided_in(node) if s in deciders)]
+
+
 def keeping(case: Case, outputs: Sequence[Port], updates: Sequence[Update] = ()) -> Case:
     """The case with only what these results need."""
-    needed = {port.tensor for port in outputs} | {name for u in updates for name in (u.weight, u.tensor)}
-    for node in reversed(case.entry.nodes):
-        needed.update(operands(node.operation) if node.name in needed else ())
+    results = [*(port.tensor for port in outputs), *(name for u in updates for name in (u.weight, u.tensor))]
+    needed = upstream(case.entry.nodes, results, _sources(case.entry))
     inputs = tuple(port for port in case.entry.inputs if port.tensor in needed)
     nodes = tuple(node for node in case.entry.nodes if node.name in needed)
-    entry = Entry("main", inputs, nodes, tuple(outputs), tuple(updates))
+    decided = set(decided_in(nodes))
+    needs = tuple(need for need in case.entry.requirements if set() < set(decided_in(need)) <= decided)
+    entry = Entry("main", inputs, nodes, tuple(outputs), tuple(updates), requirements=needs)
     return Case(tuple(weight for weight in case.weights if weight.tensor in needed), entry, case.arrays)
 
 
@@ -101,7 +114,7 @@ def _resized(case: Case, old: int, new: int) -> Case:
             if isinstance(value, Weight) and not isinstance(value.data, Drawn | Filled):
                 value = replace(value, data=Inline(corner(values_of(value)).tobytes()))
             return replace(value, shape=sizes(value.shape), rows=_rows(sizes(value.shape)))
-        if is_dataclass(value) and not isinstance(value, type):
+        if is_dataclass(value) and not isinstance(value, type | Formula):
             return replace(value, **{f.name: changed(getattr(value, f.name), f.name) for f in fields(value)})
         return new if name == "extent" and value == old else value
 
@@ -128,6 +141,10 @@ def fewer_results(case: Case) -> Iterator[Case]:
 def fewer_operations(case: Case) -> Iterator[Case]:
     """Cases that stop early, or start late. Large steps come first."""
     nodes = case.entry.nodes
+    if case.entry.has_control:
+        # A loop or a branch stays or goes as a whole, and only a tensor of fixed sizes can become an input.
+        outermost = Regions(case.entry).order[None]
+        nodes = tuple(n for n in outermost if not (is_free(*n.shape) or isinstance(n.operation, Repeat | Branch)))
     for chunk in (nodes[part] for part in _chunks(len(nodes))):
         if chunk[-1] is not nodes[-1]:
             yield keeping(case, [_port(chunk[-1], {port.name for port in case.entry.inputs})])
@@ -135,7 +152,7 @@ def fewer_operations(case: Case) -> Iterator[Case]:
 
 
 def smaller_sizes(case: Case) -> Iterator[Case]:
-    for old in sorted({size for shape in case.shapes for size in shape}, reverse=True):
+    for old in sorted({size for shape in case.shapes for size in shape if not is_free(size)}, reverse=True):
         for new in sorted({1, old // 2, old * 3 // 4, old - 1}):
             if 0 < new < old:
                 yield _resized(case, old, new)

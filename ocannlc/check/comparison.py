@@ -12,7 +12,7 @@ Zeros, masks such as -1e9, and values that are not finite say nothing about the 
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -46,6 +46,8 @@ class Tolerance:
     atol: float | None = None
     rms: float | None = None
     precision: str = "f32"
+    # Whether the data decides the result's shape. Another shape is then a wrong result, and not a wrong file.
+    is_shape_decided: bool = False
 
     def __post_init__(self) -> None:
         if not all(0 <= bound < math.inf for bound in (self.rtol, self.atol or 0)):
@@ -59,7 +61,7 @@ class Tolerance:
         """A user's own `rtol` or `atol` replaces the default one, and the bound on the root mean square."""
         if (rtol, atol) == (None, None):
             return self
-        return Tolerance(self.rtol if rtol is None else rtol, atol, None, self.precision)
+        return replace(self, rtol=self.rtol if rtol is None else rtol, atol=atol, rms=None)
 
 
 EXACT = Tolerance(0, 0)
@@ -195,9 +197,10 @@ def _float_mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance
 def mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance, noise: float = 0) -> str | None:
     """Says how a result is wrong, or gives None. `noise` is rounding that the caller knows of: a least `atol`."""
     if got.shape != expected.shape:
-        raise InputError(
-            f"the expected {name} has the shape {list(expected.shape)}, and the output has {list(got.shape)}"
-        )
+        problem = f"the expected {name} has the shape {list(expected.shape)}, and the output has {list(got.shape)}"
+        if tolerance.is_shape_decided:
+            return problem
+        raise InputError(problem)
     if expected.dtype.kind not in "biuf" and not is_float(expected):
         raise InputError(f"the expected {name} holds {expected.dtype}, and not numbers")
     with np.errstate(all="ignore"):
@@ -235,4 +238,5 @@ def count_compared(expected: Mapping[str, Array]) -> int:
     """The number of cells that a comparison with these values checks. Agreeing on NaN or infinity proves nothing."""
     if cells := sum(int(np.count_nonzero(np.isfinite(array.astype(np.float64)))) for array in expected.values()):
         return cells
-    raise InputError("no expected value is finite, so nothing was compared; give other inputs")
+    problem = "no expected value is finite" if any(x.size for x in expected.values()) else "every result is empty"
+    raise InputError(f"{problem}, so nothing was compared; give other inputs")

@@ -5,15 +5,17 @@ stored tensors that it was made from, however deep it lies.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
 from ocannlc.check.comparison import Tolerance, mismatch
-from ocannlc.formats.errors import CheckError, InputError, listed
+from ocannlc.formats.errors import CheckError, InputError, UnsupportedError, listed
 from ocannlc.formats.ir import shaped
+from ocannlc.formats.ir.calls import specialised
+from ocannlc.formats.ir.control.bodies import Final
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.graph import Graph
 from ocannlc.formats.ir.objects import Kept
@@ -24,6 +26,7 @@ from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.program import Program
 from ocannlc.runtime.reference import Item, evaluate_item, items_of, reads
 from ocannlc.runtime.reference.arithmetic import widened
+from ocannlc.runtime.reference.control import NodeRunner
 
 _ROUNDING_MARGIN = 32
 """How much more than NumPy a kernel may lose to rounding. It sums in longer chains, and approximates functions."""
@@ -71,7 +74,7 @@ class _Call:
 
     def __init__(self, program: CompiledProgram, variant: int, inputs: Sequence[Array]) -> None:
         self.program, self.plan = program, program.unit.program.plans[variant]
-        entry = program.entry_for(variant, inputs)
+        self.entry = entry = program.entry_for(variant, inputs)
         self.items = {item.name: item for item in items_of(entry)}
         self.weights = {weight.tensor: weight for weight in program.declared_weights}
         self.leaf_names = {port.tensor: port.name for port in entry.inputs} | {
@@ -134,6 +137,9 @@ class _Call:
     def problems(self, tensor: Ref, value: Value, tolerance: Tolerance) -> Iterator[tuple[Kept, str]]:
         for kept, values in self.seen.get(tensor, ()):
             dtypes = [kept.dtype, *(self.items[name].dtype for name in self.ancestry(tensor)[0])]
+            if values.size != value.exact.size:
+                yield kept, f"{tensor}: it has {values.size} cells, and should have {value.exact.size}"
+                continue
             got, rounded = values.reshape(value.exact.shape), value.rounded
             # Rounding alone may overflow, or decide a comparison.
             expected = np.where((got == rounded) | ((got != got) & (rounded != rounded)), widened(got), value.exact)
@@ -160,13 +166,63 @@ class _Call:
         return lines + [f"at {place}: {code.get(place, '')}".rstrip(": ") for place in places]
 
 
+class _Leaves(dict[Ref, Array]):
+    """Tensors by name. Inputs and weights are fetched as they are read."""
+
+    def __init__(self, leaf: Callable[[Ref], Array]) -> None:
+        self.leaf = leaf
+
+    def __missing__(self, name: Ref) -> Array:
+        return self.leaf(name)
+
+
+class _CallWithControl(_Call):
+    """A loop or a branch counts as one step, so only the tensors outside every body are compared."""
+
+    def __init__(self, program: CompiledProgram, variant: int, inputs: Sequence[Array]) -> None:
+        super().__init__(program, variant, inputs)
+        if not isinstance(self.entry, shaped.Entry):
+            raise UnsupportedError("the object has control and no shaped source, so its tensors cannot be followed")
+        self.exact = _Leaves(lambda name: widened(self.leaf(name)))
+        self.runner = NodeRunner(self.entry, self.exact)
+        self.nodes = self.runner.regions.order[None]
+        self.items = {node.name: node for node in self.nodes}
+        self.finals = {n.operation.carried: n.name for n in self.nodes if isinstance(n.operation, Final)}
+
+    def tensor_of(self, kept: Kept) -> Ref | None:
+        if kept.space != "variable":
+            return super().tensor_of(kept)
+        return self.finals.get(kept.name, kept.name if kept.name in self.items else None)
+
+    def see(self, kept: Kept, values: Array) -> None:
+        if kept.space == "variable" and (tensor := self.tensor_of(kept)):
+            values = self.stored[tensor] = values.view(self.items[tensor].dtype.numpy)
+        super().see(kept, values)
+
+    def retraced(self) -> Iterator[tuple[Ref, Value]]:
+        yield from ((name, Value.of(self.leaf(name))) for name in self.seen.keys() - self.items.keys())
+        rounded = _Leaves(self.leaf)
+        for node in self.nodes:
+            with np.errstate(all="ignore"):
+                exact = self.runner.value_of(node, 0)
+                if isinstance(node.operation, shaped.Plain):
+                    operands = {name: rounded[name] for name in reads(node)}
+                    value = Value(exact, _evaluate_rounded(specialised(node, self.runner.sizes), operands))
+                else:
+                    value = Value(exact, exact.astype(node.dtype.numpy))
+            yield node.name, value
+            if node.name in self.stored and self.stored[node.name].size == exact.size:
+                value = Value.of(self.stored[node.name].reshape(exact.shape))
+            self.exact[node.name], rounded[node.name] = value.exact, value.rounded
+
+
 def checked_call(
     program: Program, inputs: Mapping[str, Array], tolerance: Tolerance, graph: Graph | None
 ) -> tuple[dict[str, Array], int]:
     """A call's results, and how many tensors were compared. `graph` is the model, if it is at hand."""
     assert isinstance(program, CompiledProgram)
     variant, arrays = program.bind(inputs)
-    call = _Call(program, variant, arrays)
+    call = (_CallWithControl if program.entries[variant].has_control else _Call)(program, variant, arrays)
     if not call.plan.kept:
         raise InputError("the object does not say where its tensors are kept; compile it again")
     results: dict[str, Array] = {}

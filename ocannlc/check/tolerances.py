@@ -1,11 +1,14 @@
 """The default tolerance of each precision, and which precision a program's output has."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from ocannlc.check.comparison import Tolerance
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.ir import affine, shaped
+from ocannlc.formats.ir.calls import decided_in
 from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.program import Port
 from ocannlc.runtime.program import AnyEntry, Program
 
 _ROUNDOFF = {"tf32": 2.0**-11, "f16": 2.0**-11, "bf16": 2.0**-8, "e4m3": 2.0**-4, "e5m2": 2.0**-3}
@@ -59,12 +62,13 @@ def output_tolerances(
     data = {str(port.dtype) for port in entry.inputs} | {str(weight.dtype) for weight in program.declared_weights}
     native = rounded | data if compute == "native" else set()
     # A file may have been computed in f32, whatever type it holds.
-    if by_reference and _computes_in_f64(entry):
-        return {port.name: _F64.overridden(rtol, atol) for port in entry.outputs}
-    return {
-        port.name: default_tolerance({*rounded, str(port.dtype)}, native).overridden(rtol, atol)
-        for port in entry.outputs
-    }
+    is_f64 = by_reference and _computes_in_f64(entry)
+
+    def tolerance_of(port: Port) -> Tolerance:
+        default = _F64 if is_f64 else default_tolerance({*rounded, str(port.dtype)}, native)
+        return replace(default.overridden(rtol, atol), is_shape_decided=bool(decided_in(port.shape)))
+
+    return {port.name: tolerance_of(port) for port in entry.outputs}
 
 
 def loosest(tolerances: Collection[Tolerance]) -> Tolerance:

@@ -12,6 +12,8 @@ from ocannlc.formats.file_guard import updating
 from ocannlc.formats.files import PathLike, is_stream
 from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.calls import example_sizes, shown_sizes, specialised
+from ocannlc.formats.ir.control.bodies import Repeat
+from ocannlc.formats.ir.control.statements import While, all_of
 from ocannlc.formats.ir.data import Drawn, stream_key
 from ocannlc.formats.ir.program import TensorType, Weight
 from ocannlc.formats.ir.refs import Ref
@@ -44,18 +46,35 @@ def _index_limits(entry: AnyEntry) -> dict[Ref, int]:
     return limits
 
 
+def _counts(entry: AnyEntry) -> set[Ref]:
+    """The integers that a size or a loop's count is computed from."""
+    found: set[Ref] = set()
+    if isinstance(entry, affine.Entry):
+        loops = (each for each in all_of(entry.control) if isinstance(each, While))
+        return {loop.count for loop in loops if isinstance(loop.count, Ref)}
+    for node in reversed(entry.nodes):
+        if isinstance(node.operation, Repeat):
+            found.update(filter(None, [node.operation.count]))
+        elif isinstance(node.operation, shaped.Measure) or (node.name in found and node.dtype.is_integer):
+            found.update(shaped.operands(node.operation))
+    return found
+
+
 def random_inputs(entry: AnyEntry, seed: int, given: Mapping[str, Array] = MappingProxyType({})) -> dict[str, Array]:
-    """Floats are standard normal. Integers cover the table that they index, or else are 0 or 1.
+    """Floats are standard normal. Integers cover the table that they index, or count from 2 to 4, or else are 0 or 1.
 
     A free size is that of the arrays that are `given`, or else near its typical value.
     """
     entry = specialised(entry, example_sizes(entry, shown_sizes(entry, {name: x.shape for name, x in given.items()})))
-    limits, arrays = _index_limits(entry), {}
+    limits, counts, arrays = _index_limits(entry), _counts(entry), {}
     for port in entry.inputs:
         require_memory(2 * TensorType(port.dtype, port.shape).bytes, f"the input {port.name}")
         generator = np.random.default_rng(stream_key(seed, f"input {port.name}"))
         if port.dtype.is_float:
             values = generator.standard_normal(port.shape, np.dtype(port.dtype.widened.numpy))
+        elif port.tensor in counts and port.tensor not in limits and port.dtype.is_integer:
+            # With 0 or 1, a loop would check next to nothing.
+            values = generator.integers(2, 5, size=port.shape)
         else:
             values = generator.integers(min(limits.get(port.tensor, 2), int(port.dtype.highest) + 1), size=port.shape)
         arrays[port.name] = np.asarray(values).astype(port.dtype.numpy)

@@ -234,6 +234,9 @@ class NativeProgram(CompiledProgram):
     def _read_kept(self, variant: _Variant, kept: Kept, results: dict[str, Array]) -> Array:
         if kept.space == "output":
             return results[kept.target]
+        if kept.space == "variable":
+            assert self._variables
+            return np.frombuffer(self._variables.content(kept.place.offset), np.uint8)
         if kept.space == "weight":
             return fetch(kept, self.places[Ref(kept.target)], self._unit.weights)
         return fetch(kept, kept.place, self._arena if kept.space == "arena" else variant.constants)
@@ -247,10 +250,12 @@ class NativeProgram(CompiledProgram):
             for kernel in range(chosen.kernels.stop):
                 if kernel in chosen.kernels:
                     self._run_kernels(variant, kernel, kernel + 1)
+                if kernel == chosen.kernels.stop - 1:
+                    results = self._finished(variant, results)
                 for kept in all_kept:
                     if kept.kernel == kernel:
                         see(kept, self._read_kept(chosen, kept, results))
-            return self._finished(variant, results)
+            return results
 
 
 def _pause_calls() -> None:

@@ -66,6 +66,10 @@ class Variables:
         self.table_address = int(self._blocks.table.ctypes.data)
         self.grow_address = ctypes.cast(self._grow, ctypes.c_void_p).value or 0
 
+    def content(self, number: int) -> bytes:
+        address, size = self._blocks.table[number, : Variable.MEMORY].tolist()
+        return ctypes.string_at(address, size) if size else b""
+
     def refusal(self) -> BaseException:
         """Why the last request was not granted. What the call had taken is given back."""
         error, self._blocks.error = self._blocks.error, None

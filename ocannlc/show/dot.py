@@ -1,12 +1,14 @@
 """A unit as a Graphviz drawing: a box for each tensor and, once it is scheduled, a cluster for each kernel."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 from typing import Any
 
 from ocannlc.formats.ir import affine, graph, scheduled, shaped
+from ocannlc.formats.ir.control import statements as control
 from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.program import TensorType, Update
-from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.refs import Ref, refs_in
 from ocannlc.formats.ir.unit import Unit
 
 
@@ -54,6 +56,34 @@ def _stage(drawing: _Drawing, stage: affine.Stage) -> None:
     drawing.box(stage.name, [stage.name, str(stage.type), reduction], (load.tensor for load in stage.loads))
 
 
+def _statements(drawing: _Drawing, body: Sequence[control.Statement], numbers: Iterator[int]) -> None:
+    """A box for each variable as it is written, and a cluster for each loop and each side of a branch."""
+    for statement in body:
+        if isinstance(statement, control.While | control.If):
+            sides = (
+                {f"loop {statement.trip}": statement.body}
+                if isinstance(statement, control.While)
+                else {
+                    f"when {statement.condition}": statement.then,
+                    f"unless {statement.condition}": statement.otherwise,
+                }
+            )
+            for title, side in sides.items():
+                drawing.lines.append(
+                    f"subgraph {_quoted(f'cluster {drawing.prefix}{next(numbers)}')} {{ label={_quoted(title)};"
+                )
+                if isinstance(statement, control.While):
+                    drawing.box(statement.trip, [statement.trip], refs_in((statement.count, statement.condition)))
+                _statements(drawing, side, numbers)
+                drawing.lines.append("}")
+        elif not isinstance(statement, control.Bind):
+            is_run = isinstance(statement, control.Run)
+            targets = control.written_by(statement)[: None if is_run else 1]
+            for target in targets:
+                what = getattr(statement, "block", None) or _what(statement)
+                drawing.box(target, [target, what], (name for name in refs_in(statement) if name not in targets))
+
+
 def _entries(program: shaped.Shaped | affine.Affine | scheduled.Scheduled) -> Iterator[str]:
     entries: Sequence[shaped.Entry | affine.Entry | scheduled.Entry] = program.entries
     for number, entry in enumerate(entries):
@@ -66,6 +96,8 @@ def _entries(program: shaped.Shaped | affine.Affine | scheduled.Scheduled) -> It
             for node in entry.nodes:
                 label = [node.name, _what(node.operation), str(TensorType(node.dtype, node.shape))]
                 drawing.box(node.name, label, shaped.operands(node.operation))
+        elif entry.control:
+            _statements(drawing, entry.control, count())
         elif isinstance(entry, affine.Entry):
             for stage in entry.stages:
                 _stage(drawing, stage)

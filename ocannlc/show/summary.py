@@ -6,15 +6,16 @@ from typing import Any
 
 from ocannlc.formats.codec.schema import FORMAT_VERSION
 from ocannlc.formats.ir import graph
-from ocannlc.formats.ir.calls import at_typical_sizes, symbols_for
+from ocannlc.formats.ir.calls import at_typical_sizes, decided_in, symbols_for
 from ocannlc.formats.ir.indexing.symbolic import shown, typical
 from ocannlc.formats.ir.objects import Object
 from ocannlc.formats.ir.origins import Origins
-from ocannlc.formats.ir.program import Port, Weight
+from ocannlc.formats.ir.program import Port, Weight, without_blocks
 from ocannlc.formats.ir.rows import KIND_NAMES, in_memory_order
 from ocannlc.formats.ir.scheduled import KernelInfo, Scheduled
 from ocannlc.formats.ir.sizes import Named
 from ocannlc.formats.ir.unit import Unit
+from ocannlc.passes.codegen.control_plan import control_plan
 from ocannlc.passes.common.describe import describe_kernels
 
 Summary = dict[str, Any]
@@ -57,15 +58,17 @@ def _work(kernels: Sequence[KernelInfo], transient_bytes: int) -> Summary:
 def _entries(program: Any, origins: Origins) -> list[Summary]:
     source: Any = program.source if isinstance(program, Object) else program
     entries = []
-    for number, entry in enumerate(source.entries):
+    for number, entry in enumerate(without_blocks(source.entries)):
         found = {"name": entry.name}
         found |= {side: {port.name: _tensor(port) for port in getattr(entry, side)} for side in ("inputs", "outputs")}
         if symbols := symbols_for(entry):
             found["sizes"] = {each.name: {"range": each.range, "typical": each.typical} for each in symbols}
-        if isinstance(program, Scheduled):
+        if decided := decided_in(entry.outputs):
+            found["decided_sizes"] = {each.name: {"range": each.range, "typical": each.typical} for each in decided}
+        if isinstance(program, Scheduled) and not entry.control:
             found |= _work(describe_kernels(program, entry, origins), entry.transient_bytes(program.threads))
-        elif isinstance(program, Object):
-            plan = program.plans[number]
+        elif isinstance(program, Scheduled | Object):
+            plan = program.plans[number] if isinstance(program, Object) else control_plan(program, number, origins)
             found |= _work(plan.kernels, plan.transient_bytes(program.threads))
         entries.append(found)
     return entries

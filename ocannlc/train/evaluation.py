@@ -7,6 +7,7 @@ import numpy as np
 from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import PathLike
+from ocannlc.formats.ir.indexing.symbolic import is_free
 from ocannlc.formats.ir.program import Port
 from ocannlc.formats.ir.shaped import Entry
 from ocannlc.formats.tensors.weights import Array
@@ -52,6 +53,8 @@ def evaluate(
         raise InputError("-o has nothing to write: no output has the examples along its first axis")
     if not (keeps_examples or numbers or scores.names):
         raise InputError("no output is one number for a batch or an example; give -o to write each example's outputs")
+    if keeps_examples and (ragged := [port.name for port in ports if is_free(*port.shape)]):
+        raise InputError(f"-o cannot join the batches of {ragged[0]}, because the data decides its shape")
     examples = _gathered(scores, ports if keeps_examples else numbers)
     means = scores.evaluate() | {port.name: float(examples[port.name].astype(float).mean()) for port in numbers}
     return {name: mean if isfinite(mean) else None for name, mean in means.items()}, examples

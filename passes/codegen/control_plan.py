@@ -5,15 +5,16 @@ from dataclasses import replace
 
 from ocannlc.formats.ir.calls import decided_in, specialised
 from ocannlc.formats.ir.control import statements as control
-from ocannlc.formats.ir.control.needs import usual_trips, variable_bytes
+from ocannlc.formats.ir.control.needs import sorting_bytes, transient_bytes, usual_trips, variable_bytes
 from ocannlc.formats.ir.control.statements import Statement
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.indexing.layout import row_major
 from ocannlc.formats.ir.indexing.symbolic import Count, is_plural, typical
-from ocannlc.formats.ir.objects import WORKING, Plan
+from ocannlc.formats.ir.objects import WORKING, Kept, Placement, Plan
 from ocannlc.formats.ir.origins import Origins, places_of
-from ocannlc.formats.ir.refs import Namer
+from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.scheduled import KernelInfo, Scheduled
 from ocannlc.passes.codegen.cpu.control import ControlWriter
-from ocannlc.passes.codegen.cpu.sorting import working_bytes
 from ocannlc.passes.common.describe import describe_kernels
 
 Described = Mapping[str, Sequence[KernelInfo]]
@@ -61,26 +62,49 @@ def _at_usual_data(kernel: KernelInfo) -> KernelInfo:
     return replace(usual, tasks=2) if is_plural(kernel.tasks) and not is_plural(usual.tasks) else usual
 
 
+def _kept(program: Scheduled, code: ControlWriter, statement: Statement, kernel: int) -> Iterator[Kept]:
+    """What an outermost statement leaves, under the names that the model's tensors have."""
+    if isinstance(statement, control.Run) and statement is code.entry.control[-1]:
+        block, weights = code.blocks[statement.block], {weight.tensor: weight for weight in program.weights}
+        for port in block.outputs:
+            yield Kept(port.tensor, kernel, port.dtype, (), "output", Placement(0, row_major(0)), port.name)
+        for update, weight in ((update, weights[update.weight]) for update in block.updates):
+            place = Placement(0, row_major(len(weight.shape)))
+            yield Kept(update.tensor, kernel, weight.dtype, weight.shape, "weight", place, str(weight.tensor))
+        return
+    if isinstance(statement, control.Run):
+        names = {Ref(p.name): x for p, x in zip(code.blocks[statement.block].outputs, statement.outputs, strict=True)}
+    else:
+        inner = control.all_of([statement])
+        names = {s.target: s.target for s in inner if isinstance(s, control.Copy | control.Append | control.Sort)}
+    for name, variable in names.items():
+        yield Kept(name, kernel, DType.U8, (), "variable", Placement(code.variables[variable], row_major(0)))
+
+
 def control_plan(program: Scheduled, number: int, origins: Origins) -> Plan:
     code = ControlWriter(program, number)
     described = {name: describe_kernels(program, block, origins) for name, block in code.blocks.items()}
     kernels = [kernel for block in described.values() for kernel in block if kernel.setup]
+    kept: list[Kept] = []
     for statement in code.entry.control:
         if isinstance(statement, control.Run):
             kernels += (kernel for kernel in described[statement.block] if not kernel.setup)
         elif isinstance(statement, control.While | control.If | control.Sort):
             kernels.append(_as_one(statement, described, origins))
+        kept += _kept(program, code, statement, len(kernels) - 1) if code.kernels_of(statement) else ()
     namer, blocks = Namer(), code.blocks.values()
     sizes = {code.variables[x]: found for x, found in variable_bytes(code.entry.control, code.entry, blocks).items()}
     sizes[WORKING] = [block.bytes_in("arena") for block in blocks]
     sorts = (each for each in control.all_of(code.entry.control) if isinstance(each, control.Sort))
-    scratch = [*(block.bytes_in("scratch") for block in blocks), *(s.length * working_bytes(s.dtype) for s in sorts)]
+    scratch = [*(block.bytes_in("scratch") for block in blocks), *map(sorting_bytes, sorts)]
     return Plan(
         tuple(_at_usual_data(replace(kernel, name=str(namer(kernel.name)))) for kernel in kernels),
         arena_bytes=code.arena_bytes,
         scratch_bytes=0,
         constant_bytes=code.constant_bytes,
         checks=tuple((0, message) for message in code.faults),
+        kept=tuple(kept),
+        usual_bytes=transient_bytes(program, code.entry, typical),
         variables=code.variable_count,
         variable_bytes=tuple(tuple(dict.fromkeys(sizes.get(n, ()))) for n in range(code.variable_count)),
         block_scratch=tuple(dict.fromkeys(scratch)),

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
+from ocannlc.formats.ir.control.needs import held_bytes, usual_runs
 from ocannlc.formats.ir.gpu import Blocking, Gpu
+from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.origins import Origins, kernel_sources, origin_text
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Tiling
@@ -173,6 +175,11 @@ def explanation(program: Scheduled, outcome: Outcome, origins: Origins) -> Itera
     for final, entry, subgraphs in zip(program.entries, outcome.program.entries, outcome.subgraphs, strict=True):
         arena, scratch = final.bytes_in("arena"), final.bytes_in("scratch")
         again = [nest.stage.name for _, nest in entry.nests() if "_again" in nest.stage.name]
+        if entry.control:
+            runs = (f"{block} ({times}x)" for block, times in usual_runs(entry.control).items())
+            held = held_bytes(entry.control, entry, program.entries, typical)
+            yield f"{entry.name}: at typical sizes, its variables hold {held} bytes, and it may run {', '.join(runs)}"
+            continue
         yield f"{entry.name}: an arena of {arena} bytes, and {scratch} for each {worker}"
         yield from [f"recomputed for memory.budget: {', '.join(again)}"] if again else ()
         sources = zip(entry.kernels, kernel_sources(entry, program.weights, origins), strict=True)

@@ -14,12 +14,12 @@ from itertools import count
 
 from ocannlc import driver
 from ocannlc.check.isolation import Died, isolated
-from tests.fuzz import differential, free_sizes, parsers
+from tests.fuzz import control, differential, free_sizes, parsers
 from tests.fuzz.families import FAMILIES
 from tests.support.gpu.dialects import SHIMS
 
 # name: how many seeds share a process
-FUZZERS = {"programs": 12, "convolutions": 4, "attention": 4, "sizes": 6}
+FUZZERS = {"programs": 12, "convolutions": 4, "attention": 4, "sizes": 6, "control": 4}
 FUZZERS |= {"specs": 100, "text": 100, "records": 100, "fixtures": 30}
 # A case that uses so much processor time, or takes so long, has hung.
 HANG_CPU_SECONDS, HANG_SECONDS = 60, 900
@@ -40,7 +40,9 @@ def attempt(name, seeds, options):
             signal.ITIMER_PROF, EMULATED_CPU_SECONDS if case and case.backend in SHIMS else HANG_CPU_SECONDS
         )
         try:
-            outcome = fuzzer.check(case) if case else getattr(parsers, name)(seed)
+            outcome = (
+                fuzzer.check(case) if case else (control.check if name == "control" else getattr(parsers, name))(seed)
+            )
         except Exception:
             outcome, trace = "FAULT", f"\n{traceback.format_exc(-4)[-2000:]}"
         outcomes.update((word, outcome) for word in [name, *str(case).split()])

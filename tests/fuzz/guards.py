@@ -15,11 +15,11 @@ from ocannlc import driver
 from ocannlc.formats.ir import objects
 from ocannlc.formats.ir.calls import shown_sizes
 from ocannlc.formats.ir.indexing.symbolic import value_at
-from ocannlc.formats.ir.objects import Frame, Placement
+from ocannlc.formats.ir.objects import Frame, Placement, Variable
 from ocannlc.formats.ir.scheduled import Entry, aligned
 from ocannlc.formats.tensors.memory import address_of
 from ocannlc.passes import codegen
-from ocannlc.runtime import native
+from ocannlc.runtime import native, variables
 from ocannlc.runtime.gpu.program import GpuProgram
 from tests.support.gpu.dialects import load_object
 from tests.support.gpu.emulated import Emulator
@@ -140,6 +140,26 @@ class GuardedProgram:
         _require_untouched(self.poisoned)
         assert all(copy.tobytes() == inputs[name].tobytes() for name, copy in copies.items()), "a write to an input"
         return results
+
+
+def call_with_guarded_variables(program, inputs):
+    """Each variable starts empty, gets just the bytes that the code asks for, and ends next to a guard."""
+    blocks, slack = program._variables and program._variables._blocks, []
+    if not blocks:
+        return program(**inputs)
+
+    def allocate(*_):
+        wanted = int(blocks.table[0, Variable.CAPACITY])
+        (pages := np.frombuffer(_fenced(wanted), np.uint8))[:] = POISON
+        start = len(pages) - aligned(wanted)
+        slack.extend(("variable", part) for part in (pages[:start], pages[start + wanted :]))
+        return pages[start : start + wanted].data
+
+    program._variables._free()
+    with patch.object(variables, "allocate", allocate):
+        results = program(**inputs)
+    _require_untouched(slack)
+    return results
 
 
 class GuardedGpuProgram:

@@ -11,7 +11,7 @@ import ocannlc as oc
 from ocannlc import driver, nn
 from ocannlc.check.isolation import Died, isolated
 from ocannlc.formats.tensors.memory import address_of
-from tests.fuzz import differential, parsers
+from tests.fuzz import control, differential, parsers
 from tests.fuzz.guards import GuardedGpuProgram, GuardedProgram
 from tests.support import stages
 from tests.support.gpu.dialects import scheduled_for
@@ -23,6 +23,11 @@ from tests.support.gpu.dialects import scheduled_for
 )
 def test_programs_stay_inside_their_buffers_and_are_right(family, seed):
     differential.check(differential.draw(family, seed))
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
+def test_loops_and_branches_stay_inside_their_variables_and_are_right(seed):
+    control.check(seed)
 
 
 def test_a_gradient_that_is_wrong_in_the_reference_too_is_caught(monkeypatch):

@@ -1,7 +1,8 @@
 """What an entry's statements need in a call: how often each block runs, and how large each variable becomes."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from ocannlc.formats.ir.calls import decided_in
 from ocannlc.formats.ir.control import statements as control
@@ -10,7 +11,13 @@ from ocannlc.formats.ir.indexing.symbolic import Count, typical
 from ocannlc.formats.ir.program import AnyEntry, TensorType
 from ocannlc.formats.ir.refs import Ref
 
+if TYPE_CHECKING:
+    from ocannlc.formats.ir.scheduled import Entry, Scheduled
+
 _USUAL_TRIPS = 16
+
+Value = Callable[[Count], int]
+"""Gives a size its value in some call."""
 
 
 def usual_trips(loop: control.While) -> Count:
@@ -27,8 +34,14 @@ def usual_runs(statements: Iterable[Statement]) -> Counter[str]:
         if isinstance(statement, control.Run):
             runs[statement.block] += 1
         times = typical(usual_trips(statement)) if isinstance(statement, control.While) else 1
-        runs.update({block: times * inner for block, inner in usual_runs(nested_in(statement)).items()})
+        for block, inner in usual_runs(nested_in(statement)).items():
+            runs[block] += max(times, 0) * inner
     return runs
+
+
+def sorting_bytes(sort: control.Sort) -> Count:
+    """Each thread's scratch. A cell has an item of a key and a position, and a spare one to move that to."""
+    return sort.length * 2 * 2 * max(sort.dtype.size, 4)
 
 
 def variable_bytes(
@@ -73,3 +86,17 @@ def variable_bytes(
             hold(one, sizes[other])
             hold(other, sizes[one])
     return {name: found for name, found in sizes.items() if name not in borrowed}
+
+
+def held_bytes(statements: Sequence[Statement], entry: AnyEntry, entries: Iterable[AnyEntry], value: Value) -> int:
+    """The memory of all the variables."""
+    return sum(max(map(value, sizes), default=0) for sizes in variable_bytes(statements, entry, entries).values())
+
+
+def transient_bytes(program: "Scheduled", entry: "Entry", value: Value) -> int:
+    """An entry's own transient memory, or with control that of its variables and of its largest block or sort."""
+    runs, threads = usual_runs(entry.control), program.threads
+    steps = [value(each.transient_bytes(threads)) for each in program.entries if each is entry or each.name in runs]
+    sorts = (each for each in all_of(entry.control) if isinstance(each, control.Sort))
+    steps += (min(value(sort.lines), threads) * value(sorting_bytes(sort)) for sort in sorts)
+    return held_bytes(entry.control, entry, program.entries, value) + max(steps)

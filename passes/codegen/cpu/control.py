@@ -11,6 +11,7 @@ from math import prod
 
 from ocannlc.formats.ir.calls import decided_in, symbols_for, symbols_in, unproved_extents
 from ocannlc.formats.ir.control import statements as control
+from ocannlc.formats.ir.control.needs import sorting_bytes
 from ocannlc.formats.ir.control.statements import Statement, all_of, written_by
 from ocannlc.formats.ir.indexing.symbolic import Atom, Count, Floor, Formula, Symbol, formula, is_free, surely
 from ocannlc.formats.ir.objects import NOT_GRANTED, WORKING, Frame, Variable
@@ -269,7 +270,7 @@ class ControlWriter:
             tasks = self.size(sort.lines * sort.length // sorting.CELLS_PER_TASK + 1)
             for most in (lines, self.load("%frame", Frame.THREADS)):
                 tasks = self.value(f"call i64 @llvm.smin.i64(i64 {tasks}, i64 {most})")
-            each = self.size(sort.length * sorting.working_bytes(sort.dtype))
+            each = self.size(sorting_bytes(sort))
             values = (source, target, self.working(self.arithmetic("mul", tasks, each)), lines, length, count, tasks)
             symbol, kinds = sorting.sort_symbol(sort.dtype, sort.descending), sorting.PARAMETERS.values()
             self.declarations[f"declare void @{symbol}(ptr, {', '.join(kinds)})"] = None

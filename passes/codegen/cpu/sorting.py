@@ -20,7 +20,7 @@ CELLS_PER_TASK = 1 << 14
 PARAMETERS = {"source": "ptr", "target": "ptr", "working": "ptr"} | dict.fromkeys(
     ("lines", "length", "count", "tasks"), "i64"
 )
-"""What follows the frame. `count` and `tasks` are at least 1, and each task has `working_bytes` for a line's cells."""
+"""What follows the frame. `count` and `tasks` are at least 1, and each task has the `sorting_bytes` of one line."""
 
 _LANES = 16
 _DIGIT_BITS = 11
@@ -36,11 +36,6 @@ def sort_symbol(dtype: DType, descending: bool) -> str:
 
 def _key_bits(dtype: DType) -> int:
     return max(8 * dtype.size, 32)
-
-
-def working_bytes(dtype: DType) -> int:
-    """For each cell of a line: its item, and a spare one to move it to."""
-    return 2 * (2 * _key_bits(dtype) // 8)
 
 
 def _for(name: str, start: int | str, stop: str, body: str, step: int = 1) -> str:

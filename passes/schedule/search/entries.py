@@ -13,10 +13,11 @@ from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Affine
-from ocannlc.formats.ir.calls import symbols_for
+from ocannlc.formats.ir.control.needs import held_bytes, transient_bytes, usual_runs
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.indexing.layout import Layout, row_major
-from ocannlc.formats.ir.indexing.symbolic import typical, value_at
+from ocannlc.formats.ir.indexing.symbolic import Count, symbols_of, typical, value_at
+from ocannlc.formats.ir.program import without_blocks
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Scheduled, Search
 from ocannlc.formats.results.locks import ChosenBy, Key, Lock, Locked, Recomputation, outranks
@@ -61,10 +62,18 @@ def _cycles(entry: Entry) -> int:
     return sum(kernel.cycles for kernel in entry.kernels if not kernel.setup)
 
 
+def _at_most(size: Count) -> int:
+    """Its value at the top of its sizes' ranges. Where a size has no top, that is at its typical value."""
+    return value_at(size, {each.name: each.most if each.is_bounded else each.typical for each in symbols_of(size)})
+
+
 def _most_bytes(entry: Entry, threads: int) -> int:
-    """Its transient memory at the top of its sizes' ranges. Where a size has no top, that is at its typical value."""
-    tops = {symbol.name: symbol.most if symbol.is_bounded else symbol.typical for symbol in symbols_for(entry)}
-    return value_at(entry.transient_bytes(threads), tops)
+    return _at_most(entry.transient_bytes(threads))
+
+
+def most_bytes(program: Scheduled) -> int:
+    """What `memory.budget` bounds."""
+    return max(transient_bytes(program, entry, _at_most) for entry in without_blocks(program.entries))
 
 
 class Scheduler:
@@ -151,7 +160,10 @@ class Scheduler:
                 counts.append(str(level.recomputed))
             problem = f"recomputed is {locked.stages}, and must be one of {', '.join(counts)}"
             raise ConfigError(f"{locking.path}, line {locked.line}: the entry is not legal: {problem}")
-        chosen = within(max(taken, 0 if budget == "minimize" else budget), first, lower, fit)
+        # A block has what its entry's variables leave.
+        callers = (entry for entry in self.program.entries if source.name in usual_runs(entry.control))
+        held = sum(held_bytes(entry.control, entry, self.program.entries, _at_most) for entry in callers)
+        chosen = within(max(taken, 0 if budget == "minimize" else budget - held), first, lower, fit)
         self._budgets[key] = Recomputation(chosen.level.recomputed, chosen.memory_first, self.chosen_by)
         return _partitioned(chosen.level, chosen.memory_first)
 
@@ -174,12 +186,13 @@ class Scheduler:
             made[number] = self._entry(program.entries[number], self._partitions[number], claimed, plans or {})
             claimed.update(claim for placed in made[number][1] for claim in placed.claims().items())
             taken = taken if model.budget is None else max(taken, _most_bytes(made[number][0], model.threads))
-        if plans is None and isinstance(model.budget, int) and taken > model.budget:
-            raise self._over_budget(taken)
         entries, subgraphs = tuple(made[n][0] for n in sorted(made)), [made[n][1] for n in sorted(made)]
         layouts = tuple(claimed.get(weight.tensor) or row_major(len(weight.shape)) for weight in program.weights)
         search = self._search(entries, subgraphs)
-        return Outcome(Scheduled(program.weights, layouts, entries, model.target, model.threads, search), subgraphs)
+        scheduled = Scheduled(program.weights, layouts, entries, model.target, model.threads, search)
+        if plans is None and isinstance(model.budget, int) and (least := most_bytes(scheduled)) > model.budget:
+            raise self._over_budget(least)
+        return Outcome(scheduled, subgraphs)
 
     def _search(self, entries: Sequence[Entry], subgraphs: Sequence[list[Placed]]) -> Search:
         tally, cost = Tally(), min(max(map(_cycles, entries)), MOST_CYCLES)

@@ -3,6 +3,9 @@
 A round changes several kernels at once, and times every kernel of the best schedule so far and of the
 candidate in turn. Changes that win are built together and must win again. In the end the whole call must
 beat the model's schedule.
+
+Kernels within loops and branches cannot be timed alone. So in a program with control, a round makes one change, and
+times whole calls.
 """
 
 import time
@@ -15,12 +18,13 @@ from statistics import median
 from typing import Protocol, TypeVar
 
 from ocannlc.formats.ir.affine import indices
-from ocannlc.formats.ir.program import Role
+from ocannlc.formats.ir.control.needs import usual_runs
+from ocannlc.formats.ir.program import Role, without_blocks
 from ocannlc.formats.ir.scheduled import Scheduled
 from ocannlc.formats.results.locks import Key
 from ocannlc.passes.schedule.assembly import Solution
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted
-from ocannlc.passes.schedule.search.entries import Outcome, Scheduler
+from ocannlc.passes.schedule.search.entries import Outcome, Scheduler, most_bytes
 from ocannlc.passes.schedule.search.nests import KernelPlan
 from ocannlc.passes.schedule.search.planning import Plan
 from ocannlc.passes.schedule.tuning.neighbours import Move, applied, moves_around
@@ -85,14 +89,20 @@ class _Candidate:
     def labels(self) -> list[Hashable]:
         return [_label(solution.key, kernel) for solution in self.solutions() for kernel in solution.plan.call]
 
-    def transient_bytes(self) -> int:
-        program = self.outcome.program
-        return max(entry.transient_bytes(program.threads) for entry in program.entries)
+    def _shared_out(self, seconds: float) -> list[float]:
+        """A whole call's time, shared among the kernels as the model expects."""
+        entries = [entry for entry in self.outcome.program.entries if entry.role is not Role.EVALUATION]
+        runs = usual_runs(statement for entry in entries for statement in entry.control)
+        runs.update(entry.name for entry in without_blocks(entries))
+        cycles = [1 + runs[e.name] * kernel.cycles for e in entries for kernel in e.kernels if not kernel.setup]
+        return [seconds * each / sum(cycles) for each in cycles]
 
     def sample(self) -> Sample:
         assert self.runner is not None
         found = defaultdict[Hashable, float](float)
-        for label, seconds in zip(self.labels(), self.runner.kernel_seconds(), strict=True):
+        has_control = any(entry.control for entry in self.outcome.program.entries)
+        times = self._shared_out(self.runner.call_seconds()) if has_control else self.runner.kernel_seconds()
+        for label, seconds in zip(self.labels(), times, strict=True):
             found[label] += seconds
         self.samples = [*self.samples[-_MOST_PAIRS:], found]
         return found
@@ -113,6 +123,7 @@ class _Autotuner:
         self.scheduler, self.measurer = scheduler, measurer
         self.start, self.budget, self.deadline = start, budget, start + budget
         self.best = self.baseline = _Candidate({}, first)
+        self.has_control = any(entry.control for entry in first.program.entries)
         self.timed, self.gain, self.exhausted = 0, 1.0, False
         # For each kernel, the moves not yet tried, the likeliest last.
         self.untried: dict[Hashable, list[tuple[float, Move]]] = {}
@@ -149,6 +160,8 @@ class _Autotuner:
 
     def _floor_share(self, kernel: KernelPlan, seconds: float) -> float:
         """A limit, a span or a scatter may do far less than its loops could, so its floor says nothing."""
+        if self.has_control:
+            return 0.0
         if any(nest.stage.scatters or (nest.stage.reduce and indices(nest.stage.reduce)) for nest in kernel.nests):
             return 0.0
         if (share := kernel.floor / self.measurer.hertz / seconds) * _BELOW_FLOOR <= 1:
@@ -170,12 +183,13 @@ class _Autotuner:
                     trials.append(_Trial(solution, move, frozenset(old - new), frozenset(new - old)))
         candidate = _Candidate(plans, self.scheduler.outcome(plans))
         self.tick()
-        if candidate.keys() != self.best.keys():
+        if self.has_control or candidate.keys() != self.best.keys():
             old, new = set(self.best.labels()), set(candidate.labels())
-            trials = [replace(trial, gone=frozenset(old - new), added=frozenset(new - old)) for trial in trials]
+            same = set() if self.has_control else old & new
+            trials = [replace(trial, gone=frozenset(old - same), added=frozenset(new - same)) for trial in trials]
         limit = self.scheduler.model.budget
-        limit = self.baseline.transient_bytes() if limit == "minimize" else limit
-        return candidate, trials if limit is None or candidate.transient_bytes() <= limit else []
+        limit = most_bytes(self.baseline.outcome.program) if limit == "minimize" else limit
+        return candidate, trials if limit is None or most_bytes(candidate.outcome.program) <= limit else []
 
     def _reaches_far(self, solution: Solution, move: Move) -> bool:
         """Whether it changes a layout that other subgraphs read. It is then judged alone, by all that it changes."""
@@ -204,7 +218,7 @@ class _Autotuner:
         for old, new in self._in_turns(self.best.sample, candidate.sample, pairs):
             # Kernels that both have show how the machine's speed moved between the two samples.
             before, after = (sum(sample[label] for label in old.keys() & new.keys()) for sample in (old, new))
-            drift = after / before if before > sum(old.values()) / 4 else 1.0
+            drift = after / before if before > sum(old.values()) / 4 and not self.has_control else 1.0
             for trial, found in list(ratios.items()):
                 found.append(sum(new[x] for x in trial.added) / sum(old[x] for x in trial.gone) / drift)
                 if sum(ratio >= 1 for ratio in found) > pairs // 3:
@@ -221,7 +235,8 @@ class _Autotuner:
         likely = [(solution, label) for promise, solution, label in promising if 8 * promise >= promising[0][0]]
         moves = {label: (solution, self.untried[label][-1][1]) for solution, label in likely}
         first, *others = moves.values()
-        others = [] if self._reaches_far(*first) else [move for move in others if not self._reaches_far(*move)]
+        is_alone = self.has_control or self._reaches_far(*first)
+        others = [] if is_alone else [move for move in others if not self._reaches_far(*move)]
         candidate, trials = self._with([first, *others])
         for label, (solution, move) in moves.items():
             if move is first[1] or any(trial.move is move for trial in trials):

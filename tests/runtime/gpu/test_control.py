@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ocannlc as oc
-from ocannlc import driver
+from ocannlc import driver, nn
 from ocannlc.formats.config.settings import ConfigWarning, Request, resolve
 from tests.passes.frontend.test_onnx_control import floats
 from tests.passes.frontend.test_onnx_import import parse
@@ -87,3 +87,9 @@ def test_what_cannot_be_unrolled_is_refused_by_name(text, message):
     weights = {"w": floats(2, 16, 3), "r": floats(2, 16, 4)} if "LSTM" in text else {}
     with pytest.raises(oc.UnsupportedError, match=message):
         flat(parse(text, 17, **weights))
+
+
+def test_a_recurrent_layer_has_the_gradients_that_it_has_on_a_cpu():
+    outputs, given = oc.from_onnx(lstm()), {"x": floats(3, 2, 3)}
+    model, options = {"loss": nn.mean(outputs["y"] ** 2) + nn.mean(outputs["h"])}, {"dims": {"t": 3}, "wrt": ["*"]}
+    assert_all_give([on_opencl(model, **options)], given, oc.compile(model, reference=True, **options)(**given))
