@@ -90,7 +90,8 @@ RECORDS = (
     "scheduled.Tiling: across vectors down rows rows_outside unroll rolled prefetch run conditional",
     "scheduled.Storage: space layout offset over",
     "scheduled.Search: chosen_by space expanded scored fathomed refuted timed cost seconds",
-    "scheduled.KernelInfo: name stages instructions tasks flops setup cycles bytes weight_bytes origins weights",
+    "scheduled.KernelInfo: name stages instructions tasks flops setup cycles bytes weight_bytes origins weights "
+    "depends_on_data",
     "shaped.Shaped: weights entries",
     "shaped.Entry: name inputs nodes outputs updates role requirements",
     "shaped.Node: name dtype shape operation",

@@ -164,6 +164,8 @@ class KernelInfo:
     # The model's source lines or ONNX nodes that it computes, and the names of the weights that it reads.
     origins: tuple[str, ...] = ()
     weights: tuple[str, ...] = ()
+    # Whether the data decides how much it does, so that these figures are only those of a usual call.
+    depends_on_data: bool = False
 
 
 @frozen

@@ -95,7 +95,9 @@ class Row:
 
     @property
     def floor_ms(self) -> float:
-        return sum(kernel.floor_ms for kernel in self.kernels)
+        """0 unless every kernel has one."""
+        is_known = all(kernel.bound for kernel in self.kernels)
+        return sum(kernel.floor_ms for kernel in self.kernels) if is_known else 0
 
     def percentile(self, share: int) -> float:
         return float(np.percentile(self.samples_ms, share))

@@ -44,6 +44,10 @@ class Call:
         sizes = program.fit([self.variant], [array.shape for array in self.arrays])[1]
         kernels = program.unit.program.plans[self.variant].kernels
         self.kernels = [specialised(kernel, sizes) for kernel in kernels if not kernel.setup]
+        # A guess at their work would give rates and floors that no call has.
+        self.kernels = [
+            replace(k, flops=0, bytes=0, weight_bytes=0, cycles=0) if k.depends_on_data else k for k in self.kernels
+        ]
         if any(sizes[symbol.name] != symbol.typical for symbol in symbols_for(program.entries[self.variant])):
             # The cost model has estimated only the typical sizes.
             self.kernels = [replace(kernel, cycles=0) for kernel in self.kernels]

@@ -50,5 +50,7 @@ class Roofline:
             near = self._holding(others := kernel.bytes - kernel.weight_bytes)
             moves = (kernel.weight_bytes / far.bandwidth, far.name), (others / near.bandwidth, near.name)
             moving = sum(seconds for seconds, _ in moves), max(moves)[1]
-            found.append(max((kernel.flops / self.flops, "compute"), moving))
+            found.append(
+                max((kernel.flops / self.flops, "compute"), moving) if not kernel.depends_on_data else (0.0, "")
+            )
         return found

@@ -11,6 +11,7 @@ from dataclasses import replace
 from math import prod
 
 from ocannlc.formats.ir.calls import decided_in
+from ocannlc.formats.ir.control.bodies import Carried, Final, Repeat
 from ocannlc.formats.ir.control.regions import Regions
 from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.indexing.index import axes, names_in
@@ -70,11 +71,20 @@ def example_axes(entry: Entry, nodes: Sequence[Node], drawn: Collection[Ref]) ->
     """For each tensor that is made from examples, the axes along which they lie."""
     shapes = {port.tensor: port.shape for port in entry.inputs} | {node.name: node.shape for node in nodes}
     known = {tensor: {0} for tensor in drawn} | {tensor: set[int]() for tensor in of_decided_size(nodes)}
-    for node in nodes:
-        if any(known.get(source) for source in operands(node.operation)):
-            known[node.name] = _example_axes(node, known, shapes)
-        elif not known.keys().isdisjoint(operands(node.operation)):
-            known[node.name] = set()
+    nexts = {old: new for node in nodes if isinstance(node.operation, Repeat) for old, new in node.operation.carried}
+    # A loop's state may take in the examples only after some trips.
+    for _ in range(len(nexts) + 1):
+        before = [known.get(new) for new in nexts.values()]
+        for node in nodes:
+            sources = (*operands(node.operation), *([nexts[node.name]] if node.name in nexts else ()))
+            if not any(known.get(source) for source in sources):
+                known |= {} if known.keys().isdisjoint(sources) else {node.name: set()}
+            elif isinstance(node.operation, Carried | Final):
+                known[node.name] = set().union(*(known.get(source, ()) for source in sources))
+            else:
+                known[node.name] = _example_axes(node, known, shapes)
+        if before == [known.get(new) for new in nexts.values()]:
+            break
     return known
 
 

@@ -34,6 +34,13 @@ def _in_call(statements: Sequence[Statement], described: Described, times: Count
                 yield from max(sides, key=lambda side: sum(kernel.cycles * typical(n) for kernel, n in side))
 
 
+def _depends_on_data(statement: Statement) -> bool:
+    if isinstance(statement, control.While):
+        scans = any(isinstance(each, control.Row) for each in statement.body)
+        return bool(statement.condition) or (isinstance(statement.count, Ref) and not scans)
+    return isinstance(statement, control.If)
+
+
 def _as_one(statement: control.While | control.If | control.Sort, described: Described, origins: Origins) -> KernelInfo:
     name = {control.While: "loop", control.If: "branch", control.Sort: "sort"}[type(statement)]
     tensor = statement.condition if isinstance(statement, control.If) else control.written_by(statement)[0]
@@ -53,12 +60,14 @@ def _as_one(statement: control.While | control.If | control.Sort, described: Des
             dict.fromkeys([*places_of([tensor], origins), *(x for kernel in kernels for x in kernel.origins)])
         ),
         weights=tuple(dict.fromkeys(weight for kernel in kernels for weight in kernel.weights)),
+        depends_on_data=any(map(_depends_on_data, control.all_of([statement]))),
     )
 
 
 def _at_usual_data(kernel: KernelInfo) -> KernelInfo:
     """Hosts know only the sizes that inputs give."""
     usual = specialised(kernel, {symbol.name: symbol.typical for symbol in decided_in(kernel)})
+    usual = replace(usual, depends_on_data=kernel.depends_on_data or bool(decided_in(kernel)))
     return replace(usual, tasks=2) if is_plural(kernel.tasks) and not is_plural(usual.tasks) else usual
 
 

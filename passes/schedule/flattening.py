@@ -123,7 +123,7 @@ class _Flattener:
             raise fault("a tensor has {} cells, which its shape does not fit", cells)
         return self.view(tensor, shape)
 
-    def number(self, value: Count | Ref, what: str, dtype: DType = DType.I64) -> Any:
+    def number(self, value: Count | Ref, what: str, dtype: DType = DType.I64, blamed: Ref | None = None) -> Any:
         if not isinstance(value, Ref):
             return value_at(value, self.sizes)
         pending = [tensor := self.read(value, dtype, ())]
@@ -133,7 +133,7 @@ class _Flattener:
             if name in self.constants:
                 self.values[name] = values_of(self.constants[name])
             elif name not in self.by_name:
-                raise self.refusal(value, f"{what} cannot depend on the data")
+                raise self.refusal(blamed or value, f"{what} cannot depend on the data")
             elif missing := [load.tensor for load in self.by_name[name].loads if load.tensor not in self.values]:
                 pending += [name, *missing]
             else:
@@ -191,7 +191,7 @@ class _Flattener:
             self.variables[sort.target] = [sorted_positions(self.stages, self.add, keys, count, sort)]
 
     def loop(self, loop: control.While) -> None:
-        most = None if loop.count is None else self.number(loop.count, "a loop's count")
+        most = None if loop.count is None else self.number(loop.count, "a loop's count", blamed=loop.trip)
         too_long = self.refusal(loop.trip, f"a loop is unrolled, so it can make at most {MOST_TRIPS} trips")
         if not loop.condition and (most or 0) > MOST_TRIPS:
             raise too_long
@@ -199,7 +199,7 @@ class _Flattener:
             self.variables[loop.trip] = [self.filled(loop.trip, DType.I64, (), trip)]
             if most is not None and trip >= most:
                 return
-            if loop.condition and not self.number(loop.condition, "a loop's condition", DType.BOOL):
+            if loop.condition and not self.number(loop.condition, "a loop's condition", DType.BOOL, loop.trip):
                 return
             self.statements(loop.body, trip)
         raise too_long
@@ -222,7 +222,9 @@ class _Flattener:
                 case control.While():
                     self.loop(statement)
                 case control.If(condition, then, otherwise):
-                    self.statements(then if self.number(condition, "a branch's condition", DType.BOOL) else otherwise)
+                    result = next((each.target for each in reversed(then) if isinstance(each, control.Copy)), None)
+                    holds = self.number(condition, "a branch's condition", DType.BOOL, result)
+                    self.statements(then if holds else otherwise)
 
     def flat(self) -> Entry:
         *first, last = self.entry.control

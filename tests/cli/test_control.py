@@ -78,6 +78,24 @@ def test_a_fault_within_a_loop_is_found_and_gives_no_timing(capfd):
         ocannlc("bench wrong.ocir --random-inputs --seconds 0")
 
 
+def test_bench_gives_no_rate_for_work_that_the_data_decides(capfd):
+    ocannlc("bench scheduled --random-inputs --seconds 0 --nests --json")
+    row = json.loads(capfd.readouterr().out)
+    (loop,) = (kernel for kernel in row["kernels"] if kernel["name"].endswith("_loop"))
+    assert loop["ms"] > 0 == loop["gflops"] == loop["floor_ms"] and row["checked_against"] == "reference"
+
+
+def test_eval_follows_the_examples_through_a_recurrent_layer():
+    text = """g (float[4,6,2] x) => (float[4,3] y) {
+        steps = Transpose<perm=[1,0,2]>(x)  all, last = LSTM<hidden_size=3>(steps, w, r)  y = Squeeze(last)
+    }"""
+    onnx.save(parse(text, 17, w=floats(1, 12, 2), r=floats(1, 12, 3)), "lstm.onnx")
+    np.savez("data.npz", x=(x := floats(7, 6, 2)))
+    ocannlc("compile lstm.onnx -o lstm.ocir")
+    ocannlc("eval lstm.ocir --data data.npz -o out.npz")
+    np.testing.assert_allclose(np.load("out.npz")["y"][3:], oc.load("lstm.ocir")(x=x[3:])["y"], atol=1e-6)
+
+
 def test_another_decided_shape_is_a_wrong_result():
     ocannlc("run shaped --random-inputs -o out.npz")
     np.savez("expected.npz", y=np.load("out.npz")["y"][1:])
@@ -85,6 +103,7 @@ def test_another_decided_shape_is_a_wrong_result():
         ocannlc("run shaped --random-inputs --expect expected.npz")
 
 
+@pytest.mark.slow
 def test_a_mismatch_in_a_loop_shrinks_around_that_loop():
     from tests.check.test_check import MISCOMPILER
 

@@ -25,7 +25,7 @@ def test_programs_stay_inside_their_buffers_and_are_right(family, seed):
     differential.check(differential.draw(family, seed))
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))])
 def test_loops_and_branches_stay_inside_their_variables_and_are_right(seed):
     control.check(seed)
 

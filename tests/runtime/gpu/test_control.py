@@ -89,6 +89,7 @@ def test_what_cannot_be_unrolled_is_refused_by_name(text, message):
         flat(parse(text, 17, **weights))
 
 
+@pytest.mark.slow
 def test_a_recurrent_layer_has_the_gradients_that_it_has_on_a_cpu():
     outputs, given = oc.from_onnx(lstm()), {"x": floats(3, 2, 3)}
     model, options = {"loss": nn.mean(outputs["y"] ** 2) + nn.mean(outputs["h"])}, {"dims": {"t": 3}, "wrt": ["*"]}
