@@ -39,7 +39,11 @@ int main(int argc, char **argv) {
 
     /* The noise in the sound, the slowness, and the noise in the phonemes' lengths. */
     float noise = getenv("NOISE") ? strtof(getenv("NOISE"), NULL) : 1, scales[] = {0.667f * noise, 1, 0.333f * noise};
-    const void *inputs[] = {[VOICE_INPUT_INPUT] = ids, [VOICE_INPUT_INPUT_LENGTHS] = &length, [VOICE_INPUT_SCALES] = scales};
+    const void *inputs[] = {
+        [VOICE_INPUT_INPUT] = ids,
+        [VOICE_INPUT_INPUT_LENGTHS] = &length,
+        [VOICE_INPUT_SCALES] = scales,
+    };
     const int64_t *shapes[] = {
         [VOICE_INPUT_INPUT] = (int64_t[]){1, length},
         [VOICE_INPUT_INPUT_LENGTHS] = (int64_t[]){1},

@@ -100,7 +100,8 @@ static model_status take_decided(model_context *context, const struct plan *plan
             status = fail(error, MODEL_ERROR_RESOURCES, "the output %s needs %zu bytes, and was given %zu",
                           tensor->name, result->bytes, room);
         if (!status && !outputs[n]) status = new_output(tensor, result->bytes, &outputs[n], error);
-        if (!status && result->bytes) memcpy(outputs[n], context->ports[plan->described.input_count + n], result->bytes);
+        const void *cells = context->ports[plan->described.input_count + n];
+        if (!status && result->bytes) memcpy(outputs[n], cells, result->bytes);
     }
     return status;
 }

@@ -120,7 +120,8 @@ void model_destroy(model_context *context);
 
 /* Runs an entry, which in a training step is the whole step: forward, backward and update. It allocates nothing,
  * unless the data decides a size. Each array must be aligned for its type, and no output may overlap another array.
- * Large outputs are quickest on 64-byte boundaries. A call that fails changes no state, and its outputs mean nothing. */
+ * Large outputs are quickest on 64-byte boundaries. A call that fails changes no state, and its outputs mean
+ * nothing. */
 model_status model_call(model_context *context, int entry, const void *const inputs[], void *const outputs[],
                         model_error *error);
 

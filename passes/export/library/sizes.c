@@ -19,6 +19,8 @@ static int64_t product(int64_t a, int64_t b) {
     return a == OVERFLOWED || b == OVERFLOWED || __builtin_mul_overflow(a, b, &a) ? OVERFLOWED : a;
 }
 
+static int64_t larger(int64_t a, int64_t b) { return a == OVERFLOWED || b == OVERFLOWED ? OVERFLOWED : a > b ? a : b; }
+
 /* It rounds down, and a divisor below 1 counts as 1. */
 static int64_t quotient(int64_t of, int64_t by) {
     if (of == OVERFLOWED || by == OVERFLOWED) return OVERFLOWED;
@@ -32,7 +34,7 @@ static int64_t value_at(const struct formula *formula, const int64_t *sizes) {
     if (formula->kind == POSITIVE) return value < 0 && value != OVERFLOWED ? 0 : value;
     for (int n = 1; n < formula->value; n++) {
         int64_t next = value_at(&formula->operands[n], sizes);
-        if (formula->kind == LARGEST) value = value == OVERFLOWED || (next != OVERFLOWED && next < value) ? value : next;
+        if (formula->kind == LARGEST) value = larger(value, next);
         else value = (formula->kind == SUM ? sum : formula->kind == PRODUCT ? product : quotient)(value, next);
     }
     return value;
