@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # The most rows that a task takes of a band. Every vector, panel and smaller task divides it.
 BAND_ROWS = 96
+# Up to this many queries or keys, the search is free to store the scores.
+SHORT_ATTENTION = 1024
 
 
 class Band(NamedTuple):

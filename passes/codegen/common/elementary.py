@@ -17,6 +17,7 @@ _LN2_LOW = _LN2 - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23
 _EXPONENT_BIAS = 127
 _FRACTION_BITS = 23
+EXP_VANISHES_BELOW = -104.0
 
 # (exp(r) - 1 - r) / r^2, for |r| <= ln(2) / 2
 _EXP = (0.49999994, 0.16666521, 0.041668266, 0.008368676, 0.0013820743)
@@ -65,7 +66,7 @@ def _one_plus_exp(x: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    vanishes, x = x < -104.0, _at_most(x, 89.0)
+    vanishes, x = x < EXP_VANISHES_BELOW, _at_most(x, 89.0)
     if x.writer.underflow_is_slow:
         # Masked scores are common, and must not reach zero by underflowing.
         x = where(vanishes, 0.0, x)

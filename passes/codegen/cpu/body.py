@@ -128,9 +128,9 @@ class CpuBody(BodyEmitter):
         whole = self.placed(address, replace(point, filled=lanes))
         return whole.stride(LANE) == 1 and whole.substitute({LANE: ZERO}) % lanes == ZERO
 
-    def store(self, point: Point) -> None:
-        """Computes the stage's last step, and stores it."""
-        out, value = self.out, self.value(len(self.steps) - 1, point)
+    def store(self, point: Point, known: Value | None = None) -> None:
+        """Computes the stage's last step, unless that is known, and stores it."""
+        out, value = self.out, self.value(len(self.steps) - 1, point) if known is None else known
         real = first_lanes(out, point.filled) if point.tail is None else point.tail
         if real is not None and self._ends_in_padding and self._is_padded(self.stage.name, self.written, point):
             # Left as it is, the padding might hold subnormals, which would slow whoever loads it.

@@ -39,7 +39,7 @@ from ocannlc.passes.codegen.cpu.emitter import Carried
 from ocannlc.passes.codegen.cpu.functions import CpuEmitter
 from ocannlc.passes.codegen.cpu.margins import clear_margins
 from ocannlc.passes.codegen.cpu.prefetching import Prefetcher
-from ocannlc.passes.codegen.cpu.skipping import LimitSkipper, SpanSkipper
+from ocannlc.passes.codegen.cpu.skipping import LimitSkipper, SpanSkipper, unless_vanishing
 
 # How many vectors' epilogues are interleaved, to hide their latencies.
 _INTERLEAVED = 4
@@ -150,12 +150,11 @@ class _Nest:
         out, extent, unroll = self.out, self.extents[name], self.tiling.unroll
         if (most := self.limit.turns(name)) is not None:
             yield from (Block(term, 1) for term in out.loop(extent, accumulators, most))
-        elif name == self.span.shortened:
-            yield from self.span.blocks(points, unroll, accumulators)
-        else:
-            for run in self.runs(extent, self.tiling.run, unroll, accumulators):
-                for terms in out.blocks(run.length, unroll, accumulators):
-                    yield Block(run.start + terms.start, terms.length)
+            return
+        needed = self.span.terms(points) if name == self.span.shortened else Block(ZERO, extent)
+        for run in self.runs(needed.length, self.tiling.run, unroll, accumulators):
+            for terms in out.blocks(run.length, unroll, accumulators):
+                yield Block(needed.start + run.start + terms.start, terms.length)
 
     def runs(self, extent: int, most: int, step: int, accumulators: Carried) -> Iterator[Block]:
         """Each run of terms is summed from zero, and then added to the earlier ones, which loses fewer digits."""
@@ -192,7 +191,8 @@ class _Nest:
     def epilogue(self, points: Sequence[Point]) -> None:
         """The steps after the reduction, or all of them if there is none, and the stores."""
         for start in range(0, len(points), _INTERLEAVED):
-            self.out.interleave(partial(self.body.store, point) for point in points[start : start + _INTERLEAVED])
+            with unless_vanishing(self.body, some := points[start : start + _INTERLEAVED]):
+                self.out.interleave(partial(self.body.store, point) for point in some)
 
     def rolled_epilogue(self, at: Counters, rows: Block, columns: Block, totals: list[Value]) -> None:
         """The totals pass through the stack to a loop over the rows, so that a long epilogue is written only once."""

@@ -1,13 +1,16 @@
-"""The terms that a reduction leaves out at run time: those beyond its limit, and those outside its span."""
+"""The work that a nest leaves out at run time: terms beyond a limit or outside a span, and powers that vanish."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+from ocannlc.formats.ir.affine import Apply
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.axes import GRID, AxisName
-from ocannlc.formats.ir.indexing.index import ZERO, axis
-from ocannlc.formats.ir.indexing.symbolic import is_free
+from ocannlc.formats.ir.indexing.index import ZERO
+from ocannlc.formats.ir.indexing.symbolic import LARGEST_SIZE
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Block, Point
-from ocannlc.passes.codegen.common.values import Value, where
+from ocannlc.passes.codegen.common.elementary import EXP_VANISHES_BELOW
+from ocannlc.passes.codegen.common.values import Value, primitive, where
 from ocannlc.passes.codegen.cpu.access import across_lanes
 from ocannlc.passes.codegen.cpu.body import CpuBody
 from ocannlc.passes.codegen.cpu.emitter import Carried
@@ -62,7 +65,6 @@ class SpanSkipper:
         of_terms, rises = names & {*body.reduced}, all((self.index.stride(name) or 0) > 0 for name in names)
         self.skips_tiles = bool(span) and rises and not of_terms
         is_shared = rises and names.isdisjoint((ROW, COLUMN)) and len(of_terms) == 1
-        is_shared = is_shared and not is_free(*(body.extents[name] for name in of_terms))
         self.shortened = next((name for name in of_terms if is_shared and self.index.stride(name) == 1), None)
 
     def _widest(self, points: Sequence[Point]) -> list[Value]:
@@ -81,16 +83,28 @@ class SpanSkipper:
         most = out.index(self.index.substitute({**corner, COLUMN: corner[COLUMN] + points[-1].filled - 1}))
         return out.when((most >= first) & (least < end), accumulators)
 
-    def blocks(self, points: Sequence[Point], size: int, accumulators: Carried) -> Iterator[Block]:
-        """Writes a loop over those whole blocks of the shortened axis that the span touches, and then the rest."""
+    def terms(self, points: Sequence[Point]) -> Block:
+        """The part of the shortened axis that the spans of these points touch."""
         assert self.shortened
-        out, (count, rest) = self.out, divmod(self.body.extents[self.shortened], size)
+        out, extent = self.out, self.body.extents[self.shortened]
         origin = out.index(self.index.substitute({**points[0].at, self.shortened: ZERO}))
-        first, end = (value.max(origin) - origin for value in self._widest(points))
-        first, end = (out.intrinsic("umin", value, count * size) for value in (first, end))
-        first, end = out.binary("udiv", first, size), out.binary("udiv", end + (size - 1), size)
-        for counter in out.loop(count, accumulators, end - first):
-            out.axes[name := out.fresh("block")] = first + out.index(counter)
-            yield Block(axis(name, count) * size, size)
-        if rest:
-            yield Block(ZERO + count * size, rest)
+        first, end = (out.intrinsic("umin", value.max(origin) - origin, extent) for value in self._widest(points))
+        return Block(out.as_index(first, extent), out.as_size(end.max(first) - first, 0, LARGEST_SIZE))
+
+
+@contextmanager
+def unless_vanishing(body: CpuBody, points: Sequence[Point]) -> Iterator[None]:
+    """If a stage ends in `exp`, and that is zero at all these points, as under a mask, only the zeros are stored."""
+    last, out = body.steps[-1], body.out
+    if not (isinstance(last, Apply) and last.function == "exp" and last.dtype is DType.F32 and len(points) > 1):
+        yield
+        return
+    exponents = [body.value(last.operands[0], point) for point in points]
+    is_needed = across_lanes(
+        out, "or", [primitive("less_or_unordered", x.constant(EXP_VANISHES_BELOW), x) for x in exponents]
+    )
+    with out.when(is_needed):
+        yield
+    with out.when(is_needed.equals(False)):
+        for point in points:
+            body.store(point, out.constant(DType.F32, 0))

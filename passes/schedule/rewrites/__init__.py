@@ -20,7 +20,9 @@ from ocannlc.passes.schedule.rewrites.masks import with_spans
 from ocannlc.passes.schedule.rewrites.nans import with_one_nan
 from ocannlc.passes.schedule.rewrites.ordering import in_running_order
 from ocannlc.passes.schedule.rewrites.partial_sums import with_partial_sums
+from ocannlc.passes.schedule.rewrites.rows import with_rows_merged
 from ocannlc.passes.schedule.rewrites.runs import with_runs
+from ocannlc.passes.schedule.rewrites.softmax import with_scaling_last
 from ocannlc.passes.schedule.rewrites.splitting import split_axes
 from ocannlc.passes.schedule.rewrites.winograd.guards import with_guards
 from ocannlc.passes.schedule.rewrites.winograd.transforms import with_winograd
@@ -39,13 +41,15 @@ REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
     # These two settle the numbers first, so that no schedule can change them.
     Rewrite("narrow-arithmetic", "Multiplies 16-bit data natively on a CPU, or widens it late on a GPU", with_narrow),
     Rewrite("canonical-nans", "Gives every NaN in a result the same bits, if sums keep their order", with_one_nan),
-    # The next three look for patterns in loads, which views would hide.
+    # The next four look for patterns in loads, which views would hide.
     Rewrite("inline-views", "Inlines reshapes, slices, and maps that are read once", inline_views),
     Rewrite("winograd", "Computes a CPU's small convolutions with fewer multiplications", with_winograd),
     Rewrite("mask-spans", "Lets a CPU skip the parts of attention that a mask hides", with_spans),
+    Rewrite("scale-last", "Divides attention's result by each row's sum, and not each weight", with_scaling_last),
     Rewrite("margins", "Lets a CPU's windows read a tensor in place of its padded copy", without_padded_copies),
     # Inlined views bring in the divisions that this removes. That shows `fuse` who reads each total exactly once.
     Rewrite("split-axes", "Splits axes where reshapes cut them, which removes divisions from indices", split_axes),
+    Rewrite("merge-rows", "Takes a CPU's free batch and the rows of its examples as one axis", with_rows_merged),
     Rewrite("partial-sums", "Cuts a reduction that has too few cells to fill a GPU", with_partial_sums),
     # A rewrite that changes expressions goes above this one. The search cannot unfuse a stage that is rebuilt later.
     Rewrite("fuse", "Inlines cheap maps, and makes a reduction's reader its epilogue", fused_by_rule),

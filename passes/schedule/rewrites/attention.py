@@ -18,19 +18,16 @@ from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.indexing.symbolic import Count, surely, typical
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import followed_axes
-from ocannlc.passes.schedule.dataflow import BAND_ROWS, Band, Flow, renamed
+from ocannlc.passes.schedule.dataflow import BAND_ROWS, SHORT_ATTENTION, Band, Flow, renamed
 from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.rewrites.inlining import Inliner
-
-# Up to this many queries or keys, the search is free to store the scores.
-_LONGEST_STORED = 1024
 
 Squares = Mapping[Ref, tuple[int, ...]]
 """For each square, its two long axes."""
 
 
 def _is_long(extent: Count) -> bool:
-    return typical(extent) > BAND_ROWS and not surely(extent, _LONGEST_STORED)
+    return typical(extent) > BAND_ROWS and not surely(extent, SHORT_ATTENTION)
 
 
 def _score_axes(stage: Stage, weights: Collection[Ref]) -> tuple[int, ...] | None:
@@ -166,10 +163,29 @@ class _Bands:
         is_chunked = (name.is_reduced for load in members for index in load.index[:1] for name in index.names())
         return not stage.dot and not stage.scatters and any(is_chunked)
 
+    def _members_for(self, stage: Stage) -> list[tuple[Ref, int]]:
+        """A sink's squares and then itself, each with the axis to cut. It is empty for any other stage."""
+        if stage.name in self.squares or not any(load.tensor in self.squares for load in stage.loads):
+            return []
+        (axis,) = _kept_axes(stage, self.squares, self.named)
+        return [*self._needs(stage, axis), (stage.name, axis)]
+
+    def with_sinks_together(self) -> list[Stage]:
+        """A sink waits for the next one that could share its band, unless that needs it. So do the sink's readers."""
+        order = list(self.flow.stages)
+        sinks = [(stage.name, set(members)) for stage in order if (members := self._members_for(stage))]
+        for number, (name, members) in enumerate(sinks):
+            partner = next((other for other, theirs in sinks[number + 1 :] if members & theirs), name)
+            names = [stage.name for stage in order]
+            between, waiting = slice(names.index(name), names.index(partner) + 1), {name}
+            for stage in order[between]:
+                waiting.update([stage.name] if any(load.tensor in waiting for load in stage.loads) else ())
+            if partner not in waiting:
+                order[between] = sorted(order[between], key=lambda stage: stage.name in waiting)
+        return order
+
     def add(self, stage: Stage) -> None:
-        if any(load.tensor in self.squares for load in stage.loads):
-            (axis,) = _kept_axes(stage, self.squares, self.named)
-            members = [*self._needs(stage, axis), (stage.name, axis)]
+        if members := self._members_for(stage):
             if self.axes.keys().isdisjoint(name for name, _ in members) or not self._join(members):
                 self.close()
                 self.axes = dict(members)
@@ -184,7 +200,7 @@ def in_bands(flow: Flow) -> Flow:
         return flow
     flow = _with_masks_inlined(flow, squares)
     bands = _Bands(flow, squares)
-    for stage in flow.stages:
+    for stage in bands.with_sinks_together():
         if stage.name not in squares:
             bands.add(stage)
     bands.close()

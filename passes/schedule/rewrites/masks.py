@@ -22,8 +22,9 @@ from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.common.stages import Stages, with_replaced
-from ocannlc.passes.schedule.dataflow import Flow, is_inside, unwidened
+from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import CpuModel
+from ocannlc.passes.schedule.rewrites.softmax import score_below_peak
 
 # Minus infinity, or the least float in its place.
 _HIDDEN = -1e30
@@ -120,25 +121,10 @@ class _Masks:
 
     def _softmax(self, stage: Stage, difference: int) -> Shown | None:
         """Where `exp` of this step may be more than zero, if it is a score less the greatest of its row."""
-        step = stage.body[difference]
-        if not (isinstance(step, Apply) and step.function == "sub"):
+        if not (found := score_below_peak(stage, difference, self.named)):
             return None
-        score, peak = (stage.body[unwidened(stage, operand)] for operand in step.operands)
-        if not (isinstance(score, Load) and isinstance(peak, Load)):
-            return None
-        scores, greatest = self.named.get(score.tensor), self.named.get(peak.tensor)
-        if not (scores and greatest and is_inside(score, self.stages.types)):
-            return None
-        last = greatest.body[-1]
-        if not (isinstance(last, Reduce) and last.reduction == "max" and len(last.extents) == 1 and not last.limit):
-            return None
-        term = greatest.body[unwidened(greatest, last.term)]
-        if not isinstance(term, Load) or term.tensor != score.tensor:
-            return None
-        keys = [n for n, index in enumerate(_at(term, peak.index).index) if index != score.index[n]]
-        if len(keys) != 1 or term.index[keys[0]] != axis(REDUCED.axis(0), scores.shape[keys[0]]):
-            return None
-        shown = self._mask_of(scores, keys[0])
+        score, key = found
+        shown = self._mask_of(self.named[score.tensor], key)
         return shown and _at(shown, score.index)
 
     def steps(self, stage: Stage) -> list[Shown | None]:
