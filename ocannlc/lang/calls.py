@@ -7,17 +7,20 @@ from typing import Any
 
 from ocannlc.formats.errors import InputError, ShapeError, UnsupportedError, suggestion
 from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.control.bodies import Entered
 from ocannlc.formats.ir.dtypes import DType, parse_dtype
 from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.sizes import Captured, Size, calc
 from ocannlc.formats.ir.spec import parse_spec
 from ocannlc.lang.tensor import (
+    OPEN_BODY,
     Operand,
     Tensor,
     cast,
     convert,
     derive,
     is_between,
+    lies_within,
     make,
     open_bodies,
     promote,
@@ -101,9 +104,17 @@ def concat(spec: str, *operands: Operand, dims: Dims | None = None) -> Tensor:
     return _call("concat", spec, _operands("concat", spec, operands), dims)
 
 
+def _checked(indices: Operand) -> Tensor:
+    """Indices can fail the call, so they are not used before their loop, which may have no trips."""
+    (tensor,), body = promote(indices), OPEN_BODY.get()
+    if not body or body.is_branch or lies_within(tensor, body.opening):
+        return tensor
+    return make(Entered(body.opening.ref, tensor.ref), tensor.dtype, (body.opening, tensor))
+
+
 def gather(spec: str, table: Tensor, indices: Tensor, *, along: str, dims: Dims | None = None) -> Tensor:
     """The table's cells where its label `along` equals the indices. One out of range fails the call."""
-    return _call("gather", spec, [*_operands("gather", spec, [table], numeric=False), *promote(indices)], dims, along)
+    return _call("gather", spec, [*_operands("gather", spec, [table], numeric=False), _checked(indices)], dims, along)
 
 
 def scatter(spec: str, table: Tensor, values: Operand, indices: Tensor, *, along: str) -> Tensor:
@@ -115,7 +126,7 @@ def scatter(spec: str, table: Tensor, values: Operand, indices: Tensor, *, along
     (table,) = [table] if isinstance(table, Tensor) else promote(table)
     if table.unrounded and isinstance(values, Tensor) and values.dtype is DType.F64:
         table = convert(table, DType.F64)
-    return _call("scatter", spec, [table, convert(values, table.dtype), *promote(indices)], None, along)
+    return _call("scatter", spec, [table, convert(values, table.dtype), _checked(indices)], None, along)
 
 
 def dim(tensor: Tensor, label: str) -> Tensor:

@@ -58,6 +58,16 @@ def open_bodies() -> list[Body]:
     return list(body.around()) if (body := OPEN_BODY.get()) else []
 
 
+def lies_within(tensor: Tensor, opening: Tensor) -> bool:
+    """Whether the tensor may be computed from the values of the body that has this opening."""
+    seen, pending = set(), [tensor]
+    while pending:
+        if (tensor := pending.pop()).serial >= opening.serial and tensor.ref not in seen:
+            seen.add(tensor.ref)
+            pending += tensor.sources
+    return opening.ref in seen
+
+
 def require_visible(tensor: Tensor) -> None:
     if tensor.body and tensor.body not in open_bodies():
         origin = tensor.node.origin

@@ -41,6 +41,21 @@ def test_scans_loops_and_branches_at_every_stage():
         assert_all_give(programs, {"x": cells, "n": end}, expected)
 
 
+def test_an_index_is_checked_only_if_its_loop_makes_a_trip():
+    x, at, n = oc.input("x", "|3"), oc.input("at", "", "i64"), oc.input("n", "", "i64")
+
+    def body(_, total):
+        changed = oc.scatter("|c; |; | => |c", x, 10.0, at + 1, along="c")
+        return total + oc.gather("|c; | => |", x, at, along="c") + changed.sum()
+
+    programs = at_every_stage({"y": oc.fori_loop(0, n, body, 0.0)})
+    assert_all_give(programs, {"x": [1, 2, 3], "at": 1, "n": 2}, {"y": np.float32(30)})
+    assert_all_give(programs, {"x": [1, 2, 3], "at": 7, "n": 0}, {"y": np.float32(0)})
+    for program in programs:
+        with pytest.raises(oc.InputError, match="out of range"):
+            program(x=[1, 2, 3], at=2, n=1)
+
+
 def test_sizes_are_inferred_through_bodies():
     x = oc.input("x", "time=7,2|5")
 

@@ -11,7 +11,7 @@ from ocannlc.formats.ir.control import bodies
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.refs import refs_in
 from ocannlc.formats.ir.sizes import Extent, Inner, Size
-from ocannlc.lang.tensor import make
+from ocannlc.lang.tensor import lies_within, make
 from ocannlc.passes.frontend.onnx.builder import Builder, Value
 
 
@@ -39,16 +39,6 @@ def _inside(body: Value) -> Iterator[None]:
         body.builder.bodies.pop()
 
 
-def lies_within(value: Value, body: Value) -> bool:
-    """Whether the value may be computed from a body's own."""
-    seen, pending = set(), [value.tensor]
-    while pending:
-        if (tensor := pending.pop()).serial >= body.tensor.serial and tensor.ref not in seen:
-            seen.add(tensor.ref)
-            pending += tensor.sources
-    return body.tensor.ref in seen
-
-
 def row_of(source: Value, trip: Value, reverse: bool = False) -> Value:
     """The row for a trip, which is a loop's own or else a known number. The source lies outside that loop."""
     if trip.cells is not None:
@@ -71,7 +61,7 @@ class LoopBuilder:
 
     def changes(self, size: Size) -> bool:
         """Whether a size may differ from trip to trip."""
-        return any(lies_within(self.builder.values[name], self.trip) for name in refs_in(size))
+        return any(lies_within(self.builder.values[name].tensor, self.trip.tensor) for name in refs_in(size))
 
     def carried(self, initial: Value, changing: Collection[int] = ()) -> Value:
         """An axis whose size is a number must keep it, unless it is listed as `changing`."""

@@ -11,15 +11,16 @@ import numpy as np
 
 from ocannlc.formats.errors import InputError, ShapeError, UnsupportedError
 from ocannlc.formats.ir import graph
+from ocannlc.formats.ir.control.bodies import Entered
 from ocannlc.formats.ir.data import Filled
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import Occasion, Reduction, result_type
 from ocannlc.formats.ir.graph import Origin, Read
 from ocannlc.formats.ir.program import TRAINING_PREFIX
-from ocannlc.formats.ir.refs import Ref, refs_in
+from ocannlc.formats.ir.refs import Ref, refs_in, rename_refs
 from ocannlc.formats.ir.sizes import Calc, Cell, Extent, Loop, Size, calc, product
 from ocannlc.lang.call_sites import CallSite
-from ocannlc.lang.tensor import Tensor, make, open_bodies
+from ocannlc.lang.tensor import Tensor, lies_within, make, open_bodies
 from ocannlc.passes.common.arithmetic import Arithmetic
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, Cells, fold, fold_partly
 from ocannlc.passes.frontend.onnx.numbering import ValueNumbering
@@ -274,9 +275,24 @@ class Builder:
         # Floats stay operations, because they may come from weights, which can be assigned.
         if cells is not None and not any(value.dtype.is_float for value in operands):
             operation = graph.Literal(tuple(cells.flat), static)
+        elif cells is None and self.bodies:
+            operation = self._checked_within(self.bodies[-1], operation)
         sources = [self.values[name].tensor for name in refs_in(operation)]
         inputs = frozenset[str]().union(*(operand.inputs for operand in operands))
         return self.adopt(make(operation, dtype, sources, self.site), shape, cells, inputs)
+
+    def _checked_within(self, body: Value, operation: graph.Operation) -> graph.Operation:
+        """What can fail the call is not computed before its loop, which may have no trips."""
+        match operation:
+            case graph.Gather(indices=Read(name)) | graph.Scatter(indices=Read(name)) | graph.Require(condition=name):
+                checked = self.values[name]
+            case _:
+                return operation
+        if any(lies_within(self.values[read].tensor, body.tensor) for read in graph.operands(operation)):
+            return operation
+        tensor = make(Entered(body.tensor.ref, name), checked.dtype, (body.tensor, checked.tensor), self.site)
+        self.adopt(tensor, checked.shape, inputs=checked.inputs)
+        return rename_refs(operation, lambda ref: tensor.ref if ref == name else ref)
 
     def earliest(self, value: Value) -> Value:
         """The first value that was asked about and is computed in the same way as this one."""

@@ -173,7 +173,7 @@ class _Bands:
     def with_sinks_together(self) -> list[Stage]:
         """A sink waits for the next one that could share its band, unless that needs it. So do the sink's readers."""
         order = list(self.flow.stages)
-        sinks = [(stage.name, set(members)) for stage in order if (members := self._members_for(stage))]
+        sinks = [(stage.name, set(band)) for stage in order if (band := self._members_for(stage))]
         for number, (name, members) in enumerate(sinks):
             partner = next((other for other, theirs in sinks[number + 1 :] if members & theirs), name)
             names = [stage.name for stage in order]

@@ -86,6 +86,26 @@ def test_a_branch_that_is_not_taken_cannot_fail():
     assert_all_refuse(programs, "the index -9 is out of range", x=floats(4), i=-9)
 
 
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("same = Gather(x, i)", "out of range"),
+        ("same = Gather(x, two)", "range"),
+        ("same = Div(two, i)", "zero"),
+        ("at = Reshape(i, one)  all = ScatterElements(x, at, at)  same = ReduceSum<keepdims=0>(all)", "out of range"),
+    ],
+)
+def test_a_loop_with_no_trips_cannot_fail(node, message):
+    text = f"""g (int64[n] x, int64 i, int64 most) => (int64 y) <int64 two = {{2}}, int64[1] one = {{1}}> {{
+        y = Loop(most, "", two) <body = step (int64 t, bool c, int64 total) => (bool c2, int64 more) {{
+            c2 = Identity(c)  {node}  more = Add(total, same)
+        }}>
+    }}"""
+    empty = np.zeros(0, np.int64)
+    programs = check(text, {"x": [4, 5, 6], "i": 1, "most": 3}, {"x": empty, "i": 0, "most": 0})
+    assert_all_refuse(programs, message, x=empty, i=0, most=1)
+
+
 def test_sizes_decide_a_branch_when_they_are_fixed():
     text = """g (float[n] x) => (float[?] y) <int64 three = {3}> {
         size = Size(x)  is_short = Less(size, three)

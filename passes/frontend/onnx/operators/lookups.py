@@ -7,7 +7,8 @@ from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.sizes import Loop, Size, calc, product
-from ocannlc.passes.frontend.onnx.bodies import lies_within, row_of
+from ocannlc.lang.tensor import lies_within
+from ocannlc.passes.frontend.onnx.bodies import row_of
 from ocannlc.passes.frontend.onnx.builder import Value, broadcast_at, broadcast_shapes, loops
 from ocannlc.passes.frontend.onnx.operators.spacing import spacing
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
@@ -18,7 +19,7 @@ _SCATTER_REDUCTIONS: dict[str, Reduction] = {"none": "last", "add": "sum", "mul"
 @operator("Gather")
 def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = x.axis(axis)
-    if x.builder.bodies and indices is x.builder.bodies[-1] and not lies_within(x, indices):
+    if x.builder.bodies and indices is x.builder.bodies[-1] and not lies_within(x.tensor, indices.tensor):
         # The gradient of a trip's row is a row. That of a gather would be the whole table, in each trip.
         return row_of(x.moved(axis, 0), indices)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
