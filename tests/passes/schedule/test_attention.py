@@ -94,6 +94,29 @@ def test_each_spelling_gives_attention(tmp_path, spelling):
         assert_close(program(q=q, k=k, v=v, real=real)["y"], weights / weights.sum(3, keepdims=True) @ v)
 
 
+def test_powers_that_vanish_hide_no_nan(tmp_path):
+    program, draw = oc.compile(saved(tmp_path, "added")), np.random.default_rng(0)
+    q, k, v = draw.standard_normal((3, 1, 2, 200, 8), np.float32)
+    # One key takes all the weight, so whole tiles of the others are zero.
+    q[..., 0], k[..., 0], k[..., 3, 0], real = 1, 0, 500, np.ones((1, 1, 1, 200), bool)
+    k[0, 1, 150, 1] = np.nan
+    y = program(q=q, k=k, v=v, real=real)["y"]
+    np.testing.assert_array_equal(y[0, 0], np.broadcast_to(v[0, 0, 3], (200, 8)))
+    assert np.isnan(y[0, 1]).all()
+
+
+def test_the_examples_of_a_free_batch_stay_apart():
+    def compiled(**options):
+        x = oc.input("x", "batch,length|24")
+        x = x + nn.multi_head_attention(x, "attention", 3, 8, causal=True)
+        return oc.compile({"y": nn.linear(oc.tanh(nn.linear(x, "wide", 40)), "narrow", 5)}, **options)
+
+    program, reference = compiled(), compiled(reference=True)
+    for batch, length in [(1, 1), (7, 1), (5, 13), (2, 263), (0, 4), (4, 0)]:
+        x = np.random.default_rng(length).standard_normal((batch, length, 24), np.float32)
+        assert_close(program(x=x)["y"], reference(x=x)["y"])
+
+
 @pytest.mark.parametrize("dims", [{}, {"length": 1031}])
 def test_gradients_from_recomputed_scores_are_the_references(dims):
     def gradients(**options):

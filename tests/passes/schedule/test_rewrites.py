@@ -22,9 +22,13 @@ def convolutions():
     return nn.conv2d(oc.relu(nn.conv2d(hidden, "second", 4, stride=2)), "third", 2)
 
 
-def attention():
-    x = oc.input("x", "1,32|8")
+def attention(examples="1,32"):
+    x = oc.input("x", f"{examples}|8")
     return x + nn.multi_head_attention(x, "attention", 2, 4, causal=True)
+
+
+def free_attention():
+    return attention("batch,length")
 
 
 def regression():
@@ -38,6 +42,7 @@ def regression():
     [
         (convolutions, CPU, {"winograd", "margins", "fuse"}),
         (attention, CPU, {"inline-views", "mask-spans", "fuse"}),
+        (free_attention, CPU, {"mask-spans", "scale-last", "merge-rows"}),
         (attention, CPU | {"numerics.reorder": False}, {"canonical-nans"}),
         (regression, GPU | {"train.optimizer": "sgd"}, {"partial-sums", "order-updates"}),
     ],
