@@ -76,6 +76,10 @@ def find_fixtures(paths: Sequence[str]) -> list[Path]:
     for path in paths:
         if not (files := [Path(path)] if os.path.isfile(path) else list(_fixtures_under(path))):
             raise InputError(f"there is no {FIXTURE_NAME} in or under {path}, so nothing would be checked")
+        if files[0].suffix in (".onnx", ".ocir", ".py"):
+            raise InputError(
+                f"{path} is a model, and `check` takes fixtures; name it as the `source` of a {FIXTURE_NAME}"
+            )
         for file in files:
             found.setdefault(file.parent.resolve() / file.name, file)
     return list(found.values())

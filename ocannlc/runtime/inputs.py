@@ -15,6 +15,7 @@ from ocannlc.formats.ir.calls import example_sizes, shown_sizes, specialised
 from ocannlc.formats.ir.control.bodies import Repeat
 from ocannlc.formats.ir.control.statements import While, all_of
 from ocannlc.formats.ir.data import Drawn, stream_key
+from ocannlc.formats.ir.indexing.symbolic import is_free
 from ocannlc.formats.ir.program import TensorType, Weight
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.targets.host import require_memory
@@ -31,7 +32,8 @@ def _index_limits(entry: AnyEntry) -> dict[Ref, int]:
     limits: dict[Ref, int] = {}
 
     def limit(names: tuple[Ref, ...], extent: int | None) -> None:
-        limits.update({name: min(limits.get(name, extent), extent) for name in names} if extent else {})
+        if extent and not is_free(extent):
+            limits.update({name: min(limits.get(name, extent), extent) for name in names})
 
     if isinstance(entry, shaped.Entry):
         for node in reversed(entry.nodes):

@@ -1,7 +1,7 @@
 """Computes long attention a block of rows at a time, so that its memory is linear in the length.
 
 A *square* has a cell for each pair of positions: the scores, which are a short product of two long activations, and
-whatever is computed from them cell by cell. A *sink* reduces a square along one of those axes and keeps the other.
+whatever maps compute from them row by row. A *sink* reduces a square along one of those axes and keeps the other.
 Sinks that keep the same axis form a *band* with the squares that they need. The search makes each band one kernel, cut
 along that axis, so a square exists only as a few rows in a task's scratch.
 
@@ -23,7 +23,7 @@ from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.rewrites.inlining import Inliner
 
 Squares = Mapping[Ref, tuple[int, ...]]
-"""For each square, its two long axes."""
+"""For each square, the long axes that it can be cut along: two, or one if its rows were joined or sliced."""
 
 
 def _is_long(extent: Count) -> bool:
@@ -72,9 +72,10 @@ def _squares(flow: Flow) -> Squares:
         for stage in flow.stages:
             sources = {load.tensor for load in stage.loads if load.tensor in squares}
             axes = _kept_axes(stage, squares, named) if sources else _score_axes(stage, weights) or ()
-            if len(axes) == 2 and stage.name not in results and stage.name not in stored:
+            is_square = len(axes) == 2 or (len(axes) == 1 and not stage.reduce and sum(map(_is_long, stage.shape)) > 1)
+            if is_square and stage.name not in results and stage.name not in stored:
                 squares[stage.name] = axes
-            elif len(axes) != 1 or not stage.reduce or stage.scatters:
+            elif is_square or len(axes) != 1 or stage.scatters:
                 stored |= sources
         if len(stored) == known:
             return squares
@@ -82,7 +83,7 @@ def _squares(flow: Flow) -> Squares:
 
 def _with_masks_inlined(flow: Flow, squares: Squares) -> Flow:
     """A mask is a map with the two long axes of some square, of which each operand has only one."""
-    pairs = {tuple(s.shape[axis] for axis in squares[s.name]) for s in flow.stages if s.name in squares}
+    pairs = {tuple(s.shape[n] for n in axes) for s in flow.stages if len(axes := squares.get(s.name, ())) == 2}
     masks, stages, results = dict[Ref, Stage](), list[Stage](), flow.results()
     for stage in flow.stages:
         inliner = Inliner(stage)

@@ -5,7 +5,7 @@ import pytest
 
 import ocannlc as oc
 from tests.passes.frontend.test_onnx_import import parse
-from tests.support import stages
+from tests.support import inputs_for, stages
 from tests.support.control import assert_all_give, at_every_stage
 from tests.support.programs import run_onnxruntime
 
@@ -95,7 +95,7 @@ def test_a_branch_that_is_not_taken_cannot_fail():
         ("at = Reshape(i, one)  all = ScatterElements(x, at, at)  same = ReduceSum<keepdims=0>(all)", "out of range"),
     ],
 )
-def test_a_loop_with_no_trips_cannot_fail(node, message):
+def test_a_loop_with_no_trips_checks_no_index_and_no_divisor(node, message):
     text = f"""g (int64[n] x, int64 i, int64 most) => (int64 y) <int64 two = {{2}}, int64[1] one = {{1}}> {{
         y = Loop(most, "", two) <body = step (int64 t, bool c, int64 total) => (bool c2, int64 more) {{
             c2 = Identity(c)  {node}  more = Add(total, same)
@@ -152,6 +152,31 @@ def test_values_decide_shapes():
     }
     programs = check(text, first | {"x": floats(4, 6)}, second | {"x": floats(7, 6)})
     assert_all_refuse(programs, "the Reshape node r", **first | {"x": floats(4, 6), "shape": [5, 5]})
+
+
+def test_tuples_that_form_a_grid_assign_as_any_others_do():
+    text = """g (float[n,m,2] x, int64[a,1] down, int64[b] along, float[a,b,2] new) => (float[n,m,2] y)
+    <int64[1] last = {-1}> {
+        shape = Shape<end=2>(new)  rows = Expand(down, shape)  columns = Expand(along, shape)
+        first = Unsqueeze(rows, last)  second = Unsqueeze(columns, last)  tuples = Concat<axis=2>(first, second)
+        y = ScatterND(x, tuples, new)
+    }"""
+
+    def call(down, along):
+        lines = {"down": np.int64(down).reshape(-1, 1), "along": np.int64(along)}
+        return lines | {"x": floats(4, 19, 2), "new": floats(len(down), len(along), 2, seed=1)}
+
+    programs = check(text, call([3, 0], [5, -1, 2]), call([-2], range(19)), call([], [1]), call([1], []))
+    assert_all_refuse(programs, "the index 19 is out of range", **call([0], [19]))
+
+
+def test_random_inputs_serve_a_model_that_sorts_what_it_has_selected():
+    text = """g (float[n] x) => (float[?] y) <float zero = {0}> {
+        is_positive = Greater(x, zero)  kept = Compress(x, is_positive)  count = Shape(kept)  y, at = TopK(kept, count)
+    }"""
+    program = oc.compile(parse(text))
+    x = inputs_for(program)["x"]
+    np.testing.assert_array_equal(program(x=x)["y"], np.sort(x[x > 0])[::-1])
 
 
 def test_selections_by_one_mask_have_one_size():

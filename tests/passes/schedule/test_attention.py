@@ -14,7 +14,8 @@ HEADER = """
 <ir_version: 10, opset_import: ["": 23]>
 m (float[batch, 2, length, 8] q, float[batch, 2, length, 8] k, float[batch, 2, length, 8] v,
    bool[batch, 1, 1, length] real) => (float[batch, 2, length, 8] y)
-   <float zero = {0}, float least = {-3e38}, int64[1] third = {2}>
+   <float zero = {0}, float least = {-3e38}, int64[1] third = {2}, int64 start = {0}, int64 step = {1},
+    int64[1] front = {0}, int64[1] last = {-1}, int64[2] column = {-1, 1}, int64[8] one_more = {0, 0, 0, 0, 0, 0, 0, 1}>
 """
 SCORES = "keys = Transpose<perm = [0, 1, 3, 2]>(k)\nscores = MatMul(q, keys)\n"
 MIXED = "\nweights = Softmax(masked)\ny = MatMul(weights, v)"
@@ -26,6 +27,30 @@ GRAPHS = {
     ones = ConstantOfShape<value = bool[1] {1}>(shape)
     earlier = Trilu<upper = 0>(ones)
     seen = And(earlier, real)
+    masked = Where(seen, scores, least)"""
+    + MIXED,
+    # As with attention sinks, a row has a further score that the product leaves out.
+    "longer": SCORES
+    + """shown = Where(real, scores, least)
+    longer = Pad(shown, one_more, least)
+    shares = Softmax(longer)
+    weights = Slice(shares, front, last, last)
+    y = MatMul(weights, v)""",
+    # PyTorch's `mask[:, :] = triangle`.
+    "assigned": SCORES
+    + """shape = Shape<start = 2>(scores)
+    ones = ConstantOfShape<value = bool[1] {1}>(shape)
+    earlier = Trilu<upper = 0>(ones)
+    count = Gather(shape, start)
+    along = Range(start, count, step)
+    down = Reshape(along, column)
+    rows = Expand(down, shape)
+    columns = Expand(along, shape)
+    first = Unsqueeze(rows, last)
+    second = Unsqueeze(columns, last)
+    tuples = Concat<axis = -1>(first, second)
+    mask = ScatterND(ones, tuples, earlier)
+    seen = And(mask, real)
     masked = Where(seen, scores, least)"""
     + MIXED,
 }
@@ -88,7 +113,7 @@ def test_each_spelling_gives_attention(tmp_path, spelling):
     for batch, length in [(1, 1), (3, 50), (2, 301)]:
         q, k, v = draw.standard_normal((3, batch, 2, length, 8), np.float32)
         real = np.arange(length) <= draw.integers(length, size=(batch, 1, 1, 1))
-        seen = real & (np.tri(length, dtype=bool) | (spelling == "added"))
+        seen = real & (np.tri(length, dtype=bool) | (spelling in ("added", "longer")))
         scores = q.astype(float) @ k.swapaxes(2, 3) / (8**0.5 if spelling == "operator" else 1)
         weights = np.exp(scores) * seen
         assert_close(program(q=q, k=k, v=v, real=real)["y"], weights / weights.sum(3, keepdims=True) @ v)

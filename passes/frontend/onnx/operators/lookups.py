@@ -10,7 +10,7 @@ from ocannlc.formats.ir.sizes import Loop, Size, calc, product
 from ocannlc.lang.tensor import lies_within
 from ocannlc.passes.frontend.onnx.bodies import row_of
 from ocannlc.passes.frontend.onnx.builder import Value, broadcast_at, broadcast_shapes, loops
-from ocannlc.passes.frontend.onnx.operators.spacing import spacing
+from ocannlc.passes.frontend.onnx.operators.spacing import grid_lines, spacing
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
 
 _SCATTER_REDUCTIONS: dict[str, Reduction] = {"none": "last", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
@@ -119,8 +119,24 @@ def _scatter_mean(table: Value, positions: Value, updates: Value) -> Value:
     return _scatter_rows(table, positions, updates, "add") / counts.cast(table.dtype).along(0, table.rank)
 
 
+def _assigned_grid(x: Value, lines: Sequence[Value], updates: Value) -> Value:
+    """Each cell looks up its own update. So a mask that is built like this need never be stored."""
+    builder, is_assigned = x.builder, x.builder.scalar(True, DType.BOOL)
+    updates = updates.of_shape([*(line.shape[0] for line in lines), *x.shape[len(lines) :]])
+    # A lookup needs a cell to read, even if it is not used.
+    updates = updates.view([calc("max", size, 1) for size in updates.shape], loops("i", x.rank))
+    for axis, line in enumerate(lines):
+        nowhere = builder.scalar(-1, DType.I64).expand([x.shape[axis]])
+        sources = _scatter_rows(nowhere, line, builder.iota(line.shape[0]), "max")
+        updates = gather(updates, sources.apply("max", 0), axis=axis)
+        is_assigned = is_assigned.apply("and", (sources > -1).along(axis, x.rank))
+    return is_assigned.where(updates.view(x.shape, loops("i", x.rank)), x)
+
+
 @operator("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    if reduction == "none" and 1 < len(lines := grid_lines(indices) or []) <= x.rank:
+        return _assigned_grid(x, lines, updates)
     flat, length = _flat_positions(indices, x.shape)
     table = x.reshape([product(x.shape[:length]), *x.shape[length:]])
     return _scatter_rows(table, flat, updates, reduction).reshape(x.shape)

@@ -1,4 +1,4 @@
-"""Finds indices that are evenly spaced constants. A lookup at them needs no check, no copy and no scatter."""
+"""Finds indices with a pattern: evenly spaced constants, and tuples that form a grid. Neither needs a scatter."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -9,7 +9,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axes, flatten, named, strides, unflatten, weighted_sum
 from ocannlc.formats.ir.sizes import Calc, Loop, Size
-from ocannlc.passes.frontend.onnx.builder import Value
+from ocannlc.passes.frontend.onnx.builder import Value, broadcast_at, loops
 
 _MOST_STEPS = 32
 
@@ -85,3 +85,33 @@ def spacing(indices: Value, extent: Size) -> tuple[int, list[int]] | None:
     if not (indices.dtype.is_integer and index.is_linear() and index.is_within(size)):
         return None
     return index.offset, [index.stride(f"i{axis}") or 0 for axis in range(indices.rank)]
+
+
+def _varying_axes(value: Value) -> set[int]:
+    """The axes along which its cells may differ. Only broadcasts and new last axes are seen through."""
+    values = value.builder.values
+    match value.tensor.node.operation:
+        case graph.Reshape(source) if source in values and value.shape == (*values[source].shape, 1):
+            return _varying_axes(values[source])
+        case graph.Contract(_, (read,), (), _, None) if (added := value.rank - values[read.tensor].rank) >= 0:
+            sizes = values[read.tensor].shape
+            keeps_numbers = all(
+                a in (1, b) or not isinstance(a, int) for a, b in zip(sizes, value.shape[added:], strict=True)
+            )
+            if keeps_numbers and list(read.subscripts) == broadcast_at(loops("i", value.rank), sizes):
+                return {added + axis for axis in _varying_axes(values[read.tensor])}
+    return {axis for axis, size in enumerate(value.shape) if size != 1}
+
+
+def grid_lines(tuples: Value) -> list[Value] | None:
+    """If each entry of the tuples varies only along its own axis, as in PyTorch's `x[:, 2:n] = y`: those vectors."""
+    operation, count = tuples.tensor.node.operation, tuples.rank - 1
+    if not (isinstance(operation, graph.Concat) and operation.axis == len(operation.operands) == count):
+        return None
+    entries = [tuples.builder.values[name] for name in operation.operands]
+    if any(entry.shape[-1] != 1 or _varying_axes(entry) - {axis} for axis, entry in enumerate(entries)):
+        return None
+    return [
+        entry.view([tuples.shape[axis]], [Loop("i0") if n == axis else 0 for n in range(tuples.rank)])
+        for axis, entry in enumerate(entries)
+    ]
