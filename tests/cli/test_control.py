@@ -124,7 +124,10 @@ def test_copies_have_variables_of_their_own():
 def test_ctrl_c_ends_an_endless_loop_and_the_program_still_works():
     onnx.save(parse(ENDLESS, 17), "endless.onnx")
     script = """
+        import signal
         import ocannlc as oc
+        # A shell's background jobs start with the signal ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         program = oc.compile("endless.onnx")
         program(x=[1, 2, 3, 4], go=False)
         try:

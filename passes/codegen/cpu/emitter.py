@@ -112,6 +112,10 @@ class Emitter(CodeWriter):
     def effect(self, instruction: str) -> None:
         self.lines.append(f"  {instruction}")
 
+    def barrier(self) -> None:
+        """No load moves up past this. A full register tile would spill if LLVM loaded its next term early."""
+        self.effect('call void asm sideeffect "", ""() nounwind')
+
     def _unshared(self, instruction: str, dtype: DType, lanes: int, kind: str = "") -> Value:
         self.effect(f"{(name := self.fresh('%v'))} = {instruction}")
         return self.value(name, dtype, lanes, kind)

@@ -21,14 +21,8 @@ from ocannlc.passes.codegen.cpu.driver import Module
 _BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
 _MODULES_PER_WORKER = 8
 
-_OPTIONS = (
-    # That pass aborts on a copy through a masked access that LLVM has had to split, as with 64-bit cells.
-    "-x86-disable-avoid-SFB",
-    # A register tile fits its registers in the order in which it is written. Loads that move up make it spill.
-    "-enable-misched=false",
-)
-for option in _OPTIONS:
-    llvm.set_option("ocannlc", option)
+# That pass aborts on a copy through a masked access that LLVM has had to split, as with 64-bit cells.
+llvm.set_option("ocannlc", "-x86-disable-avoid-SFB")
 
 
 def _target(cpu: Cpu) -> tuple[str, dict[str, str]]:
@@ -67,8 +61,7 @@ def assembly_of(module: Module, cpu: Cpu) -> str:
 def _object_file(cpu: Cpu, cache: KernelCache, module: Module) -> tuple[bytes, bool]:
     """The code, and whether it is new to the cache."""
     text = module.write()
-    compiler = llvmlite.__version__, llvm.llvm_version_info, _OPTIONS
-    key = digest(f"{compiler} {_target(cpu)} {module.hot}\n{text}".encode())
+    key = digest(f"{llvmlite.__version__} {llvm.llvm_version_info} {_target(cpu)} {module.hot}\n{text}".encode())
     if (code := cache.get(key)) is not None:
         return code, False
     cache.put(key, code := bytes(_machine(cpu, module.hot).emit_object(_optimised(cpu, text, module.hot))))

@@ -130,6 +130,7 @@ class _Nest:
                         here = at | {innermost: terms.start + term}
                         for number, point in enumerate(points):
                             accumulators[number] = self.accumulate(accumulators[number], point.but(here))
+                        self.out.barrier()
         return accumulators
 
     def term_loops(

@@ -8,6 +8,7 @@ An update that would read cells which it has already overwritten is computed in 
 
 from dataclasses import replace
 from heapq import heapify, heappop, heappush
+from itertools import pairwise
 
 from ocannlc.formats.ir.affine import Stage, reads_other_cells
 from ocannlc.formats.ir.refs import Ref
@@ -43,6 +44,11 @@ def _sorted(flow: Flow) -> list[Stage]:
     for update in flow.updates:
         waits[update.tensor] |= {*readers[update.weight], checked} - {update.tensor}
         keys[update.tensor] = -1
+    # No update comes between the stages of a band, which must share a kernel.
+    for earlier, later in pairwise(stage.name for stage in flow.stages):
+        if earlier in flow.bands and later in flow.bands and flow.bands[earlier].first == flow.bands[later].first:
+            waits[later].add(earlier)
+            keys[later] = -4
     followers: dict[Ref, list[Ref]] = {name: [] for name in numbers}
     for name, awaited in waits.items():
         for other in awaited:

@@ -1,26 +1,30 @@
 """Finds a softmax by its arithmetic, and moves its division behind the product that reads it.
 
-    p = e[i0, i1] * r[i0]                ->    y = dot(e[i0, k0], v[k0, i1]) * r[i0]
-    y = dot(p[i0, k0], v[k0, i1])
+    p = e[i0, i1] * r[i0]                ->    small = v[i0, i1] / room
+    y = dot(p[i0, k0], v[k0, i1])              y = dot(e[i0, k0], small[k0, i1]) * (r[i0] * room)
 
-No power is above 1, so the sum stays within the length times the largest value. It needs a CPU and numerics.reorder.
-Short rows of a fixed length are left as they are: they gain little, and their lock files stay valid.
+No power is above 1, and `room` is a power of two above the length, so the sum cannot overflow. It needs a CPU and
+numerics.reorder. Short rows of a fixed length are left as they are: they gain little, and their lock files stay valid.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
+from math import prod
 
 from ocannlc.formats.ir.affine import MAX_STEPS, Apply, Const, Dot, Load, Reduce, Stage
 from ocannlc.formats.ir.body import BodyBuilder
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
-from ocannlc.formats.ir.indexing.index import ZERO, Index, axis, named, names_in
-from ocannlc.formats.ir.indexing.symbolic import is_free
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axes, axis, named, names_in
+from ocannlc.formats.ir.indexing.symbolic import Count, is_free
+from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.common.stages import with_replaced
 from ocannlc.passes.schedule.dataflow import SHORT_ATTENTION, Flow, unwidened
 from ocannlc.passes.schedule.model import CpuModel
 
-_ADDED_STEPS = 8
+_ADDED_STEPS = 20
+_EXPONENT_BITS = 0x7F800000
 
 
 def _source(load: Load, stages: Mapping[Ref, Stage]) -> Stage | None:
@@ -70,24 +74,43 @@ def _factors(weight: Load, stages: Mapping[Ref, Stage]) -> tuple[Load, Load] | N
     return power.at(named(RESULT, weight.index)), inverse.at(named(RESULT, weight.index))
 
 
+def _room(body: BodyBuilder, terms: Count) -> int:
+    """The least power of two above the number of terms."""
+    bits = body.add(Apply(DType.I32, "bitcast", (body.const(DType.F32, terms),)))
+    exponent = body.apply("and", bits, body.const(DType.I32, _EXPONENT_BITS))
+    return body.apply("mul", body.add(Apply(DType.F32, "bitcast", (exponent,))), body.const(DType.F32, 2))
+
+
+def _divided_by_room(name: Ref, tensor: Ref, shape: Shape, terms: Count) -> Stage:
+    body = BodyBuilder()
+    share = body.apply("div", body.const(DType.F32, 1), _room(body, terms))
+    return Stage(
+        name, shape, body.finish(body.apply("mul", body.add(Load(DType.F32, tensor, axes(RESULT, shape))), share))
+    )
+
+
 def with_scaling_last(flow: Flow) -> Flow:
     if not (isinstance(flow.model, CpuModel) and flow.model.reorder):
         return flow
-    stages = {stage.name: stage for stage in flow.stages}
+    stages, types, rewritten = {stage.name: stage for stage in flow.stages}, flow.types(), list[Stage]()
 
     def scaled(body: BodyBuilder, dot: Dot) -> int | None:
-        for side, operand in enumerate(dot.operands):
-            factors = _factors(step, stages) if isinstance(step := body.steps[operand], Load) else None
-            if factors and all(name.is_result for name in names_in(factors[1].index)):
-                power, inverse = map(body.add, factors)
-                total = body.add(replace(dot, operands=(dot.operands[0], power) if side else (power, dot.operands[1])))
+        for side in (0, 1):
+            weights, values = (body.steps[dot.operands[n]] for n in (side, 1 - side))
+            factors = _factors(weights, stages) if isinstance(weights, Load) else None
+            if factors and isinstance(values, Load) and all(name.is_result for name in names_in(factors[1].index)):
+                name, terms = flow.namer(f"{values.tensor}_small"), prod(dot.extents)
+                rewritten.append(_divided_by_room(name, values.tensor, types[values.tensor].shape, terms))
+                power, inverse, small = map(body.add, (*factors, replace(values, tensor=name)))
+                total = body.add(replace(dot, operands=(small, power) if side else (power, small)))
+                result = body.apply("mul", total, body.apply("mul", inverse, _room(body, terms)))
                 # With no terms, the inverse is infinite.
-                some_terms = [(ZERO, extent) for extent in dot.extents]
-                return body.guarded(some_terms, body.apply("mul", total, inverse), total)
+                return body.guarded([(ZERO, extent) for extent in dot.extents], result, total)
         return None
 
-    def rewritten(stage: Stage) -> Stage:
-        is_open = stage.dot and not stage.limit and len(stage.body) <= MAX_STEPS - _ADDED_STEPS
-        return with_replaced(stage, Dot, scaled) if is_open and any(_factors(x, stages) for x in stage.loads) else stage
-
-    return flow.with_stages(map(rewritten, flow.stages))
+    for stage in flow.stages:
+        is_open = stage.dot and stage.dot.dtype is DType.F32 and not stage.limit
+        if is_open and len(stage.body) <= MAX_STEPS - _ADDED_STEPS and any(_factors(x, stages) for x in stage.loads):
+            stage = with_replaced(stage, Dot, scaled)
+        rewritten.append(stage)
+    return flow.with_stages(rewritten)

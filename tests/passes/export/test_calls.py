@@ -184,6 +184,6 @@ def test_two_models_share_a_program(net, step):
 def test_only_its_own_functions_show_and_only_the_c_library_is_needed(net):
     for listing in (f"nm -g --defined-only {net.folder}/libnet.a", f"nm -D --defined-only {net.folder}/libnet.so"):
         symbols = [line.split()[2] for line in shell(listing).stdout.splitlines() if len(line.split()) == 3]
-        assert len(symbols) == 15 and all(f"{symbol}(" in (net.folder / "net.h").read_text() for symbol in symbols)
+        assert len(symbols) == 16 and all(f"{symbol}(" in (net.folder / "net.h").read_text() for symbol in symbols)
     needed = [line for line in shell(f"readelf -d {net.folder}/libnet.so").stdout.splitlines() if "(NEEDED)" in line]
     assert needed and all(any(f"[{name}" in line for name in ("libc.", "libm.", "libpthread.")) for line in needed)

@@ -359,4 +359,5 @@ def test_a_wrong_fused_node_is_named(body, error, message):
 
 def test_every_operator_without_a_schema_is_tested_here():
     text = Path(__file__).read_text().replace("ms.", "com.microsoft.")
-    assert all(f"= {name}" in text or f'"{name}' in text for name in SUPPORTED if not onnx.defs.has(name))
+    foreign = [name for name in SUPPORTED if not onnx.defs.has(*name.rpartition(".")[::-2])]
+    assert [name for name in foreign if f"= {name}" not in text and f'"{name}' not in text] == []

@@ -130,6 +130,13 @@ def test_powers_that_vanish_hide_no_nan(tmp_path):
     assert np.isnan(y[0, 1]).all()
 
 
+@pytest.mark.parametrize("size", [3e38, 1e-35])
+def test_a_mean_of_extreme_values_is_right(tmp_path, size):
+    q, real = np.zeros((1, 2, 300, 8), np.float32), np.ones((1, 1, 1, 300), bool)
+    y = oc.compile(saved(tmp_path, "added"))(q=q, k=q, v=q + size, real=real)["y"]
+    np.testing.assert_allclose(y, size, 1e-5)
+
+
 def test_the_examples_of_a_free_batch_stay_apart():
     def compiled(**options):
         x = oc.input("x", "batch,length|24")
