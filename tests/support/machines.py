@@ -5,6 +5,7 @@ that can be run, with its two x86 intrinsics defined from Intel's description. T
 that the generator wrote, but not LLVM's choice of AVX-512 instructions.
 """
 
+import re
 import sys
 from dataclasses import replace
 from functools import partial
@@ -103,7 +104,8 @@ define internal FLOATS @portable.avx512.mask.scalef.ps.512(FLOATS %x, FLOATS %n,
 
 
 def _portable(module, old, new):
-    text = module.write().replace(attributes(old), attributes(new))
+    # A barrier names the old processor's registers.
+    text = re.sub(r".*asm sideeffect.*", "", module.write().replace(attributes(old), attributes(new)))
     if "@llvm.x86." not in text:
         return text
     lines = (line for line in text.splitlines() if not (line.startswith("declare") and "@llvm.x86." in line))
@@ -166,3 +168,9 @@ def run_scheduled(unit, settings, inputs, calls=1):
         return _under_qemu(unit, inputs, calls, settings.cache)
     program = driver.runnable(unit, settings)
     return [program(**inputs) for _ in range(calls)][-1] | dict(program.weights)
+
+
+def inner_loops(assembly):
+    """The text of each block that jumps back to its own start."""
+    blocks = re.findall(r"^(\.LBB\w+):(.*?)(?=^\.L)", assembly, re.DOTALL | re.MULTILINE)
+    return [text[: jump.start()] for label, text in blocks if (jump := re.search(rf"{label}\b", text))]

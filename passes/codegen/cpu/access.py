@@ -153,6 +153,22 @@ class Buffer:
         self.out.effect(self.out.call_text("void", "llvm.prefetch.p0", [self._at(address), *options]))
 
 
+class Parked:
+    """A value that is kept on the stack, and that LLVM may not move to a register."""
+
+    def __init__(self, out: Emitter, value: Value) -> None:
+        self.out, self.dtype, self.lanes = out, value.dtype, value.lanes
+        self.pointer = out.stack_slot(value.dtype, value.lanes)
+        self.store(value)
+
+    def store(self, value: Value) -> None:
+        self.out.effect(f"store volatile {self.out.splat(value, self.lanes)}, ptr {self.pointer}, align 64")
+
+    def load(self) -> Value:
+        text = f"load volatile {type_of(self.dtype, self.lanes)}, ptr {self.pointer}, align 64"
+        return self.out.unshared(text, self.dtype, self.lanes)
+
+
 def transposed(out: Emitter, columns: Sequence[Value]) -> list[Value]:
     """The rows of a square block, by swapping ever smaller blocks across its diagonal."""
     lanes, zero = out.lanes, out.splat(columns[0].constant(0), out.lanes)

@@ -112,17 +112,19 @@ class Emitter(CodeWriter):
     def effect(self, instruction: str) -> None:
         self.lines.append(f"  {instruction}")
 
-    def barrier(self) -> None:
-        """No load moves up past this. A full register tile would spill if LLVM loaded its next term early."""
-        self.effect('call void asm sideeffect "", ""() nounwind')
+    def barrier(self, totals: Iterable[Value]) -> None:
+        """These are complete before any later load. A full register tile would spill if LLVM loaded operands early."""
+        held = [total for total in totals if total.lanes * total.dtype.size == self.cpu.vector_bytes]
+        registers = ",".join("w" if self.cpu.architecture == "aarch64" else "v" for _ in held)
+        self.effect(f'call void asm sideeffect "", "{registers}"({", ".join(map(str, held))}) nounwind')
 
-    def _unshared(self, instruction: str, dtype: DType, lanes: int, kind: str = "") -> Value:
+    def unshared(self, instruction: str, dtype: DType, lanes: int, kind: str = "") -> Value:
         self.effect(f"{(name := self.fresh('%v'))} = {instruction}")
         return self.value(name, dtype, lanes, kind)
 
     def emit(self, instruction: str, dtype: DType, lanes: int = 1, kind: str = "") -> Value:
         """Loads count as pure too: no turn of a loop reads a cell after writing it."""
-        return self.once(instruction, lambda: self._unshared(instruction, dtype, lanes, kind))
+        return self.once(instruction, lambda: self.unshared(instruction, dtype, lanes, kind))
 
     def interleave(self, writers: Iterable[Callable[[], None]]) -> None:
         """Merges straight runs of code by their instructions' depth, since a processor looks ahead only so far."""
@@ -247,7 +249,7 @@ class Emitter(CodeWriter):
         last, self._block = self._block, f"{label}.end"
         self.lines += [f"  br {done}, label %{self._block}, label %{label}", f"{self._block}:"]
         carried[:] = [
-            self._unshared(f"phi {old.type} [{old.text}, %{before}], [{new.text}, %{last}]", old.dtype, old.lanes)
+            self.unshared(f"phi {old.type} [{old.text}, %{before}], [{new.text}, %{last}]", old.dtype, old.lanes)
             for old, new in zip(initial, results, strict=True)
         ]
 

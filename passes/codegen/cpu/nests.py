@@ -33,7 +33,7 @@ from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, Block, Point
 from ocannlc.passes.codegen.common.jobs import Job, task_length
 from ocannlc.passes.codegen.common.values import Value, where
 from ocannlc.passes.codegen.cpu import products
-from ocannlc.passes.codegen.cpu.access import Buffer, across_lanes, first_lanes
+from ocannlc.passes.codegen.cpu.access import Buffer, Parked, across_lanes, first_lanes
 from ocannlc.passes.codegen.cpu.body import CpuBody
 from ocannlc.passes.codegen.cpu.emitter import Carried
 from ocannlc.passes.codegen.cpu.functions import CpuEmitter
@@ -130,7 +130,7 @@ class _Nest:
                         here = at | {innermost: terms.start + term}
                         for number, point in enumerate(points):
                             accumulators[number] = self.accumulate(accumulators[number], point.but(here))
-                        self.out.barrier()
+                        self.out.barrier(accumulators)
         return accumulators
 
     def term_loops(
@@ -165,7 +165,7 @@ class _Nest:
             return
 
         def of_free_extent(length: int) -> Iterator[Block]:
-            for run in out.loop(-(-extent // length), accumulators):
+            for run in out.loop(-(-extent // length)):
                 left = out.constant(DType.I64, extent) - out.index(run * length)
                 yield Block(run * length, out.as_size(left.min(length), 1, length))
 
@@ -173,12 +173,15 @@ class _Nest:
             runs = of_free_extent(aligned(most, step))
         else:
             count = -(-extent // most)
-            runs = out.blocks(extent, aligned(-(-extent // count), step), accumulators)
+            runs = out.blocks(extent, aligned(-(-extent // count), step))
+        # The earlier runs' sums wait in memory. Left to choose, LLVM may spill the accumulators in their place.
+        earlier = [Parked(out, total) for total in accumulators]
         for run in runs:
-            earlier = list(accumulators)
             accumulators[:] = [out.splat(self.body.neutral(), total.lanes) for total in earlier]
             yield run
-            accumulators[:] = list(map(self.body.combine, earlier, accumulators))
+            for total, more in zip(earlier, accumulators, strict=True):
+                total.store(self.body.combine(total.load(), more))
+        accumulators[:] = [total.load() for total in earlier]
 
     def accumulate(self, accumulator: Value, point: Point) -> Value:
         reduce = self.body.reduce
