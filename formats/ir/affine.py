@@ -7,13 +7,14 @@ by position, and the last step is the result.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from math import prod
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.calls import at_typical_sizes, symbols_in
 from ocannlc.formats.ir.control.statements import Statement
 from ocannlc.formats.ir.dtypes import DType, Number
-from ocannlc.formats.ir.functions import ACCUMULATE, MARKERS, Reduction
+from ocannlc.formats.ir.functions import ACCUMULATE, MARKERS, PARTS_OF_WORDS, Reduction
 from ocannlc.formats.ir.indexing.axes import LOOKUP, REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import Index, axes, extents_of, names_in
 from ocannlc.formats.ir.indexing.symbolic import Count, Symbol, is_free, largest, surely, typical
@@ -37,6 +38,8 @@ from ocannlc.formats.ir.verifiers.verifying import blaming, require, type_of, ve
 MAX_STEPS = 200
 NO_FAULT = -(1 << 63)
 VIRTUAL_LANES = 16
+_MOST_PARTS = 8
+_QUADS = {DType.U8: DType.U32, DType.I8: DType.I32}
 
 
 @frozen
@@ -84,7 +87,10 @@ class Position:
 
 @frozen
 class Apply:
-    """A scalar function, or `pair`, which puts two bf16 values in the low and the high half of a u32."""
+    """A scalar function, or one that fills a word from its low end.
+
+    `pair` puts two bf16 values in a u32. `quad` puts four u8 values in a u32, or four i8 values in an i32.
+    """
 
     dtype: DType
     function: str
@@ -109,6 +115,17 @@ class Span:
     index: Index
     first: int
     end: int
+
+
+@frozen
+class Groups:
+    """A sum of integers in groups: each adds up from the i32 step `start`, and is multiplied by the f32 step `scale`.
+
+    The reduced axes that count the groups come first, and end with the last that either step varies with.
+    """
+
+    start: int
+    scale: int
 
 
 @frozen
@@ -138,6 +155,9 @@ class Dot:
 
     Two kinds need a processor's 16-bit arithmetic. One of f16 operands rounds every step to f16. With `pairs`,
     each operand is a `pair`, and a term adds to an f32 the product of the high halves and then of the low.
+
+    With `quads`, each operand is a word of four bytes, which are signed if the word is. A term adds their four products
+    to an i32, which wraps. With `groups` as well, the result is the f32 sum of the groups.
     """
 
     dtype: DType
@@ -147,6 +167,8 @@ class Dot:
     limit: Limit | None = None
     span: Span | None = None
     pairs: bool = False
+    quads: bool = False
+    groups: Groups | None = None
 
     @property
     def reduction(self) -> Reduction:
@@ -155,7 +177,11 @@ class Dot:
     @property
     def arithmetic(self) -> DType:
         """The type that its instructions take."""
-        return DType.BF16 if self.pairs else self.dtype
+        return DType.BF16 if self.pairs else DType.I8 if self.quads else self.dtype
+
+    @property
+    def products_per_term(self) -> int:
+        return 2 if self.pairs else 4 if self.quads else 1
 
 
 @frozen
@@ -250,6 +276,30 @@ class Stage:
         return frozenset(reachable(self.body, self.reduce.operands if self.reduce else ()))
 
     @cached_property
+    def group_steps(self) -> frozenset[int]:
+        """The steps that each group of terms needs."""
+        groups = self.dot and self.dot.groups
+        return frozenset(reachable(self.body, (groups.start, groups.scale) if groups else ()))
+
+    @cached_property
+    def group_axes(self) -> tuple[AxisName, ...]:
+        """The reduced axes that count its groups."""
+        used = [name.number for step in self.group_steps for name in self.varies[step] if name.is_reduced]
+        return tuple(map(REDUCED.axis, range(max(used, default=-1) + 1)))
+
+    @cached_property
+    def word_axes(self) -> tuple[AxisName, ...]:
+        """A product's last reduced axes, if they only pick parts of an operand's words. Code unrolls them."""
+        if not self.dot or self.limit or self.span:
+            return ()
+        picks = (self.body[number] for number in self.term_steps)
+        parts = (step.operands[1] for step in picks if isinstance(step, Apply) and step.function in PARTS_OF_WORDS)
+        picking = {name for part in parts for name in self.varies[part]}
+        _, *inner = (name for name in self.extents if name.is_reduced)
+        found = tuple(takewhile(lambda name: name in picking and name not in self.group_axes, inner[::-1]))[::-1]
+        return found if surely(prod(self.extents[name] for name in found), _MOST_PARTS) else ()
+
+    @cached_property
     def cell_steps(self) -> frozenset[int]:
         """The steps that each cell needs, once the reduction is done."""
         return frozenset(reachable(self.body, [len(self.body) - 1], through_reduce=False))
@@ -311,6 +361,11 @@ class Affine:
     entries: tuple[Entry, ...]
 
 
+def quad_of(operands: tuple[int, ...], dtype: DType) -> Apply:
+    """`dtype` is that of the operands."""
+    return Apply(_QUADS.get(dtype, DType.U32), "quad", operands)
+
+
 def indices(step: Step) -> tuple[Index, ...]:
     if isinstance(step, Load):
         return step.index
@@ -324,8 +379,9 @@ def inputs(step: Step) -> tuple[int, ...]:
     if isinstance(step, Scatter):
         return step.term, step.into, step.onto
     if isinstance(step, Reduce | Dot):
-        limit, span = step.limit, step.span
-        return (*step.operands, *([limit.bound] if limit else []), *([span.first, span.end] if span else []))
+        limit, span, groups = step.limit, step.span, step.groups if isinstance(step, Dot) else None
+        bounds = (*([limit.bound] if limit else []), *([span.first, span.end] if span else []))
+        return (*step.operands, *bounds, *([groups.start, groups.scale] if groups else []))
     if isinstance(step, Apply):
         return step.operands
     if isinstance(step, Position):
@@ -378,9 +434,21 @@ def _verify_type(step: Step, given: list[DType], types: Types) -> None:
             require(dtype is given[0] is DType.I64 and surely(1, extent), "a position needs an i64 and an extent")
         case Apply(dtype, "pair"):
             require(dtype is DType.U32 and given == [DType.BF16] * 2, "pair takes two bf16 operands")
+        case Apply(dtype, "quad"):
+            require(given == given[:1] * 4 and dtype is _QUADS.get(given[0]), "quad takes four u8 or four i8 operands")
         case Apply(dtype, function):
             require(function not in MARKERS, f"{function} is not part of this stage")
             verify_function(function, given, dtype)
+        case Dot(dtype, quads=True):
+            are_words = DType.I32 in given[:2] and {*given[:2]} <= {*_QUADS.values()}
+            require(are_words, "a dot of quads takes an i32 operand, and an i32 or a u32")
+            require(not (step.pairs or step.limit or step.span), "a dot of quads has no pairs, limit or span")
+            expected = [DType.F32, DType.I32, DType.F32] if step.groups else [DType.I32]
+            require(
+                [dtype, *given[2:]] == expected, "a dot of quads is an i32, or an f32 with an i32 start and a scale"
+            )
+        case Dot(groups=Groups()):
+            require(False, "only a dot of quads has groups")
         case Dot(dtype, pairs=True):
             require(dtype is DType.F32 and given[:2] == [DType.U32] * 2, "a dot of pairs takes two u32 operands")
         case Dot(DType.F16):
@@ -410,6 +478,7 @@ def _verify_reduction(stage: Stage, step: Reducing) -> None:
     if isinstance(step, Scatter):
         return _verify_scatter(stage, step)
     require(step.lanes in (1, VIRTUAL_LANES), f"a reduction has 1 or {VIRTUAL_LANES} lanes")
+    require(step.lanes == 1 or not stage.group_steps, "a sum in groups has one lane")
     require(step.reduction != "last", "a scatter needs both `into` and `onto`")
     require(not any(name.is_lookup for name in names_in(indices(step))), "a limit or a span uses only plain axes")
     if limit := step.limit:

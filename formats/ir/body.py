@@ -36,7 +36,8 @@ def _rewired(step: Step, moved: Mapping[int, int], axes: Mapping[AxisName, Index
             if isinstance(step, Reduce):
                 return replace(step, term=moved[step.term], limit=limit, span=span)
             left, right = step.operands
-            return replace(step, operands=(moved[left], moved[right]), limit=limit, span=span)
+            groups = step.groups and affine.Groups(moved[step.groups.start], moved[step.groups.scale])
+            return replace(step, operands=(moved[left], moved[right]), limit=limit, span=span, groups=groups)
 
 
 class BodyBuilder:

@@ -25,6 +25,13 @@ COMPARISONS = ("eq", "ne", "lt", "le")
 # These give the type that is asked of them. A bitcast keeps the bits, and so the size.
 CASTS = ("cast", "bitcast")
 
+PARTS_OF_WORDS = {"nibble": 4, "byte": 8, "nibbles": 4}
+"""Functions of a word and a number `n`, each with the bits between one part and the next.
+
+`nibble` and `byte` give the nth from the low end, which is signed if the word is. `nibbles` gives the nth of each byte,
+unsigned. Only the low bits of `n` count, so it cannot leave the word.
+"""
+
 # name: (number of operands, the types that they may have). docs/guides/add-an-operator.md shows how to add one.
 FUNCTIONS: dict[str, tuple[int, frozenset[DType]]] = {
     **dict.fromkeys(("exp", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos"), (1, _FLOATS)),
@@ -33,7 +40,7 @@ FUNCTIONS: dict[str, tuple[int, frozenset[DType]]] = {
     **dict.fromkeys(("add", "sub", "mul", "div", "rem"), (2, _NUMBERS)),
     **dict.fromkeys(("max", "min", *COMPARISONS), (2, _NUMBERS | _BITS)),
     **dict.fromkeys(("and", "or", "xor"), (2, _BITS)),
-    **dict.fromkeys(("shl", "shr"), (2, _INTEGERS)),
+    **dict.fromkeys(("shl", "shr", *PARTS_OF_WORDS), (2, _INTEGERS)),
     "pow": (2, _FLOATS),
     "not": (1, _BITS),
     "cast": (1, _ANY),

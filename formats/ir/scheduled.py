@@ -196,9 +196,9 @@ class Scheduled:
 
     @property
     def compute(self) -> str:
-        """The 16-bit arithmetic that some product really uses, as `f16`, `bf16` or `bf16+f16`, or else `f32`."""
-        dots = (nest.stage.dot for entry in self.entries for _, nest in entry.nests())
-        return "+".join(sorted({str(dot.arithmetic) for dot in dots if dot and dot.arithmetic.is_narrow})) or "f32"
+        """The narrow arithmetic that some product really uses, such as `f16`, `i8` or `bf16+i8`, or else `f32`."""
+        dots = (dot for entry in self.entries for _, nest in entry.nests() if (dot := nest.stage.dot))
+        return "+".join(sorted({str(dot.arithmetic) for dot in dots if dot.quads or dot.arithmetic.is_narrow})) or "f32"
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:

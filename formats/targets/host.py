@@ -11,6 +11,9 @@ from pathlib import Path
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.targets.machine import LEVELS, Cpu
 
+# extension: what Linux calls its parts
+_ARM_FLAGS = {"fullfp16": {"fphp", "asimdhp"}, "dotprod": {"asimddp"}, "i8mm": {"i8mm"}}
+
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:
     """The folders of this process's control group and of all groups above it, in cgroup v1 and v2."""
@@ -73,11 +76,10 @@ def architecture() -> str:
 @cache
 def features() -> frozenset[str]:
     if architecture() == "aarch64":
-        # Linux lists f16 arithmetic for scalars and for vectors apart.
+        listed = set[str]()
         with suppress(OSError):
-            if {"fphp", "asimdhp"} <= set(Path("/proc/cpuinfo").read_text().split()):
-                return frozenset({"neon", "fullfp16"})
-        return frozenset({"neon"})
+            listed.update(Path("/proc/cpuinfo").read_text().split())
+        return frozenset({"neon", *(name for name, flags in _ARM_FLAGS.items() if flags <= listed)})
     from llvmlite import binding
 
     return frozenset(name for name, present in binding.get_host_cpu_features().items() if present)

@@ -37,6 +37,12 @@ class Cpu:
         """Whether it has instructions for sums of products of this 16-bit type."""
         return any(each.dtype is dtype and each.feature in self.features for each in EXTENSIONS)
 
+    @property
+    def quad_instruction(self) -> "QuadInstruction | None":
+        """Without one, bytes are multiplied as 16-bit numbers."""
+        usable = (each for each in QUAD_INSTRUCTIONS if each.vector_bytes == self.vector_bytes)
+        return next((each for each in usable if each.feature in self.features), None)
+
     def with_extensions(self, features: Container[str]) -> "Cpu":
         """With just those extensions of its level that are among these features."""
         level = tuple(name for name in self.features if all(name != each.feature for each in EXTENSIONS))
@@ -46,17 +52,38 @@ class Cpu:
 
 @frozen
 class Extension:
-    """Arithmetic on a 16-bit type, which a processor may have on top of a level with the feature `needs`."""
+    """Arithmetic on a 16-bit type or on bytes, which a processor may have on top of a level with the feature `needs`."""
 
     feature: str
     needs: str
     dtype: DType
 
 
+@frozen
+class QuadInstruction:
+    """Adds the products of four pairs of bytes to each i32 lane. The second operand's bytes are signed."""
+
+    name: str
+    feature: str
+    needs: str
+    vector_bytes: int
+    is_first_signed: bool
+    intrinsic: str
+
+
+# The first that a processor has is the one that it uses.
+QUAD_INSTRUCTIONS = (
+    QuadInstruction("dpbusd", "avx512vnni", "avx512f", 64, False, "llvm.x86.avx512.vpdpbusd.512"),
+    QuadInstruction("dpbusd", "avxvnni", "avx2", 32, False, "llvm.x86.avx512.vpdpbusd.256"),
+    QuadInstruction("usdot", "i8mm", "neon", 16, False, "llvm.aarch64.neon.usdot.v4i32.v16i8"),
+    QuadInstruction("sdot", "dotprod", "neon", 16, True, "llvm.aarch64.neon.sdot.v4i32.v16i8"),
+)
+
 EXTENSIONS = (
     Extension("avx512bf16", "avx512f", DType.BF16),
     Extension("avx512fp16", "avx512f", DType.F16),
     Extension("fullfp16", "neon", DType.F16),
+    *(Extension(each.feature, each.needs, DType.I8) for each in QUAD_INSTRUCTIONS),
 )
 
 _V2 = ("cx16", "popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")

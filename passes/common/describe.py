@@ -29,7 +29,7 @@ def describe_kernels(program: Scheduled, entry: Entry, origins: Origins) -> tupl
     def described(kernel: Kernel, sources: KernelSources) -> KernelInfo:
         # Conditional nests do next to nothing in an ordinary call.
         usual = [nest for nest in kernel.nests if not nest.tiling.conditional]
-        flops = sum((4 if n.stage.dot.pairs else 2) * prod(n.stage.extents.values()) for n in usual if n.stage.dot)
+        flops = sum(2 * n.stage.dot.products_per_term * prod(n.stage.extents.values()) for n in usual if n.stage.dot)
         scratch = {nest.stage.name for nest in kernel.nests if nest.storage.space == "scratch"}
         moved = {name: size for name, size in _traffic(usual).items() if name not in scratch}
         return KernelInfo(
@@ -91,6 +91,8 @@ def _cpu_label(kernel: Kernel, nest: Nest, cpu: Cpu) -> str:
     if not stage.dot:
         return vector
     instruction = "dpbf16" if stage.dot.pairs else "fma" if cpu.has_fma and dtype.is_float else "mul+add"
+    if stage.dot.quads:
+        instruction, vector = cpu.quad_instruction.name if cpu.quad_instruction else "madd16", vector.replace("f", "i")
     return f"{instruction}.{vector} {min(tiling.rows, rows)}x{min(tiling.vectors, -(-columns // lanes))}"
 
 

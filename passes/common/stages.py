@@ -43,3 +43,11 @@ def with_replaced(stage: Stage, kind: type[Kind], replacement: Callable[[BodyBui
     builder = BodyBuilder()
     last = builder.copy(stage.body, {}, lambda _, step: replacement(builder, step) if isinstance(step, kind) else None)
     return replace(stage, body=builder.finish(last))
+
+
+def side_by_side(stage: Stage, parts: Sequence[int], address: Callable[[int], Index | None]) -> Ref | None:
+    """The tensor of which these steps load consecutive cells, if they do. A load that needs a guard has no address."""
+    loads = [step for part in parts if isinstance(step := stage.body[part], Load)]
+    if len(loads) < len(parts) or len({load.tensor for load in loads}) > 1 or (first := address(parts[0])) is None:
+        return None
+    return loads[0].tensor if all(address(part) == first + n for n, part in enumerate(parts)) else None

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
-from ocannlc.formats.ir.affine import Affine, Apply, Load, Stage
+from ocannlc.formats.ir.affine import Affine, Apply, Load, Stage, Step, inputs
 from ocannlc.formats.ir.indexing.axes import RESULT
-from ocannlc.formats.ir.indexing.index import Index, axes
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axes
 from ocannlc.formats.ir.program import TensorType, Types, Update, leaf_types
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.passes.schedule.model import CostModel
@@ -101,6 +101,17 @@ class Flow:
                 found[tensor].append(stage.name)
         return found
 
+    def read_in_words(self) -> dict[Ref, int]:
+        """The tensors of bytes that products read four at a time, each with the dimension along which they do."""
+        found = {}
+        for stage in self.stages:
+            for word in (stage.body[operand] for operand in (stage.dot.operands if stage.dot else ())):
+                match [stage.body[part] for part in word.operands] if is_quad(word) else []:
+                    case [Load(_, tensor, first), Load(_, _, second), *_]:
+                        steps = [later - earlier for earlier, later in zip(first, second, strict=False)]
+                        found.update({tensor: n for n, step in enumerate(steps) if step == ZERO + 1})
+        return found
+
     def constants(self) -> set[Ref]:
         """The tensors that are the same in every call. Results are written in every call, even so."""
         found, results = set(self.fixed), self.results()
@@ -132,3 +143,27 @@ def unwidened(stage: Stage, operand: int) -> int:
         case Apply(_, "cast", (source,)) if stage.body[source].dtype.is_narrow:
             return source
     return operand
+
+
+def is_quad(step: Step) -> TypeGuard[Apply]:
+    return isinstance(step, Apply) and step.function == "quad"
+
+
+def sources_of(stage: Stage, number: int) -> list[int]:
+    """The loads that a step is computed from. A word that is put together counts as one."""
+    needed, found = {number}, []
+    for position in range(number, -1, -1):
+        if position in needed and (isinstance(step := stage.body[position], Load) or is_quad(step)):
+            found.append(position)
+        elif position in needed:
+            needed.update(inputs(step))
+    return found[::-1]
+
+
+def undecoded(stage: Stage, operand: int) -> int:
+    """The integer codes or the narrow step that an operand is decoded from, or else the operand."""
+    if isinstance(stage.body[operand], Load):
+        return operand
+    own = stage.varies[operand].difference(stage.word_axes)
+    codes = (n for n in sources_of(stage, operand) if stage.body[n].dtype.is_integer and stage.varies[n] >= own)
+    return next(codes, unwidened(stage, operand))

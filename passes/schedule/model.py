@@ -9,10 +9,11 @@ from ocannlc.formats.config.settings import Settings
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Apply, Const, Load, Position, Reducing, Stage, Step
+from ocannlc.formats.ir.functions import PARTS_OF_WORDS
 from ocannlc.formats.ir.gpu import Backend, Gpu
 from ocannlc.formats.targets.description import Machine, read_machine
 from ocannlc.formats.targets.gpu_machines import GpuMachine, machine_like, machines_of, named_machine
-from ocannlc.formats.targets.machine import EXTENSIONS, Cpu
+from ocannlc.formats.targets.machine import EXTENSIONS, QUAD_INSTRUCTIONS, Cpu
 from ocannlc.passes.schedule.cpu.processors import describe_target
 
 Budget = int | Literal["minimize"]
@@ -34,6 +35,8 @@ _OPERATIONS = {
     "sqrt": 24,
     "max": 2,
     "min": 2,
+    **dict.fromkeys(PARTS_OF_WORDS, 2),
+    "quad": 6,
     # In f64, so on twice the vectors.
     **dict.fromkeys(("sin", "cos", "pow"), 140),
     # A call to the C library for each lane.
@@ -62,6 +65,8 @@ class CpuModel:
     budget: Budget | None = None
     # Cycles charged for each byte of transient memory, when it is short.
     byte_price: float = 0.0
+    # Whether the other operand of a product with integer weights may be rounded to 8 bits.
+    quantizes: bool = False
 
     @property
     def target(self) -> Cpu:
@@ -115,8 +120,10 @@ def cost_model(settings: Settings, find_device: FindDevice) -> CostModel:
             raise UnsupportedError("precision.compute=tf32 is not supported yet; use f32 or native")
         machine = machine_of(settings)
         if compute != "native":
-            machine = replace(machine, cpu=machine.cpu.with_extensions(()))
-        return CpuModel(machine, settings.whole("threads"), reorder, settings.switch("numerics.winograd"), budget)
+            exact = {each.feature for each in QUAD_INSTRUCTIONS}.intersection(machine.cpu.features)
+            machine = replace(machine, cpu=machine.cpu.with_extensions(exact))
+        threads, winograd = settings.whole("threads"), settings.switch("numerics.winograd")
+        return CpuModel(machine, threads, reorder, winograd, budget, quantizes=compute == "native")
     from ocannlc.formats.targets.matrix import INSTRUCTIONS
 
     model = GpuModel(_gpu_machine_of(settings, find_device), reorder, compute == "tf32", budget)
@@ -129,8 +136,9 @@ def cost_model(settings: Settings, find_device: FindDevice) -> CostModel:
 
 
 def with_used_extensions(model: CostModel, stages: Iterable[Stage]) -> CostModel:
-    """A processor keeps only the 16-bit arithmetic that these stages use, so that an object asks for no other."""
-    used = {dot.arithmetic: stage.name for stage in stages if (dot := stage.dot) and dot.arithmetic.is_narrow}
+    """A processor keeps only the extensions that these stages use, so that an object asks for no other."""
+    dots = {stage.name: stage.dot for stage in stages if stage.dot}
+    used = {dot.arithmetic: name for name, dot in dots.items() if dot.arithmetic.is_narrow}
     for dtype, name in used.items():
         if not (isinstance(model, CpuModel) and model.target.multiplies(dtype)):
             raise UnsupportedError(
@@ -140,4 +148,6 @@ def with_used_extensions(model: CostModel, stages: Iterable[Stage]) -> CostModel
     if isinstance(model, GpuModel):
         return model
     features = {extension.feature for extension in EXTENSIONS if extension.dtype in used} & {*model.target.features}
+    if (instruction := model.target.quad_instruction) and any(dot.quads for dot in dots.values()):
+        features.add(instruction.feature)
     return replace(model, machine=replace(model.machine, cpu=model.target.with_extensions(features)))

@@ -49,6 +49,11 @@ def _phrase(step: Step, operands: list[Phrase]) -> Phrase:
                 options.append(f"lanes={step.lanes}")
             if isinstance(step, Dot) and step.pairs:
                 options.append("pairs=True")
+            if isinstance(step, Dot) and step.quads:
+                options.append("quads=True")
+            if isinstance(step, Dot) and step.groups:
+                scale, start = texts.pop(), texts.pop()
+                options.append(f"groups=[{start}, {scale}]")
             if step.span:
                 end, first = texts.pop(), texts.pop()
                 options.append(f"span=[{step.span.index}, {first}, {end}]")
@@ -111,13 +116,19 @@ class _BodyReader:
                 return affine.Span(read_index(index, self.axis), self.step(first), self.step(end))
         expected("`span=[index, first, end]`", node)
 
+    def groups(self, node: ast.expr) -> affine.Groups:
+        match node:
+            case ast.List(elts=[start, scale]):
+                return affine.Groups(self.step(start), self.step(scale))
+        expected("`groups=[start, scale]`", node)
+
     def limit(self, node: ast.expr) -> affine.Limit:
         index, bound = syntax.read_limit(node)
         return affine.Limit(read_index(index, self.axis), self.step(bound))
 
     def reducing(self, call: ast.Call) -> Reducing:
         if called(call) == "dot":
-            given = Arguments(call, "term", "factor", "over", "lanes", "where", "span", "pairs")
+            given = Arguments(call, "term", "factor", "over", "lanes", "where", "span", "pairs", "quads", "groups")
         elif any(keyword.arg in ("into", "onto") for keyword in call.keywords):
             given = Arguments(call, "term", "over", "into", "onto")
         else:
@@ -134,7 +145,9 @@ class _BodyReader:
         span = self.span(given["span"]) if "span" in given else None
         if factor is None:
             return Reduce(dtype, syntax.read_reduction(call.func), term, extents, lanes, limit, span)
-        return Dot(DType.F32 if pairs else dtype, (term, factor), extents, lanes, limit, span, pairs)
+        quads, groups = given.read("quads", bool, False), self.groups(given["groups"]) if "groups" in given else None
+        dtype = DType.F32 if pairs or groups else DType.I32 if quads else dtype
+        return Dot(dtype, (term, factor), extents, lanes, limit, span, pairs, quads, groups)
 
     def step(self, node: ast.expr) -> int:
         add = self.builder.add
@@ -160,6 +173,9 @@ class _BodyReader:
                 return add(Apply(syntax.read_dtype(dtype), function, (self.step(value),)))
             case "pair", [low, high]:
                 return add(Apply(DType.U32, "pair", (self.step(low), self.step(high))))
+            case "quad", [_, _, _, _] as cells:
+                parts = tuple(map(self.step, cells))
+                return add(affine.quad_of(parts, self.builder.steps[parts[0]].dtype))
             case name, [value] if name in BY_NAME:
                 return self.constant(value, BY_NAME[name])
             case name, [_, *_] as operands if name in FUNCTIONS:

@@ -79,7 +79,7 @@ def accumulators(tiling: Tiling, blocking: Blocking) -> int:
 def product_problem(stage: Stage, tiling: Tiling, blocking: Blocking, gpu: Gpu) -> str | None:
     """Why a stage cannot be run with a blocking that has a depth."""
     reduce = stage.reduce
-    if not isinstance(reduce, Dot) or reduce.arithmetic.is_narrow:
+    if not isinstance(reduce, Dot) or reduce.arithmetic.is_narrow or reduce.quads:
         return "only a sum of products in 32 bits or more is staged"
     if any(not name.is_result for name in tiling.across + tiling.down) or not (operands := sides(stage, tiling)):
         return "a staged product needs one operand that its columns share, and one that its rows share"
@@ -152,7 +152,7 @@ def nest_problem(kernel: Kernel, nest: Nest, gpu: Gpu) -> str | None:
         return "a GPU has no panels"
     if nest.storage.layout.is_padded:
         return "a GPU has no margins or multiple"
-    if (dot := nest.stage.dot) and dot.arithmetic.is_narrow:
+    if (dot := nest.stage.dot) and (dot.arithmetic.is_narrow or dot.quads):
         return f"a GPU sums products in f32 or f64, and this one needs a processor's {dot.arithmetic} arithmetic"
     if problem := blocking_problem(nest.stage, nest.tiling, nest.blocking, gpu):
         return problem

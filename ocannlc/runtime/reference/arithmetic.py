@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,16 @@ def _cast(value: Array, dtype: DType) -> Array:
     return np.where(value <= dtype.lowest, low, np.where(value >= dtype.highest, high, inside))
 
 
+def _part(bits: int, word: Array, number: Array) -> Array:
+    width = 8 * word.dtype.itemsize
+    above = (width - bits - number.astype(np.int64) % (width // bits) * bits).astype(word.dtype)
+    return np.asarray(word << above >> word.dtype.type(width - bits))
+
+
+def _nibbles(word: Array, number: Array) -> Array:
+    return np.asarray(word >> (number & 1) * 4 & word.dtype.type(int("0F" * word.dtype.itemsize, 16)))
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("exp", "log", "tanh", "sin", "cos", "sqrt", "floor", "ceil", "abs")},
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
@@ -69,6 +80,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "not": np.invert,
     "shl": np.left_shift,
     "shr": np.right_shift,
+    "nibble": partial(_part, 4),
+    "byte": partial(_part, 8),
+    "nibbles": _nibbles,
     "where": np.where,
     "second": lambda first, second: second,
 }

@@ -7,6 +7,7 @@ import numpy as np
 
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import neutral
 from ocannlc.formats.ir.indexing.axes import LOOKUP
 from ocannlc.formats.ir.refs import Ref
@@ -22,6 +23,19 @@ def _pair(low: Array, high: Array) -> Array:
 
 def _half_of(pairs: Array, half: int) -> Array:
     return np.asarray(pairs >> 16 * half << 16).view(np.float32).astype(np.float64)
+
+
+def _sum_of_quads(stage: Stage, dot: affine.Dot, values: list[Array]) -> Array:
+    extents, rank = list(stage.extents.values()), len(stage.shape)
+    kept, total = range(rank + len(stage.group_axes)), np.zeros((), np.int64)
+    for number in range(4):
+        words = (values[operand] for operand in dot.operands)
+        factors = [apply("byte", [word, np.array(number)], DType.I32).astype(np.float64) for word in words]
+        total = total + reduced("sum", factors, extents, kept).astype(np.int64)
+    if not dot.groups:
+        return total.astype(np.int32)
+    sums = (total + values[dot.groups.start]).astype(np.int32) * values[dot.groups.scale]
+    return reduced("sum", [sums], [size if axis in kept else 1 for axis, size in enumerate(extents)], range(rank))
 
 
 def evaluate_stage(stage: Stage, tensors: Mapping[Ref, Array]) -> Array:
@@ -45,6 +59,11 @@ def evaluate_stage(stage: Stage, tensors: Mapping[Ref, Array]) -> Array:
                 value = grid[LOOKUP.axis(number)] = np.asarray(values[operand].clip(0, extent - 1))
             case affine.Apply(_, "pair", (low, high)):
                 value = _pair(values[low], values[high])
+            case affine.Apply(dtype, "quad", operands):
+                cells = np.stack(np.broadcast_arrays(*(values[operand] for operand in operands)), -1)
+                value = np.ascontiguousarray(cells).view(dtype.numpy)[..., 0]
+            case affine.Dot(quads=True) if prod(step.extents):
+                value = _sum_of_quads(stage, step, values)
             case affine.Apply(dtype, function, operands):
                 value = apply(function, [values[operand] for operand in operands], dtype)
             case affine.Scatter(_, reduction, term, _, into, onto):

@@ -33,6 +33,14 @@ def _shift(function: str, x: Value, count: Value) -> Value:
     return where(unsigned < width, shifted, 0)
 
 
+def _part(bits: int, word: Value, number: Value) -> Value:
+    width = 8 * word.dtype.size
+    below = (number & width // bits - 1) * bits
+    if word.dtype.is_signed:
+        return word << (width - bits) - below >> width - bits
+    return word >> below & (1 << bits) - 1
+
+
 _OF_ANY_TYPE: Definitions = {
     "neg": operator.neg,
     "abs": operator.abs,
@@ -45,6 +53,9 @@ _OF_INTEGERS: Definitions = {
     "not": lambda x: x ^ -1,
     **{name: partial(_divide, name) for name in ("div", "rem")},
     **{name: partial(_shift, name) for name in ("shl", "shr")},
+    "nibble": partial(_part, 4),
+    "byte": partial(_part, 8),
+    "nibbles": lambda word, number: word >> (number & 1) * 4 & int("0F" * word.dtype.size, 16),
 }
 
 # Polynomials of one operand, which give the same bits on every target. In f64 most of these are the C library's.

@@ -119,9 +119,9 @@ class Buffer:
             value = out.emit(text, self.stored, out.lanes)
         return value.convert(self.dtype)
 
-    def load_pairs(self, address: Index, filled: int) -> Value | None:
-        """Each 16-bit cell with the next as one word, if the lanes' words are the same or consecutive."""
-        if (stride := self._lane_stride(address)) not in (0, 2):
+    def load_words(self, address: Index, filled: int) -> Value | None:
+        """The word that starts at each cell, if the lanes' words are the same or consecutive."""
+        if (stride := self._lane_stride(address)) not in (0, 4 // self.dtype.size):
             return None
         words = Buffer(self.out, self._of_lane(address, 0).text, DType.U32, self.align)
         return words.load(axis(LANE, filled) if stride else ZERO, None, filled)

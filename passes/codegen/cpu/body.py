@@ -1,7 +1,10 @@
 """A stage's steps on a CPU, where a point of the nest is one vector in one row of a register tile."""
 
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 from ocannlc.formats.ir.affine import Apply, Const
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
@@ -14,6 +17,7 @@ from ocannlc.passes.codegen.common.jobs import Job, task_length
 from ocannlc.passes.codegen.common.values import Value, where
 from ocannlc.passes.codegen.cpu.access import Buffer, all_of, first_lanes, transposed
 from ocannlc.passes.codegen.cpu.emitter import Emitter
+from ocannlc.passes.common.stages import side_by_side
 
 
 class CpuBody(BodyEmitter):
@@ -62,11 +66,8 @@ class CpuBody(BodyEmitter):
                 bits = self.out.constant(DType.U64, int.from_bytes(dtype.pack([math.nan]), "little"))
                 hidden = self.out.emit(f'call i64 asm "", "=r,0"({bits}) nounwind willreturn memory(none)', DType.U64)
                 return self.out.cast("bitcast", hidden.convert(BY_NAME[f"u{8 * dtype.size}"]), dtype)
-            case Apply(_, "pair", (low, high)):
-                if (loaded := self._load_pair(low, high, point)) is not None:
-                    return loaded
-                first, second = (self.value(half, point).reinterpret(DType.U16) for half in (low, high))
-                return first.convert(DType.U32) | second.convert(DType.U32) << 16
+            case Apply(dtype, "pair" | "quad", parts):
+                return self._word(parts, point).reinterpret(dtype)
         return super().compute(number, point)
 
     def combine(self, first: Value, second: Value) -> Value:
@@ -108,14 +109,18 @@ class CpuBody(BodyEmitter):
 
         return out.once((tensor, *starts), block)[(point.at[ROW] - rows.start).offset]
 
-    def _load_pair(self, low: int, high: int, point: Point) -> Value | None:
-        """Two 16-bit values in one load, if they lie side by side."""
-        if low not in self.loads or high not in self.loads or self.loads[low].tensor != self.loads[high].tensor:
-            return None
-        first, second = self.reads[low], self.reads[high]
-        if point.tail is not None or first.guards or second.guards or second.address != first.address + 1:
-            return None
-        return self.buffers[self.loads[low].tensor].load_pairs(self.placed(first.address, point), point.filled)
+    def _word(self, parts: Sequence[int], point: Point) -> Value:
+        """A u32 of narrow values. It is one load if they lie side by side."""
+        if point.tail is None and (tensor := side_by_side(self.stage, parts, self._plain_address)):
+            address = self.placed(self.reads[parts[0]].address, point)
+            if (loaded := self.buffers[tensor].load_words(address, point.filled)) is not None:
+                return loaded
+        bits = 32 // len(parts)
+        cells = (self.value(part, point).reinterpret(BY_NAME[f"u{bits}"]).convert(DType.U32) for part in parts)
+        return reduce(operator.or_, (cell << bits * number for number, cell in enumerate(cells)))
+
+    def _plain_address(self, load: int) -> Index | None:
+        return None if self.reads[load].guards else self.reads[load].address
 
     def _is_padded(self, tensor: Ref, address: Index, point: Point) -> bool:
         """Whether a short vector starts a whole one in memory, which is quicker to move and needs no mask."""

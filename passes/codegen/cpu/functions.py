@@ -92,6 +92,10 @@ class CpuEmitter(Emitter):
             return self.primitive("ne", [value, value.constant(0)])
         if source.is_float and dtype.is_float:
             return self.cast("fpext" if dtype.size > source.size else "fptrunc", value, dtype)
+        if source.is_float and dtype.size < 4:
+            # LLVM would saturate one lane at a time.
+            inside = where(value.unordered(value), 0, value).max(dtype.lowest).min(dtype.highest)
+            return self.cast("fptosi", inside, DType.I32).convert(dtype)
         if source.is_float:
             name = f"llvm.fpto{'s' if dtype.is_signed else 'u'}i.sat.{mangled(kind)}.{mangled(value.type)}"
             return self.call(name, [value], dtype, value.lanes)

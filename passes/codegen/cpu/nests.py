@@ -20,9 +20,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from math import prod
 
-from ocannlc.formats.ir.affine import Dot, Scatter, inputs
+from ocannlc.formats.ir.affine import Dot, Groups, Scatter, inputs
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
@@ -31,7 +32,7 @@ from ocannlc.formats.ir.scheduled import aligned, lanes_of
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, Block, Point
 from ocannlc.passes.codegen.common.jobs import Job, task_length
-from ocannlc.passes.codegen.common.values import Value, where
+from ocannlc.passes.codegen.common.values import Value, fma, where
 from ocannlc.passes.codegen.cpu import products
 from ocannlc.passes.codegen.cpu.access import Buffer, Parked, across_lanes, first_lanes
 from ocannlc.passes.codegen.cpu.body import CpuBody
@@ -120,18 +121,47 @@ class _Nest:
 
     def micro_kernel(self, points: list[Point]) -> list[Value]:
         """The reduction at each point, with its accumulator in a register throughout."""
-        body, (*outer, innermost) = self.body, self.body.term_loops
-        accumulators = self.neutrals(points)
+        accumulators, start = self.neutrals(points), dict.fromkeys(self.body.reduced, ZERO)
+        if isinstance(dot := self.body.reduce, Dot) and dot.groups:
+            return self.sum_of_groups(points, dot.groups, start)
         with self.limit.unless_skipped(points, accumulators), self.span.unless_skipped(points, accumulators):
-            for at in self.term_loops(outer, dict.fromkeys(body.reduced, ZERO), accumulators, body.extents[innermost]):
-                for terms in self.term_blocks(innermost, points, accumulators):
-                    self.prefetcher.operands(points[0], at | {innermost: terms.start}, innermost, terms.length)
-                    for term in range(terms.length):
-                        here = at | {innermost: terms.start + term}
-                        for number, point in enumerate(points):
-                            accumulators[number] = self.accumulate(accumulators[number], point.but(here))
-                        self.out.barrier(accumulators)
+            self.add_terms(points, self.body.term_loops, start, accumulators)
         return accumulators
+
+    def sum_of_groups(self, points: list[Point], groups: Groups, start: Counters) -> list[Value]:
+        """The registers hold one group's integer sums, and the totals wait on the stack."""
+        body, out, outer = self.body, self.out, self.body.stage.group_axes
+        totals = [Parked(out, zero) for zero in self.neutrals(points)]
+        for at in self.loops(outer, start):
+            group = [point.but(at) for point in points]
+            sums = [out.splat(body.value(groups.start, p), total.lanes) for p, total in zip(group, totals, strict=True)]
+            self.add_terms(points, [name for name in body.term_loops if name not in outer], at, sums)
+            for point, total, whole in zip(group, totals, sums, strict=True):
+                total.store(fma(whole.convert(DType.F32), body.value(groups.scale, point), total.load()))
+        return [total.load() for total in totals]
+
+    def add_terms(self, points: list[Point], names: list[AxisName], start: Counters, accumulators: Carried) -> None:
+        """Writes the loops along these reduced axes. Those within a word are unrolled, so that shifts are constants."""
+        unrolled = self.body.stage.word_axes
+        places = product(*(range(self.extents[name]) for name in unrolled))
+        parts = [{name: ZERO + n for name, n in zip(unrolled, place, strict=True)} for place in places]
+        for at in self.turns(points, [name for name in names if name not in unrolled], start, accumulators):
+            for part in parts:
+                for number, point in enumerate(points):
+                    accumulators[number] = self.accumulate(accumulators[number], point.but(at | part))
+                self.out.barrier(accumulators)
+
+    def turns(
+        self, points: list[Point], names: list[AxisName], start: Counters, accumulators: Carried
+    ) -> Iterator[Counters]:
+        if not names:
+            yield start
+            return
+        *outer, innermost = names
+        for at in self.term_loops(outer, start, accumulators, self.extents[innermost]):
+            for terms in self.term_blocks(innermost, points, accumulators):
+                self.prefetcher.operands(points[0], at | {innermost: terms.start}, innermost, terms.length)
+                yield from (at | {innermost: terms.start + term} for term in range(terms.length))
 
     def term_loops(
         self, names: Sequence[AxisName], at: Counters, accumulators: Carried, innermost: int
@@ -187,7 +217,7 @@ class _Nest:
         reduce = self.body.reduce
         factors = [self.body.value(operand, point) for operand in reduce.operands]
         if isinstance(reduce, Dot):
-            more = products.multiply_add(self.out, reduce.arithmetic, factors[0], factors[1], accumulator)
+            more = products.multiply_add(self.out, reduce, factors[0], factors[1], accumulator)
         else:
             more = self.body.combine(accumulator, factors[0])
         return self.limit.masked(point, more, accumulator)

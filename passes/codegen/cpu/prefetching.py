@@ -19,7 +19,7 @@ _FEWEST_TERMS = 16
 class Prefetcher:
     def __init__(self, body: CpuBody) -> None:
         self.body, self.out, self.tiling = body, body.out, body.tiling
-        self.terms = {name: body.extents[name] for name in body.reduced}
+        self.terms = {name: body.extents[name] for name in body.reduced if name not in body.stage.word_axes}
         # The tensor and the address of each load whose address is known ahead.
         self.loads = {
             number: (body.loads[number].tensor, read.address)

@@ -19,6 +19,7 @@ static const struct feature {
     {"avx2", 7, 0, EBX, 5, YMM},       {"lzcnt", 0x80000001, 0, ECX, 5, 0}, {"avx512f", 7, 0, EBX, 16, ZMM},
     {"avx512dq", 7, 0, EBX, 17, ZMM},  {"avx512cd", 7, 0, EBX, 28, ZMM},    {"avx512bw", 7, 0, EBX, 30, ZMM},
     {"avx512vl", 7, 0, EBX, 31, ZMM},  {"avx512fp16", 7, 0, EDX, 23, ZMM},  {"avx512bf16", 7, 1, EAX, 5, ZMM},
+    {"avxvnni", 7, 1, EAX, 4, YMM},    {"avx512vnni", 7, 0, ECX, 11, ZMM},
 };
 
 static unsigned cpuid(unsigned leaf, unsigned subleaf, unsigned word) {
@@ -44,10 +45,15 @@ static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((unsigned)mod
 
 static const struct feature {
     const char *name;
-    unsigned long capabilities;
-} features[] = {{"neon", HWCAP_ASIMD}, {"fullfp16", HWCAP_FPHP | HWCAP_ASIMDHP}};
+    unsigned long word, capabilities;
+} features[] = {
+    {"neon", AT_HWCAP, HWCAP_ASIMD},
+    {"fullfp16", AT_HWCAP, HWCAP_FPHP | HWCAP_ASIMDHP},
+    {"dotprod", AT_HWCAP, HWCAP_ASIMDDP},
+    {"i8mm", AT_HWCAP2, HWCAP2_I8MM},
+};
 
-static bool is_present(const struct feature *feature) { return !(feature->capabilities & ~getauxval(AT_HWCAP)); }
+static bool is_present(const struct feature *feature) { return !(feature->capabilities & ~getauxval(feature->word)); }
 
 /* FPCR. */
 enum { DEFAULT_MODE = 0, NOT_MODE = 0 };

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import lcm, prod
 
-from ocannlc.formats.ir.affine import Dot, Load, Stage
+from ocannlc.formats.ir.affine import Load, Stage, reachable
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
 from ocannlc.formats.ir.indexing.index import axes, axis, names_in
@@ -21,12 +21,11 @@ from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Tiling, lanes_of
 from ocannlc.formats.ir.verifiers.legality import order_problem, tiling_problem
 from ocannlc.formats.results.choices import Form
-from ocannlc.passes.common.stages import with_replaced
 from ocannlc.passes.schedule.cpu.kernels import CpuFusion
 from ocannlc.passes.schedule.cpu.orientation import orient, plain_runs
 from ocannlc.passes.schedule.cpu.pricing import NestCost
 from ocannlc.passes.schedule.cpu.tiles import RegisterTiles
-from ocannlc.passes.schedule.dataflow import BAND_ROWS, unwidened
+from ocannlc.passes.schedule.dataflow import BAND_ROWS, sources_of, undecoded
 from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel
 from ocannlc.passes.schedule.search.accesses import Run, Storage, follows_of, lanes_last, product_runs
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Strategy, Tally
@@ -64,25 +63,19 @@ def _with_pack(
 ) -> tuple[Stage, Load, Stage]:
     """The stage that copies an operand with a run of axes last, the load of that, and the product that loads it.
 
-    A narrow constant stays narrow, for it comes from memory. Anything else is widened once, as it is packed.
+    A constant stays narrow or coded, for it comes from memory. Anything else is widened once, as it is packed.
     """
-    source = stage.body[narrow := unwidened(stage, operand)]
-    root = narrow if isinstance(source, Load) and source.tensor in constants else operand
-    extents, used = stage.extents, stage.varies[operand]
+    source = undecoded(stage, operand)
+    loads = (step for number in reachable(stage.body, [source]) if isinstance(step := stage.body[number], Load))
+    root = source if all(load.tensor in constants for load in loads) else operand
+    extents, used = stage.extents, stage.varies[root]
     order = [*(each for each in extents if each in used and each not in run), *run]
     shape, builder = tuple(extents[each] for each in order), BodyBuilder()
     value = builder.copy(stage.body, dict(zip(order, axes(RESULT, shape), strict=True)), root=root)
     pack = Stage(name, shape, builder.finish(value))
-    load = Load(pack.dtype, name, tuple(axis(each, extents[each]) for each in order))
-    assert stage.dot
-    packed = [each == operand for each in stage.dot.operands]
-
-    def reading_pack(body: BodyBuilder, dot: Dot) -> int:
-        loaded = body.cast(body.add(load), stage.body[operand].dtype)
-        left, right = (loaded if is_packed else own for is_packed, own in zip(packed, dot.operands, strict=True))
-        return body.add(replace(dot, operands=(left, right)))
-
-    return pack, load, with_replaced(stage, Dot, reading_pack)
+    load, reader = Load(pack.dtype, name, tuple(axis(each, extents[each]) for each in order)), BodyBuilder()
+    result = reader.copy(stage.body, {}, lambda number, _: reader.add(load) if number == root else None)
+    return pack, load, replace(stage, body=reader.finish(result))
 
 
 def _operand_along(stage: Stage, run: Run) -> int | None:
@@ -100,6 +93,15 @@ def _panelled_operand(stage: Stage, run: Run) -> int:
     return operand
 
 
+def _group_parameters(stage: Stage, across: Run) -> Iterator[Load]:
+    operand = _panelled_operand(stage, across)
+    if (codes := undecoded(stage, operand)) != operand or stage.group_steps:
+        for number in sorted({*sources_of(stage, operand), *stage.group_steps} - {codes}):
+            is_by_group = any(name.is_reduced for name in stage.varies[number])
+            if isinstance(load := stage.body[number], Load) and is_by_group and stage.varies[number].issuperset(across):
+                yield load
+
+
 class CpuForms(FormSearch[CpuModel]):
     fusion = CpuFusion
     reuse = 16
@@ -112,7 +114,7 @@ class CpuForms(FormSearch[CpuModel]):
     def _nest(self, stage: Stage, form: Form, storage: Storage, layout: Layout) -> FormedNest[NestCost]:
         width, panelled = form.panels, None
         if (operand := _operand_along(stage, form.across)) is not None:
-            if not width and isinstance(step := stage.body[unwidened(stage, operand)], Load):
+            if not width and isinstance(step := stage.body[undecoded(stage, operand)], Load):
                 stored = storage[step.tensor][0].width
                 width = 0 if stored % lanes_of(stage, self.model.target) else stored
             fitting = (x for x in stage.loads if width and storage[x.tensor][0].width == width)
@@ -143,7 +145,7 @@ class CpuForms(FormSearch[CpuModel]):
         operand, storage = _panelled_operand(stage, run), context.storage
         if stage.limit and not stage.limit.index.names().isdisjoint(stage.varies[operand]):
             raise Refuted("a copy would read all of an operand, of which a limit spares the product some")
-        if isinstance(load := stage.body[unwidened(stage, operand)], Load) and load.tensor in context.weights:
+        if isinstance(load := stage.body[undecoded(stage, operand)], Load) and load.tensor in context.weights:
             lying = storage[load.tensor][0]
             is_panelled = lying.width and lying == _panel_layout(load, run, lying.width)
             if is_panelled and lying.width % lanes_of(stage, self.model.target) == 0:
@@ -182,11 +184,17 @@ class CpuForms(FormSearch[CpuModel]):
         self._require_legal(stage, form)
         storage, nests, claims = dict(context.storage), [], []
         if form.panels and not form.copied:
-            load = stage.body[unwidened(stage, _panelled_operand(stage, form.across))]
+            load = stage.body[undecoded(stage, _panelled_operand(stage, form.across))]
             if not (isinstance(load, Load) and load.tensor in context.unclaimed):
                 raise Refuted("only a weight that nothing has laid out yet can be stored in panels without a copy")
             storage[load.tensor] = _panel_layout(load, form.across, form.panels), storage[load.tensor][1]
             claims.append((load.tensor, storage[load.tensor][0]))
+        if form.panels:
+            # Scales and zero points that change along the sum lie in the same panels as their codes.
+            for load in _group_parameters(stage, form.across):
+                if load.tensor in context.unclaimed and load.tensor not in dict(claims):
+                    storage[load.tensor] = _panel_layout(load, form.across, form.panels), storage[load.tensor][1]
+                    claims.append((load.tensor, storage[load.tensor][0]))
         elif stage.reduce and _operand_along(stage, form.across) is None:
             # Both operands run along the lanes, as in a depthwise convolution, so neither is a panel.
             for name, load in {x.tensor: x for x in stage.loads if x.tensor in context.unclaimed}.items():
@@ -215,7 +223,7 @@ class CpuForms(FormSearch[CpuModel]):
             yield Form(across, down)
             if (operand := _operand_along(stage, across)) is None:
                 continue
-            step = stage.body[unwidened(stage, operand)]
+            step = stage.body[undecoded(stage, operand)]
             ways = (False, True) if isinstance(step, Load) and step.tensor in context.unclaimed else (True,)
             columns = prod(stage.typical.extents[name] for name in across)
             for vectors in range(min(MOST_VECTORS, -(-columns // lanes)), 0, -1):

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from math import prod
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.affine import Apply, Load, Position, Reducing, Stage, Within, indices
+from ocannlc.formats.ir.affine import Apply, Dot, Load, Position, Reducing, Stage, Within, indices
 from ocannlc.formats.ir.indexing.axes import RESULT
-from ocannlc.formats.ir.indexing.index import names_in
+from ocannlc.formats.ir.indexing.index import Index, names_in
 from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.scheduled import lanes_of
-from ocannlc.formats.targets.machine import ALIASING_BYTES
-from ocannlc.passes.schedule.dataflow import unwidened
+from ocannlc.formats.ir.words import BYTES_PER_WORD
+from ocannlc.formats.targets.machine import ALIASING_BYTES, Cpu
+from ocannlc.passes.common.stages import side_by_side
+from ocannlc.passes.schedule.dataflow import is_quad, sources_of, unwidened
 from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel, operations
 from ocannlc.passes.schedule.search.accesses import (
     Run,
@@ -28,6 +30,8 @@ from ocannlc.passes.schedule.search.accesses import (
 _MOST_CASES = 8
 # Rows whose terms lie so far apart take a new cache line for each term.
 _FAR_ROW_BYTES = 256
+# In vector operations: a term of bytes that are multiplied as 16-bit numbers, and converting and adding a group's sum.
+_WITHOUT_QUAD_INSTRUCTION, _PER_GROUP = 3, 2
 
 
 @dataclass(slots=True)
@@ -84,6 +88,8 @@ class Orientation:
     width: int = 0
     # The panel width of the rows' operand, which a tile's rows must divide.
     height: int = 0
+    # The registers that decoding takes: for each vector of an operand, beside the one that holds it, and in all.
+    decoding_registers: tuple[int, int] | None = None
 
     @property
     def horizontal(self) -> bool:
@@ -103,15 +109,45 @@ def _cases(stage: Stage) -> Run:
     return tuple(short)[:1]
 
 
+def _loaded_as_words(stage: Stage, storage: Storage) -> set[int]:
+    """The steps that cost nothing where four bytes lie side by side: all but the first load, and their joining."""
+
+    def address(number: int) -> Index | None:
+        load = stage.body[number]
+        assert isinstance(load, Load)
+        stored_as, shape = storage[load.tensor]
+        return None if stored_as.escapes(load.index, shape) else address_of(load, storage)
+
+    quads = ((n, step.operands) for n, step in enumerate(stage.body) if is_quad(step))
+    return {free for n, parts in quads if side_by_side(stage, parts, address) for free in (n, *parts[1:])}
+
+
+def _decoding_registers(stage: Stage, across: Run, cpu: Cpu) -> tuple[int, int] | None:
+    if not (dot := stage.dot) or not (dot.quads or stage.word_axes):
+        return None
+    # A word stays while its parts are taken, and so do their scale and zero point.
+    operands = (operand for operand in dot.operands if not stage.varies[operand].isdisjoint(across))
+    held = max((len(sources_of(stage, operand)) for operand in operands), default=0) if stage.word_axes else 0
+    constants = 0 if not stage.word_axes else 1 if dot.quads else 2
+    if dot.quads and not cpu.quad_instruction:
+        # Even and odd bytes are apart on both sides, and there is a product and a mask.
+        return held + 1, constants + 4
+    return held, constants + 1
+
+
 def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layout, model: CpuModel) -> Orientation:
     """Counts each step's loads and operations, by whether a tile repeats them for each row and for each vector."""
     machine, extents, lanes, varies = model.machine, stage.extents, lanes_of(stage, model.target), stage.varies
-    innermost = next((name for name in reversed(extents) if name.is_reduced and extents[name] > 1), "")
+    innermost = next((n for n in reversed(extents) if n.is_reduced and extents[n] > 1 and n not in stage.word_axes), "")
     gather = lanes * machine.gather_cycles * machine.load_ports
     inner_loop, epilogue = Work(Repeats(), Repeats()), Work(Repeats(), Repeats())
     transposes = few_rows = aliases = False
     unrolls_cases = bool(down) and down == _cases(stage)
+    in_words, terms = _loaded_as_words(stage, storage), {name for name in extents if name.is_reduced}
+    decoding = _decoding_registers(stage, across, model.target)
     for number, step in enumerate(stage.body):
+        if number in in_words or (varies[number] and varies[number].issubset(stage.word_axes)):
+            continue
         by_row, by_vector = not varies[number].isdisjoint(down), not varies[number].isdisjoint(across)
         is_in_term, loads = number in stage.term_steps, 0.0
         if isinstance(step, Load):
@@ -119,6 +155,8 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
             looked_up = [name.number for name in address.names() if name.is_lookup]
             stride = stride_along(address, across, extents, lanes) if by_vector else 0
             term_stride = address.stride(innermost)
+            if number + 1 in in_words and stride == BYTES_PER_WORD:
+                stride = 1
             inside = not stored_as.escapes(step.index, shape)
             loads = 1.0 if inside else machine.guarded_term_loads if is_in_term else machine.guarded_loads
             if stride not in (0, 1) or any(varies[position] & set(across) for position in looked_up):
@@ -146,7 +184,13 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
                     inner_loop.loads.per_tile += machine.conflicting_row_loads
                 elif leap >= _FAR_ROW_BYTES:
                     inner_loop.loads.per_tile += machine.far_row_loads
-        arithmetic = operations(step) * (2 if isinstance(step, Position) or step.dtype.size == 8 else 1)
+        arithmetic: float = operations(step) * (2 if isinstance(step, Position) or step.dtype.size == 8 else 1)
+        if decoding and isinstance(step, Apply) and step.function == "cast" and step.dtype.is_integer:
+            arithmetic = int(stage.body[step.operands[0]].dtype.size != step.dtype.size)
+        if isinstance(step, Dot) and step.quads and not model.target.quad_instruction:
+            arithmetic = _WITHOUT_QUAD_INSTRUCTION
+        if isinstance(step, Dot) and step.groups:
+            arithmetic += _PER_GROUP / prod(extents[name] for name in terms.difference(stage.group_axes))
         if by_vector and not by_row and unwidened(stage, number) != number:
             # A vector that all rows share is widened beside the multiplications, on other ports.
             arithmetic = 0
@@ -155,17 +199,23 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
             arithmetic = 0
         if isinstance(step, Reducing):
             work, by_row, by_vector = inner_loop, True, True
-        elif is_in_term and any(name.is_reduced for name in varies[number]):
+        elif (is_in_term and any(name.is_reduced for name in varies[number])) or number in stage.group_steps:
             work = inner_loop
         elif is_in_term or number in stage.cell_steps:
             work = epilogue
         else:
             continue
+        if decoding and work is inner_loop and not isinstance(step, Reducing):
+            # What the innermost axes do not change is done once for all their terms.
+            last = max((name.number for name in varies[number] if name.is_reduced), default=-1)
+            sharing = prod(extents[name] for name in terms if name.number > last)
+            arithmetic, loads = arithmetic / sharing, loads / sharing
         work.operations.add(arithmetic, by_row=by_row, by_vector=by_vector)
         work.loads.add(loads, by_row=by_row, by_vector=by_vector)
     is_contiguous = stride_along(written_address(stage, layout), across, extents, lanes) in (0, 1)
     epilogue.loads.per_register += machine.load_ports if is_contiguous else gather
-    return Orientation(across, down, lanes, inner_loop, epilogue, transposes, few_rows, aliases, unrolls_cases)
+    traits = transposes, few_rows, aliases, unrolls_cases
+    return Orientation(across, down, lanes, inner_loop, epilogue, *traits, decoding_registers=decoding)
 
 
 def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: CpuModel) -> Iterator[tuple[Run, Run]]:

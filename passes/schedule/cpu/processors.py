@@ -32,12 +32,34 @@ define void @probe(ptr %p, ptr %q, ptr %r, ptr %s) "prefer-vector-width"="512" "
   %rounded = fptrunc <16 x float> %floats to <16 x bfloat>
   store <16 x bfloat> %rounded, ptr %s
   ret void
+}
+define i32 @signed(<16 x i8> %a, <16 x i8> %b) {
+  %left = sext <16 x i8> %a to <16 x i32>
+  %right = sext <16 x i8> %b to <16 x i32>
+  %products = mul <16 x i32> %left, %right
+  %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
+  ret i32 %sum
+}
+define i32 @unsigned_by_signed(<16 x i8> %a, <16 x i8> %b) {
+  %left = zext <16 x i8> %a to <16 x i32>
+  %right = sext <16 x i8> %b to <16 x i32>
+  %products = mul <16 x i32> %left, %right
+  %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
+  ret i32 %sum
 }''')))
 """
 
 # level: what its assembly of the probe holds
 _SIGNS = {"x86-64-v4": r"vpaddb.*zmm", "x86-64-v3": r"vpaddb.*ymm", "x86-64-v2": r"pcmpgtq", "aarch64": r"\.16b"}
-_EXTENSION_SIGNS = {"avx512bf16": r"vcvtneps2bf16.*, %ymm", "avx512fp16": r"vaddph", "fullfp16": r"fadd\s+v\d+\.8h"}
+_EXTENSION_SIGNS = {
+    "avx512bf16": r"vcvtneps2bf16.*, %ymm",
+    "avx512fp16": r"vaddph",
+    "fullfp16": r"fadd\s+v\d+\.8h",
+    "avx512vnni": r"vpdpbusd",
+    "avxvnni": r"\{vex\}\s+vpdpbusd",
+    "i8mm": r"\busdot",
+    "dotprod": r"\bsdot",
+}
 
 
 @cache

@@ -107,11 +107,16 @@ class RegisterTiles:
             return VIRTUAL_LANES // orientation.lanes, reason
         return None
 
+    def _work_of_term(self) -> float:
+        """Its operations, except for decoding that the rows share."""
+        work = self.orientation.inner_loop.operations
+        return work.per_register + work.per_row if self.orientation.decoding_registers else work.on_tile()
+
     def _most_rows(self) -> int:
         if not self.reduce:
             return 1
         # Rows that are folded at the end, or that compute much for each term, need registers of their own.
-        if self.orientation.horizontal or self.orientation.inner_loop.operations.on_tile() > 4:
+        if self.orientation.horizontal or self._work_of_term() > 4:
             return 4
         return 8 if self.orientation.few_rows else 12
 
@@ -152,7 +157,8 @@ class RegisterTiles:
         work = orientation.inner_loop.operations.on_tile()
         # For the broadcast number, the product if there is no fused multiply-add, and whatever a term computes first.
         spare = (1 if cpu.has_fma else 2) + (4 if work > 2 else 1 if work > 1 else 0)
-        needed = (tile.rows + 1) * min(tile.vectors, self.whole.vectors) + spare
+        held, spare = orientation.decoding_registers or (0, spare)
+        needed = (tile.rows + 1 + held) * min(tile.vectors, self.whole.vectors) + spare
         if self.reduce and tile.rows > 1 and needed > cpu.registers:
             return f"it needs {needed} vector registers, and the target has {cpu.registers}"
         return None
@@ -257,6 +263,8 @@ class RegisterTiles:
         if not self.reduce or orientation.horizontal or stage.scatters:
             return 1, False
         rolled = rows > 1 and orientation.epilogue.operations.on_tile(rows, tile.vectors) > _ROLLED_ABOVE
+        if stage.word_axes:
+            return 1, rolled
         name, terms = next(((n, e) for n, e in reversed(stage.extents.items()) if n.is_reduced and e > 1), ("", 1))
         # A window's next term reads what the next row has just read. Unrolled, those values would wait in registers.
         subscripts = (index.names() for load in stage.loads for index in load.index)

@@ -15,6 +15,8 @@ from ocannlc.passes.schedule.rewrites.accumulators import with_narrow
 from ocannlc.passes.schedule.rewrites.attention import in_bands
 from ocannlc.passes.schedule.rewrites.hoisting import with_weight_maps_first
 from ocannlc.passes.schedule.rewrites.inlining import fused_by_rule, inline_views
+from ocannlc.passes.schedule.rewrites.integers.decoding import with_weights_decoded
+from ocannlc.passes.schedule.rewrites.integers.products import with_integer_products
 from ocannlc.passes.schedule.rewrites.margins import without_padded_copies
 from ocannlc.passes.schedule.rewrites.masks import with_spans
 from ocannlc.passes.schedule.rewrites.nans import with_one_nan
@@ -38,11 +40,13 @@ class Rewrite(Generic[Function]):
 
 
 REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
-    # These two settle the numbers first, so that no schedule can change them.
+    # These three settle the numbers first, so that no schedule can change them.
+    Rewrite("integer-products", "Multiplies quantized tensors as integers on a CPU", with_integer_products),
     Rewrite("narrow-arithmetic", "Multiplies 16-bit data natively on a CPU, or widens it late on a GPU", with_narrow),
     Rewrite("canonical-nans", "Gives every NaN in a result the same bits, if sums keep their order", with_one_nan),
-    # The next four look for patterns in loads, which views would hide.
+    # The next five look for patterns in loads, which views would hide.
     Rewrite("inline-views", "Inlines reshapes, slices, and maps that are read once", inline_views),
+    Rewrite("decode-weights", "Decodes integer weights in the loops that read them", with_weights_decoded),
     Rewrite("winograd", "Computes a CPU's small convolutions with fewer multiplications", with_winograd),
     Rewrite("mask-spans", "Lets a CPU skip the parts of attention that a mask hides", with_spans),
     Rewrite("scale-last", "Divides attention's result by each row's sum, and not each weight", with_scaling_last),

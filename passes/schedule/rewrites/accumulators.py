@@ -18,7 +18,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.axes import REDUCED
 from ocannlc.formats.ir.indexing.index import Index, axis
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.targets.machine import EXTENSIONS, Cpu
+from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.common.stages import with_replaced
 from ocannlc.passes.schedule.dataflow import Flow
 
@@ -107,7 +107,7 @@ def _reading_twins(stage: Stage, twins: Twins) -> Stage:
 def with_narrow(flow: Flow) -> Flow:
     """Every stage that can have a twin gets one. Those that nothing comes to read are dropped again."""
     target, twins, stages = flow.model.target, dict[Ref, Stage](), []
-    if isinstance(target, Cpu) and not any(target.multiplies(extension.dtype) for extension in EXTENSIONS):
+    if isinstance(target, Cpu) and not (target.multiplies(DType.F16) or target.multiplies(DType.BF16)):
         return flow
     for stage in flow.stages:
         new = _native_product(stage, twins, target) if isinstance(target, Cpu) else _reading_twins(stage, twins)

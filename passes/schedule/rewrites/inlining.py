@@ -18,7 +18,7 @@ from ocannlc.formats.ir.indexing.index import axes, named, names_in
 from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.passes.schedule.dataflow import Flow, is_inside
+from ocannlc.passes.schedule.dataflow import Flow, is_inside, is_quad
 from ocannlc.passes.schedule.model import operations
 
 # Leaves room for an epilogue's reduction, and for the guards that inlining adds.
@@ -127,6 +127,7 @@ def inline_maps(flow: Flow, *, only_certain: bool) -> Flow:
     It is certain to pay for a view, and for a map that one other map reads no more than once.
     """
     types, constants, epilogues, results = flow.types(), flow.constants(), hosted(flow), flow.results()
+    in_words = flow.read_in_words()
     kept: list[Inliner] = []
     consumers: dict[Ref, dict[Inliner, None]] = defaultdict(dict)
 
@@ -134,6 +135,8 @@ def inline_maps(flow: Flow, *, only_certain: bool) -> Flow:
         cells, cost = typical(stage.type.cells), cell_cost(stage, types)
         times = sum(evaluations(user.stage, user.loads[stage.name].values()) for user in users)
         if only_certain and (len(users) > 1 or times > cells or any(user.stage.reduce for user in users)):
+            return False
+        if any(is_quad(user.stage.body[-1]) for user in users):
             return False
         if stage.name in constants and stage.loads and any(u.stage.name not in constants for u in users):
             return times < cells
@@ -143,8 +146,11 @@ def inline_maps(flow: Flow, *, only_certain: bool) -> Flow:
 
     for stage in reversed(flow.stages):
         users = list(consumers.pop(stage.name, ()))
-        if stage.reduce or stage.name in results or stage.name in flow.laid_out:
+        if stage.reduce or stage.name in results or stage.name in flow.laid_out or stage.name in in_words:
             takers = []
+        elif is_quad(stage.body[-1]):
+            # Its product copies the words into panels, so this would be one more copy.
+            takers = [] if only_certain else [user for user in users if user.can_take(stage, MAX_STEPS)]
         elif only_certain and _is_free(stage, types):
             takers = [user for user in users if user.can_take(stage, MAX_STEPS)]
         else:

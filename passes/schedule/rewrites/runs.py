@@ -24,7 +24,7 @@ def with_runs(entry: Entry, flow: Flow, program: Scheduled) -> Entry:
 
     def needs_runs(stage: Stage) -> bool:
         reduce = stage.reduce
-        if not reduce or stage.scatters or (stage.dot and stage.dot.arithmetic.is_narrow):
+        if not reduce or stage.scatters or (stage.dot and stage.dot.arithmetic.size < 4):
             return False
         if is_free(*reduce.extents):
             return reduce.reduction == "sum" and reduce.dtype.is_float

@@ -18,7 +18,7 @@ from ocannlc.formats.ir.indexing.symbolic import divided, divides, is_plural, ty
 from ocannlc.formats.ir.program import MAX_RANK, Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.common.stages import with_replaced
-from ocannlc.passes.schedule.dataflow import Flow
+from ocannlc.passes.schedule.dataflow import Flow, is_quad
 
 
 def _overlaps(index: Index) -> bool:
@@ -108,7 +108,7 @@ def split_axes(flow: Flow) -> Flow:
         if stage.scatters:
             # Its positions count along one axis.
             cells[0] = False
-        while len(stage.extents) < MAX_RANK and stage.name not in flow.laid_out:
+        while len(stage.extents) < MAX_RANK and stage.name not in flow.laid_out and not is_quad(stage.body[-1]):
             allowed = [name for name in stage.extents if (not dealt if name.is_reduced else cells[name.number])]
             if not (cut := _cut(stage, allowed)):
                 break

@@ -45,7 +45,7 @@ class Sites:
         if name in effects.bands:
             return "it is a step of long attention"
         if name in self.subgraph.laid_out:
-            return "it is a step of Winograd's convolution"
+            return "a rewrite has laid it out, as for Winograd's convolution"
         return "it is a scatter" if self.stages[name].scatters else None
 
     def _stake(self, stage: Stage, work: float, is_packed: bool) -> float:

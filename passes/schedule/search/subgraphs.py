@@ -103,7 +103,10 @@ def _fixed_layouts(flow: Flow) -> Mapping[Ref, Layout]:
     if isinstance(flow.model, GpuModel):
         return channels_last(flow) if flow.model.reorder else {}
     lanes, stages = flow.model.target.lanes(DType.F32), (stage for stage in flow.stages if stage.name in flow.laid_out)
-    return {stage.name: lanes_last(stage, (RESULT.axis(len(stage.shape) - 1),), lanes) for stage in stages}
+    layouts = {stage.name: lanes_last(stage, (RESULT.axis(len(stage.shape) - 1),), lanes) for stage in stages}
+    in_words = flow.read_in_words()
+    stages = (stage for stage in flow.stages if stage.name in in_words)
+    return layouts | {stage.name: lanes_last(stage, (RESULT.axis(in_words[stage.name]),)) for stage in stages}
 
 
 def _sites(flow: Flow, unfused: Flow) -> dict[Ref, list[Stage]]:
