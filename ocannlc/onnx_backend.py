@@ -20,7 +20,7 @@ from ocannlc.passes.frontend.onnx.builder import UnknownValuesError
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS
 from ocannlc.passes.frontend.onnx.importer import declared_sizes, import_model, survey
 from ocannlc.passes.frontend.onnx.ports import all_tensor_ports
-from ocannlc.passes.frontend.onnx.tensors import element_type
+from ocannlc.passes.frontend.onnx.tensors import SHORT_INTEGERS, element_type
 from ocannlc.passes.frontend.selection import Selection, inputs_behind_sizes
 from ocannlc.runtime.program import Program
 
@@ -46,6 +46,11 @@ class PreparedModel(base.BackendRep):
             for port in all_tensor_ports(model.graph.input)
         }
         self._outputs = [port.name for port in model.graph.output]
+        codes = {port.name: port.type.tensor_type.elem_type for port in model.graph.output}
+        # A program gives these as bytes.
+        self._short_outputs = {
+            name: onnx.helper.tensor_dtype_to_np_dtype(code) for name, code in codes.items() if code in SHORT_INTEGERS
+        }
         self._results = base.namedtupledict("Outputs", self._outputs)
         # The inputs that must be constants.
         self._constants: set[str] = set()
@@ -68,6 +73,7 @@ class PreparedModel(base.BackendRep):
                 raise
             # A size that data decides does not broadcast, and a constant one does.
             results = self._call(arrays, specialised=True)
+        results |= {name: results[name].astype(dtype) for name, dtype in self._short_outputs.items()}
         return self._results(*(results[name] for name in self._outputs))
 
     def _call(self, arrays: Mapping[str, Array], specialised: bool) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class Cpu:
 
 @frozen
 class Extension:
-    """Arithmetic on a 16-bit type or on bytes, which a processor may have on top of a level with the feature `needs`."""
+    """Arithmetic on a narrow type, which a processor may have on top of a level with the feature `needs`."""
 
     feature: str
     needs: str

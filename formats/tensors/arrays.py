@@ -25,6 +25,7 @@ from ocannlc.formats.tensors.weights import Array
 UNASSIGNED = ""
 """The name of a table whose columns have yet to be assigned to inputs."""
 
+_SHORT_INTEGERS = ("int4", "uint4", "int2", "uint2")
 _PICKLED = "holds pickled objects, which are never loaded; save numbers, as .npz or .safetensors"
 _LOST_TYPE = "; NumPy's files lose bf16 and 8-bit floats, so save f32 or .safetensors"
 # What files that are often given in place of arrays start with.
@@ -139,6 +140,8 @@ def conform(value: ArrayLike, dtype: DType, shape: Shape | None, what: str) -> A
             given = exact if ((exact := np.array(value, dtype.numpy)) == given).all() else given
     if shape is not None and given.shape != shape:
         raise InputError(f"{what} has the shape {list(given.shape)}, and must have {list(shape)}")
+    if given.dtype.name in _SHORT_INTEGERS:
+        given = given.astype(np.int8)
     if given.dtype.name != dtype.numpy_name:
         given = widened(given)
     if given.dtype.kind not in "biuf" and not is_float(given):

@@ -103,13 +103,13 @@ class Flow:
 
     def read_in_words(self) -> dict[Ref, int]:
         """The tensors of bytes that products read four at a time, each with the dimension along which they do."""
-        found = {}
+        found: dict[Ref, int] = {}
         for stage in self.stages:
             for word in (stage.body[operand] for operand in (stage.dot.operands if stage.dot else ())):
                 match [stage.body[part] for part in word.operands] if is_quad(word) else []:
                     case [Load(_, tensor, first), Load(_, _, second), *_]:
                         steps = [later - earlier for earlier, later in zip(first, second, strict=False)]
-                        found.update({tensor: n for n, step in enumerate(steps) if step == ZERO + 1})
+                        found |= {tensor: steps.index(ZERO + 1)} if ZERO + 1 in steps else {}
         return found
 
     def constants(self) -> set[Ref]:
@@ -165,5 +165,6 @@ def undecoded(stage: Stage, operand: int) -> int:
     if isinstance(stage.body[operand], Load):
         return operand
     own = stage.varies[operand].difference(stage.word_axes)
-    codes = (n for n in sources_of(stage, operand) if stage.body[n].dtype.is_integer and stage.varies[n] >= own)
+    sources = (n for n in sources_of(stage, operand) if stage.varies[n] >= own)
+    codes = (n for n in sources if stage.body[n].dtype.is_integer or stage.body[n].dtype.size == 1)
     return next(codes, unwidened(stage, operand))

@@ -243,6 +243,8 @@ class Builder:
         self.values: dict[Ref, Value] = {}
         # For a node's 16-bit result, the f32 value that it was rounded from.
         self.unrounded: dict[Value, Value] = {}
+        # The integers that have fewer bits than the bytes that hold them.
+        self.bits: dict[Value, int] = {}
         # The weights that PyTorch's notes call parameters, and the small tensors that are computed from them.
         self.learned: set[Ref] = set()
         # New values of weights: after every call, and only in a program with gradients.

@@ -16,7 +16,7 @@ EXPANDED = frozenset(
         *("GeGLU", "Shrink", "SwiGLU", "Swish", "ThresholdedRelu"),
         *("BlackmanWindow", "HammingWindow", "HannWindow"),
         *("CenterCropPad", "GroupedMatMul"),
-        *("DynamicQuantizeLinear", "Pack", "Unpack"),
+        *("Pack", "Unpack"),
     }
 )
 

@@ -24,7 +24,8 @@ from ocannlc.passes.frontend.onnx.functions import nodes_within
 from ocannlc.passes.frontend.onnx.ports import all_tensor_ports, assembled, taken_apart, tensor_ports
 from ocannlc.passes.frontend.onnx.refusals import Refusals, functions_of, place_of
 from ocannlc.passes.frontend.onnx.scopes import Conversion, Scope, standard_opset
-from ocannlc.passes.frontend.onnx.tensors import element_type
+from ocannlc.passes.frontend.onnx.short_integers import as_short
+from ocannlc.passes.frontend.onnx.tensors import SHORT_INTEGERS, element_type
 from ocannlc.passes.frontend.selection import Selection
 
 # What exporters write for a size that has no name. Axes that share such a word need not be equal.
@@ -81,7 +82,8 @@ def _input(builder: Builder, declared: onnx.ValueInfoProto, given: Tensor | None
     site = CallSite(Origin(f"the ONNX input {declared.name}"))
     if given is None:
         operation = graph.Input(declared.name, output=tuple(map(Dim, sizes)), explicit=True)
-        return builder.adopt(make(operation, dtype, (), site), sizes, inputs=frozenset([declared.name]))
+        value = builder.adopt(make(operation, dtype, (), site), sizes, inputs=frozenset([declared.name]))
+        return as_short(value, SHORT_INTEGERS.get(declared.type.tensor_type.elem_type), f"the input {declared.name}")
     given = cast(given, dtype)
     shape = tuple(
         calc("same", size, Extent(given.ref, axis)) if isinstance(size, int) else Extent(given.ref, axis)

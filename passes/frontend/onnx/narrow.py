@@ -1,4 +1,4 @@
-"""16-bit floats are only stored: nodes compute in f32, and pass that on. A result is rounded where it leaves them."""
+"""Narrow floats are only stored: nodes compute in f32, and pass that on. A result is rounded where it leaves them."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,8 +9,9 @@ from ocannlc.passes.frontend.onnx.builder import Value
 from ocannlc.passes.frontend.onnx.containers import AnyValue
 
 # These see to the types of their results themselves.
-_CONVERSIONS = (
+CONVERSIONS = (
     *("Cast", "CastLike", "EyeLike", "Identity", "QuantizeLinear", "DequantizeLinear"),
+    *("com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear", "com.microsoft.GatherBlockQuantized"),
     *("Bernoulli", "RandomNormalLike", "RandomUniformLike", "MelWeightMatrix", "BitCast"),
     *("Scan", "Loop", "LinearAttention"),
     *("SequenceConstruct", "SequenceInsert", "SplitToSequence"),
@@ -49,7 +50,7 @@ def in_f32(
 ) -> Sequence[AnyValue]:
     operator = node.op_type
     narrow = next((value.dtype for value in inputs if value and value.dtype.is_narrow), None)
-    if narrow is None or operator in _CONVERSIONS:
+    if narrow is None or operator in CONVERSIONS:
         return convert(inputs)
     results = convert([_widened(value, operator) if value and value.dtype.is_narrow else value for value in inputs])
     types = [narrow] * len(results)

@@ -16,8 +16,10 @@ import onnx
 
 from ocannlc.formats.errors import Error, FormatError, UnsupportedError
 from ocannlc.formats.ir import graph
-from ocannlc.formats.ir.data import Inline
+from ocannlc.formats.ir.data import Inline, Stored
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.graph import Origin
+from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.rows import Dim
 from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import make
@@ -27,15 +29,16 @@ from ocannlc.passes.frontend.onnx.containers import AnyValue
 from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, as_cells
 from ocannlc.passes.frontend.onnx.functions import EXPANDED, nodes_within, outputs_within, specialised, standard_body
 from ocannlc.passes.frontend.onnx.idioms import attention_softmaxes, with_idioms_joined
-from ocannlc.passes.frontend.onnx.narrow import in_f32
+from ocannlc.passes.frontend.onnx.narrow import CONVERSIONS, in_f32
 from ocannlc.passes.frontend.onnx.notes import aten_call, fixed_initializers, targets
 from ocannlc.passes.frontend.onnx.operators.sequences import check_kinds
 from ocannlc.passes.frontend.onnx.operators.windows import Sliding
 from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, Refusals, functions_of, operator_name, place_of
 from ocannlc.passes.frontend.onnx.registry import CURRENT_FORMS, FIRST_OPSET, IGNORED, converter_for, signature_of
+from ocannlc.passes.frontend.onnx.short_integers import from_flat_bytes, marked
 from ocannlc.passes.frontend.onnx.signatures import SLIDING, check_signature, surplus
 from ocannlc.passes.frontend.onnx.subgraphs import Subgraph
-from ocannlc.passes.frontend.onnx.tensors import TensorReader, element_type
+from ocannlc.passes.frontend.onnx.tensors import SHORT_INTEGERS, TensorReader, element_type
 from ocannlc.passes.frontend.onnx.training import RULES, Converted
 from ocannlc.passes.frontend.onnx.weights import InnerWeights
 
@@ -89,8 +92,14 @@ class Conversion:
         return self.made[unique]
 
     def _constant(self, tensor: onnx.TensorProto, name: str | None, *, is_fixed: bool) -> Value:
-        """Named floats are weights. Small tensors of other kinds fold into the program."""
         dtype, shape, data = element_type(tensor.data_type), tuple(tensor.dims), self.reader.data(tensor)
+        if bits := SHORT_INTEGERS.get(tensor.data_type):
+            packed = self._leaf(name, dtype, (-(-prod(shape) * bits // 8),), data, is_fixed=True)
+            return from_flat_bytes(packed, bits, shape)
+        return self._leaf(name, dtype, shape, data, is_fixed=is_fixed or dtype.size == 1)
+
+    def _leaf(self, name: str | None, dtype: DType, shape: Shape, data: Inline | Stored, *, is_fixed: bool) -> Value:
+        """Named floats are weights. Small tensors of other kinds fold into the program."""
         cells = None
         if isinstance(data, Inline) and prod(shape) <= MAX_KNOWN_CELLS:
             cells = as_cells(np.frombuffer(data.cells, dtype.numpy).tolist(), shape)
@@ -262,7 +271,8 @@ class Scope:
         attributes = [attribute for attribute in node.attribute if attribute.name not in IGNORED[node.op_type]]
         named = len(signature.args)
         required = node.input[: named - len(signature.defaults or ())]
-        if not all((*required, *(node.input[named:] if signature.varargs else ()))):
+        are_optional = not signature.varargs or signature.annotations.get(signature.varargs) == Value | None
+        if not all((*required, *(() if are_optional else node.input[named:]))):
             raise FormatError("an input that it needs is left out")
         keywords = (signature.kwonlydefaults or {}) | {each.name: self._attribute(each) for each in attributes}
         if "sliding" in accepted:
@@ -276,6 +286,10 @@ class Scope:
             made = [made] if isinstance(made, AnyValue) else made
             if node.domain not in STANDARD_DOMAINS and (extra := next(filter(None, node.output[len(made) :]), None)):
                 raise UnsupportedError(f"its output {extra!r} is not supported")
+            # Short integers are only converted or moved, so any other operator's result is as short.
+            first = wide[0] if wide and node.op_type not in CONVERSIONS else None
+            if isinstance(first, Value) and (bits := self.conversion.builder.bits.get(first)):
+                made = [marked(x, bits) if isinstance(x, Value) and x.dtype is first.dtype else x for x in made]
             return made if "standard" in accepted else self._with_training_form(node, wide, keywords, made)
 
         return in_f32(node, tensors, results) if len(tensors) == len(inputs) else results(inputs)

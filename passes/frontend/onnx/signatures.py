@@ -19,6 +19,7 @@ _KINDS: dict[object, int] = {
     float: AttributeProto.FLOAT,
     float | None: AttributeProto.FLOAT,
     str: AttributeProto.STRING,
+    Sequence[str]: AttributeProto.STRINGS,
     Sequence[int]: AttributeProto.INTS,
     Sequence[float]: AttributeProto.FLOATS,
     Callable[..., Sequence[Value]] | None: AttributeProto.GRAPH,

@@ -15,11 +15,12 @@ from ocannlc.formats.files import reading
 from ocannlc.formats.ir.data import INLINE_LIMIT, Inline, Stored, digest
 from ocannlc.formats.ir.dtypes import DType
 
-# Not the 8-bit floats: ONNX's casts to them saturate, and ours do not.
+# code: its number of bits
+SHORT_INTEGERS: dict[int, int] = {TensorProto.INT4: 4, TensorProto.UINT4: 4, TensorProto.INT2: 2, TensorProto.UINT2: 2}
 _DTYPES: dict[int, DType] = {
-    onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype.numpy)): dtype
-    for dtype in DType
-    if dtype not in (DType.E4M3, DType.E5M2)
+    **{onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype.numpy)): dtype for dtype in DType},
+    **dict.fromkeys((TensorProto.INT4, TensorProto.INT2), DType.I8),
+    **dict.fromkeys((TensorProto.UINT4, TensorProto.UINT2), DType.U8),
 }
 
 
@@ -40,13 +41,15 @@ class TensorReader:
         self.spans: dict[Path, list[tuple[int, int, str]]] = {}
 
     def data(self, tensor: TensorProto) -> Inline | Stored:
-        size = prod(tensor.dims) * element_type(tensor.data_type).size
+        """Short integers stay packed."""
+        bits = SHORT_INTEGERS.get(tensor.data_type, 8 * element_type(tensor.data_type).size)
+        size = -(-prod(tensor.dims) * bits // 8)
         if min(tensor.dims, default=0) < 0:
             raise FormatError(f"the tensor {tensor.name!r} has a negative size")
         if tensor.data_location == TensorProto.EXTERNAL:
             return self._external(tensor, size)
         try:
-            cells = tensor.raw_data or onnx.numpy_helper.to_array(tensor).tobytes()
+            cells = tensor.raw_data or onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor)).raw_data
         except ValueError:
             cells = b""
         if len(cells) != size:

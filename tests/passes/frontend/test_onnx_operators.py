@@ -22,7 +22,7 @@ MANUAL = (ROOT / "docs/reference/onnx.md").read_text()
 
 # the cases that may be refused: the reason
 REFUSALS = {
-    ".*": r"the element type (FLOAT[468]E\w+|U?INT[24]|STRING) is not supported",
+    ".*": r"the element type (FLOAT[46]E\w+|FLOAT8E\w+(FNUZ|M0)|STRING) is not supported",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "ONNX and its runtimes disagree.*",
     "test_scatter.*_mean_integer": "reduction=mean of i64 is not supported",
 }

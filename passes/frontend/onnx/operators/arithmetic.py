@@ -34,9 +34,6 @@ operator("GreaterOrEqual")(lambda a, b: b <= a)
 operator("Reciprocal")(lambda x: 1 / x)
 operator("IsNaN")(lambda x: x.apply("ne", x))
 operator("Mean")(lambda *operands: reduce(Value.__add__, operands) / len(operands))
-# The ignored attributes concern only 8-bit floats, which `element_type` refuses.
-operator("Cast", ignoring=("saturate", "round_mode"))(lambda x, *, to: x.cast(element_type(to)))
-operator("CastLike", ignoring=("saturate", "round_mode"))(lambda x, like: x.cast(like.dtype))
 
 
 @operator("BitCast")

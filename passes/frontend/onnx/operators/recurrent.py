@@ -99,7 +99,7 @@ def _gru_step(layer: Layer, fed: Value, hidden: Value) -> list[Value]:
     return [(-update + 1) * layer.activated(layer.part(fed, 2) + recalled, 1) + update * hidden]
 
 
-def _lstm_step(layer: Layer, fed: Value, hidden: Value, cell: Value) -> list[Value]:
+def lstm_step(layer: Layer, fed: Value, hidden: Value, cell: Value) -> list[Value]:
     def gate(number: int) -> Value:
         return layer.part(fed, number) + layer.recurrent(hidden, number)
 
@@ -140,7 +140,7 @@ def _over_time(
 # Each has its step, its numbers of gates and of states, and its usual activations.
 @operator("RNN", _rnn_step, 1, 1, ["tanh"])
 @operator("GRU", _gru_step, 3, 1, ["sigmoid", "tanh"])
-@operator("LSTM", _lstm_step, 4, 2, ["sigmoid", "tanh", "tanh"])
+@operator("LSTM", lstm_step, 4, 2, ["sigmoid", "tanh", "tanh"])
 def recurrent(
     step: Callable[..., list[Value]],
     gates: int,

@@ -21,7 +21,9 @@ def with_weights_decoded(flow: Flow) -> Flow:
             return False
         sources = [types[load.tensor] for load in stage.loads]
         codes = max(sources, key=lambda source: source.bytes, default=stage.type)
-        is_dense = codes.dtype.is_integer and 2 * codes.bytes <= stage.type.bytes <= 16 * codes.bytes
+        is_dense = (
+            codes.dtype.is_integer or codes.dtype.size == 1
+        ) and 2 * codes.bytes <= stage.type.bytes <= 16 * codes.bytes
         return is_dense and stage.type.cells >= FEWEST_DECODED
 
     decoders, stages = dict[Ref, Stage](), []

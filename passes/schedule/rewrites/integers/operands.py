@@ -27,7 +27,7 @@ def plus(zero: Body, amount: int) -> Body:
 
 
 def with_sign(coded: Coded, *, is_signed: bool) -> Coded:
-    """The same values, with codes that are bytes of this kind. Flipping their top bit moves them by half their range."""
+    """The same values, coded in bytes of this kind. Flipping their top bit moves them by half their range."""
     builder, byte = BodyBuilder(), DType.I8 if is_signed else DType.U8
     codes, shift = builder.cast(builder.copy(coded.codes, {}), byte), 0
     if is_signed != coded.is_signed:

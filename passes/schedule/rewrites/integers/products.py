@@ -126,7 +126,7 @@ class _Product:
         recoded = as_nibbles(b) if b.part == "nibble" else with_sign(b, is_signed=is_signed)
         count = -(-self.reduced[loops.along] // loops.terms_per_word)
         if not (words := stored_words(b, loops.along, count)):
-            extents = self.cells | loops.reduced
+            extents = {**self.cells, **loops.reduced}
             words = self.operands.words(
                 f"{self.b.tensor}_words", recoded.codes, loops.along, extents, loops.terms_per_word
             )
@@ -160,7 +160,7 @@ class _Product:
         return self._finished(builder.add(Dot(DType.F32, factors, extents)))
 
     def _start(self, a: Coded, b: Coded, sums: list[Body], loops: _Loops, *, is_grouped: bool) -> int:
-        """What the zero points add to the sum of the codes' products. `sums` has `a`'s codes, and `b`'s centred ones."""
+        """What the zero points add to the sum of the codes' products. `sums` are `a`'s codes and `b`'s centred ones."""
         builder, within = self.builder, (loops.group_size,)
         extents = extents_of(REDUCED, loops.extents(within))
         summed, total = list(extents)[-1:] if is_grouped else list(extents), None
