@@ -94,7 +94,9 @@ class CpuEmitter(Emitter):
             return self.cast("fpext" if dtype.size > source.size else "fptrunc", value, dtype)
         if source.is_float and dtype.size < 4:
             # LLVM would saturate one lane at a time.
-            inside = where(value.unordered(value), 0, value).max(dtype.lowest).min(dtype.highest)
+            number = where(value.unordered(value), 0, value) if dtype.is_signed else value
+            raised = where(number > dtype.lowest, number, dtype.lowest)
+            inside = where(raised < dtype.highest, raised, dtype.highest)
             return self.cast("fptosi", inside, DType.I32).convert(dtype)
         if source.is_float:
             name = f"llvm.fpto{'s' if dtype.is_signed else 'u'}i.sat.{mangled(kind)}.{mangled(value.type)}"

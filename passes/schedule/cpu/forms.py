@@ -208,7 +208,7 @@ class CpuForms(FormSearch[CpuModel]):
                 storage[pack.name] = pack.cost.layout, pack.stage.shape
                 nests.append(pack)
         own = lanes_last(stage, form.across, lanes_of(stage, self.model.target))
-        layout = context.layout or replace(own, margins=context.margins)
+        layout = replace(context.layout or own, margins=context.margins)
         nests.append(self._nest(stage, form, storage, layout))
         if context.band_axis is not None and (
             not (rows := nests[-1].cost.granules[context.band_axis]) or BAND_ROWS % rows

@@ -109,13 +109,13 @@ class _Product:
         """The axes along which words can run, from the one that needs the least padding."""
         parameters, found = _parameters(*sides), []
         for along, extent in self.reduced.items():
-            if _dimension(self.a, along) is None or axis(along, extent) not in self.b.index:
+            if (dimension := _dimension(self.a, along)) is None or axis(along, extent) not in self.b.index:
                 continue
             size, padding = _group_size(parameters, along, extent), -(-extent // terms) * terms / extent
             if size and (size % terms == 0 or (padding <= _MOST_PADDING and not self._varies(parameters))):
                 ordered = {name: count for name, count in self.reduced.items() if name != along} | {along: extent}
-                found.append((padding, -extent, _Loops(ordered, along, size, terms)))
-        return (loops for *_, loops in sorted(found, key=lambda each: each[:2]))
+                found.append((padding, -extent, -dimension, _Loops(ordered, along, size, terms)))
+        return (loops for *_, loops in sorted(found, key=lambda each: each[:3]))
 
     @staticmethod
     def _varies(parameters: list[Body]) -> bool:
