@@ -10,7 +10,7 @@ _HOMES = {
     "api": "compile from_onnx load",
     "formats.tensors.checkpoints": "Checkpoint open_checkpoint save_checkpoint",
     "formats.errors": "CheckError ConfigError Error FormatError InputError ShapeError UnsupportedError",
-    "lang.calls": "arange concat dim einmax einsum gather scatter stretch transpose tropical with_updates",
+    "lang.calls": "arange as_size concat dim einmax einsum gather scatter stretch transpose tropical with_updates",
     "lang.control": "cond fori_loop scan while_loop",
     "lang.elementwise": (
         "abs ceil clip cos detach erf exp floor log maximum minimum relu round rsqrt sigmoid sin sqrt tanh "

@@ -214,7 +214,7 @@ def compiled_entry(
     used = {source for node in entry.nodes for source in operands(node.operation)} | {p.tensor for p in entry.outputs}
     used.update(name for update in entry.updates for name in (update.weight, update.tensor))
     weights = tuple(
-        replace(weight, data=Inline(owner.read_weight(weight).tobytes()), given_as=None, scale=None)
+        replace(weight, data=Inline(owner.read_weight(weight).tobytes()), given_as=None, scale=None, grouping=None)
         for weight in owner.declared_weights
         if weight.tensor in used
     )

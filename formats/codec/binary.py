@@ -18,6 +18,7 @@ from ocannlc.formats.ir.verifiers.verifying import require, verify_symbols
 
 WEIGHTS_ALIGNMENT = 4096
 _CHECKED = ("format_version", "stage", "passes", "settings", "program", "source", "weights_bytes", "weights_checksum")
+_BLOCK = 1 << 16
 _UNPACK_ERRORS = (ValueError, TypeError, msgpack.UnpackException)
 _DAMAGED = "it is damaged"
 
@@ -27,7 +28,7 @@ def looks_binary(start: bytes) -> bool:
 
 
 def _checksum(envelope: dict[str, Any]) -> str:
-    keys = (*_CHECKED, "origins") if "origins" in envelope else _CHECKED
+    keys = (*_CHECKED, *(key for key in ("origins", "zero_bytes") if key in envelope))
     return digest(msgpack.packb([envelope.get(key) for key in keys]))
 
 
@@ -42,7 +43,16 @@ def _unpacked(packed: Any) -> Any:
         raise FormatError(f"{_DAMAGED}: its program is not msgpack") from None
 
 
+def stored_part(weights: memoryview) -> memoryview:
+    """The weights without the blocks of zeros at their end, which is where an empty cache lies."""
+    end, zeros = len(weights), bytes(_BLOCK)
+    while end > _BLOCK and weights[end - _BLOCK : end].tobytes() == zeros:
+        end -= _BLOCK
+    return weights[:end]
+
+
 def header(unit: Unit[Any]) -> bytes:
+    stored = stored_part(unit.weights)
     envelope = {
         "format": "ocannlc",
         "format_version": FORMAT_VERSION,
@@ -52,8 +62,10 @@ def header(unit: Unit[Any]) -> bytes:
         "program": _packed(unit.program),
         "source": _packed(unit.source),
         "weights_bytes": len(unit.weights),
-        "weights_checksum": digest(unit.weights),
+        "weights_checksum": digest(stored),
     }
+    if len(stored) < len(unit.weights):
+        envelope["zero_bytes"] = len(unit.weights) - len(stored)
     if unit.origins:
         envelope["origins"] = _packed(by_place(unit.origins))
     return bytes(msgpack.packb({**envelope, "checksum": _checksum(envelope)}))
@@ -63,7 +75,7 @@ def write(unit: Unit[Any], file: BinaryIO) -> None:
     file.write(packed := header(unit))
     if unit.weights:
         file.write(bytes(-len(packed) % WEIGHTS_ALIGNMENT))
-        file.write(unit.weights)
+        file.write(stored_part(unit.weights))
 
 
 def _read_envelope(start: bytes, file: BinaryIO) -> tuple[dict[str, Any], bytes, int]:
@@ -82,16 +94,16 @@ def _read_envelope(start: bytes, file: BinaryIO) -> tuple[dict[str, Any], bytes,
     raise FormatError(f"{_DAMAGED}: it ends too early")
 
 
-def _read_weights(size: int, padding: int, pending: bytes, file: BinaryIO) -> tuple[memoryview, bytes]:
-    """The weights, and what is left of `pending`, the bytes that have been read already."""
+def _read_weights(whole: int, size: int, padding: int, pending: bytes, file: BinaryIO) -> tuple[memoryview, bytes]:
+    """The weights, of which `size` bytes are stored; and what is left of `pending`, the bytes that have been read already."""
     from ocannlc.formats.tensors.memory import allocate
 
     pending += file.read(max(padding - len(pending), 0))
     require(not any(pending[:padding]), f"{_DAMAGED}: the padding before its weights is not zero")
-    weights = allocate(size, "the object")
+    weights = allocate(whole, "the object")
     filled = len(early := pending[padding : padding + size])
     weights[:filled] = early
-    while filled < size and (count := file.readinto(weights[filled:])):  # type: ignore[attr-defined]
+    while filled < size and (count := file.readinto(weights[filled:size])):  # type: ignore[attr-defined]
         filled += count
     require(filled == size, f"{_DAMAGED}: it ends {size - filled} bytes too early")
     return weights, pending[padding + size :]
@@ -119,8 +131,11 @@ def read(start: bytes, file: BinaryIO) -> Unit[Any]:
     size = getattr(unit.program, "weight_bytes", 0)
     require(0 <= size == envelope.get("weights_bytes"), f"{_DAMAGED}: the size of its weights is wrong")
     if size:
-        weights, pending = _read_weights(size, -length % WEIGHTS_ALIGNMENT, pending, file)
-        require(digest(weights) == envelope.get("weights_checksum"), f"{_DAMAGED}: its weights' checksum is wrong")
+        zeros = envelope.get("zero_bytes", 0)
+        require(isinstance(zeros, int) and 0 <= zeros < size, f"{_DAMAGED}: the size of its weights is wrong")
+        weights, pending = _read_weights(size, size - zeros, -length % WEIGHTS_ALIGNMENT, pending, file)
+        is_intact = digest(weights[: size - zeros]) == envelope.get("weights_checksum")
+        require(is_intact, f"{_DAMAGED}: its weights' checksum is wrong")
         unit = replace(unit, weights=weights)
     require(not pending and not file.read(1), f"{_DAMAGED}: there are bytes after its end")
     return unit

@@ -21,7 +21,7 @@ MAX_THREADS = 1024
 MAX_STEPS = 1 << 50
 AUTO, NONE = "auto", "none"
 _SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-_NARROW = ("bf16", "f16", "e4m3", "e5m2")
+_NARROW = ("bf16", "f16", "e4m3", "e5m2", "int8", "int4")
 
 
 @frozen

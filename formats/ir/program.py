@@ -12,6 +12,7 @@ from ocannlc.formats.ir.data import Data
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.symbolic import Count, is_free, surely
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.words import Grouping, terms_per_word
 
 MAX_RANK = 24
 MAX_CELLS = 1 << 40
@@ -58,7 +59,8 @@ class Weight:
     An object holds the values, so there `data` is None, or the random start that the weight was compiled with.
 
     `storage` is the type that the model asks `lower` to keep it in. Once a pass has changed its type, `given_as` is
-    that of `data`. With a `scale`, a scalar f32 among the weights, its values are its cells times that.
+    that of `data`. With a `scale`, a scalar f32 among the weights, its values are its cells times that. With a
+    `grouping` too, its cells are words of codes, and `scale` has a bf16 for each group.
     """
 
     name: str | None
@@ -71,6 +73,15 @@ class Weight:
     storage: DType | None = None
     given_as: DType | None = None
     scale: Ref | None = None
+    grouping: Grouping | None = None
+
+    @property
+    def values_shape(self) -> Shape:
+        """The shape of its values, which with a grouping is not that of its cells."""
+        if not (grouping := self.grouping):
+            return self.shape
+        terms = terms_per_word(grouping.part)
+        return tuple(size * terms if axis == grouping.axis else size for axis, size in enumerate(self.shape))
 
     def retyped(self, dtype: DType) -> "Weight":
         return replace(self, dtype=dtype, given_as=self.given_as or self.dtype)

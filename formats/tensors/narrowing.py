@@ -11,6 +11,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.program import Weight
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.tensors.arrays import conform
+from ocannlc.formats.tensors.grouping import encoded
 from ocannlc.formats.tensors.weights import Array, values_of
 
 _LEAST_F32_EXPONENT = -126
@@ -45,6 +46,12 @@ def is_too_small_for(weight: Weight, dtype: DType) -> bool:
 def cells_for(weight: Weight, given: ArrayLike, weights: Mapping[Ref, Weight]) -> list[tuple[Weight, Array]]:
     """What to store so that the weight has these values: its cells, and its scale if it has one."""
     name = weight.name or weight.tensor
+    remedy = f"; --set precision.weights={name}=f32 keeps it as it is" if weight.name else ""
+    if weight.grouping and weight.scale:
+        values = conform(given, DType.F32, weight.values_shape, f"the weight {name}")
+        if not np.isfinite(values).all():
+            raise InputError(f"the weight {name} is not finite, so it cannot be stored as integers{remedy}")
+        return list(zip((weight, weights[weight.scale]), encoded(values, weight.grouping), strict=True))
     if not (weight.dtype.is_narrow and (weight.given_as or weight.scale)):
         return [(weight, conform(given, weight.dtype, weight.shape, f"the weight {name}"))]
     values = conform(given, DType.F32, weight.shape, f"the weight {name}")
@@ -53,7 +60,6 @@ def cells_for(weight: Weight, given: ArrayLike, weights: Mapping[Ref, Weight]) -
         cells = np.asarray(values / scale if weight.scale else values).astype(weight.dtype.numpy)
         suspects = ~np.isfinite(cells)
     before, after = values[suspects], cells[suspects].astype(np.float32)
-    remedy = f"; --set precision.weights={name}=f32 keeps it as it is" if weight.name else ""
     if (lost := before[(before != after) & ~np.isnan(before)]).size:
         raise InputError(f"the weight {name} holds {lost[0]:g}, which overflows {weight.dtype}{remedy}")
     if problem := _underflow(values, cells, weight.dtype):

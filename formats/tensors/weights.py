@@ -42,8 +42,8 @@ def _draw(drawn: Drawn, cells: Array) -> None:
 def values_of(weight: Weight) -> Array:
     """The weight's initial values, in the type that they are given in."""
     what, dtype = f"the weight {weight.name or weight.tensor}", weight.given_as or weight.dtype
-    require_memory(prod(weight.shape) * dtype.size, what)
-    cells = np.empty(prod(weight.shape), dtype.numpy)
+    require_memory(prod(weight.values_shape) * dtype.size, what)
+    cells = np.empty(prod(weight.values_shape), dtype.numpy)
     match weight.data:
         case Inline(stored):
             cells[:] = np.frombuffer(stored, cells.dtype)
@@ -62,7 +62,7 @@ def values_of(weight: Weight) -> Array:
                 raise InputError(f"{what} has changed in {path} since `frontend` read it; run that again")
         case None:
             raise InputError(f"{what} has no values")
-    return cells.reshape(weight.shape)
+    return cells.reshape(weight.values_shape)
 
 
 def _panels(layout: Layout, shape: Shape, physical: Array) -> tuple[Array, int]:

@@ -10,7 +10,7 @@ from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.control.bodies import Entered
 from ocannlc.formats.ir.dtypes import DType, parse_dtype
 from ocannlc.formats.ir.program import MAX_CELLS
-from ocannlc.formats.ir.sizes import Captured, Size, calc
+from ocannlc.formats.ir.sizes import Captured, Cell, Size, calc
 from ocannlc.formats.ir.spec import parse_spec
 from ocannlc.lang.tensor import (
     OPEN_BODY,
@@ -138,6 +138,15 @@ def dim(tensor: Tensor, label: str) -> Tensor:
     if label not in names:
         raise ShapeError(f"the spec {operation.spec!r} has no label {label!r}{suggestion(str(label), names)}")
     return derive(graph.Literal((Captured(tensor.ref, label),)), DType.F32, (tensor,))
+
+
+def as_size(count: Tensor) -> Tensor:
+    """The value of an integer scalar, for use where `oc.dim`'s could be. A negative one fails the call."""
+    if not (isinstance(count, Tensor) and count.dtype.is_integer):
+        raise InputError(f"oc.as_size takes an integer tensor; found {count!r:.60}")
+    scalar = einsum("|-> => |->", count)
+    marked = make(graph.AsSize(scalar.ref), scalar.dtype, (scalar,))
+    return derive(graph.Literal((Cell(marked.ref),)), DType.F32, (marked,))
 
 
 def arange(size: int | Tensor, dtype: str | DType = "i64") -> Tensor:

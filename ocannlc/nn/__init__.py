@@ -11,6 +11,7 @@ import ocannlc
 from ocannlc.formats import errors
 from ocannlc.nn.attention import *  # noqa: F403
 from ocannlc.nn.basic import *  # noqa: F403
+from ocannlc.nn.caching import KeyValueCache as KeyValueCache
 from ocannlc.nn.convolution import *  # noqa: F403
 from ocannlc.nn.normalisation import *  # noqa: F403
 from ocannlc.nn.recurrent import *  # noqa: F403
@@ -19,6 +20,7 @@ from ocannlc.nn.transformer import *  # noqa: F403
 # Every public function of those modules is a block, except these, which they only share among themselves.
 _HELPERS = ("by_mode", "convert", "linear_like", "may_train", "tied_width")
 __all__ = sorted(name for name, value in globals().items() if inspect.isfunction(value) and name not in _HELPERS)
+__all__ += ["KeyValueCache"]
 
 # Hidden from type checkers, which would otherwise accept any attribute.
 if not typing.TYPE_CHECKING:

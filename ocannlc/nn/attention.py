@@ -4,7 +4,7 @@ import math
 
 import ocannlc as oc
 from ocannlc.lang.tensor import convert
-from ocannlc.nn.basic import linear, linear_like, softmax
+from ocannlc.nn.basic import linear, linear_like, softmax, width
 
 
 def _positions(x: oc.Tensor, dtype: str) -> oc.Tensor:
@@ -30,6 +30,14 @@ def rope(x: oc.Tensor, *, base: float = 10000.0) -> oc.Tensor:
     even, odd = oc.einsum("..., 2*i => ..., i", x), oc.einsum("..., 2*i+1 => ..., i", x)
     cos, sin = _cos_and_sin(x, oc.dim(even, "i"), base)
     return _interleaved(even * cos - odd * sin, even * sin + odd * cos, x)
+
+
+def rotate_halves(x: oc.Tensor, cos: oc.Tensor, sin: oc.Tensor) -> oc.Tensor:
+    """Rotates each pair `(i, i + half)` of the last axis, as Llama does. `cos` and `sin` have the size `half`."""
+    first, second = (
+        oc.einsum(spec, x, dims={"i": width(cos)}) for spec in ("..., i^j => ..., i", "..., j^i => ..., i")
+    )
+    return oc.concat("..., i; ..., j => ..., i^j", first * cos - second * sin, first * sin + second * cos)
 
 
 def sinusoidal_positions(x: oc.Tensor, *, base: float = 10000.0) -> oc.Tensor:

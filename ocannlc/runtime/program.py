@@ -28,6 +28,7 @@ from ocannlc.formats.ir.program import (
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.tensors.arrays import conform
 from ocannlc.formats.tensors.containers import CELLS, PRESENT, packed, unpacked
+from ocannlc.formats.tensors.grouping import decoded
 from ocannlc.formats.tensors.narrowing import cells_for
 from ocannlc.formats.tensors.weights import Array
 
@@ -71,7 +72,9 @@ class Weights(MutableMapping[str, Array]):
     @in_standard_mode
     def __getitem__(self, name: str) -> Array:
         values = self._program.read_weight(weight := self._named[name])
-        if weight.scale:
+        if weight.scale and weight.grouping:
+            values = decoded(values, self._program.read_weight(self._by_tensor[weight.scale]), weight.grouping)
+        elif weight.scale:
             values = values.astype(np.float32)
             values *= self._program.read_weight(self._by_tensor[weight.scale])
         values.flags.writeable = False

@@ -10,7 +10,7 @@ from ocannlc.formats.cache import KernelCache
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.calls import unproved_extents
-from ocannlc.formats.ir.data import Drawn
+from ocannlc.formats.ir.data import Drawn, Filled
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.ir.objects import Kept, Object, Placement, Plan
 from ocannlc.formats.ir.origins import Origins
@@ -31,7 +31,10 @@ def _place_weights(program: Scheduled) -> tuple[tuple[Placement, ...], int]:
     first_use = {tensor: number for number, tensor in enumerate(dict.fromkeys(uses)) if tensor not in together}
     pairs = list(zip(program.weights, program.layouts, strict=True))
     placed, end = {}, 0
-    for weight, layout in sorted(pairs, key=lambda pair: first_use.get(pair[0].tensor, -1)):
+    # State that starts empty goes last, where a file can leave it out.
+    updated = {update.weight for entry in program.entries for update in entry.updates} - together
+    empty = {weight.tensor for weight in program.weights if weight.tensor in updated and weight.data == Filled(0)}
+    for weight, layout in sorted(pairs, key=lambda pair: (pair[0].tensor in empty, first_use.get(pair[0].tensor, -1))):
         placed[weight.tensor] = Placement(end, layout)
         end = aligned(end + layout.cells(weight.shape) * weight.dtype.size)
     return tuple(placed[weight.tensor] for weight in program.weights), end

@@ -151,7 +151,8 @@ def source(made: Object, library: str, stored: weights_file.WeightsFile, threads
     entries, plans, weights = without_blocks(every), made.plans, made.source.weights
     places = dict(zip((weight.tensor for weight in weights), made.placements, strict=True))
     updated = {update.weight for entry in every for update in entry.updates}
-    named = sorted(((weight.name, weight) for weight in weights if weight.name), key=lambda pair: utf8(pair[0]))
+    # The library cannot quantize, so integer weights stay as they were compiled.
+    named = sorted(((w.name, w) for w in weights if w.name and not w.grouping), key=lambda pair: utf8(pair[0]))
     *offsets, constant_bytes = accumulate((aligned(plan.constant_bytes) for plan in plans), initial=0)
     fields = {
         "features": array("char const *", map(string, made.cpu.features)),

@@ -109,6 +109,11 @@ class Roles:
         # The caller's own cells.
         inputs = (port.tensor for port in entry.inputs)
         self.given = downstream(nodes, inputs, lambda n: sources_of(n) if type(n.operation) is Concat else copied(n))
+        # The values of integer weights, which their products must still be able to take apart.
+        scales = downstream(nodes, (weight.scale for weight in weights if weight.grouping and weight.scale), copied)
+        decoded = (node.name for node in nodes if not scales.isdisjoint(shaped.operands(node.operation)))
+        self.decoded = downstream(nodes, decoded, copied)
+        self.outputs = [port.tensor for port in entry.outputs]
         self.gradients = downstream(nodes, (node.name for node in nodes if function_of(node) == "scale_up"))
 
     def _copied(self, node: Node) -> Iterable[Ref]:

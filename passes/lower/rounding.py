@@ -86,7 +86,7 @@ class _Rounding:
         return cells
 
     def operand(self, name: Ref) -> _Held:
-        if name in self.held or name in self.roles.given or name in self.roles.indexing:
+        if any(name in exempt for exempt in (self.held, self.roles.given, self.roles.indexing, self.roles.decoded)):
             return self.held.get(name, _Held(self.current(name)))
         dtype = self.plan.operands or DType.F32
         if dtype is DType.F16 and name in self.roles.gradients and not self.scales_loss:

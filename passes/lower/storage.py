@@ -13,6 +13,7 @@ from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.program import Weight
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Shaped, namer_for
+from ocannlc.passes.lower.integer_weights import INTEGERS, groupings, with_integer_weights
 from ocannlc.passes.lower.loss_scaling import with_loss_scaling
 from ocannlc.passes.lower.roles import Roles, overwritten_by
 from ocannlc.passes.lower.rounding import Plan, with_roundings
@@ -21,16 +22,16 @@ from ocannlc.passes.lower.rounding import Plan, with_roundings
 _MOST_CELLS_READ = 1 << 16
 
 
-def _requests(weights: Sequence[Weight], rules: str) -> dict[Ref, DType]:
+def _requests(weights: Sequence[Weight], rules: str) -> dict[Ref, str]:
     """The types asked for by name. The setting overrides the model, and a later glob an earlier one."""
-    asked = {weight.tensor: weight.storage for weight in weights if weight.storage}
+    asked = {weight.tensor: str(weight.storage) for weight in weights if weight.storage}
     named = {weight.name: weight.tensor for weight in weights if weight.name and weight.dtype.widened is DType.F32}
     for glob, dtype in weight_rules(rules):
         if not (found := [tensor for name, tensor in named.items() if name == glob or fnmatchcase(name, glob)]):
             raise ConfigError(
                 f"precision.weights: {glob} matches no weight of f32 or narrower{suggestion(glob, named)}"
             )
-        asked |= dict.fromkeys(found, BY_NAME[dtype])
+        asked |= dict.fromkeys(found, dtype)
     return asked
 
 
@@ -73,8 +74,16 @@ def _state(program: Shaped, entries: Sequence[Roles]) -> tuple[set[Ref], set[Ref
 
 def with_storage(program: Shaped, settings: Settings) -> Shaped:
     """The same program with every change of type written out."""
-    storage = BY_NAME.get(settings.text("precision.storage"))
-    asked = _requests(program.weights, settings.text("precision.weights"))
+    setting = settings.text("precision.storage")
+    requests, storage = _requests(program.weights, settings.text("precision.weights")), BY_NAME.get(setting)
+    asked = {tensor: BY_NAME[name] for tensor, name in requests.items() if name not in INTEGERS}
+    if not INTEGERS.keys().isdisjoint((setting, *requests.values())):
+        entries = [Roles(program.weights, entry) for entry in program.entries]
+        state, accumulating = _state(program, entries)
+        if setting in INTEGERS:
+            caches = (w.tensor for w in program.weights if w.tensor in state - accumulating and w.dtype is DType.F32)
+            asked = dict.fromkeys(caches, DType.BF16) | asked
+        program = with_integer_weights(program, entries, groupings(program.weights, entries, setting, requests, state))
     if not (storage or asked or any(weight.dtype.is_narrow for weight in program.weights)):
         return program
     if storage is DType.F16:

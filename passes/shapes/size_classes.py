@@ -2,6 +2,7 @@
 
 With few rows, a product waits for its weights, so threads must share out the columns. With many, it is bound by
 arithmetic, and each thread takes its own rows through several layers. So such a model gets a variant for each case.
+For a decoder with a cache, few rows means one.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ from ocannlc.formats.ir.calls import decided_in, specialised, symbols_for
 from ocannlc.formats.ir.indexing.symbolic import Count, Floor, Symbol, atoms_of, formula, is_free, symbols_of, value_at
 from ocannlc.formats.ir.indexing.symbolic import typical as typical_of
 from ocannlc.formats.ir.program import Weight, leaf_types
-from ocannlc.formats.ir.shaped import Contract, Entry
+from ocannlc.formats.ir.shaped import Contract, Entry, Scatter
 from ocannlc.passes.common.dependence import downstream
 
 # They are odd, and stay so when halved, so that no schedule counts on whole vectors.
@@ -43,6 +44,12 @@ def _weight_products(entry: Entry, weights: Sequence[Weight]) -> tuple[Count, in
                 if read.tensor not in varying and not is_free(*shapes[read.tensor]):
                     work, cells = work + prod(product.loops), cells + prod(shapes[read.tensor])
     return work, cells
+
+
+def _writes_a_cache(entry: Entry) -> bool:
+    updated = {update.weight for update in entry.updates}
+    scatters = (node.operation for node in entry.nodes if isinstance(node.operation, Scatter))
+    return any(scatter.reduction == "last" and scatter.base in updated for scatter in scatters)
 
 
 def _retuned(entry: Entry, values: Mapping[str, Count], twins: Mapping[str, Count]) -> Entry:
@@ -81,6 +88,9 @@ def size_classes(entry: Entry, weights: Sequence[Weight], twins: Mapping[str, Co
     for symbol in symbols if weight_cells >= _MANY_WEIGHTS else ():
         name, whole = symbol.name, range(symbol.least, symbol.most + 1)
         enough = next((n for n in range(1, typical[name]) if uses({name: n}) >= _MANY_USES), 0)
+        if enough > _FEW and 1 in whole and _writes_a_cache(entry):
+            one = _retuned(entry, values | {name: 1}, twins)
+            return [(f"{name}=1", one), (f"{name}={symbol.range}", _retuned(entry, values, twins))]
         if symbol not in sides and enough > _FEW and enough in whole[1:]:
             classes = symbol_for(name, range(whole[0], enough), _FEW), symbol_for(name, range(enough, whole.stop))
             return [

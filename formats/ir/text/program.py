@@ -13,9 +13,10 @@ from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.syntax import PLAIN, Arguments, Records, called, fail, show_string
 from ocannlc.formats.ir.verifiers.verifying import blaming, verify_symbols
+from ocannlc.formats.ir.words import Grouping
 
 E = typing.TypeVar("E", bound=AnyEntry)
-_RECORDS = Records(Weight, Update, Symbol, Requirement, *typing.get_args(Data))
+_RECORDS = Records(Weight, Grouping, Update, Symbol, Requirement, *typing.get_args(Data))
 
 
 def show_weight(weight: Weight) -> str:

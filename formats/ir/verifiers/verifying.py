@@ -14,6 +14,7 @@ from ocannlc.formats.ir.indexing.index import Axis, Index
 from ocannlc.formats.ir.indexing.symbolic import LARGEST_SIZE, is_free, is_plural, typical
 from ocannlc.formats.ir.program import MAX_CELLS, AnyEntry, Role, TensorType, Types, Weight, declare
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.words import Grouping, terms_per_word
 
 
 def require(holds: object, problem: str) -> None:
@@ -55,23 +56,36 @@ def verify_symbols(entry: AnyEntry) -> None:
         require(in_order, f"the size {symbol} needs a range, and a typical value within it")
 
 
+def _verify_grouping(weight: Weight, grouping: Grouping, scales: Weight | None) -> None:
+    shape, size = weight.values_shape, grouping.size
+    divides = 0 <= grouping.axis < len(shape) and size > 0 and shape[grouping.axis] % size == 0
+    require(divides and size % terms_per_word(grouping.part) == 0, f"{weight.tensor} cannot be cut into those groups")
+    expected = DType.U32, DType.BF16, grouping.divided(shape, size)
+    is_complete = scales and (weight.dtype, scales.dtype, scales.shape) == expected
+    require(is_complete, f"{weight.tensor} has a grouping, so it must be u32, and have a bf16 scale for each group")
+    require(weight.given_as and weight.given_as.is_float, f"{weight.tensor} has a grouping, which only floats can")
+
+
 def verify_program(weights: Sequence[Weight], entries: Sequence[AnyEntry]) -> None:
     """The rules that do not look inside an entry."""
     require(entries, "the program has no entry point")
     _verify_distinct("entry points", (entry.name for entry in entries))
     _verify_distinct("weights", (weight.name for weight in weights if weight.name is not None))
     scalars = {weight.tensor for weight in weights if (weight.dtype, weight.shape) == (DType.F32, ())}
+    by_tensor: dict[Ref | None, Weight] = {weight.tensor: weight for weight in weights}
     is_block = [entry.role is Role.BLOCK for entry in entries]
     require(not is_block[0] and is_block == sorted(is_block), "blocks come after all other entry points")
     for entry in (entry for entry in entries if symbols_for(entry) or entry.has_control):
         verify_symbols(entry)
     for weight in weights:
         require(not is_free(*weight.shape), f"the weight {weight.tensor} has a free size")
-        if weight.scale and (weight.scale not in scalars or not weight.dtype.is_narrow):
+        if weight.grouping:
+            _verify_grouping(weight, weight.grouping, by_tensor.get(weight.scale))
+        elif weight.scale and (weight.scale not in scalars or not weight.dtype.is_narrow):
             raise FormatError(f"{weight.tensor} has a scale, so it must be narrow, and {weight.scale} a scalar f32")
-        if not all(dtype.is_float and weight.dtype.is_float for dtype in (weight.storage, weight.given_as) if dtype):
+        elif not all(dtype.is_float and weight.dtype.is_float for dtype in (weight.storage, weight.given_as) if dtype):
             raise FormatError(f"{weight.tensor} changes its type, which only floats can")
-        expected = prod(weight.shape) * (weight.given_as or weight.dtype).size
+        expected = prod(weight.values_shape) * (weight.given_as or weight.dtype).size
         if isinstance(weight.data, Inline) and len(weight.data.cells) != expected:
             raise FormatError(f"{weight.tensor} holds {len(weight.data.cells)} bytes, not {expected}")
 

@@ -6,11 +6,9 @@ y = dot(x[k0], w[i0, k0])
 
 from ocannlc.formats.ir.affine import MAX_STEPS, Stage
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.words import FEWEST_DECODED
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.rewrites.inlining import Inliner
-
-FEWEST_DECODED = 1 << 12
-"""A weight with fewer cells is expanded once, which is quicker."""
 
 
 def with_weights_decoded(flow: Flow) -> Flow:

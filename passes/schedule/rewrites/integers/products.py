@@ -31,12 +31,11 @@ from ocannlc.formats.ir.indexing.index import Index, Quotient, axes, axis, exten
 from ocannlc.formats.ir.indexing.symbolic import is_free
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.words import BYTES_PER_WORD, GROUP, place_in_word, terms_per_word
+from ocannlc.formats.ir.words import BYTES_PER_WORD, FEWEST_DECODED, GROUP, place_in_word, terms_per_word
 from ocannlc.passes.common.stages import with_replaced
 from ocannlc.passes.schedule.dataflow import SHORT_ATTENTION, Flow
 from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.rewrites.integers.codes import Coded, coded_tensors, moved, number_in
-from ocannlc.passes.schedule.rewrites.integers.decoding import FEWEST_DECODED
 from ocannlc.passes.schedule.rewrites.integers.operands import Operands, as_nibbles, stored_words, with_sign
 from ocannlc.passes.schedule.rewrites.products import whole_product
 
