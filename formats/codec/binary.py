@@ -95,7 +95,7 @@ def _read_envelope(start: bytes, file: BinaryIO) -> tuple[dict[str, Any], bytes,
 
 
 def _read_weights(whole: int, size: int, padding: int, pending: bytes, file: BinaryIO) -> tuple[memoryview, bytes]:
-    """The weights, of which `size` bytes are stored; and what is left of `pending`, the bytes that have been read already."""
+    """The weights, of which `size` bytes are stored; and what is left of `pending`, which was read already."""
     from ocannlc.formats.tensors.memory import allocate
 
     pending += file.read(max(padding - len(pending), 0))

@@ -22,7 +22,8 @@ def _shifts(part: str) -> Array:
 def _fitted(groups: Array, grouping: Grouping) -> tuple[Array, Array]:
     """Each column's signed codes, and the bf16 scale that leaves the least squared error.
 
-    The largest value goes on the negative side, which has one code more.
+    The largest value goes on the negative side, which has one code more. An error counts by its value's square plus the
+    group's mean square, because clipping a large weight harms a model more than rounding a small one.
     """
     highest, lowest = groups.max(0), groups.min(0)
     peaks = np.where(highest > -lowest, highest, lowest)
@@ -32,11 +33,13 @@ def _fitted(groups: Array, grouping: Grouping) -> tuple[Array, Array]:
     def codes_of(steps: Array) -> Array:
         return np.asarray(np.rint(steps).clip(-grouping.zero, grouping.zero - 1))
 
+    importance = np.square(groups / np.where(peaks == 0, np.float32(1), peaks))
+    importance += importance.mean(0)
     divisors = np.where(scales == 0, np.float32(np.inf), scales)
     for error, divisor, peak_code in zip(errors, divisors, _PEAK_CODES[grouping.part], strict=True):
         steps = groups / divisor
         steps -= codes_of(steps)
-        error[:] = np.einsum("ij,ij->j", steps, steps) / peak_code**2
+        error[:] = np.einsum("ij,ij,ij->j", steps, steps, importance) / peak_code**2
     best = errors.argmin(0), np.arange(len(peaks))
     return codes_of(groups / divisors[best]), scales[best]
 

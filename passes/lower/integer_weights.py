@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from math import prod
 
 from ocannlc.formats.errors import ConfigError
@@ -69,6 +70,16 @@ def _last_layers(entries: Sequence[Roles]) -> Iterator[Ref]:
         yield from (_behind_views(read, roles).tensor for node in last[-1:] for read in shaped.accesses(node.operation))
 
 
+def _small(weights: Sequence[Weight]) -> list[Ref]:
+    """Those with under a quarter of the cells of the weight that the median cell is in, such as shared keys' are.
+
+    More bits cost little there, and as much passes through them as through the others.
+    """
+    sizes = sorted(prod(weight.shape) for weight in weights)
+    median = next((size for size, total in zip(sizes, accumulate(sizes), strict=True) if 2 * total >= sum(sizes)), 0)
+    return [weight.tensor for weight in weights if 4 * prod(weight.shape) < median]
+
+
 def groupings(
     weights: Sequence[Weight], entries: Sequence[Roles], storage: str, asked: Mapping[Ref, str], state: set[Ref]
 ) -> dict[Ref, Grouping]:
@@ -76,7 +87,8 @@ def groupings(
     summed, found = _summed_axes(entries), {}
     tables = {tensor for roles in entries for tensor in roles.tables}
     exact = {tensor for roles in entries for tensor in roles.indexing}
-    sensitive = tables.union(_last_layers(entries))
+    multiplied = [weight for weight in weights if weight.tensor in summed and weight.tensor not in tables]
+    sensitive = tables.union(_last_layers(entries), _small(multiplied))
     for weight in weights:
         tensor, wanted = weight.tensor, asked.get(weight.tensor, storage)
         if wanted not in INTEGERS or weight.dtype.widened is not DType.F32 or tensor in state:
