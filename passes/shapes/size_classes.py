@@ -17,7 +17,7 @@ from ocannlc.formats.ir.shaped import Contract, Entry, Scatter
 from ocannlc.passes.common.dependence import downstream
 
 # They are odd, and stay so when halved, so that no schedule counts on whole vectors.
-TYPICAL_LENGTH, _TYPICAL_SIDE, _FEW = 129, 257, 11
+TYPICAL_LENGTH, _TYPICAL_SIDE, _FEW, _TYPICAL_FILL = 129, 257, 11, 513
 # The uses of each weight in one call, from which a product is bound by arithmetic.
 _MANY_USES = 24
 # Weights with fewer cells stay in the cache, and an example with fewer is too small to be a task.
@@ -89,6 +89,7 @@ def size_classes(entry: Entry, weights: Sequence[Weight], twins: Mapping[str, Co
         name, whole = symbol.name, range(symbol.least, symbol.most + 1)
         enough = next((n for n in range(1, typical[name]) if uses({name: n}) >= _MANY_USES), 0)
         if enough > _FEW and 1 in whole and _writes_a_cache(entry):
+            values |= {each.name: _tuned(each, _TYPICAL_FILL) for each in decided_in(entry) if each.is_bounded}
             one = _retuned(entry, values | {name: 1}, twins)
             return [(f"{name}=1", one), (f"{name}={symbol.range}", _retuned(entry, values, twins))]
         if symbol not in sides and enough > _FEW and enough in whole[1:]:

@@ -89,7 +89,7 @@ class Operands:
         """A weight's scale or zero point. One that takes work to find is stored with its columns side by side."""
         loads = [step for step in body if isinstance(step, Load)]
         is_direct = all(step.function == "cast" for step in body if isinstance(step, Apply)) and all(
-            index.sole_axis() or not index.terms for load in loads for index in load.index
+            len(index.names()) <= 1 for load in loads for index in load.index
         )
         if is_direct or not self.constants.issuperset(load.tensor for load in loads):
             return body

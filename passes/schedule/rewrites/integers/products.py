@@ -246,7 +246,9 @@ class _Rewriter:
         loops = next((each for each in product.cuts(terms, b) if each.group_size % terms == 0), None)
         if not loops or self.operands.types[product.b.tensor].cells < FEWEST_DECODED:
             return None
-        size, dimension = gcd(loops.group_size, GROUP), _dimension(product.a, loops.along)
+        # Beside 8-bit weights, most of the error would be the other operand's, so its groups are smaller.
+        size = gcd(loops.group_size, GROUP if b.part == "nibble" else GROUP // 2)
+        dimension = _dimension(product.a, loops.along)
         assert dimension is not None
         extent = self.operands.types[product.a.tensor].shape[dimension]
         is_whole = product.a.index[dimension] == axis(loops.along, extent)
