@@ -76,7 +76,7 @@ RECORDS = (
     "layout.Layout: order down across width margins multiple",
     "objects.Object: source plans placements weight_bytes code system target threads search compute",
     "objects.Plan: kernels arena_bytes scratch_bytes constant_bytes checks kept launches variables "
-    "variable_bytes block_scratch usual_bytes",
+    "variable_bytes block_scratch usual_bytes size_words",
     "objects.Kept: name kernel dtype shape space place target",
     "objects.Placement: offset layout",
     "program.Update: weight tensor",

@@ -100,15 +100,16 @@ class Placement:
 class Kept:
     """A stage that can be read just after its kernel has run, which is any that is whole and not in scratch.
 
-    In the spaces `output` and `weight`, `target` is the output's name or the weight's tensor. In an entry with control,
-    only those are kept, and the variables of its outermost statements: as bytes, with their numbers for offsets.
+    In the spaces `output` and `weight`, `target` is the output's name or the weight's tensor. An entry with control
+    keeps the variables of its outermost statements, as bytes, with their numbers for offsets. The arena of an outermost
+    block is in the space `working`.
     """
 
     name: Ref
     kernel: int
     dtype: DType
     shape: Shape
-    space: Literal["arena", "constant", "output", "weight", "variable"]
+    space: Literal["arena", "constant", "output", "weight", "variable", "working"]
     place: Placement
     target: str = ""
 
@@ -134,6 +135,8 @@ class Plan:
     block_scratch: tuple[Count, ...] = ()
     # What its variables and its largest block need at typical sizes.
     usual_bytes: int = 0
+    # The word of its arena in which each size is, during a call.
+    size_words: tuple[tuple[str, int], ...] = ()
 
     def transient_bytes(self, threads: int) -> int:
         """The arena, and the scratch of each thread that has work. A GPU's scratch is its shared memory."""
@@ -180,9 +183,12 @@ def _lies_within(place: Placement, dtype: DType, shape: Shape, space_bytes: int)
 def _verify_kept(plan: Plan, entry: AnyEntry) -> None:
     spaces = {"arena": plan.arena_bytes, "constant": plan.constant_bytes}
     targets = {("output", port.name) for port in entry.outputs} | {("weight", u.weight) for u in entry.updates}
+    require(all(0 <= 8 * word < typical(plan.arena_bytes) for _, word in plan.size_words), "a size lies outside")
     for kept in plan.kept:
         if kept.space in spaces:
             placed = _lies_within(kept.place, kept.dtype, kept.shape, spaces[kept.space])
+        elif kept.space == "working":
+            placed = plan.variables > WORKING and kept.place.layout.fits(kept.shape)
         elif kept.space == "variable":
             placed = 0 < typical(kept.place.offset) < plan.variables
         else:

@@ -86,6 +86,7 @@ def _tolerance(program: Scheduled) -> Tolerance:
     floats = {step.dtype for nest in nests for step in nest.stage.body if step.dtype.is_float}
     rounded = {str(dtype) if dtype.size > 1 else "bf16" for dtype in floats}
     rounded |= {"tf32" for nest in nests if nest.blocking and "tf32" in nest.blocking.instruction}
+    rounded |= {"int8" for nest in nests if nest.stage.dot and nest.stage.dot.quads}
     return default_tolerance(rounded)
 
 

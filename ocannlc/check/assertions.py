@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from ocannlc import driver
-from ocannlc.check.comparison import check_outputs, count_compared
+from ocannlc.check.comparison import Tolerance, check_outputs, count_compared
+from ocannlc.check.divergence import checked_step_by_step
 from ocannlc.check.expected import read_expected
 from ocannlc.check.stages import Skipped, first_unit, later_units, through_grad
-from ocannlc.check.tolerances import loosest, output_tolerances
+from ocannlc.check.tolerances import loosest, output_tolerances, quantizers_in, quantizes_operands
 from ocannlc.check.training import check_training
 from ocannlc.check.updates import State, cells_with_a_gradient, state_of, update_problem
 from ocannlc.formats.config.fixtures import Fixture
@@ -20,6 +21,7 @@ from ocannlc.formats.ir.program import TOTAL_STEPS
 from ocannlc.formats.ir.shaped import Shaped
 from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.tensors.weights import Array
+from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.inputs import Supplied, random_inputs
 from ocannlc.runtime.program import AnyEntry, Program
 
@@ -87,11 +89,31 @@ def _calls_to_use_an_update(entry: AnyEntry, settings: Settings) -> int:
     return 1 + settings.whole("train.accumulate") if entry.updates else 1
 
 
+def _compared_step_by_step(trial: Trial, program: CompiledProgram) -> dict[str, Array]:
+    """A code that is rounded the other way flips more in each later layer, until two right programs differ widely.
+
+    So the reference evaluator goes on from each tensor that the object has stored.
+    """
+    try:
+        tolerance = Tolerance().overridden(trial.rtol, trial.atol)
+        for _ in range(trial.steps):
+            got, _ = checked_step_by_step(program, trial.variant, trial.inputs, tolerance)
+        if trial.expected:
+            _check_expected(trial, program, got, {}, {})
+    except CheckError as error:
+        raise Mismatch(str(error), trial) from None
+    return got | dict(trial.expected)
+
+
 def compare(trial: Trial, program: Program, source: Unit[Any]) -> dict[str, Array]:
     """Gives the values that the outputs of the last step, and any weights, were compared with."""
     entry = program.entries[trial.variant]
     tolerances = output_tolerances(program, entry, trial.settings, trial.rtol, trial.atol)
     unnamed = [port.name for port in entry.outputs if port.name not in trial.expected]
+    trains = any(weight.trainable for weight in state_of(program, [entry]))
+    is_quantized = quantizers_in(entry) or quantizes_operands(program)
+    if is_quantized and isinstance(program, CompiledProgram) and (unnamed or entry.updates) and not trains:
+        return _compared_step_by_step(trial, program)
     reference = driver.runnable(source, trial.settings, reference=True) if unnamed or entry.updates else None
     for side in filter(None, (program, reference)):
         _plan_steps(side, trial.steps)

@@ -32,11 +32,13 @@ _LARGEST_TERM = 8
 _ENOUGH_CELLS = 9
 # What is left when f32 values near 1 cancel is a multiple of this.
 _F32_STEP_NEAR_ONE = 2.0**-25
+# The share of a quantizer's codes that may differ, and by how many steps.
+_FLIPPED_SHARE, _FLIPPED_STEPS = 1 / 8, 3
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """The bounds on a float result. Integers and booleans must be equal.
+    """The bounds on a float result. Integers and booleans must be equal, unless they are codes.
 
     With no `atol`, each cell gets the default. A narrow type needs so wide an `rtol` that it would hide a fault,
     so `rms` also bounds the root mean square of the errors, as a share of that of the expected values.
@@ -48,6 +50,8 @@ class Tolerance:
     precision: str = "f32"
     # Whether the data decides the result's shape. Another shape is then a wrong result, and not a wrong file.
     is_shape_decided: bool = False
+    # Whether bytes are a quantizer's codes, of which those near a tie may be rounded either way.
+    has_codes: bool = False
 
     def __post_init__(self) -> None:
         if not all(0 <= bound < math.inf for bound in (self.rtol, self.atol or 0)):
@@ -209,6 +213,9 @@ def mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance, noise
         if not (wrong := np.asarray(got != expected)).any():
             return None
         gaps = np.fmax(np.abs(got.astype(np.float64) - expected.astype(np.float64)), 1)
+        are_codes = tolerance.has_codes and got.dtype in (np.int8, np.uint8)
+        if are_codes and np.count_nonzero(wrong) <= 1 + _FLIPPED_SHARE * got.size and gaps.max() <= _FLIPPED_STEPS:
+            return None
         return _worst_cell(name, got, expected, np.where(wrong, gaps, 0), "")
 
 

@@ -8,10 +8,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
+from operator import attrgetter
 
 import numpy as np
 
 from ocannlc.check.comparison import Tolerance, mismatch
+from ocannlc.check.tolerances import default_tolerance, quantizers_in, quantizes_operands
 from ocannlc.formats.errors import CheckError, InputError, UnsupportedError, listed
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.calls import specialised
@@ -34,6 +36,8 @@ _NARROW_RTOL = {dtype: 2.0 ** (1 - dtype.encoding.fraction_bits) for dtype in DT
 """Two units in the last place, because a value near a tie may be rounded either way."""
 _MOST_PLACES = 12
 _ONE = Ref("1")
+# One code that was rounded the other way changes a product by less than rounding all its terms to bf16 does.
+_AFTER_A_FLIP = replace(default_tolerance(["bf16"]), precision="one step of a quantized model")
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,10 @@ class Value:
     @staticmethod
     def of(array: Array) -> "Value":
         return Value(widened(array), array)
+
+
+def _is_product(item: Item) -> bool:
+    return isinstance(item, shaped.Node) and isinstance(item.operation, shaped.Contract) and len(reads(item)) > 1
 
 
 def _evaluate_rounded(item: Item, tensors: Mapping[Ref, Array]) -> Array:
@@ -77,6 +85,9 @@ class _Call:
         self.entry = entry = program.entry_for(variant, inputs)
         self.items = {item.name: item for item in items_of(entry)}
         self.weights = {weight.tensor: weight for weight in program.declared_weights}
+        self.quantizers = quantizers_in(entry)
+        products = (name for name, item in self.items.items() if _is_product(item))
+        self.rounding_products = set(products if quantizes_operands(program) else ())
         self.leaf_names = {port.tensor: port.name for port in entry.inputs} | {
             weight.tensor: weight.name for weight in program.declared_weights if weight.name
         }
@@ -136,7 +147,8 @@ class _Call:
 
     def problems(self, tensor: Ref, value: Value, tolerance: Tolerance) -> Iterator[tuple[Kept, str]]:
         for kept, values in self.seen.get(tensor, ()):
-            dtypes = [kept.dtype, *(self.items[name].dtype for name in self.ancestry(tensor)[0])]
+            fused = self.ancestry(tensor)[0]
+            dtypes = [kept.dtype, *(self.items[name].dtype for name in fused)]
             if values.size != value.exact.size:
                 yield kept, f"{tensor}: it has {values.size} cells, and should have {value.exact.size}"
                 continue
@@ -145,6 +157,10 @@ class _Call:
             expected = np.where((got == rounded) | ((got != got) & (rounded != rounded)), widened(got), value.exact)
             rtol = max([tolerance.rtol, *(_NARROW_RTOL.get(dtype, 0) for dtype in dtypes)])
             allowed = Tolerance(rtol, tolerance.atol)
+            if not self.quantizers.isdisjoint((tensor, *fused)):
+                allowed = replace(max(allowed, _AFTER_A_FLIP, key=attrgetter("rtol")), has_codes=True)
+            if not self.rounding_products.isdisjoint((tensor, *fused)):
+                allowed = max(allowed, default_tolerance(["int8"]), key=attrgetter("rtol"))
             if problem := mismatch(tensor, got, expected, allowed, _measured_noise(value, rtol)):
                 yield kept, problem
 
@@ -190,6 +206,8 @@ class _CallWithControl(_Call):
         self.finals = {n.operation.carried: n.name for n in self.nodes if isinstance(n.operation, Final)}
 
     def tensor_of(self, kept: Kept) -> Ref | None:
+        if kept.space == "working":
+            return kept.name if kept.name in self.items and self.items[kept.name].dtype is kept.dtype else None
         if kept.space != "variable":
             return super().tensor_of(kept)
         return self.finals.get(kept.name, kept.name if kept.name in self.items else None)
@@ -221,7 +239,12 @@ def checked_call(
 ) -> tuple[dict[str, Array], int]:
     """A call's results, and how many tensors were compared. `graph` is the model, if it is at hand."""
     assert isinstance(program, CompiledProgram)
-    variant, arrays = program.bind(inputs)
+    return checked_step_by_step(program, *program.bind(inputs), tolerance, graph)
+
+
+def checked_step_by_step(
+    program: CompiledProgram, variant: int, arrays: Sequence[Array], tolerance: Tolerance, graph: Graph | None = None
+) -> tuple[dict[str, Array], int]:
     call = (_CallWithControl if program.entries[variant].has_control else _Call)(program, variant, arrays)
     if not call.plan.kept:
         raise InputError("the object does not say where its tensors are kept; compile it again")

@@ -9,16 +9,29 @@ from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.calls import decided_in
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.program import Port
+from ocannlc.formats.ir.refs import Ref
+from ocannlc.passes.common.dependence import downstream, function_of, sources_of, upstream
+from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.program import AnyEntry, Program
 
-_ROUNDOFF = {"tf32": 2.0**-11, "f16": 2.0**-11, "bf16": 2.0**-8, "e4m3": 2.0**-4, "e5m2": 2.0**-3}
+_ROUNDOFF = {
+    "tf32": 2.0**-11,
+    "f16": 2.0**-11,
+    "bf16": 2.0**-8,
+    "e4m3": 2.0**-4,
+    "e5m2": 2.0**-3,
+    # A step is a share of a group's largest value, and so is larger beside the usual one.
+    "int8": 2.0**-6,
+    "int4": 2.0**-3,
+}
 _SIXTEEN_BITS = ("f16", "bf16")
-# Only weights are stored in 8 bits.
-_BESIDE_WEIGHTS = {"e4m3": "bf16", "e5m2": "bf16"}
+# Only weights are stored in 8 bits or fewer.
+_BESIDE_WEIGHTS = {"e4m3": "bf16", "e5m2": "bf16", "int8": "f32", "int4": "f32"}
 # In roundoffs. Rounding every product of a four-layer GPT gives 9 in the worst cell, and 1.4 over all cells.
 _WORST_CELL, _ALL_CELLS = 32, 4
 # Native arithmetic rounds each term, and not only each stored result.
 _NATIVE_GROWTH = 4
+_TO_CODES = ("cast", "add", "min", "max")
 _F64 = Tolerance(1e-9, precision="f64")
 
 
@@ -38,6 +51,20 @@ def _cast_types(entry: AnyEntry) -> set[str]:
         return {str(dtype) for dtype, op in operations if isinstance(op, shaped.Pointwise) and op.function == "cast"}
     steps = (step for stage in entry.stages for step in stage.body)
     return {str(step.dtype) for step in steps if isinstance(step, affine.Apply) and step.function == "cast"}
+
+
+def quantizers_in(entry: AnyEntry) -> set[Ref]:
+    """The nodes that round a float on its way to a byte. Near a tie, the last bit of the float decides a whole step."""
+    nodes = entry.nodes if isinstance(entry, shaped.Entry) else ()
+    codes = (node.name for node in nodes if node.dtype.is_integer and node.dtype.size == 1)
+    before = upstream(nodes, codes, lambda node: sources_of(node) if function_of(node) in _TO_CODES else ())
+    return {node.name for node in nodes if node.name in before and function_of(node) == "round"}
+
+
+def quantizes_operands(program: Program) -> bool:
+    """Whether its code may round the other operand of integer weights, which the reference evaluator does not."""
+    unit = program.unit if isinstance(program, CompiledProgram) else None
+    return unit is not None and "i8" in unit.program.compute and unit.setting("precision.compute") == "native"
 
 
 def _computes_in_f64(entry: AnyEntry) -> bool:
@@ -64,8 +91,13 @@ def output_tolerances(
     # A file may have been computed in f32, whatever type it holds.
     is_f64 = by_reference and _computes_in_f64(entry)
 
+    rounded |= {"int8"} if quantizes_operands(program) else set()
+    quantized = downstream(entry.nodes, quantizers_in(entry)) if isinstance(entry, shaped.Entry) else set()
+
     def tolerance_of(port: Port) -> Tolerance:
-        default = _F64 if is_f64 else default_tolerance({*rounded, str(port.dtype)}, native)
+        own = {str(port.dtype), *(["int8"] if port.tensor in quantized else [])}
+        default = _F64 if is_f64 and "int8" not in own else default_tolerance(rounded | own, native)
+        default = replace(default, has_codes=port.tensor in quantized)
         return replace(default.overridden(rtol, atol), is_shape_decided=bool(decided_in(port.shape)))
 
     return {port.name: tolerance_of(port) for port in entry.outputs}

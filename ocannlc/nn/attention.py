@@ -5,6 +5,7 @@ import math
 import ocannlc as oc
 from ocannlc.lang.tensor import convert
 from ocannlc.nn.basic import linear, linear_like, softmax, width
+from ocannlc.nn.caching import KeyValueCache
 
 
 def _positions(x: oc.Tensor, dtype: str) -> oc.Tensor:
@@ -13,9 +14,12 @@ def _positions(x: oc.Tensor, dtype: str) -> oc.Tensor:
     return oc.einsum("|t => t|", oc.arange(length, dtype))
 
 
-def _cos_and_sin(x: oc.Tensor, pairs: oc.Tensor, base: float) -> tuple[oc.Tensor, oc.Tensor]:
-    """The angles are `position * base**(-i/pairs)`: constants, so f64 costs nothing and keeps far positions exact."""
-    angles = _positions(x, "f64") * base ** (-oc.arange(pairs, "f64") / oc.cast(pairs, "f32"))
+def _cos_and_sin(
+    x: oc.Tensor, pairs: oc.Tensor, base: float, positions: oc.Tensor | None = None
+) -> tuple[oc.Tensor, oc.Tensor]:
+    """The angles are `position * base**(-i/pairs)`, in f64, which keeps far positions exact."""
+    positions = _positions(x, "f64") if positions is None else oc.cast(positions, "f64")
+    angles = positions * base ** (-oc.arange(pairs, "f64") / oc.cast(pairs, "f32"))
     return convert(oc.cos(angles), x.dtype), convert(oc.sin(angles), x.dtype)
 
 
@@ -25,10 +29,10 @@ def _interleaved(even: oc.Tensor, odd: oc.Tensor, like: oc.Tensor) -> oc.Tensor:
     return oc.einsum("..., d<+k => ..., d", cells, dims={"k": 1, "d": oc.dim(oc.einsum("...d =>", like), "d")})
 
 
-def rope(x: oc.Tensor, *, base: float = 10000.0) -> oc.Tensor:
+def rope(x: oc.Tensor, *, base: float = 10000.0, positions: oc.Tensor | None = None) -> oc.Tensor:
     """Rotates each pair `(2i, 2i+1)` of the last axis by an angle that grows with the position."""
     even, odd = oc.einsum("..., 2*i => ..., i", x), oc.einsum("..., 2*i+1 => ..., i", x)
-    cos, sin = _cos_and_sin(x, oc.dim(even, "i"), base)
+    cos, sin = _cos_and_sin(x, oc.dim(even, "i"), base, positions)
     return _interleaved(even * cos - odd * sin, even * sin + odd * cos, x)
 
 
@@ -96,6 +100,14 @@ def multi_head_attention(
     causal: bool = False,
     rotary: bool = False,
     bias: bool = True,
+    cache: KeyValueCache | None = None,
 ) -> oc.Tensor:
-    """`cross_attention` of a sequence to itself."""
-    return cross_attention(x, x, name, heads, head_size, mask=mask, causal=causal, rotary=rotary, bias=bias)
+    """`cross_attention` of a sequence to itself. With a cache, `x` is the latest part of a causal one."""
+    if cache is None:
+        return cross_attention(x, x, name, heads, head_size, mask=mask, causal=causal, rotary=rotary, bias=bias)
+    if mask is not None or not causal:
+        raise oc.InputError(f"{name} has a cache, so it needs causal=True, and takes no mask")
+    q, k, v = (linear(x, f"{name}.{part}", (heads, head_size), bias=bias) for part in "qkv")
+    if rotary:
+        q, k = rope(q, positions=cache.positions), rope(k, positions=cache.positions)
+    return linear_like(cache.attend(q, k, v, name, heads, head_size), f"{name}.o", x, bias=bias)

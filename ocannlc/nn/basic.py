@@ -123,9 +123,16 @@ def _at_label(scores: oc.Tensor, labels: oc.Tensor) -> oc.Tensor:
     return oc.gather("...|c; ...| => ...|", scores, labels, along="c")
 
 
-def cross_entropy(logits: oc.Tensor, labels: oc.Tensor) -> oc.Tensor:
-    """The mean over the batch, for `batch|classes` and `batch|`. A label out of range fails the call."""
-    return -mean(_at_label(log_softmax(logits), labels))
+def cross_entropy(logits: oc.Tensor, labels: oc.Tensor, *, ignore_index: int | None = None) -> oc.Tensor:
+    """The mean over the batch, for `batch|classes` and `batch|`. A label out of range fails the call.
+
+    Examples whose label is `ignore_index` are left out of the mean.
+    """
+    if ignore_index is None:
+        return -mean(_at_label(log_softmax(logits), labels))
+    counts = labels != ignore_index
+    losses = oc.where(counts, -_at_label(log_softmax(logits), oc.where(counts, labels, 0)), 0)
+    return oc.einsum("...| => |", losses) / oc.einsum("...| => |", oc.cast(counts, losses.dtype))
 
 
 def accuracy(logits: oc.Tensor, labels: oc.Tensor) -> oc.Tensor:

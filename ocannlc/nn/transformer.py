@@ -5,6 +5,7 @@ from collections.abc import Callable
 import ocannlc as oc
 from ocannlc.nn.attention import cross_attention, multi_head_attention
 from ocannlc.nn.basic import gelu, linear, linear_like
+from ocannlc.nn.caching import KeyValueCache
 from ocannlc.nn.normalisation import layer_norm
 
 Activation = Callable[[oc.Tensor], oc.Tensor]
@@ -60,10 +61,11 @@ def pre_norm_block(
     attention_bias: bool = True,
     activation: Activation = gelu,
     norm: Callable[[oc.Tensor, str], oc.Tensor] = layer_norm,
+    cache: KeyValueCache | None = None,
 ) -> oc.Tensor:
     """`x + f(norm(x))`, as in GPT-2."""
     normed = norm(x, f"{name}.norm1")
     x = x + multi_head_attention(
-        normed, f"{name}.attention", heads, head_size, causal=causal, rotary=rotary, bias=attention_bias
+        normed, f"{name}.attention", heads, head_size, causal=causal, rotary=rotary, bias=attention_bias, cache=cache
     )
     return x + feed_forward(norm(x, f"{name}.norm2"), name, hidden, activation)

@@ -237,6 +237,11 @@ class NativeProgram(CompiledProgram):
         if kept.space == "variable":
             assert self._variables
             return np.frombuffer(self._variables.content(kept.place.offset), np.uint8)
+        if kept.space == "working":
+            assert self._variables
+            words = self._arena.cast("q")
+            kept = specialised(kept, {name: words[word] for name, word in variant.plan.size_words})
+            return fetch(kept, kept.place, self._variables.working())
         if kept.space == "weight":
             return fetch(kept, self.places[Ref(kept.target)], self._unit.weights)
         return fetch(kept, kept.place, self._arena if kept.space == "arena" else variant.constants)

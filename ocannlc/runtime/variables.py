@@ -6,7 +6,7 @@ from collections.abc import Generator
 import numpy as np
 
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.ir.objects import Variable
+from ocannlc.formats.ir.objects import WORKING, Variable
 from ocannlc.formats.targets.host import memory_bytes
 from ocannlc.formats.tensors.memory import address_of, allocate
 
@@ -69,6 +69,10 @@ class Variables:
     def content(self, number: int) -> bytes:
         address, size = self._blocks.table[number, : Variable.MEMORY].tolist()
         return ctypes.string_at(address, size) if size else b""
+
+    def working(self) -> memoryview:
+        """The arena of the block that is running."""
+        return self._blocks.held.get(int(self._blocks.table[WORKING, Variable.MEMORY]), memoryview(b""))
 
     def refusal(self) -> BaseException:
         """Why the last request was not granted. What the call had taken is given back."""

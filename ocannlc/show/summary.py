@@ -42,6 +42,8 @@ def _graph(program: graph.Graph) -> Summary:
 
 
 def _tensor(tensor: Port | Weight) -> Summary:
+    if isinstance(tensor, Weight) and tensor.grouping:
+        return {"shape": list(tensor.values_shape), "dtype": f"int{tensor.grouping.bits}", "rows": tensor.rows}
     return {"shape": list(map(shown, tensor.shape)), "dtype": str(tensor.dtype), "rows": tensor.rows}
 
 

@@ -8,11 +8,10 @@ from typing import Any
 
 from ocannlc.formats.cache import KernelCache
 from ocannlc.formats.ir import shaped
-from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.calls import unproved_extents
 from ocannlc.formats.ir.data import Drawn, Filled
 from ocannlc.formats.ir.gpu import Gpu, Launch
-from ocannlc.formats.ir.objects import Kept, Object, Placement, Plan
+from ocannlc.formats.ir.objects import Object, Placement, Plan
 from ocannlc.formats.ir.origins import Origins
 from ocannlc.formats.ir.program import GRADIENTS, Requirement, without_blocks
 from ocannlc.formats.ir.scheduled import Entry, Scheduled, aligned, without_schedule
@@ -20,6 +19,7 @@ from ocannlc.formats.targets.machine import Cpu
 from ocannlc.formats.tensors.memory import allocate
 from ocannlc.formats.tensors.narrowing import initial_cells
 from ocannlc.formats.tensors.weights import store
+from ocannlc.passes.codegen.kept import kept_by
 from ocannlc.passes.common.describe import describe_kernels
 
 
@@ -40,21 +40,6 @@ def _place_weights(program: Scheduled) -> tuple[tuple[Placement, ...], int]:
     return tuple(placed[weight.tensor] for weight in program.weights), end
 
 
-def _skips_cells(stage: Stage) -> bool:
-    """Those that nothing needs may then hold anything, so the stage cannot be compared with the model's tensor."""
-    span = stage.span
-    return span is not None and all(name.is_result for name in span.index.names())
-
-
-def _kept(entry: Entry) -> Iterator[Kept]:
-    targets = {port.tensor: port.name for port in entry.outputs} | {u.tensor: str(u.weight) for u in entry.updates}
-    for number, kernel in enumerate(entry.kernels):
-        for stage, storage in ((nest.stage, nest.storage) for nest in kernel.nests):
-            if storage.space != "scratch" and (stage.name in targets or not _skips_cells(stage)):
-                place, target = Placement(storage.offset, storage.layout), targets.get(stage.name, "")
-                yield Kept(stage.name, number, stage.dtype, stage.shape, storage.space, place, target)
-
-
 def _plan(program: Scheduled, number: int, launches: tuple[Launch, ...], origins: Origins) -> Plan:
     if (entry := program.entries[number]).control:
         from ocannlc.passes.codegen.control_plan import control_plan
@@ -67,7 +52,7 @@ def _plan(program: Scheduled, number: int, launches: tuple[Launch, ...], origins
         scratch_bytes=entry.bytes_in("scratch"),
         constant_bytes=entry.bytes_in("constant"),
         checks=tuple((offsets[check.tensor], check.message) for check in entry.checks),
-        kept=tuple(_kept(entry)),
+        kept=tuple(kept_by(entry)),
         launches=launches,
     )
 

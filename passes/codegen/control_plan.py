@@ -15,6 +15,7 @@ from ocannlc.formats.ir.origins import Origins, places_of
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.scheduled import KernelInfo, Scheduled
 from ocannlc.passes.codegen.cpu.control import ControlWriter
+from ocannlc.passes.codegen.kept import kept_by
 from ocannlc.passes.common.describe import describe_kernels
 
 Described = Mapping[str, Sequence[KernelInfo]]
@@ -73,8 +74,12 @@ def _at_usual_data(kernel: KernelInfo) -> KernelInfo:
 
 def _kept(program: Scheduled, code: ControlWriter, statement: Statement, kernel: int) -> Iterator[Kept]:
     """What an outermost statement leaves, under the names that the model's tensors have."""
+    if isinstance(statement, control.Run):
+        block = code.blocks[statement.block]
+        first = kernel + 1 - len(block.kernels)
+        yield from (replace(x, kernel=first + x.kernel, space="working") for x in kept_by(block) if x.space == "arena")
     if isinstance(statement, control.Run) and statement is code.entry.control[-1]:
-        block, weights = code.blocks[statement.block], {weight.tensor: weight for weight in program.weights}
+        weights = {weight.tensor: weight for weight in program.weights}
         for port in block.outputs:
             yield Kept(port.tensor, kernel, port.dtype, (), "output", Placement(0, row_major(0)), port.name)
         for update, weight in ((update, weights[update.weight]) for update in block.updates):
@@ -117,4 +122,5 @@ def control_plan(program: Scheduled, number: int, origins: Origins) -> Plan:
         variables=code.variable_count,
         variable_bytes=tuple(tuple(dict.fromkeys(sizes.get(n, ()))) for n in range(code.variable_count)),
         block_scratch=tuple(dict.fromkeys(scratch)),
+        size_words=tuple(code.words.items()),
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from math import prod
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 from ocannlc.formats.frozen import frozen
@@ -164,7 +165,14 @@ def undecoded(stage: Stage, operand: int) -> int:
     """The integer codes or the narrow step that an operand is decoded from, or else the operand."""
     if isinstance(stage.body[operand], Load):
         return operand
-    own = stage.varies[operand].difference(stage.word_axes)
-    sources = (n for n in sources_of(stage, operand) if stage.varies[n] >= own)
-    codes = (n for n in sources if stage.body[n].dtype.is_integer or stage.body[n].dtype.size == 1)
-    return next(codes, unwidened(stage, operand))
+    typical = stage.typical.extents
+
+    def cells(number: int) -> int:
+        return prod(typical.get(name, 1) for name in stage.varies[number])
+
+    # Scales and zero points are fewer than their codes, and a word holds no more than 16.
+    *others, codes = sorted(sources_of(stage, operand), key=cells) or [operand]
+    dtype, lanes = stage.body[codes].dtype, {name for name in stage.varies[operand] if name.is_result}
+    is_dense = cells(operand) <= 16 * cells(codes) and all(cells(other) < cells(codes) for other in others)
+    is_code = dtype.is_integer or (dtype.is_float and dtype.size == 1)
+    return codes if is_code and is_dense and stage.varies[codes] >= lanes else unwidened(stage, operand)

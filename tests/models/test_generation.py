@@ -78,7 +78,7 @@ def test_greedy_text_equals_that_of_transformers():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     Path("fixtures").symlink_to(FIXTURES)
-    (session,) = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/guides/generation.md").read_text(), re.S | re.M)
+    _, session = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/guides/generation.md").read_text(), re.S | re.M)
     short = re.search('"(.*)" 64', session)[1]
     written = shell(session).stdout
     tokenizer, peer = (kind.from_pretrained("openai-community/gpt2") for kind in (AutoTokenizer, AutoModelForCausalLM))

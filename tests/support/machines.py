@@ -1,7 +1,7 @@
 """Runs a schedule for any target, whatever this machine is.
 
 AArch64 objects run under qemu. qemu has no AVX-512, so there the generator's own LLVM IR is compiled for a processor
-that can be run, with its two x86 intrinsics defined from Intel's description. That tests every loop, mask and address
+that can be run, with its x86 intrinsics defined from Intel's description. That tests every loop, mask and address
 that the generator wrote, but not LLVM's choice of AVX-512 instructions.
 """
 
@@ -103,6 +103,36 @@ define internal FLOATS @portable.avx512.mask.scalef.ps.512(FLOATS %x, FLOATS %n,
 """.replace("FLOATS", "<16 x float>").replace("WORDS", "<16 x i32>")
 
 
+# VPDPBUSD: four products of unsigned and signed bytes, added to each word. VPMADDWD: two products of halves.
+PORTABLE_SUMS = """
+define internal <{lanes} x i32> @portable.{name}({total}<{parts} x {cell}> %a, <{parts} x {cell}> %b) noinline {{
+  %x = {widen} <{parts} x {cell}> %a to <{parts} x i32>
+  %y = sext <{parts} x {cell}> %b to <{parts} x i32>
+  %products = mul <{parts} x i32> %x, %y
+{sums}
+}}
+"""
+
+
+def _portable_sums(name, lanes, count):
+    lines, total = [], "%total" if count == 4 else "zeroinitializer"
+    for n in range(count):
+        picked = ", ".join(f"i32 {lane * count + n}" for lane in range(lanes))
+        products = f"<{lanes * count} x i32> %products"
+        lines.append(f"  %part{n} = shufflevector {products}, {products}, <{lanes} x i32> <{picked}>")
+        lines.append(f"  %sum{n} = add <{lanes} x i32> {total}, %part{n}")
+        total = f"%sum{n}"
+    sums = "\n".join([*lines, f"  ret <{lanes} x i32> {total}"])
+    first, widen = (f"<{lanes} x i32> %total, ", "zext") if count == 4 else ("", "sext")
+    return PORTABLE_SUMS.format(
+        name=name, lanes=lanes, parts=lanes * count, cell=f"i{32 // count}", total=first, widen=widen, sums=sums
+    )
+
+
+PORTABLE += _portable_sums("avx512.vpdpbusd.512", 16, 4) + _portable_sums("avx512.vpdpbusd.256", 8, 4)
+PORTABLE += _portable_sums("avx512.pmaddw.d.512", 16, 2) + _portable_sums("avx2.pmadd.wd", 8, 2)
+
+
 def _portable(module, old, new):
     # A barrier names the old processor's registers.
     text = re.sub(r".*asm sideeffect.*", "", module.write().replace(attributes(old), attributes(new)))
@@ -150,7 +180,8 @@ def _under_qemu(unit, inputs, calls, cache):
     for number, code in enumerate(program.code):
         (folder / f"{number}.o").write_bytes(code)
     # The plain Armv8.0 core stops at any instruction that the object has not asked for.
-    core = "max" if "fullfp16" in program.target.features else "cortex-a53"
+    asked = {*program.target.features}
+    core = "max" if {"fullfp16", "i8mm"} & asked else "neoverse-n1" if "dotprod" in asked else "cortex-a53"
     shell(f"{compiler} -static {host} {folder}/*.o -lm -o {folder}/step")
     shell(f"{tool('qemu-aarch64')} -cpu {core} {folder}/step {calls} {' '.join(map(str, files))}")
     outputs = zip(entry.outputs, files[2 + len(entry.inputs) :], strict=True)

@@ -36,13 +36,15 @@ def any_tiling(stage, choose):
     choose.shuffle(cells)
     if stage.scatters:
         return Tiling(tuple(cells[: choose.randint(0, 1)]), choose.randint(1, 2))
-    horizontal = reduced and choose.random() < 0.4
+    horizontal = reduced and choose.random() < 0.4 and not stage.group_steps
     across = reduced[choose.randrange(len(reduced)) :] if horizontal else cells[: choose.randint(0, 2)]
     down = [name for name in cells if name not in across][: choose.randint(0, 2)]
     vectors, rows = choose.choice((1, 2, 4, 8) if horizontal else (1, 2, 3)), choose.choice((1, 2, 3, 5))
     switches = choose.random() < 0.5, choose.choice((1, 2)), choose.random() < 0.5
     prefetch = choose.choice([None, *(load.tensor for load in stage.loads)])
-    return Tiling(tuple(across), vectors, tuple(down), rows, *switches, prefetch, 3 * (rows == 2))
+    return Tiling(
+        tuple(across), vectors, tuple(down), rows, *switches, prefetch, 3 * (rows == 2 and not stage.group_steps)
+    )
 
 
 def with_kernels(unit, kernels):

@@ -31,7 +31,7 @@ def _arithmetic_note(unit: Unit[Any]) -> list[str]:
     if unit.stage not in ("scheduled", "object") or unit.setting("precision.compute") != "native":
         return []
     if unit.program.compute == "f32":
-        return ["# Compute stays f32: the target has no 16-bit instructions for any product here."]
+        return ["# Compute stays f32: no product here has narrow operands that the target can multiply."]
     return [f"# Compute is {unit.program.compute} in products of such data, and f32 elsewhere."]
 
 

@@ -53,8 +53,8 @@ def tiling_problem(stage: Stage, tiling: Tiling) -> str | None:
         reduced = [name for name in names if name.is_reduced]
         if list(tiling.across) != reduced[-len(tiling.across) :] or tiling.vectors.bit_count() != 1:
             return "lanes run along a reduction's last axes, in a number of vectors that is a power of two"
-        if stage.group_steps:
-            return "lanes cannot run along a sum in groups"
+    if stage.group_steps and (tiling.run or any(name.is_reduced for name in tiling.across)):
+        return "a sum in groups has no runs, and no lanes along it"
     if stage.scatters and (tiling.down or tiling.rows > 1 or any(n.is_reduced or n.number == 0 for n in tiling.across)):
         return "a scatter has one row, and its lanes run along the result's later axes"
     if min(tiling.rows, tiling.vectors, tiling.unroll, tiling.run + 1) < 1:

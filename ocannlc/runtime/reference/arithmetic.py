@@ -143,9 +143,18 @@ def scattered(reduction: Reduction, base: Array, rows: Array, values: Array, loo
     return result
 
 
+def _is_exact_in_f64(factors: Sequence[Array], terms: int) -> bool:
+    largest = (max(int(factor.max(initial=0)), -int(factor.min(initial=0))) for factor in factors)
+    return factors[0].dtype.kind in "iu" and terms * math.prod(largest) < 1 << 53
+
+
 def reduced(reduction: Reduction, factors: Sequence[Array], extents: Sequence[int], kept: Sequence[int]) -> Array:
     """One operand, or the product of two, reduced to the dimensions `kept`. The others get size 1."""
     dropped = tuple(axis for axis in range(len(extents)) if axis not in kept)
+    if len(factors) == 2 and _is_exact_in_f64(factors, math.prod(extents[axis] for axis in dropped)):
+        # Only floats are multiplied by BLAS.
+        total = reduced(reduction, [factor.astype(np.float64) for factor in factors], extents, kept)
+        return total.astype(np.int64).astype(factors[0].dtype)
     if len(factors) == 2:
         labels = [[axis for axis, size in enumerate(factor.shape) if size != 1] for factor in factors]
         result = [axis for axis in kept if axis in labels[0] + labels[1]]

@@ -57,7 +57,8 @@ class Prefetcher:
         buffer, width, sizes = self.body.buffers[tensor], self.tiling.vectors * self.out.lanes, [*self.terms.values()]
         row_blocks = max(-(-typical(self.body.extents[ROW]) // self.tiling.rows), 1)
         share, term = -(-width // row_blocks), flatten([at[name] for name in self.terms], sizes)
-        start = address.substitute({**corner.at, **dict.fromkeys(self.terms, ZERO), COLUMN: corner.at[COLUMN] + width})
+        first_term = dict.fromkeys(self.body.reduced, ZERO)
+        start = address.substitute({**corner.at, **first_term, COLUMN: corner.at[COLUMN] + width})
         progress = corner.tile_rows.start // self.tiling.rows * prod(sizes) + term
         for offset in range(0, share * terms, CACHE_LINE_BYTES // buffer.dtype.size):
             buffer.prefetch(start + progress * share + offset)

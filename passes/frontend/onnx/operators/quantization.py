@@ -9,6 +9,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.program import Weight
 from ocannlc.formats.tensors.weights import values_of
+from ocannlc.lang.tensor import make
 from ocannlc.passes.frontend.onnx.builder import Value, loops
 from ocannlc.passes.frontend.onnx.operators.casts import converted
 from ocannlc.passes.frontend.onnx.operators.layers import matmul
@@ -44,7 +45,11 @@ def _simplified(zero: Value | None) -> Value | None:
         cells = set(np.unique(values_of(weight)).tolist())
     else:
         return zero
-    return zero.builder.scalar(cells.pop(), zero.dtype).expand(zero.shape) if len(cells) == 1 else zero
+    if len(cells) == 1:
+        return zero.builder.scalar(cells.pop(), zero.dtype).expand(zero.shape)
+    # Known cells would be widened now, and a product must still see that they are bytes.
+    copy = make(graph.Reshape(zero.tensor.ref, zero.shape), zero.dtype, (zero.tensor,), zero.builder.site)
+    return zero.builder.adopt(copy, zero.shape)
 
 
 def _rounded(steps: Value, zero: Value | None, dtype: DType) -> Value:

@@ -32,7 +32,8 @@ def assert_all_close(got, expected, tolerance=3e-5):
         assert_close(got[name], expected[name], tolerance)
 
 
-NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/fixture.yaml"))
+# A key-value cache has a size that data decides, which only a CPU takes.
+NAMES = sorted({path.parent.name for path in FIXTURES.glob("*/fixture.yaml")} - {"llama"})
 
 
 @pytest.mark.parametrize(

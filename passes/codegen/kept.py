@@ -1,0 +1,22 @@
+"""Says where an entry's stages can be read after their kernels have run, so that a check can follow a call."""
+
+from collections.abc import Iterator
+
+from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.objects import Kept, Placement
+from ocannlc.formats.ir.scheduled import Entry
+
+
+def _skips_cells(stage: Stage) -> bool:
+    """Those that nothing needs may then hold anything, so the stage cannot be compared with the model's tensor."""
+    span = stage.span
+    return span is not None and all(name.is_result for name in span.index.names())
+
+
+def kept_by(entry: Entry) -> Iterator[Kept]:
+    targets = {port.tensor: port.name for port in entry.outputs} | {u.tensor: str(u.weight) for u in entry.updates}
+    for number, kernel in enumerate(entry.kernels):
+        for stage, storage in ((nest.stage, nest.storage) for nest in kernel.nests):
+            if storage.space != "scratch" and (stage.name in targets or not _skips_cells(stage)):
+                place, target = Placement(storage.offset, storage.layout), targets.get(stage.name, "")
+                yield Kept(stage.name, number, stage.dtype, stage.shape, storage.space, place, target)
