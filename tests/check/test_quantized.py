@@ -9,7 +9,7 @@ import pytest
 import ocannlc as oc
 from ocannlc.passes.codegen.common import functions
 from ocannlc.passes.codegen.cpu import products
-from ocannlc.passes.schedule.rewrites.integers import products as rewrite
+from ocannlc.passes.schedule.rewrites.integers import arithmetic as rewrite
 from ocannlc.passes.schedule.rewrites.integers.operands import plus
 from tests.support import FIXTURES, ocannlc
 from tests.support.quantized import codes, model_of, node, relative_error

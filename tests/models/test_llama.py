@@ -14,7 +14,6 @@ from torch.nn import functional
 
 import ocannlc as oc
 from ocannlc import nn
-from ocannlc.formats.ir.calls import at_typical_sizes
 from tests.support import FIXTURES, ROOT, assert_close, shell, stages
 from tests.support.quantized import relative_error
 
@@ -85,14 +84,12 @@ def test_the_cache_gives_what_recomputing_does_and_reads_only_what_is_filled():
     assert_close(oc.load("model.ocir")(tokens=text[23:24], start=23)["logits"], twin(weights, text[:24]), 1e-4)
 
 
-def test_a_token_costs_the_same_whatever_the_cache_could_hold():
-    def work(context):
-        write = {"folder": "model", "context": context}
-        entry = stages(runpy.run_path(MODEL)["main"](**write), {"length": [1]})[0][-1].program.entries[-1]
-        return [at_typical_sizes(nest.stage.extents) for _, nest in entry.nests() if not nest.stage.scatters]
-
+def test_no_work_grows_with_what_the_cache_could_hold():
     write_folder(CONFIG)
-    assert sorted(map(str, work(1000))) == sorted(map(str, work(3000)))
+    for block in stages(runpy.run_path(MODEL)["main"]("model"), {"length": [1, range(2, 500)]})[0][-1].program.entries:
+        nests = [nest for _, nest in block.nests() if max(nest.stage.typical.extents.values(), default=0) > 1000]
+        assert all(nest.storage.space == "weight" and nest.stage.scatter_base for nest in nests)
+        assert len(nests) in (0, 4)
 
 
 def test_the_chat_script_streams_answers_and_goes_on_from_its_cache():

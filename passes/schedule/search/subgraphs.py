@@ -14,6 +14,7 @@ from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.text.affine import show_stage
+from ocannlc.passes.schedule.cpu.caches import cache_layouts
 from ocannlc.passes.schedule.dataflow import Flow, renamed
 from ocannlc.passes.schedule.gpu.layouts import channels_last
 from ocannlc.passes.schedule.model import CpuModel, GpuModel
@@ -123,7 +124,9 @@ def subgraphs_of(flow: Flow) -> Iterator[Subgraph]:
     assert flow.unfused
     if not flow.stages:
         return
-    sites, fixed_layouts = _sites(flow, flow.unfused), _fixed_layouts(flow.unfused)
+    sites, fixed_layouts = _sites(flow, flow.unfused), dict(_fixed_layouts(flow.unfused))
+    if isinstance(flow.model, CpuModel):
+        fixed_layouts |= cache_layouts(flow, flow.model.target.lanes(DType.F32))
     types, constants, readers, results = flow.types(), flow.constants(), flow.readers(), flow.results()
     targets = {update.tensor: update.weight for update in flow.updates}
     margins = margins_in(flow) if isinstance(flow.model, CpuModel) else {}

@@ -44,7 +44,7 @@ def random_matmul(draw):
 
 
 def random_convolution(draw):
-    groups, each, kernel = [(1, 3, 7), (1, 8, 3), (1, 5, 1), (2, 12, 3), (20, 1, 3), (1, 132, 3)][draw.integers(6)]
+    groups, each, kernel = [(1, 3, 7), (1, 8, 3), (1, 9, 1), (2, 12, 3), (20, 1, 3), (1, 132, 3)][draw.integers(6)]
     filters, (stride, dilation), pad = groups * (1 if each == 1 else 9), draw.integers(1, 3, 2), draw.integers(3)
     left, right = draw.choice(["i1", "u1"], 2)
     x, w = codes(draw, left, 2, groups * each, 13, 14), codes(draw, right, filters, each, kernel, kernel)

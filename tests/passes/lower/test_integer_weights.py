@@ -10,7 +10,7 @@ import ocannlc as oc
 from ocannlc import nn
 from ocannlc.formats.ir.words import Grouping
 from ocannlc.formats.tensors.grouping import decoded, encoded
-from tests.support import FIXTURES, assert_close, inputs_for, ocannlc, opencl, shell
+from tests.support import FIXTURES, assert_close, inputs_for, opencl, shell
 from tests.support.quantized import model_of, node, relative_error
 
 STORAGES = ["int8", "int4"]
@@ -121,15 +121,14 @@ def test_an_adapter_trains_through_frozen_integer_weights():
     assert_close(step.weights["adapter"], plain.weights["adapter"])
 
 
-def test_every_stage_passes_through_text(capsys):
+def test_every_stage_passes_through_text():
     model, keys = f"{FIXTURES}/llama/model.py", "--set precision.storage=int4"
     shell(
         f"ocannlc frontend {model} | ocannlc shapes --dim length=3 | ocannlc lower {keys} | ocannlc show > affine.txt"
     )
     assert "nibble(" in Path("affine.txt").read_text()
     shell("ocannlc schedule affine.txt --set precision.compute=native | ocannlc codegen -o model.ocir")
-    ocannlc("show model.ocir --json")
-    summary = json.loads(capsys.readouterr().out)
+    summary = json.loads(shell("ocannlc show model.ocir --json").stdout)
     assert summary["compute"] == "i8"
     weight = summary["parameters"]["model.layers.0.mlp.up_proj.weight"]
     assert (weight["dtype"], weight["shape"]) == ("int4", [128, 96])
