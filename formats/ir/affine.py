@@ -275,6 +275,12 @@ class Stage:
         """The steps that each term of the reduction needs."""
         return frozenset(reachable(self.body, self.reduce.operands if self.reduce else ()))
 
+    @property
+    def multiplies_nibbles(self) -> bool:
+        """Whether an operand of its product is a word of unsigned bytes that are each below 16."""
+        words = (self.body[operand] for operand in (self.dot.operands if self.dot else ()))
+        return any(isinstance(word, Apply) and (word.dtype, word.function) == (DType.U32, "nibbles") for word in words)
+
     @cached_property
     def group_steps(self) -> frozenset[int]:
         """The steps that each group of terms needs."""

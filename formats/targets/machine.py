@@ -78,6 +78,8 @@ QUAD_INSTRUCTIONS = (
     QuadInstruction("usdot", "i8mm", "neon", 16, False, "llvm.aarch64.neon.usdot.v4i32.v16i8"),
     QuadInstruction("sdot", "dotprod", "neon", 16, True, "llvm.aarch64.neon.sdot.v4i32.v16i8"),
 )
+WITHOUT_QUAD_INSTRUCTION = "madd16"
+"""The name of a product of bytes that is done as one of 16-bit numbers."""
 
 EXTENSIONS = (
     Extension("avx512bf16", "avx512f", DType.BF16),

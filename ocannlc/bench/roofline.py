@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from ocannlc.bench.calibration import Peaks
 from ocannlc.formats.ir.scheduled import KernelInfo
-from ocannlc.formats.targets.machine import Cpu
+from ocannlc.formats.targets.machine import QUAD_INSTRUCTIONS, WITHOUT_QUAD_INSTRUCTION, Cpu
+
+_OF_BYTES = {WITHOUT_QUAD_INSTRUCTION, *(each.name for each in QUAD_INSTRUCTIONS)}
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Roofline:
             near = self._holding(others := kernel.bytes - kernel.weight_bytes)
             moves = (kernel.weight_bytes / far.bandwidth, far.name), (others / near.bandwidth, near.name)
             moving = sum(seconds for seconds, _ in moves), max(moves)[1]
-            found.append(
-                max((kernel.flops / self.flops, "compute"), moving) if not kernel.depends_on_data else (0.0, "")
-            )
+            # At best, an instruction does four products of bytes where it would do one of floats.
+            rate = self.flops * (4 if any(f"{name}.i32" in kernel.instructions for name in _OF_BYTES) else 1)
+            found.append(max((kernel.flops / rate, "compute"), moving) if not kernel.depends_on_data else (0.0, ""))
         return found

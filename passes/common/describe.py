@@ -14,7 +14,7 @@ from ocannlc.formats.ir.origins import KernelSources, Origins, kernel_sources
 from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, KernelInfo, Nest, Scheduled, Target, lanes_of
-from ocannlc.formats.targets.machine import Cpu
+from ocannlc.formats.targets.machine import WITHOUT_QUAD_INSTRUCTION, Cpu
 from ocannlc.passes.common.staging import Homes, Part, as_staged, operands_of
 
 _MOST_FLOPS = 1 << 62
@@ -92,7 +92,9 @@ def _cpu_label(kernel: Kernel, nest: Nest, cpu: Cpu) -> str:
         return vector
     instruction = "dpbf16" if stage.dot.pairs else "fma" if cpu.has_fma and dtype.is_float else "mul+add"
     if stage.dot.quads:
-        instruction, vector = cpu.quad_instruction.name if cpu.quad_instruction else "madd16", vector.replace("f", "i")
+        instruction = cpu.quad_instruction.name if cpu.quad_instruction else WITHOUT_QUAD_INSTRUCTION
+        # A sum in groups ends as an f32, and its instructions are on i32.
+        vector = vector.replace("f32", "i32")
     return f"{instruction}.{vector} {min(tiling.rows, rows)}x{min(tiling.vectors, -(-columns // lanes))}"
 
 

@@ -72,6 +72,10 @@ class CpuModel:
     def target(self) -> Cpu:
         return self.machine.cpu
 
+    @property
+    def uses_winograd(self) -> bool:
+        return self.reorder and self.allows_winograd and self.budget is None
+
 
 @frozen
 class GpuModel:

@@ -46,7 +46,7 @@ def test_a_right_program_that_quantizes_its_operands_passes():
 
 def without_one_byte(monkeypatch):
     add = products._add_quads
-    monkeypatch.setattr(products, "_add_quads", lambda out, a, b, total: add(out, a & 0xFFFFFF, b, total))
+    monkeypatch.setattr(products, "_add_quads", lambda out, stage, a, b, total: add(out, stage, a & 0xFFFFFF, b, total))
 
 
 def with_zero_points_off_by_one(monkeypatch):

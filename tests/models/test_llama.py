@@ -14,6 +14,8 @@ from torch.nn import functional
 
 import ocannlc as oc
 from ocannlc import nn
+from tests.passes.export.support import assert_same_bits
+from tests.passes.export.test_free_sizes import exported
 from tests.support import FIXTURES, ROOT, assert_close, shell, stages
 from tests.support.quantized import relative_error
 
@@ -187,3 +189,20 @@ def test_the_manuals_chat_answers_and_its_logits_are_near_those_of_transformers(
     got = oc.load("smol.ocir")(tokens=tokens, start=0)["logits"]
     assert relative_error(got, expected.detach().numpy()) < 0.1
     assert got.argmax() == expected.argmax()
+
+
+def test_an_exported_library_gives_the_same_bits_and_keeps_its_cache():
+    keys = {"precision.storage": "int4", "precision.compute": "native"}
+    library, program = exported(MODEL, keys)
+    with library.context() as context:
+        for start, tokens in [(0, [5, 6, 7]), (3, [9]), (4, [200])]:
+            given = {"tokens": np.array(tokens), "start": np.array(start)}
+            assert_same_bits(context.run(given), program(**given))
+
+
+def test_queries_keys_and_values_share_one_quantized_copy_of_their_input():
+    keys = {"precision_storage": "int4", "precision_compute": "native", "cpu_target": "znver4"}
+    block = stages(runpy.run_path(MODEL)["main"](), {"length": [1]}, **keys)[0][-1].program.entries[-1]
+    products = [nest.stage for _, nest in block.nests() if nest.stage.dot and nest.stage.dot.quads]
+    assert len(products) == 15
+    assert len({load.tensor for stage in products[:3] for load in stage.loads if str(load.dtype) == "i8"}) == 1

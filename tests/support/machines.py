@@ -103,34 +103,38 @@ define internal FLOATS @portable.avx512.mask.scalef.ps.512(FLOATS %x, FLOATS %n,
 """.replace("FLOATS", "<16 x float>").replace("WORDS", "<16 x i32>")
 
 
-# VPDPBUSD: four products of unsigned and signed bytes, added to each word. VPMADDWD: two products of halves.
-PORTABLE_SUMS = """
-define internal <{lanes} x i32> @portable.{name}({total}<{parts} x {cell}> %a, <{parts} x {cell}> %b) noinline {{
-  %x = {widen} <{parts} x {cell}> %a to <{parts} x i32>
-  %y = sext <{parts} x {cell}> %b to <{parts} x i32>
-  %products = mul <{parts} x i32> %x, %y
-{sums}
-}}
-"""
+def _portable_sums(name, lanes, cell, total):
+    """Products of neighbouring cells, added to each wider one. The first operand's bytes are unsigned.
 
-
-def _portable_sums(name, lanes, count):
-    lines, total = [], "%total" if count == 4 else "zeroinitializer"
-    for n in range(count):
+    VPMADDUBSW would saturate, which it must never come to.
+    """
+    parts, sums = lanes * total // cell, f"<{lanes} x i{total}>"
+    narrow, wide, adds = f"<{parts} x i{cell}>", f"<{parts} x i{total}>", "vpdpbusd" in name
+    lines = [
+        f"define internal {sums} @portable.{name}({f'{sums} %sum0, ' * adds}{narrow} %a, {narrow} %b) noinline {{",
+        f"  %x = {'zext' if cell == 8 else 'sext'} {narrow} %a to {wide}",
+        f"  %y = sext {narrow} %b to {wide}",
+        f"  %products = mul {wide} %x, %y",
+        "" if adds else f"  %sum0 = bitcast {sums} zeroinitializer to {sums}",
+    ]
+    for n in range(count := total // cell):
         picked = ", ".join(f"i32 {lane * count + n}" for lane in range(lanes))
-        products = f"<{lanes * count} x i32> %products"
-        lines.append(f"  %part{n} = shufflevector {products}, {products}, <{lanes} x i32> <{picked}>")
-        lines.append(f"  %sum{n} = add <{lanes} x i32> {total}, %part{n}")
-        total = f"%sum{n}"
-    sums = "\n".join([*lines, f"  ret <{lanes} x i32> {total}"])
-    first, widen = (f"<{lanes} x i32> %total, ", "zext") if count == 4 else ("", "sext")
-    return PORTABLE_SUMS.format(
-        name=name, lanes=lanes, parts=lanes * count, cell=f"i{32 // count}", total=first, widen=widen, sums=sums
-    )
+        lines.append(f"  %part{n} = shufflevector {wide} %products, {wide} poison, <{lanes} x i32> <{picked}>")
+        lines.append(f"  %sum{n + 1} = add {sums} %sum{n}, %part{n}")
+    return "\n".join([*lines, f"  ret {sums} %sum{count}", "}", ""])
 
 
-PORTABLE += _portable_sums("avx512.vpdpbusd.512", 16, 4) + _portable_sums("avx512.vpdpbusd.256", 8, 4)
-PORTABLE += _portable_sums("avx512.pmaddw.d.512", 16, 2) + _portable_sums("avx2.pmadd.wd", 8, 2)
+PORTABLE += "".join(
+    _portable_sums(*row)
+    for row in [
+        ("avx512.vpdpbusd.512", 16, 8, 32),
+        ("avx512.vpdpbusd.256", 8, 8, 32),
+        ("avx512.pmaddw.d.512", 16, 16, 32),
+        ("avx2.pmadd.wd", 8, 16, 32),
+        ("avx512.pmaddubs.w.512", 32, 8, 16),
+        ("avx2.pmadd.ub.sw", 16, 8, 16),
+    ]
+)
 
 
 def _portable(module, old, new):

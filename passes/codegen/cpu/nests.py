@@ -217,7 +217,7 @@ class _Nest:
         reduce = self.body.reduce
         factors = [self.body.value(operand, point) for operand in reduce.operands]
         if isinstance(reduce, Dot):
-            more = products.multiply_add(self.out, reduce, factors[0], factors[1], accumulator)
+            more = products.multiply_add(self.out, self.body.stage, factors[0], factors[1], accumulator)
         else:
             more = self.body.combine(accumulator, factors[0])
         return self.limit.masked(point, more, accumulator)

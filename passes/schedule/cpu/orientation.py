@@ -129,6 +129,9 @@ def _decoding_registers(stage: Stage, across: Run, cpu: Cpu) -> tuple[int, int] 
     operands = (operand for operand in dot.operands if not stage.varies[operand].isdisjoint(across))
     held = max((len(sources_of(stage, operand)) for operand in operands), default=0) if stage.word_axes else 0
     constants = 0 if not stage.word_axes else 1 if dot.quads else 2
+    if stage.multiplies_nibbles and not cpu.quad_instruction:
+        # There is a product, and a vector of ones.
+        return held, constants + 3
     if dot.quads and not cpu.quad_instruction:
         # Even and odd bytes are apart on both sides, and there is a product and a mask.
         return held + 1, constants + 4
@@ -188,7 +191,7 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
         if decoding and isinstance(step, Apply) and step.function == "cast" and step.dtype.is_integer:
             arithmetic = int(stage.body[step.operands[0]].dtype.size != step.dtype.size)
         if isinstance(step, Dot) and step.quads and not model.target.quad_instruction:
-            arithmetic = _WITHOUT_QUAD_INSTRUCTION
+            arithmetic = _WITHOUT_QUAD_INSTRUCTION - stage.multiplies_nibbles
         if isinstance(step, Dot) and step.groups:
             arithmetic += _PER_GROUP / prod(extents[name] for name in terms.difference(stage.group_axes))
         if by_vector and not by_row and unwidened(stage, number) != number:

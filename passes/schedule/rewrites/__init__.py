@@ -46,8 +46,8 @@ REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
     Rewrite("canonical-nans", "Gives every NaN in a result the same bits, if sums keep their order", with_one_nan),
     # The next five look for patterns in loads, which views would hide.
     Rewrite("inline-views", "Inlines reshapes, slices, and maps that are read once", inline_views),
-    Rewrite("decode-weights", "Decodes integer weights in the loops that read them", with_weights_decoded),
     Rewrite("winograd", "Computes a CPU's small convolutions with fewer multiplications", with_winograd),
+    Rewrite("decode-weights", "Decodes integer weights in the loops that read them", with_weights_decoded),
     Rewrite("mask-spans", "Lets a CPU skip the parts of attention that a mask hides", with_spans),
     Rewrite("scale-last", "Divides attention's result by each row's sum, and not each weight", with_scaling_last),
     Rewrite("margins", "Lets a CPU's windows read a tensor in place of its padded copy", without_padded_copies),

@@ -114,9 +114,12 @@ def test_sums_in_groups_are_those_of_the_rounded_operands(target, storage, size)
     )
     model, keys = oc.param("w", w, input=1120) @ oc.input("x", "rows|1120"), {"precision.weights": f"w={storage}"}
     stored = oc.compile(model, set=keys, reference=True).weights["w"]
-    for compute, operand in (("native", rounded_in_groups(x, size)), ("f32", x)):
+    # Elsewhere floats are quicker.
+    gains = target not in LEVELS or (storage == "int4" and target != "aarch64")
+    for compute, rounds in (("native", gains), ("f32", False)):
+        operand = rounded_in_groups(x, size) if rounds else x
         *_, (unit, settings) = schedules(model, keys | {"precision.compute": compute}, 1 + len(target) % 2, [target])
-        assert unit.program.compute == ("i8" if compute == "native" else "f32")
+        assert unit.program.compute == ("i8" if rounds else "f32")
         assert_close(run_scheduled(unit, settings, {"x": x})["out"], operand.astype("f8") @ stored.T, 3e-6)
 
 
@@ -126,11 +129,12 @@ def test_quads_and_groups_pass_through_text_and_run_on_the_reference_evaluator(s
         np.random.default_rng(0).standard_normal((3, 128), "f4"),
         oc.param("w", output=40) @ oc.input("x", "3|128"),
     )
-    units, settings = stages(model, precision_weights=f"w={storage}", precision_compute="native")
+    units, settings = stages(model, precision_weights=f"w={storage}", precision_compute="native", cpu_target="znver4")
     reread = read_unit(io.BytesIO((text := show_text(units[-1])).encode()), "text")
     assert "quads=True, groups=[" in text
     assert binary.header(reread) == binary.header(units[-1])
-    native = driver.runnable(driver.codegen(reread, settings), settings)
-    assert_close(driver.runnable(reread, settings, reference=True)(x=x)["out"], native(x=x)["out"])
+    assert_close(
+        driver.runnable(reread, settings, reference=True)(x=x)["out"], run_scheduled(reread, settings, {"x": x})["out"]
+    )
     with pytest.raises(oc.FormatError, match="only a dot of quads has groups"):
         read_unit(io.BytesIO(text.replace("quads=True, ", "").encode()), "text")

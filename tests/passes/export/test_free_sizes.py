@@ -40,9 +40,9 @@ m (float[a] x, float[b] z) => (float[b] y, float[a, a, a] cube) <int64[1] start 
 """
 
 
-def exported(model, **options):
+def exported(model, keys=None, **options):
     tool("cc")
-    program = oc.compile(model, set={"cpu.target": PLAIN_TARGET, "threads": 2}, **options)
+    program = oc.compile(model, set={"cpu.target": PLAIN_TARGET, "threads": 2} | (keys or {}), **options)
     program.save("net.ocir")
     shell("ocannlc export net.ocir -o .")
     return Library(".", "net"), program

@@ -80,7 +80,7 @@ def test_a_static_model_runs_in_integers_and_keeps_bytes_between_its_layers(form
     model, inputs = convolutional(np.random.default_rng(0))
     model = statically_quantized(model, inputs, **options)
     assert relative_error(oc.compile(model)(**inputs)["out"], run_onnxruntime(model, inputs)["out"]) < 0.01
-    entry = stages(model, {"n": [3]})[0][-1].program.entries[0]
+    entry = stages(model, {"n": [3]}, cpu_target="znver4")[0][-1].program.entries[0]
     nests = [nest for kernel, nest in entry.nests() if not kernel.setup]
     assert [bool(nest.stage.dot.quads) for nest in nests if nest.stage.dot] == [True] * 4
     assert not [nest.stage.name for nest in nests if nest.stage.dtype.is_float and nest.stage.type.cells > 1000]

@@ -31,6 +31,8 @@ from ocannlc.passes.schedule.rewrites.integers.codes import Coded, coded_tensors
 from ocannlc.passes.schedule.rewrites.integers.loops import blocks_along, is_grouped_by
 from ocannlc.passes.schedule.rewrites.integers.operands import Operands
 from ocannlc.passes.schedule.rewrites.products import whole_product
+from ocannlc.passes.schedule.rewrites.winograd.cuts import cheapest_cuts
+from ocannlc.passes.schedule.rewrites.winograd.windows import correlation_in
 
 # With more terms, a sum of bytes' products might not fit in an i32.
 _MOST_TERMS = (1 << 31) // (255 * 255)
@@ -68,6 +70,18 @@ class _Rewriter:
         is_short = not others and extent % size and product.takes_all_of_a(along) and (b.part or is_grouped_by(b))
         return product.padded(along, aligned(extent, size)) if is_short else product
 
+    def _gains_by_quantizing(self, weights: Coded) -> bool:
+        """With no instruction for bytes, only nibbles are multiplied more quickly than floats are, and only on x86."""
+        cpu = self.model.target
+        is_quicker = cpu.quad_instruction is not None or (weights.part == "nibble" and cpu.architecture == "x86_64")
+        return self.model.quantizes and is_quicker
+
+    def _is_quicker_by_winograd(self, stage: Stage) -> bool:
+        if self.model.target.quad_instruction or not self.model.uses_winograd:
+            return False
+        found = correlation_in(stage, self.stages)
+        return found is not None and bool(cheapest_cuts(found, self.model.machine, is_fixed=True))
+
     def _of_weights(self, whole: Product) -> Stage | None:
         """The other operand is in f32."""
         product = self._in_whole_groups(whole)
@@ -76,7 +90,7 @@ class _Rewriter:
             return None
         # Beside 8-bit weights, most of the error would be the other operand's, so its groups are smaller.
         size = gcd(loops.group_size, GROUP if b.part == "nibble" else GROUP // 2)
-        if self.model.quantizes and product.takes_all_of_a(loops.along) and size >= GROUP // 2:
+        if self._gains_by_quantizing(b) and product.takes_all_of_a(loops.along) and size >= GROUP // 2:
             dimension = product.a.index.index(axis(loops.along, loops.reduced[loops.along]))
             own = self.operands.quantized(product.a.tensor, dimension, size)
             return product.in_quads(own, b, replace(loops, group_size=size), both_signed=self.both_signed)
@@ -98,6 +112,8 @@ class _Rewriter:
         if a.tensor not in self.coded:
             is_worthwhile = is_weight and stage.dtype.is_float and types[b.tensor].cells >= FEWEST_DECODED
             return self._of_weights(product) if is_worthwhile else None
+        if self._is_quicker_by_winograd(stage):
+            return None
         # Long attention must stay as the rewrite into bands knows it.
         is_short = all(surely(size, SHORT_ATTENTION) for size in (*whole.reduced.values(), *stage.shape))
         return self._of_two_quantized(product) if is_weight or is_short or stage.dtype.is_integer else None

@@ -172,7 +172,7 @@ class _Writer:
 def with_winograd(flow: Flow) -> Flow:
     """Rewrites each correlation for which the estimate is clearly in Winograd's favour."""
     model = flow.model
-    if not (isinstance(model, CpuModel) and model.reorder and model.allows_winograd and model.budget is None):
+    if not (isinstance(model, CpuModel) and model.uses_winograd):
         return flow
     constants, readers = flow.constants(), flow.readers()
     visible = {stage.name: stage for stage in flow.stages if not stage.reduce or len(readers[stage.name]) == 1}
@@ -191,5 +191,5 @@ def with_winograd(flow: Flow) -> Flow:
     if not convolutions:
         return flow
     definitions.update((stage.name, stage) for stage in stages.made)
-    flow = replace(flow, laid_out=frozenset(laid_out), convolutions=tuple(convolutions))
+    flow = replace(flow, laid_out=flow.laid_out | laid_out, convolutions=tuple(convolutions))
     return inline_views(flow.with_stages(stages.made))
