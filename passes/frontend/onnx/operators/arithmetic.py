@@ -1,16 +1,16 @@
-"""Arithmetic, logic and casts."""
+"""Arithmetic, logic and bits."""
 
 import math
 from functools import reduce
 
 from onnx import TensorProto
 
-from ocannlc.formats.errors import InputError
+from ocannlc.formats.errors import InputError, UnsupportedError
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.passes.frontend.onnx.builder import Value
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
-from ocannlc.passes.frontend.onnx.tensors import element_type
+from ocannlc.passes.frontend.onnx.tensors import SHORT_INTEGERS, element_type
 
 _DIRECT = {
     **{name: name.lower() for name in ("Abs", "Neg", "Exp", "Log", "Log1p", "Sqrt", "Tanh", "Erf", "Sigmoid", "Sin")},
@@ -38,6 +38,8 @@ operator("Mean")(lambda *operands: reduce(Value.__add__, operands) / len(operand
 
 @operator("BitCast")
 def bit_cast(x: Value, *, to: int) -> Value:
+    if to in SHORT_INTEGERS or x in x.builder.bits:
+        raise UnsupportedError("the bits of integers that are shorter than a byte are not supported")
     if (dtype := element_type(to)).size != x.dtype.size:
         raise InputError(f"{x.dtype} and {dtype} have different numbers of bits")
     if dtype is x.dtype or not (dtype.is_float or x.dtype.is_float):
