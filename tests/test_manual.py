@@ -161,5 +161,5 @@ def signature(function):
 
 
 def test_nn_has_the_signatures_that_its_page_shows():
-    shown = dict(re.findall(r"^\| `([a-z]\w*)(\(.*?\))` \|", PAGES["docs/reference/nn.md"], re.MULTILINE))
+    shown = dict(re.findall(r"^\| `(\w+)(\(.*?\))` \|", PAGES["docs/reference/nn.md"], re.MULTILINE))
     assert shown == {name: signature(getattr(nn, name)) for name in nn.__all__}

@@ -202,7 +202,10 @@ def test_an_exported_library_gives_the_same_bits_and_keeps_its_cache():
 
 def test_queries_keys_and_values_share_one_quantized_copy_of_their_input():
     keys = {"precision_storage": "int4", "precision_compute": "native", "cpu_target": "znver4"}
-    block = stages(runpy.run_path(MODEL)["main"](), {"length": [1]}, **keys)[0][-1].program.entries[-1]
+    model = runpy.run_path(MODEL)
+    # With fewer heads, these weights would be too small to quantize.
+    model["SMALL"]["num_key_value_heads"] = 3
+    block = stages(model["main"](), {"length": [1]}, **keys)[0][-1].program.entries[-1]
     products = [nest.stage for _, nest in block.nests() if nest.stage.dot and nest.stage.dot.quads]
     assert len(products) == 15
     assert len({load.tensor for stage in products[:3] for load in stage.loads if str(load.dtype) == "i8"}) == 1

@@ -220,6 +220,21 @@ def test_batch_norm_in_training_updates_its_statistics(block, shape):
         assert_close(values, twin.w[name].numpy())
 
 
+def test_cross_entropy_leaves_out_ignored_labels_even_across_micro_batches():
+    x, y = np.random.default_rng(0).standard_normal((6, 4)), np.array([-100, -100, 2, 0, -100, 4])
+    loss = nn.cross_entropy(nn.linear(oc.input("x", "2|4"), "head", 5), oc.input("y", "2|", "i64"), ignore_index=-100)
+    step = oc.compile(loss, optimizer="sgd", set={"train.lr": 1, "train.accumulate": 3})
+    twin = Twin({name: step.weights[name] for name in step.trainable_params})
+    weight = twin.w["head.weight"].requires_grad_()
+    logits = twin.linear(torch.tensor(x), "head")
+    F.cross_entropy(logits, torch.tensor(y)).backward()
+    losses = [step(x=x[n : n + 2], y=y[n : n + 2])["out"] for n in (0, 2, 4)]
+    assert_close(losses[2], F.cross_entropy(logits[4:], torch.tensor(y[4:])).item())
+    assert_close(step.weights["head.weight"], (weight - weight.grad).detach().numpy())
+    with pytest.raises(oc.InputError, match="-1"):
+        step(x=x[:2], y=[-1, 0])
+
+
 def test_accuracy_counts_a_tie_or_a_nan_as_wrong():
     program = oc.compile(nn.accuracy(oc.input("x", "5|3"), oc.input("y", "5|", "i64")))
     logits = [[1, 2, 0], [3, 1, 2], [0, 1, 2], [2, 2, 0], [math.nan, 5, 0]]

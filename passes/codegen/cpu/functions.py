@@ -93,8 +93,8 @@ class CpuEmitter(Emitter):
         if source.is_float and dtype.is_float:
             return self.cast("fpext" if dtype.size > source.size else "fptrunc", value, dtype)
         if source.is_float and dtype.size < 4:
-            # LLVM would saturate one lane at a time.
-            number = where(value.unordered(value), 0, value) if dtype.is_signed else value
+            # LLVM would saturate one lane at a time. Its maximum would let a signalling NaN through.
+            number = where(value.unordered(value), 0, value)
             raised = where(number > dtype.lowest, number, dtype.lowest)
             inside = where(raised < dtype.highest, raised, dtype.highest)
             return self.cast("fptosi", inside, DType.I32).convert(dtype)

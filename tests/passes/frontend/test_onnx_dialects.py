@@ -357,7 +357,8 @@ def test_a_wrong_fused_node_is_named(body, error, message):
         ours(body, TOKENS, 17, **VECTORS)
 
 
-def test_every_operator_without_a_schema_is_tested_here():
-    text = Path(__file__).read_text().replace("ms.", "com.microsoft.")
+def test_every_operator_without_a_schema_is_tested():
+    files = Path(__file__), Path(__file__).with_name("test_onnx_quantized.py")
+    text = "".join(map(Path.read_text, files)).replace("ms.", "com.microsoft.")
     foreign = [name for name in SUPPORTED if not onnx.defs.has(*name.rpartition(".")[::-2])]
     assert [name for name in foreign if f"= {name}" not in text and f'"{name}' not in text] == []

@@ -188,14 +188,14 @@ def test_a_kernel_must_fit_a_named_size():
 
 
 def test_every_unsupported_use_is_listed_at_once():
-    model = parse("""g (float[1,1,3] x, int4[3] nibbles, int64[1] shape) => (float[?] y) {
+    model = parse("""g (float[1,1,3] x, complex128[3] z, int64[1] shape) => (float[?] y) {
         a = ImageDecoder(x)  b = Cast<to=14>(a)  c = Cast<to=14>(b)
         d = Cast<to=8>(c)  e = Squeeze(x, shape)  f = Relu(e)  y = ImageDecoder(f) }""")
     with pytest.raises(oc.UnsupportedError) as raised:
         oc.compile(model)
     assert str(raised.value).split("; ") == [
         "the model uses operators that are not supported: ImageDecoder (2 nodes)",
-        "the input nibbles: the element type INT4 is not supported",
+        "the input z: the element type COMPLEX128 is not supported",
         "the Cast node b and 1 more: the element type COMPLEX64 is not supported",
         "the Cast node d: the element type STRING is not supported",
         "the Squeeze node e: it takes an axis or a step from data that is known only at run time",

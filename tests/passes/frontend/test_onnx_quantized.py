@@ -103,7 +103,8 @@ def test_a_dynamic_model(operator):
     model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
     quantization.quantize_dynamic(model, "dynamic.onnx", per_channel=True, reduce_range=True, weight_type=TYPES.QUInt8)
     model = onnx.load("dynamic.onnx")
-    assert operator not in [each.op_type for each in model.graph.node]
+    quantized = {"MatMul": "MatMulInteger", "Conv": "ConvInteger", "LSTM": "ms.DynamicQuantizeLSTM"}[operator]
+    assert quantized.removeprefix("ms.") in [each.op_type for each in model.graph.node]
     assert_as_in_onnxruntime(model, inputs, 1e-4)
     assert_as_in_onnxruntime(model, {"x": 0 * inputs["x"]})
 
@@ -189,6 +190,10 @@ def layers():
         (node("ms.QGemm", "x, s, z, w, ws, wz, c, s, y"), rows),
         (node("ms.QLinearConv", "x, s, z, k, ws, wz, s, y, c", channels_last=1, pads=[1, 0, 1, 0]), image),
         (node("ms.QLinearAdd", "x, s, z, other, t, y, s"), rows),
+        (node("ms.QLinearMul", "x, s, z, other, t, y, s"), rows),
+        (node("ms.QLinearConcat", "s, y, x, s, z, other, t, y", axis=0), rows),
+        (node("ms.QLinearSigmoid", "x, s, z, fine, none"), rows),
+        (node("ms.QLinearLeakyRelu", "x, s, z, t, y", alpha=0.3), rows),
         (node("ms.QLinearWhere", "mask, x, s, z, other, t, y, s, y"), rows),
         (node("ms.QLinearSoftmax", "x, s, z, fine, none", axis=1, opset=13), image),
         (node("ms.QLinearSoftmax", "x, s, z, fine, none", axis=2, opset=11), image),
