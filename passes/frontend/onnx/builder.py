@@ -305,6 +305,10 @@ class Builder:
         wide = scalar.cast(scalar.dtype.widened)
         return Cell(self.earliest(self.add(graph.AsSize(wide.tensor.ref), wide.dtype, ())).tensor.ref)
 
+    def inputs_behind_sizes(self) -> frozenset[str]:
+        deciding = (value for value in self.values.values() if isinstance(value.tensor.node.operation, graph.AsSize))
+        return frozenset[str]().union(*(value.inputs for value in deciding))
+
     def scalar(self, value: Size, dtype: DType) -> Value:
         return self.add(graph.Literal((value,)), dtype, ())
 

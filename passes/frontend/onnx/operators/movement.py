@@ -6,7 +6,7 @@ from ocannlc.formats.errors import FormatError, ShapeError, UnsupportedError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.refs import parts
 from ocannlc.formats.ir.sizes import Cell, Size, calc, product
-from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
+from ocannlc.passes.frontend.onnx.builder import Builder, UnknownValuesError, Value, loops
 from ocannlc.passes.frontend.onnx.folding import in_type
 from ocannlc.passes.frontend.onnx.operators.lookups import gather
 from ocannlc.passes.frontend.onnx.registry import operator, require_choice
@@ -100,7 +100,8 @@ def squeeze(x: Value, given: Value | None = None, *, axes: Sequence[int] | None 
         raise UnsupportedError("ONNX and its runtimes disagree on whether an empty list of axes squeezes any")
     if axes is None:
         if not all(isinstance(size, int) for size in x.shape):
-            raise UnsupportedError("without axes, the rank of its result would depend on a named size")
+            problem = "without axes, the rank of its result would depend on a size that is not fixed"
+            raise UnknownValuesError(problem, x.builder.inputs_behind_sizes())
         axes = [axis for axis, size in enumerate(x.shape) if size == 1]
     for axis in (chosen := x.axes(axes)):
         if isinstance(size := x.shape[axis], int) and size != 1:
