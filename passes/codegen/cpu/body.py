@@ -68,7 +68,25 @@ class CpuBody(BodyEmitter):
                 return self.out.cast("bitcast", hidden.convert(BY_NAME[f"u{8 * dtype.size}"]), dtype)
             case Apply(dtype, "pair" | "quad", parts):
                 return self._word(parts, point).reinterpret(dtype)
+            case Apply(DType.F32, "cast", (code,)) if (looked_up := self._nibble_as_float(code, point)) is not None:
+                return looked_up
         return super().compute(number, point)
+
+    def _nibble_as_float(self, code: int, point: Point, zero: int = 0) -> Value | None:
+        """With 16 lanes, one permutation looks up what a mask, a subtraction and a conversion would compute."""
+        match self.steps[code] if self.out.cpu.vector_bytes == 64 else None:
+            case Apply(DType.I32, "sub", (inner, known)) if isinstance(step := self.steps[known], Const):
+                is_small = isinstance(step.value, int) and abs(step.value) < 256
+                return self._nibble_as_float(inner, point, zero + int(step.value)) if is_small else None
+            case Apply(DType.I32, "cast", (inner,)):
+                return self._nibble_as_float(inner, point, zero)
+            case Apply(DType.I32 | DType.U32 as dtype, "nibble", (words, part)):
+                if (places := self.value(words, point) >> (self.value(part, point) & 7) * 4).lanes == 16:
+                    codes = [n - 16 if dtype.is_signed and n > 7 else n for n in range(16)]
+                    cells = ", ".join(str(self.out.constant(DType.F32, n - zero)) for n in codes)
+                    table = self.out.value(f"<{cells}>", DType.F32, 16)
+                    return self.out.call("llvm.x86.avx512.permvar.sf.512", [table, places], DType.F32, 16)
+        return None
 
     def combine(self, first: Value, second: Value) -> Value:
         reduction, term = self.reduce.reduction, self.steps[self.reduce.operands[0]]

@@ -17,7 +17,7 @@ from ocannlc.passes.frontend.onnx.table import SUPPORTED, with_current_table
 from tests.support import ROOT
 from tests.support.programs import run_onnxruntime
 
-PASSING = 1989
+PASSING = 2101
 MANUAL = (ROOT / "docs/reference/onnx.md").read_text()
 
 # the cases that may be refused: the reason
