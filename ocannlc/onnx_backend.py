@@ -16,8 +16,8 @@ from ocannlc.formats.tensors.arrays import conform
 from ocannlc.formats.tensors.containers import packed
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.lang.collect import collect
-from ocannlc.passes.frontend.onnx.builder import UnknownValuesError
-from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS
+from ocannlc.passes.frontend.building.builder import UnknownValuesError
+from ocannlc.passes.frontend.building.folding import MAX_KNOWN_CELLS
 from ocannlc.passes.frontend.onnx.importer import declared_sizes, import_model, survey
 from ocannlc.passes.frontend.onnx.ports import all_tensor_ports
 from ocannlc.passes.frontend.onnx.tensors import SHORT_INTEGERS, element_type

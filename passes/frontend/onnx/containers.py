@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import Size
-from ocannlc.passes.frontend.onnx.bodies import LoopBuilder, row_of
-from ocannlc.passes.frontend.onnx.builder import Value
+from ocannlc.passes.frontend.building.bodies import LoopBuilder, row_of
+from ocannlc.passes.frontend.building.builder import Value
 
 
 def require_type(sequence: DType, item: DType) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from ocannlc.formats.errors import FormatError
-from ocannlc.passes.frontend.onnx.builder import Value
+from ocannlc.passes.frontend.building.builder import Value
 
 # The operators whose bodies lose no accuracy. Softplus's overflows, for one, so it has a converter.
 EXPANDED = frozenset(

@@ -19,7 +19,7 @@ from ocannlc.formats.ir.rows import Dim
 from ocannlc.formats.ir.sizes import Extent, Named, calc
 from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import Tensor, cast, make
-from ocannlc.passes.frontend.onnx.builder import Builder, Value
+from ocannlc.passes.frontend.building.builder import Builder, Value
 from ocannlc.passes.frontend.onnx.functions import nodes_within
 from ocannlc.passes.frontend.onnx.ports import all_tensor_ports, assembled, taken_apart, tensor_ports
 from ocannlc.passes.frontend.onnx.refusals import Refusals, functions_of, place_of

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import onnx
 
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.passes.frontend.onnx.builder import Value
+from ocannlc.passes.frontend.building.builder import Value
 from ocannlc.passes.frontend.onnx.containers import AnyValue
 
 # These see to the types of their results themselves.

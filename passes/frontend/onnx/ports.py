@@ -8,7 +8,7 @@ from onnx.helper import make_tensor_value_info, make_value_info
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.tensors.containers import CELLS, PRESENT, SHAPES
-from ocannlc.passes.frontend.onnx.builder import Builder, Value
+from ocannlc.passes.frontend.building.builder import Builder, Value
 from ocannlc.passes.frontend.onnx.containers import (
     AnyValue,
     ItemShape,

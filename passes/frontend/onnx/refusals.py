@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import onnx
 
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.passes.frontend.onnx.builder import UnknownValuesError
+from ocannlc.passes.frontend.building.builder import UnknownValuesError
 from ocannlc.passes.frontend.onnx.functions import specialised, subgraphs
 from ocannlc.passes.frontend.onnx.registry import FIRST_OPSET, OPERATORS, converter_for
 from ocannlc.passes.frontend.onnx.signatures import surplus

@@ -12,8 +12,7 @@ from inspect import getfullargspec
 from types import MappingProxyType
 from typing import Any, Protocol, TypeVar
 
-from ocannlc.formats.errors import UnsupportedError
-from ocannlc.passes.frontend.onnx.builder import Value
+from ocannlc.passes.frontend.building.builder import Value
 from ocannlc.passes.frontend.onnx.containers import AnyValue
 
 Converter = partial[Any]
@@ -73,8 +72,3 @@ def converter_for(name: str, opset: int) -> Converter:
         return _SUPERSEDED[name][1]
     versions = OPERATORS[name]
     return versions[max((since for since in versions if since <= opset), default=min(versions))]
-
-
-def require_choice(attribute: str, given: object, *choices: object) -> None:
-    if given not in choices:
-        raise UnsupportedError(f"{attribute}={given} is not supported")

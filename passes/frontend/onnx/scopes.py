@@ -23,16 +23,16 @@ from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.rows import Dim
 from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import make
-from ocannlc.passes.frontend.onnx.builder import Builder, Value
+from ocannlc.passes.frontend.building.builder import Builder, Value
+from ocannlc.passes.frontend.building.folding import MAX_KNOWN_CELLS, as_cells
+from ocannlc.passes.frontend.compositions.windows import Sliding
 from ocannlc.passes.frontend.onnx.caveats import Caveat, Caveats, find_caveats
 from ocannlc.passes.frontend.onnx.containers import AnyValue
-from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, as_cells
 from ocannlc.passes.frontend.onnx.functions import EXPANDED, nodes_within, outputs_within, specialised, standard_body
 from ocannlc.passes.frontend.onnx.idioms import attention_softmaxes, with_idioms_joined
 from ocannlc.passes.frontend.onnx.narrow import CONVERSIONS, in_f32
 from ocannlc.passes.frontend.onnx.notes import aten_call, fixed_initializers, targets
 from ocannlc.passes.frontend.onnx.operators.sequences import check_kinds
-from ocannlc.passes.frontend.onnx.operators.windows import Sliding
 from ocannlc.passes.frontend.onnx.refusals import STANDARD_DOMAINS, Refusals, functions_of, operator_name, place_of
 from ocannlc.passes.frontend.onnx.registry import CURRENT_FORMS, FIRST_OPSET, IGNORED, converter_for, signature_of
 from ocannlc.passes.frontend.onnx.short_integers import from_flat_bytes, marked

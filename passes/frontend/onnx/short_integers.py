@@ -5,7 +5,7 @@ from math import prod
 
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import Size
-from ocannlc.passes.frontend.onnx.builder import Value, loops
+from ocannlc.passes.frontend.building.builder import Value, loops
 
 
 def range_of(dtype: DType, bits: int) -> tuple[int, int]:

@@ -7,8 +7,8 @@ import onnx
 from onnx import AttributeProto
 
 from ocannlc.formats.errors import FormatError
-from ocannlc.passes.frontend.onnx.builder import Value
-from ocannlc.passes.frontend.onnx.operators.windows import Sliding
+from ocannlc.passes.frontend.building.builder import Value
+from ocannlc.passes.frontend.compositions.windows import Sliding
 from ocannlc.passes.frontend.onnx.registry import IGNORED, ONLY, Converter, signature_of
 
 SLIDING = {attribute.name: attribute.type for attribute in fields(Sliding)}

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 
 from ocannlc.formats.errors import FormatError
-from ocannlc.passes.frontend.onnx.builder import Value
+from ocannlc.passes.frontend.building.builder import Value
 from ocannlc.passes.frontend.onnx.containers import AnyValue
 from ocannlc.passes.frontend.onnx.functions import nodes_within, outputs_within, subgraphs
 

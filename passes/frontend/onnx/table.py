@@ -19,8 +19,10 @@ SUPPORTED = EXPANDED | OPERATORS.keys()
 
 def with_current_table(page: str) -> str:
     """A family's title is the start of its module's docstring."""
-    homes = {name: versions[min(versions)].func.__module__ for name, versions in OPERATORS.items()}
-    rows = {re.split("[.:]", m.__doc__ or "")[0]: [n for n in homes if homes[n] == m.__name__] for m in _FAMILIES}
+    # A composition's module is named after its family's.
+    homes = {name: versions[min(versions)].func.__module__.split(".")[-1] for name, versions in OPERATORS.items()}
+    titles = {module.__name__.split(".")[-1]: re.split("[.:]", module.__doc__ or "")[0] for module in _FAMILIES}
+    rows = {title: [name for name in homes if homes[name] == family] for family, title in titles.items()}
     rows["Through their function bodies"] = list(EXPANDED)
     lines = "".join(f"| {title} | {', '.join(sorted(names))} |\n" for title, names in rows.items() if names)
     table = f"| Family | Operators |\n|---|---|\n{lines}"

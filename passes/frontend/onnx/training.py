@@ -12,9 +12,10 @@ from typing import Any
 
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.sizes import product
-from ocannlc.passes.frontend.onnx.builder import Value
+from ocannlc.passes.frontend.building.builder import Value
+from ocannlc.passes.frontend.compositions import layers
+from ocannlc.passes.frontend.compositions.kinks import bounded, shared_extreme
 from ocannlc.passes.frontend.onnx.notes import AtenCall
-from ocannlc.passes.frontend.onnx.operators import layers
 
 _LARGEST_F16 = 65504.0
 
@@ -36,22 +37,14 @@ class Converted:
         return self.results[0].apply("detach")
 
 
-def _bounded(x: Value, function: str, bound: Value | None, *, passes_at_bound: bool) -> Value:
-    """`max` or `min`, except that a tie gives `x` the whole gradient or none, and never half."""
-    if bound is None:
-        return x
-    low, high = (bound, x) if function == "max" else (x, bound)
-    return (low <= high if passes_at_bound else low < high).where(x, x.apply("detach").apply(function, bound))
-
-
 def _clip(node: Converted, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     is_clamp = node.call.operator not in ("hardtanh", "relu6")
-    return _bounded(_bounded(x, "max", low, passes_at_bound=is_clamp), "min", high, passes_at_bound=is_clamp)
+    return bounded(bounded(x, "max", low, passes_at_bound=is_clamp), "min", high, passes_at_bound=is_clamp)
 
 
 def _clamp(node: Converted, x: Value, bound: Value | None = None, *others: Value) -> Value | None:
     is_clamp = node.call.operator.startswith("clamp")
-    return _bounded(x, node.operator.lower(), bound, passes_at_bound=True) if is_clamp else None
+    return bounded(x, node.operator.lower(), bound, passes_at_bound=True) if is_clamp else None
 
 
 def _hard_gate(x: Value, alpha: float, beta: float) -> Value:
@@ -62,16 +55,12 @@ def _hard_gate(x: Value, alpha: float, beta: float) -> Value:
 
 
 def _shared_extreme(node: Converted, x: Value, given: Value | None = None) -> Value | None:
-    """Cells that tie share the gradient, as in `amax`. In `max(dim)`, the first takes it, as in the plain form."""
+    """In `max(dim)`, the first of the cells that tie takes the gradient, as in the plain form."""
     axes = x.axes(node.attributes["axes"] if given is None else given.integers())
     reduces_nothing = not axes and node.attributes["noop_with_empty_axes"]
     if reduces_nothing or node.call.overload == "dim" or "pool" in node.call.operator:
         return None
-    axes = axes or list(range(x.rank))
-    extreme = node.constant.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
-    ties = x.apply("eq", extreme).apply("and", extreme.apply("abs") < math.inf)
-    count = ties.cast(x.dtype).reduce("sum", axes).apply("max", 1)
-    return (extreme + ties.where(x - extreme, 0).reduce("sum", axes) / count).reshape(node.results[0].shape)
+    return shared_extreme(x, node.results[0], axes or range(x.rank))
 
 
 def _softmax(node: Converted, scores: Value) -> Value | None:

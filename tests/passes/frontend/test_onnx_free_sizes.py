@@ -10,7 +10,7 @@ from onnx.backend.test.runner import Runner
 
 import ocannlc as oc
 from ocannlc.lang.collect import collect
-from ocannlc.passes.frontend.onnx.builder import UnknownValuesError
+from ocannlc.passes.frontend.building.builder import UnknownValuesError
 from ocannlc.passes.frontend.onnx.importer import import_model
 from ocannlc.passes.frontend.selection import Selection, inputs_behind_sizes
 from tests.passes.frontend.test_onnx_operators import arrays, cases, expected_of, is_random

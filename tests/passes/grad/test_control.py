@@ -6,8 +6,8 @@ import pytest
 import ocannlc as oc
 from ocannlc.formats.ir.control.regions import Regions
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.passes.frontend.onnx.bodies import LoopBuilder
-from ocannlc.passes.frontend.onnx.builder import Builder
+from ocannlc.passes.frontend.building.bodies import LoopBuilder
+from ocannlc.passes.frontend.building.builder import Builder
 from tests.passes.frontend.test_onnx_import import parse
 from tests.support import assert_close
 from tests.support.programs import run_onnxruntime

@@ -1,7 +1,7 @@
 """Conversions."""
 
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.passes.frontend.onnx.builder import Value, loops
+from ocannlc.passes.frontend.building.builder import Value, loops
 from ocannlc.passes.frontend.onnx.registry import operator
 from ocannlc.passes.frontend.onnx.short_integers import marked, wrapped
 from ocannlc.passes.frontend.onnx.tensors import SHORT_INTEGERS, element_type

@@ -8,8 +8,9 @@ from functools import reduce
 from ocannlc.formats.errors import FormatError, ShapeError, UnsupportedError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import calc
-from ocannlc.passes.frontend.onnx.bodies import LoopBuilder, Side, chooser, row_of
-from ocannlc.passes.frontend.onnx.builder import Builder, UnknownValuesError, Value
+from ocannlc.passes.frontend.building.bodies import LoopBuilder, Side, chooser, row_of
+from ocannlc.passes.frontend.building.builder import Builder, UnknownValuesError, Value
+from ocannlc.passes.frontend.compositions.movement import cut
 from ocannlc.passes.frontend.onnx.containers import (
     AnySequence,
     AnyValue,
@@ -20,7 +21,6 @@ from ocannlc.passes.frontend.onnx.containers import (
     tensors_of,
     with_tensors,
 )
-from ocannlc.passes.frontend.onnx.operators.movement import cut
 from ocannlc.passes.frontend.onnx.operators.packing import chained, of_each_trip, widened
 from ocannlc.passes.frontend.onnx.operators.sequences import element_of
 from ocannlc.passes.frontend.onnx.registry import operator

@@ -2,9 +2,9 @@
 
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.sizes import product
-from ocannlc.passes.frontend.onnx.builder import Value
-from ocannlc.passes.frontend.onnx.operators.movement import cut
-from ocannlc.passes.frontend.onnx.operators.reductions import arg_extreme
+from ocannlc.passes.frontend.building.builder import Value
+from ocannlc.passes.frontend.compositions.movement import cut
+from ocannlc.passes.frontend.compositions.reductions import arg_extreme
 from ocannlc.passes.frontend.onnx.registry import operator
 
 _MOST_ROWS = 32

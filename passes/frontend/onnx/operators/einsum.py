@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ocannlc.formats.errors import FormatError, ShapeError
 from ocannlc.formats.ir.sizes import Size, calc
-from ocannlc.passes.frontend.onnx.builder import Value, broadcast_at, loops
+from ocannlc.passes.frontend.building.builder import Value, broadcast_at, loops
 from ocannlc.passes.frontend.onnx.registry import operator
 
 # A tensor, and the label of each of its axes. Those of an ellipsis are numbers that count from its end.

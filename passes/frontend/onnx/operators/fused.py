@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from ocannlc.formats.errors import FormatError, ShapeError
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.passes.frontend.onnx.builder import Value
-from ocannlc.passes.frontend.onnx.operators.activations import gelu
-from ocannlc.passes.frontend.onnx.operators.layers import gemm, inverse_rms, layer_norm, matmul, rms_norm
-from ocannlc.passes.frontend.onnx.operators.lookups import gather
-from ocannlc.passes.frontend.onnx.operators.windows import Sliding, conv
-from ocannlc.passes.frontend.onnx.registry import Standard, operator, require_choice
+from ocannlc.passes.frontend.building.builder import Value, require_choice
+from ocannlc.passes.frontend.compositions.activations import gelu
+from ocannlc.passes.frontend.compositions.layers import inverse_rms, matmul
+from ocannlc.passes.frontend.compositions.lookups import gather
+from ocannlc.passes.frontend.compositions.windows import Sliding, conv
+from ocannlc.passes.frontend.onnx.operators.layers import gemm, layer_norm, rms_norm
+from ocannlc.passes.frontend.onnx.registry import Standard, operator
 
 # activation: its attributes, in the order in which a fused node lists them
 _ACTIVATIONS = {

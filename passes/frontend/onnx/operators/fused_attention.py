@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from ocannlc.formats.errors import FormatError, ShapeError, UnsupportedError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import Loop, Size, calc
-from ocannlc.passes.frontend.onnx.builder import Value, loops
+from ocannlc.passes.frontend.building.builder import Value, loops
+from ocannlc.passes.frontend.compositions.attention import attention_scores, grouped_matmul
+from ocannlc.passes.frontend.compositions.layers import matmul, softmax
+from ocannlc.passes.frontend.compositions.movement import cut, pieces
 from ocannlc.passes.frontend.onnx.operators.fused import plus
-from ocannlc.passes.frontend.onnx.operators.layers import matmul, softmax
-from ocannlc.passes.frontend.onnx.operators.movement import cut, pieces
 from ocannlc.passes.frontend.onnx.registry import Standard, operator
 from ocannlc.passes.frontend.onnx.tensors import element_type
 
@@ -27,24 +28,6 @@ def _in_heads(x: Value, heads: Size) -> Value:
 def _joined(x: Value) -> Value:
     batch, heads, length, width = x.shape
     return x.moved(1, 2).reshape([batch, length, heads * width])
-
-
-def _grouped_matmul(x: Value, shared: Value) -> Value:
-    """Each head of `shared` serves a run of the heads of `x`."""
-    batch, heads, rows, depth = x.shape
-    if heads == shared.shape[1]:
-        return matmul(x, shared)
-    groups = x.reshape([batch, shared.shape[1], calc("exactdiv", heads, shared.shape[1]), rows, depth])
-    result = matmul(groups, shared.reshape([*shared.shape[:2], 1, *shared.shape[2:]]))
-    return result.reshape([batch, heads, rows, shared.shape[3]])
-
-
-def _scores(query: Value, key: Value, scale: float) -> Value:
-    """A scale of 0 stands for the usual one."""
-    products, width = _grouped_matmul(query, key.moved(3, 2)), query.shape[3]
-    if isinstance(width, int):
-        return products * (scale or max(width, 1) ** -0.5)
-    return products * (scale or 1 / query.builder.scalar(width, query.dtype).apply("sqrt"))
 
 
 def _masked(scores: Value, shown: Value, penalty: float = -math.inf) -> Value:
@@ -81,7 +64,7 @@ def _attention(
     builder, (batch, _, length, _) = query.builder, query.shape
     if past:
         key, value = (builder.concat([old, new], 2) for old, new in zip(past, (key, value), strict=True))
-    scores = plus(_scores(query, key, scale), bias)
+    scores = plus(attention_scores(query, key, scale), bias)
     if mask:
         scores = _masked(scores, _unpadded(mask, batch, key.shape[2]), penalty)
     if causal and length != 1:
@@ -275,7 +258,7 @@ def group_query_attention(
             _rotated(standard, x, position_ids or positions(x), cos, sin, rotary_interleaved) for x in (query, key)
         )
     key, value = _cached(past_key, key, ends, capacity), _cached(past_value, value, ends, capacity)
-    scores = _scores(query, key, scale)
+    scores = attention_scores(query, key, scale)
     scores = (scores / softcap).apply("tanh") * softcap if softcap else scores
     scores = plus(scores, attention_bias and cut(attention_bias.of_rank(4), {3: (0, capacity, 1)}))
     # A query in the padding sees what the last real one does.
@@ -287,7 +270,7 @@ def group_query_attention(
         weights = _softmax_with_sinks(scores, sinks)
     else:
         weights = softmax(scores, [3])
-    return [_joined(_grouped_matmul(weights, value)), key, value]
+    return [_joined(grouped_matmul(weights, value)), key, value]
 
 
 @operator("ai.onnx.preview.FlexAttention")
@@ -308,5 +291,5 @@ def flex_attention(
         x = subgraph(x)[0].of_shape(x.shape) if subgraph else x
         return x.cast(x.dtype.widened)
 
-    scores = modified(_scores(query.of_rank(4), key.of_rank(4), scale), score_mod)
-    return _grouped_matmul(modified(softmax(scores, [3]), prob_mod).cast(value.dtype), value.of_rank(4))
+    scores = modified(attention_scores(query.of_rank(4), key.of_rank(4), scale), score_mod)
+    return grouped_matmul(modified(softmax(scores, [3]), prob_mod).cast(value.dtype), value.of_rank(4))

@@ -7,8 +7,10 @@ from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import Size, calc, product
 from ocannlc.formats.tensors.containers import NO_AXIS
-from ocannlc.passes.frontend.onnx.bodies import LoopBuilder
-from ocannlc.passes.frontend.onnx.builder import Builder, UnknownValuesError, Value
+from ocannlc.passes.frontend.building.bodies import LoopBuilder
+from ocannlc.passes.frontend.building.builder import Builder, UnknownValuesError, Value
+from ocannlc.passes.frontend.compositions.lookups import gather
+from ocannlc.passes.frontend.compositions.movement import cut
 from ocannlc.passes.frontend.onnx.containers import (
     AnySequence,
     AnyValue,
@@ -21,8 +23,6 @@ from ocannlc.passes.frontend.onnx.containers import (
     packed_sequence,
     require_type,
 )
-from ocannlc.passes.frontend.onnx.operators.lookups import gather
-from ocannlc.passes.frontend.onnx.operators.movement import cut
 
 
 def _is_empty(sequence: AnySequence) -> bool:

@@ -10,11 +10,11 @@ from ocannlc.formats.ir.functions import Reduction
 from ocannlc.formats.ir.program import Weight
 from ocannlc.formats.tensors.weights import values_of
 from ocannlc.lang.tensor import make
-from ocannlc.passes.frontend.onnx.builder import Value, loops
+from ocannlc.passes.frontend.building.builder import Value, loops
+from ocannlc.passes.frontend.compositions.layers import matmul
+from ocannlc.passes.frontend.compositions.movement import ceiling_quotient
+from ocannlc.passes.frontend.compositions.windows import Sliding, conv
 from ocannlc.passes.frontend.onnx.operators.casts import converted
-from ocannlc.passes.frontend.onnx.operators.layers import matmul
-from ocannlc.passes.frontend.onnx.operators.movement import ceiling_quotient
-from ocannlc.passes.frontend.onnx.operators.windows import Sliding, conv
 from ocannlc.passes.frontend.onnx.registry import operator
 from ocannlc.passes.frontend.onnx.short_integers import marked, range_of
 from ocannlc.passes.frontend.onnx.tensors import SHORT_INTEGERS, element_type

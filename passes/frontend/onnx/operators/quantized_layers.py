@@ -6,11 +6,13 @@ from functools import partial
 from ocannlc.formats.errors import FormatError, ShapeError, UnsupportedError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import Loop
-from ocannlc.passes.frontend.onnx.builder import Value, loops
+from ocannlc.passes.frontend.building.builder import Value, loops, require_choice
+from ocannlc.passes.frontend.compositions.layers import matmul, softmax
+from ocannlc.passes.frontend.compositions.lookups import gather
+from ocannlc.passes.frontend.compositions.recurrent import Layer, lstm_step, recurrent
+from ocannlc.passes.frontend.compositions.windows import Sliding, average_pool
 from ocannlc.passes.frontend.onnx.operators.fused import plus
 from ocannlc.passes.frontend.onnx.operators.fused_attention import projected_attention
-from ocannlc.passes.frontend.onnx.operators.layers import matmul, softmax
-from ocannlc.passes.frontend.onnx.operators.lookups import gather
 from ocannlc.passes.frontend.onnx.operators.quantization import (
     dequantize,
     dynamic_parameters,
@@ -19,9 +21,7 @@ from ocannlc.passes.frontend.onnx.operators.quantization import (
     quantize,
     quantized_conv,
 )
-from ocannlc.passes.frontend.onnx.operators.recurrent import Layer, lstm_step, recurrent
-from ocannlc.passes.frontend.onnx.operators.windows import Sliding, average_pool
-from ocannlc.passes.frontend.onnx.registry import Standard, operator, require_choice
+from ocannlc.passes.frontend.onnx.registry import Standard, operator
 from ocannlc.passes.frontend.onnx.short_integers import unpacked
 
 _LARGEST_CODE = 127

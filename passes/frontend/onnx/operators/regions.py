@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import Size, calc, product
-from ocannlc.passes.frontend.onnx.bodies import LoopBuilder, row_of
-from ocannlc.passes.frontend.onnx.builder import Value, loops
-from ocannlc.passes.frontend.onnx.operators.layers import per_channel
-from ocannlc.passes.frontend.onnx.operators.lookups import gather
-from ocannlc.passes.frontend.onnx.operators.windows import Sliding, convolution_windows
-from ocannlc.passes.frontend.onnx.registry import operator, require_choice
+from ocannlc.passes.frontend.building.bodies import LoopBuilder, row_of
+from ocannlc.passes.frontend.building.builder import Value, loops, require_choice
+from ocannlc.passes.frontend.compositions.layers import per_channel
+from ocannlc.passes.frontend.compositions.lookups import gather
+from ocannlc.passes.frontend.compositions.windows import Sliding, convolution_windows
+from ocannlc.passes.frontend.onnx.registry import operator
 
 
 def _channels_last(x: Value) -> Value:

@@ -8,10 +8,10 @@ from ocannlc.formats.errors import ShapeError, UnsupportedError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import Loop, Size, calc, product
-from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
-from ocannlc.passes.frontend.onnx.folding import in_type
-from ocannlc.passes.frontend.onnx.operators.lookups import gather
-from ocannlc.passes.frontend.onnx.registry import operator, require_choice
+from ocannlc.passes.frontend.building.builder import Builder, Value, loops, require_choice
+from ocannlc.passes.frontend.building.folding import in_type
+from ocannlc.passes.frontend.compositions.lookups import gather
+from ocannlc.passes.frontend.onnx.registry import operator
 
 _TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),

@@ -1,47 +1,18 @@
 """Selections: operators whose results have as many cells as the data decides."""
 
 import math
-from collections.abc import Sequence
 
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.sizes import Size, calc, product
-from ocannlc.passes.frontend.onnx.bodies import LoopBuilder, row_of
-from ocannlc.passes.frontend.onnx.builder import Value
-from ocannlc.passes.frontend.onnx.operators.lookups import gather
-from ocannlc.passes.frontend.onnx.operators.movement import cut
-from ocannlc.passes.frontend.onnx.operators.ordering import SUMS, sorted_positions
-from ocannlc.passes.frontend.onnx.registry import operator, require_choice
+from ocannlc.formats.ir.sizes import calc, product
+from ocannlc.passes.frontend.building.bodies import LoopBuilder, row_of
+from ocannlc.passes.frontend.building.builder import Value, require_choice
+from ocannlc.passes.frontend.compositions.lookups import gather
+from ocannlc.passes.frontend.compositions.movement import cut
+from ocannlc.passes.frontend.compositions.ordering import SUMS, sorted_positions
+from ocannlc.passes.frontend.compositions.selecting import count_of, non_zero, subscripts_of, true_positions
+from ocannlc.passes.frontend.onnx.registry import operator
 
-
-def _count_of(mask: Value) -> Size:
-    return mask.cast(DType.I64).total().sizes()[0]
-
-
-def true_positions(mask: Value) -> Value:
-    """The positions of a vector's true cells, in order."""
-    return sorted_positions(mask, _count_of(mask), descending=True)
-
-
-def _subscripts(flat: Value, shape: Sequence[Size]) -> Value:
-    """For row-major positions in a shape, a row of subscripts for each axis."""
-    builder, axes = flat.builder, [axis for axis, size in enumerate(shape) if size != 1]
-    rows = [builder.scalar(0, DType.I64).expand(flat.shape)] * len(shape)
-    for axis in reversed(axes):
-        rows[axis] = flat
-        if axis != axes[0]:
-            flat = flat / (extent := builder.scalar(shape[axis], DType.I64))
-            rows[axis] -= flat * extent
-    return builder.stack(rows)
-
-
-@operator("NonZero")
-def non_zero(x: Value) -> Value:
-    # Exporters write one for each use of a mask, and `shapes` must see that their counts are the same.
-    builder, x = x.builder, x.builder.earliest(x)
-    flat = true_positions((x if x.dtype is DType.BOOL else x.apply("ne", 0)).reshape([product(x.shape)]))
-    if not x.rank:
-        return builder.scalar(0, DType.I64).expand([0, *flat.shape])
-    return builder.earliest(_subscripts(flat, x.shape))
+operator("NonZero")(non_zero)
 
 
 def _with_axis(x: Value, axis: int | None) -> tuple[Value, int]:
@@ -150,10 +121,10 @@ def non_max_suppression(
         line, candidates = row_of(scores.reshape([images * classes, count]), loop.trip), count
         if score_threshold:
             passes = line > score_threshold.reshape(())
-            line, candidates = passes.where(line, -math.inf), _count_of(passes)
+            line, candidates = passes.where(line, -math.inf), count_of(passes)
         order = sorted_positions(line, candidates, descending=True)
         image = loop.trip / builder.scalar(classes, DType.I64)
         corners = _corners(gather(columns, image * length + order, axis=1), bool(center_point_box))
         kept = loop.trip * length + gather(order, _unsuppressed(corners, most, overlap))
     loop.repeat({}, builder.scalar(images * classes, DType.I64))
-    return _subscripts(loop.joined(kept), scores.shape).moved(1, 0)
+    return subscripts_of(loop.joined(kept), scores.shape).moved(1, 0)

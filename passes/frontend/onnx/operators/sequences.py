@@ -9,8 +9,10 @@ from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.control.bodies import Entered
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import Size, calc
-from ocannlc.passes.frontend.onnx.bodies import LoopBuilder, row_of
-from ocannlc.passes.frontend.onnx.builder import Builder, Value
+from ocannlc.passes.frontend.building.bodies import LoopBuilder, row_of
+from ocannlc.passes.frontend.building.builder import Builder, Value
+from ocannlc.passes.frontend.building.folding import MAX_KNOWN_CELLS
+from ocannlc.passes.frontend.compositions.movement import ceiling_quotient, covered_by, pieces
 from ocannlc.passes.frontend.onnx.containers import (
     AnySequence,
     AnyValue,
@@ -20,9 +22,8 @@ from ocannlc.passes.frontend.onnx.containers import (
     TensorSequence,
     each_tensor,
 )
-from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS
 from ocannlc.passes.frontend.onnx.operators import packing
-from ocannlc.passes.frontend.onnx.operators.movement import ceiling_quotient, covered_by, pieces, squeeze, unsqueeze
+from ocannlc.passes.frontend.onnx.operators.movement import squeeze, unsqueeze
 from ocannlc.passes.frontend.onnx.registry import operator
 from ocannlc.passes.frontend.onnx.subgraphs import Subgraph, only_tensors
 from ocannlc.passes.frontend.onnx.tensors import element_type

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from ocannlc.formats.errors import ShapeError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import Loop, Size, calc, product
-from ocannlc.passes.frontend.onnx.builder import Builder, Value, loops
-from ocannlc.passes.frontend.onnx.operators.elementary import expm1
-from ocannlc.passes.frontend.onnx.operators.movement import ceiling_quotient, cut
+from ocannlc.passes.frontend.building.builder import Builder, Value, loops
+from ocannlc.passes.frontend.compositions.elementary import expm1
+from ocannlc.passes.frontend.compositions.movement import ceiling_quotient, cut
 from ocannlc.passes.frontend.onnx.registry import operator
 from ocannlc.passes.frontend.onnx.tensors import element_type
 

@@ -7,11 +7,11 @@ from typing import Any
 from ocannlc.formats.errors import ShapeError, UnsupportedError
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import product
-from ocannlc.passes.frontend.onnx.builder import Value
-from ocannlc.passes.frontend.onnx.operators.activations import softplus
+from ocannlc.passes.frontend.building.builder import Value, require_choice
+from ocannlc.passes.frontend.compositions.activations import softplus
+from ocannlc.passes.frontend.compositions.layers import per_channel
 from ocannlc.passes.frontend.onnx.operators.control import Body, scan
-from ocannlc.passes.frontend.onnx.operators.layers import per_channel
-from ocannlc.passes.frontend.onnx.registry import Standard, operator, require_choice, superseded
+from ocannlc.passes.frontend.onnx.registry import Standard, operator, superseded
 
 Results = Sequence[Value]
 

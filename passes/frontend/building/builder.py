@@ -22,8 +22,8 @@ from ocannlc.formats.ir.sizes import Calc, Cell, Extent, Loop, Size, calc, produ
 from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import Tensor, lies_within, make, open_bodies
 from ocannlc.passes.common.arithmetic import Arithmetic
-from ocannlc.passes.frontend.onnx.folding import MAX_KNOWN_CELLS, Cells, fold, fold_partly
-from ocannlc.passes.frontend.onnx.numbering import ValueNumbering
+from ocannlc.passes.frontend.building.folding import MAX_KNOWN_CELLS, Cells, fold, fold_partly
+from ocannlc.passes.frontend.building.numbering import ValueNumbering
 
 Sizes = tuple[Size, ...]
 # Within a loop, each call's draws start this many trips after those of the call before.
@@ -37,6 +37,11 @@ class UnknownValuesError(UnsupportedError):
     def __init__(self, message: str, inputs: frozenset[str] = frozenset()) -> None:
         super().__init__(message)
         self.inputs = inputs
+
+
+def require_choice(attribute: str, given: object, *choices: object) -> None:
+    if given not in choices:
+        raise UnsupportedError(f"{attribute}={given} is not supported")
 
 
 def loops(prefix: str, count: int) -> list[Size]:

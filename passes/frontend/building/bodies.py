@@ -12,7 +12,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.refs import refs_in
 from ocannlc.formats.ir.sizes import Extent, Inner, Size
 from ocannlc.lang.tensor import lies_within, make
-from ocannlc.passes.frontend.onnx.builder import Builder, Value
+from ocannlc.passes.frontend.building.builder import Builder, Value
 
 
 def _added(builder: Builder, operation: bodies.Control, dtype: DType, shape: Sequence[Size | None] = ()) -> Value:

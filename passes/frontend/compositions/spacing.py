@@ -9,7 +9,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axes, flatten, named, strides, unflatten, weighted_sum
 from ocannlc.formats.ir.sizes import Calc, Loop, Size
-from ocannlc.passes.frontend.onnx.builder import Value, broadcast_at, loops
+from ocannlc.passes.frontend.building.builder import Value, broadcast_at, loops
 
 _MOST_STEPS = 32
 

@@ -1,0 +1,1 @@
+"""The builder that imported models are written with, whatever their source."""

@@ -1,0 +1,1 @@
+"""Operators as compositions of the primitives. The ONNX and PyTorch front ends share them."""
