@@ -65,7 +65,7 @@ def listed(names: Sequence[str], most: int = 10) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-EXTRA_MODULES = {"onnx": "onnx", "opencl": "pyopencl", "cuda": "pycuda", "mpi": "mpi4py"}
+EXTRA_MODULES = {"onnx": "onnx", "opencl": "pyopencl", "cuda": "pycuda", "mpi": "mpi4py", "torch": "torch"}
 
 
 def require_extra(extra: str, purpose: str) -> None:

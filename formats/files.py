@@ -17,6 +17,8 @@ from ocannlc.formats.file_guard import new_file_permissions, note_source
 
 _LONGEST_STEM = 200
 
+MODEL_SUFFIXES = (".py", ".onnx", ".pt2")
+
 
 @contextmanager
 def trying_to(action: str) -> Iterator[None]:

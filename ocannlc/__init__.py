@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 # Names are imported on first use, because every command of a pipeline imports this package.
 _HOMES = {
-    "api": "compile from_onnx load",
+    "api": "compile from_onnx from_torch load load_into",
     "formats.tensors.checkpoints": "Checkpoint open_checkpoint save_checkpoint",
     "formats.errors": "CheckError ConfigError Error FormatError InputError ShapeError UnsupportedError",
     "lang.calls": "arange as_size concat dim einmax einsum gather scatter stretch transpose tropical with_updates",

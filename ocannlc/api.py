@@ -18,7 +18,7 @@ from ocannlc.lang.tensor import Tensor
 from ocannlc.passes.frontend.selection import Selection
 from ocannlc.runtime.program import Program
 
-__all__ = ["compile", "from_onnx", "load"]
+__all__ = ["compile", "from_onnx", "from_torch", "load", "load_into"]
 
 _SOURCE = "Python call"
 
@@ -57,7 +57,7 @@ def compile(
     lock: PathLike | None = None,
     locked: bool = False,
 ) -> Program:
-    """Compile tensors by name, the path of a .py or .onnx file, or an `onnx.ModelProto`.
+    """Compile tensors by name, the path of a .py, .onnx or .pt2 file, an `onnx.ModelProto` or an `ExportedProgram`.
 
     `fix` makes constants of some inputs. `outputs` keeps only those, and the inputs that they need.
     `of`, `wrt` and `optimizer` are those of `ocannlc grad`, which runs if any is given.
@@ -103,3 +103,27 @@ def from_onnx(model: object, /, **inputs: Tensor) -> dict[str, Tensor]:
     from ocannlc.passes.frontend.onnx.importer import import_model
 
     return import_model(model, inputs, Selection())[0]
+
+
+@in_standard_mode
+def from_torch(program: object, /, **inputs: Tensor) -> dict[str, Tensor]:
+    """As `from_onnx`, for a `torch.export.ExportedProgram` or the path of a .pt2 file."""
+    require_extra("torch", "reading a PyTorch program")
+    from ocannlc.passes.frontend.torch.exported import import_program
+
+    return import_program(program, inputs)[0]
+
+
+def load_into(module: Any, weights: PathLike | Mapping[str, Any]) -> None:
+    """Give a PyTorch module the weights of a checkpoint, or a program's `weights`.
+
+    Every parameter and buffer must be there, and nothing else but the state of training. Otherwise nothing is loaded.
+    """
+    require_extra("torch", "loading into a PyTorch module")
+    from ocannlc.formats.tensors.checkpoints import open_checkpoint
+    from ocannlc.passes.frontend.torch.state import load_state
+
+    if isinstance(weights, Mapping):
+        load_state(module, weights, "the mapping of weights")
+    else:
+        load_state(module, open_checkpoint(weights), weights)

@@ -11,6 +11,7 @@ from ocannlc.formats.config.keys import Value, number_in, parse_sizes, parse_swi
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.config.yaml_files import read_keys_and_lists
 from ocannlc.formats.errors import ConfigError, InputError, suggestion
+from ocannlc.formats.files import MODEL_SUFFIXES
 from ocannlc.formats.ir.unit import STAGES
 
 FIXTURE_NAME = "fixture.yaml"
@@ -50,7 +51,7 @@ class Fixture:
 
     @property
     def is_model(self) -> bool:
-        return self.source.suffix.lower() in (".py", ".onnx")
+        return self.source.suffix.lower() in MODEL_SUFFIXES
 
     def golden(self, stage: str) -> Path:
         return self.folder / f"{stage}.txt"
@@ -76,7 +77,7 @@ def find_fixtures(paths: Sequence[str]) -> list[Path]:
     for path in paths:
         if not (files := [Path(path)] if os.path.isfile(path) else list(_fixtures_under(path))):
             raise InputError(f"there is no {FIXTURE_NAME} in or under {path}, so nothing would be checked")
-        if files[0].suffix in (".onnx", ".ocir", ".py"):
+        if files[0].suffix in (*MODEL_SUFFIXES, ".ocir"):
             raise InputError(
                 f"{path} is a model, and `check` takes fixtures; name it as the `source` of a {FIXTURE_NAME}"
             )

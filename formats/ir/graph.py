@@ -58,6 +58,8 @@ class Param:
     given_shape: tuple[int, ...] | None = None
     # The type that `lower` is to keep it in.
     storage: DType | None = None
+    # Whether it stays even if nothing reads it, so that a checkpoint has all of a PyTorch module's state.
+    kept: bool = False
 
     @property
     def rows(self) -> tuple[Row, Row | None, Row | None]:

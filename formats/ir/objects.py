@@ -61,6 +61,19 @@ class Frame(IntEnum):
     SEATS = 3 * WORDS_PER_LINE
 
 
+class Team(IntEnum):
+    """The words that tell a team of OpenMP threads which call to make: step(frame, first, last), for its status."""
+
+    FRAME = 0
+    STEP = 1
+    FIRST = 2
+    LAST = 3
+    STATUS = 4
+    # The host's function omp_get_thread_num().
+    THREAD_NUMBER = 5
+    FINISHED = 6
+
+
 class Variable(IntEnum):
     """The words of one variable in their table. The host zeroes it at first, keeps it between calls, and frees MEMORY.
 

@@ -60,7 +60,8 @@ class Weight:
 
     `storage` is the type that the model asks `lower` to keep it in. Once a pass has changed its type, `given_as` is
     that of `data`. With a `scale`, a scalar f32 among the weights, its values are its cells times that. With a
-    `grouping` too, its cells are words of codes, and `scale` has a bf16 for each group.
+    `grouping` too, its cells are words of codes, and `scale` has a bf16 for each group. One that is `kept` stays even
+    if nothing reads it.
     """
 
     name: str | None
@@ -74,6 +75,7 @@ class Weight:
     given_as: DType | None = None
     scale: Ref | None = None
     grouping: Grouping | None = None
+    kept: bool = False
 
     @property
     def values_shape(self) -> Shape:

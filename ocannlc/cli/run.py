@@ -8,6 +8,7 @@ from ocannlc import driver
 from ocannlc.cli import options, streams
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import ConfigError
+from ocannlc.formats.files import MODEL_SUFFIXES
 from ocannlc.formats.ir.unit import Unit
 
 Source = Annotated[
@@ -22,7 +23,7 @@ FindDivergence = Annotated[
 
 
 def is_model(source: str) -> bool:
-    return Path(source).suffix.lower() in (".py", ".onnx")
+    return Path(source).suffix.lower() in MODEL_SUFFIXES
 
 
 def read_source(

@@ -10,14 +10,14 @@ from ocannlc.formats.codec import binary
 from ocannlc.formats.codec.irfile import open_unit, read_unit
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.file_guard import note_source
-from ocannlc.formats.files import reading, trying_to, writing
+from ocannlc.formats.files import MODEL_SUFFIXES, reading, trying_to, writing
 from ocannlc.formats.ir.data import Stored
 from ocannlc.formats.ir.unit import Unit, require_stage
 from ocannlc.formats.terminal import printable
 
 STANDARD = "-"
 # No command writes IR or text in these, so one that exists is the model or the data of an earlier command in the pipe.
-_SOURCE_SUFFIXES = (".py", ".onnx", ".npy", ".npz", ".safetensors", ".pt", ".pth")
+_SOURCE_SUFFIXES = (*MODEL_SUFFIXES, ".npy", ".npz", ".safetensors", ".pt", ".pth")
 
 
 def _standard_input(wanted: str) -> BinaryIO:

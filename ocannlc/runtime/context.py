@@ -5,13 +5,14 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import CFUNCTYPE, c_int64, c_void_p
+from ctypes import CFUNCTYPE, c_int64, c_uint, c_void_p
+from functools import partial
 from typing import Any
 
 from llvmlite import binding as llvm
 
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Object, Seat
+from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Object, Seat, Team
 from ocannlc.formats.targets.host import require_runnable
 from ocannlc.formats.tensors.memory import address_of, allocate
 
@@ -61,16 +62,36 @@ class _Semaphore:
         weakref.finalize(self, _python.PyThread_free_lock, self.address).atexit = False
 
 
+class OpenMp:
+    """The threads of an OpenMP runtime that the process already has. Two pools would spin against each other."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._parallel = CFUNCTYPE(None, c_void_p, c_void_p, c_uint, c_uint)(("GOMP_parallel", library))
+        self._thread_number = _function_address(library.omp_get_thread_num)
+
+    def step(self, member: int, step: int, threads: int, frame: int, first: int, last: int) -> int:
+        """`member` and `step` are the addresses of the object's functions."""
+        team = (c_int64 * len(Team))()
+        team[Team.FRAME], team[Team.STEP], team[Team.FIRST], team[Team.LAST] = frame, step, first, last
+        team[Team.THREAD_NUMBER] = self._thread_number
+        self._parallel(member, team, threads, 0)
+        return int(team[Team.STATUS])
+
+
 class Context:
     """The code, the frame and the semaphores live as long as it does, and every worker holds on to it."""
 
-    def __init__(self, program: Object, threads: int) -> None:
+    def __init__(self, program: Object, threads: int, open_mp: OpenMp | None = None) -> None:
+        """With `open_mp`, it starts no workers. Stored objects may be too old for that."""
         require_runnable(program.cpu)
         if program.system != sys.platform:
             raise UnsupportedError(f"the code is for {program.system}, and this machine runs {sys.platform}")
         steps = [f"step_{n}" for n in range(len(program.plans))]
-        self._library = _link(program.code, [*steps, "work", "dismiss"])
+        self._library = _link(program.code, [*steps, "work", "dismiss", *(["in_team"] if open_mp else [])])
         self.steps: list[Step] = [self._function(step, c_int64, 2) for step in steps]
+        if open_mp and threads > 1:
+            self.steps = [partial(open_mp.step, self._library["in_team"], self._library[s], threads) for s in steps]
+        self._own_workers = 0 if open_mp else threads - 1
         self._work, self._dismiss = self._function("work", None, 1), self._function("dismiss", None, 1)
 
         self.threads = threads
@@ -94,7 +115,7 @@ class Context:
         self.stop()
         for word in range(Frame.STOP, len(self.words)):
             self.words[word] = 0
-        self._semaphores = [_Semaphore() for _ in range(1, self.threads)]
+        self._semaphores = [_Semaphore() for _ in range(self._own_workers)]
         for seat, semaphore in enumerate(self._semaphores, 1):
             self.words[Frame.SEATS + seat * WORDS_PER_LINE + Seat.LOCK] = semaphore.address.value or 0
             self._workers.append(threading.Thread(target=self._serve, args=(seat,), name="ocannlc", daemon=True))

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ocannlc.formats.errors import InputError
-from ocannlc.formats.ir.calls import Sizes, specialised, symbols_for
+from ocannlc.formats.ir.calls import Sizes, decided_in, specialised, symbols_for
 from ocannlc.formats.ir.indexing.symbolic import is_free, is_plural, symbols_of, value_at
 from ocannlc.formats.ir.objects import NOT_GRANTED, WORDS_PER_LINE, Frame, Kept, Object, Plan
 from ocannlc.formats.ir.program import Shape, Weight, fault
@@ -29,9 +29,12 @@ from ocannlc.formats.targets.host import require_memory, usable_cores
 from ocannlc.formats.tensors.memory import address_of, allocate
 from ocannlc.formats.tensors.weights import Array, fetch
 from ocannlc.runtime.compiled import CompiledProgram
-from ocannlc.runtime.context import Context
+from ocannlc.runtime.context import Context, OpenMp
 from ocannlc.runtime.outputs import OutputPool, pointer_to
 from ocannlc.runtime.variables import Variables
+
+Allocator = Callable[[int, Shape], int]
+"""Gives the address of new memory for the output at this position, with this shape."""
 
 _PAGE = 4096
 _MOST_REMEMBERED = 1024
@@ -71,14 +74,14 @@ def _variant_of(plan: Plan) -> _Variant:
 
 
 class NativeProgram(CompiledProgram):
-    def __init__(self, unit: Unit[Object], threads: int | None) -> None:
+    def __init__(self, unit: Unit[Object], threads: int | None, open_mp: OpenMp | None = None) -> None:
         """With no number of threads, it uses this process's cores."""
         super().__init__(unit, threads or usable_cores(), (threads,))
         program = unit.program
         parallel = any(is_plural(kernel.tasks) for plan in program.plans for kernel in plan.kernels)
         # A child that was forked now would inherit LLVM's locks while they are held.
         with _forking:
-            self._context = context = Context(program, self.threads if parallel else 1)
+            self._context = context = Context(program, self.threads if parallel else 1, open_mp)
         self._variants = list(map(_variant_of, program.plans))
         self._calls: dict[object, _Call] = {}
         self._arena, self._small_calls = allocate(0, "the program's arena"), 0
@@ -116,8 +119,7 @@ class NativeProgram(CompiledProgram):
         values = [sizes[symbol.name] for symbol in symbols_for(entry)]
         return _Call(sizes, (ctypes.c_int64 * len(values))(*values), outputs, arena, scratch, decided)
 
-    def _call_for(self, number: int, inputs: Sequence[Array]) -> _Call:
-        shapes = [array.shape for array in inputs]
+    def _call_for(self, number: int, shapes: Sequence[Shape]) -> _Call:
         if (call := self._calls.get(key := (number, *shapes))) is None:
             if len(self._calls) > _MOST_REMEMBERED:
                 self._calls = {fixed: call for fixed, call in self._calls.items() if not call.sizes}
@@ -142,20 +144,24 @@ class NativeProgram(CompiledProgram):
     def on_host(self, read: Sequence[Weight], written: Sequence[Weight] = ()) -> AbstractContextManager[object]:
         return self._lock
 
-    def _enter(self, number: int, inputs: Sequence[Array]) -> dict[str, Array]:
-        """Point the frame at a call's arrays, and return those that it will fill. The caller keeps them alive."""
+    def _prepare(self, number: int, call: _Call) -> None:
+        """Point the frame at everything but the call's ports."""
         context, variant = self._context, self._variants[number]
         if not self._started:
             context.start()
             # That has cleared the frame.
             self._started, self._current = True, None
-        call = self._calls.get(number) or self._call_for(number, inputs)
         if call is not self._current or self._small_calls:
             self._point_at(call)
         context.words[Frame.CONSTANTS] = variant.constants_at
         if number not in self._prepared:
             self._run_kernels(number, 0, variant.kernels.start)
             self._prepared.add(number)
+
+    def _enter(self, number: int, inputs: Sequence[Array]) -> dict[str, Array]:
+        """Point the frame at a call's arrays, and return those that it will fill. The caller keeps them alive."""
+        call = self._calls.get(number) or self._call_for(number, [array.shape for array in inputs])
+        self._prepare(number, call)
         results = {name: self._pool.new(shape, dtype, size) for name, shape, dtype, size in call.outputs}
         for position, array in enumerate((*inputs, *results.values())):
             self._ports[position] = pointer_to(array)
@@ -169,18 +175,38 @@ class NativeProgram(CompiledProgram):
             offset, message = specialised(self._variants[number].plan.checks[failed - 1], self._current.sizes)
             raise fault(message, self._arena[offset : offset + 8].cast("q")[0])
 
-    def _finished(self, number: int, results: dict[str, Array]) -> dict[str, Array]:
-        """The results, with copies of those whose shapes the call has decided."""
+    def _copy_decided(self, number: int, new: Allocator) -> None:
+        """Copies out the results whose shapes the call has decided."""
         if self._variables and self._current:
             entry, extents = self.entries[number], iter(self._arena.cast("q")[1:])
             for position, port in enumerate(entry.outputs if self._current.has_decided_outputs else ()):
                 if any(symbol.decided for symbol in symbols_of(*port.shape)):
-                    shape = tuple(islice(extents, len(port.shape)))
-                    size = prod(shape) * port.dtype.size
-                    results[port.name] = self._pool.new(shape, results[port.name].dtype, size)
-                    ctypes.memmove(pointer_to(results[port.name]), self._ports[len(entry.inputs) + position] or 0, size)
+                    shape, source = tuple(islice(extents, len(port.shape))), self._ports[len(entry.inputs) + position]
+                    ctypes.memmove(new(position, shape), source or 0, prod(shape) * port.dtype.size)
             self._variables.after_call()
+
+    def _finished(self, number: int, results: dict[str, Array]) -> dict[str, Array]:
+        def new(position: int, shape: Shape) -> int:
+            port = self.entries[number].outputs[position]
+            results[port.name] = self._pool.new(shape, results[port.name].dtype, prod(shape) * port.dtype.size)
+            return pointer_to(results[port.name])
+
+        self._copy_decided(number, new)
         return results
+
+    @in_standard_mode
+    def run_at(self, shapes: Sequence[Shape], addresses: Sequence[int], new: Allocator) -> None:
+        """One call on memory that the caller owns. The inputs lie at these addresses, dense and in their own types."""
+        with self._lock:
+            number = self.fit(self.variants, shapes)[0]
+            self._prepare(number, call := self._calls.get(number) or self._call_for(number, shapes))
+            # A shape that the call decides is not known yet.
+            decided = call.has_decided_outputs and [bool(decided_in(port)) for port in self.entries[number].outputs]
+            results = (0 if decided and decided[n] else new(n, shape) for n, (_, shape, *_) in enumerate(call.outputs))
+            self._ports[: len(addresses) + len(call.outputs)] = [*addresses, *results]
+            kernels = self._variants[number].kernels
+            self._run_kernels(number, kernels.start, kernels.stop)
+            self._copy_decided(number, new)
 
     @in_standard_mode
     def run(self, variant: int, inputs: Sequence[Array]) -> dict[str, Array]:

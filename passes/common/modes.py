@@ -106,7 +106,7 @@ def _bypassed(program: Shaped, stand_in: StandIn) -> Shaped:
         return program
     entries, needs = zip(*(_bypassed_in(entry, program.weights, stand_in) for entry in program.entries), strict=True)
     needed = set().union(*needs)
-    return Shaped(tuple(weight for weight in program.weights if weight.tensor in needed), entries)
+    return Shaped(tuple(weight for weight in program.weights if weight.kept or weight.tensor in needed), entries)
 
 
 def _operand(position: int, *functions: str) -> StandIn:

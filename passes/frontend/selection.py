@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from ocannlc.formats.errors import InputError, suggestion
 from ocannlc.formats.ir.data import Filled, Inline
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.graph import Graph, Input, needed_tensors
+from ocannlc.formats.ir.graph import Graph, Input, Param, needed_tensors
 from ocannlc.formats.ir.rows import Dim, in_memory_order
 from ocannlc.formats.tensors.arrays import conform
 from ocannlc.formats.tensors.weights import Array
@@ -74,5 +74,7 @@ def selected(graph: Graph, selection: Selection) -> Graph:
         elif (port := inputs.get(node.name)) and port.name in selection.fixed:
             array = selection.cells(port.name, node.dtype, in_memory_order(port.rows))
             node = replace(node, operation=_holding(port, array))
+        elif selection.outputs and isinstance(node.operation, Param):
+            node = replace(node, operation=replace(node.operation, kept=False))
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))

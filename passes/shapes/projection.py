@@ -68,7 +68,7 @@ class Projector:
                         inputs.append(port(node.operation.name, node.name))
                     elif node.name in needed:
                         self.add_weight(node, ir.Param(None, node.operation.fixed, trainable=False))
-                elif isinstance(node.operation, ir.Param) and node.name in needed:
+                elif isinstance(node.operation, ir.Param) and (node.name in needed or node.operation.kept):
                     self.add_weight(node, node.operation)
                 elif node.name in needed:
                     made = shaped.Node(node.name, node.dtype, solution.shapes[node.name], self.project(node))
@@ -99,7 +99,9 @@ class Projector:
             fan_in = prod(self.solution.rows[node.name][INPUT] or shape) if data.per_fan_in else 1
             key = stream_key(self.seed, f"weight {param.name}")
             data = replace(data, scale=data.scale / sqrt(fan_in or 1), per_fan_in=False, key=key)
-        weight = Weight(param.name, node.name, node.dtype, shape, rows, data, param.trainable, param.storage)
+        weight = Weight(
+            param.name, node.name, node.dtype, shape, rows, data, param.trainable, param.storage, kept=param.kept
+        )
         if (first := self.weights.setdefault(node.name, weight)).shape != shape:
             raise ShapeError(f"variants share their weights, but {what} is both {first.rows} and {rows}")
 

@@ -6,7 +6,7 @@ The caller waits for the tasks and not for the threads, so a worker that is asle
 gone after a fork delays nothing.
 """
 
-from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Seat
+from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Seat, Team
 from ocannlc.formats.targets.machine import Cpu
 
 # Pauses between offers of the core to another thread, and before an idle worker sleeps.
@@ -27,6 +27,10 @@ def word(name: str, field: Frame) -> str:
 def load_word(name: str, kind: str, field: Frame) -> str:
     """Defines `%name` as the value of a word of `%frame`."""
     return f"{word(f'{name}.at', field)}\n  %{name} = load {kind}, ptr %{name}.at"
+
+
+def _team_word(name: str, kind: str, field: Team) -> str:
+    return f"%{name}.at = getelementptr i64, ptr %team, i64 {field.value}\n  %{name} = load {kind}, ptr %{name}.at"
 
 
 def pool_module(cpu: Cpu) -> str:
@@ -175,6 +179,46 @@ pause:
   call void @relax(ptr %frame, i64 %spins)
   %spins.more = add i64 %spins, 1
   br label %wait
+done:
+  ret void
+}}
+
+; One member of a team that the host's OpenMP runtime lends for a call. The first makes the call, and the others help.
+define void @in_team(ptr %team) nounwind {{
+entry:
+  {_team_word("frame", "ptr", Team.FRAME)}
+  {_team_word("number", "ptr", Team.THREAD_NUMBER)}
+  %finished.at = getelementptr i64, ptr %team, i64 {Team.FINISHED.value}
+  %short = call i32 %number()
+  %me = zext i32 %short to i64
+  %tasks = call ptr @seat(ptr %frame, i64 %me, i64 {Seat.TASKS.value})
+  %leads = icmp eq i64 %me, 0
+  br i1 %leads, label %lead, label %look
+lead:
+  {_team_word("step", "ptr", Team.STEP)}
+  {_team_word("from", "i64", Team.FIRST)}
+  {_team_word("to", "i64", Team.LAST)}
+  %status = call i64 %step(ptr %frame, i64 %from, i64 %to)
+  %status.at = getelementptr i64, ptr %team, i64 {Team.STATUS.value}
+  store i64 %status, ptr %status.at
+  store atomic i64 1, ptr %finished.at release, align 8
+  ret void
+look:
+  %spins = phi i64 [0, %entry], [0, %busy], [%spins.more, %idle]
+  %range = load atomic i64, ptr %tasks monotonic, align 8
+  %first = and i64 %range, 4294967295
+  %end = lshr i64 %range, 32
+  %some = icmp ult i64 %first, %end
+  br i1 %some, label %busy, label %idle
+busy:
+  call void @drain(ptr %frame, i64 %me)
+  br label %look
+idle:
+  call void @relax(ptr %frame, i64 %spins)
+  %spins.more = add i64 %spins, 1
+  %finished = load atomic i64, ptr %finished.at acquire, align 8
+  %going = icmp eq i64 %finished, 0
+  br i1 %going, label %look, label %done
 done:
   ret void
 }}

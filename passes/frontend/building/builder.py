@@ -255,6 +255,8 @@ class Builder:
         # New values of weights: after every call, and only in a program with gradients.
         self.state: dict[Value, Value] = {}
         self.trained_state: dict[Value, Value] = {}
+        # Gives each draw's step, where the caller seeds the draws and no weight is to count them.
+        self.next_seed: Callable[[], Value] | None = None
         self._numbering = ValueNumbering()
         # The bodies that are being built, the innermost last. The first may be the tensor language's.
         self.bodies = [self.adopt(body.opening, ()) for body in reversed(open_bodies())]
@@ -331,6 +333,8 @@ class Builder:
 
     def random(self, like: Value, *, only_for_grad: bool = False, seed: float | None = None) -> Value:
         """A draw that is uniform in [0, 1), and new at each call. A weight counts the calls. Equal seeds draw alike."""
+        if self.next_seed:
+            return self.add(graph.Random(like.tensor.ref, "seeded", self.next_seed().tensor.ref), DType.F32, like.shape)
         stream = f"dropout{len(self.state) + len(self.trained_state)}"
         counter = graph.Param(f"{TRAINING_PREFIX}draws.{stream}", Filled(0), (), (), trainable=False, explicit=True)
         step = self.adopt(make(counter, DType.I64, (), self.site), ())

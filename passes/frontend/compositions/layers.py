@@ -53,11 +53,11 @@ def inverse_rms(x: Value, axis: int, epsilon: float) -> Value:
     return 1 / ((x * x).mean(range(x.axis(axis), x.rank)) + epsilon).apply("sqrt")
 
 
-def group_standardised(x: Value, groups: int, epsilon: float) -> Value:
-    """The result has its channels' axis split into groups."""
+def group_standardised(x: Value, groups: int, epsilon: float) -> tuple[Value, Value, Value]:
+    """As `standardised`. The results have their channels' axis split into groups."""
     each = calc("exactdiv", x.shape[x.axis(1)], groups)
     grouped = x.reshape([x.shape[0], groups, each, *x.shape[2:]])
-    return standardised(grouped, range(2, grouped.rank), epsilon)[0]
+    return standardised(grouped, range(2, grouped.rank), epsilon)
 
 
 def by_running_statistics(x: Value, scale: Value, bias: Value, mean: Value, variance: Value, epsilon: float) -> Value:

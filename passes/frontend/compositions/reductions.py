@@ -13,7 +13,7 @@ def floating(x: Value) -> Value:
     return x if x.dtype.is_float else x.cast(DType.F64)
 
 
-def root_of_total(total: Value, p: int = 2) -> Value:
+def root_of_total(total: Value, p: float = 2) -> Value:
     """The last step of a norm. At 0 the root's slope is infinite, and the norm's gradient is 0."""
     total = total.apply("eq", 0).where(0, total)
     return total.apply("sqrt") if p == 2 else total.apply("pow", 1 / p)

@@ -193,3 +193,19 @@ def average_pool(x: Value, *, sliding: Sliding, count_include_pad: int = 0) -> V
     sizes = [w.size + w.before + w.after if count_include_pad else w.size for w in windows]
     ones = x.builder.scalar(1, x.dtype).expand([1, 1, *sizes])
     return total / pool(ones, windows, "sum", padded=bool(count_include_pad))
+
+
+def to_maxima(gradient: Value, x: Value, windows: Sequence[Window]) -> Value:
+    """The gradient of a max-pool's input. In each window, the first cell that attains the maximum takes it."""
+    builder, taps, kernel = x.builder, range(x.rank, x.rank + len(windows)), [window.kernel for window in windows]
+    shape = [*gradient.shape, *kernel]
+
+    def cell(point: Sequence[Size]) -> list[Size]:
+        return [*point[:2], *(w.position(point[2 + n], point[taps[n]]) - w.before for n, w in enumerate(windows))]
+
+    terms = builder.contract(shape, [x.at(*cell(loops("i", len(shape))))], (), "max")
+    numbers = builder.iota(product(tuple(kernel)), DType.I32).reshape(kernel)
+    falls_short = terms < pool(x, windows, "max").along(0, len(shape))
+    first = falls_short.where(DType.I32.highest, numbers).reduce("min", taps)
+    shares, point = first.apply("eq", numbers).where(gradient.along(0, len(shape)), 0), loops("k", len(shape))
+    return builder.spread(x.shape, cell(point), [shares.at(*point)], shape)

@@ -64,7 +64,7 @@ def _attention(
     builder, (batch, _, length, _) = query.builder, query.shape
     if past:
         key, value = (builder.concat([old, new], 2) for old, new in zip(past, (key, value), strict=True))
-    scores = plus(attention_scores(query, key, scale), bias)
+    scores = plus(attention_scores(query, key, scale or None), bias)
     if mask:
         scores = _masked(scores, _unpadded(mask, batch, key.shape[2]), penalty)
     if causal and length != 1:
@@ -258,7 +258,7 @@ def group_query_attention(
             _rotated(standard, x, position_ids or positions(x), cos, sin, rotary_interleaved) for x in (query, key)
         )
     key, value = _cached(past_key, key, ends, capacity), _cached(past_value, value, ends, capacity)
-    scores = attention_scores(query, key, scale)
+    scores = attention_scores(query, key, scale or None)
     scores = (scores / softcap).apply("tanh") * softcap if softcap else scores
     scores = plus(scores, attention_bias and cut(attention_bias.of_rank(4), {3: (0, capacity, 1)}))
     # A query in the padding sees what the last real one does.
@@ -291,5 +291,5 @@ def flex_attention(
         x = subgraph(x)[0].of_shape(x.shape) if subgraph else x
         return x.cast(x.dtype.widened)
 
-    scores = modified(attention_scores(query.of_rank(4), key.of_rank(4), scale), score_mod)
+    scores = modified(attention_scores(query.of_rank(4), key.of_rank(4), scale or None), score_mod)
     return grouped_matmul(modified(softmax(scores, [3]), prob_mod).cast(value.dtype), value.of_rank(4))

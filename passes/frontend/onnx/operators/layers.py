@@ -72,13 +72,13 @@ def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5)
 
 @operator("GroupNormalization")
 def group_norm_scaled_by_group(x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5) -> Value:
-    normed = group_standardised(x, num_groups, epsilon)
+    normed = group_standardised(x, num_groups, epsilon)[0]
     return (normed * per_channel(scale, normed) + per_channel(bias, normed)).reshape(x.shape)
 
 
 @operator("GroupNormalization", since=21, ignoring=["stash_type"])
 def group_norm(x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5) -> Value:
-    return group_standardised(x, num_groups, epsilon).reshape(x.shape) * per_channel(scale, x) + per_channel(bias, x)
+    return group_standardised(x, num_groups, epsilon)[0].reshape(x.shape) * per_channel(scale, x) + per_channel(bias, x)
 
 
 @operator("MeanVarianceNormalization")

@@ -1,0 +1,68 @@
+"""`torch.compile(model, backend="ocannlc")`, which finds `compile_graph` by its entry point.
+
+AOTAutograd turns each of Dynamo's graphs into functional graphs of ATen operators, forward and backward. Each run of
+operators that can be converted becomes one program, and PyTorch runs whatever lies between them.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.fx import GraphModule
+
+from ocannlc.formats.config.settings import Request, Settings, resolve
+from ocannlc.formats.errors import ConfigError, UnsupportedError
+from ocannlc.passes.frontend.torch.conversion import described
+from ocannlc.passes.frontend.torch.decompositions import decompositions
+from ocannlc.torch_backend.saving import forward_and_backward
+from ocannlc.torch_backend.segments import mark_what_converts, with_segments
+
+
+class FallbackWarning(UserWarning):
+    """Some operators run in PyTorch."""
+
+
+def _settings(options: Mapping[str, object], mode: str) -> Settings:
+    search = {"schedule.search": "measure"} if mode.startswith("max-autotune") else {}
+    keys = {"threads": torch.get_num_threads(), "backend": "cpu", **search, **options}
+    settings = resolve(Request(keys, source="torch.compile's options"))
+    if settings.text("backend") != "cpu":
+        raise ConfigError("under torch.compile, the only backend is cpu")
+    return settings
+
+
+def compile_graph(
+    module: GraphModule, examples: Sequence[Any], *, options: Mapping[str, object] | None = None, mode: str = "default"
+) -> Callable[..., Any]:
+    """With the option `strict`, an operator that would run in PyTorch is an error. Other options are settings."""
+    keys = dict(options or {})
+    if not isinstance(strict := keys.pop("strict", False), bool):
+        raise ConfigError(f"the option strict is {strict!r}; expected True or False")
+    settings = _settings(keys, mode)
+
+    def survey(*graphs: GraphModule) -> None:
+        if lacking := {node: why for each in graphs for node, why in mark_what_converts(each.graph).items()}:
+            if strict:
+                raise UnsupportedError(f"ocannlc lacks these operators: {described(lacking)}")
+            warnings.warn(f"ocannlc leaves these operators to PyTorch: {described(lacking)}", FallbackWarning, 1)
+
+    def partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
+        survey(*(graphs := forward_and_backward(joint, inputs, **keywords)))
+        return graphs
+
+    def compiled(graph: GraphModule, _: Any, *, is_inference: bool = False) -> Any:
+        if is_inference:
+            survey(graph)
+        return make_boxed_func(with_segments(graph, settings, packs_weights=is_inference))
+
+    compiler: Callable[..., Callable[..., Any]] = aot_autograd(
+        fw_compiler=compiled,
+        inference_compiler=partial(compiled, is_inference=True),
+        partition_fn=partition,
+        decompositions=decompositions(),
+    )
+    return compiler(module, examples)
