@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
@@ -164,7 +165,8 @@ class Conversion:
         if keywords.get("generator"):
             raise UnsupportedError("a generator of its own is not supported")
         call, example = Call(self.builder, self.symbols, node, self.values), example_of(node)
-        if isinstance(example, torch.Tensor) and any(type(size) is int and size == 0 for size in example.shape):
+        is_empty = torch.is_tensor(example) and any(type(size) is int and size == 0 for size in example.shape)
+        if is_empty and self.symbols.keys() >= set(free_symbols(example.shape)):
             return call.filled(0)
         keywords = {name: keywords[name] for name in _keywords_of(converter.func) if name in keywords}
         positional, keywords = self.argument((positional, keywords), widened=node.target not in MOVING)

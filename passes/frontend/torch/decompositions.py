@@ -9,6 +9,7 @@ from torch._decomp import core_aten_decompositions, decomposition_table
 from torch.utils._pytree import tree_leaves
 
 from ocannlc.passes.frontend.torch.conversion import is_converted
+from ocannlc.passes.frontend.torch.fast_paths import FAST_PATHS
 from ocannlc.passes.frontend.torch.registry import overloads
 from ocannlc.passes.frontend.torch.tensors import TORCH_TYPES
 
@@ -30,7 +31,7 @@ def _for_plain_tensors(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(decomposition)
     def decomposed(*arguments: Any, **keywords: Any) -> Any:
         tensors = (leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, torch.Tensor))
-        if all(tensor.dtype in TORCH_TYPES.values() and tensor.is_cpu for tensor in tensors):
+        if all(tensor.dtype in TORCH_TYPES.values() and tensor.is_cpu and not tensor.is_nested for tensor in tensors):
             return decomposition(*arguments, **keywords)
         return NotImplemented
 
@@ -40,5 +41,5 @@ def _for_plain_tensors(decomposition: Callable[..., Any]) -> Callable[..., Any]:
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     further = {target: decomposition_table[target] for target in overloads(_FURTHER) if target in decomposition_table}
-    table = {**core_aten_decompositions(), **further}
+    table = {**core_aten_decompositions(), **further, **FAST_PATHS}
     return {target: _for_plain_tensors(table[target]) for target in table if not is_converted(target)}

@@ -79,7 +79,8 @@ def overloads(names: str) -> list[Any]:
         operator, _, overload = name.removeprefix("prims.").partition(".")
         packet = getattr(space, operator)
         for each in (getattr(packet, own) for own in ([overload] if overload else packet.overloads())):
-            if overload or (not each._schema.is_mutable and "Tensor" in str(each._schema.returns)):
+            gives_tensors = any("Tensor" in str(result.type) for result in each._schema.returns)
+            if overload or (gives_tensors and not each._schema.is_mutable):
                 found.append(each)
     return found
 

@@ -19,6 +19,13 @@ def _product_and_sum(call: Call, added: Value, a: Value, b: Value, *, beta: Oper
     return result if beta == 0 else result + (added if beta == 1 else added * call.operand(beta))
 
 
+@operator("addbmm.default")
+def _summed_products(call: Call, added: Value, a: Value, b: Value, *, beta: Operand, alpha: Operand) -> Value:
+    depth = a.shape[0] * a.shape[2]
+    a, b = a.moved(0, 1).reshape([a.shape[1], depth]), b.reshape([depth, b.shape[2]])
+    return _product_and_sum(call, added, a, b, beta=beta, alpha=alpha)
+
+
 @operator("linear.default")
 def _linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
     result = layers.matmul(x, weight.moved(0, weight.rank - 1))

@@ -8,7 +8,9 @@ from ocannlc.formats.ir.functions import neutral
 from ocannlc.formats.ir.sizes import Loop, Size, product
 from ocannlc.passes.frontend.building.builder import Value, loops
 from ocannlc.passes.frontend.compositions.lookups import checked_indices, gather, scatter_elements, scatter_rows
-from ocannlc.passes.frontend.compositions.selecting import non_zero
+from ocannlc.passes.frontend.compositions.movement import cut
+from ocannlc.passes.frontend.compositions.ordering import SUMS
+from ocannlc.passes.frontend.compositions.selecting import non_zero, true_positions
 from ocannlc.passes.frontend.torch.registry import Call, Operand, operator, with_an_axis
 from ocannlc.passes.frontend.torch.tensors import inverse
 
@@ -53,6 +55,24 @@ def _gathered(call: Call, x: Value, axis: int, indices: Value) -> Value:
 
 
 operator("nonzero.default")(lambda call, x: non_zero(x).transpose([1, 0]))
+
+
+def _flat(x: Value, like: Value) -> Value:
+    x = x.expand(like.shape)
+    return x.reshape([product(x.shape)])
+
+
+@operator("masked_select", moves=True)
+def _masked(call: Call, x: Value, mask: Value) -> Value:
+    return gather(_flat(x, mask), true_positions(_flat(mask, x)))
+
+
+@operator("masked_scatter.default", moves=True)
+def _filled_in_order(call: Call, x: Value, mask: Value, source: Value) -> Value:
+    x, source = x.expand(mask.shape), _flat(source, source)
+    taken = SUMS.along(_flat(mask, x).cast(DType.I64), 0).reshape(x.shape)
+    # The zero in front is for the cells before the first true one.
+    return mask.where(_rows(cut(source, {0: (-1, source.shape[0] + 1, 1)}), taken, 0), x)
 
 
 def _by_axis(indices: Sequence[Value | None]) -> dict[int, Value]:

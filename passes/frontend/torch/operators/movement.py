@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ocannlc.formats.errors import UnsupportedError
@@ -10,6 +11,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import Loop, Size, calc, product
 from ocannlc.passes.frontend.building.builder import Value, broadcast_at, loops
 from ocannlc.passes.frontend.compositions.adjoints import pulled_back
+from ocannlc.passes.frontend.compositions.lookups import scatter_rows
 from ocannlc.passes.frontend.compositions.movement import cut, pad_with_own_cells, pieces
 from ocannlc.passes.frontend.torch.registry import Call, Operand, example_of, operator, with_an_axis
 from ocannlc.passes.frontend.torch.tensors import element_type, is_dense, memory_order
@@ -71,19 +73,36 @@ def _iota(call: Call, length: Size, *, start: Operand, step: Operand) -> Value:
     return _steps(call, start, None, step)
 
 
-@operator("as_strided", moves=True)
-def _strided(call: Call, _: Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None) -> Value:
-    """It addresses the memory of the tensor that its operand is a view of."""
-    example = example_of(base := base_of(call.node))
+def _memory_of(call: Call, node: Node) -> Value:
+    """The tensor that owns a node's memory, with its axes in the order in which they lie there."""
+    example = example_of(base := base_of(node))
     cells = example.untyped_storage().nbytes() // example.element_size()
     is_whole = is_dense(example) and statically_known_true(example.numel() == cells)
     if not is_whole or example.dtype != call.example.dtype or base not in call.values:
-        raise UnsupportedError("it may read memory outside its operand")
-    memory = call.values[base].transpose(memory_order(example))
+        raise UnsupportedError("it may reach memory outside its operand")
+    memory: Value = call.values[base].transpose(memory_order(example))
+    return memory
+
+
+def _at_strides(memory: Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size) -> Value:
     terms = (index * stride for index, stride in zip(loops("i", len(shape)), strides, strict=True) if stride != 0)
-    place = sum(terms, call.symbols.size(call.example.storage_offset()))
-    strided: Value = memory.reshape([product(memory.shape)]).view(shape, [place])
-    return strided
+    return memory.reshape([product(memory.shape)]).view(shape, [sum(terms, offset)])
+
+
+@operator("as_strided", moves=True)
+def _strided(call: Call, _: Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None) -> Value:
+    return _at_strides(_memory_of(call, call.node), shape, strides, call.symbols.size(call.example.storage_offset()))
+
+
+@operator("as_strided_scatter", moves=True)
+def _strided_assigned(
+    call: Call, _: Value, part: Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
+) -> Value:
+    memory, example = _memory_of(call, call.node.args[0]), example_of(call.node.args[0])
+    cells, own_offset = product(memory.shape), call.symbols.size(example.storage_offset())
+    places = _at_strides(call.builder.iota(cells), shape, strides, own_offset if offset is None else offset)
+    written = scatter_rows(memory.reshape([cells]), places, part, "none")
+    return _at_strides(written, call.shape, list(map(call.symbols.size, example.stride())), own_offset)
 
 
 def _first(start: Size | None, size: Size) -> Size:
@@ -153,6 +172,15 @@ def _diagonal(call: Call, x: Value, offset: int, rows: int, columns: int) -> Val
     return x.view(call.shape, [on_diagonal[axis] if axis in on_diagonal else next(rest) for axis in range(x.rank)])
 
 
+@operator("diagonal_scatter", moves=True)
+def _diagonal_assigned(call: Call, x: Value, line: Value, offset: int, rows: int, columns: int) -> Value:
+    (rows, columns), index = x.axes([rows, columns]), loops("i", x.rank)
+    others = [i for axis, i in enumerate(index) if axis not in (rows, columns)]
+    row, column = (call.builder.iota(x.shape[axis]).along(axis, x.rank) for axis in (rows, columns))
+    placed = line.cast(x.dtype).view(x.shape, [*others, index[rows] - max(-offset, 0)])
+    return (column - row).apply("eq", offset).where(placed, x)
+
+
 @operator("unfold", moves=True)
 def _unfolded(call: Call, x: Value, axis: int, _: Size, step: Size) -> Value:
     if not x.rank:
@@ -196,8 +224,11 @@ def _padded(call: Call, x: Value, pads: Sequence[Size], value: Operand) -> Value
 
 
 def _padded_with_own_cells(mode: str, call: Call, x: Value, pads: Sequence[Size]) -> Value:
+    """A negative pad crops last, so what it removes may still be repeated at the other end."""
     for axis, before, after in _margins(x, pads):
-        x = x if before == after == 0 else pad_with_own_cells(x, axis, before, after, mode)
+        size, added = x.shape[axis] + before + after, (calc("max", before, 0), calc("max", after, 0))
+        x = x if added == (0, 0) else pad_with_own_cells(x, axis, *added, mode)
+        x = x if added == (before, after) else cut(x, {axis: (added[0] - before, size, 1)})
     return x
 
 

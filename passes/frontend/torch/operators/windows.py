@@ -100,10 +100,10 @@ def _adaptive_average(rank: int, call: Call, x: Value, sizes: Sequence[Size]) ->
         if isinstance(old, int) and isinstance(new, int) and old % new == 0:
             x = x.reshape([*x.shape[:axis], new, old // new, *x.shape[axis + 1 :]]).mean([axis + 1], keep=False)
             continue
-        holds = _adaptive_windows(call, old, new).along(axis, x.rank + 1)
+        holds = _adaptive_windows(call, old, new)
         each = x.view([*x.shape[:axis], new, *x.shape[axis:]], [*index[:axis], *index[axis + 1 :]])
-        counts = holds.cast(x.dtype).reduce("sum", [axis + 1], keep=False)
-        x = holds.where(each, 0).reduce("sum", [axis + 1], keep=False) / counts
+        counts = holds.cast(x.dtype).reduce("sum", [1], keep=False).along(axis, x.rank)
+        x = holds.along(axis, x.rank + 1).where(each, 0).reduce("sum", [axis + 1], keep=False) / counts
     return x
 
 
