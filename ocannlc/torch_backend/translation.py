@@ -22,7 +22,7 @@ from ocannlc.passes.frontend.building.builder import Value, loops
 from ocannlc.passes.frontend.torch.conversion import Conversion
 from ocannlc.passes.frontend.torch.registry import example_of
 from ocannlc.passes.frontend.torch.symbols import SYMBOLIC, expression_of
-from ocannlc.passes.frontend.torch.tensors import element_type, memory_order
+from ocannlc.passes.frontend.torch.tensors import element_type, inverse, memory_order
 
 
 @dataclass(frozen=True)
@@ -78,10 +78,20 @@ class Translation(Conversion):
             self.values[node] = self._weight(node) if position in weights else self._tensor(node)
         self.seeds = 0
         self.builder.next_seed = self._seed
+        outputs = dict.fromkeys(segment.outputs)
         for node in segment.nodes:
             self.convert(node)
-        outputs = {node.name: self.values[node].transpose(memory_order(example_of(node))) for node in segment.outputs}
-        self.model = collect({name: x.tensor for name, x in outputs.items()}, [port.tensor for port in self.ports])
+            if node in outputs:
+                outputs[node] = self._output(node).tensor
+        self.model = collect({node.name: x for node, x in outputs.items()}, [port.tensor for port in self.ports])
+
+    def _output(self, node: Node) -> Value:
+        """Later nodes read the output itself, so that it can be written once, in its own layout."""
+        value: Value = self.values[node]
+        if (order := memory_order(example_of(node))) != sorted(order):
+            value = value.transpose(order)
+            self.values[node] = value.transpose(inverse(order))
+        return value
 
     def _number(self, node: Node) -> None:
         """A size is the extent of an empty tensor. Any other number is a cell."""
