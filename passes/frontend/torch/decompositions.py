@@ -17,9 +17,9 @@ from ocannlc.passes.frontend.torch.tensors import TORCH_TYPES
 _FURTHER = """
     native_batch_norm _native_batch_norm_legit _batch_norm_with_update _batch_norm_with_update_functional
     _batch_norm_no_update batch_norm_backward arange.default arange.start round.decimals leaky_relu elu
-    grid_sampler_2d upsample_bicubic2d.default upsample_bilinear2d.default upsample_trilinear3d.default
-    upsample_nearest1d.default upsample_nearest2d.default upsample_nearest3d.default
-    _upsample_nearest_exact1d.default _upsample_nearest_exact2d.default _upsample_nearest_exact3d.default
+    grid_sampler_2d upsample_bicubic2d upsample_bilinear2d upsample_trilinear3d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
     col2im addmv dist adaptive_max_pool2d permute_copy alias_copy as_strided_copy diagonal_copy narrow_copy
     unbind_copy view_copy tril_indices triu_indices vdot _euclidean_dist new_empty_strided
 """

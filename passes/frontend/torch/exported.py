@@ -26,6 +26,7 @@ from ocannlc.lang.tensor import Tensor, cast, make
 from ocannlc.passes.frontend.building.builder import Value
 from ocannlc.passes.frontend.torch.conversion import Conversion, described, is_converted
 from ocannlc.passes.frontend.torch.decompositions import decompositions
+from ocannlc.passes.frontend.torch.guards import assumptions
 from ocannlc.passes.frontend.torch.registry import aten, example_of
 from ocannlc.passes.frontend.torch.state import identity_of
 from ocannlc.passes.frontend.torch.tensors import as_array, element_type
@@ -69,7 +70,9 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
     _detach_what_has_no_gradient(program.graph_module)
     table = {**torch.export.default_decompositions().materialize(), **decompositions()}
     with warnings.catch_warnings(action="ignore"):
-        return program.run_decompositions({target: table[target] for target in table if not is_converted(target)})
+        decomposed = program.run_decompositions({target: table[target] for target in table if not is_converted(target)})
+    decomposed._guards_code = program._guards_code
+    return decomposed
 
 
 def _output_names(program: ExportedProgram) -> Iterator[str]:
@@ -139,18 +142,6 @@ class _Import(Conversion):
         sources = [self.builder.values[ref].tensor for ref in refs_in(adapter)]
         return self.builder.adopt(make(adapter, given.dtype, sources, CallSite(Origin(f"the input {name}"))), shape)
 
-    def require_traced_ranges(self) -> None:
-        """The graph may hold one side of a branch on a size. PyTorch writes a least size of 2 where it means any."""
-        for expression, bounds in self.program.range_constraints.items():
-            if expression not in self.symbols:
-                continue
-            size = self.symbols[expression]
-            name = size.name if isinstance(size, Named) else expression
-            if bounds.lower.is_Integer and bounds.lower > 2:
-                self.require(calc("le", int(bounds.lower), size), f"{name} was exported as at least {bounds.lower}")
-            if bounds.upper.is_Integer:
-                self.require(calc("le", size, int(bounds.upper)), f"{name} was exported as at most {bounds.upper}")
-
     def results(self) -> dict[str, Value]:
         """The outputs that are tensors. What changes a weight becomes an update."""
         (output,) = self.program.graph.find_nodes(op="output")
@@ -171,7 +162,9 @@ def import_program(source: object, given: Mapping[str, Tensor]) -> tuple[dict[st
     """The program's outputs, and its inputs. `given` supplies some of those, in place of new ones."""
     work = _Import(_functional(_load(source)))
     inputs, weights = work.add_inputs(given), work.add_weights()
-    work.require_traced_ranges()
+    shapes = {node.name: value.shape for node, value in work.values.items()}
+    for holds, message in assumptions(work.program, work.symbols, shapes):
+        work.require(holds, message)
     if refusals := work.convert_all(work.program.graph.nodes):
         raise UnsupportedError(f"the model uses operators that are not supported: {described(refusals)}")
     if not (results := work.results()):

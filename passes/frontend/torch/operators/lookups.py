@@ -75,6 +75,14 @@ def _filled_in_order(call: Call, x: Value, mask: Value, source: Value) -> Value:
     return mask.where(_rows(cut(source, {0: (-1, source.shape[0] + 1, 1)}), taken, 0), x)
 
 
+@operator("masked_scatter_backward")
+def _taken_in_order(call: Call, gradient: Value, mask: Value, shape: Sequence[Size]) -> Value:
+    count, is_taken = product(tuple(shape)), _flat(mask, gradient)
+    places = is_taken.where(SUMS.along(is_taken.cast(DType.I64), 0), 0)
+    taken = scatter_rows(call.filled(0, [count + 1]), places, _flat(gradient, mask), "none")
+    return cut(taken, {0: (1, count, 1)}).reshape(shape)
+
+
 def _by_axis(indices: Sequence[Value | None]) -> dict[int, Value]:
     """The positions along each axis that has any. A mask stands for those of its true cells."""
     found: list[Value | None] = []
