@@ -54,6 +54,7 @@ def lookups(x, y):
         rows.index_put((IDS % 2, IDS), y[0, :2, :3], accumulate=True),
         *(rows.scatter_reduce(1, ids, y[0, :2, :3], kind, include_self=False) for kind in ("amax", "mean")),
         x.masked_scatter(y > 0, y),
+        x.detach().histc(7, -1, 2),
         F.embedding(IDS, x[0, 0], padding_idx=1),
         F.cross_entropy(
             x[0, :2].mT.mT[..., :3], IDS, y[0, 0, :, 0].detach().abs(), ignore_index=3, label_smoothing=0.2
@@ -69,6 +70,7 @@ def windows(x, y):
         F.max_pool3d(x, 2, return_indices=True),
         F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
         F.adaptive_avg_pool2d(x, (3, 2)),
+        F.adaptive_max_pool2d(x.relu(), (2, 4), return_indices=True),
         *(F.interpolate(x, (7, 12), mode=mode) for mode in ("nearest", "bilinear")),
     ]
 
@@ -81,6 +83,7 @@ def layers(x, y):
         F.scaled_dot_product_attention(x[:, :, :3], y, y, is_causal=True),
         F.layer_norm(x, (5, 6), y[0, 0], y[0, 1]) + F.rms_norm(x, (6,), y[0, 0, 0]),
         F.group_norm(x, 2, y[0, :, 0, 0], y[1, :, 0, 0]) + F.instance_norm(x),
+        torch._weight_norm(x, y[:, :1, :1, :1], 0),
         torch.baddbmm(x[0, :, :, :5], x[1], y[0].mT, beta=2, alpha=-1),
     ]
 

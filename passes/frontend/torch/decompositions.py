@@ -20,7 +20,7 @@ _FURTHER = """
     grid_sampler_2d upsample_bicubic2d upsample_bilinear2d upsample_trilinear3d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
-    col2im addmv dist adaptive_max_pool2d permute_copy alias_copy as_strided_copy diagonal_copy narrow_copy
+    col2im addmv dist permute_copy alias_copy as_strided_copy diagonal_copy narrow_copy
     unbind_copy view_copy tril_indices triu_indices vdot _euclidean_dist new_empty_strided
 """
 

@@ -169,8 +169,8 @@ def import_program(source: object, given: Mapping[str, Tensor]) -> tuple[dict[st
         raise UnsupportedError(f"the model uses operators that are not supported: {described(refusals)}")
     if not (results := work.results()):
         raise InputError("the model returns no tensor")
-    for holds, message in work.conditions:
-        results = {name: value.requiring(holds, message) for name, value in results.items()}
+    for condition, message in work.conditions:
+        results = {name: value.requiring(condition, message) for name, value in results.items()}
     updates, outputs = work.builder.updates(), {name: value.tensor for name, value in results.items()}
     # As sources, the weights stay with any model that is built on an output.
     return {name: replace(x, sources=(*x.sources, *weights), updates=updates) for name, x in outputs.items()}, inputs

@@ -60,6 +60,15 @@ def _group_norm(call: Call, x: Value, scale: Value | None, bias: Value | None, *
     return [_affine(normed.reshape(x.shape), scale, bias), mean, inverse]
 
 
+@operator("_weight_norm_interface_backward")
+def _weight_norm_backward(
+    call: Call, gradient: Value, direction: Value, length: Value, norm: Value, axis: int
+) -> list[Value]:
+    others = [other for other in range(direction.rank) if other != direction.axis(axis)]
+    of_length = (gradient * direction).reduce("sum", others) / norm
+    return [length / norm * (gradient - direction * (of_length / norm)), of_length]
+
+
 @operator("_native_batch_norm_legit_functional")
 def _batch_norm(
     call: Call,

@@ -177,6 +177,16 @@ def _scatter_reduce(
     return result / (counts + int(include_self)).apply("max", 1)
 
 
+@operator("histc.default")
+def _histogram(call: Call, x: Value, bins: Size, low: Operand, high: Operand) -> Value:
+    if low == high:
+        raise UnsupportedError("a range that comes from the data is not supported")
+    x, low, high = call.operand(_flat(x, x)), call.operand(low), call.operand(high)
+    last, is_inside = call.operand(bins - 1, DType.I64), (low <= x).apply("and", x <= high)
+    places = ((x - low) * call.operand(bins) / (high - low)).cast(DType.I64).clamped(0, last)
+    return scatter_rows(call.filled(0), places, is_inside.cast(call.dtype), "add")
+
+
 @operator("index_reduce.default")
 def _index_reduce(
     call: Call, x: Value, axis: int, indices: Value, source: Value, reduce: str, *, include_self: bool

@@ -107,6 +107,20 @@ def _adaptive_average(rank: int, call: Call, x: Value, sizes: Sequence[Size]) ->
     return x
 
 
+def _adaptive_maximum(rank: int, call: Call, x: Value, sizes: Sequence[Size]) -> list[Value]:
+    """From the last axis back, so that the place is that of the first maximum in row-major order."""
+    space = x.shape[x.rank - rank :]
+    places = call.builder.iota(product(space)).reshape(space).expand(x.shape)
+    for axis, new in reversed(list(enumerate(sizes, x.rank - rank))):
+        holds = _adaptive_windows(call, x.shape[axis], new).along(axis, x.rank + 1)
+        each, places = (part.reshape([*x.shape[:axis], 1, *x.shape[axis:]]) for part in (x, places))
+        maxima = holds.where(each, x.dtype.lowest).reduce("max", [axis + 1])
+        attains = holds.apply("and", each.apply("eq", maxima).apply("or", each.apply("ne", each)))
+        places = attains.where(places, DType.I64.highest).reduce("min", [axis + 1], keep=False)
+        x = maxima.reshape(places.shape)
+    return [x, places]
+
+
 def _backward_of(
     forward: Callable[..., Value], rank: int, call: Call, gradient: Value, x: Value, *options: Any
 ) -> Value:
@@ -116,7 +130,8 @@ def _backward_of(
 
 for _rank in (2, 3):
     operator(f"max_pool{_rank}d_with_indices", _rank)(_max_pool)
-    operator(f"max_pool{_rank}d_with_indices_backward", _rank)(_max_pool_backward)
+    operator(f"adaptive_max_pool{_rank}d", _rank)(_adaptive_maximum)
+    operator(f"max_pool{_rank}d_with_indices_backward adaptive_max_pool{_rank}d_backward", _rank)(_max_pool_backward)
     for _name, _forward in ((f"avg_pool{_rank}d", _average_pool), (f"_adaptive_avg_pool{_rank}d", _adaptive_average)):
         operator(_name, _rank)(_forward)
         operator(f"{_name}_backward", _forward, _rank)(_backward_of)
