@@ -52,6 +52,8 @@ class Tolerance:
     is_shape_decided: bool = False
     # Whether bytes are a quantizer's codes, of which those near a tie may be rounded either way.
     has_codes: bool = False
+    # Whether the user gave the bounds, which nothing may then widen.
+    is_given: bool = False
 
     def __post_init__(self) -> None:
         if not all(0 <= bound < math.inf for bound in (self.rtol, self.atol or 0)):
@@ -65,7 +67,7 @@ class Tolerance:
         """A user's own `rtol` or `atol` replaces the default one, and the bound on the root mean square."""
         if (rtol, atol) == (None, None):
             return self
-        return replace(self, rtol=self.rtol if rtol is None else rtol, atol=atol, rms=None)
+        return replace(self, rtol=self.rtol if rtol is None else rtol, atol=atol, rms=None, is_given=True)
 
 
 EXACT = Tolerance(0, 0)
@@ -174,6 +176,13 @@ def _errors_and_sizes(got: Array, expected: Array) -> tuple[Array, Array]:
     # The expected value may be beyond the range of the result's type.
     errors[(np.isinf(got) & (got == expected.astype(got.dtype))) | (np.isnan(got) & np.isnan(theirs))] = 0
     return errors, np.nan_to_num(np.abs(theirs), copy=False, posinf=0)
+
+
+def rms_error(got: Array, expected: Array) -> float:
+    """What a tolerance's `rms` bounds."""
+    with np.errstate(all="ignore"):
+        errors, sizes = _errors_and_sizes(got, expected)
+        return float(np.nan_to_num(_relative_rms(errors, sizes, _ordinary_sizes(sizes)), posinf=0))
 
 
 def _float_mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance, noise: float) -> str | None:

@@ -12,7 +12,8 @@ from operator import attrgetter
 
 import numpy as np
 
-from ocannlc.check.comparison import Tolerance, mismatch
+from ocannlc.check.comparison import Tolerance, mismatch, rms_error
+from ocannlc.check.rounded_operands import RoundedOperands
 from ocannlc.check.tolerances import default_tolerance, quantizers_in, quantizes_operands
 from ocannlc.formats.errors import CheckError, InputError, UnsupportedError, listed
 from ocannlc.formats.ir import shaped
@@ -38,6 +39,7 @@ _MOST_PLACES = 12
 _ONE = Ref("1")
 # One code that was rounded the other way changes a product by less than rounding all its terms to bf16 does.
 _AFTER_A_FLIP = replace(default_tolerance(["bf16"]), precision="one step of a quantized model")
+_LEAST_RMS_OF_ROUNDING = 0.01
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,6 @@ class Value:
     @staticmethod
     def of(array: Array) -> "Value":
         return Value(widened(array), array)
-
-
-def _is_product(item: Item) -> bool:
-    return isinstance(item, shaped.Node) and isinstance(item.operation, shaped.Contract) and len(reads(item)) > 1
 
 
 def _evaluate_rounded(item: Item, tensors: Mapping[Ref, Array]) -> Array:
@@ -77,6 +75,14 @@ def _measured_noise(value: Value, rtol: float) -> float:
     return float(np.max(rounding, where=np.isfinite(rounding) & (rounding > rtol * sizes), initial=0))
 
 
+def _with_rounded_operands(value: Value, noise: float) -> Tolerance:
+    """So much noise would excuse anything, so it bounds only the worst cell, and the rest are judged as a whole."""
+    usual = default_tolerance(["int8"])
+    atol = max(noise / 8, usual.rtol * float(np.nan_to_num(np.median(np.abs(value.exact)), posinf=0)))
+    rms = max(2 * rms_error(value.rounded, value.exact), _LEAST_RMS_OF_ROUNDING)
+    return replace(usual, atol=atol, rms=rms, precision="a product with an operand of 8 bits")
+
+
 class _Call:
     """One native call, and the tensors of the object's source that it was seen to store."""
 
@@ -86,8 +92,8 @@ class _Call:
         self.items = {item.name: item for item in items_of(entry)}
         self.weights = {weight.tensor: weight for weight in program.declared_weights}
         self.quantizers = quantizers_in(entry)
-        products = (name for name, item in self.items.items() if _is_product(item))
-        self.rounding_products = set(products if quantizes_operands(program) else ())
+        rounding = entry.nodes if isinstance(entry, shaped.Entry) and quantizes_operands(program) else ()
+        self.rounding = RoundedOperands(rounding, entry.inputs)
         self.leaf_names = {port.tensor: port.name for port in entry.inputs} | {
             weight.tensor: weight.name for weight in program.declared_weights if weight.name
         }
@@ -126,7 +132,9 @@ class _Call:
             operands = {read: live.get(read) or Value.of(self.leaf(read)) for read in set(reads(item))}
             with np.errstate(all="ignore"):
                 exact = evaluate_item(item, {read: value.exact for read, value in operands.items()})
-                rounded = _evaluate_rounded(item, {read: value.rounded for read, value in operands.items()})
+                rounded = _evaluate_rounded(
+                    item, self.rounding.for_node(name, {n: x.rounded for n, x in operands.items()})
+                )
             yield name, (value := Value(exact, rounded))
             live[name] = Value.of(self.stored[name].reshape(item.shape)) if name in self.stored else value
             uses.subtract(operands.keys())
@@ -157,11 +165,13 @@ class _Call:
             expected = np.where((got == rounded) | ((got != got) & (rounded != rounded)), widened(got), value.exact)
             rtol = max([tolerance.rtol, *(_NARROW_RTOL.get(dtype, 0) for dtype in dtypes)])
             allowed = Tolerance(rtol, tolerance.atol)
+            noise = _measured_noise(value, rtol)
+            if kept.dtype.is_float and got.size and not self.rounding.products.keys().isdisjoint((tensor, *fused)):
+                allowed, noise = allowed if tolerance.is_given else _with_rounded_operands(value, noise), 0
             if not self.quantizers.isdisjoint((tensor, *fused)):
-                allowed = replace(max(allowed, _AFTER_A_FLIP, key=attrgetter("rtol")), has_codes=True)
-            if not self.rounding_products.isdisjoint((tensor, *fused)):
-                allowed = max(allowed, default_tolerance(["int8"]), key=attrgetter("rtol"))
-            if problem := mismatch(tensor, got, expected, allowed, _measured_noise(value, rtol)):
+                wider = allowed if tolerance.is_given else max(allowed, _AFTER_A_FLIP, key=attrgetter("rtol"))
+                allowed = replace(wider, has_codes=True)
+            if problem := mismatch(tensor, got, expected, allowed, noise):
                 yield kept, problem
 
     def describe(self, kept: Kept, problem: str, graph: Graph | None) -> list[str]:
@@ -224,7 +234,7 @@ class _CallWithControl(_Call):
             with np.errstate(all="ignore"):
                 exact = self.runner.value_of(node, 0)
                 if isinstance(node.operation, shaped.Plain):
-                    operands = {name: rounded[name] for name in reads(node)}
+                    operands = self.rounding.for_node(node.name, {name: rounded[name] for name in reads(node)})
                     value = Value(exact, _evaluate_rounded(specialised(node, self.runner.sizes), operands))
                 else:
                     value = Value(exact, exact.astype(node.dtype.numpy))

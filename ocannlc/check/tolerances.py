@@ -22,11 +22,12 @@ _ROUNDOFF = {
     "e5m2": 2.0**-3,
     # A step is a share of a group's largest value, and so is larger beside the usual one.
     "int8": 2.0**-6,
-    "int4": 2.0**-3,
+    "int4": 2.0**-4,
 }
 _SIXTEEN_BITS = ("f16", "bf16")
 # Only weights are stored in 8 bits or fewer.
-_BESIDE_WEIGHTS = {"e4m3": "bf16", "e5m2": "bf16", "int8": "f32", "int4": "f32"}
+_BESIDE_WEIGHTS = {"e4m3": "bf16", "e5m2": "bf16"}
+_INTEGERS = {"byte": "int8", "nibble": "int4"}
 # In roundoffs. Rounding every product of a four-layer GPT gives 9 in the worst cell, and 1.4 over all cells.
 _WORST_CELL, _ALL_CELLS = 32, 4
 # Native arithmetic rounds each term, and not only each stored result.
@@ -86,6 +87,9 @@ def output_tolerances(
     storage, compute = settings.text("precision.storage"), settings.text("precision.compute")
     # The reference evaluator reads the object's own weights, so against it their rounding is no error.
     rounded = {compute, _BESIDE_WEIGHTS.get(storage, storage) if by_reference else storage, *_cast_types(entry)}
+    # Not every weight can be stored as integers, so what counts is those that are.
+    rounded -= set(_INTEGERS.values())
+    rounded.update(_INTEGERS[w.grouping.part] for w in program.declared_weights if w.grouping and not by_reference)
     data = {str(port.dtype) for port in entry.inputs} | {str(weight.dtype) for weight in program.declared_weights}
     native = rounded | data if compute == "native" else set()
     # A file may have been computed in f32, whatever type it holds.

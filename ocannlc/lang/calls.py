@@ -149,6 +149,11 @@ def as_size(count: Tensor) -> Tensor:
     return derive(graph.Literal((Cell(marked.ref),)), DType.F32, (marked,))
 
 
+def required(scalar: Tensor, holds: Tensor, message: str) -> Tensor:
+    """The scalar. The call fails with the message unless `holds`, another scalar, is true."""
+    return make(graph.Require((), scalar.ref, holds.ref, message), scalar.dtype, (scalar, holds))
+
+
 def arange(size: int | Tensor, dtype: str | DType = "i64") -> Tensor:
     """0, 1, 2 and so on along one output axis. It has the basis of an axis that `oc.dim` names."""
     return make(graph.Iota(_size(size)), parse_dtype(dtype), (size,) if isinstance(size, Tensor) else ())

@@ -3,6 +3,7 @@
 import math
 
 import ocannlc as oc
+from ocannlc.lang.calls import required
 from ocannlc.nn.basic import softmax
 
 
@@ -15,6 +16,8 @@ class KeyValueCache:
     def __init__(self, tokens: oc.Tensor, start: oc.Tensor, context: int) -> None:
         length = oc.dim(oc.einsum("s|..row.. => |", tokens), "s")
         count = oc.cast(length, "i64")
+        problem = f"the cache holds {context} positions, and these tokens lie outside it"
+        start = required(start, oc.maximum(-start, start + count - context) <= 0, problem)
         self.context, self.filled, self._last = context, oc.as_size(start + count), count - 1
         self.positions = start + oc.einsum("|s^unused => s|", oc.arange(context), dims={"s": length})
         self._visible = oc.einsum("t => t->", oc.arange(self.filled)) <= self.positions

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from math import prod
+from warnings import warn
 
+from ocannlc.formats.config.settings import ConfigWarning
 from ocannlc.formats.errors import ConfigError
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.control.bodies import Entered
@@ -18,7 +20,7 @@ from ocannlc.formats.ir.shaped import Access, Contract, Reshape, Shaped, namer_f
 from ocannlc.formats.ir.words import FEWEST_DECODED, GROUP, Grouping, Part, place_in_word, terms_per_word
 from ocannlc.passes.common.dependence import sources_of, upstream
 from ocannlc.passes.common.values import Builder, Value
-from ocannlc.passes.lower.roles import Roles, is_product, moved_by, widened_by
+from ocannlc.passes.lower.roles import Roles, is_product, moved_by, must_stay_exact, widened_by
 
 # name: the part of a word that holds one code
 INTEGERS: dict[str, Part] = {"int8": "byte", "int4": "nibble"}
@@ -86,11 +88,12 @@ def groupings(
     """`asked` has the types that were asked for by name."""
     summed, found = _summed_axes(entries), {}
     tables = {tensor for roles in entries for tensor in roles.tables}
-    exact = {tensor for roles in entries for tensor in roles.indexing}
     multiplied = [weight for weight in weights if weight.tensor in summed and weight.tensor not in tables]
     sensitive = tables.union(_last_layers(entries), _small(multiplied))
     for weight in weights:
         tensor, wanted = weight.tensor, asked.get(weight.tensor, storage)
+        if wanted in INTEGERS and tensor in asked and tensor in state:
+            raise ConfigError(f"precision.weights: {weight.name} is trained or is state, so it cannot be {wanted}")
         if wanted not in INTEGERS or weight.dtype.widened is not DType.F32 or tensor in state:
             continue
         part: Part = "byte" if tensor in sensitive and tensor not in asked else INTEGERS[wanted]
@@ -101,9 +104,13 @@ def groupings(
                 f"precision.weights: {weight.name} has the shape {list(weight.shape)}, and {wanted} needs an axis "
                 "that its product sums to be a multiple of 16, 24, 40 or 56"
             )
-        is_worthwhile = weight.name and tensor not in exact and prod(weight.shape) >= FEWEST_DECODED
+        is_worthwhile = weight.name and not must_stay_exact(tensor, entries) and prod(weight.shape) >= FEWEST_DECODED
         if grouping and (tensor in asked or is_worthwhile):
             found[tensor] = grouping
+    if storage in INTEGERS and not found:
+        warn(
+            f"precision.storage is {storage}, and no weight of this model can be stored so", ConfigWarning, stacklevel=1
+        )
     return found
 
 

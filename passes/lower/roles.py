@@ -119,3 +119,10 @@ class Roles:
     def _copied(self, node: Node) -> Iterable[Ref]:
         source = moved_by(node) or passed_in_by(node) or overwritten_by(node) or widened_by(node, self.types)
         return [source] if source else []
+
+
+def must_stay_exact(weight: Ref, entries: Sequence[Roles]) -> bool:
+    """An index comes from it, or else it is a mask, a threshold or an angle, and no product reads it."""
+    is_sensitive = any(weight in roles.sensitive for roles in entries)
+    is_multiplied = any(weight in roles.multiplied for roles in entries)
+    return any(weight in roles.indexing for roles in entries) or (is_sensitive and not is_multiplied)

@@ -15,7 +15,7 @@ from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.shaped import Shaped, namer_for
 from ocannlc.passes.lower.integer_weights import INTEGERS, groupings, with_integer_weights
 from ocannlc.passes.lower.loss_scaling import with_loss_scaling
-from ocannlc.passes.lower.roles import Roles, overwritten_by
+from ocannlc.passes.lower.roles import Roles, must_stay_exact, overwritten_by
 from ocannlc.passes.lower.rounding import Plan, with_roundings
 
 # `lower` reads the values of weights up to this size: biases, scales and the like.
@@ -51,11 +51,11 @@ def _would_underflow(weight: Weight, dtype: DType) -> bool:
 
 def _by_role(weight: Weight, storage: DType, entries: Sequence[Roles]) -> DType:
     tensor = weight.tensor
-    if prod(weight.shape) < 2 or any(tensor in roles.indexing for roles in entries):
+    if prod(weight.shape) < 2 or must_stay_exact(tensor, entries):
         return weight.dtype
     if not any(tensor in roles.multiplied for roles in entries):
         is_table = any(tensor in roles.tables for roles in entries)
-        if not (weight.name or is_table) or any(tensor in roles.sensitive for roles in entries):
+        if not (weight.name or is_table):
             return weight.dtype
         storage = storage if is_table else _unscaled(storage)
     return storage if storage.size < weight.dtype.size and not _would_underflow(weight, storage) else weight.dtype

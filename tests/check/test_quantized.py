@@ -7,6 +7,8 @@ import onnx
 import pytest
 
 import ocannlc as oc
+from ocannlc.formats.config.settings import ConfigWarning
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.passes.codegen.common import functions
 from ocannlc.passes.codegen.cpu import products
 from ocannlc.passes.schedule.rewrites.integers import arithmetic as rewrite
@@ -62,6 +64,15 @@ def with_nibbles_swapped(monkeypatch):
     monkeypatch.setitem(functions._OF_INTEGERS, "nibbles", lambda word, half: word >> (1 - half) * 4 & 0x0F0F0F0F)
 
 
+def three_percent_too_large(monkeypatch):
+    finish = rewrite.Product._finished
+
+    def scaled(product, total):
+        return finish(product, product.builder.apply("mul", total, product.builder.const(DType.F32, 1.03)))
+
+    monkeypatch.setattr(rewrite.Product, "_finished", scaled)
+
+
 @pytest.mark.parametrize(
     ("model", "fault"),
     [
@@ -69,6 +80,7 @@ def with_nibbles_swapped(monkeypatch):
         ("deep.onnx", with_zero_points_off_by_one),
         (NATIVE, without_one_byte),
         (NATIVE, with_nibbles_swapped),
+        (NATIVE, three_percent_too_large),
     ],
     ids=lambda value: getattr(value, "__name__", "model"),
 )
@@ -77,3 +89,31 @@ def test_a_wrong_kernel_gives_no_row(model, fault, monkeypatch):
     fault(monkeypatch)
     with pytest.raises(oc.CheckError, match="the first tensor to diverge is"):
         ocannlc(f"bench {model} --seconds 0.01")
+
+
+def one_product(*after, depth=256):
+    draw = np.random.default_rng(0)
+    x, w = draw.standard_normal((300, depth), "f4"), draw.standard_normal((depth, 64), "f4")
+    nodes = [node("MatMul", "x, w", "y" if after else "out"), *after]
+    onnx.save(model_of(nodes, {"x": x}, {"w": w, "zero": np.float32(0)}), "model.onnx")
+    np.savez("right.npz", x=x, out=x @ w)
+    np.savez("wrong.npz", x=x, out=1.5 * x @ w)
+    return "bench model.onnx --inputs right.npz --seconds 0"
+
+
+@pytest.mark.parametrize("decision", [node("ArgMax", "y", axis=1), node("Greater", "y, zero")], ids=["argmax", "test"])
+def test_a_decision_that_rounding_turns_raises_no_alarm(decision):
+    ocannlc(f"{one_product(decision)} --set precision.storage=int8 --set precision.compute=native")
+
+
+def test_the_users_own_bounds_hold():
+    with pytest.raises(oc.CheckError, match="by more than rtol 0 and atol 0"):
+        ocannlc(f"{one_product()} --set precision.weights=w=int4 --set precision.compute=native --rtol 0 --atol 0")
+
+
+def test_against_a_file_the_tolerance_follows_the_weights_that_are_integers():
+    ocannlc(f"{one_product()} --expect right.npz --set precision.weights=w=int4")
+    with pytest.raises(oc.CheckError, match="int4"):
+        ocannlc(f"{one_product()} --expect wrong.npz --set precision.weights=w=int4")
+    with pytest.warns(ConfigWarning, match="no weight"), pytest.raises(oc.CheckError, match=r"rtol 0\.0001"):
+        ocannlc(f"{one_product(depth=100)} --expect wrong.npz --set precision.storage=int4")

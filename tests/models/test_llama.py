@@ -80,8 +80,8 @@ def test_the_cache_gives_what_recomputing_does_and_reads_only_what_is_filled():
     for start, end in [(0, 1), (1, 140), (140, 141), (141, 142), (142, 300), (20, 23)]:
         assert_close(program(tokens=text[start:end], start=start)["logits"], twin(weights, text[:end]), 1e-4)
     program.save("model.ocir")
-    for start, tokens, problem in [(2999, [1, 2], r"3001, which must lie in the range 0\.\.3000"), (-1, [1], "-1")]:
-        with pytest.raises(oc.InputError, match=problem):
+    for start, tokens in [(2999, [1, 2]), (-1, [1])]:
+        with pytest.raises(oc.InputError, match="the cache holds 3000 positions, and these tokens lie outside it"):
             program(tokens=tokens, start=start)
     assert_close(oc.load("model.ocir")(tokens=text[23:24], start=23)["logits"], twin(weights, text[:24]), 1e-4)
 
@@ -113,7 +113,7 @@ def test_the_chat_script_streams_answers_and_goes_on_from_its_cache():
         text.append(2)
     chat = f"python '{CHAT}' model.ocir model"
     assert shell(f"printf 'w5 w6\\nw7\\n' | {chat} --temperature 0 --most 3").stdout == expected
-    assert "must lie in the range 0..20" in shell(f"{chat} w5 --seed 1", 1).stderr
+    assert "the cache holds 20 positions" in shell(f"{chat} w5 --seed 1", 1).stderr
 
 
 def test_sampling_follows_the_temperature_and_keeps_to_the_nucleus():
@@ -130,6 +130,9 @@ def test_sampling_follows_the_temperature_and_keeps_to_the_nucleus():
         ({"model_type": "gemma"}, "model_type"),
         ({"rope_scaling": {"type": "yarn"}}, "yarn"),
         ({"sliding_window": 99}, "-D context=99"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"mlp_bias": True}, "has no array model.layers.0.mlp.gate_proj.bias"),
+        ({"num_hidden_layers": 1}, "arrays that config.json has no use for, such as model.layers.1"),
         ({"num_hidden_layers": 3}, "has no array model.layers.2"),
     ],
 )

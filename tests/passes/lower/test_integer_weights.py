@@ -132,3 +132,32 @@ def test_every_stage_passes_through_text():
     assert summary["compute"] == "i8"
     weight = summary["parameters"]["model.layers.0.mlp.up_proj.weight"]
     assert (weight["dtype"], weight["shape"]) == ("int4", [128, 96])
+
+
+def test_gathered_masks_and_angles_stay_exact():
+    draw, ids = np.random.default_rng(0), oc.input("ids", "5|", "i64")
+    masks = np.where(draw.random((128, 64)) < 0.3, -np.inf, draw.standard_normal((128, 64)))
+    tables = {"masks": masks, "angles": 500 * draw.random((128, 64)), "plain": draw.random((128, 64))}
+    rows = {
+        name: oc.gather(
+            "|vc; s| => s|c", oc.param(name, table.astype("f4"), input=(), output=(128, 64)), ids, along="v"
+        )
+        for name, table in tables.items()
+    }
+    model = {"shares": oc.nn.softmax(rows["masks"]), "cos": oc.cos(rows["angles"]), "plain": rows["plain"]}
+    program = oc.compile(model, set={"precision.storage": "int8"})
+    assert [weight.name for weight in program.declared_weights if weight.grouping] == ["plain"]
+
+
+def test_a_weight_that_is_trained_cannot_be_named_for_integers():
+    loss = oc.nn.mean(oc.param("w", output=64) @ oc.input("x", "96"))
+    with pytest.raises(oc.ConfigError, match="w is trained or is state, so it cannot be int4"):
+        oc.compile(loss, optimizer="sgd", set={"precision.weights": "w=int4"})
+
+
+def test_a_tiny_operand_is_rounded_as_well_as_any():
+    keys = {"precision.weights": "w=int4", "precision.compute": "native"}
+    program = oc.compile(oc.param("w", oc.normal(std=1e6), output=64) @ oc.input("x", "96"), set=keys)
+    x = np.random.default_rng(0).standard_normal(96).astype("f4") * np.float32(1e-37)
+    expected = program.weights["w"].astype("f8") @ x
+    assert np.linalg.norm(program(x=x)["out"] - expected) < 0.1 * np.linalg.norm(expected)

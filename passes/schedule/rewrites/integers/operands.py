@@ -143,6 +143,8 @@ class Operands:
         magnitude = builder.apply("abs", builder.add(Load(DType.F32, tensor, tuple(member))))
         peak = builder.add(Reduce(DType.F32, "max", magnitude, (size,), VIRTUAL_LANES if size >= VIRTUAL_LANES else 1))
         step = builder.apply("mul", peak, builder.const(DType.F32, 1 / _LARGEST_CODE))
+        # The inverse of a smaller step would overflow.
+        step = builder.apply("max", step, builder.const(DType.F32, 2.0**-126))
         group = (*cell[:dimension], cell[dimension] // size, *cell[dimension + 1 :])
         scale = Load(DType.F32, self.stored(f"{tensor}_scale", groups, builder.finish(step)), group)
         inverse = builder.apply("div", builder.const(DType.F32, 1), builder.add(scale))
