@@ -88,7 +88,6 @@ def test_commands_print_the_schedules_that_a_page_shows(follow, page):
 
 
 def test_the_deployed_model_gives_the_same_bits_in_c(follow):
-    pytest.importorskip("onnxscript")
     tool("cc")
     printed = follow("docs/guides/deploy.md")
     assert np.float32(printed) == oc.load("model.ocir")(x=np.eye(1, 784))["logits"][0, 0]
