@@ -23,7 +23,9 @@ Explain = Annotated[bool, Option("--explain", help="Describe the schedule on sta
 class Model:
     """The options that say what `frontend` reads."""
 
-    source: Annotated[str | None, Argument(metavar="[SOURCE]", help="A .py, .onnx or .pt2 model.", show_default=False)] = None
+    source: Annotated[
+        str | None, Argument(metavar="[SOURCE]", help="A .py, .onnx or .pt2 model.", show_default=False)
+    ] = None
     weights: options.Weights = None
     partial_weights: options.PartialWeights = False
     einsum: Annotated[str | None, Option(metavar="SPEC", help="In place of a model: one einsum of inputs a, b, c.")] = (
@@ -35,7 +37,9 @@ class Model:
         from ocannlc.passes.frontend.einsum import einsum_graph
 
         if (self.source is None) == (self.einsum is None) or (self.operand and self.einsum is None):
-            raise InputError("give either a .py, .onnx or .pt2 model, or --einsum with --operand and each operand's shape")
+            raise InputError(
+                "give either a .py, .onnx or .pt2 model, or --einsum with --operand and each operand's shape"
+            )
         model = self.source if self.einsum is None else einsum_graph(self.einsum, self.operand or ())
         arguments = options.pairs("-D", defines)
         return driver.frontend(model, settings, arguments, self.weights, self.partial_weights, select.selection())

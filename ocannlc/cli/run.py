@@ -12,7 +12,10 @@ from ocannlc.formats.files import MODEL_SUFFIXES
 from ocannlc.formats.ir.unit import Unit
 
 Source = Annotated[
-    str, Argument(metavar="[SOURCE]", help="IR, or a .py, .onnx or .pt2 model. Default: standard input.", show_default=False)
+    str,
+    Argument(
+        metavar="[SOURCE]", help="IR, or a .py, .onnx or .pt2 model. Default: standard input.", show_default=False
+    ),
 ]
 Results = Annotated[
     str | None, Option("-o", metavar="FILE", help="The outputs: .npz, .safetensors, .npy, or - for npz.")

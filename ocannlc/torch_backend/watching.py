@@ -4,19 +4,37 @@ A tensor's version is no guide: a fused optimizer, or a write through `.data`, l
 memory is marked as copy-on-write with no second owner. Any write clears that mark, and copies nothing.
 """
 
+import re
 from contextlib import suppress
 from itertools import count
-from weakref import WeakKeyDictionary
+from pathlib import Path
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
 # Each marking has a number of its own, because several programs may hold copies of one weight.
 _markings: "WeakKeyDictionary[torch.UntypedStorage, int]" = WeakKeyDictionary()
 _numbers = count()
+_borrowed: "WeakSet[torch.UntypedStorage]" = WeakSet()
 # The weight, and the Python object of its storage.
 _OWN_USES = 2
+_MAPS = Path("/proc/self/maps")
+_PRIVATE_FILE = re.compile(rb"(?m)^(\w+)-(\w+) ...p \S+ \S+ [1-9]")
 
 Stamp = tuple[int, int]
+
+
+def _mark(weight: torch.Tensor) -> bool:
+    """It fails for memory that PyTorch did not allocate."""
+    with suppress(RuntimeError):
+        torch._lazy_clone(weight.detach())
+    return bool(torch._C._is_cow_tensor(weight))
+
+
+def _lies_in_a_loaded_file(address: int) -> bool:
+    """A loader such as safetensors maps a file privately, and gives up the cells for good."""
+    spans = _PRIVATE_FILE.findall(_MAPS.read_bytes()) if _MAPS.exists() else []
+    return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
 
 
 def stamp_of(weight: torch.Tensor) -> Stamp | None:
@@ -24,12 +42,13 @@ def stamp_of(weight: torch.Tensor) -> Stamp | None:
     storage = weight.untyped_storage()
     if not (torch._C._is_cow_tensor(weight) and storage in _markings):
         # Memory that NumPy has seen is no longer resizable, and an array of it may live on.
-        if not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > _OWN_USES:
+        may_have_an_array = not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > _OWN_USES
+        if may_have_an_array or storage in _borrowed:
             return None
-        # This fails for memory that PyTorch did not allocate, such as a mapped file.
-        with suppress(RuntimeError):
-            torch._lazy_clone(weight.detach())
-        if not torch._C._is_cow_tensor(weight):
+        if not _mark(weight) and _lies_in_a_loaded_file(weight.const_data_ptr()):
+            storage._swap_data_ptr_(storage.clone())
+        if not _mark(weight):
+            _borrowed.add(storage)
             return None
         _markings[storage] = next(_numbers)
     return _markings[storage], weight.storage_offset()

@@ -3,10 +3,12 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -66,6 +68,19 @@ def test_a_weight_that_can_change_behind_pytorchs_back_is_read_in_place(packed):
             array[1, 2] = value
             assert_same(function(model), model(x))
     assert not packed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which memory is a mapped file")
+@torch.no_grad()
+def test_weights_in_a_mapped_file_are_packed_and_watched_too(packed):
+    model, x = nn.Linear(8, 5), torch.randn(3, 8)
+    safetensors.torch.save_file(model.state_dict(), "weights.safetensors")
+    model.load_state_dict(safetensors.torch.load_file("weights.safetensors"), assign=True)
+    function = compiled(lambda: model(x))
+    for changes in (1, 2):
+        assert_same([function(), function()], [model(x)] * 2)
+        assert len(packed) == changes
+        model.weight.data[1, 1] = 5
 
 
 @torch.no_grad()
