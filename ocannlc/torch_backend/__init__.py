@@ -15,11 +15,13 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx import GraphModule
 
 from ocannlc.formats.config.settings import Request, Settings, resolve
-from ocannlc.formats.errors import ConfigError, UnsupportedError
+from ocannlc.formats.errors import ConfigError, UnsupportedError, suggestion
 from ocannlc.passes.frontend.torch.conversion import described
 from ocannlc.passes.frontend.torch.decompositions import decompositions
 from ocannlc.torch_backend.saving import forward_and_backward
 from ocannlc.torch_backend.segments import mark_what_converts, with_segments
+
+_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 class FallbackWarning(UserWarning):
@@ -27,6 +29,8 @@ class FallbackWarning(UserWarning):
 
 
 def _settings(options: Mapping[str, object], mode: str) -> Settings:
+    if mode not in _MODES:
+        raise ConfigError(f"there is no mode {mode!r}{suggestion(mode, _MODES)}")
     search = {"schedule.search": "measure"} if mode.startswith("max-autotune") else {}
     keys = {"threads": torch.get_num_threads(), "backend": "cpu", **search, **options}
     settings = resolve(Request(keys, source="torch.compile's options"))

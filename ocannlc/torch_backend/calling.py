@@ -21,11 +21,11 @@ from ocannlc.formats.ir.unit import Unit
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.tensors.memory import allocate
 from ocannlc.passes.frontend.torch.registry import example_of, overloads
-from ocannlc.passes.frontend.torch.tensors import as_array, inverse, memory_order
+from ocannlc.passes.frontend.torch.tensors import as_array, inverse, is_dense, memory_order
 from ocannlc.passes.frontend.torch.views import viewed_by
 from ocannlc.runtime.context import OpenMp
 from ocannlc.runtime.native import NativeProgram
-from ocannlc.torch_backend.translation import Segment, Translation, is_size, repeated_axes
+from ocannlc.torch_backend.translation import Segment, Translation, repeated_axes
 from ocannlc.torch_backend.watching import Stamp, stamp_of
 
 _PRODUCTS = overloads("mm addmm bmm baddbmm mv convolution")
@@ -50,6 +50,8 @@ class _Layout:
     def __init__(self, example: torch.Tensor) -> None:
         self.dtype, self.order, self.repeated = example.dtype, memory_order(example), repeated_axes(example)
         self.logical_order = inverse(self.order)
+        is_fixed = all(type(stride) is int for stride in example.stride())
+        self.strides_with_gaps = example.stride() if is_fixed and not (is_dense(example) or self.repeated) else None
         self.is_plain = not self.repeated and self.order == sorted(self.order)
 
     def in_memory_order(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -61,6 +63,12 @@ class _Layout:
     def new(self, stored: Shape) -> torch.Tensor:
         shape = stored if self.is_plain else [stored[axis] for axis in self.logical_order]
         return torch.empty_permuted(shape, self.order, dtype=self.dtype, device="cpu")
+
+    def as_traced(self, dense: torch.Tensor) -> torch.Tensor:
+        """A result has gaps where its operator keeps those of an operand, and later views count on them."""
+        if not self.strides_with_gaps:
+            return dense
+        return torch.empty_strided(dense.shape, self.strides_with_gaps, dtype=self.dtype, device="cpu").copy_(dense)
 
 
 @dataclass
@@ -108,7 +116,7 @@ class CompiledSegment(torch.nn.Module):  # type: ignore[misc]
         self.segment, self.settings, self.lock = segment, settings, threading.Lock()
         self.inputs = [_Layout(example_of(node)) for node in segment.tensors]
         self.outputs = [_Layout(example_of(node)) for node in segment.outputs]
-        self.are_sizes = [is_size(example_of(node)) for node in segment.numbers]
+        self.are_sizes = list(map(segment.is_size, segment.numbers))
         self.multiplied = [
             position
             for position, node in enumerate(segment.tensors if packs_weights else ())
@@ -147,7 +155,7 @@ class CompiledSegment(torch.nn.Module):  # type: ignore[misc]
             if loaded.stamps != stamps:
                 self._pack(loaded, stamps, arguments)
             loaded.program.run_at(shapes, [port.const_data_ptr() for port in ports], new)
-        return results
+        return [layout.as_traced(result) for layout, result in zip(self.outputs, results, strict=True)]
 
     def _pack(self, loaded: _Loaded, stamps: dict[int, Stamp], arguments: Sequence[Any]) -> None:
         weights = loaded.program.weights

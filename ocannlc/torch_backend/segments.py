@@ -12,7 +12,6 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ocannlc.formats.config.settings import Settings
-from ocannlc.formats.ir.sizes import Named
 from ocannlc.passes.frontend.torch.conversion import CHECKS, Conversion, is_number, tensors_around
 from ocannlc.passes.frontend.torch.registry import aten, example_of
 from ocannlc.passes.frontend.torch.symbols import expression_of
@@ -31,7 +30,6 @@ def _is_bookkeeping(node: Node) -> bool:
 def mark_what_converts(graph: Graph) -> dict[Node, str]:
     """Tries each node. The result has those that are lacking, each with the reason if there is one to give."""
     trial, calls = Conversion(), [node for node in graph.nodes if node.op == "call_function"]
-    trial.symbols.update((symbol, Named(str(symbol))) for symbol in symbols_in(graph.nodes))
     for node in graph.nodes:
         if node.op != "call_function":
             trial.stand_in_for(node)
@@ -40,7 +38,9 @@ def mark_what_converts(graph: Graph) -> dict[Node, str]:
     for node in calls:
         source = node.args[0] if node.target is operator.getitem else None
         is_for_python = node.target in CHECKS or node.target is aten._local_scalar_dense.default
-        node.meta[_CONVERTS] = not (node in refusals or is_for_python or (source and not source.meta.get(_CONVERTS)))
+        node.meta[_CONVERTS] = not (node in refusals or is_for_python) and (
+            source is None or source.meta.get(_CONVERTS)
+        )
     return {node: reason for node, reason in refusals.items() if not _is_bookkeeping(node)}
 
 
@@ -100,8 +100,9 @@ class _Assembly:
                 self.copies[node] = self.graph.call_function(operator.getitem, (results, position))
 
     def add(self, node: Node) -> None:
-        if is_number(node) and (expression := expression_of(example_of(node))).is_Symbol:
-            self.numbers.setdefault(expression, node)
+        # A truth that was read from a tensor is an equation in a symbol of its own.
+        if is_number(node) and ((number := expression_of(example_of(node))).is_Symbol or not _is_shared(node)):
+            self.numbers = dict.fromkeys(number.free_symbols, node) | self.numbers
         if node.meta.get(_CONVERTS):
             self.waiting += [] if _is_shared(node) else [node]
             return

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from ocannlc.formats.ir import graph
@@ -34,6 +34,12 @@ class Segment:
     nodes: list[Node]
     outputs: list[Node]
 
+    def is_size(self, node: Node) -> bool:
+        """Whether a number can be a free size. Any other may be negative or huge."""
+        examples = tree_leaves(example_of([*self.tensors, *self.nodes]))
+        shaping = free_symbols([example.shape for example in examples if is_strided(example)])
+        return expression_of(number := example_of(node)) in shaping and statically_known_true(number >= 0)
+
 
 def symbols_in(nodes: Iterable[Node]) -> dict[Any, Any]:
     """Each symbol in their examples, with the range of its values."""
@@ -57,10 +63,6 @@ def repeated_axes(example: torch.Tensor) -> list[int]:
     ]
 
 
-def is_size(number: Any) -> bool:
-    return isinstance(number, torch.SymInt) and statically_known_true(number >= 0)
-
-
 class Translation(Conversion):
     """The model's inputs are the numbers, then the tensors that are not weights, and then a seed for each draw."""
 
@@ -72,7 +74,7 @@ class Translation(Conversion):
         shown = {expression_of(size) for node in segment.tensors for size in example_of(node).shape}
         self.symbols.update((symbol, Named(str(symbol))) for symbol in shown if symbol.is_Symbol)
         for node in segment.numbers:
-            self._number(node)
+            self._number(node, is_size=segment.is_size(node))
         for position, node in enumerate(segment.tensors):
             self.symbols.bind(example_of(node).shape, [Named(f"{node.name}.{n}") for n in range(example_of(node).ndim)])
             self.values[node] = self._weight(node) if position in weights else self._tensor(node)
@@ -93,15 +95,15 @@ class Translation(Conversion):
             self.values[node] = value.transpose(inverse(order))
         return value
 
-    def _number(self, node: Node) -> None:
+    def _number(self, node: Node, *, is_size: bool) -> None:
         """A size is the extent of an empty tensor. Any other number is a cell."""
         number = example_of(node)
-        if is_size(number):
+        if is_size:
             self.symbols[expression_of(number)] = size = Named(str(expression_of(number)))
             self.input(node.name, DType.BOOL, [size, 0])
         else:
             cell = self.input(node.name, DType.F64 if isinstance(number, torch.SymFloat) else DType.I64, [])
-            self.symbols[expression_of(number)] = self.builder.as_size(cell)
+            self.symbols.define(number, self.builder.as_size(cell))
 
     def _weight(self, node: Node) -> Value:
         example = example_of(node)

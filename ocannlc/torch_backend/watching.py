@@ -41,9 +41,8 @@ def stamp_of(weight: torch.Tensor) -> Stamp | None:
     """It changes whenever the weight may have. There is none for memory that can change behind PyTorch's back."""
     storage = weight.untyped_storage()
     if not (torch._C._is_cow_tensor(weight) and storage in _markings):
-        # Memory that NumPy has seen is no longer resizable, and an array of it may live on.
-        may_have_an_array = not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > _OWN_USES
-        if may_have_an_array or storage in _borrowed:
+        # Another tensor of this memory may be what keeps a NumPy or DLPack view alive.
+        if torch._C._storage_Use_Count(storage._cdata) > _OWN_USES or storage in _borrowed:
             return None
         if not _mark(weight) and _lies_in_a_loaded_file(weight.const_data_ptr()):
             storage._swap_data_ptr_(storage.clone())

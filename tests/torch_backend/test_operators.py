@@ -22,6 +22,9 @@ def pointwise(x, y):
         *(f(x, y) for f in (torch.atan2, torch.hypot, torch.copysign, torch.fmax, torch.remainder, torch.fmod)),
         *(f(x + (kinks - x).detach()) for f in (F.relu, F.relu6, F.hardtanh, torch.abs, lambda k: k.clamp(0, 1))),
         F.gelu(x, approximate="tanh"),
+        torch.atan2(x + (kinks - x).detach(), y + (y.round() - y).detach()) + torch.sinc(x + (kinks - x).detach()),
+        F.binary_cross_entropy(x.clamp(0, 1), y.detach().sigmoid()) + torch.addcmul(x, x, y, value=2),
+        (x.detach() * 99).clamp(-128, 127).to(torch.int8) // 10,
         torch.add(x, y, alpha=3) + x.detach() // 0.3 + x.abs().rsqrt() ** y.trunc() + x.abs().log2(),
         (kinks.int() % -2 + (kinks.long() >> 1) + kinks.int() // 2) * (x >= y),
     ]
@@ -32,7 +35,14 @@ def reductions(x, y):
     return [
         *(tied.amax((1, 3)), tied.max(2), tied.min(), x.argmin(1), x.prod(1), y.std(2), x.logsumexp(0), (x > 2).any(1)),
         *(x.norm(p, 3) for p in (1, 2, 3, math.inf)),
-        *(x.cumsum(2), x.topk(2, 2), x.sort(1), (x * 0).norm(), torch.searchsorted(y[0, 0, 0].sort()[0], x)),
+        *(
+            x.cumsum(2),
+            x.topk(2, 2),
+            x.sort(1),
+            (x * 0).norm(),
+            (x * 0).std(),
+            torch.searchsorted(y[0, 0, 0].sort()[0], x),
+        ),
     ]
 
 
@@ -133,7 +143,7 @@ def test_the_fused_layers_of_inference():
     assert_same(compiled(run)(x), run(x))
 
 
-PASSING_SAMPLES = 440
+PASSING_SAMPLES = 457
 
 
 @pytest.mark.slow
@@ -156,7 +166,10 @@ def test_pytorchs_own_samples():
                 got = torch.compile(
                     lambda call=call: call(), backend="ocannlc", fullgraph=True, options={"strict": True}
                 )()
-            except RuntimeError:
+            except RuntimeError as error:
+                # Dynamo itself cannot trace a few, and its bound on the size of a broadcast selection is too low.
+                cause = getattr(error, "inner_exception", None)
+                assert isinstance(cause, oc.UnsupportedError) or not (cause or "ocannlc" in str(error)), operator.name
                 break
             torch.testing.assert_close(got, call(), rtol=1e-3, atol=1e-4, equal_nan=True, msg=operator.name)
         else:

@@ -77,6 +77,37 @@ def test_numbers_that_change_compile_nothing(objects):
     assert_same(function(x, -2, 3.0), shifted(x, -2, 3.0))
 
 
+def test_numbers_that_are_huge_or_come_from_data():
+    def function(x, n, at):
+        return x + n if n > 0 else x, x[: at.item()] * 2, x[at.item()] + (x.sum() > 0).item()
+
+    fast, x = (
+        torch.compile(function, backend="ocannlc", fullgraph=True, dynamic=True, options={"strict": True}),
+        torch.rand(5, 3).double(),
+    )
+    for n, at in ((3, 2), (2**40, -1)):
+        assert_same(fast(x, n, torch.tensor(at)), function(x, n, torch.tensor(at)))
+    with pytest.raises((oc.InputError, IndexError), match="out of range"):
+        fast(x, 3, torch.tensor(9))
+
+
+@pytest.mark.filterwarnings("ignore:ocannlc leaves")
+def test_a_checkpointed_dropout_draws_its_mask_again():
+    x = torch.ones(500, requires_grad=True)
+    result = compiled(lambda: checkpoint(lambda h: F.dropout(h * h), x, use_reentrant=False), strict=False)()
+    assert torch.equal(torch.autograd.grad(result.sum(), x)[0], 2 * result)
+
+
+def test_a_result_keeps_the_gaps_that_pytorch_gives_it():
+    def with_gaps(x):
+        y = torch.empty_strided((4, 6), (12, 2)).copy_(x)
+        y[1] = 0
+        return y, y.as_strided((2,), (2,), 24) + 1
+
+    results, expected = compiled(with_gaps)(x := torch.randn(4, 6)), with_gaps(x)
+    assert_same([results, results[0].stride()], [expected, (12, 2)])
+
+
 def test_mutation_views_and_aliases():
     def changing(x, y):
         x[1:, ::2].mul_(y[1:, ::2])

@@ -60,10 +60,14 @@ def test_every_way_to_change_a_weight_is_noticed_by_every_graph(packed):
 @torch.no_grad()
 def test_a_weight_that_can_change_behind_pytorchs_back_is_read_in_place(packed):
     x, outside = torch.randn(3, 8), np.ones((5, 8), "f4")
-    borrowing, lending = nn.Linear(8, 5), nn.Linear(8, 5)
+    borrowing, first, second = (nn.Linear(8, 5) for _ in range(3))
     borrowing.weight = nn.Parameter(torch.from_numpy(outside))
     function = compiled(lambda model: model(x))
-    for model, array in ((borrowing, outside), (lending, lending.weight.detach().numpy())):
+    for model, array in (
+        (borrowing, outside),
+        (first, first.weight.detach().numpy()),
+        (second, torch.from_dlpack(second.weight.detach())),
+    ):
         for value in (2, 3):
             array[1, 2] = value
             assert_same(function(model), model(x))

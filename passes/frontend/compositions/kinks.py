@@ -20,3 +20,13 @@ def shared_extreme(x: Value, result: Value, axes: Sequence[int]) -> Value:
     ties = x.apply("eq", extreme).apply("and", extreme.apply("abs") < math.inf)
     count = ties.cast(x.dtype).reduce("sum", axes).apply("max", 1)
     return (extreme + ties.where(x - extreme, 0).reduce("sum", axes) / count).reshape(result.shape)
+
+
+def with_slopes(result: Value, *slopes: tuple[Value, Value]) -> Value:
+    """The result, with its slope given for each operand, where its own steps would give a wrong one or NaN."""
+
+    def linear(own: Value) -> Value:
+        changes = ((x.apply("abs") < math.inf).where(x - x.apply("detach"), 0) * s.apply("detach") for x, s in slopes)
+        return sum(changes, own.apply("detach"))
+
+    return result.for_grad(linear)

@@ -26,7 +26,7 @@ from ocannlc.lang.tensor import make
 from ocannlc.passes.frontend.building.builder import Builder, Value
 from ocannlc.passes.frontend.torch import operators
 from ocannlc.passes.frontend.torch.registry import MOVING, OPERATORS, Call, example_of, overloads
-from ocannlc.passes.frontend.torch.symbols import SYMBOLIC, Symbols, expression_of
+from ocannlc.passes.frontend.torch.symbols import SYMBOLIC, Symbols
 from ocannlc.passes.frontend.torch.tensors import TORCH_TYPES, element_type
 
 for _family in iter_modules(operators.__path__):
@@ -120,8 +120,10 @@ class Conversion:
 
     def convert(self, node: Node) -> None:
         if node.target is operator.getitem and isinstance(source := node.args[0], Node) and not is_number(node):
-            results = self.values[source]
-            self.values[node] = results and results[node.args[1]]
+            if source.target in OPERATORS and self.values[source]:
+                self.values[node] = self.values[source][node.args[1]]
+            else:
+                self.stand_in_for(node)
         elif node.target in OPERATORS:
             self.builder.site = _site(node)
             self.values[node] = self._conformed(self._applied(node), example_of(node))
@@ -138,6 +140,8 @@ class Conversion:
         """Makes inputs of a node's results, so that its users can be tried."""
 
         def stand_in(example: Any) -> Value | None:
+            if isinstance(example, SYMBOLIC):
+                self.symbols.define(example, Named(node.name))
             if not (torch.is_tensor(example) and example.dtype in TORCH_TYPES.values()):
                 return None
             self.symbols.bind(example.shape, [Named(f"{node.name}.{axis}") for axis in range(example.ndim)])
@@ -176,7 +180,7 @@ class Conversion:
         if isinstance(example, list | tuple):
             return tuple(self._conformed(*pair) for pair in zip(result, example, strict=True))
         if isinstance(example, SYMBOLIC):
-            self.symbols.setdefault(expression_of(example), result)
+            self.symbols.define(example, result)
         if not isinstance(example, torch.Tensor):
             return None
         # A size that data decides gets its symbol here.

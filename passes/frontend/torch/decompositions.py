@@ -15,7 +15,7 @@ from ocannlc.passes.frontend.torch.tensors import TORCH_TYPES
 
 # Those beyond PyTorch's core set that change no tensor in place, and end in operators that are converted.
 _FURTHER = """
-    native_batch_norm _native_batch_norm_legit _batch_norm_with_update _batch_norm_with_update_functional
+    native_batch_norm _native_batch_norm_legit _batch_norm_with_update_functional
     _batch_norm_no_update batch_norm_backward arange.default arange.start round.decimals leaky_relu elu
     grid_sampler_2d upsample_bicubic2d upsample_bilinear2d upsample_trilinear3d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d

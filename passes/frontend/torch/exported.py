@@ -1,16 +1,13 @@
 """Reads a `torch.export` program, and makes its inputs, weights and outputs."""
 
 import os
-import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
-from copy import copy, deepcopy
 from dataclasses import replace
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import GraphModule
 from torch.utils._pytree import tree_flatten_with_path, tree_unflatten
 
 from ocannlc.formats.errors import FormatError, InputError, UnsupportedError, suggestion
@@ -24,10 +21,10 @@ from ocannlc.formats.ir.sizes import Extent, Named, Size, calc
 from ocannlc.lang.call_sites import CallSite
 from ocannlc.lang.tensor import Tensor, cast, make
 from ocannlc.passes.frontend.building.builder import Value
-from ocannlc.passes.frontend.torch.conversion import Conversion, described, is_converted
-from ocannlc.passes.frontend.torch.decompositions import decompositions
+from ocannlc.passes.frontend.torch.conversion import Conversion, described
+from ocannlc.passes.frontend.torch.functional import changes_an_activation_unseen, functional
 from ocannlc.passes.frontend.torch.guards import assumptions
-from ocannlc.passes.frontend.torch.registry import aten, example_of
+from ocannlc.passes.frontend.torch.registry import example_of
 from ocannlc.passes.frontend.torch.state import identity_of
 from ocannlc.passes.frontend.torch.tensors import as_array, element_type
 
@@ -48,31 +45,6 @@ def _load(source: object) -> ExportedProgram:
             return torch.export.load(file)
         except Exception as error:
             raise FormatError(f"PyTorch {torch.__version__} cannot load {source}: {error}") from None
-
-
-def _detach_what_has_no_gradient(module: GraphModule) -> None:
-    """Decomposing inlines a `no_grad` block and forgets it, so each of its results is detached first."""
-    for inner in (each for each in module.modules() if isinstance(each, GraphModule)):
-        blocks = inner.graph.find_nodes(op="call_function", target=torch.ops.higher_order.wrap_with_set_grad_enabled)
-        for result in (user for block in blocks if not block.args[0] for user in list(block.users)):
-            if isinstance(example_of(result), torch.Tensor):
-                with inner.graph.inserting_after(result):
-                    detached = inner.graph.call_function(aten.detach.default, (result,))
-                detached.meta = dict(result.meta)
-                result.replace_all_uses_with(detached, lambda user, own=detached: user is not own)
-        inner.recompile()
-
-
-def _functional(program: ExportedProgram) -> ExportedProgram:
-    """A copy that changes no tensor in place, and has only the core operators."""
-    program = copy(program)
-    program._graph_module = deepcopy(program.graph_module)
-    _detach_what_has_no_gradient(program.graph_module)
-    table = {**torch.export.default_decompositions().materialize(), **decompositions()}
-    with warnings.catch_warnings(action="ignore"):
-        decomposed = program.run_decompositions({target: table[target] for target in table if not is_converted(target)})
-    decomposed._guards_code = program._guards_code
-    return decomposed
 
 
 def _output_names(program: ExportedProgram) -> Iterator[str]:
@@ -111,6 +83,9 @@ class _Import(Conversion):
                 )
                 kept += [made[identity].tensor] if is_saved else []
             self.values[node] = self.weights[spec.target] = made[identity]
+            if spec.kind is InputKind.PARAMETER and tensor.requires_grad and spec.target in changed:
+                problem = f"the model changes its parameter {spec.target}, so that cannot be trained; freeze it"
+                self.values[node] = made[identity].with_caveat("value", problem)
         return kept
 
     def add_inputs(self, given: Mapping[str, Tensor]) -> list[Tensor]:
@@ -154,13 +129,15 @@ class _Import(Conversion):
                 found[f"{spec.target}.new"] = self.values[result]
             elif spec.kind is OutputKind.USER_OUTPUT:
                 name, value = next(names), self.values.get(result)
+                if name in found:
+                    raise InputError(f"two of the model's results are named {name}")
                 found |= {name: value} if isinstance(value, Value) else {}
         return found
 
 
 def import_program(source: object, given: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], list[Tensor]]:
     """The program's outputs, and its inputs. `given` supplies some of those, in place of new ones."""
-    work = _Import(_functional(_load(source)))
+    work = _Import(functional(program := _load(source)))
     inputs, weights = work.add_inputs(given), work.add_weights()
     shapes = {node.name: value.shape for node, value in work.values.items()}
     for holds, message in assumptions(work.program, work.symbols, shapes):
@@ -169,6 +146,9 @@ def import_program(source: object, given: Mapping[str, Tensor]) -> tuple[dict[st
         raise UnsupportedError(f"the model uses operators that are not supported: {described(refusals)}")
     if not (results := work.results()):
         raise InputError("the model returns no tensor")
+    if changes_an_activation_unseen(program):
+        problem = "the model changes an activation in place under no_grad; assign its detached value instead"
+        results = {name: x.with_caveat("gradient", problem) if x.dtype.is_float else x for name, x in results.items()}
     for condition, message in work.conditions:
         results = {name: value.requiring(condition, message) for name, value in results.items()}
     updates, outputs = work.builder.updates(), {name: value.tensor for name, value in results.items()}

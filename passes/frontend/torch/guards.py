@@ -67,5 +67,8 @@ def assumptions(
                 yield calc("le", int(bounds.lower), size), f"{name} was exported as at least {bounds.lower}"
             if bounds.upper.is_Integer:
                 yield calc("le", size, int(bounds.upper)), f"{name} was exported as at most {bounds.upper}"
+    for expression in (each for each in symbols if not each.is_Symbol and each.free_symbols <= symbols.keys()):
+        from_parts = Symbols((symbol, symbols[symbol]) for symbol in expression.free_symbols).of_expression(expression)
+        yield calc("eq", symbols[expression], from_parts), f"a size was exported as {expression}"
     for guard in (guard for guard in program._guards_code if ".size()" in guard and ".stride()" not in guard):
         yield _size(ast.parse(guard, mode="eval").body, shapes), f"the model was exported only for {guard}"

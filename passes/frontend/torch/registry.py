@@ -8,6 +8,7 @@ examples' types, and an axis of one cell may be left in or out.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,8 @@ from ocannlc.passes.frontend.torch.symbols import Symbols
 from ocannlc.passes.frontend.torch.tensors import element_type
 
 aten: Any = torch.ops.aten
+# Some decompositions end in operators that this module defines.
+import_module("torch._inductor.inductor_prims")
 prims: Any = torch.ops.prims
 C = TypeVar("C", bound=Callable[..., Any])
 Operand = Value | Size

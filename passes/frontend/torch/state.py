@@ -8,6 +8,7 @@ import torch
 
 from ocannlc.formats.errors import InputError, listed
 from ocannlc.formats.ir.program import TRAINING_PREFIX
+from ocannlc.formats.tensors.arrays import is_float
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.passes.frontend.torch.tensors import element_type
 
@@ -30,6 +31,9 @@ def load_state(module: torch.nn.Module, arrays: Mapping[str, Array], source: obj
         "it lacks": [names[0] for names in ties.values() if given.keys().isdisjoint(names)],
         "the module has no": [name for name in given if name not in tensors],
         "the shapes differ for": [n for n in given if n in tensors and given[n].shape != tuple(tensors[n].shape)],
+        "it has floats for the integers": [
+            n for n in given if n in tensors and is_float(given[n]) and not tensors[n].is_floating_point()
+        ],
         "it has different values for the tied weights": [
             " and ".join(own)
             for own in ([name for name in names if name in given] for names in ties.values())

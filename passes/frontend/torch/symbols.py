@@ -50,6 +50,9 @@ class Symbols(dict[Any, Size]):
             return bool(expression)
         if expression.is_Number:
             return int(expression) if expression.is_Integer else float(expression)
+        if isinstance(expression, sympy.Piecewise):
+            (chosen, condition), *others = expression.args
+            return calc("where", *map(self.of_expression, (condition, chosen, sympy.Piecewise(*others))))
         name, operands = type(expression).__name__, [self.of_expression(part) for part in expression.args]
         match name, operands:
             case "Pow" | "PowByNatural", [base, int(times)] if times > 0:
@@ -67,6 +70,12 @@ class Symbols(dict[Any, Size]):
             case _ if name in _REVERSED:
                 return calc(_REVERSED[name], *reversed(operands))
         raise UnsupportedError(f"the size {expression} is not supported")
+
+    def define(self, number: Any, size: Size) -> None:
+        """A truth that is read from a tensor is an equation, which says that a symbol of its own is 1."""
+        expression = expression_of(number)
+        if not expression.free_symbols <= self.keys():
+            self[expression.lhs if isinstance(expression, sympy.Eq) else expression] = size
 
     def bind(self, shape: Sequence[Any], sizes: Sequence[Size]) -> None:
         """Each symbol of a traced shape that has no meaning yet gets it from these sizes."""

@@ -112,6 +112,56 @@ def test_a_model_is_built_on_it_and_dropout_keeps_its_mode():
     assert torch.equal(module[0].bias, torch.tensor(step.weights["0.bias"]).bfloat16())
 
 
+def test_no_kind_of_dropout_acts_in_a_held_out_evaluation():
+    class Model(nn.Linear):
+        def forward(self, x):
+            h = F.alpha_dropout(F.dropout2d(F.dropout(super().forward(x), inplace=True)), training=True)
+            return {"loss": h.square().mean()}
+
+    module, x = Model(3, 4), torch.randn(2, 5, 2, 3)
+    step, plain = oc.compile(export(module, (x,)), optimizer="sgd", reference=True), F.linear(x, *module.parameters())
+    assert_close(step.evaluate(x=x.numpy())["loss"], plain.square().mean().item())
+    assert step(x=x.numpy())["loss"] != pytest.approx(plain.square().mean().item(), 0.01)
+
+
+@pytest.mark.parametrize("changed", ["parameter weight", "an activation in place"])
+def test_grad_refuses_what_no_grad_changes_in_place(changed):
+    class Clamping(nn.Linear):
+        def forward(self, x):
+            h = super().forward(x)
+            with torch.no_grad():
+                (self.weight if "weight" in changed else h).clamp_(-0.1, 0.1)
+            return (h + super().forward(x)).sum()
+
+    module, x = Clamping(3, 4), torch.randn(2, 3)
+    traced = export(copy.deepcopy(module), (x,))
+    assert_close(oc.compile(traced, reference=True)(x=x.numpy())["out"], module(x).item())
+    with pytest.raises(oc.UnsupportedError, match=changed):
+        oc.compile(traced, optimizer="sgd", reference=True)
+
+
+def test_a_size_may_come_from_data():
+    class Counting(nn.Module):
+        def forward(self, x, count):
+            return torch.arange(count.item()) * x[x > 0].sum() + x.max().item()
+
+    program = oc.compile(export(Counting(), (torch.ones(4), torch.tensor(3))))
+    assert program(x=[1, -2, 0.5, 0], count=2)["out"].tolist() == [1, 2.5]
+
+
+def test_a_derived_size_and_a_row_must_be_there():
+    class Second(nn.Module):
+        def forward(self, x, y):
+            return x[1] + y.sum()
+
+    traced = export(Second(), (torch.ones(3), torch.ones(4)), dynamic_shapes=[[Dim.AUTO], [2 * Dim("half")]])
+    program = oc.compile(traced, reference=True)
+    assert program(x=[1, 2], y=np.ones(6))["out"] == 8
+    for x, y, problem in ((1, 6, "out of range"), (2, 5, "was exported as 2")):
+        with pytest.raises(oc.InputError, match=problem):
+            program(x=np.ones(x), y=np.ones(y))
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_recurrent_layers_are_loops(kind):
     module, x = kind(3, 4, 2, batch_first=True, bidirectional=kind is not nn.GRU), torch.randn(2, 7, 3)

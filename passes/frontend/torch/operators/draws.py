@@ -1,11 +1,21 @@
 """Dropout and random draws. They have PyTorch's laws, and not its bits."""
 
+from functools import partial
+
+import torch
+
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.passes.frontend.building.builder import Value
 from ocannlc.passes.frontend.compositions.draws import normal_draw, unit_draw
 from ocannlc.passes.frontend.compositions.layers import dropped
-from ocannlc.passes.frontend.torch.registry import Call, Operand, operator
+from ocannlc.passes.frontend.torch.registry import OPERATORS, Call, Operand, operator
 from ocannlc.passes.frontend.torch.tensors import element_type
+
+_library = torch.library.Library("ocannlc", "DEF")
+_library.define("unless_evaluating(Tensor usual, Tensor evaluated) -> Tensor")
+_library.impl("unless_evaluating", lambda usual, evaluated: usual.clone(), "CompositeExplicitAutograd")
+unless_evaluating = torch.ops.ocannlc.unless_evaluating.default
+OPERATORS[unless_evaluating] = partial(lambda call, usual, evaluated: usual.apply("unless_evaluating", evaluated))
 
 
 @operator("native_dropout")

@@ -6,6 +6,7 @@ from typing import Any
 from ocannlc.formats.ir.sizes import Size, product
 from ocannlc.passes.frontend.building.builder import Value
 from ocannlc.passes.frontend.compositions import layers
+from ocannlc.passes.frontend.compositions.kinks import with_slopes
 from ocannlc.passes.frontend.torch.registry import Call, Operand, operator, with_an_axis
 
 operator("mm.default bmm.default mv dot matmul.default")(lambda call, a, b: layers.matmul(a, b))
@@ -58,6 +59,18 @@ def _group_norm(call: Call, x: Value, scale: Value | None, bias: Value | None, *
     normed, mean, inverse = layers.group_standardised(x, groups, epsilon)
     scale, bias = (given and layers.per_channel(given, x) for given in (scale, bias))
     return [_affine(normed.reshape(x.shape), scale, bias), mean, inverse]
+
+
+@operator("binary_cross_entropy.default")
+def _binary_cross_entropy(call: Call, chance: Value, target: Value, weight: Value | None, reduction: int) -> Value:
+    """PyTorch bounds the logarithms, and the slope's divisor."""
+    is_a_chance = (chance < 0).apply("or", chance > 1).apply("not")
+    chance = chance.requiring(is_a_chance, "binary_cross_entropy needs its input between 0 and 1")
+    hit, miss = (log.apply("max", -100) for log in (chance.apply("log"), (-chance).apply("log1p")))
+    slope = (chance - target) / ((1 - chance) * chance).apply("max", 1e-12)
+    losses = with_slopes((target - 1) * miss - target * hit, (chance, slope), (target, miss - hit))
+    losses = losses * weight if weight else losses
+    return [losses, losses.mean(range(losses.rank)), losses.total()][reduction]
 
 
 @operator("_weight_norm_interface_backward")

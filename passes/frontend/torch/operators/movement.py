@@ -22,7 +22,9 @@ operator("detach", moves=True)(lambda call, x: x.apply("detach"))
 operator("view.default _unsafe_view", moves=True)(lambda call, x, shape: x.reshape(call.shape))
 operator("squeeze unsqueeze", moves=True)(lambda call, x, *axes: x.reshape(call.shape))
 operator("permute", moves=True)(lambda call, x, order: x.transpose(x.axes(order)))
-operator("_local_scalar_dense")(lambda call, x: call.builder.as_size(x.reshape(())))
+operator("_local_scalar_dense.default")(
+    lambda call, x: call.builder.as_size(x.reshape(()).cast(x.dtype if x.dtype.is_float else DType.I64))
+)
 
 operator("scalar_tensor")(lambda call, value: call.filled(value))
 operator("full.default full_like fill.Scalar fill.Tensor")(lambda call, _, value: call.filled(value))
@@ -126,8 +128,10 @@ def _slice(call: Call, x: Value, axis: int, start: Size | None, _: object, step:
 
 @operator("select.int", moves=True)
 def _select(call: Call, x: Value, axis: int, position: Size) -> Value:
-    axis, index = x.axis(axis), loops("i", x.rank - 1)
-    return x.view(call.shape, [*index[:axis], _first(position, x.shape[axis]), *index[axis:]])
+    size, index = x.shape[axis := x.axis(axis)], loops("i", x.rank - 1)
+    is_inside = call.builder.scalar(calc("and", calc("le", -size, position), calc("lt", position, size)), DType.BOOL)
+    row = x.view(call.shape, [*index[:axis], _first(position, size), *index[axis:]])
+    return row.requiring(is_inside, f"the index of {call.builder.site.origin.place} is out of range")
 
 
 @operator("split_with_sizes", moves=True)

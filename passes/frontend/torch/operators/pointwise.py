@@ -10,7 +10,7 @@ from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.passes.frontend.building.builder import Value
 from ocannlc.passes.frontend.compositions import activations, arithmetic, elementary
-from ocannlc.passes.frontend.compositions.kinks import bounded
+from ocannlc.passes.frontend.compositions.kinks import bounded, with_slopes
 from ocannlc.passes.frontend.torch.registry import Call, Operand, example_of, operator
 from ocannlc.passes.frontend.torch.tensors import element_type
 
@@ -48,7 +48,9 @@ def _angle(y: Value, x: Value) -> Value:
     is_diagonal = rise.apply("eq", run)
     acute = elementary.atan(is_diagonal.where(1, rise) / is_diagonal.where(1, run))
     acute = rise.apply("eq", 0).apply("and", run.apply("eq", run)).where(0, acute)
-    return _with_sign_of(_sign_bit(x).where(math.pi - acute, acute), y)
+    angle, square = _with_sign_of(_sign_bit(x).where(math.pi - acute, acute), y), x * x + y * y
+    inverse = square.apply("eq", 0).where(0, 1 / square)
+    return with_slopes(angle, (y, x * inverse), (x, -y * inverse))
 
 
 def _hypotenuse(a: Value, b: Value) -> Value:
@@ -60,15 +62,17 @@ def _hypotenuse(a: Value, b: Value) -> Value:
 
 
 def _floor_quotient(a: Value, b: Value) -> Value:
-    """From the remainder, because the plain quotient may round up to a whole number."""
-    if not a.dtype.is_float:
-        return arithmetic.divided("div", a - arithmetic.mod(a, b), b)
-    return b.apply("eq", 0).where(a / b, ((a - a.apply("rem", b)) / b).apply("round") - _wraps(a, b).cast(a.dtype))
-
-
-def _wraps(a: Value, b: Value) -> Value:
+    """A float's is found from the remainder, because the plain quotient may round up to a whole number."""
     rest = a.apply("rem", b)
-    return rest.apply("ne", 0).apply("and", (rest < 0).apply("xor", b < 0))
+    is_rounded_up = rest.apply("ne", 0).apply("and", (rest < 0).apply("xor", b < 0)).cast(a.dtype)
+    if not a.dtype.is_float:
+        return arithmetic.divided("div", a, b) - is_rounded_up
+    return b.apply("eq", 0).where(a / b, ((a - rest) / b).apply("round") - is_rounded_up)
+
+
+def _sinc(x: Value) -> Value:
+    angle = x.apply("eq", 0).where(1, x) * math.pi
+    return x.apply("eq", 0).where(1, angle.apply("sin") / angle)
 
 
 def _ignoring_nan(function: str) -> Callable[[Value, Value], Value]:
@@ -88,7 +92,9 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "fmin": _ignoring_nan("min"),
     "prims.round": _primitive("round"),
     "mul prims.mul": lambda a, b: a.apply("and" if a.dtype is DType.BOOL else "mul", b),
-    "div.Tensor div.Scalar": _primitive("div"),
+    "prims.fma": lambda a, b, c: a * b + c,
+    "sinc": _sinc,
+    "div.Tensor div.Scalar true_divide": _primitive("div"),
     "floor_divide": _floor_quotient,
     "remainder": arithmetic.mod,
     "fmod": lambda a, b: arithmetic.mod(a, b, fmod=1),

@@ -76,6 +76,11 @@ def _variance(call: Call, x: Value, axes: Axes, *, correction: Operand | None, k
     return _moments(call, x, axes, correction=correction, keepdim=keepdim)[0]
 
 
+@operator("std.correction")
+def _deviation(call: Call, x: Value, axes: Axes, *, correction: Operand | None, keepdim: bool) -> Value:
+    return root_of_total(_variance(call, x, axes, correction=correction, keepdim=keepdim))
+
+
 operator("prims.var")(lambda call, x, axes, correction: _variance(call, x, axes, correction=correction, keepdim=False))
 operator("logsumexp.default")(lambda call, x, axes, keep: log_sum_exp(call.operand(x), _chosen(x, axes), keep))
 
