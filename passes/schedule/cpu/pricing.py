@@ -58,8 +58,8 @@ class NestCost:
         self.tiles = RegisterTiles(stage, orientation, model)
         self._extents = stage.extents
         self._loads = [(names_in(x.index), prod(storage[x.tensor][1]), x.dtype.size) for x in stage.loads]
-        exposed = model.machine.exposed_fetch if orientation.inner_loop.loads.per_vector else 1
-        self._far_byte = exposed / model.machine.far_bytes_per_cycle
+        self._exposed = model.machine.exposed_fetch if orientation.inner_loop.loads.per_vector else 1
+        self._far_byte = self._exposed / model.machine.far_bytes_per_cycle
         self._across = [name.number for name in orientation.across if name.is_result]
 
     @cached_property
@@ -135,7 +135,10 @@ class NestCost:
         for axis, size in zip(bound, sizes, strict=True):
             count = self.stage.shape[axis] / size
             share, sharing = (share / count, 1.0) if RESULT.axis(axis) in used else (share, sharing * count)
-        return self._traffic(min(prod([task[name] for name in used]), min(share, 1) * cells) * cell_bytes, 1, sharing)
+        read = self._traffic(min(prod([task[name] for name in used]), min(share, 1) * cells) * cell_bytes, 1, sharing)
+        # Nothing prefetches the rows' panels, so no part of fetching them is hidden.
+        is_row_panels = self.orientation.height and used.isdisjoint(self.orientation.across)
+        return read._replace(far=read.far / self._exposed) if is_row_panels else read
 
     def part_with(self, tile: Tile, bound: Bound, sizes: Shape, tally: Tally) -> TaskCost:
         task = self._extents | {RESULT.axis(axis): size for axis, size in zip(bound, sizes, strict=True)}

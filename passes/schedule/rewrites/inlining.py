@@ -27,6 +27,8 @@ _MOST_STEPS = MAX_STEPS * 3 // 5
 _LARGEST_INDEX = 32
 STORE = 2
 _GUARD = 4
+# In stages: about a layer of a backward pass.
+_LONG_WAIT = 64
 
 
 def evaluations(reader: Stage, loads: Iterable[Load]) -> int:
@@ -182,6 +184,14 @@ def fuse_epilogues(flow: Flow) -> Flow:
     hosts: dict[Ref, tuple[int, Stage]] = {}
     placed: list[tuple[int, int, Stage]] = []
     places: dict[Ref, int] = {}
+    types = flow.types()
+
+    def would_hold_too_much(host: Stage, later: int) -> bool:
+        """A tied weight's first gradient would wait for its last, and keep the gradient of the logits all that time."""
+        operands = {load.tensor for load in host.loads if load.tensor in places and load.tensor not in constants}
+        held = sum(typical(types[name].cells) for name in operands)
+        return later - places[host.name] > _LONG_WAIT and held > 2 * typical(host.type.cells)
+
     for number, stage in enumerate(flow.stages):
         place, inliner = number, Inliner(stage)
         is_map = not stage.reduce and stage.name not in flow.laid_out
@@ -190,7 +200,9 @@ def fuse_epilogues(flow: Flow) -> Flow:
             alike = (host.name in constants) == (stage.name in constants)
             if alike and _reads_each_cell_once(stage, host) and inliner.can_take(host, MAX_STEPS):
                 # It runs where the reduction did, or as soon after as its other operands allow.
-                place = max(places.get(load.tensor, 0) for load in stage.loads)
+                if would_hold_too_much(host, earliest := max(places.get(load.tensor, 0) for load in stage.loads)):
+                    continue
+                place = earliest
                 inliner.take(host)
                 stage = inliner.recorded_in(flow)
                 break
