@@ -10,8 +10,10 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
+import ocannlc
 from ocannlc.formats.config.settings import ConfigWarning
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import trying_to, writing
@@ -25,6 +27,19 @@ IN_USE_SECONDS = 3600
 _DIGEST_LENGTH = len(digest(b""))
 # `cache.dir` may be a folder whose `weights/` holds the user's own files too.
 _OURS = re.compile(rf"[0-9a-f]{{{_DIGEST_LENGTH}}}|(?P<draft>\.[0-9a-f]{{{_DIGEST_LENGTH}}}\.[0-9a-f]+\.part)")
+
+
+@cache
+def compiler_digest() -> str:
+    """A digest of the compiler's own source, so that nothing made by another version is ever taken for its work."""
+    sources = sorted(
+        os.path.join(folder, name)
+        for root in ocannlc.__path__
+        for folder, _, names in os.walk(root, followlinks=True)
+        for name in names
+        if name.endswith(".py")
+    )
+    return digest(b"".join([ocannlc.__version__.encode(), *(Path(path).read_bytes() for path in sources)]))
 
 
 def make_folder(folder: Path) -> None:

@@ -1,12 +1,15 @@
-"""`@frozen`: a frozen dataclass with slots that is quick to define.
+"""`@frozen`: a frozen dataclass with slots that is quick to define. `@interned`: one that is quick to compare.
 
 The standard decorator compiles six functions for each class. With some sixty IR classes that was a
 third of the time that a pass takes to start. This one compiles one, and only once it is needed.
 """
 
+from collections.abc import Callable
 from dataclasses import MISSING, FrozenInstanceError, dataclass, fields
 from operator import attrgetter
-from typing import Any, NoReturn, TypeVar, dataclass_transform
+from threading import RLock
+from typing import Any, Generic, NoReturn, TypeVar, dataclass_transform
+from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 
@@ -45,3 +48,40 @@ def frozen(cls: type[T]) -> type[T]:
     made.__eq__ = lambda self, other: values(self) == values(other) if type(other) is made else NotImplemented
     made.__hash__ = lambda self: hash(values(self))
     return made  # type: ignore[no-any-return]
+
+
+_interning = RLock()
+
+
+@dataclass_transform(frozen_default=True)
+def interned(cls: type[T]) -> type[T]:
+    """Equal records are one object, so they compare and hash by their address, and share what is `kept` in them."""
+    cls.__doc__ = cls.__doc__ or cls.__name__
+    made: Any = dataclass(init=False, repr=False, eq=False)(cls)
+    names, alive = made.__match_args__, WeakValueDictionary[tuple[object, ...], T]()
+
+    def added(values: tuple[object, ...]) -> T:
+        vars(record := object.__new__(cls)).update(zip(names, values, strict=True))
+        with _interning:
+            return alive.setdefault(values, record)
+
+    scope: dict[str, Any] = {"find": alive.get, "added": added}
+    exec(f"def __new__(cls, {', '.join(names)}): return find(key := ({', '.join(names)},)) or added(key)", scope)
+    scope["__new__"].__defaults__ = tuple(field.default for field in fields(made) if field.default is not MISSING)
+    made.__new__, made.__reduce__ = staticmethod(scope["__new__"]), _reduce
+    made.__repr__ = vars(made).get("__repr__", _repr)
+    made.__setattr__ = made.__delattr__ = _refuse
+    return cls
+
+
+class kept(Generic[T]):
+    """`functools.cached_property` without its lock, which before Python 3.12 costs more than most of these values."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, record: Any, owner: type | None = None) -> T:
+        if record is None:
+            return self  # type: ignore[return-value]
+        value = record.__dict__[self.compute.__name__] = self.compute(record)
+        return value

@@ -11,7 +11,7 @@ import gc
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -121,7 +121,9 @@ def schedule(unit: Unit[Affine], settings: Settings, options: ScheduleOptions | 
     unit, options = _for_backend(unit, settings), options or ScheduleOptions()
     locking = Locking.of(settings, options.lock, strict=options.locked)
     limits, measuring = partial(_device_limits, settings), partial(_measuring, unit, settings)
-    program, outcome = scheduling.schedule(unit.program, settings, locking, limits, measuring, options.last_rewrite)
+    # A measured search builds and drops whole programs.
+    with nullcontext() if settings.text("schedule.search") == "measure" else _uncollected():
+        program, outcome = scheduling.schedule(unit.program, settings, locking, limits, measuring, options.last_rewrite)
     if options.explain:
         from ocannlc.passes.schedule.explain import explanation
 
@@ -129,6 +131,7 @@ def schedule(unit: Unit[Affine], settings: Settings, options: ScheduleOptions | 
     return _after("schedule", unit, program, settings, source=unit.source)
 
 
+@_uncollected()
 def codegen(unit: Unit[Scheduled], settings: Settings, tick: Callable[[], None] = lambda: None) -> Unit[Object]:
     from ocannlc.passes.codegen import generate
 

@@ -6,11 +6,10 @@ by position, and the last step is the result.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import takewhile
 from math import prod
 
-from ocannlc.formats.frozen import frozen
+from ocannlc.formats.frozen import frozen, interned, kept
 from ocannlc.formats.ir.calls import at_typical_sizes, symbols_in
 from ocannlc.formats.ir.control.statements import Statement
 from ocannlc.formats.ir.dtypes import DType, Number
@@ -85,7 +84,7 @@ class Position:
     dtype: DType = DType.I64
 
 
-@frozen
+@interned
 class Apply:
     """A scalar function, or one that fills a word from its low end.
 
@@ -221,11 +220,11 @@ class Stage:
     def dtype(self) -> DType:
         return self.body[-1].dtype
 
-    @property
+    @kept
     def type(self) -> TensorType:
         return TensorType(self.dtype, self.shape)
 
-    @cached_property
+    @kept
     def reduce(self) -> Reducing | None:
         return next((step for step in self.body if isinstance(step, Reducing)), None)
 
@@ -256,21 +255,24 @@ class Stage:
         start = self.body[last.onto] if isinstance(last := self.body[-1], Scatter) else None
         return start.tensor if isinstance(start, Load) and start.index == axes(RESULT, self.shape) else None
 
-    @property
-    def loads(self) -> list[Load]:
-        return [step for step in self.body if isinstance(step, Load)]
+    @kept
+    def loads(self) -> tuple[Load, ...]:
+        return tuple([step for step in self.body if isinstance(step, Load)])
 
     @property
     def extents(self) -> dict[AxisName, int]:
-        reduce = self.reduce
-        return extents_of(RESULT, self.shape) | extents_of(REDUCED, reduce.extents if reduce else ())
+        return self._extents.copy()
 
-    @cached_property
+    @kept
+    def _extents(self) -> dict[AxisName, int]:
+        return extents_of(RESULT, self.shape) | extents_of(REDUCED, self.reduce.extents if self.reduce else ())
+
+    @kept
     def varies(self) -> list[frozenset[AxisName]]:
         """For each step, the axes that its value varies with."""
         return dependencies(self.body)
 
-    @cached_property
+    @kept
     def term_steps(self) -> frozenset[int]:
         """The steps that each term of the reduction needs."""
         return frozenset(reachable(self.body, self.reduce.operands if self.reduce else ()))
@@ -281,19 +283,19 @@ class Stage:
         words = (self.body[operand] for operand in (self.dot.operands if self.dot else ()))
         return any(isinstance(word, Apply) and (word.dtype, word.function) == (DType.U32, "nibbles") for word in words)
 
-    @cached_property
+    @kept
     def group_steps(self) -> frozenset[int]:
         """The steps that each group of terms needs."""
         groups = self.dot and self.dot.groups
         return frozenset(reachable(self.body, (groups.start, groups.scale) if groups else ()))
 
-    @cached_property
+    @kept
     def group_axes(self) -> tuple[AxisName, ...]:
         """The reduced axes that count its groups."""
         used = [name.number for step in self.group_steps for name in self.varies[step] if name.is_reduced]
         return tuple(map(REDUCED.axis, range(max(used, default=-1) + 1)))
 
-    @cached_property
+    @kept
     def word_axes(self) -> tuple[AxisName, ...]:
         """A product's last reduced axes, if they only pick parts of an operand's words. Code unrolls them."""
         if not self.dot or self.limit or self.span:
@@ -305,22 +307,22 @@ class Stage:
         found = tuple(takewhile(lambda name: name in picking and name not in self.group_axes, inner[::-1]))[::-1]
         return found if surely(prod(self.extents[name] for name in found), _MOST_PARTS) else ()
 
-    @cached_property
+    @kept
     def cell_steps(self) -> frozenset[int]:
         """The steps that each cell needs, once the reduction is done."""
         return frozenset(reachable(self.body, [len(self.body) - 1], through_reduce=False))
 
-    @cached_property
+    @kept
     def symbols(self) -> list[Symbol]:
         """The free sizes that it depends on."""
         return symbols_in((self.shape, self.body))
 
-    @cached_property
+    @kept
     def typical(self) -> "Stage":
         """The stage at typical sizes, step for step."""
         return at_typical_sizes(self) if self.symbols else self
 
-    @cached_property
+    @kept
     def signature(self) -> str:
         """A text that is equal for stages which differ only in their tensors' names."""
         slots = {name: number for number, name in enumerate(dict.fromkeys(load.tensor for load in self.loads))}

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from ocannlc.formats.errors import InputError
@@ -30,7 +32,26 @@ _FARTHEST_EXAMPLE = 1024
 
 def symbols_in(record: object) -> list[Symbol]:
     """The symbols anywhere within it, by name."""
-    return symbols_of(*(part for part in parts(record) if isinstance(part, Formula)))
+    return symbols_of(*_formulas_in([record]))
+
+
+def _formulas_in(pending: list[Any]) -> set[Formula]:
+    found, seen = set[Formula](), set[Index]()
+    while pending:
+        if (kind := type(item := pending.pop())) is tuple:
+            pending += item
+        elif kind is Formula:
+            found.add(item)
+        elif (read := _reader_of(item.__class__)) and not (kind is Index and item in seen):
+            if kind is Index:
+                seen.add(item)
+            pending.append(read(item))
+    return found
+
+
+@cache
+def _reader_of(kind: type) -> Callable[[Any], object] | None:
+    return attrgetter(*names) if (names := field_names(kind)) else None
 
 
 def decided_in(record: object) -> list[Symbol]:

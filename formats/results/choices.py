@@ -1,12 +1,12 @@
 """What the search decides for one subgraph, with no cost in it. Lock files hold these."""
 
-from ocannlc.formats.frozen import frozen
+from ocannlc.formats.frozen import frozen, interned
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.indexing.axes import AxisName
 from ocannlc.formats.ir.refs import Ref
 
 
-@frozen
+@interned
 class Form:
     """The axes along a nest's lanes and down its tile's rows, and how a product's operands are packed for that."""
 

@@ -10,8 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from math import gcd, prod
+from typing import Any
 
-from ocannlc.formats.frozen import frozen
+from ocannlc.formats.frozen import interned, kept
 from ocannlc.formats.ir.indexing.axes import AxisKind, AxisName
 from ocannlc.formats.ir.indexing.symbolic import (
     Count,
@@ -31,7 +32,7 @@ from ocannlc.formats.ir.indexing.symbolic import (
 )
 
 
-@frozen
+@interned
 class Axis:
     """A variable that runs over `range(extent)`."""
 
@@ -42,7 +43,7 @@ class Axis:
         return self.name
 
 
-@frozen
+@interned
 class Quotient:
     of: Index
     by: Count
@@ -51,7 +52,7 @@ class Quotient:
         return f"{self.of.operand()} // {bracketed(self.by)}"
 
 
-@frozen
+@interned
 class Remainder:
     of: Index
     by: Count
@@ -63,7 +64,7 @@ class Remainder:
 Atom = Axis | Quotient | Remainder
 
 
-@frozen
+@interned
 class Index:
     """`offset` plus each atom times its coefficient."""
 
@@ -72,16 +73,13 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, Index):
-            return weighted_sum(((self, 1), (other, 1)))
-        return Index(self.terms, self.offset + other)
+            return _added(self, other)
+        return Index(self.terms, self.offset + other) if other else self
 
     __radd__ = __add__
 
     def __mul__(self, factor: int) -> Index:
-        if factor == 1:
-            return self
-        terms = tuple((atom, scale * factor) for atom, scale in self.terms) if factor else ()
-        return Index(terms, self.offset * factor)
+        return self if factor == 1 else _scaled(self, factor)
 
     __rmul__ = __mul__
 
@@ -92,8 +90,12 @@ class Index:
         return self * -1 + other
 
     def __floordiv__(self, by: int) -> Index:
-        if by == 1:
-            return self
+        return self if by == 1 else _quotient(self, by)
+
+    def __mod__(self, by: int) -> Index:
+        return _remainder(self, by)
+
+    def _divided(self, by: int) -> Index:
         whole, rest = self._split(by)
         if (period := rest._period(by)) is not None:
             return whole + period
@@ -108,7 +110,7 @@ class Index:
                 return whole + atom.of // by % (atom.by // by)
         return whole + Index(((Quotient(rest, by), 1),))
 
-    def __mod__(self, by: int) -> Index:
+    def _reduced(self, by: int) -> Index:
         _, rest = self._split(by)
         if (period := rest._period(by)) is not None:
             return rest - period * by
@@ -147,6 +149,10 @@ class Index:
 
     def bounds(self) -> tuple[int, int]:
         """A least and a greatest value, which need not be attained."""
+        return self._bounds
+
+    @kept
+    def _bounds(self) -> tuple[int, int]:
         low = high = self.offset
         for atom, scale in self.terms:
             least, most = _range_of(atom)
@@ -159,8 +165,7 @@ class Index:
         return low, high
 
     def is_within(self, extent: int) -> bool:
-        low, high = self.bounds()
-        return surely(0, low) and surely(high + 1, extent)
+        return _is_within(self, extent)
 
     def atoms(self) -> Iterator[Atom]:
         for atom, _ in self.terms:
@@ -172,8 +177,12 @@ class Index:
         """The number of its atoms, nested ones included."""
         return sum(1 for _ in self.atoms())
 
-    def names(self) -> set[AxisName]:
-        return {atom.name for atom in self.atoms() if isinstance(atom, Axis)}
+    def names(self) -> frozenset[AxisName]:
+        return self._names
+
+    @kept
+    def _names(self) -> frozenset[AxisName]:
+        return frozenset([atom.name for atom in self.atoms() if isinstance(atom, Axis)])
 
     def is_linear(self) -> bool:
         return all(isinstance(atom, Axis) for atom, _ in self.terms)
@@ -195,14 +204,17 @@ class Index:
         return atom if scale == 1 and isinstance(atom, Axis) else None
 
     def substitute(self, values: Mapping[AxisName, Index]) -> Index:
+        return _substituted(self, *map(values.get, self._names)) if self.terms else self
+
+    def _with_axes(self, *given: Index | None) -> Index:
+        values: dict[AxisName, Any] = dict(zip(self._names, given, strict=True))
+
         def replace(atom: Atom) -> Index:
             if isinstance(atom, Axis):
                 return values.get(atom.name) or Index(((atom, 1),))
             inner = atom.of.substitute(values)
             return inner // atom.by if isinstance(atom, Quotient) else inner % atom.by
 
-        if not self.terms:
-            return self
         if len(self.terms) == 1:
             return replace(self.terms[0][0]) * self.terms[0][1] + self.offset
         return weighted_sum(((replace(atom), scale) for atom, scale in self.terms), self.offset)
@@ -222,6 +234,10 @@ class Index:
         return str(self) if self.sole_axis() else f"({self})"
 
     def __str__(self) -> str:
+        return self._text
+
+    @kept
+    def _text(self) -> str:
         text = ""
         for atom, scale in self.terms:
             bare = isinstance(atom, Axis) or scale == 1
@@ -238,6 +254,30 @@ class Index:
 
 
 ZERO = Index()
+
+# The search and the generator ask the same few questions again and again.
+_remembered = lru_cache(maxsize=1 << 14)
+_quotient: Callable[[Index, int], Index] = _remembered(Index._divided)
+_remainder: Callable[[Index, int], Index] = _remembered(Index._reduced)
+_substituted: Callable[..., Index] = _remembered(Index._with_axes)
+
+
+@_remembered
+def _added(first: Index, second: Index) -> Index:
+    return weighted_sum(((first, 1), (second, 1)))
+
+
+@_remembered
+def _scaled(index: Index, factor: int) -> Index:
+    return (
+        Index(tuple([(atom, scale * factor) for atom, scale in index.terms]), index.offset * factor) if factor else ZERO
+    )
+
+
+@_remembered
+def _is_within(index: Index, extent: int) -> bool:
+    low, high = index.bounds()
+    return surely(0, low) and surely(high + 1, extent)
 
 
 def _common_factor(first: Count, second: Count) -> Count:
@@ -286,7 +326,7 @@ def extents_of(kind: AxisKind, extents: Iterable[int]) -> dict[AxisName, int]:
 
 
 def names_in(indices: Iterable[Index]) -> set[AxisName]:
-    return {name for index in indices for name in index.names()}
+    return set[AxisName]().union(*[index.names() for index in indices])
 
 
 def weighted_sum(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
-from ocannlc.formats.frozen import frozen
+from ocannlc.formats.frozen import interned
 from ocannlc.formats.ir.indexing.index import Index, flatten
 from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Shape
@@ -14,7 +14,7 @@ Margins = tuple[tuple[int, int], ...]
 MOST_BORDERED_AXES = 3
 
 
-@frozen
+@interned
 class Layout:
     """The tensor's axes from outermost to innermost, perhaps cut into panels.
 

@@ -16,13 +16,12 @@ import keyword
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import gcd, prod
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ocannlc.formats.errors import UnsupportedError
-from ocannlc.formats.frozen import frozen
+from ocannlc.formats.frozen import interned, kept
 
 LARGEST_SIZE = (1 << 31) - 1
 _LONG_FORMULA = 8
@@ -47,7 +46,7 @@ class Undecided(UnsupportedError):
         super().__init__(f"this needs {question} when it compiles{remedy}")
 
 
-@frozen
+@interned
 class Symbol:
     """A named size, which lies from `least` to `most`. Schedules are tuned for its `typical` value.
 
@@ -73,7 +72,7 @@ class Symbol:
         return f"{self.least}..{self.most if self.is_bounded else ''}"
 
 
-@frozen
+@interned
 class Floor:
     """`of // by`. A divisor below 1 counts as 1, so that empty tensors divide nothing by zero."""
 
@@ -84,7 +83,7 @@ class Floor:
         return f"({bracketed(self.of)} // {bracketed(self.by)})"
 
 
-@frozen
+@interned
 class Positive:
     """`max(of, 0)`."""
 
@@ -104,17 +103,13 @@ else:
     _Number = object
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@interned
 class Formula(_Number):
     """Each monomial with its coefficient, the highest first. At least one monomial has an atom."""
 
     terms: tuple[tuple[Monomial, int], ...]
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash(self.terms)
-
-    @cached_property
+    @kept
     def _text(self) -> str:
         text = ""
         for monomial, scale in self.terms:
@@ -122,31 +117,22 @@ class Formula(_Number):
             text += (" - " if scale < 0 else " + ") + "*".join(factors)
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
-    @cached_property
+    @kept
     def typical(self) -> int:
         return value_at(self, {symbol.name: symbol.typical for symbol in self.symbols})
 
-    @cached_property
+    @kept
     def symbols(self) -> frozenset[Symbol]:
         return frozenset(atom for atom in atoms_of(self) if isinstance(atom, Symbol))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Formula, (self.terms,)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Formula) and self.terms == other.terms
 
     def __repr__(self) -> str:
         return self._text
 
     def __add__(self, other: Any) -> Any:
-        return _sum([*self.terms, *terms_of(other)]) if isinstance(other, int | Formula) else NotImplemented
+        return _added(self, other) if isinstance(other, _SIZES) else NotImplemented
 
     def __mul__(self, other: Any) -> Any:
-        return _product(self, other) if isinstance(other, int | Formula) else NotImplemented
+        return _product(self, other) if isinstance(other, _SIZES) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -202,6 +188,8 @@ else:
     Count = int | Formula
 """A size, fixed or free."""
 
+_SIZES = int, Formula
+
 
 def bracketed(size: Count) -> str:
     """Its text as an operand."""
@@ -244,7 +232,7 @@ def symbols_of(*sizes: Count) -> list[Symbol]:
 
 
 def is_free(*sizes: Count) -> bool:
-    return any(isinstance(size, Formula) for size in sizes)
+    return Formula in map(type, sizes)
 
 
 def is_plural(extent: Count) -> bool:
@@ -291,6 +279,11 @@ def _sum(terms: Iterable[tuple[Monomial, int]]) -> Count:
         scales[monomial] = scales.get(monomial, 0) + scale
     kept = sorted((term for term in scales.items() if term[1]), key=lambda term: _order(term[0]))
     return Formula(tuple(kept)) if kept and kept[0][0] else scales.get((), 0)
+
+
+@lru_cache(maxsize=1 << 14)
+def _added(first: Count, second: Count) -> Count:
+    return _sum([*terms_of(first), *terms_of(second)])
 
 
 def is_canonical(size: Formula) -> bool:
@@ -381,8 +374,12 @@ def smallest(first: Count, second: Count) -> Count:
 
 def surely(low: Count, high: Count) -> bool:
     """Whether `low <= high` can be proved for every call."""
-    gap = high - low
-    return _is_natural(gap) if isinstance(gap, Formula) else gap >= 0
+    return _is_proved(low, high) if isinstance(low, Formula) or isinstance(high, Formula) else low <= high
+
+
+@lru_cache(maxsize=1 << 14)
+def _is_proved(low: Count, high: Count) -> bool:
+    return _is_natural(gap) if isinstance(gap := high - low, Formula) else gap >= 0
 
 
 def _decided(low: Count, high: Count) -> bool:

@@ -40,7 +40,8 @@ def _opaque(out: Emitter, mask: Value) -> Value:
 class Buffer:
     """The cells at a named pointer. `alignment` is theirs, if that is less than their size."""
 
-    def __init__(self, out: Emitter, pointer: str, dtype: DType, alignment: int = 0) -> None:
+    def __init__(self, out: Emitter, pointer: str, dtype: DType, alignment: int = 0, is_written: bool = True) -> None:
+        self.is_written = is_written
         self.out, self.pointer, self.dtype = out, out.value(pointer, DType.I64, kind="ptr"), dtype
         self.stored = DType.U8 if dtype is DType.BOOL else dtype
         self.align = alignment or self.stored.size
@@ -82,7 +83,11 @@ class Buffer:
         return self._at(address.substitute({LANE: ZERO + lane}))
 
     def _plain_load(self, pointer: Value, lanes: int) -> Value:
-        return self.out.emit(f"load {type_of(self.stored, lanes)}, {pointer}, align {self.align}", self.stored, lanes)
+        return self._loaded(f"load {type_of(self.stored, lanes)}, {pointer}, align {self.align}", lanes)
+
+    def _loaded(self, instruction: str, lanes: int) -> Value:
+        value = self.out.emit(instruction, self.stored, lanes)
+        return self.out.pinned(value) if self.is_written else value
 
     def _plain_store(self, pointer: Value, value: Value) -> None:
         self.out.effect(f"store {value}, {pointer}, align {self.align}")
@@ -116,14 +121,14 @@ class Buffer:
                 value = out.inserted(value, self._plain_load(self._of_lane(address, lane), 1), lane)
         else:
             text = self._masked("load", address, all_of([guard, tail]), out.splat(zero, out.lanes))
-            value = out.emit(text, self.stored, out.lanes)
+            value = self._loaded(text, out.lanes)
         return value.convert(self.dtype)
 
     def load_words(self, address: Index, filled: int) -> Value | None:
         """The word that starts at each cell, if the lanes' words are the same or consecutive."""
         if (stride := self._lane_stride(address)) not in (0, 4 // self.dtype.size):
             return None
-        words = Buffer(self.out, self._of_lane(address, 0).text, DType.U32, self.align)
+        words = Buffer(self.out, self._of_lane(address, 0).text, DType.U32, self.align, self.is_written)
         return words.load(axis(LANE, filled) if stride else ZERO, None, filled)
 
     def store(self, address: Index, value: Value, filled: int, mask: Value | None = None) -> None:

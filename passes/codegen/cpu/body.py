@@ -34,7 +34,10 @@ class CpuBody(BodyEmitter):
                 origins.append((ZERO + extent // tile if is_short else axis(GRID.axis(number), extent // tile)) * tile)
         out.sizes.update((symbol.name, out.value(f"%free{n}", DType.I64)) for n, symbol in enumerate(job.symbols))
         super().__init__(out, job, origins)
-        self.buffers = {tensor: Buffer(out, f"%{tensor}", slot.dtype) for tensor, slot in job.slots}
+        self.buffers = {
+            tensor: Buffer(out, f"%{tensor}", slot.dtype, is_written=job.in_place or tensor == job.stage.name)
+            for tensor, slot in job.slots
+        }
         self.result = self.buffers[job.stage.name]
         across, layout = job.tiling.across, job.result.layout
         tasks_have_whole_vectors = all(

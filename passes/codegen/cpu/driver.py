@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import count
 from math import prod
+from typing import Literal
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import NO_FAULT
@@ -51,10 +52,14 @@ declare i64 @llvm.readcyclecounter()"""
 
 @frozen
 class Module:
-    """`write` gives its LLVM IR. Only `hot` code is worth optimising."""
+    """`write` gives its LLVM IR, which follows from the `recipe` and the target.
+
+    A nest comes already optimised, a routine is left to LLVM, and the code that calls them is not worth optimising.
+    """
 
     write: Callable[[], str]
-    hot: bool
+    recipe: str
+    kind: Literal["nest", "routine", "calls"]
 
 
 def _tiles(kernel: Kernel, threads: int) -> list[Count]:
@@ -225,8 +230,8 @@ def program_modules(program: Scheduled, cpu: Cpu, placements: Sequence[Placement
     statements = (statement for entry in program.entries for statement in all_of(entry.control))
     sorts = dict.fromkeys((each.dtype, each.descending) for each in statements if isinstance(each, Sort))
     return [
-        *(Module(partial(nest_module, symbol, job, cpu), hot=True) for symbol, job in jobs.items()),
-        *(Module(partial(str, text), hot=False) for text in steps),
-        *(Module(partial(sort_module, *kind), hot=True) for kind in sorts),
-        Module(partial(pool_module, cpu), hot=True),
+        *(Module(partial(nest_module, symbol, job, cpu), repr(job), "nest") for symbol, job in jobs.items()),
+        *(Module(partial(str, text), text, "calls") for text in steps),
+        *(Module(partial(sort_module, *kind), f"sort {kind}", "routine") for kind in sorts),
+        Module(partial(pool_module, cpu), "pool", "routine"),
     ]

@@ -19,6 +19,7 @@ Carried = list[Value]
 """The values that one turn of a loop hands to the next. The loop and its body both change the list in place."""
 
 _NAMES = re.compile(r"%v\d+")
+_ANY_NAME = re.compile(r"%[\w.]+")
 _CELLS = {DType.F32: "float", DType.F64: "double", DType.BOOL: "i1"}
 _MANGLED_CELLS = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 
@@ -61,6 +62,9 @@ class Emitter(CodeWriter):
         self._declarations: dict[str, None] = {}
         self._stack: list[str] = []
         self._block = "entry"
+        # The values that depend on nothing but their operands, and the number of loops that have been written.
+        self._movable: set[str] = set()
+        self._loops = 0
 
     def value(self, text: str, dtype: DType, lanes: int = 1, kind: str = "") -> Value:
         return Value(self, text, dtype, lanes, kind or type_of(dtype, lanes))
@@ -124,7 +128,29 @@ class Emitter(CodeWriter):
 
     def emit(self, instruction: str, dtype: DType, lanes: int = 1, kind: str = "") -> Value:
         """Loads count as pure too: no turn of a loop reads a cell after writing it."""
-        return self.once(instruction, lambda: self.unshared(instruction, dtype, lanes, kind))
+        found: Value | None = self.known.get(instruction)
+        if found is None:
+            found = self.known[instruction] = self.unshared(instruction, dtype, lanes, kind)
+            self._movable.add(found.text)
+        return found
+
+    def pinned(self, value: Value) -> Value:
+        """A load of memory that the function writes stays in its loop."""
+        self._movable.discard(value.text)
+        return value
+
+    def _invariants(self, start: int, varying: set[str]) -> list[str]:
+        """Takes out of the lines from `start` on those that no turn of their loop changes."""
+        hoisted, staying = [], []
+        for line in self.lines[start:]:
+            names = _ANY_NAME.findall(line)
+            if line.startswith("  %") and names[0] in self._movable and varying.isdisjoint(names):
+                hoisted.append(line)
+            else:
+                staying.append(line)
+                varying.update(names[:1] if line.startswith("  %") else ())
+        self.lines[start:] = staying
+        return hoisted
 
     def interleave(self, writers: Iterable[Callable[[], None]]) -> None:
         """Merges straight runs of code by their instructions' depth, since a processor looks ahead only so far."""
@@ -232,8 +258,9 @@ class Emitter(CodeWriter):
         entering = "true" if most is None else (most > 0).text
         counter = self.axes[label] = self.value(f"%{label}.count", DType.I64)
         current = [replace(value, text=self.fresh("%carried")) for value in carried]
-        self.lines += [f"  br i1 {entering}, label %{label}, label %{label}.end", f"{label}:"]
-        head, self._block = len(self.lines), label
+        self.lines += [f"  br i1 {entering}, label %{label}.start, label %{label}.end", f"{label}.start:"]
+        head, self._block, loops, movable = len(self.lines), label, self._loops, self._movable
+        self._movable = set()
         carried[:] = current
         with self.inner_scope():
             yield axis(label, count)
@@ -241,9 +268,13 @@ class Emitter(CodeWriter):
             following = self.binary("add nuw nsw", counter, 1)
             done = following.equals(count if most is None else most)
         del self.axes[label]
+        # Out of an outer loop, values would only wait in the registers that the inner one needs.
+        is_innermost = count != 1 and self._loops == loops
+        hoisted = self._invariants(head, {value.text for value in (counter, *current)}) if is_innermost else []
+        self._loops, self._movable = self._loops + (count != 1), movable
         phis = zip((counter, *current), (counter.constant(0), *initial), (following, *results), strict=True)
-        self.lines[head:head] = [
-            f"  {phi.text} = phi {phi.type} [{first.text}, %{before}], [{later.text}, %{self._block}]"
+        self.lines[head:head] = [*hoisted, f"  br label %{label}", f"{label}:"] + [
+            f"  {phi.text} = phi {phi.type} [{first.text}, %{label}.start], [{later.text}, %{self._block}]"
             for phi, first, later in phis
         ]
         last, self._block = self._block, f"{label}.end"

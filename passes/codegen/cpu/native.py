@@ -12,14 +12,14 @@ from typing import Any
 import llvmlite
 from llvmlite import binding as llvm
 
-from ocannlc.formats.cache import KernelCache
+from ocannlc.formats.cache import KernelCache, compiler_digest
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.targets.host import usable_cores
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.cpu.driver import Module
 
 _BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
-_MODULES_PER_WORKER = 8
+_MODULES_PER_WORKER = 4
 
 # That pass aborts on a copy through a masked access that LLVM has had to split, as with 64-bit cells.
 llvm.set_option("ocannlc", "-x86-disable-avoid-SFB")
@@ -40,32 +40,34 @@ def _machine(cpu: Cpu, hot: bool) -> Any:
     return llvm.Target.from_triple(triple).create_target_machine(opt=2 if hot else 0, **options)
 
 
-def _optimised(cpu: Cpu, text: str, hot: bool) -> Any:
-    machine, parsed = _machine(cpu, hot), llvm.parse_assembly(text)
+def _optimised(cpu: Cpu, module: Module) -> tuple[Any, Any]:
+    """LLVM's machine, and the module that it is to compile."""
+    machine, parsed = _machine(cpu, module.kind != "calls"), llvm.parse_assembly(module.write())
     parsed.triple, parsed.data_layout = _target(cpu)[0], str(machine.target_data)
     parsed.verify()
-    if hot:
-        # The schedule has already decided what is unrolled and vectorized.
-        tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-        tuning.loop_unrolling = tuning.loop_vectorization = False
-        tuning.slp_vectorization = tuning.loop_interleaving = False
-        builder = llvm.create_pass_builder(machine, tuning)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = tuning.loop_vectorization = False
+    tuning.slp_vectorization = tuning.loop_interleaving = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    if module.kind == "routine":
         builder.getModulePassManager().run(parsed, builder)
-    return parsed
+    elif module.kind == "nest":
+        # The generator has unrolled, shared and hoisted. LLVM's whole pipeline takes eight times as long, for nothing.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_simplify_cfg_pass()
+        passes.add_instruction_combine_pass()
+        passes.run(parsed, builder)
+    return machine, parsed
 
 
 def assembly_of(module: Module, cpu: Cpu) -> str:
-    return str(_machine(cpu, module.hot).emit_assembly(_optimised(cpu, module.write(), module.hot)))
+    machine, parsed = _optimised(cpu, module)
+    return str(machine.emit_assembly(parsed))
 
 
-def _object_file(cpu: Cpu, cache: KernelCache, module: Module) -> tuple[bytes, bool]:
-    """The code, and whether it is new to the cache."""
-    text = module.write()
-    key = digest(f"{llvmlite.__version__} {llvm.llvm_version_info} {_target(cpu)} {module.hot}\n{text}".encode())
-    if (code := cache.get(key)) is not None:
-        return code, False
-    cache.put(key, code := bytes(_machine(cpu, module.hot).emit_object(_optimised(cpu, text, module.hot))))
-    return code, True
+def _object_file(cpu: Cpu, module: Module) -> bytes:
+    machine, parsed = _optimised(cpu, module)
+    return bytes(machine.emit_object(parsed))
 
 
 def _process_pool(workers: int) -> ProcessPoolExecutor | None:
@@ -83,15 +85,19 @@ def object_files(
     modules: Sequence[Module], cpu: Cpu, cache: KernelCache, tick: Callable[[], None]
 ) -> tuple[bytes, ...]:
     """Each module's machine code. `tick` is called after each."""
-    pool = _process_pool(min(usable_cores(), len(modules) // _MODULES_PER_WORKER))
-    made = []
+    toolchain = f"{compiler_digest()} {llvmlite.__version__} {llvm.llvm_version_info} {cpu} {_target(cpu)}"
+    keys = [digest(f"{toolchain}\n{module.recipe}".encode()) for module in modules]
+    code = {key: found for key in keys if (found := cache.get(key)) is not None}
+    missing = {key: module for key, module in zip(keys, modules, strict=True) if key not in code}
+    pool = _process_pool(min(usable_cores(), len(missing) // _MODULES_PER_WORKER))
     try:
-        for result in (pool.map if pool else map)(partial(_object_file, cpu, cache), modules):
-            made.append(result)
+        made = (pool.map if pool else map)(partial(_object_file, cpu), missing.values())
+        for key, object_file in zip(missing, made, strict=True):
+            cache.put(key, code.setdefault(key, object_file))
             tick()
     finally:
         if pool:
             pool.shutdown(cancel_futures=True)
-    if any(new for _, new in made):
+    if missing:
         cache.trim()
-    return tuple(code for code, _ in made)
+    return tuple(code[key] for key in keys)
