@@ -90,8 +90,8 @@ def trim_weights(cache: Path) -> None:
     _trim(cache / "weights", MAX_WEIGHT_BYTES, spare_in_use=True)
 
 
-class KernelCache:
-    """Compiled code. A damaged entry is a miss, and a cache that cannot be written only gives a warning."""
+class CodeCache:
+    """Code and schedules. A damaged entry is a miss, and a cache that cannot be written only gives a warning."""
 
     def __init__(self, cache: Path) -> None:
         self.folder = cache / "kernels"

@@ -14,6 +14,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ocannlc.formats.errors import InputError
@@ -31,6 +32,8 @@ class _Guard:
     # The permission bits that every file read so far allows a new file.
     permissions: int = 0o666
     is_updating: bool = False
+    # Each of these gets the names of the files that are read.
+    listings: dict[object, dict[str, None]] = field(default_factory=dict)
 
 
 _guard = _Guard()
@@ -82,12 +85,24 @@ def updating() -> Iterator[None]:
         _guard.is_updating = False
 
 
+@contextmanager
+def listing_sources() -> Iterator[dict[str, None]]:
+    """Gathers the files that are read in the block, on any thread."""
+    listings, key = _guard.listings, object()
+    try:
+        yield listings.setdefault(key, {})
+    finally:
+        del listings[key]
+
+
 def note_source(file: PathLike | int, name: object) -> None:
     """Records that the command depends on this path or descriptor, and fails if it is one of the outputs."""
     if (found := _regular_file(file)) is None:
         return
     if not _guard.is_updating and (output := _guard.outputs.get((found.st_dev, found.st_ino))):
         raise InputError(f"{output} would overwrite the source {name}")
+    for listing in list(_guard.listings.values()):
+        listing[str(Path(str(name)).absolute())] = None
     if not found.st_mode & stat.S_IROTH:
         is_shared_with_our_group = found.st_mode & stat.S_IRGRP and found.st_gid == os.getegid()
         _guard.permissions &= 0o660 if is_shared_with_our_group else 0o600

@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import xxhash
+
 from ocannlc.formats.errors import FormatError, InputError
 from ocannlc.formats.file_guard import PathLike as PathLike
 from ocannlc.formats.file_guard import is_stream as is_stream
@@ -36,6 +38,17 @@ def reading(path: PathLike, opener: Callable[[str, int], int] | None = None) -> 
     with trying_to(f"read {path}"), open(os.fspath(path), "rb", opener=opener) as file:
         note_source(file.fileno(), path)
         yield file
+
+
+def digest_of_part(path: PathLike, part: range = range(1 << 62)) -> str:
+    """The digest of these bytes of a file, or of all of them. They pass through a small buffer."""
+    hashed, block, left = xxhash.xxh3_128(), memoryview(bytearray(min(len(part), 1 << 18))), len(part)
+    with reading(path) as file:
+        file.seek(part.start)
+        while count := file.readinto(block[:left]):  # type: ignore[attr-defined]
+            hashed.update(block[:count])
+            left -= count
+    return hashed.hexdigest()
 
 
 def hidden_sibling(path: PathLike, suffix: str) -> Path:

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from numpy.typing import ArrayLike
 
@@ -68,8 +68,11 @@ def compile(
     direct = {key: value for key, value in (("train.loss", of), ("train.optimizer", optimizer)) if value is not None}
     settings = resolve(Request({**(set or {}), **direct}, profile, config, _SOURCE))
     sizes = {name: _sizes(name, value) for name, value in (dims or {}).items()}
-    selection = Selection(fix or {}, [outputs] if isinstance(outputs, str) else outputs)
-    graph = driver.frontend(model, settings, define or {}, weights, partial_weights, selection)
+    outputs = [outputs] if isinstance(outputs, str) else outputs
+    is_changed = define or fix or wrt or reference or locked or weights is not None or lock is not None
+    if not is_changed and driver.is_plain_inference(model, settings):
+        return driver.native(driver.from_onnx_file(cast(PathLike, model), settings, sizes, outputs), settings)
+    graph = driver.frontend(model, settings, define or {}, weights, partial_weights, Selection(fix or {}, outputs))
     unit: Unit[Any] = driver.shapes(graph, settings, sizes)
     unit = driver.grad_if_asked(unit, settings, [wrt] if isinstance(wrt, str) else wrt)
     if reference:

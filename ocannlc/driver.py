@@ -8,13 +8,15 @@ A pass is imported only when it runs, so `shapes` loads neither NumPy nor LLVM.
 from __future__ import annotations
 
 import gc
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ocannlc.formats.config.settings import ConfigWarning, Rank, Settings
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from ocannlc.formats.ir.graph import Graph
     from ocannlc.formats.ir.indexing.symbolic import Dims
     from ocannlc.formats.ir.objects import Object
+    from ocannlc.formats.ir.program import Weight
     from ocannlc.formats.ir.scheduled import Scheduled, Target
     from ocannlc.formats.ir.shaped import Entry, Shaped
     from ocannlc.passes.frontend.selection import Selection
@@ -40,6 +43,8 @@ if TYPE_CHECKING:
 P = TypeVar("P")
 
 RUNNABLE = ("shaped", "affine", "scheduled", "object")
+# The searches that give the same schedule every time, and check nothing.
+_REPEATABLE = ("model", "none")
 
 
 @contextmanager
@@ -115,23 +120,32 @@ def lower(unit: Unit[Shaped], settings: Settings) -> Unit[Affine]:
 
 
 def schedule(unit: Unit[Affine], settings: Settings, options: ScheduleOptions | None = None) -> Unit[Scheduled]:
+    from ocannlc import reuse
     from ocannlc.passes import schedule as scheduling
+    from ocannlc.passes.schedule.model import cost_model
     from ocannlc.passes.schedule.search.locking import Locking
 
-    unit, options = _for_backend(unit, settings), options or ScheduleOptions()
-    locking = Locking.of(settings, options.lock, strict=options.locked)
-    limits, measuring = partial(_device_limits, settings), partial(_measuring, unit, settings)
+    unit, asked, kind = _for_backend(unit, settings), options or ScheduleOptions(), settings.text("schedule.search")
+    locking = Locking.of(settings, asked.lock, strict=asked.locked)
+    limits, measuring = cache(partial(_device_limits, settings)), partial(_measuring, unit, settings)
+
+    def search() -> Scheduled:
+        program, outcome = scheduling.schedule(unit.program, settings, locking, limits, measuring, asked.last_rewrite)
+        if asked.explain:
+            from ocannlc.passes.schedule.explain import explanation
+
+            print(*explanation(program, outcome, unit.origins), sep="\n", file=sys.stderr)
+        return program
+
     # A measured search builds and drops whole programs.
-    with nullcontext() if settings.text("schedule.search") == "measure" else _uncollected():
-        program, outcome = scheduling.schedule(unit.program, settings, locking, limits, measuring, options.last_rewrite)
-    if options.explain:
-        from ocannlc.passes.schedule.explain import explanation
+    with nullcontext() if kind == "measure" else _uncollected():
+        if asked == ScheduleOptions() and kind in _REPEATABLE:
+            program = reuse.schedule(unit.program, f"{kind} {cost_model(settings, limits)}", settings, search)
+        else:
+            program = search()
+        return _after("schedule", unit, program, settings, source=unit.source)
 
-        print(*explanation(program, outcome, unit.origins), sep="\n", file=sys.stderr)
-    return _after("schedule", unit, program, settings, source=unit.source)
 
-
-@_uncollected()
 def codegen(unit: Unit[Scheduled], settings: Settings, tick: Callable[[], None] = lambda: None) -> Unit[Object]:
     from ocannlc.passes.codegen import generate
 
@@ -144,8 +158,29 @@ def codegen(unit: Unit[Scheduled], settings: Settings, tick: Callable[[], None] 
 
 def grad_if_asked(unit: Unit[Shaped], settings: Settings, wrt: Sequence[str]) -> Unit[Shaped]:
     """A config file that names an optimizer does not turn every compilation into a training step."""
-    asked = wrt or any(settings.chosen[key].rank > Rank.ENVIRONMENT for key in ("train.loss", "train.optimizer"))
-    return grad(unit, settings, wrt) if asked else unit
+    return grad(unit, settings, wrt) if wrt or _asks_for_grad(settings) else unit
+
+
+def is_plain_inference(model: object, settings: Settings) -> bool:
+    """Whether it is an ONNX file whose code follows from its bytes, with no notice for the user on the way."""
+    is_file = isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".onnx" and os.path.isfile(model)
+    is_plain = (settings.text("backend"), settings.text("precision.storage")) == ("cpu", "source")
+    return is_file and is_plain and settings.text("schedule.search") in _REPEATABLE and not _asks_for_grad(settings)
+
+
+@_uncollected()
+def from_onnx_file(path: PathLike, settings: Settings, dims: Dims, outputs: Sequence[str]) -> Unit[Object]:
+    """Every pass, or none if the cache has seen this file. It must be `is_plain_inference`."""
+    from ocannlc import reuse
+
+    def build() -> tuple[Unit[Object], tuple[Weight, ...]]:
+        from ocannlc.passes.frontend.selection import Selection
+
+        graph = frontend(path, settings, {}, None, selection=Selection({}, outputs))
+        scheduled = schedule(lower(shapes(graph, settings, dims), settings), settings)
+        return codegen(scheduled, settings), scheduled.program.weights
+
+    return reuse.compiled_file(Path(path).absolute(), repr((dims, list(outputs))), settings, build)
 
 
 def portable(unit: Unit[Graph], settings: Settings) -> Unit[Graph]:
@@ -228,6 +263,10 @@ def compiled_entry(
 def preload(name: str) -> None:
     """Import a pass now, while the one before it in the pipe is still at work."""
     import_module(f"ocannlc.passes.{name}")
+
+
+def _asks_for_grad(settings: Settings) -> bool:
+    return any(settings.chosen[key].rank > Rank.ENVIRONMENT for key in ("train.loss", "train.optimizer"))
 
 
 def _after(name: str, before: Unit[Any] | None, program: P, settings: Settings, **fields: Any) -> Unit[P]:

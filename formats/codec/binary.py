@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any, BinaryIO
 
 import msgpack
+import xxhash
 
 from ocannlc.formats.codec.migration import migrate_binary
 from ocannlc.formats.codec.records import decode, encode, encode_one
@@ -18,7 +19,7 @@ from ocannlc.formats.ir.verifiers.verifying import require, verify_symbols
 
 WEIGHTS_ALIGNMENT = 4096
 _CHECKED = ("format_version", "stage", "passes", "settings", "program", "source", "weights_bytes", "weights_checksum")
-_BLOCK = 1 << 16
+_BLOCK, _READ_BYTES = 1 << 16, 1 << 19
 _UNPACK_ERRORS = (ValueError, TypeError, msgpack.UnpackException)
 _DAMAGED = "it is damaged"
 
@@ -32,13 +33,13 @@ def _checksum(envelope: dict[str, Any]) -> str:
     return digest(msgpack.packb([envelope.get(key) for key in keys]))
 
 
-def _packed(records: object) -> bytes:
+def packed(records: object) -> bytes:
     return bytes(msgpack.packb(records, default=encode_one, unicode_errors="surrogateescape"))
 
 
-def _unpacked(packed: Any) -> Any:
+def unpacked(records: Any) -> Any:
     try:
-        return msgpack.unpackb(packed, unicode_errors="surrogateescape")
+        return msgpack.unpackb(records, unicode_errors="surrogateescape")
     except _UNPACK_ERRORS:
         raise FormatError(f"{_DAMAGED}: its program is not msgpack") from None
 
@@ -59,22 +60,22 @@ def header(unit: Unit[Any]) -> bytes:
         "stage": unit.stage,
         "passes": encode(unit.passes),
         "settings": encode(unit.settings),
-        "program": _packed(unit.program),
-        "source": _packed(unit.source),
+        "program": packed(unit.program),
+        "source": packed(unit.source),
         "weights_bytes": len(unit.weights),
         "weights_checksum": digest(stored),
     }
     if len(stored) < len(unit.weights):
         envelope["zero_bytes"] = len(unit.weights) - len(stored)
     if unit.origins:
-        envelope["origins"] = _packed(by_place(unit.origins))
+        envelope["origins"] = packed(by_place(unit.origins))
     return bytes(msgpack.packb({**envelope, "checksum": _checksum(envelope)}))
 
 
 def write(unit: Unit[Any], file: BinaryIO) -> None:
-    file.write(packed := header(unit))
+    file.write(start := header(unit))
     if unit.weights:
-        file.write(bytes(-len(packed) % WEIGHTS_ALIGNMENT))
+        file.write(bytes(-len(start) % WEIGHTS_ALIGNMENT))
         file.write(stored_part(unit.weights))
 
 
@@ -94,30 +95,29 @@ def _read_envelope(start: bytes, file: BinaryIO) -> tuple[dict[str, Any], bytes,
     raise FormatError(f"{_DAMAGED}: it ends too early")
 
 
-def _read_weights(whole: int, size: int, padding: int, pending: bytes, file: BinaryIO) -> tuple[memoryview, bytes]:
-    """The weights, of which `size` bytes are stored; and what is left of `pending`, which was read already."""
-    from ocannlc.formats.tensors.memory import allocate
-
-    pending += file.read(max(padding - len(pending), 0))
-    require(not any(pending[:padding]), f"{_DAMAGED}: the padding before its weights is not zero")
-    weights = allocate(whole, "the object")
-    filled = len(early := pending[padding : padding + size])
-    weights[:filled] = early
-    while filled < size and (count := file.readinto(weights[filled:size])):  # type: ignore[attr-defined]
+def _read_weights(size: int, early: bytes, file: BinaryIO, weights: memoryview | None) -> str:
+    """Gives the digest of so many bytes, of which `early` were read already. They go to `weights`, if given."""
+    hashed, filled, passing = xxhash.xxh3_128(early), len(early), memoryview(bytearray(_READ_BYTES))
+    if weights is not None:
+        weights[:filled] = early
+    while filled < size:
+        block = (passing if weights is None else weights[filled:])[: min(size - filled, _READ_BYTES)]
+        count = file.readinto(block)  # type: ignore[attr-defined]
+        require(count, f"{_DAMAGED}: it ends {size - filled} bytes too early")
+        hashed.update(block[:count])
         filled += count
-    require(filled == size, f"{_DAMAGED}: it ends {size - filled} bytes too early")
-    return weights, pending[padding + size :]
+    return hashed.hexdigest()
 
 
-def read(start: bytes, file: BinaryIO) -> Unit[Any]:
-    """Read a file whose first bytes are `start`."""
+def read(start: bytes, file: BinaryIO, *, with_weights: bool = True) -> Unit[Any]:
+    """Read a file whose first bytes are `start`. An object's weights are checked, even if they are not wanted."""
     envelope, pending, length = _read_envelope(start, file)
     version = checked_version(envelope.get("format_version"))
     require(envelope.get("checksum") == _checksum(envelope), f"{_DAMAGED}: its checksum does not match")
-    program, source = _unpacked(envelope.get("program")), _unpacked(envelope.get("source"))
+    program, source = unpacked(envelope.get("program")), unpacked(envelope.get("source"))
     if version < FORMAT_VERSION:
         migrate_binary(program, source)
-    origins = _unpacked(envelope["origins"]) if "origins" in envelope else []
+    origins = unpacked(envelope["origins"]) if "origins" in envelope else []
     unit = Unit(
         decode(program_class(envelope.get("stage")), program),
         decode(tuple[str, ...], envelope.get("passes")),
@@ -131,11 +131,16 @@ def read(start: bytes, file: BinaryIO) -> Unit[Any]:
     size = getattr(unit.program, "weight_bytes", 0)
     require(0 <= size == envelope.get("weights_bytes"), f"{_DAMAGED}: the size of its weights is wrong")
     if size:
+        from ocannlc.formats.tensors.memory import allocate
+
         zeros = envelope.get("zero_bytes", 0)
         require(isinstance(zeros, int) and 0 <= zeros < size, f"{_DAMAGED}: the size of its weights is wrong")
-        weights, pending = _read_weights(size, size - zeros, -length % WEIGHTS_ALIGNMENT, pending, file)
-        is_intact = digest(weights[: size - zeros]) == envelope.get("weights_checksum")
-        require(is_intact, f"{_DAMAGED}: its weights' checksum is wrong")
-        unit = replace(unit, weights=weights)
+        padding = -length % WEIGHTS_ALIGNMENT
+        pending += file.read(max(padding - len(pending), 0))
+        require(not any(pending[:padding]), f"{_DAMAGED}: the padding before its weights is not zero")
+        early, pending = pending[padding : padding + size - zeros], pending[padding + size - zeros :]
+        unit = replace(unit, weights=allocate(size, "the object")) if with_weights else unit
+        found = _read_weights(size - zeros, early, file, unit.weights if with_weights else None)
+        require(found == envelope.get("weights_checksum"), f"{_DAMAGED}: its weights' checksum is wrong")
     require(not pending and not file.read(1), f"{_DAMAGED}: there are bytes after its end")
     return unit

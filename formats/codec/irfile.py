@@ -8,13 +8,13 @@ from ocannlc.formats.files import PathLike, reading
 from ocannlc.formats.ir.unit import Unit, verify
 
 
-def read_unit(file: BinaryIO, source: PathLike) -> Unit[Any]:
+def read_unit(file: BinaryIO, source: PathLike, *, with_weights: bool = True) -> Unit[Any]:
     start = file.read(1 << 16)
     if not start:
         raise FormatError(f"{source} is empty")
     try:
         if binary.looks_binary(start):
-            unit = binary.read(start, file)
+            unit = binary.read(start, file, with_weights=with_weights)
         else:
             from ocannlc.formats.ir.text.document import read_text
 
@@ -25,6 +25,6 @@ def read_unit(file: BinaryIO, source: PathLike) -> Unit[Any]:
     return unit
 
 
-def open_unit(path: PathLike) -> Unit[Any]:
+def open_unit(path: PathLike, *, with_weights: bool = True) -> Unit[Any]:
     with reading(path) as file:
-        return read_unit(file, path)
+        return read_unit(file, path, with_weights=with_weights)

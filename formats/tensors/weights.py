@@ -1,14 +1,16 @@
 """A weight's values as an array, and their arrangement in a layout."""
 
+from collections.abc import Iterator
 from math import prod
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from ocannlc.formats.errors import InputError
 from ocannlc.formats.files import reading
-from ocannlc.formats.ir.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP, Drawn, Filled, Inline, Stored, digest
+from ocannlc.formats.ir.data import STREAM_BITS, STREAM_ROUNDS, STREAM_STEP, Drawn, Filled, Inline, Stored
 from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.objects import Kept, Placement
 from ocannlc.formats.ir.program import Shape, Weight
@@ -17,6 +19,7 @@ from ocannlc.formats.targets.host import require_memory
 Array = NDArray[Any]
 
 _BLOCK = 1 << 16
+_SLAB_BYTES = 1 << 19
 
 
 def fractions(key: int, counters: Array) -> Array:
@@ -39,6 +42,26 @@ def _draw(drawn: Drawn, cells: Array) -> None:
         cells[start : start + _BLOCK] = drawn.centre + drawn.scale * standard
 
 
+def stored_rows(weight: Weight, count: int) -> Iterator[tuple[int, Array]]:
+    """Reads a weight's file so many rows at a time, into one buffer. It gives the first one's number with them."""
+    data = weight.data
+    assert isinstance(data, Stored)
+    what, (rows, *row) = f"the weight {weight.name or weight.tensor}", weight.values_shape or (1,)
+    buffer, hashed = np.empty((min(count, rows), *row), (weight.given_as or weight.dtype).numpy), xxhash.xxh3_128()
+    try:
+        with reading(data.path) as file:
+            file.seek(max(data.offset, 0))
+            for first in range(0, rows or 1, count or 1):
+                cells = buffer[: rows - first]
+                filled = file.readinto(raw := cells.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]
+                hashed.update(raw[:filled])
+                yield first, cells
+    except InputError as error:
+        raise InputError(f"{what} is not where `frontend` left it; run that again ({error})") from None
+    if hashed.hexdigest() != data.digest:
+        raise InputError(f"{what} has changed in {data.path} since `frontend` read it; run that again")
+
+
 def values_of(weight: Weight) -> Array:
     """The weight's initial values, in the type that they are given in."""
     what, dtype = f"the weight {weight.name or weight.tensor}", weight.given_as or weight.dtype
@@ -51,15 +74,8 @@ def values_of(weight: Weight) -> Array:
             cells[:] = dtype.convert(value)
         case Drawn():
             _draw(weight.data, cells)
-        case Stored(path, offset, expected):
-            try:
-                with reading(path) as file:
-                    file.seek(max(offset, 0))
-                    file.readinto(raw := cells.view(np.uint8).data)  # type: ignore[attr-defined]
-            except InputError as error:
-                raise InputError(f"{what} is not where `frontend` left it; run that again ({error})") from None
-            if digest(raw) != expected:
-                raise InputError(f"{what} has changed in {path} since `frontend` read it; run that again")
+        case Stored():
+            ((_, cells),) = stored_rows(weight, max(weight.values_shape, default=1))
         case None:
             raise InputError(f"{what} has no values")
     return cells.reshape(weight.values_shape)
@@ -82,15 +98,27 @@ def cells_at(weight: Weight | Kept, place: Placement, block: memoryview) -> Arra
     return np.frombuffer(block, weight.dtype.numpy, place.layout.cells(weight.shape), place.offset)
 
 
-def store(weight: Weight, place: Placement, block: memoryview, values: Array) -> None:
-    """Write values in the logical layout to their place among an object's weights."""
+def rows_at_a_time(weight: Weight, layout: Layout) -> int:
+    """How many rows `store` can take on their own, so that they stay in the cache on their way."""
+    if layout.width and not any(group[:1] == (0,) for group in (layout.order, layout.down, layout.across)):
+        return weight.shape[0]
+    unit = layout.width if 0 in layout.across else 1
+    return unit * max(_SLAB_BYTES // max(unit * prod(weight.shape[1:]) * weight.dtype.size, 1), 1)
+
+
+def store(weight: Weight, place: Placement, block: memoryview, values: Array, first: int = 0) -> None:
+    """Write values in the logical layout to their place among an object's weights. They start at the row `first`."""
     layout, physical = place.layout, cells_at(weight, place, block)
     ordered = values.transpose(layout.axes)
     if not layout.width:
-        physical.reshape(ordered.shape)[...] = ordered
+        rows: list[Any] = [slice(None) if axis else slice(first, first + len(values)) for axis in layout.axes]
+        physical.reshape([weight.shape[axis] for axis in layout.axes])[(*rows, ...)] = ordered
         return
-    panels, columns = _panels(layout, weight.shape, physical)
-    matrix = ordered.reshape(*panels.shape[:2], columns)
+    groups = layout.order, layout.down, layout.across
+    outer, down, columns = (prod(values.shape[axis] for axis in group) for group in groups)
+    starts = [first * prod(weight.shape[axis] for axis in group[1:]) if 0 in group else 0 for group in groups]
+    panels = _panels(layout, weight.shape, physical)[0][starts[0] :, starts[1] :, starts[2] // layout.width :]
+    panels, matrix = panels[:outer, :down], ordered.reshape(outer, down, columns)
     whole, rest = divmod(columns, layout.width)
     panels[:, :, :whole] = matrix[:, :, : columns - rest].reshape(panels[:, :, :whole].shape)
     if rest:

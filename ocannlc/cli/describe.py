@@ -25,7 +25,7 @@ def show(
     resolve(request)
     if as_json and as_dot:
         raise ConfigError("give --json or --dot, not both")
-    unit = streams.read(source, "show")
+    unit = streams.read(source, "show", with_weights=False)
     if as_json:
         streams.write_text(json.dumps(summarise(unit), indent=2) + "\n", output)
     elif as_dot:

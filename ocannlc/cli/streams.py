@@ -35,9 +35,12 @@ def _weight_files(unit: Unit[Any]) -> set[str]:
     return {data.path for holder in holders if isinstance(data := getattr(holder, "data", None), Stored)}
 
 
-def read(source: str, command: str, *stages: str) -> Unit[Any]:
+def read(source: str, command: str, *stages: str, with_weights: bool = True) -> Unit[Any]:
     """Reads IR of one of these stages, or of any if none is named."""
-    unit = read_unit(_standard_input("an IR file"), "standard input") if source == STANDARD else open_unit(source)
+    if source == STANDARD:
+        unit = read_unit(_standard_input("an IR file"), "standard input", with_weights=with_weights)
+    else:
+        unit = open_unit(source, with_weights=with_weights)
     require_stage(unit, command, *stages or (unit.stage,))
     for path in _weight_files(unit):
         note_source(path, f"{path}, which holds the weights")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ocannlc.formats.cache import KernelCache
+from ocannlc.formats.cache import CodeCache
 from ocannlc.formats.ir import shaped
 from ocannlc.formats.ir.calls import unproved_extents
 from ocannlc.formats.ir.data import Drawn, Filled
@@ -16,9 +16,7 @@ from ocannlc.formats.ir.origins import Origins
 from ocannlc.formats.ir.program import GRADIENTS, Requirement, without_blocks
 from ocannlc.formats.ir.scheduled import Entry, Scheduled, aligned, without_schedule
 from ocannlc.formats.targets.machine import Cpu
-from ocannlc.formats.tensors.memory import allocate
-from ocannlc.formats.tensors.narrowing import initial_cells
-from ocannlc.formats.tensors.weights import store
+from ocannlc.formats.tensors.packing import packed_weights
 from ocannlc.passes.codegen.kept import kept_by
 from ocannlc.passes.common.describe import describe_kernels
 
@@ -91,7 +89,7 @@ def _code(
     from ocannlc.passes.codegen.cpu.native import object_files
 
     modules = program_modules(program, program.target, placements)
-    code = object_files(modules, program.target, KernelCache(cache), tick)
+    code = object_files(modules, program.target, CodeCache(cache), tick)
     return code, [()] * len(program.entries)
 
 
@@ -108,11 +106,7 @@ def generate(
     """
     placements, size = _place_weights(program)
     code, launches = _code(program, placements, cache, tick)
-    weights = allocate(size, "the program's weights")
-    places = {weight.tensor: place for weight, place in zip(program.weights, placements, strict=True)}
-    for weight, cells in initial_cells(program.weights):
-        store(weight, places[weight.tensor], weights, cells)
-        tick()
+    weights = packed_weights(program.weights, placements, size, tick)
     # A random start stays on record, so that `--weights` can tell whether a parameter still has it.
     held = tuple(w if isinstance(w.data, Drawn) else replace(w, data=None) for w in program.weights)
     source: Any = shaped.Shaped(held, entries) if entries else replace(without_schedule(program), weights=held)

@@ -67,7 +67,7 @@ def test_trimming_goes_on_when_another_build_deletes_an_entry_first(monkeypatch)
     monkeypatch.setattr(cache, "MAX_KERNEL_BYTES", 0)
     with monkeypatch.context() as patch:
         patch.setattr(os, "unlink", lambda path: (unlink(path), unlink(path)))
-        cache.KernelCache(Path("cache")).trim()
+        cache.CodeCache(Path("cache")).trim()
     assert not any(path.exists() for path in entries)
 
 

@@ -152,8 +152,10 @@ def _with_stand_in(unit, settings):
     cpu = LEVELS["aarch64"].with_extensions(["fullfp16"]) if program.target.multiplies(DType.F16) else host_cpu()
 
     def compiled(modules, _, cache, tick):
-        *own, _pool = (Module(partial(_portable, module, program.target, cpu), module.hot) for module in modules)
-        return object_files([*own, Module(partial(pool_module, cpu), hot=True)], cpu, cache, tick)
+        *own, _pool = (_portable(module, program.target, cpu) for module in modules)
+        # The stand-ins are functions, which LLVM has to inline.
+        routines = [Module(partial(str, text), text, "routine") for text in (*own, pool_module(cpu))]
+        return object_files(routines, cpu, cache, tick)
 
     with patch("ocannlc.passes.codegen.cpu.native.object_files", compiled):
         made = driver.codegen(unit, settings)

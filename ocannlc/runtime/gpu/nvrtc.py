@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ocannlc.formats.cache import KernelCache
+from ocannlc.formats.cache import CodeCache
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.runtime.gpu.driver import Rejected
 
@@ -47,4 +47,4 @@ def cubin(source: str, arch: str) -> bytes:
 
 
 def cached_cubin(source: str, arch: str, cache: Path) -> bytes:
-    return KernelCache(cache).compiled(("nvrtc", _library()[1], OPTIONS, arch, source), lambda: cubin(source, arch))
+    return CodeCache(cache).compiled(("nvrtc", _library()[1], OPTIONS, arch, source), lambda: cubin(source, arch))

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ocannlc.formats.cache import KernelCache
+from ocannlc.formats.cache import CodeCache
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.runtime.gpu.driver import Rejected
 
@@ -76,4 +76,4 @@ def _code_object(source: str, target: str) -> bytes:
 def cached_code_object(source: str, target: str, cache: Path) -> bytes:
     # hiprtc's own version stays the same from one release to the next.
     recipe = "hiprtc", result(c_int, "hipRuntimeGetVersion"), OPTIONS, target, source
-    return KernelCache(cache).compiled(recipe, lambda: _code_object(source, target))
+    return CodeCache(cache).compiled(recipe, lambda: _code_object(source, target))

@@ -12,7 +12,7 @@ from typing import Any
 import llvmlite
 from llvmlite import binding as llvm
 
-from ocannlc.formats.cache import KernelCache, compiler_digest
+from ocannlc.formats.cache import CodeCache, compiler_digest
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.targets.host import usable_cores
 from ocannlc.formats.targets.machine import Cpu
@@ -81,9 +81,7 @@ def _process_pool(workers: int) -> ProcessPoolExecutor | None:
         return None
 
 
-def object_files(
-    modules: Sequence[Module], cpu: Cpu, cache: KernelCache, tick: Callable[[], None]
-) -> tuple[bytes, ...]:
+def object_files(modules: Sequence[Module], cpu: Cpu, cache: CodeCache, tick: Callable[[], None]) -> tuple[bytes, ...]:
     """Each module's machine code. `tick` is called after each."""
     toolchain = f"{compiler_digest()} {llvmlite.__version__} {llvm.llvm_version_info} {cpu} {_target(cpu)}"
     keys = [digest(f"{toolchain}\n{module.recipe}".encode()) for module in modules]

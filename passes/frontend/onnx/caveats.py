@@ -9,6 +9,7 @@ import onnx
 
 from ocannlc.formats.ir.functions import Occasion
 from ocannlc.passes.frontend.onnx.notes import SIGNATURE, AtenCall, aten_call, folded_from, note, targets
+from ocannlc.passes.frontend.onnx.tensors import TensorReader
 
 Caveat = tuple[Occasion, str]
 
@@ -149,15 +150,14 @@ def _note_mutated_buffers(graph: onnx.GraphProto, steps: dict[str, _Step], cavea
         caveats.tensors[name].append(("value", message))
 
 
-def _is_transposed(first: onnx.TensorProto, second: onnx.TensorProto) -> bool:
+def _is_transposed(first: onnx.TensorProto, second: onnx.TensorProto, reader: TensorReader) -> bool:
     """Whether one matrix seems to be the other's transpose, judged by the two corners that stay in place."""
     if len(first.dims) != 2 or list(first.dims) != list(second.dims)[::-1]:
         return False
-    corners = [(cells[:4], cells[-4:]) for cells in (first.raw_data, second.raw_data) if cells]
-    return len(corners) == 2 and corners[0] == corners[1]
+    return reader.corners(first) == reader.corners(second) != b""
 
 
-def _note_legacy_changes(graph: onnx.GraphProto, caveats: Caveats) -> None:
+def _note_legacy_changes(graph: onnx.GraphProto, caveats: Caveats, reader: TensorReader) -> None:
     """The TorchScript exporter names what it folds `onnx::...`, and merges equal parameters through Identity nodes."""
     folded = [tensor for tensor in graph.initializer if tensor.name.startswith("onnx::")]
     plain = {tensor.name: tensor for tensor in graph.initializer if not tensor.name.startswith("onnx::")}
@@ -166,7 +166,7 @@ def _note_legacy_changes(graph: onnx.GraphProto, caveats: Caveats) -> None:
         # A linear layer's weight is only transposed, which does no harm unless an embedding shares it.
         if not tensor.name.startswith("onnx::MatMul_"):
             caveats.refuse_to_train(tensor.name, tensor.name)
-        for table in (table for table in tables if _is_transposed(table, tensor)):
+        for table in (table for table in tables if _is_transposed(table, tensor, reader)):
             caveats.refuse_to_train(table.name, table.name)
             caveats.refuse_to_train(tensor.name, table.name)
     initializers = {tensor.name for tensor in graph.initializer}
@@ -175,7 +175,7 @@ def _note_legacy_changes(graph: onnx.GraphProto, caveats: Caveats) -> None:
             caveats.refuse_to_train(node.input[0], node.output[0])
 
 
-def find_caveats(model: onnx.ModelProto) -> Caveats:
+def find_caveats(model: onnx.ModelProto, reader: TensorReader) -> Caveats:
     caveats, graph = Caveats(), model.graph
     if note(graph, SIGNATURE):
         steps, notice = _steps(graph), _FROZEN
@@ -189,7 +189,7 @@ def find_caveats(model: onnx.ModelProto) -> Caveats:
             find(graph, steps, caveats)
     elif model.producer_name == "pytorch":
         notice = _LEGACY
-        _note_legacy_changes(graph, caveats)
+        _note_legacy_changes(graph, caveats, reader)
     else:
         return caveats
     for output in graph.output:

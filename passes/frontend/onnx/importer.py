@@ -26,6 +26,7 @@ from ocannlc.passes.frontend.onnx.refusals import Refusals, functions_of, place_
 from ocannlc.passes.frontend.onnx.scopes import Conversion, Scope, standard_opset
 from ocannlc.passes.frontend.onnx.short_integers import as_short
 from ocannlc.passes.frontend.onnx.tensors import SHORT_INTEGERS, element_type
+from ocannlc.passes.frontend.onnx.wire import without_large_data
 from ocannlc.passes.frontend.selection import Selection
 
 # What exporters write for a size that has no name. Axes that share such a word need not be equal.
@@ -38,8 +39,9 @@ def _load(source: object) -> tuple[onnx.ModelProto, Path | None]:
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"expected tensors by name, a path or an onnx.ModelProto; found {source!r:.60}")
     with reading(source) as file:
+        is_mappable = os.path.isfile(source) and os.fstat(file.fileno()).st_size
         try:
-            model = onnx.ModelProto.FromString(file.read())
+            model = onnx.ModelProto.FromString(without_large_data(file) if is_mappable else file.read())
         except DecodeError:
             model = onnx.ModelProto()
     if not model.graph.output or not model.opset_import:

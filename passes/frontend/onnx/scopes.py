@@ -78,7 +78,7 @@ class Conversion:
         self.functions = functions_of(model)
         self.reader, self.builder, self.refusals = TensorReader(path), Builder(), Refusals(self.functions)
         self.ir_version = min(max(model.ir_version, 0), onnx.IR_VERSION)
-        self.fixed, self.caveats = fixed_initializers(model.graph), find_caveats(model)
+        self.fixed, self.caveats = fixed_initializers(model.graph), find_caveats(model, self.reader)
         self.parameters = set(targets(model.graph, "PARAMETER").values())
         self.inner_weights, self.made = InnerWeights(model), dict[str, Value]()
 

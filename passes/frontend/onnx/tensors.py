@@ -1,6 +1,5 @@
 """ONNX's constant tensors. Large ones are named by file and offset, and never copied."""
 
-import mmap
 import os
 from bisect import bisect_left
 from math import prod
@@ -11,9 +10,11 @@ import onnx
 from onnx import TensorProto
 
 from ocannlc.formats.errors import FormatError, InputError, UnsupportedError
-from ocannlc.formats.files import reading
+from ocannlc.formats.files import digest_of_part, reading
 from ocannlc.formats.ir.data import INLINE_LIMIT, Inline, Stored, digest
 from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.tensors.memory import mapped
+from ocannlc.passes.frontend.onnx.wire import span_in_model
 
 # code: its number of bits
 SHORT_INTEGERS: dict[int, int] = {TensorProto.INT4: 4, TensorProto.UINT4: 4, TensorProto.INT2: 2, TensorProto.UINT2: 2}
@@ -48,6 +49,8 @@ class TensorReader:
             raise FormatError(f"the tensor {tensor.name!r} has a negative size")
         if tensor.data_location == TensorProto.EXTERNAL:
             return self._external(tensor, size)
+        if self.path and (span := span_in_model(tensor)) and len(span) == size:
+            return Stored(str(self.path), span.start, digest_of_part(self.path, span))
         try:
             cells = tensor.raw_data or onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor)).raw_data
         except ValueError:
@@ -56,11 +59,18 @@ class TensorReader:
             raise FormatError(f"the data of the tensor {tensor.name!r} does not match its shape")
         return (size > INLINE_LIMIT and self._in_model(cells)) or Inline(cells)
 
+    def corners(self, tensor: TensorProto) -> bytes:
+        """The first and the last four of its raw bytes, if the model's own file holds them."""
+        if not (self.path and (span := span_in_model(tensor))):
+            return tensor.raw_data[:4] + tensor.raw_data[-4:]
+        with reading(self.path) as file, mapped(file) as content:
+            return content[span.start : span.start + 4] + content[span.stop - 4 : span.stop]
+
     def _in_model(self, cells: bytes) -> Stored | None:
         """Protobuf keeps raw and float data verbatim, and any copy of the same bytes will do."""
         if self.path is None or not self.path.is_file():
             return None
-        with reading(self.path) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        with reading(self.path) as file, mapped(file) as content:
             # Tensors are mostly read in the order of the file, so the search starts where the last ended.
             for start in (self.cursor, 0):
                 if (offset := content.find(cells, start)) >= 0:
@@ -99,6 +109,7 @@ class TensorReader:
             if int(offset) + size > os.fstat(file.fileno()).st_size:
                 raise FormatError(f"{path} is too short to hold {what}")
             self._claim(path, int(offset), int(offset) + size, tensor.name)
-            file.seek(int(offset))
-            cells = file.read(size)
-        return Stored(str(path), int(offset), digest(cells)) if size > INLINE_LIMIT else Inline(cells)
+            if size <= INLINE_LIMIT:
+                file.seek(int(offset))
+                return Inline(file.read(size))
+        return Stored(str(path), int(offset), digest_of_part(path, range(int(offset), int(offset) + size)))
