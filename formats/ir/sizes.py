@@ -150,7 +150,6 @@ CALCULATIONS: dict[str, Callable[..., Any]] = {
     "exactdiv": _exact_quotient,
     "windows": _window_count,
     # The size of a block that need be no larger than the whole. For a free size it is the limit.
-    "block": lambda size, limit: max(min(size, limit), 1),
 }
 
 

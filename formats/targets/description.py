@@ -45,6 +45,8 @@ class Machine:
     guarded_loads: float = _key(3.0, "what a load with a bounds check is worth, in plain loads")
     guarded_term_loads: float = _key(7.0, "the same inside a reduction's loop, which the check cannot leave")
     transposing_loads: float = _key(10, "the same for a load that is transposed by shuffles")
+    shuffling_loads: float = _key(2, "added for each vector whose lanes are shuffled in place of a gather")
+    unaligned_loads: float = _key(1, "added to a product's vector load that straddles cache lines")
     strided_loads: float = _key(5, "added to a vector load whose next term is too far away to be prefetched")
     gapped_loads: float = _key(1, "added where it is near, but past lines that the tile does not use")
     irregular_gather: float = _key(2, "a gather whose lanes' places take a division, over an evenly spaced one")

@@ -153,7 +153,7 @@ class NativeProgram(CompiledProgram):
             self._started, self._current = True, None
         if call is not self._current or self._small_calls:
             self._point_at(call)
-        context.words[Frame.CONSTANTS] = variant.constants_at
+            context.words[Frame.CONSTANTS] = variant.constants_at
         if number not in self._prepared:
             self._run_kernels(number, 0, variant.kernels.start)
             self._prepared.add(number)
@@ -162,9 +162,12 @@ class NativeProgram(CompiledProgram):
         """Point the frame at a call's arrays, and return those that it will fill. The caller keeps them alive."""
         call = self._calls.get(number) or self._call_for(number, [array.shape for array in inputs])
         self._prepare(number, call)
-        results = {name: self._pool.new(shape, dtype, size) for name, shape, dtype, size in call.outputs}
-        for position, array in enumerate((*inputs, *results.values())):
-            self._ports[position] = pointer_to(array)
+        ports, results = self._ports, {}
+        for position, array in enumerate(inputs):
+            ports[position] = pointer_to(array)
+        for position, (name, shape, dtype, size) in enumerate(call.outputs, len(inputs)):
+            results[name] = array = self._pool.new(shape, dtype, size)
+            ports[position] = pointer_to(array)
         return results
 
     def _run_kernels(self, number: int, first: int, last: int) -> None:

@@ -16,12 +16,12 @@ _SMALLEST_ALIGNED = 1 << 12
 _SMALLEST_REUSED = 1 << 17
 
 
+_word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
+
+
 def pointer_to(array: Array) -> int:
-    try:
-        # Three times as quick as `ctypes.data`, but only for arrays that are writable and not empty.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        return int(array.ctypes.data)
+    """NumPy's C interface promises that this follows the object's header. `array.ctypes.data` takes a microsecond."""
+    return _word_at(id(array) + _HEADER_BYTES).value
 
 
 class OutputPool:

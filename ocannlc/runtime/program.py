@@ -201,8 +201,8 @@ class Program(ABC):
                 type(value) is np.ndarray
                 and (shape is None or value.shape == shape)
                 and value.dtype == self.inputs[port.name].dtype
-                and value.flags.c_contiguous
-                and value.flags.aligned
+                and (flags := value.flags).c_contiguous
+                and flags.aligned
             ):
                 value = _converted(value, port.dtype, shape, f"the input {port.name}")
             arrays.append(value)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 BAND_ROWS = 96
 # Up to this many queries or keys, the search is free to store the scores.
 SHORT_ATTENTION = 1024
+# The most rows that a register tile unrolls so that their guards become constants.
+MOST_CASES = 8
 
 
 class Band(NamedTuple):

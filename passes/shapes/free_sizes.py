@@ -43,7 +43,7 @@ from ocannlc.passes.shapes.size_classes import TYPICAL_LENGTH
 
 _BIAS = 1 << 30
 # These say something of their operands, and so need them as sizes.
-_STRUCTURAL = ("same", "broadcast", "exactdiv", "windows", "block")
+_STRUCTURAL = ("same", "broadcast", "exactdiv", "windows")
 _SAMPLED_SIZES = 128
 
 
@@ -356,8 +356,6 @@ class FreeSizes:
             case "exactdiv", (cells, by) if by != 0:
                 self.require_same_cells(cells, cells // by * by)
                 return cells // by
-            case "block", (_, limit):
-                return limit
             case "windows", (count,):
                 self.require_at_most(1, count)
                 return count

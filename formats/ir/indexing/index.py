@@ -197,6 +197,14 @@ class Index:
                 return None
         return stride
 
+    def steps_along(self, name: AxisName, count: int) -> tuple[int, ...] | None:
+        """How far each of an axis's first values moves this index, if no other axis has a part in that."""
+        moving = Index(tuple(term for term in self.terms if name in Index((term,)).names()))
+        if not moving.names() <= {name}:
+            return None
+        values = [moving.substitute({name: ZERO + value}).offset for value in range(count)]
+        return None if is_free(*values) else tuple(value - values[0] for value in values)
+
     def sole_axis(self) -> Axis | None:
         if len(self.terms) != 1 or self.offset:
             return None

@@ -22,6 +22,8 @@ ROW, COLUMN = AxisName("m"), AxisName("n")
 LANE = AxisName("lane")
 """The axis that runs across a CPU's vector."""
 
+_TRUTHS = ("true", "false")
+
 Coordinates = Mapping[AxisName, Index]
 
 
@@ -172,6 +174,8 @@ class BodyEmitter(ABC):
                 return functions.cast(self.value(operand, point), dtype)
             case affine.Apply(dtype, "bitcast", (operand,)):
                 return self.value(operand, point).reinterpret(dtype)
+            case affine.Apply(_, "where", (test, chosen, otherwise)) if self.value(test, point).text in _TRUTHS:
+                return self.value(chosen if self.value(test, point).text == "true" else otherwise, point)
             case affine.Apply(_, function, operands):
                 return functions.apply(function, *map(self.value, operands, repeat(point)))
             case affine.Reduce() | affine.Dot() | affine.Scatter():

@@ -5,9 +5,12 @@ from functools import partial, reduce
 
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
+from ocannlc.formats.ir.indexing.symbolic import is_free
+from ocannlc.formats.ir.scheduled import MOST_SHUFFLED
 from ocannlc.passes.codegen.common.body import LANE
 from ocannlc.passes.codegen.common.values import Value, primitive, where
 from ocannlc.passes.codegen.cpu.emitter import Emitter, mangled, type_of
+from ocannlc.passes.codegen.cpu.shuffling import can_permute, looked_up, shuffled
 
 
 def first_lanes(out: Emitter, count: int) -> Value | None:
@@ -115,6 +118,8 @@ class Buffer:
         elif stride == 1 and guard is None and filled.bit_count() == 1:
             short = self._plain_load(self._of_lane(address, 0), filled)
             value = out.shuffle(short, out.splat(zero, filled), [min(lane, filled) for lane in range(out.lanes)])
+        elif stride != 1 and (near := self._load_near(address, guard, filled)) is not None:
+            value = near
         elif guard is None and self._is_strided(stride):
             value = out.splat(zero, out.lanes)
             for lane in range(filled):
@@ -123,6 +128,30 @@ class Buffer:
             text = self._masked("load", address, all_of([guard, tail]), out.splat(zero, out.lanes))
             value = self._loaded(text, out.lanes)
         return value.convert(self.dtype)
+
+    def _load_near(self, address: Index, guard: Value | None, filled: int) -> Value | None:
+        """Lanes at known offsets within a few vectors, or at looked-up positions along a row."""
+        out, zero = self.out, self.out.splat(self.out.constant(self.stored, 0), self.out.lanes)
+
+        def vector(start: int, mask: Value | None) -> Value:
+            first = address.substitute({LANE: ZERO}) + start
+            if mask is None:
+                return self._plain_load(self._at(first), out.lanes)
+            return self._loaded(self._masked("load", first + axis(LANE, out.lanes), mask, zero), out.lanes)
+
+        if not (positions := [name for name in address.names() - {LANE} if out.axes[name].lanes > 1]):
+            offsets = address.steps_along(LANE, filled)
+            if not offsets or max(offsets) - min(offsets) >= MOST_SHUFFLED * out.lanes:
+                return None
+            # Lanes that share a cell need not share a guard.
+            return None if guard is not None and len(set(offsets)) < filled else shuffled(out, offsets, guard, vector)
+        if len(positions) > 1 or LANE in address.names() or address.stride(positions[0]) != 1 or guard is not None:
+            return None
+        extent = (address - (row := address.substitute({positions[0]: ZERO}))).bounds()[1] + 1
+        if is_free(extent) or extent >= 1 << 31 or self.align != 4 or not can_permute(out, self.stored):
+            return None
+        words = looked_up(out, self._at(row), out.axes[positions[0]], extent, first_lanes(out, filled))
+        return (out.pinned(words) if self.is_written else words).reinterpret(self.stored)
 
     def load_words(self, address: Index, filled: int) -> Value | None:
         """The word that starts at each cell, if the lanes' words are the same or consecutive."""

@@ -10,7 +10,7 @@ from ocannlc.formats.ir.affine import Apply, Const
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.indexing.axes import GRID, LOOKUP, REDUCED, RESULT
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
-from ocannlc.formats.ir.indexing.symbolic import is_free
+from ocannlc.formats.ir.indexing.symbolic import is_free, surely
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, BodyEmitter, Point
 from ocannlc.passes.codegen.common.jobs import Job, task_length
@@ -53,6 +53,8 @@ class CpuBody(BodyEmitter):
     def within(self, index: Index, extent: int) -> Value:
         if index.is_within(extent):
             return self.out.constant(DType.BOOL, True)
+        if surely(index.bounds()[1], -1) or surely(extent, index.bounds()[0]):
+            return self.out.constant(DType.BOOL, False)
         value = self.out.index(index)
         sizes = (*index.bounds(), extent)
         if value.lanes > 1 and not is_free(*sizes) and max(map(abs, sizes)) < 1 << 30:
@@ -118,7 +120,9 @@ class CpuBody(BodyEmitter):
         out, rows = self.out, point.tile_rows
         if not rows or point.filled == 1 or point.tail is not None or address.stride(COLUMN) in (0, 1):
             return None
-        if not out.lanes // 2 <= rows.length <= out.lanes or any(n.kind in (LOOKUP, REDUCED) for n in address.names()):
+        if not max(out.lanes // 4, 2) <= rows.length <= out.lanes or any(
+            n.kind in (LOOKUP, REDUCED) for n in address.names()
+        ):
             return None
         down = address.substitute({ROW: rows.start + axis(LANE, rows.length)})
         if down.stride(LANE) != 1:

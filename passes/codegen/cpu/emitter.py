@@ -210,6 +210,10 @@ class Emitter(CodeWriter):
     def inserted(self, vector: Value, cell: Value, lane: int) -> Value:
         return self.emit(f"insertelement {vector}, {cell}, i64 {lane}", vector.dtype, vector.lanes)
 
+    def define(self, function: str) -> None:
+        """Adds a function's text to the module, once."""
+        self._declarations[function] = None
+
     def call_text(self, result: str, name: str, arguments: Sequence[Value]) -> str:
         self._declarations[f"declare {result} @{name}({', '.join(argument.type for argument in arguments)})"] = None
         return f"call {result} @{name}({', '.join(map(str, arguments))})"

@@ -54,6 +54,7 @@ def _optimised(cpu: Cpu, module: Module) -> tuple[Any, Any]:
     elif module.kind == "nest":
         # The generator has unrolled, shared and hoisted. LLVM's whole pipeline takes eight times as long, for nothing.
         passes = llvm.create_new_module_pass_manager()
+        passes.add_always_inliner_pass()
         passes.add_simplify_cfg_pass()
         passes.add_instruction_combine_pass()
         passes.run(parsed, builder)

@@ -110,6 +110,8 @@ class _Nest:
         points = self.points(at, rows, columns)
         with self.if_needed(points):
             if not self.body.stage.reduce:
+                self.prefetcher.next_tile(points)
+                self.prefetcher.next_task(points)
                 self.epilogue(points)
                 return
             self.prefetcher.epilogue_cells(points)
@@ -286,7 +288,14 @@ class _Nest:
                 for columns in out.vectors(self.extents[COLUMN], self.tile_width):
                     yield from self.points(at, Block(ZERO, 1), columns)
 
-        if not body.job.sparse:
+        base, whole = body.stage.scatter_base, body.job.result
+        if not body.job.sparse and base and not body.job.grid and body.slots[base] == whole:
+            # Short rows would each take a vector.
+            for cells in out.vectors(whole.layout.cells(whole.shape), out.lanes):
+                address = cells.start + axis(LANE, cells.length)
+                copied = body.buffers[base].load(address, cells.tail, cells.length)
+                body.result.store(address, copied, cells.length, cells.tail)
+        elif not body.job.sparse:
             for point in row_points(body.outer):
                 address = body.placed(body.written, point)
                 body.result.store(address, body.value(scatter.onto, point), point.filled, point.tail)

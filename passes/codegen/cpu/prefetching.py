@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from math import prod
 
-from ocannlc.formats.ir.affine import reachable
-from ocannlc.formats.ir.indexing.axes import AxisName
+from ocannlc.formats.ir.affine import Apply, reachable
+from ocannlc.formats.ir.indexing.axes import GRID, AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, Index, flatten
 from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.refs import Ref
@@ -14,6 +14,8 @@ from ocannlc.passes.codegen.cpu.body import CpuBody
 
 # The shortest prefetch distance, in terms. With fewer, a line would not arrive before it is needed.
 _FEWEST_TERMS = 16
+_AHEAD_BYTES = 512
+_COSTLY = ("exp", "log", "tanh", "erf", "sigmoid")
 
 
 class Prefetcher:
@@ -27,10 +29,34 @@ class Prefetcher:
             if not any(name.is_lookup for name in read.address.names())
         }
 
-    def _is_worthwhile(self, tensor: Ref) -> bool:
+    def _is_beyond(self, tensor: Ref, cache_bytes: int) -> bool:
         slot = self.body.slots[tensor]
-        is_large = typical(prod(slot.shape)) * self.body.stage.dtype.size > 2 * self.out.cpu.l1_bytes
-        return is_large and not slot.tiled and typical(prod(self.terms.values())) >= _FEWEST_TERMS
+        return not slot.tiled and typical(prod(slot.shape)) * self.body.stage.dtype.size > 2 * cache_bytes
+
+    def _is_worthwhile(self, tensor: Ref) -> bool:
+        return self._is_beyond(tensor, self.out.cpu.l1_bytes) and typical(prod(self.terms.values())) >= _FEWEST_TERMS
+
+    def next_tile(self, points: Sequence[Point]) -> None:
+        """A map's tile goes through several rows in turns, which the processor's own prefetcher cannot follow."""
+        body, rows = self.body, self.tiling.rows
+        reads = dict(self.loads.values())
+        for tensor, address in (*reads.items(), (body.stage.name, body.written)) if rows > 1 else ():
+            if address.stride(COLUMN) == 1 and address.stride(ROW) and self._is_beyond(tensor, self.out.cpu.l2_bytes):
+                is_long = typical(body.extents[COLUMN]) * body.stage.dtype.size > 2 * _AHEAD_BYTES
+                name, ahead = (COLUMN, _AHEAD_BYTES // body.stage.dtype.size) if is_long else (ROW, rows)
+                for point in points:
+                    body.buffers[tensor].prefetch(address.substitute({**point.at, name: point.at[name] + ahead}))
+
+    def next_task(self, points: Sequence[Point]) -> None:
+        """While a costly map computes, it fetches what the next task will read in its place."""
+        body, last = self.body, GRID.axis(len(self.body.job.grid) - 1) if self.body.job.grid else None
+        if last is None or not any(isinstance(step, Apply) and step.function in _COSTLY for step in body.steps):
+            return
+        fits = typical(prod(body.extents.values())) * body.stage.dtype.size <= self.out.cpu.l2_bytes // 3
+        for tensor, address in dict(self.loads.values()).items() if fits else ():
+            if address.stride(COLUMN) == 1 and self._is_beyond(tensor, self.out.cpu.l2_bytes):
+                for point in points if (ahead := address.stride(last)) else ():
+                    body.buffers[tensor].prefetch(address.substitute(point.at) + (ahead or 0))
 
     def epilogue_cells(self, points: Sequence[Point]) -> None:
         """Before the reduction, fetches what the epilogue reads for each cell, and where it writes."""

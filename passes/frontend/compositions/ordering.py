@@ -13,15 +13,15 @@ from ocannlc.passes.frontend.compositions.lookups import gather_elements
 from ocannlc.passes.frontend.compositions.movement import ceiling_quotient, cut
 from ocannlc.passes.frontend.compositions.reductions import arg_extreme, log_sum_exp
 
-_BLOCK = 16
+_BLOCK = 8
 # A named size cannot say how many levels it needs. It gets these, and the last takes whatever is left.
-_LEVELS = 7
+_LEVELS = 6
 
 
 def _block_size(size: Size, level: int) -> tuple[Size, bool]:
     """The size of a block at this level, and whether one block is known to hold everything."""
     whole = size <= _BLOCK if isinstance(size, int) else level == _LEVELS
-    return calc("max", size, 1) if whole else calc("block", size, _BLOCK), whole
+    return calc("max", size, 1) if whole else _BLOCK, whole
 
 
 def _in_blocks(x: Value, block: Size) -> Value:
@@ -47,16 +47,13 @@ class Total:
     def running(self, x: Value, level: int = 1) -> Value:
         """The running totals along the middle of three axes."""
         block, whole = _block_size(x.shape[1], level)
-        blocks = _in_blocks(x, block)
-        (outer, count, _, inner), (i0, i1, back, i3, i4) = blocks.shape, loops("i", 5)
-        read = blocks.at(i0, i1, i3 - back, i4)
-        earlier = x.builder.contract([outer, count, block, block, inner], [read], (), self.reduction)
-        totals = self.of_axis(earlier, 2)
-        if not whole:
-            lasts = totals.view([outer, count, inner], [i0, i1, block - 1, Loop("i2")])
-            before_block = self.delayed(self.running(lasts, level + 1)).reshape([outer, count, 1, inner])
-            totals = self.of_pair(before_block, totals)
-        return totals.view(x.shape, [i0, i1 // block, i1 % block, Loop("i2")])
+        blocks, (outer, size, inner), (i0, i1, term, i3) = _in_blocks(x, block), x.shape, loops("i", 4)
+        read = blocks.at(i0, i1 // block, i1 % block + term + 1 - block, i3)
+        within = self.of_axis(x.builder.contract([outer, size, block, inner], [read], (), self.reduction), 2)
+        if whole:
+            return within
+        before = self.delayed(self.running(self.of_axis(blocks, 2), level + 1))
+        return self.of_pair(before.view(x.shape, [i0, i1 // block, Loop("i2")]), within)
 
     def along(self, x: Value, axis: int, exclusive: int = 0, reverse: int = 0) -> Value:
         size = x.shape[axis := x.axis(axis)]

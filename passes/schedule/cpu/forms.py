@@ -8,6 +8,7 @@ kernels for the stage and its packs alone. Stages keep their free sizes, and are
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from math import lcm, prod
 
 from ocannlc.formats.ir.affine import Load, Stage, reachable
@@ -29,12 +30,14 @@ from ocannlc.passes.schedule.dataflow import BAND_ROWS, sources_of, undecoded
 from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel
 from ocannlc.passes.schedule.search.accesses import Run, Storage, follows_of, lanes_last, product_runs
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Strategy, Tally
-from ocannlc.passes.schedule.search.forms import Costing, FormedStage, FormSearch, LayoutContext, cost_key
-from ocannlc.passes.schedule.search.nests import Effects, FormedNest
+from ocannlc.passes.schedule.search.forms import Costing, FormedStage, FormRanking, FormSearch, LayoutContext, cost_key
+from ocannlc.passes.schedule.search.nests import AnyNest, Effects, FormedNest
 
 # A constant is packed once, but a second copy of a weight should lose any tie.
 _SETUP_SHARE = 0.01
 _WIDEST_PANEL = 1024
+# A share of the work for which any form will do.
+_SLIGHT = 0.02
 
 
 def _typical(storage: Storage) -> Storage:
@@ -242,6 +245,18 @@ class CpuForms(FormSearch[CpuModel]):
         tiles = RegisterTiles(stage.typical, replace(orientation, inner_loop=unhindered, few_rows=True), self.model)
         rows = min(tiles.legal, key=lambda tile: tiles.cycles(tile, tiles.whole)).rows
         return [replace(product.form, row_panels=lcm(rows, orientation.lanes))]
+
+    def giving_way(self, nests: Sequence[AnyNest], rankings: Mapping[Ref, FormRanking]) -> dict[Ref, Form]:
+        """With its lanes along the rows, a sum of partial sums lets no task take fewer rows than a vector has."""
+        total, found = sum(nest.cost.tiles.floor for nest in nests), {}
+        for before, nest in pairwise(nests):
+            is_total = nest.stage.reduce and before.name in nest.reads and before.cost.orientation.horizontal
+            if is_total and nest.name in rankings and any(name.is_result for name in nest.form.across):
+                floors = rankings[nest.name].floors
+                forms = [form for form in floors if not any(name.is_result for name in form.across)]
+                if forms and floors[best := min(forms, key=floors.__getitem__)] < _SLIGHT * total:
+                    found[nest.name] = best
+        return found
 
     def costed(self, formed: FormedStage, context: LayoutContext, tally: Tally) -> tuple[float, Costing]:
         (*packs, product), tallies = formed.nests, defaultdict[Ref, Tally](lambda: tally)

@@ -5,18 +5,18 @@ Nothing here knows an operator. An axis gets its part from the reads and the wri
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
+from math import inf, prod
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Apply, Dot, Load, Position, Reducing, Stage, Within, indices
 from ocannlc.formats.ir.indexing.axes import RESULT
-from ocannlc.formats.ir.indexing.index import Index, names_in
+from ocannlc.formats.ir.indexing.index import Index, Remainder, names_in
 from ocannlc.formats.ir.indexing.layout import Layout
-from ocannlc.formats.ir.scheduled import lanes_of
+from ocannlc.formats.ir.scheduled import MOST_SHUFFLED, aligned, lanes_of
 from ocannlc.formats.ir.words import BYTES_PER_WORD
 from ocannlc.formats.targets.machine import ALIASING_BYTES, Cpu
 from ocannlc.passes.common.stages import side_by_side
-from ocannlc.passes.schedule.dataflow import is_quad, sources_of, unwidened
+from ocannlc.passes.schedule.dataflow import MOST_CASES, is_quad, sources_of, unwidened
 from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel, operations
 from ocannlc.passes.schedule.search.accesses import (
     Run,
@@ -24,10 +24,10 @@ from ocannlc.passes.schedule.search.accesses import (
     address_of,
     runs_ending_in,
     stride_along,
+    vectors_spanned,
     written_address,
 )
 
-_MOST_CASES = 8
 # Rows whose terms lie so far apart take a new cache line for each term.
 _FAR_ROW_BYTES = 256
 # In vector operations: a term of bytes that are multiplied as 16-bit numbers, and converting and adding a group's sum.
@@ -82,8 +82,8 @@ class Orientation:
     few_rows: bool
     # Whether they all fall into one.
     aliases: bool
-    # Whether a tile spans the stage's cases, so that choosing among them costs nothing.
-    unrolls_cases: bool
+    # How many rows a tile has if it spans the stage's cases, so that choosing among them costs nothing; or else 0.
+    cases: int
     # The panel width that its layouts demand of a tile, if any.
     width: int = 0
     # The panel width of the rows' operand, which a tile's rows must divide.
@@ -97,16 +97,20 @@ class Orientation:
         return bool(self.across) and self.across[0].is_reduced
 
 
-def _cases(stage: Stage) -> Run:
-    """A short axis of an elementwise stage that only chooses among expressions, if there is one."""
+def _cases(stage: Stage) -> tuple[Run, int]:
+    """An axis of an elementwise stage along which guards choose among a few expressions in turn, and their number."""
     if stage.reduce:
-        return ()
-    tests = {name for step in stage.body if isinstance(step, Within) for name in step.index.names()}
+        return (), 0
+    guards = [step.index for step in stage.body if isinstance(step, Within)]
+    for atom in (atom for index in guards if len(index.names()) == 1 for atom in index.atoms()):
+        if isinstance(atom, Remainder) and atom.by <= MOST_CASES and (place := atom.of.sole_axis()):
+            return ((place.name,), atom.by) if place.name.is_result else ((), 0)
+    tests = names_in(guards)
     for step in stage.body:
         if not isinstance(step, Within) or len(step.index.names()) > 1:
             tests -= names_in(indices(step))
-    short = (name for name in sorted(tests) if name.is_result and stage.extents[name] <= _MOST_CASES)
-    return tuple(short)[:1]
+    short = (name for name in sorted(tests) if name.is_result and stage.extents[name] <= MOST_CASES)
+    return next((((name,), stage.extents[name]) for name in short), ((), 0))
 
 
 def _loaded_as_words(stage: Stage, storage: Storage) -> set[int]:
@@ -145,9 +149,10 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
     gather = lanes * machine.gather_cycles * machine.load_ports
     inner_loop, epilogue = Work(Repeats(), Repeats()), Work(Repeats(), Repeats())
     transposes = few_rows = aliases = False
-    unrolls_cases = bool(down) and down == _cases(stage)
+    cases = _cases(stage)[1] if down == _cases(stage)[0] else 0
     in_words, terms = _loaded_as_words(stage, storage), {name for name in extents if name.is_reduced}
     decoding = _decoding_registers(stage, across, model.target)
+    cells = {name for name, extent in extents.items() if name.is_result and extent > 1}
     for number, step in enumerate(stage.body):
         if number in in_words or (varies[number] and varies[number].issubset(stage.word_axes)):
             continue
@@ -165,7 +170,14 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
             if stride not in (0, 1) or any(varies[position] & set(across) for position in looked_up):
                 runs_down = by_row and stride_along(address, down, extents, lanes) == 1
                 if runs_down and inside and not looked_up and not stage.reduce:
-                    loads, transposes = machine.transposing_loads, True
+                    # A block that is partly empty takes as many shuffles.
+                    rows = prod(extents[name] for name in down)
+                    loads, transposes = machine.transposing_loads * aligned(rows, lanes) / rows, True
+                elif (
+                    not looked_up
+                    and (spanned := vectors_spanned(address, across, extents, lanes) or inf) <= MOST_SHUFFLED
+                ):
+                    loads = spanned * (loads + machine.shuffling_loads)
                 elif stride is None and not looked_up:
                     loads = gather * machine.irregular_gather
                 else:
@@ -175,6 +187,11 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
                     loads += machine.strided_loads
                 elif abs(term_stride or 0) > 2 * lanes and not stored_as.width:
                     loads += machine.gapped_loads
+                elif (term_stride or 0) % lanes and stage.dot and not stored_as.width:
+                    loads += machine.unaligned_loads
+            elif is_in_term and by_vector and by_row and stage.dot and not cells <= varies[number]:
+                # Each turn of an outer loop streams it from the second-level cache again.
+                loads += machine.load_ports * model.target.vector_bytes / machine.l2_bytes_per_cycle
             if is_in_term and by_row:
                 row_stride = stride_along(address, down, extents)
                 few_rows |= row_stride is None or row_stride * step.dtype.size % (ALIASING_BYTES // 2) == 0
@@ -198,8 +215,11 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
             # A vector that all rows share is widened beside the multiplications, on other ports.
             arithmetic = 0
         test = stage.body[step.operands[0]] if isinstance(step, Apply) and step.function == "where" else step
-        if unrolls_cases and isinstance(test, Within) and test.index.names() == {*down}:
+        if cases and isinstance(test, Within) and test.index.names() == {*down}:
             arithmetic = 0
+        if cases and cases < extents[down[0]]:
+            # Each row of a running total adds one term to the last row's.
+            arithmetic, loads = arithmetic / cases, loads / cases
         if isinstance(step, Reducing):
             work, by_row, by_vector = inner_loop, True, True
         elif (is_in_term and any(name.is_reduced for name in varies[number])) or number in stage.group_steps:
@@ -217,7 +237,7 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
         work.loads.add(loads, by_row=by_row, by_vector=by_vector)
     is_contiguous = stride_along(written_address(stage, layout), across, extents, lanes) in (0, 1)
     epilogue.loads.per_register += machine.load_ports if is_contiguous else gather
-    traits = transposes, few_rows, aliases, unrolls_cases
+    traits = transposes, few_rows, aliases, cases
     return Orientation(across, down, lanes, inner_loop, epilogue, *traits, decoding_registers=decoding)
 
 
@@ -238,8 +258,12 @@ def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: CpuModel) 
         for across in runs_ending_in(last, sizes, addresses, lambda count: count % lanes and count < 16 * lanes):
             others = [name for name in cells if name not in across]
             yield across, ()
-            if (cases := _cases(stage)) and cases[0] in others:
+            if (cases := _cases(stage)[0]) and cases[0] in others:
                 yield across, cases
             for name in others[-1:] if reduce else [name for name in unit_strided if name in others]:
                 yield across, (name,)
+                if not reduce:
+                    rest = {other: sizes[other] for other in others}
+                    *_, down = runs_ending_in(name, rest, addresses, lambda count: count % lanes and count < 4 * lanes)
+                    yield across, down
     yield (), tuple(cells[-1:])

@@ -71,8 +71,8 @@ class NestCost:
         height = orientation.lanes if orientation.transposes else orientation.height
         widths = (self._across, orientation.width or orientation.lanes), (layout.across, layout.width), (down, height)
         for run, width in widths:
-            if run is down and orientation.unrolls_cases:
-                granules[run[0]] = 0
+            if run is down and orientation.cases:
+                granules[run[0]] = orientation.cases * (orientation.cases < shape[run[0]])
             elif run and width:
                 granules[run[0]] = lcm(granules[run[0]], width // gcd(width, prod(shape[axis] for axis in run[1:])))
                 for axis in run[1:]:
@@ -116,7 +116,7 @@ class NestCost:
     def leaves(self, bound: Bound, sizes: Shape) -> int:
         return len(self.tiles.fitting(self.tiles.box(bound, sizes)))
 
-    def _traffic(self, size: float, pieces: int = 1, sharing: float = 1.0) -> Traffic:
+    def _traffic(self, size: float, pieces: float = 1, sharing: float = 1.0) -> Traffic:
         machine, cpu = self.model.machine, self.model.target
         if size > cpu.l2_bytes // 2:
             near = size / machine.far_bytes_per_cycle
@@ -135,7 +135,16 @@ class NestCost:
         for axis, size in zip(bound, sizes, strict=True):
             count = self.stage.shape[axis] / size
             share, sharing = (share / count, 1.0) if RESULT.axis(axis) in used else (share, sharing * count)
-        read = self._traffic(min(prod([task[name] for name in used]), min(share, 1) * cells) * cell_bytes, 1, sharing)
+        count, pieces = min(prod([task[name] for name in used]), min(share, 1) * cells), 1.0
+        if (
+            not self.stage.dot
+            and self._across
+            and self._across[0] in bound
+            and used.issuperset(self.orientation.across)
+        ):
+            # A task that cuts the lanes' axis reads a piece of each row.
+            pieces = max(count / prod([task[name] for name in self.orientation.across]), 1)
+        read = self._traffic(count * cell_bytes, pieces, sharing)
         # Nothing prefetches the rows' panels, so no part of fetching them is hidden.
         is_row_panels = self.orientation.height and used.isdisjoint(self.orientation.across)
         return read._replace(far=read.far / self._exposed) if is_row_panels else read

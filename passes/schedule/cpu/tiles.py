@@ -136,8 +136,8 @@ class RegisterTiles:
     def _candidates(self) -> Iterator[Tile]:
         orientation, whole = self.orientation, self.whole
         square = max(min(orientation.lanes, whole.rows), 1)
-        if orientation.unrolls_cases:
-            yield Tile(whole.rows, self._demanded[0] if self._demanded else 1)
+        if orientation.cases:
+            yield Tile(orientation.cases, self._demanded[0] if self._demanded else 1)
         elif orientation.transposes:
             yield Tile(square, 1)
         elif self.stage.scatters:

@@ -24,8 +24,10 @@ from ocannlc.passes.schedule.rewrites.ordering import in_running_order
 from ocannlc.passes.schedule.rewrites.partial_sums import with_partial_sums
 from ocannlc.passes.schedule.rewrites.rows import with_rows_merged
 from ocannlc.passes.schedule.rewrites.runs import with_runs
+from ocannlc.passes.schedule.rewrites.separating import with_windows_separated
 from ocannlc.passes.schedule.rewrites.softmax import with_scaling_last
 from ocannlc.passes.schedule.rewrites.splitting import split_axes
+from ocannlc.passes.schedule.rewrites.unrolling import with_guarded_terms_unrolled
 from ocannlc.passes.schedule.rewrites.winograd.guards import with_guards
 from ocannlc.passes.schedule.rewrites.winograd.transforms import with_winograd
 
@@ -44,12 +46,14 @@ REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
     Rewrite("integer-products", "Multiplies quantized tensors as integers on a CPU", with_integer_products),
     Rewrite("narrow-arithmetic", "Multiplies 16-bit data natively on a CPU, or widens it late on a GPU", with_narrow),
     Rewrite("canonical-nans", "Gives every NaN in a result the same bits, if sums keep their order", with_one_nan),
-    # The next five look for patterns in loads, which views would hide.
+    # The next seven look for patterns in loads, which views would hide.
     Rewrite("inline-views", "Inlines reshapes, slices, and maps that are read once", inline_views),
     Rewrite("winograd", "Computes a CPU's small convolutions with fewer multiplications", with_winograd),
     Rewrite("decode-weights", "Decodes integer weights in the loops that read them", with_weights_decoded),
     Rewrite("mask-spans", "Lets a CPU skip the parts of attention that a mask hides", with_spans),
     Rewrite("scale-last", "Divides attention's result by each row's sum, and not each weight", with_scaling_last),
+    Rewrite("separate-windows", "Pools over a CPU's large window one axis at a time", with_windows_separated),
+    Rewrite("unroll-guards", "Writes out a CPU's short reductions of guarded terms", with_guarded_terms_unrolled),
     Rewrite("margins", "Lets a CPU's windows read a tensor in place of its padded copy", without_padded_copies),
     # Inlined views bring in the divisions that this removes. That shows `fuse` who reads each total exactly once.
     Rewrite("split-axes", "Splits axes where reshapes cut them, which removes divisions from indices", split_axes),

@@ -23,15 +23,22 @@ _address = lru_cache(maxsize=4096)(Layout.address)
 
 
 @lru_cache(maxsize=4096)
-def _stride(address: Index, run: Run, sizes: Shape, group: int) -> int | None:
+def _in_groups(address: Index, run: Run, sizes: Shape, group: int) -> Index:
     joined = address.substitute(dict(zip(run, unflatten(axis("n", count := prod(sizes)), sizes), strict=True)))
     position = axis("group", -(-count // group)) * group + axis("member", min(group, count))
-    return joined.substitute({AxisName("n"): position}).stride("member")
+    return joined.substitute({AxisName("n"): position})
 
 
 def stride_along(address: Index, run: Run, extents: Mapping[AxisName, int], group: int = MAX_CELLS) -> int | None:
     """How far an address moves with a run of axes taken as one, within each group of so many steps."""
-    return _stride(address, run, tuple(extents[name] for name in run), group)
+    return _in_groups(address, run, tuple([extents[name] for name in run]), group).stride("member")
+
+
+def vectors_spanned(address: Index, run: Run, extents: Mapping[AxisName, int], lanes: int) -> int | None:
+    """How many vectors of consecutive cells hold one vector's lanes, if that is the same wherever it starts."""
+    sizes = tuple([extents[name] for name in run])
+    steps = _in_groups(address, run, sizes, lanes).steps_along(AxisName("member"), min(lanes, prod(sizes)))
+    return (max(steps) - min(steps)) // lanes + 1 if steps else None
 
 
 def address_of(load: Load, storage: Storage) -> Index:

@@ -120,6 +120,10 @@ class FormSearch(ABC, Generic[Model]):
         """More forms, which only building this one shows to be worth a look."""
         return ()
 
+    def giving_way(self, nests: Sequence[AnyNest], rankings: Mapping[Ref, FormRanking]) -> dict[Ref, Form]:
+        """Other forms for those of these nests that do little, and yet keep their neighbours from fusing."""
+        return {}
+
     def _ranked(self, stage: Stage, context: LayoutContext, tally: Tally) -> FormRanking:
         forms = list(dict.fromkeys(self.candidates(stage, context)))
         floors, costings, refuted = dict[Form, float](), dict[Form, Costing](), dict[Form, str]()

@@ -173,36 +173,57 @@ class Planner:
 
         return Plan(arrangement, tuple(planned(arrangement.setup)), tuple(planned(arrangement.call)))
 
-    def _revisited(self, current: Arrangement, site: Ref) -> Arrangement:
-        """The site either way, judged by the cheapest kernels for the run of nests that it changes."""
+    def _compared(self, ways: Mapping[bool, Arrangement], tally: Tally) -> tuple[bool, float, dict[bool, float]]:
+        """Judges two ways by the cheapest kernels for the run of nests in which they differ.
+
+        It gives the winner, the loser's floor, and the cycles of those that were worked out.
+        """
+        first, second = (way.call for way in ways.values())
+        start = _common(first, second)
+        rest = _common(reversed(first[start:]), reversed(second[start:]))
+        # A change of form alone pays by what it lets the neighbours fuse.
+        if ways[False].inlined == ways[True].inlined:
+            start, rest = 0, 0
+        searches = {key: self.fusion(x, x.call[start : len(x.call) - rest]).counted() for key, x in ways.items()}
+        cycles: dict[bool, float] = {}
+
+        def solve(way: bool, ceiling: float) -> Best[bool]:
+            if (found := searches[way].cheapest(ceiling)) is None:
+                return None
+            cycles[way] = found
+            return found, way
+
+        found = self.strategy.cheapest([(searches[key].floor(), key) for key in ways], solve, tally)
+        assert found is not None
+        return found[1], searches[not found[1]].floor(), cycles
+
+    def _revisited(self, current: Arrangement, site: Ref, pinned: Mapping[Ref, Form]) -> Arrangement:
+        """The site either way."""
         try:
-            other = self.arranged(self.sites.flipped(current.inlined, site), {})
+            other = self.arranged(self.sites.flipped(current.inlined, site), pinned)
         except Refuted as reason:
             self.tallies[site].refuted += 1
             self.trials[site] = str(reason)
             return current
-        start = _common(current.call, other.call)
-        rest = _common(reversed(current.call[start:]), reversed(other.call[start:]))
-        # Both by whether the site is inlined.
         ways = {site in way.inlined: way for way in (current, other)}
-        searches = {key: self.fusion(x, x.call[start : len(x.call) - rest]).counted() for key, x in ways.items()}
-        cycles: dict[bool, float] = {}
+        is_inlined, floor, cycles = self._compared(ways, self.tallies[site])
+        self.trials[site] = floor, cycles
+        return ways[is_inlined]
 
-        def solve(is_inlined: bool, ceiling: float) -> Best[bool]:
-            if (found := searches[is_inlined].cheapest(ceiling)) is None:
-                return None
-            cycles[is_inlined] = found
-            return found, is_inlined
-
-        found = self.strategy.cheapest([(searches[key].floor(), key) for key in ways], solve, self.tallies[site])
-        assert found is not None
-        self.trials[site] = searches[not found[1]].floor(), cycles
-        return ways[found[1]]
+    def _with_slight_nests_giving_way(self, current: Arrangement) -> tuple[Arrangement, dict[Ref, Form]]:
+        """Each form was the cheapest on its own. Together, it may pay to slow some slight nests for finer tasks."""
+        if not (pinned := self.forms.giving_way(current.call, current.rankings)):
+            return current, {}
+        ways = {False: current, True: self.arranged(current.inlined, pinned)}
+        gives_way = self._compared(ways, self.tallies[next(iter(pinned))])[0]
+        return ways[gives_way], pinned if gives_way else {}
 
     def searched(self) -> Plan:
         """Starts from what `fuse` inlined, tries each open site the other way, and then finds the kernels."""
         arrangement = self.arranged(self.subgraph.inlined, {})
-        packed = {name for nest in arrangement.call if nest.name not in arrangement.taken for name in nest.reads}
-        for site in self.sites.open(packed) if self.strategy.revisits_sites else ():
-            arrangement = self._revisited(arrangement, site)
+        if self.strategy.revisits_sites:
+            arrangement, pinned = self._with_slight_nests_giving_way(arrangement)
+            packed = {name for nest in arrangement.call if nest.name not in arrangement.taken for name in nest.reads}
+            for site in self.sites.open(packed):
+                arrangement = self._revisited(arrangement, site, pinned)
         return self.completed(arrangement)

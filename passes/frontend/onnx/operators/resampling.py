@@ -150,7 +150,11 @@ def resize(
     # A scale such as 1.1 is a little off in f32, which must not move a choice to the next cell.
     precision = DType.F32 if factors and mode == "nearest" else DType.F64
     inside = x.builder.scalar(True, DType.BOOL)
-    for n, (axis, stretch) in enumerate(zip(chosen, stretches, strict=True)):
+    # Along the last axis each cell is looked up by itself, so that comes when there are the fewest.
+    grows = all(
+        isinstance(s.over, int | float) and isinstance(s.under, int | float) and s.over >= s.under for s in stretches
+    )
+    for n, (axis, stretch) in list(enumerate(zip(chosen, stretches, strict=True)))[:: -1 if grows else 1]:
         if stretch.over == stretch.under and not cropping and transform != "tf_half_pixel_for_nn":
             continue
         region = [corners.row(end).row(n) for end in (0, 1)] if corners else []

@@ -1,0 +1,81 @@
+"""Loads lanes that lie near each other as whole vectors, and shuffles them. A gather takes a cycle for each lane."""
+
+from collections.abc import Callable, Sequence
+
+from ocannlc.formats.ir.dtypes import DType
+from ocannlc.passes.codegen.common.values import Value, where
+from ocannlc.passes.codegen.cpu.emitter import Emitter, mangled, type_of
+
+LoadVector = Callable[[int, Value | None], Value]
+"""Loads the consecutive cells that start so far from the first lane's, under a mask if there is one."""
+
+
+def shuffled(out: Emitter, offsets: Sequence[int], guard: Value | None, load: LoadVector) -> Value:
+    """Each lane lies at a known offset from the first. Nothing outside their range is read, nor where a guard fails."""
+    lanes, least, most = out.lanes, min(offsets), max(offsets)
+    starts = [max(min(start, most + 1 - lanes), least) for start in range(least, most + 1, lanes)]
+    result, done = None, set[int]()
+    for start in starts:
+        taken = {lane: at - start for lane, at in enumerate(offsets) if 0 <= at - start < lanes and lane not in done}
+        mask = None
+        if guard is not None:
+            readers = {cell: lane for lane, cell in taken.items()}
+            never = out.splat(guard.constant(False), lanes)
+            mask = out.shuffle(out.splat(guard, lanes), never, [readers.get(cell, lanes) for cell in range(lanes)])
+        elif start + lanes > most + 1:
+            mask = out.vector(DType.BOOL, [start + cell <= most for cell in range(lanes)])
+        cells = load(start, mask)
+        earlier = out.splat(cells.constant(0), lanes) if result is None else result
+        result = out.shuffle(cells, earlier, [taken.get(lane, lanes + lane) for lane in range(lanes)])
+        done.update(taken)
+    assert result is not None
+    return result
+
+
+def can_permute(out: Emitter, dtype: DType) -> bool:
+    return dtype.size == 4 and out.lanes * 4 == out.cpu.vector_bytes and "avx2" in out.cpu.features
+
+
+def _permuting(lanes: int) -> str:
+    """Lines that pick the lanes `%places` of the vectors `%low` and `%high`, as `%picked`."""
+    words = type_of(DType.I32, lanes)
+    if lanes == 16:
+        return f"%picked = call {words} @llvm.x86.avx512.vpermi2var.d.512({words} %low, {words} %places, {words} %high)"
+    return f"""%first = call {words} @llvm.x86.avx2.permd({words} %low, {words} %places)
+  %second = call {words} @llvm.x86.avx2.permd({words} %high, {words} %places)
+  %is.low = icmp ult {words} %places, splat (i32 8)
+  %picked = select <8 x i1> %is.low, {words} %first, {words} %second"""
+
+
+def _look_up(lanes: int, extent: int) -> str:
+    words, truths, pointers = (type_of(cell, lanes) for cell in (DType.I32, DType.BOOL, "ptr"))
+    exists = [", ".join(f"i1 {int(start + lane < extent)}" for lane in range(lanes)) for start in (0, lanes)]
+    load = f"call {words} @llvm.masked.load.{mangled(words)}.p0(ptr align 4"
+    gather = f"call {words} @llvm.masked.gather.{mangled(words)}.{mangled(pointers)}({pointers} align 4"
+    return f"""(ptr %row, i64 %start, {words} %places, i1 %is.near) alwaysinline {{
+  %window = getelementptr i32, ptr %row, i64 %start
+  br i1 %is.near, label %near, label %far
+near:
+  %next = getelementptr {words}, ptr %window, i64 1
+  %low = {load} %window, {truths} <{exists[0]}>, {words} zeroinitializer)
+  %high = {load} %next, {truths} <{exists[1]}>, {words} zeroinitializer)
+  {_permuting(lanes)}
+  ret {words} %picked
+far:
+  %cells = getelementptr i32, ptr %window, {words} %places
+  %gathered = {gather} %cells, {truths} splat (i1 true), {words} zeroinitializer)
+  ret {words} %gathered
+}}"""
+
+
+def looked_up(out: Emitter, row: Value, positions: Value, extent: int, real: Value | None) -> Value:
+    """The words of a row at these positions. Where they lie within two vectors, as in resampling, none is gathered."""
+    window, places = 2 * out.lanes, positions.convert(DType.I32)
+    start = out.shuffle(places, places, [0]).min(extent - window) if extent > window else places.constant(0)
+    places = places - start if real is None else where(real, places - start, 0)
+    is_far = out.call(f"llvm.vector.reduce.or.v{out.lanes}i1", [out.binary("icmp uge", places, window)], DType.BOOL, 1)
+    is_near = is_far.equals(False) if extent > window else is_far.constant(True)
+    name, words = f"look_up.{min(extent, window)}", type_of(DType.I32, out.lanes)
+    out.define(f"define internal {words} @{name}{_look_up(out.lanes, min(extent, window))}")
+    arguments = ", ".join(map(str, (row, start.convert(DType.I64), places, is_near)))
+    return out.emit(f"call {words} @{name}({arguments})", DType.I32, out.lanes)
