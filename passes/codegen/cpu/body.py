@@ -44,8 +44,8 @@ class CpuBody(BodyEmitter):
             RESULT.axis(bound) not in across or tile % out.lanes == 0
             for bound, (_, tile) in zip(job.bound, job.grid, strict=True)
         )
-        padded = layout.across or (layout.order[-1:] if layout.multiple > 1 else ())
-        self._ends_in_padding = tasks_have_whole_vectors and across == tuple(map(RESULT.axis, padded))
+        self.padded = layout.across or (layout.order[-1:] if layout.multiple > 1 else ())
+        self.ends_in_padding = tasks_have_whole_vectors and across == tuple(map(RESULT.axis, self.padded))
 
     def index_value(self, index: Index) -> Value:
         return self.out.index(index)
@@ -162,7 +162,7 @@ class CpuBody(BodyEmitter):
         """Computes the stage's last step, unless that is known, and stores it."""
         out, value = self.out, self.value(len(self.steps) - 1, point) if known is None else known
         real = first_lanes(out, point.filled) if point.tail is None else point.tail
-        if real is not None and self._ends_in_padding and self._is_padded(self.stage.name, self.written, point):
+        if real is not None and self.ends_in_padding and self._is_padded(self.stage.name, self.written, point):
             # Left as it is, the padding might hold subnormals, which would slow whoever loads it.
             value, point = where(real, value, 0), replace(point, filled=out.lanes, tail=None)
         self.result.store(self.placed(self.written, point), value, point.filled, point.tail)

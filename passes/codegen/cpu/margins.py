@@ -1,13 +1,14 @@
-"""Writes the zeros around a result. Each task writes those beside its own tile."""
+"""Writes the zeros around a result, and in its padding. Each task writes those beside its own tile."""
 
 from collections.abc import Sequence
 from itertools import product
+from math import prod
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
-from ocannlc.formats.ir.indexing.symbolic import surely
+from ocannlc.formats.ir.indexing.symbolic import is_free, surely
 from ocannlc.passes.codegen.common.body import LANE
 from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.cpu.body import CpuBody
@@ -60,3 +61,27 @@ def clear_margins(body: CpuBody) -> None:
         _, *boxes = product(*(_sides(body, dimension) for dimension in range(len(body.stage.shape))))
         for box in boxes:
             _clear(body, box, {})
+
+
+def clear_padding(body: CpuBody) -> None:
+    """Readers load a short vector whole. What an earlier tensor left after it might be subnormal, which is slow."""
+    out, slot, extents = body.out, body.job.result, body.job.task_extents()
+    columns = prod(body.stage.shape[dimension] for dimension in body.padded)
+    if body.ends_in_padding or is_free(columns) or not body.padded or not set(body.padded).isdisjoint(body.job.bound):
+        return
+
+    def clear(at: list[Index]) -> None:
+        if len(at) == len(slot.shape):
+            first = slot.layout.address(at, slot.stored_shape) + 1
+            body.result.store(first + axis(LANE, count), out.constant(slot.dtype, 0), count)
+        elif len(at) in body.padded:
+            clear([*at, ZERO + slot.shape[len(at)] - 1])
+        else:
+            is_whole = len(at) in slot.tiled or len(at) not in body.job.bound
+            start = ZERO if is_whole else body.origins[body.job.bound.index(len(at))]
+            for step in out.loop(extents[RESULT.axis(len(at))]):
+                clear([*at, start + step])
+
+    unit = slot.layout.width or slot.layout.multiple
+    if (count := min(-columns % unit, -columns % out.lanes)) and slot.dtype.is_float and not slot.layout.margins:
+        clear([])

@@ -38,7 +38,7 @@ from ocannlc.passes.codegen.cpu.access import Buffer, Parked, across_lanes, firs
 from ocannlc.passes.codegen.cpu.body import CpuBody
 from ocannlc.passes.codegen.cpu.emitter import Carried
 from ocannlc.passes.codegen.cpu.functions import CpuEmitter
-from ocannlc.passes.codegen.cpu.margins import clear_margins
+from ocannlc.passes.codegen.cpu.margins import clear_margins, clear_padding
 from ocannlc.passes.codegen.cpu.prefetching import Prefetcher
 from ocannlc.passes.codegen.cpu.skipping import LimitSkipper, SpanSkipper, unless_vanishing
 
@@ -53,6 +53,8 @@ def nest_module(name: str, job: Job, cpu: Cpu) -> str:
     """A function of the slots' addresses, the task's place and lengths on the grid, and the free sizes."""
     body = CpuBody(CpuEmitter(cpu, lanes_of(job.stage, cpu)), job)
     clear_margins(body)
+    if job.stage.type.cells:
+        clear_padding(body)
     if job.stage.type.cells and job.stage.scatters:
         _Nest(body).scatter()
     elif job.stage.type.cells:

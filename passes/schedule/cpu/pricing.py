@@ -136,12 +136,8 @@ class NestCost:
             count = self.stage.shape[axis] / size
             share, sharing = (share / count, 1.0) if RESULT.axis(axis) in used else (share, sharing * count)
         count, pieces = min(prod([task[name] for name in used]), min(share, 1) * cells), 1.0
-        if (
-            not self.stage.dot
-            and self._across
-            and self._across[0] in bound
-            and used.issuperset(self.orientation.across)
-        ):
+        is_product_or_pack = self.stage.dot or self.layout.width
+        if not is_product_or_pack and {*self._across[:1]} & {*bound} and used.issuperset(self.orientation.across):
             # A task that cuts the lanes' axis reads a piece of each row.
             pieces = max(count / prod([task[name] for name in self.orientation.across]), 1)
         read = self._traffic(count * cell_bytes, pieces, sharing)

@@ -99,12 +99,25 @@ def _outside_bands(starts: Sequence[int], flow: Flow) -> list[int]:
     return sorted({min(start, firsts.get(start, start)) for start in starts})
 
 
+def _along_readers_lanes(flow: Flow, lanes: int) -> dict[Ref, Layout]:
+    """A map that a laid-out stage reads takes that stage's lanes, which it would not know to choose for itself."""
+    results, found = flow.results(), {}
+    maps = {stage.name: stage for stage in flow.stages if not stage.reduce and stage.name not in results}
+    for reader in (stage for stage in flow.stages if stage.name in flow.laid_out):
+        last = RESULT.axis(len(reader.shape) - 1)
+        for load in (load for load in reader.loads if load.tensor in maps and len(maps[load.tensor].loads) > 1):
+            if across := tuple(RESULT.axis(n) for n, index in enumerate(load.index) if last in index.names()):
+                found[load.tensor] = lanes_last(maps[load.tensor], across, lanes)
+    return found
+
+
 def _fixed_layouts(flow: Flow) -> Mapping[Ref, Layout]:
     """The layouts that are settled for a whole entry, because no one subgraph can see what they serve."""
     if isinstance(flow.model, GpuModel):
         return channels_last(flow) if flow.model.reorder else {}
     lanes, stages = flow.model.target.lanes(DType.F32), (stage for stage in flow.stages if stage.name in flow.laid_out)
     layouts = {stage.name: lanes_last(stage, (RESULT.axis(len(stage.shape) - 1),), lanes) for stage in stages}
+    layouts = _along_readers_lanes(flow, lanes) | layouts
     in_words = flow.read_in_words()
     stages = (stage for stage in flow.stages if stage.name in in_words)
     return layouts | {stage.name: lanes_last(stage, (RESULT.axis(in_words[stage.name]),)) for stage in stages}
