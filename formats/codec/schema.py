@@ -89,7 +89,8 @@ RECORDS = (
     "scheduled.Entry: name inputs kernels outputs updates checks role requirements control sizes",
     "scheduled.Kernel: name grid nests setup cycles threads",
     "scheduled.Nest: stage bound tiling storage inlined blocking",
-    "scheduled.Tiling: across vectors down rows rows_outside unroll rolled prefetch run conditional",
+    "scheduled.Needed: axis first end",
+    "scheduled.Tiling: across vectors down rows rows_outside unroll rolled prefetch run conditional needed",
     "scheduled.Storage: space layout offset over",
     "scheduled.Search: chosen_by space expanded scored fathomed refuted timed cost seconds",
     "scheduled.KernelInfo: name stages instructions tasks flops setup cycles bytes weight_bytes origins weights "

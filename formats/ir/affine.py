@@ -106,9 +106,9 @@ class Limit:
 
 @frozen
 class Span:
-    """A promise that lets code skip work: unless `first <= index < end`, the term is zero or the cell is never needed.
+    """A promise that lets code skip work: unless `first <= index < end`, the term is idle or the cell is never needed.
 
-    `first` and `end` are i64 steps that no term changes.
+    An idle term is zero in a sum, or below a maximum. `first` and `end` are i64 steps that no term changes.
     """
 
     index: Index
@@ -129,7 +129,7 @@ class Groups:
 
 @frozen
 class Reduce:
-    """The sum, product, maximum or minimum of `term` over the axes `k0`, `k1`... Only a sum can have a span.
+    """The sum, product, maximum or minimum of `term` over the axes `k0`, `k1`...
 
     The canonical order is row-major. With `lanes` above 1, the last axis is dealt in turn to that
     many accumulators, and the upper half of them is then folded onto the lower until one is left.
@@ -495,7 +495,7 @@ def _verify_reduction(stage: Stage, step: Reducing) -> None:
     for end in (step.span.first, step.span.end) if step.span else ():
         is_fixed = stage.body[end].dtype is DType.I64 and not any(name.is_reduced for name in stage.varies[end])
         require(is_fixed, "a span is an index of plain axes, between two i64 values that are the same for every term")
-        require(step.reduction == "sum", "only a sum can have a span")
+        require(step.reduction in ("sum", "max"), "only a sum or a maximum can have a span")
 
 
 def _verify_stage(stage: Stage, types: Types) -> None:

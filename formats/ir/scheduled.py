@@ -11,7 +11,7 @@ from ocannlc.formats.ir.affine import Check, Load, Stage
 from ocannlc.formats.ir.control.statements import Statement
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
-from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.indexing.symbolic import Count, Symbol, is_plural, typical, upper_bound
 from ocannlc.formats.ir.program import Port, Requirement, Role, Shape, Update, Weight
@@ -23,6 +23,18 @@ MOST_SHUFFLED = 4
 """A CPU loads and shuffles up to so many vectors, in place of one gather."""
 
 Target = Cpu | Gpu
+
+
+@frozen
+class Needed:
+    """Of a task's cells, only those from the least `first` to the greatest `end` along this axis are ever read.
+
+    Both are i32 tensors from earlier kernels, which broadcast against the stage.
+    """
+
+    axis: AxisName
+    first: Ref
+    end: Ref
 
 
 @frozen
@@ -50,6 +62,7 @@ class Tiling:
     # Whether a register tile is skipped if the stage's last step, a `where`, is false in all its cells. They then
     # keep what memory holds, so either the stage is stored `over` its last operand, or nothing needs those cells.
     conditional: bool = False
+    needed: Needed | None = None
 
 
 @frozen
@@ -222,6 +235,15 @@ def lanes_of(stage: Stage, cpu: Cpu) -> int:
         lanes = cpu.vector_bytes // reduce.dtype.size
         return min(lanes, stage.virtual_lanes) if stage.virtual_lanes > 1 else lanes
     return cpu.lanes((reduce or stage).dtype)
+
+
+def keeps_to_span(stage: Stage, tiling: Tiling) -> bool:
+    """Whether a CPU's tile takes only the terms within its cells' spans. Other loops may ignore a span."""
+    if not (stage.reduce and stage.span) or stage.limit or len(stage.reduce.extents) > 1 or stage.word_axes:
+        return False
+    index, term = stage.span.index, REDUCED.axis(0)
+    is_shared = (index.names() - {term}).isdisjoint(tiling.down + tiling.across)
+    return is_shared and index.stride(term) == 1 and all((index.stride(name) or 0) > 0 for name in index.names())
 
 
 def followed_axes(load: Load, dimensions: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -10,6 +10,7 @@ from operator import attrgetter
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir import affine, scheduled
 from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Gpu
 from ocannlc.formats.ir.indexing.axes import REDUCED
 from ocannlc.formats.ir.indexing.layout import Layout, row_major
@@ -25,7 +26,17 @@ from ocannlc.formats.ir.indexing.symbolic import (
 )
 from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.scheduled import ALIGNMENT, Entry, Kernel, Nest, Scheduled, Target, Tiling, followed_axes
+from ocannlc.formats.ir.scheduled import (
+    ALIGNMENT,
+    Entry,
+    Kernel,
+    Needed,
+    Nest,
+    Scheduled,
+    Target,
+    Tiling,
+    followed_axes,
+)
 from ocannlc.formats.ir.verifiers import gpu_legality
 from ocannlc.formats.ir.verifiers.verifying import blaming, refuse, require
 from ocannlc.formats.targets.machine import LEVELS, Cpu
@@ -100,12 +111,25 @@ def _verify_sharing(kernel: Kernel, nest: Nest, homes: Homes) -> None:
     for axis, (extent, tile) in zip(bound, kernel.grid, strict=True):
         matches = 0 <= axis < len(shape) and shape[axis] == extent and tile >= 1 and (is_free(extent) or tile < extent)
         require(matches, f"its axis {axis} does not match the grid's ({extent}, {tile})")
+    if nest.tiling.needed:
+        _verify_needed(kernel, nest, nest.tiling.needed, homes)
     for name, load in ((load.tensor, load) for load in nest.stage.loads if load.tensor in homes):
         home, producer = homes[name]
         if home is kernel:
             require(followed_axes(load, producer.bound) == bound, f"it reads {name} outside the tile of its task")
         else:
             require(producer.storage.space != "scratch", f"it reads {name}, which is another kernel's scratch")
+
+
+def _verify_needed(kernel: Kernel, nest: Nest, needed: Needed, homes: Homes) -> None:
+    shape, read = nest.stage.shape, {load.tensor for other in kernel.nests for load in other.stage.loads}
+    is_plain = not (nest.blocking or nest.stage.scatters or any(name.is_reduced for name in nest.tiling.across))
+    require(is_plain and needed.axis.is_result and needed.axis.number < len(shape), "it cannot skip along that axis")
+    for name in (needed.first, needed.end):
+        require(name in read and name in homes and homes[name][0] is not kernel, f"{name} is not its kernel's operand")
+        ends = homes[name][1].stage
+        fits = len(ends.shape) == len(shape) and all(size in (1, shape[n]) for n, size in enumerate(ends.shape))
+        require(fits and ends.dtype is DType.I32, f"{name} must be i32, and broadcast against it")
 
 
 def _verify_storage(kernel: Kernel, nest: Nest, outputs: set[Ref], updates: set[Ref], checks: set[Ref]) -> None:

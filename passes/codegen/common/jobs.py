@@ -1,7 +1,6 @@
 """A job is a nest as the generator sees it. It has no names of tensors in it, so equal nests compile once."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import product
 from math import gcd
 from typing import Any
@@ -111,13 +110,14 @@ class EntryTensors:
 
     def job(self, kernel: Kernel, nest: Nest, ragged: Ragged) -> tuple[Job, list[Ref]]:
         """The job, and the tensors to pass for its slots."""
-        tensors = [*dict.fromkeys(load.tensor for load in nest.stage.loads), nest.stage.name]
+        ends = (needed.first, needed.end) if (needed := nest.tiling.needed) else ()
+        tensors = [*dict.fromkeys([*(load.tensor for load in nest.stage.loads), *ends]), nest.stage.name]
         names = {tensor: Ref(f"t{number}") for number, tensor in enumerate(tensors)}
         overwritten = self.updated.get(nest.stage.name)
         slots = tuple((names[tensor], self.slots[tensor]) for tensor in tensors)
         job = Job(
             rename_refs(nest.stage, names.__getitem__),
-            replace(nest.tiling, prefetch=nest.tiling.prefetch and names[nest.tiling.prefetch]),
+            rename_refs(nest.tiling, names.__getitem__),
             slots,
             kernel.grid,
             nest.bound,

@@ -40,7 +40,7 @@ from ocannlc.passes.codegen.cpu.emitter import Carried
 from ocannlc.passes.codegen.cpu.functions import CpuEmitter
 from ocannlc.passes.codegen.cpu.margins import clear_margins, clear_padding
 from ocannlc.passes.codegen.cpu.prefetching import Prefetcher
-from ocannlc.passes.codegen.cpu.skipping import LimitSkipper, SpanSkipper, unless_vanishing
+from ocannlc.passes.codegen.cpu.skipping import HiddenSkipper, LimitSkipper, SpanSkipper, unless_vanishing
 
 # How many vectors' epilogues are interleaved, to hide their latencies.
 _INTERLEAVED = 4
@@ -73,6 +73,7 @@ class _Nest:
         self.body, self.out, self.tiling, self.extents = body, body.out, body.tiling, body.extents
         self.tile_width = self.tiling.vectors * self.out.lanes
         self.limit, self.span, self.prefetcher = LimitSkipper(body), SpanSkipper(body), Prefetcher(body)
+        self.hidden = HiddenSkipper(body)
         # A window slides along these axes. They loop within a panel of columns, which is then still in the cache.
         subscripts = [index.names() for load in body.stage.loads for index in load.index]
         windowed = {name for names in subscripts if not names.isdisjoint(body.reduced) for name in names}
@@ -110,7 +111,7 @@ class _Nest:
 
     def register_tile(self, at: Counters, rows: Block, columns: Block) -> None:
         points = self.points(at, rows, columns)
-        with self.if_needed(points):
+        with self.hidden.unless_skipped(points), self.if_needed(points):
             if not self.body.stage.reduce:
                 self.prefetcher.next_tile(points)
                 self.prefetcher.next_task(points)
@@ -252,7 +253,7 @@ class _Nest:
         accumulators = [out.splat(body.neutral(), out.lanes)] * (rows.length * vectors)
         with self.limit.unless_skipped([cell for cell in cells for _ in range(vectors)], accumulators):
             for here in self.term_loops(body.reduced, at, accumulators, -(-self.extents[COLUMN] // self.tile_width)):
-                for first, terms in self.term_vectors(accumulators):
+                for first, terms in self.term_vectors([cell.but(here) for cell in cells], accumulators):
                     used = -(-terms.length // out.lanes)
                     for number, point in enumerate(self.points(here, rows, terms)):
                         slot, filled = number // used * vectors + first + number % used, point.filled
@@ -266,13 +267,15 @@ class _Nest:
                 total = body.combine(*(out.shuffle(total, total, range(n, n + half)) for n in (0, half)))
             body.store(replace(cell, total=total))
 
-    def term_vectors(self, accumulators: Carried) -> Iterator[tuple[int, Block]]:
+    def term_vectors(self, cells: list[Point], accumulators: Carried) -> Iterator[tuple[int, Block]]:
         """Writes the loop along a horizontal tile's terms. It yields those of one turn, and their first accumulator."""
-        out, extent, width = self.out, self.extents[COLUMN], self.tile_width
-        if not is_free(extent):
-            yield from ((0, terms) for terms in out.blocks(extent, width, accumulators))
+        out, width = self.out, self.tile_width
+        needed = self.span.terms(cells) if self.span.shortened == COLUMN else Block(ZERO, self.extents[COLUMN])
+        if not is_free(needed.length):
+            yield from ((0, terms) for terms in out.blocks(needed.length, width, accumulators))
             return
-        for run in self.runs(extent, self.tiling.run * width, width, accumulators):
+        for part in self.runs(needed.length, self.tiling.run * width, width, accumulators):
+            run = Block(needed.start + part.start, part.length)
             for counter in out.loop(run.length // width, accumulators):
                 yield 0, Block(run.start + counter * width, width)
             start, left = out.end_of_blocks(run.length, width)

@@ -5,15 +5,17 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ocannlc.formats.ir.affine import Apply
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.indexing.axes import GRID, AxisName
-from ocannlc.formats.ir.indexing.index import ZERO
+from ocannlc.formats.ir.indexing.axes import GRID, RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index
 from ocannlc.formats.ir.indexing.symbolic import LARGEST_SIZE
+from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.scheduled import keeps_to_span
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Block, Point
 from ocannlc.passes.codegen.common.elementary import EXP_VANISHES_BELOW
 from ocannlc.passes.codegen.common.values import Value, primitive, where
-from ocannlc.passes.codegen.cpu.access import across_lanes
+from ocannlc.passes.codegen.cpu.access import across_lanes, first_lanes
 from ocannlc.passes.codegen.cpu.body import CpuBody
-from ocannlc.passes.codegen.cpu.emitter import Carried
+from ocannlc.passes.codegen.cpu.emitter import Carried, Emitter
 
 
 class LimitSkipper:
@@ -66,22 +68,27 @@ class SpanSkipper:
         self.skips_tiles = bool(span) and rises and not of_terms
         is_shared = rises and names.isdisjoint((ROW, COLUMN)) and len(of_terms) == 1
         self.shortened = next((name for name in of_terms if is_shared and self.index.stride(name) == 1), None)
+        if body.horizontal and keeps_to_span(body.stage, body.tiling):
+            self.shortened, self.skips_tiles = COLUMN, False
 
     def _widest(self, points: Sequence[Point]) -> list[Value]:
         """The least first and the greatest end of these points' spans."""
+
+        def end_at(point: Point, number: int, idle: int) -> Value:
+            value = self.body.value(number, point)
+            real = first_lanes(self.out, point.filled) if point.tail is None else point.tail
+            return value if real is None or value.lanes == 1 else where(real, value, idle)
+
         return [
-            across_lanes(self.out, function, list(dict.fromkeys(self.body.value(number, point) for point in points)))
-            for number, function in zip(self.ends, ("min", "max"), strict=True)
+            across_lanes(self.out, function, list(dict.fromkeys(end_at(point, number, idle) for point in points)))
+            for number, function, idle in zip(self.ends, ("min", "max"), (LARGEST_SIZE, 0), strict=True)
         ]
 
     def unless_skipped(self, points: Sequence[Point], accumulators: Carried) -> AbstractContextManager[None]:
         """A tile is skipped if none of its cells is needed."""
         if not self.skips_tiles:
             return nullcontext()
-        out, (first, end), corner = self.out, self._widest(points), points[-1].at
-        least = out.index(self.index.substitute(points[0].at))
-        most = out.index(self.index.substitute({**corner, COLUMN: corner[COLUMN] + points[-1].filled - 1}))
-        return out.when((most >= first) & (least < end), accumulators)
+        return self.out.when(_overlaps(self.out, self.index, points, *self._widest(points)), accumulators)
 
     def terms(self, points: Sequence[Point]) -> Block:
         """The part of the shortened axis that the spans of these points touch."""
@@ -90,6 +97,46 @@ class SpanSkipper:
         origin = out.index(self.index.substitute({**points[0].at, self.shortened: ZERO}))
         first, end = (out.intrinsic("umin", value.max(origin) - origin, extent) for value in self._widest(points))
         return Block(out.as_index(first, extent), out.as_size(end.max(first) - first, 0, LARGEST_SIZE))
+
+
+class HiddenSkipper:
+    """Skips the tiles that lie outside `Tiling.needed`, whose ends it finds as the nest starts."""
+
+    def __init__(self, body: CpuBody) -> None:
+        self.body, self.out, needed = body, body.out, body.tiling.needed
+        self.index = body.local[needed.axis] if needed else ZERO
+        self.ends = [self._extreme("min", needed.first), self._extreme("max", needed.end)] if needed else []
+
+    def _extreme(self, function: str, tensor: Ref) -> Value:
+        body, slot, extents = self.body, self.body.slots[tensor], self.body.job.task_extents()
+        found = [self.out.constant(DType.I32, DType.I32.highest if function == "min" else 0)]
+
+        def visit(at: list[Index]) -> None:
+            if len(at) == len(slot.shape):
+                cell = body.buffers[tensor].load(slot.layout.address(at, slot.stored_shape), None, 1)
+                found[0] = primitive(function, found[0], cell)
+            elif slot.shape[len(at)] == 1:
+                visit([*at, ZERO])
+            else:
+                start = body.origins[body.job.bound.index(len(at))] if len(at) in body.job.bound else ZERO
+                for step in self.out.loop(extents[RESULT.axis(len(at))], found):
+                    visit([*at, start + step])
+
+        visit([])
+        return found[0].convert(DType.I64)
+
+    def unless_skipped(self, points: Sequence[Point]) -> AbstractContextManager[None]:
+        if not (self.ends and self.index.is_linear()):
+            return nullcontext()
+        return self.out.when(_overlaps(self.out, self.index, points, *self.ends))
+
+
+def _overlaps(out: Emitter, index: Index, points: Sequence[Point], first: Value, end: Value) -> Value:
+    """Whether an index that rises along every axis enters this range within a tile."""
+    corner = points[-1].at
+    least = out.index(index.substitute(points[0].at))
+    most = out.index(index.substitute({**corner, COLUMN: corner[COLUMN] + points[-1].filled - 1}))
+    return (most >= first) & (least < end)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from ocannlc.formats.ir.scheduled import Entry, Scheduled
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.rewrites.accumulators import with_narrow
 from ocannlc.passes.schedule.rewrites.attention import in_bands
+from ocannlc.passes.schedule.rewrites.hidden import with_hidden_cells_skipped
 from ocannlc.passes.schedule.rewrites.hoisting import with_weight_maps_first
 from ocannlc.passes.schedule.rewrites.inlining import fused_by_rule, inline_views
 from ocannlc.passes.schedule.rewrites.integers.decoding import with_weights_decoded
@@ -69,6 +70,9 @@ REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
 # These edit a scheduled entry, so they change neither the search nor a lock file.
 AFTER_SEARCH: tuple[Rewrite[Callable[[Entry, Flow, Scheduled], Entry]], ...] = (
     Rewrite("sum-in-runs", "After the search: sums a CPU's long products in runs, which loses fewer digits", with_runs),
+    Rewrite(
+        "skip-hidden", "After the search: skips long attention's hidden scores in every pass", with_hidden_cells_skipped
+    ),
     Rewrite("winograd-guards", "After the search: sums Winograd's inaccurate tiles again, directly", with_guards),
 )
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import product
 from math import prod
 
-from ocannlc.formats.ir.affine import MAX_STEPS, Apply, Const, Dot, IndexValue, Load, Reduce, Span, Stage, inputs
+from ocannlc.formats.ir.affine import MAX_STEPS, Apply, Const, Dot, IndexValue, Load, Reduce, Span, Stage, Step, inputs
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import Reduction
@@ -30,6 +30,8 @@ from ocannlc.passes.schedule.rewrites.softmax import score_below_peak
 _HIDDEN = -1e30
 # Shorter rows have too few register tiles to skip any.
 _SHORTEST_ROW = 32
+# A plain sum or maximum gains only on longer ones.
+_SHORTEST_PLAIN_ROW = 512
 _ADDED_STEPS = 12
 # Functions, each with an operand that it is affine in.
 _AFFINE = {("cast", 0), ("neg", 0), ("div", 0), ("where", 1), ("where", 2), *product(("add", "sub", "mul"), (0, 1))}
@@ -68,6 +70,7 @@ class _Masks:
         # For each boolean, the axis that its softmax runs along.
         self.keys: dict[Ref, int] = {}
         self.zeros: dict[Ref, Shown] = {}
+        self.scores: dict[Ref, Shown] = {}
         # For each product whose cells are not all needed, those that are.
         self.needed: dict[Ref, Shown] = {}
 
@@ -125,7 +128,15 @@ class _Masks:
             return None
         score, key = found
         shown = self._mask_of(self.named[score.tensor], key)
+        self.scores |= {score.tensor: shown} if shown else {}
         return shown and _at(shown, score.index)
+
+    def of_peak(self, stage: Stage) -> Shown | None:
+        """The terms that can be the greatest, if the stage is the maximum of some scores."""
+        match stage.reduce:
+            case Reduce(reduction="max", term=term) if isinstance(load := stage.body[term], Load):
+                return _at(self.scores[load.tensor], load.index) if load.tensor in self.scores else None
+        return None
 
     def steps(self, stage: Stage) -> list[Shown | None]:
         """For each step, where it may be other than zero, if that is known."""
@@ -153,11 +164,12 @@ class _Masks:
         ends = [self._along(shown.tensor, dimension, *each) for each in (("first", "min"), ("end", "max"))]
         row = (*shown.index[:dimension], ZERO, *shown.index[dimension + 1 :])
 
-        def with_span(body: BodyBuilder, dot: Dot) -> int:
+        def with_span(body: BodyBuilder, dot: Step) -> int:
+            assert isinstance(dot, Dot | Reduce)
             first, end = (body.cast(self.stages.load(body, tensor, row), DType.I64) for tensor in ends)
             return body.add(replace(dot, span=Span(shown.index[dimension], first, end)))
 
-        return with_replaced(stage, Dot, with_span)
+        return with_replaced(stage, Dot if stage.dot else Reduce, with_span)
 
 
 def _seen_from(load: Load, shown: Shown, shape: Shape) -> Shown | None:
@@ -203,9 +215,15 @@ def with_spans(flow: Flow) -> Flow:
     mixed = {shown.tensor for name, shown in terms.items() if shown and _is_product(masks.named[name])}
 
     def narrowed(stage: Stage) -> Stage:
-        if not _is_product(stage) or len(stage.body) > MAX_STEPS - _ADDED_STEPS:
+        if not stage.reduce or stage.limit or len(stage.body) > MAX_STEPS - _ADDED_STEPS:
             return stage
-        if shown := terms.get(stage.name):
+        shown = terms.get(stage.name) or masks.of_peak(stage)
+        if not stage.dot:
+            key = shown.index[masks.keys[shown.tensor]] if shown and shown.tensor in mixed else ZERO
+            is_long = key.stride(REDUCED.axis(0)) == 1 and typical(key.bounds()[1]) >= _SHORTEST_PLAIN_ROW
+            if not is_long or len(stage.reduce.extents) > 1:
+                return stage
+        if shown:
             summed = [n for n, index in enumerate(shown.index) if any(name.is_reduced for name in index.names())]
             return masks.spanned(stage, shown, summed[0]) if len(summed) == 1 else stage
         readers = ((masks.named[name], terms.get(name)) for name in masks.readers[stage.name])
