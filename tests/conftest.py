@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from ocannlc import reuse
+
 
 @pytest.fixture(autouse=True, scope="session")
 def own_settings(tmp_path_factory):
@@ -16,6 +18,14 @@ def own_settings(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def searching_every_time(request, monkeypatch):
+    """A cached schedule would hide what a test has patched, and make two runs agree whatever the search does."""
+    if "cached_schedules" not in request.keywords:
+        monkeypatch.setattr(reuse, "schedule", lambda program, problem, settings, search: search())
+        monkeypatch.setattr(reuse, "compiled_file", lambda path, options, settings, build: build()[0])
 
 
 @pytest.hookimpl(wrapper=True)

@@ -50,11 +50,11 @@ def _scheduled(unit: Unit[Any], settings: Settings, options: driver.ScheduleOpti
                 _search_apart(unit, settings, lock)
             options = replace(options, lock=lock, locked=True)
         with trace.span("compile", "schedule"):
-            return driver.schedule(unit, settings, options)
+            return driver.schedule(unit, settings.with_value("cache.dir", folder), options)
 
 
 def built(unit: Unit[Any], settings: Settings, recipe: Recipe, trace: Trace) -> Unit[Object]:
-    """Runs the passes that are left. No kernel comes from the cache, so the time does not depend on earlier runs."""
+    """Runs the passes that are left. Nothing comes from the cache, so the time does not depend on earlier runs."""
     if recipe.dims and unit.stage != "graph":
         raise ConfigError(f"--dim is for a model or graph IR, and {unit.stage} IR takes any free sizes from its inputs")
     if recipe.differentiates and (unit.stage not in ("graph", "shaped") or "grad" in unit.passes):

@@ -9,20 +9,21 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ocannlc.formats.config.settings import Settings
-from ocannlc.formats.errors import ConfigError
+from ocannlc.formats.errors import CheckError, ConfigError
 from ocannlc.formats.ir.affine import Affine
 from ocannlc.formats.ir.calls import symbols_in
 from ocannlc.formats.ir.indexing.symbolic import Undecided, formula
 from ocannlc.formats.ir.scheduled import Scheduled, Target
 from ocannlc.formats.results.locks import Lock, update_lock
 from ocannlc.passes.schedule.dataflow import Flow
-from ocannlc.passes.schedule.model import FindDevice, GpuModel, cost_model, with_used_extensions
+from ocannlc.passes.schedule.model import CostModel, CpuModel, FindDevice, GpuModel, cost_model, with_used_extensions
 from ocannlc.passes.schedule.rewrites import AFTER_SEARCH, rewritten, up_to
 from ocannlc.passes.schedule.search.branch_and_bound import Exhaustive, Rule, Strategy
-from ocannlc.passes.schedule.search.entries import Outcome, Scheduler
+from ocannlc.passes.schedule.search.entries import Outcome, Scheduler, most_bytes
 from ocannlc.passes.schedule.search.locking import Locking
 
 if TYPE_CHECKING:
@@ -43,13 +44,31 @@ def schedule(
     last_rewrite: str | None = None,
 ) -> tuple[Scheduled, Outcome]:
     """The scheduled program, and the search's own account of it. `last_rewrite` is one of those after the search."""
-    started, search = time.monotonic(), settings.text("schedule.search")
-
-    # 1. Rewrite each entry.
     model = cost_model(settings, find_device)
     if isinstance(model, GpuModel) and (free := symbols_in(tuple(entry.inputs for entry in program.entries))):
         raise Undecided("every size for a GPU", *map(formula, free))
+    attempt = partial(_scheduled, program, settings, locking, measuring, last_rewrite)
+    # 1. Rewrite each entry.
     flows = [rewritten(Flow.of(program, entry, model)) for entry in program.entries]
+    if isinstance(model, CpuModel) and model.budget and any(flow.convolutions for flow in flows):
+        # The budget may be met only by direct sums, and a lock file then holds those.
+        with suppress(ConfigError, CheckError):
+            return attempt(model, flows)
+        model = replace(model, allows_winograd=False)
+        flows = [rewritten(Flow.of(program, entry, model)) for entry in program.entries]
+    return attempt(model, flows)
+
+
+def _scheduled(
+    program: Affine,
+    settings: Settings,
+    locking: Locking,
+    measuring: Measuring,
+    last_rewrite: str | None,
+    model: CostModel,
+    flows: list[Flow],
+) -> tuple[Scheduled, Outcome]:
+    started, search = time.monotonic(), settings.text("schedule.search")
     model = with_used_extensions(model, (stage for flow in flows for stage in flow.stages))
 
     # 2. Search for kernels, or replay those of the lock file, and plan their memory.
@@ -68,17 +87,20 @@ def schedule(
         scheduler = Scheduler(program, flows, model, Exhaustive(), locking)
         outcome = scheduler.outcome()
 
-    # 3. Time the neighbours of that schedule, and record what was chosen.
+    # 3. Time the neighbours of that schedule.
     if search == "measure" and not locking.strict:
         outcome = _autotuned(scheduler, outcome, measuring, started, settings.number("schedule.budget"))
-    if locking.path and not locking.strict:
-        update_lock(locking.path, lambda found: scheduler.recorded(outcome, found))
 
-    # 4. Rewrite each scheduled entry.
+    # 4. Rewrite each scheduled entry, and record what was chosen.
     entries = outcome.program.entries
     for apply in up_to(last_rewrite, AFTER_SEARCH):
         entries = tuple(apply(entry, flow, outcome.program) for entry, flow in zip(entries, flows, strict=True))
-    return replace(outcome.program, entries=entries), outcome
+    scheduled = replace(outcome.program, entries=entries)
+    if isinstance(model.budget, int) and most_bytes(scheduled) > model.budget:
+        raise ConfigError("the guards of Winograd's convolutions do not fit in memory.budget")
+    if locking.path and not locking.strict:
+        update_lock(locking.path, lambda found: scheduler.recorded(outcome, found))
+    return scheduled, outcome
 
 
 def after_rewrite(program: Affine, settings: Settings, find_device: FindDevice, name: str) -> Affine:

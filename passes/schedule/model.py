@@ -74,7 +74,7 @@ class CpuModel:
 
     @property
     def uses_winograd(self) -> bool:
-        return self.reorder and self.allows_winograd and self.budget is None
+        return self.reorder and self.allows_winograd and self.budget != "minimize"
 
 
 @frozen

@@ -44,10 +44,15 @@ def test_each_stage_runs_to_the_right_answer(classifier, passes):
 
 def test_the_pipe_its_text_form_and_compile_give_the_same_bytes(classifier):
     shell(
-        f"{WHOLE} > piped; {' | ocannlc show | '.join(PASSES)} -o through_text; ocannlc compile model.py -o whole",
+        f"""
+        {WHOLE} > piped; rm -r cache/kernels
+        {" | ocannlc show | ".join(PASSES)} -o through_text; rm -r cache/kernels
+        ocannlc compile model.py -o whole; ocannlc compile model.py -o cached
+        """,
+        OCANNLC_CACHE_DIR="cache",
         PYTHONHASHSEED="random",
     )
-    assert Path("piped").read_bytes() == Path("through_text").read_bytes() == Path("whole").read_bytes()
+    assert len({Path(name).read_bytes() for name in ("piped", "through_text", "whole", "cached")}) == 1
 
 
 def test_an_object_stands_alone(classifier):

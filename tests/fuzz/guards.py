@@ -87,7 +87,8 @@ def _spread(scheduled, settings, spaces):
     unit = with_kernels(scheduled, [replace(k, nests=tuple(moved(k, nest) for nest in k.nests)) for k in kernels])
     bytes_in = Entry.bytes_in
     with (
-        patch.multiple(codegen, allocate=_allocate, _place_weights=place_weights),
+        patch.object(codegen, "_place_weights", place_weights),
+        patch("ocannlc.formats.tensors.packing.allocate", _allocate),
         # It would ask for room at the typical sizes.
         patch.object(objects, "_verify_kept"),
         patch.object(Entry, "bytes_in", lambda e, name: spaces[name].end if name in spaces else bytes_in(e, name)),

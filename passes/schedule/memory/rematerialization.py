@@ -69,6 +69,8 @@ class _Liveness:
         for reader, operands in enumerate(self.operands):
             for operand in operands:
                 self.uses[operand].append(reader)
+        # The guards of Winograd's convolutions will look for these by name.
+        self.guarded = flow.laid_out | {convolution.name for convolution in flow.convolutions}
         changes = [0] * (len(stages) + 1)
         for number, uses in self.uses.items():
             if uses[-1] - number >= _BRIEF:
@@ -90,7 +92,7 @@ class _Liveness:
                 else:
                     sources.add(operand)
                     freed -= self.sizes[operand] if dead else 0
-        if pending or freed <= 0:
+        if pending or freed <= 0 or any(self.flow.stages[number].name in self.guarded for number in chain):
             return None
         # A tensor that nothing has read yet is only computed later.
         repeated = chain if self.uses[tensor][1] < before else chain - {tensor}

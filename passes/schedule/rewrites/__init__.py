@@ -26,6 +26,7 @@ from ocannlc.passes.schedule.rewrites.partial_sums import with_partial_sums
 from ocannlc.passes.schedule.rewrites.rows import with_rows_merged
 from ocannlc.passes.schedule.rewrites.runs import with_runs
 from ocannlc.passes.schedule.rewrites.separating import with_windows_separated
+from ocannlc.passes.schedule.rewrites.sharing import with_tables_shared
 from ocannlc.passes.schedule.rewrites.softmax import with_scaling_last
 from ocannlc.passes.schedule.rewrites.splitting import split_axes
 from ocannlc.passes.schedule.rewrites.unrolling import with_guarded_terms_unrolled
@@ -47,6 +48,7 @@ REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
     Rewrite("integer-products", "Multiplies quantized tensors as integers on a CPU", with_integer_products),
     Rewrite("narrow-arithmetic", "Multiplies 16-bit data natively on a CPU, or widens it late on a GPU", with_narrow),
     Rewrite("canonical-nans", "Gives every NaN in a result the same bits, if sums keep their order", with_one_nan),
+    Rewrite("share-tables", "Computes equal tables of sines, cosines and powers once", with_tables_shared),
     # The next seven look for patterns in loads, which views would hide.
     Rewrite("inline-views", "Inlines reshapes, slices, and maps that are read once", inline_views),
     Rewrite("winograd", "Computes a CPU's small convolutions with fewer multiplications", with_winograd),

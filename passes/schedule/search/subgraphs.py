@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
-from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.affine import Stage, Within
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.axes import RESULT
@@ -100,9 +100,10 @@ def _outside_bands(starts: Sequence[int], flow: Flow) -> list[int]:
 
 
 def _along_readers_lanes(flow: Flow, lanes: int) -> dict[Ref, Layout]:
-    """A map that a laid-out stage reads takes that stage's lanes, which it would not know to choose for itself."""
+    """A concatenation takes the lanes of a laid-out reader, which it would not know to choose for itself."""
     results, found = flow.results(), {}
-    maps = {stage.name: stage for stage in flow.stages if not stage.reduce and stage.name not in results}
+    guarded = (stage for stage in flow.stages if any(isinstance(step, Within) for step in stage.body))
+    maps = {stage.name: stage for stage in guarded if not stage.reduce and stage.name not in results}
     for reader in (stage for stage in flow.stages if stage.name in flow.laid_out):
         last = RESULT.axis(len(reader.shape) - 1)
         for load in (load for load in reader.loads if load.tensor in maps and len(maps[load.tensor].loads) > 1):

@@ -129,7 +129,7 @@ def test_what_a_written_span_skips_is_no_divergence(span):
 @pytest.mark.parametrize(
     ("expression", "reason"),
     [
-        ("max(a[i0, k0], over=[50], span=[k0, 9, 30])", "only a sum"),
+        ("min(a[i0, k0], over=[50], span=[k0, 9, 30])", "only a sum"),
         ("sum(a[i0, k0], over=[50], span=[k0, 9, 30.0])", "two i64 values"),
         ("sum(a[i0, k0], over=[50], span=[k0, 9, cast(a[i0, k0], i64)])", "the same for every term"),
     ],

@@ -15,7 +15,8 @@ from ocannlc.formats.targets.description import Machine
 from ocannlc.formats.targets.machine import LEVELS
 from ocannlc.passes.schedule.memory.rematerialization import rematerializations
 from ocannlc.passes.schedule.model import CpuModel
-from tests.support import FIXTURES, assert_close, inputs_for, shell, stages, write
+from ocannlc.passes.schedule.search.entries import most_bytes
+from tests.support import FIXTURES, TARGETS, assert_close, inputs_for, shell, stages, write
 from tests.support.schedules import scheduler_of
 
 KEYS = {"threads": 2, "train.optimizer": "sgd", "train.lr": 0.1}
@@ -151,3 +152,16 @@ def test_the_command_line():
     least = re.search(r"=(\d+) or more", shell("ocannlc compile model.py --set memory.budget=1", 2).stderr)[1]
     summary = json.loads(shell(f"ocannlc compile model.py --set memory.budget={least} | ocannlc show --json").stdout)
     assert summary["arena_bytes"] == int(least)
+
+
+def test_a_budget_keeps_winograds_convolution_where_that_fits():
+    x = oc.input("x", "2|24,24,32")
+    y = nn.conv2d(oc.relu(nn.conv2d(x, "first", 32)), "second", 32)
+    image = {"x": np.random.default_rng(0).standard_normal((2, 24, 24, 32), np.float32)}
+    expected, uses = oc.compile(y, reference=True)(**image)["out"], []
+    for budget in (16 << 20, 400 << 10):
+        units, settings = stages(y, memory_budget=budget, cpu_target="x86-64-v3" if "x86-64-v3" in TARGETS else "host")
+        assert most_bytes(units[-1].program) <= budget
+        uses.append(any("_points" in nest.stage.name for _, nest in units[-1].program.entries[0].nests()))
+        assert_close(driver.native(driver.codegen(units[-1], settings), settings)(**image)["out"], expected, 1e-4)
+    assert uses == [True, False]

@@ -206,3 +206,12 @@ def test_calibration_is_made_once_and_gives_a_machine_file():
     first = shell("ocannlc machine --calibrate -o here.yaml; cat here.yaml", OCANNLC_CACHE_DIR="cache").stdout
     assert shell("ocannlc machine --calibrate", OCANNLC_CACHE_DIR="cache").stdout == first
     assert shell("ocannlc machine --set cpu.machine=here.yaml").stdout == first
+
+
+@pytest.mark.parametrize("threads", [16, 64])
+def test_many_threads_find_tasks_in_every_kernel_that_matters(threads):
+    x = oc.input("x", "4,128|256")
+    y = x + nn.linear(nn.gelu(nn.linear(nn.layer_norm(x, "norm"), "up", 1024)), "down", 256)
+    kernels = stages(y, threads=threads, cpu_target="x86-64-v4")[0][-1].program.entries[0].kernels
+    cycles = [(kernel.cycles, kernel.tasks >= threads * 3 // 4) for kernel in kernels if not kernel.setup]
+    assert sum(count for count, is_shared in cycles if is_shared) > 0.95 * sum(count for count, _ in cycles)

@@ -13,13 +13,13 @@ from ocannlc.formats.ir.affine import Load, Stage
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axes, axis, named
-from ocannlc.formats.ir.indexing.symbolic import is_plural, surely
+from ocannlc.formats.ir.indexing.symbolic import is_plural, surely, typical
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.common.reductions import MAX_CHAIN, Sum, add_reduction
 from ocannlc.passes.common.stages import Stages
 from ocannlc.passes.schedule.dataflow import Flow
-from ocannlc.passes.schedule.model import CpuModel
+from ocannlc.passes.schedule.model import Budget, CpuModel
 from ocannlc.passes.schedule.rewrites.inlining import inline_views
 from ocannlc.passes.schedule.rewrites.winograd.cuts import Cut, cheapest_cuts
 from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES, Matrix, matrices, rows_times
@@ -169,6 +169,15 @@ class _Writer:
         return Convolution(stage.name, self.found, self.cuts, points, self.laid_out[-1], definitions, self.stages.types)
 
 
+def _fits(found: Correlation, cuts: Sequence[Cut], budget: Budget | None) -> bool:
+    """Whether the transformed signal and its products would take at most half of a memory budget."""
+    others = (
+        prod(typical(found.extents[name]) for name in names) for names in (found.plain.signal, found.plain.result)
+    )
+    cells = prod(cut.points * cut.count for cut in cuts) * sum(others)
+    return not isinstance(budget, int) or 2 * cells * found.signal.dtype.size <= budget
+
+
 def with_winograd(flow: Flow) -> Flow:
     """Rewrites each correlation for which the estimate is clearly in Winograd's favour."""
     model = flow.model
@@ -182,7 +191,9 @@ def with_winograd(flow: Flow) -> Flow:
     definitions, convolutions = dict[Ref, Stage](), list[Convolution]()
     for stage in flow.stages:
         correlation = None if stage.name in chunks else found.get(stage.name)
-        if correlation and (cuts := cheapest_cuts(correlation, model.machine, correlation.kernel.tensor in constants)):
+        is_fixed = bool(correlation and correlation.kernel.tensor in constants)
+        cuts = cheapest_cuts(correlation, model.machine, is_fixed) if correlation else ()
+        if correlation and cuts and _fits(correlation, cuts, model.budget):
             writer = _Writer(stages, stage, correlation, cuts)
             convolutions.append(writer.write(definitions))
             laid_out.update(tensor.name for tensor in writer.laid_out)
