@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from math import inf, prod
+from math import gcd, inf, prod
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Limit
@@ -106,10 +106,15 @@ def _zero_padded(stages: Stages, access: Access) -> Access:
     if all(map(Index.is_within, access.index, shape)):
         return access
     lows, highs = zip(*(index.bounds() for index in access.index), strict=True)
-    padded, body = tuple(largest(high - low + 1, 0) for low, high in zip(lows, highs, strict=True)), BodyBuilder()
-    cell = stages.load(body, access.tensor, [i + low for i, low in zip(axes(RESULT, padded), lows, strict=True)])
+    # A window whose stride and dilation share a factor reads only every so many cells.
+    steps = [gcd(*(1 if is_free(scale) else scale for _, scale in index.terms)) or 1 for index in access.index]
+    padded = tuple(largest((high - low) // step + 1, 0) for low, high, step in zip(lows, highs, steps, strict=True))
+    body, places = BodyBuilder(), zip(axes(RESULT, padded), steps, lows, strict=True)
+    cell = stages.load(body, access.tensor, [place * step + low for place, step, low in places])
     name = stages.add(stages.fresh(f"{access.tensor}_padded"), padded, body, cell)
-    return Access(name, tuple(index - low for index, low in zip(access.index, lows, strict=True)))
+    return Access(
+        name, tuple((index - low) // step for index, low, step in zip(access.index, lows, steps, strict=True))
+    )
 
 
 def _runs_along_memory(contract: Contract, reads: Sequence[Access]) -> bool:

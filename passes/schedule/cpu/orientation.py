@@ -32,6 +32,7 @@ from ocannlc.passes.schedule.search.accesses import (
 _FAR_ROW_BYTES = 256
 # In vector operations: a term of bytes that are multiplied as 16-bit numbers, and converting and adding a group's sum.
 _WITHOUT_QUAD_INSTRUCTION, _PER_GROUP = 3, 2
+_PER_LANE_GUARD = 4
 
 
 @dataclass(slots=True)
@@ -205,6 +206,9 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
                 elif leap >= _FAR_ROW_BYTES:
                     inner_loop.loads.per_tile += machine.far_row_loads
         arithmetic: float = operations(step) * (2 if isinstance(step, Position) or step.dtype.size == 8 else 1)
+        if isinstance(step, Load) and is_in_term and by_vector and len(across) > 1:
+            # Each lane's place along the merged axes takes a division, and is then tested.
+            arithmetic = _PER_LANE_GUARD * len(storage[step.tensor][0].escapes(step.index, storage[step.tensor][1]))
         if decoding and isinstance(step, Apply) and step.function == "cast" and step.dtype.is_integer:
             arithmetic = int(stage.body[step.operands[0]].dtype.size != step.dtype.size)
         if isinstance(step, Dot) and step.quads and not model.target.quad_instruction:

@@ -58,6 +58,9 @@ class NestCost:
         self.tiles = RegisterTiles(stage, orientation, model)
         self._extents = stage.extents
         self._loads = [(names_in(x.index), prod(storage[x.tensor][1]), x.dtype.size) for x in stage.loads]
+        # The first load of a tensor is charged for fetching what the others read too.
+        tensors = [load.tensor for load in stage.loads]
+        self._repeats = [tensors.count(name) if tensors.index(name) == n else 1 for n, name in enumerate(tensors)]
         self._exposed = model.machine.exposed_fetch if orientation.inner_loop.loads.per_vector else 1
         self._far_byte = self._exposed / model.machine.far_bytes_per_cycle
         self._across = [name.number for name in orientation.across if name.is_result]
@@ -135,7 +138,7 @@ class NestCost:
         for axis, size in zip(bound, sizes, strict=True):
             count = self.stage.shape[axis] / size
             share, sharing = (share / count, 1.0) if RESULT.axis(axis) in used else (share, sharing * count)
-        count, pieces = min(prod([task[name] for name in used]), min(share, 1) * cells), 1.0
+        count, pieces = min(self._repeats[number] * prod([task[name] for name in used]), min(share, 1) * cells), 1.0
         is_product_or_pack = self.stage.dot or self.layout.width
         if not is_product_or_pack and {*self._across[:1]} & {*bound} and used.issuperset(self.orientation.across):
             # A task that cuts the lanes' axis reads a piece of each row.
