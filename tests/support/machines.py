@@ -89,7 +89,7 @@ define internal FLOATS @portable.avx512bf16.dpbf16ps.512(FLOATS %total, <32 x i1
   %second = call FLOATS @accumulated(FLOATS %first, WORDS %a.low, WORDS %b.low)
   ret FLOATS %second
 }
-define internal FLOATS @portable.avx512.mask.scalef.ps.512(FLOATS %x, FLOATS %n, FLOATS %old, i16 %all, i32 %mode) {
+define internal FLOATS @portable.avx512.mask.scalef.ps.512(FLOATS %x, FLOATS %n, FLOATS %old, i16 %chosen, i32 %m) {
   %whole = call WORDS @llvm.fptosi.sat.v16i32.v16f32(FLOATS %n)
   %long = sext WORDS %whole to <16 x i64>
   %biased = add <16 x i64> %long, splat (i64 1023)
@@ -98,7 +98,9 @@ define internal FLOATS @portable.avx512.mask.scalef.ps.512(FLOATS %x, FLOATS %n,
   %wide = fpext FLOATS %x to <16 x double>
   %exact = fmul <16 x double> %wide, %power
   %result = fptrunc <16 x double> %exact to FLOATS
-  ret FLOATS %result
+  %lanes = bitcast i16 %chosen to <16 x i1>
+  %merged = select <16 x i1> %lanes, FLOATS %result, FLOATS %old
+  ret FLOATS %merged
 }
 """.replace("FLOATS", "<16 x float>").replace("WORDS", "<16 x i32>")
 

@@ -99,7 +99,7 @@ class BodyEmitter(ABC):
                 self._epilogue.add(number)
         self.loads = {number: step for number, step in enumerate(self.steps) if isinstance(step, affine.Load)}
         self.reads = {number: self._access(load.tensor, load.index) for number, load in self.loads.items()}
-        self.written = self.own_cell_in(self.stage.name)
+        self.written = self._access(self.stage.name, axes(RESULT, self.stage.shape)).address
         # Under a run-time limit, a term counts only where this index is below the limit's bound.
         self.limit_index = self.stage.limit.index.substitute(self.local) if self.stage.limit else ZERO
         # The axes of terms that it varies with. If there is none, a cell has all of its terms or none.
@@ -130,10 +130,6 @@ class BodyEmitter(ABC):
         for dimension, origin in zip(slot.tiled, self.origins, strict=False):
             moved[dimension] -= origin
         return Access(slot.layout.address(moved, slot.stored_shape), guards)
-
-    def own_cell_in(self, tensor: Ref) -> Index:
-        """The address of the nest's cell in a tensor of the stage's shape."""
-        return self._access(tensor, axes(RESULT, self.stage.shape)).address
 
     def placed(self, index: Index, point: Point) -> Index:
         """An index of the nest's axes at a point, in terms of the code's variables."""

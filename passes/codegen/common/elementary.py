@@ -67,13 +67,14 @@ def _one_plus_exp(x: Value) -> Value:
 
 def exp(x: Value) -> Value:
     vanishes, x = x < EXP_VANISHES_BELOW, _at_most(x, 89.0)
+    if x.writer.scales(x):
+        n, _ = _in_powers_of_two(x, 2 * _EXPONENT_BIAS)
+        return x.writer.scaled(_mantissa(x, n), n, vanishes)
     if x.writer.underflow_is_slow:
         # Masked scores are common, and must not reach zero by underflowing.
         x = where(vanishes, 0.0, x)
     n, exponents = _in_powers_of_two(x, 2 * _EXPONENT_BIAS)
     result = _mantissa(x, n)
-    if (scaled := x.writer.scaled(result, n)) is not None:
-        return where(vanishes, 0.0, scaled)
     # This scales in two halves, because 2^n alone need not be a normal float. The bits are the same as above.
     half = exponents >> 1
     for part in (half, exponents - half):

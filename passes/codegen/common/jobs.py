@@ -6,7 +6,7 @@ from math import gcd
 from typing import Any
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.affine import Apply, Stage
+from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.calls import symbols_for, symbols_in
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
@@ -16,8 +16,6 @@ from ocannlc.formats.ir.objects import Placement
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref, rename_refs
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Tiling
-
-_COSTLY = ("exp", "log", "tanh", "erf", "sigmoid")
 
 Ragged = tuple[bool, ...]
 """For each axis of a kernel's grid, whether a task has the short last tile."""
@@ -50,8 +48,6 @@ class Job:
     # The free sizes that it is given; and for each axis of the grid, what a task's start is a multiple of.
     symbols: tuple[Symbol, ...]
     granules: tuple[int, ...]
-    # A slot that a later nest of the task will write at the same cells, and that this one may prefetch.
-    upcoming: Ref | None = None
 
     @property
     def result(self) -> Slot:
@@ -91,18 +87,6 @@ def task_shapes(kernel: Kernel) -> Iterator[Ragged]:
     )
 
 
-def is_costly(stage: Stage) -> bool:
-    """Whether it is a map that leaves the memory idle."""
-    return not stage.reduce and any(isinstance(step, Apply) and step.function in _COSTLY for step in stage.body)
-
-
-def _upcoming(kernel: Kernel, nest: Nest) -> list[Ref]:
-    last = kernel.nests[-1]
-    is_alike = (last.stage.shape, last.bound) == (nest.stage.shape, nest.bound) and not last.stage.reduce
-    is_wanted = not kernel.threads and nest.storage.space == "scratch" and is_costly(nest.stage)
-    return [last.stage.name] if is_alike and is_wanted and last.storage.space in ("arena", "output") else []
-
-
 class EntryTensors:
     """Every tensor that an entry's nests read or write."""
 
@@ -127,8 +111,7 @@ class EntryTensors:
     def job(self, kernel: Kernel, nest: Nest, ragged: Ragged) -> tuple[Job, list[Ref]]:
         """The job, and the tensors to pass for its slots."""
         ends = (needed.first, needed.end) if (needed := nest.tiling.needed) else ()
-        upcoming = _upcoming(kernel, nest)
-        tensors = [*dict.fromkeys([*(load.tensor for load in nest.stage.loads), *ends, *upcoming]), nest.stage.name]
+        tensors = [*dict.fromkeys([*(load.tensor for load in nest.stage.loads), *ends]), nest.stage.name]
         names = {tensor: Ref(f"t{number}") for number, tensor in enumerate(tensors)}
         overwritten = self.updated.get(nest.stage.name)
         slots = tuple((names[tensor], self.slots[tensor]) for tensor in tensors)
@@ -143,6 +126,5 @@ class EntryTensors:
             sparse=overwritten is not None and nest.stage.scatter_base == overwritten,
             symbols=tuple(symbols_in((nest.stage, slots))) if self.has_free_sizes else (),
             granules=granules_of(kernel),
-            upcoming=names[upcoming[0]] if upcoming else None,
         )
         return job, tensors

@@ -69,9 +69,13 @@ class CodeWriter(ABC):
     def reinterpret(self, value: Value, dtype: DType) -> Value:
         """The same bits as another type of the same size."""
 
-    def scaled(self, value: Value, exponent: Value) -> Value | None:
-        """`value * 2^exponent`, if the target has one instruction for it."""
-        return None
+    def scales(self, value: Value) -> bool:
+        """Whether the target has one instruction for `scaled` of such a value."""
+        return False
+
+    def scaled(self, value: Value, exponent: Value, is_zero: Value) -> Value:
+        """`value * 2^exponent`, which is not even computed where it `is_zero`."""
+        raise NotImplementedError
 
     def subroutine(self, name: str, definition: Callable[[Value], Value], operand: Value, dtype: DType) -> Value:
         """Applies a long definition. A target may write it once, under this name, in place of inlining it."""

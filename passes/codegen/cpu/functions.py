@@ -110,9 +110,10 @@ class CpuEmitter(Emitter):
             return self.value(value.text, dtype, value.lanes)
         return self.cast("bitcast", value, dtype)
 
-    def scaled(self, value: Value, exponent: Value) -> Value | None:
-        if value.lanes != 16 or "avx512f" not in self.cpu.features:
-            return None
-        every_lane, current_rounding = self.constant(DType.I16, -1), self.constant(DType.I32, 4)
-        operands = [value, exponent, value, every_lane, current_rounding]
+    def scales(self, value: Value) -> bool:
+        return value.lanes == 16 and "avx512f" in self.cpu.features
+
+    def scaled(self, value: Value, exponent: Value, is_zero: Value) -> Value:
+        lanes, current_rounding = self.emit(f"bitcast {is_zero ^ True} to i16", DType.I16), self.constant(DType.I32, 4)
+        operands = [value, exponent, self.splat(value.constant(0), 16), lanes, current_rounding]
         return self.call("llvm.x86.avx512.mask.scalef.ps.512", operands, DType.F32, 16)

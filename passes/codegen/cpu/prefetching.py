@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from math import prod
 
-from ocannlc.formats.ir.affine import reachable
+from ocannlc.formats.ir.affine import Apply, reachable
 from ocannlc.formats.ir.indexing.axes import GRID, AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, Index, flatten
 from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.targets.machine import ALIASING_BYTES, CACHE_LINE_BYTES
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Coordinates, Point
-from ocannlc.passes.codegen.common.jobs import is_costly
 from ocannlc.passes.codegen.cpu.body import CpuBody
 
 # The shortest prefetch distance, in terms. With fewer, a line would not arrive before it is needed.
 _FEWEST_TERMS = 16
 _AHEAD_BYTES = 512
+_COSTLY = ("exp", "log", "tanh", "erf", "sigmoid")
 
 
 class Prefetcher:
@@ -48,19 +48,15 @@ class Prefetcher:
                     body.buffers[tensor].prefetch(address.substitute({**point.at, name: point.at[name] + ahead}))
 
     def next_task(self, points: Sequence[Point]) -> None:
-        """While a costly map computes, it fetches what the next task will read, and where this one will write."""
-        body, job = self.body, self.body.job
-        fits = typical(prod(body.extents.values())) * body.stage.dtype.size <= self.out.cpu.l2_bytes // 3
-        if not (job.grid and fits and is_costly(body.stage)):
+        """While a costly map computes, it fetches what the next task will read in its place."""
+        body, last = self.body, GRID.axis(len(self.body.job.grid) - 1) if self.body.job.grid else None
+        if last is None or not any(isinstance(step, Apply) and step.function in _COSTLY for step in body.steps):
             return
-        steps = {tensor: address.stride(GRID.axis(len(job.grid) - 1)) for tensor, address in self.loads.values()}
-        wanted = {tensor: address + step for tensor, address in self.loads.values() if (step := steps[tensor])}
-        if job.upcoming:
-            wanted[job.upcoming] = body.own_cell_in(job.upcoming)
-        for tensor, address in wanted.items():
+        fits = typical(prod(body.extents.values())) * body.stage.dtype.size <= self.out.cpu.l2_bytes // 3
+        for tensor, address in dict(self.loads.values()).items() if fits else ():
             if address.stride(COLUMN) == 1 and self._is_beyond(tensor, self.out.cpu.l2_bytes):
-                for point in points:
-                    body.buffers[tensor].prefetch(address.substitute(point.at))
+                for point in points if (ahead := address.stride(last)) else ():
+                    body.buffers[tensor].prefetch(address.substitute(point.at) + (ahead or 0))
 
     def epilogue_cells(self, points: Sequence[Point]) -> None:
         """Before the reduction, fetches what the epilogue reads for each cell, and where it writes."""

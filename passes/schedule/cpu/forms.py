@@ -247,10 +247,13 @@ class CpuForms(FormSearch[CpuModel]):
         return [replace(product.form, row_panels=lcm(rows, orientation.lanes))]
 
     def giving_way(self, nests: Sequence[AnyNest], rankings: Mapping[Ref, FormRanking]) -> dict[Ref, Form]:
-        """With its lanes along the rows, a sum of partial sums lets no task take fewer rows than a vector has."""
+        """With its lanes along the rows, what follows a sum of rows lets no task take fewer rows than a vector has."""
         total, found = sum(nest.cost.tiles.floor for nest in nests), {}
+        # Beside a product, tasks are as large as that wants them.
+        has_product = any(nest.stage.dot for nest in nests)
         for before, nest in pairwise(nests):
-            is_total = nest.stage.reduce and before.name in nest.reads and before.cost.orientation.horizontal
+            is_total = (nest.stage.reduce or not has_product) and before.name in nest.reads
+            is_total = is_total and before.cost.orientation.horizontal
             if is_total and nest.name in rankings and any(name.is_result for name in nest.form.across):
                 floors = rankings[nest.name].floors
                 forms = [form for form in floors if not any(name.is_result for name in form.across)]

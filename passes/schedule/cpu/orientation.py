@@ -106,10 +106,11 @@ def _cases(stage: Stage) -> tuple[Run, int]:
     for atom in (atom for index in guards if len(index.names()) == 1 for atom in index.atoms()):
         if isinstance(atom, Remainder) and atom.by <= MOST_CASES and (place := atom.of.sole_axis()):
             return ((place.name,), atom.by) if place.name.is_result else ((), 0)
-    tests = names_in(guards)
+    tests, alone = names_in(guards), [name for index in guards if len(index.names()) == 1 for name in index.names()]
     for step in stage.body:
         if not isinstance(step, Within) or len(step.index.names()) > 1:
-            tests -= names_in(indices(step))
+            # A running total tests its axis for every term.
+            tests -= {name for name in names_in(indices(step)) if alone.count(name) < stage.extents.get(name, 0) - 1}
     short = (name for name in sorted(tests) if name.is_result and stage.extents[name] <= MOST_CASES)
     return next((((name,), stage.extents[name]) for name in short), ((), 0))
 
@@ -221,7 +222,7 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
         test = stage.body[step.operands[0]] if isinstance(step, Apply) and step.function == "where" else step
         if cases and isinstance(test, Within) and test.index.names() == {*down}:
             arithmetic = 0
-        if cases and cases < extents[down[0]]:
+        if cases and any(down[0] in names_in(load.index) for load in stage.loads):
             # Each row of a running total adds one term to the last row's.
             arithmetic, loads = arithmetic / cases, loads / cases
         if isinstance(step, Reducing):

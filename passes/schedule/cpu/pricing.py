@@ -61,6 +61,9 @@ class NestCost:
         # The first load of a tensor is charged for fetching what the others read too.
         tensors = [load.tensor for load in stage.loads]
         self._repeats = [tensors.count(name) if tensors.index(name) == n else 1 for n, name in enumerate(tensors)]
+        # Unless it is prefetched or packed, a piece of memory also shares a line with the piece before it.
+        self._is_product_or_pack = bool(stage.dot or layout.width)
+        self._misses = 1 if self._is_product_or_pack else 2
         self._exposed = model.machine.exposed_fetch if orientation.inner_loop.loads.per_vector else 1
         self._far_byte = self._exposed / model.machine.far_bytes_per_cycle
         self._across = [name.number for name in orientation.across if name.is_result]
@@ -87,6 +90,8 @@ class NestCost:
         extent, granule = self.stage.shape[axis], self.granules[axis]
         counts = {self.model.threads << shift for shift in range(7)} | {2, 4, extent}
         found = {-(-extent // (count * granule)) * granule for count in counts} if granule else set()
+        # A few rows at a time stay in the first-level cache from one pass over them to the next.
+        found |= {4} if self.orientation.horizontal and granule == 1 else set()
         return sorted((size for size in found if size < extent), reverse=True)
 
     def _cuts(self) -> Iterator[dict[int, int]]:
@@ -126,7 +131,7 @@ class NestCost:
         else:
             share = machine.l1_fetch if size <= cpu.l1_bytes // 2 else machine.l2_fetch + size / cpu.l2_bytes
             near = size / machine.l2_bytes_per_cycle * share
-        far = (size + pieces * machine.miss_cycles * machine.far_bytes_per_cycle) * self._far_byte
+        far = (size + pieces * self._misses * machine.miss_cycles * machine.far_bytes_per_cycle) * self._far_byte
         return Traffic(size, near, far, sharing)
 
     def _read(self, number: int, task: dict[AxisName, int], bound: Bound, sizes: Shape) -> Traffic:
@@ -139,8 +144,8 @@ class NestCost:
             count = self.stage.shape[axis] / size
             share, sharing = (share / count, 1.0) if RESULT.axis(axis) in used else (share, sharing * count)
         count, pieces = min(self._repeats[number] * prod([task[name] for name in used]), min(share, 1) * cells), 1.0
-        is_product_or_pack = self.stage.dot or self.layout.width
-        if not is_product_or_pack and {*self._across[:1]} & {*bound} and used.issuperset(self.orientation.across):
+        cuts_lanes = {*self._across[:1]} & {*bound} and used.issuperset(self.orientation.across)
+        if cuts_lanes and not self._is_product_or_pack:
             # A task that cuts the lanes' axis reads a piece of each row.
             pieces = max(count / prod([task[name] for name in self.orientation.across]), 1)
         read = self._traffic(count * cell_bytes, pieces, sharing)

@@ -226,4 +226,6 @@ class Planner:
             packed = {name for nest in arrangement.call if nest.name not in arrangement.taken for name in nest.reads}
             for site in self.sites.open(packed):
                 arrangement = self._revisited(arrangement, site, pinned)
+            if not pinned and arrangement.inlined != self.subgraph.inlined:
+                arrangement, _ = self._with_slight_nests_giving_way(arrangement)
         return self.completed(arrangement)
