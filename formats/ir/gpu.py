@@ -3,6 +3,7 @@
 A kernel is launched as blocks of `Kernel.threads` threads, and a block runs one tile of a nest at a time. A kernel with
 one nest and no grid has a block for each tile. Otherwise a block is a task of the grid, or the only one: it runs every
 tile of the task's part of each nest, with a barrier after each nest, and scratch is its shared memory.
+Kernels that run side by side share a launch, and each has a range of its blocks.
 """
 
 from typing import TYPE_CHECKING, Literal
@@ -34,6 +35,8 @@ class Blocking:
 
     The threads form `down` rows of `across`, and each has `Tiling.rows` by `Tiling.vectors` vectors of `width` cells.
     Axes in neither run give more tiles. If `Tiling.across` are reduced axes, a row of threads shares each sum.
+
+    A scatter's rows are dealt to the `down` threads of `Tiling.rows` blocks.
 
     A product with a `depth` stages that many terms of both operands in shared memory at a time, in one of `buffers`.
     With an `instruction`, `down` and `across` count warps, and a warp has `Tiling.rows` by `Tiling.vectors` fragments.

@@ -1,7 +1,9 @@
 """The scheduled stage: fused stages, and plain records of how each one is run and stored."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import reduce
+from itertools import pairwise
 from math import prod
 from typing import Literal
 
@@ -91,6 +93,13 @@ class Nest:
     storage: Storage
     inlined: tuple[Ref, ...] = ()
     blocking: Blocking | None = None
+    # On a GPU, an axis that a task takes in turns, in a loop with the neighbouring nests that have one. If it is `i0`,
+    # scratch holds only one turn's cells. If it is `k0`, the nest adds each turn's to its own, and ends the loop.
+    turn: AxisName | None = None
+
+    @property
+    def is_per_turn(self) -> bool:
+        return self.turn is not None and self.turn.is_result
 
 
 @frozen
@@ -110,6 +119,24 @@ class Kernel:
     cycles: int = 0
     # On a GPU, the number of threads in a block.
     threads: int = 0
+    # On a GPU, whether it shares the launch of the kernel before it, and so runs at the same time.
+    beside: bool = False
+
+    def loops(self) -> list[list[Nest]]:
+        """Its nests in runs: those that take turns together, and each of the others alone."""
+        runs: list[list[Nest]] = []
+        for before, nest in pairwise((None, *self.nests)):
+            assert nest
+            if not (before and before.turn and nest.turn and (before.is_per_turn or not nest.is_per_turn)):
+                runs.append([])
+            runs[-1].append(nest)
+        return runs
+
+    def in_one_turn(self, nest: Nest) -> tuple["Kernel", Nest]:
+        """The kernel and the nest as if the nest's turns, if it has any, were one more axis of the grid."""
+        if not nest.is_per_turn:
+            return self, nest
+        return replace(self, grid=(*self.grid, (nest.stage.shape[0], 1))), replace(nest, bound=(*nest.bound, 0))
 
     @property
     def tasks(self) -> int:
@@ -122,6 +149,7 @@ class Kernel:
         if nest.storage.space != "scratch":
             return nest.stage.shape
         tiles = {axis: tile for axis, (_, tile) in zip(nest.bound, self.grid, strict=True)}
+        tiles |= {0: 1} if nest.is_per_turn else {}
         return tuple(tiles.get(axis, size) for axis, size in enumerate(nest.stage.shape))
 
     def stored_bytes(self, nest: Nest) -> int:
@@ -148,6 +176,14 @@ class Entry:
 
     def nests(self) -> Iterator[tuple[Kernel, Nest]]:
         return ((kernel, nest) for kernel in self.kernels for nest in kernel.nests)
+
+    def launches(self) -> list[list[Kernel]]:
+        """Its kernels, with those that run side by side together."""
+        found: list[list[Kernel]] = []
+        for kernel in self.kernels:
+            found += [] if kernel.beside and found else [[]]
+            found[-1].append(kernel)
+        return found
 
     def bytes_in(self, space: str) -> int:
         ends = dict.fromkeys(n.storage.offset + k.stored_bytes(n) for k, n in self.nests() if n.storage.space == space)
@@ -225,7 +261,7 @@ def tiles_of(stage: Stage, tiling: Tiling, blocking: Blocking) -> int:
     cells = {RESULT.axis(n): size for n, size in enumerate(stage.shape) if n or not stage.scatters}
     rows, columns = (prod([cells.pop(name, 1) for name in run]) for run in (tiling.down, tiling.across))
     height, width = blocking.tile(tiling)
-    return -(-rows // height) * -(-columns // width) * prod(cells.values())
+    return (tiling.rows if stage.scatters else -(-rows // height)) * -(-columns // width) * prod(cells.values())
 
 
 def lanes_of(stage: Stage, cpu: Cpu) -> int:
@@ -282,14 +318,18 @@ def lifetimes(entry: Entry) -> dict[Ref, tuple[int, int]]:
     spans: dict[Ref, tuple[int, int]] = {}
     shared: set[Ref] = set()
     start = 0
-    for kernel in entry.kernels:
-        end = start + len(kernel.nests) - 1
-        for now, nest in enumerate(kernel.nests, start):
-            for name in (load.tensor for load in nest.stage.loads if load.tensor in spans):
-                spans[name] = spans[name][0], end if name in shared else now
-            if nest.storage.space != "scratch":
-                shared.add(nest.stage.name)
-            spans[nest.stage.name] = (start, end) if nest.stage.name in shared else (now, now)
+    for launch in entry.launches():
+        end, now = start + sum(len(kernel.nests) for kernel in launch) - 1, start
+        for loop in (loop for kernel in launch for loop in kernel.loops()):
+            # What outlasts a turn is in use for the whole loop.
+            whole, passing = (now, now + len(loop) - 1), {nest.stage.name for nest in loop if nest.is_per_turn}
+            for nest in loop:
+                for name in (load.tensor for load in nest.stage.loads if load.tensor in spans):
+                    spans[name] = spans[name][0], end if name in shared else now if name in passing else whole[1]
+                if nest.storage.space != "scratch":
+                    shared.add(nest.stage.name)
+                own = (now, now) if nest.is_per_turn else whole
+                spans[nest.stage.name], now = (start, end) if nest.stage.name in shared else own, now + 1
         start = end + 1
     for _, nest in reversed(list(entry.nests())):
         if base := nest.storage.over:

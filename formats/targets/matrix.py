@@ -42,6 +42,8 @@ class Instruction:
     spelling: str
     # Where the assembler converts the operands to 16 bits, and uses the instruction for those.
     widened_on: tuple[str, ...] = ()
+    # Where its sums keep fewer digits than f32's, or it takes subnormal operands for zeros.
+    lossy_on: tuple[str, ...] = ()
 
     @property
     def rounds(self) -> bool:
@@ -76,14 +78,18 @@ def _mma_sync(first: DType, second: DType) -> Instruction:
     name = f"mma.sync.m16n8k{8 * packed}.{'.'.join(dict.fromkeys(names))}"
     spelling = f"mma.sync.aligned.m16n8k{8 * packed}.row.col.f32.{'.'.join(names)}.f32"
     archs, widened = (_SINCE_ADA, ("sm_90", "sm_100", "sm_103", "sm_110")) if first.size == 1 else (_SINCE_AMPERE, ())
-    return Instruction(name, "cuda", archs, 32, 16, 8, 8 * packed, (first, second), operands, sums, spelling, widened)
+    # Ada adds products of 8-bit floats with 13 bits.
+    shape, lossy = (16, 8, 8 * packed), ("sm_89",) if first.size == 1 else ()
+    return Instruction(name, "cuda", archs, 32, *shape, (first, second), operands, sums, spelling, widened, lossy)
 
 
 def _mfma(dtype: DType) -> Instruction:
     lane, cell, suffix = axis(LANE, 64), axis(CELL, 4), "f16" if dtype is DType.F16 else "bf16_1k"
     operand, sums = Fragment(4, lane % 16, lane // 16 * 4 + cell), Fragment(4, lane // 16 * 4 + cell, lane % 16)
     name, spelling = f"mfma.16x16x16.{dtype}", f"__builtin_amdgcn_mfma_f32_16x16x16{suffix}"
-    return Instruction(name, "hip", _CDNA, 64, 16, 16, 16, (dtype, dtype), (operand, operand), sums, spelling)
+    # gfx90a flushes subnormals. Those of bf16 lie below 1e-38, but those of f16 start at 6e-5.
+    lossy = ("gfx90a",) if dtype is DType.F16 else ()
+    return Instruction(name, "hip", _CDNA, 64, 16, 16, 16, (dtype, dtype), (operand,) * 2, sums, spelling, (), lossy)
 
 
 def _wmma(dtype: DType) -> Instruction:
@@ -147,8 +153,9 @@ def takes(instruction: Instruction, stage: Stage, operands: tuple[int, ...]) -> 
     return instruction.rounds or all(_is_exact(stage.body, operand, dtype) for operand, dtype in pairs)
 
 
-def usable(stage: Stage, gpu: Gpu, *, tf32: bool = False) -> list[Instruction]:
-    """The instructions that take a stage's operands in some order, the narrowest first. Only tf32 changes a value."""
+def usable(stage: Stage, gpu: Gpu, *, tf32: bool = False, native: bool = False) -> list[Instruction]:
+    """The instructions that take a stage's operands in some order, the narrowest first."""
     operands = stage.reduce.operands if stage.reduce else ()
     present = (each for each in INSTRUCTIONS.values() if each.runs_on(gpu) and (tf32 or not each.rounds))
+    present = (each for each in present if native or gpu.arch not in each.lossy_on)
     return [each for each in present if takes(each, stage, operands) or takes(each, stage, operands[::-1])]

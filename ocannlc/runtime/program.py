@@ -180,6 +180,9 @@ class Program(ABC):
     def entry_for(self, variant: int, inputs: Sequence[Array]) -> AnyEntry:
         return for_inputs(self.entries[variant], inputs)
 
+    def converted(self, value: ArrayLike, port: Port, shape: Shape | None) -> Array:
+        return _converted(value, port.dtype, shape, f"the input {port.name}")
+
     def bind(
         self, inputs: Mapping[str, ArrayLike], *, evaluating: bool = False, as_replica: bool = False
     ) -> tuple[int, list[Array]]:
@@ -204,7 +207,7 @@ class Program(ABC):
                 and (flags := value.flags).c_contiguous
                 and flags.aligned
             ):
-                value = _converted(value, port.dtype, shape, f"the input {port.name}")
+                value = self.converted(value, port, shape)
             arrays.append(value)
         return variant if is_one_shape else self.fit(choices, [array.shape for array in arrays])[0], arrays
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.fx import Node
@@ -28,6 +28,11 @@ from ocannlc.runtime.native import NativeProgram
 from ocannlc.torch_backend.translation import Segment, Translation, repeated_axes
 from ocannlc.torch_backend.watching import Stamp, stamp_of
 
+if TYPE_CHECKING:
+    from ocannlc.runtime.gpu.program import GpuProgram
+
+# Each set of sizes holds memory of its own on a GPU.
+_MOST_ON_A_GPU = 4
 _PRODUCTS = overloads("mm addmm bmm baddbmm mv convolution")
 _COPIES = overloads("_to_copy clone cat")
 
@@ -49,7 +54,7 @@ class _Layout:
 
     def __init__(self, example: torch.Tensor) -> None:
         self.dtype, self.order, self.repeated = example.dtype, memory_order(example), repeated_axes(example)
-        self.logical_order = inverse(self.order)
+        self.logical_order, self.device = inverse(self.order), example.device
         is_fixed = all(type(stride) is int for stride in example.stride())
         self.strides_with_gaps = example.stride() if is_fixed and not (is_dense(example) or self.repeated) else None
         self.is_plain = not self.repeated and self.order == sorted(self.order)
@@ -62,18 +67,18 @@ class _Layout:
 
     def new(self, stored: Shape) -> torch.Tensor:
         shape = stored if self.is_plain else [stored[axis] for axis in self.logical_order]
-        return torch.empty_permuted(shape, self.order, dtype=self.dtype, device="cpu")
+        return torch.empty_permuted(shape, self.order, dtype=self.dtype, device=self.device)
 
     def as_traced(self, dense: torch.Tensor) -> torch.Tensor:
         """A result has gaps where its operator keeps those of an operand, and later views count on them."""
         if not self.strides_with_gaps:
             return dense
-        return torch.empty_strided(dense.shape, self.strides_with_gaps, dtype=self.dtype, device="cpu").copy_(dense)
+        return dense.new_empty_strided(dense.shape, self.strides_with_gaps).copy_(dense)
 
 
 @dataclass
 class _Loaded:
-    program: NativeProgram
+    program: "NativeProgram | GpuProgram"
     # Those of the weights that it holds, by their positions among the arguments.
     stamps: dict[int, Stamp] = field(default_factory=dict)
 
@@ -93,6 +98,15 @@ class _Compilation:
                 raise
             warnings.warn(f"ocannlc compiles a graph again for each new size, because {error}", ConfigWarning, 1)
 
+    def _program(self, unit: Unit[Object]) -> "NativeProgram | GpuProgram":
+        if unit.program.target.backend == "cpu":
+            return NativeProgram(unit, self.settings.threads, _pytorchs_threads())
+        from ocannlc.runtime.gpu.program import GpuProgram
+
+        if len(self.loaded) == _MOST_ON_A_GPU:
+            del self.loaded[next(iter(self.loaded))]
+        return GpuProgram(unit, self.settings.text("gpu.device"), self.settings.cache)
+
     def load(self, shapes: Sequence[Shape], owner: torch.Tensor | None) -> _Loaded:
         """`owner` is the first weight. The copy of the weights goes when that does."""
         sizes = () if () in self.units else tuple(shapes)
@@ -104,7 +118,7 @@ class _Compilation:
             if any(other == sizes for other, _ in self.loaded):
                 unit = replace(unit, weights=allocate(len(unit.weights), "the weights"))
                 unit.weights[:] = self.units[sizes].weights
-            self.loaded[key] = _Loaded(NativeProgram(unit, self.settings.threads, _pytorchs_threads()))
+            self.loaded[key] = _Loaded(self._program(unit))
             if owner is not None:
                 weakref.finalize(owner, self.loaded.pop, key, None).atexit = False
         return self.loaded[key]
@@ -127,14 +141,14 @@ class CompiledSegment(torch.nn.Module):  # type: ignore[misc]
         self.compilations: dict[tuple[int, ...], _Compilation] = {}
 
     def _ports(self, arguments: Sequence[Any], weights: dict[int, Stamp], seeds: int) -> list[torch.Tensor]:
-        ports, tensors = [], zip(self.inputs, arguments, strict=False)
+        ports, tensors, device = [], zip(self.inputs, arguments, strict=False), self.outputs[0].device
         for number, is_a_size in zip(arguments[len(self.inputs) :], self.are_sizes, strict=True):
             dtype = torch.float64 if isinstance(number, float) else torch.int64
             ports.append(
-                torch.empty(number, 0, device="cpu") if is_a_size else torch.tensor(number, dtype=dtype, device="cpu")
+                torch.empty(number, 0, device=device) if is_a_size else torch.tensor(number, dtype=dtype, device=device)
             )
         ports += (layout.in_memory_order(x) for position, (layout, x) in enumerate(tensors) if position not in weights)
-        return [*ports, *torch.randint(1 << 62, (seeds,), device="cpu")] if seeds else ports
+        return [*ports, *torch.randint(1 << 62, (seeds,), device=device)] if seeds else ports
 
     @in_standard_mode
     def __call__(self, *arguments: Any) -> list[torch.Tensor]:

@@ -27,14 +27,15 @@ def _is_bookkeeping(node: Node) -> bool:
     return is_number(node) or node.target in CHECKS or node.target is operator.getitem or bool(viewed_by(node))
 
 
-def mark_what_converts(graph: Graph) -> dict[Node, str]:
+def mark_what_converts(graph: Graph, device: torch.device) -> dict[Node, str]:
     """Tries each node. The result has those that are lacking, each with the reason if there is one to give."""
     trial, calls = Conversion(), [node for node in graph.nodes if node.op == "call_function"]
     for node in graph.nodes:
         if node.op != "call_function":
             trial.stand_in_for(node)
     refusals = trial.convert_all(calls)
-    refusals |= {node: "it is not on the CPU" for node in calls if not all(x.is_cpu for x in tensors_around(node))}
+    elsewhere = (node for node in calls if any(x.device != device for x in tensors_around(node)))
+    refusals |= dict.fromkeys(elsewhere, f"it is not on {device}")
     for node in calls:
         source = node.args[0] if node.target is operator.getitem else None
         is_for_python = node.target in CHECKS or node.target is aten._local_scalar_dense.default

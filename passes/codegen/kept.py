@@ -15,8 +15,8 @@ def _skips_cells(stage: Stage) -> bool:
 
 def kept_by(entry: Entry) -> Iterator[Kept]:
     targets = {port.tensor: port.name for port in entry.outputs} | {u.tensor: str(u.weight) for u in entry.updates}
-    for number, kernel in enumerate(entry.kernels):
-        for stage, storage in ((nest.stage, nest.storage) for nest in kernel.nests):
+    for number, launch in enumerate(entry.launches()):
+        for stage, storage in ((nest.stage, nest.storage) for kernel in launch for nest in kernel.nests):
             if storage.space != "scratch" and (stage.name in targets or not _skips_cells(stage)):
                 place, target = Placement(storage.offset, storage.layout), targets.get(stage.name, "")
                 yield Kept(stage.name, number, stage.dtype, stage.shape, storage.space, place, target)

@@ -1,8 +1,10 @@
 """What `show` and `bench` say of each kernel: its instructions, its arithmetic and its traffic."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from math import prod
+from typing import Any
 
 from ocannlc.formats.ir.affine import Load, Stage
 from ocannlc.formats.ir.gpu import Blocking, Gpu
@@ -18,6 +20,7 @@ from ocannlc.formats.targets.machine import WITHOUT_QUAD_INSTRUCTION, Cpu
 from ocannlc.passes.common.staging import Homes, Part, as_staged, operands_of
 
 _MOST_FLOPS = 1 << 62
+_ADDED, _JOINED = ("tasks", "flops", "cycles", "bytes", "weight_bytes"), ("stages", "origins", "weights")
 
 
 def describe_kernels(program: Scheduled, entry: Entry, origins: Origins) -> tuple[KernelInfo, ...]:
@@ -45,7 +48,20 @@ def describe_kernels(program: Scheduled, entry: Entry, origins: Origins) -> tupl
             **sources._asdict(),
         )
 
-    return tuple(map(described, entry.kernels, kernel_sources(entry, program.weights, origins)))
+    kernels = map(described, entry.kernels, kernel_sources(entry, program.weights, origins))
+    return tuple(_as_one([next(kernels) for _ in launch]) for launch in entry.launches())
+
+
+def _as_one(kernels: Sequence[KernelInfo]) -> KernelInfo:
+    """Kernels that run side by side are timed together, so they are one row, under the name of the longest."""
+    if len(kernels) == 1:
+        return kernels[0]
+    sums: dict[str, Any] = {name: sum(getattr(kernel, name) for kernel in kernels) for name in _ADDED}
+    lists: dict[str, Any] = {
+        name: tuple(dict.fromkeys(x for kernel in kernels for x in getattr(kernel, name))) for name in _JOINED
+    }
+    labels = dict.fromkeys(label for kernel in kernels for label in kernel.instructions.split(", "))
+    return replace(max(kernels, key=lambda kernel: kernel.cycles), instructions=", ".join(labels), **sums | lists)
 
 
 def _cells_read(load: Load, varying: frozenset[AxisName], stage: Stage) -> int:
@@ -114,7 +130,8 @@ def _staged_label(kernel: Kernel, nest: Nest, gpu: Gpu, homes: Homes) -> str:
     tiling, blocking = nest.tiling, nest.blocking
     assert blocking and nest.stage.reduce
     unit, dtype, staged = blocking.unit, nest.stage.reduce.dtype, as_staged(nest.stage, tiling, blocking)
-    operands = [o for part in _parts(kernel, nest) for o in operands_of(staged, tiling, blocking, part, gpu, homes)]
+    parts = _parts(*kernel.in_one_turn(nest))
+    operands = [o for part in parts for o in operands_of(staged, tiling, blocking, part, gpu, homes)]
     words = [unit.label(gpu.arch) if unit else f"{'fma' if dtype.is_float else 'mul+add'}.{dtype}"]
     words.append("x".join(map(str, (*blocking.tile(tiling), blocking.depth))))
     words += ["ldmatrix"] if any(operand.by_ldmatrix for operand in operands) else []

@@ -65,7 +65,8 @@ def _nests(kernel: KernelPlan, placed: Placed, names: dict[Ref, Ref], flow: Flow
         # The parts of a stage that was rewritten after fusion are no sites of the search.
         sites += [name for name in flow.inlined.get(stage.name, ()) if name not in searched]
         inlined = [name for site in sites for name in (*absorbed.get(site, ()), site)]
-        yield Nest(stage, bound, tiling, storage, (*inlined, *absorbed.get(stage.name, ())), chosen.blocking)
+        turn = flow.bands[stage.name].turn if kernel.takes_turns else None
+        yield Nest(stage, bound, tiling, storage, (*inlined, *absorbed.get(stage.name, ())), chosen.blocking, turn)
 
 
 def _title(nests: Sequence[Nest], reductions: Collection[Ref]) -> Ref:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
 from ocannlc.formats.ir.affine import Affine, Apply, Load, Stage, Step, inputs
-from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axes
 from ocannlc.formats.ir.program import TensorType, Types, Update, leaf_types
 from ocannlc.formats.ir.refs import Namer, Ref
@@ -30,6 +30,8 @@ class Band(NamedTuple):
 
     first: Ref
     axis: int
+    # On a GPU, as `Nest.turn`.
+    turn: AxisName | None = None
 
 
 @frozen

@@ -159,6 +159,8 @@ def _after_search(searched: Entry, final: Entry) -> Iterator[str]:
     for kernel in final.kernels:
         if added := [nest.stage.name for nest in kernel.nests if nest.stage.name not in known]:
             yield f"winograd-guards: {kernel.name} also runs {', '.join(added)}"
+    for launch in (launch for launch in final.launches() if len(launch) > 1):
+        yield f"side-by-side: {', '.join(kernel.name for kernel in launch)}"
 
 
 def explanation(program: Scheduled, outcome: Outcome, origins: Origins) -> Iterator[str]:

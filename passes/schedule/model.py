@@ -86,6 +86,13 @@ class GpuModel:
     byte_price: float = 0.0
     # The host's threads.
     threads: int = 1
+    # Whether a matrix instruction may keep fewer digits than a sum in f32 does.
+    native: bool = False
+
+    @property
+    def shares_launches(self) -> bool:
+        """Kernels that run side by side hold their memory together, so a budget rules that out."""
+        return self.budget is None
 
     @property
     def target(self) -> Gpu:
@@ -130,7 +137,9 @@ def cost_model(settings: Settings, find_device: FindDevice) -> CostModel:
         return CpuModel(machine, threads, reorder, winograd, budget, quantizes=compute == "native")
     from ocannlc.formats.targets.matrix import INSTRUCTIONS
 
-    model = GpuModel(_gpu_machine_of(settings, find_device), reorder, compute == "tf32", budget)
+    model = GpuModel(
+        _gpu_machine_of(settings, find_device), reorder, compute == "tf32", budget, native=compute == "native"
+    )
     has_tf32 = any(each.rounds and each.runs_on(model.target) for each in INSTRUCTIONS.values())
     if model.tf32 and not (reorder and has_tf32):
         raise UnsupportedError(

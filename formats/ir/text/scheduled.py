@@ -30,7 +30,8 @@ def _show_kernel(kernel: Kernel, sources: KernelSources) -> Iterator[str]:
         yield "    nest("
         yield f"        {_RECORDS.show(nest.bound)}, {_RECORDS.show(nest.tiling)},"
         blocking = f", blocking={_RECORDS.show(nest.blocking, keywords=True)}" if nest.blocking else ""
-        yield f"        {_RECORDS.show(nest.storage)}, inlined={_RECORDS.show(nest.inlined)}{blocking})"
+        turn = f", turn={_RECORDS.show(nest.turn)}" if nest.turn else ""
+        yield f"        {_RECORDS.show(nest.storage)}, inlined={_RECORDS.show(nest.inlined)}{blocking}{turn})"
 
 
 def show(program: Scheduled, origins: Origins) -> Iterator[str]:

@@ -1,12 +1,14 @@
 """What a GPU asks of a schedule, beyond the rules that every target shares."""
 
+from collections.abc import Sequence
 from math import gcd, prod
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.affine import Dot, Stage
+from ocannlc.formats.ir.affine import Dot, Load, Reduce, Stage
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
-from ocannlc.formats.ir.indexing.axes import REDUCED
+from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
+from ocannlc.formats.ir.indexing.index import axis
 from ocannlc.formats.ir.scheduled import Kernel, Nest, Tiling, aligned
 from ocannlc.formats.targets.matrix import INSTRUCTIONS, takes
 
@@ -166,3 +168,51 @@ def shared_bytes(kernel: Kernel) -> int:
     scratch = (n.storage.offset + kernel.stored_bytes(n) for n in kernel.nests if n.storage.space == "scratch")
     work = (work_bytes(nest.stage, nest.tiling, nest.blocking) for nest in kernel.nests if nest.blocking)
     return aligned(max(scratch, default=0)) + max(work, default=0)
+
+
+def has_barriers(kernel: Kernel, gpu: Gpu) -> bool:
+    """Whether a block's threads wait for each other. Those of one warp fold a sum by shuffles, except in OpenCL."""
+    nest, *others = kernel.nests
+    assert nest.blocking
+    if others or nest.blocking.depth:
+        return True
+    shuffles = gpu.backend != "opencl" and not kernel.threads % gpu.warp and nest.blocking.across <= gpu.warp
+    is_wide = nest.stage.reduce is not None and nest.stage.reduce.dtype is DType.F64
+    return bool(work_bytes(nest.stage, nest.tiling, nest.blocking)) and (is_wide or not shuffles)
+
+
+def launch_problem(launch: Sequence[Kernel], gpu: Gpu) -> str | None:
+    """Why blocks of one size cannot run all these kernels. Smaller blocks share one, if they have no barrier."""
+    threads = max(kernel.threads for kernel in launch)
+    for kernel in launch if len(launch) > 1 else ():
+        if kernel.setup or threads % kernel.threads:
+            return f"{kernel.name} runs only once, or its threads do not divide {threads}"
+        # PoCL loses threads' work where a barrier stands in a branch.
+        if has_barriers(kernel, gpu) and (kernel.threads < threads or gpu.backend == "opencl"):
+            return f"{kernel.name} has barriers, which do not suit the launch"
+    return None
+
+
+def loop_problem(kernel: Kernel, loop: Sequence[Nest]) -> str | None:
+    """Why these nests cannot take turns."""
+    count, own = loop[0].stage.shape[:1], {nest.stage.name for nest in loop}
+    passing = {nest.stage.name for nest in loop if nest.is_per_turn}
+    if not loop[0].is_per_turn or loop[-1].is_per_turn:
+        return "a loop has nests with the turn i0, and then some with k0"
+    for nest in loop:
+        stage, last, taken = nest.stage, nest.stage.body[-1], (*nest.tiling.across, *map(RESULT.axis, nest.bound))
+        if nest.is_per_turn:
+            fits = nest.turn == RESULT.axis(0) and stage.shape[:1] == count and nest.storage.space == "scratch"
+        else:
+            is_total = isinstance(last, Reduce) and last.extents == count and not last.limit
+            fits = is_total and nest.turn == REDUCED.axis(0) and nest.storage.space in ("scratch", "arena")
+            term = stage.body[last.term] if isinstance(last, Reduce) else last
+            fits = fits and isinstance(term, Load) and term.tensor in passing
+            fits = fits and (not stage.span or stage.span.index == axis(REDUCED.axis(0), count[0]))
+        if not fits or nest.turn in taken or stage.scatters or not stage.type.cells:
+            return f"{stage.name} cannot take turns along {nest.turn}"
+        for load in (load for load in stage.loads if load.tensor in own):
+            if load.tensor not in passing or load.index[0] != axis(nest.turn, count[0]):
+                return f"{stage.name} reads {load.tensor} outside its turn"
+    outside = (load for nest in kernel.nests if nest.stage.name not in own for load in nest.stage.loads)
+    return next((f"{load.tensor} is read after its turn" for load in outside if load.tensor in passing), None)

@@ -11,7 +11,7 @@ from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir import affine, scheduled
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.gpu import Gpu
+from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.indexing.axes import REDUCED
 from ocannlc.formats.ir.indexing.layout import Layout, row_major
 from ocannlc.formats.ir.indexing.symbolic import (
@@ -54,7 +54,7 @@ def _has_condition(stage: Stage) -> bool:
     return not any(isinstance(stage.body[n], affine.Reducing) for n in affine.reachable(stage.body, last.operands[:1]))
 
 
-def tiling_problem(stage: Stage, tiling: Tiling) -> str | None:
+def tiling_problem(stage: Stage, tiling: Tiling, blocking: Blocking | None = None) -> str | None:
     names, chosen = list(stage.extents), tiling.across + tiling.down
     if len(set(chosen)) < len(chosen) or not set(chosen) <= set(names):
         return "the tiling repeats an axis, or names one that does not exist"
@@ -66,7 +66,8 @@ def tiling_problem(stage: Stage, tiling: Tiling) -> str | None:
             return "lanes run along a reduction's last axes, in a number of vectors that is a power of two"
     if stage.group_steps and (tiling.run or any(name.is_reduced for name in tiling.across)):
         return "a sum in groups has no runs, and no lanes along it"
-    if stage.scatters and (tiling.down or tiling.rows > 1 or any(n.is_reduced or n.number == 0 for n in tiling.across)):
+    has_rows = tiling.down or (tiling.rows > 1 and not blocking)
+    if stage.scatters and (has_rows or any(n.is_reduced or n.number == 0 for n in tiling.across)):
         return "a scatter has one row, and its lanes run along the result's later axes"
     if min(tiling.rows, tiling.vectors, tiling.unroll, tiling.run + 1) < 1:
         return "a tile has at least one row and one vector"
@@ -98,7 +99,7 @@ def order_problem(stage: Stage, tiling: Tiling, cpu: Cpu) -> str | None:
 def _verify_target(kernel: Kernel, nest: Nest, target: Target) -> None:
     if isinstance(target, Gpu):
         return refuse(gpu_legality.nest_problem(kernel, nest, target))
-    require(not nest.blocking and not kernel.threads, "only a GPU has blocks")
+    require(not (nest.blocking or nest.turn or kernel.threads or kernel.beside), "only a GPU has blocks")
     if (dot := nest.stage.dot) and dot.arithmetic.is_narrow:
         require(target.multiplies(dot.arithmetic), f"the processor has no {dot.arithmetic} arithmetic")
 
@@ -212,6 +213,16 @@ def _verify_updates(entry: Entry, layouts: dict[Ref, Layout]) -> None:
             unchecked.discard(stage.name)
 
 
+def _verify_independent(launch: list[Kernel], entry: Entry) -> None:
+    targets, checks = {update.tensor: update.weight for update in entry.updates}, {x.tensor for x in entry.checks}
+    names = [(nest.stage.name, kernel) for kernel in launch for nest in kernel.nests]
+    writers = dict(names) | {targets[name]: kernel for name, kernel in names if name in targets}
+    for kernel in launch:
+        for load in (load for nest in kernel.nests for load in nest.stage.loads):
+            require(writers.get(load.tensor, kernel) is kernel, f"{kernel.name} reads {load.tensor} as it is written")
+    require(checks.isdisjoint(writers) or targets.keys().isdisjoint(writers), "an update runs beside a check")
+
+
 def _verify_entry(entry: Entry, state: set[Ref], target: Target) -> None:
     homes: Homes = {}
     overwritten: set[Ref | None] = set()
@@ -226,7 +237,7 @@ def _verify_entry(entry: Entry, state: set[Ref], target: Target) -> None:
             if kernel.setup or nest.storage.space == "constant":
                 is_fixed = not nest.stage.symbols and not is_free(nest.storage.offset)
                 require(is_fixed, "a constant is made before any call, so it cannot depend on a free size")
-            refuse(tiling_problem(nest.stage, nest.tiling))
+            refuse(tiling_problem(nest.stage, nest.tiling, nest.blocking))
             _verify_target(kernel, nest, target)
             _verify_sharing(kernel, nest, homes)
             _verify_storage(kernel, nest, outputs, updates, checks)
@@ -243,6 +254,12 @@ def _verify_entry(entry: Entry, state: set[Ref], target: Target) -> None:
         if isinstance(target, Gpu):
             needed, available = gpu_legality.shared_bytes(kernel), target.shared_bytes
             require(needed <= available, f"{kernel.name} needs {needed} bytes of shared memory, and has {available}")
+            for loop in (loop for loop in kernel.loops() if loop[0].turn):
+                refuse(gpu_legality.loop_problem(kernel, loop))
+    for launch in (launch for launch in entry.launches() if len(launch) > 1):
+        assert isinstance(target, Gpu)
+        refuse(gpu_legality.launch_problem(launch, target))
+        _verify_independent(launch, entry)
     require(all(one.setup or not later.setup for one, later in pairwise(entry.kernels)), "setup kernels come first")
     for space in ("arena", "scratch", "constant"):
         _verify_disjoint(entry, space)

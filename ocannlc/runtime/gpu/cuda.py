@@ -11,13 +11,20 @@ from typing import Any
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.tensors.weights import Array
-from ocannlc.runtime.gpu.driver import Buffer, Device, GraphDriver, Kernel, Module, Place
+from ocannlc.runtime.gpu.driver import Buffer, Device, GraphDriver, Kernel, Module, Place, bytes_at
 from ocannlc.runtime.gpu.nvrtc import cached_cubin
+
+# That of NVRTC, whose code an older driver cannot load.
+_OLDEST_VERSION = 13
+_TOO_OLD = f"install one for CUDA {_OLDEST_VERSION} (release 580 or later), or use --backend opencl"
 
 try:
     from cuda.bindings import driver as bindings
     from pycuda import driver as pycuda
 except ImportError as error:
+    # pycuda names functions that only CUDA 13 has.
+    if "undefined symbol: cu" in str(error):
+        raise UnsupportedError(f"the NVIDIA driver is too old ({error}); {_TOO_OLD}") from None
     if "libcuda" in str(error) or "DLL" in str(error):
         raise UnsupportedError(f"no NVIDIA driver is installed ({error})") from None
     raise UnsupportedError(f"CUDA does not load ({error}); pip install 'ocannlc[cuda]'") from None
@@ -31,22 +38,24 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-def _describe(number: int) -> Device:
+def _describe(number: int, driver: str) -> Device:
     handle, named = pycuda.Device(number), pycuda.device_attribute
     attribute = handle.get_attribute
     arch = f"sm_{attribute(named.COMPUTE_CAPABILITY_MAJOR)}{attribute(named.COMPUTE_CAPABILITY_MINOR)}"
     threads, shared = attribute(named.MAX_THREADS_PER_BLOCK), attribute(named.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
     gpu = Gpu("cuda", arch, attribute(named.WARP_SIZE), threads, shared, has_f64=True)
     units, kilohertz = attribute(named.MULTIPROCESSOR_COUNT), attribute(named.CLOCK_RATE)
-    memory, version = handle.total_memory(), pycuda.get_driver_version()
-    driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
+    memory = handle.total_memory()
     return Device(number, handle.name(), "gpu", gpu, units, kilohertz * 1e3, memory, memory, driver)
 
 
 def devices() -> list[Device]:
     try:
         pycuda.init()
-        return [_describe(number) for number in range(pycuda.Device.count())]
+        major, minor = divmod(pycuda.get_driver_version() // 10, 100)
+        if major < _OLDEST_VERSION:
+            raise UnsupportedError(f"the NVIDIA driver is for CUDA {major}.{minor}; {_TOO_OLD}")
+        return [_describe(number, f"CUDA {major}.{minor}") for number in range(pycuda.Device.count())]
     except pycuda.Error as error:
         raise UnsupportedError(f"the NVIDIA driver gives no device: {error}") from None
 
@@ -100,6 +109,14 @@ class Cuda(GraphDriver):
         pycuda.memset_d8_async(address, 0, size, self._stream)
         return address
 
+    def pinned(self, size: int) -> Array:
+        address = _call(bindings.cuMemHostAlloc, size, 0)
+        self.releases.append(partial(_call, bindings.cuMemFreeHost, address))
+        return bytes_at(int(address), size)
+
+    def copy(self, to: Place, source: Place, size: int) -> None:
+        pycuda.memcpy_dtod_async(sum(to), sum(source), size, self._stream)
+
     def upload(self, place: Place, data: Array) -> None:
         pycuda.memcpy_htod_async(sum(place), data, self._stream)
 
@@ -121,7 +138,7 @@ class Cuda(GraphDriver):
             (launch.blocks, 1, 1), (launch.threads, 1, 1), self._stream, *pointers, shared_size=launch.shared_bytes
         )
 
-    def capture(self, queue: Callable[[], None]) -> Callable[[], None]:
+    def record(self, queue: Callable[[], None]) -> Callable[[], None]:
         # Relaxed, because the collector may free another program's memory meanwhile.
         _call(bindings.cuStreamBeginCapture, self._handle, bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
@@ -147,7 +164,7 @@ class Cuda(GraphDriver):
                 self.launch(kernel)
                 _call(bindings.cuEventRecordWithFlags, event, self._handle, as_node)
 
-        return self.capture(queue), events
+        return self.record(queue), events
 
     def time(self, kernels: Sequence[Kernel]) -> list[float]:
         if (key := tuple(function for function, _, _ in kernels)) not in self._timers:
@@ -159,6 +176,9 @@ class Cuda(GraphDriver):
 
     def wait(self) -> None:
         self._stream.synchronize()
+
+    def wait_for_others(self) -> None:
+        pycuda.Context.synchronize()
 
 
 DRIVER = Cuda

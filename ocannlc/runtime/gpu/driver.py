@@ -1,5 +1,6 @@
 """All that a program needs of a back end's driver."""
 
+import ctypes
 import os
 import weakref
 from abc import ABC, abstractmethod
@@ -7,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Literal
+
+import numpy as np
 
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.frozen import frozen
@@ -21,6 +24,10 @@ Place = tuple[Buffer, int]
 Entering = Callable[[], AbstractContextManager[None]]
 
 _ADVICE = "use a smaller batch, memory.budget or precision.storage"
+
+
+def bytes_at(address: int, size: int) -> Array:
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
 
 class Rejected(Exception):
@@ -98,6 +105,14 @@ class Driver(ABC):
         """Zeroed memory, of at least one byte."""
 
     @abstractmethod
+    def pinned(self, size: int) -> Array:
+        """Bytes on the host that the device can reach with no further copy."""
+
+    @abstractmethod
+    def copy(self, to: Place, source: Place, size: int) -> None:
+        """Within the device."""
+
+    @abstractmethod
     def upload(self, place: Place, data: Array) -> None:
         """`data` must stay as it is until `wait` returns."""
 
@@ -119,14 +134,9 @@ class Driver(ABC):
     @abstractmethod
     def wait(self) -> None: ...
 
-    def record(self, kernels: Sequence[Kernel]) -> Callable[[], None]:
-        """A function that queues them all. A driver with graphs does that in one call."""
-
-        def replay() -> None:
-            for kernel in kernels:
-                self.launch(kernel)
-
-        return replay
+    def record(self, queue: Callable[[], None]) -> Callable[[], None]:
+        """A function that queues the same work as `queue`. A driver with graphs does that in one call."""
+        return queue
 
 
 def _release(process: int, entering: Entering, releases: list[Callable[[], object]]) -> None:
@@ -138,7 +148,7 @@ def _release(process: int, entering: Entering, releases: list[Callable[[], objec
 
 
 class GraphDriver(Driver):
-    """What CUDA and HIP share: resources are freed by hand, and a sequence of kernels is captured as a graph.
+    """What CUDA and HIP share: resources are freed by hand, a buffer is an address, and work is captured as a graph.
 
     `releases` run from the last when the driver is dropped. Neither they nor `entering` may refer to it.
     """
@@ -153,9 +163,9 @@ class GraphDriver(Driver):
         return self._entering()
 
     @abstractmethod
-    def capture(self, queue: Callable[[], None]) -> Callable[[], None]:
-        """Make a graph of what `queue` queues, without running it, and give the function that launches the graph."""
+    def wait_for_others(self) -> None:
+        """Waits for the device's other queues too, which may be using memory that is shared through DLPack."""
 
-    def record(self, kernels: Sequence[Kernel]) -> Callable[[], None]:
-        one_by_one = super().record(kernels)
-        return self.capture(one_by_one) if kernels else one_by_one
+    @abstractmethod
+    def record(self, queue: Callable[[], None]) -> Callable[[], None]:
+        """Make a graph of what `queue` queues, without running it, and give the function that launches the graph."""

@@ -4,9 +4,10 @@ OpenCL cannot point into a buffer, so each of a launch's arguments is two parame
 `ulong` offset in bytes. If the launch supplies shared memory, a `local` pointer comes last.
 """
 
+import ctypes
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -14,10 +15,13 @@ from typing import Any, Literal
 import numpy as np
 import pyopencl as cl
 
+from ocannlc.formats.cache import make_folder
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.gpu.driver import Buffer, Device, Driver, Kernel, Module, Place, Rejected
+
+_AMD, _NVIDIA = 0x1002, 0x10DE
 
 
 def _kind(handle: Any) -> Literal["gpu", "cpu", "accelerator"]:
@@ -36,11 +40,25 @@ def _handles() -> list[Any]:
     return sorted(handles, key=lambda handle: ("gpu", "accelerator", "cpu").index(_kind(handle)))
 
 
+def _reserved_bytes(handle: Any) -> int:
+    """NVIDIA's compiler adds local memory of its own to a kernel's, so not all that the device reports can be had."""
+    return 1024 if handle.vendor_id == _NVIDIA else 0
+
+
+def _tick_seconds(handle: Any) -> float:
+    """Events should count nanoseconds, but Apple's count the ticks of the system's clock."""
+    if handle.platform.name != "Apple":
+        return 1e-9
+    ctypes.CDLL(None).mach_timebase_info(fraction := (ctypes.c_uint32 * 2)())
+    return float(1e-9 * fraction[0] / fraction[1])
+
+
 def _describe(number: int, handle: Any) -> Device:
-    extensions = handle.extensions.split()
-    warp = handle.wavefront_width_amd if "cl_amd_device_attribute_query" in extensions else 32
+    # No OpenCL kernel relies on the warp's size. It only guides the search, and AMD's 64 suits its cards of 32 too.
+    warp, extensions = 64 if handle.vendor_id == _AMD else 32, handle.extensions.split()
     threads = min(handle.max_work_group_size, handle.max_work_item_sizes[0])
-    gpu = Gpu("opencl", "generic", warp, threads, handle.local_mem_size, "cl_khr_fp64" in extensions)
+    shared = handle.local_mem_size - _reserved_bytes(handle)
+    gpu = Gpu("opencl", "generic", warp, threads, shared, "cl_khr_fp64" in extensions)
     units, hertz = handle.max_compute_units, handle.max_clock_frequency * 1e6
     memory, most_buffer = handle.global_mem_size, handle.max_mem_alloc_size
     driver = f"{handle.platform.name} {handle.driver_version}"
@@ -48,7 +66,10 @@ def _describe(number: int, handle: Any) -> Device:
 
 
 def devices() -> list[Device]:
-    return [_describe(number, handle) for number, handle in enumerate(_handles())]
+    try:
+        return [_describe(number, handle) for number, handle in enumerate(_handles())]
+    except cl.Error as error:
+        raise UnsupportedError(f"an OpenCL driver does not describe its device: {error}") from None
 
 
 @cache
@@ -69,20 +90,23 @@ class OpenCl(Driver):
     def current(self) -> Iterator[None]:
         try:
             yield
-        except (cl.MemoryError, cl.RuntimeError) as error:
+        except cl.Error as error:
             raise self.device.failure(error, out_of_memory=isinstance(error, cl.MemoryError)) from None
 
     def load(self, source: str, gpu: Gpu, cache: Path) -> Module:
-        """The driver keeps its own cache of binaries."""
+        """pyopencl caches binaries, unless it knows that the driver does."""
+        with suppress(OSError):
+            make_folder(cache / "opencl")
         options = []
         if self._handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
             try:
-                return cl.Program(self._context, source).build(["-w", *options], cache_dir=False)
-            except cl.RuntimeError as error:
-                if error.code != cl.status_code.BUILD_PROGRAM_FAILURE:
+                return cl.Program(self._context, source).build(["-w", *options], cache_dir=str(cache / "opencl"))
+            except cl.Error as error:
+                # NVIDIA's driver reports its assembler's refusals as an invalid binary.
+                if error.code not in (cl.status_code.BUILD_PROGRAM_FAILURE, cl.status_code.INVALID_BINARY):
                     raise
                 # Some drivers refuse too much shared memory here.
                 self.device.require_shared_memory("the object", gpu.shared_bytes)
@@ -92,6 +116,15 @@ class OpenCl(Driver):
         buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
         cl.enqueue_fill_buffer(self._queue, buffer, np.uint8(0), 0, size)
         return buffer
+
+    def pinned(self, size: int) -> Array:
+        buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
+        mapped: Array
+        mapped, _ = cl.enqueue_map_buffer(self._queue, buffer, cl.map_flags.READ | cl.map_flags.WRITE, 0, size, "u1")
+        return mapped
+
+    def copy(self, to: Place, source: Place, size: int) -> None:
+        cl.enqueue_copy(self._queue, to[0], source[0], byte_count=size, dst_offset=to[1], src_offset=source[1])
 
     def upload(self, place: Place, data: Array) -> None:
         self._copies.append(cl.enqueue_copy(self._queue, place[0], data, dst_offset=place[1], is_blocking=False))
@@ -108,7 +141,7 @@ class OpenCl(Driver):
         for position, value in enumerate(values):
             kernel.set_arg(position, value)
         shared = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, self._handle)
-        self.device.require_shared_memory(f"the kernel {launch.symbol}", shared)
+        self.device.require_shared_memory(f"the kernel {launch.symbol}", shared - _reserved_bytes(self._handle))
         return kernel, (launch.blocks * launch.threads,), (launch.threads,)
 
     def launch(self, kernel: Kernel) -> Any:
@@ -125,7 +158,7 @@ class OpenCl(Driver):
     def time(self, kernels: Sequence[Kernel]) -> list[float]:
         events = [self.launch(kernel) for kernel in kernels]
         self.wait()
-        return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+        return [(event.profile.end - event.profile.start) * _tick_seconds(self._handle) for event in events]
 
     def wait(self) -> None:
         self._queue.finish()

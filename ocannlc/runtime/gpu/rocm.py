@@ -25,12 +25,16 @@ class HipError(Exception):
 @cache
 def _open(name: str) -> ctypes.CDLL:
     folder = Path(os.environ.get("ROCM_PATH", "/opt/rocm")) / "lib"
+    problems = []
     for candidate in (str(folder / f"{name}.so"), *(f"{name}.so{suffix}" for suffix in ("", ".7", ".6"))):
         try:
             return ctypes.CDLL(candidate)
-        except OSError:
-            continue
-    raise UnsupportedError(f"no HIP driver is installed: {name}.so does not load; install ROCm, or set ROCM_PATH")
+        except OSError as error:
+            # That a file is absent says less than why one that is there does not load.
+            is_absent = str(error).startswith(f"{candidate}: cannot open shared object file: No such file")
+            problems.append((is_absent, str(error)))
+    _, problem = min(problems, key=lambda each: each[0])
+    raise UnsupportedError(f"no HIP driver is installed, or it is broken ({problem}); install ROCm, or set ROCM_PATH")
 
 
 def call(name: str, *arguments: Any) -> None:

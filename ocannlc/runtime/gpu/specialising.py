@@ -14,6 +14,7 @@ from ocannlc.formats.ir.shaped import Entry, Shaped
 from ocannlc.formats.targets.float_mode import in_standard_mode
 from ocannlc.formats.tensors.narrowing import initial_cells
 from ocannlc.formats.tensors.weights import Array
+from ocannlc.runtime.gpu.dlpack import TakesDeviceArrays
 from ocannlc.runtime.program import Program
 
 _MOST_LOADED = 4
@@ -26,7 +27,7 @@ class _Loaded:
     stale: set[Ref] = field(default_factory=set)
 
 
-class SpecialisingProgram(Program):
+class SpecialisingProgram(TakesDeviceArrays):
     """The host keeps the weights. State stays on the device until it is read, or a call comes at other sizes."""
 
     def __init__(self, source: Shaped, build: Callable[[Entry, Program], Program]) -> None:

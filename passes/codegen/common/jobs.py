@@ -73,7 +73,7 @@ def granules_of(kernel: Kernel) -> tuple[int, ...]:
     """Along a free axis, a task may be shorter than the tile, as long as it keeps vectors and register tiles whole."""
     found = []
     for number, (extent, tile) in enumerate(kernel.grid):
-        axes = [(nest, nest.bound[number]) for nest in kernel.nests]
+        axes = [(nest, nest.bound[number]) for nest in kernel.nests if is_free(extent)]
         in_vectors = any(RESULT.axis(n) in x.tiling.across or n in x.storage.layout.across for x, n in axes)
         rows = max((x.tiling.rows for x, n in axes if RESULT.axis(n) in x.tiling.down), default=1)
         found.append(gcd(tile, rows) if is_free(extent) and not in_vectors else tile)
@@ -102,7 +102,7 @@ class EntryTensors:
             self.places[weight.tensor] = "weight", place.offset
         for kernel, nest in entry.nests():
             stage, storage = nest.stage, nest.storage
-            tiled = nest.bound if storage.space == "scratch" else ()
+            tiled = kernel.in_one_turn(nest)[1].bound if storage.space == "scratch" else ()
             self.slots[stage.name] = Slot(stage.dtype, stage.shape, kernel.stored_shape(nest), storage.layout, tiled)
             self.places[stage.name] = storage.space, storage.offset
         self.places.update((port.tensor, ("port", n)) for n, port in enumerate(entry.inputs + entry.outputs))

@@ -15,7 +15,7 @@ def widened(x: Value) -> Value:
 
 
 def narrowed(x: Value, dtype: DType) -> Value:
-    if dtype is DType.F16 and x.writer.converts_f16:
+    if (dtype is DType.F16 and x.writer.converts_f16) or (dtype is DType.BF16 and x.writer.rounds_to_bf16):
         return x.convert(dtype)
     bits = x.writer.subroutine(f"to_{dtype}", partial(_encoded, dtype), x, DType.U32)
     return bits.convert(BY_NAME[f"u{8 * dtype.size}"]).reinterpret(dtype)

@@ -18,6 +18,8 @@ class CodeWriter(ABC):
 
     # Whether `convert` goes between f16 and f32.
     converts_f16: bool
+    # Whether it goes from f32 to bf16.
+    rounds_to_bf16 = False
     # Whether a result that underflows takes much longer than others.
     underflow_is_slow: bool
 

@@ -8,7 +8,7 @@ from ocannlc.formats.ir.scheduled import Scheduled
 from ocannlc.passes.codegen.common.jobs import EntryTensors
 from ocannlc.passes.codegen.gpu.command_buffers import with_launch_plan
 from ocannlc.passes.codegen.gpu.dialects import DIALECTS
-from ocannlc.passes.codegen.gpu.kernels import KernelWriter
+from ocannlc.passes.codegen.gpu.launches import LaunchWriter
 
 
 def _prelude(gpu: Gpu) -> str:
@@ -29,8 +29,8 @@ def translate(
     plans = []
     for entry in program.entries:
         tensors, launches = EntryTensors(program, placements, entry), []
-        for kernel in entry.kernels:
-            function, launch = KernelWriter(gpu, definitions, entry, tensors, kernel).written()
+        for kernels in entry.launches():
+            function, launch = LaunchWriter(gpu, definitions, entry, tensors, kernels).written()
             functions[launch.symbol] = function
             launches.append(launch)
             tick()

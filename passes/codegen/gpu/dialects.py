@@ -46,6 +46,8 @@ class Dialect:
     branches_for_short_tasks: bool = True
     # With more tensors than this, a kernel takes one pointer for each space.
     most_parameters: int = 512
+    # A launch's blocks times their threads.
+    most_threads_in_all: int = 1 << 62
 
 
 _OPENCL = Dialect(
@@ -98,6 +100,8 @@ _CUDA = Dialect(
         "from_wide_bits": "return __longlong_as_double((i64)x);",
         "from_f16": 'f32 y;\nasm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));\nreturn y;',
         "to_f16": 'u16 y;\nasm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));\nreturn y;',
+        # Its NaN has other bits than every other target's.
+        "to_bf16": 'u16 y;\nasm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));\nreturn x != x ? 0x7fc0 : y;',
     },
     shuffle="__shfl_xor_sync(0xffffffffu, {0}, {1})",
     most_declared_bytes=48 << 10,
@@ -133,6 +137,7 @@ _HIP = Dialect(
         "to_f16": "return __builtin_bit_cast(u16, (_Float16)x);",
     },
     shuffle="(u32)__builtin_amdgcn_ds_bpermute(((tid % {warp}) ^ {1}) * 4, (i32){0})",
+    most_threads_in_all=(1 << 32) - 1,
 )
 
 _METAL = Dialect(
@@ -159,6 +164,7 @@ _METAL = Dialect(
     },
     shuffle="metal::simd_shuffle_xor({0}, (u16){1})",
     most_parameters=31,
+    most_threads_in_all=(1 << 32) - 1,
 )
 
 DIALECTS: dict[Backend, Dialect] = {"opencl": _OPENCL, "cuda": _CUDA, "hip": _HIP, "metal": _METAL}

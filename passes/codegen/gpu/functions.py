@@ -61,6 +61,8 @@ class GpuPrinter(Printer):
     def convert(self, value: Value, dtype: DType) -> Value:
         if DType.F16 in (value.dtype, dtype):
             return self.let(dtype, self.builtin("to_f16" if dtype is DType.F16 else "from_f16", value))
+        if dtype is DType.BF16:
+            return self.let(dtype, self.builtin("to_bf16", value))
         if dtype is DType.BOOL:
             return self.let(dtype, f"{value} != 0")
         if not (value.dtype.is_float and dtype.is_integer):

@@ -36,6 +36,7 @@ class PlainNest:
         self.height = blocking.down * self.tiling.rows
         self.width = blocking.across * self.tiling.vectors * blocking.width
         self.counts = body.tile_counts(self.height, self.width)
+        self.counts |= {ROW: self.tiling.rows} if body.stage.scatters else {}
 
     def rows(self, tile: Index) -> list[Spot]:
         down, extent = self.blocking.down, self.extents[ROW]
@@ -142,27 +143,39 @@ class PlainNest:
             body.store(real)
 
     def scatter(self, at: dict[AxisName, Index]) -> None:
-        """A cell belongs to one thread, which starts it and then brings it its terms in order."""
-        out, body, reduce, down = self.out, self.body, self.body.reduce, self.blocking.down
+        """A cell belongs to one thread, which starts it and then brings it its terms in order.
+
+        Every thread looks at each term's row, but only the row's owner touches memory for it.
+        """
+        out, body, reduce = self.out, self.body, self.body.reduce
         assert isinstance(reduce, Scatter)
         height, columns = body.stage.shape[0], self.columns(at[COLUMN] * self.width)
-        cells = [(Point(at | {COLUMN: column}), is_column) for column, is_column in columns]
+        owners, owner = self.height, at[ROW] * self.blocking.down + self.thread_row
+        cells = [(Point(at | {ROW: ZERO, COLUMN: column}), is_column) for column, is_column in columns]
+
+        def add(terms: list[Point]) -> None:
+            for row, run in groupby(terms, key=lambda term: body.placed(body.scatter_row, term)):
+                together = list(run)
+                with out.when(f"{out.index(row % owners)} == {out.index(owner)}" if owners > 1 else ""):
+                    addresses = [body.placed(body.scatter_address, term) for term in together]
+                    added = map(body.combine, body.result.load(addresses), body.values(reduce.term, together))
+                    body.result.store(addresses, list(added))
+
         for points in out.runs_within([(point, [is_column, *body.exists(point)]) for point, is_column in cells]):
             if not body.job.sparse:
-                turns = -(-height // down)
-                with out.loop(turns) as turn, out.when(out.within([(row := turn * down + self.thread_row, height)])):
+                turns = -(-height // owners)
+                with out.loop(turns) as turn, out.when(out.within([(row := turn * owners + owner, height)])):
                     starts = [point.but({RESULT.axis(0): out.clamped(row, height)}) for point in points]
                     addresses = [body.placed(body.written, point) for point in starts]
                     body.result.store(addresses, body.values(reduce.onto, starts))
-            with self.loops(body.reduced, points) as counters:
-                terms = [point.but(counters) for point in points]
-                for row, run in groupby(terms, key=lambda term: body.placed(body.scatter_row, term)):
-                    together = list(run)
-                    with out.when(f"{out.index(row % down)} == {out.index(self.thread_row)}" if down > 1 else ""):
-                        addresses = [body.placed(body.scatter_address, term) for term in together]
-                        cells_now = body.result.load(addresses)
-                        added = map(body.combine, cells_now, body.values(reduce.term, together))
-                        body.result.store(addresses, list(added))
+            *outer, last = body.reduced
+            with self.loops(outer, points) as counters:
+                for block in self.blocks(last, self.tiling.unroll, points):
+                    steps = [[p.but(counters | {last: block.start + n}) for p in points] for n in range(block.length)]
+                    # The rows of several terms are on their way together.
+                    body.values(reduce.into, [term for terms in steps for term in terms])
+                    for terms in steps:
+                        add(terms)
 
     def write(self, at: dict[AxisName, Index]) -> None:
         if self.body.stage.scatters:

@@ -32,6 +32,7 @@ _BUILTINS = {
     "from_wide_bits": ("f64", "u64"),
     "from_f16": ("f32", "u16"),
     "to_f16": ("u16", "f32"),
+    "to_bf16": ("u16", "f32"),
 }
 
 
@@ -55,7 +56,7 @@ class Printer(CodeWriter):
         self.gpu, self.dialect, self.threads = gpu, DIALECTS[gpu.backend], threads
         self.thread, self.definitions = axis("tid", threads), definitions
         self.shared_bytes = self._shared_end = self._scratch_bytes = scratch_bytes
-        self._depth = 1
+        self._depth, self.rounds_to_bf16 = 1, "to_bf16" in self.dialect.bodies
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)

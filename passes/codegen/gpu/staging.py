@@ -83,7 +83,7 @@ class Staged:
     def _evaluated(self, points: list[Point]) -> list[Value]:
         out, step, steps = self.out, self.body.steps[self.step], self.body.steps
         rounds = isinstance(step, Apply) and step.function == "cast" and steps[step.operands[0]].dtype is DType.F32
-        if rounds and out.gpu.backend == "cuda" and step.dtype.size == 2 and len(points) > 1:
+        if rounds and out.gpu.backend == "cuda" and step.dtype in (DType.F16, DType.BF16) and len(points) > 1:
             return ptx.rounded_in_pairs(out, self.body.values(inputs(step)[0], points), step.dtype)
         return self.body.values(self.step, points)
 

@@ -56,7 +56,7 @@ def leaf_of(stage: Stage, tiling: Tiling, blocking: Blocking) -> Leaf:
     if blocking.depth:
         registers = staging.registers(stage, tiling, blocking)
     else:
-        registers = _ADDRESS_REGISTERS + 2 * tiling.rows * tiling.vectors * blocking.width
+        registers = _ADDRESS_REGISTERS + 2 * (1 if stage.scatters else tiling.rows) * tiling.vectors * blocking.width
     return Leaf(tiling.rows, tiling.vectors, blocking, work_bytes(stage, tiling, blocking), registers)
 
 

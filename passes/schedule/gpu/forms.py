@@ -55,7 +55,10 @@ class GpuForms(FormSearch[GpuModel]):
             return Staged()
         if not self.model.reorder and gpu_legality.order_problem(stage, tiling, probe):
             return Staged()
-        operands, known = gpu_legality.sides(stage, tiling) or (), usable(stage, gpu, tf32=self.model.tf32)
+        operands, known = (
+            gpu_legality.sides(stage, tiling) or (),
+            usable(stage, gpu, tf32=self.model.tf32, native=self.model.native),
+        )
         unit = next((unit for unit in known if self.model.reorder and takes(unit, stage, operands)), None)
         if (key := (reduce.dtype, unit.name if unit else "")) not in self._stagings:
             matrix = staged_with(stage, unit, self.model.machine) if unit else Staged()
@@ -67,6 +70,8 @@ class GpuForms(FormSearch[GpuModel]):
         reduce, tiling = stage.reduce, Tiling(form.across, 1, form.down)
         if form != Form(form.across, form.down):
             raise Refuted("a GPU has no panels")
+        if context.turn in form.across:
+            raise Refuted(f"a block takes {context.turn} in turns")
         if problem := tiling_problem(stage, tiling):
             raise Refuted(problem)
         ordered = reduce and reduce.dtype.is_float and not self.model.reorder

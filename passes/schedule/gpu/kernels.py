@@ -27,7 +27,9 @@ from ocannlc.passes.schedule.search.nests import (
     FormedNest,
     KernelPlan,
     bounds_under,
+    count_tasks,
     grids_by_axes,
+    shared_axes,
     tiling_of,
     uneven_cut,
 )
@@ -38,6 +40,7 @@ _SCRATCH_STEP = 2048
 _FEWEST_POINTS, _MOST_CELLS = 128, 16384
 _MOST_POINTS_ALONE = 1 << 16
 _MOST_SIZES = 4
+_BAND_ROWS = (64, 32, 16, 8, 4)
 _MOST_CHUNKS, _TILES = 8, ((128, 64), (64, 64), (32, 32))
 
 
@@ -79,15 +82,21 @@ class _Candidate:
         self.owner, self.start, end = owner, start, start + len(bounds)
         self.nests, self.bounds, self.ends = tuple(owner.nests[start:end]), tuple(bounds), range(end, end + 1)
         self.fixed_cycles, reads_own = owner.boundary(start, end)
-        scratch = 0
-        for nest, bound in zip(self.nests, bounds, strict=True):
+        self.grid, self.takes_turns = tuple(zip(bounds[0], sizes, strict=True)), owner.band_from(start) == len(bounds)
+        cuts, scratch = [dict(zip(bound, sizes, strict=True)) for bound in bounds], 0
+        for nest, cut in zip(self.nests, cuts, strict=True):
+            # A turn is priced as a task of its own.
+            cut |= {0: 1} if self.takes_turns and owner.effects.bands[nest.name].turn == RESULT.axis(0) else {}
             if owner.is_scratch(nest, end):
-                cut = dict(zip(bound, sizes, strict=True))
                 cells = prod([cut.get(axis, size) for axis, size in enumerate(nest.stage.shape)])
                 scratch += aligned(cells * nest.stage.dtype.size)
-        scratch = aligned(scratch, _SCRATCH_STEP)
-        assignments = [Assignment(bounds[n], sizes, threads, scratch, near) for n, near in enumerate(reads_own)]
+        scratch, pairs = aligned(scratch, _SCRATCH_STEP), zip(cuts, reads_own, strict=True)
+        assignments = [Assignment(tuple(cut), tuple(cut.values()), threads, scratch, near) for cut, near in pairs]
         self.first, self.members = assignments[0], list(zip(self.nests, assignments, strict=True))
+
+    @property
+    def fits(self) -> bool:
+        return all(nest.cost.leaves(assigned) for nest, assigned in self.members)
 
     def count_leaves(self) -> None:
         for nest, assigned in self.members:
@@ -95,7 +104,7 @@ class _Candidate:
 
     def floor(self, end: int) -> float:
         tasks, units = self.nests[0].cost.box(self.first).tasks, self.owner.model.machine.units
-        share = -(-tasks // units) / tasks if self.first.threads else 1 / units
+        share = -(-tasks // units) / tasks if self.first.threads and not self.takes_turns else 1 / units
         return self.fixed_cycles + share * sum(nest.cost.arithmetic for nest in self.nests)
 
     def cycles(self, end: int, ceiling: float = inf) -> float:
@@ -113,13 +122,13 @@ class _Candidate:
         chosen = chosen or [choice_of(nest, nest.cost.part(at, owner.strategy).leaf) for nest, at in self.members]
         assert chosen[0].blocking
         if first.threads:
-            blocks = nests[0].cost.box(first).tasks
+            blocks = count_tasks(nests[0].stage.shape, self.grid)
         else:
             blocks = tiles_of(nests[0].stage, tiling_of(chosen[0]), chosen[0].blocking)
-        choice = KernelChoice(tuple(zip(first.bound, first.sizes, strict=True)), tuple(chosen))
+        choice = KernelChoice(self.grid, tuple(chosen))
         scratch = frozenset(nest.name for nest in nests if owner.is_scratch(nest, end))
         floor = sum(nest.cost.arithmetic for nest in nests) / owner.model.machine.units
-        return KernelPlan(choice, nests, self.bounds, scratch, blocks, cycles, floor)
+        return KernelPlan(choice, nests, self.bounds, scratch, blocks, cycles, floor, self.takes_turns)
 
 
 class GpuFusion(FusionSearch[GpuModel, NestCost]):
@@ -139,12 +148,50 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
         cycles = machine.launch_cycles + sum(moved.values()) / machine.memory_rate
         return cycles + held * self.model.byte_price, reads_own
 
+    @cached_method
+    def band_from(self, start: int) -> int:
+        """The number of nests in the band that this one starts, if it starts one and they all follow it."""
+        bands, first = self.effects.bands, self.nests[start].name
+        members = {name for name, band in bands.items() if band.first == first}
+        return len(members) if members == {nest.name for nest in self.nests[start : start + len(members)]} else 0
+
+    def _banded(self, start: int) -> Iterator[_Candidate]:
+        """A block takes some rows of one head, and all their keys in turns."""
+        nests = self.nests[start : start + self.band_from(start)]
+        band, heads = self.effects.bands[nests[0].name], list[int]()
+
+        def bounds(axes: list[int]) -> list[Bound]:
+            return shared_axes(nests, (*axes, band.axis), self.effects)[0]
+
+        for axis, extent in enumerate(nests[0].stage.shape):
+            is_free_axis = extent > 1 and axis != band.axis and RESULT.axis(axis) != band.turn
+            heads += [axis] if is_free_axis and len(bounds([*heads, axis])) == len(nests) else []
+        if len(found := bounds(heads)) == len(nests):
+            for rows, threads in product(_BAND_ROWS, block_sizes(self.model.target)):
+                if (kernel := _Candidate(self, start, found, (*[1] * len(heads), rows), threads)).fits:
+                    yield kernel
+
+    @cached_method
+    def _is_one_piece(self, start: int, end: int) -> bool:
+        """Whether reads join all these nests. Otherwise they are better side by side, where none waits for another."""
+        pieces: list[set[Ref]] = []
+        for nest in self.nests[start:end]:
+            joined = [piece for piece in pieces if not piece.isdisjoint(nest.reads)]
+            pieces = [piece for piece in pieces if piece not in joined] + [{nest.name}.union(*joined)]
+        return len(pieces) == 1
+
     def candidates(self, start: int) -> Iterator[_Candidate]:
+        if self.strategy.longest_kernel > 1 and self.band_from(start) and (kernels := list(self._banded(start))):
+            yield from kernels
+            return
         nests, tally = self.nests[start : start + self.strategy.longest_kernel], self.tallies[self.nests[start].name]
+        nests = nests[: next((n for n in range(1, len(nests)) if self.band_from(start + n)), None)]
         most_tensors = self.model.machine.most_tensors
+        # OpenCL runs only kernels without barriers side by side.
+        keeps_apart = self.model.shares_launches and self.model.target.backend != "opencl"
         yield _Candidate(self, start, [()], (), 0)
         for axes, grids in _grids_of(nests[0].cost).items() if len(nests) > 1 else ():
-            bounds = self.sharing(start, axes)
+            bounds = self.sharing(start, axes)[: len(nests)]
             while len({name for nest in nests[: len(bounds)] for name in (nest.name, *nest.reads)}) > most_tensors:
                 bounds.pop()
             for sizes, threads in product(grids, block_sizes(self.model.target)):
@@ -152,10 +199,11 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
                     kernel = _Candidate(self, start, bounds[:count], sizes, threads)
                     whole = uneven_cut(nests[count - 1], bounds[count - 1], sizes) is None
                     # A longer kernel has all of this one's scratch.
-                    if not (whole and all(nest.cost.leaves(assigned) for nest, assigned in kernel.members)):
+                    if not (whole and kernel.fits):
                         tally.refuted += 1
                         break
-                    yield kernel
+                    if not keeps_apart or self._is_one_piece(start, start + count):
+                        yield kernel
 
     def floor(self, start: int = 0) -> float:
         """The nests' arithmetic on every unit, after at least one launch."""
@@ -166,9 +214,12 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
         stage, tiling, blocking, gpu = nest.stage, tiling_of(chosen), chosen.blocking, self.model.target
         if blocking is None:
             raise Refuted(f"{nest.name} needs `threads`")
-        problem = tiling_problem(stage, tiling) or gpu_legality.blocking_problem(stage, tiling, blocking, gpu)
-        if not problem and (unit := blocking.unit) and unit.rounds and not self.model.tf32:
+        problem = tiling_problem(stage, tiling, blocking) or gpu_legality.blocking_problem(stage, tiling, blocking, gpu)
+        unit = None if problem else blocking.unit
+        if unit and unit.rounds and not self.model.tf32:
             problem = f"{unit.name} needs precision.compute=tf32"
+        if not problem and unit and gpu.arch in unit.lossy_on and not self.model.native:
+            problem = f"{unit.name} loses digits on {gpu.arch}, so it needs precision.compute=native"
         if not problem and not self.model.reorder and (problem := gpu_legality.order_problem(stage, tiling, blocking)):
             problem = f"numerics.reorder is false, and {problem}"
         if problem := problem or refusal(leaf_of(stage, tiling, blocking), self.model.machine):
@@ -193,7 +244,7 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
 
 
 def choice_of(nest: FormedNest[NestCost], leaf: Leaf) -> NestChoice:
-    unroll = UNROLL if nest.stage.reduce and not nest.stage.scatters and not leaf.blocking.depth else 1
+    unroll = UNROLL if nest.stage.reduce and not leaf.blocking.depth else 1
     return NestChoice(nest.name, nest.form, leaf.rows, leaf.vectors, unroll=unroll, blocking=leaf.blocking)
 
 

@@ -25,6 +25,8 @@ from ocannlc.passes.schedule.search.branch_and_bound import Found, Strategy, Tal
 from ocannlc.passes.schedule.search.nests import count_tasks
 
 UNROLL = 4
+# How many blocks may share out a scatter's rows.
+_SCATTERING_BLOCKS = (1, 4, 16, 64)
 
 
 class Assignment(NamedTuple):
@@ -103,7 +105,9 @@ class NestCost:
         shared = any(use.size and use.by_column and not use.by_row for use in self._uses)
         turns = any(use.stride not in (0, 1) and use.dense and not use.by_term for use in self._uses)
         # Several rows pay only if a thread reuses some value or sector for them.
-        heights = (1, 4) if (shared or turns) and box.rows > 1 else (1,)
+        heights: tuple[int, ...] = (1, 4) if (shared or turns) and box.rows > 1 else (1,)
+        if self.stage.scatters:
+            heights = tuple(count for count in _SCATTERING_BLOCKS if count == 1 or count < self.stage.shape[0])
         # Rows narrower than a warp pay if their threads must fold a sum, or if more rows share a scatter or a sector.
         narrow = (8,) if self.shares_sums or self.stage.scatters or turns else ()
         for width in dict.fromkeys((widest, 1)):
@@ -145,6 +149,8 @@ class NestCost:
     def _plain_work(self, family: Family, turns: int) -> tuple[float, float, float]:
         machine, (rows, vectors, blocking, *_) = self.machine, family.leaves[0]
         warp, width = machine.gpu.warp, blocking.width
+        if self.stage.scatters:
+            rows, turns = 1, _ceiling(turns, rows)
         beside = min(blocking.across, warp)
         operations = machine.index_operations + 2.0 * rows * self._folds(blocking)
         lines = fetched = 0.0
@@ -220,7 +226,8 @@ class NestCost:
         """The blocks of the busiest unit, the tiles of a block, and the turns of a tile's loop."""
         box = self.box(assigned)
         steps = _ceiling(box.columns, family.span)
-        tiles = box.others * _ceiling(box.rows, family.height) * (1 if self.shares_sums else steps)
+        down = family.leaves[0].rows if self.stage.scatters else _ceiling(box.rows, family.height)
+        tiles = box.others * down * (1 if self.shares_sums else steps)
         blocks, tiles = (box.tasks, tiles) if assigned.threads else (tiles, 1)
         return _ceiling(blocks, self.machine.units), tiles, box.terms * (steps if self.shares_sums else 1)
 
@@ -254,8 +261,9 @@ class NestCost:
             waiting = 2 * load + steps * (load / ahead**2 + barrier * (2 if blocking.buffers == 1 else 1))
         elif self.stage.scatters:
             # Every thread looks at each term, and a warp waits for the cells of those that fall to its rows.
-            own = min(max(machine.gpu.warp / blocking.across, 1) / blocking.down, 1)
-            waiting = load + turns * (barrier + own * load) + self.stage.shape[0] / blocking.down * machine.issue_cycles
+            own = min(max(machine.gpu.warp / blocking.across, 1) / blocking.down, 1) / leaf.rows
+            starting = self.stage.shape[0] / (blocking.down * leaf.rows) * machine.issue_cycles
+            waiting = load + turns * (barrier / UNROLL + own * load) + starting
         else:
             waiting = load * (1 + turns // machine.turns_in_flight) + barrier * self._folds(blocking)
         busy, arithmetic = self._busy(family, turns, assigned.near)

@@ -18,6 +18,7 @@ from ocannlc.passes.schedule.rewrites.hoisting import with_weight_maps_first
 from ocannlc.passes.schedule.rewrites.inlining import fused_by_rule, inline_views
 from ocannlc.passes.schedule.rewrites.integers.decoding import with_weights_decoded
 from ocannlc.passes.schedule.rewrites.integers.products import with_integer_products
+from ocannlc.passes.schedule.rewrites.launches import side_by_side
 from ocannlc.passes.schedule.rewrites.margins import without_padded_copies
 from ocannlc.passes.schedule.rewrites.masks import with_spans
 from ocannlc.passes.schedule.rewrites.nans import with_one_nan
@@ -29,6 +30,8 @@ from ocannlc.passes.schedule.rewrites.separating import with_windows_separated
 from ocannlc.passes.schedule.rewrites.sharing import with_tables_shared
 from ocannlc.passes.schedule.rewrites.softmax import with_scaling_last
 from ocannlc.passes.schedule.rewrites.splitting import split_axes
+from ocannlc.passes.schedule.rewrites.streaming import with_keys_in_turns
+from ocannlc.passes.schedule.rewrites.unchunking import with_sums_over_scores_whole
 from ocannlc.passes.schedule.rewrites.unrolling import with_guarded_terms_unrolled
 from ocannlc.passes.schedule.rewrites.winograd.guards import with_guards
 from ocannlc.passes.schedule.rewrites.winograd.transforms import with_winograd
@@ -48,12 +51,13 @@ REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
     Rewrite("integer-products", "Multiplies quantized tensors as integers on a CPU", with_integer_products),
     Rewrite("narrow-arithmetic", "Multiplies 16-bit data natively on a CPU, or widens it late on a GPU", with_narrow),
     Rewrite("canonical-nans", "Gives every NaN in a result the same bits, if sums keep their order", with_one_nan),
+    Rewrite("whole-sums", "Joins the chunks of a GPU's sums over long attention", with_sums_over_scores_whole),
     Rewrite("share-tables", "Computes equal tables of sines, cosines and powers once", with_tables_shared),
     # The next seven look for patterns in loads, which views would hide.
     Rewrite("inline-views", "Inlines reshapes, slices, and maps that are read once", inline_views),
     Rewrite("winograd", "Computes a CPU's small convolutions with fewer multiplications", with_winograd),
     Rewrite("decode-weights", "Decodes integer weights in the loops that read them", with_weights_decoded),
-    Rewrite("mask-spans", "Lets a CPU skip the parts of attention that a mask hides", with_spans),
+    Rewrite("mask-spans", "Skips the parts of attention that a mask hides", with_spans),
     Rewrite("scale-last", "Divides attention's result by each row's sum, and not each weight", with_scaling_last),
     Rewrite("separate-windows", "Pools over a CPU's large window one axis at a time", with_windows_separated),
     Rewrite("unroll-guards", "Writes out a CPU's short reductions of guarded terms", with_guarded_terms_unrolled),
@@ -64,7 +68,8 @@ REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
     Rewrite("partial-sums", "Cuts a reduction that has too few cells to fill a GPU", with_partial_sums),
     # A rewrite that changes expressions goes above this one. The search cannot unfuse a stage that is rebuilt later.
     Rewrite("fuse", "Inlines cheap maps, and makes a reduction's reader its epilogue", fused_by_rule),
-    Rewrite("attention-bands", "Computes a CPU's long attention a few rows at a time", in_bands),
+    Rewrite("attention-bands", "Computes long attention a few rows at a time", in_bands),
+    Rewrite("stream-attention", "Takes a GPU's long attention a few keys at a time", with_keys_in_turns),
     Rewrite("order-updates", "Puts each update after every check and reader", in_running_order),
     Rewrite("hoist-weight-maps", "Moves a GPU's casts of weights to the start of the call", with_weight_maps_first),
 )
@@ -76,6 +81,7 @@ AFTER_SEARCH: tuple[Rewrite[Callable[[Entry, Flow, Scheduled], Entry]], ...] = (
         "skip-hidden", "After the search: skips long attention's hidden scores in every pass", with_hidden_cells_skipped
     ),
     Rewrite("winograd-guards", "After the search: sums Winograd's inaccurate tiles again, directly", with_guards),
+    Rewrite("side-by-side", "After the search: gives a GPU's independent small kernels one launch", side_by_side),
 )
 
 

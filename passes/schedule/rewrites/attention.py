@@ -44,6 +44,18 @@ def _score_axes(stage: Stage, weights: Collection[Ref]) -> tuple[int, ...] | Non
     return tuple(sorted(side[-1] for side in sides)) if all(sides) else None
 
 
+def readers_of_scores(flow: Flow) -> set[Ref]:
+    """The reductions over long attention's scores and what maps make of them, however little has been fused yet."""
+    weights, scores, found = flow.weights | flow.constants(), set[Ref](), set[Ref]()
+    for stage in flow.stages:
+        reads_scores = any(load.tensor in scores for load in stage.loads)
+        if reads_scores and stage.reduce:
+            found.add(stage.name)
+        elif sum(map(_is_long, stage.shape)) > 1 and (reads_scores or _score_axes(stage, weights)):
+            scores.add(stage.name)
+    return found
+
+
 def _follows(stage: Stage, axes: Mapping[Ref, int]) -> set[tuple[int, ...] | None]:
     """For each load of one of these tensors, the stage's axis that runs along the tensor's."""
     return {followed_axes(load, (axes[load.tensor],)) for load in stage.loads if load.tensor in axes}
@@ -63,7 +75,7 @@ def _kept_axes(stage: Stage, squares: Squares, named: Mapping[Ref, Stage]) -> tu
     return tuple(sorted(set.intersection(*found)))
 
 
-def _squares(flow: Flow) -> Squares:
+def squares_of(flow: Flow) -> Squares:
     """Those that need not be stored. One that is a result must be, and so must one that is read in any other way."""
     named, results, weights = {s.name: s for s in flow.stages}, flow.results(), flow.weights | flow.constants()
     stored: set[Ref] = set()
@@ -197,7 +209,7 @@ class _Bands:
 
 
 def in_bands(flow: Flow) -> Flow:
-    if not isinstance(flow.model, CpuModel) or not (squares := _squares(flow)):
+    if not (isinstance(flow.model, CpuModel) or flow.model.reorder) or not (squares := squares_of(flow)):
         return flow
     flow = _with_masks_inlined(flow, squares)
     bands = _Bands(flow, squares)

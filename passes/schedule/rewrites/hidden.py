@@ -51,7 +51,7 @@ def _skipping(kernel: Kernel, shapes: dict[Ref, tuple[int, ...]]) -> Kernel:
 def with_hidden_cells_skipped(entry: Entry, flow: Flow, program: Scheduled) -> Entry:
     kernels, earlier = [], dict[Ref, tuple[int, ...]]()
     for kernel in entry.kernels:
-        is_band = any(nest.stage.name in flow.bands for nest in kernel.nests)
+        is_band = not kernel.threads and any(nest.stage.name in flow.bands for nest in kernel.nests)
         kernels.append(_skipping(kernel, earlier) if is_band else kernel)
         earlier.update((nest.stage.name, nest.stage.shape) for nest in kernel.nests)
     return replace(entry, kernels=tuple(kernels))

@@ -24,6 +24,7 @@ from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.common.stages import Stages, with_replaced
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import CpuModel
+from ocannlc.passes.schedule.rewrites.attention import readers_of_scores
 from ocannlc.passes.schedule.rewrites.softmax import score_below_peak
 
 # Minus infinity, or the least float in its place.
@@ -201,7 +202,7 @@ def _in_order(stages: Sequence[Stage], added: Iterable[Stage]) -> Iterator[Stage
 
 
 def with_spans(flow: Flow) -> Flow:
-    if not (isinstance(flow.model, CpuModel) and flow.model.reorder):
+    if not (flow.model.reorder and (isinstance(flow.model, CpuModel) or readers_of_scores(flow))):
         return flow
     masks, results, terms = _Masks(flow), flow.results(), dict[Ref, Shown | None]()
     for stage in flow.stages:

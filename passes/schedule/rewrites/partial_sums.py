@@ -16,6 +16,7 @@ from ocannlc.formats.ir.program import MAX_RANK, Shape, Types
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import GpuModel
+from ocannlc.passes.schedule.rewrites.attention import readers_of_scores
 
 # A block of this many threads on each unit fills the device.
 _BLOCK = 256
@@ -69,10 +70,10 @@ def _cut(stage: Stage, reduce: Reducing, parts: Shape, name: Ref) -> Iterator[St
 def with_partial_sums(flow: Flow) -> Flow:
     if not (isinstance(flow.model, GpuModel) and flow.model.reorder):
         return flow
-    types, constants, stages = flow.types(), flow.constants(), list[Stage]()
+    types, whole, stages = flow.types(), flow.constants() | readers_of_scores(flow), list[Stage]()
     for stage in flow.stages:
         reduce, parts = stage.reduce, Shape()
-        can_be_cut = not (stage.limit or stage.scatters or stage.name in constants) and stage.type.cells
+        can_be_cut = not (stage.limit or stage.scatters or stage.name in whole) and stage.type.cells
         if reduce and can_be_cut and len(stage.extents) + len(reduce.extents) <= MAX_RANK:
             parts = _parts(reduce.extents, _wanted_parts(stage, reduce, types, flow.model.machine.units))
         if reduce and prod(parts) > 1:

@@ -3,7 +3,7 @@
     p = e[i0, i1] * r[i0]                ->    small = v[i0, i1] / room
     y = dot(p[i0, k0], v[k0, i1])              y = dot(e[i0, k0], small[k0, i1]) * (r[i0] * room)
 
-No power is above 1, and `room` is a power of two above the length, so the sum cannot overflow. It needs a CPU and
+No power is above 1, and `room` is a power of two above the length, so the sum cannot overflow. It needs
 numerics.reorder. Short rows of a fixed length are left as they are: they gain little, and their lock files stay valid.
 """
 
@@ -21,7 +21,6 @@ from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.common.stages import with_replaced
 from ocannlc.passes.schedule.dataflow import SHORT_ATTENTION, Flow, unwidened
-from ocannlc.passes.schedule.model import CpuModel
 
 _ADDED_STEPS = 20
 _EXPONENT_BITS = 0x7F800000
@@ -90,7 +89,7 @@ def _divided_by_room(name: Ref, tensor: Ref, shape: Shape, terms: Count) -> Stag
 
 
 def with_scaling_last(flow: Flow) -> Flow:
-    if not (isinstance(flow.model, CpuModel) and flow.model.reorder):
+    if not flow.model.reorder:
         return flow
     stages, types, rewritten = {stage.name: stage for stage in flow.stages}, flow.types(), list[Stage]()
 

@@ -12,7 +12,7 @@ from typing import Any, Generic
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Dot, Load, Stage
-from ocannlc.formats.ir.indexing.axes import REDUCED
+from ocannlc.formats.ir.indexing.axes import REDUCED, AxisName
 from ocannlc.formats.ir.indexing.index import axes, extents_of
 from ocannlc.formats.ir.indexing.layout import Layout, Margins
 from ocannlc.formats.ir.indexing.symbolic import is_plural, typical
@@ -43,12 +43,13 @@ class LayoutContext:
     # In a band: its axis that tasks cut, and its operands from the same band.
     band_axis: int | None = None
     in_band: frozenset[Ref] = frozenset()
+    turn: AxisName | None = None
 
     def key(self) -> tuple[object, ...]:
         """All of the context but the tensors' names."""
         roles = self.constants, self.weights, self.unclaimed, self.in_band
         operands = ((*stored, *(name in role for role in roles)) for name, stored in self.storage.items())
-        return self.layout, self.margins, self.band_axis, *operands
+        return self.layout, self.margins, self.band_axis, self.turn, *operands
 
 
 @frozen

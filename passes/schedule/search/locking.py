@@ -122,7 +122,7 @@ def replayed(planner: Planner, choices: Choices) -> Plan:
     for nest, chosen in zip_longest(arrangement.nests, (nest for kernel in kernels for nest in kernel.nests)):
         if nest is None or chosen is None or nest.name != chosen.name:
             raise Refuted(f"with these choices the nests are, in order, {', '.join(n.name for n in arrangement.nests)}")
-        if problem := tiling_problem(nest.stage, tiling_of(chosen)):
+        if problem := tiling_problem(nest.stage, tiling_of(chosen), chosen.blocking):
             raise Refuted(f"{nest.name}: {problem}")
         if chosen.prefetch and not nest.panelled:
             raise Refuted(f"{nest.name}: it has no operand in panels to prefetch")

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
@@ -59,6 +60,8 @@ class KernelPlan:
     tasks: int
     cycles: float
     floor: float
+    # Whether it holds a whole band, whose nests then take the turns that they were written for.
+    takes_turns: bool = False
 
 
 def tiling_of(chosen: NestChoice, prefetch: Ref | None = None) -> Tiling:
@@ -94,6 +97,7 @@ def _bound(nest: AnyNest, members: dict[Ref, tuple[AnyNest, Bound]], extents: Sh
     shape, bound = nest.stage.shape, list[int]()
     if not wanted:
         preferred = [*([band.axis] if (band := effects.bands.get(nest.name)) else []), *range(len(shape))]
+        preferred = [n for n in preferred if not (band and band.turn == RESULT.axis(n))]
         for extent in extents:
             bound += [n for n in preferred if shape[n] == extent and n not in bound][:1]
         return tuple(bound) if len(bound) == len(extents) else "has no axes that match the grid"

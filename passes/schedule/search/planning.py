@@ -128,6 +128,7 @@ class Planner:
                 unclaimed=frozenset(read.keys() & unclaimed - {overwritten}),
                 margins=subgraph.margins.get(stage.name, ()),
                 band_axis=band.axis if band else None,
+                turn=band.turn if band else None,
                 in_band=frozenset(
                     n for n in read if band and n in effects.bands and effects.bands[n].first == band.first
                 ),

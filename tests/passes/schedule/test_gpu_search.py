@@ -129,7 +129,12 @@ def test_convolutions_and_their_gradients_run_on_tensor_cores():
         ("bf16", {"schedule_search": "none"}, "mma.sync.m16n8k16.bf16"),
         ("f16", {"precision_compute": "tf32"}, "mma.sync.m16n8k16.f16"),
         ("bf16", {"numerics_reorder": False}, "fma.f32"),
-        ("e4m3", {"gpu_arch": "sm_89"}, "mma.sync.m16n8k32.e4m3"),
+        ("e4m3", {"gpu_arch": "sm_89"}, "mma.sync.m16n8k16.f16"),
+        ("e4m3", {"gpu_arch": "sm_89", "precision_compute": "native"}, "mma.sync.m16n8k32.e4m3"),
+        ("e4m3", {"gpu_arch": "sm_120"}, "mma.sync.m16n8k32.e4m3"),
+        ("f16", {"backend": "hip", "gpu_arch": "gfx90a"}, "fma.f32"),
+        ("f16", {"backend": "hip", "gpu_arch": "gfx90a", "precision_compute": "native"}, "mfma.16x16x16.f16"),
+        ("f16", {"backend": "hip", "gpu_arch": "gfx942"}, "mfma.16x16x16.f16"),
         ("bf16", {"backend": "opencl", "gpu_arch": "generic"}, "fma.f32"),
     ],
 )
@@ -288,7 +293,9 @@ def test_a_named_architecture_is_scheduled_shown_and_explained_with_no_driver():
     summary = json.loads(explained.stdout)
     assert (summary["gpu"]["arch"], "cpu" in summary) == ("sm_90", False)
     for kernel in summary["kernels"]:
-        assert f"{kernel['name']}: {kernel['tasks']} blocks of" in explained.stderr
+        assert re.search(rf"^ +{kernel['name']}: \d+ blocks of", explained.stderr, re.MULTILINE)
+    blocks = re.findall(r"^ +\w+: (\d+) blocks of", explained.stderr, re.MULTILINE)
+    assert sum(map(int, blocks)) == sum(kernel["tasks"] for kernel in summary["kernels"])
 
 
 def test_settings_that_a_gpu_cannot_meet_are_refused():

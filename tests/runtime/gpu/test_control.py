@@ -8,8 +8,9 @@ from ocannlc import driver, nn
 from ocannlc.formats.config.settings import ConfigWarning, Request, resolve
 from tests.passes.frontend.test_onnx_control import floats
 from tests.passes.frontend.test_onnx_import import parse
-from tests.support import opencl
+from tests.support import assert_close, opencl
 from tests.support.control import assert_all_give
+from tests.support.gpu.dialects import with_reference
 from tests.support.programs import run_onnxruntime
 
 LSTM = """g (float[t,2,3] x) => (float[t,2,2,4] y, float[2,2,4] h) {
@@ -94,3 +95,12 @@ def test_a_recurrent_layer_has_the_gradients_that_it_has_on_a_cpu():
     outputs, given = oc.from_onnx(lstm()), {"x": floats(3, 2, 3)}
     model, options = {"loss": nn.mean(outputs["y"] ** 2) + nn.mean(outputs["h"])}, {"dims": {"t": 3}, "wrt": ["*"]}
     assert_all_give([on_opencl(model, **options)], given, oc.compile(model, reference=True, **options)(**given))
+
+
+@pytest.mark.parametrize("storage", ["int8", "int4"])
+def test_integer_weights_give_what_they_give_on_the_reference(storage):
+    model = nn.linear(oc.tanh(nn.linear(oc.input("x", "3|256"), "first", 256)), "second", 256)
+    program, reference = with_reference("cuda", {"y": model}, {"precision.storage": storage})
+    assert program.unit.program.weight_bytes < 2 * 256 * 256 * 2
+    x = np.random.default_rng(0).standard_normal((3, 256), np.float32)
+    assert_close(program(x=x)["y"], reference(x=x)["y"], 1e-5)

@@ -76,3 +76,19 @@ def test_a_driver_that_does_not_load_is_named(machine, tmp_path):
     done = shell(f"ocannlc run {path} --random-inputs", 3, LD_LIBRARY_PATH=str(tmp_path), ROCM_PATH=str(tmp_path))
     assert "driver is installed" in done.stderr
     assert done.stderr.count("\n") == 1
+
+
+def test_a_driver_that_is_too_old_or_broken_says_why(machine, tmp_path):
+    backend, environment, path = machine
+    if backend == "cuda":
+        done = shell(f"ocannlc run {path} --random-inputs", 3, **environment, DOUBLE_VERSION="12080")
+        assert "the NVIDIA driver is for CUDA 12.8; install one for CUDA 13" in done.stderr
+    else:
+        (tmp_path / "libamdhip64.so.6").touch()
+        done = shell(f"ocannlc run {path} --random-inputs", 3, LD_LIBRARY_PATH=str(tmp_path), ROCM_PATH=str(tmp_path))
+        assert "libamdhip64.so.6: file too short" in done.stderr
+
+
+@pytest.mark.parametrize("machine", ["cuda"], indirect=True)
+def test_torch_compile_copies_nothing_across_the_bus(machine):
+    assert shell(f"{sys.executable} -m tests.support.gpu.under_torch", **machine[1]).stdout == "trained\n"

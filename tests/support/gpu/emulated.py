@@ -33,6 +33,12 @@ class Emulator(Driver):
         self.allocations.append((whole[:start], whole[start + size :]))
         return whole[start : start + size]
 
+    def pinned(self, size):
+        return np.full(size, POISON, np.uint8)
+
+    def copy(self, to, source, size):
+        self.upload(to, source[0][source[1] :][:size])
+
     def upload(self, place, data):
         place[0][place[1] :][: data.size] = data
 

@@ -1,6 +1,7 @@
 """A program's life on a device, beside the reference evaluator. As a script, it runs over a back end's double."""
 
 import gc
+import math
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +13,11 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import nn
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.runtime.gpu import nvrtc, rocm
+from ocannlc.runtime.gpu.dlpack import DEVICE_TYPES, DeviceArray
+from ocannlc.runtime.gpu.driver import bytes_at
 from ocannlc.runtime.gpu.program import GpuProgram
 from tests.support import assert_close
 from tests.support.gpu.products import F32, Batch, Plan
@@ -76,20 +80,48 @@ def ask_for_shared_memory(gpu):
         GpuProgram(unit, "auto", cache)
 
 
+def on_device(array, device):
+    """The double's memory is the host's, so any array can claim to be there."""
+    return DeviceArray(array.shape, {"f": F32, "i": DType.I64}[array.dtype.kind], device, array.ctypes.data, array)
+
+
+def cells_of(array):
+    return bytes_at(array.address, math.prod(array.shape) * array.dtype.itemsize).view(array.dtype).reshape(array.shape)
+
+
+def stay_on_the_device(program, reference, count):
+    kind, uploads = DEVICE_TYPES[program.device.gpu.backend], count("copies up")
+    calls = [batch(7, seed) for seed in range(3)]
+    kept = [program(**{name: on_device(x, (kind, 0)) for name, x in inputs.items()}) for inputs in calls[:2]]
+    assert (count("copies up"), count("waits for others")) == (uploads, 2)
+    kept.append(program(x=on_device(calls[2]["x"], (kind, 0)), y=calls[2]["y"]))
+    for got, inputs in zip(kept, calls, strict=True):
+        assert got["logits"].__dlpack_device__() == (kind, 0)
+        assert_close(cells_of(got["logits"]), reference(**inputs)["logits"])
+
+    del got, kept
+    held = count("bytes")
+    with pytest.raises(oc.InputError, match="9"):
+        program(x=on_device(calls[0]["x"], (kind, 0)), y=np.full(7, 9))
+    assert count("bytes") == held
+    with pytest.raises(oc.InputError, match="the input x is on another GPU"):
+        program(**calls[0] | {"x": on_device(calls[0]["x"], (kind, 1))})
+
+
 def over_a_double(backend):
     from tests.support.gpu.doubles import emulate_kernels
 
     count = emulate_kernels(backend)
     program, reference = compiled(backend), compiled(backend, reference=True)
-    uploaded = count("bytes up")
+    uploads, pageable = count("copies up"), count("pageable copies")
     take_steps(program, reference)
     assert (count("captures"), count("replays")) == (2, STEPS)
-    assert count("bytes up") - uploaded == sum(array.nbytes for n in (2, 7) * 2 for array in batch(n, 0).values())
+    assert (count("copies up") - uploads, count("copies down"), count("pageable copies")) == (STEPS, STEPS, pageable)
 
-    launches, downloaded = count("launches"), count("bytes down")
-    outputs, _ = program(**batch(2, 0)), reference(**batch(2, 0))
+    launches = count("launches")
+    program(**batch(2, 0)), reference(**batch(2, 0))
     assert count("launches") == launches
-    assert count("bytes down") - downloaded == sum(array.nbytes for array in outputs.values()) + 8  # And a check.
+    stay_on_the_device(program, reference, count)
 
     # The saved object is loaded again, and its code must come from the cache.
     with patch.object(nvrtc, "cubin", None), patch.object(rocm, "_code_object", None):

@@ -1,6 +1,6 @@
 """Staged products with forced blockings, each beside what NumPy says it gives.
 
-Operands are small whole numbers, so every sum is exact in any order and results must be equal.
+Every sum is exact in f32, in any order, so results must be equal.
 """
 
 from dataclasses import dataclass, replace
@@ -85,6 +85,20 @@ class Batch:
 
     def plain(self, plan, types, sizes, transposed=(False, False)):
         (a, x), (b, y) = self.matrices(types, sizes, transposed)
+        self.add(self.dot(a, b, sizes[2:]), x @ y, plan)
+
+    def wide_sums(self, plan, types, sizes=(16, 16, 64)):
+        """Each sum has one term of 2**16 among ones, so it needs 17 bits."""
+        x, y = (self.random.integers(0, 2, shape).astype(float) for shape in (sizes[::2], sizes[:0:-1]))
+        x[:, 0] = y[0] = 256
+        (a, _), (b, _) = self.matrices(types, sizes, (False, False), (x, y))
+        self.add(self.dot(a, b, sizes[2:]), x @ y, plan)
+
+    def subnormals(self, plan, types, sizes=(16, 16, 64)):
+        """One operand's cells are below its least normal number, unless that is as small as f32's."""
+        step = types[0].encoding.size_of(1) if types[0] in (F16, E4M3, E5M2) else 2.0**-24
+        x = step * self.random.integers(-3, 4, sizes[::2])
+        (a, _), (b, y) = self.matrices(types, sizes, (False, False), (x, None))
         self.add(self.dot(a, b, sizes[2:]), x @ y, plan)
 
     def fused(self, plan, dtype, sizes):

@@ -135,6 +135,34 @@ def test_tf32_rounds_its_operands_to_nearest():
     assert batch.wrong(running(batch.unit())) == []
 
 
+@pytest.mark.parametrize("name", ["mma.sync.m16n8k32.e4m3", "mma.sync.m16n8k16.f16"])
+def test_the_data_for_a_card_shows_short_sums_and_flushed_subnormals(name):
+    batch, unit = Batch(GPUS["sm_89"]), matrix.INSTRUCTIONS[name]
+    for add in (batch.wide_sums, batch.subnormals):
+        add(Plan(Blocking(1, 1, 1, 32, 1, name)), unit.types)
+    assert batch.wrong(running(batch.unit())) == []
+    (wide, small), cells = batch.expected.values(), batch.inputs["x2"].astype(float)
+    assert (wide > 1 << 16).all() and (wide % (1 << 17 - 13)).any()
+    assert (
+        small.any() and (abs(cells) < unit.types[0].encoding.size_of(1 << unit.types[0].encoding.fraction_bits)).all()
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "staged"),
+    [slow_unless(pair in ((F32, DType.I16), (F32, DType.U16), (F32, BF16)), *pair) for pair in product(DType, DType)],
+)
+def test_real_compilers_take_an_operand_of_any_type_that_is_cast_to_any_other(source, staged):
+    for arch, compiled in (("sm_90", machine_code.of_nvidia), ("gfx942", machine_code.of_amd)):
+        batch = Batch(GPUS[arch])
+        for buffers, transposed in product((1, 3), (False, True)):
+            (a, _), (b, _) = batch.matrices((source, source), (64, 64, 64), (transposed, False))
+            wide = DType.I32 if staged is DType.BOOL else staged.widened
+            a, b = (batch.body.cast(batch.body.cast(step, staged), wide) for step in (a, b))
+            batch.add(batch.dot(a, b, (64,)), np.zeros((64, 64)), Plan(Blocking(4, 4, 4, 8, buffers), 2, 2))
+        assert compiled(batch.unit().program.code[0].decode(), arch)
+
+
 def test_a_register_tile_adds_no_term_beyond_the_last():
     """The one product underflows to -0, and adding +0 to that would give +0."""
     batch, tiny = Batch(GPUS["sm_80"]), np.full((1, 1), 1e-30)
@@ -278,7 +306,7 @@ def stage_of(types):
         ((F32, F32), "sm_89", True, ["m16n8k8.tf32"]),
         ((DType.F64, DType.F64), "sm_89", True, []),
         ((BF16, E4M3), "sm_89", False, ["m16n8k16.bf16"]),
-        ((E4M3, E4M3), "sm_89", False, ["m16n8k32.e4m3", "m16n8k16.f16", "m16n8k16.bf16"]),
+        ((E4M3, E4M3), "sm_89", False, ["m16n8k16.f16", "m16n8k16.bf16"]),
         ((E4M3, E4M3), "sm_80", False, ["m16n8k16.f16", "m16n8k16.bf16"]),
         ((F16, F16), "generic", True, []),
     ],

@@ -1,5 +1,6 @@
 """`codegen --emit source`: HIP compiles for AMD's processors, and Metal's launch plan encodes the object's launches."""
 
+import re
 import sys
 from dataclasses import replace
 
@@ -119,3 +120,23 @@ def test_a_processors_16_bit_sums_are_refused():
 def test_an_object_asks_for_f64_only_if_it_uses_it(dtype):
     units, settings = stages(oc.input("x", "9", dtype=dtype) * 2, backend="opencl", gpu_arch="generic")
     assert driver.codegen(units[-1], settings).program.target.has_f64 == (dtype == "f64")
+
+
+def test_hip_refuses_a_launch_of_more_threads_than_it_can_count():
+    def launched(backend):
+        unit = scheduled_for(backend, oc.einsum("i;j=>ij", oc.input("x", 1 << 18), oc.input("y", 1 << 18)))[1]
+        ((kernel,),) = (entry.kernels for entry in unit.program.entries)
+        (nest,) = kernel.nests
+        nest = replace(nest, tiling=replace(nest.tiling, rows=1, vectors=1))
+        entry = replace(unit.program.entries[0], kernels=(replace(kernel, nests=(nest,)),))
+        return gpu_source(replace(unit.program, entries=(entry,)), unit.program.target)
+
+    assert launched("cuda")
+    with pytest.raises(oc.UnsupportedError, match=r"needs \d+ blocks, and hip allows"):
+        launched("hip")
+
+
+@pytest.mark.parametrize(("dtype", "opcode"), [("bf16", "BF16"), ("f16", "F16")])
+def test_nvidias_own_instruction_rounds_to_16_bits(dtype, opcode):
+    (code,) = of_nvidia(printed("cuda", oc.cast(oc.input("x", 1 << 22), dtype)), "sm_90").values()
+    assert re.search(rf"F2FP?\.{opcode}", code)

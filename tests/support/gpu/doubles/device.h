@@ -22,7 +22,7 @@ struct Stream { Work queued, *captured; };
 struct Event { long at = -1; };
 
 static std::map<std::string, Function> functions;
-static std::map<char*, size_t> memory;
+static std::map<char*, size_t> memory, pinned;
 static std::map<std::string, long> counts;
 
 static long setting(const char* name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
@@ -37,10 +37,16 @@ extern "C" long double_count(const char* name) { return counts[name]; }
 template <class T> static T* made(T* resource) { return counts["alive"]++, resource; }
 template <class T> static int dropped(T* resource) { return counts["alive"]--, delete resource, OK; }
 
-static bool on_device(const void* start, size_t size) {
-  auto after = memory.upper_bound((char*)start);
-  return after != memory.begin() && (--after, (char*)start + size <= after->first + after->second);
+static bool within(std::map<char*, size_t>& blocks, const void* start, size_t size) {
+  auto after = blocks.upper_bound((char*)start);
+  return after != blocks.begin() && (--after, (char*)start + size <= after->first + after->second);
 }
+
+static bool on_device(const void* start, size_t size) { return within(memory, start, size); }
+
+static int pin(void** address, size_t size) { return pinned[(char*)(*address = made(malloc(size)))] = size, OK; }
+static int unpin(void* address) { return pinned.erase((char*)address) ? counts["alive"]--, free(address), OK : INVALID; }
+static int wait_for_others() { return counts["waits for others"]++, OK; }
 
 static int allocate(void** address, size_t size) {
   if (!size) return INVALID;
@@ -76,7 +82,14 @@ static int fill(void* to, int value, size_t size, void* stream) {
 
 static int copy(void* to, const void* from, size_t size, bool upward, void* stream) {
   if (!on_device(upward ? to : from, size) || on_device(upward ? from : to, 1)) return INVALID;
-  counts[upward ? "bytes up" : "bytes down"] += size;
+  counts[upward ? "copies up" : "copies down"]++;
+  counts["pageable copies"] += !within(pinned, upward ? from : to, size);
+  return queue(stream, [=] { return memcpy(to, from, size), OK; });
+}
+
+// Another library's memory on the device is plain memory here, so only one end must be the double's.
+static int copy_within(void* to, const void* from, size_t size, void* stream) {
+  if (!on_device(to, size) && !on_device(from, size)) return INVALID;
   return queue(stream, [=] { return memcpy(to, from, size), OK; });
 }
 

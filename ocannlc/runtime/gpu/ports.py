@@ -1,0 +1,65 @@
+"""A call's inputs, or its outputs, side by side in one buffer, so that one copy takes them all across the bus."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from math import prod
+
+import numpy as np
+
+from ocannlc.formats.ir.program import Port
+from ocannlc.formats.ir.scheduled import aligned
+from ocannlc.formats.tensors.weights import Array
+from ocannlc.runtime.gpu.driver import Buffer, Driver, Place
+
+# As a buffer of its own would be.
+_ALIGNMENT = 256
+
+
+def _size(port: Port) -> int:
+    return prod(port.shape) * port.dtype.size
+
+
+def bytes_for(ports: Sequence[Port]) -> int:
+    return sum(aligned(_size(port), _ALIGNMENT) for port in ports)
+
+
+class Block:
+    """A buffer that every variant uses in its own way, and its twin in pinned memory, which is made at first need."""
+
+    def __init__(self, driver: Driver, size: int) -> None:
+        self.driver, self._size = driver, max(size, 1)
+        self.buffer: Buffer = driver.allocate(self._size)
+        self._host: Array | None = None
+
+    @property
+    def host(self) -> Array:
+        if self._host is None:
+            self._host = self.driver.pinned(self._size)
+        return self._host
+
+
+class Ports:
+    """One variant's use of a block. A range of ports is copied whole, with the padding between them."""
+
+    def __init__(self, block: Block, ports: Sequence[Port]) -> None:
+        self._block, self._ports, self.sizes = block, ports, [_size(port) for port in ports]
+        self._offsets = list(accumulate((aligned(size, _ALIGNMENT) for size in self.sizes), initial=0))
+
+    def place(self, number: int) -> Place:
+        return self._block.buffer, self._offsets[number]
+
+    def on_host(self, number: int) -> Array:
+        port = self._ports[number]
+        return np.ndarray(port.shape, port.dtype.numpy, self._block.host, self._offsets[number])
+
+    def _span(self, first: int, last: int) -> Array:
+        return self._block.host[self._offsets[first] : self._offsets[last] + self.sizes[last]]
+
+    def upload(self, first: int, last: int) -> None:
+        if any(self.sizes[first : last + 1]):
+            self._block.driver.upload(self.place(first), self._span(first, last))
+
+    def download(self, first: int) -> None:
+        """From that port on."""
+        if any(self.sizes[first:]):
+            self._block.driver.download(self.place(first), self._span(first, len(self.sizes) - 1))

@@ -1,0 +1,95 @@
+"""On a GPU, long attention is one kernel that stores no scores, and two more in the backward pass."""
+
+import numpy as np
+import pytest
+
+import ocannlc as oc
+from ocannlc import driver, nn
+from tests.passes.codegen.gpu.test_nests import slow_unless
+from tests.passes.schedule.test_attention import GRAPHS, saved
+from tests.support import assert_close, shell
+from tests.support.gpu.dialects import loaded, scheduled_for, with_reference
+from tests.support.gpu.machine_code import of_nvidia
+
+BF16 = {"precision.storage": "bf16"}
+TRAINING = {"train.optimizer": "sgd", "train.lr": 1.0, "train.scalars": "f32"}
+# Beyond the length that is stored whole, and no multiple of a turn's keys.
+LENGTH = 1031
+
+
+def layer(length, heads, width, causal=True):
+    y = nn.multi_head_attention(oc.input("x", f"{length}|{heads * width}"), "a", heads, width, causal=causal)
+    return {"y": y, "loss": nn.mean(y * y)}
+
+
+def streaming(unit):
+    return [kernel for kernel in unit.program.entries[0].kernels if any(nest.turn for nest in kernel.nests)]
+
+
+@pytest.mark.parametrize(("keys", "kernels"), [({}, 1), (TRAINING, 3)])
+def test_scores_are_on_matrix_instructions_masked_turns_are_skipped_and_memory_is_linear(keys, kernels):
+    short, long = (scheduled_for("cuda", layer(length, 12, 64), BF16 | keys)[1] for length in (3001, 30010))
+    nests = [nest for kernel in streaming(short) for nest in kernel.nests]
+    assert len(streaming(short)) == len(streaming(long)) == kernels
+    # A product has turns, heads, rows and columns.
+    assert all(nest.blocking.instruction for nest in nests if nest.stage.dot and len(nest.stage.shape) == 4)
+    assert all(nest.stage.span for nest in nests if nest.turn and not nest.is_per_turn)
+    entries = [unit.program.entries[0] for unit in (short, long)]
+    little, much = (entry.bytes_in("arena") + entry.bytes_in("constant") for entry in entries)
+    # A byte for each pair would be 108 MB.
+    assert little < 60e6 and much < 11 * little
+
+
+@pytest.mark.parametrize(
+    ("backend", "causal", "keys", "tolerance"),
+    [
+        pytest.param("opencl", True, {}, 1e-4, marks=pytest.mark.slow),
+        pytest.param("opencl", False, {}, 1e-4, marks=pytest.mark.slow),
+        ("cuda", True, BF16, 2e-2),
+    ],
+)
+def test_a_training_step_follows_the_reference(backend, causal, keys, tolerance):
+    shaped, scheduled, settings = scheduled_for(backend, layer(LENGTH, 1, 16, causal), TRAINING | keys)
+    assert len(streaming(scheduled)) == 3
+    program, reference = loaded(scheduled, settings), driver.runnable(shaped, settings)
+    before = {name: cells.astype("f4") for name, cells in reference.weights.items()}
+    x = np.random.default_rng(0).standard_normal((LENGTH, 16), np.float32)
+    assert_close(program(x=x)["y"], reference(x=x)["y"], tolerance)
+    for name in (name for name, cells in before.items() if cells.ndim > 1):
+        assert_close(program.weights[name] - before[name], reference.weights[name] - before[name], 10 * tolerance)
+
+
+@pytest.mark.parametrize("spelling", [slow_unless(name == "triangle", name) for name in GRAPHS])
+def test_each_spelling_gives_attention(tmp_path, spelling):
+    program = oc.compile(saved(tmp_path, spelling), dims={"batch": 2, "length": LENGTH}, set={"backend": "opencl"})
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 2, LENGTH, 8), np.float32)
+    real = np.arange(LENGTH) <= np.reshape([70, 1030], (2, 1, 1, 1))
+    seen = real & (np.tri(LENGTH, dtype=bool) | (spelling in ("added", "longer")))
+    weights = np.exp(q.astype(float) @ k.swapaxes(2, 3) / (8**0.5 if spelling == "operator" else 1)) * seen
+    assert_close(program(q=q, k=k, v=v, real=real)["y"], weights / weights.sum(3, keepdims=True) @ v)
+    # A row that is joined or sliced is not read key by key.
+    assert (program.unit.program.plans[0].arena_bytes < LENGTH**2) == (spelling != "longer")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["hip", "metal"])
+def test_other_dialects_take_turns_too(backend):
+    program, reference = with_reference(backend, layer(LENGTH, 1, 16)["y"], BF16)
+    x = np.random.default_rng(0).standard_normal((LENGTH, 16), np.float32)
+    assert_close(*(next(iter(each(x=x).values())) for each in (program, reference)), 2e-2)
+
+
+def test_nvidias_compiler_takes_it_with_no_spills():
+    _, scheduled, settings = scheduled_for("cuda", layer(3001, 12, 64)["y"], BF16)
+    code = of_nvidia(driver.codegen(scheduled, settings).program.code[0].decode(), "sm_80").values()
+    assert any("HMMA" in text and "MUFU" in text for text in code)
+    assert not any("STL" in text for text in code)
+
+
+def test_its_text_reads_back_and_its_lock_file_replays(tmp_path):
+    saved(tmp_path, "operator")
+    steps = f"ocannlc frontend model.onnx | ocannlc shapes --dim batch=1 --dim length={LENGTH} | ocannlc lower"
+    steps += " | ocannlc schedule --backend cuda --set gpu.arch=sm_90 --lock team.lock"
+    shown = [shell(f"{steps} {option} | ocannlc show | ocannlc show").stdout for option in ("", "--locked")]
+    kernels = [[line for line in text.splitlines() if "kernel(" in line or "turn=" in line] for text in shown]
+    assert any("turn=" in line for line in kernels[0]) and kernels[0] == kernels[1]

@@ -1,0 +1,27 @@
+"""Trains under `torch.compile` on CUDA's double, whose memory is the host's. So CPU tensors can stand for a GPU's."""
+
+import copy
+import warnings
+from unittest.mock import patch
+
+import torch
+
+from ocannlc import torch_backend
+from tests.support.gpu.doubles import emulate_kernels
+
+count = emulate_kernels("cuda")
+eager = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 3))
+ours = torch.compile(copy.deepcopy(eager), backend=torch_backend.compile_graph, options={"strict": True})
+on_a_gpu = torch_backend.place_of(torch.device("cuda", 0))
+
+with patch.object(torch_backend, "place_of", lambda _: on_a_gpu), warnings.catch_warnings(record=True) as warned:
+    for rows in (4, 4, 9):
+        x = torch.randn(rows, 5)
+        for model in (eager, ours):
+            model(x).square().sum().backward()
+            torch.optim.SGD(model.parameters(), 0.01).step()
+        torch.testing.assert_close(list(ours.parameters()), list(eager.parameters()))
+
+assert count("replays") == 6 and count("copies down") == 0 and count("copies up") == count("pageable copies")
+assert any("again for each new size" in str(each.message) for each in warned)
+print("trained")
