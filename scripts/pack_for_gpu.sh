@@ -11,7 +11,7 @@ root=$(cd "$(dirname "$0")/.." && pwd) work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 pack=$work/ocannlc
 
-if ! python=$(command -v "python$1"); then
+if ! python=$("python$1" -c 'import sys; print(sys.executable)' 2>/dev/null); then
     if ! command -v micromamba >/dev/null; then
         echo "pycuda must be built with Python $1: put python$1, or micromamba, on the PATH" >&2
         exit 2
