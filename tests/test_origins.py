@@ -75,7 +75,8 @@ def test_every_tensor_of_a_training_step_has_an_origin(keys):
     assert [name for name in names if not places_of([name], unit.origins)] == []
     kernels = kernels_of(unit)
     # A gradient has its operation's origin, and a product reads the master weight through a cast.
-    assert "model.py:7" in kernels["head_scores_matmul_grad"].origins
+    (gradient,) = (kernel for kernel in kernels.values() if "head_scores_matmul_grad" in kernel.stages)
+    assert "model.py:7" in gradient.origins
     assert kernels["head_scores_matmul"].weights == ("head",)
     assert {name for kernel in kernels.values() for name in kernel.weights} == {"first.weight", "first.bias", "head"}
 

@@ -20,6 +20,7 @@ from ocannlc.formats.ir.scheduled import Entry, aligned
 from ocannlc.formats.tensors.memory import address_of
 from ocannlc.passes import codegen
 from ocannlc.runtime import native, variables
+from ocannlc.runtime.gpu.ports import Ports
 from ocannlc.runtime.gpu.program import GpuProgram
 from tests.support.gpu.dialects import load_object
 from tests.support.gpu.emulated import Emulator
@@ -170,19 +171,39 @@ class GuardedGpuProgram:
         spaces = {name: _Space(at_end) for name in ("weights", "arena", "constant")}
         made, blocks, self.poisoned = _spread(scheduled, settings, spaces), {}, []
 
-        def allocate(program, size):
-            # The weights come first, then the arena. A space's size is no multiple of a page, as its last slack is cut.
+        def allocate(device_driver, size, at_end=False):
+            # A space's size is no multiple of a page, as its last slack is cut.
             block = np.frombuffer(_fenced(max(size, 1)), np.uint8)
-            ports = max(len(entry.inputs) + len(entry.outputs) for entry in program.entries)
-            start = len(block) - aligned(max(size, 1)) if at_end and 2 <= len(blocks) < 2 + ports else 0
+            start = len(block) - aligned(max(size, 1)) if at_end else 0
             memory = block[start:][: max(size, 1)]
             self.poisoned += [("port", block[:start]), ("end", block[start + len(memory) :])]
             block[:], memory[:] = POISON, 0
-            buffer = memory if isinstance(program._driver, Emulator) else _over(memory, program._driver)
+            buffer = memory if isinstance(device_driver, Emulator) else _over(memory, device_driver)
             blocks[id(buffer)] = memory.data
             return buffer
 
-        with patch.object(GpuProgram, "_allocate", allocate):
+        class SeparatePorts(Ports):
+            """Each has guards of its own, so each is copied alone."""
+
+            def __init__(self, block, ports):
+                super().__init__(block, ports)
+                self.buffers = [allocate(block.driver, size, at_end) for size in self.sizes]
+
+            def place(self, number):
+                return self.buffers[number], 0
+
+            def upload(self, first, last):
+                for number in range(first, last + 1):
+                    super().upload(number, number)
+
+            def download(self, first):
+                for number in (number for number in range(first, len(self.sizes)) if self.sizes[number]):
+                    self._block.driver.download(self.place(number), self._span(number, number))
+
+        with (
+            patch.object(GpuProgram, "_allocate", lambda program, size: allocate(program._driver, size)),
+            patch("ocannlc.runtime.gpu.program.Ports", SeparatePorts),
+        ):
             self.program = program = load_object(made, settings)
         buffers = {"weights": program._weights, "arena": program._arena, "constant": program._variants[0].constants}
         self.poisoned += [(name, part) for name in spaces for part in spaces[name].arm(blocks[id(buffers[name])])]

@@ -93,7 +93,8 @@ def test_objects_load_in_a_scattered_address_space_and_run_until_exit():
     assert (done.returncode, done.stdout, done.stderr) == (0, "0.7616\n", "")
 
 
-def test_compiling_needs_no_semaphores(monkeypatch):
+def test_compiling_needs_no_semaphores(monkeypatch, tmp_path):
+    monkeypatch.setenv("OCANNLC_CACHE_DIR", str(tmp_path))
     tried = []
 
     def missing(*arguments, **keywords):

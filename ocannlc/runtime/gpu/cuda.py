@@ -11,7 +11,7 @@ from typing import Any
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.tensors.weights import Array
-from ocannlc.runtime.gpu.driver import Buffer, Device, GraphDriver, Kernel, Module, Place, bytes_at
+from ocannlc.runtime.gpu.driver import Buffer, Device, GraphDriver, Kernel, Memory, Module, Place, bytes_at
 from ocannlc.runtime.gpu.nvrtc import cached_cubin
 
 # That of NVRTC, whose code an older driver cannot load.
@@ -109,6 +109,10 @@ class Cuda(GraphDriver):
         pycuda.memset_d8_async(address, 0, size, self._stream)
         return address
 
+    def allocate_apart(self, size: int) -> Memory:
+        address = _call(bindings.cuMemAlloc, size)
+        return Memory(int(address), self._entering, partial(_call, bindings.cuMemFree, address))
+
     def pinned(self, size: int) -> Array:
         address = _call(bindings.cuMemHostAlloc, size, 0)
         self.releases.append(partial(_call, bindings.cuMemFreeHost, address))
@@ -138,7 +142,7 @@ class Cuda(GraphDriver):
             (launch.blocks, 1, 1), (launch.threads, 1, 1), self._stream, *pointers, shared_size=launch.shared_bytes
         )
 
-    def record(self, queue: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, queue: Callable[[], None]) -> Callable[[], None]:
         # Relaxed, because the collector may free another program's memory meanwhile.
         _call(bindings.cuStreamBeginCapture, self._handle, bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
@@ -177,7 +181,7 @@ class Cuda(GraphDriver):
     def wait(self) -> None:
         self._stream.synchronize()
 
-    def wait_for_others(self) -> None:
+    def synchronize(self) -> None:
         pycuda.Context.synchronize()
 
 

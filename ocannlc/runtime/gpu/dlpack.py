@@ -3,7 +3,7 @@
 import ctypes
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -74,6 +74,9 @@ class DeviceArray:
 
     def __array__(self, *_: object, **__: object) -> Any:
         raise TypeError("it is on a GPU; take it with the from_dlpack of PyTorch, CuPy or JAX")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an array on a GPU cannot be copied or pickled; take it with a library's from_dlpack first")
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,8 @@ Place = tuple[Buffer, int]
 """A buffer, and an offset in bytes."""
 Entering = Callable[[], AbstractContextManager[None]]
 
+# To wait for a whole device would spoil a graph that another thread is capturing.
+_capturing = threading.Lock()
 _ADVICE = "use a smaller batch, memory.budget or precision.storage"
 
 
@@ -147,6 +150,14 @@ def _release(process: int, entering: Entering, releases: list[Callable[[], objec
                 releases.pop()()
 
 
+class Memory:
+    """A buffer that may outlive its driver, and is freed when it is dropped."""
+
+    def __init__(self, address: int, entering: Entering, free: Callable[[], object]) -> None:
+        self.address = address
+        weakref.finalize(self, _release, os.getpid(), entering, [free])
+
+
 class GraphDriver(Driver):
     """What CUDA and HIP share: resources are freed by hand, a buffer is an address, and work is captured as a graph.
 
@@ -163,9 +174,21 @@ class GraphDriver(Driver):
         return self._entering()
 
     @abstractmethod
-    def wait_for_others(self) -> None:
-        """Waits for the device's other queues too, which may be using memory that is shared through DLPack."""
+    def allocate_apart(self, size: int) -> Memory:
+        """It is not zeroed."""
 
     @abstractmethod
-    def record(self, queue: Callable[[], None]) -> Callable[[], None]:
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def capture(self, queue: Callable[[], None]) -> Callable[[], None]:
         """Make a graph of what `queue` queues, without running it, and give the function that launches the graph."""
+
+    def wait_for_others(self) -> None:
+        """Waits for the device's other queues too, which may be using memory that is shared through DLPack."""
+        with _capturing:
+            self.synchronize()
+
+    def record(self, queue: Callable[[], None]) -> Callable[[], None]:
+        with _capturing:
+            return self.capture(queue)

@@ -13,7 +13,7 @@ from typing import Any
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.gpu import Gpu, Launch
 from ocannlc.formats.tensors.weights import Array
-from ocannlc.runtime.gpu.driver import Buffer, Device, GraphDriver, Kernel, Module, Place, bytes_at
+from ocannlc.runtime.gpu.driver import Buffer, Device, GraphDriver, Kernel, Memory, Module, Place, bytes_at
 from ocannlc.runtime.gpu.rocm import NO_DEVICE, OUT_OF_MEMORY, HipError, cached_code_object, call, result
 
 # Of hipDeviceAttribute_t: WarpSize, MaxThreadsPerBlock, MaxSharedMemoryPerBlock, MultiprocessorCount and ClockRate.
@@ -83,6 +83,10 @@ class Hip(GraphDriver):
         call("hipMemsetAsync", address, 0, size, self._stream)
         return address
 
+    def allocate_apart(self, size: int) -> Memory:
+        address = result(c_void_p, "hipMalloc", size)
+        return Memory(address, self._entering, partial(call, "hipFree", address))
+
     def pinned(self, size: int) -> Array:
         return bytes_at(self._new("hipHostFree", "hipHostMalloc", size, 0), size)
 
@@ -107,7 +111,7 @@ class Hip(GraphDriver):
         grid, block = (launch.blocks, 1, 1), (launch.threads, 1, 1)
         call("hipModuleLaunchKernel", function, *grid, *block, launch.shared_bytes, self._stream, parameters, None)
 
-    def record(self, queue: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, queue: Callable[[], None]) -> Callable[[], None]:
         graph = c_void_p()
         call("hipStreamBeginCapture", self._stream, _RELAXED)
         try:
@@ -136,7 +140,7 @@ class Hip(GraphDriver):
     def wait(self) -> None:
         call("hipStreamSynchronize", self._stream)
 
-    def wait_for_others(self) -> None:
+    def synchronize(self) -> None:
         call("hipDeviceSynchronize")
 
 

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 from math import prod
 
-import numpy as np
-
 from ocannlc.formats.ir.program import Port
 from ocannlc.formats.ir.scheduled import aligned
 from ocannlc.formats.tensors.weights import Array
@@ -19,8 +17,12 @@ def _size(port: Port) -> int:
     return prod(port.shape) * port.dtype.size
 
 
+def _offsets(ports: Sequence[Port]) -> list[int]:
+    return list(accumulate((aligned(_size(port), _ALIGNMENT) for port in ports), initial=0))[:-1]
+
+
 def bytes_for(ports: Sequence[Port]) -> int:
-    return sum(aligned(_size(port), _ALIGNMENT) for port in ports)
+    return max((at + _size(port) for at, port in zip(_offsets(ports), ports, strict=True) if _size(port)), default=0)
 
 
 class Block:
@@ -43,14 +45,13 @@ class Ports:
 
     def __init__(self, block: Block, ports: Sequence[Port]) -> None:
         self._block, self._ports, self.sizes = block, ports, [_size(port) for port in ports]
-        self._offsets = list(accumulate((aligned(size, _ALIGNMENT) for size in self.sizes), initial=0))
+        self._offsets = _offsets(ports)
 
     def place(self, number: int) -> Place:
         return self._block.buffer, self._offsets[number]
 
     def on_host(self, number: int) -> Array:
-        port = self._ports[number]
-        return np.ndarray(port.shape, port.dtype.numpy, self._block.host, self._offsets[number])
+        return self._span(number, number).view(self._ports[number].dtype.numpy).reshape(self._ports[number].shape)
 
     def _span(self, first: int, last: int) -> Array:
         return self._block.host[self._offsets[first] : self._offsets[last] + self.sizes[last]]

@@ -4,7 +4,7 @@ Every buffer keeps its address for the program's life, so a call's kernels are r
 """
 
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,10 +29,11 @@ from ocannlc.formats.tensors.weights import Array, fetch
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.gpu.devices import choose_device, is_inherited, open_driver, require_same_process
 from ocannlc.runtime.gpu.dlpack import DEVICE_TYPES, DeviceArray, TakesDeviceArrays
-from ocannlc.runtime.gpu.driver import Buffer, Device, GraphDriver, Kernel, Place
+from ocannlc.runtime.gpu.driver import Buffer, Device, GraphDriver, Kernel, Memory, Place
 from ocannlc.runtime.gpu.ports import Block, Ports, bytes_for
 
 _SHORTEST_SECONDS = 1e-9
+_MOST_SPARE = 2
 
 
 def _size(tensor: Weight | Kept, layout: Layout) -> int:
@@ -108,8 +109,8 @@ class GpuProgram(TakesDeviceArrays, CompiledProgram):
         self.device.require_room(needs)
 
         self._stale: set[Ref] = set()
-        # By size, the memory of outputs that stayed on the device and have been dropped since.
-        self._spare = defaultdict[int, list[Buffer]](list)
+        # By variant and output, the memory of those that stayed on the device and have been dropped since.
+        self._spare = defaultdict[tuple[int, int], deque[Memory]](partial(deque, maxlen=_MOST_SPARE))
         self._host_weights = np.frombuffer(unit.weights, np.uint8)
         self._driver = open_driver(self.device)
         with self._turn():
@@ -243,12 +244,13 @@ class GpuProgram(TakesDeviceArrays, CompiledProgram):
         outputs = self._variants[number].outputs
         return {port.name: outputs.on_host(n).copy() for n, port in enumerate(self.entries[number].outputs)}
 
-    def _new_array(self, port: Port, size: int) -> DeviceArray:
-        spare, device = self._spare[size], (DEVICE_TYPES[self.device.gpu.backend], self.device.number)
-        array = DeviceArray(
-            port.shape, port.dtype, device, spare.pop() if spare else self._allocate(size), self._driver
-        )
-        weakref.finalize(array, spare.append, array.address)
+    def _new_array(self, variant: int, output: int) -> DeviceArray:
+        assert isinstance(self._driver, GraphDriver)
+        port, size = self.entries[variant].outputs[output], self._variants[variant].outputs.sizes[output]
+        spare, device = self._spare[variant, output], (DEVICE_TYPES[self.device.gpu.backend], self.device.number)
+        memory = spare.pop() if spare else self._driver.allocate_apart(max(size, 1))
+        array = DeviceArray(port.shape, port.dtype, device, memory.address, memory)
+        weakref.finalize(array, spare.append, memory)
         return array
 
     @in_standard_mode
@@ -259,8 +261,7 @@ class GpuProgram(TakesDeviceArrays, CompiledProgram):
             if not any(type(array) is DeviceArray for array in inputs):
                 self._step(chosen, None)
                 return self._fetched(variant)
-            ports = zip(self.entries[variant].outputs, chosen.outputs.sizes, strict=False)
-            results = {port.name: self._new_array(port, size) for port, size in ports}
+            results = {port.name: self._new_array(variant, n) for n, port in enumerate(self.entries[variant].outputs)}
             self._step(chosen, [array.address for array in results.values()])
             return results
 

@@ -7,7 +7,7 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Dot, Load, Reduce, Stage, indices
 from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axis, named
-from ocannlc.formats.ir.indexing.symbolic import is_plural
+from ocannlc.formats.ir.indexing.symbolic import is_plural, surely
 from ocannlc.formats.ir.program import MAX_RANK
 from ocannlc.formats.ir.refs import Ref
 
@@ -53,10 +53,10 @@ def _rejoined(loads: list[Load], extents: dict[AxisName, int]) -> list[Load]:
 
 
 def _unpadded(load: Load, stages: Mapping[Ref, Stage]) -> Load:
-    """The same load from the tensor itself, if this one reads a padded copy."""
+    """The same load from the tensor itself, if this one reads a padded copy, which may skip cells."""
     match stages.get(load.tensor):
         case Stage(shape=shape, body=(Load() as source,)) if all(map(Index.is_within, load.index, shape)):
-            if all(index.is_linear() and all(scale == 1 for _, scale in index.terms) for index in source.index):
+            if all(index.is_linear() and all(surely(1, scale) for _, scale in index.terms) for index in source.index):
                 return source.at(named(RESULT, load.index))
     return load
 

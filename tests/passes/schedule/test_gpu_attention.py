@@ -32,7 +32,8 @@ def test_scores_are_on_matrix_instructions_masked_turns_are_skipped_and_memory_i
     nests = [nest for kernel in streaming(short) for nest in kernel.nests]
     assert len(streaming(short)) == len(streaming(long)) == kernels
     # A product has turns, heads, rows and columns.
-    assert all(nest.blocking.instruction for nest in nests if nest.stage.dot and len(nest.stage.shape) == 4)
+    products = [nest for nest in nests if nest.stage.dot and sum(size > 1 for size in nest.stage.shape) == 4]
+    assert len(products) >= 4 * kernels and all(nest.blocking.instruction for nest in products)
     assert all(nest.stage.span for nest in nests if nest.turn and not nest.is_per_turn)
     entries = [unit.program.entries[0] for unit in (short, long)]
     little, much = (entry.bytes_in("arena") + entry.bytes_in("constant") for entry in entries)

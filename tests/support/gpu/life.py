@@ -1,9 +1,11 @@
 """A program's life on a device, beside the reference evaluator. As a script, it runs over a back end's double."""
 
+import copy
 import gc
 import math
 import os
 import sys
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import patch
@@ -99,13 +101,33 @@ def stay_on_the_device(program, reference, count):
         assert got["logits"].__dlpack_device__() == (kind, 0)
         assert_close(cells_of(got["logits"]), reference(**inputs)["logits"])
 
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.copy(got["logits"])
+
+    three_calls = count("bytes")
     del got, kept
     held = count("bytes")
+    assert held < three_calls
     with pytest.raises(oc.InputError, match="9"):
         program(x=on_device(calls[0]["x"], (kind, 0)), y=np.full(7, 9))
     assert count("bytes") == held
     with pytest.raises(oc.InputError, match="the input x is on another GPU"):
         program(**calls[0] | {"x": on_device(calls[0]["x"], (kind, 1))})
+
+
+def wait_for_no_capture(driver):
+    def wait():
+        with driver.current():
+            driver.wait_for_others()
+
+    def queue():
+        waits.append(other_thread.submit(wait))
+        futures.wait(waits, timeout=0.1)
+
+    waits = []
+    with ThreadPoolExecutor(1) as other_thread, driver.current():
+        driver.record(queue)
+    waits[0].result()
 
 
 def over_a_double(backend):
@@ -131,8 +153,12 @@ def over_a_double(backend):
     )
     if backend == "cuda":
         ask_for_shared_memory(program.device.gpu)
+    wait_for_no_capture(program._driver)
+    loss = program(**{name: on_device(x, (DEVICE_TYPES[backend], 0)) for name, x in batch(2, 0).items()})["loss"]
     del program
     gc.collect()
+    assert 0 < count("bytes") <= 3 * loss.dtype.itemsize and np.isfinite(cells_of(loss))
+    del loss
     assert (count("alive"), count("bytes")) == (0, 0)
 
 

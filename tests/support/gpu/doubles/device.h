@@ -46,7 +46,7 @@ static bool on_device(const void* start, size_t size) { return within(memory, st
 
 static int pin(void** address, size_t size) { return pinned[(char*)(*address = made(malloc(size)))] = size, OK; }
 static int unpin(void* address) { return pinned.erase((char*)address) ? counts["alive"]--, free(address), OK : INVALID; }
-static int wait_for_others() { return counts["waits for others"]++, OK; }
+static int wait_for_others() { return counts["waits for others"]++, counts["capturing"] ? CAPTURING : OK; }
 
 static int allocate(void** address, size_t size) {
   if (!size) return INVALID;
@@ -112,11 +112,11 @@ static int launch(Function* function, unsigned blocks, unsigned threads, unsigne
 }
 
 static int begin_capture(void* stream) {
-  return ((Stream*)stream)->captured ? CAPTURING : (((Stream*)stream)->captured = made(new Work), OK);
+  return ((Stream*)stream)->captured ? CAPTURING : (((Stream*)stream)->captured = made(new Work), counts["capturing"]++, OK);
 }
 
 static int end_capture(void* stream, void** graph) {
-  *graph = ((Stream*)stream)->captured, ((Stream*)stream)->captured = nullptr, counts["captures"]++;
+  *graph = ((Stream*)stream)->captured, ((Stream*)stream)->captured = nullptr, counts["captures"]++, counts["capturing"]--;
   return *graph ? OK : INVALID;
 }
 
