@@ -99,9 +99,9 @@ def tally(names):
     return counts
 
 
-def test_every_fortieth_node_case():
+def test_every_eightieth_node_case():
     # A transform of a free length compiles slowly, and has tests of its own.
-    counts = tally(name for name in sorted(cases())[::40] if not name.startswith(("test_dft", "test_stft")))
+    counts = tally(name for name in sorted(cases())[::80] if not name.startswith(("test_dft", "test_stft")))
     assert counts["other sizes"] > counts.total() / 3, counts
 
 

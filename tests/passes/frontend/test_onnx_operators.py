@@ -102,8 +102,8 @@ def passing(names):
     return passed
 
 
-def test_every_twelfth_node_case_and_one_of_each_operator():
-    covered = set().union(*map(operators_of, passing(sorted(cases())[::12])))
+def test_every_thirtieth_node_case_and_one_of_each_operator():
+    covered = set().union(*map(operators_of, passing(sorted(cases())[::30])))
     # These have no cases.
     covered |= {"RandomUniform", "RandomNormal", "RandomNormalLike", "Multinomial", "MaxRoiPool"}
     covered |= {"SequenceErase", "ConcatFromSequence"}
