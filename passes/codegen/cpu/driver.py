@@ -219,6 +219,12 @@ class _EntryWriter:
         return [_INSTRUCTION.sub("  ", text), *([self.derive(symbol)] if self.symbols else [])]
 
 
+def _kind_of(job: Job) -> Literal["nest", "routine"]:
+    """Rows that wrap at a free extent have unrelated addresses, and only LLVM's loop passes keep those cheap."""
+    extents = job.task_extents()
+    return "routine" if job.stage.dot and is_free(*(extents[name] for name in job.tiling.down[1:])) else "nest"
+
+
 def program_modules(program: Scheduled, cpu: Cpu, placements: Sequence[Placement]) -> list[Module]:
     jobs: dict[str, Job] = {}
     steps = []
@@ -230,7 +236,7 @@ def program_modules(program: Scheduled, cpu: Cpu, placements: Sequence[Placement
     statements = (statement for entry in program.entries for statement in all_of(entry.control))
     sorts = dict.fromkeys((each.dtype, each.descending) for each in statements if isinstance(each, Sort))
     return [
-        *(Module(partial(nest_module, symbol, job, cpu), repr(job), "nest") for symbol, job in jobs.items()),
+        *(Module(partial(nest_module, symbol, job, cpu), repr(job), _kind_of(job)) for symbol, job in jobs.items()),
         *(Module(partial(str, text), text, "calls") for text in steps),
         *(Module(partial(sort_module, *kind), f"sort {kind}", "routine") for kind in sorts),
         Module(partial(pool_module, cpu), "pool", "routine"),
