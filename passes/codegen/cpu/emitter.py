@@ -152,7 +152,7 @@ class Emitter(CodeWriter):
         self.lines[start:] = staying
         return hoisted
 
-    def interleave(self, writers: Iterable[Callable[[], None]]) -> None:
+    def interleave(self, writers: Iterable[Callable[[], object]]) -> None:
         """Merges straight runs of code by their instructions' depth, since a processor looks ahead only so far."""
         start, ranks, ranked = len(self.lines), dict[str, int](), list[tuple[int, str]]()
         for write in writers:

@@ -40,12 +40,13 @@ from ocannlc.passes.codegen.cpu.body import CpuBody
 from ocannlc.passes.codegen.cpu.emitter import Carried
 from ocannlc.passes.codegen.cpu.functions import CpuEmitter
 from ocannlc.passes.codegen.cpu.margins import clear_margins, clear_padding
-from ocannlc.passes.codegen.cpu.prefetching import Prefetcher
+from ocannlc.passes.codegen.cpu.prefetching import Prefetcher, is_costly
+from ocannlc.passes.codegen.cpu.shuffling import folded_lanes
 from ocannlc.passes.codegen.cpu.skipping import HiddenSkipper, LimitSkipper, SpanSkipper, store_all
 from ocannlc.passes.common.reductions import MAX_CHAIN
 from ocannlc.passes.common.stages import windowed_axes
 
-# How many vectors' epilogues are interleaved, to hide their latencies.
+# How many vectors' epilogues or costly terms are interleaved, to hide their latencies.
 _INTERLEAVED = 4
 
 Counters = dict[AxisName, Index]
@@ -81,6 +82,7 @@ class _Nest:
         windowed = windowed_axes(body.stage)
         has_panels = not self.tiling.rows_outside and not body.horizontal
         self.sliding = [name for name in body.outer if has_panels and name in windowed]
+        self.has_costly_terms = any(is_costly(body.steps[number]) for number in body.stage.term_steps)
         # The step that says which cells of a conditional stage are needed.
         self.condition = inputs(body.steps[-1])[0] if self.tiling.conditional else None
 
@@ -159,8 +161,8 @@ class _Nest:
         between_barriers = 2 * self.tiling.vectors if self.out.cpu.architecture == "aarch64" else len(points)
         for at in self.turns(points, [name for name in names if name not in unrolled], start, accumulators):
             for part in parts:
-                for number, point in enumerate(points):
-                    accumulators[number] = self.accumulate(accumulators[number], point.but(at | part))
+                for number, point in enumerate(self.with_terms_interleaved([p.but(at | part) for p in points])):
+                    accumulators[number] = self.accumulate(accumulators[number], point)
                     if (number + 1) % between_barriers == 0 or number + 1 == len(points):
                         self.out.barrier(accumulators)
 
@@ -227,6 +229,15 @@ class _Nest:
                 total.store(self.body.combine(total.load(), more))
         accumulators[:] = [total.load() for total in earlier]
 
+    def with_terms_interleaved(self, points: Sequence[Point]) -> Iterator[Point]:
+        """Yields each point. Terms that are long chains, such as powers, are first computed for a few at a time."""
+        body = self.body
+        for start in range(0, len(points), _INTERLEAVED):
+            some = points[start : start + _INTERLEAVED]
+            if self.has_costly_terms:
+                self.out.interleave(partial(body.value, term, point) for point in some for term in body.reduce.operands)
+            yield from some
+
     def accumulate(self, accumulator: Value, point: Point) -> Value:
         reduce = self.body.reduce
         factors = [self.body.value(operand, point) for operand in reduce.operands]
@@ -263,16 +274,15 @@ class _Nest:
             for here in self.term_loops(body.reduced, at, accumulators, -(-self.extents[COLUMN] // self.tile_width)):
                 for first, terms in self.term_vectors([cell.but(here) for cell in cells], accumulators):
                     used = -(-terms.length // out.lanes)
-                    for number, point in enumerate(self.points(here, rows, terms)):
+                    points = [replace(point, tile_rows=None) for point in self.points(here, rows, terms)]
+                    for number, point in enumerate(self.with_terms_interleaved(points)):
                         slot, filled = number // used * vectors + first + number % used, point.filled
-                        more = self.accumulate(accumulators[slot], replace(point, tile_rows=None))
+                        more = self.accumulate(accumulators[slot], point)
                         real = first_lanes(out, filled) if filled > 1 else out.axes[LANE].equals(0)
                         real = real if point.tail is None else point.tail
                         accumulators[slot] = more if real is None else where(real, more, accumulators[slot])
-        for row, cell in enumerate(cells):
-            total = body.folded(accumulators[row * vectors : (row + 1) * vectors])
-            while half := total.lanes // 2:
-                total = body.combine(*(out.shuffle(total, total, range(n, n + half)) for n in (0, half)))
+        totals = [body.folded(accumulators[row * vectors : (row + 1) * vectors]) for row in range(rows.length)]
+        for cell, total in zip(cells, folded_lanes(out, totals, body.combine), strict=True):
             body.store(replace(cell, total=total))
 
     def term_vectors(self, cells: list[Point], accumulators: Carried) -> Iterator[tuple[int, Block]]:

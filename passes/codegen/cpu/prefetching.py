@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
-from ocannlc.formats.ir.affine import Apply, reachable
+from ocannlc.formats.ir.affine import Apply, Step, reachable
 from ocannlc.formats.ir.indexing.axes import GRID, AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, Index, flatten, unflatten
 from ocannlc.formats.ir.indexing.symbolic import is_free, typical
@@ -15,7 +15,10 @@ from ocannlc.passes.codegen.cpu.body import CpuBody
 # The shortest prefetch distance, in terms. With fewer, a line would not arrive before it is needed.
 _FEWEST_TERMS = 16
 _AHEAD_BYTES = 512
-_COSTLY = ("exp", "log", "tanh", "erf", "sigmoid")
+
+
+def is_costly(step: Step) -> bool:
+    return isinstance(step, Apply) and step.function in ("exp", "log", "tanh", "erf", "sigmoid")
 
 
 class Prefetcher:
@@ -50,7 +53,7 @@ class Prefetcher:
     def next_task(self, points: Sequence[Point]) -> None:
         """While a costly map computes, it fetches what the next task will read in its place."""
         body, last = self.body, GRID.axis(len(self.body.job.grid) - 1) if self.body.job.grid else None
-        if last is None or not any(isinstance(step, Apply) and step.function in _COSTLY for step in body.steps):
+        if last is None or not any(map(is_costly, body.steps)):
             return
         fits = typical(prod(body.extents.values())) * body.stage.dtype.size <= self.out.cpu.l2_bytes // 3
         for tensor, address in dict(self.loads.values()).items() if fits else ():

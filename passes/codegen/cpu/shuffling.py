@@ -1,4 +1,4 @@
-"""Loads lanes that lie near each other as whole vectors, and shuffles them. A gather takes a cycle for each lane."""
+"""Moves cells between lanes: to fold vectors, and in place of a gather, which takes a cycle for each lane."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,6 +8,19 @@ from ocannlc.passes.codegen.cpu.emitter import Emitter, mangled, type_of
 
 LoadVector = Callable[[int, Value | None], Value]
 """Loads the consecutive cells that start so far from the first lane's, under a mask if there is one."""
+
+
+def folded_lanes(out: Emitter, rows: Sequence[Value], combine: Callable[[Value, Value], Value]) -> list[Value]:
+    """Each vector as one number, by folding its upper half onto its lower. Two vectors' halves share an operation."""
+    vectors = [*rows, *[rows[-1]] * ((1 << (len(rows) - 1).bit_length()) - len(rows))]
+    width = rows[0].lanes
+    while half := width // 2:
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=False)) or [(vectors[0], vectors[0])]
+        lower = [n for n in range(vectors[0].lanes * min(len(vectors), 2)) if n % width < half]
+        upper, width = [n + half for n in lower], half
+        vectors = [combine(out.shuffle(*pair, lower), out.shuffle(*pair, upper)) for pair in pairs]
+    cells = [(vector, lane) for vector in vectors for lane in range(vector.lanes)][: len(rows)]
+    return [out.shuffle(vector, vector, [lane]) if vector.lanes > 1 else vector for vector, lane in cells]
 
 
 def shuffled(out: Emitter, offsets: Sequence[int], guard: Value | None, load: LoadVector) -> Value:

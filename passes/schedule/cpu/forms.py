@@ -8,7 +8,6 @@ kernels for the stage and its packs alone. Stages keep their free sizes, and are
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from math import lcm, prod
 
 from ocannlc.formats.ir.affine import Load, Stage, reachable
@@ -23,28 +22,24 @@ from ocannlc.formats.ir.scheduled import Tiling, lanes_of
 from ocannlc.formats.ir.verifiers.legality import order_problem, tiling_problem
 from ocannlc.formats.results.choices import Form
 from ocannlc.formats.targets.machine import ALIASING_BYTES
-from ocannlc.passes.common.stages import windowed_axes
 from ocannlc.passes.schedule.cpu.kernels import CpuFusion
 from ocannlc.passes.schedule.cpu.orientation import orient, plain_runs
 from ocannlc.passes.schedule.cpu.pricing import NestCost
+from ocannlc.passes.schedule.cpu.proposals import channels_last, scalar_totals, untransposed
 from ocannlc.passes.schedule.cpu.tiles import RegisterTiles
 from ocannlc.passes.schedule.dataflow import BAND_ROWS, sources_of, undecoded
 from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel
 from ocannlc.passes.schedule.search.accesses import Run, Storage, follows_of, lanes_last, product_runs
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Strategy, Tally
-from ocannlc.passes.schedule.search.forms import Costing, FormedStage, FormRanking, FormSearch, LayoutContext, cost_key
+from ocannlc.passes.schedule.search.forms import Costing, FormedStage, FormSearch, LayoutContext, cost_key
 from ocannlc.passes.schedule.search.fusion import Kernels
-from ocannlc.passes.schedule.search.nests import AnyNest, Effects, FormedNest
+from ocannlc.passes.schedule.search.nests import Effects, FormedNest
 
 # A constant is packed once, but a second copy of a weight should lose any tie.
 _SETUP_SHARE = 0.01
 _WIDEST_PANEL, _EXACT_ROWS = 1024, 8
 # Rows that are padded to a multiple of so many vectors spread over the cache.
 _ODD_VECTORS = 3
-# A share of the work for which any form will do.
-_SLIGHT = 0.02
-# How much slower a form may be, and still be tried for its layout.
-_MOST_FOR_A_LAYOUT = 2.0
 
 
 def _typical(storage: Storage) -> Storage:
@@ -121,6 +116,7 @@ def _group_parameters(stage: Stage, across: Run) -> Iterator[Load]:
 class CpuForms(FormSearch[CpuModel]):
     fusion = CpuFusion
     reuse = 16
+    proposals = (channels_last, untransposed, scalar_totals)
 
     def __init__(self, model: CpuModel, strategy: Strategy) -> None:
         super().__init__(model, strategy)
@@ -262,31 +258,6 @@ class CpuForms(FormSearch[CpuModel]):
         # Panels just as wide as a tile are read with no gaps.
         widths = dict.fromkeys((lcm(rows, orientation.lanes), min(orientation.lanes, _EXACT_ROWS)))
         return [replace(product.form, row_panels=width) for width in widths]
-
-    def giving_way(self, nests: Sequence[AnyNest], rankings: Mapping[Ref, FormRanking]) -> dict[Ref, Form]:
-        """With its lanes along the rows, what follows a sum of rows lets no task take fewer rows than a vector has."""
-        total, found = sum(nest.cost.tiles.floor for nest in nests), {}
-        # Beside a product, tasks are as large as that wants them.
-        has_product = any(nest.stage.dot for nest in nests)
-        for before, nest in pairwise(nests):
-            is_total = (nest.stage.reduce or not has_product) and before.name in nest.reads
-            is_total = is_total and before.cost.orientation.horizontal
-            if is_total and nest.name in rankings and any(name.is_result for name in nest.form.across):
-                floors = rankings[nest.name].floors
-                forms = [form for form in floors if not any(name.is_result for name in form.across)]
-                if forms and floors[best := min(forms, key=floors.__getitem__)] < _SLIGHT * total:
-                    found[nest.name] = best
-        return found
-
-    def other_layout(self, nest: AnyNest, ranking: FormRanking) -> Form | None:
-        """A convolution whose lanes run along the image makes all that follows it channels-first."""
-        image = windowed_axes(nest.stage)
-        if not nest.stage.dot or image.isdisjoint(name for name in nest.form.across if name.is_result):
-            return None
-        floors = ranking.floors
-        others = [form for form in floors if form.across and image.isdisjoint(form.across)]
-        best = min(others, key=floors.__getitem__, default=None)
-        return best if best and floors[best] <= _MOST_FOR_A_LAYOUT * floors[nest.form] else None
 
     def costed(self, formed: FormedStage, context: LayoutContext, tally: Tally) -> tuple[float, Costing]:
         (*packs, product), tallies = formed.nests, defaultdict[Ref, Tally](lambda: tally)

@@ -130,11 +130,10 @@ class NestCost:
 
     def _traffic(self, size: float, pieces: float = 1, sharing: float = 1.0) -> Traffic:
         machine, cpu = self.model.machine, self.model.target
-        if size > cpu.l2_bytes // 2:
-            near = size / machine.far_bytes_per_cycle
-        else:
-            share = machine.l1_fetch if size <= cpu.l1_bytes // 2 else machine.l2_fetch + size / cpu.l2_bytes
-            near = size / machine.l2_bytes_per_cycle * share
+        share = machine.l1_fetch if size <= cpu.l1_bytes // 2 else machine.l2_fetch + size / cpu.l2_bytes
+        # From half the second-level cache to twice it, ever more comes from beyond.
+        spilled = min(max((2 * size / cpu.l2_bytes - 1) / 3, 0), 1)
+        near = size * (spilled / machine.far_bytes_per_cycle + (1 - spilled) * share / machine.l2_bytes_per_cycle)
         far = (size + pieces * self._misses * machine.miss_cycles * machine.far_bytes_per_cycle) * self._far_byte
         return Traffic(size, near, far, sharing)
 

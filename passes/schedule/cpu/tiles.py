@@ -21,6 +21,10 @@ from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Stra
 _MOST_ROWS = 16
 # The vectors of one row are unrolled up to so many operations: in a reduction's loop, and in an elementwise stage.
 _MOST_LOOP_OPERATIONS, _MOST_MAP_OPERATIONS = 32, 160
+# A tile whose lanes run along the reduction may spend so many on its rows or on its vectors.
+_MOST_HORIZONTAL_OPERATIONS = 128
+# About how many terms a processor looks ahead, to overlap their chains of operations.
+_OVERLAPPING_TERMS = 5
 # Beyond this many operations, a tile's epilogue is emitted as a loop over its rows.
 _ROLLED_ABOVE = 200
 
@@ -118,11 +122,13 @@ class RegisterTiles:
         work = self.orientation.inner_loop.operations
         return work.per_register + work.per_row if self.orientation.decoding_registers else work.on_tile()
 
-    def _most_rows(self) -> int:
+    def _most_rows(self, vectors: int) -> int:
         if not self.reduce:
             return 1
         # Rows that are folded at the end, or that compute much for each term, need registers of their own.
-        if self.orientation.horizontal or self._work_of_term() > 4:
+        if self.orientation.horizontal:
+            return min(_MOST_HORIZONTAL_OPERATIONS // (vectors * max(int(self._work_of_term()), 1)), 4)
+        if self._work_of_term() > 4:
             return 4
         return 8 if self.orientation.few_rows else 12
 
@@ -132,7 +138,8 @@ class RegisterTiles:
         if self._demanded:
             return [self._demanded[0]]
         if self.reduce:
-            unrolled = _MOST_LOOP_OPERATIONS // max(int(orientation.inner_loop.operations.on_tile()), 1)
+            most = _MOST_HORIZONTAL_OPERATIONS if orientation.horizontal else _MOST_LOOP_OPERATIONS
+            unrolled = most // max(int(orientation.inner_loop.operations.on_tile()), 1)
         else:
             unrolled = _MOST_MAP_OPERATIONS // max(
                 int(orientation.epilogue.operations.on_tile(orientation.cases or 1)), 1
@@ -152,8 +159,9 @@ class RegisterTiles:
             yield Tile(square, max(min(whole.vectors, MOST_VECTORS), 1))
         else:
             orders = (False, True) if self._restreams and orientation.inner_loop.loads.per_vector else (True,)
-            heights = range(1, max(min(self._most_rows(), whole.rows), 1) + 1)
-            yield from (Tile(rows, vectors, order) for vectors, rows, order in product(self._widths(), heights, orders))
+            for vectors in self._widths():
+                heights = range(1, max(min(self._most_rows(vectors), whole.rows), 1) + 1)
+                yield from (Tile(rows, vectors, order) for rows, order in product(heights, orders))
 
     def refusal(self, tile: Tile) -> str | None:
         """Why a tile is not legal. It needs an accumulator for each row and vector, and a row of operand vectors."""
@@ -202,7 +210,8 @@ class RegisterTiles:
         arithmetic = work.operations.on_tile(rows, vectors) / machine.vector_ports
         streaming = vectors * vector_bytes / machine.l2_bytes_per_cycle if work.loads.per_vector else 0.0
         aliasing = rows * machine.aliasing_cycles if self.orientation.aliases else 0.0
-        slowest = max(arithmetic, loads / machine.load_ports, machine.latency, streaming, aliasing)
+        chain = machine.latency * max(work.operations.per_register / _OVERLAPPING_TERMS, 1)
+        slowest = max(arithmetic, loads / machine.load_ports, chain, streaming, aliasing)
         return slowest + machine.load_interference * loads + machine.load_interference * streaming
 
     @cached_method

@@ -67,6 +67,12 @@ class FormRanking:
     chosen: Form
     floors: dict[Form, float]
     refuted: dict[Form, str]
+    # Whether the form also decides the layout of the result.
+    lays_out: bool
+
+
+Proposal = Callable[[Sequence[AnyNest], Mapping[Ref, FormRanking]], Mapping[Ref, Form]]
+"""Gives other forms for some nests that have a ranking. It is asked again, with those pinned, until it has none."""
 
 
 def _summed_along_memory(stage: Stage, storage: Storage, adaptable: Collection[Ref]) -> Stage:
@@ -96,6 +102,7 @@ class FormSearch(ABC, Generic[Model]):
     fusion: type[FusionSearch[Model, Any]]
     # About how often a tile uses each value of a product's operand.
     reuse: int
+    proposals: Sequence[Proposal] = ()
 
     def __init__(self, model: Model, strategy: Strategy) -> None:
         self.model: Model = model
@@ -121,14 +128,6 @@ class FormSearch(ABC, Generic[Model]):
         """More forms, which only building this one shows to be worth a look."""
         return ()
 
-    def giving_way(self, nests: Sequence[AnyNest], rankings: Mapping[Ref, FormRanking]) -> dict[Ref, Form]:
-        """Other forms for those of these nests that do little, and yet keep their neighbours from fusing."""
-        return {}
-
-    def other_layout(self, nest: AnyNest, ranking: FormRanking) -> Form | None:
-        """A form that is a little slower, and leaves its result in a layout that later stages may gain more from."""
-        return None
-
     def _ranked(self, stage: Stage, context: LayoutContext, tally: Tally) -> FormRanking:
         forms = list(dict.fromkeys(self.candidates(stage, context)))
         floors, costings, refuted = dict[Form, float](), dict[Form, Costing](), dict[Form, str]()
@@ -148,7 +147,7 @@ class FormSearch(ABC, Generic[Model]):
         if not (found := branches and self.strategy.cheapest(branches, solve, tally)):
             reasons = "; ".join(dict.fromkeys(refuted.values()))
             raise UnsupportedError(f"{stage.name} cannot run on this {self.model.target.backend} target: {reasons}")
-        return FormRanking(found[1], floors, refuted)
+        return FormRanking(found[1], floors, refuted, lays_out=context.layout is None)
 
     def formed(
         self, stage: Stage, context: LayoutContext, pinned: Mapping[Ref, Form], tally: Tally

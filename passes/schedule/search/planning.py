@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.indexing.layout import Layout, row_major
@@ -13,7 +14,7 @@ from ocannlc.formats.results.choices import Form, KernelChoice
 from ocannlc.passes.schedule.dataflow import Band
 from ocannlc.passes.schedule.model import CostModel
 from ocannlc.passes.schedule.search.branch_and_bound import Best, Refuted, Tally
-from ocannlc.passes.schedule.search.forms import FormRanking, FormSearch, LayoutContext
+from ocannlc.passes.schedule.search.forms import FormRanking, FormSearch, LayoutContext, Proposal
 from ocannlc.passes.schedule.search.fusion import FusionSearch, Kernels
 from ocannlc.passes.schedule.search.nests import AnyNest, KernelPlan
 from ocannlc.passes.schedule.search.sites import Sites
@@ -28,6 +29,8 @@ class Arrangement:
     """A subgraph with everything decided but its kernels."""
 
     inlined: frozenset[Ref]
+    # The forms that were given, and need not be their stages' cheapest.
+    pinned: Mapping[Ref, Form]
     # The nests that run once, when the weights are loaded; and those of each call.
     setup: list[AnyNest]
     call: list[AnyNest]
@@ -53,13 +56,6 @@ class Plan:
     @property
     def cycles(self) -> float:
         return sum(kernel.cycles for kernel in self.call)
-
-
-class _Way(NamedTuple):
-    """An arrangement, and the forms in it that are not their stages' cheapest."""
-
-    arrangement: Arrangement
-    pinned: Mapping[Ref, Form]
 
 
 def _with_packs_hoisted(
@@ -117,7 +113,7 @@ class Planner:
             for name, kind in subgraph.inputs.items()
         }
         unclaimed = {name for name, layout in self.layouts.items() if layout is None}
-        made, constants, groups = Arrangement(inlined, [], [], {}, {}, {}), set(subgraph.constants), []
+        made, constants, groups = Arrangement(inlined, forms, [], [], {}, {}, {}), set(subgraph.constants), []
         for stage, taken in self.sites.fused(inlined):
             if overwritten := effects.targets.get(stage.name):
                 layout: Layout | None = storage[overwritten][0]
@@ -205,10 +201,10 @@ class Planner:
         assert found is not None
         return found[1], searches[not found[1]].floor(), cycles
 
-    def _revisited(self, current: Arrangement, site: Ref, pinned: Mapping[Ref, Form]) -> Arrangement:
+    def _revisited(self, current: Arrangement, site: Ref) -> Arrangement:
         """The site either way."""
         try:
-            other = self.arranged(self.sites.flipped(current.inlined, site), pinned)
+            other = self.arranged(self.sites.flipped(current.inlined, site), current.pinned)
         except Refuted as reason:
             self.tallies[site].refuted += 1
             self.trials[site] = str(reason)
@@ -218,43 +214,24 @@ class Planner:
         self.trials[site] = floor, cycles
         return ways[is_inlined]
 
-    def _better_of(self, current: _Way, other: _Way) -> _Way:
-        """The first stage whose form they pin differently gets the tally."""
-        ways, name = {False: current, True: other}, next(name for name in other.pinned if name not in current.pinned)
-        return ways[self._compared({key: way.arrangement for key, way in ways.items()}, self.tallies[name])[0]]
-
-    def _pinning(self, way: _Way, forms: Mapping[Ref, Form]) -> _Way:
-        pinned = {**way.pinned, **forms}
-        return _Way(self.arranged(way.arrangement.inlined, pinned), pinned)
-
-    def _with_other_layouts(self, current: _Way) -> _Way:
-        """Each form was the cheapest on its own. Its layout may cost later stages more, so they are judged together."""
+    def _weighed(self, current: Arrangement, propose: Proposal) -> Arrangement:
+        """With all the forms that a proposal leads to, or with none. The first one's stage gets the tally."""
         other = current
-        while first := next(self._other_layouts(other.arrangement), None):
-            other = self._pinning(other, first)
-        return current if other is current else self._better_of(current, other)
-
-    def _other_layouts(self, arrangement: Arrangement) -> Iterator[dict[Ref, Form]]:
-        rankings, fixed = arrangement.rankings, self.subgraph.effects.results
-        for nest in (nest for nest in arrangement.call if nest.name in rankings and nest.name not in fixed):
-            if form := self.forms.other_layout(nest, rankings[nest.name]):
-                yield {nest.name: form}
-
-    def _with_slight_nests_giving_way(self, current: _Way) -> _Way:
-        """It may also pay to slow some slight nests, for finer tasks."""
-        forms = self.forms.giving_way(current.arrangement.call, current.arrangement.rankings)
-        return self._better_of(current, self._pinning(current, forms)) if forms else current
+        while forms := propose(other.call, other.rankings):
+            other = self.arranged(other.inlined, {**other.pinned, **forms})
+        if other is current:
+            return current
+        first = next(name for name in other.pinned if name not in current.pinned)
+        return other if self._compared({False: current, True: other}, self.tallies[first])[0] else current
 
     def searched(self) -> Plan:
-        """Starts from what `fuse` inlined, tries each open site the other way, and then finds the kernels."""
-        way = _Way(self.arranged(self.subgraph.inlined, {}), {})
+        """Starts from what `fuse` inlined, tries other forms and each open site, and then finds the kernels."""
+        arrangement = self.arranged(self.subgraph.inlined, {})
         if not self.strategy.revisits_sites:
-            return self.completed(way.arrangement)
-        laid_out = self._with_other_layouts(way)
-        arrangement, pinned = way = self._with_slight_nests_giving_way(laid_out)
+            return self.completed(arrangement)
+        arrangement = reduce(self._weighed, self.forms.proposals, arrangement)
         packed = {name for nest in arrangement.call if nest.name not in arrangement.taken for name in nest.reads}
-        for site in self.sites.open(packed):
-            arrangement = self._revisited(arrangement, site, pinned)
-        if way is laid_out and arrangement.inlined != self.subgraph.inlined:
-            arrangement, _ = self._with_slight_nests_giving_way(_Way(arrangement, pinned))
+        arrangement = reduce(self._revisited, self.sites.open(packed), arrangement)
+        if arrangement.inlined != self.subgraph.inlined:
+            arrangement = reduce(self._weighed, self.forms.proposals, arrangement)
         return self.completed(arrangement)
