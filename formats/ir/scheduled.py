@@ -145,6 +145,11 @@ class Kernel:
             return tiles_of(nest.stage, nest.tiling, nest.blocking)
         return prod(-(-extent // tile) for extent, tile in self.grid)
 
+    def temporaries(self) -> set[Ref]:
+        """Its stages that are gone when it ends: those in scratch, and those that it overwrites."""
+        overwritten = {nest.storage.over for nest in self.nests}
+        return {x.stage.name for x in self.nests if x.storage.space == "scratch" or x.stage.name in overwritten}
+
     def stored_shape(self, nest: Nest) -> Shape:
         if nest.storage.space != "scratch":
             return nest.stage.shape
@@ -176,6 +181,14 @@ class Entry:
 
     def nests(self) -> Iterator[tuple[Kernel, Nest]]:
         return ((kernel, nest) for kernel in self.kernels for nest in kernel.nests)
+
+    def output_homes(self) -> dict[Ref, Ref]:
+        """For each stage that belongs in an output's memory, that output: itself, or one that is stored over it."""
+        homes = {port.tensor: port.tensor for port in self.outputs}
+        for _, nest in reversed(list(self.nests())):
+            if nest.storage.over and nest.stage.name in homes:
+                homes[nest.storage.over] = homes[nest.stage.name]
+        return homes
 
     def launches(self) -> list[list[Kernel]]:
         """Its kernels, with those that run side by side together."""

@@ -30,7 +30,8 @@ class Machine:
     latency: float = _key(4.0, "cycles for a multiply-add", 1, 1000)
     gather_cycles: float = _key(1.5, "for each lane of a gather or a scatter", 0.1, 1000)
     l2_bytes_per_cycle: float = _key(32.0, "from the second-level cache", 0.01, 4096)
-    far_bytes_per_cycle: float = _key(6.0, "from beyond it", 0.01, 4096)
+    l3_bytes_per_cycle: float = _key(12.0, "from the third, for what a task has just touched", 0.01, 4096)
+    far_bytes_per_cycle: float = _key(6.0, "for all else", 0.01, 4096)
     launch_cycles: float = _key(3000.0, "to start and join the threads of a kernel")
     straggle: float = _key(0.3, "the share of a task that the last thread runs alone", most=16)
 

@@ -152,5 +152,6 @@ def with_measured_rates(machine: Machine, cache: Path, *, again: bool = False) -
         load_ports=math.ceil(peaks.l1_bandwidth / peaks.hertz / cpu.vector_bytes - 0.25) or 1,
         latency=max(round(peaks.hertz / peaks.chained), 1),
         l2_bytes_per_cycle=round(peaks.l2_bandwidth / peaks.hertz, 1),
+        l3_bytes_per_cycle=round(peaks.l3_bandwidth / peaks.hertz, 1),
         far_bytes_per_cycle=round(peaks.memory_bandwidth / peaks.hertz, 1),
     )

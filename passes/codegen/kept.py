@@ -16,7 +16,9 @@ def _skips_cells(stage: Stage) -> bool:
 def kept_by(entry: Entry) -> Iterator[Kept]:
     targets = {port.tensor: port.name for port in entry.outputs} | {u.tensor: str(u.weight) for u in entry.updates}
     for number, launch in enumerate(entry.launches()):
+        temporaries = {name for kernel in launch for name in kernel.temporaries()}
         for stage, storage in ((nest.stage, nest.storage) for kernel in launch for nest in kernel.nests):
-            if storage.space != "scratch" and (stage.name in targets or not _skips_cells(stage)):
+            is_readable = stage.name not in temporaries and (stage.name in targets or not _skips_cells(stage))
+            if is_readable and storage.space != "scratch":
                 place, target = Placement(storage.offset, storage.layout), targets.get(stage.name, "")
                 yield Kept(stage.name, number, stage.dtype, stage.shape, storage.space, place, target)

@@ -33,7 +33,7 @@ def describe_kernels(program: Scheduled, entry: Entry, origins: Origins) -> tupl
         # Conditional nests do next to nothing in an ordinary call.
         usual = [nest for nest in kernel.nests if not nest.tiling.conditional]
         flops = sum(2 * n.stage.dot.products_per_term * prod(n.stage.extents.values()) for n in usual if n.stage.dot)
-        scratch = {nest.stage.name for nest in kernel.nests if nest.storage.space == "scratch"}
+        scratch = kernel.temporaries()
         moved = {name: size for name, size in _traffic(usual).items() if name not in scratch}
         return KernelInfo(
             kernel.name,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from ocannlc.formats.ir.affine import Load, Stage, Step
+from ocannlc.formats.ir.affine import Apply, Load, Stage, Step
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.indexing.axes import AxisName
 from ocannlc.formats.ir.indexing.index import Index
@@ -51,6 +51,11 @@ def side_by_side(stage: Stage, parts: Sequence[int], address: Callable[[int], In
     if len(loads) < len(parts) or len({load.tensor for load in loads}) > 1 or (first := address(parts[0])) is None:
         return None
     return loads[0].tensor if all(address(part) == first + n for n, part in enumerate(parts)) else None
+
+
+def is_costly(step: Step) -> bool:
+    """Whether it is a long chain of arithmetic."""
+    return isinstance(step, Apply) and step.function in ("exp", "log", "tanh", "erf", "sigmoid")
 
 
 def windowed_axes(stage: Stage) -> set[AxisName]:

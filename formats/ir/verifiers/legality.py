@@ -142,7 +142,7 @@ def _verify_storage(kernel: Kernel, nest: Nest, outputs: set[Ref], updates: set[
         surely(0, offset) and typical(offset) < MAX_CELLS and divides(ALIGNMENT, offset),
         f"its offset must be a multiple of {ALIGNMENT}",
     )
-    require((space == "output") == (name in outputs), "the outputs, and nothing else, are kept in the output space")
+    require((space == "output") == (name in outputs), "the output space is for outputs, and what they overwrite")
     require(space != "output" or layout == row_major(len(shape)), "an output must be row-major")
     require(space == "arena" or name not in checks, "a check must be kept in the arena")
     require((space == "weight") == (name in updates), "the updates, and nothing else, are kept in the weight space")
@@ -153,8 +153,8 @@ def _verify_overwriting(kernel: Kernel, nest: Nest, name: Ref, homes: Homes) -> 
     """A stage that is stored over the one of this name must fit it exactly, and change no cell that is still needed."""
     stage, storage = nest.stage, nest.storage
     reads_it = name in homes and any(load.tensor == name for load in stage.loads)
-    allowed = reads_it and storage.space not in ("output", "weight") and not nest.blocking and not stage.scatters
-    require(allowed, f"on a CPU, a temporary may be stored over a stage that it reads; {name} does not qualify")
+    allowed = reads_it and storage.space != "weight" and not nest.blocking and not stage.scatters
+    require(allowed, f"on a CPU, all but an update may be stored over a stage that it reads; {name} does not qualify")
     _, base = homes[name]
     fits = base.stage.type == stage.type and replace(base.storage, over=name) == storage
     require(fits, f"it is stored over {name}, and so must have its type, space, layout and offset")
@@ -228,7 +228,8 @@ def _verify_entry(entry: Entry, state: set[Ref], target: Target) -> None:
     homes: Homes = {}
     overwritten: set[Ref | None] = set()
     varying = state | {port.tensor for port in entry.inputs}
-    outputs, updates, checks = ({r.tensor for r in group} for group in (entry.outputs, entry.updates, entry.checks))
+    outputs = set(entry.output_homes())
+    updates, checks = ({each.tensor for each in group} for group in (entry.updates, entry.checks))
     for kernel, nest in entry.nests():
         with blaming(nest.stage.name):
             for name in (load.tensor for load in nest.stage.loads):
@@ -243,6 +244,8 @@ def _verify_entry(entry: Entry, state: set[Ref], target: Target) -> None:
             _verify_sharing(kernel, nest, homes)
             _verify_storage(kernel, nest, outputs, updates, checks)
             if nest.storage.over:
+                is_result = any(port.tensor == nest.storage.over for port in entry.outputs)
+                require(not is_result, f"it is stored over the output {nest.storage.over}")
                 _verify_overwriting(kernel, nest, nest.storage.over, homes)
         homes[nest.stage.name] = kernel, nest
         overwritten.add(nest.storage.over)

@@ -106,6 +106,7 @@ class EntryTensors:
             self.slots[stage.name] = Slot(stage.dtype, stage.shape, kernel.stored_shape(nest), storage.layout, tiled)
             self.places[stage.name] = storage.space, storage.offset
         self.places.update((port.tensor, ("port", n)) for n, port in enumerate(entry.inputs + entry.outputs))
+        self.places.update((name, self.places[output]) for name, output in entry.output_homes().items())
         self.places.update((update, self.places[weight]) for update, weight in self.updated.items())
 
     def job(self, kernel: Kernel, nest: Nest, ragged: Ragged) -> tuple[Job, list[Ref]]:

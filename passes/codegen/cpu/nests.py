@@ -40,11 +40,11 @@ from ocannlc.passes.codegen.cpu.body import CpuBody
 from ocannlc.passes.codegen.cpu.emitter import Carried
 from ocannlc.passes.codegen.cpu.functions import CpuEmitter
 from ocannlc.passes.codegen.cpu.margins import clear_margins, clear_padding
-from ocannlc.passes.codegen.cpu.prefetching import Prefetcher, is_costly
+from ocannlc.passes.codegen.cpu.prefetching import Prefetcher
 from ocannlc.passes.codegen.cpu.shuffling import folded_lanes
 from ocannlc.passes.codegen.cpu.skipping import HiddenSkipper, LimitSkipper, SpanSkipper, store_all
 from ocannlc.passes.common.reductions import MAX_CHAIN
-from ocannlc.passes.common.stages import windowed_axes
+from ocannlc.passes.common.stages import is_costly, windowed_axes
 
 # How many vectors' epilogues or costly terms are interleaved, to hide their latencies.
 _INTERLEAVED = 4

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
-from ocannlc.formats.ir.affine import Apply, Step, reachable
+from ocannlc.formats.ir.affine import reachable
 from ocannlc.formats.ir.indexing.axes import GRID, AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, Index, flatten, unflatten
 from ocannlc.formats.ir.indexing.symbolic import is_free, typical
@@ -11,14 +11,11 @@ from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.targets.machine import ALIASING_BYTES, CACHE_LINE_BYTES
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Coordinates, Point
 from ocannlc.passes.codegen.cpu.body import CpuBody
+from ocannlc.passes.common.stages import is_costly
 
 # The shortest prefetch distance, in terms. With fewer, a line would not arrive before it is needed.
 _FEWEST_TERMS = 16
 _AHEAD_BYTES = 512
-
-
-def is_costly(step: Step) -> bool:
-    return isinstance(step, Apply) and step.function in ("exp", "log", "tanh", "erf", "sigmoid")
 
 
 class Prefetcher:

@@ -153,17 +153,18 @@ def store_all(body: CpuBody, points: Sequence[Point]) -> None:
     exponent_at = partial(body.value, last.operands[0])
     exponents = list(map(exponent_at, points))
 
-    def any_above(limit: float, values: Iterable[Value]) -> Value:
-        return across_lanes(out, "or", [primitive("less_or_unordered", x.constant(limit), x) for x in values])
+    def any_not_below(limit: float, values: Iterable[Value]) -> Value:
+        """NaN counts. `exp` makes the same comparison, so it is made once."""
+        return across_lanes(out, "or", [(x < limit).equals(False) for x in values])
 
     rest: AbstractContextManager[None] = nullcontext()
     if not out.scales(exponents[0]):
-        is_extreme = any_above(EXP_IS_NORMAL_WITHIN, map(abs, exponents))
+        is_extreme = any_not_below(EXP_IS_NORMAL_WITHIN, map(abs, exponents))
         with out.when(is_extreme.equals(False)):
             store(lambda point: normal_exp(exponent_at(point)))
         rest = out.when(is_extreme)
     with rest:
-        with out.when(is_needed := any_above(EXP_VANISHES_BELOW, exponents)):
+        with out.when(is_needed := any_not_below(EXP_VANISHES_BELOW, exponents)):
             store()
         with out.when(is_needed.equals(False)):
             store(lambda point: out.constant(DType.F32, 0))

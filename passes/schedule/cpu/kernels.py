@@ -16,7 +16,14 @@ from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.search.accesses import Bound
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Tally, cached_method
 from ocannlc.passes.schedule.search.fusion import FusionSearch
-from ocannlc.passes.schedule.search.nests import KernelPlan, bounds_under, count_tasks, shared_axes, uneven_cut
+from ocannlc.passes.schedule.search.nests import (
+    FormedNest,
+    KernelPlan,
+    bounds_under,
+    count_tasks,
+    shared_axes,
+    uneven_cut,
+)
 
 
 class _Outline(NamedTuple):
@@ -86,7 +93,9 @@ class _Candidate:
         self.work += part.cycles + write.far
         memory_price = 0 if name in owner.effects.results else model.byte_price * nest.cost.stage.type.bytes
         if name in owner.last_reader:
-            self.work -= (spared := max(write.far - write.near, 0))
+            # It is written once with the map that overwrites it, and that pays.
+            near = 0 if owner.is_overwritten(nest) else write.near
+            self.work -= (spared := max(write.far - near, 0))
             in_scratch = min(model.byte_price * write.size * model.threads, memory_price)
             memory_price, self.escaping[name] = in_scratch, spared * self.task_weight + memory_price - in_scratch
         self.fixed_cycles += memory_price
@@ -125,6 +134,11 @@ class _Candidate:
 
 
 class CpuFusion(FusionSearch[CpuModel, NestCost]):
+    def is_overwritten(self, nest: FormedNest[NestCost]) -> bool:
+        """Whether its last reader will be stored over it, if the two share a kernel."""
+        stage, reader = nest.cost.stage, self.nests[self.last_reader[nest.name]].cost.stage
+        return nest.cost.is_costly and not reader.reduce and reader.type == stage.type
+
     @cached_method
     def serial_floors(self, start: int, end: int) -> list[float]:
         """From each of these nests to their end: cycles on one thread, with the bytes that must enter and leave."""

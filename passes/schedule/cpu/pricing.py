@@ -8,18 +8,22 @@ from typing import NamedTuple
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
-from ocannlc.formats.ir.indexing.index import names_in
+from ocannlc.formats.ir.indexing.index import ZERO, names_in
 from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.scheduled import aligned
+from ocannlc.formats.targets.machine import CACHE_LINE_BYTES
+from ocannlc.passes.common.stages import is_costly
 from ocannlc.passes.schedule.cpu.orientation import Orientation
 from ocannlc.passes.schedule.cpu.tiles import RegisterTiles, Tile
 from ocannlc.passes.schedule.model import CpuModel
-from ocannlc.passes.schedule.search.accesses import Bound, Storage
+from ocannlc.passes.schedule.search.accesses import Bound, Storage, address_of
 from ocannlc.passes.schedule.search.branch_and_bound import Strategy, Tally, cached_method
 from ocannlc.passes.schedule.search.nests import grids_by_axes
 
 _MISPREDICTED_CYCLES = 10
+# A core's share of the third-level cache, in sizes of its second.
+_THIRD_LEVEL_SHARE = 4
 
 
 class Traffic(NamedTuple):
@@ -59,8 +63,12 @@ class NestCost:
         # Free sizes decide this, and not their typical values, because fusion must be legal in every call.
         self.follows = follows
         self.tiles = RegisterTiles(stage, orientation, model)
+        self.is_costly = any(map(is_costly, stage.body))
         self._extents = stage.extents
         self._loads = [(names_in(x.index), prod(storage[x.tensor][1]), x.dtype.size) for x in stage.loads]
+        # For each load of a map, the axes along which its cells share a cache line.
+        addresses = [ZERO if stage.reduce else address_of(load, storage) for load in stage.loads]
+        self._within_lines = [[name for name in each.names() if each.stride(name) == 1] for each in addresses]
         # The first load of a tensor is charged for fetching what the others read too.
         tensors = [load.tensor for load in stage.loads]
         self._repeats = [tensors.count(name) if tensors.index(name) == n else 1 for n, name in enumerate(tensors)]
@@ -130,10 +138,11 @@ class NestCost:
 
     def _traffic(self, size: float, pieces: float = 1, sharing: float = 1.0) -> Traffic:
         machine, cpu = self.model.machine, self.model.target
-        share = machine.l1_fetch if size <= cpu.l1_bytes // 2 else machine.l2_fetch + size / cpu.l2_bytes
-        # From half the second-level cache to twice it, ever more comes from beyond.
-        spilled = min(max((2 * size / cpu.l2_bytes - 1) / 3, 0), 1)
-        near = size * (spilled / machine.far_bytes_per_cycle + (1 - spilled) * share / machine.l2_bytes_per_cycle)
+        if size > _THIRD_LEVEL_SHARE * cpu.l2_bytes:
+            near = size / machine.far_bytes_per_cycle
+        else:
+            share = machine.l1_fetch if size <= cpu.l1_bytes // 2 else machine.l2_fetch + size / cpu.l2_bytes
+            near = size * min(share / machine.l2_bytes_per_cycle, 1 / machine.l3_bytes_per_cycle)
         far = (size + pieces * self._misses * machine.miss_cycles * machine.far_bytes_per_cycle) * self._far_byte
         return Traffic(size, near, far, sharing)
 
@@ -151,6 +160,9 @@ class NestCost:
         if cuts_lanes and not self._is_product_or_pack:
             # A task that cuts the lanes' axis reads a piece of each row.
             pieces = max(count / prod([task[name] for name in self.orientation.across]), 1)
+        for name in self._within_lines[number]:
+            # Tasks that share out the cells of a line each fetch all of it.
+            count *= max(min(CACHE_LINE_BYTES // cell_bytes, self._extents[name]) / max(task[name], 1), 1)
         if self.orientation.width and used.issuperset(self.orientation.across):
             # The last panel is fetched whole, however few of its columns exist.
             columns = prod([self._extents[name] for name in self.orientation.across])
