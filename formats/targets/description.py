@@ -33,7 +33,7 @@ class Machine:
     l3_bytes_per_cycle: float = _key(12.0, "from the third, for what a task has just touched", 0.01, 4096)
     far_bytes_per_cycle: float = _key(6.0, "for all else", 0.01, 4096)
     launch_cycles: float = _key(3000.0, "to start and join the threads of a kernel")
-    straggle: float = _key(0.3, "the share of a task that the last thread runs alone", most=16)
+    straggle: float = _key(0.2, "the share of a task that the last thread runs alone", most=16)
 
     task_cycles: float = _key(150, "for a thread to claim a task")
     nest_cycles: float = _key(40, "to enter a nest's loops")

@@ -244,13 +244,13 @@ def _verify_entry(entry: Entry, state: set[Ref], target: Target) -> None:
             _verify_sharing(kernel, nest, homes)
             _verify_storage(kernel, nest, outputs, updates, checks)
             if nest.storage.over:
-                is_result = any(port.tensor == nest.storage.over for port in entry.outputs)
-                require(not is_result, f"it is stored over the output {nest.storage.over}")
                 _verify_overwriting(kernel, nest, nest.storage.over, homes)
         homes[nest.stage.name] = kernel, nest
         overwritten.add(nest.storage.over)
         if not kernel.setup:
             varying.add(nest.stage.name)
+    for port in entry.outputs:
+        require(port.tensor not in overwritten, f"the output {port.name} is overwritten")
     for kernel in entry.kernels:
         require(
             kernel.nests and typical(kernel.tasks) <= MAX_TASKS, "a kernel has at least one nest and at most 2^30 tasks"

@@ -42,7 +42,7 @@ def test_a_chain_of_shuffles_keeps_its_indices_small_and_its_cells_in_order():
 
 def test_the_search_tries_few_of_the_sites_of_a_long_chain_of_assignments(monkeypatch):
     tried = []
-    monkeypatch.setattr(Planner, "_revisited", lambda planner, current, site, pinned: tried.append(site) or current)
+    monkeypatch.setattr(Planner, "_revisited", lambda planner, current, site: tried.append(site) or current)
     stages(FAMILIES["row_updates"](30))
     assert 0 < len(tried) < 30
 
