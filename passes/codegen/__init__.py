@@ -1,5 +1,6 @@
 """`codegen`: expands a schedule into machine code, and packs the weights beside it."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -77,7 +78,11 @@ def gpu_source(program: Scheduled, gpu: Gpu) -> str:
 
 
 def _code(
-    program: Scheduled, placements: tuple[Placement, ...], cache: Path, tick: Callable[[], None]
+    program: Scheduled,
+    placements: tuple[Placement, ...],
+    cache: Path,
+    tick: Callable[[], None],
+    meanwhile: Callable[[], object],
 ) -> tuple[tuple[bytes, ...], list[tuple[Launch, ...]]]:
     """The code, and each entry's launches. Only a CPU's code needs LLVM to be loaded."""
     if isinstance(program.target, Gpu):
@@ -89,7 +94,7 @@ def _code(
     from ocannlc.passes.codegen.cpu.native import object_files
 
     modules = program_modules(program, program.target, placements)
-    code = object_files(modules, program.target, CodeCache(cache), tick)
+    code = object_files(modules, program.target, CodeCache(cache), tick, meanwhile)
     return code, [()] * len(program.entries)
 
 
@@ -105,8 +110,9 @@ def generate(
     `tick` is called after each module and each weight, and may raise to give up.
     """
     placements, size = _place_weights(program)
-    code, launches = _code(program, placements, cache, tick)
-    weights = packed_weights(program.weights, placements, size, tick)
+    # The weights are packed while other processes compile.
+    weights = functools.cache(functools.partial(packed_weights, program.weights, placements, size, tick))
+    code, launches = _code(program, placements, cache, tick, meanwhile=weights)
     # A random start stays on record, so that `--weights` can tell whether a parameter still has it.
     held = tuple(w if isinstance(w.data, Drawn) else replace(w, data=None) for w in program.weights)
     source: Any = shaped.Shaped(held, entries) if entries else replace(without_schedule(program), weights=held)
@@ -119,4 +125,4 @@ def generate(
     made = Object(
         source, plans, placements, size, code, sys.platform, target, program.threads, program.search, program.compute
     )
-    return made, weights
+    return made, weights()

@@ -180,11 +180,11 @@ def _with_stand_in(unit, settings):
     program = unit.program
     cpu = LEVELS["aarch64"].with_extensions(["fullfp16"]) if program.target.multiplies(DType.F16) else host_cpu()
 
-    def compiled(modules, _, cache, tick):
+    def compiled(modules, _, *options):
         *own, _pool = (_portable(module, program.target, cpu) for module in modules)
         # The stand-ins are functions, which LLVM has to inline.
-        routines = [Module(partial(str, text), text, "routine") for text in (*own, pool_module(cpu))]
-        return object_files(routines, cpu, cache, tick)
+        routines = [Module(partial(str, text), text, "all") for text in (*own, pool_module(cpu))]
+        return object_files(routines, cpu, *options)
 
     with patch("ocannlc.passes.codegen.cpu.native.object_files", compiled):
         made = driver.codegen(unit, settings)

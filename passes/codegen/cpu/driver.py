@@ -52,14 +52,14 @@ declare i64 @llvm.readcyclecounter()"""
 
 @frozen
 class Module:
-    """`write` gives its LLVM IR, which follows from the `recipe` and the target.
+    """`write` gives its LLVM IR, which follows from the `recipe` and the target. `passes` are those that it needs.
 
-    A nest comes already optimised, a routine is left to LLVM, and the code that calls them is not worth optimising.
+    Code that comes already optimised needs few, and the code that only calls it is worth none.
     """
 
     write: Callable[[], str]
     recipe: str
-    kind: Literal["nest", "routine", "calls"]
+    passes: Literal["all", "few", "none"]
 
 
 def _tiles(kernel: Kernel, threads: int) -> list[Count]:
@@ -219,10 +219,10 @@ class _EntryWriter:
         return [_INSTRUCTION.sub("  ", text), *([self.derive(symbol)] if self.symbols else [])]
 
 
-def _kind_of(job: Job) -> Literal["nest", "routine"]:
-    """Rows that wrap at a free extent have unrelated addresses, and only LLVM's loop passes keep those cheap."""
-    extents = job.task_extents()
-    return "routine" if job.stage.dot and is_free(*(extents[name] for name in job.tiling.down[1:])) else "nest"
+def _nest(symbol: str, job: Job, cpu: Cpu) -> Module:
+    # Rows that wrap at a free extent have unrelated addresses, and only LLVM's loop passes keep those cheap.
+    wraps = job.stage.dot and is_free(*(job.task_extents()[name] for name in job.tiling.down[1:]))
+    return Module(partial(nest_module, symbol, job, cpu), repr(job), "all" if wraps else "few")
 
 
 def program_modules(program: Scheduled, cpu: Cpu, placements: Sequence[Placement]) -> list[Module]:
@@ -236,8 +236,8 @@ def program_modules(program: Scheduled, cpu: Cpu, placements: Sequence[Placement
     statements = (statement for entry in program.entries for statement in all_of(entry.control))
     sorts = dict.fromkeys((each.dtype, each.descending) for each in statements if isinstance(each, Sort))
     return [
-        *(Module(partial(nest_module, symbol, job, cpu), repr(job), _kind_of(job)) for symbol, job in jobs.items()),
-        *(Module(partial(str, text), text, "calls") for text in steps),
-        *(Module(partial(sort_module, *kind), f"sort {kind}", "routine") for kind in sorts),
-        Module(partial(pool_module, cpu), "pool", "routine"),
+        *(_nest(symbol, job, cpu) for symbol, job in jobs.items()),
+        *(Module(partial(str, text), text, "none") for text in steps),
+        *(Module(partial(sort_module, *kind), f"sort {kind}", "all") for kind in sorts),
+        Module(partial(pool_module, cpu), "pool", "few"),
     ]

@@ -44,16 +44,16 @@ def _machine(cpu: Cpu, hot: bool) -> Any:
 
 def _optimised(cpu: Cpu, module: Module) -> tuple[Any, Any]:
     """LLVM's machine, and the module that it is to compile."""
-    machine, parsed = _machine(cpu, module.kind != "calls"), llvm.parse_assembly(module.write())
+    machine, parsed = _machine(cpu, module.passes != "none"), llvm.parse_assembly(module.write())
     parsed.triple, parsed.data_layout = _target(cpu)[0], str(machine.target_data)
     parsed.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_unrolling = tuning.loop_vectorization = False
     tuning.slp_vectorization = tuning.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, tuning)
-    if module.kind == "routine":
+    if module.passes == "all":
         builder.getModulePassManager().run(parsed, builder)
-    elif module.kind == "nest":
+    elif module.passes == "few":
         # The generator has unrolled, shared and hoisted. LLVM's whole pipeline takes eight times as long, for nothing.
         passes = llvm.create_new_module_pass_manager()
         passes.add_always_inliner_pass()
@@ -94,8 +94,10 @@ def _process_pool(cpu: Cpu, modules: Sequence[Module]) -> ProcessPoolExecutor | 
         return None
 
 
-def object_files(modules: Sequence[Module], cpu: Cpu, cache: CodeCache, tick: Callable[[], None]) -> tuple[bytes, ...]:
-    """Each module's machine code. `tick` is called after each."""
+def object_files(
+    modules: Sequence[Module], cpu: Cpu, cache: CodeCache, tick: Callable[[], None], meanwhile: Callable[[], object]
+) -> tuple[bytes, ...]:
+    """Each module's machine code. `tick` is called after each, and `meanwhile` once any workers have started."""
     toolchain = f"{compiler_digest()} {llvmlite.__version__} {llvm.llvm_version_info} {cpu} {_target(cpu)}"
     keys = [digest(f"{toolchain}\n{module.recipe}".encode()) for module in modules]
     code = {key: found for key in keys if (found := cache.get(key)) is not None}
@@ -106,6 +108,7 @@ def object_files(modules: Sequence[Module], cpu: Cpu, cache: CodeCache, tick: Ca
             made = pool.map(_inherited_object_file, range(len(missing)))
         else:
             made = (_object_file(cpu, module) for module in missing.values())
+        meanwhile()
         for key, object_file in zip(missing, made, strict=True):
             cache.put(key, code.setdefault(key, object_file))
             tick()
