@@ -123,6 +123,13 @@ class CpuForms(FormSearch[CpuModel]):
         self._packs: dict[tuple[object, ...], tuple[Stage, Load, Stage]] = {}
         self._pack_forms: dict[tuple[object, ...], Form] = {}
 
+    def _width_read(self, stage: Stage, load: Load, across: Run, storage: Storage) -> int:
+        """The width of the panels that a load reads in whole vectors, if any. A slice of them may start within one."""
+        lying, lanes = storage[load.tensor][0], lanes_of(stage, self.model.target)
+        if not lying.width or lying.width % lanes or lying != _panel_layout(load, across, lying.width):
+            return 0
+        return lying.width if all(typical(load.index[n].offset) % lanes == 0 for n in lying.across[-1:]) else 0
+
     def _nest(self, stage: Stage, form: Form, storage: Storage, layout: Layout) -> FormedNest[NestCost]:
         width, panelled = form.panels, None
         if (operand := _operand_along(stage, form.across)) is not None:
@@ -158,9 +165,7 @@ class CpuForms(FormSearch[CpuModel]):
         if stage.limit and not stage.limit.index.names().isdisjoint(stage.varies[operand]):
             raise Refuted("a copy would read all of an operand, of which a limit spares the product some")
         if isinstance(load := stage.body[undecoded(stage, operand)], Load) and load.tensor in context.weights:
-            lying = storage[load.tensor][0]
-            is_panelled = lying.width and lying == _panel_layout(load, run, lying.width)
-            if is_panelled and lying.width % lanes_of(stage, self.model.target) == 0:
+            if self._width_read(stage, load, run, storage):
                 raise Refuted("a weight that already lies in such panels gets no second copy")
         copy = (name, stage.signature, *(load.tensor for load in stage.loads), run, context.constants)
         if copy not in self._packs:
