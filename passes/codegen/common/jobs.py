@@ -31,6 +31,10 @@ class Slot:
     layout: Layout
     tiled: tuple[int, ...] = ()
 
+    @property
+    def cells(self) -> Count:
+        return self.layout.cells(self.stored_shape)
+
 
 @frozen
 class Job:

@@ -5,12 +5,14 @@ from functools import partial, reduce
 
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
-from ocannlc.formats.ir.indexing.symbolic import is_free
+from ocannlc.formats.ir.indexing.symbolic import Count, is_free, typical
 from ocannlc.formats.ir.scheduled import MOST_SHUFFLED
 from ocannlc.passes.codegen.common.body import LANE
 from ocannlc.passes.codegen.common.values import Value, primitive, where
 from ocannlc.passes.codegen.cpu.emitter import Emitter, mangled, type_of
 from ocannlc.passes.codegen.cpu.shuffling import can_permute, looked_up, shuffled
+
+_PAGE_BYTES = 4096
 
 
 def first_lanes(out: Emitter, count: int) -> Value | None:
@@ -41,10 +43,12 @@ def _opaque(out: Emitter, mask: Value) -> Value:
 
 
 class Buffer:
-    """The cells at a named pointer. `alignment` is theirs, if that is less than their size."""
+    """So many `cells` at a named pointer. `alignment` is theirs, if that is less than their size."""
 
-    def __init__(self, out: Emitter, pointer: str, dtype: DType, alignment: int = 0, is_written: bool = True) -> None:
-        self.is_written = is_written
+    def __init__(
+        self, out: Emitter, pointer: str, dtype: DType, cells: Count, alignment: int = 0, is_written: bool = True
+    ) -> None:
+        self.cells, self.is_written = cells, is_written
         self.out, self.pointer, self.dtype = out, out.value(pointer, DType.I64, kind="ptr"), dtype
         self.stored = DType.U8 if dtype is DType.BOOL else dtype
         self.align = alignment or self.stored.size
@@ -60,15 +64,23 @@ class Buffer:
                 pointer = self.out.emit(text, DType.I64, lanes, type_of("ptr", lanes))
         return pointer
 
+    def _strays(self, address: Index) -> bool:
+        """Whether it goes far beyond the cells, as when it reads one part of a concatenation."""
+        low, high = map(typical, address.bounds())
+        return max(-low, high - typical(self.cells)) * self.stored.size > _PAGE_BYTES
+
     def _masked(self, verb: str, address: Index, mask: Value | None, value: Value) -> str:
         """A masked load or store if the lanes are consecutive, and otherwise a gather or a scatter."""
         out, is_load = self.out, verb == "load"
         if self._lane_stride(address) == 1:
-            address = address.substitute({LANE: ZERO})
+            pointer = self._of_lane(address, 0)
+            if mask is not None and self._strays(address):
+                # With no lane set, it takes hundreds of cycles where its address is not mapped.
+                pointer = where(across_lanes(out, "or", [mask]), pointer, self.pointer)
         else:
-            verb = "gather" if is_load else "scatter"
+            pointer, verb = self._at(address), "gather" if is_load else "scatter"
         mask = _opaque(out, out.splat(out.constant(DType.BOOL, True) if mask is None else mask, out.lanes))
-        place = [self._at(address), out.constant(DType.I32, self.align), mask]
+        place = [pointer, out.constant(DType.I32, self.align), mask]
         name = f"llvm.masked.{verb}.{mangled(value.type)}.{mangled(place[0].type)}"
         if is_load:
             return out.call_text(value.type, name, [*place, value])
@@ -117,7 +129,6 @@ class Buffer:
             if guard.lanes > 1:
                 value = where(guard, value, zero)
         elif stride == 1 and guard is not None and guard.lanes == 1 and tail is None:
-            # A masked load with no lane set is slow where its address is not mapped.
             value = self._plain_load(where(guard, self._of_lane(address, 0), out.zeros()), out.lanes)
         elif stride == 1 and guard is None and tail is None:
             value = self._plain_load(self._of_lane(address, 0), out.lanes)
@@ -163,7 +174,7 @@ class Buffer:
         """The word that starts at each cell, if the lanes' words are the same or consecutive."""
         if (stride := self._lane_stride(address)) not in (0, 4 // self.dtype.size):
             return None
-        words = Buffer(self.out, self._of_lane(address, 0).text, DType.U32, self.align, self.is_written)
+        words = Buffer(self.out, self._of_lane(address, 0).text, DType.U32, filled, self.align, self.is_written)
         return words.load(axis(LANE, filled) if stride else ZERO, None, filled)
 
     def store(self, address: Index, value: Value, filled: int, mask: Value | None = None) -> None:

@@ -35,8 +35,8 @@ class CpuBody(BodyEmitter):
         out.sizes.update((symbol.name, out.value(f"%free{n}", DType.I64)) for n, symbol in enumerate(job.symbols))
         super().__init__(out, job, origins)
         self.buffers = {
-            tensor: Buffer(out, f"%{tensor}", slot.dtype, is_written=job.in_place or tensor == job.stage.name)
-            for tensor, slot in job.slots
+            name: Buffer(out, f"%{name}", slot.dtype, slot.cells, is_written=job.in_place or name == job.stage.name)
+            for name, slot in job.slots
         }
         self.result = self.buffers[job.stage.name]
         across, layout = job.tiling.across, job.result.layout

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.passes.codegen.common.values import Value, where
-from ocannlc.passes.codegen.cpu.emitter import Emitter, mangled, type_of
+from ocannlc.passes.codegen.cpu.emitter import Emitter, type_of
 from ocannlc.passes.codegen.cpu.wide_math import IN_F64
 
 _FLOAT_OPCODES = {
@@ -74,6 +74,11 @@ class CpuEmitter(Emitter):
                 function = f"icmp {function}"
             case "lt" | "le" | "gt" | "ge":
                 function = f"icmp {sign}{function}"
+            case "div" | "rem" if second.lanes > 1 and first.dtype.size <= 4:
+                # Only floats are divided in vectors. An f64 quotient of such integers truncates to the right one.
+                wide = first.convert(DType.F64) / second.convert(DType.F64)
+                quotient = self.cast(f"fpto{sign}i", wide, first.dtype)
+                return quotient if function == "div" else first - quotient * second
             case "div" | "rem":
                 function = sign + function
             case "shr":
@@ -92,15 +97,18 @@ class CpuEmitter(Emitter):
             return self.primitive("ne", [value, value.constant(0)])
         if source.is_float and dtype.is_float:
             return self.cast("fpext" if dtype.size > source.size else "fptrunc", value, dtype)
+        # LLVM would saturate one lane at a time.
         if source.is_float and dtype.size < 4:
-            # LLVM would saturate one lane at a time. Its maximum would let a signalling NaN through.
+            # Its maximum would let a signalling NaN through.
             number = where(value.unordered(value), 0, value)
             raised = where(number > dtype.lowest, number, dtype.lowest)
             inside = where(raised < dtype.highest, raised, dtype.highest)
             return self.cast("fptosi", inside, DType.I32).convert(dtype)
         if source.is_float:
-            name = f"llvm.fpto{'s' if dtype.is_signed else 'u'}i.sat.{mangled(kind)}.{mangled(value.type)}"
-            return self.call(name, [value], dtype, value.lanes)
+            # The greatest integer is no float, but the one after it is.
+            too_high, raised = value >= float(dtype.highest + 1), where(value > dtype.lowest, value, dtype.lowest)
+            whole = self.cast("fptosi" if dtype.is_signed else "fptoui", where(too_high, 0, raised), dtype)
+            return where(value.unordered(value), 0, where(too_high, dtype.highest, whole))
         if dtype.is_float:
             return self.cast("sitofp" if source.is_signed else "uitofp", value, dtype)
         return self.cast("trunc" if dtype.size < source.size else "sext" if source.is_signed else "zext", value, dtype)

@@ -255,7 +255,8 @@ class _Nest:
     def rolled_epilogue(self, at: Counters, rows: Block, columns: Block, totals: list[Value]) -> None:
         """The totals pass through the stack to a loop over the rows, so that a long epilogue is written only once."""
         out, dtype, vectors = self.out, self.body.reduce.dtype, len(totals) // rows.length
-        spilled, lane = Buffer(out, out.stack_slot(dtype, len(totals) * out.lanes), dtype), axis(LANE, out.lanes)
+        cells, lane = len(totals) * out.lanes, axis(LANE, out.lanes)
+        spilled = Buffer(out, out.stack_slot(dtype, cells), dtype, cells)
         for number, total in enumerate(totals):
             spilled.store((lane if total.lanes > 1 else ZERO) + number * out.lanes, total, total.lanes)
         for some in out.blocks(rows.length, max(_INTERLEAVED // vectors, 1)):
@@ -311,15 +312,17 @@ class _Nest:
                 for columns in out.vectors(self.extents[COLUMN], self.tile_width):
                     yield from self.points(at, Block(ZERO, 1), columns)
 
-        base, whole, row = body.stage.scatter_base, body.job.result, RESULT.axis(0)
+        whole, row = body.job.result, RESULT.axis(0)
         height, first = self.extents[row], body.local[row].substitute({row: ZERO})
         is_one_piece = not body.job.grid or (body.job.bound == (0,) and whole.layout == row_major(len(whole.shape)))
-        if not body.job.sparse and base and is_one_piece and body.slots[base] == whole and not whole.tiled:
+        base, is_dense = body.reads.get(scatter.onto), whole.cells == prod(whole.shape) and not whole.tiled
+        lies_alike = base and not base.guards and base.address == body.written
+        if not body.job.sparse and is_one_piece and is_dense and lies_alike:
             # Short rows would each take a vector.
             width = prod(whole.shape[1:])
-            for cells in out.vectors(height * width if body.job.grid else whole.layout.cells(whole.shape), out.lanes):
+            for cells in out.vectors(height * width if body.job.grid else whole.cells, out.lanes):
                 address = first * width + cells.start + axis(LANE, cells.length)
-                copied = body.buffers[base].load(address, cells.tail, cells.length)
+                copied = body.buffers[body.loads[scatter.onto].tensor].load(address, cells.tail, cells.length)
                 body.result.store(address, copied, cells.length, cells.tail)
         elif not body.job.sparse:
             for point in row_points(body.outer):

@@ -7,6 +7,8 @@ position below it, so no two are equal, and any sort of them is stable. A line g
    at that count is a bound that enough cells meet, and usually few more do.
 2. `collect` makes items of the cells that meet it.
 3. `order` sorts those by radix, from the top digit, and skips the buckets that lie past the count.
+
+Booleans need only a pass for each of their two values, which is how `NonZero` finds its cells.
 """
 
 from ocannlc.formats.ir.dtypes import DType
@@ -22,6 +24,7 @@ PARAMETERS = {"source": "ptr", "target": "ptr", "working": "ptr"} | dict.fromkey
 )
 """What follows the frame. `count` and `tasks` are at least 1, and each task has the `sorting_bytes` of one line."""
 
+_LINE_PARAMETERS = "ptr %line, i64 %length, i64 %count, ptr %positions, ptr %working, i64 %own"
 _LANES = 16
 _DIGIT_BITS = 11
 # A bucket of so many items is left to insertion sort.
@@ -83,8 +86,6 @@ def _keys(dtype: DType, descending: bool, lanes: int) -> str:
   %number = select {truths} %negative, {keys} %negated, {keys} %size
   %nan = icmp sgt {keys} %size, {_splat(bits, infinity, lanes)}
   %ascending = select {truths} %nan, {keys} {_splat(bits, infinity + 1, lanes)}, {keys} %number"""
-    elif dtype is DType.BOOL:
-        ascending = f"%true = icmp ne {cells} %cells, zeroinitializer\n  %ascending = zext {truths} %true to {keys}"
     elif cells != keys:
         ascending = f"%ascending = {'sext' if dtype.is_signed else 'zext'} {cells} %cells to {keys}"
     else:
@@ -354,32 +355,73 @@ define internal i64 @collect(ptr %line, i64 %length, i64 %count, {key} %bound, p
 declare {mask} @llvm.cttz.{mask}({mask}, i1)"""
 
 
-def _task(dtype: DType) -> str:
-    """`@task` sorts an even share of the lines."""
-    key, item = f"i{_key_bits(dtype)}", f"i{2 * _key_bits(dtype)}"
-    parameters = (_load(name, kind, "%job", str(n)) for n, (name, kind) in enumerate(PARAMETERS.items()))
+def _of_numbers(dtype: DType, descending: bool) -> str:
+    """`@sort_line` and all that it calls. Its working memory starts `%own` cells' worth into `%working`."""
+    bits = _key_bits(dtype)
+    key, item = f"i{bits}", f"i{2 * bits}"
     answer = f"""
   {_load("chosen", item, "%items", "%p")}
   %short = trunc {item} %chosen to i32
   %position = zext i32 %short to i64
   {_store("position", "i64", "%positions", "%p")}"""
+    line = f"""\
+define internal void @sort_line({_LINE_PARAMETERS}) nounwind {{
+  %items = getelementptr [2 x {item}], ptr %working, i64 %own
+  %spare = getelementptr {item}, ptr %items, i64 %length
+  %bound = call {key} @bound(ptr %line, i64 %length, i64 %count, ptr %items, ptr %spare)
+  %n = call i64 @collect(ptr %line, i64 %length, i64 %count, {key} %bound, ptr %items)
+  call void @order(ptr %items, ptr %spare, i64 %n, i64 %count)
+  {_for("p", 0, "%count", answer)}
+  ret void
+}}"""
+    keys = (_keys(dtype, descending, lanes) for lanes in (1, _LANES))
+    return "\n\n".join([*keys, _items(bits), _order(item), _bound(bits), _collect(bits), line])
+
+
+def _of_booleans(descending: bool) -> str:
+    """`@sort_line` writes every position to the next free place, and keeps those that it wants. No branch can miss."""
+
+    def taking(name: str, truth: bool) -> str:
+        step = f"""
+  %{name}.n = load i64, ptr %n.at
+  {_store(name, "i64", "%positions", f"%{name}.n")}
+  {_load(f"{name}.cell", "i8", "%line", f"%{name}")}
+  %{name}.wanted = icmp {"ne" if truth else "eq"} i8 %{name}.cell, 0
+  %{name}.kept = zext i1 %{name}.wanted to i64
+  %{name}.total = add i64 %{name}.n, %{name}.kept
+  store i64 %{name}.total, ptr %n.at
+  %{name}.enough = icmp eq i64 %{name}.total, %count
+  br i1 %{name}.enough, label %done, label %{name}.goes_on
+{name}.goes_on:"""
+        return _for(name, 0, "%length", step)
+
+    return f"""\
+define internal void @sort_line({_LINE_PARAMETERS}) nounwind {{
+  %n.at = alloca i64
+  store i64 0, ptr %n.at
+  {taking("first", descending)}
+  {taking("second", not descending)}
+  br label %done
+done:
+  ret void
+}}"""
+
+
+def _task(dtype: DType) -> str:
+    """`@task` sorts an even share of the lines."""
+    parameters = (_load(name, kind, "%job", str(n)) for n, (name, kind) in enumerate(PARAMETERS.items()))
     line = f"""
   %cells.before = mul i64 %l, %length
   %line = getelementptr i{8 * dtype.size}, ptr %source, i64 %cells.before
   %positions.before = mul i64 %l, %count
   %positions = getelementptr i64, ptr %target, i64 %positions.before
-  %bound = call {key} @bound(ptr %line, i64 %length, i64 %count, ptr %items, ptr %spare)
-  %n = call i64 @collect(ptr %line, i64 %length, i64 %count, {key} %bound, ptr %items)
-  call void @order(ptr %items, ptr %spare, i64 %n, i64 %count)
-  {_for("p", 0, "%count", answer)}"""
+  call void @sort_line({_LINE_PARAMETERS})"""
     loaded = "\n  ".join(parameters)
     return f"""\
 define internal void @task(ptr %frame, i64 %task, i64 %thread) noinline nounwind {{
   {load_word("job", "ptr", Frame.DERIVED)}
   {loaded}
   %own = mul i64 %task, %length
-  %items = getelementptr [2 x {item}], ptr %working, i64 %own
-  %spare = getelementptr {item}, ptr %items, i64 %length
   %first.scaled = mul i64 %task, %lines
   %end.scaled = add i64 %first.scaled, %lines
   %first = udiv i64 %first.scaled, %tasks
@@ -390,7 +432,6 @@ define internal void @task(ptr %frame, i64 %task, i64 %thread) noinline nounwind
 
 
 def sort_module(dtype: DType, descending: bool) -> str:
-    bits = _key_bits(dtype)
     stored = "\n  ".join(_store(name, kind, "%job", str(n)) for n, (name, kind) in enumerate(PARAMETERS.items()))
     parameters = ", ".join(f"{kind} %{name}" for name, kind in PARAMETERS.items())
     entry = f"""\
@@ -417,5 +458,5 @@ declare i64 @llvm.smax.i64(i64, i64)
 declare i64 @llvm.ctlz.i64(i64, i1)
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 """
-    keys = (_keys(dtype, descending, lanes) for lanes in (1, _LANES))
-    return "\n\n".join([*keys, _items(bits), _order(f"i{2 * bits}"), _bound(bits), _collect(bits), _task(dtype), entry])
+    line = _of_booleans(descending) if dtype is DType.BOOL else _of_numbers(dtype, descending)
+    return "\n\n".join([line, _task(dtype), entry])

@@ -123,12 +123,12 @@ class CpuForms(FormSearch[CpuModel]):
         self._packs: dict[tuple[object, ...], tuple[Stage, Load, Stage]] = {}
         self._pack_forms: dict[tuple[object, ...], Form] = {}
 
-    def _width_read(self, stage: Stage, load: Load, across: Run, storage: Storage) -> int:
-        """The width of the panels that a load reads in whole vectors, if any. A slice of them may start within one."""
+    def _reads_panels(self, stage: Stage, load: Load, across: Run, storage: Storage) -> bool:
+        """Whether a load reads whole vectors of its tensor's panels. A slice of them may start within a vector."""
         lying, lanes = storage[load.tensor][0], lanes_of(stage, self.model.target)
         if not lying.width or lying.width % lanes or lying != _panel_layout(load, across, lying.width):
-            return 0
-        return lying.width if all(typical(load.index[n].offset) % lanes == 0 for n in lying.across[-1:]) else 0
+            return False
+        return typical(load.index[lying.across[-1]].offset) % lanes == 0
 
     def _nest(self, stage: Stage, form: Form, storage: Storage, layout: Layout) -> FormedNest[NestCost]:
         width, panelled = form.panels, None
@@ -164,9 +164,9 @@ class CpuForms(FormSearch[CpuModel]):
         operand, storage = _panelled_operand(stage, run), context.storage
         if stage.limit and not stage.limit.index.names().isdisjoint(stage.varies[operand]):
             raise Refuted("a copy would read all of an operand, of which a limit spares the product some")
-        if isinstance(load := stage.body[undecoded(stage, operand)], Load) and load.tensor in context.weights:
-            if self._width_read(stage, load, run, storage):
-                raise Refuted("a weight that already lies in such panels gets no second copy")
+        read = stage.body[undecoded(stage, operand)]
+        if isinstance(read, Load) and read.tensor in context.weights and self._reads_panels(stage, read, run, storage):
+            raise Refuted("a weight that already lies in such panels gets no second copy")
         copy = (name, stage.signature, *(load.tensor for load in stage.loads), run, context.constants)
         if copy not in self._packs:
             self._packs[copy] = _with_pack(stage, operand, run, name, context.constants)

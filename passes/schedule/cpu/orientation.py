@@ -216,7 +216,8 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
         arithmetic: float = operations(step) * (2 if isinstance(step, Position) or step.dtype.size == 8 else 1)
         if isinstance(step, Load) and by_vector and len(across) > 1:
             # Each lane's place along the merged axes takes a division, and is then tested.
-            arithmetic = _PER_LANE_GUARD * len(storage[step.tensor][0].escapes(step.index, storage[step.tensor][1]))
+            escaping = storage[step.tensor][0].escapes(step.index, storage[step.tensor][1])
+            arithmetic = _PER_LANE_GUARD * sum(not step.index[n].names().isdisjoint(across) for n in escaping)
         if decoding and isinstance(step, Apply) and step.function == "cast" and step.dtype.is_integer:
             arithmetic = int(stage.body[step.operands[0]].dtype.size != step.dtype.size)
         if isinstance(step, Dot) and step.quads and not model.target.quad_instruction:
