@@ -25,7 +25,7 @@ from ocannlc.formats.targets.machine import ALIASING_BYTES
 from ocannlc.passes.schedule.cpu.kernels import CpuFusion
 from ocannlc.passes.schedule.cpu.orientation import orient, plain_runs
 from ocannlc.passes.schedule.cpu.pricing import NestCost
-from ocannlc.passes.schedule.cpu.proposals import channels_last, scalar_totals, untransposed
+from ocannlc.passes.schedule.cpu.proposals import channels_last, readers_lanes, scalar_totals
 from ocannlc.passes.schedule.cpu.tiles import RegisterTiles
 from ocannlc.passes.schedule.dataflow import BAND_ROWS, sources_of, undecoded
 from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel
@@ -116,7 +116,7 @@ def _group_parameters(stage: Stage, across: Run) -> Iterator[Load]:
 class CpuForms(FormSearch[CpuModel]):
     fusion = CpuFusion
     reuse = 16
-    proposals = (channels_last, untransposed, scalar_totals)
+    proposals = (channels_last, readers_lanes, scalar_totals)
 
     def __init__(self, model: CpuModel, strategy: Strategy) -> None:
         super().__init__(model, strategy)

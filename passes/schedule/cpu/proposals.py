@@ -3,9 +3,11 @@
 The search first gives each stage its cheapest form. It then tries each proposal, and judges it by the whole subgraph.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.results.choices import Form
 from ocannlc.passes.common.stages import windowed_axes
@@ -23,32 +25,42 @@ def _cheapest(ranking: FormRanking, suits: Callable[[Form], object], most: float
     return best if best and ranking.floors[best] <= most else None
 
 
-def _for_its_layout(nest: AnyNest, ranking: FormRanking, suits: Callable[[Form], object]) -> dict[Ref, Form]:
-    form = ranking.lays_out and _cheapest(ranking, suits, _MOST_FOR_A_LAYOUT * ranking.floors[nest.form])
-    return {nest.name: form} if form else {}
+def _for_its_layout(name: Ref, ranking: FormRanking, suits: Callable[[Form], object]) -> dict[Ref, Form]:
+    if not ranking.lays_out or suits(ranking.chosen):
+        return {}
+    form = _cheapest(ranking, suits, _MOST_FOR_A_LAYOUT * ranking.floors[ranking.chosen])
+    return {name: form} if form else {}
+
+
+def _avoids(axes: Collection[AxisName], form: Form) -> bool:
+    return bool(form.across) and not any(name in axes for name in form.across)
+
+
+def _ends_in(axis: AxisName, form: Form) -> bool:
+    return form.across[-1:] == (axis,)
 
 
 def channels_last(nests: Sequence[AnyNest], rankings: Mapping[Ref, FormRanking]) -> dict[Ref, Form]:
     """A convolution whose lanes run along the image makes all that follows it channels-first."""
 
-    def proposed(nest: AnyNest) -> dict[Ref, Form]:
+    for nest in (nest for nest in nests if nest.stage.dot and nest.name in rankings):
         image = windowed_axes(nest.stage)
-        if image.isdisjoint(name for name in nest.form.across if name.is_result):
-            return {}
-        return _for_its_layout(nest, rankings[nest.name], lambda form: form.across and image.isdisjoint(form.across))
+        is_along_image = not image.isdisjoint(name for name in nest.form.across if name.is_result)
+        if is_along_image and (found := _for_its_layout(nest.name, rankings[nest.name], partial(_avoids, image))):
+            return found
+    return {}
 
-    return next(filter(None, (proposed(nest) for nest in nests if nest.stage.dot and nest.name in rankings)), {})
 
-
-def untransposed(nests: Sequence[AnyNest], rankings: Mapping[Ref, FormRanking]) -> dict[Ref, Form]:
-    """A map may transpose short rows to fill its vectors, and a later one must then transpose them back."""
-
-    def proposed(nest: AnyNest) -> dict[Ref, Form]:
-        along_memory = nest.form.down[-1:]
-        return _for_its_layout(nest, rankings[nest.name], lambda form: form.across[-1:] == along_memory)
-
-    transposing = (nest for nest in nests if nest.cost.orientation.transposes and nest.name in rankings)
-    return next(filter(None, map(proposed, transposing)), {})
+def readers_lanes(nests: Sequence[AnyNest], rankings: Mapping[Ref, FormRanking]) -> dict[Ref, Form]:
+    """A map must transpose an operand whose lanes ran along another axis than its own."""
+    for reader in (nest for nest in nests if nest.cost.orientation.transposes):
+        along = reader.form.across[-1].number
+        for name, follows in zip(reader.reads, reader.cost.follows, strict=True):
+            if name in rankings and along in follows:
+                suits = partial(_ends_in, RESULT.axis(follows.index(along)))
+                if found := _for_its_layout(name, rankings[name], suits):
+                    return found
+    return {}
 
 
 def scalar_totals(nests: Sequence[AnyNest], rankings: Mapping[Ref, FormRanking]) -> dict[Ref, Form]:
