@@ -15,7 +15,7 @@ from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
 from ocannlc.formats.ir.indexing.index import axes, axis, names_in
 from ocannlc.formats.ir.indexing.layout import Layout, row_major
-from ocannlc.formats.ir.indexing.symbolic import is_free, typical
+from ocannlc.formats.ir.indexing.symbolic import is_free, symbols_of, typical, value_at
 from ocannlc.formats.ir.program import MAX_CELLS, MAX_RANK
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Tiling, lanes_of
@@ -67,6 +67,16 @@ def _rows_collide(stage: Stage, layout: Layout) -> bool:
     """Whether neighbouring rows would fall into the same few sets of the first cache."""
     length = stage.shape[layout.order[-1]] if layout.order else 1
     return not is_free(length) and length * stage.dtype.size % (ALIASING_BYTES // 2) == 0
+
+
+def _may_idle_lanes(nest: FormedNest[NestCost]) -> bool:
+    """Whether a product's lanes run along a free size, such as a batch, that some calls will leave short of a vector.
+
+    Its arithmetic then counts twice, since the typical size is only a guess.
+    """
+    columns = prod(nest.stage.extents[name] for name in nest.form.across)
+    shortest = value_at(columns, {symbol.name: max(symbol.least, 1) for symbol in symbols_of(columns)})
+    return bool(nest.stage.dot) and is_free(columns) and shortest < nest.cost.orientation.lanes
 
 
 def _with_pack(
@@ -267,12 +277,14 @@ class CpuForms(FormSearch[CpuModel]):
     def costed(self, formed: FormedStage, context: LayoutContext, tally: Tally) -> tuple[float, Costing]:
         (*packs, product), tallies = formed.nests, defaultdict[Ref, Tally](lambda: tally)
         nests = [*(pack for pack in packs if not pack.is_constant(context.constants)), product]
-        setup = sum(pack.cost.tiles.floor for pack in packs if pack.is_constant(context.constants)) * _SETUP_SHARE
+        extra = sum(pack.cost.tiles.floor for pack in packs if pack.is_constant(context.constants)) * _SETUP_SHARE
+        if _may_idle_lanes(product):
+            extra += product.cost.tiles.floor / self.model.threads
         effects = Effects(frozenset([product.name]), frozenset(), frozenset(), {}, {})
         kernels = Kernels(CpuFusion(nests, effects, self.model, self.strategy, tallies))
         tally.refuted += len(product.cost.tiles.refuted)
 
         def costing(ceiling: float) -> float | None:
-            return None if (cycles := kernels.cheapest(ceiling - setup)) is None else setup + cycles
+            return None if (cycles := kernels.cheapest(ceiling - extra)) is None else extra + cycles
 
-        return setup + kernels.floor(), costing
+        return extra + kernels.floor(), costing
