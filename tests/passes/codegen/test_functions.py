@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ocannlc as oc
-from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.functions import FUNCTIONS
 from ocannlc.formats.ir.graph import Pointwise
 from ocannlc.formats.tensors.arrays import is_float
@@ -153,3 +153,38 @@ def test_a_power_has_the_same_bits_whatever_its_neighbours_are(target):
     x[1, ::4] = -100
     calm, disturbed = program(x=x, shift=np.zeros(2))["out"]
     np.testing.assert_array_equal(calm[x[1] > -100], disturbed[x[1] > -100])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", ["i8", "u16", "i32", "u32"])
+def test_vectors_of_integers_divide_exactly(dtype, target):
+    """Half of the dividends lie right beside a multiple, where a rounded quotient would be off by one."""
+    kind, draw = np.iinfo(BY_NAME[dtype].numpy), np.random.default_rng(0)
+    a, b = (draw.integers(kind.min, kind.max, 4000, endpoint=True) >> draw.integers(0, n, 4000) for n in (2, kind.bits))
+    b[(b == 0) | (b == -1)] = 1
+    a[::2] = np.clip(a // b * b + draw.integers(-1, 2, 4000), kind.min, kind.max)[::2]
+    x, y = (oc.input(name, 4000, dtype) for name in "ab")
+    outputs = {name: make(Pointwise(name, (x.ref, y.ref)), BY_NAME[dtype], (x, y)) for name in ("div", "rem")}
+    got = oc.compile(outputs, set={"cpu.target": target})(a=a.astype(kind.dtype), b=b.astype(kind.dtype))
+    np.testing.assert_array_equal(got["rem"], np.fmod(a, b))
+    np.testing.assert_array_equal(got["div"], (a - np.fmod(a, b)) // b)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("source", ["f32", "f64"])
+def test_casts_to_wide_integers_saturate_at_their_very_ends(source, target):
+    ends = np.array([sign * 2.0**bits for sign in (1, -1) for bits in (0, 31, 32, 63, 64)], BY_NAME[source].numpy)
+    x = np.concatenate([ends, np.nextafter(ends, 0), np.nextafter(ends, 2 * ends), ends - 0.5])
+    given = oc.input("x", len(x), source)
+    outputs = {name: oc.cast(given, name) for name in ("i32", "u32", "i64", "u64")}
+    for name, got in oc.compile(outputs, set={"cpu.target": target})(x=x).items():
+        assert got.tolist() == [min(max(int(cell), BY_NAME[name].lowest), BY_NAME[name].highest) for cell in x]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("rows", [1, 2, 3, 7])
+def test_rows_that_fold_their_lanes_together_keep_their_own_totals(rows, target):
+    x = np.random.default_rng(rows).integers(-999, 999, (rows, 200)).astype("f4")
+    given = oc.input("x", f"{rows}|200")
+    got = oc.compile(oc.einsum("r|c => r|", given), set={"cpu.target": target})(x=x)["out"]
+    np.testing.assert_array_equal(got, x.sum(1))

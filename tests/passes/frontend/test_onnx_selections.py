@@ -47,6 +47,16 @@ def test_top_k_is_a_stable_sort_for_any_count(name):
             program(x=x, k=[k])
 
 
+def test_booleans_are_sorted_stably_either_way():
+    class Sorts(torch.nn.Module):
+        def forward(self, x):
+            return tuple(x.sort(stable=True, descending=way).indices for way in (False, True))
+
+    x = torch.rand(5, 70, generator=torch.Generator().manual_seed(0)) < torch.tensor([[0], [0.1], [0.5], [0.9], [1]])
+    got = oc.compile(torch.export.export(Sorts(), (x,)))(x=x.numpy())
+    np.testing.assert_array_equal(list(got.values()), Sorts()(x))
+
+
 def test_top_k_of_a_named_count_at_every_stage():
     model = parse(
         "g (float[n,3] x, float[k] like) => (float[] y, int64[] i) { k = Shape(like)  y, i = TopK<axis=0>(x, k) }"

@@ -1,0 +1,114 @@
+"""Shapes that an obvious schedule makes slow. Each keeps the choice that avoids it, and gives the right result."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+import ocannlc as oc
+from ocannlc.formats.ir.shaped import Shaped
+from ocannlc.formats.ir.unit import verify
+from ocannlc.passes.codegen import listing
+from tests.fuzz.guards import GuardedProgram
+from tests.passes.schedule.test_near_lanes import model_of
+from tests.support import TARGETS, assert_close, inputs_for, stages
+from tests.support.programs import run_onnxruntime
+from tests.support.schedules import with_kernels
+
+
+def scheduled(signature, nodes, target="x86-64-v4", **weights):
+    model = model_of(f"({signature}) => (float[] y)", nodes)
+    draw = np.random.default_rng(0)
+    for name, shape in weights.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(draw.standard_normal(shape, "f4") / 8, name))
+    units, settings = stages(model, cpu_target=target, threads=2)
+    return model, units[-1], settings
+
+
+def nests_of(unit):
+    return [nest for entry in unit.program.entries for kernel, nest in entry.nests() if not kernel.setup]
+
+
+def assert_right(signature, nodes, target="host"):
+    """It also stays inside its buffers."""
+    model, unit, settings = scheduled(signature, nodes, target)
+    inputs = inputs_for(Shaped((), unit.source))
+    assert_close(GuardedProgram(unit, settings, at_end=True)(**inputs)["y"], run_onnxruntime(model, inputs)["y"])
+
+
+@pytest.mark.parametrize("shape", ["1244, 607", "4, 200003"])
+def test_a_large_softmax_computes_each_power_once_in_its_output(shape):
+    _, unit, _ = scheduled(f"float[{shape}] x", "y = Softmax(x)")
+    (powers,) = (x for x in nests_of(unit) if any(getattr(step, "function", "") == "exp" for step in x.stage.body))
+    assert (powers.storage.space, nests_of(unit)[-1].storage.over) == ("output", powers.stage.name)
+    assert_right(f"float[{shape}] x", "y = Softmax(x)")
+
+
+def test_only_what_an_output_overwrites_may_lie_in_it():
+    _, unit, _ = scheduled("float[1244, 607] x", "y = Softmax(x)")
+    (kernel,) = unit.program.entries[0].kernels
+    *others, last = kernel.nests
+    apart = replace(kernel, nests=(*others, replace(last, storage=replace(last.storage, over=None))))
+    with pytest.raises(oc.Error, match="the output space is for outputs"):
+        verify(with_kernels(unit, [apart]))
+    (entry,) = unit.program.entries
+    both = (*entry.outputs, replace(entry.outputs[0], name="powers", tensor=last.storage.over))
+    with pytest.raises(oc.Error, match="the output powers is overwritten"):
+        verify(replace(unit, program=replace(unit.program, entries=(replace(entry, outputs=both),)), source=()))
+
+
+@pytest.mark.parametrize(("shape", "node"), [("39819, 50", "Softmax"), ("51, 6287", "Trilu")])
+def test_no_map_transposes_what_it_could_read_in_order(shape, node):
+    _, unit, _ = scheduled(f"float[{shape}] x", f"y = {node}(x)")
+    maps = [nest for nest in nests_of(unit) if not nest.stage.reduce and nest.stage.shape[-1] > 1]
+    assert {(nest.tiling.across[-1], nest.tiling.rows) for nest in maps} == {("i1", 1)}
+
+
+def test_tasks_do_not_share_out_the_cells_of_a_cache_line():
+    _, unit, _ = scheduled("float[33, 30, 28, 6] x", "y = Transpose<perm=[3, 0, 1, 2]>(x)")
+    (nest,) = nests_of(unit)
+    assert nest.bound
+    assert 0 not in nest.bound
+
+
+@pytest.mark.parametrize("hidden", [66, 128])
+def test_every_gate_of_a_fused_weight_has_its_lanes_along_the_units(hidden):
+    parts = "float[5, 2, 32] x", f"y = LSTM<hidden_size={hidden}>(x, w, r)"
+    weights = {"w": (1, 4 * hidden, 32), "r": (1, 4 * hidden, hidden)}
+    model, unit, _ = scheduled(*parts, **weights)
+    gates = [nest for nest in nests_of(unit) if nest.stage.dot and nest.stage.shape[-1] == hidden]
+    assert [nest.tiling.across for nest in gates] == [("i2",)] * 4
+    is_copied = any(kernel.setup for entry in unit.program.entries for kernel in entry.kernels)
+    assert is_copied == bool(hidden % 16)
+    x = np.random.default_rng(1).standard_normal((5, 2, 32), "f4")
+    assert_close(oc.compile(model)(x=x)["y"], run_onnxruntime(model, {"x": x})["y"])
+
+
+def test_lanes_keep_off_a_free_batch():
+    nodes = "t = ConvTranspose(x, a)  y = ConvTranspose<strides=[2, 2], pads=[1, 1, 1, 1]>(t, b)"
+    _, unit, _ = scheduled("float[n, 100, 1, 1] x", nodes, a=(100, 84, 4, 4), b=(84, 42, 4, 4))
+    assert [nest.tiling.across[-1] == "i0" for nest in nests_of(unit) if nest.stage.dot] == [False, False]
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_a_masked_load_of_a_concatenation_stays_near_its_part(axis):
+    """Where no lane is set, it is pointed at its tensor's start."""
+    parts = "float[30, 5, 1370] a, float[30, 5, 1370] b", f"y = Concat<axis={axis}>(a, b)"
+    _, unit, _ = scheduled(*parts)
+    code = "".join(listing(unit.program, unit.program.target, assembly=False))
+    assert re.search(r"select i1 \S+, ptr \S+, ptr %t\d", code)
+    assert_right(*parts)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("shape", ["7, 333", "123, 7633"])
+def test_a_scatter_onto_a_reshaped_tensor_copies_it_in_vectors(shape, target):
+    rows = shape.partition(",")[0]
+    signature = f"float[{shape}] x, int64[{rows}, 3] at, float[{rows}, 3] terms"
+    parts = signature, 'y = ScatterElements<axis=1, reduction="add">(x, at, terms)', target
+    _, unit, _ = scheduled(*parts)
+    scatters = [module for module in listing(unit.program, unit.program.target, assembly=False) if "fadd" in module]
+    assert {bool(re.search(r"store <\d+ x float>", module)) for module in scatters} == {True}
+    assert_right(*parts)
