@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -26,6 +27,11 @@ def searching_every_time(request, monkeypatch):
     if "cached_schedules" not in request.keywords:
         monkeypatch.setattr(reuse, "schedule", lambda program, problem, settings, search: search())
         monkeypatch.setattr(reuse, "compiled_file", lambda path, options, settings, build: build()[0])
+
+
+def pytest_collection_finish():
+    """PyTorch and the other references leave a million objects, which every collection would walk again."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -131,4 +131,6 @@ def test_names_survive_an_edit_and_a_change_of_precision():
         return {name for name, kernel in kernels_of(unit).items() if kernel.flops > 1e8}
 
     narrow = scheduled(write("model.py", GPT2_MINI), {"layers": 1}, precision_storage="bf16")
-    assert {"h0_up_matmul", "wte_scores_matmul"} <= largest(before) <= largest(narrow)
+    assert {"h0_attention_q_matmul", "h0_up_matmul", "wte_scores_matmul"} <= largest(before)
+    # These two are as large as Q's product, and may share its kernel.
+    assert largest(before) ^ largest(narrow) <= {"h0_attention_k_matmul", "h0_attention_v_matmul"}

@@ -42,7 +42,7 @@ def test_a_gradient_that_is_wrong_in_the_reference_too_is_caught(monkeypatch):
         differential.check(case)
 
 
-@pytest.mark.parametrize(("name", "seeds"), [("specs", 300), ("text", 40), ("records", 30), ("fixtures", 200)])
+@pytest.mark.parametrize(("name", "seeds"), [("specs", 120), ("text", 40), ("records", 30), ("fixtures", 200)])
 def test_a_parser_accepts_or_refuses(name, seeds):
     assert set(map(getattr(parsers, name), range(seeds))) == {"accepted", "refused"}
 

@@ -11,7 +11,7 @@ from ocannlc import driver
 from ocannlc.formats.codec import binary
 from ocannlc.formats.codec.irfile import read_unit
 from ocannlc.formats.ir.text.document import show_text
-from tests.support import TARGETS, assert_close, stages
+from tests.support import TARGETS, assert_close, seeds, stages
 from tests.support.programs import random_model, run_onnxruntime
 from tests.support.schedules import drawn_schedule, edited
 
@@ -22,7 +22,7 @@ def assert_runs_right(unit, settings, inputs, expected):
         assert_close(got[name], values, 3e-5)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(0, quick=24, slow=16))
 def test_every_stage_matches_onnxruntime(seed):
     model, inputs = random_model(seed)
     units, settings = stages(model, threads=1 + seed % 3, cpu_target=TARGETS[seed % len(TARGETS)])
@@ -31,7 +31,7 @@ def test_every_stage_matches_onnxruntime(seed):
         assert_runs_right(unit, settings, inputs, expected)
 
 
-@pytest.mark.parametrize("seed", range(100, 125))
+@pytest.mark.parametrize("seed", seeds(100, quick=12, slow=13))
 def test_both_forms_read_back_the_same(seed):
     for unit in stages(random_model(seed)[0])[0]:
         packed = binary.header(unit)
@@ -47,7 +47,7 @@ def test_any_tiling_that_the_verifier_allows_is_right(seed):
     assert_runs_right(driver.codegen(unit, settings), settings, inputs, run_onnxruntime(model, inputs))
 
 
-@pytest.mark.parametrize("seed", range(400, 412))
+@pytest.mark.parametrize("seed", seeds(400, quick=7, slow=5))
 def test_drawn_schedules_agree_with_the_reference_however_much_is_inlined(seed):
     model, inputs = random_model(seed, steps=7)
     keys = {"threads": 3, "cpu_target": TARGETS[seed % len(TARGETS)], "numerics_reorder": seed % 4 > 0}

@@ -40,6 +40,15 @@ def main(batch: int = 5):
 """
 
 
+def slow_unless(quick, *values):
+    return pytest.param(*values, marks=[] if quick else pytest.mark.slow)
+
+
+def seeds(first, quick, slow):
+    """So many seeds for every run, and so many more for the slow suite."""
+    return [slow_unless(seed < first + quick, seed) for seed in range(first, first + quick + slow)]
+
+
 def shell(script, status=0, **environment):
     """Run a pipeline as a user would. Only a bug may show a traceback."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -83,7 +83,7 @@ AFTER_SEARCH: tuple[Rewrite[Callable[[Entry, Flow, Scheduled], Entry]], ...] = (
         "skip-hidden", "After the search: skips long attention's hidden scores in every pass", with_hidden_cells_skipped
     ),
     Rewrite("winograd-guards", "After the search: sums Winograd's inaccurate tiles again, directly", with_guards),
-    Rewrite("in-place", "After the search: stores a CPU's map over the scratch that it reads last", with_maps_in_place),
+    Rewrite("in-place", "After the search: stores a CPU's map over the operand that it reads last", with_maps_in_place),
     Rewrite("side-by-side", "After the search: gives a GPU's independent small kernels one launch", side_by_side),
 )
 

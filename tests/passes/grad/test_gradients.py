@@ -13,7 +13,7 @@ from ocannlc.formats.codec import binary
 from ocannlc.formats.codec.irfile import read_unit
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.ir.text.document import show_text
-from tests.support import CLASSIFIER, TARGETS, assert_close, both_ways, inputs_for, shell, write
+from tests.support import CLASSIFIER, TARGETS, assert_close, both_ways, inputs_for, seeds, shell, write
 from tests.support.programs import random_model
 from tests.support.torch_twin import torch_gradients
 
@@ -51,7 +51,7 @@ def all_stages(model, wrt, **keys):
     return units, settings
 
 
-@pytest.mark.parametrize("seed", range(400, 440))
+@pytest.mark.parametrize("seed", seeds(400, quick=16, slow=24))
 def test_random_programs_match_pytorch_at_every_stage(seed):
     model, inputs, names = with_loss(seed, "f4")
     expected = torch_gradients(model, inputs, names)
@@ -83,7 +83,7 @@ def assert_matches_differences(program, loss, inputs, names):
         assert terms.sum() == pytest.approx(difference, abs=1e-6 * np.linalg.norm(terms) + 1e-12), name
 
 
-@pytest.mark.parametrize("seed", range(500, 520))
+@pytest.mark.parametrize("seed", seeds(500, quick=9, slow=11))
 def test_random_programs_match_finite_differences(seed):
     model, inputs, names = with_loss(seed, "f8")
     assert_matches_differences(oc.compile(model, wrt=names), model.graph.output[0].name, inputs, names)

@@ -128,7 +128,7 @@ def test_evaluation_drops_nothing_uses_running_statistics_and_changes_nothing():
     assert before["train.step"] == 2
 
 
-@pytest.mark.parametrize("fixture", ["lenet", "mlp_small", "gpt2_mini"])
+@pytest.mark.parametrize("fixture", ["lenet", "mlp_small", pytest.param("gpt2_mini", marks=pytest.mark.slow)])
 def test_steps_of_the_fixtures_match_the_reference_evaluator(fixture):
     sizes = {"batch": 2, "sequence": 24, "layers": 1, "hidden": 72, "vocabulary": 50} if fixture == "gpt2_mini" else {}
     options = {"define": sizes, "optimizer": "sgd", "set": {"train.lr": 1}}

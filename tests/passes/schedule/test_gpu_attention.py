@@ -5,9 +5,8 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import driver, nn
-from tests.passes.codegen.gpu.test_nests import slow_unless
 from tests.passes.schedule.test_attention import GRAPHS, saved
-from tests.support import assert_close, shell
+from tests.support import assert_close, shell, slow_unless
 from tests.support.gpu.dialects import loaded, scheduled_for, with_reference
 from tests.support.gpu.machine_code import of_nvidia
 

@@ -14,16 +14,12 @@ from ocannlc.formats.ir.scheduled import Kernel, Tiling
 from ocannlc.formats.ir.unit import verify
 from ocannlc.passes.codegen.gpu.dialects import DIALECTS
 from tests.passes.test_hazards import CASES, array
-from tests.support import FIXTURES, assert_close, shell
+from tests.support import FIXTURES, assert_close, shell, slow_unless
 from tests.support.gpu.dialects import ARCHS, loaded, scheduled_for, with_reference
 from tests.support.programs import random_model, run_onnxruntime
 from tests.support.schedules import with_kernels
 
 BACKENDS = list(ARCHS)
-
-
-def slow_unless(quick, *values):
-    return pytest.param(*values, marks=[] if quick else pytest.mark.slow)
 
 
 def assert_all_close(got, expected, tolerance=3e-5):
@@ -34,11 +30,10 @@ def assert_all_close(got, expected, tolerance=3e-5):
 
 # A key-value cache has a size that data decides, which only a CPU takes.
 NAMES = sorted({path.parent.name for path in FIXTURES.glob("*/fixture.yaml")} - {"llama"})
+SLOW_FIXTURES = ("char_gpt", "digits", "adam", "adamw", "gpt2_mini", "cifar_conv")
 
 
-@pytest.mark.parametrize(
-    "name", [slow_unless(name not in ("char_gpt", "digits", "adam", "adamw", "gpt2_mini"), name) for name in NAMES]
-)
+@pytest.mark.parametrize("name", [slow_unless(name not in SLOW_FIXTURES, name) for name in NAMES])
 def test_fixture(name):
     assert "1 passed" in shell(f"ocannlc check '{FIXTURES / name}' --backend opencl").stderr
 

@@ -20,9 +20,8 @@ from ocannlc.formats.ir.verifiers import gpu_legality
 from ocannlc.formats.targets import matrix
 from ocannlc.formats.targets.gpu_machines import MACHINES
 from ocannlc.runtime.gpu.program import GpuProgram
-from tests.passes.codegen.gpu.test_nests import slow_unless
 from tests.passes.codegen.gpu.test_races import complaints
-from tests.support import FIXTURES, assert_close
+from tests.support import FIXTURES, assert_close, slow_unless
 from tests.support.gpu import machine_code
 from tests.support.gpu.dialects import SHIMS, scheduled_for, with_reference
 from tests.support.gpu.emulated import emulated

@@ -10,8 +10,8 @@ import pytest
 import ocannlc as oc
 from ocannlc import driver, nn
 from ocannlc.formats.codec import binary
-from tests.passes.codegen.gpu.test_nests import language_model, slow_unless, tokens
-from tests.support import shell, tool
+from tests.passes.codegen.gpu.test_nests import language_model, tokens
+from tests.support import shell, slow_unless, tool
 from tests.support.gpu.dialects import scheduled_for
 from tests.support.programs import random_model
 
