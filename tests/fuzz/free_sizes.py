@@ -11,7 +11,7 @@ import ocannlc as oc
 from ocannlc import driver, nn
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.ir.calls import sizes_from, specialised, symbols_for
-from ocannlc.formats.ir.indexing.symbolic import value_at
+from ocannlc.formats.ir.indexing.symbolic import Undecided, value_at
 from ocannlc.runtime.reference.program import ReferenceProgram
 from tests.fuzz import differential
 from tests.fuzz.families import FAMILIES
@@ -113,8 +113,14 @@ def _prepared(case, model, choose):
 def check(case):
     choose, numbers = random.Random(case.seed), np.random.default_rng(case.seed)
     model, declared = freed(case.family, case.seed)
-    settings, shaped = _prepared(case, model, choose)
-    unit = differential.scheduled(case, free := shaped({}), settings)
+    try:
+        settings, shaped = _prepared(case, model, choose)
+        free = shaped({})
+    except Undecided as refusal:
+        # The manual says that an equation such as `a*b = 136` needs a fixed size.
+        assert " to equal " in str(refusal), refusal
+        return "unsolved"
+    unit = differential.scheduled(case, free, settings)
     # The guards are for one entry, and a model with many weights gets two.
     entry = unit.program.entries[0]
     if not (calls := drawn_calls(entry, choose)):
