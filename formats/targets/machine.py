@@ -8,6 +8,7 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType
 
 CACHE_LINE_BYTES = 64
+PAGE_BYTES = 4096
 ALIASING_BYTES = 4096
 """Addresses that are a multiple of this apart fall in one set of the first-level cache, and so evict each other."""
 

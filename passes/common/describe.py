@@ -33,8 +33,8 @@ def describe_kernels(program: Scheduled, entry: Entry, origins: Origins) -> tupl
         # Conditional nests do next to nothing in an ordinary call.
         usual = [nest for nest in kernel.nests if not nest.tiling.conditional]
         flops = sum(2 * n.stage.dot.products_per_term * prod(n.stage.extents.values()) for n in usual if n.stage.dot)
-        scratch = kernel.temporaries()
-        moved = {name: size for name, size in _traffic(usual).items() if name not in scratch}
+        temporaries = kernel.temporaries()
+        moved = {name: size for name, size in _traffic(usual).items() if name not in temporaries}
         return KernelInfo(
             kernel.name,
             stages=tuple(str(nest.stage.name) for nest in kernel.nests),

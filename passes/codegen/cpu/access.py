@@ -7,12 +7,11 @@ from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
 from ocannlc.formats.ir.indexing.symbolic import Count, is_free, typical
 from ocannlc.formats.ir.scheduled import MOST_SHUFFLED
+from ocannlc.formats.targets.machine import PAGE_BYTES
 from ocannlc.passes.codegen.common.body import LANE
 from ocannlc.passes.codegen.common.values import Value, primitive, where
 from ocannlc.passes.codegen.cpu.emitter import Emitter, mangled, type_of
 from ocannlc.passes.codegen.cpu.shuffling import can_permute, looked_up, shuffled
-
-_PAGE_BYTES = 4096
 
 
 def first_lanes(out: Emitter, count: int) -> Value | None:
@@ -67,7 +66,7 @@ class Buffer:
     def _strays(self, address: Index) -> bool:
         """Whether it goes far beyond the cells, as when it reads one part of a concatenation."""
         low, high = map(typical, address.bounds())
-        return max(-low, high - typical(self.cells)) * self.stored.size > _PAGE_BYTES
+        return max(-low, high - typical(self.cells)) * self.stored.size > PAGE_BYTES
 
     def _masked(self, verb: str, address: Index, mask: Value | None, value: Value) -> str:
         """A masked load or store if the lanes are consecutive, and otherwise a gather or a scatter."""

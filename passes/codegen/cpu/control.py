@@ -19,10 +19,10 @@ from ocannlc.formats.ir.program import Requirement, TensorType
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Scheduled, aligned
 from ocannlc.formats.ir.verifiers.legality import MAX_TASKS
+from ocannlc.formats.targets.machine import PAGE_BYTES
 from ocannlc.passes.codegen.cpu import sorting
 from ocannlc.passes.codegen.cpu.control_routines import OVERFLOWED, ROUTINES
 
-_PAGE = 4096
 # A loop whose end is not known asks its host this often whether to go on.
 _TRIPS_PER_POLL = 1024
 
@@ -171,7 +171,7 @@ class ControlWriter:
         return self.reserved(WORKING, self.arithmetic("max", size, so_far))
 
     def pages(self, size: Count) -> str:
-        return self.value(f"and i64 {self.arithmetic('add', self.size(size), str(_PAGE - 1))}, {-_PAGE}")
+        return self.value(f"and i64 {self.arithmetic('add', self.size(size), str(PAGE_BYTES - 1))}, {-PAGE_BYTES}")
 
     def call(self, block: Entry, first: str, last: str) -> None:
         arena, stride = self.pages(block.bytes_in("arena")), self.pages(block.bytes_in("scratch"))

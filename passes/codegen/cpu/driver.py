@@ -221,7 +221,8 @@ class _EntryWriter:
 
 def _nest(symbol: str, job: Job, cpu: Cpu) -> Module:
     # Rows that wrap at a free extent have unrelated addresses, and only LLVM's loop passes keep those cheap.
-    wraps = job.stage.dot and is_free(*(job.task_extents()[name] for name in job.tiling.down[1:]))
+    extents = job.task_extents()
+    wraps = job.stage.dot and is_free(*(extents[name] for name in job.tiling.down[1:]))
     return Module(partial(nest_module, symbol, job, cpu), repr(job), "all" if wraps else "few")
 
 

@@ -75,8 +75,10 @@ def _may_idle_lanes(nest: FormedNest[NestCost]) -> bool:
     Its arithmetic then counts twice, since the typical size is only a guess.
     """
     columns = prod(nest.stage.extents[name] for name in nest.form.across)
+    if not (nest.stage.dot and is_free(columns)):
+        return False
     shortest = value_at(columns, {symbol.name: max(symbol.least, 1) for symbol in symbols_of(columns)})
-    return bool(nest.stage.dot) and is_free(columns) and shortest < nest.cost.orientation.lanes
+    return shortest < nest.cost.orientation.lanes
 
 
 def _with_pack(

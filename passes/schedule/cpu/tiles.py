@@ -25,7 +25,8 @@ _MOST_LOOP_OPERATIONS, _MOST_MAP_OPERATIONS = 32, 160
 _MOST_HORIZONTAL_OPERATIONS = 128
 # About how many terms a processor looks ahead, to overlap their chains of operations.
 _OVERLAPPING_TERMS = 5
-_SHORT_WINDOW = 5
+# A loop of so few terms is unrolled whole.
+_FEW_TERMS = 5
 # Beyond this many operations, a tile's epilogue is emitted as a loop over its rows.
 _ROLLED_ABOVE = 200
 
@@ -296,9 +297,9 @@ class RegisterTiles:
         wraps = len(orientation.down) > 1 and stage.extents[orientation.down[-1]] % rows > 0
         would_spill = slides and not wraps and (rows + 1) * tile.vectors + rows > self.model.target.registers
         guards = (step.index.names() for step in stage.body if isinstance(step, Within))
-        if rows == 1 and terms <= _SHORT_WINDOW and any(name in used and len(used) > 1 for used in guards):
+        if rows == 1 and terms <= _FEW_TERMS and any(name in used and len(used) > 1 for used in guards):
             # Its guards become constants, and its terms share their loads.
             return terms, rolled
         if would_spill or orientation.inner_loop.operations.on_tile() > 4:
             return 1, rolled
-        return terms if terms < 6 else 2 if rows * tile.vectors >= 16 else 4, rolled
+        return terms if terms <= _FEW_TERMS else 2 if rows * tile.vectors >= 16 else 4, rolled
