@@ -56,9 +56,3 @@ def side_by_side(stage: Stage, parts: Sequence[int], address: Callable[[int], In
 def is_costly(step: Step) -> bool:
     """Whether it is a long chain of arithmetic."""
     return isinstance(step, Apply) and step.function in ("exp", "log", "tanh", "erf", "sigmoid")
-
-
-def windowed_axes(stage: Stage) -> set[AxisName]:
-    """The axes in those subscripts that move with a term. A window slides along the result's among them."""
-    subscripts = (index.names() for load in stage.loads for index in load.index)
-    return {name for names in subscripts if any(other.is_reduced for other in names) for name in names}

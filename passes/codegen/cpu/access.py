@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import pairwise
+from math import gcd
 
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
@@ -93,11 +95,12 @@ class Buffer:
         """Without AVX-512, LLVM takes a gather apart, and by then has forgotten that its lanes are evenly spaced."""
         return stride not in (None, 1) and "avx512f" not in self.out.cpu.features
 
-    def _has_whole_halves(self, address: Index) -> bool:
-        """Whether each half of the lanes is consecutive, as in panels of half a vector."""
-        half, looked_up = self.out.lanes // 2, any(self.out.axes[name].lanes > 1 for name in address.names() - {LANE})
-        steps = None if looked_up else address.steps_along(LANE, self.out.lanes)
-        return bool(steps and all(step - steps[lane // half * half] == lane % half for lane, step in enumerate(steps)))
+    def _consecutive(self, address: Index, filled: int) -> int:
+        """The longest runs, of a power of two, into which the lanes fall so that each is consecutive in memory."""
+        looked_up = any(self.out.axes[name].lanes > 1 for name in address.names() - {LANE})
+        steps = () if looked_up else address.steps_along(LANE, filled) or ()
+        breaks = [lane for lane, (before, step) in enumerate(pairwise(steps), 1) if step != before + 1]
+        return gcd(self.out.lanes, filled, *breaks) if steps else 1
 
     def _of_lane(self, address: Index, lane: int) -> Value:
         return self._at(address.substitute({LANE: ZERO + lane}))
@@ -190,9 +193,9 @@ class Buffer:
                 start = filled & -2 * size
                 part = out.shuffle(value, value, range(start, start + size))
                 self._plain_store(self._of_lane(address, start), part)
-        elif stride is None and tail is None and self._has_whole_halves(address):
-            for start in (0, half := out.lanes // 2):
-                self._plain_store(self._of_lane(address, start), out.shuffle(value, value, range(start, start + half)))
+        elif stride is None and (run := self._consecutive(address, filled)) > 1:
+            for start in range(0, filled, run):
+                self._plain_store(self._of_lane(address, start), out.shuffle(value, value, range(start, start + run)))
         elif self._is_strided(stride):
             for lane in range(filled):
                 cell = out.shuffle(value, value, [lane])

@@ -16,6 +16,7 @@ heights to pick among, and masks its last vector.
 A Python `for` over `Emitter.loop` or `Emitter.blocks` writes a loop. Any other `for` unrolls one.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -44,7 +45,8 @@ from ocannlc.passes.codegen.cpu.prefetching import Prefetcher
 from ocannlc.passes.codegen.cpu.shuffling import folded_lanes
 from ocannlc.passes.codegen.cpu.skipping import HiddenSkipper, LimitSkipper, SpanSkipper, store_all
 from ocannlc.passes.common.reductions import MAX_CHAIN
-from ocannlc.passes.common.stages import is_costly, windowed_axes
+from ocannlc.passes.common.stages import is_costly
+from ocannlc.passes.common.windows import Slide, slide_of, windowed_axes
 
 # How many vectors' epilogues or costly terms are interleaved, to hide their latencies.
 _INTERLEAVED = 4
@@ -159,24 +161,42 @@ class _Nest:
         parts = [{name: ZERO + n for name, n in zip(unrolled, place, strict=True)} for place in places]
         # Arm broadcasts from registers, and LLVM would fill those with the numbers of all the rows at once.
         between_barriers = 2 * self.tiling.vectors if self.out.cpu.architecture == "aarch64" else len(points)
-        for at in self.turns(points, [name for name in names if name not in unrolled], start, accumulators):
-            for part in parts:
+        slide = slide_of(self.body.stage, self.tiling.across, self.tiling.down)
+        for terms in self.turns(points, [name for name in names if name not in unrolled], start, accumulators):
+            if slide and slide.tap == names[-1] and len(terms) == slide.taps:
+                self.add_window(slide, points, terms, accumulators)
+                continue
+            for at, part in product(terms, parts):
                 for number, point in enumerate(self.with_terms_interleaved([p.but(at | part) for p in points])):
                     accumulators[number] = self.accumulate(accumulators[number], point)
                     if (number + 1) % between_barriers == 0 or number + 1 == len(points):
                         self.out.barrier(accumulators)
 
+    def add_window(self, slide: Slide, points: list[Point], taps: list[Counters], accumulators: Carried) -> None:
+        """Loads each vector of the data once, for every row that reads it. The weights wait in registers."""
+        assert points[0].tile_rows
+        vectors = len(points) // points[0].tile_rows.length
+        readers = defaultdict[tuple[int, int], list[tuple[int, Counters]]](list)
+        for number, (tap, at) in product(range(len(points)), enumerate(taps)):
+            row, vector = divmod(number, vectors)
+            readers[vector, slide.place(row, tap)].append((number, at))
+        for place in sorted(readers):
+            for number, at in readers[place]:
+                accumulators[number] = self.accumulate(accumulators[number], points[number].but(at))
+            self.out.barrier(accumulators[number] for number, _ in readers[place])
+
     def turns(
         self, points: list[Point], names: list[AxisName], start: Counters, accumulators: Carried
-    ) -> Iterator[Counters]:
+    ) -> Iterator[list[Counters]]:
+        """Writes the loops of terms, and yields the terms that one turn of the innermost takes."""
         if not names:
-            yield start
+            yield [start]
             return
         *outer, innermost = names
         for at in self.term_loops(outer, start, accumulators, self.extents[innermost]):
             for terms in self.term_blocks(innermost, points, accumulators):
                 self.prefetcher.operands(points[0], at | {innermost: terms.start}, innermost, terms.length)
-                yield from (at | {innermost: terms.start + term} for term in range(terms.length))
+                yield [at | {innermost: terms.start + term} for term in range(terms.length)]
 
     def term_loops(
         self, names: Sequence[AxisName], at: Counters, accumulators: Carried, innermost: int

@@ -22,6 +22,7 @@ from ocannlc.formats.ir.scheduled import Tiling, lanes_of
 from ocannlc.formats.ir.verifiers.legality import order_problem, tiling_problem
 from ocannlc.formats.results.choices import Form
 from ocannlc.formats.targets.machine import ALIASING_BYTES
+from ocannlc.passes.common.windows import slide_of
 from ocannlc.passes.schedule.cpu.kernels import CpuFusion
 from ocannlc.passes.schedule.cpu.orientation import orient, plain_runs
 from ocannlc.passes.schedule.cpu.pricing import NestCost
@@ -31,7 +32,14 @@ from ocannlc.passes.schedule.dataflow import BAND_ROWS, sources_of, undecoded
 from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel
 from ocannlc.passes.schedule.search.accesses import Run, Storage, follows_of, lanes_last, product_runs
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Strategy, Tally
-from ocannlc.passes.schedule.search.forms import Costing, FormedStage, FormSearch, LayoutContext, cost_key
+from ocannlc.passes.schedule.search.forms import (
+    Costing,
+    FormedStage,
+    FormSearch,
+    LayoutContext,
+    cost_key,
+    summed_in_order,
+)
 from ocannlc.passes.schedule.search.fusion import Kernels
 from ocannlc.passes.schedule.search.nests import Effects, FormedNest
 
@@ -108,6 +116,15 @@ def _operand_along(stage: Stage, run: Run) -> int | None:
     varies, operands = stage.varies, stage.dot.operands
     pairs = (operands, operands[::-1])
     return next((n for n, other in pairs if varies[n].issuperset(run) and varies[other].isdisjoint(run)), None)
+
+
+def _with_taps_innermost(stage: Stage, form: Form) -> Stage:
+    """The rows of a tile share a window's vectors only among the terms of its innermost loop."""
+    if not (slide := slide_of(stage, form.across, form.down)):
+        return stage
+    reduced = [name for name in stage.extents if name.is_reduced]
+    order = sorted(reduced, key=lambda name: name == slide.tap)
+    return stage if order == reduced else summed_in_order(stage, order)
 
 
 def _panelled_operand(stage: Stage, run: Run) -> int:
@@ -236,6 +253,8 @@ class CpuForms(FormSearch[CpuModel]):
                 pack, stage = self._packed(stage, name, run, width, replace(context, storage=storage), pinned)
                 storage[pack.name] = pack.cost.layout, pack.stage.shape
                 nests.append(pack)
+        if self.model.reorder:
+            stage = _with_taps_innermost(stage, form)
         own = lanes_last(stage, form.across, lanes_of(stage, self.model.target))
         if context.band_axis is not None and _rows_collide(stage, own):
             own = replace(own, multiple=_ODD_VECTORS * lanes_of(stage, self.model.target))

@@ -16,6 +16,7 @@ from ocannlc.formats.ir.scheduled import MOST_SHUFFLED, aligned, lanes_of
 from ocannlc.formats.ir.words import BYTES_PER_WORD
 from ocannlc.formats.targets.machine import ALIASING_BYTES, Cpu
 from ocannlc.passes.common.stages import side_by_side
+from ocannlc.passes.common.windows import Slide, slide_of
 from ocannlc.passes.schedule.dataflow import MOST_CASES, sources_of, unwidened
 from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel, operations
 from ocannlc.passes.schedule.search.accesses import (
@@ -91,6 +92,9 @@ class Orientation:
     height: int = 0
     # The registers that decoding takes: for each vector of an operand, beside the one that holds it, and in all.
     decoding_registers: tuple[int, int] | None = None
+    # A window whose vectors the rows share, and what loading one of them is worth.
+    slide: Slide | None = None
+    sliding_loads: float = 0.0
 
     @property
     def horizontal(self) -> bool:
@@ -148,7 +152,14 @@ def _decoding_registers(stage: Stage, across: Run, cpu: Cpu) -> tuple[int, int] 
 def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layout, model: CpuModel) -> Orientation:
     """Counts each step's loads and operations, by whether a tile repeats them for each row and for each vector."""
     machine, extents, lanes, varies = model.machine, stage.extents, lanes_of(stage, model.target), stage.varies
-    innermost = next((n for n in reversed(extents) if n.is_reduced and extents[n] > 1 and n not in stage.word_axes), "")
+    looped = [name for name in extents if name.is_reduced and extents[name] > 1 and name not in stage.word_axes]
+    slide, sliding_loads = slide_of(stage, across, down), 0.0
+    if slide and slide.tap == looped[-1] and 2 * slide.taps <= model.target.registers:
+        # The taps are unrolled.
+        looped.pop()
+    else:
+        slide = None
+    innermost = looped[-1] if looped else ""
     gather = lanes * machine.gather_cycles * machine.load_ports
     inner_loop, epilogue = Work(Repeats(), Repeats()), Work(Repeats(), Repeats())
     transposes = few_rows = aliases = False
@@ -248,11 +259,13 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
             arithmetic, loads = arithmetic / sharing, loads / sharing
         work.operations.add(arithmetic, by_row=by_row, by_vector=by_vector)
         work.loads.add(loads, by_row=by_row, by_vector=by_vector)
+        if slide and number == slide.load:
+            sliding_loads = loads
     pieces = 2 if 2 * layout.width == lanes else 1
     is_contiguous = stride_along(written_address(stage, layout), across, extents, lanes // pieces) in (0, 1)
     epilogue.loads.per_register += pieces * machine.load_ports if is_contiguous else gather
     traits = transposes, few_rows, aliases, cases
-    return Orientation(across, down, lanes, inner_loop, epilogue, *traits, decoding_registers=decoding)
+    return Orientation(across, down, lanes, inner_loop, epilogue, *traits, 0, 0, decoding, slide, sliding_loads)
 
 
 def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: CpuModel) -> Iterator[tuple[Run, Run]]:

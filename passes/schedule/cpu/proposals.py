@@ -10,7 +10,7 @@ from itertools import pairwise
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.results.choices import Form
-from ocannlc.passes.common.stages import windowed_axes
+from ocannlc.passes.common.windows import windowed_axes
 from ocannlc.passes.schedule.search.forms import FormRanking
 from ocannlc.passes.schedule.search.nests import AnyNest
 

@@ -27,6 +27,7 @@ _MOST_HORIZONTAL_OPERATIONS = 128
 _OVERLAPPING_TERMS = 5
 # A loop of so few terms is unrolled whole.
 _FEW_TERMS = 5
+_SLIDING_REGISTERS = 3
 # Beyond this many operations, a tile's epilogue is emitted as a loop over its rows.
 _ROLLED_ABOVE = 200
 
@@ -130,9 +131,13 @@ class RegisterTiles:
         # Rows that are folded at the end, or that compute much for each term, need registers of their own.
         if self.orientation.horizontal:
             return min(_MOST_HORIZONTAL_OPERATIONS // (vectors * max(int(self._work_of_term()), 1)), 4)
-        if self._work_of_term() > 4:
-            return 4
-        return 8 if self.orientation.few_rows else 12
+        most = 4 if self._work_of_term() > 4 else 8 if self.orientation.few_rows else 12
+        return min(most, self._most_sliding_rows(vectors)) if self.orientation.slide else most
+
+    def _most_sliding_rows(self, vectors: int) -> int:
+        """Each tap's weight takes a register, and so do the data and what shuffles it."""
+        slide = self.orientation.slide
+        return (self.model.target.registers - slide.taps - _SLIDING_REGISTERS) // vectors if slide else 0
 
     def _widths(self) -> list[int]:
         """The numbers of vectors that a tile may have, the largest first."""
@@ -205,6 +210,8 @@ class RegisterTiles:
         """One turn of the micro-kernel: it is as slow as the slowest of the things that go on side by side."""
         work, machine, vector_bytes = self.orientation.inner_loop, self.model.machine, self.model.target.vector_bytes
         loads = work.loads.on_tile(rows, vectors)
+        if slide := self.orientation.slide:
+            loads -= self.orientation.sliding_loads * (rows - slide.distinct(rows) / slide.taps) * vectors
         if not self.orientation.horizontal:
             # A load that no row or vector shares moves whole cache lines, however little of them the tile uses.
             unused = max(min(CACHE_LINE_BYTES / vector_bytes, self.whole.vectors) - vectors, 0)
@@ -281,7 +288,7 @@ class RegisterTiles:
         assert found is not None
         return found
 
-    def loops(self, tile: Tile) -> tuple[int, bool]:
+    def loops(self, tile: Tile, box: TaskExtent) -> tuple[int, bool]:
         """How many terms each turn of the micro-kernel takes, and whether the epilogue is a loop over the rows."""
         stage, orientation, rows = self.stage, self.orientation, tile.rows
         if not self.reduce or orientation.horizontal or stage.scatters:
@@ -289,12 +296,14 @@ class RegisterTiles:
         rolled = rows > 1 and orientation.epilogue.operations.on_tile(rows, tile.vectors) > _ROLLED_ABOVE
         if stage.word_axes:
             return 1, rolled
+        if orientation.slide and 1 < rows <= self._most_sliding_rows(tile.vectors):
+            return orientation.slide.taps, rolled
         name, terms = next(((n, e) for n, e in reversed(stage.extents.items()) if n.is_reduced and e > 1), ("", 1))
         # A window's next term reads what the next row has just read. Unrolled, those values would wait in registers.
         subscripts = (index.names() for load in stage.loads for index in load.index)
         slides = any(name in used and not used.isdisjoint(orientation.down) for used in subscripts)
         # Rows that wrap have unrelated addresses, and so share nothing.
-        wraps = len(orientation.down) > 1 and stage.extents[orientation.down[-1]] % rows > 0
+        wraps = any(box.rows > stage.extents[name] and stage.extents[name] % rows for name in orientation.down[-1:])
         would_spill = slides and not wraps and (rows + 1) * tile.vectors + rows > self.model.target.registers
         guards = (step.index.names() for step in stage.body if isinstance(step, Within))
         if rows == 1 and terms <= _FEW_TERMS and any(name in used and len(used) > 1 for used in guards):

@@ -75,6 +75,12 @@ Proposal = Callable[[Sequence[AnyNest], Mapping[Ref, FormRanking]], Mapping[Ref,
 """Gives other forms for some nests that have a ranking. It is asked again, with those pinned, until it has none."""
 
 
+def summed_in_order(stage: Stage, order: Sequence[AxisName]) -> Stage:
+    """The stage with these reduced axes from the outermost to the innermost."""
+    sizes = tuple(stage.extents[name] for name in order)
+    return with_loops(stage, REDUCED, sizes, dict(zip(order, axes(REDUCED, sizes), strict=True)))
+
+
 def _summed_along_memory(stage: Stage, storage: Storage, adaptable: Collection[Ref]) -> Stage:
     """A product with its reduced axes in the order of its largest operand's memory, the `adaptable` ones aside."""
     reduce = stage.reduce
@@ -85,10 +91,9 @@ def _summed_along_memory(stage: Stage, storage: Storage, adaptable: Collection[R
     if not direct:
         return stage
     largest = max(direct, key=lambda n: typical(prod(storage[direct[n].tensor][1])))
-    extents = {name: extent for name, extent in extents_of(REDUCED, reduce.extents).items() if is_plural(extent)}
-    order = in_memory_order(extents, stage, largest, storage)
-    sizes = tuple(extents[name] for name in order)
-    return with_loops(stage, REDUCED, sizes, dict(zip(order, axes(REDUCED, sizes), strict=True))) if order else stage
+    plural = (name for name, extent in extents_of(REDUCED, reduce.extents).items() if is_plural(extent))
+    order = in_memory_order(plural, stage, largest, storage)
+    return summed_in_order(stage, order) if order else stage
 
 
 def cost_key(stage: Stage, storage: Storage, layout: Layout) -> tuple[object, ...]:

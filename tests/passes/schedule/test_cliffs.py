@@ -14,8 +14,11 @@ from ocannlc.passes.codegen import listing
 from tests.fuzz.guards import GuardedProgram
 from tests.passes.schedule.test_near_lanes import model_of
 from tests.support import TARGETS, assert_close, inputs_for, stages
+from tests.support.machines import inner_loops
 from tests.support.programs import run_onnxruntime
 from tests.support.schedules import with_kernels
+
+MULTIPLY_ADD = r"vfmadd|fmla"
 
 
 def scheduled(signature, nodes, target="x86-64-v4", **weights):
@@ -29,6 +32,10 @@ def scheduled(signature, nodes, target="x86-64-v4", **weights):
 
 def nests_of(unit):
     return [nest for entry in unit.program.entries for kernel, nest in entry.nests() if not kernel.setup]
+
+
+def inner_loops_of(unit):
+    return inner_loops("".join(listing(unit.program, unit.program.target, assembly=True)))
 
 
 def assert_right(signature, nodes, target="host"):
@@ -112,3 +119,32 @@ def test_a_scatter_onto_a_reshaped_tensor_copies_it_in_vectors(shape, target):
     scatters = [module for module in listing(unit.program, unit.program.target, assembly=False) if "fadd" in module]
     assert {bool(re.search(r"store <\d+ x float>", module)) for module in scatters} == {True}
     assert_right(*parts)
+
+
+WINDOWS = {
+    "depthwise": ("1, 6, 23, 45", "Conv<group=6, pads=[3, 3, 3, 3]>", (6, 1, 7, 7)),
+    "strided": ("1, 5, 41, 77", "Conv<group=5, strides=[2, 2], pads=[6, 6, 6, 6]>", (5, 1, 7, 7)),
+    "dilated": ("2, 3, 30, 50", "Conv<group=3, dilations=[2, 2]>", (3, 1, 5, 5)),
+    "transposed": ("1, 3, 30, 50", "ConvTranspose<group=3>", (3, 1, 5, 4)),
+}
+
+
+@pytest.mark.parametrize("kind", WINDOWS)
+def test_the_rows_of_a_tile_share_the_vectors_under_a_window(kind):
+    shape, operator, kernel = WINDOWS[kind]
+    for target in (name for name in TARGETS if name != "x86-64-v2"):
+        model, unit, settings = scheduled(f"float[{shape}] x", f"y = {operator}(x, w)", target, w=kernel)
+        loop = max(inner_loops_of(unit), key=lambda text: len(re.findall(MULTIPLY_ADD, text)))
+        loads = re.findall(r"vmov\w+\s+\S*\(.*, %[yz]mm|vfmadd\w+\s+\S*\(\S*\),|\bld\w+\s+q", loop)
+        assert 0 < len(loads) < 0.8 * len(re.findall(MULTIPLY_ADD, loop))
+        inputs = inputs_for(Shaped((), unit.source))
+        assert_close(GuardedProgram(unit, settings, at_end=True)(**inputs)["y"], run_onnxruntime(model, inputs)["y"])
+
+
+@pytest.mark.parametrize("stride", [2, 4])
+def test_a_transposed_convolution_neither_scatters_nor_spills(stride):
+    signature, nodes = "float[1, 120, 13, 50] x", f"y = ConvTranspose<strides=[{stride}, {stride}]>(x, w)"
+    _, unit, _ = scheduled(signature, nodes, w=(120, 25, 2 * stride, 2 * stride))
+    assert "vscatter" not in "".join(listing(unit.program, unit.program.target, assembly=True))
+    loops = [loop for loop in inner_loops_of(unit) if len(re.findall(MULTIPLY_ADD, loop)) >= 8]
+    assert loops and not re.findall(r".*(?:\(%rsp\).*%zmm|%zmm.*\(%rsp\)).*", "".join(loops))
