@@ -55,7 +55,7 @@ class Frame(IntEnum):
     VARIABLES = 14
     GROW = 15
     TASK_FUNCTION = WORDS_PER_LINE
-    UNFINISHED = WORDS_PER_LINE + 1
+    TASK_COUNT = WORDS_PER_LINE + 1
     IN_CALL = 2 * WORDS_PER_LINE
     # One line for each thread follows, laid out by `Seat`.
     SEATS = 3 * WORDS_PER_LINE
@@ -101,6 +101,11 @@ class Seat(IntEnum):
     TASKS = 0
     ASLEEP = 1
     LOCK = 2
+    # Threads form groups, and those form groups in turn. A group's words are in the seat of its first thread.
+    # The level of a group whose tasks are yet to be dealt among its members, or 0.
+    UNDEALT = 3
+    # How many of a group's tasks are unfinished. The word of each higher level follows.
+    UNFINISHED = 4
 
 
 @frozen

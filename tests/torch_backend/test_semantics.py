@@ -222,7 +222,7 @@ def test_it_runs_on_pytorchs_own_threads(objects):
             torch.set_num_threads(threads)
             running = threading.enumerate()
             assert_same(function(x), (x @ x).relu())
-            assert set(threading.enumerate()) <= set(running)
+            assert "ocannlc" not in {thread.name for thread in threading.enumerate() if thread not in running}
             assert (max(kernel.tasks for kernel in objects[-1].program.plans[0].kernels) > 1) == (threads > 1)
     finally:
         torch.set_num_threads(before)

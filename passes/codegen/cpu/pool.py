@@ -4,6 +4,9 @@ A kernel's tasks are dealt out in runs, one to each thread's seat. A thread take
 front, so it keeps the same rows from kernel to kernel, and then steals from the back of the others.
 The caller waits for the tasks and not for the threads, so a worker that is asleep, descheduled or
 gone after a fork delays nothing.
+
+Threads form a tree of groups, so that no step grows with their number. Tasks are dealt down the tree,
+and counted as finished up it. A group is named by its first thread and its level; level 0 is one thread.
 """
 
 from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Seat, Team
@@ -12,6 +15,8 @@ from ocannlc.formats.targets.machine import Cpu
 # Pauses between offers of the core to another thread, and before an idle worker sleeps.
 _SPINS_PER_YIELD = 512
 _SPINS_BEFORE_SLEEP = 8192
+_LEVEL_BITS = 3
+_MEMBERS = 1 << _LEVEL_BITS
 
 _PAUSES = {
     "x86_64": ("llvm.x86.sse2.pause()", "llvm.x86.sse2.pause()"),
@@ -37,6 +42,7 @@ def pool_module(cpu: Cpu) -> str:
     declared_pause, pause = _PAUSES[cpu.architecture]
     return f"""\
 declare void @{declared_pause}
+declare i64 @llvm.umin.i64(i64, i64)
 
 define internal ptr @seat(ptr %frame, i64 %thread, i64 %field) alwaysinline nounwind {{
   {word("seats", Frame.SEATS)}
@@ -53,6 +59,112 @@ offer:
   {load_word("yield", "ptr", Frame.YIELD)}
   call i32 %yield()
   br label %done
+done:
+  ret void
+}}
+
+; How many threads a group of this level has room for.
+define internal i64 @span(i64 %level) alwaysinline nounwind {{
+  %bits = mul i64 %level, {_LEVEL_BITS}
+  %span = shl i64 1, %bits
+  ret i64 %span
+}}
+
+define internal i64 @top_level(i64 %threads) nounwind {{
+entry:
+  br label %next
+next:
+  %level = phi i64 [1, %entry], [%higher, %next]
+  %higher = add i64 %level, 1
+  %span = call i64 @span(i64 %level)
+  %holds = icmp uge i64 %span, %threads
+  br i1 %holds, label %done, label %next
+done:
+  ret i64 %level
+}}
+
+define internal ptr @unfinished(ptr %frame, i64 %leader, i64 %level) alwaysinline nounwind {{
+  %field = add i64 %level, {Seat.UNFINISHED.value - 1}
+  %counter = call ptr @seat(ptr %frame, i64 %leader, i64 %field)
+  ret ptr %counter
+}}
+
+define internal i64 @first_task(i64 %thread, i64 %threads, i64 %count) alwaysinline nounwind {{
+  %seated = call i64 @llvm.umin.i64(i64 %thread, i64 %threads)
+  %scaled = mul i64 %seated, %count
+  %padded = add i64 %scaled, %threads
+  %rounded = sub i64 %padded, 1
+  %first = udiv i64 %rounded, %threads
+  ret i64 %first
+}}
+
+; Gives each member of a group its tasks. One that has none is left alone, as the kernel may be over by then.
+define internal void @deal(ptr %frame, i64 %leader, i64 %level) nounwind {{
+entry:
+  {load_word("threads", "i64", Frame.THREADS)}
+  {load_word("count", "i64", Frame.TASK_COUNT)}
+  %lower = sub i64 %level, 1
+  %step = call i64 @span(i64 %lower)
+  %span = call i64 @span(i64 %level)
+  %beyond = add i64 %leader, %span
+  %stop = call i64 @llvm.umin.i64(i64 %beyond, i64 %threads)
+  %start = call i64 @first_task(i64 %leader, i64 %threads, i64 %count)
+  br label %next
+next:
+  %member = phi i64 [%leader, %entry], [%member.more, %dealt]
+  %first = phi i64 [%start, %entry], [%end, %dealt]
+  %member.more = add i64 %member, %step
+  %end = call i64 @first_task(i64 %member.more, i64 %threads, i64 %count)
+  %some = icmp ult i64 %first, %end
+  br i1 %some, label %give, label %dealt
+give:
+  %is_thread = icmp eq i64 %lower, 0
+  br i1 %is_thread, label %to_thread, label %to_group
+to_thread:
+  %high = shl i64 %end, 32
+  %range = or i64 %high, %first
+  %tasks = call ptr @seat(ptr %frame, i64 %member, i64 {Seat.TASKS.value})
+  store atomic i64 %range, ptr %tasks release, align 8
+  br label %dealt
+to_group:
+  %share = sub i64 %end, %first
+  %counter = call ptr @unfinished(ptr %frame, i64 %member, i64 %lower)
+  store atomic i64 %share, ptr %counter monotonic, align 8
+  %undealt = call ptr @seat(ptr %frame, i64 %member, i64 {Seat.UNDEALT.value})
+  store atomic i64 %lower, ptr %undealt release, align 8
+  br label %dealt
+dealt:
+  %more = icmp ult i64 %member.more, %stop
+  br i1 %more, label %next, label %done
+done:
+  ret void
+}}
+
+; Counts tasks of this thread's seat as finished. Whoever finishes a group tells the group above it.
+define internal void @report(ptr %frame, i64 %owner, i64 %ran) nounwind {{
+entry:
+  {load_word("threads", "i64", Frame.THREADS)}
+  br label %next
+next:
+  %level = phi i64 [1, %entry], [%higher, %climb]
+  %finished = phi i64 [%ran, %entry], [%share, %climb]
+  %span = call i64 @span(i64 %level)
+  %mask = sub i64 0, %span
+  %leader = and i64 %owner, %mask
+  %counter = call ptr @unfinished(ptr %frame, i64 %leader, i64 %level)
+  %before = atomicrmw sub ptr %counter, i64 %finished acq_rel
+  %is_last = icmp eq i64 %before, %finished
+  %is_below = icmp ult i64 %span, %threads
+  %climbs = and i1 %is_last, %is_below
+  br i1 %climbs, label %climb, label %done
+climb:
+  {load_word("count", "i64", Frame.TASK_COUNT)}
+  %beyond = add i64 %leader, %span
+  %first = call i64 @first_task(i64 %leader, i64 %threads, i64 %count)
+  %end = call i64 @first_task(i64 %beyond, i64 %threads, i64 %count)
+  %share = sub i64 %end, %first
+  %higher = add i64 %level, 1
+  br label %next
 done:
   ret void
 }}
@@ -87,27 +199,85 @@ empty:
   %any = icmp ne i64 %ran, 0
   br i1 %any, label %report, label %done
 report:
-  {word("unfinished", Frame.UNFINISHED)}
-  atomicrmw sub ptr %unfinished, i64 %ran release
+  call void @report(ptr %frame, i64 %owner, i64 %ran)
   br label %done
 done:
   ret void
 }}
 
-define internal void @drain(ptr %frame, i64 %me) nounwind {{
+; Runs a group's tasks, this thread's own first. If they are undealt, whoever comes first deals them.
+define internal void @drain_group(ptr %frame, i64 %me, i64 %leader, i64 %level) nounwind {{
 entry:
   {load_word("threads", "i64", Frame.THREADS)}
+  %is_thread = icmp eq i64 %level, 0
+  br i1 %is_thread, label %thread, label %group
+thread:
+  call void @drain_seat(ptr %frame, i64 %me, i64 %leader)
+  br label %done
+group:
+  ; The caller has dealt the groups that it leads.
+  %is_callers = icmp eq i64 %leader, 0
+  br i1 %is_callers, label %visit, label %look
+look:
+  %counter = call ptr @unfinished(ptr %frame, i64 %leader, i64 %level)
+  %left = load atomic i64, ptr %counter monotonic, align 8
+  %is_over = icmp eq i64 %left, 0
+  br i1 %is_over, label %done, label %ask
+ask:
+  %undealt = call ptr @seat(ptr %frame, i64 %leader, i64 {Seat.UNDEALT.value})
+  %waiting = load atomic i64, ptr %undealt monotonic, align 8
+  %is_undealt = icmp eq i64 %waiting, %level
+  br i1 %is_undealt, label %claim, label %visit
+claim:
+  %attempt = cmpxchg ptr %undealt, i64 %level, i64 0 acquire monotonic
+  %won = extractvalue {{i64, i1}} %attempt, 1
+  br i1 %won, label %deal, label %visit
+deal:
+  call void @deal(ptr %frame, i64 %leader, i64 %level)
+  br label %visit
+visit:
+  %lower = sub i64 %level, 1
+  %step = call i64 @span(i64 %lower)
+  %own = udiv i64 %me, %step
   br label %next
 next:
-  %step = phi i64 [0, %entry], [%step.more, %next]
-  %ahead = add i64 %me, %step
-  %owner = urem i64 %ahead, %threads
-  call void @drain_seat(ptr %frame, i64 %me, i64 %owner)
-  %step.more = add i64 %step, 1
-  %more = icmp ult i64 %step.more, %threads
+  %turn = phi i64 [0, %visit], [%turn.more, %visited]
+  %ahead = add i64 %own, %turn
+  %place = urem i64 %ahead, {_MEMBERS}
+  %offset = mul i64 %place, %step
+  %member = add i64 %leader, %offset
+  %exists = icmp ult i64 %member, %threads
+  br i1 %exists, label %descend, label %visited
+descend:
+  call void @drain_group(ptr %frame, i64 %me, i64 %member, i64 %lower)
+  br label %visited
+visited:
+  %turn.more = add i64 %turn, 1
+  %more = icmp ult i64 %turn.more, {_MEMBERS}
   br i1 %more, label %next, label %done
 done:
   ret void
+}}
+
+define internal void @drain(ptr %frame, i64 %me) nounwind {{
+  {load_word("threads", "i64", Frame.THREADS)}
+  %top = call i64 @top_level(i64 %threads)
+  call void @drain_group(ptr %frame, i64 %me, i64 0, i64 %top)
+  ret void
+}}
+
+; Whether a worker has tasks to run or to deal.
+define internal i1 @has_work(ptr %frame, i64 %me) alwaysinline nounwind {{
+  %tasks = call ptr @seat(ptr %frame, i64 %me, i64 {Seat.TASKS.value})
+  %range = load atomic i64, ptr %tasks monotonic, align 8
+  %first = and i64 %range, 4294967295
+  %end = lshr i64 %range, 32
+  %runs = icmp ult i64 %first, %end
+  %undealt = call ptr @seat(ptr %frame, i64 %me, i64 {Seat.UNDEALT.value})
+  %level = load atomic i64, ptr %undealt monotonic, align 8
+  %deals = icmp ne i64 %level, 0
+  %either = or i1 %runs, %deals
+  ret i1 %either
 }}
 
 ; Whoever clears a worker's flag owes it exactly one wake.
@@ -159,12 +329,14 @@ define void @dismiss(ptr %frame, i64 %thread) nounwind {{
 
 define void @launch(ptr %frame, ptr %function, i64 %count) nounwind {{
 entry:
-  {word("threads.at", Frame.THREADS)}
+  {load_word("threads", "i64", Frame.THREADS)}
   {word("function.at", Frame.TASK_FUNCTION)}
-  {word("unfinished", Frame.UNFINISHED)}
+  {word("count.at", Frame.TASK_COUNT)}
   {word("in_call", Frame.IN_CALL)}
-  %threads = load i64, ptr %threads.at
   store ptr %function, ptr %function.at
+  store i64 %count, ptr %count.at
+  %top = call i64 @top_level(i64 %threads)
+  %unfinished = call ptr @unfinished(ptr %frame, i64 0, i64 %top)
   store atomic i64 %count, ptr %unfinished monotonic, align 8
   %entered = load atomic i64, ptr %in_call monotonic, align 8
   %is_first = icmp eq i64 %entered, 0
@@ -173,18 +345,10 @@ enter:
   store atomic i64 1, ptr %in_call seq_cst, align 8
   br label %deal
 deal:
-  %thread = phi i64 [0, %entry], [0, %enter], [%thread.more, %deal]
-  %first = phi i64 [0, %entry], [0, %enter], [%end, %deal]
-  %thread.more = add i64 %thread, 1
-  %scaled = mul i64 %thread.more, %count
-  %padded = add i64 %scaled, %threads
-  %rounded = sub i64 %padded, 1
-  %end = udiv i64 %rounded, %threads
-  %high = shl i64 %end, 32
-  %range = or i64 %high, %first
-  %tasks = call ptr @seat(ptr %frame, i64 %thread, i64 {Seat.TASKS.value})
-  store atomic i64 %range, ptr %tasks release, align 8
-  %more = icmp ult i64 %thread.more, %threads
+  %level = phi i64 [%top, %entry], [%top, %enter], [%lower, %deal]
+  call void @deal(ptr %frame, i64 0, i64 %level)
+  %lower = sub i64 %level, 1
+  %more = icmp ne i64 %lower, 0
   br i1 %more, label %deal, label %help
 help:
   call void @rouse_children(ptr %frame, i64 0)
@@ -211,7 +375,6 @@ entry:
   %finished.at = getelementptr i64, ptr %team, i64 {Team.FINISHED.value}
   %short = call i32 %number()
   %me = zext i32 %short to i64
-  %tasks = call ptr @seat(ptr %frame, i64 %me, i64 {Seat.TASKS.value})
   %leads = icmp eq i64 %me, 0
   br i1 %leads, label %lead, label %look
 lead:
@@ -225,10 +388,7 @@ lead:
   ret void
 look:
   %spins = phi i64 [0, %entry], [0, %busy], [%spins.more, %idle]
-  %range = load atomic i64, ptr %tasks monotonic, align 8
-  %first = and i64 %range, 4294967295
-  %end = lshr i64 %range, 32
-  %some = icmp ult i64 %first, %end
+  %some = call i1 @has_work(ptr %frame, i64 %me)
   br i1 %some, label %busy, label %idle
 busy:
   call void @drain(ptr %frame, i64 %me)
@@ -247,15 +407,11 @@ define void @work(ptr %frame, i64 %me) nounwind {{
 entry:
   {word("stop", Frame.STOP)}
   {word("in_call", Frame.IN_CALL)}
-  %tasks = call ptr @seat(ptr %frame, i64 %me, i64 {Seat.TASKS.value})
   %asleep = call ptr @seat(ptr %frame, i64 %me, i64 {Seat.ASLEEP.value})
   br label %look
 look:
   %spins = phi i64 [0, %entry], [0, %busy], [%spins.more, %idle], [0, %weary], [0, %retract], [0, %sleep]
-  %range = load atomic i64, ptr %tasks monotonic, align 8
-  %first = and i64 %range, 4294967295
-  %end = lshr i64 %range, 32
-  %some = icmp ult i64 %first, %end
+  %some = call i1 @has_work(ptr %frame, i64 %me)
   br i1 %some, label %busy, label %idle
 busy:
   call void @rouse_children(ptr %frame, i64 %me)
