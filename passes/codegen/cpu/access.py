@@ -223,17 +223,3 @@ class Parked:
     def load(self) -> Value:
         text = f"load volatile {type_of(self.dtype, self.lanes)}, ptr {self.pointer}, align 64"
         return self.out.unshared(text, self.dtype, self.lanes)
-
-
-def transposed(out: Emitter, columns: Sequence[Value]) -> list[Value]:
-    """The rows of a square block, by swapping ever smaller blocks across its diagonal."""
-    lanes, zero = out.lanes, out.splat(columns[0].constant(0), out.lanes)
-    rows = [out.splat(column, lanes) for column in columns] + [zero] * (lanes - len(columns))
-    size = lanes // 2
-    while size:
-        for upper in (row for row in range(lanes) if not row & size):
-            first, second = rows[upper], rows[upper + size]
-            rows[upper] = out.shuffle(first, second, [n + lanes - size if n & size else n for n in range(lanes)])
-            rows[upper + size] = out.shuffle(first, second, [n + lanes if n & size else n + size for n in range(lanes)])
-        size //= 2
-    return rows

@@ -8,15 +8,16 @@ from functools import reduce
 
 from ocannlc.formats.ir.affine import Apply, Const
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
-from ocannlc.formats.ir.indexing.axes import GRID, LOOKUP, REDUCED, RESULT
+from ocannlc.formats.ir.indexing.axes import GRID, RESULT
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
 from ocannlc.formats.ir.indexing.symbolic import is_free, surely
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, BodyEmitter, Point
+from ocannlc.passes.codegen.common.body import LANE, BodyEmitter, Point
 from ocannlc.passes.codegen.common.jobs import Job, task_length
 from ocannlc.passes.codegen.common.values import Value, where
-from ocannlc.passes.codegen.cpu.access import Buffer, all_of, first_lanes, transposed
+from ocannlc.passes.codegen.cpu.access import Buffer, all_of, first_lanes
 from ocannlc.passes.codegen.cpu.emitter import Emitter
+from ocannlc.passes.codegen.cpu.turning import load_turned
 from ocannlc.passes.common.stages import side_by_side
 
 
@@ -105,7 +106,7 @@ class CpuBody(BodyEmitter):
 
     def load(self, number: int, point: Point) -> Value:
         out, tensor, read = self.out, self.loads[number].tensor, self.reads[number]
-        if not read.guards and (row := self._load_transposed(tensor, read.address, point)) is not None:
+        if not read.guards and (row := load_turned(self.buffers[tensor], read.address, point)) is not None:
             return row
         if not read.guards and self._is_padded(tensor, read.address, point):
             point = replace(point, filled=out.lanes, tail=None)
@@ -114,38 +115,6 @@ class CpuBody(BodyEmitter):
         address = self.placed(read.address, point)
         inside = all_of([inside, point.tail]) if LANE in address.names() else inside
         return self.buffers[tensor].load(address, inside, point.filled)
-
-    def _down_columns(self, address: Index, point: Point) -> list[Index]:
-        """If memory runs down the tile's rows: the address of each of this vector's columns, as a vector of rows."""
-        out, rows = self.out, point.tile_rows
-        if not rows or point.filled == 1 or point.tail is not None or address.stride(COLUMN) in (0, 1):
-            return []
-        is_tall = max(out.lanes // 4, 2) <= rows.length <= out.lanes
-        if not is_tall or any(name.kind in (LOOKUP, REDUCED) for name in address.names()):
-            return []
-        down = address.substitute({ROW: rows.start + axis(LANE, rows.length)})
-        lanes = range(point.filled if down.stride(LANE) == 1 else 0)
-        return [down.substitute({**point.at, COLUMN: point.at[COLUMN] + lane}) for lane in lanes]
-
-    def store_transposed(self, column: Sequence[Point]) -> bool:
-        """Stores one vector of each of a tile's rows, if memory runs down those. A scatter would take far longer."""
-        if not (starts := self._down_columns(self.written, column[0])):
-            return False
-        values = [self.value(len(self.steps) - 1, point) for point in column]
-        for start, cells in zip(starts, transposed(self.out, values), strict=False):
-            self.result.store(start, cells, len(column))
-        return True
-
-    def _load_transposed(self, tensor: Ref, address: Index, point: Point) -> Value | None:
-        """If memory runs down the tile's rows, this loads its columns as vectors, and transposes them in registers."""
-        out, rows = self.out, point.tile_rows
-        if not (rows and (starts := self._down_columns(address, point))):
-            return None
-
-        def block() -> list[Value]:
-            return transposed(out, [self.buffers[tensor].load(start, None, rows.length) for start in starts])
-
-        return out.once((tensor, *starts), block)[(point.at[ROW] - rows.start).offset]
 
     def _word(self, parts: Sequence[int], point: Point) -> Value:
         """A u32 of narrow values. It is one load if they lie side by side."""

@@ -44,6 +44,7 @@ from ocannlc.passes.codegen.cpu.margins import clear_margins, clear_padding
 from ocannlc.passes.codegen.cpu.prefetching import Prefetcher
 from ocannlc.passes.codegen.cpu.shuffling import folded_lanes
 from ocannlc.passes.codegen.cpu.skipping import HiddenSkipper, LimitSkipper, SpanSkipper, store_all
+from ocannlc.passes.codegen.cpu.turning import store_turned
 from ocannlc.passes.common.reductions import MAX_CHAIN
 from ocannlc.passes.common.stages import is_costly
 from ocannlc.passes.common.windows import Slide, slide_of, windowed_axes
@@ -121,7 +122,7 @@ class _Nest:
             if not self.body.stage.reduce:
                 self.prefetcher.next_tile(points)
                 self.prefetcher.next_task(points)
-                self.epilogue(points)
+                self.epilogue(self.without_turned(points, rows))
                 return
             self.prefetcher.epilogue_cells(points)
             totals = self.micro_kernel(points)
@@ -129,9 +130,14 @@ class _Nest:
                 self.rolled_epilogue(at, rows, columns, totals)
                 return
             points = [replace(point, total=total) for point, total in zip(points, totals, strict=True)]
-            vectors = len(points) // rows.length
-            turned = [self.body.store_transposed(points[first::vectors]) for first in range(vectors)]
-            self.epilogue([point for number, point in enumerate(points) if not turned[number % vectors]])
+            self.epilogue(self.without_turned(points, rows))
+
+    def without_turned(self, points: list[Point], rows: Block) -> list[Point]:
+        """Stores the vectors whose memory runs down the tile's rows, and gives the others."""
+        body, vectors = self.body, len(points) // rows.length
+        result = partial(body.value, len(body.steps) - 1)
+        turned = [store_turned(body.result, body.written, points[first::vectors], result) for first in range(vectors)]
+        return [point for number, point in enumerate(points) if not turned[number % vectors]]
 
     def micro_kernel(self, points: list[Point]) -> list[Value]:
         """The reduction at each point, with its accumulator in a register throughout."""

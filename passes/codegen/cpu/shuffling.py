@@ -45,6 +45,53 @@ def shuffled(out: Emitter, offsets: Sequence[int], guard: Value | None, load: Lo
     return result
 
 
+def transposed(out: Emitter, columns: Sequence[Value]) -> list[Value]:
+    """The rows of a square block, by swapping ever smaller blocks across its diagonal."""
+    lanes, zero = out.lanes, out.splat(columns[0].constant(0), out.lanes)
+    rows = [out.splat(column, lanes) for column in columns] + [zero] * (lanes - len(columns))
+    size = lanes // 2
+    while size:
+        for upper in (row for row in range(lanes) if not row & size):
+            first, second = rows[upper], rows[upper + size]
+            rows[upper] = out.shuffle(first, second, [n + lanes - size if n & size else n for n in range(lanes)])
+            rows[upper + size] = out.shuffle(first, second, [n + lanes if n & size else n + size for n in range(lanes)])
+        size //= 2
+    return rows
+
+
+def _picked(out: Emitter, vectors: Sequence[Value], places: Sequence[tuple[int, int]]) -> Value:
+    """Each lane takes the cell at its place: a vector's number, and a lane of that."""
+    found = out.shuffle(vectors[0], vectors[0], [cell for _, cell in places])
+    for number, vector in enumerate(vectors[1:], 1):
+        order = [out.lanes + cell if source == number else lane for lane, (source, cell) in enumerate(places)]
+        found = out.shuffle(found, vector, order)
+    return found
+
+
+def deinterleaved(out: Emitter, vectors: Sequence[Value]) -> list[Value]:
+    """Consecutive vectors whose cells belong to as many rows in turn, as one vector for each row."""
+    count, lanes = len(vectors), out.lanes
+    if count % 2:
+        return [_picked(out, vectors, [divmod(n * count + row, lanes) for n in range(lanes)]) for row in range(count)]
+    pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+    even, odd = ([out.shuffle(*pair, range(first, 2 * lanes, 2)) for pair in pairs] for first in (0, 1))
+    return [row for pair in zip(deinterleaved(out, even), deinterleaved(out, odd), strict=True) for row in pair]
+
+
+def interleaved(out: Emitter, rows: Sequence[Value]) -> list[Value]:
+    """The inverse of `deinterleaved`."""
+    count, lanes = len(rows), out.lanes
+
+    def in_turns(vectors: Sequence[Value]) -> list[Value]:
+        places = [(number, lane) for lane in range(lanes) for number in range(len(vectors))]
+        return [_picked(out, vectors, places[start : start + lanes]) for start in range(0, len(places), lanes)]
+
+    if count % 2:
+        return in_turns(rows)
+    pairs = zip(interleaved(out, rows[::2]), interleaved(out, rows[1::2]), strict=True)
+    return [vector for pair in pairs for vector in in_turns(pair)]
+
+
 def can_permute(out: Emitter, dtype: DType) -> bool:
     return dtype.size == 4 and out.lanes * 4 == out.cpu.vector_bytes and "avx2" in out.cpu.features
 

@@ -9,7 +9,7 @@ from math import inf, prod
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Apply, Dot, Load, Position, Reducing, Stage, Within, indices
-from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import Index, Remainder, names_in
 from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.scheduled import MOST_SHUFFLED, aligned, lanes_of
@@ -78,7 +78,7 @@ class Orientation:
     # For each term of the reduction, and then once for each cell.
     inner_loop: Work
     epilogue: Work
-    # Whether a load runs down the rows, and is turned by shuffles in square blocks.
+    # Whether a load or the store runs down the rows, and is turned by shuffles.
     transposes: bool
     # Whether the rows need an address register each, or fall into the same cache sets.
     few_rows: bool
@@ -86,15 +86,15 @@ class Orientation:
     aliases: bool
     # How many rows a tile has if it spans the stage's cases, so that choosing among them costs nothing; or else 0.
     cases: int
+    # The registers that decoding takes: for each vector of an operand, beside the one that holds it, and in all.
+    decoding_registers: tuple[int, int] | None
+    # A window whose vectors the rows share, and what loading one of them is worth.
+    slide: Slide | None
+    sliding_loads: float
     # The panel width that its layouts demand of a tile, if any.
     width: int = 0
     # The panel width of the rows' operand, which a tile's rows must divide.
     height: int = 0
-    # The registers that decoding takes: for each vector of an operand, beside the one that holds it, and in all.
-    decoding_registers: tuple[int, int] | None = None
-    # A window whose vectors the rows share, and what loading one of them is worth.
-    slide: Slide | None = None
-    sliding_loads: float = 0.0
 
     @property
     def horizontal(self) -> bool:
@@ -133,6 +133,19 @@ def _loaded_as_words(stage: Stage, storage: Storage) -> set[int]:
     return {free for n, parts in words if side_by_side(stage, parts, address) for free in (n, *parts[1:])}
 
 
+def _interleaving_shuffles(address: Index, across: Run, down: Run, stage: Stage, lanes: int) -> int:
+    """For each vector, if a map's few rows take turns in memory; and otherwise 0."""
+    extents = stage.extents
+    rows = prod(extents[name] for name in down)
+    if stage.reduce or not 1 < rows <= min(MOST_SHUFFLED, lanes - 1):
+        return 0
+    if (stride_along(address, down, extents), stride_along(address, across, extents)) != (1, rows):
+        return 0
+    # An even number of rows is halved. Each of an odd number takes from all the vectors.
+    halvings = (rows & -rows).bit_length() - 1
+    return halvings + (rows >> halvings) - 1
+
+
 def _decoding_registers(stage: Stage, across: Run, cpu: Cpu) -> tuple[int, int] | None:
     if not (dot := stage.dot) or not (dot.quads or stage.word_axes):
         return None
@@ -149,17 +162,24 @@ def _decoding_registers(stage: Stage, across: Run, cpu: Cpu) -> tuple[int, int] 
     return held, constants + 1
 
 
+def _inner_loop(stage: Stage, across: Run, down: Run, storage: Storage, cpu: Cpu) -> tuple[Slide | None, AxisName]:
+    """The window whose taps are unrolled, if any, and the reduced axis along which successive loads move."""
+    extents = stage.extents
+    looped = [name for name in extents if name.is_reduced and extents[name] > 1 and name not in stage.word_axes]
+    slide = slide_of(stage, across, down)
+    if not (slide and slide.tap == looped[-1] and 2 * slide.taps <= cpu.registers):
+        return None, looped[-1] if looped else AxisName("")
+    # Unrolled taps and the loop around them cover a patch, so the shorter of their steps keeps to the same lines.
+    data = stage.body[slide.load]
+    assert isinstance(data, Load)
+    return slide, min(looped[-2:], key=lambda name: abs(address_of(data, storage).stride(name) or inf))
+
+
 def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layout, model: CpuModel) -> Orientation:
     """Counts each step's loads and operations, by whether a tile repeats them for each row and for each vector."""
     machine, extents, lanes, varies = model.machine, stage.extents, lanes_of(stage, model.target), stage.varies
-    looped = [name for name in extents if name.is_reduced and extents[name] > 1 and name not in stage.word_axes]
-    slide, sliding_loads = slide_of(stage, across, down), 0.0
-    if slide and slide.tap == looped[-1] and 2 * slide.taps <= model.target.registers:
-        # The taps are unrolled.
-        looped.pop()
-    else:
-        slide = None
-    innermost = looped[-1] if looped else ""
+    slide, innermost = _inner_loop(stage, across, down, storage, model.target)
+    sliding_loads = 0.0
     gather = lanes * machine.gather_cycles * machine.load_ports
     inner_loop, epilogue = Work(Repeats(), Repeats()), Work(Repeats(), Repeats())
     transposes = few_rows = aliases = False
@@ -187,6 +207,8 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
                     # A block that is partly empty takes as many shuffles.
                     rows = prod(extents[name] for name in down)
                     loads, transposes = machine.transposing_loads * aligned(rows, lanes) / rows, True
+                    if shuffles := _interleaving_shuffles(address, across, down, stage, lanes):
+                        loads = 1 + machine.shuffling_loads * shuffles
                 elif (
                     not looked_up
                     and (spanned := vectors_spanned(address, across, extents, lanes) or inf) <= MOST_SHUFFLED
@@ -261,11 +283,16 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
         work.loads.add(loads, by_row=by_row, by_vector=by_vector)
         if slide and number == slide.load:
             sliding_loads = loads
-    pieces = 2 if 2 * layout.width == lanes else 1
-    is_contiguous = stride_along(written_address(stage, layout), across, extents, lanes // pieces) in (0, 1)
-    epilogue.loads.per_register += pieces * machine.load_ports if is_contiguous else gather
-    traits = transposes, few_rows, aliases, cases
-    return Orientation(across, down, lanes, inner_loop, epilogue, *traits, 0, 0, decoding, slide, sliding_loads)
+    pieces, written = 2 if 2 * layout.width == lanes else 1, written_address(stage, layout)
+    if stride_along(written, across, extents, lanes // pieces) in (0, 1):
+        epilogue.loads.per_register += pieces * machine.load_ports
+    elif shuffles := _interleaving_shuffles(written, across, down, stage, lanes):
+        epilogue.loads.per_register += machine.load_ports + machine.shuffling_loads * shuffles
+        transposes = True
+    else:
+        epilogue.loads.per_register += gather
+    traits = transposes, few_rows, aliases, cases, decoding, slide, sliding_loads
+    return Orientation(across, down, lanes, inner_loop, epilogue, *traits)
 
 
 def plain_runs(stage: Stage, storage: Storage, layout: Layout, model: CpuModel) -> Iterator[tuple[Run, Run]]:

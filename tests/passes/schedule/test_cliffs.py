@@ -148,3 +148,12 @@ def test_a_transposed_convolution_neither_scatters_nor_spills(stride):
     assert "vscatter" not in "".join(listing(unit.program, unit.program.target, assembly=True))
     loops = [loop for loop in inner_loops_of(unit) if len(re.findall(MULTIPLY_ADD, loop)) >= 8]
     assert loops and not re.findall(r".*(?:\(%rsp\).*%zmm|%zmm.*\(%rsp\)).*", "".join(loops))
+
+
+@pytest.mark.parametrize("turns", [2, 3, 4, 6, 7, 8])
+@pytest.mark.parametrize("shape", ["{turns}, 4133", "4133, {turns}"])
+def test_a_transpose_with_a_short_axis_moves_whole_vectors(shape, turns):
+    parts = f"float[{shape.format(turns=turns)}] x", "y = Transpose(x)"
+    _, unit, _ = scheduled(*parts)
+    assert not re.search("vscatter|vgather|vinsertps|vextractps", "".join(inner_loops_of(unit)))
+    assert_right(*parts, target=TARGETS[turns % len(TARGETS)])
