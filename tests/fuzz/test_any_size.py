@@ -51,6 +51,13 @@ def test_other_processors_mask_their_last_vectors(target):
         assert_close(got[name], values)
 
 
+@pytest.mark.parametrize(("batch", "terms"), [("n", 8), (3, "n"), ("n", "m")])
+def test_a_sum_of_products_at_free_sizes_is_not_taken_for_one_in_chunks(batch, terms):
+    products = oc.einsum("bik;kj=>bij", oc.input("x", f"|{batch},5,{terms}"), oc.input("w", f"|{terms},7"))
+    x, w = np.arange(120.0).reshape(3, 5, 8), np.arange(56.0).reshape(8, 7)
+    assert_close(oc.compile(oc.einsum("bij=>ij", products))(x=x, w=w)["out"], (x @ w).sum(0))
+
+
 def test_an_empty_tensor_has_no_first_cell_to_read():
     model = parsed("(float[n] a, float[3] b) => (float[] y) { ab = Concat<axis = 0>(a, b) y = ReduceSum(ab) }")
     units, settings = stages(model, numerics_reorder=False)

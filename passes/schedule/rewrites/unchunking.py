@@ -16,7 +16,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import ACCUMULATE
 from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
 from ocannlc.formats.ir.indexing.index import axes, axis, named
-from ocannlc.formats.ir.indexing.symbolic import typical
+from ocannlc.formats.ir.indexing.symbolic import is_free, typical
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.targets.matrix import usable
 from ocannlc.passes.common.reductions import MAX_CHAIN
@@ -47,6 +47,9 @@ def _of_chunks(join: Stage, chunked: Mapping[Ref, Stage]) -> Stage | None:
     inner, cell = chunks.body[-1], axes(RESULT, join.shape)
     *outer, count = counts = chunks.shape[: len(chunks.shape) - len(join.shape)] or (0,)
     if not isinstance(inner, Reduce | Dot) or inner.limit or load.index != (*axes(REDUCED, counts), *cell):
+        return None
+    if is_free(*counts, *inner.extents):
+        # Only fixed sizes are ever cut, so this is a sum of the model's own.
         return None
     if rest != ([Reduce(inner.dtype, inner.reduction, 0, counts)] if prod(counts) > 1 else []):
         return None
