@@ -90,7 +90,8 @@ RECORDS = (
     "scheduled.Kernel: name grid nests setup cycles threads beside",
     "scheduled.Nest: stage bound tiling storage inlined blocking turn",
     "scheduled.Needed: axis first end",
-    "scheduled.Tiling: across vectors down rows rows_outside unroll rolled prefetch run conditional needed",
+    "scheduled.Border: operand axis first end",
+    "scheduled.Tiling: across vectors down rows rows_outside unroll rolled prefetch run conditional needed borders",
     "scheduled.Storage: space layout offset over",
     "scheduled.Search: chosen_by space expanded scored fathomed refuted timed cost seconds",
     "scheduled.KernelInfo: name stages instructions tasks flops setup cycles bytes weight_bytes origins weights "

@@ -9,11 +9,12 @@ from typing import Literal
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import affine
-from ocannlc.formats.ir.affine import Check, Load, Stage
+from ocannlc.formats.ir.affine import Apply, Check, Load, Stage, reachable
 from ocannlc.formats.ir.control.statements import Statement
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import Index
 from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.indexing.symbolic import Count, Symbol, is_plural, typical, upper_bound
 from ocannlc.formats.ir.program import Port, Requirement, Role, Shape, Update, Weight
@@ -37,6 +38,27 @@ class Needed:
     axis: AxisName
     first: Ref
     end: Ref
+
+
+def loads_behind(stage: Stage, operand: int) -> list[Load]:
+    """The loads that a product's first or second operand only converts or pairs. There are none if it does more."""
+    steps = [stage.body[n] for n in reachable(stage.body, stage.dot.operands[operand:][:1] if stage.dot else ())]
+    loads = [step for step in steps if isinstance(step, Load)]
+    conversions = sum(isinstance(step, Apply) and step.function in ("cast", "pair") for step in steps)
+    return loads if len(loads) + conversions == len(steps) else []
+
+
+@frozen
+class Border:
+    """A promise that a product's operand, 0 or 1, reads only zeros unless a subscript is from `first` up to `end`."""
+
+    operand: int
+    axis: int
+    first: int
+    end: int
+
+    def subscript(self, stage: Stage) -> Index:
+        return loads_behind(stage, self.operand)[0].index[self.axis]
 
 
 @frozen
@@ -65,6 +87,8 @@ class Tiling:
     # keep what memory holds, so either the stage is stored `over` its last operand, or nothing needs those cells.
     conditional: bool = False
     needed: Needed | None = None
+    # A register tile skips the terms at which all its rows lie beyond one of these.
+    borders: tuple[Border, ...] = ()
 
 
 @frozen

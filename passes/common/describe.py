@@ -17,6 +17,7 @@ from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, KernelInfo, Nest, Scheduled, Target, lanes_of
 from ocannlc.formats.targets.machine import WITHOUT_QUAD_INSTRUCTION, Cpu
+from ocannlc.passes.common.borders import terms_within
 from ocannlc.passes.common.staging import Homes, Part, as_staged, operands_of
 
 _MOST_FLOPS = 1 << 62
@@ -32,7 +33,7 @@ def describe_kernels(program: Scheduled, entry: Entry, origins: Origins) -> tupl
     def described(kernel: Kernel, sources: KernelSources) -> KernelInfo:
         # Conditional nests do next to nothing in an ordinary call.
         usual = [nest for nest in kernel.nests if not nest.tiling.conditional]
-        flops = sum(2 * n.stage.dot.products_per_term * prod(n.stage.extents.values()) for n in usual if n.stage.dot)
+        flops = sum(map(_flops, usual))
         temporaries = kernel.temporaries()
         moved = {name: size for name, size in _traffic(usual).items() if name not in temporaries}
         return KernelInfo(
@@ -50,6 +51,15 @@ def describe_kernels(program: Scheduled, entry: Entry, origins: Origins) -> tupl
 
     kernels = map(described, entry.kernels, kernel_sources(entry, program.weights, origins))
     return tuple(_as_one([next(kernels) for _ in launch]) for launch in entry.launches())
+
+
+def _flops(nest: Nest) -> int:
+    """A product's. Terms that it may skip do not count, so that no kernel beats its floor."""
+    stage = nest.stage
+    flops = 2 * stage.dot.products_per_term * prod(stage.extents.values()) if stage.dot else 0
+    for within, terms in (terms_within(stage, border) for border in nest.tiling.borders):
+        flops = flops * within // terms
+    return flops
 
 
 def _as_one(kernels: Sequence[KernelInfo]) -> KernelInfo:

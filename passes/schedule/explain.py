@@ -155,6 +155,8 @@ def _entry(entry: Entry, subgraphs: list[Placed], firsts: dict[Key, Ref], notes:
 def _after_search(searched: Entry, final: Entry) -> Iterator[str]:
     if in_runs := [nest.stage.name for _, nest in final.nests() if nest.tiling.run]:
         yield f"sum-in-runs: {', '.join(in_runs)}"
+    if skipping := [nest.stage.name for _, nest in final.nests() if nest.tiling.borders]:
+        yield f"skip-padding: {', '.join(skipping)}"
     known = {nest.stage.name for _, nest in searched.nests()}
     for kernel in final.kernels:
         if added := [nest.stage.name for nest in kernel.nests if nest.stage.name not in known]:

@@ -9,7 +9,7 @@ from ocannlc.formats.ir.indexing.layout import Layout, row_major
 from ocannlc.formats.ir.origins import KernelSources, Origins, kernel_sources, origin_text
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.scheduled import Entry, Kernel, Needed, Nest, Scheduled, Search, Storage, Target, Tiling
+from ocannlc.formats.ir.scheduled import Border, Entry, Kernel, Needed, Nest, Scheduled, Search, Storage, Target, Tiling
 from ocannlc.formats.ir.text import syntax
 from ocannlc.formats.ir.text.affine import CHECKS, read_checks, read_stages, show_stage
 from ocannlc.formats.ir.text.control import is_control, read_control, show_control
@@ -17,7 +17,7 @@ from ocannlc.formats.ir.text.program import read_program, show_entry, show_weigh
 from ocannlc.formats.ir.text.syntax import Arguments, Records, called, fail
 from ocannlc.formats.targets.machine import Cpu
 
-_RECORDS = Records(Cpu, Gpu, Search, Layout, Kernel, Nest, Needed, Tiling, Storage, Blocking)
+_RECORDS = Records(Cpu, Gpu, Search, Layout, Kernel, Nest, Needed, Border, Tiling, Storage, Blocking)
 
 
 def _show_kernel(kernel: Kernel, sources: KernelSources) -> Iterator[str]:

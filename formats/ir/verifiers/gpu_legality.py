@@ -163,8 +163,8 @@ def nest_problem(kernel: Kernel, nest: Nest, gpu: Gpu) -> str | None:
         return "on a GPU each nest needs a blocking"
     if nest.storage.layout.width or nest.tiling.prefetch:
         return "a GPU has no panels"
-    if nest.storage.layout.is_padded:
-        return "a GPU has no margins or multiple"
+    if nest.storage.layout.is_padded or nest.tiling.borders:
+        return "a GPU has no margins, multiple or borders"
     if (dot := nest.stage.dot) and (dot.arithmetic.is_narrow or dot.quads):
         return f"a GPU sums products in f32 or f64, and this one needs a processor's {dot.arithmetic} arithmetic"
     if problem := blocking_problem(nest.stage, nest.tiling, nest.blocking, gpu):

@@ -28,6 +28,7 @@ from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import (
     ALIGNMENT,
+    Border,
     Entry,
     Kernel,
     Needed,
@@ -36,12 +37,14 @@ from ocannlc.formats.ir.scheduled import (
     Target,
     Tiling,
     followed_axes,
+    loads_behind,
 )
 from ocannlc.formats.ir.verifiers import gpu_legality
 from ocannlc.formats.ir.verifiers.verifying import blaming, refuse, require
 from ocannlc.formats.targets.machine import LEVELS, Cpu
 
 MAX_TILE = 64
+MAX_TAPS = 256
 MAX_TASKS = 1 << 30
 
 Homes = dict[Ref, tuple[Kernel, Nest]]
@@ -77,6 +80,26 @@ def tiling_problem(stage: Stage, tiling: Tiling, blocking: Blocking | None = Non
         return f"it prefetches {tiling.prefetch}, which it does not read"
     if tiling.conditional and not _has_condition(stage):
         return "a conditional stage ends in a `where` whose condition does not depend on its reduction"
+    return next(filter(None, (border_problem(stage, tiling, border) for border in tiling.borders)), None)
+
+
+def border_problem(stage: Stage, tiling: Tiling, border: Border) -> str | None:
+    loads = loads_behind(stage, border.operand) if border.operand in (0, 1) else []
+    if not (loads and stage.dot and stage.dot.dtype.is_float) or stage.word_axes or stage.group_steps:
+        return "a border belongs to an operand that a product of floats only loads"
+    places = {(load.tensor, load.index[border.axis]) if 0 <= border.axis < len(load.index) else None for load in loads}
+    if len(places) > 1 or None in places:
+        return "a border's axis must have one subscript in all of the operand's loads"
+    index, extents = border.subscript(stage), stage.extents
+    names = index.names()
+    if not names <= extents.keys() or is_free(border.first, border.end, *index.bounds(), *(extents[n] for n in names)):
+        return "a border has no lookups and no free sizes"
+    moved = [extents[name] for name in names if index.stride(name)]
+    if not moved or not 0 < prod(extents[name] for name in names) <= MAX_TAPS * max(moved):
+        return f"a border's window slides along an axis, and has from 1 to {MAX_TAPS} taps"
+    is_uneven = any(index.stride(name) is None for name in names if name.is_reduced or name in tiling.down)
+    if is_uneven or any(name.is_reduced or name in names for name in tiling.across):
+        return "a border's subscript moves evenly along terms and rows, and not along the lanes"
     return None
 
 
@@ -87,6 +110,8 @@ def order_problem(stage: Stage, tiling: Tiling, cpu: Cpu) -> str | None:
         return None
     if tiling.run:
         return "its terms are taken one after another, and not in runs"
+    if tiling.borders:
+        return "all its terms are taken, even those beyond a border"
     if stage.virtual_lanes == 1:
         dealt = is_plural(prod(stage.extents[name] for name in along))
         return "its terms are taken one after another, so lanes cannot run along them" if dealt else None

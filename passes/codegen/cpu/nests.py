@@ -17,7 +17,7 @@ A Python `for` over `Emitter.loop` or `Emitter.blocks` writes a loop. Any other 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -43,7 +43,7 @@ from ocannlc.passes.codegen.cpu.functions import CpuEmitter
 from ocannlc.passes.codegen.cpu.margins import clear_margins, clear_padding
 from ocannlc.passes.codegen.cpu.prefetching import Prefetcher
 from ocannlc.passes.codegen.cpu.shuffling import folded_lanes
-from ocannlc.passes.codegen.cpu.skipping import HiddenSkipper, LimitSkipper, SpanSkipper, store_all
+from ocannlc.passes.codegen.cpu.skipping import BorderSkipper, HiddenSkipper, LimitSkipper, SpanSkipper, store_all
 from ocannlc.passes.codegen.cpu.turning import store_turned
 from ocannlc.passes.common.reductions import MAX_CHAIN
 from ocannlc.passes.common.stages import is_costly
@@ -80,7 +80,7 @@ class _Nest:
         self.body, self.out, self.tiling, self.extents = body, body.out, body.tiling, body.extents
         self.tile_width = self.tiling.vectors * self.out.lanes
         self.limit, self.span, self.prefetcher = LimitSkipper(body), SpanSkipper(body), Prefetcher(body)
-        self.hidden = HiddenSkipper(body)
+        self.hidden, self.borders = HiddenSkipper(body), BorderSkipper(body)
         # A window slides along these axes. They loop within a panel of columns, which is then still in the cache.
         windowed = windowed_axes(body.stage)
         has_panels = not self.tiling.rows_outside and not body.horizontal
@@ -144,7 +144,11 @@ class _Nest:
         accumulators, start = self.neutrals(points), dict.fromkeys(self.body.reduced, ZERO)
         if isinstance(dot := self.body.reduce, Dot) and dot.groups:
             return self.sum_of_groups(points, dot.groups, start)
-        with self.limit.unless_skipped(points, accumulators), self.span.unless_skipped(points, accumulators):
+        with (
+            self.limit.unless_skipped(points, accumulators),
+            self.span.unless_skipped(points, accumulators),
+            self.borders.unless_skipped(None, points, start, accumulators),
+        ):
             self.add_terms(points, self.body.term_loops, start, accumulators)
         return accumulators
 
@@ -199,24 +203,29 @@ class _Nest:
             yield [start]
             return
         *outer, innermost = names
-        for at in self.term_loops(outer, start, accumulators, self.extents[innermost]):
+        for at in self.term_loops(outer, points, start, accumulators, self.extents[innermost]):
             for terms in self.term_blocks(innermost, points, accumulators):
                 self.prefetcher.operands(points[0], at | {innermost: terms.start}, innermost, terms.length)
                 yield [at | {innermost: terms.start + term} for term in range(terms.length)]
 
     def term_loops(
-        self, names: Sequence[AxisName], at: Counters, accumulators: Carried, innermost: int
+        self, names: Sequence[AxisName], points: list[Point], at: Counters, accumulators: Carried, innermost: int
     ) -> Iterator[Counters]:
         """Writes the loops around a reduction's innermost one. If a long sum is whole, these too go in runs."""
-        is_long = is_free(*(extents := self.body.reduce.extents)) or prod(extents) > MAX_CHAIN
-        if not (names and self.tiling.run and is_long) or self.limit.shortened in names:
-            yield from self.loops(names, at, accumulators)
+        if not names:
+            yield at
             return
-        name, *inner = names
-        terms = max(typical(innermost * prod(self.extents[other] for other in inner)), 1)
-        for run in self.runs(self.extents[name], max(self.tiling.run // terms, 1), 1, accumulators):
-            for counter in self.out.loop(run.length, accumulators):
-                yield from self.term_loops(inner, at | {name: run.start + counter}, accumulators, innermost)
+        (name, *inner), out = names, self.out
+        is_long = is_free(*(extents := self.body.reduce.extents)) or prod(extents) > MAX_CHAIN
+        if self.tiling.run and is_long and self.limit.shortened not in names:
+            terms = max(typical(innermost * prod(self.extents[other] for other in inner)), 1)
+            runs = self.runs(self.extents[name], max(self.tiling.run // terms, 1), 1, accumulators)
+            counters: Iterable[Index] = (run.start + n for run in runs for n in out.loop(run.length, accumulators))
+        else:
+            counters = out.loop(self.extents[name], accumulators, self.limit.turns(name))
+        for place in (at | {name: counter} for counter in counters):
+            with self.borders.unless_skipped(name, points, place, accumulators):
+                yield from self.term_loops(inner, points, place, accumulators, innermost)
 
     def term_blocks(self, name: AxisName, points: list[Point], accumulators: Carried) -> Iterator[Block]:
         """Writes the innermost loop, and yields the terms that one turn of it takes."""
@@ -298,7 +307,8 @@ class _Nest:
         cells = [Point(at | {ROW: rows.start + row}) for row in range(rows.length)]
         accumulators = [out.splat(body.neutral(), out.lanes)] * (rows.length * vectors)
         with self.limit.unless_skipped([cell for cell in cells for _ in range(vectors)], accumulators):
-            for here in self.term_loops(body.reduced, at, accumulators, -(-self.extents[COLUMN] // self.tile_width)):
+            turns = -(-self.extents[COLUMN] // self.tile_width)
+            for here in self.term_loops(body.reduced, cells, at, accumulators, turns):
                 for first, terms in self.term_vectors([cell.but(here) for cell in cells], accumulators):
                     used = -(-terms.length // out.lanes)
                     points = [replace(point, tile_rows=None) for point in self.points(here, rows, terms)]

@@ -1,5 +1,6 @@
-"""The work that a nest leaves out at run time: terms beyond a limit or outside a span, and powers that vanish."""
+"""The work that a nest leaves out at run time: terms beyond a limit, a span or a border, and powers that vanish."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -10,11 +11,11 @@ from ocannlc.formats.ir.indexing.axes import GRID, RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, Index
 from ocannlc.formats.ir.indexing.symbolic import LARGEST_SIZE
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.scheduled import keeps_to_span
-from ocannlc.passes.codegen.common.body import COLUMN, ROW, Block, Point
+from ocannlc.formats.ir.scheduled import Border, keeps_to_span
+from ocannlc.passes.codegen.common.body import COLUMN, ROW, Block, Coordinates, Point
 from ocannlc.passes.codegen.common.elementary import EXP_IS_NORMAL_WITHIN, EXP_VANISHES_BELOW, normal_exp
 from ocannlc.passes.codegen.common.values import Value, primitive, where
-from ocannlc.passes.codegen.cpu.access import across_lanes, first_lanes
+from ocannlc.passes.codegen.cpu.access import across_lanes, all_of, first_lanes
 from ocannlc.passes.codegen.cpu.body import CpuBody
 from ocannlc.passes.codegen.cpu.emitter import Carried, Emitter
 
@@ -98,6 +99,31 @@ class SpanSkipper:
         origin = out.index(self.index.substitute({**points[0].at, self.shortened: ZERO}))
         first, end = (out.intrinsic("umin", value.max(origin) - origin, extent) for value in self._widest(points))
         return Block(out.as_index(first, extent), out.as_size(end.max(first) - first, 0, LARGEST_SIZE))
+
+
+class BorderSkipper:
+    """Skips the terms at which all the rows of a register tile lie beyond a border, as far out as it can tell."""
+
+    def __init__(self, body: CpuBody) -> None:
+        self.body, self.out = body, body.out
+        self.borders = defaultdict[AxisName | None, list[tuple[Border, Index]]](list)
+        for border in body.tiling.borders:
+            index = border.subscript(body.stage).substitute(body.local)
+            loop = next((name for name in reversed(body.reduced) if name in index.names()), None)
+            self.borders[loop].append((border, index))
+
+    def unless_skipped(
+        self, loop: AxisName | None, points: Sequence[Point], terms: Coordinates, accumulators: Carried
+    ) -> AbstractContextManager[None]:
+        """For a turn of this loop of terms, or with None, for them all."""
+        out, tests, first_term = self.out, [], dict.fromkeys(self.body.reduced, ZERO)
+        for border, index in self.borders[loop]:
+            of_cell = index.substitute(first_term)
+            places = [out.index(place) for place in dict.fromkeys(of_cell.substitute(point.at) for point in points)]
+            least, most = (across_lanes(out, function, places) for function in ("min", "max"))
+            moved = out.index((index - of_cell).substitute(terms))
+            tests += [most + moved >= border.first, least + moved < border.end]
+        return nullcontext() if (is_needed := all_of(tests)) is None else out.when(is_needed, accumulators)
 
 
 class HiddenSkipper:

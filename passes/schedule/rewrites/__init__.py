@@ -13,6 +13,7 @@ from ocannlc.formats.ir.scheduled import Entry, Scheduled
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.rewrites.accumulators import with_narrow
 from ocannlc.passes.schedule.rewrites.attention import in_bands
+from ocannlc.passes.schedule.rewrites.borders import with_padding_skipped
 from ocannlc.passes.schedule.rewrites.hidden import with_hidden_cells_skipped
 from ocannlc.passes.schedule.rewrites.hoisting import with_weight_maps_first
 from ocannlc.passes.schedule.rewrites.inlining import fused_by_rule, inline_views
@@ -84,6 +85,7 @@ AFTER_SEARCH: tuple[Rewrite[Callable[[Entry, Flow, Scheduled], Entry]], ...] = (
     ),
     Rewrite("winograd-guards", "After the search: sums Winograd's inaccurate tiles again, directly", with_guards),
     Rewrite("in-place", "After the search: stores a CPU's map over the operand that it reads last", with_maps_in_place),
+    Rewrite("skip-padding", "After the search: skips a CPU's taps that read only padding", with_padding_skipped),
     Rewrite("side-by-side", "After the search: gives a GPU's independent small kernels one launch", side_by_side),
 )
 
