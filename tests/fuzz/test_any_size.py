@@ -31,11 +31,12 @@ def from_text(text):
     return read_unit(io.BytesIO(text.encode()), "file")
 
 
-@pytest.mark.parametrize("seed", [12, 94, 106, 202, 208, 262])
+@pytest.mark.parametrize("seed", [12, 94, 106, 202, 208, 262, 74186])
 def test_one_object_stays_inside_its_buffers_and_is_right_at_every_size(seed):
     """At typical sizes, 94 sums along an axis of one cell, and 106 and 208 have empty tensors.
 
     202 computes a packed operand again within a band of attention, and 262 has sizes that are differences.
+    In 74186, an index divides a number by a size.
     """
     assert free_sizes.check(free_sizes.draw("sizes", seed)) == "right"
 

@@ -231,8 +231,10 @@ class Emitter(CodeWriter):
     def _sum(self, index: Index) -> Value:
         """Outer loops' terms are added first, so that LLVM can hoist their sum."""
         depths = {name: depth for depth, name in enumerate(self.axes)} | {LANE: len(self.axes)}
+        # A number that is divided by a free size belongs to no loop.
+        depth = {term: max((depths[name] for name in Index((term,)).names()), default=-1) for term in index.terms}
         total = None
-        for atom, scale in sorted(index.terms, key=lambda t: max(map(depths.__getitem__, Index((t,)).names()))):
+        for atom, scale in sorted(index.terms, key=depth.__getitem__):
             if isinstance(atom, Axis):
                 value = self.axes[atom.name]
             elif is_free(atom.by, atom.of.bounds()[0]):
