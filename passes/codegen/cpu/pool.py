@@ -89,7 +89,7 @@ define internal ptr @unfinished(ptr %frame, i64 %leader, i64 %level) alwaysinlin
   ret ptr %counter
 }}
 
-define internal i64 @first_task(i64 %thread, i64 %threads, i64 %count) alwaysinline nounwind {{
+define internal i64 @first_task(i64 %thread, i64 %threads, i64 %count) nounwind {{
   %seated = call i64 @llvm.umin.i64(i64 %thread, i64 %threads)
   %scaled = mul i64 %seated, %count
   %padded = add i64 %scaled, %threads
