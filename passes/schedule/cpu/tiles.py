@@ -25,6 +25,8 @@ _MOST_LOOP_OPERATIONS, _MOST_MAP_OPERATIONS = 32, 160
 _MOST_HORIZONTAL_OPERATIONS = 128
 # About how many terms a processor looks ahead, to overlap their chains of operations.
 _OVERLAPPING_TERMS = 5
+# A dot product of bf16 pairs takes so many times as long as a multiply-add to give its result.
+_PAIR_LATENCY = 1.5
 # A loop of so few terms is unrolled whole.
 _FEW_TERMS = 5
 _SLIDING_REGISTERS = 3
@@ -219,7 +221,8 @@ class RegisterTiles:
         arithmetic = work.operations.on_tile(rows, vectors) / machine.vector_ports
         streaming = vectors * vector_bytes / machine.l2_bytes_per_cycle if work.loads.per_vector else 0.0
         aliasing = rows * machine.aliasing_cycles if self.orientation.aliases else 0.0
-        chain = machine.latency * max(work.operations.per_register / _OVERLAPPING_TERMS, 1)
+        latency = machine.latency * (_PAIR_LATENCY if self.stage.dot and self.stage.dot.pairs else 1)
+        chain = latency * max(work.operations.per_register / _OVERLAPPING_TERMS, 1)
         slowest = max(arithmetic, loads / machine.load_ports, chain, streaming, aliasing)
         return slowest + machine.load_interference * loads + machine.load_interference * streaming
 
