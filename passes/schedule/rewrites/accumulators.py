@@ -17,10 +17,12 @@ from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
 from ocannlc.formats.ir.indexing.index import Index, axes, axis
+from ocannlc.formats.ir.indexing.symbolic import is_plural
 from ocannlc.formats.ir.program import Shape, Types
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.common.stages import with_replaced
+from ocannlc.passes.common.windows import windowed_axes
 from ocannlc.passes.schedule.dataflow import Flow
 
 Twins = Mapping[Ref, Stage]
@@ -78,12 +80,21 @@ def _in_pairs(builder: BodyBuilder, dot: Dot, along: int, operands: list[int]) -
     return replace(dot, operands=(left, right), extents=extents, pairs=True, span=None)
 
 
+def _is_depthwise(stage: Stage, dot: Dot) -> bool:
+    """Whether it has a window whose data no two cells share at a tap. Pairing them would cost more than it saves."""
+    cells = {name for name, extent in stage.extents.items() if name.is_result and is_plural(extent)}
+    is_unshared = any(cells <= stage.varies[operand] for operand in dot.operands)
+    return is_unshared and not cells.isdisjoint(windowed_axes(stage))
+
+
 def _native_product(stage: Stage, twins: Twins, cpu: Cpu) -> Stage:
     if not stage.dot:
         return stage
     dtype, other = (_source_type(stage.body, operand, twins) for operand in stage.dot.operands)
     if dtype is None or dtype is not other or not cpu.multiplies(dtype):
         return stage
+    if dtype is DType.BF16 and _is_depthwise(stage, stage.dot):
+        return _reading_twins(stage, twins)
 
     def native(builder: BodyBuilder, dot: Dot) -> int | None:
         left, right = (_unwidened(builder, operand, dtype, twins) for operand in dot.operands)
