@@ -14,6 +14,7 @@ from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.rewrites.accumulators import with_narrow
 from ocannlc.passes.schedule.rewrites.attention import in_bands
 from ocannlc.passes.schedule.rewrites.borders import with_padding_skipped
+from ocannlc.passes.schedule.rewrites.channel_sums import with_sums_by_channel
 from ocannlc.passes.schedule.rewrites.hidden import with_hidden_cells_skipped
 from ocannlc.passes.schedule.rewrites.hoisting import with_weight_maps_first
 from ocannlc.passes.schedule.rewrites.inlining import fused_by_rule, inline_views
@@ -55,8 +56,9 @@ REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
     Rewrite("canonical-nans", "Gives every NaN in a result the same bits, if sums keep their order", with_one_nan),
     Rewrite("whole-sums", "Joins the chunks of a GPU's sums over long attention", with_sums_over_scores_whole),
     Rewrite("share-tables", "Computes equal tables of sines, cosines and powers once", with_tables_shared),
-    # The next eight look for patterns in loads, which views would hide.
+    # The next nine look for patterns in loads, which views would hide.
     Rewrite("inline-views", "Inlines reshapes, slices, and maps that are read once", inline_views),
+    Rewrite("sum-by-channel", "Sums a CPU's group norm for each channel, and then those", with_sums_by_channel),
     Rewrite("winograd", "Computes a CPU's small convolutions with fewer multiplications", with_winograd),
     Rewrite("decode-weights", "Decodes integer weights in the loops that read them", with_weights_decoded),
     Rewrite("whole-products", "Joins the chunks of a long product that has many cells", with_products_whole),

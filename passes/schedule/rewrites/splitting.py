@@ -68,6 +68,12 @@ def _split(stage: Stage, axis: Axis, inner: int) -> Stage:
     return with_loops(stage, kind, new, named(kind, values))
 
 
+def with_terms_split(stage: Stage) -> Stage:
+    while len(stage.extents) < MAX_RANK and (cut := _cut(stage, [name for name in stage.extents if name.is_reduced])):
+        stage = _split(stage, *cut)
+    return stage
+
+
 def _parts(old: Shape, new: Shape) -> list[Shape]:
     """For each old axis, the extents of the new ones that make it up."""
     found, rest = [], list(new)

@@ -40,7 +40,8 @@ def _over(stage: Stage, count: int, start: int = 0) -> Stage:
     return with_loops(stage, REDUCED, (count,), {_TERM: axis(_TERM, count) + start})
 
 
-def _of_chunks(join: Stage, chunked: Mapping[Ref, Stage]) -> Stage | None:
+def of_chunks(join: Stage, chunked: Mapping[Ref, Stage]) -> Stage | None:
+    """The whole sum, if this stage only adds up the chunks of one."""
     load, *rest = join.body
     if not isinstance(load, Load) or len(rest) > 1 or not (chunks := chunked.get(load.tensor)):
         return None
@@ -80,7 +81,7 @@ def with_sums_over_scores_whole(flow: Flow) -> Flow:
     sinks, whole = readers_of_scores(flow), dict[Ref, Stage]()
     chunked = {stage.name: stage for stage in flow.stages if stage.name in sinks and stage.shape}
     for stage in flow.stages:
-        if joined := _of_chunks(stage, chunked) or _of_halves(stage, whole):
+        if joined := of_chunks(stage, chunked) or _of_halves(stage, whole):
             whole[stage.name] = joined
     return flow.with_stages(whole.get(stage.name, stage) for stage in flow.stages)
 
@@ -112,7 +113,7 @@ def with_products_whole(flow: Flow) -> Flow:
     chunked = {s.name: s for s in flow.stages if s.dot and len(readers[s.name]) == 1 and s.name not in sinks}
 
     def joined(stage: Stage) -> Stage:
-        whole = _of_chunks(stage, chunked) if stage.reduce and stage.name not in flow.laid_out else None
+        whole = of_chunks(stage, chunked) if stage.reduce and stage.name not in flow.laid_out else None
         if not (whole and whole.dot and _may_be_whole(whole, flow.model)):
             return stage
         inner = chunked[stage.loads[0].tensor].dot
