@@ -125,6 +125,19 @@ def test_views_and_padding_keep_16_bit_data_native(kind, target):
         np.testing.assert_array_equal(driver.runnable(reread, settings)(x=arrays[0])["out"].astype("f4"), expected)
 
 
+@pytest.mark.parametrize(("spec", "compute"), [("p, c => t, c", "f32"), ("p, c -> o => t, o", "bf16")])
+def test_only_a_convolution_that_mixes_channels_pairs_its_bf16_terms(spec, compute):
+    draw = np.random.default_rng(0)
+    x, w = draw.integers(-3, 4, (20, 32)), draw.integers(-3, 4, (4, 32) if compute == "f32" else (24, 4, 32))
+    kernel = oc.input("w", "4,32" if compute == "f32" else "4,32->24", "bf16")
+    model = oc.einsum(f"t<+p, c; {spec}", oc.input("x", "20,32", "bf16"), kernel)
+    windows = np.lib.stride_tricks.sliding_window_view(x, 4, axis=0)
+    expected = np.einsum("tcp,pc->tc" if compute == "f32" else "tcp,opc->to", windows, w)
+    for unit, settings in schedules(model, {"precision.compute": "native"}, 2, ["znver4"]):
+        assert unit.program.compute == compute
+        np.testing.assert_array_equal(run_scheduled(unit, settings, {"x": x, "w": w})["out"], expected)
+
+
 @pytest.mark.parametrize(("kind", "target"), NATIVE)
 def test_terms_beyond_a_limit_do_not_count(kind, target):
     x, w = (np.random.default_rng(0).integers(-3, 4, shape).astype("f4") for shape in [(3, 6, 8), (6, 8, 20)])
