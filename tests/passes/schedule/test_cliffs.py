@@ -38,9 +38,9 @@ def inner_loops_of(unit):
     return inner_loops("".join(listing(unit.program, unit.program.target, assembly=True)))
 
 
-def assert_right(signature, nodes, target="host"):
+def assert_right(signature, nodes, target="host", **weights):
     """It also stays inside its buffers."""
-    model, unit, settings = scheduled(signature, nodes, target)
+    model, unit, settings = scheduled(signature, nodes, target, **weights)
     inputs = inputs_for(Shaped((), unit.source))
     assert_close(GuardedProgram(unit, settings, at_end=True)(**inputs)["y"], run_onnxruntime(model, inputs)["y"])
 
@@ -157,3 +157,39 @@ def test_a_transpose_with_a_short_axis_moves_whole_vectors(shape, turns):
     _, unit, _ = scheduled(*parts)
     assert not re.search("vscatter|vgather|vinsertps|vextractps", "".join(inner_loops_of(unit)))
     assert_right(*parts, target=TARGETS[turns % len(TARGETS)])
+
+
+def stage_names(unit):
+    return [str(nest.stage.name) for nest in nests_of(unit)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "signal", "copies"),
+    [
+        ("2, 40, 23, 18", "Identity(x)", 1),
+        ("1, 40, 23, 18", "Relu(x)", 1),
+        ("1, 23, 18, 40", "Transpose<perm=[0, 3, 1, 2]>(x)", 0),
+        ("1, 40, 99, 99", "Pad(x, crop)", 0),
+    ],
+)
+def test_winograds_convolution_copies_a_whole_input_whose_channels_come_first(shape, signal, copies):
+    nodes = f"""crop = Constant<value_ints=[0, 0, -38, -38, 0, 0, -38, -38]>()
+        a = {signal}  y = Conv<pads=[1, 1, 1, 1]>(a, w)"""
+    model, unit, settings = scheduled(f"float[{shape}] x", nodes, "host", w=(48, 40, 3, 3))
+    assert any(name.endswith("_points") for name in stage_names(unit))
+    assert sum(name.endswith("_turned") for name in stage_names(unit)) == copies
+    inputs = inputs_for(Shaped((), unit.source))
+    inputs["x"][0, 7, 9, 11] = 1e30
+    got, expected = GuardedProgram(unit, settings, at_end=True)(**inputs)["y"], run_onnxruntime(model, inputs)["y"]
+    np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("groups", "sides"), [(1, "19, 23"), (4, "27, 31"), (2, "1100")])
+def test_a_group_norm_between_convolutions_sums_each_channel_first(groups, sides):
+    nodes = f"""a = Conv(x, w)  size = Shape(a)  grouped = Constant<value_ints=[0, {groups}, -1]>()
+        b = Reshape(a, grouped)  c = InstanceNormalization(b, scale, bias)  d = Reshape(c, size)  y = Conv(d, v)"""
+    taps = (1,) * len(sides.split())
+    weights = {"w": (48, 9, *taps), "v": (20, 48, *taps), "scale": groups, "bias": groups}
+    _, unit, _ = scheduled(f"float[2, 9, {sides}] x", nodes, **weights)
+    assert sum("_channels" in name for name in stage_names(unit)) == 2
+    assert_right(f"float[2, 9, {sides}] x", nodes, **weights)

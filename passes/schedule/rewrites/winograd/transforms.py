@@ -21,6 +21,7 @@ from ocannlc.passes.common.stages import Stages
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import Budget, CpuModel
 from ocannlc.passes.schedule.rewrites.inlining import inline_views
+from ocannlc.passes.schedule.rewrites.winograd.channels import with_signals_turned
 from ocannlc.passes.schedule.rewrites.winograd.cuts import DIRECT, Cut, Cuts, cheapest, estimates, name_of
 from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES, Matrix, matrices, rows_times
 from ocannlc.passes.schedule.rewrites.winograd.windows import Correlation, correlation_in
@@ -210,4 +211,4 @@ def with_winograd(flow: Flow) -> Flow:
         return flow
     definitions.update((stage.name, stage) for stage in stages.made)
     flow = replace(flow, laid_out=flow.laid_out | laid_out, convolutions=tuple(convolutions))
-    return inline_views(flow.with_stages(stages.made))
+    return with_signals_turned(inline_views(flow.with_stages(stages.made)))
