@@ -109,7 +109,7 @@ class Buffer:
         return self._loaded(f"load {type_of(self.stored, lanes)}, {pointer}, align {self.align}", lanes)
 
     def _loaded(self, instruction: str, lanes: int) -> Value:
-        value = self.out.emit(instruction, self.stored, lanes)
+        value = self.out.loaded(instruction, self.stored, lanes)
         return self.out.pinned(value) if self.is_written else value
 
     def _plain_store(self, pointer: Value, value: Value) -> None:

@@ -65,6 +65,7 @@ class Emitter(CodeWriter):
         # The values that depend on nothing but their operands, and the number of loops that have been written.
         self._movable: set[str] = set()
         self._loops = 0
+        self._forgettings = 0
 
     def value(self, text: str, dtype: DType, lanes: int = 1, kind: str = "") -> Value:
         return Value(self, text, dtype, lanes, kind or type_of(dtype, lanes))
@@ -127,12 +128,21 @@ class Emitter(CodeWriter):
         return self.value(name, dtype, lanes, kind)
 
     def emit(self, instruction: str, dtype: DType, lanes: int = 1, kind: str = "") -> Value:
-        """Loads count as pure too: no turn of a loop reads a cell after writing it."""
         found: Value | None = self.known.get(instruction)
         if found is None:
             found = self.known[instruction] = self.unshared(instruction, dtype, lanes, kind)
             self._movable.add(found.text)
         return found
+
+    def loaded(self, instruction: str, dtype: DType, lanes: int) -> Value:
+        """A load is shared as arithmetic is, for no turn of a loop reads a cell after writing it."""
+        value = self.once((self._forgettings, instruction), partial(self.unshared, instruction, dtype, lanes))
+        self._movable.add(value.text)
+        return value
+
+    def forget_loads(self) -> None:
+        """Later code loads the same cells again, so that no register has to hold them meanwhile."""
+        self._forgettings += 1
 
     def pinned(self, value: Value) -> Value:
         """A load of memory that the function writes stays in its loop."""

@@ -181,6 +181,9 @@ class _Nest:
                     accumulators[number] = self.accumulate(accumulators[number], point)
                     if (number + 1) % between_barriers == 0 or number + 1 == len(points):
                         self.out.barrier(accumulators)
+                # A window's next term reads what another row has just read. To keep that would spill a full tile.
+                if self.tiling.rows > 1 and not unrolled:
+                    self.out.forget_loads()
 
     def add_window(self, slide: Slide, points: list[Point], taps: list[Counters], accumulators: Carried) -> None:
         """Loads each vector of the data once, for every row that reads it. The weights wait in registers."""

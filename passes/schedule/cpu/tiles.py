@@ -302,16 +302,10 @@ class RegisterTiles:
         if orientation.slide and 1 < rows <= self._most_sliding_rows(tile.vectors):
             return orientation.slide.taps, rolled
         name, terms = next(((n, e) for n, e in reversed(stage.extents.items()) if n.is_reduced and e > 1), ("", 1))
-        # A window's next term reads what the next row has just read. Unrolled, those values would wait in registers.
-        subscripts = (index.names() for load in stage.loads for index in load.index)
-        slides = any(name in used and not used.isdisjoint(orientation.down) for used in subscripts)
-        # Rows that wrap have unrelated addresses, and so share nothing.
-        wraps = any(box.rows > stage.extents[name] and stage.extents[name] % rows for name in orientation.down[-1:])
-        would_spill = slides and not wraps and (rows + 1) * tile.vectors + rows > self.model.target.registers
         guards = (step.index.names() for step in stage.body if isinstance(step, Within))
         if rows == 1 and terms <= _FEW_TERMS and any(name in used and len(used) > 1 for used in guards):
             # Its guards become constants, and its terms share their loads.
             return terms, rolled
-        if would_spill or orientation.inner_loop.operations.on_tile() > 4:
+        if orientation.inner_loop.operations.on_tile() > 4:
             return 1, rolled
         return terms if terms <= _FEW_TERMS else 2 if rows * tile.vectors >= 16 else 4, rolled

@@ -142,12 +142,25 @@ def test_the_rows_of_a_tile_share_the_vectors_under_a_window(kind):
 
 
 @pytest.mark.parametrize("stride", [2, 4])
-def test_a_transposed_convolution_neither_scatters_nor_spills(stride):
+def test_a_transposed_convolution_does_not_scatter(stride):
     signature, nodes = "float[1, 120, 13, 50] x", f"y = ConvTranspose<strides=[{stride}, {stride}]>(x, w)"
     _, unit, _ = scheduled(signature, nodes, w=(120, 25, 2 * stride, 2 * stride))
     assert "vscatter" not in "".join(listing(unit.program, unit.program.target, assembly=True))
+
+
+@pytest.mark.parametrize(
+    ("target", "shape", "operator", "kernel"),
+    [
+        ("x86-64-v4", "1, 120, 13, 50", "ConvTranspose<strides=[2, 2]>", (120, 25, 4, 4)),
+        ("x86-64-v4", "1, 120, 13, 50", "ConvTranspose<strides=[4, 4]>", (120, 25, 8, 8)),
+        ("znver3", "1, 138, 12, 25", "ConvTranspose<strides=[2, 2]>", (138, 72, 4, 4)),
+        ("znver3", "2, 8, 85, 71", "Conv<strides=[2, 2], pads=[4, 4, 4, 4]>", (19, 8, 5, 5)),
+    ],
+)
+def test_the_taps_of_a_window_do_not_spill_a_tile(target, shape, operator, kernel):
+    _, unit, _ = scheduled(f"float[{shape}] x", f"y = {operator}(x, w)", target, w=kernel)
     loops = [loop for loop in inner_loops_of(unit) if len(re.findall(MULTIPLY_ADD, loop)) >= 8]
-    assert loops and not re.findall(r".*(?:\(%rsp\).*%zmm|%zmm.*\(%rsp\)).*", "".join(loops))
+    assert loops and not re.findall(r".*(?:\(%rsp\).*%[yz]mm|%[yz]mm.*\(%rsp\)).*", "".join(loops))
 
 
 @pytest.mark.parametrize("turns", [2, 3, 4, 6, 7, 8])
