@@ -41,6 +41,7 @@ class Machine:
     map_tile_cycles: float = _key(0.5, "the same for a tile of an elementwise stage")
     fold_cycles: float = _key(10, "to fold a vector's lanes into one number")
     miss_cycles: float = _key(30, "for the miss that starts each separate run of memory")
+    shared_line_cycles: float = _key(90, "for a cache line that two threads write")
     aliasing_cycles: float = _key(1.07, "for each term of each row, where all rows share one cache set")
 
     guarded_loads: float = _key(3.0, "what a load with a bounds check is worth, in plain loads")

@@ -172,12 +172,36 @@ class NestCost:
         is_row_panels = self.orientation.height and used.isdisjoint(self.orientation.across)
         return read._replace(far=read.far / self._exposed) if is_row_panels else read
 
+    def _shared_lines(self, bound: Bound, sizes: Shape, written: float) -> float:
+        """The cycles that a task loses if threads, which share out the grid's first axis, meet within cache lines."""
+        shape, threads = self.stage.shape, self.model.threads
+        stored = [axis for axis in self.layout.axes if shape[axis] > 1]
+        if bound[0] not in stored[1:] or sizes[0] >= shape[bound[0]]:
+            return 0.0
+        step = prod(shape[axis] for axis in stored[stored.index(bound[0]) + 1 :]) * self.stage.dtype.size
+        if gcd(shape[bound[0]], sizes[0]) * step % CACHE_LINE_BYTES == 0:
+            return 0.0
+        rows, at_border = written / (sizes[0] * step), min(threads * sizes[0] / shape[bound[0]], 1)
+        return rows * at_border * self.model.machine.shared_line_cycles
+
+    def _handed_over(self, bound: Bound, written: float) -> float:
+        """The cycles for other cores to fetch small panels from this one, which may keep those that it made whole."""
+        if self.stage.type.bytes > self.model.threads * self.model.target.l2_bytes:
+            return 0.0
+        is_whole = bound[0] not in self.layout.down
+        return written / self.model.machine.far_bytes_per_cycle / (2 if is_whole else 1)
+
     def part_with(self, tile: Tile, bound: Bound, sizes: Shape, tally: Tally) -> TaskCost:
         task = self._extents | {RESULT.axis(axis): size for axis, size in zip(bound, sizes, strict=True)}
         layout = self.layout
         stored = [task[RESULT.axis(axis)] for axis in layout.axes]
         innermost_cut = max((n for n, axis in enumerate(layout.axes) if axis in bound), default=0)
         write = self._traffic(prod(stored) * self.stage.dtype.size, 1 if layout.width else prod(stored[:innermost_cut]))
+        if bound and self.model.threads > 1:
+            lost = (
+                self._handed_over(bound, write.size) if layout.width else self._shared_lines(bound, sizes, write.size)
+            )
+            write = write._replace(far=write.far + lost)
         reads = tuple(self._read(number, task, bound, sizes) for number in range(len(self._loads)))
         cycles = self.tiles.cycles(tile, self.tiles.box(bound, sizes))
         if self.stage.scatters and 0 in bound:

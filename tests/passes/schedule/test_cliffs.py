@@ -80,6 +80,12 @@ def test_tasks_do_not_share_out_the_cells_of_a_cache_line():
     assert 0 not in nest.bound
 
 
+@pytest.mark.parametrize("shapes", [("850, 20", "20, 594"), ("1500, 16", "16, 1900")])
+def test_threads_do_not_meet_within_every_row_of_a_short_product(shapes):
+    _, unit, _ = scheduled("float[{}] a, float[{}] b".format(*shapes), "y = MatMul(a, b)", "znver3")
+    assert nests_of(unit)[-1].bound == (0,)
+
+
 @pytest.mark.parametrize("hidden", [66, 128])
 def test_every_gate_of_a_fused_weight_has_its_lanes_along_the_units(hidden):
     parts = "float[5, 2, 32] x", f"y = LSTM<hidden_size={hidden}>(x, w, r)"
