@@ -28,10 +28,12 @@ class Machine:
     vector_ports: float = _key(2.0, "vector operations that start each cycle", 0.1, 64)
     load_ports: float = _key(2.0, "vector loads that start each cycle", 0.1, 64)
     latency: float = _key(4.0, "cycles for a multiply-add", 1, 1000)
+    chain_slowdown: float = _key(1.5, "of a function such as exp, whose operations wait for each other", 1)
     gather_cycles: float = _key(1.5, "for each lane of a gather or a scatter", 0.1, 1000)
     l2_bytes_per_cycle: float = _key(32.0, "from the second-level cache", 0.01, 4096)
     l3_bytes_per_cycle: float = _key(12.0, "from the third, for what a task has just touched", 0.01, 4096)
-    far_bytes_per_cycle: float = _key(6.0, "for all else", 0.01, 4096)
+    l3_bytes: float = _key(32 << 20, "the size of that cache, for up to eight cores", most=1 << 34)
+    far_bytes_per_cycle: float = _key(6.0, "for all other reads and writes", 0.01, 4096)
     launch_cycles: float = _key(3000.0, "to start and join the threads of a kernel")
     straggle: float = _key(0.2, "the share of a task that the last thread runs alone", most=16)
 
@@ -113,7 +115,7 @@ def show_machine(machine: Machine) -> str:
     cpu = machine.cpu
     rows = [("target", machine.target, f"{cpu.tune}, with vectors of {cpu.vector_bytes} bytes")]
     rows += [(key, getattr(cpu, key), meaning) for key, (*_, meaning) in _CPU_KEYS.items()]
-    rows += [(key, f"{getattr(machine, key):g}", meaning) for key, (*_, meaning) in _COST_KEYS.items()]
+    rows += [(key, f"{getattr(machine, key):.12g}", meaning) for key, (*_, meaning) in _COST_KEYS.items()]
     return f"version: {YAML_VERSION}\n" + "".join(
         f"{f'{key}: {value}':<32}# {meaning}\n" for key, value, meaning in rows
     )

@@ -22,8 +22,8 @@ from ocannlc.passes.schedule.search.branch_and_bound import Strategy, Tally, cac
 from ocannlc.passes.schedule.search.nests import grids_by_axes
 
 _MISPREDICTED_CYCLES = 10
-# A core's share of the third-level cache, in sizes of its second.
-_THIRD_LEVEL_SHARE = 4
+# A processor with more cores than this has a larger third-level cache, or several.
+_CORES_OF_A_CACHE = 8
 
 
 class Traffic(NamedTuple):
@@ -75,7 +75,8 @@ class NestCost:
         # Unless it is prefetched or packed, a piece of memory also shares a line with the piece before it.
         self._is_product_or_pack = bool(stage.dot or layout.width)
         self._misses = 1 if self._is_product_or_pack else 2
-        self._exposed = model.machine.exposed_fetch if orientation.inner_loop.loads.per_vector else 1
+        hides_fetches = stage.dot and orientation.inner_loop.loads.per_vector
+        self._exposed = model.machine.exposed_fetch if hides_fetches else 1
         self._far_byte = self._exposed / model.machine.far_bytes_per_cycle
         self._across = [name.number for name in orientation.across if name.is_result]
 
@@ -138,7 +139,7 @@ class NestCost:
 
     def _traffic(self, size: float, pieces: float = 1, sharing: float = 1.0) -> Traffic:
         machine, cpu = self.model.machine, self.model.target
-        if size > _THIRD_LEVEL_SHARE * cpu.l2_bytes:
+        if size * min(self.model.threads, _CORES_OF_A_CACHE) > machine.l3_bytes:
             near = size / machine.far_bytes_per_cycle
         else:
             share = machine.l1_fetch if size <= cpu.l1_bytes // 2 else machine.l2_fetch + size / cpu.l2_bytes
@@ -197,6 +198,9 @@ class NestCost:
         stored = [task[RESULT.axis(axis)] for axis in layout.axes]
         innermost_cut = max((n for n, axis in enumerate(layout.axes) if axis in bound), default=0)
         write = self._traffic(prod(stored) * self.stage.dtype.size, 1 if layout.width else prod(stored[:innermost_cut]))
+        if self.stage.type.bytes > self.model.machine.l3_bytes:
+            # Memory delivers each line before it is written, and later takes it back.
+            write = write._replace(far=2 * write.far)
         if bound and self.model.threads > 1:
             lost = (
                 self._handed_over(bound, write.size) if layout.width else self._shared_lines(bound, sizes, write.size)

@@ -54,9 +54,9 @@ def channels_last(nests: Sequence[AnyNest], rankings: Mapping[Ref, FormRanking])
 def readers_lanes(nests: Sequence[AnyNest], rankings: Mapping[Ref, FormRanking]) -> dict[Ref, Form]:
     """A map must transpose an operand whose lanes ran along another axis than its own."""
     for reader in (nest for nest in nests if nest.cost.orientation.transposes):
-        along = reader.form.across[-1].number
+        along, down = reader.form.across[-1].number, {axis.number for axis in reader.form.down}
         for name, follows in zip(reader.reads, reader.cost.follows, strict=True):
-            if name in rankings and along in follows:
+            if name in rankings and along in follows and not down.isdisjoint(follows):
                 suits = partial(_ends_in, RESULT.axis(follows.index(along)))
                 if found := _for_its_layout(name, rankings[name], suits):
                     return found

@@ -14,6 +14,7 @@ from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import VIRTUAL_LANES, Stage, Within
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.targets.machine import CACHE_LINE_BYTES
+from ocannlc.passes.common.stages import is_costly
 from ocannlc.passes.schedule.cpu.orientation import Orientation
 from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel
 from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Strategy, Tally, cached_method
@@ -74,6 +75,11 @@ class RegisterTiles:
         extents = stage.extents
         looped = [name for name in extents if name not in orientation.across + orientation.down]
         self._terms = prod(extents[name] for name in looped if name.is_reduced)
+        # The operations that start each cycle, in the inner loop and in the epilogue.
+        costly = {number for number, step in enumerate(stage.body) if is_costly(step)}
+        ports, slowed = model.machine.vector_ports, model.machine.vector_ports / model.machine.chain_slowdown
+        self._term_ports = slowed if costly.intersection(stage.term_steps) else ports
+        self._epilogue_ports = slowed if costly.difference(stage.term_steps) else ports
         self._fitting: dict[tuple[int, int], list[Tile]] = {}
         # Whether tiles read an operand again, so that it matters which of their loops is outside.
         self._restreams = bool(self.reduce and orientation.down and not orientation.horizontal)
@@ -203,7 +209,7 @@ class RegisterTiles:
 
     def _epilogue_cycles(self, rows: int, vectors: int) -> float:
         work, machine = self.orientation.epilogue, self.model.machine
-        arithmetic = work.operations.on_tile(rows, vectors) / machine.vector_ports
+        arithmetic = work.operations.on_tile(rows, vectors) / self._epilogue_ports
         memory = work.loads.on_tile(rows, vectors) / machine.load_ports
         fixed = machine.tile_cycles if self.reduce else machine.map_tile_cycles
         return max(arithmetic, memory) + machine.epilogue_interference * min(arithmetic, memory) + fixed
@@ -218,7 +224,7 @@ class RegisterTiles:
             # A load that no row or vector shares moves whole cache lines, however little of them the tile uses.
             unused = max(min(CACHE_LINE_BYTES / vector_bytes, self.whole.vectors) - vectors, 0)
             loads += work.loads.per_register * rows * unused * machine.unused_line_loads
-        arithmetic = work.operations.on_tile(rows, vectors) / machine.vector_ports
+        arithmetic = work.operations.on_tile(rows, vectors) / self._term_ports
         streaming = vectors * vector_bytes / machine.l2_bytes_per_cycle if work.loads.per_vector else 0.0
         aliasing = rows * machine.aliasing_cycles if self.orientation.aliases else 0.0
         latency = machine.latency * (_PAIR_LATENCY if self.stage.dot and self.stage.dot.pairs else 1)

@@ -34,6 +34,10 @@ def nests_of(unit):
     return [nest for entry in unit.program.entries for kernel, nest in entry.nests() if not kernel.setup]
 
 
+def powers_in(unit):
+    return [nest for nest in nests_of(unit) if any(getattr(step, "function", "") == "exp" for step in nest.stage.body)]
+
+
 def inner_loops_of(unit):
     return inner_loops("".join(listing(unit.program, unit.program.target, assembly=True)))
 
@@ -45,12 +49,24 @@ def assert_right(signature, nodes, target="host", **weights):
     assert_close(GuardedProgram(unit, settings, at_end=True)(**inputs)["y"], run_onnxruntime(model, inputs)["y"])
 
 
-@pytest.mark.parametrize("shape", ["1244, 607", "4, 200003"])
+@pytest.mark.parametrize("shape", ["1244, 607", "4, 200003", "2, 1000003"])
 def test_a_large_softmax_computes_each_power_once_in_its_output(shape):
     _, unit, _ = scheduled(f"float[{shape}] x", "y = Softmax(x)")
-    (powers,) = (x for x in nests_of(unit) if any(getattr(step, "function", "") == "exp" for step in x.stage.body))
+    (powers,) = powers_in(unit)
     assert (powers.storage.space, nests_of(unit)[-1].storage.over) == ("output", powers.stage.name)
     assert_right(f"float[{shape}] x", "y = Softmax(x)")
+
+
+@pytest.mark.parametrize(("shape", "times"), [("3, 666000", 1), ("3, 150000", 1), ("8, 8000000", 2)])
+def test_a_softmax_of_few_rows_computes_its_powers_again_only_if_no_cache_holds_them(shape, times):
+    _, unit, _ = scheduled(f"float[{shape}] x", "y = Softmax(x)", "znver3")
+    assert len(powers_in(unit)) == times
+    assert {nest.tiling.across for nest in powers_in(unit) if nest.stage.reduce} <= {("k0",)}
+
+
+def test_a_softmax_down_its_columns_computes_each_power_once():
+    _, unit, _ = scheduled("float[450, 4444] x", "y = Softmax<axis=0>(x)", "znver3")
+    assert len(powers_in(unit)) == 1
 
 
 def test_only_what_an_output_overwrites_may_lie_in_it():
