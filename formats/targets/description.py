@@ -66,6 +66,7 @@ class Machine:
     l2_fetch: float = _key(0.5, "the same for a nearly empty second-level cache", most=1)
     l1_share: float = _key(0.75, "the share of the first-level cache that an operand can stay in", most=1)
     reuse_saving: float = _key(0.9, "the share of a fetch that is saved if the last task made it too", most=1)
+    mapped_pages: float = _key(1024, "the pages that a transpose can read in turns, and still find in the TLB", 1)
     window_overlap: float = _key(1.5, "what a task's windows read, over the task's share of a tensor", 1)
 
     transform_point_cycles: float = _key(0.35, "for each point of a Winograd transform, for each vector")

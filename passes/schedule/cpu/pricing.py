@@ -1,6 +1,6 @@
 """The ways to cut a nest into tasks, and what one task's share costs. A task's tile is also the nest's cache tile."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from math import gcd, lcm, prod
 from typing import NamedTuple
@@ -8,11 +8,11 @@ from typing import NamedTuple
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
-from ocannlc.formats.ir.indexing.index import ZERO, names_in
+from ocannlc.formats.ir.indexing.index import ZERO, Index, names_in
 from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.scheduled import aligned
-from ocannlc.formats.targets.machine import CACHE_LINE_BYTES
+from ocannlc.formats.targets.machine import CACHE_LINE_BYTES, PAGE_BYTES
 from ocannlc.passes.common.stages import is_costly
 from ocannlc.passes.schedule.cpu.orientation import Orientation
 from ocannlc.passes.schedule.cpu.tiles import RegisterTiles, Tile
@@ -47,6 +47,21 @@ class TaskCost:
     tally: Tally
 
 
+def _run_length(address: Index, task: Mapping[AxisName, int], extents: Mapping[AxisName, int]) -> int:
+    """How many of the cells that a task reads follow each other in memory."""
+    by_stride = {address.stride(name): name for name in address.names() if extents.get(name, 1) > 1}
+    length = 1
+    while (name := by_stride.get(length)) and task[name] == extents[name]:
+        length *= task[name]
+    return length * task[name] if name else length
+
+
+def _pages_in_turns(address: Index, task: Mapping[AxisName, int], cell_bytes: int) -> float:
+    """How many pages a task goes through for each step along the cells that follow each other."""
+    apart = {name: abs(address.stride(name) or 0) for name in address.names()}
+    return prod(max(task[name] * min(x * cell_bytes / PAGE_BYTES, 1), 1) for name, x in apart.items() if x > 1)
+
+
 class NestCost:
     """The costs of one nest on a CPU, for whatever grid and register tile it is given."""
 
@@ -79,6 +94,14 @@ class NestCost:
         self._exposed = model.machine.exposed_fetch if hides_fetches else 1
         self._far_byte = self._exposed / model.machine.far_bytes_per_cycle
         self._across = [name.number for name in orientation.across if name.is_result]
+        # The address of each load that a map transposes from beyond the caches.
+        is_far = not layout.width and stage.type.cells > 1 and stage.type.bytes > model.machine.l3_bytes / 4
+        along = [RESULT.axis(axis) for axis in layout.axes if stage.shape[axis] > 1][-1] if is_far else None
+        self._turned = {
+            number: address
+            for number, address in enumerate(addresses)
+            if along and self._within_lines[number] and abs(address.stride(along) or 0) > 1
+        }
 
     @cached_property
     def granules(self) -> Shape:
@@ -108,7 +131,7 @@ class NestCost:
         return sorted((size for size in found if size < extent), reverse=True)
 
     def _cuts(self) -> Iterator[dict[int, int]]:
-        """Tiles by axis: one axis, or leading axes taken singly; for a product, also by panels."""
+        """Tiles by axis: one axis, or leading axes taken singly; for a product or large transpose, also by columns."""
         shape, orientation, granules = self.stage.shape, self.orientation, self.granules
         columns = [{axis: size} for axis in self._across[:1] for size in self._sizes(axis)]
         yield from columns
@@ -120,6 +143,8 @@ class NestCost:
                     yield {axis: size}
                 if orientation.inner_loop.loads.per_vector and orientation.down and (size == 1 or size >= 32):
                     yield from (column | leading | {axis: size} for column in columns)
+                if self._turned:
+                    yield from (leading | {axis: size} | column for column in columns)
             if granules[axis] == 1:
                 leading[axis] = 1
 
@@ -158,7 +183,10 @@ class NestCost:
             share, sharing = (share / count, 1.0) if RESULT.axis(axis) in used else (share, sharing * count)
         count, pieces = min(self._repeats[number] * prod([task[name] for name in used]), min(share, 1) * cells), 1.0
         cuts_lanes = {*self._across[:1]} & {*bound} and used.issuperset(self.orientation.across)
-        if cuts_lanes and not self._is_product_or_pack:
+        if (address := self._turned.get(number)) is not None:
+            pieces = max(count / _run_length(address, task, self._extents), 1)
+            count *= min(max(_pages_in_turns(address, task, cell_bytes) / self.model.machine.mapped_pages, 1), 2)
+        elif cuts_lanes and not self._is_product_or_pack:
             # A task that cuts the lanes' axis reads a piece of each row.
             pieces = max(count / prod([task[name] for name in self.orientation.across]), 1)
         for name in self._within_lines[number]:

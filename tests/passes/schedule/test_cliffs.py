@@ -96,6 +96,17 @@ def test_tasks_do_not_share_out_the_cells_of_a_cache_line():
     assert 0 not in nest.bound
 
 
+@pytest.mark.parametrize("shape", ["3001, 3001", "5467, 1950"])
+def test_a_transpose_beyond_the_caches_goes_block_by_block(shape):
+    _, unit, _ = scheduled(f"float[{shape}] x", "y = Transpose(x)", "znver3")
+    ((kernel, nest),) = unit.program.entries[0].nests()
+    cut = {axis: size for axis, (_, size) in zip(nest.bound, kernel.grid, strict=True)}
+    task = dict(enumerate(nest.stage.shape)) | cut
+    assert task[0] >= 128
+    assert 128 <= task[1] <= 1100
+    assert_right(f"float[{shape}] x", "y = Transpose(x)")
+
+
 @pytest.mark.parametrize("shapes", [("850, 20", "20, 594"), ("1500, 16", "16, 1900")])
 def test_threads_do_not_meet_within_every_row_of_a_short_product(shapes):
     _, unit, _ = scheduled("float[{}] a, float[{}] b".format(*shapes), "y = MatMul(a, b)", "znver3")
