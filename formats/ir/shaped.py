@@ -14,7 +14,7 @@ from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.functions import ACCUMULATE, FUNCTIONS, Occasion, Reduction
 from ocannlc.formats.ir.indexing.axes import LOOKUP, RESULT
 from ocannlc.formats.ir.indexing.index import Index, extents_of
-from ocannlc.formats.ir.indexing.symbolic import Count, Formula, is_free, surely, typical
+from ocannlc.formats.ir.indexing.symbolic import Count, Formula, at_shortest, is_free, surely, typical
 from ocannlc.formats.ir.program import (
     MAX_CELLS,
     Port,
@@ -263,7 +263,7 @@ def _verify_accesses(node: Node, types: Types) -> None:
 
 def _verify_contract(node: Node, contract: Contract) -> None:
     declare({}, node.name, node.dtype, tuple(min(typical(extent), 1) for extent in contract.loops))
-    require(max(map(typical, contract.loops), default=0) <= MAX_CELLS, "a loop has at most 2^40 steps")
+    require(max(map(at_shortest, contract.loops), default=0) <= MAX_CELLS, "a loop has at most 2^40 steps")
     limited = [contract.limit.index] if contract.limit else []
     verify_indices([*contract.result, *limited], extents_of(RESULT, contract.loops))
     require(len(contract.operands) in (1, 2), "it needs one or two operands")

@@ -269,6 +269,11 @@ def value_at(size: Count, values: Mapping[str, Count]) -> Count:
 
 
 @remembered
+def at_shortest(size: Count) -> Count:
+    """Its value in the smallest call that is not empty."""
+    return value_at(size, {symbol.name: max(symbol.least, 1) for symbol in symbols_of(size)})
+
+
 def _order(monomial: Monomial) -> tuple[int, list[str]]:
     return -len(monomial), list(map(str, monomial))
 

@@ -84,7 +84,10 @@ class _Verifier:
             case control.If(condition, then, otherwise):
                 self.read(condition, DType.BOOL, variables)
                 first, second = (self.body(side, variables, None) for side in (then, otherwise))
-                variables.update((name, dtype) for name, dtype in first.items() if second.get(name, ...) is dtype)
+                for name in first.keys() & second.keys():
+                    # A loop's stack may be empty, and so agrees with any type on the other side.
+                    if len(types := {first[name], second[name]} - {None}) <= 1:
+                        variables[name] = next(iter(types), None)
 
     def body(self, statements: Sequence[Statement], outer: Variables, loop: control.While | None) -> Variables:
         variables = dict(outer)

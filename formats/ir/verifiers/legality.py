@@ -16,6 +16,7 @@ from ocannlc.formats.ir.indexing.axes import REDUCED
 from ocannlc.formats.ir.indexing.layout import Layout, row_major
 from ocannlc.formats.ir.indexing.symbolic import (
     Count,
+    at_shortest,
     divides,
     is_free,
     is_plural,
@@ -24,7 +25,6 @@ from ocannlc.formats.ir.indexing.symbolic import (
     typical,
     value_at,
 )
-from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import (
     ALIGNMENT,
@@ -46,6 +46,8 @@ from ocannlc.formats.targets.machine import LEVELS, Cpu
 MAX_TILE = 64
 MAX_TAPS = 256
 MAX_TASKS = 1 << 30
+# Room for many tensors of the largest size, with no overflow in an address.
+_MOST_BYTES = 1 << 60
 
 Homes = dict[Ref, tuple[Kernel, Nest]]
 """Where each earlier stage is computed."""
@@ -163,10 +165,8 @@ def _verify_storage(kernel: Kernel, nest: Nest, outputs: set[Ref], updates: set[
     name, shape = nest.stage.name, nest.stage.shape
     space, layout, offset = nest.storage.space, nest.storage.layout, nest.storage.offset
     require(layout.fits(shape), "its layout does not fit its shape")
-    require(
-        surely(0, offset) and typical(offset) < MAX_CELLS and divides(ALIGNMENT, offset),
-        f"its offset must be a multiple of {ALIGNMENT}",
-    )
+    require(surely(0, offset) and divides(ALIGNMENT, offset), f"its offset must be a multiple of {ALIGNMENT}")
+    require(at_shortest(offset) < _MOST_BYTES, "its offset is too large")
     require((space == "output") == (name in outputs), "the output space is for outputs, and what they overwrite")
     require(space != "output" or layout == row_major(len(shape)), "an output must be row-major")
     require(space == "arena" or name not in checks, "a check must be kept in the arena")

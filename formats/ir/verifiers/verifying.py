@@ -11,7 +11,7 @@ from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import result_type
 from ocannlc.formats.ir.indexing.axes import AxisName
 from ocannlc.formats.ir.indexing.index import Axis, Index
-from ocannlc.formats.ir.indexing.symbolic import LARGEST_SIZE, is_free, is_plural, typical
+from ocannlc.formats.ir.indexing.symbolic import LARGEST_SIZE, at_shortest, is_free, is_plural, typical
 from ocannlc.formats.ir.program import MAX_CELLS, AnyEntry, Role, TensorType, Types, Weight, declare
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.words import Grouping, terms_per_word
@@ -123,7 +123,9 @@ def verify_indices(indices: Iterable[Index], extents: Mapping[AxisName, int]) ->
             elif extents.get(atom.name) != atom.extent or not is_plural(atom.extent):
                 raise FormatError(f"there is no axis {atom.name} of extent {atom.extent} here")
         inner = [atom.of for atom in index.atoms() if not isinstance(atom, Axis)]
-        if any(abs(typical(bound)) > MAX_CELLS << 8 for part in (index, *inner) for bound in part.bounds()):
+        # A typical size is only a guess, which is quick to look at.
+        large = (x for part in (index, *inner) for x in part.bounds() if abs(typical(x)) > MAX_CELLS << 8)
+        if any(abs(at_shortest(bound)) > MAX_CELLS << 8 for bound in large):
             raise FormatError(f"the index {index} is too large")
 
 

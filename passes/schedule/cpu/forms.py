@@ -15,7 +15,7 @@ from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
 from ocannlc.formats.ir.indexing.index import axes, axis, names_in
 from ocannlc.formats.ir.indexing.layout import Layout, row_major
-from ocannlc.formats.ir.indexing.symbolic import is_free, symbols_of, typical, value_at
+from ocannlc.formats.ir.indexing.symbolic import at_shortest, is_free, typical
 from ocannlc.formats.ir.program import MAX_CELLS, MAX_RANK
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Tiling, lanes_of
@@ -85,8 +85,7 @@ def _may_idle_lanes(nest: FormedNest[NestCost]) -> bool:
     columns = prod(nest.stage.extents[name] for name in nest.form.across)
     if not (nest.stage.dot and is_free(columns)):
         return False
-    shortest = value_at(columns, {symbol.name: max(symbol.least, 1) for symbol in symbols_of(columns)})
-    return shortest < nest.cost.orientation.lanes
+    return at_shortest(columns) < nest.cost.orientation.lanes
 
 
 def _with_pack(

@@ -46,6 +46,18 @@ def test_a_loop_counts_stops_stacks_and_swaps():
         np.testing.assert_array_equal(results["a"], floats(2, 5))
 
 
+def test_a_branch_may_give_a_loops_stack():
+    text = """g (float[5] x, int64 most, bool loops) => (float[?,5] y) <int64[1] first = {0}> {
+        y = If(loops) <
+            then_branch = t () => (float[?,5] rows) {
+                last, rows = Loop(most, "", x) <body = step (int64 i, bool c, float[5] v)
+                    => (bool c2, float[5] w, float[5] row) { c2 = Identity(c)  w = Add(v, x)  row = Mul(v, v) }>
+            },
+            else_branch = e () => (float[?,5] one) { one = Unsqueeze(x, first) }>
+    }"""
+    check(text, *({"x": floats(5), "most": most, "loops": loops} for most, loops in [(3, True), (1, True), (3, False)]))
+
+
 def test_a_state_may_grow_and_a_branch_may_lie_in_a_loop():
     text = """g (int64[n] x, int64 most) => (int64[?] y, int64[?,?] rows) <int64 two = {2}, int64[1] one = {1}> {
         y, rows = Loop(most, "", x) <body = step (int64 i, bool c, int64[?] v) => (bool c2, int64[?] w, int64[?] row) {

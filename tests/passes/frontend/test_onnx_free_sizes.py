@@ -13,7 +13,9 @@ from ocannlc.lang.collect import collect
 from ocannlc.passes.frontend.building.builder import UnknownValuesError
 from ocannlc.passes.frontend.onnx.importer import import_model
 from ocannlc.passes.frontend.selection import Selection, inputs_behind_sizes
+from tests.passes.frontend.test_onnx_import import parse
 from tests.passes.frontend.test_onnx_operators import arrays, cases, expected_of, is_random
+from tests.support import assert_close
 from tests.support.programs import run_onnxruntime
 
 
@@ -47,6 +49,12 @@ def compiled(case, given):
             fixed |= {name: given[name] for name in error.inputs}
 
 
+def as_programs_give(array):
+    """Integers of 2 or 4 bits come as bytes."""
+    name = array.dtype.name
+    return array.astype(name[:-1] + "8") if name in ("int2", "uint2", "int4", "uint4") else array
+
+
 def outcome(case):
     given, expected = arrays(case.data_sets[0][0]), expected_of(case, *case.data_sets[0])
     ports = (*case.model.graph.input, *case.model.graph.output)
@@ -58,7 +66,7 @@ def outcome(case):
         results = program(**{name: given[name] for name in program.inputs})
     except oc.Error:
         return "refused"
-    Runner.assert_similar_outputs(expected, list(results.values()), case.rtol, case.atol)
+    Runner.assert_similar_outputs([*map(as_programs_give, expected)], list(results.values()), case.rtol, case.atol)
     found = "own sizes"
     try:
         Runner.assert_similar_outputs(expected, list(run_onnxruntime(model, given).values()), case.rtol, case.atol)
@@ -97,6 +105,14 @@ def tally(names):
             error.add_note(name)
             raise
     return counts
+
+
+def test_many_free_axes_are_not_taken_for_a_huge_tensor():
+    text = """g (float[a,b,c,d,e,f,g,h] x) => (float[] y) {
+        p = Softmax<axis=0>(x)  q = Softmax<axis=1>(p)  m = Mul(p, q)  line = Flatten<axis=0>(m)  y = Softmax(line)
+    }"""
+    given = {"x": np.random.default_rng(0).standard_normal((2, 3, 1, 2, 3, 2, 1, 5), np.float32)}
+    assert_close(oc.compile(parse(text))(**given)["y"], run_onnxruntime(parse(text), given)["y"])
 
 
 def test_every_eightieth_node_case():
