@@ -152,6 +152,7 @@ def test_pytorchs_own_samples():
     from torch.testing._internal.common_methods_invocations import op_db
 
     undefined = "rand|empty|dropout|normal|uniform|bernoulli|multinomial|cauchy|exponential|geometric|rrelu|fractional"
+    strictly = partial(torch.compile, backend="ocannlc", fullgraph=True, options={"strict": True})
     passed = 0
     for operator in op_db:
         if torch.float32 not in operator.supported_dtypes("cpu") or re.search(
@@ -163,9 +164,8 @@ def test_pytorchs_own_samples():
             call = partial(operator.op, sample.input, *sample.args, **sample.kwargs)
             torch._dynamo.reset()
             try:
-                got = torch.compile(
-                    lambda call=call: call(), backend="ocannlc", fullgraph=True, options={"strict": True}
-                )()
+                # Dynamo's errors quote this line, so it must not name the back end.
+                got = strictly(lambda call=call: call())()
             except RuntimeError as error:
                 # Dynamo itself cannot trace a few, and its bound on the size of a broadcast selection is too low.
                 cause = getattr(error, "inner_exception", None)
