@@ -87,6 +87,9 @@ def outcome(case):
         wanted = None
         with suppress(Exception):
             wanted = run_onnxruntime(model, given | other)
+        if wanted and "tf_crop" in case.name and wanted["Y"].shape == other["X"].shape:
+            # ONNX Runtime then copies its input, and ignores the region.
+            continue
         with suppress(oc.InputError):
             results = program(**other)
             for got, right in zip(results.values(), wanted.values(), strict=True) if wanted else ():
