@@ -274,6 +274,7 @@ def at_shortest(size: Count) -> Count:
     return value_at(size, {symbol.name: max(symbol.least, 1) for symbol in symbols_of(size)})
 
 
+@remembered
 def _order(monomial: Monomial) -> tuple[int, list[str]]:
     return -len(monomial), list(map(str, monomial))
 

@@ -120,7 +120,7 @@ class _Candidate:
     def _choice(self, number: int) -> NestChoice:
         nest, tile = self.owner.nests[self.start + number], self.parts[number].tile
         box = nest.cost.tiles.box(self.bounds[number], self.sizes)
-        unroll, rolled = nest.cost.tiles.loops(tile, box)
+        unroll, rolled = nest.cost.tiles.loops(tile)
         made_here = any(other.name == nest.panelled for other in self.owner.nests[self.start : self.start + number])
         prefetch = bool(nest.panelled) and not made_here and not (tile.rows_outside and box.rows > tile.rows)
         return NestChoice(nest.name, nest.form, tile.rows, tile.vectors, tile.rows_outside, unroll, rolled, prefetch)

@@ -297,7 +297,7 @@ class RegisterTiles:
         assert found is not None
         return found
 
-    def loops(self, tile: Tile, box: TaskExtent) -> tuple[int, bool]:
+    def loops(self, tile: Tile) -> tuple[int, bool]:
         """How many terms each turn of the micro-kernel takes, and whether the epilogue is a loop over the rows."""
         stage, orientation, rows = self.stage, self.orientation, tile.rows
         if not self.reduce or orientation.horizontal or stage.scatters:
