@@ -14,6 +14,7 @@ from itertools import count
 
 from ocannlc import driver
 from ocannlc.check.isolation import Died, isolated
+from ocannlc.runtime.gpu.devices import RUNNING_BACKENDS
 from tests.fuzz import control, differential, free_sizes, parsers
 from tests.fuzz.families import FAMILIES
 from tests.support.gpu.dialects import SHIMS
@@ -36,6 +37,8 @@ def attempt(name, seeds, options):
         signal.alarm(HANG_SECONDS)
         fuzzer = free_sizes if name == "sizes" else differential if name in FAMILIES else None
         case, trace = fuzzer.draw(name, seed, options.backend) if fuzzer else "", ""
+        if options.on_card:
+            case.on_card = True
         signal.setitimer(
             signal.ITIMER_PROF, EMULATED_CPU_SECONDS if case and case.backend in SHIMS else HANG_CPU_SECONDS
         )
@@ -68,10 +71,15 @@ def main():
     parser.add_argument(
         "--backend", choices=sorted(set(differential.BACKENDS)), help="By default, each case draws one."
     )
+    parser.add_argument("--on-card", action="store_true", help="Run random models on --backend's own device.")
     parser.add_argument("--minutes", type=float, default=1, help="With 0, only the first seed is tried.")
     parser.add_argument("--seed", type=int, default=0, help="The first seed.")
     parser.add_argument("--verbose", action="store_true", help="Print a line for each program.")
     options, outcomes = parser.parse_args(), Counter()
+    if options.on_card:
+        options.only = options.only or list(FAMILIES)
+        if options.backend not in RUNNING_BACKENDS or not set(options.only) <= set(FAMILIES):
+            parser.error(f"--on-card needs the --backend of a GPU, and runs only {', '.join(FAMILIES)}")
     options.end = time.monotonic() + 60 * options.minutes
     for name in ("frontend.onnx.importer", "shapes", "grad", "lower", "schedule", "codegen"):
         driver.preload(name)

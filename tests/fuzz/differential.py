@@ -39,6 +39,8 @@ class Case:
     job: str
     storage: str
     schedule: str
+    # Whether the back end's own device runs it, which has no guard pages.
+    on_card: bool = False
 
     def __str__(self):
         return f"{self.backend} {self.job} {self.storage} {self.schedule}"
@@ -72,7 +74,8 @@ def drawn_keys(case, choose):
     }
     rare = random.Random(-case.seed - 1)
     if case.backend != "cpu":
-        keys |= {"backend": case.backend, "gpu.arch": rare.choice(ARCHS[case.backend])}
+        arch = rare.choice(ARCHS[case.backend])
+        keys |= {"backend": case.backend, "gpu.arch": "auto" if case.on_card else arch}
     if case.schedule == "searched" and rare.random() < 0.3:
         keys["memory.budget"] = "minimize"
     if case.storage in ("bf16", "f16") and case.backend == "cpu" and rare.random() < 0.3:
@@ -160,6 +163,14 @@ def check_calls(guarded, settings, calls):
         assert not (problem := update_problem(*states, loosest(limits.values()))), problem
 
 
+class _Unguarded:
+    def __init__(self, scheduled, settings, *, at_end):
+        self.program = driver.runnable(driver.codegen(scheduled, settings), settings)
+
+    def __call__(self, **inputs):
+        return self.program(**inputs)
+
+
 def check(case):
     model, shaped, settings, given = prepared(case)
     inputs = {port.name: given[port.name] for port in shaped.program.entries[0].inputs}
@@ -171,6 +182,7 @@ def check(case):
     unit = scheduled(case, shaped, settings)
     # A GPU's source takes too long to compile twice.
     guard, ends = (GuardedProgram, (True, False)) if case.backend == "cpu" else (GuardedGpuProgram, [case.seed % 3 > 0])
+    guard = _Unguarded if case.on_card else guard
     for at_end in ends:
         check_calls(guard(unit, settings, at_end=at_end), settings, [(inputs, unrounded)] * (1 + (case.job == "step")))
     return "right"
