@@ -30,7 +30,7 @@ GROUPS = {
 }
 RACED = [name for group in GROUPS.values() for name in group]
 # The learning rate of each workload that is a step of plain SGD.
-_RATES = dict.fromkeys([*GROUPS["training"], *GROUPS["further_training"]], 0.01)
+_RATES = dict.fromkeys([*GROUPS["training"], *GROUPS["further_training"], "gpt2_wide_train"], 0.01)
 _RATES |= {"mlp_small": 0.1, "lenet": 0.05, "cifar_conv": 0.02, "token_mixer_train": 0.002, "small_vgg_train": 0.02}
 # These engines read neither a PyTorch module nor an ONNX file, so they run only what was written anew for them.
 _TWINS = {"jax": ("gemm_1024", "gpt2_mini", *GROUPS["training"]), "openblas": ("gemm_1024",)}

@@ -18,12 +18,10 @@ def _is_multiple(index: Index, of: int) -> bool:
 
 @frozen
 class Buffer:
-    """`space` is the dialect's qualifier for its memory."""
-
     out: Printer
     pointer: str
     dtype: DType
-    space: str
+    is_shared: bool = False
     # A condition without which stores do nothing.
     writable: str = ""
 
@@ -32,7 +30,8 @@ class Buffer:
 
     def vector(self, address: Index, width: int, *, constant: bool = False) -> str:
         """The cells from an address that is a multiple of `width`."""
-        kind = f"{self.space}{'const ' if constant else ''}{self.out.vector_type(self.dtype, width)}"
+        space = self.out.dialect.shared_space if self.is_shared else self.out.dialect.global_space
+        kind = f"{space}{'const ' if constant else ''}{self.out.vector_type(self.dtype, width)}"
         return f"*({kind}*)({self.pointer} + {self.out.index(address)})"
 
     def widest(self, addresses: Sequence[Index]) -> int:
@@ -85,6 +84,6 @@ class Buffer:
 
 def in_shared(out: Printer, dtype: DType, offset: int | str) -> Buffer:
     """The cells from a byte of the block's shared memory, which `Printer.shared` gives out."""
-    space = out.dialect.shared_space
-    kind = f"{space}{out.cell_type(dtype)}*"
-    return Buffer(out, out.declare(f"{kind} const", f"({kind})(shared + {offset})", constant=False), dtype, space)
+    kind = f"{out.dialect.shared_space}{out.cell_type(dtype)}*"
+    pointer = out.declare(f"{kind} const", f"({kind})(shared + {offset})", constant=False)
+    return Buffer(out, pointer, dtype, is_shared=True)

@@ -47,13 +47,13 @@ class KernelWriter:
         self.tensors = tensors
 
     def buffer(self, tensor: Ref) -> Buffer:
-        tensor, space = self.known.updated.get(tensor, tensor), self.out.dialect.global_space
+        tensor = self.known.updated.get(tensor, tensor)
         if 0 in self.known.slots[tensor].shape:
-            return Buffer(self.out, "", self.known.slots[tensor].dtype, space)
+            return Buffer(self.out, "", self.known.slots[tensor].dtype)
         if tensor not in self.buffers:
             self.tensors += [] if tensor in self.tensors else [tensor]
             pointer = f"t{self.tensors.index(tensor)}"
-            self.buffers[tensor] = Buffer(self.out, pointer, self.known.slots[tensor].dtype, space)
+            self.buffers[tensor] = Buffer(self.out, pointer, self.known.slots[tensor].dtype)
         return self.buffers[tensor]
 
     def body_of(self, nest: Nest, origins: Sequence[Index], ragged: Ragged) -> GpuBody:

@@ -67,7 +67,7 @@ class StagedProduct:
     def __init__(self, body: GpuBody, blocking: Blocking) -> None:
         self.body, self.out, self.blocking, job = body, body.out, blocking, body.job
         part = Part(job.task_extents(), dict(zip(map(RESULT.axis, job.bound), body.origins, strict=True)))
-        homes = {tensor: (slot.shape, slot.layout) for tensor, slot in job.slots if not slot.tiled}
+        homes = {tensor: (slot.shape, slot.layout) for tensor, slot in job.slots if not body.buffers[tensor].is_shared}
         self.operands = operands_of(job.stage, job.tiling, blocking, part, self.out.gpu, homes)
         self.terms = prod(body.reduce.extents)
         self.sizes = dict(zip((ROW, COLUMN), blocking.tile(job.tiling), strict=True))

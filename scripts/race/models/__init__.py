@@ -29,6 +29,11 @@ def _gpt2_mini(batch: int = 8, layers: int = 4) -> Built:
     return _predicting(Gpt(layers, width=256, heads=8, hidden=1024, vocabulary=1024, length=128), 1024, batch, 128)
 
 
+def _gpt2_wide() -> Built:
+    """Two layers of GPT-2's own size, on enough tokens to fill a GPU."""
+    return _predicting(Gpt(2, width=768, heads=12, hidden=3072, vocabulary=8192, length=1024), 8192, 8, 1024)
+
+
 _BUILDERS: dict[str, Callable[[], Built]] = {
     "gemm_1024": lambda: (Product(), (randn(1024, 1024), randn(1024, 1024))),
     "gpt2_mini": _gpt2_mini,
@@ -49,6 +54,9 @@ _BUILDERS: dict[str, Callable[[], Built]] = {
     "depthwise_7x7_train": lambda: _classifying(depthwise_7x7(), 10, 6, 3, 88, 88),
     "small_vgg_train": lambda: _classifying(small_vgg(), 10, 25, 3, 30, 30),
     "gemm_2048": lambda: (Product(), (randn(2048, 2048), randn(2048, 2048))),
+    "gpt2_wide": _gpt2_wide,
+    "gpt2_wide_train": _gpt2_wide,
+    "resnet18_batch_64": lambda: (published.resnet18(), (randn(64, 3, 224, 224),)),
     "one_addition": lambda: (Increment(), (randn(1),)),
     "gpt2_mini_batch_80": lambda: _gpt2_mini(batch=80),
     "gpt2_mini_depth_40": lambda: _gpt2_mini(layers=40),

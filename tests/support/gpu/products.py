@@ -159,22 +159,16 @@ class Batch:
         self.add(self.dot(a, b, (48,)), table[rows.astype(int), 3:33] @ y[3:33], plan)
 
     def chained(self, plan, dtype, rows=40, tile=24):
-        """Two products in one kernel, with the first's result in shared memory."""
+        """Two products in one kernel, with the first's result in shared memory. With no `tile` it has no grid."""
+        bound, grid = ((0,), ((rows, tile),)) if tile else ((), ())
         (a, x), (b, y) = self.matrices((dtype, dtype), (rows, 48, 8), (False, False))
-        first = self.nest(
-            self.body.cast(self.dot(a, b, (8,)), dtype),
-            (rows, 48),
-            plan,
-            (RESULT.axis(0),),
-            (RESULT.axis(1),),
-            (0,),
-            "scratch",
-        )
+        rounded = self.body.cast(self.dot(a, b, (8,)), dtype)
+        first = self.nest(rounded, (rows, 48), plan, ROWS, COLUMNS, bound, "scratch")
         (i, j), (t,) = axes(RESULT, (rows, 24)), axes(REDUCED, (48,))
         hidden = self.body.cast(self.body.add(Load(dtype, first.stage.name, (i, t))), dtype.widened)
         c, z = self.given(dtype, (48, 24), (t, j))
-        second = self.nest(self.dot(hidden, c, (48,)), (rows, 24), plan, (RESULT.axis(0),), (RESULT.axis(1),), (0,))
-        self.kernel([first, second], x @ y @ z, ((rows, tile),))
+        second = self.nest(self.dot(hidden, c, (48,)), (rows, 24), plan, ROWS, COLUMNS, bound)
+        self.kernel([first, second], x @ y @ z, grid)
 
     def scheduled(self):
         stages = [kernel.nests[-1].stage for kernel in self.kernels]

@@ -117,6 +117,7 @@ void copy_async(bool global_only, uint32_t to, const void* from, int size, int g
   Queue& queue = queues[emu::thread.x];
   emu::require((size == 16 || (!global_only && (size == 4 || size == 8))) && given <= size, "no cp.async has this size");
   emu::require((uintptr_t)from % size == 0, "a misaligned source of cp.async");
+  emu::require(from < __start_emu_shared || from >= __stop_emu_shared, "the source of cp.async is in shared memory");
   emu::require(queue.end - queue.first < MOST_COPIES, "too many copies are pending");
   queue.copies[queue.end++ % MOST_COPIES] = {shared(to, size), from, size, given, queue.groups};
   memset(shared(to, size), emu::POISON, size);

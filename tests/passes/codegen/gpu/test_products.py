@@ -70,6 +70,7 @@ def every_kind(batch, plan, dtype):
     batch.limited(plan, dtype, "i1", 13)
     batch.gathered(plan, dtype)
     batch.chained(plan, dtype)
+    batch.chained(plan, dtype, tile=0)
     return batch
 
 
