@@ -50,6 +50,8 @@ class Blocking:
     instruction: str = ""
     # Whether the rows in shared memory are swizzled. Otherwise they are padded.
     swizzled: bool = False
+    # Whether its kernel's scratch stays in registers. The tile then follows from the grid: see `verifiers.resident`.
+    resident: bool = False
 
     @property
     def unit(self) -> "Instruction | None":

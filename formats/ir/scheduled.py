@@ -146,6 +146,10 @@ class Kernel:
     # On a GPU, whether it shares the launch of the kernel before it, and so runs at the same time.
     beside: bool = False
 
+    @property
+    def is_resident(self) -> bool:
+        return any(nest.blocking and nest.blocking.resident for nest in self.nests)
+
     def loops(self) -> list[list[Nest]]:
         """Its nests in runs: those that take turns together, and each of the others alone."""
         runs: list[list[Nest]] = []

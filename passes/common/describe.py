@@ -16,6 +16,7 @@ from ocannlc.formats.ir.origins import KernelSources, Origins, kernel_sources
 from ocannlc.formats.ir.program import MAX_CELLS
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, KernelInfo, Nest, Scheduled, Target, lanes_of
+from ocannlc.formats.ir.verifiers.resident import as_tile, axes_of
 from ocannlc.formats.targets.machine import WITHOUT_QUAD_INSTRUCTION, Cpu
 from ocannlc.passes.common.borders import terms_within
 from ocannlc.passes.common.staging import Homes, Part, as_staged, operands_of
@@ -102,6 +103,9 @@ def _label(kernel: Kernel, nest: Nest, target: Target, homes: Homes) -> str:
     if isinstance(target, Cpu):
         return _cpu_label(kernel, nest, target)
     assert nest.blocking
+    if kernel.is_resident:
+        tile = as_tile(nest)
+        return _staged_label(kernel, tile, target, homes) if axes_of(nest).is_product else "resident"
     return _staged_label(kernel, nest, target, homes) if nest.blocking.depth else _thread_label(nest, nest.blocking)
 
 

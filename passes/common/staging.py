@@ -9,7 +9,7 @@ from itertools import product
 from math import gcd, prod
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.affine import Apply, Body, Const, Dot, Load, Stage, indices, inputs, reachable
+from ocannlc.formats.ir.affine import Apply, Body, Const, Dot, Load, Scatter, Stage, indices, inputs, reachable
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.indexing.axes import AxisName
@@ -24,6 +24,8 @@ from ocannlc.passes.common.stages import with_replaced
 
 # The axis that runs across the neighbours that a thread fetches together.
 _MEMBER = AxisName("member")
+# A register tile reads so many terms of a row at once.
+_TERMS_TOGETHER = 4
 
 Homes = Mapping[Ref, tuple[Shape, Layout]]
 """The tensors in the device's memory, which is all of them but scratch."""
@@ -52,7 +54,13 @@ class Part:
 def registers(stage: Stage, tiling: Tiling, blocking: Blocking) -> int:
     """An estimate of a thread's 32-bit registers: sums, operands, loads on their way to a buffer, and addresses."""
     types, unit, threads = staged_types(stage, blocking), blocking.unit, blocking.threads
-    cells = [1, blocking.width] if not unit else [each.cells for each in unit.operands] if unit.operands else [0, 0]
+    cells = (
+        [_TERMS_TOGETHER, blocking.width]
+        if not unit
+        else [each.cells for each in unit.operands]
+        if unit.operands
+        else [0, 0]
+    )
     held = (tiling.rows * cells[0] + tiling.vectors * cells[1]) * types[0].size
     varies, moving = stage.varies, 0
     for operand, outer in zip(sides(stage, tiling) or (), blocking.tile(tiling), strict=False):
@@ -74,6 +82,13 @@ def generation(gpu: Gpu) -> int:
 
 def has_async_copies(gpu: Gpu) -> bool:
     return gpu.backend == "cuda" and generation(gpu) >= 80
+
+
+def takes_ballots(stage: Stage, tiling: Tiling, blocking: Blocking, gpu: Gpu) -> bool:
+    """Whether a warp finds its terms of a scatter by votes. That needs one warp across, and one row for each term."""
+    if not (isinstance(scatter := stage.reduce, Scatter) and gpu.backend == "cuda" and blocking.across == gpu.warp):
+        return False
+    return prod(scatter.extents) > 1 and stage.varies[scatter.into].isdisjoint(tiling.across)
 
 
 def as_staged(stage: Stage, tiling: Tiling, blocking: Blocking) -> Stage:
@@ -148,8 +163,9 @@ def _operand(
 
     ways = product((True, False), (n for n in (1, 2, 4, 8, 16) if n * dtype.size <= CHUNK))
     along_terms, width = max(((t, n) for t, n in ways if not gcd(sizes[t], lengths[t]) % n), key=merit)
-    # A register tile reads neighbouring rows or columns of one term, so without an instruction those are innermost.
-    tile = SharedTile(dtype, *sizes, bool(blocking.instruction) and along_terms, blocking.swizzled)
+    # A register tile reads whole chunks. If they cannot be terms, they are turned into rows or columns on the way.
+    in_chunks = along_terms and not blocking.instruction and width * dtype.size == CHUNK
+    tile = SharedTile(dtype, *sizes, along_terms if blocking.instruction else in_chunks, blocking.swizzled or in_chunks)
     is_async = False
     if has_async_copies(gpu) and (copy := copied(body, root)) and copy[0] in loads and width * dtype.size >= 4:
         place, tested = grouped(along_terms, width), [i for n in reachable(body, copy[1]) for i in indices(body[n])]

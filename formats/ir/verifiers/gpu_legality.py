@@ -167,7 +167,9 @@ def nest_problem(kernel: Kernel, nest: Nest, gpu: Gpu) -> str | None:
         return "a GPU has no margins, multiple or borders"
     if (dot := nest.stage.dot) and (dot.arithmetic.is_narrow or dot.quads):
         return f"a GPU sums products in f32 or f64, and this one needs a processor's {dot.arithmetic} arithmetic"
-    if problem := blocking_problem(nest.stage, nest.tiling, nest.blocking, gpu):
+    if kernel.is_resident and nest.blocking.instruction not in INSTRUCTIONS:
+        return "each nest of a resident kernel names its instruction"
+    if not kernel.is_resident and (problem := blocking_problem(nest.stage, nest.tiling, nest.blocking, gpu)):
         return problem
     if (threads := nest.blocking.threads) != kernel.threads:
         return f"its blocking has {threads} threads, and its kernel {kernel.threads}"

@@ -39,7 +39,7 @@ from ocannlc.formats.ir.scheduled import (
     followed_axes,
     loads_behind,
 )
-from ocannlc.formats.ir.verifiers import gpu_legality
+from ocannlc.formats.ir.verifiers import gpu_legality, resident
 from ocannlc.formats.ir.verifiers.verifying import blaming, refuse, require
 from ocannlc.formats.targets.machine import LEVELS, Cpu
 
@@ -249,6 +249,16 @@ def _verify_independent(launch: list[Kernel], entry: Entry) -> None:
     require(checks.isdisjoint(writers) or targets.keys().isdisjoint(writers), "an update runs beside a check")
 
 
+def _verify_block(kernel: Kernel, gpu: Gpu) -> None:
+    for loop in (loop for loop in kernel.loops() if loop[0].turn):
+        refuse(gpu_legality.loop_problem(kernel, loop))
+    if kernel.is_resident:
+        refuse(resident.resident_problem(kernel, gpu))
+    needed = (resident.staged_bytes if kernel.is_resident else gpu_legality.shared_bytes)(kernel)
+    available = gpu.shared_bytes
+    require(needed <= available, f"{kernel.name} needs {needed} bytes of shared memory, and has {available}")
+
+
 def _verify_entry(entry: Entry, state: set[Ref], target: Target) -> None:
     homes: Homes = {}
     overwritten: set[Ref | None] = set()
@@ -281,10 +291,7 @@ def _verify_entry(entry: Entry, state: set[Ref], target: Target) -> None:
             kernel.nests and typical(kernel.tasks) <= MAX_TASKS, "a kernel has at least one nest and at most 2^30 tasks"
         )
         if isinstance(target, Gpu):
-            needed, available = gpu_legality.shared_bytes(kernel), target.shared_bytes
-            require(needed <= available, f"{kernel.name} needs {needed} bytes of shared memory, and has {available}")
-            for loop in (loop for loop in kernel.loops() if loop[0].turn):
-                refuse(gpu_legality.loop_problem(kernel, loop))
+            _verify_block(kernel, target)
     for launch in (launch for launch in entry.launches() if len(launch) > 1):
         assert isinstance(target, Gpu)
         refuse(gpu_legality.launch_problem(launch, target))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ocannlc.formats.ir.affine import Reducing, reachable
+from ocannlc.formats.ir.affine import Apply, Reducing, inputs, reachable
 from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.functions import ACCUMULATE
@@ -12,6 +12,7 @@ from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, BodyEmitter, Point
 from ocannlc.passes.codegen.common.jobs import Job
 from ocannlc.passes.codegen.common.values import Value
+from ocannlc.passes.codegen.gpu import ptx
 from ocannlc.passes.codegen.gpu.access import Buffer
 from ocannlc.passes.codegen.gpu.functions import GpuPrinter
 
@@ -61,13 +62,25 @@ class GpuBody(BodyEmitter):
 
     def values(self, number: int, points: Sequence[Point]) -> list[Value]:
         """A step at several points. Where those that follow each other read neighbouring cells, a vector is loaded."""
-        for needed in reachable(self.steps, [number], through_reduce=False):
-            if needed in self.loads and 0 not in self.slots[self.loads[needed].tensor].shape:
-                keyed = {self.key(needed, point): point for point in points}
-                missing = {key: point for key, point in keyed.items() if key not in self.out.known}
-                if missing:
-                    self.out.known.update(zip(missing, self._load_together(needed, [*missing.values()]), strict=True))
+        steps = reachable(self.steps, [number], through_reduce=False)
+        loads = (n for n in steps if n in self.loads and 0 not in self.slots[self.loads[n].tensor].shape)
+        for needed in (*loads, *filter(self._rounds_in_pairs, steps)):
+            keyed = {self.key(needed, point): point for point in points}
+            if missing := {key: point for key, point in keyed.items() if key not in self.out.known}:
+                together = self._load_together if needed in self.loads else self._round_together
+                # An odd one out is rounded alone.
+                self.out.known.update(zip(missing, together(needed, [*missing.values()]), strict=False))
         return [self.value(number, point) for point in points]
+
+    def _rounds_in_pairs(self, number: int) -> bool:
+        match self.steps[number]:
+            case Apply(DType.F16 | DType.BF16, "cast", (operand,)):
+                return bool(self.out.hardware) and self.steps[operand].dtype is DType.F32
+        return False
+
+    def _round_together(self, number: int, points: Sequence[Point]) -> list[Value]:
+        step = self.steps[number]
+        return ptx.rounded_in_pairs(self.out, [self.value(inputs(step)[0], point) for point in points], step.dtype)
 
     def store(self, points: Sequence[Point]) -> None:
         """Computes the stage's last step, and stores it. All is read before any is written, so the loads overlap."""

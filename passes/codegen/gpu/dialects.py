@@ -39,6 +39,11 @@ class Dialect:
     f64: str = "typedef double f64;"
     # The 32-bit word `{0}` of the warp's thread whose number differs by the bits `{1}`. OpenCL C 1.2 has none.
     shuffle: str = ""
+    # A word that the whole warp has, in a way that lets the compiler keep it once.
+    uniform: str = "{0}"
+    # A word with a bit for each thread of the warp in which `{0}` holds, and the number of a word's lowest bit.
+    ballot: str = ""
+    lowest_bit: str = ""
     # A barrier for only so many threads, in whole warps. It orders all memory.
     counted_barrier: str = ""
     # Shared memory beyond this many bytes is not declared, and the launch supplies it.
@@ -107,6 +112,9 @@ _CUDA = Dialect(
         "to_bf16": 'u16 y;\nasm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));\nreturn x != x ? 0x7fc0 : y;',
     },
     shuffle="__shfl_xor_sync(0xffffffffu, {0}, {1})",
+    uniform="__shfl_sync(0xffffffffu, {0}, 0)",
+    ballot="__ballot_sync(0xffffffffu, {0})",
+    lowest_bit="__ffs({0}) - 1",
     most_declared_bytes=48 << 10,
     supplied_array="extern __shared__ __align__(1024) u8 shared[];",
 )

@@ -18,6 +18,8 @@ from ocannlc.passes.codegen.gpu.printer import Printer
 from ocannlc.passes.codegen.gpu.staging import Spot, Staged
 
 Names = Sequence[str]
+Words = Sequence[Sequence[Sequence[Value]]]
+"""An operand of the rows in registers: for each of the instruction's depths, and each fragment down, its words."""
 
 
 @frozen
@@ -127,12 +129,23 @@ class WarpTile:
         each = len(words) // self.counts[side]
         return [words[first : first + each] for first in range(0, len(words), each)]
 
-    def accumulate(self, operands: Sequence[Staged], buffers: Sequence[Buffer], left: str) -> None:
-        """The terms beyond those that are `left` are zeros, which it adds."""
-        for term in range(0, self.depth, self.unit.depth):
-            a, b = (self._fragments(side, staged, buffers[side], term) for side, staged in enumerate(operands))
+    def accumulate(
+        self, operands: Sequence[Staged], buffers: Sequence[Buffer], held: Words = (), *, afresh: bool = False
+    ) -> None:
+        """The operand of the rows is either `held` or the first. `afresh` promises that nothing has been added yet."""
+        for number, term in enumerate(range(0, self.depth, self.unit.depth)):
+            a = held[number] if held else self._fragments(0, operands[0], buffers[0], term)
+            b = self._fragments(1, operands[-1], buffers[-1], term)
             for (row, column), sums in self.sums.items():
                 _multiply(self.out, self.unit, sums, a[row], b[column])
+
+    def settle(self, pending: int) -> None:
+        """Waits until at most the last so many products are unfinished. A warp's own instruction ends at once."""
+
+    def by_rows(self) -> list[list[Value]]:
+        """The accumulators of a lane that has two rows of each fragment, and two columns."""
+        rows, columns = map(range, self.counts)
+        return [[x for n in columns for x in self.sums[row, n][half : half + 2]] for row in rows for half in (0, 2)]
 
     def _widened(self, left: Run, right: Run) -> Run:
         """Neighbouring lanes trade halves of two fragments, so that four lanes fill a sector with 16-bit cells."""
@@ -168,19 +181,26 @@ class GroupTile(WarpTile):
         line, along = (outer, ZERO + term) if tile.terms_inner else (ZERO + term, outer)
         slab_cells = phases * CHUNK // tile.dtype.size
         start = (along // slab_cells * tile.lines + line) * slab_cells + along % slab_cells
-        return ptx.descriptor(self.out, f"{buffer.pointer} + {self.out.index(start)}", phases * CHUNK, tile.lines)
+        chunks = self.out.index(start // (CHUNK // tile.dtype.size))
+        return ptx.descriptor(self.out, buffer.pointer, chunks, phases * CHUNK, tile.lines)
 
-    def accumulate(self, operands: Sequence[Staged], buffers: Sequence[Buffer], left: str) -> None:
+    def accumulate(
+        self, operands: Sequence[Staged], buffers: Sequence[Buffer], held: Words = (), *, afresh: bool = False
+    ) -> None:
         """It only starts the instructions. `settle` waits for them."""
         out, transposed = self.out, [not staged.tile.terms_inner for staged in operands]
         ptx.begin_products(out)
-        for term, row in product(range(0, self.depth, self.unit.depth), range(self.counts[0])):
-            starts = self.starts[0] + row * self.sizes[0], ZERO
+        for (number, term), row in product(enumerate(range(0, self.depth, self.unit.depth)), range(self.counts[0])):
+            starts = [ZERO] if held else [self.starts[0] + row * self.sizes[0], ZERO]
             matrices = [self._descriptor(*each, term) for each in zip(operands, buffers, starts, strict=True)]
             sums = [total for column in range(self.counts[1]) for total in self.sums[row, column]]
-            ptx.multiply_shared(out, self.unit.spelling, sums, matrices, transposed)
+            words, keeps = held[number][row] if held else (), bool(number) or not afresh
+            ptx.multiply_shared(out, self.unit.spelling, sums, matrices, transposed, words, keeps=keeps)
         ptx.commit_products(out)
 
     def settle(self, pending: int) -> None:
-        """Waits until at most the last so many turns are unfinished."""
         ptx.wait_for_products(self.out, pending, [total for sums in self.sums.values() for total in sums])
+
+
+def tile_for(body: GpuBody, blocking: Blocking, unit: Instruction) -> WarpTile:
+    return (GroupTile if unit.reads_shared else WarpTile)(body, blocking, unit)

@@ -1,9 +1,11 @@
 """The primitive operations in C. Signed overflow is undefined there, so integers wrap by way of unsigned types."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from textwrap import dedent
+from types import MappingProxyType
 
 from ocannlc.formats.errors import UnsupportedError
+from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.gpu.printer import Printer
@@ -25,6 +27,14 @@ _C_NAMES = {"round": "rint", "abs": "fabs", "rem": "fmod"}
 
 
 class GpuPrinter(Printer):
+    # Bodies that take the place of functions of f32, by the function's name.
+    hardware: Mapping[str, str] = MappingProxyType({})
+
+    def _in_hardware(self, function: str, operands: Sequence[Value]) -> str:
+        body, parameters = self.hardware[function], ", ".join(f"f32 {name}" for name in "xy"[: len(operands)])
+        name = self.helper(f"{function}_{digest(body.encode())[:6]}", "f32", parameters, body)
+        return f"{name}({', '.join(map(str, operands))})"
+
     def primitive(self, function: str, operands: Sequence[Value]) -> Value:
         dtype = DType.BOOL if function in _COMPARISONS else operands[-1].dtype
         return self.let(dtype, self.expression(function, operands))
@@ -46,6 +56,8 @@ class GpuPrinter(Printer):
         suffix = "f" if dtype is DType.F32 else ""
         if function in _OPERATORS and function + suffix not in dialect.renamed:
             return f"{first} {_OPERATORS[function]} {last}"
+        if dtype is DType.F32 and function in self.hardware:
+            return self._in_hardware(function, operands)
         if function == "neg":
             return f"-{first}"
         if function in ("max", "min"):
@@ -85,6 +97,8 @@ class GpuPrinter(Printer):
 
     def subroutine(self, name: str, definition: Callable[[Value], Value], operand: Value, dtype: DType) -> Value:
         """The definition becomes a helper, which keeps the source short. The device's compiler inlines it."""
+        if (function := name.removesuffix("_f32")) in self.hardware:
+            return self.let(dtype, self._in_hardware(function, [operand]))
         if name not in self.definitions:
             inner = GpuPrinter(self.gpu, self.definitions, self.threads)
             inner.line(f"return {definition(Value(inner, 'x0', operand.dtype))};")

@@ -14,8 +14,10 @@ from ocannlc.passes.codegen.common.jobs import EntryTensors, Ragged, task_shapes
 from ocannlc.passes.codegen.gpu.access import Buffer, in_shared
 from ocannlc.passes.codegen.gpu.body import GpuBody
 from ocannlc.passes.codegen.gpu.functions import GpuPrinter
+from ocannlc.passes.codegen.gpu.hardware import hardware_functions
 from ocannlc.passes.codegen.gpu.nests import PlainNest
 from ocannlc.passes.codegen.gpu.products import StagedProduct
+from ocannlc.passes.codegen.gpu.resident import write_resident_task
 from ocannlc.passes.codegen.gpu.turns import growing, needed_turns, starting
 from ocannlc.passes.common.staging import as_staged
 
@@ -39,9 +41,14 @@ class KernelWriter:
         self.entry, self.known, self.kernel = entry, known, kernel
         self.nests = [nest for nest in kernel.nests if nest.stage.type.cells]
         scratch = [nest for nest in self.nests if nest.storage.space == "scratch"]
-        ends = (nest.storage.offset + kernel.stored_bytes(nest) for nest in scratch)
+        ends = (nest.storage.offset + kernel.stored_bytes(nest) for nest in scratch if not kernel.is_resident)
         self.out = out = GpuPrinter(gpu, definitions, kernel.threads, max(ends, default=0))
-        self.buffers = {nest.stage.name: in_shared(out, nest.stage.dtype, nest.storage.offset) for nest in scratch}
+        out.hardware = hardware_functions(kernel, gpu)
+        if kernel.is_resident:
+            # These only name their stages, and never reach the code.
+            self.buffers = {x.stage.name: Buffer(out, f"held {x.stage.name}", x.stage.dtype, True) for x in scratch}
+        else:
+            self.buffers = {nest.stage.name: in_shared(out, nest.stage.dtype, nest.storage.offset) for nest in scratch}
         # An update and its weight are one pointer, so no two parameters overlap where either is written.
         self.outputs = {known.updated.get(nest.stage.name, nest.stage.name) for nest in self.nests}
         self.tensors = tensors
@@ -60,7 +67,7 @@ class KernelWriter:
         """A nest that is computed for each turn has the turn as its last origin."""
         job, tensors = self.known.job(*self.kernel.in_one_turn(nest), (*ragged, False)[: len(origins)])
         buffers = {slot: self.buffer(tensor) for (slot, _), tensor in zip(job.slots, tensors, strict=True)}
-        if nest.blocking and nest.blocking.depth:
+        if nest.blocking and nest.blocking.depth and nest.tiling.across:
             job = replace(job, stage=as_staged(job.stage, job.tiling, nest.blocking))
         return GpuBody(self.out, job, buffers, origins)
 
@@ -71,7 +78,7 @@ class KernelWriter:
 
     def nest(self, nest: Nest, origins: Sequence[Index], ragged: Ragged) -> None:
         out = self.out
-        with out.nest():
+        with out.own_shared(), out.scope():
             writer = self.writer(nest, origins, ragged)
             count, before = prod(writer.counts.values()), out.shared(0, 1)
             with out.loop(count) as tile:
@@ -99,6 +106,9 @@ class KernelWriter:
 
     def task(self, origins: Sequence[Index], ragged: Ragged) -> None:
         out, loops = self.out, [loop for loop in self.kernel.loops() if loop[0].stage.type.cells]
+        if self.kernel.is_resident:
+            write_resident_task(out, self.kernel, lambda nest, turn: self.body_of(nest, [*origins, *turn], ragged))
+            return
         for number, loop in enumerate(loops, 1):
             if loop[0].turn:
                 self.turns(loop, origins, ragged)

@@ -4,21 +4,25 @@ A thread's vectors lie a whole row of threads apart, so neighbouring threads tou
 a thread reduces the last row or column again and stores nothing, which keeps every test out of the inner loop.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
+from math import prod
 
 from ocannlc.formats.ir.affine import Scatter
 from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
-from ocannlc.formats.ir.indexing.index import ZERO, Index
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axis, unflatten
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Block, Point
 from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.gpu.body import GpuBody
 from ocannlc.passes.codegen.gpu.folding import across_threads
 from ocannlc.passes.codegen.gpu.printer import all_of
+from ocannlc.passes.common.staging import takes_ballots
+
+_BALLOTS_TOGETHER = 8
 
 Spot = tuple[Index, Guard]
 """A row or a column that exists, and the guard under which it is really the thread's."""
@@ -142,40 +146,76 @@ class PlainNest:
         for real in self.out.runs_within(cells):
             body.store(real)
 
+    def terms_in_order(self, points: Sequence[Point]) -> Iterator[list[Point]]:
+        """Writes loops over all of a scatter's terms, and gives these points at each."""
+        body, (*outer, last) = self.body, self.body.reduced
+        assert isinstance(body.reduce, Scatter)
+        with self.loops(outer, points) as counters:
+            for block in self.blocks(last, self.tiling.unroll, points):
+                steps = [[p.but(counters | {last: block.start + n}) for p in points] for n in range(block.length)]
+                # The rows of several terms are on their way together.
+                body.values(body.reduce.into, [term for terms in steps for term in terms])
+                yield from steps
+
+    def terms_by_ballot(self, point: Point, is_own: Callable[[Point], str]) -> Iterator[dict[AxisName, Index]]:
+        """Each lane of a warp looks at another term's row. The warp then takes its own terms, in order."""
+        out, body, warp = self.out, self.body, self.out.gpu.warp
+        extents = [body.extents[name] for name in body.reduced]
+        count, step = prod(extents), warp * _BALLOTS_TOGETHER
+
+        def at(term: Index) -> dict[AxisName, Index]:
+            return dict(zip(body.reduced, unflatten(out.clamped(term, count), extents), strict=True))
+
+        with out.loop(-(-count // step), unroll=1) as turn:
+            # A bit for each of a lane's terms, so that their loads are on their way together.
+            terms = [turn * step + first + self.thread_column for first in range(0, min(step, count), warp)]
+            tests = (all_of(out.within([(term, count)]), is_own(point.but(at(term)))) or "true" for term in terms)
+            own = out.now(DType.U32, " | ".join(f"(u32)({test}) << {n}" for n, test in enumerate(tests)))
+            with out.when(out.dialect.ballot.format(own)), out.loop(len(terms), unroll=1) as number:
+                lanes = out.variable(out.now(DType.U32, out.dialect.ballot.format(f"{own} >> {out.index(number)} & 1")))
+                with out.scope(f"for (; {lanes}; {lanes} &= {lanes} - 1)"):
+                    lane = axis(out.now(DType.I32, out.dialect.lowest_bit.format(lanes)).text, warp)
+                    yield at(turn * step + number * warp + lane)
+
     def scatter(self, at: dict[AxisName, Index]) -> None:
         """A cell belongs to one thread, which starts it and then brings it its terms in order.
 
-        Every thread looks at each term's row, but only the row's owner touches memory for it.
+        Every row of threads looks at each term's row, but only the row's owner touches memory for it.
         """
         out, body, reduce = self.out, self.body, self.body.reduce
         assert isinstance(reduce, Scatter)
         height, columns = body.stage.shape[0], self.columns(at[COLUMN] * self.width)
         owners, owner = self.height, at[ROW] * self.blocking.down + self.thread_row
-        cells = [(Point(at | {ROW: ZERO, COLUMN: column}), is_column) for column, is_column in columns]
+        points = [Point(at | {ROW: ZERO, COLUMN: column}) for column, _ in columns]
+        cells = [(point, [guard, *body.exists(point)]) for point, (_, guard) in zip(points, columns, strict=True)]
+
+        def is_own(term: Point) -> str:
+            return (
+                f"{out.index(body.placed(body.scatter_row, term) % owners)} == {out.index(owner)}" if owners > 1 else ""
+            )
 
         def add(terms: list[Point]) -> None:
-            for row, run in groupby(terms, key=lambda term: body.placed(body.scatter_row, term)):
-                together = list(run)
-                with out.when(f"{out.index(row % owners)} == {out.index(owner)}" if owners > 1 else ""):
-                    addresses = [body.placed(body.scatter_address, term) for term in together]
-                    added = map(body.combine, body.result.load(addresses), body.values(reduce.term, together))
-                    body.result.store(addresses, list(added))
+            addresses = [body.placed(body.scatter_address, term) for term in terms]
+            added = map(body.combine, body.result.load(addresses), body.values(reduce.term, terms))
+            body.result.store(addresses, list(added))
 
-        for points in out.runs_within([(point, [is_column, *body.exists(point)]) for point, is_column in cells]):
-            if not body.job.sparse:
-                turns = -(-height // owners)
-                with out.loop(turns) as turn, out.when(out.within([(row := turn * owners + owner, height)])):
-                    starts = [point.but({RESULT.axis(0): out.clamped(row, height)}) for point in points]
-                    addresses = [body.placed(body.written, point) for point in starts]
-                    body.result.store(addresses, body.values(reduce.onto, starts))
-            *outer, last = body.reduced
-            with self.loops(outer, points) as counters:
-                for block in self.blocks(last, self.tiling.unroll, points):
-                    steps = [[p.but(counters | {last: block.start + n}) for p in points] for n in range(block.length)]
-                    # The rows of several terms are on their way together.
-                    body.values(reduce.into, [term for terms in steps for term in terms])
-                    for terms in steps:
-                        add(terms)
+        for real in () if body.job.sparse else out.runs_within(cells):
+            with out.loop(-(-height // owners)) as turn, out.when(out.within([(row := turn * owners + owner, height)])):
+                starts = [point.but({RESULT.axis(0): out.clamped(row, height)}) for point in real]
+                body.result.store([body.placed(body.written, x) for x in starts], body.values(reduce.onto, starts))
+        if takes_ballots(body.stage, self.tiling, self.blocking, out.gpu):
+            for term in self.terms_by_ballot(points[0], is_own):
+                for real in out.runs_within(cells):
+                    add([point.but(term) for point in real])
+            return
+        for real in out.runs_within(cells):
+            for terms in self.terms_in_order(real):
+                for condition, run in groupby(
+                    terms, key=lambda term: (body.placed(body.scatter_row, term), is_own(term))
+                ):
+                    together = list(run)
+                    with out.when(condition[1]):
+                        add(together)
 
     def write(self, at: dict[AxisName, Index]) -> None:
         if self.body.stage.scatters:

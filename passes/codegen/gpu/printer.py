@@ -218,14 +218,14 @@ class Printer(CodeWriter):
             self.line(self.dialect.barrier if only_shared else self.dialect.global_barrier)
 
     def shared(self, size: int, alignment: int = _SHARED_ALIGNMENT) -> int:
-        """Where this many bytes start in the array `shared`. They are the nest's until it ends."""
+        """Where this many bytes start in the array `shared`."""
         start = -(-self._shared_end // alignment) * alignment
         self._shared_end = start + size
         self.shared_bytes = max(self.shared_bytes, self._shared_end)
         return start
 
     @contextmanager
-    def nest(self) -> Iterator[None]:
-        with self.scope():
-            yield
+    def own_shared(self) -> Iterator[None]:
+        """The shared memory that is given out within it is free afterwards."""
+        yield
         self._shared_end = self._scratch_bytes

@@ -4,22 +4,23 @@ With several buffers, a turn waits for its own, starts to fill the one that the 
 So it needs one barrier, and its loads are in flight during its arithmetic.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from math import gcd, prod
 
 from ocannlc.formats.ir.body import Guard
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
-from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.axes import AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Point
+from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.gpu import ptx
 from ocannlc.passes.codegen.gpu.access import Buffer
 from ocannlc.passes.codegen.gpu.body import GpuBody
-from ocannlc.passes.codegen.gpu.fragments import GroupTile, Run, WarpTile
-from ocannlc.passes.codegen.gpu.staging import Staged
-from ocannlc.passes.common.staging import Part, lag_of, limits_terms, operands_of
+from ocannlc.passes.codegen.gpu.fragments import GroupTile, Run, WarpTile, tile_for
+from ocannlc.passes.codegen.gpu.staging import Staged, operands_in
+from ocannlc.passes.common.staging import Operand, lag_of, limits_terms
 
 _MOST_UNROLLED = 16
 # The cells whose epilogues load together, before any of them stores.
@@ -29,31 +30,38 @@ _STORED_TOGETHER = 32
 class _ThreadTile:
     """A thread's register tile, with no matrix instruction. Its vectors lie a row of threads apart."""
 
-    def __init__(self, body: GpuBody, blocking: Blocking) -> None:
-        out, tiling, across, down, width = body.out, body.tiling, blocking.across, blocking.down, blocking.width
-        self.body, self.out, self.depth, self.width = body, out, blocking.depth, width
-        x, y, height = out.thread % across, out.clamped(out.thread // across, down), gcd(tiling.rows, 4)
+    def __init__(self, body: GpuBody, blocking: Blocking, operands: Sequence[Operand]) -> None:
+        out, tiling, across, down = body.out, body.tiling, blocking.across, blocking.down
+        self.body, self.out, self.depth = body, out, blocking.depth
+        # Where a chunk holds terms, neighbouring threads take neighbouring lines, which lie in other banks.
+        sizes = zip(operands, (gcd(tiling.rows, 4), blocking.width), strict=True)
+        height, self.width = (1 if operand.tile.terms_inner else size for operand, size in sizes)
+        self.together = max(operand.width if operand.tile.terms_inner else 1 for operand in operands)
+        x, y, width = out.thread % across, out.clamped(out.thread // across, down), self.width
         self.rows = [(y + n // height * down) * height + n % height for n in range(tiling.rows)]
-        self.columns = [(x + n // width * across) * width + n % width for n in range(tiling.vectors * width)]
+        self.columns = [(x + n // width * across) * width + n % width for n in range(tiling.vectors * blocking.width)]
         self.sums = [[out.variable(body.neutral()) for _ in self.columns] for _ in self.rows]
 
-    def _add(self, operands: Sequence[Staged], buffers: Sequence[Buffer], term: Index) -> None:
-        a, b = (
-            buffer.load([staged.address(outer, term) for outer in places])
-            for staged, buffer, places in zip(operands, buffers, (self.rows, self.columns), strict=True)
-        )
-        for first, sums in zip(a, self.sums, strict=True):
-            for second, total in zip(b, sums, strict=True):
-                self.out.line(f"{total} = {self.body.accumulated(total, first, second)};")
+    def _add(self, operands: Sequence[Staged], buffers: Sequence[Buffer], terms: Sequence[Index]) -> None:
+        def by_term(staged: Staged, buffer: Buffer, places: Sequence[Index]) -> Iterable[Sequence[Value]]:
+            if staged.tile.terms_inner:
+                return zip(*(buffer.load([staged.address(x, term) for term in terms]) for x in places), strict=True)
+            return (buffer.load([staged.address(x, term) for x in places]) for term in terms)
+
+        for a, b in zip(*map(by_term, operands, buffers, (self.rows, self.columns)), strict=True):
+            for first, sums in zip(a, self.sums, strict=True):
+                for second, total in zip(b, sums, strict=True):
+                    self.out.line(f"{total} = {self.body.accumulated(total, first, second)};")
 
     def accumulate(self, operands: Sequence[Staged], buffers: Sequence[Buffer], left: str) -> None:
         """It stops at the last of the terms that are `left`, because adding a zero could change the sign of one."""
-        out, depth = self.out, self.depth
-        with out.when(left and f"{left} >= {depth}"), out.loop(depth, unroll=min(depth, _MOST_UNROLLED)) as term:
-            self._add(operands, buffers, term)
+        out, depth, together = self.out, self.depth, self.together
+        unroll = min(depth, _MOST_UNROLLED) // together
+        with out.when(left and f"{left} >= {depth}"), out.loop(depth // together, unroll=unroll) as group:
+            self._add(operands, buffers, [group * together + term for term in range(together)])
         if left:
             with out.scope("else"), out.loop(depth, left, unroll=1) as term:
-                self._add(operands, buffers, term)
+                self._add(operands, buffers, [term])
 
     def runs(self) -> Iterator[Run]:
         for row, sums in zip(self.rows, self.sums, strict=True):
@@ -66,10 +74,7 @@ class StagedProduct:
 
     def __init__(self, body: GpuBody, blocking: Blocking) -> None:
         self.body, self.out, self.blocking, job = body, body.out, blocking, body.job
-        part = Part(job.task_extents(), dict(zip(map(RESULT.axis, job.bound), body.origins, strict=True)))
-        homes = {tensor: (slot.shape, slot.layout) for tensor, slot in job.slots if not body.buffers[tensor].is_shared}
-        self.operands = operands_of(job.stage, job.tiling, blocking, part, self.out.gpu, homes)
-        self.terms = prod(body.reduce.extents)
+        self.operands, self.terms = operands_in(body, blocking), prod(body.reduce.extents)
         self.sizes = dict(zip((ROW, COLUMN), blocking.tile(job.tiling), strict=True))
         self.counts = body.tile_counts(self.sizes[ROW], self.sizes[COLUMN])
 
@@ -91,7 +96,7 @@ class StagedProduct:
 
     def _pipeline(self, at: Mapping[AxisName, Index], tile: _ThreadTile | WarpTile) -> None:
         out, depth, buffers = self.out, self.blocking.depth, self.blocking.buffers
-        operands = [Staged(self.body, side, x, self.blocking, self.terms) for side, x in enumerate(self.operands)]
+        operands = [Staged(self.body, side, x, self.blocking) for side, x in enumerate(self.operands)]
         needed, turns, lag = self._needed(at), -(-self.terms // depth), lag_of(self.blocking)
         ahead = buffers - 1 - lag
         copied = [staged for staged in operands if staged.operand.is_async]
@@ -124,12 +129,17 @@ class StagedProduct:
             out.barrier()
 
         def settle(pending: int) -> None:
-            if isinstance(tile, GroupTile):
+            if isinstance(tile, WarpTile):
                 tile.settle(pending)
 
         def compute(turn: Index, buffer: Index) -> None:
-            left = out.index(needed - turn * depth) if needed.terms or self.terms % depth else ""
-            tile.accumulate(operands, [staged.buffer(buffer) for staged in operands], left)
+            filled = [staged.buffer(buffer) for staged in operands]
+            if isinstance(tile, WarpTile):
+                # The terms beyond the last are zeros, which it adds.
+                tile.accumulate(operands, filled)
+            else:
+                is_ragged = needed.terms or self.terms % depth
+                tile.accumulate(operands, filled, out.index(needed - turn * depth) if is_ragged else "")
 
         for early in range(ahead):
             fill(ZERO + early, ZERO + early)
@@ -177,10 +187,12 @@ class StagedProduct:
     def write(self, tile_numbers: dict[AxisName, Index]) -> None:
         out, blocking, unit = self.out, self.blocking, self.blocking.unit
         at = {name: number * self.sizes.get(name, 1) for name, number in tile_numbers.items()}
-        kind = GroupTile if unit and unit.reads_shared else WarpTile
-        tile = kind(self.body, blocking, unit) if unit else _ThreadTile(self.body, blocking)
+        tile = tile_for(self.body, blocking, unit) if unit else _ThreadTile(self.body, blocking, self.operands)
         self._pipeline(at, tile)
         cells = (cell for run in tile.runs() for cell in self._cells(at, run))
         while together := list(islice(cells, _STORED_TOGETHER)):
+            if not self.body.job.in_place:
+                # Every point exists, so the loads need not wait in turn behind the guards.
+                self.body.values(len(self.body.steps) - 1, [point for point, _ in together])
             for points in out.runs_within(together):
                 self.body.store(points)

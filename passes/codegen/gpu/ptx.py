@@ -63,33 +63,49 @@ def rounded_to_tf32(out: Printer, words: Sequence[Value]) -> list[Value]:
 
 
 def rounded_in_pairs(out: Printer, values: Sequence[Value], dtype: DType) -> list[Value]:
-    """Rounds f32 to 16 bits, two at a time. A NaN gets other bits than a cast's, which no sum can tell."""
+    """Rounds f32 to 16 bits, two at a time. A NaN gets other bits than a cast's."""
     body = f'u32 y;\nasm("cvt.rn.{dtype}x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low));\nreturn y;'
     name = out.helper(f"to_two_{dtype}", "u32", "f32 low, f32 high", body)
-    words = [out.now(DType.U32, f"{name}({low}, {high})") for low, high in zip(values[::2], values[1::2], strict=True)]
+    words = [out.now(DType.U32, f"{name}({low}, {high})") for low, high in zip(values[::2], values[1::2], strict=False)]
     return [out.now(dtype, f"(u16)({word} >> {shift})") for word in words for shift in (0, 16)]
 
 
-def descriptor(out: Printer, start: str, line_bytes: int, lines: int) -> str:
-    """Tells `wgmma` where a matrix lies in swizzled slabs, each of so many lines. Its fields count 16 bytes."""
-    mode = {128: 1, 64: 2, 32: 3}[line_bytes]
-    fields = mode << 62 | (8 * line_bytes >> 4) << 32 | (lines * line_bytes >> 4) << 16
-    name = out.helper("describe", "u64", "const void* cells, u64 fields", f"{_SHARED}return fields | address >> 4;")
-    return f"{name}({start}, {fields:#x}ull)"
+def descriptor(out: Printer, buffer: str, offset: str, line_bytes: int, lines: int) -> str:
+    """Tells `wgmma` where a matrix lies in swizzled slabs, each of so many lines. `offset` and the fields count chunks.
+
+    Written as two words, the descriptors within one buffer differ by one addition.
+    """
+    high, low = {128: 1, 64: 2, 32: 3}[line_bytes] << 30 | 8 * line_bytes >> 4, lines * line_bytes >> 4 << 16
+    body = f"{_SHARED}return (u64)high << 32 | (address >> 4) + low;"
+    name = out.helper("describe", "u64", "const void* cells, u32 low, u32 high", body)
+    return f"{name}({buffer}, {low:#x}u + {offset}, {high:#x}u)"
 
 
 def multiply_shared(
-    out: Printer, spelling: str, sums: Sequence[Value], descriptors: Sequence[str], transposed: Sequence[bool]
+    out: Printer,
+    spelling: str,
+    sums: Sequence[Value],
+    descriptors: Sequence[str],
+    transposed: Sequence[bool],
+    words: Sequence[Value] = (),
+    *,
+    keeps: bool = True,
 ) -> None:
-    count, turns = len(sums), ", ".join(str(int(each)) for each in transposed)
-    names, text = [f"c{number}" for number in range(count)], spelling.format(2 * count)
-    outputs = ", ".join(f'"+f"({name})' for name in names)
-    # The three ones keep the earlier sums, and the signs of both operands.
-    operands = f"{registers(0, count)}, %{count}, %{count + 1}, 1, 1, 1, {turns}"
-    body = f'asm volatile("{text} {operands};"\n    : {outputs} : "l"(a), "l"(b) : "memory");'
-    parameters = ", ".join([*(f"f32& {name}" for name in names), "u64 a", "u64 b"])
-    name = out.helper(re.sub(r"\W+", "_", f"{text} {turns}"), "void", parameters, body)
-    out.line(f"{name}({', '.join(map(str, (*sums, *descriptors)))});")
+    """With `words`, those are the first operand. Unless it `keeps` the sums, it overwrites them."""
+    count, text = len(sums), spelling.format(2 * len(sums))
+    c, a, b = (
+        [f"{x}{n}" for n in range(len(group))] for x, group in zip("cab", (sums, words, descriptors), strict=True)
+    )
+    outputs = ", ".join(f'"{"+" if keeps else "="}f"({name})' for name in c)
+    given = ", ".join([*(f'"r"({name})' for name in a), *(f'"l"({name})' for name in b)])
+    matrices = [*([registers(count, len(a))] if a else []), *(f"%{count + len(a) + n}" for n in range(len(b)))]
+    # The two ones keep the signs of both operands.
+    options = ", ".join(str(int(each)) for each in (keeps, 1, 1, *transposed))
+    operands = ", ".join([registers(0, count), *matrices, options])
+    body = f'asm volatile("{text} {operands};"\n    : {outputs} : {given} : "memory");'
+    parameters = ", ".join([*(f"f32& {x}" for x in c), *(f"u32 {x}" for x in a), *(f"u64 {x}" for x in b)])
+    name = out.helper(re.sub(r"\W+", "_", f"{text} {options}"), "void", parameters, body)
+    out.line(f"{name}({', '.join(map(str, (*sums, *words, *descriptors)))});")
 
 
 def publish_shared(out: Printer) -> None:

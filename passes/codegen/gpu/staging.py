@@ -1,39 +1,70 @@
 """A block's threads bring one operand of a product to shared memory, a depth of terms at a time.
 
 The operand is any expression, so a transpose, a window or a prologue needs nothing of its own. Beyond the last row or
-column that one is fetched again, and its sums are never stored. A term that does not count is zero.
+column it is that one again or zero, and its sums are never stored. A term that does not count is zero.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import partial
+from math import prod
 
-from ocannlc.formats.ir.affine import Apply, inputs, reachable
+from ocannlc.formats.ir.affine import reachable
 from ocannlc.formats.ir.body import Guard
-from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
-from ocannlc.formats.ir.indexing.axes import AxisName
-from ocannlc.formats.ir.indexing.index import Index, unflatten
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index, axis, names_in, unflatten
 from ocannlc.formats.ir.verifiers.gpu_legality import CHUNK, SWIZZLE_BYTES
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Point
-from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.gpu import ptx
 from ocannlc.passes.codegen.gpu.access import Buffer, in_shared
 from ocannlc.passes.codegen.gpu.body import GpuBody
 from ocannlc.passes.codegen.gpu.printer import all_of
-from ocannlc.passes.common.staging import Operand, copied, limits_terms
+from ocannlc.passes.common.staging import Operand, Part, copied, limits_terms, operands_of
 
 Spot = tuple[Index, Index]
 """A row or column within the block's tile, and a term within its depth."""
 
 
-class Staged:
-    """`side` is 0 for the operand of the rows, and 1 for that of the columns."""
+def operands_in(body: GpuBody, blocking: Blocking) -> list[Operand]:
+    job = body.job
+    part = Part(job.task_extents(), dict(zip(map(RESULT.axis, job.bound), body.origins, strict=True)))
+    homes = {tensor: (slot.shape, slot.layout) for tensor, slot in job.slots if not body.buffers[tensor].is_shared}
+    return operands_of(job.stage, job.tiling, blocking, part, body.out.gpu, homes)
 
-    def __init__(self, body: GpuBody, side: int, operand: Operand, blocking: Blocking, terms: int) -> None:
-        self.body, self.out, self.operand, self.tile, self.terms = body, body.out, operand, operand.tile, terms
-        self.step, self.run = body.reduce.operands[side], (ROW, COLUMN)[side]
+
+class Staged:
+    """`side` is 0 for the operand of the rows, and 1 for that of the columns.
+
+    With a `start`, it uses the buffers that begin there in shared memory, and otherwise takes new ones.
+    """
+
+    def __init__(
+        self, body: GpuBody, side: int, operand: Operand, blocking: Blocking, start: int | None = None
+    ) -> None:
+        self.body, self.out, self.operand, self.tile = body, body.out, operand, operand.tile
+        self.step, self.run, self.terms = body.reduce.operands[side], (ROW, COLUMN)[side], prod(body.reduce.extents)
         alignment = SWIZZLE_BYTES if (unit := blocking.unit) and unit.reads_shared else CHUNK
-        self.start = self.out.shared(blocking.buffers * self.tile.bytes, alignment)
+        self.start = self.out.shared(blocking.buffers * self.tile.bytes, alignment) if start is None else start
+
+    def source_cells(self) -> Hashable | None:
+        """If one buffer is a plain copy of the whole operand: what tells it from a copy of other cells."""
+        body, tile, copy = self.body, self.tile, copied(self.body.steps, self.step)
+        if not copy or copy[1] or (tile.outer, tile.depth) != (body.extents[self.run], self.terms):
+            return None
+        load, terms = body.loads[copy[0]], [name for name in body.reduced if body.extents[name] > 1]
+        if len(terms) != 1 or any(name.is_lookup for name in names_in(load.index)):
+            return None
+        names = ("line", "along") if tile.terms_inner else ("along", "line")
+        at = {self.run: axis(names[0], tile.outer), terms[0]: axis(names[1], tile.depth)}
+        return body.buffers[load.tensor].pointer, *(index.substitute(body.local).substitute(at) for index in load.index)
+
+    def fill(self, number: Index) -> None:
+        """Brings the whole operand to a buffer, or begins to."""
+        at = dict.fromkeys(self.body.extents, ZERO)
+        if self.operand.is_async:
+            self.copy(at, ZERO, number)
+        for store in () if self.operand.is_async else self.load(at, ZERO, number):
+            store()
 
     def buffer(self, number: Index) -> Buffer:
         """A buffer gets a pointer of its own, so that the addresses within it are the same at every turn."""
@@ -83,17 +114,10 @@ class Staged:
         given = all_of(counts, guard, *(body.value(condition, point).text for condition in conditions))
         ptx.copy_async(out, to, source.pointer, out.index(address), self.operand.width * self.tile.dtype.size, given)
 
-    def _evaluated(self, points: list[Point]) -> list[Value]:
-        out, step, steps = self.out, self.body.steps[self.step], self.body.steps
-        rounds = isinstance(step, Apply) and step.function == "cast" and steps[step.operands[0]].dtype is DType.F32
-        if rounds and out.gpu.backend == "cuda" and step.dtype in (DType.F16, DType.BF16) and len(points) > 1:
-            return ptx.rounded_in_pairs(out, self.body.values(inputs(step)[0], points), step.dtype)
-        return self.body.values(self.step, points)
-
     def _store(self, buffer: Buffer, spots: list[Spot], points: list[Point], counts: list[str], mine: Guard) -> None:
         out, dtype = self.out, self.tile.dtype
         with out.when(out.within([mine])):
-            pairs, zero = zip(self._evaluated(points), counts, strict=True), out.constant(dtype, 0)
+            pairs, zero = zip(self.body.values(self.step, points), counts, strict=True), out.constant(dtype, 0)
             cells = [out.now(dtype, f"{holds} ? {value} : {zero}") if holds else value for value, holds in pairs]
             buffer.store([self.address(*spot) for spot in spots], cells)
 
@@ -103,7 +127,10 @@ class Staged:
         for spots, mine in self._groups():
             with out.when(out.within([mine])):
                 points, counts = self._points(at, start, spots)
-                self._copy(points[0], counts[0], f"{buffer.pointer} + {out.index(self.address(*spots[0]))}")
+                # Copies bypass the first cache, and all that fetched the last row again would queue for its lines.
+                exists = out.within([(at[self.run] + spots[0][0], self.body.extents[self.run])])
+                to = f"{buffer.pointer} + {out.index(self.address(*spots[0]))}"
+                self._copy(points[0], all_of(exists, counts[0]), to)
 
     def load(self, at: Mapping[AxisName, Index], start: Index, number: Index) -> list[Callable[[], None]]:
         """Writes only the loads, since a thread waits for one at its first use. The results evaluate and store."""

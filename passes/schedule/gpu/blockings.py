@@ -66,13 +66,17 @@ def family_of(*leaves: Leaf) -> Family:
 
 
 def refusal(leaf: Leaf, machine: GpuMachine) -> str | None:
-    gpu, threads = machine.gpu, leaf.blocking.threads
+    return room_problem(leaf.blocking.threads, leaf.registers, leaf.shared_bytes, machine)
+
+
+def room_problem(threads: int, registers: int, shared_bytes: int, machine: GpuMachine) -> str | None:
+    gpu = machine.gpu
     if threads > gpu.most_threads:
         return f"it needs {threads} threads, and a block has at most {gpu.most_threads}"
-    if leaf.registers > (most := min(machine.thread_registers, machine.unit_registers // threads)):
-        return f"it needs about {leaf.registers} registers, and a thread has {most}"
-    if leaf.shared_bytes > gpu.shared_bytes:
-        return f"it needs {leaf.shared_bytes} bytes of shared memory, and a block has {gpu.shared_bytes}"
+    if registers > (most := min(machine.thread_registers, machine.unit_registers // threads)):
+        return f"it needs about {registers} registers, and a thread has {most}"
+    if shared_bytes > gpu.shared_bytes:
+        return f"it needs {shared_bytes} bytes of shared memory, and a block has {gpu.shared_bytes}"
     return None
 
 

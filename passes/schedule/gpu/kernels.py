@@ -6,6 +6,7 @@ kernel.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from math import inf, prod
@@ -14,12 +15,14 @@ from typing import Self
 from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.scheduled import aligned, tiles_of
+from ocannlc.formats.ir.scheduled import Kernel, Nest, Storage, Tiling, aligned, tiles_of
 from ocannlc.formats.ir.verifiers import gpu_legality
 from ocannlc.formats.ir.verifiers.legality import tiling_problem
+from ocannlc.formats.ir.verifiers.resident import resident_problem, staged_bytes
 from ocannlc.formats.results.choices import KernelChoice, NestChoice
-from ocannlc.passes.schedule.gpu.blockings import Leaf, block_sizes, family_of, leaf_of, refusal
+from ocannlc.passes.schedule.gpu.blockings import Leaf, block_sizes, family_of, leaf_of, refusal, room_problem
 from ocannlc.passes.schedule.gpu.pricing import UNROLL, Assignment, NestCost
+from ocannlc.passes.schedule.gpu.resident import registers, resident_blockings, resident_cycles
 from ocannlc.passes.schedule.model import GpuModel
 from ocannlc.passes.schedule.search.accesses import Bound
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, cached_method
@@ -135,6 +138,52 @@ class _Candidate:
         return KernelPlan(choice, nests, self.bounds, scratch, blocks, cycles, floor, self.takes_turns)
 
 
+class _Resident:
+    """A whole band that stays in registers, with all decided. `problem` says why it cannot."""
+
+    def __init__(self, owner: "GpuFusion", start: int, bounds: Sequence[Bound], choice: KernelChoice) -> None:
+        self.owner, self.start, end = owner, start, start + len(bounds)
+        self.nests, self.bounds, self.ends = tuple(owner.nests[start:end]), tuple(bounds), range(end, end + 1)
+        self.choice, self.scratch = choice, frozenset(x.name for x in self.nests if owner.is_scratch(x, end))
+        nests = tuple(map(self._scheduled, self.nests, bounds, choice.nests))
+        grid = tuple((nests[0].stage.shape[axis], size) for axis, size in choice.grid)
+        self.kernel = Kernel("", grid, nests, threads=nests[0].blocking.threads if nests[0].blocking else 0)
+
+    def _scheduled(self, nest: FormedNest[NestCost], bound: Bound, chosen: NestChoice) -> Nest:
+        effects = self.owner.effects
+        storage = Storage("weight" if nest.name in effects.targets else "arena", nest.cost.layout)
+        storage = replace(storage, space="scratch") if nest.name in self.scratch else storage
+        return Nest(nest.stage, bound, tiling_of(chosen), storage, (), chosen.blocking, effects.bands[nest.name].turn)
+
+    @property
+    def problem(self) -> str | None:
+        kernel, machine = self.kernel, self.owner.model.machine
+        if problem := resident_problem(kernel, machine.gpu):
+            return problem
+        return room_problem(kernel.threads, registers(kernel), staged_bytes(kernel), machine)
+
+    def priced(self) -> Self:
+        return self
+
+    def count_leaves(self) -> None:
+        self.owner.tallies[self.nests[0].name].leaves += 1
+
+    def floor(self, end: int) -> float:
+        return self.owner.boundary(self.start, end)[0]
+
+    def cycles(self, end: int, ceiling: float = inf) -> float:
+        self.owner.tallies[self.nests[0].name].scored += 1
+        return self.floor(end) + max(resident_cycles(self.kernel, self.owner.model.machine), self._arithmetic)
+
+    @property
+    def _arithmetic(self) -> float:
+        return sum(nest.cost.arithmetic for nest in self.nests) / self.owner.model.machine.units
+
+    def planned(self, end: int, cycles: float) -> KernelPlan:
+        tasks = self.kernel.tasks
+        return KernelPlan(self.choice, self.nests, self.bounds, self.scratch, tasks, cycles, self._arithmetic, True)
+
+
 class GpuFusion(FusionSearch[GpuModel, NestCost]):
     @cached_method
     def boundary(self, start: int, end: int) -> tuple[float, list[bool]]:
@@ -159,7 +208,7 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
         members = {name for name, band in bands.items() if band.first == first}
         return len(members) if members == {nest.name for nest in self.nests[start : start + len(members)]} else 0
 
-    def _banded(self, start: int) -> Iterator[_Candidate]:
+    def _banded(self, start: int) -> Iterator[_Candidate | _Resident]:
         """A block takes some rows of one head, and all their keys in turns."""
         nests = self.nests[start : start + self.band_from(start)]
         band, heads = self.effects.bands[nests[0].name], list[int]()
@@ -170,9 +219,22 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
         for axis, extent in enumerate(nests[0].stage.shape):
             is_free_axis = extent > 1 and axis != band.axis and RESULT.axis(axis) != band.turn
             heads += [axis] if is_free_axis and len(bounds([*heads, axis])) == len(nests) else []
-        if len(found := bounds(heads)) == len(nests):
-            for rows, threads in product(_BAND_ROWS, block_sizes(self.model.target)):
-                if (kernel := _Candidate(self, start, found, (*[1] * len(heads), rows), threads)).fits:
+        if len(found := bounds(heads)) < len(nests):
+            return
+        if resident := list(self._resident(start, found)):
+            yield from resident
+            return
+        for rows, threads in product(_BAND_ROWS, block_sizes(self.model.target)):
+            if (kernel := _Candidate(self, start, found, (*[1] * len(heads), rows), threads)).fits:
+                yield kernel
+
+    def _resident(self, start: int, bounds: Sequence[Bound]) -> Iterator[_Resident]:
+        nests, (*heads, axis) = self.nests[start : start + len(bounds)], bounds[0]
+        for rows, blocking in resident_blockings(self.model.target):
+            if (height := blocking.tile(Tiling(rows=rows))[0]) < nests[0].stage.shape[axis]:
+                chosen = tuple(NestChoice(nest.name, nest.form, rows, blocking=blocking) for nest in nests)
+                choice = KernelChoice((*((head, 1) for head in heads), (axis, height)), chosen)
+                if not (kernel := _Resident(self, start, bounds, choice)).problem:
                     yield kernel
 
     @cached_method
@@ -184,7 +246,7 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
             pieces = [piece for piece in pieces if piece not in joined] + [{nest.name}.union(*joined)]
         return len(pieces) == 1
 
-    def candidates(self, start: int) -> Iterator[_Candidate]:
+    def candidates(self, start: int) -> Iterator[_Candidate | _Resident]:
         if self.strategy.longest_kernel > 1 and self.band_from(start) and (kernels := list(self._banded(start))):
             yield from kernels
             return
@@ -232,6 +294,12 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
 
     def as_chosen(self, choice: KernelChoice) -> KernelPlan:
         bounds = bounds_under(self.nests, choice.grid, self.effects)
+        if any(nest.blocking and nest.blocking.resident for nest in choice.nests):
+            if self.band_from(0) != len(self.nests):
+                raise Refuted(f"{self.nests[0].name} is resident, and its kernel is not a band of attention")
+            if problem := (resident := _Resident(self, 0, bounds, choice)).problem:
+                raise Refuted(problem)
+            return resident.planned(len(bounds), resident.cycles(len(bounds)))
         families = [family_of(self._checked(*pair)) for pair in zip(self.nests, choice.nests, strict=True)]
         if len(threads := {family.threads for family in families}) > 1:
             raise Refuted(f"the nests of {self.nests[0].name}'s kernel have {sorted(threads)} threads, and must agree")
@@ -257,6 +325,9 @@ def other_blockings(kernel: KernelPlan, number: int) -> tuple[Iterable[NestChoic
     nest: FormedNest[NestCost] = kernel.nests[number]
     chosen, sizes = kernel.choice.nests[number], tuple(size for _, size in kernel.choice.grid)
     assert chosen.blocking
+    if chosen.blocking.resident:
+        # Its nests change together, with its grid.
+        return (), ()
     threads = chosen.blocking.threads if sizes or kernel.nests[1:] else 0
     assigned = Assignment(kernel.bounds[number], sizes, threads)
     staged, tiled = dict[NestChoice, float](), dict[NestChoice, float]()

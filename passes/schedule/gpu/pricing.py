@@ -17,7 +17,7 @@ from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.formats.ir.verifiers import gpu_legality
 from ocannlc.formats.results.choices import Form
-from ocannlc.passes.common.staging import lag_of
+from ocannlc.passes.common.staging import lag_of, takes_ballots
 from ocannlc.passes.schedule.gpu.accesses import Use, fetched_bytes, is_copy, uses_of
 from ocannlc.passes.schedule.gpu.blockings import Family, Leaf, Staged, block_sizes, family_of, leaf_of
 from ocannlc.passes.schedule.model import GpuModel
@@ -147,6 +147,9 @@ class NestCost:
         """How often a row of threads folds its partial sums in half."""
         return blocking.across.bit_length() - 1 if self.shares_sums else 0
 
+    def _takes_ballots(self, blocking: Blocking) -> bool:
+        return takes_ballots(self.stage, Tiling(self.form.across), blocking, self.machine.gpu)
+
     def _plain_work(self, family: Family, turns: int) -> tuple[float, float, float]:
         machine, (rows, vectors, blocking, *_) = self.machine, family.leaves[0]
         warp, width = machine.gpu.warp, blocking.width
@@ -270,7 +273,8 @@ class NestCost:
             # Every thread looks at each term, and a warp waits for the cells of those that fall to its rows.
             own = min(max(machine.gpu.warp / blocking.across, 1) / blocking.down, 1) / leaf.rows
             starting = self.stage.shape[0] / (blocking.down * leaf.rows) * machine.issue_cycles
-            waiting = load + turns * (barrier / UNROLL + own * load) + starting
+            together = machine.gpu.warp * machine.turns_in_flight if self._takes_ballots(blocking) else UNROLL
+            waiting = load + turns * load * (1 / together + 2 * own) + starting
         else:
             waiting = load * (1 + turns // machine.turns_in_flight) + barrier * self._folds(blocking)
         busy, arithmetic = self._busy(family, turns, assigned.near)

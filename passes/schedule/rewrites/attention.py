@@ -12,15 +12,18 @@ queries for the gradient of Q, and a band of keys for those of K and V. Masks ar
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from math import prod
 
-from ocannlc.formats.ir.affine import MAX_STEPS, Load, Stage, reachable
+from ocannlc.formats.ir.affine import MAX_STEPS, Apply, Load, Stage, reachable
 from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.indexing.symbolic import Count, surely, typical
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import followed_axes
+from ocannlc.formats.ir.verifiers.resident import MOST_COLUMNS, suits
+from ocannlc.formats.targets.matrix import usable
 from ocannlc.passes.schedule.dataflow import BAND_ROWS, SHORT_ATTENTION, Band, Flow, renamed
-from ocannlc.passes.schedule.model import CpuModel, product_cycles
+from ocannlc.passes.schedule.model import CpuModel, GpuModel, product_cycles
 from ocannlc.passes.schedule.rewrites.inlining import Inliner
 
 Squares = Mapping[Ref, tuple[int, ...]]
@@ -43,7 +46,19 @@ def _made_of_weights(flow: Flow) -> set[Ref]:
     return found
 
 
-def _score_axes(stage: Stage, weights: Collection[Ref], short: int) -> tuple[int, ...] | None:
+def _fit_for_registers(flow: Flow) -> set[Ref]:
+    """The products that a GPU could keep in registers, where even short attention gains by a band.
+
+    So that a product of no attention is not taken for one, some power must have as many cells.
+    """
+    if not (isinstance(model := flow.model, GpuModel) and model.reorder):
+        return set()
+    powers = {s.type.cells for s in flow.stages if any(isinstance(x, Apply) and x.function == "exp" for x in s.body)}
+    products = (s for s in flow.stages if s.dot and s.type.cells in powers and prod(s.dot.extents) <= MOST_COLUMNS)
+    return {stage.name for stage in products if any(map(suits, usable(stage, model.target)))}
+
+
+def _score_axes(stage: Stage, weights: Collection[Ref], short: int, fit: Collection[Ref]) -> tuple[int, ...] | None:
     """If it is a short product of two activations: the long axis that each of them alone has."""
     if not stage.dot or stage.limit or _long_axes(stage.dot.extents, short):
         return None
@@ -52,7 +67,7 @@ def _score_axes(stage: Stage, weights: Collection[Ref], short: int) -> tuple[int
         if all(step.tensor in weights for step in steps if isinstance(step, Load)):
             return None
     left, right = (stage.varies[operand] for operand in stage.dot.operands)
-    long = _long_axes(stage.shape, short)
+    long = _long_axes(stage.shape, BAND_ROWS if stage.name in fit else short)
     sides = [[n for n in long if RESULT.axis(n) in own] for own in (left - right, right - left)]
     return tuple(sorted(side[-1] for side in sides)) if all(sides) else None
 
@@ -60,12 +75,16 @@ def _score_axes(stage: Stage, weights: Collection[Ref], short: int) -> tuple[int
 def readers_of_scores(flow: Flow) -> set[Ref]:
     """The reductions over long attention's scores and what maps make of them, however little has been fused yet."""
     weights, scores, found = _made_of_weights(flow), set[Ref](), set[Ref]()
-    short = SHORT_ATTENTION
+    short = BAND_ROWS if (fit := _fit_for_registers(flow)) else SHORT_ATTENTION
     for stage in flow.stages:
         reads_scores = any(load.tensor in scores for load in stage.loads)
         if reads_scores and stage.reduce:
             found.add(stage.name)
-        elif len(_long_axes(stage.shape, short)) > 1 and (reads_scores or _score_axes(stage, weights, short)):
+        elif (
+            len(_long_axes(stage.shape, short)) > 1
+            if reads_scores
+            else _score_axes(stage, weights, SHORT_ATTENTION, fit)
+        ):
             scores.add(stage.name)
     return found
 
@@ -92,12 +111,12 @@ def _kept_axes(stage: Stage, squares: Squares, named: Mapping[Ref, Stage]) -> tu
 def squares_of(flow: Flow, short: int = SHORT_ATTENTION) -> Squares:
     """Those that need not be stored. One that is a result must be, and so must one that is read in any other way."""
     named, results, weights = {s.name: s for s in flow.stages}, flow.results(), _made_of_weights(flow)
-    stored: set[Ref] = set()
+    stored, fit = set[Ref](), _fit_for_registers(flow)
     while True:
         squares, known = dict[Ref, tuple[int, ...]](), len(stored)
         for stage in flow.stages:
             sources = {load.tensor for load in stage.loads if load.tensor in squares}
-            axes = _kept_axes(stage, squares, named) if sources else _score_axes(stage, weights, short) or ()
+            axes = _kept_axes(stage, squares, named) if sources else _score_axes(stage, weights, short, fit) or ()
             is_joined = len(axes) == 1 and not stage.reduce and len(_long_axes(stage.shape, short)) > 1
             is_square = len(axes) == 2 or is_joined
             if is_square and stage.name not in results and stage.name not in stored:

@@ -21,6 +21,8 @@ from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.common.stages import with_replaced
 from ocannlc.passes.schedule.dataflow import SHORT_ATTENTION, Flow, unwidened
+from ocannlc.passes.schedule.model import GpuModel
+from ocannlc.passes.schedule.rewrites.attention import readers_of_scores
 
 _ADDED_STEPS = 20
 _EXPONENT_BITS = 0x7F800000
@@ -55,10 +57,11 @@ def score_below_peak(stage: Stage, difference: int, stages: Mapping[Ref, Stage])
     return score, keys[0]
 
 
-def _factors(weight: Load, stages: Mapping[Ref, Stage]) -> tuple[Load, Load] | None:
-    """If this loads a long softmax: the loads of its power and of the inverse of its row's sum."""
+def _factors(weight: Load, stages: Mapping[Ref, Stage], *, rounded: bool = False) -> tuple[Load, Load] | None:
+    """If this loads a long softmax, or a `rounded` one: the loads of its power and of its row's inverse sum."""
+    rounding = [Apply(weight.dtype, "cast", (2,))] if rounded else []
     match (softmax := _source(weight, stages)) and softmax.body:
-        case (Load() as power, Load() as inverse, Apply(_, "mul")):
+        case (Load() as power, Load() as inverse, Apply(_, "mul"), *rest) if rest == rounding:
             powers, inverses = _source(power, stages), _source(inverse, stages)
         case _:
             return None
@@ -68,29 +71,70 @@ def _factors(weight: Load, stages: Mapping[Ref, Stage]) -> tuple[Load, Load] | N
             found = score_below_peak(powers, difference, stages)
         case _:
             return None
-    if not found or not (is_free(length := stages[found[0].tensor].shape[found[1]]) or length > SHORT_ATTENTION):
+    if not found:
+        return None
+    if not (rounded or is_free(length := stages[found[0].tensor].shape[found[1]]) or length > SHORT_ATTENTION):
         return None
     return power.at(named(RESULT, weight.index)), inverse.at(named(RESULT, weight.index))
 
 
-def _room(body: BodyBuilder, terms: Count) -> int:
+def _room(body: BodyBuilder, terms: Count | float) -> int:
     """The least power of two above the number of terms."""
     bits = body.add(Apply(DType.I32, "bitcast", (body.const(DType.F32, terms),)))
     exponent = body.apply("and", bits, body.const(DType.I32, _EXPONENT_BITS))
     return body.apply("mul", body.add(Apply(DType.F32, "bitcast", (exponent,))), body.const(DType.F32, 2))
 
 
-def _divided_by_room(name: Ref, tensor: Ref, shape: Shape, terms: Count) -> Stage:
+def _divided_by_room(name: Ref, tensor: Ref, shape: Shape, terms: Count | float, dtype: DType = DType.F32) -> Stage:
     body = BodyBuilder()
     share = body.apply("div", body.const(DType.F32, 1), _room(body, terms))
-    return Stage(
-        name, shape, body.finish(body.apply("mul", body.add(Load(DType.F32, tensor, axes(RESULT, shape))), share))
-    )
+    small = body.apply("mul", body.add(Load(DType.F32, tensor, axes(RESULT, shape))), share)
+    return Stage(name, shape, body.finish(body.cast(small, dtype)))
+
+
+def _with_rounded_powers(flow: Flow) -> Flow:
+    """A GPU's band then needs a row's sum only at its end, which saves a pass over the keys.
+
+    The power is rounded to 16 bits in place of the weight, with the same relative error.
+    """
+    stages, sinks, rewritten = {stage.name: stage for stage in flow.stages}, readers_of_scores(flow), list[Stage]()
+
+    def scaled(body: BodyBuilder, dot: Dot) -> int | None:
+        for side, operand in enumerate(dot.operands):
+            match body.steps[operand]:
+                case Apply(_, "cast", (source,)) if isinstance(weights := body.steps[source], Load):
+                    factors = _factors(weights, stages, rounded=True) if weights.dtype.size == 2 else None
+                case _:
+                    continue
+            if factors and all(name.is_result for name in names_in(factors[1].index)):
+                # Sums of f16 cannot overflow, and its small powers need all of its range.
+                (power, inverse), terms = factors, 0.5 if weights.dtype is DType.F16 else prod(dot.extents)
+                name, shape = flow.namer(f"{power.tensor}_{weights.dtype}"), stages[power.tensor].shape
+                rewritten.append(_divided_by_room(name, power.tensor, shape, terms, weights.dtype))
+                small, values = (
+                    body.cast(body.add(Load(weights.dtype, name, power.index)), DType.F32),
+                    dot.operands[1 - side],
+                )
+                total = body.add(replace(dot, operands=(values, small) if side else (small, values)))
+                return body.apply("mul", total, body.apply("mul", body.add(inverse), _room(body, terms)))
+        return None
+
+    for stage in flow.stages:
+        is_open = stage.name in sinks and stage.dot and stage.dot.dtype is DType.F32 and not stage.limit
+        if (
+            is_open
+            and len(stage.body) <= MAX_STEPS - _ADDED_STEPS
+            and any(_factors(x, stages, rounded=True) for x in stage.loads)
+        ):
+            stage = with_replaced(stage, Dot, scaled)
+        rewritten.append(stage)
+    return flow.with_stages(rewritten)
 
 
 def with_scaling_last(flow: Flow) -> Flow:
     if not flow.model.reorder:
         return flow
+    flow = _with_rounded_powers(flow) if isinstance(flow.model, GpuModel) else flow
     stages, types, rewritten = {stage.name: stage for stage in flow.stages}, flow.types(), list[Stage]()
 
     def scaled(body: BodyBuilder, dot: Dot) -> int | None:

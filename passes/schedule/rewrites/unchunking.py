@@ -75,11 +75,17 @@ def _of_halves(join: Stage, whole: Mapping[Ref, Stage]) -> Stage | None:
     return None
 
 
+def _is_in_chunks(stage: Stage) -> bool:
+    """Otherwise a sum over its first axis is the model's own, such as one over the queries, and must stay apart."""
+    indices = (index.names() for load in stage.loads for index in load.index)
+    return stage.shape[:1] == (1,) or any(_TERM in names and any(x.is_result for x in names) for names in indices)
+
+
 def with_sums_over_scores_whole(flow: Flow) -> Flow:
     if not (isinstance(flow.model, GpuModel) and flow.model.reorder):
         return flow
     sinks, whole = readers_of_scores(flow), dict[Ref, Stage]()
-    chunked = {stage.name: stage for stage in flow.stages if stage.name in sinks and stage.shape}
+    chunked = {stage.name: stage for stage in flow.stages if stage.name in sinks and _is_in_chunks(stage)}
     for stage in flow.stages:
         if joined := of_chunks(stage, chunked) or _of_halves(stage, whole):
             whole[stage.name] = joined

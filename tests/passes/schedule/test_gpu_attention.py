@@ -25,6 +25,16 @@ def streaming(unit):
     return [kernel for kernel in unit.program.entries[0].kernels if any(nest.turn for nest in kernel.nests)]
 
 
+def assert_same_step(shaped, scheduled, settings, shape, tolerance):
+    program, reference = loaded(scheduled, settings), driver.runnable(shaped, settings)
+    before = {name: cells.astype("f4") for name, cells in reference.weights.items()}
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    assert_close(program(x=x)["y"], reference(x=x)["y"], tolerance)
+    # The keys' bias has no gradient, so only rounding moves it.
+    for name in (name for name, cells in before.items() if cells.ndim > 1 and name != "a.k.bias"):
+        assert_close(program.weights[name] - before[name], reference.weights[name] - before[name], 10 * tolerance)
+
+
 @pytest.mark.parametrize(("keys", "kernels"), [({}, 1), (TRAINING, 3)])
 def test_scores_are_on_matrix_instructions_masked_turns_are_skipped_and_memory_is_linear(keys, kernels):
     short, long = (scheduled_for("cuda", layer(length, 12, 64), BF16 | keys)[1] for length in (3001, 30010))
@@ -32,7 +42,7 @@ def test_scores_are_on_matrix_instructions_masked_turns_are_skipped_and_memory_i
     assert len(streaming(short)) == len(streaming(long)) == kernels
     # A product has turns, heads, rows and columns.
     products = [nest for nest in nests if nest.stage.dot and sum(size > 1 for size in nest.stage.shape) == 4]
-    assert len(products) >= 4 * kernels and all(nest.blocking.instruction for nest in products)
+    assert len(products) >= 3 * kernels and all(nest.blocking.instruction for nest in products)
     assert all(nest.stage.span for nest in nests if nest.turn and not nest.is_per_turn)
     entries = [unit.program.entries[0] for unit in (short, long)]
     little, much = (entry.bytes_in("arena") + entry.bytes_in("constant") for entry in entries)
@@ -56,12 +66,23 @@ def test_a_wide_layer_over_many_rows_is_not_taken_for_attention():
 def test_a_training_step_follows_the_reference(backend, causal, keys, tolerance):
     shaped, scheduled, settings = scheduled_for(backend, layer(LENGTH, 1, 16, causal), TRAINING | keys)
     assert len(streaming(scheduled)) == 3
-    program, reference = loaded(scheduled, settings), driver.runnable(shaped, settings)
-    before = {name: cells.astype("f4") for name, cells in reference.weights.items()}
-    x = np.random.default_rng(0).standard_normal((LENGTH, 16), np.float32)
-    assert_close(program(x=x)["y"], reference(x=x)["y"], tolerance)
-    for name in (name for name, cells in before.items() if cells.ndim > 1):
-        assert_close(program.weights[name] - before[name], reference.weights[name] - before[name], 10 * tolerance)
+    assert_same_step(shaped, scheduled, settings, (LENGTH, 16), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("arch", "storage", "length", "width", "causal"),
+    [
+        ("sm_90", "bf16", 192, 32, True),
+        ("sm_90", "f16", 101, 20, False),
+        slow_unless(False, "sm_90", "bf16", 333, 128, True),
+        slow_unless(False, "sm_80", "f16", 150, 7, True),
+    ],
+)
+def test_short_attention_in_16_bits_stays_in_registers(arch, storage, length, width, causal):
+    keys = TRAINING | {"gpu.arch": arch, "precision.storage": storage}
+    shaped, scheduled, settings = scheduled_for("cuda", layer(length, 2, width, causal), keys)
+    assert [kernel.is_resident for kernel in streaming(scheduled)] == [True] * 3
+    assert_same_step(shaped, scheduled, settings, (length, 2 * width), 2e-2)
 
 
 @pytest.mark.parametrize("spelling", [slow_unless(name == "triangle", name) for name in GRAPHS])

@@ -35,6 +35,13 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int mask) { return emu::
 template <class T> T __shfl_down_sync(unsigned, T value, int by, int width = emu::WARP) {
   return emu::shuffle(value, emu::lane() + (emu::lane() % width + by < width ? by : 0));
 }
+inline unsigned __ballot_sync(unsigned, bool holds) {
+  const bool* warp = emu::exchange(holds);
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; lane++) bits |= (unsigned)warp[lane] << lane;
+  return bits;
+}
+#define __ffs __builtin_ffs
 inline size_t __cvta_generic_to_shared(const void* pointer) { return (const char*)pointer - ptx::shared_start; }
 
 inline float __fmul_rn(float x, float y) { return x * y; }

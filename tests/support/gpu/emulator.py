@@ -10,12 +10,15 @@ from tests.support import tool
 
 FLAGS = "-std=c++17 -O0 -w -fPIC -ffp-contract=off -fno-strict-aliasing -fsanitize=alignment -U_FORTIFY_SOURCE"
 ASM = re.compile(r'\basm\s*(?:volatile\s*)?\(\s*"([^"]*)"(.*?)\);', re.DOTALL)
-CONVERSIONS = {
+FUNCTIONS = {
     "cvt.rna.tf32.f32": "ptx::to_tf32({})",
     "cvt.f32.f16": "ptx::decode({}, ptx::f16)",
     "cvt.rn.f16.f32": "ptx::encode({}, ptx::f16)",
     "cvt.rn.f16.f64": "ptx::encode({}, ptx::f16)",
     "cvt.rn.bf16.f32": "ptx::encode({}, ptx::bf16)",
+    "ex2.approx.ftz.f32": "ptx::flushed(exp2f({}))",
+    "max.NaN.f32": "ptx::extreme(fmaxf, {})",
+    "min.NaN.f32": "ptx::extreme(fminf, {})",
 }
 EFFECTS = {
     "bar.sync": "emu::barrier({1})",
@@ -37,8 +40,8 @@ def _call(name, operands):
     """`operands` has a list of C++ expressions for each of the instruction's own."""
     given = [", ".join(values) for values in operands]
     written = ", ".join(f"&{value}" for values in operands[:1] for value in values)
-    if name in CONVERSIONS:
-        return f"{given[0]} = {CONVERSIONS[name].format(given[1])}"
+    if name in FUNCTIONS:
+        return f"{given[0]} = {FUNCTIONS[name].format(', '.join(given[1:]))}"
     if found := re.fullmatch(r"cvt\.rn\.(b?f16)x2\.f32", name):
         high, low = (f"(uint32_t)ptx::encode({value}, ptx::{found[1]})" for value in given[1:])
         return f"{given[0]} = {high} << 16 | {low}"
@@ -52,8 +55,9 @@ def _call(name, operands):
     if found := re.fullmatch(r"cp\.async\.(commit_group|wait_group)", name):
         return f"ptx::{found[1]}({', '.join(given)})"
     if found := re.fullmatch(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(\w+)\.\2", name):
-        assert int(found[1]) == 2 * len(operands[0]) and given[3:6] == ["1"] * 3
-        return f"ptx::wgmma(ptx::{found[2]}, {{{written}}}, {', '.join(given[1:3] + given[6:])})"
+        assert int(found[1]) == 2 * len(operands[0]) and given[4:6] == ["1"] * 2
+        first = f"ptx::Operands{{{{{given[1]}}}}}" if len(operands[1]) > 1 else given[1]
+        return f"ptx::wgmma(ptx::{found[2]}, {{{written}}}, {', '.join([first, *given[2:4], *given[6:]])})"
     if name in EFFECTS:
         return EFFECTS[name].format(*given)
     raise NotImplementedError(f"the emulator lacks {name}")

@@ -40,6 +40,10 @@ uint32_t to_tf32(float value) {
   return isnan(value) ? 0x7fffffff : (bits + 0x1000) & ~0x1fffu;
 }
 
+float flushed(float value) { return fabsf(value) < 0x1p-126f ? 0 : value; }
+
+float extreme(float (*of)(float, float), float x, float y) { return isnan(x) || isnan(y) ? NAN : of(x, y); }
+
 // The running kernel's array.
 char* shared_start;
 
@@ -104,7 +108,11 @@ const unsigned MOST_COPIES = 512;
 struct Queue { unsigned first, end, groups; Copy copies[MOST_COPIES]; } queues[emu::MOST_THREADS];
 
 // A wgmma may read its operands at any time until its wait, so here it does so at the last moment.
-struct Product { Format format; std::vector<float*> sums; uint64_t matrices[2]; bool transposed[2]; unsigned group; };
+// If its first operand is in registers, `rows` has the two rows of that which this thread's sums need.
+struct Product {
+  Format format; std::vector<float*> sums; uint64_t matrices[2]; bool transposed[2], keeps; unsigned group;
+  std::vector<uint16_t> rows;
+};
 struct Products { std::deque<Product> pending; unsigned groups; bool fenced, published; } products[emu::MOST_THREADS];
 
 const bool starts_empty = emu::at_start = [] {
@@ -146,10 +154,19 @@ uint16_t described(uint64_t descriptor, bool transposed, int outer, int term) {
   return *(uint16_t*)shared(address ^ (address >> 7) % (line / 16) << 4, 2);
 }
 
-void wgmma(Format format, std::vector<float*> sums, uint64_t a, uint64_t b, bool turn_a, bool turn_b) {
+void wgmma(Format format, std::vector<float*> sums, uint64_t a, uint64_t b, bool keeps, bool turn_a, bool turn_b) {
   Products& own = products[emu::thread.x];
   emu::require(own.fenced && own.published, "a wgmma lacks a fence");
-  own.pending.push_back({format, sums, {a, b}, {turn_a, turn_b}, own.groups});
+  own.pending.push_back({format, sums, {a, b}, {turn_a, turn_b}, keeps, own.groups});
+}
+
+// "Register Fragments for wgmma.m64nNk16": four lanes hold two rows, and a register holds two neighbouring terms.
+void wgmma(Format format, std::vector<float*> sums, Operands mine, uint64_t b, bool keeps, bool turn_b) {
+  const Operands* four = emu::exchange(mine) + emu::lane() / 4 * 4;
+  wgmma(format, sums, 0, b, keeps, false, turn_b);
+  for (int row = 0; row < 2; row++)
+    for (int term = 0; term < 16; term++)
+      products[emu::thread.x].pending.back().rows.push_back(four[term % 8 / 2].a[term / 8 * 2 + row] >> term % 2 * 16);
 }
 
 void wait_for_products(unsigned pending) {
@@ -157,11 +174,12 @@ void wait_for_products(unsigned pending) {
   for (; own.pending.size() && own.pending[0].group + pending < own.groups; own.pending.pop_front()) {
     const Product& next = own.pending[0];
     auto cell = [&](int side, int outer, int term) {
+      if (!side && next.rows.size()) return decode(next.rows[outer / 8 % 2 * 16 + term], next.format);
       return decode(described(next.matrices[side], next.transposed[side], outer, term), next.format);
     };
     for (size_t i = 0; i < next.sums.size(); i++) {
       const int row = emu::thread.x % 128 / 32 * 16 + emu::lane() / 4 + (i & 2 ? 8 : 0);
-      double sum = *next.sums[i];
+      double sum = next.keeps ? *next.sums[i] : 0;
       for (int term = 0; term < 16; term++) sum += cell(0, row, term) * cell(1, i / 4 * 8 + emu::lane() % 4 * 2 + i % 2, term);
       *next.sums[i] = sum;
     }

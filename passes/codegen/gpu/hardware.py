@@ -1,0 +1,24 @@
+"""Scalar functions that use NVIDIA's own instructions, in kernels where they would otherwise hold up the tensor cores.
+
+Such a kernel's sums have the hardware's order and rounding already, so its bits never were those of other targets.
+"""
+
+from collections.abc import Mapping
+
+from ocannlc.formats.ir.gpu import Gpu
+from ocannlc.formats.ir.scheduled import Kernel
+
+_EXTREME = 'f32 z;\nasm("{}.NaN.f32 %0, %1, %2;" : "=f"(z) : "f"(x), "f"(y));\nreturn z;'
+# CUDA's library is within 2 ulps for these three.
+_BESIDE_MATRICES = {
+    **{name: f"return {name}f(x);" for name in ("exp", "tanh", "erf")},
+    **{name: _EXTREME.format(name) for name in ("max", "min")},
+}
+# Rounding the product costs no more than rounding a score did. Results below 1.2e-38 are zero.
+_OF_SCORES = {"exp": 'f32 y;\nasm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269502f));\nreturn y;'}
+
+
+def hardware_functions(kernel: Kernel, gpu: Gpu) -> Mapping[str, str]:
+    if gpu.backend != "cuda" or not any(nest.blocking and nest.blocking.instruction for nest in kernel.nests):
+        return {}
+    return _BESIDE_MATRICES | (_OF_SCORES if kernel.is_resident else {})

@@ -1,0 +1,84 @@
+"""The ways to keep a band in registers, and what each costs."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from ocannlc.formats.ir.affine import Apply, Load, Step
+from ocannlc.formats.ir.gpu import Blocking, Gpu
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.scheduled import Kernel, Nest
+from ocannlc.formats.ir.verifiers.resident import as_tile, axes_of, blocking_of, has_fixed_operand, staged_bytes, suits
+from ocannlc.formats.targets.gpu_machines import GpuMachine
+from ocannlc.formats.targets.matrix import INSTRUCTIONS
+
+# Teams of threads down a block, and the fragments of each: where a team is a group of warps, and where it is one.
+_GROUPS, _WARPS = ((1, 1), (2, 1), (3, 1)), ((2, 1), (4, 1), (8, 1), (4, 2))
+_BUFFERS = (2, 3)
+_OTHER_REGISTERS = 30
+
+
+def resident_blockings(gpu: Gpu) -> Iterator[tuple[int, Blocking]]:
+    """Each with a team's fragments."""
+    for unit in (unit for unit in INSTRUCTIONS.values() if unit.runs_on(gpu) and suits(unit)):
+        for (teams, rows), buffers in product(_GROUPS if unit.reads_shared else _WARPS, _BUFFERS):
+            yield rows, Blocking(1, teams, buffers=buffers, instruction=unit.name, swizzled=True, resident=True)
+
+
+def _tile(nest: Nest) -> tuple[int, int]:
+    """The columns and the terms of a row. Either may be 0."""
+    tile = as_tile(nest)
+    assert tile.blocking
+    return tile.blocking.tile(tile.tiling)[1] * bool(tile.tiling.across), tile.blocking.depth
+
+
+def registers(kernel: Kernel) -> int:
+    """An estimate for a thread, which has a quarter of two rows of each fragment."""
+
+    def words_in_a_row(product: Nest) -> int:
+        columns, terms = _tile(product)
+        return columns + (0 if has_fixed_operand(product) else terms // 2)
+
+    most = max(sum(words_in_a_row(nest) for nest in loop if axes_of(nest).is_product) for loop in kernel.loops())
+    return kernel.nests[0].tiling.rows * most // 2 + _OTHER_REGISTERS
+
+
+def _operations(step: Step) -> float:
+    """The hardware has `exp` in two, and rounds two cells at once."""
+    if isinstance(step, Load):
+        return 0
+    return {"exp": 4, "cast": 0.5, "div": 8}.get(step.function, 1) if isinstance(step, Apply) else 1
+
+
+def _turn(loop: list[Nest], kernel: Kernel, machine: GpuMachine) -> tuple[float, float, float]:
+    """A unit's cycles for one turn of a block: of its matrix instructions, its other operations, and its fetches."""
+    (blocking, unit), tiling = blocking_of(loop[0]), loop[0].tiling
+    rows, matrices, others, fetched = blocking.tile(tiling)[0], 0, 0.0, 0
+    for nest in (nest for nest in loop if nest.is_per_turn):
+        (columns, terms), own, stage = _tile(nest), axes_of(nest), nest.stage
+        needed = {RESULT.axis(nest.bound[-1]), *(own.columns or own.terms)}
+        steps = (step for step, varies in zip(stage.body, stage.varies, strict=True) if varies >= needed)
+        others += rows * (columns or terms) * sum(map(_operations, steps))
+        matrices += rows * columns * terms
+        fetched += columns * terms * unit.types[1].size
+    arithmetic = matrices / (machine.group_rate if unit.reads_shared else machine.matrix_rate)
+    # Every team reads the whole of each shared operand.
+    lines = fetched * blocking.down / machine.shared_rate
+    return max(arithmetic, lines), others / machine.lanes, fetched / machine.cache_rate
+
+
+def resident_cycles(kernel: Kernel, machine: GpuMachine) -> float:
+    """A block's stages follow each other, so only other blocks can keep the rest of a unit busy."""
+    threads, blocks = kernel.threads, -(-kernel.tasks // machine.units)
+    together = min(
+        machine.unit_threads // threads,
+        machine.unit_registers // (threads * registers(kernel)),
+        machine.unit_shared_bytes // max(staged_bytes(kernel), 1),
+    )
+    busy = waiting = 0.0
+    for loop in (loop for loop in kernel.loops() if loop[0].turn):
+        turns, parts = loop[0].stage.shape[0], _turn(loop, kernel, machine)
+        slowness = max(machine.issue_cycles * machine.issuing_warps * machine.gpu.warp / threads, 1)
+        busy += turns * max(parts)
+        waiting += 3 * machine.load_cycles + turns * (parts[0] + parts[1] * slowness + 8 * machine.barrier_cycles)
+    shorter, longer = sorted((blocks * busy, -(-blocks // max(together, 1)) * waiting))
+    return longer + machine.unhidden * shorter
