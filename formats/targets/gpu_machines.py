@@ -1,6 +1,7 @@
 """GPU descriptions: the limits that code relies on, and the rates that the cost model uses.
 
-The rates are vendors' nominal figures for one typical card of each architecture, or estimates. None was measured.
+Those of sm_90, and the defaults that all share, were fitted to 2,129 blockings of 22 products on an H100. The rest are
+vendors' nominal figures for one typical card of each architecture.
 """
 
 from dataclasses import replace
@@ -31,12 +32,13 @@ class GpuMachine:
     unit_blocks: int = 16
     unit_registers: int = 64 * _K
     thread_registers: int = 255
-    # A unit's bytes from the last cache, and from its shared memory or first cache.
-    cache_rate: int = 32
+    # A unit's bytes from the last cache and to it, and from its shared memory or first cache.
+    cache_rate: int = 64
+    store_rate: int = 20
     shared_rate: int = 128
     # The fewest bytes that an access to memory moves.
     sector_bytes: int = 32
-    load_cycles: int = 400
+    load_cycles: int = 500
     barrier_cycles: int = 30
     launch_cycles: int = 3000
     # That a kernel of several nests may touch. Metal has 31 buffers, and some are kept for checks.
@@ -44,14 +46,31 @@ class GpuMachine:
     # The turns of a loop whose loads are on their way together.
     turns_in_flight: int = 8
     # The share of the shorter of a unit's work and its waiting that the longer does not hide.
-    unhidden: float = 0.3
-    # For a thread to find its cells; and to address, load and stage a cell, alone or in a vector.
+    unhidden: float = 0.2
+    # For a thread to find its cells; and to address, load and stage a vector or a lone cell.
     index_operations: int = 12
-    fetch_operations: int = 6
-    vector_fetch_operations: int = 1
+    fetch_operations: int = 16
+    # How much longer a matrix instruction's product takes if a turn has less than a cache line of each row.
+    short_line_cost: float = 1.2
     # A unit issues for so many warps at once, and a warp's next operation waits for about so many cycles.
     issuing_warps: int = 4
     issue_cycles: int = 2
+
+    def overlapped(self, *cycles: float) -> float:
+        """The time of things that go on side by side."""
+        return max(cycles) * (1 - self.unhidden) + sum(cycles) * self.unhidden
+
+    def blocks_on_a_unit(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """How many such blocks it holds at once."""
+        by_registers, by_bytes = (
+            self.unit_registers // (threads * registers),
+            self.unit_shared_bytes // max(shared_bytes, 1),
+        )
+        return max(min(self.unit_blocks, self.unit_threads // threads, by_registers, by_bytes), 1)
+
+    def slowness(self, threads: int) -> float:
+        """How many times longer a lone block's operations take than on a full unit."""
+        return max(self.issue_cycles * self.issuing_warps / -(-threads // self.gpu.warp), 1)
 
 
 def _nvidia(arch: str, units: int, threads: int, shared: int, lanes: int, matrix: int, memory: int) -> GpuMachine:
@@ -69,7 +88,7 @@ MACHINES = (
     _nvidia("sm_80", 108, 2048, 164, 64, 1024, 1100),
     _nvidia("sm_86", 82, 1536, 100, 128, 256, 550),
     _nvidia("sm_89", 128, 1536, 100, 128, 256, 400),
-    replace(_nvidia("sm_90", 132, 2048, 228, 128, 1280, 1900), group_rate=2048),
+    replace(_nvidia("sm_90", 132, 2048, 228, 128, 1400, 1700), group_rate=2048, launch_cycles=1400),
     _nvidia("sm_120", 170, 1536, 100, 128, 256, 750),
     _amd("gfx90a", 64, 104, 2048, 512, 940),
     _amd("gfx942", 64, 304, 2048, 1024, 2500),

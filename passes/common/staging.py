@@ -1,4 +1,4 @@
-"""How a GPU's staged product moves each operand to shared memory, and how many registers it takes.
+"""How a GPU's staged product moves each operand to shared memory.
 
 The scheduler, a kernel's label and the generator all read this one account, so they cannot disagree.
 """
@@ -18,14 +18,12 @@ from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Tiling
-from ocannlc.formats.ir.verifiers.gpu_legality import CHUNK, SharedTile, accumulators, sides, staged_types
+from ocannlc.formats.ir.verifiers.gpu_legality import CHUNK, SharedTile, sides, staged_types
 from ocannlc.formats.targets.matrix import in_type
 from ocannlc.passes.common.stages import with_replaced
 
 # The axis that runs across the neighbours that a thread fetches together.
 _MEMBER = AxisName("member")
-# A register tile reads so many terms of a row at once.
-_TERMS_TOGETHER = 4
 
 Homes = Mapping[Ref, tuple[Shape, Layout]]
 """The tensors in the device's memory, which is all of them but scratch."""
@@ -49,25 +47,6 @@ class Part:
 
     extents: Mapping[AxisName, int]
     origins: Mapping[AxisName, Index]
-
-
-def registers(stage: Stage, tiling: Tiling, blocking: Blocking) -> int:
-    """An estimate of a thread's 32-bit registers: sums, operands, loads on their way to a buffer, and addresses."""
-    types, unit, threads = staged_types(stage, blocking), blocking.unit, blocking.threads
-    cells = (
-        [_TERMS_TOGETHER, blocking.width]
-        if not unit
-        else [each.cells for each in unit.operands]
-        if unit.operands
-        else [0, 0]
-    )
-    held = (tiling.rows * cells[0] + tiling.vectors * cells[1]) * types[0].size
-    varies, moving = stage.varies, 0
-    for operand, outer in zip(sides(stage, tiling) or (), blocking.tile(tiling), strict=False):
-        loads = (n for n in reachable(stage.body, [operand]) if isinstance(stage.body[n], Load))
-        size = sum(stage.body[n].dtype.size for n in loads if varies[n] == varies[operand])
-        moving += -(-outer * blocking.depth // threads) * max(size, types[0].size)
-    return accumulators(tiling, blocking) * (2 if types[0].size == 8 else 1) + (held + moving) // 4 + 32
 
 
 def lag_of(blocking: Blocking) -> int:

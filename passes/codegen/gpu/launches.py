@@ -104,7 +104,11 @@ class LaunchWriter:
                 raise UnsupportedError(f"the kernel {self.name} needs {needed} {what}, and {limit}")
         supplied = shared_bytes if shared_bytes > dialect.most_declared_bytes else 0
         shared = dialect.supplied_array if supplied else dialect.shared_array.format(bytes=shared_bytes)
-        start = [*([shared] if shared_bytes else []), *pointers, *(ptx.AFTER_THE_LAST_LAUNCH if self.overlaps else ())]
+        start = [
+            *([shared] if shared_bytes else []),
+            *pointers,
+            *([ptx.AFTER_THE_LAST_LAUNCH] if self.overlaps else ()),
+        ]
         head = dialect.kernel.format(name=_NAME, threads=self.threads, parameters=", ".join(parameters))
         text = "\n".join([f"{head} {{", *(f"  {line}" for line in start), *self._code(), "}"])
         symbol = f"kernel_{digest(text.encode())[:16]}"

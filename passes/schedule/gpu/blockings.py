@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.scheduled import Tiling
-from ocannlc.formats.ir.verifiers.gpu_legality import work_bytes
+from ocannlc.formats.ir.verifiers.gpu_legality import accumulators, staged_types, work_bytes
 from ocannlc.formats.targets.gpu_machines import GpuMachine
 from ocannlc.formats.targets.matrix import Instruction
 from ocannlc.passes.common import staging
@@ -18,8 +18,14 @@ _REGISTER_TILES = ((8, 2, 4), (8, 1, 4), (4, 1, 4), (2, 1, 2))
 # Warps down and across, and then a warp's rows and columns.
 _WARPS = ((2, 2), (2, 4), (4, 2), (4, 1), (1, 4), (2, 1), (1, 1))
 _WARP_TILES = ((64, 64), (64, 32), (32, 64), (32, 32), (16, 64), (16, 32), (32, 16), (16, 16), (16, 8))
-_GROUPS, _GROUP_TILES = ((1, 1), (2, 1)), (*product([64], (256, 192, 128, 96, 64, 32, 16)), (128, 128), (128, 64))
+_GROUPS = ((1, 1), (2, 1), (3, 1))
+_GROUP_TILES = (*product([64], (256, 192, 128, 96, 64, 32, 16)), *product([128], (192, 128, 64)))
 _ADDRESS_REGISTERS = 24
+# A register tile reads so many terms of a row at once.
+_TERMS_TOGETHER = 4
+
+Passing = tuple[int, ...]
+"""For the rows' operand and the columns': the bytes of a cell that pass through registers on their way to a buffer."""
 
 
 class Leaf(NamedTuple):
@@ -53,9 +59,21 @@ class Staged(NamedTuple):
     refused: tuple[tuple[Leaf, str], ...] = ()
 
 
-def leaf_of(stage: Stage, tiling: Tiling, blocking: Blocking) -> Leaf:
+def _staged_registers(stage: Stage, tiling: Tiling, blocking: Blocking, passing: Passing) -> int:
+    """An estimate of a thread's 32-bit registers: sums, operands, loads on their way to a buffer, and addresses."""
+    size, unit = staged_types(stage, blocking)[0].size, blocking.unit
+    cells = (
+        [_TERMS_TOGETHER, blocking.width] if not unit else [x.cells for x in unit.operands] if unit.operands else [0, 0]
+    )
+    held = (tiling.rows * cells[0] + tiling.vectors * cells[1]) * size
+    fetched = (-(-outer * blocking.depth // blocking.threads) for outer in blocking.tile(tiling))
+    moving = sum(count * each for count, each in zip(fetched, passing, strict=True))
+    return accumulators(tiling, blocking) * (2 if size == 8 else 1) + (held + moving) // 4 + 32
+
+
+def leaf_of(stage: Stage, tiling: Tiling, blocking: Blocking, passing: Passing = (0, 0)) -> Leaf:
     if blocking.depth:
-        registers = staging.registers(stage, tiling, blocking)
+        registers = _staged_registers(stage, tiling, blocking, passing)
     else:
         registers = _ADDRESS_REGISTERS + 2 * (1 if stage.scatters else tiling.rows) * tiling.vectors * blocking.width
     return Leaf(tiling.rows, tiling.vectors, blocking, work_bytes(stage, tiling, blocking), registers)
@@ -84,7 +102,7 @@ def block_sizes(gpu: Gpu, sizes: tuple[int, ...] = (128, 256)) -> list[int]:
     return sorted({min(size, 1 << gpu.most_threads.bit_length() - 1) for size in sizes})
 
 
-def staged_with(stage: Stage, unit: Instruction | None, machine: GpuMachine) -> Staged:
+def staged_with(stage: Stage, unit: Instruction | None, passing: Passing, machine: GpuMachine) -> Staged:
     """The ways to stage a product, with this matrix instruction or none. Only the stage's type matters."""
     gpu, families, refused = machine.gpu, [], []
     teams: tuple[tuple[int, int], ...]
@@ -96,10 +114,12 @@ def staged_with(stage: Stage, unit: Instruction | None, machine: GpuMachine) -> 
         depths = [unit.depth * count for count in ((2, 4, 8) if unit.reads_shared else (1, 2, 4))]
     else:
         base, teams, tiles, depths = Blocking(1), _THREADS, list(_REGISTER_TILES), [8, 16, 32]
-    counts = range(1, 5 if unit and unit.reads_shared else 4 if staging.has_async_copies(gpu) else 3)
+    counts = (1, 2, 3, 4, 6)[: 5 if unit and unit.reads_shared else 3 if staging.has_async_copies(gpu) else 2]
     for (down, across), (rows, vectors, width) in product(teams, filter(all, tiles)):
         shaped, tiling = replace(base, across=across, down=down, width=width), Tiling((), vectors, (), rows)
-        leaves = [leaf_of(stage, tiling, replace(shaped, depth=d, buffers=n)) for d, n in product(depths, counts)]
+        leaves = [
+            leaf_of(stage, tiling, replace(shaped, depth=d, buffers=n), passing) for d, n in product(depths, counts)
+        ]
         if legal := [leaf for leaf in leaves if not refusal(leaf, machine)]:
             families.append(family_of(*legal))
         else:

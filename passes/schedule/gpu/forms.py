@@ -4,6 +4,7 @@ Each form is judged by the cheapest kernel for the stage alone. Staging does a p
 """
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.gpu import Blocking
@@ -15,7 +16,7 @@ from ocannlc.formats.ir.verifiers import gpu_legality
 from ocannlc.formats.ir.verifiers.legality import tiling_problem
 from ocannlc.formats.results.choices import Form
 from ocannlc.formats.targets.matrix import takes, usable
-from ocannlc.passes.schedule.gpu.blockings import Staged, staged_with
+from ocannlc.passes.schedule.gpu.blockings import Passing, Staged, staged_with
 from ocannlc.passes.schedule.gpu.kernels import GpuFusion
 from ocannlc.passes.schedule.gpu.pricing import Assignment, NestCost, TaskCost
 from ocannlc.passes.schedule.model import GpuModel
@@ -46,7 +47,7 @@ class GpuForms(FormSearch[GpuModel]):
         super().__init__(model, strategy)
         self._stagings: dict[tuple[object, ...], Staged] = {}
 
-    def _staged(self, stage: Stage, form: Form) -> Staged:
+    def _staged(self, stage: Stage, form: Form, passing: Passing) -> Staged:
         """The ways to stage with the narrowest matrix instructions that take the operands, and with none."""
         reduce, tiling, gpu = stage.reduce, Tiling(form.across, 1, form.down), self.model.target
         probe = Blocking(1, depth=1)
@@ -60,8 +61,8 @@ class GpuForms(FormSearch[GpuModel]):
         )
         units = [unit for unit in known if self.model.reorder and takes(unit, stage, operands)]
         units = [unit for unit in units if unit.types == units[0].types]
-        if (key := (reduce.dtype, *(unit.name for unit in units))) not in self._stagings:
-            ways = [staged_with(stage, unit, self.model.machine) for unit in (*units, None)]
+        if (key := (reduce.dtype, passing, *(unit.name for unit in units))) not in self._stagings:
+            ways = [staged_with(stage, unit, passing, self.model.machine) for unit in (*units, None)]
             families = tuple(family for way in ways for family in way.families)
             self._stagings[key] = Staged(families, next((way.refused for way in ways if way.refused), ()))
         return self._stagings[key]
@@ -80,7 +81,7 @@ class GpuForms(FormSearch[GpuModel]):
             raise Refuted(f"numerics.reorder is false, and {problem}")
         layout = context.layout or lanes_last(stage, form.across)
         if (key := (*cost_key(stage, context.storage, layout), form)) not in self.costs:
-            staged = self._staged(stage, form)
+            staged = partial(self._staged, stage, form)
             self.costs[key] = NestCost(stage, form, layout, context.storage, self.model, staged, dealt)
         reads = tuple(load.tensor for load in stage.loads)
         return FormedStage((FormedNest(stage, form, self.costs[key], reads),))

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from math import inf, prod
-from typing import Self
+from typing import NamedTuple, Self
 
 from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.program import Shape
@@ -18,11 +18,12 @@ from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Kernel, Nest, Storage, Tiling, aligned, tiles_of
 from ocannlc.formats.ir.verifiers import gpu_legality
 from ocannlc.formats.ir.verifiers.legality import tiling_problem
-from ocannlc.formats.ir.verifiers.resident import resident_problem, staged_bytes
+from ocannlc.formats.ir.verifiers.resident import resident_problem
 from ocannlc.formats.results.choices import KernelChoice, NestChoice
+from ocannlc.formats.targets.gpu_machines import GpuMachine
 from ocannlc.passes.schedule.gpu.blockings import Leaf, block_sizes, family_of, leaf_of, refusal, room_problem
 from ocannlc.passes.schedule.gpu.pricing import UNROLL, Assignment, NestCost
-from ocannlc.passes.schedule.gpu.resident import registers, resident_blockings, resident_cycles
+from ocannlc.passes.schedule.gpu.resident import resident_blockings, resident_cycles, room_of
 from ocannlc.passes.schedule.model import GpuModel
 from ocannlc.passes.schedule.search.accesses import Bound
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, cached_method
@@ -79,13 +80,25 @@ def _grids_of(cost: NestCost) -> dict[Bound, list[Shape]]:
     return grids_by_axes(shape, [*cuts, *filter(None, _tiles_of_chunks(cost))])
 
 
+class Boundary(NamedTuple):
+    """The cycles of a kernel's launch and of the bytes that cross its ends; and which nests read only its own."""
+
+    machine: GpuMachine
+    fixed: float
+    traffic: float
+    reads_own: list[bool]
+
+    def around(self, work: float) -> float:
+        return self.fixed + self.machine.overlapped(self.traffic, work)
+
+
 class _Candidate:
     """A kernel with all decided but its blockings. With no `threads` it is one nest, with a block for each tile."""
 
     def __init__(self, owner: "GpuFusion", start: int, bounds: Sequence[Bound], sizes: Shape, threads: int) -> None:
         self.owner, self.start, end = owner, start, start + len(bounds)
         self.nests, self.bounds, self.ends = tuple(owner.nests[start:end]), tuple(bounds), range(end, end + 1)
-        self.fixed_cycles, reads_own = owner.boundary(start, end)
+        self.boundary = owner.boundary(start, end)
         self.grid, self.takes_turns = tuple(zip(bounds[0], sizes, strict=True)), owner.band_from(start) == len(bounds)
         cuts, scratch = [dict(zip(bound, sizes, strict=True)) for bound in bounds], 0
         for nest, cut in zip(self.nests, cuts, strict=True):
@@ -94,7 +107,7 @@ class _Candidate:
             if owner.is_scratch(nest, end):
                 cells = prod([cut.get(axis, size) for axis, size in enumerate(nest.stage.shape)])
                 scratch += aligned(cells * nest.stage.dtype.size)
-        scratch, pairs = aligned(scratch, _SCRATCH_STEP), zip(cuts, reads_own, strict=True)
+        scratch, pairs = aligned(scratch, _SCRATCH_STEP), zip(cuts, self.boundary.reads_own, strict=True)
         assignments = [Assignment(tuple(cut), tuple(cut.values()), threads, scratch, near) for cut, near in pairs]
         self.first, self.members = assignments[0], list(zip(self.nests, assignments, strict=True))
 
@@ -112,17 +125,17 @@ class _Candidate:
     def floor(self, end: int) -> float:
         tasks, units = self.nests[0].cost.box(self.first).tasks, self.owner.model.machine.units
         share = -(-tasks // units) / tasks if self.first.threads and not self.takes_turns else 1 / units
-        return self.fixed_cycles + share * sum(nest.cost.arithmetic for nest in self.nests)
+        return self.boundary.around(share * sum(nest.cost.arithmetic for nest in self.nests))
 
     def cycles(self, end: int, ceiling: float = inf) -> float:
-        cycles = self.fixed_cycles
+        cycles = 0.0
         for nest, assigned in self.members:
-            if cycles > ceiling:
+            if self.boundary.around(cycles) > ceiling:
                 return inf
             part = nest.cost.part(assigned, self.owner.strategy)
             self.owner.tallies[nest.name].add(part.tally)
             cycles += part.cycles
-        return cycles
+        return self.boundary.around(cycles)
 
     def planned(self, end: int, cycles: float, chosen: Sequence[NestChoice] = ()) -> KernelPlan:
         owner, nests, first = self.owner, self.nests, self.first
@@ -160,7 +173,7 @@ class _Resident:
         kernel, machine = self.kernel, self.owner.model.machine
         if problem := resident_problem(kernel, machine.gpu):
             return problem
-        return room_problem(kernel.threads, registers(kernel), staged_bytes(kernel), machine)
+        return room_problem(*room_of(kernel), machine)
 
     def priced(self) -> Self:
         return self
@@ -169,25 +182,20 @@ class _Resident:
         self.owner.tallies[self.nests[0].name].leaves += 1
 
     def floor(self, end: int) -> float:
-        return self.owner.boundary(self.start, end)[0]
+        return self.owner.boundary(self.start, end).around(0)
 
     def cycles(self, end: int, ceiling: float = inf) -> float:
         self.owner.tallies[self.nests[0].name].scored += 1
-        return self.floor(end) + max(resident_cycles(self.kernel, self.owner.model.machine), self._arithmetic)
-
-    @property
-    def _arithmetic(self) -> float:
-        return sum(nest.cost.arithmetic for nest in self.nests) / self.owner.model.machine.units
+        return self.owner.boundary(self.start, end).around(resident_cycles(self.kernel, self.owner.model.machine))
 
     def planned(self, end: int, cycles: float) -> KernelPlan:
-        tasks = self.kernel.tasks
-        return KernelPlan(self.choice, self.nests, self.bounds, self.scratch, tasks, cycles, self._arithmetic, True)
+        floor = self.floor(end)
+        return KernelPlan(self.choice, self.nests, self.bounds, self.scratch, self.kernel.tasks, cycles, floor, True)
 
 
 class GpuFusion(FusionSearch[GpuModel, NestCost]):
     @cached_method
-    def boundary(self, start: int, end: int) -> tuple[float, list[bool]]:
-        """The cycles of a kernel's launch and of the bytes that cross its ends; and which nests read only its own."""
+    def boundary(self, start: int, end: int) -> Boundary:
         machine, moved, made, reads_own, held = self.model.machine, dict[Ref, int](), set[Ref](), [], 0
         for nest in self.nests[start:end]:
             reads_own.append(made.issuperset(nest.reads))
@@ -198,8 +206,8 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
                 moved[nest.name] = nest.stage.type.bytes
                 held += 0 if nest.name in self.effects.results else nest.stage.type.bytes
             made.add(nest.name)
-        cycles = machine.launch_cycles + sum(moved.values()) / machine.memory_rate
-        return cycles + held * self.model.byte_price, reads_own
+        fixed = machine.launch_cycles + held * self.model.byte_price
+        return Boundary(machine, fixed, sum(moved.values()) / machine.memory_rate, reads_own)
 
     @cached_method
     def band_from(self, start: int) -> int:
@@ -272,9 +280,10 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
                         yield kernel
 
     def floor(self, start: int = 0) -> float:
-        """The nests' arithmetic on every unit, after at least one launch."""
+        """The nests' arithmetic on every unit, after at least one launch. A resident band needs less than its nests."""
         machine, nests = self.model.machine, self.nests[start:]
-        return sum(nest.cost.arithmetic for nest in nests) / machine.units + (machine.launch_cycles if nests else 0)
+        arithmetic = sum(nest.cost.arithmetic for nest in nests if nest.name not in self.effects.bands)
+        return arithmetic / machine.units + (machine.launch_cycles if nests else 0)
 
     def _checked(self, nest: FormedNest[NestCost], chosen: NestChoice) -> Leaf:
         stage, tiling, blocking, gpu = nest.stage, tiling_of(chosen), chosen.blocking, self.model.target
@@ -288,9 +297,9 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
             problem = f"{unit.name} loses digits on {gpu.arch}, so it needs precision.compute=native"
         if not problem and not self.model.reorder and (problem := gpu_legality.order_problem(stage, tiling, blocking)):
             problem = f"numerics.reorder is false, and {problem}"
-        if problem := problem or refusal(leaf_of(stage, tiling, blocking), self.model.machine):
+        if problem := problem or refusal(leaf_of(stage, tiling, blocking, nest.cost.passing), self.model.machine):
             raise Refuted(f"{nest.name}: {problem}")
-        return leaf_of(stage, tiling, blocking)
+        return leaf_of(stage, tiling, blocking, nest.cost.passing)
 
     def as_chosen(self, choice: KernelChoice) -> KernelPlan:
         bounds = bounds_under(self.nests, choice.grid, self.effects)
@@ -312,7 +321,7 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
                 problem = f"needs {needed} bytes of shared memory with the scratch, and a block has {most}"
                 raise Refuted(f"{nest.name} {problem}")
             cycles += nest.cost.cycles(family, family.leaves[0], assigned)
-        return kernel.planned(len(self.nests), kernel.fixed_cycles + cycles, choice.nests)
+        return kernel.planned(len(self.nests), kernel.boundary.around(cycles), choice.nests)
 
 
 def choice_of(nest: FormedNest[NestCost], leaf: Leaf) -> NestChoice:

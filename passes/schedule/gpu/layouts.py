@@ -1,4 +1,7 @@
-"""A window's steps are never aligned, so on a GPU its operands and what they are made from run channels-last."""
+"""A window's steps are never aligned, so on a GPU its operands and what they are made from run channels-last.
+
+Likewise, a product's fixed weight is turned if its rows are not whole vectors and its columns are.
+"""
 
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
@@ -36,5 +39,9 @@ def channels_last(flow: Flow) -> dict[Ref, Layout]:
         if stage.name in innermost and not stage.dot:
             turn(stage, RESULT.axis(innermost[stage.name]))
     types, free = flow.types(), flow.fixed | ({stage.name for stage in flow.stages} - flow.results())
+    for load in (load for stage in flow.stages if stage.dot for load in stage.loads if load.tensor in flow.fixed):
+        shape = types[load.tensor].shape
+        if len(shape) == 2 and shape[1] % _VECTOR and not shape[0] % _VECTOR:
+            innermost.setdefault(load.tensor, 0)
     orders = {name: sorted(range(len(types[name].shape)), key=last.__eq__) for name, last in innermost.items()}
     return {name: Layout(tuple(order)) for name, order in orders.items() if name in free}

@@ -4,7 +4,7 @@ A unit runs its blocks' arithmetic, their shared memory and their fetches side b
 the three. A block also waits, for loads and at barriers, and only other resident blocks can hide that.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from math import inf, prod
 from typing import NamedTuple
@@ -17,9 +17,10 @@ from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.formats.ir.verifiers import gpu_legality
 from ocannlc.formats.results.choices import Form
-from ocannlc.passes.common.staging import lag_of, takes_ballots
+from ocannlc.passes.common.staging import has_async_copies, takes_ballots
 from ocannlc.passes.schedule.gpu.accesses import Use, fetched_bytes, is_copy, uses_of
-from ocannlc.passes.schedule.gpu.blockings import Family, Leaf, Staged, block_sizes, family_of, leaf_of
+from ocannlc.passes.schedule.gpu.blockings import Family, Leaf, Passing, Staged, block_sizes, family_of, leaf_of
+from ocannlc.passes.schedule.gpu.pipelines import StagedWork
 from ocannlc.passes.schedule.model import GpuModel
 from ocannlc.passes.schedule.search.accesses import Bound, Storage, follows_of
 from ocannlc.passes.schedule.search.branch_and_bound import Found, Strategy, Tally, cached_method
@@ -60,11 +61,11 @@ class TaskCost(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """Whether a staged operand is copied in whole vectors, and a cell's operations and bytes from the last cache."""
+    """For a cell of a staged operand: operations, and bytes from the last cache and through registers."""
 
-    is_whole: bool
     operations: float
     bytes: int
+    passing: int
 
 
 def _ceiling(count: int, size: int) -> int:
@@ -72,17 +73,27 @@ def _ceiling(count: int, size: int) -> int:
 
 
 class NestCost:
-    """`staged` are the families that this form can stage with. With `dealt`, so many threads must share each sum."""
+    """`staged` gives the families that this form can stage with. With `dealt`, so many threads must share each sum."""
 
     def __init__(
-        self, stage: Stage, form: Form, layout: Layout, storage: Storage, model: GpuModel, staged: Staged, dealt: int
+        self,
+        stage: Stage,
+        form: Form,
+        layout: Layout,
+        storage: Storage,
+        model: GpuModel,
+        staged: Callable[[Passing], Staged],
+        dealt: int,
     ) -> None:
         self.stage, self.form, self.layout, self.machine = stage, form, layout, model.machine
-        self.staged, self.dealt, self._extents = staged, dealt, stage.extents
+        self.dealt, self._extents = dealt, stage.extents
         self.shares_sums = any(name.is_reduced for name in form.across)
         self.fetched, self.follows = fetched_bytes(stage, storage), follows_of(stage)
         self.granules = tuple(int(axis > 0 or not stage.scatters) for axis in range(len(stage.shape)))
         self._uses = uses_of(stage, form, storage, layout)
+        self.passing = tuple(operand.passing for operand in self._operands) or (0, 0)
+        self.staged = staged(self.passing)
+        self._staged_works: dict[tuple[object, ...], StagedWork] = {}
         self._works: dict[tuple[object, ...], tuple[float, float, float]] = {}
 
     @cached_method
@@ -182,52 +193,63 @@ class NestCost:
         stage, machine, found = self.stage, self.machine, []
         for side in gpu_legality.sides(stage, Tiling(self.form.across, 1, self.form.down)) or ():
             uses = [self._uses[number] for number in reachable(stage.body, [side])]
-            is_whole = all(use.aligned for use in uses if use.size) and is_copy(stage, side)
             loads = [use for use in uses if use.by_term and use.size]
-            fetches = (machine.vector_fetch_operations if use.aligned else machine.fetch_operations for use in loads)
-            operations = sum(use.operations for use in uses if use.by_term) + sum(fetches)
-            found.append(Operand(is_whole, 1 if is_whole else operations, sum(map(self._moved, loads))))
+            is_whole = all(use.aligned for use in loads) and is_copy(stage, side)
+            fetches = sum(use.size / gpu_legality.CHUNK if use.aligned else 1 for use in loads)
+            operations = fetches * machine.fetch_operations + (
+                0 if is_whole else sum(x.operations for x in uses if x.by_term)
+            )
+            passing = 0 if is_whole and has_async_copies(machine.gpu) else sum(use.size for use in loads)
+            found.append(Operand(operations, sum(map(self._moved, loads)), passing))
         return found
 
     @cached_property
     def _epilogue(self) -> tuple[float, float]:
-        """For a cell of the result: operations, and bytes from the last cache."""
-        uses = [use for use in self._uses if not use.by_term and use.by_row and use.by_column]
-        apart = (use.size if use.stride == 1 else self.machine.sector_bytes for use in uses if use.size)
-        return sum(use.operations + bool(use.size) for use in uses), sum(apart)
+        """A unit's cycles for a cell of the result: of its operations, and of its bytes."""
+        machine, uses = self.machine, [use for use in self._uses if not use.by_term and use.by_row and use.by_column]
+        apart = sum(use.size if use.stride == 1 else machine.sector_bytes for use in uses if use.size)
+        operations = sum(use.operations + bool(use.size) for use in uses)
+        return operations / machine.lanes, apart / machine.store_rate
 
-    def _staged_work(self, family: Family, terms: int) -> tuple[float, float, float]:
+    def _staged_work(self, family: Family) -> StagedWork:
         machine, (rows, vectors, blocking, *_) = self.machine, family.leaves[0]
-        unit, cells = blocking.unit, family.height * family.span
-        row, column = self._operands
+        unit, cells, (row, column) = blocking.unit, family.height * family.span, self._operands
         size, warps = self._staged_size(blocking), _ceiling(family.threads, machine.gpu.warp)
-        others = terms * (family.height * row.operations + family.span * column.operations) + cells * self._epilogue[0]
         if unit and unit.reads_shared:
-            arithmetic = max(cells * terms / machine.group_rate, others / machine.lanes)
+            products = cells / machine.group_rate
             lines = blocking.down * rows * (unit.rows + family.span) * size / machine.shared_rate
         elif unit:
-            arithmetic = max(cells * terms * size / (2 * machine.matrix_rate), others / machine.lanes)
+            products = cells * size / (2 * machine.matrix_rate)
             lines = warps * (rows * unit.rows + vectors * unit.columns) * size / machine.shared_rate
         else:
-            reads = warps * (_ceiling(rows * size, gpu_legality.CHUNK) + vectors)
-            arithmetic = (terms * (cells * size / 4 + reads * machine.gpu.warp) + others) / machine.lanes
-            lines = 2 * reads
-        lines += (family.height + family.span) * size / machine.shared_rate
-        fetched = terms * (family.height * row.bytes + family.span * column.bytes) + cells * self._epilogue[1]
-        return arithmetic, lines * terms, fetched / machine.cache_rate
+            lines = warps * (_ceiling(rows * size, gpu_legality.CHUNK) + vectors)
+            products = (cells * size / 4 + lines * machine.gpu.warp) / machine.lanes
+        return StagedWork(
+            products,
+            (family.height * row.operations + family.span * column.operations) / machine.lanes,
+            lines + (family.height + family.span) * size / machine.shared_rate,
+            (family.height * row.bytes + family.span * column.bytes) / machine.cache_rate,
+            *(cells * cycles for cycles in self._epilogue),
+        )
 
     def _staged_size(self, blocking: Blocking) -> int:
         unit = blocking.unit
         return unit.types[0].size if unit else max((self.stage.reduce or self.stage).dtype.size, 4)
 
+    def _work_of(self, family: Family) -> StagedWork:
+        if (key := family.leaves[0][:3]) not in self._staged_works:
+            self._staged_works[key] = self._staged_work(family)
+        return self._staged_works[key]
+
     def _busy(self, family: Family, turns: int, near: bool) -> tuple[float, float]:
         """A unit's cycles for one tile, and those of its arithmetic alone."""
         first = family.leaves[0]
+        if first.blocking.depth:
+            return self._work_of(family).busy(turns, near, first.blocking, self.machine), 0
         if (key := (first[:3], turns)) not in self._works:
-            self._works[key] = (self._staged_work if first.blocking.depth else self._plain_work)(family, turns)
+            self._works[key] = self._plain_work(family, turns)
         arithmetic, lines, fetched = self._works[key]
-        parts = arithmetic, lines, 0 if near else fetched
-        return max(parts) * (1 - self.machine.unhidden) + sum(parts) * self.machine.unhidden, arithmetic
+        return self.machine.overlapped(arithmetic, lines, 0 if near else fetched), arithmetic
 
     def _shares(self, family: Family, assigned: Assignment) -> tuple[int, int, int]:
         """The blocks of the busiest unit, the tiles of a block, and the turns of a tile's loop."""
@@ -259,36 +281,30 @@ class NestCost:
             [machine.lanes, *(2 * max(machine.matrix_rate, machine.group_rate) / size for size in sizes)]
         )
 
+    def _plain_waiting(self, leaf: Leaf, turns: int, load: int) -> float:
+        machine, blocking = self.machine, leaf.blocking
+        if not self.stage.scatters:
+            return load * (1 + turns // machine.turns_in_flight) + machine.barrier_cycles * self._folds(blocking)
+        # Every row of threads looks at each term, and a warp waits for the cells of those that fall to its rows.
+        own = min(max(machine.gpu.warp / blocking.across, 1) / blocking.down, 1) / leaf.rows
+        starting = self.stage.shape[0] / (blocking.down * leaf.rows) * machine.issue_cycles
+        together = machine.gpu.warp * machine.turns_in_flight if self._takes_ballots(blocking) else UNROLL
+        return load + turns * load * (1 / together + 2 * own) + starting
+
     def cycles(self, family: Family, leaf: Leaf, assigned: Assignment) -> float:
         machine, blocking, (blocks, tiles, turns) = self.machine, leaf.blocking, self._shares(family, assigned)
-        load, barrier = machine.barrier_cycles if assigned.near else machine.load_cycles, machine.barrier_cycles
+        load = machine.barrier_cycles if assigned.near else machine.load_cycles
         if blocking.depth:
-            steps = _ceiling(turns, blocking.depth)
-            turns = steps * blocking.depth
-            # With more buffers, later terms are on their way while these are summed. Registers hold only one step's.
-            ahead = blocking.buffers - lag_of(blocking)
-            ahead = ahead if all(x.is_whole for x in self._operands) else min(ahead, 2)
-            waiting = 2 * load + steps * (load / ahead**2 + barrier * (2 if blocking.buffers == 1 else 1))
-        elif self.stage.scatters:
-            # Every thread looks at each term, and a warp waits for the cells of those that fall to its rows.
-            own = min(max(machine.gpu.warp / blocking.across, 1) / blocking.down, 1) / leaf.rows
-            starting = self.stage.shape[0] / (blocking.down * leaf.rows) * machine.issue_cycles
-            together = machine.gpu.warp * machine.turns_in_flight if self._takes_ballots(blocking) else UNROLL
-            waiting = load + turns * load * (1 / together + 2 * own) + starting
+            work, turns = self._work_of(family), _ceiling(turns, blocking.depth) * blocking.depth
+            busy = work.busy(turns, assigned.near, blocking, machine)
+            waiting = work.alone(turns, load, any(self.passing), blocking, machine)
+            if blocking.instruction and blocking.depth * self._staged_size(blocking) < machine.shared_rate <= turns:
+                busy, waiting = busy * machine.short_line_cost, waiting * machine.short_line_cost
         else:
-            waiting = load * (1 + turns // machine.turns_in_flight) + barrier * self._folds(blocking)
-        busy, arithmetic = self._busy(family, turns, assigned.near)
-        warps = _ceiling(family.threads, machine.gpu.warp)
-        in_background = (unit := blocking.unit) is not None and unit.reads_shared
-        waiting += arithmetic * (1 if in_background else max(machine.issue_cycles * machine.issuing_warps / warps, 1))
-        resident = min(
-            machine.unit_blocks,
-            machine.unit_threads // family.threads,
-            machine.unit_registers // (family.threads * leaf.registers),
-            machine.unit_shared_bytes // max(assigned.scratch_bytes + leaf.shared_bytes, 1),
-        )
-        shorter, longer = sorted((blocks * busy, _ceiling(blocks, max(resident, 1)) * waiting))
-        return tiles * (longer + machine.unhidden * shorter)
+            busy, arithmetic = self._busy(family, turns, assigned.near)
+            waiting = self._plain_waiting(leaf, turns, load) + arithmetic * machine.slowness(family.threads)
+        together = machine.blocks_on_a_unit(family.threads, leaf.registers, assigned.scratch_bytes + leaf.shared_bytes)
+        return tiles * machine.overlapped(blocks * busy, _ceiling(blocks, together) * waiting)
 
     @cached_method
     def part(self, assigned: Assignment, strategy: Strategy) -> TaskCost:

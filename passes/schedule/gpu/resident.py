@@ -1,27 +1,28 @@
 """The ways to keep a band in registers, and what each costs."""
 
 from collections.abc import Iterator
-from itertools import product
 
 from ocannlc.formats.ir.affine import Apply, Load, Step
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.scheduled import Kernel, Nest
+from ocannlc.formats.ir.verifiers.gpu_legality import shared_bytes
 from ocannlc.formats.ir.verifiers.resident import as_tile, axes_of, blocking_of, has_fixed_operand, staged_bytes, suits
 from ocannlc.formats.targets.gpu_machines import GpuMachine
 from ocannlc.formats.targets.matrix import INSTRUCTIONS
+from ocannlc.passes.schedule.gpu.blockings import leaf_of
 
 # Teams of threads down a block, and the fragments of each: where a team is a group of warps, and where it is one.
-_GROUPS, _WARPS = ((1, 1), (2, 1), (3, 1)), ((2, 1), (4, 1), (8, 1), (4, 2))
-_BUFFERS = (2, 3)
+# Two groups in a block would wait for each other at every turn, so they are quicker as two blocks.
+_GROUPS, _WARPS = ((1, 1),), ((2, 1), (4, 1), (4, 2))
 _OTHER_REGISTERS = 30
 
 
 def resident_blockings(gpu: Gpu) -> Iterator[tuple[int, Blocking]]:
     """Each with a team's fragments."""
     for unit in (unit for unit in INSTRUCTIONS.values() if unit.runs_on(gpu) and suits(unit)):
-        for (teams, rows), buffers in product(_GROUPS if unit.reads_shared else _WARPS, _BUFFERS):
-            yield rows, Blocking(1, teams, buffers=buffers, instruction=unit.name, swizzled=True, resident=True)
+        for teams, rows in _GROUPS if unit.reads_shared else _WARPS:
+            yield rows, Blocking(1, teams, buffers=2, instruction=unit.name, swizzled=True, resident=True)
 
 
 def _tile(nest: Nest) -> tuple[int, int]:
@@ -61,24 +62,27 @@ def _turn(loop: list[Nest], kernel: Kernel, machine: GpuMachine) -> tuple[float,
         matrices += rows * columns * terms
         fetched += columns * terms * unit.types[1].size
     arithmetic = matrices / (machine.group_rate if unit.reads_shared else machine.matrix_rate)
-    # Every team reads the whole of each shared operand.
-    lines = fetched * blocking.down / machine.shared_rate
-    return max(arithmetic, lines), others / machine.lanes, fetched / machine.cache_rate
+    # Every team reads the whole of each shared operand. A warp's own instruction takes its turn among the others.
+    products = max(arithmetic, fetched * blocking.down / machine.shared_rate)
+    return products, others / machine.lanes + (0 if unit.reads_shared else arithmetic), fetched / machine.cache_rate
 
 
 def resident_cycles(kernel: Kernel, machine: GpuMachine) -> float:
     """A block's stages follow each other, so only other blocks can keep the rest of a unit busy."""
     threads, blocks = kernel.threads, -(-kernel.tasks // machine.units)
-    together = min(
-        machine.unit_threads // threads,
-        machine.unit_registers // (threads * registers(kernel)),
-        machine.unit_shared_bytes // max(staged_bytes(kernel), 1),
-    )
+    together = machine.blocks_on_a_unit(threads, registers(kernel), staged_bytes(kernel))
     busy = waiting = 0.0
     for loop in (loop for loop in kernel.loops() if loop[0].turn):
-        turns, parts = loop[0].stage.shape[0], _turn(loop, kernel, machine)
-        slowness = max(machine.issue_cycles * machine.issuing_warps * machine.gpu.warp / threads, 1)
-        busy += turns * max(parts)
-        waiting += 3 * machine.load_cycles + turns * (parts[0] + parts[1] * slowness + 8 * machine.barrier_cycles)
-    shorter, longer = sorted((blocks * busy, -(-blocks // max(together, 1)) * waiting))
-    return longer + machine.unhidden * shorter
+        turns, (products, others, fetched) = loop[0].stage.shape[0], _turn(loop, kernel, machine)
+        busy += turns * machine.overlapped(products, others, fetched)
+        one_turn = products + others * machine.slowness(threads) + machine.load_cycles
+        waiting += 2 * machine.load_cycles + turns * one_turn
+    return machine.overlapped(blocks * busy, -(-blocks // together) * waiting)
+
+
+def room_of(kernel: Kernel) -> tuple[int, int, int]:
+    """A block's threads, a thread's registers, and the bytes of shared memory, for any kernel."""
+    if kernel.is_resident:
+        return kernel.threads, registers(kernel), staged_bytes(kernel)
+    leaves = (leaf_of(nest.stage, nest.tiling, nest.blocking) for nest in kernel.nests if nest.blocking)
+    return kernel.threads, max(leaf.registers for leaf in leaves), shared_bytes(kernel)

@@ -6,27 +6,44 @@ ride along with the backward pass, and Q, K and V with each other.
 
 from dataclasses import replace
 
-from ocannlc.formats.ir.gpu import Gpu
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Scheduled
-from ocannlc.formats.ir.verifiers.gpu_legality import launch_problem
+from ocannlc.formats.ir.verifiers.gpu_legality import has_barriers, launch_problem
+from ocannlc.formats.targets.gpu_machines import GpuMachine
 from ocannlc.passes.schedule.dataflow import Flow
+from ocannlc.passes.schedule.gpu.resident import room_of
 from ocannlc.passes.schedule.memory.arena import plan_memory
 from ocannlc.passes.schedule.model import GpuModel
 
 # A kernel that takes longer than so many launches gains too little to be given another's registers.
-_SMALL = 16
+_SMALL = 32
+# With half as many blocks on a unit, a kernel is taken to run this much longer.
+_CROWDING = 0.3
 # What a kernel writes is held from its launch on, so it moves back by at most so many.
 _FARTHEST = 8
 # Metal has 31 buffers, and each input and output takes one.
 _MOST_KERNELS, _MOST_PORTS = 32, 24
 
 
-def _fits(launch: list[Kernel], gpu: Gpu, ports: frozenset[Ref], most_cycles: int) -> bool:
+def _lost_cycles(launch: list[Kernel], machine: GpuMachine) -> float:
+    """Every block takes the room of the largest, so the others' kernels have fewer on a unit at once."""
+    needs = [room_of(kernel) for kernel in launch]
+    threads, together = max(need[0] for need in needs), machine.blocks_on_a_unit(*map(max, *needs))
+    lost = 0.0
+    for kernel, need in zip(launch, needs, strict=True):
+        alone = min(machine.blocks_on_a_unit(*need), -(-kernel.tasks // machine.units))
+        shared = together * (1 if has_barriers(kernel, machine.gpu) else threads // kernel.threads)
+        lost += max(kernel.cycles - machine.launch_cycles, 0) * max(alone / shared - 1, 0) * _CROWDING
+    return lost
+
+
+def _fits(launch: list[Kernel], machine: GpuMachine, ports: frozenset[Ref]) -> bool:
     stages = [nest.stage for kernel in launch for nest in kernel.nests]
     touched = {name for stage in stages for name in (stage.name, *(load.tensor for load in stage.loads))}
-    is_small = len(launch) <= _MOST_KERNELS and all(kernel.cycles <= most_cycles for kernel in launch)
-    return is_small and len(touched & ports) <= _MOST_PORTS and not launch_problem(launch, gpu)
+    is_small = len(launch) <= _MOST_KERNELS and all(x.cycles <= _SMALL * machine.launch_cycles for x in launch)
+    if not is_small or len(touched & ports) > _MOST_PORTS or launch_problem(launch, machine.gpu):
+        return False
+    return _lost_cycles(launch, machine) <= (len(launch) - 1) * (machine.launch_cycles + 2 * machine.load_cycles)
 
 
 def side_by_side(entry: Entry, flow: Flow, program: Scheduled) -> Entry:
@@ -46,8 +63,7 @@ def side_by_side(entry: Entry, flow: Flow, program: Scheduled) -> Entry:
         # Checks keep their order, so that the same fault is reported.
         awaited += [checked - 1 for name in names if name in flow.checks]
         open_ones = range(max(max(awaited, default=-1) + 1, len(launches) - _FARTHEST, 0), len(launches))
-        most_cycles = _SMALL * model.machine.launch_cycles
-        number = next((n for n in open_ones if _fits([*launches[n], kernel], model.target, ports, most_cycles)), None)
+        number = next((n for n in open_ones if _fits([*launches[n], kernel], model.machine, ports)), None)
         if number is None:
             number = len(launches)
             launches.append([])

@@ -14,6 +14,7 @@ from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
 from ocannlc.formats.ir.indexing.index import axes, axis, named, names_in
 from ocannlc.formats.ir.program import MAX_RANK, Shape, Types
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.targets.matrix import usable
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import GpuModel
 from ocannlc.passes.schedule.rewrites.attention import readers_of_scores
@@ -22,23 +23,24 @@ from ocannlc.passes.schedule.rewrites.attention import readers_of_scores
 _BLOCK = 256
 # The cells of a product that a thread keeps, if each operand has as many rows or columns.
 _TILE = 4
-# The terms that a thread should keep, and how many cost more than a launch: in any reduction, and in a matmul.
-_PLAIN_TERMS, _MATMUL_TERMS = (32, 256), (256, 768)
+# The terms that a thread should keep, and how many cost more than a launch: in any reduction, in a matmul, and in
+# one on a matrix instruction.
+_PLAIN_TERMS, _MATMUL_TERMS, _MATRIX_TERMS = (32, 256), (256, 768), (512, 2048)
 
 
-def _wanted_parts(stage: Stage, reduce: Reducing, types: Types, units: int) -> int:
+def _wanted_parts(stage: Stage, reduce: Reducing, types: Types, model: GpuModel) -> int:
     """How many parts would fill the device, if each thread has enough terms to be worth cutting."""
     cells, terms, extents = stage.type.cells, prod(reduce.extents), stage.extents
     one, other = stage.varies[reduce.operands[0]], stage.varies[reduce.operands[-1]]
     if all(prod(extents[n] for n in own if n.is_result) >= _TILE for own in (one - other, other - one)):
-        threads, (kept, tolerated) = cells // _TILE**2, _MATMUL_TERMS
+        threads, (kept, tolerated) = cells // _TILE**2, _MATRIX_TERMS if usable(stage, model.target) else _MATMUL_TERMS
     else:
         largest = max(stage.loads, key=lambda load: types[load.tensor].cells, default=None)
         innermost = [index for index in largest.index if index.names()][-1:] if largest else []
         # Threads share a sum that runs along memory.
         sharing = 1 if any(name.is_result for name in names_in(innermost)) else min(terms, _BLOCK)
         threads, terms, (kept, tolerated) = cells * sharing, terms // sharing, _PLAIN_TERMS
-    return max(min(units * _BLOCK // threads, terms // kept), 1) if terms >= tolerated else 1
+    return max(min(model.machine.units * _BLOCK // threads, terms // kept), 1) if terms >= tolerated else 1
 
 
 def _parts(extents: Shape, wanted: int) -> Shape:
@@ -75,7 +77,7 @@ def with_partial_sums(flow: Flow) -> Flow:
         reduce, parts = stage.reduce, Shape()
         can_be_cut = not (stage.limit or stage.scatters or stage.name in whole) and stage.type.cells
         if reduce and can_be_cut and len(stage.extents) + len(reduce.extents) <= MAX_RANK:
-            parts = _parts(reduce.extents, _wanted_parts(stage, reduce, types, flow.model.machine.units))
+            parts = _parts(reduce.extents, _wanted_parts(stage, reduce, types, flow.model))
         if reduce and prod(parts) > 1:
             stages += _cut(stage, reduce, parts, flow.namer(f"{stage.name}_parts"))
         else:

@@ -27,7 +27,6 @@ EFFECTS = {
     "wgmma.commit_group.sync.aligned": "ptx::products[emu::thread.x].groups++",
     "wgmma.wait_group.sync.aligned": "ptx::wait_for_products({})",
     # Launches do not overlap here.
-    "griddepcontrol.launch_dependents": "",
     "griddepcontrol.wait": "",
 }
 
