@@ -51,6 +51,8 @@ def draw(family, seed, backend=None):
     drawn = choose.choice(BACKENDS)
     job = choose.choice(("inference",) * 3 + ("gradient",) * 3 + ("step",))
     storage = choose.choice(("source",) * 8 + ("bf16", "f16", "e4m3", "e5m2")[: 4 if job == "inference" else 2])
+    if family == "bands":
+        return Case(family, seed, backend or "cuda", job, choose.choice(("bf16", "f16")), "searched")
     return Case(family, seed, backend or drawn, job, storage, choose.choice(("searched", "drawn", "retiled")))
 
 

@@ -116,9 +116,10 @@ def _masked(g, scores, seen):
     return g.node("Add", scores, g.node("Where", stated(seen), _fixed(g, np.float32(0)), _fixed(g, lowest)))
 
 
-def attention(seed):
+def attention(seed, lengths=(3, 140), widest=64, projected=0.4):
     g = Generator(seed)
-    batch, heads, width, queries = g.random.randint(1, 2), g.random.randint(1, 3), _size(g, 1, 64), _size(g, 3, 140)
+    batch, heads = g.random.randint(1, 2), g.random.randint(1, 3)
+    width, queries = _size(g, 1, widest), _size(g, *lengths)
     if g.random.random() < 0.25:
         x = oc.input("x", f"{batch},{queries}|{(features := _size(g, 2, 40))}")
         back, mask = g.random.randrange(1, queries), None
@@ -127,12 +128,12 @@ def attention(seed):
             mask = oc.einsum("|t => t|", steps) - oc.einsum("|t => |t->", steps) <= back
         y = nn.multi_head_attention(x, "attention", heads, width, mask=mask, causal=True)
         return {"out": y}, {"x": _normal(g, (batch, queries, features))}
-    keys = queries if g.random.random() < 0.7 else _size(g, 3, 140)
+    keys = queries if g.random.random() < 0.7 else _size(g, *lengths)
     order = g.random.choice(([0, 1, 2, 3], [0, 2, 1, 3]))
 
     def operand(length):
         x = g.feed(_normal(g, [(batch, heads, length, width)[axis] for axis in order]))
-        if g.random.random() < 0.4:
+        if g.random.random() < projected:
             x = g.node("MatMul", x, g.constant(_normal(g, (width, width), width**-0.5)))
         return g.node("Transpose", x, perm=order)
 
@@ -146,4 +147,9 @@ def attention(seed):
     return g.model(outputs | ({shares: [batch, heads, queries, keys]} if g.random.random() < 0.15 else {}))
 
 
-FAMILIES = {family.__name__: family for family in (programs, convolutions, attention)}
+def bands(seed):
+    """Attention that CUDA keeps in registers, if it is stored in 16 bits. Inputs are never rounded, so none is used."""
+    return attention(seed, (97, 330), 128, projected=1)
+
+
+FAMILIES = {family.__name__: family for family in (programs, convolutions, attention, bands)}

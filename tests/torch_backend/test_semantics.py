@@ -7,10 +7,12 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import ocannlc as oc
+from ocannlc.passes.frontend.torch.decompositions import decompositions
 from tests.support import shell
 from tests.support.pytorch import assert_same, assert_same_step, compiled, twins, weighted_total
 
@@ -226,3 +228,10 @@ def test_it_runs_on_pytorchs_own_threads(objects):
             assert (max(kernel.tasks for kernel in objects[-1].program.plans[0].kernels) > 1) == (threads > 1)
     finally:
         torch.set_num_threads(before)
+
+
+def test_operators_on_a_gpus_tensors_are_decomposed_as_on_the_cpus():
+    with FakeTensorMode():
+        on_a_gpu, elsewhere = (torch.empty(3, device=device) for device in ("cuda", "meta"))
+        silu = decompositions()[torch.ops.aten.silu.default]
+        assert silu(on_a_gpu).is_cuda and silu(elsewhere) is NotImplemented

@@ -9,9 +9,10 @@ from ocannlc.formats.ir.gpu import Gpu
 from ocannlc.formats.ir.scheduled import Kernel
 
 _EXTREME = 'f32 z;\nasm("{}.NaN.f32 %0, %1, %2;" : "=f"(z) : "f"(x), "f"(y));\nreturn z;'
-# CUDA's library is within 2 ulps for these three.
+# CUDA's library is within 2 ulps for `exp`, `tanh`, `erf` and the quick division.
 _BESIDE_MATRICES = {
     **{name: f"return {name}f(x);" for name in ("exp", "tanh", "erf")},
+    "sigmoid": "return __fdividef(1.0f, 1.0f + expf(-x));",
     **{name: _EXTREME.format(name) for name in ("max", "min")},
 }
 # Rounding the product costs no more than rounding a score did. Results below 1.2e-38 are zero.

@@ -31,7 +31,7 @@ def _for_plain_tensors(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(decomposition)
     def decomposed(*arguments: Any, **keywords: Any) -> Any:
         tensors = (leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, torch.Tensor))
-        if all(tensor.dtype in TORCH_TYPES.values() and tensor.is_cpu and not tensor.is_nested for tensor in tensors):
+        if all(x.dtype in TORCH_TYPES.values() and (x.is_cpu or x.is_cuda) and not x.is_nested for x in tensors):
             return decomposition(*arguments, **keywords)
         return NotImplemented
 

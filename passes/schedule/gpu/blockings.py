@@ -20,7 +20,8 @@ _WARPS = ((2, 2), (2, 4), (4, 2), (4, 1), (1, 4), (2, 1), (1, 1))
 _WARP_TILES = ((64, 64), (64, 32), (32, 64), (32, 32), (16, 64), (16, 32), (32, 16), (16, 16), (16, 8))
 _GROUPS = ((1, 1), (2, 1), (3, 1))
 _GROUP_TILES = (*product([64], (256, 192, 128, 96, 64, 32, 16)), *product([128], (192, 128, 64)))
-_ADDRESS_REGISTERS = 24
+# For addresses and the like: in a nest that stages nothing, and in a product that does.
+_ADDRESS_REGISTERS, _OTHER_REGISTERS = 24, 40
 # A register tile reads so many terms of a row at once.
 _TERMS_TOGETHER = 4
 
@@ -68,7 +69,7 @@ def _staged_registers(stage: Stage, tiling: Tiling, blocking: Blocking, passing:
     held = (tiling.rows * cells[0] + tiling.vectors * cells[1]) * size
     fetched = (-(-outer * blocking.depth // blocking.threads) for outer in blocking.tile(tiling))
     moving = sum(count * each for count, each in zip(fetched, passing, strict=True))
-    return accumulators(tiling, blocking) * (2 if size == 8 else 1) + (held + moving) // 4 + 32
+    return accumulators(tiling, blocking) * (2 if size == 8 else 1) + (held + moving) // 4 + _OTHER_REGISTERS
 
 
 def leaf_of(stage: Stage, tiling: Tiling, blocking: Blocking, passing: Passing = (0, 0)) -> Leaf:

@@ -7,7 +7,6 @@ kernel.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from itertools import product
 from math import inf, prod
 from typing import NamedTuple, Self
@@ -22,6 +21,7 @@ from ocannlc.formats.ir.verifiers.resident import resident_problem
 from ocannlc.formats.results.choices import KernelChoice, NestChoice
 from ocannlc.formats.targets.gpu_machines import GpuMachine
 from ocannlc.passes.schedule.gpu.blockings import Leaf, block_sizes, family_of, leaf_of, refusal, room_problem
+from ocannlc.passes.schedule.gpu.grids import grids_of
 from ocannlc.passes.schedule.gpu.pricing import UNROLL, Assignment, NestCost
 from ocannlc.passes.schedule.gpu.resident import resident_blockings, resident_cycles, room_of
 from ocannlc.passes.schedule.model import GpuModel
@@ -33,7 +33,6 @@ from ocannlc.passes.schedule.search.nests import (
     KernelPlan,
     bounds_under,
     count_tasks,
-    grids_by_axes,
     shared_axes,
     tiling_of,
     uneven_cut,
@@ -41,43 +40,7 @@ from ocannlc.passes.schedule.search.nests import (
 
 # Scratch is priced in steps of this many bytes, so that kernels which differ a little share their nests' searches.
 _SCRATCH_STEP = 2048
-# A task should have work for a block's threads, and intermediates that its shared memory can hold.
-_FEWEST_POINTS, _MOST_CELLS = 128, 16384
-_MOST_POINTS_ALONE = 1 << 16
-_MOST_SIZES = 4
 _BAND_ROWS = (64, 32, 16, 8, 4)
-_MOST_CHUNKS, _TILES = 8, ((128, 64), (64, 64), (32, 32))
-
-
-def _tiles_of_chunks(cost: NestCost) -> Iterator[dict[int, int]]:
-    """A product's tiles, each with the whole of a short first axis. Chunks of a long sum then meet in shared memory."""
-    shape, form = cost.stage.shape, cost.form
-    if cost.staged.families and RESULT.axis(0) not in form.across + form.down and 1 < shape[0] <= _MOST_CHUNKS:
-        for rows, columns in _TILES:
-            sizes = {form.down[-1]: rows, form.across[-1]: columns}
-            yield {n: step for n in range(1, len(shape)) if (step := sizes.get(RESULT.axis(n), 1)) < shape[n]}
-
-
-@lru_cache(maxsize=256)
-def _grids_of(cost: NestCost) -> dict[Bound, list[Shape]]:
-    """Some inner axes stay whole. A task has one step of each other axis, but for several of one of them."""
-    stage, form, shape = cost.stage, cost.form, cost.stage.shape
-    cuttable = [axis for axis in cost.layout.order if shape[axis] > 1 and cost.granules[axis]]
-    terms = prod(stage.reduce.extents) if stage.reduce else 1
-    # One block may run a small nest whole.
-    cuts: list[dict[int, int]] = [{}] if stage.type.cells * terms <= _MOST_POINTS_ALONE else []
-    for count in range(len(cuttable), max(len(cuttable) - 3, 0), -1) if stage.type.cells else ():
-        outer = cuttable[:count]
-        tiled = [axis for axis in outer if RESULT.axis(axis) in form.down and cost.staged.families][-1:] or outer[-1:]
-        whole, extent = prod(shape[axis] for axis in cuttable[count:]), shape[tiled[0]]
-        sizes = [1 << n for n in range(extent.bit_length() + 1) if 1 << n < 2 * extent and whole << n <= _MOST_CELLS]
-        least = 16 if cost.staged.families and RESULT.axis(tiled[0]) in form.down else 1
-        worthy = [size for size in sizes if size >= least and size * whole * terms >= _FEWEST_POINTS] or sizes[-2:]
-        for size in worthy[::2][:_MOST_SIZES] if len(worthy) > _MOST_SIZES else worthy:
-            cut = {axis: step for axis in sorted(outer) if (step := size if axis in tiled else 1) < shape[axis]}
-            if cut and cut not in cuts:
-                cuts.append(cut)
-    return grids_by_axes(shape, [*cuts, *filter(None, _tiles_of_chunks(cost))])
 
 
 class Boundary(NamedTuple):
@@ -264,7 +227,7 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
         # OpenCL runs only kernels without barriers side by side.
         keeps_apart = self.model.shares_launches and self.model.target.backend != "opencl"
         yield _Candidate(self, start, [()], (), 0)
-        for axes, grids in _grids_of(nests[0].cost).items() if len(nests) > 1 else ():
+        for axes, grids in grids_of(nests[0].cost).items() if len(nests) > 1 else ():
             bounds = self.sharing(start, axes)[: len(nests)]
             while len({name for nest in nests[: len(bounds)] for name in (nest.name, *nest.reads)}) > most_tensors:
                 bounds.pop()

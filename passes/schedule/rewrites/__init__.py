@@ -76,7 +76,11 @@ REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
     Rewrite("attention-bands", "Computes long attention a few rows at a time", in_bands),
     Rewrite("stream-attention", "Takes a GPU's long attention a few keys at a time", with_keys_in_turns),
     Rewrite("order-updates", "Puts each update after every check and reader", in_running_order),
-    Rewrite("hoist-weight-maps", "Moves a GPU's casts of weights to the start of the call", with_weight_maps_first),
+    Rewrite(
+        "hoist-weight-maps",
+        "Moves a GPU's casts of weights, and its work on indices, to the start",
+        with_weight_maps_first,
+    ),
 )
 
 # These edit a scheduled entry, so they change neither the search nor a lock file.

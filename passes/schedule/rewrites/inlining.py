@@ -19,7 +19,7 @@ from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.schedule.dataflow import Flow, is_inside, is_quad
-from ocannlc.passes.schedule.model import operations
+from ocannlc.passes.schedule.model import GpuModel, operations
 
 # Leaves room for an epilogue's reduction, and for the guards that inlining adds.
 _MOST_STEPS = MAX_STEPS * 3 // 5
@@ -27,6 +27,8 @@ _MOST_STEPS = MAX_STEPS * 3 // 5
 _LARGEST_INDEX = 32
 STORE = 2
 _GUARD = 4
+# What an operation and a store are worth there, in loads. Its arithmetic is far quicker than its memory.
+_ON_A_GPU = (1 / 40, 1)
 # In stages: about a layer of a backward pass.
 _LONG_WAIT = 64
 
@@ -101,11 +103,12 @@ def _is_free(stage: Stage, types: Types) -> bool:
     return not others and (is_inside(step, types) if isinstance(step, Load) else not operations(step))
 
 
-def cell_cost(stage: Stage, types: Types) -> float:
+def cell_cost(stage: Stage, types: Types, operation: float = 1) -> float:
+    """In loads, of which an `operation` is worth so many."""
     # A small operand is broadcast, and mostly stays in a register.
     loads = sum(1 if typical(types[load.tensor].cells - stage.type.cells) >= 0 else 0.25 for load in stage.loads)
     guards = sum(_GUARD for load in stage.loads if not is_inside(load, types))
-    return loads + guards + sum(map(operations, stage.body))
+    return loads + operation * (guards + sum(map(operations, stage.body)))
 
 
 def _takes_epilogue(stage: Stage) -> bool:
@@ -130,11 +133,12 @@ def inline_maps(flow: Flow, *, only_certain: bool) -> Flow:
     """
     types, constants, epilogues, results = flow.types(), flow.constants(), hosted(flow), flow.results()
     in_words = flow.read_in_words()
+    operation, store = _ON_A_GPU if isinstance(flow.model, GpuModel) else (1, STORE)
     kept: list[Inliner] = []
     consumers: dict[Ref, dict[Inliner, None]] = defaultdict(dict)
 
     def pays(stage: Stage, users: list[Inliner]) -> bool:
-        cells, cost = typical(stage.type.cells), cell_cost(stage, types)
+        cells, cost = typical(stage.type.cells), cell_cost(stage, types, operation)
         times = sum(evaluations(user.stage, user.loads[stage.name].values()) for user in users)
         if only_certain and (len(users) > 1 or times > cells or any(user.stage.reduce for user in users)):
             return False
@@ -144,7 +148,7 @@ def inline_maps(flow: Flow, *, only_certain: bool) -> Flow:
             return times < cells
         if stage.name in epilogues:
             return times < cells or (times == cells and not any(u.stage.reduce for u in users))
-        return times * cost <= cells * (cost + STORE) + times
+        return times * cost <= cells * (cost + store) + times
 
     for stage in reversed(flow.stages):
         users = list(consumers.pop(stage.name, ()))

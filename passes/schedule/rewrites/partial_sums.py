@@ -11,7 +11,7 @@ from math import prod
 from ocannlc.formats.ir.affine import Load, Reduce, Reducing, Stage
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
-from ocannlc.formats.ir.indexing.index import axes, axis, named, names_in
+from ocannlc.formats.ir.indexing.index import Index, axes, axis, named
 from ocannlc.formats.ir.program import MAX_RANK, Shape, Types
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.targets.matrix import usable
@@ -38,7 +38,8 @@ def _wanted_parts(stage: Stage, reduce: Reducing, types: Types, model: GpuModel)
         largest = max(stage.loads, key=lambda load: types[load.tensor].cells, default=None)
         innermost = [index for index in largest.index if index.names()][-1:] if largest else []
         # Threads share a sum that runs along memory.
-        sharing = 1 if any(name.is_result for name in names_in(innermost)) else min(terms, _BLOCK)
+        across = (index.stride(name) == 1 for index in innermost for name in index.names() if name.is_result)
+        sharing = 1 if any(across) else min(terms, _BLOCK)
         threads, terms, (kept, tolerated) = cells * sharing, terms // sharing, _PLAIN_TERMS
     return max(min(model.machine.units * _BLOCK // threads, terms // kept), 1) if terms >= tolerated else 1
 
@@ -69,10 +70,30 @@ def _cut(stage: Stage, reduce: Reducing, parts: Shape, name: Ref) -> Iterator[St
     yield replace(stage, body=builder.finish(result))
 
 
+def _with_join_taken(stage: Stage, join: Stage) -> Stage | None:
+    """If a stage only goes on with the reduction of a join, as that of chunks does: the stage, reading the parts."""
+    outer, inner = stage.reduce, join.body[-1]
+    if not (isinstance(outer, Reduce) and isinstance(inner, Reduce) and inner.reduction == outer.reduction):
+        return None
+    term, part, extents = stage.body[outer.term], join.body[inner.term], (*outer.extents, *inner.extents)
+    is_plain = isinstance(term, Load) and term.tensor == join.name and all(map(Index.is_within, term.index, join.shape))
+    if not is_plain or outer.limit or outer.span or len(stage.shape) + len(extents) > MAX_RANK:
+        return None
+    assert isinstance(term, Load) and isinstance(part, Load)
+    builder, places = (
+        BodyBuilder(),
+        named(RESULT, term.index) | named(REDUCED, axes(REDUCED, extents)[len(outer.extents) :]),
+    )
+    total = builder.add(Reduce(outer.dtype, outer.reduction, builder.add(part.at(places)), extents))
+    result = builder.copy(stage.body, {}, lambda _, step: total if isinstance(step, Reduce) else None)
+    return replace(stage, body=builder.finish(result))
+
+
 def with_partial_sums(flow: Flow) -> Flow:
     if not (isinstance(flow.model, GpuModel) and flow.model.reorder):
         return flow
     types, whole, stages = flow.types(), flow.constants() | readers_of_scores(flow), list[Stage]()
+    readers, joins = flow.readers(), dict[Ref, Stage]()
     for stage in flow.stages:
         reduce, parts = stage.reduce, Shape()
         can_be_cut = not (stage.limit or stage.scatters or stage.name in whole) and stage.type.cells
@@ -80,6 +101,8 @@ def with_partial_sums(flow: Flow) -> Flow:
             parts = _parts(reduce.extents, _wanted_parts(stage, reduce, types, flow.model))
         if reduce and prod(parts) > 1:
             stages += _cut(stage, reduce, parts, flow.namer(f"{stage.name}_parts"))
+            joins |= {stage.name: stages[-1]} if len(readers[stage.name]) == 1 else {}
         else:
-            stages.append(stage)
+            taken = (_with_join_taken(stage, joins[load.tensor]) for load in stage.loads if load.tensor in joins)
+            stages.append(next(filter(None, taken), stage))
     return flow.with_stages(stages)

@@ -72,8 +72,9 @@ def test_a_training_step_follows_the_reference(backend, causal, keys, tolerance)
 @pytest.mark.parametrize(
     ("arch", "storage", "length", "width", "causal"),
     [
-        ("sm_90", "bf16", 192, 32, True),
-        ("sm_90", "f16", 101, 20, False),
+        # One row, and one pair of columns, are left over.
+        ("sm_90", "bf16", 129, 18, True),
+        ("sm_90", "f16", 128, 32, False),
         slow_unless(False, "sm_90", "bf16", 333, 128, True),
         slow_unless(False, "sm_80", "f16", 150, 7, True),
     ],

@@ -44,5 +44,6 @@ inline unsigned __ballot_sync(unsigned, bool holds) {
 #define __ffs __builtin_ffs
 inline size_t __cvta_generic_to_shared(const void* pointer) { return (const char*)pointer - ptx::shared_start; }
 
+inline float __fdividef(float x, float y) { return fabsf(y) > 0x1p126f && isfinite(y) ? 0 : x / y; }
 inline float __fmul_rn(float x, float y) { return x * y; }
 inline double __dmul_rn(double x, double y) { return x * y; }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, product
+from itertools import chain, cycle, product
 
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.index import ZERO, Index
@@ -65,7 +65,9 @@ class ResidentNests:
             held = self._held.get(body.buffers[load.tensor].pointer)
             if held and (len(held[0]) == 1 or name in body.varies[number]):
                 for line, values in zip(cells, held, strict=True):
-                    out.known |= {body.key(number, x): values[n % len(values)] for n, (x, _) in enumerate(line)}
+                    for (point, _), value in zip(line, cycle(values)):
+                        # Cells beyond an edge may have the point of the last real one, which comes before them.
+                        out.known.setdefault(body.key(number, point), value)
         return cells
 
     def _variables(self, start: Value, count: int) -> Held:
