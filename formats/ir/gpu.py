@@ -63,6 +63,11 @@ class Blocking:
         return INSTRUCTIONS[self.instruction]
 
     @property
+    def reads_shared(self) -> bool:
+        """Whether its instruction reads shared memory itself, and runs in the background."""
+        return (unit := self.unit) is not None and unit.reads_shared
+
+    @property
     def threads(self) -> int:
         return self.down * self.across * (unit.warp if (unit := self.unit) else 1)
 

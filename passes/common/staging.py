@@ -51,7 +51,7 @@ class Part:
 
 def lag_of(blocking: Blocking) -> int:
     """How many turns' products may still run when the next turn starts. Each keeps a buffer from being filled."""
-    return int((unit := blocking.unit) is not None and unit.reads_shared and blocking.buffers > 3)
+    return int(blocking.reads_shared and blocking.buffers > 3)
 
 
 def generation(gpu: Gpu) -> int:

@@ -73,7 +73,7 @@ def staged_types(stage: Stage, blocking: Blocking) -> tuple[DType, DType]:
 def _staging_bytes(stage: Stage, tiling: Tiling, blocking: Blocking) -> int:
     """The size of all the buffers of both operands, however they lie in memory."""
     orders = (False, True) if blocking.instruction else (False,)
-    alignment = SWIZZLE_BYTES if (unit := blocking.unit) and unit.reads_shared else 0
+    alignment = SWIZZLE_BYTES if blocking.reads_shared else 0
     return alignment + blocking.buffers * sum(
         max(SharedTile(dtype, outer, blocking.depth, order, blocking.swizzled).bytes for order in orders)
         for dtype, outer in zip(staged_types(stage, blocking), blocking.tile(tiling), strict=True)

@@ -43,7 +43,7 @@ class Staged:
     ) -> None:
         self.body, self.out, self.operand, self.tile = body, body.out, operand, operand.tile
         self.step, self.run, self.terms = body.reduce.operands[side], (ROW, COLUMN)[side], prod(body.reduce.extents)
-        alignment = SWIZZLE_BYTES if (unit := blocking.unit) and unit.reads_shared else CHUNK
+        alignment = SWIZZLE_BYTES if blocking.reads_shared else CHUNK
         self.start = self.out.shared(blocking.buffers * self.tile.bytes, alignment) if start is None else start
 
     def source_cells(self) -> Hashable | None:

@@ -5,6 +5,7 @@ Likewise, a product's fixed weight is turned if its rows are not whole vectors a
 
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index
 from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.schedule.dataflow import Flow
@@ -13,11 +14,19 @@ from ocannlc.passes.schedule.dataflow import Flow
 _VECTOR = 8
 
 
+def _is_window(index: Index) -> bool:
+    """Chunks of a sum, and heads in a row, mix rows with terms too. But they step by whole vectors."""
+    inner = [name for name in index.names() if index.stride(name) == 1]
+    rest = index.substitute(dict.fromkeys(inner[:1], ZERO))
+    is_aligned = not any(n % _VECTOR for n in (rest.offset, *(scale for _, scale in rest.terms)))
+    return len({name.kind for name in index.names()}) > 1 and not (is_aligned and inner)
+
+
 def _beside_window(stage: Stage) -> AxisName | None:
     """If a window slides along an operand's innermost dimension, the nearest axis that is whole vectors instead."""
     for load in stage.loads if stage.dot else ():
         moving = [index for index in load.index if index.terms]
-        if moving and len({name.kind for name in moving[-1].names()}) > 1:
+        if moving and _is_window(moving[-1]):
             nearest = next(filter(None, (index.sole_axis() for index in reversed(moving))), None)
             return nearest.name if nearest and nearest.extent % _VECTOR == 0 else None
     return None

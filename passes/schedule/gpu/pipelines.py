@@ -7,10 +7,6 @@ from ocannlc.formats.targets.gpu_machines import GpuMachine
 from ocannlc.passes.common.staging import lag_of
 
 
-def _in_background(blocking: Blocking) -> bool:
-    return (unit := blocking.unit) is not None and unit.reads_shared
-
-
 class StagedWork(NamedTuple):
     """A unit's cycles for one term of a tile, by what is kept busy; and for the tile's epilogue and stores."""
 
@@ -23,14 +19,14 @@ class StagedWork(NamedTuple):
     stores: float
 
     def busy(self, terms: int, near: bool, blocking: Blocking, machine: GpuMachine) -> float:
-        arithmetic = max(self.products, self.copies) if _in_background(blocking) else self.products + self.copies
+        arithmetic = max(self.products, self.copies) if blocking.reads_shared else self.products + self.copies
         looping = terms * machine.overlapped(arithmetic, self.lines, 0 if near else self.fetched)
         return max(looping, self.stores) + self.epilogue
 
     def alone(self, terms: int, load: int, through_registers: bool, blocking: Blocking, machine: GpuMachine) -> float:
         """From a block's start to its end, if nothing else runs on its unit."""
         turns, lag, slowness = terms // blocking.depth, lag_of(blocking), machine.slowness(blocking.threads)
-        if _in_background(blocking):
+        if blocking.reads_shared:
             # Unless a turn's products run on into the next, the pipe drains at each barrier.
             own, barriers = max(self.products, self.copies * slowness), 2 - lag
         else:

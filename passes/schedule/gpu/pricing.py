@@ -136,7 +136,9 @@ class NestCost:
                 if has_rows or blocking.down == 1 or blocking.across >= box.columns // blocking.width:
                     found.append(family_of(leaf_of(self.stage, Tiling(form.across, 1, form.down, rows), blocking)))
         # A staged family is left out if half of its tile would cover the task.
+        # So is the narrowest tile of a group of warps, unless it covers the task: it only fetches the rows more often.
         staged = (family for family in self.staged.families if threads in (0, family.threads))
+        staged = (x for x in staged if x.span > 16 or box.columns <= 16 or not x.leaves[0].blocking.reads_shared)
         return found + [x for x in staged if x.height < 2 * max(box.rows, 16) and x.span < 2 * max(box.columns, 16)]
 
     def families(self, assigned: Assignment) -> list[Family]:
@@ -222,8 +224,9 @@ class NestCost:
             products = cells * size / (2 * machine.matrix_rate)
             lines = warps * (rows * unit.rows + vectors * unit.columns) * size / machine.shared_rate
         else:
-            lines = warps * (_ceiling(rows * size, gpu_legality.CHUNK) + vectors)
-            products = (cells * size / 4 + lines * machine.gpu.warp) / machine.lanes
+            reads = warps * (_ceiling(rows * size, gpu_legality.CHUNK) + vectors)
+            # A warp's read takes one line or two.
+            products, lines = (cells * size / 4 + reads * machine.gpu.warp) / machine.lanes, 1.5 * reads
         return StagedWork(
             products,
             (family.height * row.operations + family.span * column.operations) / machine.lanes,

@@ -4,7 +4,7 @@ y[()] = sum(x[k0], over=[4096])    ->    y_parts[i0] = sum(x[256*i0 + k0], over=
                                          y[()] = sum(y_parts[k0], over=[16])
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import prod
 
@@ -12,10 +12,12 @@ from ocannlc.formats.ir.affine import Load, Reduce, Reducing, Stage
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
 from ocannlc.formats.ir.indexing.index import Index, axes, axis, named
+from ocannlc.formats.ir.indexing.layout import Layout, row_major
 from ocannlc.formats.ir.program import MAX_RANK, Shape, Types
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.targets.matrix import usable
 from ocannlc.passes.schedule.dataflow import Flow
+from ocannlc.passes.schedule.gpu.layouts import channels_last
 from ocannlc.passes.schedule.model import GpuModel
 from ocannlc.passes.schedule.rewrites.attention import readers_of_scores
 
@@ -28,7 +30,7 @@ _TILE = 4
 _PLAIN_TERMS, _MATMUL_TERMS, _MATRIX_TERMS = (32, 256), (256, 768), (512, 2048)
 
 
-def _wanted_parts(stage: Stage, reduce: Reducing, types: Types, model: GpuModel) -> int:
+def _wanted_parts(stage: Stage, reduce: Reducing, types: Types, layouts: Mapping[Ref, Layout], model: GpuModel) -> int:
     """How many parts would fill the device, if each thread has enough terms to be worth cutting."""
     cells, terms, extents = stage.type.cells, prod(reduce.extents), stage.extents
     one, other = stage.varies[reduce.operands[0]], stage.varies[reduce.operands[-1]]
@@ -36,7 +38,8 @@ def _wanted_parts(stage: Stage, reduce: Reducing, types: Types, model: GpuModel)
         threads, (kept, tolerated) = cells // _TILE**2, _MATRIX_TERMS if usable(stage, model.target) else _MATMUL_TERMS
     else:
         largest = max(stage.loads, key=lambda load: types[load.tensor].cells, default=None)
-        innermost = [index for index in largest.index if index.names()][-1:] if largest else []
+        order = layouts.get(largest.tensor, row_major(len(largest.index))).order if largest else ()
+        innermost = [largest.index[n] for n in order if largest and largest.index[n].names()][-1:]
         # Threads share a sum that runs along memory.
         across = (index.stride(name) == 1 for index in innermost for name in index.names() if name.is_result)
         sharing = 1 if any(across) else min(terms, _BLOCK)
@@ -93,12 +96,12 @@ def with_partial_sums(flow: Flow) -> Flow:
     if not (isinstance(flow.model, GpuModel) and flow.model.reorder):
         return flow
     types, whole, stages = flow.types(), flow.constants() | readers_of_scores(flow), list[Stage]()
-    readers, joins = flow.readers(), dict[Ref, Stage]()
+    readers, layouts, joins = flow.readers(), channels_last(flow), dict[Ref, Stage]()
     for stage in flow.stages:
         reduce, parts = stage.reduce, Shape()
         can_be_cut = not (stage.limit or stage.scatters or stage.name in whole) and stage.type.cells
         if reduce and can_be_cut and len(stage.extents) + len(reduce.extents) <= MAX_RANK:
-            parts = _parts(reduce.extents, _wanted_parts(stage, reduce, types, flow.model))
+            parts = _parts(reduce.extents, _wanted_parts(stage, reduce, types, layouts, flow.model))
         if reduce and prod(parts) > 1:
             stages += _cut(stage, reduce, parts, flow.namer(f"{stage.name}_parts"))
             joins |= {stage.name: stages[-1]} if len(readers[stage.name]) == 1 else {}

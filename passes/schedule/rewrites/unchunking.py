@@ -26,7 +26,7 @@ from ocannlc.passes.schedule.rewrites.attention import readers_of_scores
 from ocannlc.passes.schedule.rewrites.splitting import with_loops
 
 _TERM = REDUCED.axis(0)
-_CELLS_FOR_A_CORE = 4096
+_CELLS_FOR_A_CORE, _CELLS_FOR_A_UNIT = 4096, 8192
 _MOST_TERMS = 16 * MAX_CHAIN
 
 
@@ -105,7 +105,7 @@ def _may_be_whole(product: Stage, model: CostModel) -> bool:
 def _is_better_whole(product: Stage, terms: int, chunk: int, model: CostModel) -> bool:
     """Chunks give threads or blocks more to share, and keep a CPU's panel within its cache."""
     if isinstance(model, GpuModel):
-        return product.type.cells >= model.machine.units * _CELLS_FOR_A_CORE
+        return product.type.cells >= model.machine.units * _CELLS_FOR_A_UNIT
     panel_bytes = terms * MOST_VECTORS * model.target.vector_bytes
     # Longer chunks cost less to store than the runs that would take their place.
     fits = 2 * chunk < MAX_CHAIN and 2 * panel_bytes <= model.target.l2_bytes
