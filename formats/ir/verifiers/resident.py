@@ -57,7 +57,8 @@ def as_tile(nest: Nest) -> Nest:
     return replace(nest, tiling=tiling, blocking=replace(blocking, depth=depth, resident=False))
 
 
-def _operands(product: Nest) -> tuple[int, int]:
+def operands_of(product: Nest) -> tuple[int, int]:
+    """The steps that give the operand of the rows, and the one that the rows share."""
     found = sides(product.stage, as_tile(product).tiling)
     assert found
     return found
@@ -65,7 +66,7 @@ def _operands(product: Nest) -> tuple[int, int]:
 
 def has_fixed_operand(product: Nest) -> bool:
     """Whether its operand of the rows is the same in every turn, as the queries are."""
-    return product.turn not in product.stage.varies[_operands(product)[0]]
+    return product.turn not in product.stage.varies[operands_of(product)[0]]
 
 
 def staged_bytes(kernel: Kernel) -> int:
@@ -143,7 +144,7 @@ def resident_problem(kernel: Kernel, gpu: Gpu) -> str | None:
         if problem := _nest_problem(nest, gpu) or _reading_problem(nest, earlier):
             return f"{nest.stage.name}: {problem}"
         if axes_of(nest).is_product:
-            shared = reachable(nest.stage.body, _operands(nest)[not has_fixed_operand(nest) :])
+            shared = reachable(nest.stage.body, operands_of(nest)[not has_fixed_operand(nest) :])
             if any(isinstance(x := nest.stage.body[n], Load) and x.tensor in earlier for n in shared):
                 return f"{nest.stage.name}: what it stages must come from another kernel"
         earlier[nest.stage.name] = nest

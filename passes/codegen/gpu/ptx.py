@@ -20,11 +20,15 @@ def registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"%{first + number}" for number in range(count)) + "}"
 
 
-def copy_async(out: Printer, target: str, source: str, offset: str, size: int, given: str) -> None:
-    """Where `given` fails, it reads nothing and writes zeros. Only whole chunks may bypass the first cache."""
-    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [%0], [%1], {size}, %2;"
+def copy_async(out: Printer, target: str, source: str, offset: str, size: int, given: str, *, reread: bool) -> None:
+    """Where `given` fails, it reads nothing and writes zeros.
+
+    Whole chunks bypass the first cache, unless they are `reread`: copies of one line would then queue for it.
+    """
+    cache = "cg" if size == 16 and not reread else "ca"
+    text = f"cp.async.{cache}.shared.global [%0], [%1], {size}, %2;"
     body = f'{_SHARED}asm volatile("{text}" :: "r"(address), "l"(from), "r"(bytes) : "memory");'
-    name = out.helper(f"copy_async_{size}", "void", "void* cells, const void* from, u32 bytes", body)
+    name = out.helper(f"copy_async_{cache}_{size}", "void", "void* cells, const void* from, u32 bytes", body)
     if given:
         holds = out.let(DType.BOOL, given)
         out.line(f"{name}({target}, {source} + ({holds} ? {offset} : 0), {holds} ? {size} : 0);")

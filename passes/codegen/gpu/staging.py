@@ -5,7 +5,7 @@ column it is that one again or zero, and its sums are never stored. A term that 
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 
 from ocannlc.formats.ir.affine import reachable
@@ -106,13 +106,21 @@ class Staged:
         exists, is_limited = out.within(guards[1:]), limits_terms(body.stage)
         return points, [all_of(exists, body.counts(point) if is_limited else "") for point in points]
 
+    @cached_property
+    def _is_broadcast(self) -> bool:
+        """Whether some of its lines or terms are the same cells."""
+        stage, tiling = self.body.stage, self.body.tiling
+        own = (*(tiling.down if self.run == ROW else tiling.across), *self.body.reduced)
+        return any(stage.extents[name] > 1 and name not in stage.varies[self.step] for name in own)
+
     def _copy(self, point: Point, counts: str, to: str) -> None:
         out, body, copy = self.out, self.body, copied(self.body.steps, self.step)
         assert copy is not None
         load, conditions = copy
         source, (address, guard) = body.buffers[body.loads[load].tensor], body.source(load, point)
         given = all_of(counts, guard, *(body.value(condition, point).text for condition in conditions))
-        ptx.copy_async(out, to, source.pointer, out.index(address), self.operand.width * self.tile.dtype.size, given)
+        size = self.operand.width * self.tile.dtype.size
+        ptx.copy_async(out, to, source.pointer, out.index(address), size, given, reread=self._is_broadcast)
 
     def _store(self, buffer: Buffer, spots: list[Spot], points: list[Point], counts: list[str], mine: Guard) -> None:
         out, dtype = self.out, self.tile.dtype

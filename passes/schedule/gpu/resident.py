@@ -1,15 +1,25 @@
 """The ways to keep a band in registers, and what each costs."""
 
 from collections.abc import Iterator
+from math import prod
 
 from ocannlc.formats.ir.affine import Apply, Load, Step
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.scheduled import Kernel, Nest
 from ocannlc.formats.ir.verifiers.gpu_legality import shared_bytes
-from ocannlc.formats.ir.verifiers.resident import as_tile, axes_of, blocking_of, has_fixed_operand, staged_bytes, suits
+from ocannlc.formats.ir.verifiers.resident import (
+    as_tile,
+    axes_of,
+    blocking_of,
+    has_fixed_operand,
+    operands_of,
+    staged_bytes,
+    suits,
+)
 from ocannlc.formats.targets.gpu_machines import GpuMachine
 from ocannlc.formats.targets.matrix import INSTRUCTIONS
+from ocannlc.passes.schedule.gpu.accesses import is_copy
 from ocannlc.passes.schedule.gpu.blockings import leaf_of
 
 # Teams of threads down a block, and the fragments of each: where a team is a group of warps, and where it is one.
@@ -67,6 +77,11 @@ def _turn(loop: list[Nest], kernel: Kernel, machine: GpuMachine) -> tuple[float,
     return products, others / machine.lanes + (0 if unit.reads_shared else arithmetic), fetched / machine.cache_rate
 
 
+def _computed_cells(nest: Nest) -> int:
+    """Those of a shared operand that is more than a copy. A turn then waits for its loads."""
+    return prod(_tile(nest)) if axes_of(nest).is_product and not is_copy(nest.stage, operands_of(nest)[1]) else 0
+
+
 def resident_cycles(kernel: Kernel, machine: GpuMachine) -> float:
     """A block's stages follow each other, so only other blocks can keep the rest of a unit busy."""
     threads, blocks = kernel.threads, -(-kernel.tasks // machine.units)
@@ -75,7 +90,12 @@ def resident_cycles(kernel: Kernel, machine: GpuMachine) -> float:
     for loop in (loop for loop in kernel.loops() if loop[0].turn):
         turns, (products, others, fetched) = loop[0].stage.shape[0], _turn(loop, kernel, machine)
         busy += turns * machine.overlapped(products, others, fetched)
-        one_turn = products + others * machine.slowness(threads) + machine.load_cycles
+        computed = [cells for nest in loop if (cells := _computed_cells(nest))]
+        converting = sum(computed) * machine.fetch_operations / machine.lanes
+        busy += turns * converting
+        one_turn = (
+            products + (others + converting) * machine.slowness(threads) + machine.load_cycles * (1 + len(computed))
+        )
         waiting += 2 * machine.load_cycles + turns * one_turn
     return machine.overlapped(blocks * busy, -(-blocks // together) * waiting)
 
