@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks a GPU back end on a real device, and then times it beside PyTorch. It has never been run on a GPU.
+"""Checks a GPU back end on a real device, and then times it beside PyTorch.
 
 It needs `pip install '.[onnx,cuda]' torch onnxscript pytest`, or what pack_for_gpu.sh packs. The exit status is 0 only
 if every part ran to its end and was right.
@@ -12,38 +12,46 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 # The checkout is what is checked, whether or not some ocannlc is installed.
 sys.path.insert(0, str(Path(__file__).absolute().parents[1]))
 
 from race.checks import RunnerError
 from race.harness import run_race
-from race.results import Runs
 from race.tables import print_times
 from race.workloads import OURS, ROOT, Case
 
 import ocannlc as oc
-from ocannlc import driver
+from ocannlc import driver, nn
+from ocannlc.check.comparison import mismatch
+from ocannlc.check.tolerances import default_tolerance
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
+from ocannlc.formats.targets.host import usable_cores
 from ocannlc.formats.targets.matrix import INSTRUCTIONS, Instruction
 from ocannlc.runtime.gpu.devices import RUNNING_BACKENDS, choose_device
 from ocannlc.runtime.gpu.driver import Device
 from tests.support.gpu.products import Batch, Plan
 
-PARTS = ("instructions", "fixtures", "timings")
+PARTS = ("instructions", "attention", "fixtures", "timings")
 MODELS = ("gpt2_mini", "mlp_wide", "cifar_conv", "lenet", "mlp_small")
-# The race's workloads of those models, and whether each is in bf16, from the most telling.
+# The race's workloads, and whether each is in bf16: small ones, where launches count, and ones that fill a card.
 WORKLOADS = (
-    *product(("gpt2_mini", "gpt2_mini_train"), (True, False)),
-    *((name, False) for name in MODELS[1:]),
+    *product(("gpt2_mini", "gpt2_mini_train", "resnet18", "gpt2_wide"), (True, False)),
+    *((name, False) for name in ("mlp_wide", "cifar_conv")),
+    *((name, True) for name in ("gpt2_wide_train", "resnet18_batch_64")),
 )
 SMALL_WORKLOADS = (("mlp_small", True), ("mlp_small", False))
-ROUNDS = 5
+ROUNDS = 3
+# These have a free size, and a GPU needs every size.
+FREE = ("llama",)
 
 Row = dict[str, Any]
 """A `name`, a list of `problems`, and whatever was measured."""
@@ -80,25 +88,43 @@ def check_instructions(device: Device, arguments: argparse.Namespace) -> Iterato
         yield {"name": unit.name if unit else "register tiles", "problems": wrong, "products": len(batch.kernels)}
 
 
+def check_attention(_: Device, arguments: argparse.Namespace) -> Iterator[Row]:
+    """A training step in bf16 beside the CPU's. A compiler's fault in a loop of turns shows only on a card."""
+    for length, width in [(129, 16)] if arguments.small else [(1031, 64), (200, 128), (129, 18)]:
+        y = nn.multi_head_attention(oc.input("x", f"{length}|{2 * width}"), "a", 2, width, causal=True)
+        x, results = np.random.default_rng(0).standard_normal((length, 2 * width), np.float32), []
+        for place in ({"backend": arguments.backend, "gpu.device": arguments.device}, {}):
+            keys = place | {"precision.storage": "bf16", "train.lr": 1.0}
+            step = oc.compile({"y": y, "loss": nn.mean(y * y)}, optimizer="sgd", set=keys)
+            before = {name: step.weights[name].copy() for name in step.trainable_params if name.endswith("weight")}
+            results.append({"y": step(x=x)["y"]} | {name: step.weights[name] - old for name, old in before.items()})
+        tolerance = default_tolerance(["bf16"])
+        problems = (mismatch(name, results[0][name], wanted, tolerance) for name, wanted in results[1].items())
+        yield {"name": f"{length} keys of {width}", "problems": list(filter(None, problems))}
+
+
 def check_fixtures(_: Device, arguments: argparse.Namespace) -> Iterator[Row]:
     """As they are written, as training steps, and in bf16. A skip is a failure."""
     command = [sys.executable, "-m", "ocannlc", "check", f"--backend={arguments.backend}"]
     command.append(f"--set=gpu.device={arguments.device}")
-    timed = ["mlp_small"] if arguments.small else MODELS
-    runs = [
-        ["fixtures/attention"] if arguments.small else ["fixtures"],
-        [*(f"fixtures/{name}" for name in timed), "--set=train.optimizer=sgd"],
-        [f"fixtures/{timed[0]}", "--set=train.optimizer=sgd", "--set=precision.storage=bf16"],
-    ]
-    for run in runs:
+
+    def checked(run: list[str]) -> Row:
         done = subprocess.run([*command, *run], cwd=ROOT, capture_output=True, text=True)
-        passed = [line for line in done.stdout.splitlines() if line.startswith("pass")]
-        problems = [line for line in done.stdout.splitlines() if line not in passed]
-        problems += [f"it ended with status {done.returncode}: {done.stderr}"] if done.returncode or not passed else []
-        yield {"name": " ".join(run), "problems": problems, "passes": len(passed)}
+        is_right = not done.returncode and done.stdout.startswith("pass")
+        problems = [] if is_right else [f"it ended with status {done.returncode}: {done.stdout}{done.stderr}"]
+        return {"name": " ".join(run), "problems": problems}
+
+    fixtures = sorted(path.parent.name for path in ROOT.glob("fixtures/*/fixture.yaml"))
+    trained = ["mlp_small"] if arguments.small else MODELS
+    runs = [[f"fixtures/{name}"] for name in (["attention"] if arguments.small else fixtures) if name not in FREE]
+    runs += ([f"fixtures/{name}", "--set=train.optimizer=sgd"] for name in trained)
+    runs.append([f"fixtures/{trained[0]}", "--set=train.optimizer=sgd", "--set=precision.storage=bf16"])
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        yield from pool.map(checked, runs)
 
 
 def time_workloads(device: Device, arguments: argparse.Namespace) -> Iterator[Row]:
+    """All are one race, so that the engines compile side by side, and nothing else runs while one is timed."""
     import torch
 
     where = "cpu" if device.kind == "cpu" else f"cuda:{0 if arguments.backend == 'opencl' else device.number}"
@@ -107,18 +133,22 @@ def time_workloads(device: Device, arguments: argparse.Namespace) -> Iterator[Ro
     engines = [OURS, "torch"] if arguments.no_compile else [OURS, "torch", "inductor"]
     settings, environment = {"backend": arguments.backend}, {"OCANNLC_GPU_DEVICE": arguments.device}
     print(f"A call includes its copies. PyTorch {torch.__version__} is on {where}. A ratio over 1 is a win.")
-    times: dict[str, Runs] = {}
-    for workload, bf16 in SMALL_WORKLOADS if arguments.small else WORKLOADS:
-        if arguments.only and workload.removesuffix("_train") not in arguments.only:
-            continue
-        row = {"name": (title := f"{workload} {'bf16' if bf16 else 'f32'}"), "torch": f"{torch.__version__} on {where}"}
-        try:
-            if time.monotonic() > arguments.deadline:
-                raise RunnerError("not timed, for want of --minutes")
-            times[title] = run_race({e: Case(e, workload, settings, environment, bf16, where) for e in engines}, ROUNDS)
-            yield row | {"problems": [], "rounds_ms": {engine: run.rounds_ms for engine, run in times[title].items()}}
-        except RunnerError as error:
-            yield row | {"problems": [str(error)]}
+    workloads = SMALL_WORKLOADS if arguments.small else WORKLOADS
+    titled = {f"{name} {'bf16' if bf16 else 'f32'}": (name, bf16) for name, bf16 in workloads}
+    titled = {title: pair for title, pair in titled.items() if not arguments.only or pair[0] in arguments.only}
+    cases = {
+        f"{title} {engine}": Case(engine, name, settings, environment, bf16, where)
+        for (title, (name, bf16)), engine in product(titled.items(), engines)
+    }
+    try:
+        runs = run_race(cases, ROUNDS, at_once=usable_cores())
+    except RunnerError as error:
+        yield {"name": "the race", "problems": [str(error)]}
+        return
+    times = {title: {engine: runs[f"{title} {engine}"] for engine in engines} for title in titled}
+    for title, own in times.items():
+        rounds = {engine: run.rounds_ms for engine, run in own.items()}
+        yield {"name": title, "problems": [], "torch": f"{torch.__version__} on {where}", "rounds_ms": rounds}
     print_times("workload", times, 0, 0)
 
 
@@ -128,8 +158,7 @@ def parsed() -> argparse.Namespace:
     parser.add_argument("--device", default="auto", help="the setting gpu.device")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rows", default=os.devnull, help="a file to add a line of JSON to, as each result comes")
-    parser.add_argument("--only", nargs="+", choices=MODELS, help="what to time")
-    parser.add_argument("--minutes", type=float, default=8, help="after these, no more timings start (8)")
+    parser.add_argument("--only", nargs="+", choices=dict(WORKLOADS + SMALL_WORKLOADS), help="what to time")
     parser.add_argument("--small", action="store_true", help="few fixtures and small sizes, to try the script itself")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--torch-device", help="where PyTorch runs, if not on the same device")
@@ -138,12 +167,12 @@ def parsed() -> argparse.Namespace:
 
 def main() -> int:
     arguments, start = parsed(), time.monotonic()
-    arguments.deadline = start + 60 * arguments.minutes
     sys.stdout.reconfigure(line_buffering=True)
     device = choose_device(arguments.backend, arguments.device)
     print(f"{device.title}: a {device.kind}, {device.gpu.arch}, {device.driver}")
     machine = {"backend": arguments.backend, "device": device.name, "arch": device.gpu.arch, "driver": device.driver}
-    parts, failed = {"instructions": check_instructions, "fixtures": check_fixtures, "timings": time_workloads}, []
+    parts = dict(zip(PARTS, (check_instructions, check_attention, check_fixtures, time_workloads), strict=True))
+    failed: list[str] = []
     with open(arguments.rows, "a", buffering=1) as file:
         for part in arguments.parts:
             print(f"\n== {part}")

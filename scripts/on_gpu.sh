@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# `check` checks instructions and fixtures on a card, and `time` races PyTorch there. Further arguments go to
-# gpu_check.py. Each adds rows to gpu-rows.jsonl, and ends within ten minutes. It installs nothing.
+# `check` checks instructions, attention and fixtures on a card, and `time` races PyTorch there. Further arguments go
+# to gpu_check.py. Each adds rows to gpu-rows.jsonl, and ends within ten minutes. It installs nothing.
 set -euo pipefail
 case ${1:-} in
-check) parts=(instructions fixtures) ;;
+check) parts=(instructions attention fixtures) ;;
 time) parts=(timings) ;;
 *)
     echo "usage: [PYTHON=python3] $0 check|time [OPTION...]" >&2

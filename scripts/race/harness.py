@@ -33,10 +33,12 @@ def _python(arguments: Iterable[object], log: TextIO, variables: Mapping[str, st
     return subprocess.Popen(command, text=True, env=environment, **{"stdout": log, "stderr": log} | options)
 
 
-def export(workloads: Iterable[str], log: TextIO) -> None:
+def export(workloads: Iterable[str], log: TextIO, at_once: int = 1) -> None:
     if stale := [name for name in dict.fromkeys(workloads) if not Workload(name).stamp.exists()]:
         print("exporting", *stale, file=sys.stderr)
-        if _python(["race.export", *stale], log, {}).wait():
+        shares = (stale[first::at_once] for first in range(min(at_once, len(stale))))
+        processes = [_python(["race.export", *share], log, {}) for share in shares]
+        if sum(process.wait() != 0 for process in processes):
             raise RunnerError(f"could not export {next(name for name in stale if not Workload(name).stamp.exists())}")
 
 
@@ -65,15 +67,19 @@ def _ask(name: str, runner: subprocess.Popen, request: str) -> float:
     return answer["value"]
 
 
-def run_race(cases: Mapping[str, Case], rounds: int, log: TextIO = sys.stderr, keep: Path | None = None) -> Runs:
-    """Each case has a folder of its name, which is left in `keep`. Raises RunnerError if any fails or is wrong."""
-    export((case.workload for case in cases.values()), log)
+def run_race(
+    cases: Mapping[str, Case], rounds: int, log: TextIO = sys.stderr, keep: Path | None = None, at_once: int = 1
+) -> Runs:
+    """Each case has a folder of its name, which is left in `keep`. Raises RunnerError if any fails or is wrong.
+
+    Compiling is timed, so by default it has the machine to itself. Otherwise so many cases compile `at_once`.
+    """
+    export((case.workload for case in cases.values()), log, at_once)
     with ExitStack() as stack:
-        folder, compile_s, ask = keep or Path(stack.enter_context(TemporaryDirectory())), {}, {}
-        # Compiling is timed, so it has the machine to itself.
-        for name, case in cases.items():
-            if case.engine == OURS:
-                compile_s[name] = seconds_of(partial(compile_case, case, folder / name, log))
+        folder, ask = keep or Path(stack.enter_context(TemporaryDirectory())), {}
+        ours = {name: partial(compile_case, x, folder / name, log) for name, x in cases.items() if x.engine == OURS}
+        with ThreadPoolExecutor(at_once) as pool:
+            compile_s = dict(zip(ours, pool.map(seconds_of, ours.values()), strict=True))
         for name, case in cases.items():
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             runner = _start(case, folder / name, log, "race.runner", json.dumps(asdict(case)), **pipes)

@@ -78,6 +78,6 @@ def test_both_commands_pass_from_the_pack_in_an_environment_with_only_what_a_car
     shell("ocannlc/scripts/on_gpu.sh check --small", **environment)
     shell("ocannlc/scripts/on_gpu.sh time --small --torch-device cpu", **environment)
     rows = [json.loads(line) for line in Path("gpu-rows.jsonl").read_text().splitlines()]
-    assert [row["part"] for row in rows] == ["instructions"] * 2 + ["fixtures"] * 3 + ["timings"] * 2
+    assert [row["part"] for row in rows] == ["instructions"] * 2 + ["attention"] + ["fixtures"] * 3 + ["timings"] * 2
     assert all(row["passed"] and row["device"] == "Double X" for row in rows)
     assert rows[-1]["rounds_ms"].keys() == {"ocannlc", "torch", "inductor"}

@@ -23,15 +23,19 @@ class StagedWork(NamedTuple):
         looping = terms * machine.overlapped(arithmetic, self.lines, 0 if near else self.fetched)
         return max(looping, self.stores) + self.epilogue
 
+    def for_a_term_alone(self, blocking: Blocking, machine: GpuMachine) -> float:
+        slowness = machine.slowness(blocking.threads)
+        if blocking.reads_shared:
+            return max(self.products, self.copies * slowness)
+        # A warp's products do not wait for each other, so one warp to a scheduler is enough.
+        return self.products * max(slowness / machine.issue_cycles, 1) + self.copies * slowness
+
     def alone(self, terms: int, load: int, through_registers: bool, blocking: Blocking, machine: GpuMachine) -> float:
         """From a block's start to its end, if nothing else runs on its unit."""
         turns, lag, slowness = terms // blocking.depth, lag_of(blocking), machine.slowness(blocking.threads)
-        if blocking.reads_shared:
-            # Unless a turn's products run on into the next, the pipe drains at each barrier.
-            own, barriers = max(self.products, self.copies * slowness), 2 - lag
-        else:
-            own, barriers = self.products * max(slowness / machine.issue_cycles, 1) + self.copies * slowness, 1
-        computing = terms * own + turns * barriers * machine.barrier_cycles
+        # Unless a turn's products run on into the next, the pipe drains at each barrier.
+        barriers = turns * (1 + blocking.reads_shared - lag)
+        computing = terms * self.for_a_term_alone(blocking, machine) + barriers * machine.barrier_cycles
         # With more buffers, later terms are on their way while these are summed. Registers hold only one turn's.
         ahead = min(blocking.buffers - 1 - lag, 1 if through_registers else turns)
         fetching = max(turns - max(ahead, 1), 0) * load / max(ahead, 1) + (terms * self.copies if ahead < 2 else 0)

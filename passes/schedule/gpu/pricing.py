@@ -27,6 +27,7 @@ from ocannlc.passes.schedule.search.branch_and_bound import Found, Strategy, Tal
 from ocannlc.passes.schedule.search.nests import count_tasks
 
 UNROLL = 4
+_SHORT_BODY = 8
 # How many blocks may share out a scatter's rows.
 _SCATTERING_BLOCKS = (1, 4, 16, 64)
 
@@ -264,9 +265,14 @@ class NestCost:
         return _ceiling(blocks, self.machine.units), tiles, box.terms * (steps if self.shares_sums else 1)
 
     def floor_of(self, family: Family, assigned: Assignment) -> float:
-        """The cycles if no block ever waited, and no depth left terms over."""
-        blocks, tiles, turns = self._shares(family, assigned)
-        return blocks * tiles * self._busy(family, turns, assigned.near)[0]
+        """The cycles if a block waited only for its first load, and no depth left terms over."""
+        machine, (blocks, tiles, turns) = self.machine, self._shares(family, assigned)
+        blocking, busy = family.leaves[0].blocking, self._busy(family, turns, assigned.near)[0]
+        alone = turns * self._work_of(family).for_a_term_alone(blocking, machine) if blocking.depth else 0
+        return tiles * machine.overlapped(blocks * busy, self._load_cycles(assigned) + alone)
+
+    def _load_cycles(self, assigned: Assignment) -> int:
+        return self.machine.barrier_cycles if assigned.near else self.machine.load_cycles
 
     def floor(self, assigned: Assignment) -> float:
         return min(self.floor_of(family, assigned) for family in self.families(assigned))
@@ -287,7 +293,10 @@ class NestCost:
     def _plain_waiting(self, leaf: Leaf, turns: int, load: int) -> float:
         machine, blocking = self.machine, leaf.blocking
         if not self.stage.scatters:
-            return load * (1 + turns // machine.turns_in_flight) + machine.barrier_cycles * self._folds(blocking)
+            # The device's compiler unrolls a short body further.
+            is_short = sum(use.operations for use in self._uses if use.by_term) <= _SHORT_BODY
+            together = machine.turns_in_flight if is_short else UNROLL
+            return load * (1 + turns // together) + machine.barrier_cycles * self._folds(blocking)
         # Every row of threads looks at each term, and a warp waits for the cells of those that fall to its rows.
         own = min(max(machine.gpu.warp / blocking.across, 1) / blocking.down, 1) / leaf.rows
         starting = self.stage.shape[0] / (blocking.down * leaf.rows) * machine.issue_cycles
@@ -296,7 +305,7 @@ class NestCost:
 
     def cycles(self, family: Family, leaf: Leaf, assigned: Assignment) -> float:
         machine, blocking, (blocks, tiles, turns) = self.machine, leaf.blocking, self._shares(family, assigned)
-        load = machine.barrier_cycles if assigned.near else machine.load_cycles
+        load = self._load_cycles(assigned)
         if blocking.depth:
             work, turns = self._work_of(family), _ceiling(turns, blocking.depth) * blocking.depth
             busy = work.busy(turns, assigned.near, blocking, machine)

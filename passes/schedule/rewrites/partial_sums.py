@@ -8,21 +8,25 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import prod
 
-from ocannlc.formats.ir.affine import Load, Reduce, Reducing, Stage
+from ocannlc.formats.ir.affine import MAX_STEPS, Dot, Load, Reduce, Reducing, Stage
 from ocannlc.formats.ir.body import BodyBuilder
+from ocannlc.formats.ir.functions import neutral
 from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
 from ocannlc.formats.ir.indexing.index import Index, axes, axis, named
 from ocannlc.formats.ir.indexing.layout import Layout, row_major
 from ocannlc.formats.ir.program import MAX_RANK, Shape, Types
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.scheduled import aligned
 from ocannlc.formats.targets.matrix import usable
 from ocannlc.passes.schedule.dataflow import Flow
-from ocannlc.passes.schedule.gpu.layouts import channels_last
+from ocannlc.passes.schedule.gpu.layouts import settled_layouts
 from ocannlc.passes.schedule.model import GpuModel
 from ocannlc.passes.schedule.rewrites.attention import readers_of_scores
 
 # A block of this many threads on each unit fills the device.
 _BLOCK = 256
+# Parts start at whole vectors, and their guards take a few steps.
+_VECTOR, _MOST_STEPS = 8, MAX_STEPS - 12
 # The cells of a product that a thread keeps, if each operand has as many rows or columns.
 _TILE = 4
 # The terms that a thread should keep, and how many cost more than a launch: in any reduction, in a matmul, and in
@@ -47,25 +51,37 @@ def _wanted_parts(stage: Stage, reduce: Reducing, types: Types, layouts: Mapping
     return max(min(model.machine.units * _BLOCK // threads, terms // kept), 1) if terms >= tolerated else 1
 
 
-def _parts(extents: Shape, wanted: int) -> Shape:
-    """For each reduced axis from the outermost on, a divisor. Together they are at most `wanted`."""
+def _lengths(extents: Shape, wanted: int) -> Shape:
+    """A part's length along each reduced axis, for about so many parts. The outermost axes are cut first.
+
+    An axis is cut evenly, unless its divisors give under half the parts. The last part is then shorter.
+    """
     found = []
     for extent in extents:
-        found.append(next(count for count in range(min(wanted, extent), 0, -1) if extent % count == 0))
-        wanted //= found[-1]
+        most = min(wanted, extent)
+        count = next(count for count in range(most, 0, -1) if extent % count == 0)
+        is_uneven = 2 * count < most and extent >= most * _VECTOR
+        found.append(aligned(-(-extent // most), _VECTOR) if is_uneven else extent // count)
+        wanted //= -(-extent // found[-1])
     return tuple(found)
 
 
-def _cut(stage: Stage, reduce: Reducing, parts: Shape, name: Ref) -> Iterator[Stage]:
+def _cut(stage: Stage, reduce: Reduce | Dot, lengths: Shape, name: Ref) -> Iterator[Stage]:
+    parts = [-(-extent // length) for extent, length in zip(reduce.extents, lengths, strict=True)]
     counts = tuple(count for count in parts if count > 1)
-    rest = tuple(size // count for size, count in zip(reduce.extents, parts, strict=True))
     shape, position, builder = (*counts, *stage.shape), stage.body.index(reduce), BodyBuilder()
     loops = axes(RESULT, shape)
-    outer, values = iter(loops), named(RESULT, loops[len(counts) :])
-    for number, (count, size) in enumerate(zip(parts, rest, strict=True)):
+    outer, values, guards = iter(loops), named(RESULT, loops[len(counts) :]), []
+    for number, (count, size, extent) in enumerate(zip(parts, lengths, reduce.extents, strict=True)):
         values[REDUCED.axis(number)] = axis(REDUCED.axis(number), size) + (next(outer) * size if count > 1 else 0)
-    shorter = (*stage.body[:position], replace(reduce, extents=rest))
-    yield Stage(name, shape, builder.finish(builder.copy(shorter, values, root=position)))
+        guards.append((values[REDUCED.axis(number)], extent))
+    idle = builder.const(reduce.dtype, neutral(reduce.reduction, reduce.dtype))
+    first, *rest = (builder.guarded(guards, builder.copy(stage.body, values, root=x), idle) for x in reduce.operands)
+    if isinstance(reduce, Dot):
+        total = builder.add(replace(reduce, operands=(first, rest[0]), extents=lengths, span=None))
+    else:
+        total = builder.add(replace(reduce, term=first, extents=lengths, span=None))
+    yield Stage(name, shape, builder.finish(total))
     builder = BodyBuilder()
     part = builder.add(Load(reduce.dtype, name, (*axes(REDUCED, counts), *axes(RESULT, stage.shape))))
     total = builder.add(Reduce(reduce.dtype, reduce.reduction, part, counts))
@@ -96,14 +112,18 @@ def with_partial_sums(flow: Flow) -> Flow:
     if not (isinstance(flow.model, GpuModel) and flow.model.reorder):
         return flow
     types, whole, stages = flow.types(), flow.constants() | readers_of_scores(flow), list[Stage]()
-    readers, layouts, joins = flow.readers(), channels_last(flow), dict[Ref, Stage]()
+    readers, layouts, joins = flow.readers(), settled_layouts(flow), dict[Ref, Stage]()
     for stage in flow.stages:
-        reduce, parts = stage.reduce, Shape()
-        can_be_cut = not (stage.limit or stage.scatters or stage.name in whole) and stage.type.cells
-        if reduce and can_be_cut and len(stage.extents) + len(reduce.extents) <= MAX_RANK:
-            parts = _parts(reduce.extents, _wanted_parts(stage, reduce, types, layouts, flow.model))
-        if reduce and prod(parts) > 1:
-            stages += _cut(stage, reduce, parts, flow.namer(f"{stage.name}_parts"))
+        reduce, wanted = stage.reduce, 1
+        can_be_cut = not (stage.limit or stage.name in whole) and stage.type.cells and len(stage.body) <= _MOST_STEPS
+        if isinstance(reduce, Reduce | Dot) and can_be_cut and len(stage.extents) + len(reduce.extents) <= MAX_RANK:
+            wanted = _wanted_parts(stage, reduce, types, layouts, flow.model)
+        if (
+            isinstance(reduce, Reduce | Dot)
+            and wanted > 1
+            and (lengths := _lengths(reduce.extents, wanted)) != reduce.extents
+        ):
+            stages += _cut(stage, reduce, lengths, flow.namer(f"{stage.name}_parts"))
             joins |= {stage.name: stages[-1]} if len(readers[stage.name]) == 1 else {}
         else:
             taken = (_with_join_taken(stage, joins[load.tensor]) for load in stage.loads if load.tensor in joins)

@@ -16,7 +16,7 @@ from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.text.affine import show_stage
 from ocannlc.passes.schedule.cpu.caches import cache_layouts
 from ocannlc.passes.schedule.dataflow import Flow, renamed
-from ocannlc.passes.schedule.gpu.layouts import channels_last
+from ocannlc.passes.schedule.gpu.layouts import settled_layouts
 from ocannlc.passes.schedule.model import CpuModel, GpuModel
 from ocannlc.passes.schedule.rewrites.margins import margins_in
 from ocannlc.passes.schedule.search.accesses import lanes_last
@@ -115,7 +115,7 @@ def _along_readers_lanes(flow: Flow, lanes: int) -> dict[Ref, Layout]:
 def _fixed_layouts(flow: Flow) -> Mapping[Ref, Layout]:
     """The layouts that are settled for a whole entry, because no one subgraph can see what they serve."""
     if isinstance(flow.model, GpuModel):
-        return channels_last(flow) if flow.model.reorder else {}
+        return settled_layouts(flow) if flow.model.reorder else {}
     lanes, stages = flow.model.target.lanes(DType.F32), (stage for stage in flow.stages if stage.name in flow.laid_out)
     layouts = {stage.name: lanes_last(stage, (RESULT.axis(len(stage.shape) - 1),), lanes) for stage in stages}
     layouts = _along_readers_lanes(flow, lanes) | layouts

@@ -1,14 +1,21 @@
 """On a GPU, long attention is one kernel that stores no scores, and two more in the backward pass."""
 
+import inspect
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import ocannlc as oc
 from ocannlc import driver, nn
+from ocannlc.formats.config.settings import Request, resolve
+from ocannlc.formats.errors import FormatError
+from ocannlc.formats.ir.unit import verify
 from tests.passes.schedule.test_attention import GRAPHS, saved
-from tests.support import assert_close, shell, slow_unless
+from tests.support import assert_close, shell, slow_unless, write
 from tests.support.gpu.dialects import loaded, scheduled_for, with_reference
 from tests.support.gpu.machine_code import of_nvidia
+from tests.support.schedules import with_kernels
 
 BF16 = {"precision.storage": "bf16"}
 TRAINING = {"train.optimizer": "sgd", "train.lr": 1.0, "train.scalars": "f32"}
@@ -120,3 +127,44 @@ def test_its_text_reads_back_and_its_lock_file_replays(tmp_path):
     shown = [shell(f"{steps} {option} | ocannlc show | ocannlc show").stdout for option in ("", "--locked")]
     kernels = [[line for line in text.splitlines() if "kernel(" in line or "turn=" in line] for text in shown]
     assert any("turn=" in line for line in kernels[0]) and kernels[0] == kernels[1]
+
+
+@pytest.fixture(scope="module")
+def resident():
+    return scheduled_for("cuda", layer(200, 2, 32)["y"], BF16 | {"gpu.arch": "sm_90"})[1]
+
+
+def test_a_resident_forward_pass_goes_over_the_keys_twice_with_no_spills(resident):
+    (kernel,) = streaming(resident)
+    assert sum(bool(loop[0].turn) for loop in kernel.loops()) == 2
+    source = driver.codegen(resident, resolve(Request({}))).program.code[0].decode()
+    (code,) = (text for text in of_nvidia(source, "sm_90").values() if "MUFU.EX2" in text)
+    assert "HGMMA" in code and "STL" not in code and " STS" not in code
+
+
+@pytest.mark.parametrize(
+    ("change", "everywhere", "problem"),
+    [
+        ({"buffers": 3}, False, "have one blocking"),
+        ({"buffers": 1}, True, "several buffers"),
+        ({"instruction": "wgmma.m64k16.f16"}, True, "cannot take its operands exactly"),
+        ({"instruction": "mma.sync.m16n8k16.bf16", "down": 4, "buffers": 9}, True, "1 to 8 buffers"),
+        ({"instruction": "mma.sync.m16n8k8.tf32", "down": 4}, True, "instructions for 16 bits"),
+        ({"instruction": ""}, True, "names its instruction"),
+    ],
+)
+def test_the_verifier_holds_a_resident_kernel_to_its_rules(resident, change, everywhere, problem):
+    (kernel,) = streaming(resident)
+    nests = [replace(x, blocking=replace(x.blocking, **change)) for x in kernel.nests[: None if everywhere else 1]]
+    changed = replace(kernel, nests=(*nests, *kernel.nests[len(nests) :]))
+    with pytest.raises(FormatError, match=problem):
+        verify(with_kernels(resident, [changed if x is kernel else x for x in resident.program.entries[0].kernels]))
+
+
+def test_a_resident_kernel_is_shown_read_back_and_replayed():
+    header = "import ocannlc as oc\nfrom ocannlc import nn\n"
+    write("model.py", f"{header}{inspect.getsource(layer)}\ndef main(): return layer(200, 2, 32)")
+    steps = "ocannlc frontend model.py | ocannlc shapes | ocannlc lower --set precision.storage=bf16"
+    steps += " | ocannlc schedule --backend cuda --set gpu.arch=sm_90 --lock team.lock"
+    shown = [shell(f"{steps} {option} | ocannlc show | ocannlc show").stdout for option in ("", "--locked --explain")]
+    assert 0 < shown[0].count("resident=True") == shown[1].count("resident=True")

@@ -8,10 +8,12 @@ import pytest
 import ocannlc as oc
 from ocannlc import driver, nn
 from ocannlc.formats.errors import FormatError
+from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.ir.verifiers import legality
 from ocannlc.formats.ir.verifiers.gpu_legality import has_barriers
 from tests.support import FIXTURES, assert_close
 from tests.support.gpu.dialects import ARCHS, loaded, scheduled_for
+from tests.support.schedules import with_kernels
 
 SGD = {"train.optimizer": "sgd", "train.scalars": "f32"}
 
@@ -104,3 +106,24 @@ def test_an_embeddings_gradient_has_the_same_bits_however_many_blocks_share_it(b
     (reference := driver.runnable(shaped, settings))(ids=ids)
     np.testing.assert_array_equal(*tables)
     assert_close(tables[0], reference.weights["table"], 1e-6)
+
+
+@pytest.mark.parametrize(("ids", "width"), [((3, 211), 45), ((7,), 128)])
+def test_a_warp_that_finds_its_terms_by_ballots_keeps_the_last_of_each_row(ids, width):
+    draw, batch = np.random.default_rng(0), ",".join(map(str, ids))
+    rows, places = oc.input("rows", f"{batch},{width}"), oc.input("places", batch, dtype="i64")
+    spec = "vc;abc;ab=>vc" if len(ids) == 2 else "vc;ac;a=>vc"
+    model = oc.scatter(spec, oc.input("base", f"50,{width}"), rows, places, along="v")
+    _, scheduled, settings = scheduled_for("cuda", model)
+    (kernel,) = scheduled.program.entries[0].kernels[-1:]
+    nest = replace(kernel.nests[0], blocking=Blocking(32, 2), tiling=replace(kernel.nests[0].tiling, rows=4))
+    others = scheduled.program.entries[0].kernels[:-1]
+    program = loaded(
+        with_kernels(scheduled, [*others, replace(kernel, nests=(nest,), threads=64, beside=False)]), settings
+    )
+    assert "__ballot_sync" in program.unit.program.code[0].decode()
+    given = {"base": draw.normal(size=(50, width)).astype("f4"), "rows": draw.normal(size=(*ids, width)).astype("f4")}
+    wanted, places = given["base"].copy(), draw.integers(0, 50, ids)
+    for place, row in zip(places.flat, given["rows"].reshape(-1, width), strict=True):
+        wanted[place] = row
+    np.testing.assert_array_equal(*program(**given, places=places).values(), wanted)

@@ -38,5 +38,5 @@ def test_short_chunks_are_joined_and_lose_no_digits(model):
 
 @pytest.mark.parametrize(("storage", "is_chunked"), [("bf16", False), ("source", True)])
 def test_a_gpu_joins_them_for_a_matrix_instruction(storage, is_chunked):
-    model = nn.linear(oc.relu(nn.linear(oc.input("x", "1024|8"), "up", 3072)), "down", 768)
+    model = nn.linear(oc.relu(nn.linear(oc.input("x", "2048|8"), "up", 3072)), "down", 768)
     assert bool(chunked(scheduled_for("cuda", model, {"precision.storage": storage})[1])) == is_chunked
