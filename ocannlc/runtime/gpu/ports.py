@@ -1,22 +1,17 @@
 """A call's inputs, or its outputs, side by side in one buffer, so that one copy takes them all across the bus."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import accumulate
 from math import prod
 
-import numpy as np
-
 from ocannlc.formats.ir.program import Port
 from ocannlc.formats.ir.scheduled import aligned
-from ocannlc.formats.targets.host import usable_cores
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.gpu.driver import Buffer, Driver, Place
 
 # As a buffer of its own would be.
 _ALIGNMENT = 256
-_BYTES_FOR_A_THREAD, _MOST_THREADS = 2 << 20, 8
 
 
 def _size(port: Port) -> int:
@@ -25,16 +20,6 @@ def _size(port: Port) -> int:
 
 def _offsets(ports: Sequence[Port]) -> list[int]:
     return list(accumulate((aligned(_size(port), _ALIGNMENT) for port in ports), initial=0))[:-1]
-
-
-def copy_on_host(to: Array, source: Array) -> Array:
-    """One core copies several times slower than the bus, so several share a large array."""
-    if (count := source.nbytes // _BYTES_FOR_A_THREAD) < 2 or not source.flags.c_contiguous:
-        to[...] = source
-        return to
-    with ThreadPoolExecutor(count := min(count, usable_cores(), _MOST_THREADS)) as pool:
-        list(pool.map(np.copyto, *(np.array_split(array.reshape(-1), count) for array in (to, source))))
-    return to
 
 
 def bytes_for(ports: Sequence[Port]) -> int:

@@ -31,7 +31,7 @@ from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.gpu.devices import choose_device, is_inherited, open_driver, require_same_process
 from ocannlc.runtime.gpu.dlpack import DEVICE_TYPES, DeviceArray, TakesDeviceArrays
 from ocannlc.runtime.gpu.driver import Buffer, Device, GraphDriver, Kernel, Memory, Place
-from ocannlc.runtime.gpu.ports import Block, Ports, bytes_for, copy_on_host
+from ocannlc.runtime.gpu.ports import Block, Ports, bytes_for
 
 _SHORTEST_SECONDS = 1e-9
 _MOST_SPARE = 2
@@ -197,10 +197,10 @@ class GpuProgram(TakesDeviceArrays, CompiledProgram):
         """Readies the kernels for a call. An `int` is an address on the device, and so is each of the `results`."""
         variant, driver = self._variants[number], self._driver
         ports, places = variant.inputs, variant.inputs.places + variant.outputs.places
-        if staged := {n: given for n, given in enumerate(inputs) if not isinstance(given, int)}:
-            for n, array in staged.items():
-                copy_on_host(ports.on_host[n], array)
-            ports.upload(min(staged), max(staged))
+        if staged := [n for n, given in enumerate(inputs) if not isinstance(given, int)]:
+            for n in staged:
+                ports.on_host[n][...] = inputs[n]
+            ports.upload(staged[0], staged[-1])
         for n, given in enumerate(inputs):
             if isinstance(given, int) and ports.sizes[n]:
                 if given % _ALIGNMENT:
@@ -245,7 +245,7 @@ class GpuProgram(TakesDeviceArrays, CompiledProgram):
 
     def _fetched(self, number: int) -> dict[str, Array]:
         pairs = zip(self.entries[number].outputs, self._variants[number].outputs.on_host, strict=False)
-        return {port.name: copy_on_host(np.empty_like(cells), cells) for port, cells in pairs}
+        return {port.name: cells.copy() for port, cells in pairs}
 
     def _new_array(self, variant: int, output: int) -> DeviceArray:
         assert isinstance(self._driver, GraphDriver)

@@ -111,10 +111,3 @@ def test_a_forked_process_is_refused_and_does_not_hang(step):
             os._exit(0)
         """
     assert "forked" in shell(f"{sys.executable} {write('forks.py', script)}").stdout
-
-
-def test_large_arrays_cross_whole_whatever_their_strides(device):
-    program = oc.compile({"y": oc.input("x", "1201,1003") + 1}, set={"backend": "opencl"})
-    x = np.random.default_rng(0).standard_normal((1003, 1201), np.float32)
-    for given in (x.T, x.reshape(1201, 1003)):
-        np.testing.assert_array_equal(program(x=given)["y"], given + 1)
