@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Checks a GPU back end on a real device, and then times it beside PyTorch.
 
-It needs `pip install '.[onnx,cuda]' torch onnxscript pytest`, or what pack_for_gpu.sh packs. The exit status is 0 only
-if every part ran to its end and was right.
+It needs `pip install '.[onnx,cuda]' torch onnxscript pytest transformers`, or what pack_for_gpu.sh packs. The exit
+status is 0 only if every part ran to its end and was right.
 """
 
 import argparse
