@@ -90,6 +90,8 @@ def _reading_problem(nest: Nest, earlier: dict[Ref, Nest]) -> str | None:
         if stage.span and number in reachable(stage.body, [stage.span.first, stage.span.end]):
             return f"its span depends on {load.tensor}"
         source = earlier[load.tensor]
+        if any(not index.is_within(size) for index, size in zip(load.index, source.stage.shape, strict=True)):
+            return f"it reads beyond the ends of {load.tensor}"
         along = own.terms if own.terms and number in stage.term_steps else own.columns
         for column in axes_of(source).columns:
             if not along or load.index[column.number] != axis(along[0], source.stage.extents[column]):

@@ -16,7 +16,7 @@ from ocannlc.passes.schedule.rewrites.attention import in_bands
 from ocannlc.passes.schedule.rewrites.borders import with_padding_skipped
 from ocannlc.passes.schedule.rewrites.channel_sums import with_sums_by_channel
 from ocannlc.passes.schedule.rewrites.hidden import with_hidden_cells_skipped
-from ocannlc.passes.schedule.rewrites.hoisting import with_weight_maps_first
+from ocannlc.passes.schedule.rewrites.hoisting import with_preparations_first
 from ocannlc.passes.schedule.rewrites.inlining import fused_by_rule, inline_views
 from ocannlc.passes.schedule.rewrites.integers.decoding import with_weights_decoded
 from ocannlc.passes.schedule.rewrites.integers.products import with_integer_products
@@ -79,7 +79,7 @@ REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
     Rewrite(
         "hoist-weight-maps",
         "Moves a GPU's casts of weights, and its work on indices, to the start",
-        with_weight_maps_first,
+        with_preparations_first,
     ),
 )
 

@@ -35,7 +35,7 @@ def _of_integers(flow: Flow) -> dict[Ref, Stage]:
     return found
 
 
-def with_weight_maps_first(flow: Flow) -> Flow:
+def with_preparations_first(flow: Flow) -> Flow:
     if not isinstance(flow.model, GpuModel) or flow.model.budget is not None:
         return flow
     fixed = flow.results() | flow.constants()

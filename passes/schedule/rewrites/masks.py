@@ -31,7 +31,7 @@ from ocannlc.passes.schedule.rewrites.softmax import score_below_peak
 _HIDDEN = -1e30
 # Shorter rows have too few register tiles to skip any.
 _SHORTEST_ROW = 32
-# A plain sum or maximum gains only on longer ones.
+# A CPU's plain sum or maximum gains only on longer ones. A GPU skips a turn only if all its reductions can.
 _SHORTEST_PLAIN_ROW = 512
 _ADDED_STEPS = 12
 # Functions, each with an operand that it is affine in.
@@ -202,8 +202,10 @@ def _in_order(stages: Sequence[Stage], added: Iterable[Stage]) -> Iterator[Stage
 
 
 def with_spans(flow: Flow) -> Flow:
-    if not (flow.model.reorder and (isinstance(flow.model, CpuModel) or readers_of_scores(flow))):
+    on_cpu = isinstance(flow.model, CpuModel)
+    if not (flow.model.reorder and (on_cpu or readers_of_scores(flow))):
         return flow
+    shortest = _SHORTEST_PLAIN_ROW if on_cpu else _SHORTEST_ROW
     masks, results, terms = _Masks(flow), flow.results(), dict[Ref, Shown | None]()
     for stage in flow.stages:
         found, last = masks.steps(stage), stage.body[-1]
@@ -221,7 +223,7 @@ def with_spans(flow: Flow) -> Flow:
         shown = terms.get(stage.name) or masks.of_peak(stage)
         if not stage.dot:
             key = shown.index[masks.keys[shown.tensor]] if shown and shown.tensor in mixed else ZERO
-            is_long = key.stride(REDUCED.axis(0)) == 1 and typical(key.bounds()[1]) >= _SHORTEST_PLAIN_ROW
+            is_long = key.stride(REDUCED.axis(0)) == 1 and typical(key.bounds()[1]) >= shortest
             if not is_long or len(stage.reduce.extents) > 1:
                 return stage
         if shown:

@@ -2,7 +2,8 @@
 
     y[i0]: f32[128] = x[i0 // 32, i0 % 32]    ->    y[i0, i1]: f32[4, 32] = x[i0, i1]
 
-Readers of the stage follow its new shape. Axes under a window stay whole, unless the stage is a product.
+Readers of the stage follow its new shape. Axes under a window stay whole, unless the stage is a product. So does an
+axis of a GPU's operand that would leave its product only a few terms in a row, as rotary positions' pairs would.
 """
 
 from collections import defaultdict
@@ -19,6 +20,9 @@ from ocannlc.formats.ir.program import MAX_RANK, Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.common.stages import with_replaced
 from ocannlc.passes.schedule.dataflow import Flow, is_quad
+from ocannlc.passes.schedule.model import GpuModel
+
+_SHORTEST_RUN = 8
 
 
 def _overlaps(index: Index) -> bool:
@@ -102,6 +106,8 @@ def split_axes(flow: Flow) -> Flow:
     updates = {update.tensor for update in flow.updates}
     reshaped: dict[Ref, tuple[Shape, Shape]] = {}
     stages, windowed = [], _under_windows(flow)
+    products = (stage for stage in flow.stages if stage.dot and isinstance(flow.model, GpuModel))
+    operands = {load.tensor for stage in products for load in stage.loads}
     for original in flow.stages:
         stage = original
         if any(load.tensor in reshaped for load in stage.loads):
@@ -116,7 +122,8 @@ def split_axes(flow: Flow) -> Flow:
             cells[0] = False
         while len(stage.extents) < MAX_RANK and stage.name not in flow.laid_out and not is_quad(stage.body[-1]):
             allowed = [name for name in stage.extents if (not dealt if name.is_reduced else cells[name.number])]
-            if not (cut := _cut(stage, allowed)):
+            cut = _cut(stage, allowed)
+            if not cut or (stage.name in operands and not stage.reduce and cut[1] < _SHORTEST_RUN):
                 break
             if cut[0].name.is_result:
                 cells.insert(cut[0].name.number, True)

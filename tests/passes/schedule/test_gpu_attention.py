@@ -23,8 +23,9 @@ TRAINING = {"train.optimizer": "sgd", "train.lr": 1.0, "train.scalars": "f32"}
 LENGTH = 1031
 
 
-def layer(length, heads, width, causal=True):
-    y = nn.multi_head_attention(oc.input("x", f"{length}|{heads * width}"), "a", heads, width, causal=causal)
+def layer(length, heads, width, causal=True, rotary=False):
+    x = oc.input("x", f"{length}|{heads * width}")
+    y = nn.multi_head_attention(x, "a", heads, width, causal=causal, rotary=rotary)
     return {"y": y, "loss": nn.mean(y * y)}
 
 
@@ -77,18 +78,18 @@ def test_a_training_step_follows_the_reference(backend, causal, keys, tolerance)
 
 
 @pytest.mark.parametrize(
-    ("arch", "storage", "length", "width", "causal"),
+    ("arch", "storage", "length", "width", "options"),
     [
         # One row, and one pair of columns, are left over.
-        ("sm_90", "bf16", 129, 18, True),
-        ("sm_90", "f16", 128, 32, False),
-        slow_unless(False, "sm_90", "bf16", 333, 128, True),
-        slow_unless(False, "sm_80", "f16", 150, 7, True),
+        ("sm_90", "bf16", 129, 18, {}),
+        ("sm_90", "f16", 128, 32, {"causal": False, "rotary": True}),
+        slow_unless(False, "sm_90", "bf16", 333, 128, {}),
+        slow_unless(False, "sm_80", "f16", 150, 7, {}),
     ],
 )
-def test_short_attention_in_16_bits_stays_in_registers(arch, storage, length, width, causal):
+def test_short_attention_in_16_bits_stays_in_registers(arch, storage, length, width, options):
     keys = TRAINING | {"gpu.arch": arch, "precision.storage": storage}
-    shaped, scheduled, settings = scheduled_for("cuda", layer(length, 2, width, causal), keys)
+    shaped, scheduled, settings = scheduled_for("cuda", layer(length, 2, width, **options), keys)
     assert [kernel.is_resident for kernel in streaming(scheduled)] == [True] * 3
     assert_same_step(shaped, scheduled, settings, (length, 2 * width), 2e-2)
 
@@ -137,6 +138,7 @@ def resident():
 def test_a_resident_forward_pass_goes_over_the_keys_twice_with_no_spills(resident):
     (kernel,) = streaming(resident)
     assert sum(bool(loop[0].turn) for loop in kernel.loops()) == 2
+    assert all(nest.stage.span for nest in kernel.nests if nest.turn and not nest.is_per_turn)
     source = driver.codegen(resident, resolve(Request({}))).program.code[0].decode()
     (code,) = (text for text in of_nvidia(source, "sm_90").values() if "MUFU.EX2" in text)
     assert "HGMMA" in code and "STL" not in code and " STS" not in code
@@ -157,6 +159,21 @@ def test_the_verifier_holds_a_resident_kernel_to_its_rules(resident, change, eve
     (kernel,) = streaming(resident)
     nests = [replace(x, blocking=replace(x.blocking, **change)) for x in kernel.nests[: None if everywhere else 1]]
     changed = replace(kernel, nests=(*nests, *kernel.nests[len(nests) :]))
+    with pytest.raises(FormatError, match=problem):
+        verify(with_kernels(resident, [changed if x is kernel else x for x in resident.program.entries[0].kernels]))
+
+
+@pytest.mark.parametrize(
+    ("reader", "last", "problem"),
+    [(-1, lambda index: index + 1, "beyond the ends"), (1, lambda index: 63 - index, "another thread holds")],
+)
+def test_a_thread_of_a_resident_kernel_reads_only_its_own_cells(resident, reader, last, problem):
+    (kernel,) = streaming(resident)
+    nests = list(kernel.nests)
+    stage = nests[reader].stage
+    body = (replace(x, index=(*x.index[:-1], last(x.index[-1]))) if x in stage.loads else x for x in stage.body)
+    nests[reader] = replace(nests[reader], stage=replace(stage, body=tuple(body)))
+    changed = replace(kernel, nests=tuple(nests))
     with pytest.raises(FormatError, match=problem):
         verify(with_kernels(resident, [changed if x is kernel else x for x in resident.program.entries[0].kernels]))
 

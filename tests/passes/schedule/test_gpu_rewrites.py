@@ -59,13 +59,15 @@ def test_a_cheap_map_is_computed_again_in_the_backward_pass():
     hidden = oc.param("w", output=2048) @ oc.input("x", "4096|256")
     model = {"loss": nn.mean((oc.param("v", output=64) @ (hidden * oc.sigmoid(hidden))) ** 2)}
     stored = [x.stage for x in nests_of(model, SGD) if x.storage.space == "arena" and x.stage.shape == (4096, 2048)]
-    assert not any(getattr(stage.body[-1], "function", "") == "sigmoid" for stage in stored)
+    # The layer's result and its gradient, but neither the sigmoid nor the activation.
+    assert len(stored) == 2
 
 
 def test_checks_that_move_to_the_start_still_report_the_first_fault():
     table, ids = oc.param("table", input=4, output=6), oc.input("ids", "3|", dtype="i64")
     logits = oc.param("w", output=5) @ nn.embedding(ids, table)
     model = {"loss": nn.cross_entropy(logits, oc.input("y", "3|", dtype="i64"))}
+    assert [[load.tensor for load in nest.stage.loads] for nest in nests_of(model)[:2]] == [["ids"], ["y"]]
     for program in with_reference("opencl", model):
         with pytest.raises(oc.InputError, match="77"):
             program(ids=np.array([0, 77, 1]), y=np.array([88, 0, 0]))

@@ -111,6 +111,7 @@ class ResidentLoop:
         with self.out.loop(self.count, self.most, unroll=1) as number:
             self._turn(number)
         # The next loop fills the same shared memory.
+        ptx.wait_for_copies(self.out, 0)
         self.out.barrier()
         for name, total in self.totals.items():
             if name in self.partial:
