@@ -141,7 +141,7 @@ def time_workloads(device: Device, arguments: argparse.Namespace) -> Iterator[Ro
         for (title, (name, bf16)), engine in product(titled.items(), engines)
     }
     try:
-        runs = run_race(cases, ROUNDS, at_once=usable_cores())
+        runs = run_race(cases, ROUNDS, at_once=usable_cores(), memory=False)
     except RunnerError as error:
         yield {"name": "the race", "problems": [str(error)]}
         return

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
+from math import nan
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TextIO
@@ -68,11 +69,17 @@ def _ask(name: str, runner: subprocess.Popen, request: str) -> float:
 
 
 def run_race(
-    cases: Mapping[str, Case], rounds: int, log: TextIO = sys.stderr, keep: Path | None = None, at_once: int = 1
+    cases: Mapping[str, Case],
+    rounds: int,
+    log: TextIO = sys.stderr,
+    keep: Path | None = None,
+    at_once: int = 1,
+    memory: bool = True,
 ) -> Runs:
     """Each case has a folder of its name, which is left in `keep`. Raises RunnerError if any fails or is wrong.
 
     Compiling is timed, so by default it has the machine to itself. Otherwise so many cases compile `at_once`.
+    Without `memory`, each process's peak is NaN.
     """
     export((case.workload for case in cases.values()), log, at_once)
     with ExitStack() as stack:
@@ -91,7 +98,8 @@ def run_race(
             raise RunnerError("; ".join(failures))
         times = in_turns({name: partial(ask[name], "time") for name in cases}, rounds, PAUSE_SECONDS)
         flops = {name: int(Workload(case.workload).read("wanted")["flops"]) for name, case in cases.items()}
+        peaks = {name: ask[name]("memory") if memory else nan for name in cases}
         return {
-            name: Run(times[name], errors[name].result(), flops[name], ask[name]("memory"), compile_s.get(name))
+            name: Run(times[name], errors[name].result(), flops[name], peaks[name], compile_s.get(name))
             for name in cases
         }
