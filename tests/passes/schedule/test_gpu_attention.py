@@ -38,9 +38,11 @@ def assert_same_step(shaped, scheduled, settings, shape, tolerance):
     before = {name: cells.astype("f4") for name, cells in reference.weights.items()}
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     assert_close(program(x=x)["y"], reference(x=x)["y"], tolerance)
-    # The keys' bias has no gradient, so only rounding moves it.
+    got, wanted = ({name: x.weights[name] - old for name, old in before.items()} for x in (program, reference))
     for name in (name for name, cells in before.items() if cells.ndim > 1 and name != "a.k.bias"):
-        assert_close(program.weights[name] - before[name], reference.weights[name] - before[name], 10 * tolerance)
+        assert_close(got[name], wanted[name], 10 * tolerance)
+    # Unless the keys are rotated, only rounding moves their bias. So the queries' gives the scale.
+    assert abs(got["a.k.bias"] - wanted["a.k.bias"]).max() <= 10 * tolerance * abs(wanted["a.q.bias"]).max()
 
 
 @pytest.mark.parametrize(("keys", "kernels"), [({}, 1), (TRAINING, 3)])
