@@ -15,6 +15,8 @@ from ocannlc.formats.targets.matrix import INSTRUCTIONS, takes
 WIDTHS = (1, 2, 4, 8, 16)
 CHUNK = 16
 """The bytes of the widest load, and of one row of an `ldmatrix`."""
+CHUNK_CELLS = CHUNK // 2
+"""The cells of 16 bits that it holds."""
 BANK_CHUNKS = 8
 MOST_BUFFERS = 8
 MOST_SUMS = 256

@@ -104,8 +104,9 @@ def _reading_problem(nest: Nest, earlier: dict[Ref, Nest]) -> str | None:
 def _is_part(part: Nest, total: Nest) -> bool:
     """Whether a turn's terms can go straight into the total."""
     reduce, whole = part.stage.reduce, total.stage.reduce
-    is_bare = reduce is not None and reduce is part.stage.body[-1] and bool(axes_of(part).terms)
-    return is_bare and isinstance(whole, Reduce) and reduce is not None and reduce.reduction == whole.reduction
+    if reduce is None or reduce is not part.stage.body[-1] or not axes_of(part).terms:
+        return False
+    return isinstance(whole, Reduce) and reduce.reduction == whole.reduction
 
 
 def _nest_problem(nest: Nest, gpu: Gpu) -> str | None:

@@ -63,8 +63,9 @@ class Staged:
         at = dict.fromkeys(self.body.extents, ZERO)
         if self.operand.is_async:
             self.copy(at, ZERO, number)
-        for store in () if self.operand.is_async else self.load(at, ZERO, number):
-            store()
+        else:
+            for store in self.load(at, ZERO, number):
+                store()
 
     def buffer(self, number: Index) -> Buffer:
         """A buffer gets a pointer of its own, so that the addresses within it are the same at every turn."""

@@ -260,9 +260,12 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
             problem = f"{unit.name} loses digits on {gpu.arch}, so it needs precision.compute=native"
         if not problem and not self.model.reorder and (problem := gpu_legality.order_problem(stage, tiling, blocking)):
             problem = f"numerics.reorder is false, and {problem}"
-        if problem := problem or refusal(leaf_of(stage, tiling, blocking, nest.cost.passing), self.model.machine):
+        if not problem:
+            leaf = leaf_of(stage, tiling, blocking, nest.cost.passing)
+            problem = refusal(leaf, self.model.machine)
+        if problem:
             raise Refuted(f"{nest.name}: {problem}")
-        return leaf_of(stage, tiling, blocking, nest.cost.passing)
+        return leaf
 
     def as_chosen(self, choice: KernelChoice) -> KernelPlan:
         bounds = bounds_under(self.nests, choice.grid, self.effects)

@@ -10,12 +10,13 @@ from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axes
 from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.verifiers.gpu_legality import CHUNK_CELLS
 from ocannlc.passes.schedule.dataflow import Flow
 
 Innermost = Iterator[tuple[Ref, int]]
 
-# The cells of the widest load of 16-bit data, and of a run that is worth turning a tensor for.
-_VECTOR, _LONG_RUN = 8, 64
+# The cells of a run that is worth turning a tensor for.
+_LONG_RUN = 64
 
 
 def _along(stage: Stage, name: AxisName) -> Innermost:
@@ -30,7 +31,7 @@ def _is_window(index: Index) -> bool:
     """Chunks of a sum, and heads in a row, mix rows with terms too. But they step by whole vectors."""
     inner = [name for name in index.names() if index.stride(name) == 1]
     rest = index.substitute(dict.fromkeys(inner[:1], ZERO))
-    is_aligned = not any(n % _VECTOR for n in (rest.offset, *(scale for _, scale in rest.terms)))
+    is_aligned = not any(n % CHUNK_CELLS for n in (rest.offset, *(scale for _, scale in rest.terms)))
     return len({name.kind for name in index.names()}) > 1 and not (is_aligned and inner)
 
 
@@ -40,7 +41,7 @@ def _beside_window(stage: Stage) -> AxisName | None:
         moving = [index for index in load.index if index.terms]
         if moving and _is_window(moving[-1]):
             nearest = next(filter(None, (index.sole_axis() for index in reversed(moving))), None)
-            return nearest.name if nearest and nearest.extent % _VECTOR == 0 else None
+            return nearest.name if nearest and nearest.extent % CHUNK_CELLS == 0 else None
     return None
 
 
@@ -59,7 +60,7 @@ def _channels_last(flow: Flow) -> Innermost:
 
 def _is_ragged(shape: tuple[int, ...]) -> bool:
     """Whether its rows are not whole vectors, and its columns are."""
-    return len(shape) > 1 and bool(shape[-1] % _VECTOR) and not shape[-2] % _VECTOR
+    return len(shape) > 1 and bool(shape[-1] % CHUNK_CELLS) and not shape[-2] % CHUNK_CELLS
 
 
 def _ragged_weights(flow: Flow) -> Innermost:

@@ -245,12 +245,9 @@ class NestCost:
             self._staged_works[key] = self._staged_work(family)
         return self._staged_works[key]
 
-    def _busy(self, family: Family, turns: int, near: bool) -> tuple[float, float]:
+    def _plain_busy(self, family: Family, turns: int, near: bool) -> tuple[float, float]:
         """A unit's cycles for one tile, and those of its arithmetic alone."""
-        first = family.leaves[0]
-        if first.blocking.depth:
-            return self._work_of(family).busy(turns, near, first.blocking, self.machine), 0
-        if (key := (first[:3], turns)) not in self._works:
+        if (key := (family.leaves[0][:3], turns)) not in self._works:
             self._works[key] = self._plain_work(family, turns)
         arithmetic, lines, fetched = self._works[key]
         return self.machine.overlapped(arithmetic, lines, 0 if near else fetched), arithmetic
@@ -267,8 +264,12 @@ class NestCost:
     def floor_of(self, family: Family, assigned: Assignment) -> float:
         """The cycles if a block waited only for its first load, and no depth left terms over."""
         machine, (blocks, tiles, turns) = self.machine, self._shares(family, assigned)
-        blocking, busy = family.leaves[0].blocking, self._busy(family, turns, assigned.near)[0]
-        alone = turns * self._work_of(family).for_a_term_alone(blocking, machine) if blocking.depth else 0
+        if (blocking := family.leaves[0].blocking).depth:
+            work = self._work_of(family)
+            busy = work.busy(turns, assigned.near, blocking, machine)
+            alone = turns * work.for_a_term_alone(blocking, machine)
+        else:
+            busy, alone = self._plain_busy(family, turns, assigned.near)[0], 0
         return tiles * machine.overlapped(blocks * busy, self._load_cycles(assigned) + alone)
 
     def _load_cycles(self, assigned: Assignment) -> int:
@@ -313,7 +314,7 @@ class NestCost:
             if blocking.instruction and blocking.depth * self._staged_size(blocking) < machine.shared_rate <= turns:
                 busy, waiting = busy * machine.short_line_cost, waiting * machine.short_line_cost
         else:
-            busy, arithmetic = self._busy(family, turns, assigned.near)
+            busy, arithmetic = self._plain_busy(family, turns, assigned.near)
             waiting = self._plain_waiting(leaf, turns, load) + arithmetic * machine.slowness(family.threads)
         together = machine.blocks_on_a_unit(family.threads, leaf.registers, assigned.scratch_bytes + leaf.shared_bytes)
         return tiles * machine.overlapped(blocks * busy, _ceiling(blocks, together) * waiting)

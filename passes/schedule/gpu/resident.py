@@ -60,7 +60,7 @@ def _operations(step: Step) -> float:
     return {"exp": 4, "cast": 0.5, "div": 8}.get(step.function, 1) if isinstance(step, Apply) else 1
 
 
-def _turn(loop: list[Nest], kernel: Kernel, machine: GpuMachine) -> tuple[float, float, float]:
+def _turn(loop: list[Nest], machine: GpuMachine) -> tuple[float, float, float]:
     """A unit's cycles for one turn of a block: of its matrix instructions, its other operations, and its fetches."""
     (blocking, unit), tiling = blocking_of(loop[0]), loop[0].tiling
     rows, matrices, others, fetched = blocking.tile(tiling)[0], 0, 0.0, 0
@@ -88,7 +88,7 @@ def resident_cycles(kernel: Kernel, machine: GpuMachine) -> float:
     together = machine.blocks_on_a_unit(threads, registers(kernel), staged_bytes(kernel))
     busy = waiting = 0.0
     for loop in (loop for loop in kernel.loops() if loop[0].turn):
-        turns, (products, others, fetched) = loop[0].stage.shape[0], _turn(loop, kernel, machine)
+        turns, (products, others, fetched) = loop[0].stage.shape[0], _turn(loop, machine)
         busy += turns * machine.overlapped(products, others, fetched)
         computed = [cells for nest in loop if (cells := _computed_cells(nest))]
         converting = sum(computed) * machine.fetch_operations / machine.lanes

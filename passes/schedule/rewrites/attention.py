@@ -77,14 +77,12 @@ def readers_of_scores(flow: Flow) -> set[Ref]:
     weights, scores, found = _made_of_weights(flow), set[Ref](), set[Ref]()
     short = BAND_ROWS if (fit := _fit_for_registers(flow)) else SHORT_ATTENTION
     for stage in flow.stages:
-        reads_scores = any(load.tensor in scores for load in stage.loads)
-        if reads_scores and stage.reduce:
+        if not any(load.tensor in scores for load in stage.loads):
+            if _score_axes(stage, weights, SHORT_ATTENTION, fit):
+                scores.add(stage.name)
+        elif stage.reduce:
             found.add(stage.name)
-        elif (
-            len(_long_axes(stage.shape, short)) > 1
-            if reads_scores
-            else _score_axes(stage, weights, SHORT_ATTENTION, fit)
-        ):
+        elif len(_long_axes(stage.shape, short)) > 1:
             scores.add(stage.name)
     return found
 

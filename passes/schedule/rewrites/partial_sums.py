@@ -17,6 +17,7 @@ from ocannlc.formats.ir.indexing.layout import Layout, row_major
 from ocannlc.formats.ir.program import MAX_RANK, Shape, Types
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import aligned
+from ocannlc.formats.ir.verifiers.gpu_legality import CHUNK_CELLS
 from ocannlc.formats.targets.matrix import usable
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.gpu.layouts import settled_layouts
@@ -25,8 +26,8 @@ from ocannlc.passes.schedule.rewrites.attention import readers_of_scores
 
 # A block of this many threads on each unit fills the device.
 _BLOCK = 256
-# Parts start at whole vectors, and their guards take a few steps.
-_VECTOR, _MOST_STEPS = 8, MAX_STEPS - 12
+# The guards of a shorter last part take a few steps.
+_MOST_STEPS = MAX_STEPS - 12
 # The cells of a product that a thread keeps, if each operand has as many rows or columns.
 _TILE = 4
 # The terms that a thread should keep, and how many cost more than a launch: in any reduction, in a matmul, and in
@@ -54,14 +55,15 @@ def _wanted_parts(stage: Stage, reduce: Reducing, types: Types, layouts: Mapping
 def _lengths(extents: Shape, wanted: int) -> Shape:
     """A part's length along each reduced axis, for about so many parts. The outermost axes are cut first.
 
-    An axis is cut evenly, unless its divisors give under half the parts. The last part is then shorter.
+    An axis is cut evenly, unless its divisors give under half the parts. Parts then start at whole vectors, and
+    the last is shorter.
     """
     found = []
     for extent in extents:
         most = min(wanted, extent)
         count = next(count for count in range(most, 0, -1) if extent % count == 0)
-        is_uneven = 2 * count < most and extent >= most * _VECTOR
-        found.append(aligned(-(-extent // most), _VECTOR) if is_uneven else extent // count)
+        is_uneven = 2 * count < most and extent >= most * CHUNK_CELLS
+        found.append(aligned(-(-extent // most), CHUNK_CELLS) if is_uneven else extent // count)
         wanted //= -(-extent // found[-1])
     return tuple(found)
 
@@ -99,10 +101,8 @@ def _with_join_taken(stage: Stage, join: Stage) -> Stage | None:
     if not is_plain or outer.limit or outer.span or len(stage.shape) + len(extents) > MAX_RANK:
         return None
     assert isinstance(term, Load) and isinstance(part, Load)
-    builder, places = (
-        BodyBuilder(),
-        named(RESULT, term.index) | named(REDUCED, axes(REDUCED, extents)[len(outer.extents) :]),
-    )
+    builder = BodyBuilder()
+    places = named(RESULT, term.index) | named(REDUCED, axes(REDUCED, extents)[len(outer.extents) :])
     total = builder.add(Reduce(outer.dtype, outer.reduction, builder.add(part.at(places)), extents))
     result = builder.copy(stage.body, {}, lambda _, step: total if isinstance(step, Reduce) else None)
     return replace(stage, body=builder.finish(result))
@@ -114,18 +114,15 @@ def with_partial_sums(flow: Flow) -> Flow:
     types, whole, stages = flow.types(), flow.constants() | readers_of_scores(flow), list[Stage]()
     readers, layouts, joins = flow.readers(), settled_layouts(flow), dict[Ref, Stage]()
     for stage in flow.stages:
-        reduce, wanted = stage.reduce, 1
+        reduce = stage.reduce
         can_be_cut = not (stage.limit or stage.name in whole) and stage.type.cells and len(stage.body) <= _MOST_STEPS
         if isinstance(reduce, Reduce | Dot) and can_be_cut and len(stage.extents) + len(reduce.extents) <= MAX_RANK:
             wanted = _wanted_parts(stage, reduce, types, layouts, flow.model)
-        if (
-            isinstance(reduce, Reduce | Dot)
-            and wanted > 1
-            and (lengths := _lengths(reduce.extents, wanted)) != reduce.extents
-        ):
-            stages += _cut(stage, reduce, lengths, flow.namer(f"{stage.name}_parts"))
-            joins |= {stage.name: stages[-1]} if len(readers[stage.name]) == 1 else {}
-        else:
-            taken = (_with_join_taken(stage, joins[load.tensor]) for load in stage.loads if load.tensor in joins)
-            stages.append(next(filter(None, taken), stage))
+            if wanted > 1 and (lengths := _lengths(reduce.extents, wanted)) != reduce.extents:
+                stages += _cut(stage, reduce, lengths, flow.namer(f"{stage.name}_parts"))
+                if len(readers[stage.name]) == 1:
+                    joins[stage.name] = stages[-1]
+                continue
+        taken = (_with_join_taken(stage, joins[load.tensor]) for load in stage.loads if load.tensor in joins)
+        stages.append(next(filter(None, taken), stage))
     return flow.with_stages(stages)

@@ -18,11 +18,10 @@ from ocannlc.formats.ir.indexing.index import Axis, Index, axes, flatten, named,
 from ocannlc.formats.ir.indexing.symbolic import divided, divides, is_plural, typical
 from ocannlc.formats.ir.program import MAX_RANK, Shape
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.formats.ir.verifiers.gpu_legality import CHUNK_CELLS
 from ocannlc.passes.common.stages import with_replaced
 from ocannlc.passes.schedule.dataflow import Flow, is_quad
 from ocannlc.passes.schedule.model import GpuModel
-
-_SHORTEST_RUN = 8
 
 
 def _overlaps(index: Index) -> bool:
@@ -123,7 +122,7 @@ def split_axes(flow: Flow) -> Flow:
         while len(stage.extents) < MAX_RANK and stage.name not in flow.laid_out and not is_quad(stage.body[-1]):
             allowed = [name for name in stage.extents if (not dealt if name.is_reduced else cells[name.number])]
             cut = _cut(stage, allowed)
-            if not cut or (stage.name in operands and not stage.reduce and cut[1] < _SHORTEST_RUN):
+            if not cut or (stage.name in operands and not stage.reduce and cut[1] < CHUNK_CELLS):
                 break
             if cut[0].name.is_result:
                 cells.insert(cut[0].name.number, True)

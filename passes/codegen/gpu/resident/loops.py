@@ -22,12 +22,8 @@ class ResidentLoop:
     """Making one writes what comes before the first turn. Its tables go by the names of stages."""
 
     def __init__(self, nests: ResidentNests, loop: Sequence[Nest]) -> None:
-        self.nests, self.out, self.count, self.buffers = (
-            nests,
-            nests.out,
-            loop[0].stage.shape[0],
-            nests.blocking.buffers,
-        )
+        self.nests, self.out = nests, nests.out
+        self.count, self.buffers = loop[0].stage.shape[0], nests.blocking.buffers
         self.in_a_turn = {nest.stage.name: nest for nest in loop if nest.is_per_turn}
         self.totals = {part_of(nest): nest for nest in loop if not nest.is_per_turn}
         self.first, self.most = needed_turns([nests.body(total) for total in self.totals.values()], self.count)
@@ -98,12 +94,15 @@ class ResidentLoop:
                 nests.accumulate(nest, turn, self.partial[name])
             elif name not in self.staged:
                 nests.compute(nest, turn)
+            elif name in self.tiles:
+                if name not in early:
+                    self._start(name, number, turn)
+            elif name in early:
+                nests.finish(nest, turn, early[name].by_rows())
             else:
-                tile = early.get(name) or self._start(name, number, turn)
-                if name not in self.tiles:
-                    if name not in early:
-                        tile.settle(0)
-                    nests.finish(nest, turn, tile.by_rows())
+                tile = self._start(name, number, turn)
+                tile.settle(0)
+                nests.finish(nest, turn, tile.by_rows())
         for tile in self.tiles.values():
             tile.settle(0)
 
