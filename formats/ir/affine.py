@@ -392,17 +392,19 @@ def indices(step: Step) -> tuple[Index, ...]:
 
 def inputs(step: Step) -> tuple[int, ...]:
     """The earlier steps that this one uses, as operands or as position axes."""
+    if isinstance(step, Apply):
+        return step.operands
+    if isinstance(step, Const):
+        return ()
     if isinstance(step, Scatter):
         return step.term, step.into, step.onto
     if isinstance(step, Reduce | Dot):
         limit, span, groups = step.limit, step.span, step.groups if isinstance(step, Dot) else None
         bounds = (*([limit.bound] if limit else []), *([span.first, span.end] if span else []))
         return (*step.operands, *bounds, *([groups.start, groups.scale] if groups else []))
-    if isinstance(step, Apply):
-        return step.operands
     if isinstance(step, Position):
         return (step.operand,)
-    return tuple(sorted(name.number for name in names_in(indices(step)) if name.is_lookup))
+    return tuple(sorted([name.number for name in names_in(indices(step)) if name.is_lookup]))
 
 
 def dependencies(body: Body) -> list[frozenset[AxisName]]:

@@ -36,7 +36,8 @@ def symbols_in(record: object) -> list[Symbol]:
 
 
 def _formulas_in(pending: list[Any]) -> set[Formula]:
-    found, seen = set[Formula](), set[Index]()
+    found: set[Formula] = set()
+    seen: set[Index] = set()
     while pending:
         if (kind := type(item := pending.pop())) is tuple:
             pending += item

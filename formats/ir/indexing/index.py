@@ -200,10 +200,7 @@ class Index:
     def steps_along(self, name: AxisName, count: int) -> tuple[int, ...] | None:
         """How far each of an axis's first values moves this index, if no other axis has a part in that."""
         moving = Index(tuple(term for term in self.terms if name in Index((term,)).names()))
-        if not moving.names() <= {name}:
-            return None
-        values = [moving.substitute({name: ZERO + value}).offset for value in range(count)]
-        return None if is_free(*values) else tuple(value - values[0] for value in values)
+        return _steps(moving, name, count) if moving.names() <= {name} else None
 
     def sole_axis(self) -> Axis | None:
         if len(self.terms) != 1 or self.offset:
@@ -281,6 +278,12 @@ def _scaled(index: Index, factor: int) -> Index:
 
 
 @remembered
+def _steps(index: Index, name: AxisName, count: int) -> tuple[int, ...] | None:
+    values = [index.substitute({name: ZERO + value}).offset for value in range(count)]
+    return None if is_free(*values) else tuple(value - values[0] for value in values)
+
+
+@remembered
 def _is_within(index: Index, extent: int) -> bool:
     low, high = index.bounds()
     return surely(0, low) and surely(high + 1, extent)
@@ -332,7 +335,10 @@ def extents_of(kind: AxisKind, extents: Iterable[int]) -> dict[AxisName, int]:
 
 
 def names_in(indices: Iterable[Index]) -> set[AxisName]:
-    return set[AxisName]().union(*[index.names() for index in indices])
+    found: set[AxisName] = set()
+    for index in indices:
+        found |= index._names
+    return found
 
 
 def weighted_sum(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:

@@ -8,12 +8,12 @@ kernels for the stage and its packs alone. Stages keep their free sizes, and are
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from math import lcm, prod
+from math import gcd, lcm, prod
 
 from ocannlc.formats.ir.affine import Load, Stage, reachable
 from ocannlc.formats.ir.body import BodyBuilder
 from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
-from ocannlc.formats.ir.indexing.index import axes, axis, names_in
+from ocannlc.formats.ir.indexing.index import axes, axis, flatten, names_in
 from ocannlc.formats.ir.indexing.layout import Layout, row_major
 from ocannlc.formats.ir.indexing.symbolic import at_shortest, is_free, typical
 from ocannlc.formats.ir.program import MAX_CELLS, MAX_RANK
@@ -63,6 +63,18 @@ def _panel_layout(load: Load, across: Run, width: int) -> Layout:
     terms.sort(key=lambda n: names[n][-1])
     outer = tuple(n for n in range(len(names)) if n not in columns + terms)
     return Layout(outer, tuple(terms), tuple(columns), width) if columns else row_major(len(names))
+
+
+def _is_its_own_copy(stage: Stage, load: Load, across: Run, storage: Storage) -> bool:
+    """Whether a weight in panels has each cell that a product reads just where a copy in panels would have it."""
+    layout, shape, extents = _panel_layout(load, across, 1), storage[load.tensor][1], stage.extents
+    used = [name for name in extents if name in names_in(load.index) and name not in across]
+    parts = [name for name in used if name.is_result], [name for name in used if name.is_reduced], across
+    return all(
+        flatten([load.index[n] for n in dimensions], [shape[n] for n in dimensions])
+        == flatten([axis(name, extents[name]) for name in names], [extents[name] for name in names])
+        for dimensions, names in zip((layout.order, layout.down, layout.across), parts, strict=True)
+    ) and not layout.escapes(load.index, shape)
 
 
 def _lanes_innermost(load: Load, across: Run) -> Layout:
@@ -188,7 +200,7 @@ class CpuForms(FormSearch[CpuModel]):
     def _packed(
         self, stage: Stage, name: Ref, run: Run, width: int, context: LayoutContext, pinned: Mapping[Ref, Form]
     ) -> tuple[FormedNest[NestCost], Stage]:
-        """The nest that copies an operand into panels, turned the way with the lowest floor; and the product."""
+        """The nest that copies an operand into panels, and the product."""
         operand, storage = _panelled_operand(stage, run), context.storage
         if stage.limit and not stage.limit.index.names().isdisjoint(stage.varies[operand]):
             raise Refuted("a copy would read all of an operand, of which a limit spares the product some")
@@ -208,10 +220,15 @@ class CpuForms(FormSearch[CpuModel]):
             if form != Form(form.across, form.down):
                 raise Refuted(f"{name} is itself a copy, and takes no panels, copied or row_panels")
             self._require_legal(pack, form)
-        elif (key := cost_key(pack, storage, panels)) not in self._pack_forms:
-            ways = [self._nest(pack, f, storage, panels) for f in self._plain_forms(pack, storage, panels)]
+        return self._nest(pack, form or self._pack_form(pack, storage, panels), storage, panels), product
+
+    def _pack_form(self, pack: Stage, storage: Storage, panels: Layout) -> Form:
+        """The way round with the lowest floor. Panels of any number of whole vectors are copied alike."""
+        panels = replace(panels, width=gcd(panels.width, lanes_of(pack, self.model.target))) if panels.width else panels
+        if (key := cost_key(pack, storage, panels)) not in self._pack_forms:
+            ways = [self._nest(pack, form, storage, panels) for form in self._plain_forms(pack, storage, panels)]
             self._pack_forms[key] = min(ways, key=lambda nest: nest.cost.tiles.floor).form
-        return self._nest(pack, pinned.get(name) or self._pack_forms[key], storage, panels), product
+        return self._pack_forms[key]
 
     def _require_legal(self, stage: Stage, form: Form) -> None:
         lanes = lanes_of(stage, self.model.target)
@@ -273,7 +290,10 @@ class CpuForms(FormSearch[CpuModel]):
             if (operand := _operand_along(stage, across)) is None:
                 continue
             step = stage.body[undecoded(stage, operand)]
-            ways = (False, True) if isinstance(step, Load) and step.tensor in context.unclaimed else (True,)
+            ways = [True]
+            if isinstance(step, Load) and step.tensor in context.unclaimed:
+                is_same = step is stage.body[operand] and _is_its_own_copy(stage, step, across, context.storage)
+                ways = [False] if is_same else [False, True]
             columns = prod(stage.typical.extents[name] for name in across)
             for vectors in range(min(MOST_VECTORS, -(-columns // lanes)), 0, -1):
                 yield from (Form(across, down, vectors * lanes, copied) for copied in ways)

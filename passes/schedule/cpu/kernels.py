@@ -18,6 +18,7 @@ from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Tally, cach
 from ocannlc.passes.schedule.search.fusion import FusionSearch
 from ocannlc.passes.schedule.search.nests import (
     FormedNest,
+    Grids,
     KernelPlan,
     bounds_under,
     count_tasks,
@@ -27,23 +28,26 @@ from ocannlc.passes.schedule.search.nests import (
 
 
 class _Outline(NamedTuple):
-    """A kernel with its start and its grid. Most are only counted, and never priced."""
+    """The kernels that start at one nest, and whose grids have the same axes."""
 
     owner: "CpuFusion"
     start: int
     bounds: Sequence[Bound]
-    sizes: Shape
-    # Whether it must hold all its nests.
+    # For each nest, the sizes of tasks that suit it and all the nests before it.
+    grids: Sequence[Grids]
+    # Whether a kernel must hold all the nests.
     is_whole: bool = False
 
     def count_leaves(self) -> None:
-        for nest, bound in zip(self.owner.nests[self.start :], self.bounds, strict=False):
-            self.owner.tallies[nest.stage.name].leaves += nest.cost.leaves(bound, self.sizes)
+        for nest, bound, grids in zip(self.owner.nests[self.start :], self.bounds, self.grids, strict=False):
+            self.owner.tallies[nest.name].leaves += nest.cost.leaves(bound, grids)
 
-    def priced(self) -> "_Candidate":
-        kernel = _Candidate(self.owner, self.start, self.bounds, self.sizes)
-        kernel.ends = kernel.ends[-1:] if self.is_whole else kernel.ends
-        return kernel
+    def priced(self) -> Iterator["_Candidate"]:
+        reach = {sizes: count for count, grids in enumerate(self.grids, 1) for sizes in grids}
+        for sizes, count in reach.items():
+            kernel = _Candidate(self.owner, self.start, self.bounds[:count], sizes)
+            kernel.ends = kernel.ends[-1:] if self.is_whole else kernel.ends
+            yield kernel
 
 
 class _Candidate:
@@ -112,6 +116,8 @@ class _Candidate:
     def cycles(self, end: int, ceiling: float = inf) -> float:
         owner = self.owner
         while self.done < end:
+            if self.floor(end) > ceiling:
+                return inf
             nest = owner.nests[self.done]
             self.take(part := nest.cost.part(self.bounds[self.done - self.start], self.sizes, owner.strategy))
             owner.tallies[nest.name].add(part.tally)
@@ -143,7 +149,8 @@ class CpuFusion(FusionSearch[CpuModel, NestCost]):
     @cached_method
     def serial_floors(self, start: int, end: int) -> list[float]:
         """From each of these nests to their end: cycles on one thread, with the bytes that must enter and leave."""
-        floors, seen = [], set[Ref]()
+        floors = []
+        seen: set[Ref] = set()
         for nest in self.nests[start:end]:
             reads, write = nest.cost.compulsory
             floors.append(nest.cost.tiles.floor + (0 if self.is_scratch(nest, end) else write))
@@ -174,7 +181,7 @@ class CpuFusion(FusionSearch[CpuModel, NestCost]):
                 heads[axis] = 1
         for rows in (BAND_ROWS, BAND_ROWS // 2, BAND_ROWS // 4):
             if count and len(bounds := reach(grid := heads | {band.axis: rows})) == count:
-                yield _Outline(self, start, bounds, tuple(grid.values()), is_whole=True)
+                yield _Outline(self, start, bounds, [(tuple(grid.values()),)] * count, is_whole=True)
 
     def candidates(self, start: int) -> Iterator[_Outline]:
         """A kernel for each grid of the first nest, with as many nests as can share it."""
@@ -188,13 +195,11 @@ class CpuFusion(FusionSearch[CpuModel, NestCost]):
             if 0 in axes and nests[start].stage.scatters and nests[start].name in self.effects.targets:
                 # An update in place copies no rows, so there is nothing to share out.
                 continue
-            bounds = self.sharing(start, axes)[:room]
-            for sizes in grids:
-                count = 1
-                while count < len(bounds) and uneven_cut(nests[start + count], bounds[count], sizes) is None:
-                    count += 1
-                tally.refuted += count < len(bounds)
-                yield _Outline(self, start, bounds[:count], sizes)
+            bounds, suiting = self.sharing(start, axes)[:room], [grids]
+            for nest, bound in zip(nests[start + 1 :], bounds[1:], strict=False):
+                suiting.append(nest.cost.even_grids(bound, suiting[-1]))
+            tally.refuted += len(grids) - len(suiting[-1])
+            yield _Outline(self, start, bounds, suiting)
 
     def as_chosen(self, choice: KernelChoice) -> KernelPlan:
         sizes = tuple(size for _, size in choice.grid)

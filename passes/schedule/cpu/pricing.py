@@ -1,11 +1,10 @@
-"""The ways to cut a nest into tasks, and what one task's share costs. A task's tile is also the nest's cache tile."""
+"""What one task's share of a nest costs."""
 
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Mapping
 from math import gcd, lcm, prod
 from typing import NamedTuple
 
-from ocannlc.formats.frozen import frozen
+from ocannlc.formats.frozen import frozen, kept
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, Index, names_in
@@ -14,12 +13,13 @@ from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.scheduled import aligned
 from ocannlc.formats.targets.machine import CACHE_LINE_BYTES, PAGE_BYTES
 from ocannlc.passes.common.stages import is_costly
+from ocannlc.passes.schedule.cpu.cuts import Cuts, grids_of
 from ocannlc.passes.schedule.cpu.orientation import Orientation
 from ocannlc.passes.schedule.cpu.tiles import RegisterTiles, Tile
 from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.search.accesses import Bound, Storage, address_of
 from ocannlc.passes.schedule.search.branch_and_bound import Strategy, Tally, cached_method
-from ocannlc.passes.schedule.search.nests import grids_by_axes
+from ocannlc.passes.schedule.search.nests import Grids
 
 _MISPREDICTED_CYCLES = 10
 # A processor with more cores than this has a larger third-level cache, or several.
@@ -103,7 +103,7 @@ class NestCost:
             if along and self._within_lines[number] and abs(address.stride(along) or 0) > 1
         }
 
-    @cached_property
+    @kept
     def granules(self) -> Shape:
         """For each axis, what a tile must be a multiple of to keep vectors and panels whole, or 0 to stay whole."""
         shape, orientation, layout = self.stage.shape, self.orientation, self.layout
@@ -121,46 +121,30 @@ class NestCost:
                     granules[axis] = 0
         return tuple(granules)
 
-    def _sizes(self, axis: int) -> list[int]:
-        """A task's sizes along an axis, the largest first."""
-        extent, granule = self.stage.shape[axis], self.granules[axis]
-        counts = {self.model.threads << shift for shift in range(7)} | {2, 4, extent}
-        found = {-(-extent // (count * granule)) * granule for count in counts} if granule else set()
-        # A few rows at a time stay in the first-level cache from one pass over them to the next.
-        found |= {4} if self.orientation.horizontal and granule == 1 else set()
-        return sorted((size for size in found if size < extent), reverse=True)
+    @kept
+    def grids(self) -> dict[Bound, Grids]:
+        orientation = self.orientation
+        shares_vectors = bool(orientation.inner_loop.loads.per_vector and orientation.down)
+        traits = orientation.horizontal, shares_vectors, bool(self._turned)
+        return grids_of(Cuts(self.stage.shape, self.granules, tuple(self._across), self.model.threads, *traits))
 
-    def _cuts(self) -> Iterator[dict[int, int]]:
-        """Tiles by axis: one axis, or leading axes taken singly; for a product or large transpose, also by columns."""
-        shape, orientation, granules = self.stage.shape, self.orientation, self.granules
-        columns = [{axis: size} for axis in self._across[:1] for size in self._sizes(axis)]
-        yield from columns
-        leading: dict[int, int] = {}
-        for axis in (axis for axis in range(len(shape)) if axis not in self._across and shape[axis] > 1):
-            for size in self._sizes(axis):
-                yield leading | {axis: size}
-                if leading and shape[axis] >= self.model.threads * size:
-                    yield {axis: size}
-                if orientation.inner_loop.loads.per_vector and orientation.down and (size == 1 or size >= 32):
-                    yield from (column | leading | {axis: size} for column in columns)
-                if self._turned:
-                    yield from (leading | {axis: size} | column for column in columns)
-            if granules[axis] == 1:
-                leading[axis] = 1
+    @cached_method
+    def even_grids(self, bound: Bound, grids: Grids) -> Grids:
+        """Those that keep the nest's vectors and panels whole."""
+        for number, granule in enumerate(self.granules[axis] for axis in bound):
+            if granule != 1:
+                grids = tuple([sizes for sizes in grids if granule and not sizes[number] % granule])
+        return grids
 
-    @cached_property
-    def grids(self) -> dict[Bound, list[Shape]]:
-        return grids_by_axes(self.stage.shape, [{}, *(self._cuts() if self.stage.type.cells else ())])
-
-    @cached_property
+    @kept
     def compulsory(self) -> tuple[list[float], float]:
         """The cycles to fetch each load's cells once, and to write the result for other kernels."""
         fetched = [self._read(n, self._extents, (), ()).size * self._far_byte for n in range(len(self._loads))]
         return fetched, self.stage.type.bytes * self._far_byte
 
     @cached_method
-    def leaves(self, bound: Bound, sizes: Shape) -> int:
-        return self.tiles.count_fitting(bound, sizes)
+    def leaves(self, bound: Bound, grids: Grids) -> int:
+        return self.tiles.count_fitting(bound, grids)
 
     def _traffic(self, size: float, pieces: float = 1, sharing: float = 1.0) -> Traffic:
         machine, cpu = self.model.machine, self.model.target

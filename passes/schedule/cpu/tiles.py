@@ -5,12 +5,12 @@ row and one vector for each column, and does a multiply-add for each accumulator
 same arithmetic, until the registers run out. The cheapest also hides the multiply-add's latency, and divides its task.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
+from operator import mul
 from typing import NamedTuple
 
-from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import VIRTUAL_LANES, Stage, Within
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.targets.machine import CACHE_LINE_BYTES
@@ -19,6 +19,7 @@ from ocannlc.passes.schedule.cpu.orientation import Orientation
 from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel
 from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Strategy, Tally, cached_method
 
+_ROWS, _COLUMNS = 1, 2
 _MOST_ROWS = 16
 # The vectors of one row are unrolled up to so many operations: in a reduction's loop, and in an elementwise stage.
 _MOST_LOOP_OPERATIONS, _MOST_MAP_OPERATIONS = 32, 160
@@ -35,8 +36,7 @@ _SLIDING_REGISTERS = 3
 _ROLLED_ABOVE = 200
 
 
-@frozen
-class Tile:
+class Tile(NamedTuple):
     """With `rows_outside`, each tile of rows visits every column. Otherwise each panel of columns visits every row."""
 
     rows: int
@@ -88,13 +88,14 @@ class RegisterTiles:
         self._counts = [prod(extents[name] for name in run) for run in runs]
         self._runs = {name.number: n for n, run in enumerate(runs) for name in run if name.is_result}
         self.whole = self.box((), ())
-        self._demanded = self._demanded_vectors()
+        self._demanded, self._registers = self._demanded_vectors(), self._other_registers()
         reasons = [(tile, self.refusal(tile)) for tile in self._candidates()]
         self.legal = [tile for tile, reason in reasons if not reason]
         self.refuted = [(tile, reason) for tile, reason in reasons if reason]
         if not self.legal:
             raise Refuted(self.refuted[0][1])
-        self.floor = min(map(self.ideal, self.legal))
+        # More rows only share more, and they are listed last.
+        self.floor = min(map(self.ideal, {tile.vectors: tile for tile in self.legal}.values()))
 
     def _counts_of(self, axes: Shape, sizes: Shape) -> list[int]:
         counts = self._counts.copy()
@@ -102,9 +103,16 @@ class RegisterTiles:
             counts[self._runs[axis]] = counts[self._runs[axis]] // self.stage.shape[axis] * size
         return counts
 
-    def count_fitting(self, axes: Shape, sizes: Shape) -> int:
-        _, rows, columns = self._counts_of(axes, sizes)
-        return len(self._no_larger_than(rows, -(-columns // self.orientation.lanes)))
+    def count_fitting(self, axes: Shape, grids: Sequence[Shape]) -> int:
+        """The tiles that fit a task, summed over tasks of these sizes."""
+        if len(self.legal) == 1:
+            return len(grids)
+        _, rows, columns = ([count] * len(grids) for count in self._counts_of(axes, (1,) * len(axes)))
+        for axis, sizes in zip(axes, zip(*grids, strict=True), strict=False):
+            rows = list(map(mul, rows, sizes)) if self._runs[axis] == _ROWS else rows
+            columns = list(map(mul, columns, sizes)) if self._runs[axis] == _COLUMNS else columns
+        lanes = self.orientation.lanes
+        return sum([len(self._no_larger_than(r, -(-c // lanes))) for r, c in zip(rows, columns, strict=True)])
 
     def box(self, axes: Shape, sizes: Shape) -> TaskExtent:
         """The part of the nest that a task has, if tasks have these sizes along these axes."""
@@ -116,7 +124,7 @@ class RegisterTiles:
             short = size / extent, -(-(counts[run] // size * (extent % size)) // unit)
             return (extent // size * size / extent, -(-counts[run] // unit)), short
 
-        return TaskExtent(counts[0], counts[1], -(-counts[2] // lanes), mix(1, 1), mix(2, lanes))
+        return TaskExtent(counts[0], counts[_ROWS], -(-counts[_COLUMNS] // lanes), mix(_ROWS, 1), mix(_COLUMNS, lanes))
 
     def _demanded_vectors(self) -> tuple[int, str] | None:
         """The width that a tile must have, if any, and the reason."""
@@ -178,6 +186,15 @@ class RegisterTiles:
                 heights = range(1, max(min(self._most_rows(vectors), whole.rows), 1) + 1)
                 yield from (Tile(rows, vectors, order) for rows, order in product(heights, orders))
 
+    def _other_registers(self) -> tuple[int, int]:
+        """Beside the accumulators and the operand's vectors: how many registers each vector needs, and the tile."""
+        work, cpu = self.orientation.inner_loop.operations.on_tile(), self.model.target
+        # For the broadcast number, the product if there is no fused multiply-add, and whatever a term computes first.
+        spare = (1 if cpu.has_fma else 2) + (4 if work > 2 else 1 if work > 1 else 0)
+        # On Arm, LLVM loads the next rows' numbers early.
+        spare = max(spare, 3) if cpu.architecture == "aarch64" else spare
+        return self.orientation.decoding_registers or (0, spare)
+
     def refusal(self, tile: Tile) -> str | None:
         """Why a tile is not legal. It needs an accumulator for each row and vector, and a row of operand vectors."""
         orientation, cpu = self.orientation, self.model.target
@@ -185,12 +202,7 @@ class RegisterTiles:
             return f"{demanded[1]}, so a tile has {demanded[0]} vectors"
         if orientation.height % tile.rows:
             return f"{tile.rows} rows do not divide the panels of {orientation.height} rows"
-        work = orientation.inner_loop.operations.on_tile()
-        # For the broadcast number, the product if there is no fused multiply-add, and whatever a term computes first.
-        spare = (1 if cpu.has_fma else 2) + (4 if work > 2 else 1 if work > 1 else 0)
-        # On Arm, LLVM loads the next rows' numbers early.
-        spare = max(spare, 3) if cpu.architecture == "aarch64" else spare
-        held, spare = orientation.decoding_registers or (0, spare)
+        held, spare = self._registers
         needed = (tile.rows + 1 + held) * min(tile.vectors, self.whole.vectors) + spare
         if self.reduce and tile.rows > 1 and needed > cpu.registers:
             return f"it needs {needed} vector registers, and the target has {cpu.registers}"
@@ -201,7 +213,8 @@ class RegisterTiles:
         return self._no_larger_than(box.rows, box.vectors)
 
     def _no_larger_than(self, rows: int, vectors: int) -> list[Tile]:
-        if (key := (min(rows, _MOST_ROWS), min(vectors, MOST_VECTORS))) not in self._fitting:
+        key = rows if rows < _MOST_ROWS else _MOST_ROWS, vectors if vectors < MOST_VECTORS else MOST_VECTORS
+        if key not in self._fitting:
             rows = max(rows, min(tile.rows for tile in self.legal))
             vectors = max(vectors, min(tile.vectors for tile in self.legal))
             self._fitting[key] = [tile for tile in self.legal if tile.rows <= rows and tile.vectors <= vectors]

@@ -5,10 +5,9 @@ from functools import lru_cache
 from math import prod
 
 from ocannlc.formats.ir.indexing.axes import RESULT
-from ocannlc.formats.ir.program import Shape
 from ocannlc.passes.schedule.gpu.pricing import NestCost
 from ocannlc.passes.schedule.search.accesses import Bound
-from ocannlc.passes.schedule.search.nests import grids_by_axes
+from ocannlc.passes.schedule.search.nests import Grids, grids_by_axes
 
 Cut = dict[int, int]
 """A task's size along some axes."""
@@ -52,7 +51,7 @@ def _has_chunks_of_rows(cost: NestCost) -> bool:
 
 
 @lru_cache(maxsize=256)
-def grids_of(cost: NestCost) -> dict[Bound, list[Shape]]:
+def grids_of(cost: NestCost) -> dict[Bound, Grids]:
     stage, shape = cost.stage, cost.stage.shape
     cuttable = [axis for axis in cost.layout.order if shape[axis] > 1 and cost.granules[axis] and stage.type.cells]
     terms = prod(stage.reduce.extents) if stage.reduce else 1

@@ -78,8 +78,8 @@ class _Candidate:
     def fits(self) -> bool:
         return all(nest.cost.leaves(assigned) for nest, assigned in self.members)
 
-    def priced(self) -> Self:
-        return self
+    def priced(self) -> list[Self]:
+        return [self]
 
     def count_leaves(self) -> None:
         for nest, assigned in self.members:
@@ -138,8 +138,8 @@ class _Resident:
             return problem
         return room_problem(*room_of(kernel), machine)
 
-    def priced(self) -> Self:
-        return self
+    def priced(self) -> list[Self]:
+        return [self]
 
     def count_leaves(self) -> None:
         self.owner.tallies[self.nests[0].name].leaves += 1

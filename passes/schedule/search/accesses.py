@@ -31,6 +31,10 @@ def _in_groups(address: Index, run: Run, sizes: Shape, group: int) -> Index:
 
 def stride_along(address: Index, run: Run, extents: Mapping[AxisName, int], group: int = MAX_CELLS) -> int | None:
     """How far an address moves with a run of axes taken as one, within each group of so many steps."""
+    if address.names().isdisjoint(run):
+        return 0
+    if len(run) == 1 and group > 1 and (stride := address.stride(run[0])) is not None:
+        return stride
     return _in_groups(address, run, tuple([extents[name] for name in run]), group).stride("member")
 
 

@@ -5,7 +5,7 @@ cheapest way to reach that kernel's start. A target supplies the candidate kerne
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from math import inf
 from typing import Any, Generic, Protocol, TypeVar
@@ -36,12 +36,12 @@ class Candidate(Protocol):
 
 
 class Outline(Protocol):
-    """A candidate that is known to be legal."""
+    """Candidates that are known to be legal. Most are only counted, and never priced."""
 
     def count_leaves(self) -> None:
-        """Adds its nests' leaves to their tallies."""
+        """Adds their nests' leaves to their tallies."""
 
-    def priced(self) -> Candidate: ...
+    def priced(self) -> Iterable[Candidate]: ...
 
 
 class FusionSearch(ABC, Generic[Model, Cost]):
@@ -82,7 +82,7 @@ class FusionSearch(ABC, Generic[Model, Cost]):
     def as_one_kernel(self) -> list[KernelPlan]:
         """All the nests under each grid that they can share, the cheapest first."""
         end = len(self.nests)
-        priced = (outline.priced() for outline in self.candidates(0))
+        priced = (kernel for outline in self.candidates(0) for kernel in outline.priced())
         kernels = (kernel.planned(end, kernel.cycles(end)) for kernel in priced if end in kernel.ends)
         return sorted(kernels, key=lambda kernel: kernel.cycles)
 
@@ -96,8 +96,8 @@ class Kernels:
     def __init__(self, search: FusionSearch[Any, Any]) -> None:
         self.search = search
         self._starting = [list(search.candidates(start)) for start in range(len(search.nests))]
-        for kernel in chain.from_iterable(self._starting):
-            kernel.count_leaves()
+        for outline in chain.from_iterable(self._starting):
+            outline.count_leaves()
 
     def floor(self) -> float:
         return self.search.floor()
@@ -115,7 +115,8 @@ class Kernels:
             return None if cycles == inf else (reached[kernel.start] + cycles, (kernel, cycles))
 
         for end, nest in enumerate(search.nests, 1):
-            growing += [outline.priced() for outline in self._starting[end - 1]] if end - 1 in reached else []
+            for outline in self._starting[end - 1] if end - 1 in reached else ():
+                growing += outline.priced()
             growing = [kernel for kernel in growing if end < kernel.ends.stop]
             branches = [(reached[kernel.start] + kernel.floor(end), kernel) for kernel in growing if end in kernel.ends]
             room = ceiling - search.floor(end)

@@ -21,6 +21,8 @@ from ocannlc.passes.schedule.search.accesses import Bound
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted
 
 Cost = TypeVar("Cost")
+Grids = tuple[Shape, ...]
+"""The sizes of a task along some axes, for each of several grids."""
 
 
 @frozen
@@ -94,7 +96,8 @@ def _bound(nest: AnyNest, members: dict[Ref, tuple[AnyNest, Bound]], extents: Sh
                 if tensor == weight:
                     dimensions = tuple(follows.index(axis) if axis in follows else None for axis in theirs)
                     wanted[dimensions] = f"overwrites cells of {weight} that {reader.name} reads in another task"
-    shape, bound = nest.stage.shape, list[int]()
+    shape = nest.stage.shape
+    bound: list[int] = []
     if not wanted:
         preferred = [*([band.axis] if (band := effects.bands.get(nest.name)) else []), *range(len(shape))]
         preferred = [n for n in preferred if not (band and band.turn == RESULT.axis(n))]
@@ -135,13 +138,13 @@ def count_tasks(shape: Shape, grid: Iterable[tuple[int, int]]) -> int:
     return prod([-(-shape[axis] // size) for axis, size in grid])
 
 
-def grids_by_axes(shape: Shape, cuts: Iterable[Mapping[int, int]]) -> dict[Bound, list[Shape]]:
+def grids_by_axes(shape: Shape, cuts: Iterable[Mapping[int, int]]) -> dict[Bound, Grids]:
     """For each choice of axes, the sizes of a task along them. A cut of no axes gives one task."""
     found: dict[Bound, list[Shape]] = {}
     for cut in cuts:
         if count_tasks(shape, cut.items()) <= MAX_TASKS:
             found.setdefault(tuple(cut), []).append(tuple(cut.values()))
-    return found
+    return {axes: tuple(grids) for axes, grids in found.items()}
 
 
 def bounds_under(nests: Sequence[AnyNest], grid: Sequence[tuple[int, int]], effects: Effects) -> list[Bound]:

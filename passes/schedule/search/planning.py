@@ -216,8 +216,9 @@ class Planner:
 
     def _weighed(self, current: Arrangement, propose: Proposal) -> Arrangement:
         """With all the forms that a proposal leads to, or with none. The first one's stage gets the tally."""
-        other = current
-        while forms := propose(other.call, other.rankings):
+        other, present = current, {nest.name for nest in current.call}
+        # A pack that the proposal itself brings in is its price, and leads to no further forms.
+        while forms := propose([nest for nest in other.call if nest.name in present], other.rankings):
             other = self.arranged(other.inlined, {**other.pinned, **forms})
         if other is current:
             return current
