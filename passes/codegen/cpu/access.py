@@ -13,6 +13,7 @@ from ocannlc.formats.targets.machine import PAGE_BYTES
 from ocannlc.passes.codegen.common.body import LANE
 from ocannlc.passes.codegen.common.values import Value, primitive, where
 from ocannlc.passes.codegen.cpu.emitter import Emitter, mangled, type_of
+from ocannlc.passes.codegen.cpu.pointers import pointer_at
 from ocannlc.passes.codegen.cpu.shuffling import can_permute, looked_up, shuffled
 
 
@@ -55,15 +56,7 @@ class Buffer:
         self.align = alignment or self.stored.size
 
     def _at(self, address: Index) -> Value:
-        """A pointer, or a vector of them. The constant comes last, to become the instruction's offset."""
-        pointer = self.pointer
-        for part in (Index(address.terms), Index(offset=address.offset)):
-            if part.terms or part.offset:
-                step = self.out.index(part)
-                text = f"getelementptr {type_of(self.stored)}, {pointer}, {step}"
-                lanes = max(pointer.lanes, step.lanes)
-                pointer = self.out.emit(text, DType.I64, lanes, type_of("ptr", lanes))
-        return pointer
+        return pointer_at(self.out, self.pointer, type_of(self.stored), address)
 
     def _strays(self, address: Index) -> bool:
         """Whether it goes far beyond the cells, as when it reads one part of a concatenation."""

@@ -219,13 +219,6 @@ class _EntryWriter:
         return [_INSTRUCTION.sub("  ", text), *([self.derive(symbol)] if self.symbols else [])]
 
 
-def _nest(symbol: str, job: Job, cpu: Cpu) -> Module:
-    # Rows that wrap at a free extent have unrelated addresses, and only LLVM's loop passes keep those cheap.
-    extents = job.task_extents()
-    wraps = job.stage.dot and is_free(*(extents[name] for name in job.tiling.down[1:]))
-    return Module(partial(nest_module, symbol, job, cpu), repr(job), "all" if wraps else "few")
-
-
 def program_modules(program: Scheduled, cpu: Cpu, placements: Sequence[Placement]) -> list[Module]:
     jobs: dict[str, Job] = {}
     steps = []
@@ -237,7 +230,7 @@ def program_modules(program: Scheduled, cpu: Cpu, placements: Sequence[Placement
     statements = (statement for entry in program.entries for statement in all_of(entry.control))
     sorts = dict.fromkeys((each.dtype, each.descending) for each in statements if isinstance(each, Sort))
     return [
-        *(_nest(symbol, job, cpu) for symbol, job in jobs.items()),
+        *(Module(partial(nest_module, symbol, job, cpu), repr(job), "few") for symbol, job in jobs.items()),
         *(Module(partial(str, text), text, "none") for text in steps),
         *(Module(partial(sort_module, *kind), f"sort {kind}", "all") for kind in sorts),
         Module(partial(pool_module, cpu), "pool", "few"),

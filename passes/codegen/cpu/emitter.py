@@ -3,10 +3,11 @@
 import operator
 import re
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial, reduce
+from typing import Any
 
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.indexing.index import ZERO, Axis, Index, Quotient, axis
@@ -45,6 +46,17 @@ def attributes(cpu: Cpu) -> str:
     return f'nounwind "no-builtins" "tune-cpu"="{cpu.tune}" {widths}'
 
 
+@dataclass
+class OpenLoop:
+    """A loop whose body is being written. Code can still be added before it."""
+
+    name: str
+    lines_before: list[str] = field(default_factory=list)
+    known_before: dict[Hashable, Any] = field(default_factory=dict)
+    # The pointers that it steps on, by their first values, the types of their cells, and their steps.
+    pointers: dict[tuple[Value, str, Value], Value] = field(default_factory=dict)
+
+
 class Emitter(CodeWriter):
     """`axes` has the value of each variable that an index may name. A vector has `lanes` cells.
 
@@ -59,6 +71,9 @@ class Emitter(CodeWriter):
         self.axes: dict[str, Value] = {LANE: self.vector(DType.I64, range(lanes))}
         # The value of each free size, by its name.
         self.sizes: dict[str, Value] = {}
+        # Branches are left out of these. For each variable and size: how many were open when it was named.
+        self.open_loops: list[OpenLoop] = []
+        self.depths: dict[str, int] = {}
         self._declarations: dict[str, None] = {}
         self._stack: list[str] = []
         self._block = "entry"
@@ -103,11 +118,13 @@ class Emitter(CodeWriter):
     def as_size(self, value: Value, least: int, most: int) -> Count:
         """A value that is known to lie in this range, as a free size."""
         self.sizes[name := self.fresh("%size")] = value
+        self.depths[name] = len(self.open_loops)
         return formula(Symbol(name, least, most, most))
 
     def as_index(self, value: Value, extent: Count) -> Index:
         """A value that is known to lie in `range(extent)`, as an index."""
         self.axes[value.text] = value
+        self.depths.setdefault(value.text, len(self.open_loops))
         return axis(value.text, extent)
 
     def vector(self, dtype: DType, numbers: Sequence[int]) -> Value:
@@ -264,6 +281,17 @@ class Emitter(CodeWriter):
         assert total is not None
         return total + index.offset if index.offset else total
 
+    @contextmanager
+    def before(self, loop: OpenLoop) -> Iterator[None]:
+        """Writes code that runs once as the loop is entered, and that needs nothing from within it."""
+        inside, self.lines, self.known = (self.lines, self.known), loop.lines_before, loop.known_before
+        yield
+        self.lines, self.known = inside
+
+    def stepped(self, loop: OpenLoop, first: Value, cell: str, step: Value) -> Value:
+        """A pointer that moves by so many cells with each turn."""
+        return loop.pointers.setdefault((first, cell, step), replace(first, text=self.fresh("%pointer")))
+
     def loop(self, count: int, carried: Carried | None = None, most: Value | None = None) -> Iterator[Index]:
         """Writes a loop of `count` turns, or of only `most`, around the body of a `for`. It yields the counter once."""
         if most is None and is_free(count):
@@ -279,7 +307,9 @@ class Emitter(CodeWriter):
         current = [replace(value, text=self.fresh("%carried")) for value in carried]
         self.lines += [f"  br i1 {entering}, label %{label}.start, label %{label}.end", f"{label}.start:"]
         head, self._block, loops, movable = len(self.lines), label, self._loops, self._movable
-        self._movable = set()
+        self._movable, around, loop = set(), self.open_loops, OpenLoop(label)
+        self.open_loops = around if count == 1 else [*around, loop]
+        self.depths[label] = len(self.open_loops)
         carried[:] = current
         with self.inner_scope():
             yield axis(label, count)
@@ -288,12 +318,15 @@ class Emitter(CodeWriter):
             # LLVM would not see that a branch never turns again, and would spill what it hoists out of it.
             done = self.constant(DType.BOOL, True) if count == 1 else following.equals(count if most is None else most)
         del self.axes[label]
+        self.open_loops = around
+        phis = list(zip((counter, *current), (counter.constant(0), *initial), (following, *results), strict=True))
+        for (first, cell, step), pointer in loop.pointers.items():
+            phis.append((pointer, first, self.unshared(f"getelementptr {cell}, {pointer}, {step}", DType.I64, 1)))
         # Out of an outer loop, values would only wait in the registers that the inner one needs.
         is_innermost = count != 1 and self._loops == loops
-        hoisted = self._invariants(head, {value.text for value in (counter, *current)}) if is_innermost else []
+        hoisted = self._invariants(head, {phi.text for phi, _, _ in phis}) if is_innermost else []
         self._loops, self._movable = self._loops + (count != 1), movable
-        phis = zip((counter, *current), (counter.constant(0), *initial), (following, *results), strict=True)
-        self.lines[head:head] = [*hoisted, f"  br label %{label}", f"{label}:"] + [
+        self.lines[head:head] = [*loop.lines_before, *hoisted, f"  br label %{label}", f"{label}:"] + [
             f"  {phi.text} = phi {phi.type} [{first.text}, %{label}.start], [{later.text}, %{self._block}]"
             for phi, first, later in phis
         ]

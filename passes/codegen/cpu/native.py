@@ -25,6 +25,8 @@ _inherited: list[Callable[[], bytes]] = []
 
 # That pass aborts on a copy through a masked access that LLVM has had to split, as with 64-bit cells.
 llvm.set_option("ocannlc", "-x86-disable-avoid-SFB")
+# The generator steps its own pointers.
+llvm.set_option("ocannlc", "-disable-lsr")
 
 
 def _target(cpu: Cpu) -> tuple[str, dict[str, str]]:
