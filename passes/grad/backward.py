@@ -17,7 +17,7 @@ from ocannlc.passes.common.dependence import downstream, upstream
 from ocannlc.passes.common.values import Builder, Value
 from ocannlc.passes.grad.contraction import contraction_shares
 from ocannlc.passes.grad.control import ControlGradients
-from ocannlc.passes.grad.elementwise import RULES
+from ocannlc.passes.grad.elementwise import RULES, through_relu
 from ocannlc.passes.grad.frames import Frame
 
 
@@ -134,6 +134,16 @@ def _shares(node: Node, gradient: Value, wanted: Sequence[int]) -> Iterator[Valu
             raise AssertionError(f"{node.name} has no gradient to pass on")
 
 
+def _before_pooled_relu(builder: Builder, node: Node) -> Ref | None:
+    """If a node takes maxima of a ReLU, and that reads a tensor just as it is: that tensor."""
+    match node.operation:
+        case shaped.Contract(operands=(read,), reduction="max") if relu := builder.nodes.get(read.tensor):
+            match relu.operation:
+                case shaped.Pointwise("relu", (source,)) if Value(builder, source, relu.shape).is_whole:
+                    return source.tensor
+    return None
+
+
 class _Backward:
     def __init__(self, builder: Builder, loss: Ref, leaves: Sequence[Ref]) -> None:
         self.builder, forward = builder, shaped.Entry("", (), tuple(builder.nodes.values()), ())
@@ -155,6 +165,9 @@ class _Backward:
             elif node.name in frame.gradients and not isinstance(node.operation, Carried | Scanned | Closing):
                 builder.stem, gradient = f"{node.name}_grad", frame.gradients.pop(node.name)
                 wanted = [pair for pair in differentiable(node) if pair[1] in self.active]
+                if wanted and not frame.scope and (source := _before_pooled_relu(builder, node)):
+                    # The cell that takes the gradient equals the maximum, so the ReLU's larger result need not be kept.
+                    gradient, wanted = through_relu(gradient, builder.whole(node.name)), [(0, source)]
                 # Leaves first: their shares are small, and the others then flow straight on to the next node.
                 wanted.sort(key=lambda pair: pair[1] in builder.nodes)
                 shares = _shares(frame.node(node), gradient, [number for number, _ in wanted])

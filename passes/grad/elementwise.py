@@ -14,6 +14,11 @@ def _if_above(g: Value, first: Value, second: Value) -> Value:
     return (first < second).where(g.builder.constant(0, g.dtype), first.apply("eq", second).where(g * 0.5, g))
 
 
+def through_relu(g: Value, y: Value) -> Value:
+    """From the result, which the next layer keeps anyway."""
+    return y.apply("le", 0).where(0, g)
+
+
 def _by_base(g: Value, y: Value, base: Value, exponent: Value) -> Value:
     if (known := g.builder.known(exponent)) is not None:
         return g * (base.apply("pow", known - 1) * known if known not in (0, 1) else known)
@@ -39,8 +44,7 @@ RULES: dict[str, tuple[Rule | None, ...]] = {
     "sqrt": (lambda g, y, x: g.apply("eq", 0).where(0, g / (y * 2)),),
     "neg": (lambda g, y, x: -g,),
     "abs": (lambda g, y, x: (x > 0).where(g, (x < 0).where(-g, 0)),),
-    # From the result, which the next layer keeps anyway.
-    "relu": (lambda g, y, x: y.apply("le", 0).where(0, g),),
+    "relu": (lambda g, y, x: through_relu(g, y),),
     "bitcast": (None,),
     "cast": (lambda g, y, x: g.cast(x.dtype.widened),),
     "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),

@@ -24,7 +24,7 @@ from ocannlc.formats.results.choices import Form
 from ocannlc.formats.targets.machine import ALIASING_BYTES
 from ocannlc.passes.common.windows import slide_of
 from ocannlc.passes.schedule.cpu.kernels import CpuFusion
-from ocannlc.passes.schedule.cpu.orientation import orient, plain_runs
+from ocannlc.passes.schedule.cpu.orientation import gather_loads, orient, plain_runs
 from ocannlc.passes.schedule.cpu.pricing import NestCost
 from ocannlc.passes.schedule.cpu.proposals import channels_last, readers_lanes, scalar_totals
 from ocannlc.passes.schedule.cpu.tiles import RegisterTiles
@@ -313,6 +313,12 @@ class CpuForms(FormSearch[CpuModel]):
         # Panels just as wide as a tile are read with no gaps.
         widths = dict.fromkeys((lcm(rows, orientation.lanes), min(orientation.lanes, _EXACT_ROWS)))
         return [replace(product.form, row_panels=width) for width in widths]
+
+    def scatters_lanes(self, nest: FormedNest[NestCost]) -> bool:
+        orientation = nest.cost.orientation
+        return bool(nest.stage.dot) and orientation.epilogue.loads.per_register >= gather_loads(
+            orientation.lanes, self.model
+        )
 
     def costed(self, formed: FormedStage, context: LayoutContext, tally: Tally) -> tuple[float, Costing]:
         (*packs, product), tallies = formed.nests, defaultdict[Ref, Tally](lambda: tally)

@@ -175,12 +175,17 @@ def _inner_loop(stage: Stage, across: Run, down: Run, storage: Storage, cpu: Cpu
     return slide, min(looped[-2:], key=lambda name: abs(address_of(data, storage).stride(name) or inf))
 
 
+def gather_loads(lanes: int, model: CpuModel) -> float:
+    """What a gather or a scatter is worth, in plain loads."""
+    return lanes * model.machine.gather_cycles * model.machine.load_ports
+
+
 def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layout, model: CpuModel) -> Orientation:
     """Counts each step's loads and operations, by whether a tile repeats them for each row and for each vector."""
     machine, extents, lanes, varies = model.machine, stage.extents, lanes_of(stage, model.target), stage.varies
     slide, innermost = _inner_loop(stage, across, down, storage, model.target)
     sliding_loads = 0.0
-    gather = lanes * machine.gather_cycles * machine.load_ports
+    gather = gather_loads(lanes, model)
     inner_loop, epilogue = Work(Repeats(), Repeats()), Work(Repeats(), Repeats())
     transposes = few_rows = aliases = False
     cases = _cases(stage)[1] if down == _cases(stage)[0] else 0

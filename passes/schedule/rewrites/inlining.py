@@ -132,10 +132,18 @@ def inline_maps(flow: Flow, *, only_certain: bool) -> Flow:
     It is certain to pay for a view, and for a map that one other map reads no more than once.
     """
     types, constants, epilogues, results = flow.types(), flow.constants(), hosted(flow), flow.results()
-    in_words = flow.read_in_words()
+    in_words, readers = flow.read_in_words(), flow.readers()
+    maps = {stage.name for stage in flow.stages if not stage.reduce} - results
     operation, store = _ON_A_GPU if isinstance(flow.model, GpuModel) else (1, STORE)
     kept: list[Inliner] = []
     consumers: dict[Ref, dict[Inliner, None]] = defaultdict(dict)
+
+    def takes_its_source(view: Stage, users: list[Inliner]) -> bool:
+        """A reshape of a map that nothing else reads is stored in the map's place, if that keeps a padding plain."""
+        is_own = any(x.tensor in maps and len(readers[x.tensor]) == 1 for x in view.loads)
+        divides = not all(index.is_linear() for load in view.loads for index in load.index)
+        is_padded = (_guards(load, view) for user in users for load in user.loads[view.name].values())
+        return is_own and divides and len(users) > 1 and any(is_padded)
 
     def pays(stage: Stage, users: list[Inliner]) -> bool:
         cells, cost = typical(stage.type.cells), cell_cost(stage, types, operation)
@@ -157,7 +165,7 @@ def inline_maps(flow: Flow, *, only_certain: bool) -> Flow:
         elif is_quad(stage.body[-1]):
             # Its product copies the words into panels, so this would be one more copy.
             takers = [] if only_certain else [user for user in users if user.can_take(stage, MAX_STEPS)]
-        elif only_certain and _is_free(stage, types):
+        elif only_certain and _is_free(stage, types) and not takes_its_source(stage, users):
             takers = [user for user in users if user.can_take(stage, MAX_STEPS)]
         else:
             takers = users if all(user.can_take(stage) for user in users) and pays(stage, users) else []

@@ -11,6 +11,7 @@ from heapq import heapify, heappop, heappush
 from itertools import pairwise
 
 from ocannlc.formats.ir.affine import Stage, reads_other_cells
+from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.schedule.dataflow import Flow, copy_of, renamed
 
@@ -28,12 +29,27 @@ def _staged(flow: Flow, names: set[Ref]) -> Flow:
     return flow.with_stages(stages)
 
 
+def _freeing(flow: Flow) -> set[Ref]:
+    """The reductions that alone keep a larger tensor waiting, as when a backward pass finds where each maximum was."""
+    readers, numbers = flow.readers(), {stage.name: number for number, stage in enumerate(flow.stages)}
+    constants, types, found = flow.constants(), flow.types(), set[Ref]()
+    for stage in (stage for stage in flow.stages if stage.reduce and not stage.dot and stage.name not in flow.bands):
+        operands = {load.tensor for load in stage.loads if load.tensor in numbers}
+        varying = operands - constants
+        ready = max((numbers[name] for name in varying), default=0)
+        for name in varying - flow.results():
+            is_last = all(numbers[reader] <= ready for reader in readers[name] if reader != stage.name)
+            if is_last and len(readers[name]) > 1 and typical(types[name].bytes) > typical(stage.type.bytes):
+                found |= {stage.name, *(operands & constants)}
+    return found
+
+
 def _sorted(flow: Flow) -> list[Stage]:
     """The stages, as near their present order as possible. The list stops short if updates wait for each other."""
     readers, numbers = flow.readers(), {stage.name: number for number, stage in enumerate(flow.stages)}
     waits = {s.name: {load.tensor for load in s.loads if load.tensor in numbers} for s in flow.stages}
     # An update's own place is as early as it may run, so that what it reads is soon freed.
-    keys = dict(numbers)
+    keys = numbers | dict.fromkeys(_freeing(flow), -1)
     # So the numbers that updates wait for, such as a learning rate, come first.
     for stage in flow.stages:
         if stage.type.cells == 1 and not stage.reduce and all(keys[name] < 0 for name in waits[stage.name]):

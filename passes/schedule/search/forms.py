@@ -133,6 +133,10 @@ class FormSearch(ABC, Generic[Model]):
         """More forms, which only building this one shows to be worth a look."""
         return ()
 
+    def scatters_lanes(self, nest: AnyNest) -> bool:
+        """Whether it is a product whose epilogue loads or stores a vector's lanes one by one."""
+        return False
+
     def _ranked(self, stage: Stage, context: LayoutContext, tally: Tally) -> FormRanking:
         forms = list(dict.fromkeys(self.candidates(stage, context)))
         floors, costings, refuted = dict[Form, float](), dict[Form, Costing](), dict[Form, str]()

@@ -232,7 +232,8 @@ class Planner:
             return self.completed(arrangement)
         arrangement = reduce(self._weighed, self.forms.proposals, arrangement)
         packed = {name for nest in arrangement.call if nest.name not in arrangement.taken for name in nest.reads}
-        arrangement = reduce(self._revisited, self.sites.open(packed), arrangement)
+        scattering = {nest.name for nest in arrangement.call if self.forms.scatters_lanes(nest)}
+        arrangement = reduce(self._revisited, self.sites.open(packed, scattering), arrangement)
         if arrangement.inlined != self.subgraph.inlined:
             arrangement = reduce(self._weighed, self.forms.proposals, arrangement)
         return self.completed(arrangement)

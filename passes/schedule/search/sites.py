@@ -48,7 +48,7 @@ class Sites:
             return "a rewrite has laid it out, as for Winograd's convolution"
         return "it is a scatter" if self.stages[name].scatters else None
 
-    def _stake(self, stage: Stage, work: float, is_packed: bool) -> float:
+    def _stake(self, stage: Stage, work: float, is_packed: bool, scattering: Collection[Ref]) -> float:
         """The operations that depend on this site, or 0 if counting them settles it."""
         types, readers, cells = self._types, self.readers[stage.name], typical(stage.type.cells)
         counts = [evaluations(r, (load for load in r.loads if load.tensor == stage.name)) for r in readers]
@@ -57,6 +57,7 @@ class Sites:
                 is_open = sum(counts) <= cells and not any(reader.reduce for reader in readers)
             else:
                 is_open = stage.virtual_lanes > 1 and any(cell_cost(reader, types) >= _COSTLY for reader in readers)
+                is_open |= any(reader.name in scattering for reader in readers)
             return typical(prod(stage.extents.values())) if is_open else 0
         # An operand that is packed anyway would be computed only once, by its pack.
         times = sum(
@@ -68,11 +69,15 @@ class Sites:
         hosts = any(load.tensor in self.subgraph.inlined and self.stages[load.tensor].reduce for load in stage.loads)
         return most if not hosts and _SLIGHT * work <= most <= _DECISIVE * least + STORE * cells else 0
 
-    def open(self, packed: Collection[Ref]) -> list[Ref]:
-        """The sites to try the other way, in order. `packed` are the tensors that packs read."""
+    def open(self, packed: Collection[Ref], scattering: Collection[Ref]) -> list[Ref]:
+        """The sites to try the other way, in order. `packed` are the tensors that packs read.
+
+        `scattering` are the stages whose epilogues move single lanes, where a map of its own could turn whole vectors.
+        """
         varying = [stage for stage in self.subgraph.stages if stage.name not in self.subgraph.constants]
         work = sum(typical(prod(stage.extents.values())) for stage in varying)
-        stakes = {s.name: self._stake(s, work, s.name in packed) for s in varying if not self.refusal(s.name)}
+        sites = (stage for stage in varying if not self.refusal(stage.name))
+        stakes = {s.name: self._stake(s, work, s.name in packed, scattering) for s in sites}
         count = max(_EFFORT // sum(len(stage.body) for stage in self.subgraph.stages), 1)
         highest = nlargest(count, stakes, key=stakes.__getitem__)
         return [name for name, stake in stakes.items() if stake and name in highest]

@@ -9,11 +9,13 @@ from ocannlc.formats.ir.affine import Stage, Within
 from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.index import ZERO, axis
 from ocannlc.formats.ir.indexing.layout import Layout, Margins
 from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.text.affine import show_stage
+from ocannlc.passes.common.windows import windowed_axes
 from ocannlc.passes.schedule.cpu.caches import cache_layouts
 from ocannlc.passes.schedule.dataflow import Flow, renamed
 from ocannlc.passes.schedule.gpu.layouts import settled_layouts
@@ -112,13 +114,33 @@ def _along_readers_lanes(flow: Flow, lanes: int) -> dict[Ref, Layout]:
     return found
 
 
+def _after_dense_products(flow: Flow, lanes: int) -> dict[Ref, Layout]:
+    """The maps between a product without windows and a laid-out reader take that reader's lanes.
+
+    The product's result has its channels first, as behind a `Flatten` in a backward pass. It is turned as early as it
+    can be, before pooling or padding has enlarged it.
+    """
+    results, dense = flow.results() | flow.laid_out, dict[Ref, Stage]()
+    for stage in (stage for stage in flow.stages if stage.name not in results):
+        follows = not stage.reduce and any(load.tensor in dense for load in stage.loads)
+        if follows or (stage.dot and not any(name.is_result for name in windowed_axes(stage))):
+            dense[stage.name] = stage
+    channels = {stage.name: len(stage.shape) - 1 for stage in flow.stages if stage.name in flow.laid_out}
+    for reader in (stage for stage in reversed(flow.stages) if stage.name in channels and not stage.reduce):
+        along = axis(RESULT.axis(channels[reader.name]), reader.shape[channels[reader.name]])
+        for load in (load for load in reader.loads if load.tensor in dense and not dense[load.tensor].reduce):
+            if along is not ZERO and along in load.index:
+                channels.setdefault(load.tensor, load.index.index(along))
+    return {name: lanes_last(dense[name], (RESULT.axis(n),), lanes) for name, n in channels.items() if name in dense}
+
+
 def _fixed_layouts(flow: Flow) -> Mapping[Ref, Layout]:
     """The layouts that are settled for a whole entry, because no one subgraph can see what they serve."""
     if isinstance(flow.model, GpuModel):
         return settled_layouts(flow) if flow.model.reorder else {}
     lanes, stages = flow.model.target.lanes(DType.F32), (stage for stage in flow.stages if stage.name in flow.laid_out)
     layouts = {stage.name: lanes_last(stage, (RESULT.axis(len(stage.shape) - 1),), lanes) for stage in stages}
-    layouts = _along_readers_lanes(flow, lanes) | layouts
+    layouts = _after_dense_products(flow, lanes) | _along_readers_lanes(flow, lanes) | layouts
     in_words = flow.read_in_words()
     stages = (stage for stage in flow.stages if stage.name in in_words)
     return layouts | {stage.name: lanes_last(stage, (RESULT.axis(in_words[stage.name]),)) for stage in stages}
