@@ -55,7 +55,7 @@ class Machine:
     gapped_loads: float = _key(1, "added where it is near, but past lines that the tile does not use")
     irregular_gather: float = _key(2, "a gather whose lanes' places take a division, over an evenly spaced one")
     irregular_loads: float = _key(4, "added to a row's load whose terms have no fixed stride")
-    far_row_loads: float = _key(24, "added where each term of the rows takes a new cache line")
+    far_row_loads: float = _key(24, "added where each term of a long sum's rows takes a new cache line")
     conflicting_row_loads: float = _key(30, "in its place, where those lines fall into few cache sets")
     unused_line_loads: float = _key(0.5, "added for each vector of a cache line that a tile leaves unused")
 

@@ -14,7 +14,7 @@ from ocannlc.formats.ir.indexing.index import Index, Remainder, names_in
 from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.scheduled import MOST_SHUFFLED, aligned, lanes_of
 from ocannlc.formats.ir.words import BYTES_PER_WORD
-from ocannlc.formats.targets.machine import ALIASING_BYTES, Cpu
+from ocannlc.formats.targets.machine import ALIASING_BYTES, CACHE_LINE_BYTES, Cpu
 from ocannlc.passes.common.stages import side_by_side
 from ocannlc.passes.common.windows import Slide, slide_of
 from ocannlc.passes.schedule.dataflow import MOST_CASES, sources_of, unwidened
@@ -175,6 +175,17 @@ def _inner_loop(stage: Stage, across: Run, down: Run, storage: Storage, cpu: Cpu
     return slide, min(looped[-2:], key=lambda name: abs(address_of(data, storage).stride(name) or inf))
 
 
+def _row_misses(leap: int, terms: int, model: CpuModel) -> float:
+    """In loads, for each term, if the rows' terms lie so many bytes apart."""
+    if leap >= ALIASING_BYTES // 2:
+        return model.machine.conflicting_row_loads
+    if leap < _FAR_ROW_BYTES // 2:
+        return 0.0
+    # A few near lines are still in the first-level cache when the next tile wants them.
+    crowding = min(terms * max(leap / _FAR_ROW_BYTES, 1) * CACHE_LINE_BYTES / model.target.l1_bytes, 1)
+    return model.machine.far_row_loads * min(leap / _FAR_ROW_BYTES, 1) * crowding**2
+
+
 def gather_loads(lanes: int, model: CpuModel) -> float:
     """What a gather or a scatter is worth, in plain loads."""
     return lanes * model.machine.gather_cycles * model.machine.load_ports
@@ -246,11 +257,9 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
                 if term_stride is None and innermost not in across:
                     loads += machine.irregular_loads
                 # The rows of a tile lie side by side here, so they share these misses.
-                leap = 0 if by_vector else abs(term_stride or 0) * step.dtype.size
-                if leap >= ALIASING_BYTES // 2:
-                    inner_loop.loads.per_tile += machine.conflicting_row_loads
-                elif leap >= _FAR_ROW_BYTES // 2:
-                    inner_loop.loads.per_tile += machine.far_row_loads * min(leap / _FAR_ROW_BYTES, 1)
+                if not by_vector and term_stride:
+                    count = prod(extents[name] for name in terms)
+                    inner_loop.loads.per_tile += _row_misses(abs(term_stride) * step.dtype.size, count, model)
         arithmetic: float = operations(step) * (2 if isinstance(step, Position) or step.dtype.size == 8 else 1)
         if isinstance(step, Load) and by_vector and len(across) > 1:
             # Each lane's place along the merged axes takes a division, and is then tested.
