@@ -1,6 +1,7 @@
-"""Prefetches what a register tile will soon need: the next panel, the next rows, and its epilogue's cells."""
+"""Prefetches what a register tile will soon need: the next panel, rows or matrices, and its epilogue's cells."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from math import prod
 
 from ocannlc.formats.ir.affine import reachable
@@ -76,6 +77,44 @@ class Prefetcher:
         for number in self.body.reduce.operands if terms == self.tiling.unroll else ():
             if number in self.loads and {ROW, COLUMN} & {*self.body.varies[number]} == {ROW}:
                 self._next_rows(*self.loads[number], corner, at, innermost)
+        for matrix in self._matrices:
+            self._next_matrix(*matrix, corner, at, terms)
+
+    @cached_property
+    def _matrices(self) -> list[tuple[Ref, Index, int]]:
+        """In a batch of small products: each far operand, where its next matrix starts, and how many cells that has."""
+        body, found, within = self.body, [], (ROW, COLUMN, *self.body.reduced)
+        loops = [*map(GRID.axis, range(len(body.job.grid))), *(name for name in body.outer if body.extents[name] != 1)]
+        operands = [self.loads.get(number) for number in body.stage.dot.operands] if body.stage.dot and loops else []
+        steps = [(*operand, operand[1].stride(loops[-1])) for operand in operands if operand]
+        if len(steps) < 2 or not all(step for *_, step in steps) or is_free(*body.extents.values()):
+            return []
+        for tensor, address, step in steps:
+            start = address.substitute(dict.fromkeys(within, ZERO))
+            cells = prod(body.extents[name] for name in within if name in address.names())
+            is_dense = not is_free(step or 0) and (address - start).bounds() == (0, cells - 1)
+            is_small = cells * body.slots[tensor].dtype.size <= self.out.cpu.l2_bytes // 4
+            if (
+                is_dense
+                and is_small
+                and tensor != self.tiling.prefetch
+                and self._is_beyond(tensor, self.out.cpu.l2_bytes)
+            ):
+                found.append((tensor, start + (step or 0), cells))
+        return found
+
+    def _next_matrix(self, tensor: Ref, start: Index, cells: int, corner: Point, at: Coordinates, terms: int) -> None:
+        """Each register tile fetches its share."""
+        assert corner.tile_rows
+        buffer, extents = self.body.buffers[tensor], self.body.extents
+        tiles = {ROW: (corner.tile_rows.start, self.tiling.rows)}
+        tiles[COLUMN] = corner.at[COLUMN], self.tiling.vectors * self.out.lanes
+        order = (ROW, COLUMN) if self.tiling.rows_outside else (COLUMN, ROW)
+        places = [*(tiles[name][0] // tiles[name][1] for name in order), *(at[name] for name in self.terms)]
+        counts = [*(-(-extents[name] // tiles[name][1]) for name in order), *self.terms.values()]
+        share = -(-cells // max(prod(counts), 1))
+        for offset in range(0, share * terms, CACHE_LINE_BYTES // buffer.dtype.size):
+            buffer.prefetch(start.substitute(corner.at) + flatten(places, counts) * share + offset)
 
     def _next_panel(self, tensor: Ref, address: Index, corner: Point, at: Coordinates, terms: int) -> None:
         """Each block of rows fetches its share."""
