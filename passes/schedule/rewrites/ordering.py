@@ -1,6 +1,7 @@
 """Puts stages in the order in which they run: an update waits for every check and every other reader of its weight.
 
-An update that would read cells which it has already overwritten is computed in the arena first.
+A reduction that is the last to read a larger tensor runs as soon as it can. An update that would read cells which it has already
+overwritten is computed in the arena first.
 
     w_new = w[i1, i0]    ->    w_new_staged = w[i1, i0]
                                w_new = w_new_staged[i0, i1]
@@ -32,12 +33,12 @@ def _staged(flow: Flow, names: set[Ref]) -> Flow:
 def _freeing(flow: Flow) -> set[Ref]:
     """The reductions that alone keep a larger tensor waiting, as when a backward pass finds where each maximum was."""
     readers, numbers = flow.readers(), {stage.name: number for number, stage in enumerate(flow.stages)}
-    constants, types, found = flow.constants(), flow.types(), set[Ref]()
-    for stage in (stage for stage in flow.stages if stage.reduce and not stage.dot and stage.name not in flow.bands):
+    constants, types, found, placed = flow.constants(), flow.types(), set[Ref](), flow.results().union(flow.bands)
+    for stage in (stage for stage in flow.stages if stage.reduce and not stage.dot and stage.name not in placed):
         operands = {load.tensor for load in stage.loads if load.tensor in numbers}
         varying = operands - constants
         ready = max((numbers[name] for name in varying), default=0)
-        for name in varying - flow.results():
+        for name in varying - placed:
             is_last = all(numbers[reader] <= ready for reader in readers[name] if reader != stage.name)
             if is_last and len(readers[name]) > 1 and typical(types[name].bytes) > typical(stage.type.bytes):
                 found |= {stage.name, *(operands & constants)}

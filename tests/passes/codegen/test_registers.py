@@ -26,3 +26,13 @@ def test_no_micro_kernel_spills(target):
         kernels = [loop for loop in loops if loop.count(multiply_add) >= 8 and "APP" in loop]
         assert len(kernels) >= 2
         assert not re.findall(spill, "".join(kernels))
+
+
+@pytest.mark.parametrize("rows", [450, "rows"])
+def test_a_micro_kernel_loads_at_constant_offsets_from_pointers_that_it_steps(rows):
+    """LLVM's strength reduction is off, so this is up to the generator, at free strides too."""
+    scores = oc.einsum("b|m,k; b|k,n => b|m,n", oc.input("q", f"3|{rows},100"), oc.input("k", f"3|100,{rows}"))
+    program = stages(scores, cpu_target="znver3", threads=2)[0][-1].program
+    loops = inner_loops("".join(listing(program, program.target, assembly=True)))
+    kernels = "".join(loop for loop in loops if loop.count("vfmadd231ps") >= 8)
+    assert set(re.findall(r"v(?:broadcastss|movups)\s+-?\d*\(%\w+(.)", kernels)) == {")"}
