@@ -1,7 +1,8 @@
 """Puts stages in the order in which they run: an update waits for every check and every other reader of its weight.
 
-A reduction that is the last to read a larger tensor runs as soon as it can. An update that would read cells which it has already
-overwritten is computed in the arena first.
+A reduction that is the last to read a larger tensor runs as soon as it can.
+
+An update that would read cells which it has already overwritten is computed in the arena first.
 
     w_new = w[i1, i0]    ->    w_new_staged = w[i1, i0]
                                w_new = w_new_staged[i0, i1]
