@@ -71,7 +71,7 @@ class Emitter(CodeWriter):
         self.axes: dict[str, Value] = {LANE: self.vector(DType.I64, range(lanes))}
         # The value of each free size, by its name.
         self.sizes: dict[str, Value] = {}
-        # Branches are left out of these. For each variable and size: how many were open when it was named.
+        # The loops around the code that is being written, branches aside; and how many lay around each name's value.
         self.open_loops: list[OpenLoop] = []
         self.depths: dict[str, int] = {}
         self._declarations: dict[str, None] = {}

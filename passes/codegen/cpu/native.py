@@ -2,8 +2,9 @@
 
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from multiprocessing import current_process, get_context
 from signal import SIG_IGN, SIGINT, signal
@@ -22,11 +23,10 @@ _BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
 _MODULES_PER_WORKER = 4
 # In a worker: the jobs that it got by forking, which spares pickling them.
 _inherited: list[Callable[[], bytes]] = []
+_setting_options = threading.Lock()
 
 # That pass aborts on a copy through a masked access that LLVM has had to split, as with 64-bit cells.
 llvm.set_option("ocannlc", "-x86-disable-avoid-SFB")
-# The generator steps its own pointers.
-llvm.set_option("ocannlc", "-disable-lsr")
 
 
 def _target(cpu: Cpu) -> tuple[str, dict[str, str]]:
@@ -65,14 +65,27 @@ def _optimised(cpu: Cpu, module: Module) -> tuple[Any, Any]:
     return machine, parsed
 
 
+@contextmanager
+def _without_strength_reduction() -> Iterator[None]:
+    """The generator steps its own pointers. The option holds for the whole process, where Numba may share LLVM."""
+    with _setting_options:
+        llvm.set_option("ocannlc", "-disable-lsr=true")
+        try:
+            yield
+        finally:
+            llvm.set_option("ocannlc", "-disable-lsr=false")
+
+
 def assembly_of(module: Module, cpu: Cpu) -> str:
     machine, parsed = _optimised(cpu, module)
-    return str(machine.emit_assembly(parsed))
+    with _without_strength_reduction():
+        return str(machine.emit_assembly(parsed))
 
 
 def _object_file(cpu: Cpu, module: Module) -> bytes:
     machine, parsed = _optimised(cpu, module)
-    return bytes(machine.emit_object(parsed))
+    with _without_strength_reduction():
+        return bytes(machine.emit_object(parsed))
 
 
 def _start_worker(cpu: Cpu, modules: Sequence[Module]) -> None:

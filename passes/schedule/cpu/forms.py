@@ -316,9 +316,8 @@ class CpuForms(FormSearch[CpuModel]):
 
     def scatters_lanes(self, nest: FormedNest[NestCost]) -> bool:
         orientation = nest.cost.orientation
-        return bool(nest.stage.dot) and orientation.epilogue.loads.per_register >= gather_loads(
-            orientation.lanes, self.model
-        )
+        moved = orientation.epilogue.loads.per_register
+        return bool(nest.stage.dot) and moved >= gather_loads(orientation.lanes, self.model)
 
     def costed(self, formed: FormedStage, context: LayoutContext, tally: Tally) -> tuple[float, Costing]:
         (*packs, product), tallies = formed.nests, defaultdict[Ref, Tally](lambda: tally)
