@@ -213,8 +213,7 @@ class RegisterTiles:
         return self._no_larger_than(box.rows, box.vectors)
 
     def _no_larger_than(self, rows: int, vectors: int) -> list[Tile]:
-        key = rows if rows < _MOST_ROWS else _MOST_ROWS, vectors if vectors < MOST_VECTORS else MOST_VECTORS
-        if key not in self._fitting:
+        if (key := (min(rows, _MOST_ROWS), min(vectors, MOST_VECTORS))) not in self._fitting:
             rows = max(rows, min(tile.rows for tile in self.legal))
             vectors = max(vectors, min(tile.vectors for tile in self.legal))
             self._fitting[key] = [tile for tile in self.legal if tile.rows <= rows and tile.vectors <= vectors]

@@ -7,7 +7,7 @@ A map, which is a stage with no reduction, is inlined where computing it again c
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from math import prod
 
@@ -115,9 +115,9 @@ def _takes_epilogue(stage: Stage) -> bool:
     return stage.reduce is not None and not stage.scatters
 
 
-def hosted(flow: Flow) -> set[Ref]:
+def hosted(flow: Flow, readers: Mapping[Ref, list[Ref]], types: Types) -> set[Ref]:
     """The stages that could be a reduction's epilogue, where storing them costs nothing extra."""
-    readers, types, results = flow.readers(), flow.types(), flow.results()
+    results = flow.results()
     hosts: set[Ref] = set()
     for stage in flow.stages:
         sources = (load.tensor for load in stage.loads if load.tensor in hosts and load.tensor not in results)
@@ -131,8 +131,8 @@ def inline_maps(flow: Flow, *, only_certain: bool) -> Flow:
 
     It is certain to pay for a view, and for a map that one other map reads no more than once.
     """
-    types, constants, epilogues, results = flow.types(), flow.constants(), hosted(flow), flow.results()
-    in_words, readers = flow.read_in_words(), flow.readers()
+    types, constants, readers, results = flow.types(), flow.constants(), flow.readers(), flow.results()
+    epilogues, in_words = hosted(flow, readers, types), flow.read_in_words()
     maps = {stage.name for stage in flow.stages if not stage.reduce} - results
     operation, store = _ON_A_GPU if isinstance(flow.model, GpuModel) else (1, STORE)
     kept: list[Inliner] = []

@@ -8,6 +8,7 @@ An update that would read cells which it has already overwritten is computed in 
                                w_new = w_new_staged[i0, i1]
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from heapq import heapify, heappop, heappush
 from itertools import pairwise
@@ -31,9 +32,8 @@ def _staged(flow: Flow, names: set[Ref]) -> Flow:
     return flow.with_stages(stages)
 
 
-def _freeing(flow: Flow) -> set[Ref]:
+def _freeing(flow: Flow, readers: Mapping[Ref, list[Ref]], numbers: Mapping[Ref, int]) -> set[Ref]:
     """The reductions that alone keep a larger tensor waiting, as when a backward pass finds where each maximum was."""
-    readers, numbers = flow.readers(), {stage.name: number for number, stage in enumerate(flow.stages)}
     constants, types, found, placed = flow.constants(), flow.types(), set[Ref](), flow.results().union(flow.bands)
     for stage in (stage for stage in flow.stages if stage.reduce and not stage.dot and stage.name not in placed):
         operands = {load.tensor for load in stage.loads if load.tensor in numbers}
@@ -51,7 +51,7 @@ def _sorted(flow: Flow) -> list[Stage]:
     readers, numbers = flow.readers(), {stage.name: number for number, stage in enumerate(flow.stages)}
     waits = {s.name: {load.tensor for load in s.loads if load.tensor in numbers} for s in flow.stages}
     # An update's own place is as early as it may run, so that what it reads is soon freed.
-    keys = numbers | dict.fromkeys(_freeing(flow), -1)
+    keys = numbers | dict.fromkeys(_freeing(flow, readers, numbers), -1)
     # So the numbers that updates wait for, such as a learning rate, come first.
     for stage in flow.stages:
         if stage.type.cells == 1 and not stage.reduce and all(keys[name] < 0 for name in waits[stage.name]):
