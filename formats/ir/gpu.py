@@ -68,6 +68,11 @@ class Blocking:
         return (unit := self.unit) is not None and unit.reads_shared
 
     @property
+    def pieces(self) -> int:
+        """Into how many its instruction splits each cell of an operand."""
+        return unit.pieces if (unit := self.unit) else 1
+
+    @property
     def threads(self) -> int:
         return self.down * self.across * (unit.warp if (unit := self.unit) else 1)
 

@@ -1,5 +1,8 @@
 """Matrix instructions as a table, and which of them a stage can use."""
 
+from dataclasses import replace
+from math import prod
+
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Apply, Body, Const, Stage
 from ocannlc.formats.ir.body import BodyBuilder
@@ -9,6 +12,8 @@ from ocannlc.formats.ir.indexing.axes import AxisName
 from ocannlc.formats.ir.indexing.index import Index, axis
 
 LANE, CELL = AxisName("lane"), AxisName("cell")
+FEWEST_SPLIT_TERMS = 64
+"""In a shorter sum, a chain of fused multiply-adds is more accurate than an instruction on pieces."""
 
 
 @frozen
@@ -45,11 +50,18 @@ class Instruction:
     widened_on: tuple[str, ...] = ()
     # Where its sums keep fewer digits than f32's, or it takes subnormal operands for zeros.
     lossy_on: tuple[str, ...] = ()
+    # If more than one: each cell is split into so many numbers of bf16, the largest first, which add up to it.
+    pieces: int = 1
 
     @property
     def rounds(self) -> bool:
         """Whether it drops bits of f32 operands, and so is used only when asked for."""
-        return not self.types[0].is_narrow
+        return not self.types[0].is_narrow and self.pieces == 1
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        """The pieces that it multiplies, the smallest products first. The rest are below an ulp of the largest."""
+        return [(first, rank - first) for rank in reversed(range(self.pieces)) for first in range(rank + 1)]
 
     @property
     def reads_shared(self) -> bool:
@@ -98,6 +110,11 @@ def _wgmma(dtype: DType) -> Instruction:
     )
 
 
+def _split_wgmma() -> Instruction:
+    """Three times the 8 bits of bf16 are the 24 of f32, and the two types have one range."""
+    return replace(_wgmma(DType.BF16), name="wgmma.m64k16.3xbf16", types=(DType.F32, DType.F32), pieces=3)
+
+
 def _mfma(dtype: DType) -> Instruction:
     lane, cell, suffix = axis(LANE, 64), axis(CELL, 4), "f16" if dtype is DType.F16 else "bf16_1k"
     operand, sums = Fragment(4, lane % 16, lane // 16 * 4 + cell), Fragment(4, lane // 16 * 4 + cell, lane % 16)
@@ -128,6 +145,7 @@ _ROWS = (
     *(_mma_sync(first, second) for first in _BYTES for second in _BYTES),
     *(_mma_sync(dtype, dtype) for dtype in (*_HALVES, DType.F32)),
     *(row(dtype) for row in (_wgmma, _mfma, _wmma, _simdgroup) for dtype in _HALVES),
+    _split_wgmma(),
 )
 INSTRUCTIONS = {instruction.name: instruction for instruction in _ROWS}
 
@@ -165,7 +183,7 @@ def takes(instruction: Instruction, stage: Stage, operands: tuple[int, ...]) -> 
     if not stage.dot or stage.dot.dtype is not DType.F32 or stage.dot.pairs or len(operands) != 2:
         return False
     pairs = zip(operands, instruction.types, strict=True)
-    return instruction.rounds or all(_is_exact(stage.body, operand, dtype) for operand, dtype in pairs)
+    return all(dtype is DType.F32 or _is_exact(stage.body, operand, dtype) for operand, dtype in pairs)
 
 
 def usable(stage: Stage, gpu: Gpu, *, tf32: bool = False, native: bool = False) -> list[Instruction]:
@@ -173,4 +191,6 @@ def usable(stage: Stage, gpu: Gpu, *, tf32: bool = False, native: bool = False) 
     operands = stage.reduce.operands if stage.reduce else ()
     present = (each for each in INSTRUCTIONS.values() if each.runs_on(gpu) and (tf32 or not each.rounds))
     present = (each for each in present if native or gpu.arch not in each.lossy_on)
+    is_long = stage.reduce is not None and prod(stage.reduce.extents) >= FEWEST_SPLIT_TERMS
+    present = (each for each in present if is_long or each.pieces == 1)
     return [each for each in present if takes(each, stage, operands) or takes(each, stage, operands[::-1])]

@@ -45,6 +45,14 @@ def with_replaced(stage: Stage, kind: type[Kind], replacement: Callable[[BodyBui
     return replace(stage, body=builder.finish(last))
 
 
+def renamed(stage: Stage, names: Mapping[Ref, Ref]) -> Stage:
+    """The stage with these names for itself and its operands. Names that are not given stay."""
+    if stage.name not in names and not any(load.tensor in names for load in stage.loads):
+        return stage
+    body = (Load(s.dtype, names.get(s.tensor, s.tensor), s.index) if isinstance(s, Load) else s for s in stage.body)
+    return Stage(names.get(stage.name, stage.name), stage.shape, tuple(body))
+
+
 def side_by_side(stage: Stage, parts: Sequence[int], address: Callable[[int], Index | None]) -> Ref | None:
     """The tensor of which these steps load consecutive cells, if they do. A load that needs a guard has no address."""
     loads = [step for part in parts if isinstance(step := stage.body[part], Load)]

@@ -18,7 +18,7 @@ from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Tiling
-from ocannlc.formats.ir.verifiers.gpu_legality import CHUNK, SharedTile, sides, staged_types
+from ocannlc.formats.ir.verifiers.gpu_legality import CHUNK, SharedTile, shared_tile, sides, staged_types
 from ocannlc.formats.targets.matrix import in_type
 from ocannlc.passes.common.stages import with_replaced
 
@@ -51,7 +51,7 @@ class Part:
 
 def lag_of(blocking: Blocking) -> int:
     """How many turns' products may still run when the next turn starts. Each keeps a buffer from being filled."""
-    return int(blocking.reads_shared and blocking.buffers > 3)
+    return int(blocking.reads_shared and blocking.buffers > 3 and blocking.pieces == 1)
 
 
 def generation(gpu: Gpu) -> int:
@@ -144,9 +144,10 @@ def _operand(
     along_terms, width = max(((t, n) for t, n in ways if not gcd(sizes[t], lengths[t]) % n), key=merit)
     # A register tile reads whole chunks. If they cannot be terms, they are turned into rows or columns on the way.
     in_chunks = along_terms and not blocking.instruction and width * dtype.size == CHUNK
-    tile = SharedTile(dtype, *sizes, along_terms if blocking.instruction else in_chunks, blocking.swizzled or in_chunks)
-    is_async = False
-    if has_async_copies(gpu) and (copy := copied(body, root)) and copy[0] in loads and width * dtype.size >= 4:
+    terms_inner = along_terms if blocking.instruction else in_chunks
+    tile = shared_tile(dtype, sizes[0], blocking, terms_inner, blocking.swizzled or in_chunks)
+    is_async, may_copy = False, has_async_copies(gpu) and tile.planes == 1 and width * dtype.size >= 4
+    if may_copy and (copy := copied(body, root)) and copy[0] in loads:
         place, tested = grouped(along_terms, width), [i for n in reachable(body, copy[1]) for i in indices(body[n])]
         tested += indices(stage.reduce) if limits_terms(stage) else ()
         # A looked-up position may differ between the members too.

@@ -9,8 +9,9 @@ from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.scheduled import Kernel, Nest, Storage
 from ocannlc.formats.results.locks import ChosenBy, Key
+from ocannlc.passes.common.stages import renamed
 from ocannlc.passes.schedule.cpu.free_axes import for_any_size
-from ocannlc.passes.schedule.dataflow import Flow, renamed
+from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.search.nests import KernelPlan, tiling_of
 from ocannlc.passes.schedule.search.planning import Plan, Planner
 from ocannlc.passes.schedule.search.subgraphs import Subgraph

@@ -129,14 +129,6 @@ class Flow:
         return found
 
 
-def renamed(stage: Stage, names: Mapping[Ref, Ref]) -> Stage:
-    """The stage with these names for itself and its operands. Names that are not given stay."""
-    if stage.name not in names and not any(load.tensor in names for load in stage.loads):
-        return stage
-    body = (Load(s.dtype, names.get(s.tensor, s.tensor), s.index) if isinstance(s, Load) else s for s in stage.body)
-    return Stage(names.get(stage.name, stage.name), stage.shape, tuple(body))
-
-
 def is_inside(load: Load, types: Types) -> bool:
     return all(map(Index.is_within, load.index, types[load.tensor].shape))
 

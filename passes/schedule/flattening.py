@@ -30,8 +30,7 @@ from ocannlc.formats.ir.origins import Origins, places_of
 from ocannlc.formats.ir.program import Shape, fault, leaf_types, without_blocks
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.tensors.weights import Array, values_of
-from ocannlc.passes.common.stages import Stages
-from ocannlc.passes.schedule.dataflow import renamed
+from ocannlc.passes.common.stages import Stages, renamed
 from ocannlc.passes.schedule.sorting import sorted_positions
 
 MOST_TRIPS = 1024

@@ -33,6 +33,8 @@ class SharedTile:
     depth: int
     terms_inner: bool
     swizzled: bool
+    # The pieces of a split operand lie in so many planes, one after another.
+    planes: int = 1
 
     @property
     def chunks(self) -> int:
@@ -51,8 +53,18 @@ class SharedTile:
         return self.outer if self.terms_inner else self.depth
 
     @property
+    def plane_cells(self) -> int:
+        return self.lines * self.chunks * CHUNK // self.dtype.size
+
+    @property
     def bytes(self) -> int:
-        return self.lines * self.chunks * CHUNK
+        return self.planes * self.plane_cells * self.dtype.size
+
+
+def shared_tile(dtype: DType, outer: int, blocking: Blocking, terms_inner: bool, swizzled: bool) -> SharedTile:
+    """The tile for an operand of this type."""
+    planes = blocking.pieces
+    return SharedTile(DType.BF16 if planes > 1 else dtype, outer, blocking.depth, terms_inner, swizzled, planes)
 
 
 def sides(stage: Stage, tiling: Tiling) -> tuple[int, int] | None:
@@ -77,14 +89,14 @@ def _staging_bytes(stage: Stage, tiling: Tiling, blocking: Blocking) -> int:
     orders = (False, True) if blocking.instruction else (False,)
     alignment = SWIZZLE_BYTES if blocking.reads_shared else 0
     return alignment + blocking.buffers * sum(
-        max(SharedTile(dtype, outer, blocking.depth, order, blocking.swizzled).bytes for order in orders)
+        max(shared_tile(dtype, outer, blocking, order, blocking.swizzled).bytes for order in orders)
         for dtype, outer in zip(staged_types(stage, blocking), blocking.tile(tiling), strict=True)
     )
 
 
 def accumulators(tiling: Tiling, blocking: Blocking) -> int:
-    """How many sums one thread keeps."""
-    return prod(blocking.tile(tiling)) // blocking.threads
+    """How many sums one thread keeps. A split product has a second set, for a turn's own."""
+    return prod(blocking.tile(tiling)) // blocking.threads * (2 if blocking.pieces > 1 else 1)
 
 
 def product_problem(stage: Stage, tiling: Tiling, blocking: Blocking, gpu: Gpu) -> str | None:

@@ -35,7 +35,7 @@ class Axes(NamedTuple):
 
 def suits(unit: Instruction) -> bool:
     """Whether a lane's operands lie as its sums do."""
-    return unit.backend == "cuda" and unit.types[0].size == 2
+    return unit.backend == "cuda" and (unit.types[0].size == 2 or unit.pieces > 1)
 
 
 def axes_of(nest: Nest) -> Axes:
@@ -76,7 +76,7 @@ def staged_bytes(kernel: Kernel) -> int:
         blocking, unit = blocking_of(tile := as_tile(product))
         rows, columns = blocking.tile(tile.tiling)
         lines = rows * has_fixed_operand(product) + columns * blocking.buffers
-        return lines * blocking.depth * unit.types[0].size + 2 * SWIZZLE_BYTES
+        return lines * blocking.depth * 2 * unit.pieces + 2 * SWIZZLE_BYTES
 
     return max(sum(of(nest) for nest in loop if axes_of(nest).is_product) for loop in kernel.loops())
 
@@ -136,8 +136,8 @@ def resident_problem(kernel: Kernel, gpu: Gpu) -> str | None:
     blocking, unit = first.blocking, INSTRUCTIONS.get(first.blocking.instruction)
     if not (unit and unit.runs_on(gpu) and suits(unit)):
         return f"a resident kernel needs one of CUDA's instructions for 16 bits that {gpu.arch} has"
-    if (blocking.across, blocking.width, blocking.depth, blocking.swizzled) != (1, 1, 0, True) or blocking.buffers < 2:
-        return "a resident kernel has one warp across, a swizzle, several buffers, and no width or depth"
+    if (blocking.across, blocking.width, blocking.depth, blocking.swizzled) != (1, 1, 0, True):
+        return "a resident kernel has one warp across, a swizzle, and no width or depth"
     if blocking.threads > gpu.most_threads:
         return f"it needs {blocking.threads} threads, and a block has at most {gpu.most_threads}"
     rows = blocking.tile(first.tiling)[0]

@@ -1,14 +1,17 @@
 """A call's inputs, or its outputs, side by side in one buffer, so that one copy takes them all across the bus."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from math import prod
+
+import numpy as np
 
 from ocannlc.formats.ir.program import Port
 from ocannlc.formats.ir.scheduled import aligned
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.gpu.driver import Buffer, Driver, Place
+from ocannlc.runtime.gpu.host_copies import copy_in_parts
 
 # As a buffer of its own would be.
 _ALIGNMENT = 256
@@ -53,9 +56,26 @@ class Ports:
     def _span(self, first: int, last: int) -> Array:
         return self._block.host[self._offsets[first] : self._offsets[last] + self.sizes[last]]
 
-    def upload(self, first: int, last: int) -> None:
-        if any(self.sizes[first : last + 1]):
-            self._block.driver.upload(self.places[first], self._span(first, last))
+    def _upload(self, start: int, end: int) -> None:
+        if start < end:
+            self._block.driver.upload((self._block.buffer, start), self._block.host[start:end])
+
+    def upload(self, arrays: Mapping[int, Array]) -> None:
+        """A large array's parts set off as they reach pinned memory."""
+        filled = {n: array for n, array in arrays.items() if self.sizes[n]}
+        sent = end = min((self._offsets[n] for n in filled), default=0)
+        for n, array in filled.items():
+            for done in copy_in_parts(self.on_host[n], array):
+                self._upload(sent, sent := self._offsets[n] + done)
+            end = self._offsets[n] + self.sizes[n]
+        self._upload(sent, end)
+
+    def copy_of(self, number: int) -> Array:
+        """Of a port that has been downloaded."""
+        array = np.empty_like(cells := self.on_host[number])
+        for _ in copy_in_parts(array, cells):
+            pass
+        return array
 
     def download(self, first: int) -> None:
         """From that port on."""

@@ -197,10 +197,7 @@ class GpuProgram(TakesDeviceArrays, CompiledProgram):
         """Readies the kernels for a call. An `int` is an address on the device, and so is each of the `results`."""
         variant, driver = self._variants[number], self._driver
         ports, places = variant.inputs, variant.inputs.places + variant.outputs.places
-        if staged := [n for n, given in enumerate(inputs) if not isinstance(given, int)]:
-            for n in staged:
-                ports.on_host[n][...] = inputs[n]
-            ports.upload(staged[0], staged[-1])
+        ports.upload({n: given for n, given in enumerate(inputs) if not isinstance(given, int)})
         for n, given in enumerate(inputs):
             if isinstance(given, int) and ports.sizes[n]:
                 if given % _ALIGNMENT:
@@ -244,8 +241,8 @@ class GpuProgram(TakesDeviceArrays, CompiledProgram):
             _raise_first_fault(variant.outputs.on_host[-1], variant.checks)
 
     def _fetched(self, number: int) -> dict[str, Array]:
-        pairs = zip(self.entries[number].outputs, self._variants[number].outputs.on_host, strict=False)
-        return {port.name: cells.copy() for port, cells in pairs}
+        ports = self._variants[number].outputs
+        return {port.name: ports.copy_of(n) for n, port in enumerate(self.entries[number].outputs)}
 
     def _new_array(self, variant: int, output: int) -> DeviceArray:
         assert isinstance(self._driver, GraphDriver)

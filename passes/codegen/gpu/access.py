@@ -1,6 +1,7 @@
 """Loads and stores at an index expression, of one cell or of an aligned vector."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType
@@ -80,6 +81,14 @@ class Buffer:
                 packed = out.dialect.pack.format(out.vector_type(self.dtype, width), ", ".join(lanes))
                 out.line(f"{condition}{self.vector(addresses[done], width)} = {packed};")
             done += width
+
+    def store_pairs(self, start: Index, words: Sequence[Value], count: int) -> None:
+        """Stores so many neighbours of 16 bits, which lie two to a word. Compilers would take the words apart."""
+        if count == 1:
+            self.store([start], [self.out.now(self.dtype, f"(u16){words[0]}")])
+        else:
+            as_words = replace(self, pointer=f"((u32*){self.pointer})", dtype=DType.U32)
+            as_words.store([start // 2 + number for number in range(len(words))], words)
 
 
 def in_shared(out: Printer, dtype: DType, offset: int | str) -> Buffer:

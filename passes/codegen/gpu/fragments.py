@@ -1,7 +1,7 @@
 """A warp's share of a product: fragments of both operands go from shared memory into a matrix instruction."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import product
+from itertools import chain, product
 
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType
@@ -130,11 +130,11 @@ class WarpTile:
         return [words[first : first + each] for first in range(0, len(words), each)]
 
     def accumulate(
-        self, operands: Sequence[Staged], buffers: Sequence[Buffer], held: Words = (), *, afresh: bool = False
+        self, operands: Sequence[Staged], buffers: Sequence[Buffer], held: Sequence[Words] = (), *, afresh: bool = False
     ) -> None:
-        """The operand of the rows is either `held` or the first. `afresh` promises that nothing has been added yet."""
+        """The rows' operand is the first, or its pieces are `held`. `afresh` promises that nothing was added yet."""
         for number, term in enumerate(range(0, self.depth, self.unit.depth)):
-            a = held[number] if held else self._fragments(0, operands[0], buffers[0], term)
+            a = held[0][number] if held else self._fragments(0, operands[0], buffers[0], term)
             b = self._fragments(1, operands[-1], buffers[-1], term)
             for (row, column), sums in self.sums.items():
                 _multiply(self.out, self.unit, sums, a[row], b[column])
@@ -173,33 +173,49 @@ class WarpTile:
 
 
 class GroupTile(WarpTile):
-    """The accumulators of a group of warps, whose instruction reads shared memory itself and runs in the background."""
+    """The accumulators of a group of warps, whose instruction reads shared memory itself and runs in the background.
 
-    def _descriptor(self, staged: Staged, buffer: Buffer, outer: Index, term: int) -> str:
+    The instruction rounds towards zero, which would show in a long sum of f32. So with split operands each turn starts
+    from nothing, takes its smallest products first, and is then added to the accumulators.
+    """
+
+    _running: dict[tuple[int, int], list[Value]]
+
+    def _descriptor(self, staged: Staged, buffer: Buffer, outer: Index, term: int, plane: int) -> str:
         """The matrix that starts at a row or column and a term. The hardware swizzles the addresses within it."""
         tile, phases = staged.tile, staged.tile.swizzle[1]
         line, along = (outer, ZERO + term) if tile.terms_inner else (ZERO + term, outer)
         slab_cells = phases * CHUNK // tile.dtype.size
-        start = (along // slab_cells * tile.lines + line) * slab_cells + along % slab_cells
+        start = (along // slab_cells * tile.lines + line) * slab_cells + along % slab_cells + plane * tile.plane_cells
         chunks = self.out.index(start // (CHUNK // tile.dtype.size))
         return ptx.descriptor(self.out, buffer.pointer, chunks, phases * CHUNK, tile.lines)
 
     def accumulate(
-        self, operands: Sequence[Staged], buffers: Sequence[Buffer], held: Words = (), *, afresh: bool = False
+        self, operands: Sequence[Staged], buffers: Sequence[Buffer], held: Sequence[Words] = (), *, afresh: bool = False
     ) -> None:
         """It only starts the instructions. `settle` waits for them."""
-        out, transposed = self.out, [not staged.tile.terms_inner for staged in operands]
+        out, unit, transposed = self.out, self.unit, [not staged.tile.terms_inner for staged in operands]
+        self._running, zero = self.sums, out.constant(DType.F32, 0)
+        if unit.pieces > 1 and not afresh:
+            self._running, afresh = {at: [out.variable(zero) for _ in sums] for at, sums in self.sums.items()}, True
         ptx.begin_products(out)
-        for (number, term), row in product(enumerate(range(0, self.depth, self.unit.depth)), range(self.counts[0])):
+        steps = product(unit.pairs, range(0, self.depth, unit.depth))
+        for (number, (pieces, term)), row in product(enumerate(steps), range(self.counts[0])):
             starts = [ZERO] if held else [self.starts[0] + row * self.sizes[0], ZERO]
-            matrices = [self._descriptor(*each, term) for each in zip(operands, buffers, starts, strict=True)]
-            sums = [total for column in range(self.counts[1]) for total in self.sums[row, column]]
-            words, keeps = held[number][row] if held else (), bool(number) or not afresh
-            ptx.multiply_shared(out, self.unit.spelling, sums, matrices, transposed, words, keeps=keeps)
+            sides = zip(operands, buffers, starts, pieces[-len(operands) :], strict=True)
+            matrices = [self._descriptor(staged, buffer, start, term, plane) for staged, buffer, start, plane in sides]
+            sums = [total for column in range(self.counts[1]) for total in self._running[row, column]]
+            words, keeps = held[pieces[0]][term // unit.depth][row] if held else (), bool(number) or not afresh
+            ptx.multiply_shared(out, unit.spelling, sums, matrices, transposed, words, keeps=keeps)
         ptx.commit_products(out)
 
     def settle(self, pending: int) -> None:
-        ptx.wait_for_products(self.out, pending, [total for sums in self.sums.values() for total in sums])
+        running = list(chain(*self._running.values()))
+        ptx.wait_for_products(self.out, pending, running)
+        if self._running is not self.sums:
+            assert not pending
+            for total, part in zip(chain(*self.sums.values()), running, strict=True):
+                self.out.line(f"{total} += {part};")
 
 
 def tile_for(body: GpuBody, blocking: Blocking, unit: Instruction) -> WarpTile:

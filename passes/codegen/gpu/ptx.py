@@ -75,6 +75,29 @@ def rounded_in_pairs(out: Printer, values: Sequence[Value], dtype: DType) -> lis
     return [out.now(dtype, f"(u16)({word} >> {shift})") for word in words for shift in (0, 16)]
 
 
+def split_in_pairs(out: Printer, values: Sequence[Value], pieces: int) -> list[list[Value]]:
+    """For each piece, its bf16 of these f32, two to a word. Each piece takes the leading bits of what is left.
+
+    So all have their number's sign, and no product overflows the wrong way. Only the last may be infinite, because it
+    meets only the other operand's first, which is no zero unless that operand is.
+    """
+
+    def leading(modifier: str, low: Value, high: Value) -> Value:
+        body = f'u32 y;\nasm("cvt.rz{modifier}.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low));\nreturn y;'
+        name = out.helper(f"leading_bits{modifier.replace('.', '_')}", "u32", "f32 low, f32 high", body)
+        return out.now(DType.U32, f"{name}({low}, {high})")
+
+    found = [list[Value]() for _ in range(pieces)]
+    for first in range(0, len(values), 2):
+        left = values[first : first + 2]
+        for piece in found:
+            piece.append(word := leading("" if piece is found[-1] else ".satfinite", left[0], left[-1]))
+            if piece is not found[-1]:
+                taken = (out.builtin("from_bits", bits) for bits in (f"{word} << 16", f"{word} & 0xffff0000u"))
+                left = [out.now(DType.F32, f"{x} - {y}") for x, y in zip(left, taken, strict=False)]
+    return found
+
+
 def descriptor(out: Printer, buffer: str, offset: str, line_bytes: int, lines: int) -> str:
     """Tells `wgmma` where a matrix lies in swizzled slabs, each of so many lines. `offset` and the fields count chunks.
 

@@ -124,11 +124,15 @@ class Staged:
         ptx.copy_async(out, to, source.pointer, out.index(address), size, given, reread=self._is_broadcast)
 
     def _store(self, buffer: Buffer, spots: list[Spot], points: list[Point], counts: list[str], mine: Guard) -> None:
-        out, dtype = self.out, self.tile.dtype
+        out, tile, dtype = self.out, self.tile, self.body.steps[self.step].dtype
         with out.when(out.within([mine])):
             pairs, zero = zip(self.body.values(self.step, points), counts, strict=True), out.constant(dtype, 0)
             cells = [out.now(dtype, f"{holds} ? {value} : {zero}") if holds else value for value, holds in pairs]
-            buffer.store([self.address(*spot) for spot in spots], cells)
+            if tile.planes == 1:
+                buffer.store([self.address(*spot) for spot in spots], cells)
+                return
+            for number, words in enumerate(ptx.split_in_pairs(out, cells, tile.planes)):
+                buffer.store_pairs(self.address(*spots[0]) + number * tile.plane_cells, words, len(cells))
 
     def copy(self, at: Mapping[AxisName, Index], start: Index, number: Index) -> None:
         """Begins to copy the terms from `start` to a buffer, without passing through registers."""

@@ -5,6 +5,7 @@ from itertools import product
 from typing import NamedTuple
 
 from ocannlc.formats.ir.affine import Stage
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.formats.ir.verifiers.gpu_legality import accumulators, staged_types, work_bytes
@@ -60,6 +61,11 @@ class Staged(NamedTuple):
     refused: tuple[tuple[Leaf, str], ...] = ()
 
 
+def passing_of(passing: Passing, blocking: Blocking) -> Passing:
+    """Even a plain copy passes through registers if it is split."""
+    return passing if blocking.pieces == 1 else tuple(size or DType.F32.size for size in passing)
+
+
 def _staged_registers(stage: Stage, tiling: Tiling, blocking: Blocking, passing: Passing) -> int:
     """An estimate of a thread's 32-bit registers: sums, operands, loads on their way to a buffer, and addresses."""
     size, unit = staged_types(stage, blocking)[0].size, blocking.unit
@@ -68,7 +74,7 @@ def _staged_registers(stage: Stage, tiling: Tiling, blocking: Blocking, passing:
     )
     held = (tiling.rows * cells[0] + tiling.vectors * cells[1]) * size
     fetched = (-(-outer * blocking.depth // blocking.threads) for outer in blocking.tile(tiling))
-    moving = sum(count * each for count, each in zip(fetched, passing, strict=True))
+    moving = sum(count * each for count, each in zip(fetched, passing_of(passing, blocking), strict=True))
     return accumulators(tiling, blocking) * (2 if size == 8 else 1) + (held + moving) // 4 + _OTHER_REGISTERS
 
 
@@ -116,6 +122,9 @@ def staged_with(stage: Stage, unit: Instruction | None, passing: Passing, machin
     else:
         base, teams, tiles, depths = Blocking(1), _THREADS, list(_REGISTER_TILES), [8, 16, 32]
     counts = (1, 2, 3, 4, 6)[: 5 if unit and unit.reads_shared else 3 if staging.has_async_copies(gpu) else 2]
+    if unit and unit.pieces > 1:
+        # Registers hold the next turn, so a third buffer would idle. Deeper turns would lose digits.
+        counts, depths = (2,), depths[:2]
     for (down, across), (rows, vectors, width) in product(teams, filter(all, tiles)):
         shaped, tiling = replace(base, across=across, down=down, width=width), Tiling((), vectors, (), rows)
         leaves = [

@@ -26,7 +26,7 @@ class StagedWork(NamedTuple):
     def for_a_term_alone(self, blocking: Blocking, machine: GpuMachine) -> float:
         slowness = machine.slowness(blocking.threads)
         if blocking.reads_shared:
-            return max(self.products, self.copies * slowness)
+            return max(self.products, self.copies * slowness, self.lines if blocking.pieces > 1 else 0)
         # A warp's products do not wait for each other, so one warp to a scheduler is enough.
         return self.products * max(slowness / machine.issue_cycles, 1) + self.copies * slowness
 

@@ -19,7 +19,16 @@ from ocannlc.formats.ir.verifiers import gpu_legality
 from ocannlc.formats.results.choices import Form
 from ocannlc.passes.common.staging import has_async_copies, takes_ballots
 from ocannlc.passes.schedule.gpu.accesses import Use, fetched_bytes, is_copy, uses_of
-from ocannlc.passes.schedule.gpu.blockings import Family, Leaf, Passing, Staged, block_sizes, family_of, leaf_of
+from ocannlc.passes.schedule.gpu.blockings import (
+    Family,
+    Leaf,
+    Passing,
+    Staged,
+    block_sizes,
+    family_of,
+    leaf_of,
+    passing_of,
+)
 from ocannlc.passes.schedule.gpu.pipelines import StagedWork
 from ocannlc.passes.schedule.model import GpuModel
 from ocannlc.passes.schedule.search.accesses import Bound, Storage, follows_of
@@ -27,6 +36,8 @@ from ocannlc.passes.schedule.search.branch_and_bound import Found, Strategy, Tal
 from ocannlc.passes.schedule.search.nests import count_tasks
 
 UNROLL = 4
+# To split a cell into pieces.
+SPLIT_OPERATIONS = 6
 _SHORT_BODY = 8
 # How many blocks may share out a scatter's rows.
 _SCATTERING_BLOCKS = (1, 4, 16, 64)
@@ -218,9 +229,14 @@ class NestCost:
         machine, (rows, vectors, blocking, *_) = self.machine, family.leaves[0]
         unit, cells, (row, column) = blocking.unit, family.height * family.span, self._operands
         size, warps = self._staged_size(blocking), _ceiling(family.threads, machine.gpu.warp)
+        copies, staged_bytes = family.height * row.operations + family.span * column.operations, size
         if unit and unit.reads_shared:
-            products = cells / machine.group_rate
-            lines = blocking.down * rows * (unit.rows + family.span) * size / machine.shared_rate
+            products = len(unit.pairs) * cells / machine.group_rate
+            lines = len(unit.pairs) * blocking.down * rows * (unit.rows + family.span) * 2 / machine.shared_rate
+            if unit.pieces > 1:
+                # A cell comes through the first cache, and then its pieces are stored.
+                staged_bytes = size + 2 * unit.pieces
+                copies += (family.height + family.span) * SPLIT_OPERATIONS
         elif unit:
             products = cells * size / (2 * machine.matrix_rate)
             lines = warps * (rows * unit.rows + vectors * unit.columns) * size / machine.shared_rate
@@ -230,8 +246,8 @@ class NestCost:
             products, lines = (cells * size / 4 + reads * machine.gpu.warp) / machine.lanes, 1.5 * reads
         return StagedWork(
             products,
-            (family.height * row.operations + family.span * column.operations) / machine.lanes,
-            lines + (family.height + family.span) * size / machine.shared_rate,
+            copies / machine.lanes,
+            lines + (family.height + family.span) * staged_bytes / machine.shared_rate,
             (family.height * row.bytes + family.span * column.bytes) / machine.cache_rate,
             *(cells * cycles for cycles in self._epilogue),
         )
@@ -286,10 +302,10 @@ class NestCost:
         if not self.stage.reduce:
             return points * sum(u.operations for u in self._uses if u.by_row and u.by_column) / machine.lanes
         blockings = (family.leaves[0].blocking for family in self.staged.families)
-        sizes = {self._staged_size(blocking) for blocking in blockings if blocking.instruction}
-        return points / max(
-            [machine.lanes, *(2 * max(machine.matrix_rate, machine.group_rate) / size for size in sizes)]
-        )
+        units = {blocking.instruction: blocking.unit for blocking in blockings}.values()
+        # In products of 16 bits.
+        costs = [len(unit.pairs) if unit.pieces > 1 else unit.types[0].size / 2 for unit in units if unit]
+        return points / max([machine.lanes, *(max(machine.matrix_rate, machine.group_rate) / cost for cost in costs)])
 
     def _plain_waiting(self, leaf: Leaf, turns: int, load: int) -> float:
         machine, blocking = self.machine, leaf.blocking
@@ -310,7 +326,7 @@ class NestCost:
         if blocking.depth:
             work, turns = self._work_of(family), _ceiling(turns, blocking.depth) * blocking.depth
             busy = work.busy(turns, assigned.near, blocking, machine)
-            waiting = work.alone(turns, load, any(self.passing), blocking, machine)
+            waiting = work.alone(turns, load, any(passing_of(self.passing, blocking)), blocking, machine)
             if blocking.instruction and blocking.depth * self._staged_size(blocking) < machine.shared_rate <= turns:
                 busy, waiting = busy * machine.short_line_cost, waiting * machine.short_line_cost
         else:

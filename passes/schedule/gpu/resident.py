@@ -19,8 +19,10 @@ from ocannlc.formats.ir.verifiers.resident import (
 )
 from ocannlc.formats.targets.gpu_machines import GpuMachine
 from ocannlc.formats.targets.matrix import INSTRUCTIONS
+from ocannlc.passes.common.running_peak import passes_of
 from ocannlc.passes.schedule.gpu.accesses import is_copy
 from ocannlc.passes.schedule.gpu.blockings import leaf_of
+from ocannlc.passes.schedule.gpu.pricing import SPLIT_OPERATIONS
 
 # Teams of threads down a block, and the fragments of each: where a team is a group of warps, and where it is one.
 # Two groups in a block would wait for each other at every turn, so they are quicker as two blocks.
@@ -32,7 +34,9 @@ def resident_blockings(gpu: Gpu) -> Iterator[tuple[int, Blocking]]:
     """Each with a team's fragments."""
     for unit in (unit for unit in INSTRUCTIONS.values() if unit.runs_on(gpu) and suits(unit)):
         for teams, rows in _GROUPS if unit.reads_shared else _WARPS:
-            yield rows, Blocking(1, teams, buffers=2, instruction=unit.name, swizzled=True, resident=True)
+            # Pieces take three times the room, and a second block on the unit gains more than a second buffer.
+            buffers = 1 if unit.pieces > 1 else 2
+            yield rows, Blocking(1, teams, buffers=buffers, instruction=unit.name, swizzled=True, resident=True)
 
 
 def _tile(nest: Nest) -> tuple[int, int]:
@@ -45,11 +49,16 @@ def _tile(nest: Nest) -> tuple[int, int]:
 def registers(kernel: Kernel) -> int:
     """An estimate for a thread, which has a quarter of two rows of each fragment."""
 
-    def words_in_a_row(product: Nest) -> int:
-        columns, terms = _tile(product)
-        return columns + (0 if has_fixed_operand(product) else terms // 2)
+    pieces = blocking_of(kernel.nests[0])[0].pieces
 
-    most = max(sum(words_in_a_row(nest) for nest in loop if axes_of(nest).is_product) for loop in kernel.loops())
+    def words_in_a_row(loop: list[Nest]) -> int:
+        products = [nest for nest in loop if axes_of(nest).is_product]
+        held = [_tile(nest) for nest in products if not has_fixed_operand(nest)]
+        # Split products run one at a time, each with a second set of sums.
+        passing = max((c + pieces * t // 2 for c, t in held), default=0) if pieces > 1 else sum(t // 2 for _, t in held)
+        return sum(_tile(nest)[0] for nest in products) + passing
+
+    most = max(map(words_in_a_row, kernel.loops()))
     return kernel.nests[0].tiling.rows * most // 2 + _OTHER_REGISTERS
 
 
@@ -69,7 +78,9 @@ def _turn(loop: list[Nest], machine: GpuMachine) -> tuple[float, float, float]:
         needed = {RESULT.axis(nest.bound[-1]), *(own.columns or own.terms)}
         steps = (step for step, varies in zip(stage.body, stage.varies, strict=True) if varies >= needed)
         others += rows * (columns or terms) * sum(map(_operations, steps))
-        matrices += rows * columns * terms
+        if unit.pieces > 1 and own.is_product and not has_fixed_operand(nest):
+            others += rows * (terms * SPLIT_OPERATIONS + columns)
+        matrices += rows * columns * terms * len(unit.pairs)
         fetched += columns * terms * unit.types[1].size
     arithmetic = matrices / (machine.group_rate if unit.reads_shared else machine.matrix_rate)
     # Every team reads the whole of each shared operand. A warp's own instruction takes its turn among the others.
@@ -79,7 +90,9 @@ def _turn(loop: list[Nest], machine: GpuMachine) -> tuple[float, float, float]:
 
 def _computed_cells(nest: Nest) -> int:
     """Those of a shared operand that is more than a copy. A turn then waits for its loads."""
-    return prod(_tile(nest)) if axes_of(nest).is_product and not is_copy(nest.stage, operands_of(nest)[1]) else 0
+    if not axes_of(nest).is_product:
+        return 0
+    return 0 if blocking_of(nest)[0].pieces == 1 and is_copy(nest.stage, operands_of(nest)[1]) else prod(_tile(nest))
 
 
 def resident_cycles(kernel: Kernel, machine: GpuMachine) -> float:
@@ -87,7 +100,7 @@ def resident_cycles(kernel: Kernel, machine: GpuMachine) -> float:
     threads, blocks = kernel.threads, -(-kernel.tasks // machine.units)
     together = machine.blocks_on_a_unit(threads, registers(kernel), staged_bytes(kernel))
     busy = waiting = 0.0
-    for loop in (loop for loop in kernel.loops() if loop[0].turn):
+    for loop in (each.nests for each in passes_of(kernel) if each.nests[0].turn):
         turns, (products, others, fetched) = loop[0].stage.shape[0], _turn(loop, machine)
         busy += turns * machine.overlapped(products, others, fetched)
         computed = [cells for nest in loop if (cells := _computed_cells(nest))]

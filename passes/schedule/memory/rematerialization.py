@@ -13,7 +13,8 @@ from math import prod
 from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.affine import Stage
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.passes.schedule.dataflow import Flow, renamed
+from ocannlc.passes.common.stages import renamed
+from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import operations
 from ocannlc.passes.schedule.rewrites.ordering import in_running_order
 

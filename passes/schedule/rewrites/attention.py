@@ -21,8 +21,9 @@ from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import followed_axes
 from ocannlc.formats.ir.verifiers.resident import MOST_COLUMNS, suits
-from ocannlc.formats.targets.matrix import usable
-from ocannlc.passes.schedule.dataflow import BAND_ROWS, SHORT_ATTENTION, Band, Flow, renamed
+from ocannlc.formats.targets.matrix import Instruction, usable
+from ocannlc.passes.common.stages import renamed
+from ocannlc.passes.schedule.dataflow import BAND_ROWS, SHORT_ATTENTION, Band, Flow
 from ocannlc.passes.schedule.model import CpuModel, GpuModel, product_cycles
 from ocannlc.passes.schedule.rewrites.inlining import Inliner
 
@@ -46,6 +47,12 @@ def _made_of_weights(flow: Flow) -> set[Ref]:
     return found
 
 
+def _has_room(scores: Stage, unit: Instruction) -> bool:
+    """Whether even a backward pass could be resident on this instruction."""
+    most = MOST_COLUMNS if unit.pieces == 1 else MOST_COLUMNS // 2
+    return suits(unit) and scores.dot is not None and prod(scores.dot.extents) <= most
+
+
 def _fit_for_registers(flow: Flow) -> set[Ref]:
     """The products that a GPU could keep in registers, where even short attention gains by a band.
 
@@ -54,8 +61,8 @@ def _fit_for_registers(flow: Flow) -> set[Ref]:
     if not (isinstance(model := flow.model, GpuModel) and model.reorder):
         return set()
     powers = {s.type.cells for s in flow.stages if any(isinstance(x, Apply) and x.function == "exp" for x in s.body)}
-    products = (s for s in flow.stages if s.dot and s.type.cells in powers and prod(s.dot.extents) <= MOST_COLUMNS)
-    return {stage.name for stage in products if any(map(suits, usable(stage, model.target)))}
+    products = (s for s in flow.stages if s.dot and s.type.cells in powers)
+    return {stage.name for stage in products if any(_has_room(stage, unit) for unit in usable(stage, model.target))}
 
 
 def _score_axes(stage: Stage, weights: Collection[Ref], short: int, fit: Collection[Ref]) -> tuple[int, ...] | None:

@@ -16,7 +16,8 @@ from itertools import pairwise
 from ocannlc.formats.ir.affine import Stage, reads_other_cells
 from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.passes.schedule.dataflow import Flow, copy_of, renamed
+from ocannlc.passes.common.stages import renamed
+from ocannlc.passes.schedule.dataflow import Flow, copy_of
 
 
 def _staged(flow: Flow, names: set[Ref]) -> Flow:

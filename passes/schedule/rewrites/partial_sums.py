@@ -31,7 +31,7 @@ _MOST_STEPS = MAX_STEPS - 12
 # The cells of a product that a thread keeps, if each operand has as many rows or columns.
 _TILE = 4
 # The terms that a thread should keep, and how many cost more than a launch: in any reduction, in a matmul, and in
-# one on a matrix instruction.
+# one of narrow operands on a matrix instruction.
 _PLAIN_TERMS, _MATMUL_TERMS, _MATRIX_TERMS = (32, 256), (256, 768), (512, 2048)
 
 
@@ -40,7 +40,8 @@ def _wanted_parts(stage: Stage, reduce: Reducing, types: Types, layouts: Mapping
     cells, terms, extents = stage.type.cells, prod(reduce.extents), stage.extents
     one, other = stage.varies[reduce.operands[0]], stage.varies[reduce.operands[-1]]
     if all(prod(extents[n] for n in own if n.is_result) >= _TILE for own in (one - other, other - one)):
-        threads, (kept, tolerated) = cells // _TILE**2, _MATRIX_TERMS if usable(stage, model.target) else _MATMUL_TERMS
+        is_narrow = any(unit.pieces == 1 for unit in usable(stage, model.target))
+        threads, (kept, tolerated) = cells // _TILE**2, _MATRIX_TERMS if is_narrow else _MATMUL_TERMS
     else:
         largest = max(stage.loads, key=lambda load: types[load.tensor].cells, default=None)
         order = layouts.get(largest.tensor, row_major(len(largest.index))).order if largest else ()

@@ -5,7 +5,8 @@ Other equal stages stay apart: they are constants or cheap, and each fuses into 
 
 from ocannlc.formats.ir.affine import Apply
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.passes.schedule.dataflow import Flow, renamed
+from ocannlc.passes.common.stages import renamed
+from ocannlc.passes.schedule.dataflow import Flow
 
 _COSTLY = ("sin", "cos", "pow")
 

@@ -4,11 +4,12 @@
     y = dot(p[i0, k0], v[k0, i1])              y = dot(e[i0, k0], small[k0, i1]) * (r[i0] * room)
 
 No power is above 1, and `room` is a power of two above the length, so the sum cannot overflow. It needs
-numerics.reorder. Short rows of a fixed length are left as they are: they gain little, and their lock files stay valid.
+numerics.reorder. Short rows of a fixed length gain little, and are left as they are unless a GPU takes them in bands.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from ocannlc.formats.ir.affine import MAX_STEPS, Apply, Const, Dot, Load, Reduce, Stage
@@ -57,8 +58,10 @@ def score_below_peak(stage: Stage, difference: int, stages: Mapping[Ref, Stage])
     return score, keys[0]
 
 
-def _factors(weight: Load, stages: Mapping[Ref, Stage], *, rounded: bool = False) -> tuple[Load, Load] | None:
-    """If this loads a long softmax, or a `rounded` one: the loads of its power and of its row's inverse sum."""
+def _factors(
+    weight: Load, stages: Mapping[Ref, Stage], short: int = 0, *, rounded: bool = False
+) -> tuple[Load, Load] | None:
+    """If this loads a softmax whose rows are not `short`: the loads of its power and of its row's inverse sum."""
     rounding = [Apply(weight.dtype, "cast", (2,))] if rounded else []
     match (softmax := _source(weight, stages)) and softmax.body:
         case (Load() as power, Load() as inverse, Apply(_, "mul"), *rest) if rest == rounding:
@@ -73,7 +76,7 @@ def _factors(weight: Load, stages: Mapping[Ref, Stage], *, rounded: bool = False
             return None
     if not found:
         return None
-    if not (rounded or is_free(length := stages[found[0].tensor].shape[found[1]]) or length > SHORT_ATTENTION):
+    if not (is_free(length := stages[found[0].tensor].shape[found[1]]) or length > short):
         return None
     return power.at(named(RESULT, weight.index)), inverse.at(named(RESULT, weight.index))
 
@@ -137,10 +140,12 @@ def with_scaling_last(flow: Flow) -> Flow:
     flow = _with_rounded_powers(flow) if isinstance(flow.model, GpuModel) else flow
     stages, types, rewritten = {stage.name: stage for stage in flow.stages}, flow.types(), list[Stage]()
 
-    def scaled(body: BodyBuilder, dot: Dot) -> int | None:
+    in_bands = readers_of_scores(flow) if isinstance(flow.model, GpuModel) else set()
+
+    def scaled(short: int, body: BodyBuilder, dot: Dot) -> int | None:
         for side in (0, 1):
             weights, values = (body.steps[dot.operands[n]] for n in (side, 1 - side))
-            factors = _factors(weights, stages) if isinstance(weights, Load) else None
+            factors = _factors(weights, stages, short) if isinstance(weights, Load) else None
             if factors and isinstance(values, Load) and all(name.is_result for name in names_in(factors[1].index)):
                 name, terms = flow.namer(f"{values.tensor}_small"), prod(dot.extents)
                 rewritten.append(_divided_by_room(name, values.tensor, types[values.tensor].shape, terms))
@@ -158,7 +163,11 @@ def with_scaling_last(flow: Flow) -> Flow:
 
     for stage in flow.stages:
         is_open = stage.dot and stage.dot.dtype is DType.F32 and not stage.limit
-        if is_open and len(stage.body) <= MAX_STEPS - _ADDED_STEPS and any(_factors(x, stages) for x in stage.loads):
-            stage = with_replaced(stage, Dot, scaled)
+        is_open, short = (
+            is_open and len(stage.body) <= MAX_STEPS - _ADDED_STEPS,
+            0 if stage.name in in_bands else SHORT_ATTENTION,
+        )
+        if is_open and any(_factors(x, stages, short) for x in stage.loads):
+            stage = with_replaced(stage, Dot, partial(scaled, short))
         rewritten.append(stage)
     return flow.with_stages(rewritten)

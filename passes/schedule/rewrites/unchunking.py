@@ -98,7 +98,7 @@ def _may_be_whole(product: Stage, model: CostModel) -> bool:
         return False
     # In a GPU's f32, one long chain would lose digits that count. A CPU sums it in runs.
     if isinstance(model, GpuModel):
-        return bool(usable(product, model.target))
+        return any(unit.pieces == 1 for unit in usable(product, model.target))
     return not product.word_axes and prod(dot.extents) <= _MOST_TERMS
 
 

@@ -15,9 +15,10 @@ from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.text.affine import show_stage
+from ocannlc.passes.common.stages import renamed
 from ocannlc.passes.common.windows import windowed_axes
 from ocannlc.passes.schedule.cpu.caches import cache_layouts
-from ocannlc.passes.schedule.dataflow import Flow, renamed
+from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.gpu.layouts import settled_layouts
 from ocannlc.passes.schedule.model import CpuModel, GpuModel
 from ocannlc.passes.schedule.rewrites.margins import margins_in

@@ -85,15 +85,16 @@ def test_a_training_step_follows_the_reference(backend, causal, keys, tolerance)
         # One row, and one pair of columns, are left over.
         ("sm_90", "bf16", 129, 18, {}),
         ("sm_90", "f16", 128, 32, {"causal": False, "rotary": True}),
+        slow_unless(False, "sm_90", "source", 99, 64, {}),
         slow_unless(False, "sm_90", "bf16", 333, 128, {}),
         slow_unless(False, "sm_80", "f16", 150, 7, {}),
     ],
 )
-def test_short_attention_in_16_bits_stays_in_registers(arch, storage, length, width, options):
+def test_short_attention_on_tensor_cores_stays_in_registers(arch, storage, length, width, options):
     keys = TRAINING | {"gpu.arch": arch, "precision.storage": storage}
     shaped, scheduled, settings = scheduled_for("cuda", layer(length, 2, width, **options), keys)
     assert [kernel.is_resident for kernel in streaming(scheduled)] == [True] * 3
-    assert_same_step(shaped, scheduled, settings, (length, 2 * width), 2e-2)
+    assert_same_step(shaped, scheduled, settings, (length, 2 * width), 1e-4 if storage == "source" else 2e-2)
 
 
 @pytest.mark.parametrize("spelling", [slow_unless(name == "triangle", name) for name in GRAPHS])
@@ -150,7 +151,7 @@ def test_a_resident_forward_pass_goes_over_the_keys_twice_with_no_spills(residen
     ("change", "everywhere", "problem"),
     [
         ({"buffers": 3}, False, "have one blocking"),
-        ({"buffers": 1}, True, "several buffers"),
+        ({"swizzled": False}, True, "a swizzle"),
         ({"instruction": "wgmma.m64k16.f16"}, True, "cannot take its operands exactly"),
         ({"instruction": "mma.sync.m16n8k16.bf16", "down": 4, "buffers": 9}, True, "1 to 8 buffers"),
         ({"instruction": "mma.sync.m16n8k8.tf32", "down": 4}, True, "instructions for 16 bits"),

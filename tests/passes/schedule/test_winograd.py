@@ -14,7 +14,7 @@ import yaml
 import ocannlc as oc
 from ocannlc import nn
 from ocannlc.formats.ir.verifiers.legality import verify
-from ocannlc.passes.schedule.dataflow import renamed
+from ocannlc.passes.common.stages import renamed
 from ocannlc.passes.schedule.rewrites.winograd.guards import _Placer
 from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES, matrices
 from tests.support import shell, stages, write

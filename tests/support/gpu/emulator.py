@@ -44,6 +44,9 @@ def _call(name, operands):
     if found := re.fullmatch(r"cvt\.rn\.(b?f16)x2\.f32", name):
         high, low = (f"(uint32_t)ptx::encode({value}, ptx::{found[1]})" for value in given[1:])
         return f"{given[0]} = {high} << 16 | {low}"
+    if found := re.fullmatch(r"cvt\.rz(\.satfinite)?\.bf16x2\.f32", name):
+        high, low = (f"ptx::truncated({value}, {int(bool(found[1]))})" for value in given[1:])
+        return f"{given[0]} = {high} << 16 | {low}"
     if found := re.fullmatch(r"mma\.sync\.aligned\.m16n8k(\d+)\.row\.col\.f32\.(\w+)\.(\w+)\.f32", name):
         shape = "{}, ptx::{}, ptx::{}".format(*found.groups())
         return f"ptx::mma({shape}, {{{written}}}, {{{{{given[1]}}}, {{{given[2]}}}}}, {{{given[3]}}})"

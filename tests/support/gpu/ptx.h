@@ -40,6 +40,13 @@ uint32_t to_tf32(float value) {
   return isnan(value) ? 0x7fffffff : (bits + 0x1000) & ~0x1fffu;
 }
 
+// To bf16, towards zero. Saturation turns an infinity into the largest number.
+uint32_t truncated(float value, bool saturates) {
+  uint32_t bits;
+  memcpy(&bits, &value, 4);
+  return isnan(value) ? 0x7fff : (bits >> 16) - (saturates && isinf(value));
+}
+
 float flushed(float value) { return fabsf(value) < 0x1p-126f ? 0 : value; }
 
 float extreme(float (*of)(float, float), float x, float y) { return isnan(x) || isnan(y) ? NAN : of(x, y); }

@@ -1,28 +1,36 @@
 """A resident kernel's loop of turns.
 
 A turn waits for its buffers, starts to fill those of a later turn, and then runs its nests, so it has one barrier.
+With one buffer it fills its own, and other blocks must keep the unit busy meanwhile.
 The part of a total is never formed: its terms go straight into the total's accumulators.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
+from math import inf
 
+from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Nest
 from ocannlc.formats.ir.verifiers.resident import as_tile, axes_of, blocking_of, has_fixed_operand, part_of
+from ocannlc.passes.codegen.common.functions import apply
+from ocannlc.passes.codegen.common.values import primitive
 from ocannlc.passes.codegen.gpu import ptx
 from ocannlc.passes.codegen.gpu.fragments import WarpTile, tile_for
-from ocannlc.passes.codegen.gpu.resident.nests import ResidentNests
+from ocannlc.passes.codegen.gpu.resident.nests import Held, ResidentNests
 from ocannlc.passes.codegen.gpu.staging import Staged, operands_in
 from ocannlc.passes.codegen.gpu.turns import needed_turns
+from ocannlc.passes.common.running_peak import Pass
+
+_GREATEST = float.fromhex("0x1.fffffep127")
 
 
 class ResidentLoop:
     """Making one writes what comes before the first turn. Its tables go by the names of stages."""
 
-    def __init__(self, nests: ResidentNests, loop: Sequence[Nest]) -> None:
-        self.nests, self.out = nests, nests.out
+    def __init__(self, nests: ResidentNests, whole: Pass) -> None:
+        self.nests, self.out, loop = nests, nests.out, whole.nests
         self.count, self.buffers = loop[0].stage.shape[0], nests.blocking.buffers
         self.in_a_turn = {nest.stage.name: nest for nest in loop if nest.is_per_turn}
         self.totals = {part_of(nest): nest for nest in loop if not nest.is_per_turn}
@@ -34,6 +42,25 @@ class ResidentLoop:
             self._fill(ZERO + early)
         self.tiles = {name: self._tile(products[name]) for name in self.totals if name in products}
         self.partial = {name: nests.empty_totals(total) for name, total in self.totals.items() if name not in products}
+        self.scaled = [self._held(name) for name, total in self.totals.items() if total.stage.name in whole.scaled]
+        self.peak = next((name for name, total in self.totals.items() if total.stage.name == whole.peak), None)
+        if self.peak:
+            # It is never minus infinity, which would make NaNs of the turns before a row's first unmasked score.
+            self.shift = nests.hold(self.totals[self.peak], self.out.constant(DType.F32, -_GREATEST))
+
+    def _held(self, part: Ref) -> Held:
+        return self.partial.get(part) or self.tiles[part].by_rows()
+
+    def _move_shift(self, part: Ref, least: float) -> None:
+        """Brings the totals in line with the peak so far."""
+        out = self.out
+        with out.scope():
+            for (peak,), (shift,), *totals in zip(self.partial[part], self.shift, *self.scaled, strict=True):
+                new = primitive("max", out.now(DType.F32, peak.text), least)
+                factor = apply("exp", out.now(DType.F32, shift.text) - new)
+                out.line(f"{shift} = {new};")
+                for total in chain(*totals):
+                    out.line(f"{total} *= {factor};")
 
     def _fixed_operand(self, product: Nest) -> Staged:
         """It waits in shared memory. In registers, ptxas 13.0 takes it for dead after a `wgmma`, and overwrites it."""
@@ -81,29 +108,40 @@ class ResidentLoop:
 
     def _turn(self, number: Index) -> None:
         out, nests, turn = self.out, self.nests, self.out.clamped(self.first + number, self.count)
-        ptx.wait_for_copies(out, self.buffers - 2)
+        if self.buffers == 1:
+            out.barrier()
+            self._fill(number)
+        ptx.wait_for_copies(out, max(self.buffers - 2, 0))
         if nests.unit.reads_shared:
             ptx.publish_shared(out)
         out.barrier()
         early = {name: self._start(name, number, turn) for name in self.fixed}
-        self._fill(number + (self.buffers - 1))
+        if self.buffers > 1:
+            self._fill(number + (self.buffers - 1))
         for tile in early.values():
             tile.settle(0)
+        running = {name: tile for name, tile in self.tiles.items() if name not in early}
         for name, nest in self.in_a_turn.items():
             if name in self.partial:
                 nests.accumulate(nest, turn, self.partial[name])
+                if name == self.peak:
+                    nests.fold(self.totals[name], self.partial[name])
+                    self._move_shift(name, -_GREATEST)
             elif name not in self.staged:
                 nests.compute(nest, turn)
             elif name in self.tiles:
-                if name not in early:
+                if name in running:
                     self._start(name, number, turn)
+                    if nests.unit.pieces > 1:
+                        # That frees the registers of its pieces and of the turn's own sums.
+                        running.pop(name).settle(0)
             elif name in early:
                 nests.finish(nest, turn, early[name].by_rows())
             else:
                 tile = self._start(name, number, turn)
                 tile.settle(0)
                 nests.finish(nest, turn, tile.by_rows())
-        for tile in self.tiles.values():
+        for tile in running.values():
             tile.settle(0)
 
     def write(self) -> None:
@@ -112,7 +150,9 @@ class ResidentLoop:
         # The next loop fills the same shared memory.
         ptx.wait_for_copies(self.out, 0)
         self.out.barrier()
+        if self.peak:
+            self._move_shift(self.peak, -inf)
         for name, total in self.totals.items():
             if name in self.partial:
                 self.nests.fold(total, self.partial[name])
-            self.nests.finish(total, totals=self.partial.get(name) or self.tiles[name].by_rows())
+            self.nests.finish(total, totals=self._held(name))

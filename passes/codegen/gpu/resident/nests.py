@@ -10,6 +10,7 @@ from ocannlc.formats.ir.scheduled import Kernel, Nest, aligned
 from ocannlc.formats.ir.verifiers.resident import as_tile, axes_of, blocking_of
 from ocannlc.passes.codegen.common.body import COLUMN, ROW, Point
 from ocannlc.passes.codegen.common.values import Value
+from ocannlc.passes.codegen.gpu import ptx
 from ocannlc.passes.codegen.gpu.body import GpuBody
 from ocannlc.passes.codegen.gpu.folding import exchanged
 from ocannlc.passes.codegen.gpu.fragments import Words
@@ -73,6 +74,11 @@ class ResidentNests:
     def _variables(self, start: Value, count: int) -> Held:
         return [[self.out.variable(start) for _ in range(count)] for _ in self._rows]
 
+    def hold(self, nest: Nest, start: Value) -> Held:
+        """Variables, one for each row, that readers take for the nest's cells until it is finished."""
+        held = self._held[self.body(nest).result.pointer] = self._variables(start, 1)
+        return held
+
     def finish(self, nest: Nest, turn: Index = ZERO, totals: Held | None = None) -> None:
         """Computes a stage's last step, given its reduction if it has one, and stores it unless it is scratch."""
         out, tiling = self.out, as_tile(nest).tiling
@@ -118,16 +124,27 @@ class ResidentNests:
             self.fold(nest, totals)
         self.finish(nest, turn, totals)
 
-    def own_operand(self, nest: Nest, turn: Index) -> Words:
-        """A product's operand of the rows, as the instruction takes it. A term that does not count is zero."""
+    def _words(self, values: Sequence[Value]) -> list[list[Value]]:
+        """For each piece, two cells to a word."""
+        if self.unit.pieces > 1:
+            return ptx.split_in_pairs(self.out, values, self.unit.pieces)
+        pairs = zip(values[::2], values[1::2], strict=True)
+        return [[self.out.now(DType.U32, f"(u32){low} | (u32){high} << 16") for low, high in pairs]]
+
+    def own_operand(self, nest: Nest, turn: Index) -> list[Words]:
+        """The pieces of a product's operand of the rows, as the instruction takes them. An unreal term is zero."""
         out, count = self.out, blocking_of(as_tile(nest))[0].depth // 8
-        words = self._variables(out.constant(DType.U32, 0), count)
+        pieces = [self._variables(out.constant(DType.U32, 0), count) for _ in range(self.unit.pieces)]
         with self._scoped(nest, turn) as body:
-            for line, own in zip(self._cells(nest, body, of_terms=True), words, strict=True):
+            for line, *own in zip(self._cells(nest, body, of_terms=True), *pieces, strict=True):
                 values = body.values(body.reduce.operands[0], [point for point, _ in line])
-                tests = (out.within([is_term]) for _, (_, is_term) in line)
-                bits = [f"({test} ? {x} : 0)" if test else x.text for test, x in zip(tests, values, strict=True)]
-                for word, low, high in zip(own, bits[::2], bits[1::2], strict=True):
-                    out.line(f"{word} = (u32){low} | (u32){high} << 16;")
-        fragments = list(zip(words[::2], words[1::2], strict=True))
-        return [[[x[n], y[n], x[n + 1], y[n + 1]] for x, y in fragments] for n in range(0, count, 2)]
+                tests = zip((out.within([is_term]) for _, (_, is_term) in line), values, strict=True)
+                terms = [out.now(x.dtype, f"{test} ? {x} : 0") if test else x for test, x in tests]
+                for variable, word in zip(chain(*own), chain(*self._words(terms)), strict=True):
+                    out.line(f"{variable} = {word};")
+        return [_as_fragments(words) for words in pieces]
+
+
+def _as_fragments(words: Held) -> Words:
+    fragments = list(zip(words[::2], words[1::2], strict=True))
+    return [[[x[n], y[n], x[n + 1], y[n + 1]] for x, y in fragments] for n in range(0, len(words[0]), 2)]

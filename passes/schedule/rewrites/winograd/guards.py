@@ -30,7 +30,8 @@ from ocannlc.formats.ir.program import TensorType
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Storage, Tiling, followed_axes
 from ocannlc.formats.targets.machine import Cpu
-from ocannlc.passes.schedule.dataflow import Flow, copy_of, renamed
+from ocannlc.passes.common.stages import renamed
+from ocannlc.passes.schedule.dataflow import Flow, copy_of
 from ocannlc.passes.schedule.memory.arena import plan_memory
 from ocannlc.passes.schedule.rewrites.inlining import Inliner
 from ocannlc.passes.schedule.rewrites.splitting import reading_split
