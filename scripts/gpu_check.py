@@ -31,11 +31,11 @@ import ocannlc as oc
 from ocannlc import driver, nn
 from ocannlc.check.comparison import mismatch
 from ocannlc.check.tolerances import default_tolerance
-from ocannlc.formats.config.settings import Request, resolve
+from ocannlc.formats.config.settings import Request, Settings, resolve
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking
 from ocannlc.formats.targets.host import usable_cores
-from ocannlc.formats.targets.matrix import INSTRUCTIONS, Instruction
+from ocannlc.formats.targets.matrix import FEWEST_SPLIT_TERMS, INSTRUCTIONS, Instruction
 from ocannlc.runtime.gpu.devices import RUNNING_BACKENDS, choose_device
 from ocannlc.runtime.gpu.driver import Device
 from tests.support.gpu.products import Batch, Plan
@@ -49,6 +49,8 @@ WORKLOADS = (
     *((name, True) for name in ("gpt2_wide_train", "resnet18_batch_64")),
 )
 SMALL_WORKLOADS = (("mlp_small", True), ("mlp_small", False))
+# Their keys, and the cells of a head.
+ATTENTIONS = ((1031, 64, "bf16"), (200, 128, "bf16"), (129, 18, "bf16"), (200, 64, "f32"), (1031, 18, "f32"))
 ROUNDS = 3
 # These have a free size, and a GPU needs every size.
 FREE = ("llama",)
@@ -66,7 +68,9 @@ def variants(device: Device, unit: Instruction | None) -> Batch:
         if unit and unit.reads_shared:
             # Lines of each length that has a swizzle of its own.
             depth, vectors = ((16, 6), (32, 4), (64, 8), (64, 24))[(buffers > 1) + 2 * swizzled]
-            plan = Plan(Blocking(1, 2, 1, depth, buffers + (depth == 32), unit.name, True), 1, vectors)
+            # Pieces take three times the room, and twice the sums.
+            buffers, vectors = (buffers + (depth == 32), vectors) if unit.pieces == 1 else (2, min(vectors, 16))
+            plan = Plan(Blocking(1, 2, 1, depth, buffers, unit.name, True), 1, vectors)
         batch.plain(plan, types, (80, 112, 288), transposed)
     batch.plain(plan, types, (33, 17, 45))
     if types[0] is types[1]:
@@ -76,7 +80,24 @@ def variants(device: Device, unit: Instruction | None) -> Batch:
     if not (unit and device.gpu.arch in unit.lossy_on):
         batch.wide_sums(plan, types)
         batch.subnormals(plan, types)
+    if types[0] is DType.F32 and not (unit and unit.rounds):
+        batch.every_bit(plan)
+        batch.overflows(plan)
     return batch
+
+
+def errors_of_pieces(device: Device, unit: Instruction, terms: int, settings: Settings) -> Row:
+    """The RMS error on normal data, in 2**-24 of the result's RMS. Fused multiply-adds must have no less."""
+    batch, sizes = Batch(device.gpu), (128, 128, terms)
+    x, y = (batch.random.standard_normal(shape, np.float32) for shape in (sizes[::2], sizes[:0:-1]))
+    exact = x.astype(np.float64) @ y
+    for plan in (Plan(Blocking(1, 1, 1, 64, 2, unit.name, True), 1, 8), Plan(Blocking(16, 8, 4, 16, 2), 4, 1)):
+        (a, _), (b, _) = batch.matrices(unit.types, sizes, (False, False), (x, y))
+        batch.add(batch.dot(a, b, (terms,)), exact, plan)
+    found = driver.native(batch.unit(), settings).run(0, list(batch.inputs.values())).values()
+    pieces, fused = (float(np.linalg.norm(cells - exact) / np.linalg.norm(exact)) * 2**24 for cells in found)
+    name = f"{terms} terms: an error of {pieces:.1f} in pieces, and {fused:.1f} fused"
+    return {"name": name, "problems": [] if pieces <= fused else ["the pieces are less accurate"]}
 
 
 def check_instructions(device: Device, arguments: argparse.Namespace) -> Iterator[Row]:
@@ -86,21 +107,23 @@ def check_instructions(device: Device, arguments: argparse.Namespace) -> Iterato
         batch = variants(device, unit)
         wrong = batch.wrong(driver.native(batch.unit(), settings))
         yield {"name": unit.name if unit else "register tiles", "problems": wrong, "products": len(batch.kernels)}
+        if unit and unit.pieces > 1:
+            yield from (errors_of_pieces(device, unit, terms, settings) for terms in (FEWEST_SPLIT_TERMS, 256, 4096))
 
 
 def check_attention(_: Device, arguments: argparse.Namespace) -> Iterator[Row]:
-    """A training step in bf16 beside the CPU's. A compiler's fault in a loop of turns shows only on a card."""
-    for length, width in [(129, 16)] if arguments.small else [(1031, 64), (200, 128), (129, 18)]:
+    """A training step beside the CPU's. A compiler's fault in a loop of turns shows only on a card."""
+    for length, width, dtype in [(129, 16, "bf16")] if arguments.small else ATTENTIONS:
         y = nn.multi_head_attention(oc.input("x", f"{length}|{2 * width}"), "a", 2, width, causal=True)
         x, results = np.random.default_rng(0).standard_normal((length, 2 * width), np.float32), []
         for place in ({"backend": arguments.backend, "gpu.device": arguments.device}, {}):
-            keys = place | {"precision.storage": "bf16", "train.lr": 1.0}
+            keys = place | {"precision.storage": "source" if dtype == "f32" else dtype, "train.lr": float(length)}
             step = oc.compile({"y": y, "loss": nn.mean(y * y)}, optimizer="sgd", set=keys)
             before = {name: step.weights[name].copy() for name in step.trainable_params if name.endswith("weight")}
             results.append({"y": step(x=x)["y"]} | {name: step.weights[name] - old for name, old in before.items()})
-        tolerance = default_tolerance(["bf16"])
+        tolerance = default_tolerance([dtype])
         problems = (mismatch(name, results[0][name], wanted, tolerance) for name, wanted in results[1].items())
-        yield {"name": f"{length} keys of {width}", "problems": list(filter(None, problems))}
+        yield {"name": f"{length} keys of {width} in {dtype}", "problems": list(filter(None, problems))}
 
 
 def check_fixtures(_: Device, arguments: argparse.Namespace) -> Iterator[Row]:

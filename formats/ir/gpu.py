@@ -3,6 +3,7 @@
 A kernel is launched as blocks of `Kernel.threads` threads, and a block runs one tile of a nest at a time. A kernel with
 one nest and no grid has a block for each tile. Otherwise a block is a task of the grid, or the only one: it runs every
 tile of the task's part of each nest, with a barrier after each nest, and scratch is its shared memory.
+Maps may *ride* on a staged product that has no grid: each thread computes them for the cells that it holds.
 Kernels that run side by side share a launch, and each has a range of its blocks.
 """
 
@@ -50,7 +51,7 @@ class Blocking:
     instruction: str = ""
     # Whether the rows in shared memory are swizzled. Otherwise they are padded.
     swizzled: bool = False
-    # Whether its kernel's scratch stays in registers. The tile then follows from the grid: see `verifiers.resident`.
+    # Whether it takes its kernel's earlier stages from registers. If every nest does, see `verifiers.resident`.
     resident: bool = False
 
     @property

@@ -148,7 +148,12 @@ class Kernel:
 
     @property
     def is_resident(self) -> bool:
-        return any(nest.blocking and nest.blocking.resident for nest in self.nests)
+        return any(nest.blocking and nest.blocking.resident for nest in self.nests[:1])
+
+    @property
+    def riders(self) -> tuple[Nest, ...]:
+        """The maps that its first nest's threads compute from the cells that they hold."""
+        return () if self.is_resident else tuple(x for x in self.nests if x.blocking and x.blocking.resident)
 
     def loops(self) -> list[list[Nest]]:
         """Its nests in runs: those that take turns together, and each of the others alone."""
@@ -169,7 +174,7 @@ class Kernel:
     @property
     def tasks(self) -> int:
         """The number of its tasks, which on a GPU are blocks."""
-        if not self.grid and len(self.nests) == 1 and (nest := self.nests[0]).blocking:
+        if not self.grid and len(self.nests) == 1 + len(self.riders) and (nest := self.nests[0]).blocking:
             return tiles_of(nest.stage, nest.tiling, nest.blocking)
         return prod(-(-extent // tile) for extent, tile in self.grid)
 

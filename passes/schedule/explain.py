@@ -8,6 +8,7 @@ from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.origins import Origins, kernel_sources, origin_text
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Entry, Kernel, Nest, Scheduled, Tiling
+from ocannlc.formats.ir.verifiers.gpu_legality import RIDING
 from ocannlc.formats.results.choices import Form
 from ocannlc.formats.results.locks import Key
 from ocannlc.passes.schedule.assembly import Placed, Solution
@@ -33,6 +34,8 @@ def _form_text(form: Form) -> str:
 def _tile_text(tiling: Tiling, blocking: Blocking | None) -> str:
     if not blocking:
         return f"tile {tiling.rows}x{tiling.vectors}"
+    if blocking == RIDING:
+        return "riding on the product"
     rows, columns = blocking.tile(tiling)
     parts = [f"{blocking.down}x{blocking.across} {'warps' if blocking.instruction else 'threads'} on {rows}x{columns}"]
     if blocking.width > 1:

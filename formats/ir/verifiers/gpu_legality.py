@@ -8,10 +8,11 @@ from ocannlc.formats.ir.affine import Dot, Load, Reduce, Stage
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Blocking, Gpu
 from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
-from ocannlc.formats.ir.indexing.index import axis
+from ocannlc.formats.ir.indexing.index import axes, axis
 from ocannlc.formats.ir.scheduled import Kernel, Nest, Tiling, aligned
 from ocannlc.formats.targets.matrix import INSTRUCTIONS, takes
 
+RIDING = Blocking(1, resident=True)
 WIDTHS = (1, 2, 4, 8, 16)
 CHUNK = 16
 """The bytes of the widest load, and of one row of an `ldmatrix`."""
@@ -181,6 +182,8 @@ def nest_problem(kernel: Kernel, nest: Nest, gpu: Gpu) -> str | None:
         return "a GPU has no margins, multiple or borders"
     if (dot := nest.stage.dot) and (dot.arithmetic.is_narrow or dot.quads):
         return f"a GPU sums products in f32 or f64, and this one needs a processor's {dot.arithmetic} arithmetic"
+    if nest.blocking.resident and not kernel.is_resident:
+        return None if nest.blocking == RIDING else "a nest that rides on a product has no threads of its own"
     if kernel.is_resident and nest.blocking.instruction not in INSTRUCTIONS:
         return "each nest of a resident kernel names its instruction"
     if not kernel.is_resident and (problem := blocking_problem(nest.stage, nest.tiling, nest.blocking, gpu)):
@@ -188,6 +191,24 @@ def nest_problem(kernel: Kernel, nest: Nest, gpu: Gpu) -> str | None:
     if (threads := nest.blocking.threads) != kernel.threads:
         return f"its blocking has {threads} threads, and its kernel {kernel.threads}"
     return None
+
+
+def rides_on(stage: Stage, earlier: Sequence[Stage]) -> bool:
+    """Whether it is a map of these stages, cell by cell."""
+    names, cell = {each.name for each in earlier}, axes(RESULT, stage.shape)
+    own = [load for load in stage.loads if load.tensor in names]
+    return bool(own) and not stage.reduce and stage.shape == earlier[0].shape and all(x.index == cell for x in own)
+
+
+def riding_problem(kernel: Kernel) -> str | None:
+    """Why a kernel's riders cannot run. An update would overwrite what other blocks may still read."""
+    first, stages = kernel.nests[0], [nest.stage for nest in kernel.nests]
+    if kernel.grid or kernel.riders != kernel.nests[1:] or not (first.blocking and first.blocking.depth):
+        return "nests ride only on a staged product with no grid, and then all its kernel's others do"
+    if any(nest.storage.space in ("scratch", "weight") or nest.turn for nest in kernel.nests):
+        return "a kernel with riders has no scratch, updates or turns"
+    astray = (stage for n, stage in enumerate(stages[1:], 1) if not rides_on(stage, stages[:n]))
+    return next((f"{stage.name} is no map of the cells that its thread holds" for stage in astray), None)
 
 
 def shared_bytes(kernel: Kernel) -> int:

@@ -252,6 +252,8 @@ def _verify_independent(launch: list[Kernel], entry: Entry) -> None:
 def _verify_block(kernel: Kernel, gpu: Gpu) -> None:
     for loop in (loop for loop in kernel.loops() if loop[0].turn):
         refuse(gpu_legality.loop_problem(kernel, loop))
+    if kernel.riders:
+        refuse(gpu_legality.riding_problem(kernel))
     if kernel.is_resident:
         refuse(resident.resident_problem(kernel, gpu))
     needed = (resident.staged_bytes if kernel.is_resident else gpu_legality.shared_bytes)(kernel)

@@ -26,6 +26,10 @@ class GpuBody(BodyEmitter):
         super().__init__(out, job, origins)
         self.buffers, self.result = buffers, buffers[job.stage.name]
 
+    def key(self, number: int, point: Point) -> tuple[object, ...]:
+        """Several bodies share a scope where maps ride on a product."""
+        return self.result.pointer, *super().key(number, point)
+
     def index_value(self, index: Index) -> Value:
         return self.out.let(DType.I64, self.out.index(index))
 

@@ -73,8 +73,12 @@ class KernelWriter:
 
     def writer(self, nest: Nest, origins: Sequence[Index], ragged: Ragged) -> PlainNest | StagedProduct:
         assert nest.blocking is not None
-        kind = StagedProduct if nest.blocking.depth else PlainNest
-        return kind(self.body_of(nest, origins, ragged), nest.blocking)
+        body = self.body_of(nest, origins, ragged)
+        if not nest.blocking.depth:
+            return PlainNest(body, nest.blocking)
+        tiling = Tiling(nest.tiling.across, 1, nest.tiling.down)
+        riders = [self.body_of(replace(rider, tiling=tiling), origins, ragged) for rider in self.kernel.riders]
+        return StagedProduct(body, nest.blocking, riders)
 
     def nest(self, nest: Nest, origins: Sequence[Index], ragged: Ragged) -> None:
         out = self.out
@@ -134,7 +138,7 @@ class KernelWriter:
         if not self.nests:
             return 0
         self.guard_updates()
-        if not grid and len(self.nests) == 1:
+        if not grid and len(self.nests) == 1 + len(self.kernel.riders):
             writer = self.writer(self.nests[0], (), ())
             _write_tile(writer, axis("bid", count := prod(writer.counts.values())))
             return count

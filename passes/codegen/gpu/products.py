@@ -5,7 +5,7 @@ So it needs one barrier, and its loads are in flight during its arithmetic.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, product
 from math import gcd, prod
 
 from ocannlc.formats.ir.body import Guard
@@ -72,8 +72,8 @@ class _ThreadTile:
 class StagedProduct:
     """`counts` has the number of a block's tiles along each axis, and `write` writes the code for one tile."""
 
-    def __init__(self, body: GpuBody, blocking: Blocking) -> None:
-        self.body, self.out, self.blocking, job = body, body.out, blocking, body.job
+    def __init__(self, body: GpuBody, blocking: Blocking, riders: Sequence[GpuBody]) -> None:
+        self.body, self.out, self.blocking, self.riders, job = body, body.out, blocking, riders, body.job
         self.operands, self.terms = operands_in(body, blocking), prod(body.reduce.extents)
         self.sizes = dict(zip((ROW, COLUMN), blocking.tile(job.tiling), strict=True))
         self.counts = body.tile_counts(self.sizes[ROW], self.sizes[COLUMN])
@@ -184,6 +184,17 @@ class StagedProduct:
                 total = out.now(total.dtype, f"{counts} ? {total} : {body.neutral()}")
             yield Point(point.at, total), [(row, rows), (group, columns // width)]
 
+    def _compute_riders(self, points: Sequence[Point]) -> None:
+        """Each takes the earlier stages from registers."""
+        made = [self.body]
+        for rider in self.riders:
+            for (number, load), source in product(rider.loads.items(), made):
+                if rider.buffers[load.tensor].pointer == source.result.pointer:
+                    held = source.values(len(source.steps) - 1, points)
+                    self.out.known.update(zip((rider.key(number, point) for point in points), held, strict=True))
+            rider.values(len(rider.steps) - 1, points)
+            made.append(rider)
+
     def write(self, tile_numbers: dict[AxisName, Index]) -> None:
         out, blocking, unit = self.out, self.blocking, self.blocking.unit
         at = {name: number * self.sizes.get(name, 1) for name, number in tile_numbers.items()}
@@ -194,5 +205,7 @@ class StagedProduct:
             if not self.body.job.in_place:
                 # Every point exists, so the loads need not wait in turn behind the guards.
                 self.body.values(len(self.body.steps) - 1, [point for point, _ in together])
+            self._compute_riders([point for point, _ in together])
             for points in out.runs_within(together):
-                self.body.store(points)
+                for body in (self.body, *self.riders):
+                    body.store(points)

@@ -16,6 +16,7 @@ from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Kernel, Nest, Storage, Tiling, aligned, tiles_of
 from ocannlc.formats.ir.verifiers import gpu_legality
+from ocannlc.formats.ir.verifiers.gpu_legality import RIDING
 from ocannlc.formats.ir.verifiers.legality import tiling_problem
 from ocannlc.formats.ir.verifiers.resident import resident_problem
 from ocannlc.formats.results.choices import KernelChoice, NestChoice
@@ -41,6 +42,8 @@ from ocannlc.passes.schedule.search.nests import (
 # Scratch is priced in steps of this many bytes, so that kernels which differ a little share their nests' searches.
 _SCRATCH_STEP = 2048
 _BAND_ROWS = (64, 32, 16, 8, 4)
+# The nests of a kernel with riders.
+_MOST_RIDING = 4
 
 
 class Boundary(NamedTuple):
@@ -112,6 +115,39 @@ class _Candidate:
         scratch = frozenset(nest.name for nest in nests if owner.is_scratch(nest, end))
         floor = sum(nest.cost.arithmetic for nest in nests) / owner.model.machine.units
         return KernelPlan(choice, nests, self.bounds, scratch, blocks, cycles, floor, self.takes_turns)
+
+
+class _Ridden:
+    """A product with a block for each tile, and the maps that ride on it. `leaf` stages it."""
+
+    def __init__(self, owner: "GpuFusion", start: int, end: int, leaf: Leaf) -> None:
+        self.owner, self.start, self.ends, self.leaf = owner, start, range(end, end + 1), leaf
+        self.nests, self.boundary = tuple(owner.nests[start:end]), owner.boundary(start, end)
+
+    def priced(self) -> list[Self]:
+        return [self]
+
+    def count_leaves(self) -> None:
+        self.owner.tallies[self.nests[-1].name].leaves += 1
+
+    def floor(self, end: int) -> float:
+        return self.boundary.around(self.nests[0].cost.arithmetic / self.boundary.machine.units)
+
+    def _tiles(self) -> int:
+        return tiles_of(self.nests[0].stage, tiling_of(choice_of(self.nests[0], self.leaf)), self.leaf.blocking)
+
+    def cycles(self, end: int, ceiling: float = inf) -> float:
+        (first, *riders), names = self.nests, {nest.name for nest in self.nests}
+        self.owner.tallies[riders[-1].name].scored += 1
+        cells = -(-self._tiles() // self.boundary.machine.units) * prod(self.leaf.tile)
+        riding = sum(nest.cost.riding(first.form, tuple(name in names for name in nest.reads)) for nest in riders)
+        return self.boundary.around(first.cost.cycles(family_of(self.leaf), self.leaf, Assignment()) + cells * riding)
+
+    def planned(self, end: int, cycles: float) -> KernelPlan:
+        (first, *riders), floor = self.nests, self.nests[0].cost.arithmetic / self.boundary.machine.units
+        chosen = (choice_of(first, self.leaf), *(NestChoice(x.name, x.form, blocking=RIDING) for x in riders))
+        bounds = ((),) * len(chosen)
+        return KernelPlan(KernelChoice((), chosen), self.nests, bounds, frozenset(), self._tiles(), cycles, floor)
 
 
 class _Resident:
@@ -217,7 +253,23 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
             pieces = [piece for piece in pieces if piece not in joined] + [{nest.name}.union(*joined)]
         return len(pieces) == 1
 
-    def candidates(self, start: int) -> Iterator[_Candidate | _Resident]:
+    def _can_ride(self, start: int, end: int) -> bool:
+        """Whether all these nests can ride on the first."""
+        nests, effects = self.nests[start:end], self.effects
+        if any(x.name in effects.targets or x.name in effects.bands or self.is_scratch(x, end) for x in nests):
+            return False
+        stages = [nest.stage for nest in nests]
+        return all(gpu_legality.rides_on(stage, stages[:n]) for n, stage in enumerate(stages[1:], 1))
+
+    def _ridden(self, start: int) -> Iterator[_Ridden]:
+        cost, most = self.nests[start].cost, min(self.strategy.longest_kernel, _MOST_RIDING, len(self.nests) - start)
+        for end in range(start + 2, start + most + 1):
+            if not (cost.staged.families and self._can_ride(start, end)):
+                return
+            if (leaf := cost.part(Assignment(), self.strategy).leaf).blocking.depth:
+                yield _Ridden(self, start, end, leaf)
+
+    def candidates(self, start: int) -> Iterator[_Candidate | _Ridden | _Resident]:
         if self.strategy.longest_kernel > 1 and self.band_from(start) and (kernels := list(self._banded(start))):
             yield from kernels
             return
@@ -227,6 +279,7 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
         # OpenCL runs only kernels without barriers side by side.
         keeps_apart = self.model.shares_launches and self.model.target.backend != "opencl"
         yield _Candidate(self, start, [()], (), 0)
+        yield from self._ridden(start)
         for axes, grids in grids_of(nests[0].cost).items() if len(nests) > 1 else ():
             bounds = self.sharing(start, axes)[: len(nests)]
             while len({name for nest in nests[: len(bounds)] for name in (nest.name, *nest.reads)}) > most_tensors:
@@ -269,6 +322,12 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
 
     def as_chosen(self, choice: KernelChoice) -> KernelPlan:
         bounds = bounds_under(self.nests, choice.grid, self.effects)
+        if {nest.blocking for nest in choice.nests[1:]} == {RIDING}:
+            leaf = self._checked(self.nests[0], choice.nests[0])
+            if choice.grid or not (leaf.blocking.depth and self._can_ride(0, len(bounds))):
+                raise Refuted(f"{self.nests[1].name} and the nests after it cannot ride on {self.nests[0].name}")
+            ridden = _Ridden(self, 0, len(bounds), leaf)
+            return ridden.planned(len(bounds), ridden.cycles(len(bounds)))
         if any(nest.blocking and nest.blocking.resident for nest in choice.nests):
             if self.band_from(0) != len(self.nests):
                 raise Refuted(f"{self.nests[0].name} is resident, and its kernel is not a band of attention")
@@ -301,9 +360,9 @@ def other_blockings(kernel: KernelPlan, number: int) -> tuple[Iterable[NestChoic
     chosen, sizes = kernel.choice.nests[number], tuple(size for _, size in kernel.choice.grid)
     assert chosen.blocking
     if chosen.blocking.resident:
-        # Its nests change together, with its grid.
+        # A band's nests change together, with its grid. A rider has nothing to change.
         return (), ()
-    threads = chosen.blocking.threads if sizes or kernel.nests[1:] else 0
+    threads = chosen.blocking.threads if sizes or any(x.blocking != RIDING for x in kernel.choice.nests[1:]) else 0
     assigned = Assignment(kernel.bounds[number], sizes, threads)
     staged, tiled = dict[NestChoice, float](), dict[NestChoice, float]()
     for family in nest.cost.families(assigned):

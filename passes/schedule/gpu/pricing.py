@@ -4,7 +4,7 @@ A unit runs its blocks' arithmetic, their shared memory and their fetches side b
 the three. A block also waits, for loads and at barriers, and only other resident blocks can hide that.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from math import inf, prod
 from typing import NamedTuple
@@ -102,7 +102,7 @@ class NestCost:
         self.shares_sums = any(name.is_reduced for name in form.across)
         self.fetched, self.follows = fetched_bytes(stage, storage), follows_of(stage)
         self.granules = tuple(int(axis > 0 or not stage.scatters) for axis in range(len(stage.shape)))
-        self._uses = uses_of(stage, form, storage, layout)
+        self._storage, self._uses = storage, uses_of(stage, form, storage, layout)
         self.passing = tuple(operand.passing for operand in self._operands) or (0, 0)
         self.staged = staged(self.passing)
         self._staged_works: dict[tuple[object, ...], StagedWork] = {}
@@ -217,13 +217,20 @@ class NestCost:
             found.append(Operand(operations, sum(map(self._moved, loads)), passing))
         return found
 
-    @cached_property
-    def _epilogue(self) -> tuple[float, float]:
-        """A unit's cycles for a cell of the result: of its operations, and of its bytes."""
-        machine, uses = self.machine, [use for use in self._uses if not use.by_term and use.by_row and use.by_column]
+    def _epilogue(self, uses: Iterable[Use]) -> tuple[float, float]:
+        """A unit's cycles for a cell of a product's result: of its operations, and of its bytes."""
+        machine, uses = self.machine, [use for use in uses if not use.by_term and use.by_row and use.by_column]
         apart = sum(use.size if use.stride == 1 else machine.sector_bytes for use in uses if use.size)
         operations = sum(use.operations + bool(use.size) for use in uses)
         return operations / machine.lanes, apart / machine.store_rate
+
+    @cached_method
+    def riding(self, form: Form, held: tuple[bool, ...]) -> float:
+        """A unit's cycles for a cell, in the epilogue of a product of this form. The `held` loads are free."""
+        stage = self.stage
+        free = {stage.body.index(load) for load, is_held in zip(stage.loads, held, strict=True) if is_held}
+        uses = enumerate(uses_of(stage, form, self._storage, self.layout))
+        return sum(self._epilogue(use for number, use in uses if number not in free))
 
     def _staged_work(self, family: Family) -> StagedWork:
         machine, (rows, vectors, blocking, *_) = self.machine, family.leaves[0]
@@ -249,7 +256,7 @@ class NestCost:
             copies / machine.lanes,
             lines + (family.height + family.span) * staged_bytes / machine.shared_rate,
             (family.height * row.bytes + family.span * column.bytes) / machine.cache_rate,
-            *(cells * cycles for cycles in self._epilogue),
+            *(cells * cycles for cycles in self._epilogue(self._uses)),
         )
 
     def _staged_size(self, blocking: Blocking) -> int:

@@ -15,6 +15,7 @@ from ocannlc.passes.schedule.rewrites.accumulators import with_narrow
 from ocannlc.passes.schedule.rewrites.attention import in_bands
 from ocannlc.passes.schedule.rewrites.borders import with_padding_skipped
 from ocannlc.passes.schedule.rewrites.channel_sums import with_sums_by_channel
+from ocannlc.passes.schedule.rewrites.following import with_rows_followed
 from ocannlc.passes.schedule.rewrites.hidden import with_hidden_cells_skipped
 from ocannlc.passes.schedule.rewrites.hoisting import with_preparations_first
 from ocannlc.passes.schedule.rewrites.inlining import fused_by_rule, inline_views
@@ -81,6 +82,7 @@ REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
         "Moves a GPU's casts of weights, and its work on indices, to the start",
         with_preparations_first,
     ),
+    Rewrite("follow-rows", "Puts a GPU's work on a stage's cells or rows right behind that stage", with_rows_followed),
 )
 
 # These edit a scheduled entry, so they change neither the search nor a lock file.

@@ -12,7 +12,7 @@ from ocannlc.formats.ir.indexing.layout import Layout, row_major
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.results.choices import Form, KernelChoice
 from ocannlc.passes.schedule.dataflow import Band
-from ocannlc.passes.schedule.model import CostModel
+from ocannlc.passes.schedule.model import CostModel, GpuModel
 from ocannlc.passes.schedule.search.branch_and_bound import Best, Refuted, Tally
 from ocannlc.passes.schedule.search.forms import FormRanking, FormSearch, LayoutContext, Proposal
 from ocannlc.passes.schedule.search.fusion import FusionSearch, Kernels
@@ -188,6 +188,8 @@ class Planner:
         # A change of form alone pays by what it lets the neighbours fuse.
         if ways[False].inlined == ways[True].inlined:
             start, rest = 0, 0
+        # On a GPU, a stored map may ride on the product before it.
+        start = max(start - 1, 0) if isinstance(self.model, GpuModel) else start
         searches = {key: Kernels(self.fusion(x, x.call[start : len(x.call) - rest])) for key, x in ways.items()}
         cycles: dict[bool, float] = {}
 

@@ -21,6 +21,7 @@ from ocannlc.passes.schedule.cpu.caches import cache_layouts
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.gpu.layouts import settled_layouts
 from ocannlc.passes.schedule.model import CpuModel, GpuModel
+from ocannlc.passes.schedule.rewrites.following import follows
 from ocannlc.passes.schedule.rewrites.margins import margins_in
 from ocannlc.passes.schedule.search.accesses import lanes_last
 from ocannlc.passes.schedule.search.branch_and_bound import Strategy
@@ -72,7 +73,7 @@ class Subgraph:
         return f"{span} (reading {', '.join(shown)}) in {entry}" if weights else f"{span} in {entry}"
 
 
-def _cuts(stages: Sequence[Stage]) -> list[int]:
+def _cuts(stages: Sequence[Stage], on_a_gpu: bool) -> list[int]:
     """Where no place close by has fewer bytes passing between near stages, so that an edit moves only nearby cuts."""
     numbers, reach = {stage.name: number for number, stage in enumerate(stages)}, dict[int, int]()
     for number, stage in enumerate(stages):
@@ -83,6 +84,9 @@ def _cuts(stages: Sequence[Stage]) -> list[int]:
         changes[source + 1] += typical(stages[source].type.bytes)
         changes[reader + 1] -= typical(stages[source].type.bytes)
     severed, cuts = list(accumulate(changes)), [0]
+    for at, (before, stage) in enumerate(pairwise(stages) if on_a_gpu else (), 1):
+        # A GPU keeps data close only within a kernel, so it loses most where these two could have shared one.
+        severed[at] += 2 * typical(before.type.bytes) if follows(stage, before) else 0
     for at in range(_SHORTEST, len(stages) - _SHORTEST + 1):
         if at - cuts[-1] < _SHORTEST:
             continue
@@ -168,7 +172,8 @@ def subgraphs_of(flow: Flow) -> Iterator[Subgraph]:
     targets = {update.tensor: update.weight for update in flow.updates}
     margins = margins_in(flow) if isinstance(flow.model, CpuModel) else {}
     varying = [number for number, stage in enumerate(flow.stages) if stage.name not in constants]
-    starts = [varying[cut - 1] + 1 if cut else 0 for cut in _cuts([flow.stages[number] for number in varying])]
+    cuts = _cuts([flow.stages[number] for number in varying], isinstance(flow.model, GpuModel))
+    starts = [varying[cut - 1] + 1 if cut else 0 for cut in cuts]
     for start, end in pairwise([*_outside_bands(starts, flow), len(flow.stages)]):
         stored = {stage.name for stage in flow.stages[start:end]}
         stages = {part.name: part for stage in flow.stages[start:end] for part in sites[stage.name]}

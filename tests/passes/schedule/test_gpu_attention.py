@@ -4,6 +4,7 @@ import inspect
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 import ocannlc as oc
@@ -11,6 +12,7 @@ from ocannlc import driver, nn
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.unit import verify
+from ocannlc.passes.common.running_peak import passes_of
 from tests.passes.schedule.test_attention import GRAPHS, saved
 from tests.support import assert_close, shell, slow_unless, write
 from tests.support.gpu.dialects import loaded, scheduled_for, with_reference
@@ -138,13 +140,46 @@ def resident():
     return scheduled_for("cuda", layer(200, 2, 32)["y"], BF16 | {"gpu.arch": "sm_90"})[1]
 
 
-def test_a_resident_forward_pass_goes_over_the_keys_twice_with_no_spills(resident):
+def test_a_resident_forward_pass_has_two_products_and_no_spills(resident):
     (kernel,) = streaming(resident)
-    assert sum(bool(loop[0].turn) for loop in kernel.loops()) == 2
     assert all(nest.stage.span for nest in kernel.nests if nest.turn and not nest.is_per_turn)
     source = driver.codegen(resident, resolve(Request({}))).program.code[0].decode()
     (code,) = (text for text in of_nvidia(source, "sm_90").values() if "MUFU.EX2" in text)
-    assert "HGMMA" in code and "STL" not in code and " STS" not in code
+    # The scores of 32 terms, and the values of 64 keys, at 16 to an instruction. The last task has code of its own.
+    assert code.count("HGMMA") == 2 * (2 + 4) and "STL" not in code and " STS" not in code
+
+
+def attending(length, width, weights="weights"):
+    """Attention with an added bias for each key. `weights` names what the product with the values takes."""
+    size = f"float[{length}, {width}]"
+    return onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 23]>
+        m ({size} q, {size} k, {size} v, float[{length}] bias) => ({size} y) <int64[1] last = {{-1}}> {{
+            products = Gemm<transB = 1>(q, k)
+            scores = Add(products, bias)
+            weights = Softmax(scores)
+            peak = ReduceMax(scores, last)
+            gap = Sub(scores, peak)
+            power = Exp(gap)
+            squared = Mul(power, power)
+            y = MatMul({weights}, v)
+        }}""")
+
+
+@pytest.mark.parametrize(("weights", "passes"), [("weights", 1), slow_unless(False, "power", 1), ("squared", 2)])
+def test_f32_attention_follows_a_peak_that_moves_only_if_its_terms_scale_with_it(weights, passes):
+    _, scheduled, settings = scheduled_for("cuda", attending(130, 64, weights), {"gpu.arch": "sm_90"})
+    (kernel,) = streaming(scheduled)
+    assert kernel.is_resident and sum(bool(each.nests[0].turn) for each in passes_of(kernel)) == passes
+    program, (q, k, v) = loaded(scheduled, settings), np.random.default_rng(0).standard_normal((3, 130, 64), "f4") / 2
+    # The first turn is hidden. The others' peaks rise, for some rows by more than a power could hold.
+    bias, q[::2, 0], k[:, 0] = np.where(np.arange(130) < 64, -np.inf, 0).astype("f4"), 4, 30 * (np.arange(130) > 127)
+    scores = q.astype(float) @ k.T + bias
+    powers = np.exp(scores - scores.max(1, keepdims=True))
+    wanted = {"weights": powers / powers.sum(1, keepdims=True), "power": powers, "squared": powers**2}[weights] @ v
+    assert_close(program(q=q, k=k, v=v, bias=bias)["y"], wanted, 1e-4)
+    if weights == "power":
+        assert np.isnan(program(q=q, k=k, v=v, bias=bias - np.inf)["y"]).all()
 
 
 @pytest.mark.parametrize(

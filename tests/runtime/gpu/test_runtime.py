@@ -47,6 +47,18 @@ def test_setup_kernels_run_again_after_a_weight_is_assigned(device):
         np.testing.assert_allclose(program(x=np.ones((4, 6)))["out"], np.exp(9 * value), rtol=1e-6)
 
 
+def test_large_arrays_cross_in_parts_between_small_ones_in_any_order_of_axes(device):
+    a, x, b = oc.input("a", "3"), oc.input("x", "1500|1501"), oc.input("b", "5")
+    program = oc.compile({"c": a + 1, "y": x * 2, "d": b + 1}, set={"backend": "opencl"})
+    cells = np.arange(1500 * 1501, dtype=np.float32)
+    given = [cells.reshape(1500, 1501), cells.reshape(1501, 1500).T]
+    # Each result is the caller's own, and outlasts later calls.
+    results = [program(a=cells[:3] + n, x=array, b=cells[:5] - n) for n, array in enumerate(given)]
+    for n, (result, array) in enumerate(zip(results, given, strict=True)):
+        assert np.array_equal(result["y"], 2 * array)
+        assert np.array_equal(result["c"], cells[1:4] + n) and np.array_equal(result["d"], cells[1:6] - n)
+
+
 def test_bench_names_the_device_and_quotes_no_floor(device, step):
     row = json.loads(shell(f"ocannlc bench {step} --seconds 0 --json | tee rows; ocannlc report rows -o r.html").stdout)
     assert (row["backend"], row["machine"]["device"], row["peaks"]) == ("opencl", device.name, {})

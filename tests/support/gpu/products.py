@@ -101,6 +101,26 @@ class Batch:
         (a, _), (b, y) = self.matrices(types, sizes, (False, False), (x, None))
         self.add(self.dot(a, b, sizes[2:]), x @ y, plan)
 
+    def every_bit(self, plan, sizes=(16, 16, 64)):
+        """Each sum of f32 has one term, which needs all 24 bits: of either operand, or 12 of each."""
+        for bits in (24, 12, 0):
+            x, y = np.zeros(sizes[::2]), self.random.integers(1, 1 + (1 << 24 - bits), sizes[:0:-1])
+            x[np.arange(sizes[0]), self.random.integers(0, sizes[2], sizes[0])] = self.random.integers(
+                -(1 << bits), 0, sizes[0]
+            )
+            (a, _), (b, _) = self.matrices((F32, F32), sizes, (False, False), (x, y))
+            self.add(self.dot(a, b, sizes[2:]), x @ y, plan)
+
+    def overflows(self, plan, terms=64):
+        """Every product of f32 is infinite, but for the greatest number times one."""
+        greatest = np.finfo(np.float32).max
+        rows, columns = [np.inf, -np.inf, greatest, -greatest], [1, np.pi, -1.2345e30, 1.9999e30, np.inf]
+        x, y = np.zeros((len(rows), terms)), np.zeros((terms, len(columns)))
+        x[:, 5], y[5] = rows, columns
+        (a, _), (b, _) = self.matrices((F32, F32), (len(rows), len(columns), terms), (False, False), (x, y))
+        with np.errstate(over="ignore"):
+            self.add(self.dot(a, b, (terms,)), np.outer(rows, columns), plan)
+
     def fused(self, plan, dtype, sizes):
         """An operand that is computed and rounded, and a bias and a rounding after the sum."""
         (a, x), (b, y) = self.matrices((F32, dtype), sizes, (False, True))

@@ -40,7 +40,7 @@ class ResidentNests:
 
     @contextmanager
     def _scoped(self, nest: Nest, turn: Index = ZERO) -> Iterator[GpuBody]:
-        """Each body numbers its own steps, so each needs a scope."""
+        """What a body knows of its stage and of the held ones is true only for now."""
         with self.out.scope():
             yield self.body(nest, turn)
 

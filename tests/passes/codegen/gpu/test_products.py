@@ -30,6 +30,7 @@ from tests.support.gpu.products import BF16, E4M3, E5M2, F16, F32, Batch, Plan, 
 
 GPUS = {machine.gpu.arch: machine.gpu for machine in MACHINES}
 MMA_BF16, MMA_TF32 = "mma.sync.m16n8k16.bf16", "mma.sync.m16n8k8.tf32"
+SPLIT = "wgmma.m64k16.3xbf16"
 TRANSPOSITIONS = list(product((False, True), repeat=2))
 
 
@@ -54,7 +55,8 @@ def every_variant(arch, transpositions=TRANSPOSITIONS, only=""):
         blocking = Blocking(2, 1, 1, 2 * unit.depth, (3, 2, 1, 4)[number], unit.name, swizzled=number % 3 == 0)
         plan = Plan(blocking, 2, 3 + number % 2)
         if unit.reads_shared:
-            blocking = replace(blocking, across=1, down=1 + number % 2, depth=16 << number, swizzled=True)
+            depth = 16 << (number if unit.pieces == 1 else number % 3)
+            blocking = replace(blocking, across=1, down=1 + number % 2, depth=depth, swizzled=True)
             plan = Plan(blocking, 1, (6, 16, 4, 8)[number])
         batch.plain(plan, unit.types, (48, 80, 9 * unit.depth), transposed)
     return batch
@@ -92,6 +94,22 @@ def test_every_kind_of_product_is_right_on_tensor_cores():
     assert all(label.startswith(f"{MMA_BF16} 32x32x32 ldmatrix") for label in labels(unit))
     # Odd sizes, and three channels of two bytes, leave no aligned copy of four bytes.
     assert [n for n, label in enumerate(labels(unit)) if "cp.async" not in label] == [0, 4]
+
+
+@pytest.mark.slow
+def test_every_kind_of_product_is_right_in_pieces():
+    batch = every_kind(Batch(GPUS["sm_90"]), Plan(Blocking(1, 1, 1, 32, 2, SPLIT, swizzled=True), 1, 2), F32)
+    assert batch.wrong(running(batch.unit())) == []
+
+
+def test_pieces_keep_every_bit_of_f32_and_its_infinities():
+    batch, plan = Batch(GPUS["sm_90"]), Plan(Blocking(1, 1, 1, 16, 2, SPLIT, swizzled=True), 1, 2)
+    batch.every_bit(plan)
+    batch.overflows(plan)
+    unit = batch.unit()
+    assert batch.wrong(running(unit)) == []
+    unsaturated = with_source(unit, unit.program.code[0].decode().replace(".satfinite", ""))
+    assert [name.split()[0] for name in batch.wrong(running(unsaturated))] == ["y3output"]
 
 
 def test_every_kind_of_product_is_right_on_opencl():
@@ -257,7 +275,7 @@ def assert_labels_are_emitted(unit):
     for label, launch in zip(labels(unit), unit.program.plans[0].launches, strict=True):
         code, name = kernels[launch.symbol], "".join(re.findall(r"mma\.sync\S*", label)[:1])
         assert not re.search(r"\b(STL|LDL)\b", code), f"{label} spills"
-        if wide := re.match(r"wgmma\.m64k16\.(\w+) \d+x(\d+)", label):
+        if wide := re.match(r"wgmma\.m64k16\.(?:3x)?(\w+) \d+x(\d+)", label):
             opcode = f"HGMMA.64x{wide[2]}x16.F32{'.BF16' if wide[1] == 'bf16' else ''}"
             assert set(re.findall(r"\b\w+MMA\S*", code)) == {opcode} and "LDSM" not in code, label
             continue
@@ -279,7 +297,7 @@ def assert_labels_are_emitted(unit):
 def test_machine_code_holds_what_the_label_says_and_no_spills(arch):
     batch = every_variant(arch, [(False, True), (True, False)])
     batch.plain(Plan(Blocking(2, 2, 1, 32, 4, MMA_BF16, swizzled=True), 4, 8), (BF16, BF16), (256, 256, 256))
-    assert len(instructions(arch)) == {"sm_80": 3, "sm_90": 9}.get(arch, 7)
+    assert len(instructions(arch)) == {"sm_80": 3, "sm_90": 10}.get(arch, 7)
     assert_labels_are_emitted(batch.unit())
 
 
@@ -302,9 +320,9 @@ def test_amd_code_holds_the_instruction_and_no_spills(arch, opcode):
     assert re.findall(r"\.vgpr_spill_count: +(\d+)", code) == ["0", "0"]
 
 
-def stage_of(types):
+def stage_of(types, terms=8):
     batch = Batch(GPUS["sm_89"])
-    batch.plain(Plan(Blocking(1, depth=1)), types, (8, 8, 8))
+    batch.plain(Plan(Blocking(1, depth=1)), types, (8, 8, terms))
     return batch.kernels[0].nests[0].stage
 
 
@@ -324,6 +342,13 @@ def stage_of(types):
 def test_an_instruction_is_usable_only_if_it_changes_no_operand(types, arch, tf32, expected):
     found = matrix.usable(stage_of(types), GPUS[arch], tf32=tf32)
     assert [unit.name.removeprefix("mma.sync.") for unit in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("types", "terms", "expected"), [((F32, BF16), 64, [SPLIT]), ((F32, F32), 63, []), ((DType.F64,) * 2, 64, [])]
+)
+def test_only_a_long_sum_of_f32_is_taken_in_pieces(types, terms, expected):
+    assert [unit.name for unit in matrix.usable(stage_of(types, terms), GPUS["sm_90"])] == expected
 
 
 @pytest.mark.parametrize(
