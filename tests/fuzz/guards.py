@@ -193,9 +193,10 @@ class GuardedGpuProgram:
                 super().__init__(block, ports)
                 self.places = [(allocate(block.driver, size, at_end), 0) for size in self.sizes]
 
-            def upload(self, first, last):
-                for number in range(first, last + 1):
-                    super().upload(number, number)
+            def upload(self, arrays):
+                for number in (number for number in arrays if self.sizes[number]):
+                    self.on_host[number][...] = arrays[number]
+                    self._block.driver.upload(self.places[number], self._span(number, number))
 
             def download(self, first):
                 for number in (number for number in range(first, len(self.sizes)) if self.sizes[number]):

@@ -18,7 +18,7 @@ from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT
 from ocannlc.formats.ir.indexing.index import axes, axis, named
 from ocannlc.formats.ir.indexing.symbolic import is_free, typical
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.targets.matrix import usable
+from ocannlc.formats.targets.matrix import Instruction, usable
 from ocannlc.passes.common.reductions import MAX_CHAIN
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import MOST_VECTORS, CostModel, GpuModel, product_cycles
@@ -92,13 +92,21 @@ def with_sums_over_scores_whole(flow: Flow) -> Flow:
     return flow.with_stages(whole.get(stage.name, stage) for stage in flow.stages)
 
 
+def _fills(product: Stage, unit: Instruction, model: GpuModel) -> bool:
+    """Whether it has whole tiles of this instruction for all the device."""
+    assert product.dot
+    one, other = (product.varies[operand] for operand in product.dot.operands)
+    sides = (prod(product.extents[name] for name in own) for own in (one - other, other - one))
+    return min(sides) >= unit.rows and product.type.cells >= model.machine.units * _CELLS_FOR_A_UNIT
+
+
 def _may_be_whole(product: Stage, model: CostModel) -> bool:
     dot = product.dot
     if not dot or dot.lanes > 1 or dot.span or dot.quads or dot.arithmetic is not DType.F32:
         return False
-    # In a GPU's f32, one long chain would lose digits that count. A CPU sums it in runs.
+    # On a GPU, one long chain of f32 would lose digits that count, so it must be sure to run in pieces.
     if isinstance(model, GpuModel):
-        return any(unit.pieces == 1 for unit in usable(product, model.target))
+        return any(unit.pieces == 1 or _fills(product, unit, model) for unit in usable(product, model.target))
     return not product.word_axes and prod(dot.extents) <= _MOST_TERMS
 
 
