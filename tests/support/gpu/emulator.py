@@ -4,10 +4,12 @@ import ctypes
 import re
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
 from tests.support import tool
 
+HERE = Path(__file__).parent
 FLAGS = "-std=c++17 -O0 -w -fPIC -ffp-contract=off -fno-strict-aliasing -fsanitize=alignment -U_FORTIFY_SOURCE"
 ASM = re.compile(r'\basm\s*(?:volatile\s*)?\(\s*"([^"]*)"(.*?)\);', re.DOTALL)
 FUNCTIONS = {
@@ -83,6 +85,19 @@ def as_cpp(source):
     return re.sub(dynamic, r"\1* const \2 = (\1*)emu::dynamic_shared;", source)
 
 
+def _compile(*arguments):
+    done = subprocess.run([tool("g++"), *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[:4000]
+
+
+@cache
+def _precompiled(header, *options):
+    """A folder with the header's compiled form. Parsing it would be most of a small module's time."""
+    folder = tempfile.TemporaryDirectory()
+    _compile(*options, "-x", "c++-header", HERE / header, "-o", f"{folder.name}/{header}.gch")
+    return folder
+
+
 class Module:
     """Kernels that take only pointers. Another dialect brings its own `header` and `translate`."""
 
@@ -91,11 +106,10 @@ class Module:
         with tempfile.TemporaryDirectory() as folder:
             text, code, library = (Path(folder, f"kernels.{ending}") for ending in ("cpp", "o", "so"))
             text.write_text(f'#include "{header}"\n{translate(source)}{entries}\n')
-            options = [*FLAGS.split(), f"-DEMU_WARP={warp}", f"-I{Path(__file__).parent}"]
+            options = [*FLAGS.split(), f"-DEMU_WARP={warp}"]
+            _compile(*options, f"-I{_precompiled(header, *options).name}", f"-I{HERE}", "-c", text, "-o", code)
             # Linked apart, so that the header's handler takes the place of the sanitizer's library.
-            for arguments in ([*options, "-c", text, "-o", code], ["-shared", code, "-o", library]):
-                done = subprocess.run([tool("g++"), *arguments], capture_output=True, text=True)
-                assert done.returncode == 0, done.stderr[:4000]
+            _compile("-shared", code, "-o", library)
             self._library = ctypes.CDLL(str(library))
 
     def launch(self, symbol, blocks, threads, shared_bytes, addresses):

@@ -184,11 +184,17 @@ void wait_for_products(unsigned pending) {
       if (!side && next.rows.size()) return decode(next.rows[outer / 8 % 2 * 16 + term], next.format);
       return decode(described(next.matrices[side], next.transposed[side], outer, term), next.format);
     };
-    for (size_t i = 0; i < next.sums.size(); i++) {
-      const int row = emu::thread.x % 128 / 32 * 16 + emu::lane() / 4 + (i & 2 ? 8 : 0);
-      double sum = next.keeps ? *next.sums[i] : 0;
-      for (int term = 0; term < 16; term++) sum += cell(0, row, term) * cell(1, i / 4 * 8 + emu::lane() % 4 * 2 + i % 2, term);
-      *next.sums[i] = sum;
+    const int top = emu::thread.x % 128 / 32 * 16 + emu::lane() / 4, left = emu::lane() % 4 * 2;
+    double rows[2][16], column[16];
+    for (int n = 0; n < 32; n++) rows[n / 16][n % 16] = cell(0, top + n / 16 * 8, n % 16);
+    for (size_t own = 0; own < next.sums.size() / 2; own++) {
+      for (int term = 0; term < 16; term++) column[term] = cell(1, own / 2 * 8 + left + own % 2, term);
+      for (int half = 0; half < 2; half++) {
+        float* const total = next.sums[own / 2 * 4 + half * 2 + own % 2];
+        double sum = next.keeps ? *total : 0;
+        for (int term = 0; term < 16; term++) sum += rows[half][term] * column[term];
+        *total = sum;
+      }
     }
   }
 }
