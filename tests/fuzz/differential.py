@@ -52,7 +52,11 @@ def draw(family, seed, backend=None):
     job = choose.choice(("inference",) * 3 + ("gradient",) * 3 + ("step",))
     storage = choose.choice(("source",) * 8 + ("bf16", "f16", "e4m3", "e5m2")[: 4 if job == "inference" else 2])
     if family == "bands":
-        return Case(family, seed, backend or "cuda", job, choose.choice(("bf16", "f16")), "searched")
+        return Case(
+            family, seed, backend or "cuda", job, choose.choice(("bf16", "f16")) if seed % 3 else "source", "searched"
+        )
+    if family == "products":
+        return Case(family, seed, backend or choose.choice(("cuda", "opencl")), job, storage, "searched")
     return Case(family, seed, backend or drawn, job, storage, choose.choice(("searched", "drawn", "retiled")))
 
 
@@ -76,7 +80,9 @@ def drawn_keys(case, choose):
     }
     rare = random.Random(-case.seed - 1)
     if case.backend != "cpu":
-        arch = rare.choice(ARCHS[case.backend])
+        # Only the latest takes f32 on its tensor cores.
+        is_large_f32 = case.family in ("bands", "products") and case.storage == "source"
+        arch = rare.choice(ARCHS[case.backend][-1 if is_large_f32 else 0 :])
         keys |= {"backend": case.backend, "gpu.arch": "auto" if case.on_card else arch}
     if case.schedule == "searched" and rare.random() < 0.3:
         keys["memory.budget"] = "minimize"

@@ -116,10 +116,10 @@ def _masked(g, scores, seen):
     return g.node("Add", scores, g.node("Where", stated(seen), _fixed(g, np.float32(0)), _fixed(g, lowest)))
 
 
-def attention(seed, lengths=(3, 140), widest=64, projected=0.4):
+def attention(seed, lengths=(3, 140), widths=(1, 64), projected=0.4):
     g = Generator(seed)
     batch, heads = g.random.randint(1, 2), g.random.randint(1, 3)
-    width, queries = _size(g, 1, widest), _size(g, *lengths)
+    width, queries = _size(g, *widths), _size(g, *lengths)
     if g.random.random() < 0.25:
         x = oc.input("x", f"{batch},{queries}|{(features := _size(g, 2, 40))}")
         back, mask = g.random.randrange(1, queries), None
@@ -148,8 +148,21 @@ def attention(seed, lengths=(3, 140), widest=64, projected=0.4):
 
 
 def bands(seed):
-    """Attention that CUDA keeps in registers, if it is stored in 16 bits. Inputs are never rounded, so none is used."""
-    return attention(seed, (97, 330), 128, projected=1)
+    """Attention that CUDA keeps in registers. Inputs are never rounded, so none is used. Every third is for f32."""
+    return attention(seed, (97, 330), (1, 128) if seed % 3 else (64, 64), projected=1)
 
 
-FAMILIES = {family.__name__: family for family in (programs, convolutions, attention, bands)}
+def products(seed):
+    """Products that a GPU stages, with maps of them. Several are outputs, so that the maps may ride."""
+    g = Generator(seed)
+    shape = [*g.random.choice(([], [], [2], [3, 1])), _size(g, 60, 300), _size(g, 40, 140)]
+    g.pool.append((g.feed(_normal(g, shape)), shape))
+    for _ in range(g.random.randint(1, 2)):
+        (x, (*rows, terms)), columns = g.pool[-1], _size(g, 40, 300)
+        g.pool.append((g.node("MatMul", x, g.leaf([terms, columns], terms**-0.5)), [*rows, columns]))
+        for _ in range(g.random.randint(1, 3)):
+            g.pool.append(g.random.choice((g.unary, g.binary))(*g.pool[-1]))
+    return g.model(dict([g.pool[-1], *g.random.sample(g.pool[1:], 2)]))
+
+
+FAMILIES = {family.__name__: family for family in (programs, convolutions, attention, bands, products)}
