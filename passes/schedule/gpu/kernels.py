@@ -1,4 +1,4 @@
-"""A GPU's candidate kernels.
+"""Which kernels a GPU's nests can form.
 
 A nest alone has a block for each tile. Nests that share a grid save launches and keep their intermediates in shared
 memory, but must agree on a block's threads, and may leave units idle. Anything that one block needs of another's ends a
@@ -6,25 +6,20 @@ kernel.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from itertools import product
-from math import inf, prod
-from typing import NamedTuple, Self
 
 from ocannlc.formats.ir.indexing.axes import RESULT
-from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.scheduled import Kernel, Nest, Storage, Tiling, aligned, tiles_of
+from ocannlc.formats.ir.scheduled import Tiling
 from ocannlc.formats.ir.verifiers import gpu_legality
 from ocannlc.formats.ir.verifiers.gpu_legality import RIDING
 from ocannlc.formats.ir.verifiers.legality import tiling_problem
-from ocannlc.formats.ir.verifiers.resident import resident_problem
 from ocannlc.formats.results.choices import KernelChoice, NestChoice
-from ocannlc.formats.targets.gpu_machines import GpuMachine
-from ocannlc.passes.schedule.gpu.blockings import Leaf, block_sizes, family_of, leaf_of, refusal, room_problem
+from ocannlc.passes.schedule.gpu.blockings import Leaf, block_sizes, family_of, leaf_of, refusal
+from ocannlc.passes.schedule.gpu.candidates import Boundary, Fused, Resident, Ridden, choice_of
 from ocannlc.passes.schedule.gpu.grids import grids_of
-from ocannlc.passes.schedule.gpu.pricing import UNROLL, Assignment, NestCost
-from ocannlc.passes.schedule.gpu.resident import resident_blockings, resident_cycles, room_of
+from ocannlc.passes.schedule.gpu.pricing import Assignment, NestCost
+from ocannlc.passes.schedule.gpu.resident import resident_blockings
 from ocannlc.passes.schedule.model import GpuModel
 from ocannlc.passes.schedule.search.accesses import Bound
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted, cached_method
@@ -33,163 +28,14 @@ from ocannlc.passes.schedule.search.nests import (
     FormedNest,
     KernelPlan,
     bounds_under,
-    count_tasks,
     shared_axes,
     tiling_of,
     uneven_cut,
 )
 
-# Scratch is priced in steps of this many bytes, so that kernels which differ a little share their nests' searches.
-_SCRATCH_STEP = 2048
 _BAND_ROWS = (64, 32, 16, 8, 4)
 # The nests of a kernel with riders.
 _MOST_RIDING = 4
-
-
-class Boundary(NamedTuple):
-    """The cycles of a kernel's launch and of the bytes that cross its ends; and which nests read only its own."""
-
-    machine: GpuMachine
-    fixed: float
-    traffic: float
-    reads_own: list[bool]
-
-    def around(self, work: float) -> float:
-        return self.fixed + self.machine.overlapped(self.traffic, work)
-
-
-class _Candidate:
-    """A kernel with all decided but its blockings. With no `threads` it is one nest, with a block for each tile."""
-
-    def __init__(self, owner: "GpuFusion", start: int, bounds: Sequence[Bound], sizes: Shape, threads: int) -> None:
-        self.owner, self.start, end = owner, start, start + len(bounds)
-        self.nests, self.bounds, self.ends = tuple(owner.nests[start:end]), tuple(bounds), range(end, end + 1)
-        self.boundary = owner.boundary(start, end)
-        self.grid, self.takes_turns = tuple(zip(bounds[0], sizes, strict=True)), owner.band_from(start) == len(bounds)
-        cuts, scratch = [dict(zip(bound, sizes, strict=True)) for bound in bounds], 0
-        for nest, cut in zip(self.nests, cuts, strict=True):
-            # A turn is priced as a task of its own.
-            cut |= {0: 1} if self.takes_turns and owner.effects.bands[nest.name].turn == RESULT.axis(0) else {}
-            if owner.is_scratch(nest, end):
-                cells = prod([cut.get(axis, size) for axis, size in enumerate(nest.stage.shape)])
-                scratch += aligned(cells * nest.stage.dtype.size)
-        scratch, pairs = aligned(scratch, _SCRATCH_STEP), zip(cuts, self.boundary.reads_own, strict=True)
-        assignments = [Assignment(tuple(cut), tuple(cut.values()), threads, scratch, near) for cut, near in pairs]
-        self.first, self.members = assignments[0], list(zip(self.nests, assignments, strict=True))
-
-    @property
-    def fits(self) -> bool:
-        return all(nest.cost.leaves(assigned) for nest, assigned in self.members)
-
-    def priced(self) -> list[Self]:
-        return [self]
-
-    def count_leaves(self) -> None:
-        for nest, assigned in self.members:
-            self.owner.tallies[nest.name].leaves += nest.cost.leaves(assigned)
-
-    def floor(self, end: int) -> float:
-        tasks, units = self.nests[0].cost.box(self.first).tasks, self.owner.model.machine.units
-        share = -(-tasks // units) / tasks if self.first.threads and not self.takes_turns else 1 / units
-        return self.boundary.around(share * sum(nest.cost.arithmetic for nest in self.nests))
-
-    def cycles(self, end: int, ceiling: float = inf) -> float:
-        cycles = 0.0
-        for nest, assigned in self.members:
-            if self.boundary.around(cycles) > ceiling:
-                return inf
-            part = nest.cost.part(assigned, self.owner.strategy)
-            self.owner.tallies[nest.name].add(part.tally)
-            cycles += part.cycles
-        return self.boundary.around(cycles)
-
-    def planned(self, end: int, cycles: float, chosen: Sequence[NestChoice] = ()) -> KernelPlan:
-        owner, nests, first = self.owner, self.nests, self.first
-        chosen = chosen or [choice_of(nest, nest.cost.part(at, owner.strategy).leaf) for nest, at in self.members]
-        assert chosen[0].blocking
-        if first.threads:
-            blocks = count_tasks(nests[0].stage.shape, self.grid)
-        else:
-            blocks = tiles_of(nests[0].stage, tiling_of(chosen[0]), chosen[0].blocking)
-        choice = KernelChoice(self.grid, tuple(chosen))
-        scratch = frozenset(nest.name for nest in nests if owner.is_scratch(nest, end))
-        floor = sum(nest.cost.arithmetic for nest in nests) / owner.model.machine.units
-        return KernelPlan(choice, nests, self.bounds, scratch, blocks, cycles, floor, self.takes_turns)
-
-
-class _Ridden:
-    """A product with a block for each tile, and the maps that ride on it. `leaf` stages it."""
-
-    def __init__(self, owner: "GpuFusion", start: int, end: int, leaf: Leaf) -> None:
-        self.owner, self.start, self.ends, self.leaf = owner, start, range(end, end + 1), leaf
-        self.nests, self.boundary = tuple(owner.nests[start:end]), owner.boundary(start, end)
-
-    def priced(self) -> list[Self]:
-        return [self]
-
-    def count_leaves(self) -> None:
-        self.owner.tallies[self.nests[-1].name].leaves += 1
-
-    def floor(self, end: int) -> float:
-        return self.boundary.around(self.nests[0].cost.arithmetic / self.boundary.machine.units)
-
-    def _tiles(self) -> int:
-        return tiles_of(self.nests[0].stage, tiling_of(choice_of(self.nests[0], self.leaf)), self.leaf.blocking)
-
-    def cycles(self, end: int, ceiling: float = inf) -> float:
-        (first, *riders), names = self.nests, {nest.name for nest in self.nests}
-        self.owner.tallies[riders[-1].name].scored += 1
-        cells = -(-self._tiles() // self.boundary.machine.units) * prod(self.leaf.tile)
-        riding = sum(nest.cost.riding(first.form, tuple(name in names for name in nest.reads)) for nest in riders)
-        return self.boundary.around(first.cost.cycles(family_of(self.leaf), self.leaf, Assignment()) + cells * riding)
-
-    def planned(self, end: int, cycles: float) -> KernelPlan:
-        (first, *riders), floor = self.nests, self.nests[0].cost.arithmetic / self.boundary.machine.units
-        chosen = (choice_of(first, self.leaf), *(NestChoice(x.name, x.form, blocking=RIDING) for x in riders))
-        bounds = ((),) * len(chosen)
-        return KernelPlan(KernelChoice((), chosen), self.nests, bounds, frozenset(), self._tiles(), cycles, floor)
-
-
-class _Resident:
-    """A whole band that stays in registers, with all decided. `problem` says why it cannot."""
-
-    def __init__(self, owner: "GpuFusion", start: int, bounds: Sequence[Bound], choice: KernelChoice) -> None:
-        self.owner, self.start, end = owner, start, start + len(bounds)
-        self.nests, self.bounds, self.ends = tuple(owner.nests[start:end]), tuple(bounds), range(end, end + 1)
-        self.choice, self.scratch = choice, frozenset(x.name for x in self.nests if owner.is_scratch(x, end))
-        nests = tuple(map(self._scheduled, self.nests, bounds, choice.nests))
-        grid = tuple((nests[0].stage.shape[axis], size) for axis, size in choice.grid)
-        self.kernel = Kernel("", grid, nests, threads=nests[0].blocking.threads if nests[0].blocking else 0)
-
-    def _scheduled(self, nest: FormedNest[NestCost], bound: Bound, chosen: NestChoice) -> Nest:
-        effects = self.owner.effects
-        storage = Storage("weight" if nest.name in effects.targets else "arena", nest.cost.layout)
-        storage = replace(storage, space="scratch") if nest.name in self.scratch else storage
-        return Nest(nest.stage, bound, tiling_of(chosen), storage, (), chosen.blocking, effects.bands[nest.name].turn)
-
-    @property
-    def problem(self) -> str | None:
-        kernel, machine = self.kernel, self.owner.model.machine
-        if problem := resident_problem(kernel, machine.gpu):
-            return problem
-        return room_problem(*room_of(kernel), machine)
-
-    def priced(self) -> list[Self]:
-        return [self]
-
-    def count_leaves(self) -> None:
-        self.owner.tallies[self.nests[0].name].leaves += 1
-
-    def floor(self, end: int) -> float:
-        return self.owner.boundary(self.start, end).around(0)
-
-    def cycles(self, end: int, ceiling: float = inf) -> float:
-        self.owner.tallies[self.nests[0].name].scored += 1
-        return self.owner.boundary(self.start, end).around(resident_cycles(self.kernel, self.owner.model.machine))
-
-    def planned(self, end: int, cycles: float) -> KernelPlan:
-        floor = self.floor(end)
-        return KernelPlan(self.choice, self.nests, self.bounds, self.scratch, self.kernel.tasks, cycles, floor, True)
 
 
 class GpuFusion(FusionSearch[GpuModel, NestCost]):
@@ -215,7 +61,7 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
         members = {name for name, band in bands.items() if band.first == first}
         return len(members) if members == {nest.name for nest in self.nests[start : start + len(members)]} else 0
 
-    def _banded(self, start: int) -> Iterator[_Candidate | _Resident]:
+    def _banded(self, start: int) -> Iterator[Fused | Resident]:
         """A block takes some rows of one head, and all their keys in turns."""
         nests = self.nests[start : start + self.band_from(start)]
         band, heads = self.effects.bands[nests[0].name], list[int]()
@@ -232,16 +78,16 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
             yield from resident
             return
         for rows, threads in product(_BAND_ROWS, block_sizes(self.model.target)):
-            if (kernel := _Candidate(self, start, found, (*[1] * len(heads), rows), threads)).fits:
+            if (kernel := Fused(self, start, found, (*[1] * len(heads), rows), threads)).fits:
                 yield kernel
 
-    def _resident(self, start: int, bounds: Sequence[Bound]) -> Iterator[_Resident]:
+    def _resident(self, start: int, bounds: Sequence[Bound]) -> Iterator[Resident]:
         nests, (*heads, axis) = self.nests[start : start + len(bounds)], bounds[0]
         for rows, blocking in resident_blockings(self.model.target):
             if (height := blocking.tile(Tiling(rows=rows))[0]) < nests[0].stage.shape[axis]:
                 chosen = tuple(NestChoice(nest.name, nest.form, rows, blocking=blocking) for nest in nests)
                 choice = KernelChoice((*((head, 1) for head in heads), (axis, height)), chosen)
-                if not (kernel := _Resident(self, start, bounds, choice)).problem:
+                if not (kernel := Resident(self, start, bounds, choice)).problem:
                     yield kernel
 
     @cached_method
@@ -261,15 +107,15 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
         stages = [nest.stage for nest in nests]
         return all(gpu_legality.rides_on(stage, stages[:n]) for n, stage in enumerate(stages[1:], 1))
 
-    def _ridden(self, start: int) -> Iterator[_Ridden]:
+    def _ridden(self, start: int) -> Iterator[Ridden]:
         cost, most = self.nests[start].cost, min(self.strategy.longest_kernel, _MOST_RIDING, len(self.nests) - start)
         for end in range(start + 2, start + most + 1):
             if not (cost.staged.families and self._can_ride(start, end)):
                 return
             if (leaf := cost.part(Assignment(), self.strategy).leaf).blocking.depth:
-                yield _Ridden(self, start, end, leaf)
+                yield Ridden(self, start, end, leaf)
 
-    def candidates(self, start: int) -> Iterator[_Candidate | _Ridden | _Resident]:
+    def candidates(self, start: int) -> Iterator[Fused | Ridden | Resident]:
         if self.strategy.longest_kernel > 1 and self.band_from(start) and (kernels := list(self._banded(start))):
             yield from kernels
             return
@@ -278,7 +124,7 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
         most_tensors = self.model.machine.most_tensors
         # OpenCL runs only kernels without barriers side by side.
         keeps_apart = self.model.shares_launches and self.model.target.backend != "opencl"
-        yield _Candidate(self, start, [()], (), 0)
+        yield Fused(self, start, [()], (), 0)
         yield from self._ridden(start)
         for axes, grids in grids_of(nests[0].cost).items() if len(nests) > 1 else ():
             bounds = self.sharing(start, axes)[: len(nests)]
@@ -286,7 +132,7 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
                 bounds.pop()
             for sizes, threads in product(grids, block_sizes(self.model.target)):
                 for count in range(2, len(bounds) + 1):
-                    kernel = _Candidate(self, start, bounds[:count], sizes, threads)
+                    kernel = Fused(self, start, bounds[:count], sizes, threads)
                     whole = uneven_cut(nests[count - 1], bounds[count - 1], sizes) is None
                     # A longer kernel has all of this one's scratch.
                     if not (whole and kernel.fits):
@@ -326,19 +172,19 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
             leaf = self._checked(self.nests[0], choice.nests[0])
             if choice.grid or not (leaf.blocking.depth and self._can_ride(0, len(bounds))):
                 raise Refuted(f"{self.nests[1].name} and the nests after it cannot ride on {self.nests[0].name}")
-            ridden = _Ridden(self, 0, len(bounds), leaf)
+            ridden = Ridden(self, 0, len(bounds), leaf)
             return ridden.planned(len(bounds), ridden.cycles(len(bounds)))
         if any(nest.blocking and nest.blocking.resident for nest in choice.nests):
             if self.band_from(0) != len(self.nests):
                 raise Refuted(f"{self.nests[0].name} is resident, and its kernel is not a band of attention")
-            if problem := (resident := _Resident(self, 0, bounds, choice)).problem:
+            if problem := (resident := Resident(self, 0, bounds, choice)).problem:
                 raise Refuted(problem)
             return resident.planned(len(bounds), resident.cycles(len(bounds)))
         families = [family_of(self._checked(*pair)) for pair in zip(self.nests, choice.nests, strict=True)]
         if len(threads := {family.threads for family in families}) > 1:
             raise Refuted(f"the nests of {self.nests[0].name}'s kernel have {sorted(threads)} threads, and must agree")
         sizes = tuple(size for _, size in choice.grid)
-        kernel = _Candidate(self, 0, bounds, sizes, families[0].threads if sizes or families[1:] else 0)
+        kernel = Fused(self, 0, bounds, sizes, families[0].threads if sizes or families[1:] else 0)
         cycles = 0.0
         for (nest, assigned), family in zip(kernel.members, families, strict=True):
             if not nest.cost.fitting(family, assigned):
@@ -347,11 +193,6 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
                 raise Refuted(f"{nest.name} {problem}")
             cycles += nest.cost.cycles(family, family.leaves[0], assigned)
         return kernel.planned(len(self.nests), kernel.boundary.around(cycles), choice.nests)
-
-
-def choice_of(nest: FormedNest[NestCost], leaf: Leaf) -> NestChoice:
-    unroll = UNROLL if nest.stage.reduce and not leaf.blocking.depth else 1
-    return NestChoice(nest.name, nest.form, leaf.rows, leaf.vectors, unroll=unroll, blocking=leaf.blocking)
 
 
 def other_blockings(kernel: KernelPlan, number: int) -> tuple[Iterable[NestChoice], Iterable[NestChoice]]:
