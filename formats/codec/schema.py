@@ -43,7 +43,7 @@ RECORDS = (
     "data.Stored: path offset digest",
     "data.Filled: value",
     "data.Drawn: distribution scale centre per_fan_in key",
-    "gpu.Blocking: across down width depth buffers instruction swizzled resident",
+    "gpu.Blocking: across down width depth buffers instruction swizzled resident rides",
     "gpu.Gpu: backend arch warp most_threads shared_bytes has_f64",
     "gpu.Launch: symbol blocks threads shared_bytes arguments overlaps",
     "graph.Graph: nodes outputs updates",

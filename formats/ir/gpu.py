@@ -51,8 +51,10 @@ class Blocking:
     instruction: str = ""
     # Whether the rows in shared memory are swizzled. Otherwise they are padded.
     swizzled: bool = False
-    # Whether it takes its kernel's earlier stages from registers. If every nest does, see `verifiers.resident`.
+    # Whether its kernel's scratch stays in registers. The tile then follows from the grid: see `verifiers.resident`.
     resident: bool = False
+    # Whether it is a map that rides on its kernel's product. It then has that one's threads and tiles.
+    rides: bool = False
 
     @property
     def unit(self) -> "Instruction | None":

@@ -148,12 +148,12 @@ class Kernel:
 
     @property
     def is_resident(self) -> bool:
-        return any(nest.blocking and nest.blocking.resident for nest in self.nests[:1])
+        return any(nest.blocking and nest.blocking.resident for nest in self.nests)
 
     @property
     def riders(self) -> tuple[Nest, ...]:
         """The maps that its first nest's threads compute from the cells that they hold."""
-        return () if self.is_resident else tuple(x for x in self.nests if x.blocking and x.blocking.resident)
+        return tuple(nest for nest in self.nests if nest.blocking and nest.blocking.rides)
 
     def loops(self) -> list[list[Nest]]:
         """Its nests in runs: those that take turns together, and each of the others alone."""

@@ -205,7 +205,7 @@ _TASK = {f"i{axis}": _WHOLE for axis in range(100)}
 _FORM = {"across": _AXES, "down": _AXES, "panels": _WHOLE, "copied": _SWITCH, "row_panels": _WHOLE}
 _TILING = {"rows": _WHOLE, "vectors": _WHOLE, "unroll": _WHOLE, "rolled": _SWITCH, "prefetch": _SWITCH}
 _BLOCKING = {"width": _WHOLE, "depth": _WHOLE, "buffers": _WHOLE, "instruction": _INSTRUCTION}
-_BLOCKING |= {"swizzled": _SWITCH, "resident": _SWITCH}
+_BLOCKING |= {"swizzled": _SWITCH, "resident": _SWITCH, "rides": _SWITCH}
 _NEST = _FORM | _TILING | _BLOCKING | {"outer": _OUTER, "threads": _list_of(_WHOLE)}
 
 

@@ -106,7 +106,7 @@ def _label(kernel: Kernel, nest: Nest, target: Target, homes: Homes) -> str:
     if kernel.is_resident:
         tile = as_tile(nest)
         return _staged_label(kernel, tile, target, homes) if axes_of(nest).is_product else "resident"
-    if nest.blocking.resident:
+    if nest.blocking.rides:
         return "riding"
     return _staged_label(kernel, nest, target, homes) if nest.blocking.depth else _thread_label(nest, nest.blocking)
 

@@ -11,8 +11,10 @@ from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple
 
-from ocannlc.formats.ir.affine import Apply, Const, Dot, Load, Reduce, Stage, Step, inputs
+from ocannlc.formats.ir.affine import Apply, Const, Dot, Load, Reduce, Stage, Step, Within, inputs
 from ocannlc.formats.ir.dtypes import DType
+from ocannlc.formats.ir.indexing.axes import RESULT
+from ocannlc.formats.ir.indexing.index import axis
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import Kernel, Nest
 from ocannlc.formats.ir.verifiers.resident import axes_of
@@ -38,7 +40,16 @@ class _Role(Enum):
     OTHER = "in some other way"
 
 
-def _role(step: Step, body: Sequence[Step], roles: Sequence[_Role], named: Mapping[Ref, _Role]) -> _Role:
+def _without_guard(stage: Stage, step: Step) -> Step:
+    """What a step is, but for the guard of a short last turn. A model's own mask may hide a whole turn, or row."""
+    if not (isinstance(step, Apply) and step.function == "where"):
+        return step
+    guard, kept, _ = (stage.body[number] for number in step.operands)
+    earlier = {RESULT.axis(0): axis(RESULT.axis(0), max(stage.shape[0] - 1, 1))}
+    return kept if isinstance(guard, Within) and guard.index.substitute(earlier).is_within(guard.extent) else step
+
+
+def _role(step: Step, stage: Stage, roles: Sequence[_Role], named: Mapping[Ref, _Role]) -> _Role:
     given = [roles[number] for number in inputs(step)]
     bound = [role for role in given if role not in (_Role.FREE, _Role.SCORE)]
     match step, given:
@@ -50,8 +61,8 @@ def _role(step: Step, body: Sequence[Step], roles: Sequence[_Role], named: Mappi
             return _Role.GAP
         case Apply(_, "exp"), [_Role.GAP]:
             return _Role.POWER
-        case Apply(_, "where", (_, _, fill)), [_Role.FREE, _Role.POWER, _] if body[fill] == Const(step.dtype, 0):
-            return _Role.POWER
+        case Apply(_, "where", (_, _, fill)), [_, _Role.POWER, _] if stage.body[fill] == Const(step.dtype, 0):
+            return _Role.OTHER if _without_guard(stage, step) is step else _Role.POWER
         case Apply(_, "mul" | "cast") | Dot() | Reduce(_, "sum"), _ if bound == [_Role.POWER] and step.dtype.is_float:
             return _Role.POWER
     return _Role.OTHER
@@ -60,7 +71,7 @@ def _role(step: Step, body: Sequence[Step], roles: Sequence[_Role], named: Mappi
 def _role_of(stage: Stage, named: Mapping[Ref, _Role]) -> _Role:
     roles: list[_Role] = []
     for step in stage.body:
-        roles.append(_role(step, stage.body, roles, named))
+        roles.append(_role(step, stage, roles, named))
     return roles[-1]
 
 
@@ -75,9 +86,7 @@ def _joined(first: Sequence[Nest], second: Sequence[Nest]) -> Pass | None:
     reduce = part.stage.body[-1]
     if not (isinstance(reduce, Reduce) and reduce.reduction == "max") or axes_of(part).columns:
         return None
-    term = part.stage.body[reduce.term]
-    # A short last turn has a guard.
-    term = part.stage.body[term.operands[1]] if isinstance(term, Apply) and term.function == "where" else term
+    term = _without_guard(part.stage, part.stage.body[reduce.term])
     if not (isinstance(term, Load) and term.tensor == scores):
         return None
     roles, rest = {scores: _Role.SCORE, peak.stage.name: _Role.PEAK}, second[len(squares) :]

@@ -12,7 +12,7 @@ from ocannlc.formats.ir.indexing.index import axes, axis
 from ocannlc.formats.ir.scheduled import Kernel, Nest, Tiling, aligned
 from ocannlc.formats.targets.matrix import INSTRUCTIONS, takes
 
-RIDING = Blocking(1, resident=True)
+RIDING = Blocking(1, rides=True)
 WIDTHS = (1, 2, 4, 8, 16)
 CHUNK = 16
 """The bytes of the widest load, and of one row of an `ldmatrix`."""
@@ -182,7 +182,7 @@ def nest_problem(kernel: Kernel, nest: Nest, gpu: Gpu) -> str | None:
         return "a GPU has no margins, multiple or borders"
     if (dot := nest.stage.dot) and (dot.arithmetic.is_narrow or dot.quads):
         return f"a GPU sums products in f32 or f64, and this one needs a processor's {dot.arithmetic} arithmetic"
-    if nest.blocking.resident and not kernel.is_resident:
+    if nest.blocking.rides:
         return None if nest.blocking == RIDING else "a nest that rides on a product has no threads of its own"
     if kernel.is_resident and nest.blocking.instruction not in INSTRUCTIONS:
         return "each nest of a resident kernel names its instruction"

@@ -135,7 +135,7 @@ def resident_problem(kernel: Kernel, gpu: Gpu) -> str | None:
         return "a resident kernel takes turns"
     blocking, unit = first.blocking, INSTRUCTIONS.get(first.blocking.instruction)
     if not (unit and unit.runs_on(gpu) and suits(unit)):
-        return f"a resident kernel needs one of CUDA's instructions for 16 bits that {gpu.arch} has"
+        return f"a resident kernel needs one of CUDA's instructions for 16 bits or pieces that {gpu.arch} has"
     if (blocking.across, blocking.width, blocking.depth, blocking.swizzled) != (1, 1, 0, True):
         return "a resident kernel has one warp across, a swizzle, and no width or depth"
     if blocking.threads > gpu.most_threads:

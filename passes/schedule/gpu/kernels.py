@@ -166,14 +166,20 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
             raise Refuted(f"{nest.name}: {problem}")
         return leaf
 
+    def _as_ridden(self, choice: KernelChoice) -> KernelPlan:
+        (first, *riders), end = choice.nests, len(choice.nests)
+        leaf = self._checked(self.nests[0], first)
+        if choice.grid or not (riders and leaf.blocking.depth and self._can_ride(0, end)):
+            raise Refuted(f"maps ride only on a staged product with no task, cell by cell, which {first.name} is not")
+        if other := next((x for x in riders if x != NestChoice(x.name, x.form, blocking=RIDING)), None):
+            raise Refuted(f"{other.name} must ride on {first.name}, with `threads: [1, 1]` and no tile of its own")
+        ridden = Ridden(self, 0, end, leaf)
+        return ridden.planned(end, ridden.cycles(end))
+
     def as_chosen(self, choice: KernelChoice) -> KernelPlan:
         bounds = bounds_under(self.nests, choice.grid, self.effects)
-        if {nest.blocking for nest in choice.nests[1:]} == {RIDING}:
-            leaf = self._checked(self.nests[0], choice.nests[0])
-            if choice.grid or not (leaf.blocking.depth and self._can_ride(0, len(bounds))):
-                raise Refuted(f"{self.nests[1].name} and the nests after it cannot ride on {self.nests[0].name}")
-            ridden = Ridden(self, 0, len(bounds), leaf)
-            return ridden.planned(len(bounds), ridden.cycles(len(bounds)))
+        if any(nest.blocking and nest.blocking.rides for nest in choice.nests):
+            return self._as_ridden(choice)
         if any(nest.blocking and nest.blocking.resident for nest in choice.nests):
             if self.band_from(0) != len(self.nests):
                 raise Refuted(f"{self.nests[0].name} is resident, and its kernel is not a band of attention")
@@ -200,7 +206,7 @@ def other_blockings(kernel: KernelPlan, number: int) -> tuple[Iterable[NestChoic
     nest: FormedNest[NestCost] = kernel.nests[number]
     chosen, sizes = kernel.choice.nests[number], tuple(size for _, size in kernel.choice.grid)
     assert chosen.blocking
-    if chosen.blocking.resident:
+    if chosen.blocking.resident or chosen.blocking.rides:
         # A band's nests change together, with its grid. A rider has nothing to change.
         return (), ()
     threads = chosen.blocking.threads if sizes or any(x.blocking != RIDING for x in kernel.choice.nests[1:]) else 0

@@ -163,11 +163,8 @@ def with_scaling_last(flow: Flow) -> Flow:
 
     for stage in flow.stages:
         is_open = stage.dot and stage.dot.dtype is DType.F32 and not stage.limit
-        is_open, short = (
-            is_open and len(stage.body) <= MAX_STEPS - _ADDED_STEPS,
-            0 if stage.name in in_bands else SHORT_ATTENTION,
-        )
-        if is_open and any(_factors(x, stages, short) for x in stage.loads):
+        short, has_room = 0 if stage.name in in_bands else SHORT_ATTENTION, len(stage.body) <= MAX_STEPS - _ADDED_STEPS
+        if is_open and has_room and any(_factors(x, stages, short) for x in stage.loads):
             stage = with_replaced(stage, Dot, partial(scaled, short))
         rewritten.append(stage)
     return flow.with_stages(rewritten)

@@ -104,7 +104,7 @@ def _may_be_whole(product: Stage, model: CostModel) -> bool:
     dot = product.dot
     if not dot or dot.lanes > 1 or dot.span or dot.quads or dot.arithmetic is not DType.F32:
         return False
-    # On a GPU, one long chain of f32 would lose digits that count, so it must be sure to run in pieces.
+    # On a GPU, one long chain of f32 would lose digits that count. A large product is twice as quick in pieces.
     if isinstance(model, GpuModel):
         return any(unit.pieces == 1 or _fills(product, unit, model) for unit in usable(product, model.target))
     return not product.word_axes and prod(dot.extents) <= _MOST_TERMS

@@ -86,7 +86,7 @@ def test_a_training_step_follows_the_reference(backend, causal, keys, tolerance)
     [
         # One row, and one pair of columns, are left over.
         ("sm_90", "bf16", 129, 18, {}),
-        ("sm_90", "f16", 128, 32, {"causal": False, "rotary": True}),
+        slow_unless(False, "sm_90", "f16", 128, 32, {"causal": False, "rotary": True}),
         slow_unless(False, "sm_90", "source", 99, 64, {}),
         slow_unless(False, "sm_90", "bf16", 333, 128, {}),
         slow_unless(False, "sm_80", "f16", 150, 7, {}),
@@ -166,7 +166,40 @@ def attending(length, width, weights="weights"):
         }}""")
 
 
-@pytest.mark.parametrize(("weights", "passes"), [("weights", 1), slow_unless(False, "power", 1), ("squared", 2)])
+@pytest.mark.parametrize(
+    "powers",
+    [
+        "peak = ReduceMax(shown, last)\ngap = Sub(shown, peak)\nall = Exp(gap)\npowers = Where(mask, all, zero)",
+        "peak = ReduceMax(shown, last)\ngap = Sub(scores, peak)\nall = Exp(gap)\npowers = Mul(all, kept)",
+    ],
+    ids=["an empty row", "a hidden first turn"],
+)
+def test_a_models_own_masks_of_the_peak_and_the_powers_are_kept(powers):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 23]>
+        m (float[128, 64] q, float[128, 64] k, float[128, 64] v, bool[128, 1] asks, bool[128] real)
+          => (float[128, 64] y) <int64[1] last = {{-1}}> {{
+            zero = Constant<value_float = 0.0>()
+            lowest = Log(zero)
+            scores = Gemm<transB = 1>(q, k)
+            mask = And(asks, real)
+            kept = Cast<to = 1>(mask)
+            shown = Where(mask, scores, lowest)
+            {powers}
+            y = MatMul(powers, v)
+        }}""")
+    program, reference = with_reference("cuda", model, {"gpu.arch": "sm_90"})
+    assert any("resident" in kernel.instructions for kernel in program.unit.program.plans[0].kernels)
+    given = dict(zip("qkv", np.random.default_rng(0).standard_normal((3, 128, 64), "f4") / 3, strict=True))
+    given |= {"asks": np.arange(128)[:, None] < (100 if "Where" in powers else 128), "real": np.arange(128) >= 64}
+    wanted = reference(**given)["y"]
+    assert np.isfinite(wanted).all()
+    assert_close(program(**given)["y"], wanted)
+
+
+@pytest.mark.parametrize(
+    ("weights", "passes"), [("weights", 1), slow_unless(False, "power", 1), slow_unless(False, "squared", 2)]
+)
 def test_f32_attention_follows_a_peak_that_moves_only_if_its_terms_scale_with_it(weights, passes):
     _, scheduled, settings = scheduled_for("cuda", attending(130, 64, weights), {"gpu.arch": "sm_90"})
     (kernel,) = streaming(scheduled)

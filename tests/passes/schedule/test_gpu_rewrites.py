@@ -60,7 +60,7 @@ def test_a_cheap_map_is_computed_again_in_the_backward_pass():
     model = {"loss": nn.mean((oc.param("v", output=64) @ (hidden * oc.sigmoid(hidden))) ** 2)}
     stored = [x for x in nests_of(model, SGD) if x.storage.space == "arena" and x.stage.shape == (4096, 2048)]
     # The layer's result, the activation that rides on it, and its gradient; but not the sigmoid.
-    assert [x.blocking.resident for x in stored] == [False, True, False]
+    assert [x.blocking.rides for x in stored] == [False, True, False]
 
 
 def test_a_layer_norms_gradient_goes_over_its_rows_in_one_kernel():

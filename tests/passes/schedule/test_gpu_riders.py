@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,7 +61,7 @@ def transposed(nest):
     ("number", "change", "problem"),
     [
         (1, transposed, "no map of the cells that its thread holds"),
-        (1, lambda nest: replace(nest, blocking=Blocking(2, resident=True)), "no threads of its own"),
+        (1, lambda nest: replace(nest, blocking=Blocking(2, rides=True)), "no threads of its own"),
         (0, lambda nest: replace(nest, blocking=Blocking(nest.blocking.threads)), "only on a staged product"),
     ],
 )
@@ -77,4 +78,6 @@ def test_riders_are_shown_read_back_and_replayed():
     shell("ocannlc frontend model.py | ocannlc shapes | ocannlc lower -o model.ocir")
     steps = "ocannlc schedule model.ocir --backend cuda --set gpu.arch=sm_90 --lock team.lock"
     runs = [shell(f"{steps} {option} | ocannlc show | ocannlc show") for option in ("", "--locked --explain")]
-    assert [run.stdout.count("resident=True") for run in runs] == [2, 2] and "riding on" in runs[1].stderr
+    assert [run.stdout.count("rides=True") for run in runs] == [2, 2] and "riding on" in runs[1].stderr
+    write("team.lock", Path("team.lock").read_text().replace(", rides: true", "", 1))
+    assert "must ride on" in shell(f"{steps} --locked -o other.ocir", 2).stderr
