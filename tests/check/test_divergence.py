@@ -155,7 +155,7 @@ def test_state_is_compared_from_its_value_before_the_call():
             marks=pytest.mark.slow,
         ),
         "lenet/model.py --search none",
-        "char_gpt/model.py --optimizer adamw -D layers=1 -D batch=4",
+        pytest.param("char_gpt/model.py --optimizer adamw -D layers=1 -D batch=4", marks=pytest.mark.slow),
     ],
 )
 def test_rounding_raises_no_alarm(model):

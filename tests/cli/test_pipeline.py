@@ -173,6 +173,7 @@ def test_a_planted_miscompile_gives_no_row(classifier):
     assert "cells differ" in done.stderr
 
 
+@pytest.mark.slow
 def test_measured_search_gives_a_right_program_and_says_so():
     model = f"{FIXTURES}/gpt2_mini/model.py -D layers=1 -D batch=2 -D sequence=24 -D hidden=96 -D vocabulary=50"
     shell(f"ocannlc compile {model} --profile performance --budget 12 --set threads=2 -o net.ocir")

@@ -158,15 +158,19 @@ def test_it_is_green_only_if_something_passed_and_nothing_went_wrong(arguments, 
     assert message in shell(f"{SWEEP} {arguments}", status).stderr
 
 
+@pytest.mark.slow
 def test_a_baseline_is_timed_in_turns_if_its_objects_are_there_and_else_by_its_rows():
     real = f"{SWEEP} {RIGHT} --python {sys.executable} --backends cpu --hosts up"
 
     def compared():
         return [line.split("\t")[::5] for line in Path("out/comparison.tsv").read_text().splitlines()[1:]]
 
-    shell(f"{real} --out old; {real} --baseline old/rows.jsonl")
+    shell(f"{real} --out old")
+    # No load on this machine can make the new row half again as slow as this.
+    row = json.loads(Path("old/rows.jsonl").read_text()) | {"samples_ms": [1e3] * 50}
+    write("old/rows.jsonl", json.dumps(row))
+    shell(f"{real} --baseline old/rows.jsonl")
     assert compared() == [["same", "objects"]]
-    row = json.loads(Path("old/rows.jsonl").read_text())
     quicker = row | {"program_sha256": "0" * 64, "samples_ms": [1e-6] * 50}
     write("old/rows.jsonl", json.dumps([quicker, row | {"name": "other"}], indent=2))
     assert "slower against the baseline" in shell(f"{real} --resume --baseline old/rows.jsonl", 1).stderr

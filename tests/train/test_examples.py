@@ -30,6 +30,7 @@ def last_evaluation():
     return json.loads(Path("log.jsonl").read_text().splitlines()[-1])["eval"]
 
 
+@pytest.mark.slow
 def test_the_digits_are_learnt():
     shell(block("sh", "fixtures/digits"))
     logits, labels = np.load("results.npz")["logits"], np.load("held_out.npz")["y"]

@@ -49,6 +49,7 @@ def learned_on_aarch64(model, recipe, steps, digits):
     return float(shell(f"{train} 10 {steps} >/dev/null; {train} {steps} {steps}").stdout)
 
 
+@pytest.mark.slow
 def test_a_step_learns_the_digits_on_aarch64(digits):
     assert learned_on_aarch64(HERE / "learner.py", RECIPE, 150, digits) > 0.94
 

@@ -32,7 +32,8 @@ def losses(storage, sizes, optimizer, rate, steps=40):
     return np.array([step(x=text[:, :-1], y=text[:, 1:])["loss"] for text in (starts + np.arange(length + 1)) % words])
 
 
-@pytest.mark.parametrize("run", [(SMALL, "adamw", 1e-3), pytest.param(({}, "sgd", 1e-2), marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("run", [(SMALL, "adamw", 1e-3), ({}, "sgd", 1e-2)])
 def test_gpt2_mini_follows_its_f32_losses(run):
     wanted = losses("source", *run)
     assert wanted[-1] < wanted[0] - 0.1

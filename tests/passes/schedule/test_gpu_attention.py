@@ -67,13 +67,10 @@ def test_a_wide_layer_over_many_rows_is_not_taken_for_attention():
     assert streaming(scheduled_for("cuda", {"loss": nn.mean(y * y)}, BF16 | TRAINING)[1]) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "causal", "keys", "tolerance"),
-    [
-        pytest.param("opencl", True, {}, 1e-4, marks=pytest.mark.slow),
-        pytest.param("opencl", False, {}, 1e-4, marks=pytest.mark.slow),
-        ("cuda", True, BF16, 2e-2),
-    ],
+    [("opencl", True, {}, 1e-4), ("opencl", False, {}, 1e-4), ("cuda", True, BF16, 2e-2)],
 )
 def test_a_training_step_follows_the_reference(backend, causal, keys, tolerance):
     shaped, scheduled, settings = scheduled_for(backend, layer(LENGTH, 1, 16, causal), TRAINING | keys)

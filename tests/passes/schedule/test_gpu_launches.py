@@ -29,6 +29,7 @@ def branches():
     return {"p": oc.exp(a), "q": b * 3, "r": sums, "s": oc.einsum("i;j=>ij", sums, oc.einsum("ij=>j", a))}
 
 
+@pytest.mark.slow
 def test_a_transformers_step_takes_at_most_a_hundred_launches():
     keys = {"train.optimizer": "sgd", "precision.storage": "bf16", "gpu.arch": "sm_90"}
     assert len(launches(scheduled_for("cuda", str(FIXTURES / "gpt2_mini" / "model.py"), keys)[1])) <= 100

@@ -104,6 +104,7 @@ def _gpt_step():
     return driver.grad(driver.shapes(graph, settings, {}), settings, ()), settings
 
 
+@pytest.mark.slow
 def test_the_gpt_step_needs_at_most_128_mib_and_runs_in_half():
     affine = driver.lower(*_gpt_step())
     free = size(under(affine, "none")[0])

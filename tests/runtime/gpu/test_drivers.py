@@ -89,6 +89,7 @@ def test_a_driver_that_is_too_old_or_broken_says_why(machine, tmp_path):
         assert "libamdhip64.so.6: file too short" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", ["cuda"], indirect=True)
 def test_torch_compile_copies_nothing_across_the_bus(machine):
     assert shell(f"{sys.executable} -m tests.support.gpu.under_torch", **machine[1]).stdout == "trained\n"

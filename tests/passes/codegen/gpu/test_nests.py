@@ -30,7 +30,7 @@ def assert_all_close(got, expected, tolerance=3e-5):
 
 # A key-value cache has a size that data decides, which only a CPU takes.
 NAMES = sorted({path.parent.name for path in FIXTURES.glob("*/fixture.yaml")} - {"llama"})
-SLOW_FIXTURES = ("char_gpt", "digits", "adam", "adamw", "gpt2_mini", "cifar_conv")
+SLOW_FIXTURES = ("char_gpt", "digits", "adam", "adamw", "gpt2", "gpt2_mini", "cifar_conv", "mlp_wide", "lenet", "sgd")
 
 
 @pytest.mark.parametrize("name", [slow_unless(name not in SLOW_FIXTURES, name) for name in NAMES])

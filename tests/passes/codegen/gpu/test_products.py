@@ -293,7 +293,7 @@ def assert_labels_are_emitted(unit):
         assert ("LDSM" in code, "LDGSTS" in code) == ("ldmatrix" in label, "cp.async" in label), label
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_120"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", slow_unless(False, "sm_120")])
 def test_machine_code_holds_what_the_label_says_and_no_spills(arch):
     batch = every_variant(arch, [(False, True), (True, False)])
     batch.plain(Plan(Blocking(2, 2, 1, 32, 4, MMA_BF16, swizzled=True), 4, 8), (BF16, BF16), (256, 256, 256))
@@ -301,6 +301,7 @@ def test_machine_code_holds_what_the_label_says_and_no_spills(arch):
     assert_labels_are_emitted(batch.unit())
 
 
+@pytest.mark.slow
 def test_a_searched_step_holds_what_its_labels_say():
     model = runpy.run_path(FIXTURES / "gpt2_mini/model.py")["main"](layers=1)
     _, scheduled, settings = scheduled_for("cuda", model, {"precision.storage": "bf16", "train.optimizer": "sgd"})
