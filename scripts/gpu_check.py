@@ -118,6 +118,7 @@ def check_attention(_: Device, arguments: argparse.Namespace) -> Iterator[Row]:
         x, results = np.random.default_rng(0).standard_normal((length, 2 * width), np.float32), []
         for place in ({"backend": arguments.backend, "gpu.device": arguments.device}, {}):
             keys = place | {"precision.storage": "source" if dtype == "f32" else dtype, "train.lr": float(length)}
+            keys |= {"precision.compute": "native"} if dtype == "f32" else {}
             step = oc.compile({"y": y, "loss": nn.mean(y * y)}, optimizer="sgd", set=keys)
             before = {name: step.weights[name].copy() for name in step.trainable_params if name.endswith("weight")}
             results.append({"y": step(x=x)["y"]} | {name: step.weights[name] - old for name, old in before.items()})

@@ -48,7 +48,7 @@ class Instruction:
     spelling: str
     # Where the assembler converts the operands to 16 bits, and uses the instruction for those.
     widened_on: tuple[str, ...] = ()
-    # Where its sums keep fewer digits than f32's, or it takes subnormal operands for zeros.
+    # Where its sums are short or biased beside f32's, or it takes subnormal operands for zeros.
     lossy_on: tuple[str, ...] = ()
     # If more than one: each cell is split into so many numbers of bf16, the largest first, which add up to it.
     pieces: int = 1
@@ -111,8 +111,9 @@ def _wgmma(dtype: DType) -> Instruction:
 
 
 def _split_wgmma() -> Instruction:
-    """Three times the 8 bits of bf16 are the 24 of f32, and the two types have one range."""
-    return replace(_wgmma(DType.BF16), name="wgmma.m64k16.3xbf16", types=(DType.F32, DType.F32), pieces=3)
+    """Three times the 8 bits of bf16 are the 24 of f32. Its errors lean towards zero, so they add up over layers."""
+    plain = _wgmma(DType.BF16)
+    return replace(plain, name="wgmma.m64k16.3xbf16", types=(DType.F32, DType.F32), pieces=3, lossy_on=plain.archs)
 
 
 def _mfma(dtype: DType) -> Instruction:

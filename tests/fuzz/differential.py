@@ -84,6 +84,7 @@ def drawn_keys(case, choose):
         is_large_f32 = case.family in ("bands", "products") and case.storage == "source"
         arch = rare.choice(ARCHS[case.backend][-1 if is_large_f32 else 0 :])
         keys |= {"backend": case.backend, "gpu.arch": "auto" if case.on_card else arch}
+        keys |= {"precision.compute": "native"} if is_large_f32 else {}
     if case.schedule == "searched" and rare.random() < 0.3:
         keys["memory.budget"] = "minimize"
     if case.storage in ("bf16", "f16") and case.backend == "cpu" and rare.random() < 0.3:

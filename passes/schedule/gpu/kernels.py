@@ -83,7 +83,7 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
 
     def _resident(self, start: int, bounds: Sequence[Bound]) -> Iterator[Resident]:
         nests, (*heads, axis) = self.nests[start : start + len(bounds)], bounds[0]
-        for rows, blocking in resident_blockings(self.model.target):
+        for rows, blocking in resident_blockings(self.model.target, native=self.model.native):
             if (height := blocking.tile(Tiling(rows=rows))[0]) < nests[0].stage.shape[axis]:
                 chosen = tuple(NestChoice(nest.name, nest.form, rows, blocking=blocking) for nest in nests)
                 choice = KernelChoice((*((head, 1) for head in heads), (axis, height)), chosen)
@@ -183,6 +183,8 @@ class GpuFusion(FusionSearch[GpuModel, NestCost]):
         if any(nest.blocking and nest.blocking.resident for nest in choice.nests):
             if self.band_from(0) != len(self.nests):
                 raise Refuted(f"{self.nests[0].name} is resident, and its kernel is not a band of attention")
+            if any(nest.blocking and nest.blocking.pieces > 1 for nest in choice.nests) and not self.model.native:
+                raise Refuted(f"{self.nests[0].name} is in pieces, so it needs precision.compute=native")
             if problem := (resident := Resident(self, 0, bounds, choice)).problem:
                 raise Refuted(problem)
             return resident.planned(len(bounds), resident.cycles(len(bounds)))

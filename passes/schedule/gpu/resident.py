@@ -30,9 +30,10 @@ _GROUPS, _WARPS = ((1, 1),), ((2, 1), (4, 1), (4, 2))
 _OTHER_REGISTERS = 30
 
 
-def resident_blockings(gpu: Gpu) -> Iterator[tuple[int, Blocking]]:
+def resident_blockings(gpu: Gpu, *, native: bool) -> Iterator[tuple[int, Blocking]]:
     """Each with a team's fragments."""
-    for unit in (unit for unit in INSTRUCTIONS.values() if unit.runs_on(gpu) and suits(unit)):
+    allowed = (unit for unit in INSTRUCTIONS.values() if native or gpu.arch not in unit.lossy_on)
+    for unit in (unit for unit in allowed if unit.runs_on(gpu) and suits(unit)):
         for teams, rows in _GROUPS if unit.reads_shared else _WARPS:
             # Pieces take three times the room, and a second block on the unit gains more than a second buffer.
             buffers = 1 if unit.pieces > 1 else 2

@@ -62,7 +62,8 @@ def _fit_for_registers(flow: Flow) -> set[Ref]:
         return set()
     powers = {s.type.cells for s in flow.stages if any(isinstance(x, Apply) and x.function == "exp" for x in s.body)}
     products = (s for s in flow.stages if s.dot and s.type.cells in powers)
-    return {stage.name for stage in products if any(_has_room(stage, unit) for unit in usable(stage, model.target))}
+    ways = ((stage, unit) for stage in products for unit in usable(stage, model.target, native=model.native))
+    return {stage.name for stage, unit in ways if _has_room(stage, unit)}
 
 
 def _score_axes(stage: Stage, weights: Collection[Ref], short: int, fit: Collection[Ref]) -> tuple[int, ...] | None:

@@ -40,8 +40,7 @@ def _wanted_parts(stage: Stage, reduce: Reducing, types: Types, layouts: Mapping
     cells, terms, extents = stage.type.cells, prod(reduce.extents), stage.extents
     one, other = stage.varies[reduce.operands[0]], stage.varies[reduce.operands[-1]]
     if all(prod(extents[n] for n in own if n.is_result) >= _TILE for own in (one - other, other - one)):
-        is_narrow = any(unit.pieces == 1 for unit in usable(stage, model.target))
-        threads, (kept, tolerated) = cells // _TILE**2, _MATRIX_TERMS if is_narrow else _MATMUL_TERMS
+        threads, (kept, tolerated) = cells // _TILE**2, _MATRIX_TERMS if usable(stage, model.target) else _MATMUL_TERMS
     else:
         largest = max(stage.loads, key=lambda load: types[load.tensor].cells, default=None)
         order = layouts.get(largest.tensor, row_major(len(largest.index))).order if largest else ()

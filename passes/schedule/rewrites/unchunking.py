@@ -106,7 +106,8 @@ def _may_be_whole(product: Stage, model: CostModel) -> bool:
         return False
     # On a GPU, one long chain of f32 would lose digits that count. A large product is twice as quick in pieces.
     if isinstance(model, GpuModel):
-        return any(unit.pieces == 1 or _fills(product, unit, model) for unit in usable(product, model.target))
+        units = usable(product, model.target, native=model.native)
+        return any(unit.pieces == 1 or _fills(product, unit, model) for unit in units)
     return not product.word_axes and prod(dot.extents) <= _MOST_TERMS
 
 

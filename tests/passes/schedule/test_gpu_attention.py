@@ -20,6 +20,7 @@ from tests.support.gpu.machine_code import of_nvidia
 from tests.support.schedules import with_kernels
 
 BF16 = {"precision.storage": "bf16"}
+IN_PIECES = {"gpu.arch": "sm_90", "precision.compute": "native"}
 TRAINING = {"train.optimizer": "sgd", "train.lr": 1.0, "train.scalars": "f32"}
 # Beyond the length that is stored whole, and no multiple of a turn's keys.
 LENGTH = 1031
@@ -62,6 +63,11 @@ def test_scores_are_on_matrix_instructions_masked_turns_are_skipped_and_memory_i
     assert little < 60e6 and much < 11 * little
 
 
+def test_by_default_no_f32_is_in_pieces():
+    program = scheduled_for("cuda", layer(3001, 12, 64), TRAINING | {"gpu.arch": "sm_90"})[1].program
+    assert {nest.blocking.instruction for _, nest in program.entries[0].nests()} == {""}
+
+
 def test_a_wide_layer_over_many_rows_is_not_taken_for_attention():
     y = nn.linear(oc.relu(nn.linear(oc.input("x", "2048|64"), "up", 3072)), "down", 64)
     assert streaming(scheduled_for("cuda", {"loss": nn.mean(y * y)}, BF16 | TRAINING)[1]) == []
@@ -90,7 +96,7 @@ def test_a_training_step_follows_the_reference(backend, causal, keys, tolerance)
     ],
 )
 def test_short_attention_on_tensor_cores_stays_in_registers(arch, storage, length, width, options):
-    keys = TRAINING | {"gpu.arch": arch, "precision.storage": storage}
+    keys = TRAINING | IN_PIECES | {"gpu.arch": arch, "precision.storage": storage}
     shaped, scheduled, settings = scheduled_for("cuda", layer(length, 2, width, **options), keys)
     assert [kernel.is_resident for kernel in streaming(scheduled)] == [True] * 3
     assert_same_step(shaped, scheduled, settings, (length, 2 * width), 1e-4 if storage == "source" else 2e-2)
@@ -185,7 +191,7 @@ def test_a_models_own_masks_of_the_peak_and_the_powers_are_kept(powers):
             {powers}
             y = MatMul(powers, v)
         }}""")
-    program, reference = with_reference("cuda", model, {"gpu.arch": "sm_90"})
+    program, reference = with_reference("cuda", model, IN_PIECES)
     assert any("resident" in kernel.instructions for kernel in program.unit.program.plans[0].kernels)
     given = dict(zip("qkv", np.random.default_rng(0).standard_normal((3, 128, 64), "f4") / 3, strict=True))
     given |= {"asks": np.arange(128)[:, None] < (100 if "Where" in powers else 128), "real": np.arange(128) >= 64}
@@ -198,7 +204,7 @@ def test_a_models_own_masks_of_the_peak_and_the_powers_are_kept(powers):
     ("weights", "passes"), [("weights", 1), slow_unless(False, "power", 1), slow_unless(False, "squared", 2)]
 )
 def test_f32_attention_follows_a_peak_that_moves_only_if_its_terms_scale_with_it(weights, passes):
-    _, scheduled, settings = scheduled_for("cuda", attending(130, 64, weights), {"gpu.arch": "sm_90"})
+    _, scheduled, settings = scheduled_for("cuda", attending(130, 64, weights), IN_PIECES)
     (kernel,) = streaming(scheduled)
     assert kernel.is_resident and sum(bool(each.nests[0].turn) for each in passes_of(kernel)) == passes
     program, (q, k, v) = loaded(scheduled, settings), np.random.default_rng(0).standard_normal((3, 130, 64), "f4") / 2

@@ -58,9 +58,9 @@ def test_logits_are_turned_only_if_their_rows_are_not_whole_vectors(classes, axi
 def test_a_cheap_map_is_computed_again_in_the_backward_pass():
     hidden = oc.param("w", output=2048) @ oc.input("x", "4096|256")
     model = {"loss": nn.mean((oc.param("v", output=64) @ (hidden * oc.sigmoid(hidden))) ** 2)}
-    stored = [x for x in nests_of(model, SGD) if x.storage.space == "arena" and x.stage.shape == (4096, 2048)]
-    # The layer's result, the activation that rides on it, and its gradient; but not the sigmoid.
-    assert [x.blocking.rides for x in stored] == [False, True, False]
+    stored = [x.stage for x in nests_of(model, SGD) if x.storage.space == "arena" and x.stage.shape == (4096, 2048)]
+    # The layer's result and its gradient, but neither the sigmoid nor the activation.
+    assert len(stored) == 2
 
 
 def test_a_layer_norms_gradient_goes_over_its_rows_in_one_kernel():

@@ -27,7 +27,7 @@ def layer(rows=130, columns=130):
     ("backend", "keys", "rows", "columns"),
     [
         ("opencl", {}, 260, 260),
-        ("cuda", {"gpu.arch": "sm_90"}, 261, 203),
+        ("cuda", {"gpu.arch": "sm_90", "precision.compute": "native"}, 261, 203),
         slow_unless(False, "hip", {}, 261, 203),
         slow_unless(False, "metal", {}, 261, 203),
     ],

@@ -349,7 +349,7 @@ def test_an_instruction_is_usable_only_if_it_changes_no_operand(types, arch, tf3
     ("types", "terms", "expected"), [((F32, BF16), 64, [SPLIT]), ((F32, F32), 63, []), ((DType.F64,) * 2, 64, [])]
 )
 def test_only_a_long_sum_of_f32_is_taken_in_pieces(types, terms, expected):
-    assert [unit.name for unit in matrix.usable(stage_of(types, terms), GPUS["sm_90"])] == expected
+    assert [unit.name for unit in matrix.usable(stage_of(types, terms), GPUS["sm_90"], native=True)] == expected
 
 
 @pytest.mark.parametrize(
