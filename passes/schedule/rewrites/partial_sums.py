@@ -31,7 +31,7 @@ _MOST_STEPS = MAX_STEPS - 12
 # The cells of a product that a thread keeps, if each operand has as many rows or columns.
 _TILE = 4
 # The terms that a thread should keep, and how many cost more than a launch: in any reduction, in a matmul, and in
-# one of narrow operands on a matrix instruction.
+# one on a matrix instruction.
 _PLAIN_TERMS, _MATMUL_TERMS, _MATRIX_TERMS = (32, 256), (256, 768), (512, 2048)
 
 
