@@ -76,8 +76,8 @@ def variants(device: Device, unit: Instruction | None) -> Batch:
     if types[0] is types[1]:
         batch.attention(plan, types[0])
         batch.convolution(plan, types[0], channels=8)
-    # One that is known to lose digits is used only when that is asked for.
-    if not (unit and device.gpu.arch in unit.lossy_on):
+    # One that is known to lose digits is used only when that is asked for. Pieces lose none of these.
+    if not (unit and device.gpu.arch in unit.lossy_on and unit.pieces == 1):
         batch.wide_sums(plan, types)
         batch.subnormals(plan, types)
     if types[0] is DType.F32 and not (unit and unit.rounds):

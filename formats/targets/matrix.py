@@ -187,11 +187,15 @@ def takes(instruction: Instruction, stage: Stage, operands: tuple[int, ...]) -> 
     return all(dtype is DType.F32 or _is_exact(stage.body, operand, dtype) for operand, dtype in pairs)
 
 
+def permitted(gpu: Gpu, *, tf32: bool = False, native: bool = False) -> list[Instruction]:
+    """The instructions that a GPU has and that `precision.compute` allows, the narrowest first."""
+    present = (each for each in INSTRUCTIONS.values() if each.runs_on(gpu) and (tf32 or not each.rounds))
+    return [each for each in present if native or gpu.arch not in each.lossy_on]
+
+
 def usable(stage: Stage, gpu: Gpu, *, tf32: bool = False, native: bool = False) -> list[Instruction]:
     """The instructions that take a stage's operands in some order, the narrowest first."""
     operands = stage.reduce.operands if stage.reduce else ()
-    present = (each for each in INSTRUCTIONS.values() if each.runs_on(gpu) and (tf32 or not each.rounds))
-    present = (each for each in present if native or gpu.arch not in each.lossy_on)
     is_long = stage.reduce is not None and prod(stage.reduce.extents) >= FEWEST_SPLIT_TERMS
-    present = (each for each in present if is_long or each.pieces == 1)
+    present = (each for each in permitted(gpu, tf32=tf32, native=native) if is_long or each.pieces == 1)
     return [each for each in present if takes(each, stage, operands) or takes(each, stage, operands[::-1])]

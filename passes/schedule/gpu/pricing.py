@@ -224,6 +224,10 @@ class NestCost:
         operations = sum(use.operations + bool(use.size) for use in uses)
         return operations / machine.lanes, apart / machine.store_rate
 
+    @cached_property
+    def _own_epilogue(self) -> tuple[float, float]:
+        return self._epilogue(self._uses)
+
     @cached_method
     def riding(self, form: Form, held: tuple[bool, ...]) -> float:
         """A unit's cycles for a cell, in the epilogue of a product of this form. The `held` loads are free."""
@@ -256,7 +260,7 @@ class NestCost:
             copies / machine.lanes,
             lines + (family.height + family.span) * staged_bytes / machine.shared_rate,
             (family.height * row.bytes + family.span * column.bytes) / machine.cache_rate,
-            *(cells * cycles for cycles in self._epilogue(self._uses)),
+            *(cells * cycles for cycles in self._own_epilogue),
         )
 
     def _staged_size(self, blocking: Blocking) -> int:

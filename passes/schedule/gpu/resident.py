@@ -18,7 +18,7 @@ from ocannlc.formats.ir.verifiers.resident import (
     suits,
 )
 from ocannlc.formats.targets.gpu_machines import GpuMachine
-from ocannlc.formats.targets.matrix import INSTRUCTIONS
+from ocannlc.formats.targets.matrix import permitted
 from ocannlc.passes.common.running_peak import passes_of
 from ocannlc.passes.schedule.gpu.accesses import is_copy
 from ocannlc.passes.schedule.gpu.blockings import leaf_of
@@ -32,10 +32,9 @@ _OTHER_REGISTERS = 30
 
 def resident_blockings(gpu: Gpu, *, native: bool) -> Iterator[tuple[int, Blocking]]:
     """Each with a team's fragments."""
-    allowed = (unit for unit in INSTRUCTIONS.values() if native or gpu.arch not in unit.lossy_on)
-    for unit in (unit for unit in allowed if unit.runs_on(gpu) and suits(unit)):
+    for unit in filter(suits, permitted(gpu, native=native)):
         for teams, rows in _GROUPS if unit.reads_shared else _WARPS:
-            # Pieces take three times the room, and a second block on the unit gains more than a second buffer.
+            # Pieces take three times the room, and a second buffer would leave none for a second block.
             buffers = 1 if unit.pieces > 1 else 2
             yield rows, Blocking(1, teams, buffers=buffers, instruction=unit.name, swizzled=True, resident=True)
 
