@@ -16,9 +16,9 @@ def _pad(x, pads, value):
     return functional.pad(x, pairs, value=float(value))
 
 
-def _window(name, x, kernel_shape, strides, pads, **options):
+def _window(name, x, kernel_shape, strides, pads, ceil_mode=0, **options):
     function = getattr(functional, f"{name}{len(kernel_shape)}d")
-    return function(x, kernel_shape, stride=strides, padding=pads[: len(strides)], **options)
+    return function(x, kernel_shape, stride=strides, padding=pads[: len(strides)], ceil_mode=bool(ceil_mode), **options)
 
 
 def _conv(x, *weights, group, strides, pads, dilations=1, kernel_shape=None):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import inf, prod
 
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir.affine import Apply, Dot, Load, Position, Reducing, Stage, Within, indices
+from ocannlc.formats.ir.affine import Apply, Dot, Load, Position, Reducing, Stage, Within, indices, reachable
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import Index, Remainder, names_in
 from ocannlc.formats.ir.indexing.layout import Layout
@@ -34,6 +34,8 @@ _FAR_ROW_BYTES = 256
 # In vector operations: a term of bytes that are multiplied as 16-bit numbers, and converting and adding a group's sum.
 _WITHOUT_QUAD_INSTRUCTION, _PER_GROUP = 3, 2
 _PER_LANE_GUARD = 4
+# What an operation on an address is worth, in loads.
+_SCALAR_LOADS = 0.5
 
 
 @dataclass(slots=True)
@@ -203,6 +205,8 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
     in_words, terms = _loaded_as_words(stage, storage), {name for name in extents if name.is_reduced}
     decoding = _decoding_registers(stage, across, model.target)
     cells = {name for name, extent in extents.items() if name.is_result and extent > 1}
+    positions = [number for number, step in enumerate(stage.body) if isinstance(step, Position)]
+    addressing = reachable(stage.body, positions) if stage.dot else ()
     for number, step in enumerate(stage.body):
         if number in in_words or (varies[number] and varies[number].issubset(stage.word_axes)):
             continue
@@ -235,6 +239,10 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
                     loads = gather * machine.irregular_gather
                 else:
                     loads = gather
+            elif looked_up and stage.dot and by_vector:
+                # The terms take rows of a small table in no order, so only where those start matters.
+                steps = (address.stride(name) or 0 for name in address.names().difference(across))
+                loads += machine.unaligned_loads * any(each % lanes for each in steps)
             elif is_in_term and by_vector and innermost not in across:
                 if abs(term_stride or 0) > lanes * MOST_VECTORS:
                     # It is worse if the terms fall into few cache sets, or each into a page of its own.
@@ -271,6 +279,9 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
             arithmetic = _WITHOUT_QUAD_INSTRUCTION - stage.multiplies_nibbles
         if isinstance(step, Dot) and step.groups:
             arithmetic += _PER_GROUP / prod(extents[name] for name in terms.difference(stage.group_axes))
+        if number in addressing and not by_vector:
+            # The integer units work it out beside the multiplications.
+            arithmetic, loads = 0, loads + arithmetic * _SCALAR_LOADS
         if by_vector and not by_row and unwidened(stage, number) != number:
             # A vector that all rows share is widened beside the multiplications, on other ports.
             arithmetic = 0

@@ -33,6 +33,7 @@ from ocannlc.passes.schedule.rewrites.runs import with_runs
 from ocannlc.passes.schedule.rewrites.separating import with_windows_separated
 from ocannlc.passes.schedule.rewrites.sharing import with_tables_shared
 from ocannlc.passes.schedule.rewrites.softmax import with_scaling_last
+from ocannlc.passes.schedule.rewrites.sparse.sums import with_sparse_gradients
 from ocannlc.passes.schedule.rewrites.splitting import split_axes
 from ocannlc.passes.schedule.rewrites.streaming import with_keys_in_turns
 from ocannlc.passes.schedule.rewrites.unchunking import with_products_whole, with_sums_over_scores_whole
@@ -57,9 +58,10 @@ REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
     Rewrite("canonical-nans", "Gives every NaN in a result the same bits, if sums keep their order", with_one_nan),
     Rewrite("whole-sums", "Joins the chunks of a GPU's sums over long attention", with_sums_over_scores_whole),
     Rewrite("share-tables", "Computes equal tables of sines, cosines and powers once", with_tables_shared),
-    # The next nine look for patterns in loads, which views would hide.
+    # The next ten look for patterns in loads, which views would hide.
     Rewrite("inline-views", "Inlines reshapes, slices, and maps that are read once", inline_views),
     Rewrite("sum-by-channel", "Sums a CPU's group norm for each channel, and then those", with_sums_by_channel),
+    Rewrite("sparse-gradients", "Skips the zeros of a max pool's gradient on a CPU", with_sparse_gradients),
     Rewrite("winograd", "Computes a CPU's small convolutions with fewer multiplications", with_winograd),
     Rewrite("decode-weights", "Decodes integer weights in the loops that read them", with_weights_decoded),
     Rewrite("whole-products", "Joins the chunks of a long product that has many cells", with_products_whole),

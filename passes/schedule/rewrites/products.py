@@ -45,10 +45,11 @@ def _rejoined(loads: list[Load], extents: dict[AxisName, int]) -> list[Load]:
     for outer, inner in permutations(
         [name for name, extent in extents.items() if name.is_reduced and is_plural(extent)], 2
     ):
-        steps = [(index.stride(outer), index.stride(inner)) for load in loads for index in load.index]
-        if all(small is not None and large == small * extents[inner] for large, small in steps):
+        joined = [x.at({outer: ZERO, inner: axis(inner, extents[outer] * extents[inner])}) for x in loads]
+        apart = {inner: axis(outer, extents[outer]) * extents[inner] + axis(inner, extents[inner])}
+        if all(whole.at(apart) == load for whole, load in zip(joined, loads, strict=True)):
             extents[inner] *= extents.pop(outer)
-            return _rejoined([x.at({outer: ZERO, inner: axis(inner, extents[inner])}) for x in loads], extents)
+            return _rejoined(joined, extents)
     return loads
 
 

@@ -73,12 +73,16 @@ def runs_ending_in(
         yield (run := (around[-1], *run))
 
 
+def row_multiple(size: int, lanes: int) -> int:
+    """A row is padded to whole vectors, unless it would then be twice as long."""
+    return lanes if size % lanes and 2 * typical(size) > lanes else 1
+
+
 def lanes_last(stage: Stage, across: Run, lanes: int = 1) -> Layout:
     """Rows are padded to whole vectors of so many lanes, which keeps them aligned and spares them a mask."""
     inner = [name.number for name in across if name.is_result]
     order = (*(n for n in range(len(stage.shape)) if n not in inner), *inner)
-    is_ragged = len(inner) == 1 and (size := stage.shape[inner[0]]) % lanes and 2 * typical(size) > lanes
-    return Layout(order, multiple=lanes if is_ragged else 1)
+    return Layout(order, multiple=row_multiple(stage.shape[inner[0]], lanes) if len(inner) == 1 else 1)
 
 
 def in_memory_order(names: Iterable[AxisName], stage: Stage, operand: int, storage: Storage) -> Run:

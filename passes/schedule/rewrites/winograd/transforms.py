@@ -24,7 +24,7 @@ from ocannlc.passes.schedule.rewrites.inlining import inline_views
 from ocannlc.passes.schedule.rewrites.winograd.channels import with_signals_turned
 from ocannlc.passes.schedule.rewrites.winograd.cuts import DIRECT, Cut, Cuts, cheapest, estimates, name_of
 from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES, Matrix, matrices, rows_times
-from ocannlc.passes.schedule.rewrites.winograd.windows import Correlation, correlation_in
+from ocannlc.passes.schedule.rewrites.winograd.windows import Correlation, correlations
 
 # Gathering magnifies the rounding of a long sum, and most of all after the largest transforms.
 _FEW_POINTS, _SHORT_CHAIN = 6**2, 128
@@ -192,14 +192,11 @@ def with_winograd(flow: Flow) -> Flow:
     model = flow.model
     if not (isinstance(model, CpuModel) and model.uses_winograd):
         return flow
-    constants, readers = flow.constants(), flow.readers()
-    visible = {stage.name: stage for stage in flow.stages if not stage.reduce or len(readers[stage.name]) == 1}
-    found = {stage.name: correlation_in(stage, visible) for stage in flow.stages if stage.name not in constants}
-    chunks = {stage.loads[0].tensor for stage in flow.stages if found.get(stage.name) and len(stage.loads) == 1}
+    constants, found = flow.constants(), correlations(flow)
     stages, laid_out = Stages(flow.types(), flow.namer), set[Ref]()
     definitions, convolutions = dict[Ref, Stage](), list[Convolution]()
     for stage in flow.stages:
-        correlation = None if stage.name in chunks else found.get(stage.name)
+        correlation = found.get(stage.name)
         is_fixed = bool(correlation and correlation.kernel.tensor in constants)
         if correlation and (cuts := _chosen_cuts(flow, model, stage.name, correlation, is_fixed=is_fixed)):
             writer = _Writer(stages, stage, correlation, cuts)

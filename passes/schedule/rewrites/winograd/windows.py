@@ -10,6 +10,7 @@ from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import Axis, axis, extents_of, names_in
 from ocannlc.formats.ir.indexing.symbolic import is_plural
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.rewrites.products import whole_product
 
 
@@ -71,3 +72,13 @@ def correlation_in(stage: Stage, stages: Mapping[Ref, Stage]) -> Correlation | N
         return None
     found = (_sliding(signal, kernel, extents) for signal, kernel in permutations(factors))
     return next((correlation for correlation in found if correlation.windows), None)
+
+
+def correlations(flow: Flow) -> dict[Ref, Correlation]:
+    """Those that a call computes. One in chunks goes by the stage that adds them up."""
+    constants, readers = flow.constants(), flow.readers()
+    visible = {stage.name: stage for stage in flow.stages if not stage.reduce or len(readers[stage.name]) == 1}
+    varying = (stage for stage in flow.stages if stage.name not in constants)
+    found = {stage.name: each for stage in varying if (each := correlation_in(stage, visible))}
+    chunks = {stage.loads[0].tensor for stage in flow.stages if stage.name in found and len(stage.loads) == 1}
+    return {name: each for name, each in found.items() if name not in chunks}
