@@ -31,6 +31,7 @@ from ocannlc.formats.tensors.weights import Array, fetch
 from ocannlc.runtime.compiled import CompiledProgram
 from ocannlc.runtime.context import Context, OpenMp
 from ocannlc.runtime.outputs import OutputPool, pointer_to
+from ocannlc.runtime.pacing import Pace
 from ocannlc.runtime.variables import Variables
 
 Allocator = Callable[[int, Shape], int]
@@ -65,6 +66,8 @@ class _Call:
     scratch_bytes: int
     # Whether data decides the shape of an output. Such a one has no bytes in `outputs`.
     has_decided_outputs: bool
+    # There is none without workers, or if data decides how long a call takes.
+    pace: Pace | None
 
 
 def _variant_of(plan: Plan) -> _Variant:
@@ -117,7 +120,8 @@ class NativeProgram(CompiledProgram):
         if any(value_at(tasks, sizes) > MAX_TASKS for tasks in {kernel.tasks for kernel in plan.kernels}):
             raise InputError(f"at the sizes {dict(sizes)}, a kernel would have over 2^30 tasks")
         values = [sizes[symbol.name] for symbol in symbols_for(entry)]
-        return _Call(sizes, (ctypes.c_int64 * len(values))(*values), outputs, arena, scratch, decided)
+        pace = Pace() if self._context.threads > 1 and not plan.variables else None
+        return _Call(sizes, (ctypes.c_int64 * len(values))(*values), outputs, arena, scratch, decided, pace)
 
     def _call_for(self, number: int, shapes: Sequence[Shape]) -> _Call:
         if (call := self._calls.get(key := (number, *shapes))) is None:
@@ -178,6 +182,16 @@ class NativeProgram(CompiledProgram):
             offset, message = specialised(self._variants[number].plan.checks[failed - 1], self._current.sizes)
             raise fault(message, self._arena[offset : offset + 8].cast("q")[0])
 
+    def _run_at_pace(self, number: int, kernels: range, pace: Pace) -> None:
+        context, start = self._context, time.perf_counter()
+        context.words[Frame.THREADS] = 1 if pace.is_alone else context.threads
+        try:
+            self._run_kernels(number, kernels.start, kernels.stop)
+        finally:
+            context.words[Frame.THREADS] = context.threads
+        if not pace.pause:
+            pace.record(time.perf_counter() - start)
+
     def _copy_decided(self, number: int, new: Allocator) -> None:
         """Copies out the results whose shapes the call has decided."""
         if self._variables and self._current:
@@ -215,7 +229,12 @@ class NativeProgram(CompiledProgram):
     def run(self, variant: int, inputs: Sequence[Array]) -> dict[str, Array]:
         with self._lock:
             results, kernels = self._enter(variant, inputs), self._variants[variant].kernels
-            self._run_kernels(variant, kernels.start, kernels.stop)
+            if (pace := self._current and self._current.pace) and (pace.is_alone or not pace.pause):
+                self._run_at_pace(variant, kernels, pace)
+            else:
+                self._run_kernels(variant, kernels.start, kernels.stop)
+            if pace and pace.pause:
+                pace.pause -= 1
             return self._finished(variant, results) if self._variables else results
 
     @in_standard_mode
