@@ -108,7 +108,8 @@ class Limit:
 class Span:
     """A promise that lets code skip work: unless `first <= index < end`, the term is idle or the cell is never needed.
 
-    An idle term is zero in a sum, or below a maximum. `first` and `end` are i64 steps that no term changes.
+    An idle term is zero in a sum, or below a maximum. `first` and `end` are i64 steps. Only if `index` is a cell's may
+    they change from term to term, and each then says which cells its term can reach.
     """
 
     index: Index
@@ -239,6 +240,16 @@ class Stage:
     @property
     def span(self) -> Span | None:
         return step.span if isinstance(step := self.reduce, Reduce | Dot) else None
+
+    @property
+    def span_moves(self) -> bool:
+        """Whether each term has a span of its own."""
+        ends = (span.first, span.end) if (span := self.span) else ()
+        return any(name.is_reduced for end in ends for name in self.varies[end])
+
+    def axis(self, number: int) -> AxisName:
+        """The result's axes come first, and the reduced ones are numbered on from there."""
+        return RESULT.axis(number) if number < len(self.shape) else REDUCED.axis(number - len(self.shape))
 
     @property
     def virtual_lanes(self) -> int:
@@ -503,8 +514,9 @@ def _verify_reduction(stage: Stage, step: Reducing) -> None:
         is_one_number = stage.body[limit.bound].dtype is DType.I64 and not stage.varies[limit.bound]
         require(is_one_number, "a limit compares an index of plain axes with one i64")
     for end in (step.span.first, step.span.end) if step.span else ():
-        is_fixed = stage.body[end].dtype is DType.I64 and not any(name.is_reduced for name in stage.varies[end])
-        require(is_fixed, "a span is an index of plain axes, between two i64 values that are the same for every term")
+        require(stage.body[end].dtype is DType.I64, "a span is an index of plain axes, between two i64 values")
+        is_of_cells = not any(name.is_reduced for name in names_in(indices(step)))
+        require(is_of_cells or not stage.span_moves, "the ends of a span of terms are the same for every term")
         require(step.reduction in ("sum", "max"), "only a sum or a maximum can have a span")
 
 

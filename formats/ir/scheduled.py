@@ -109,7 +109,11 @@ class Storage:
 
 @frozen
 class Nest:
-    """A stage's loops. `bound` says which of its axes follows each axis of the kernel's grid."""
+    """A stage's loops. `bound` says which of its axes follows each axis of the kernel's grid, by `Stage.axis`.
+
+    On a CPU, the grid's last axis may cut the terms of a sum. The nest then *accumulates*: one task takes all the tiles
+    along that axis in order, and each adds its terms to what the earlier ones have stored.
+    """
 
     stage: Stage
     bound: tuple[int, ...]
@@ -120,6 +124,10 @@ class Nest:
     # On a GPU, an axis that a task takes in turns, in a loop with the neighbouring nests that have one. If it is `i0`,
     # scratch holds only one turn's cells. If it is `k0`, the nest adds each turn's to its own, and ends the loop.
     turn: AxisName | None = None
+
+    @property
+    def accumulates(self) -> bool:
+        return any(axis >= len(self.stage.shape) for axis in self.bound)
 
     @property
     def is_per_turn(self) -> bool:
@@ -151,6 +159,10 @@ class Kernel:
         return any(nest.blocking and nest.blocking.resident for nest in self.nests)
 
     @property
+    def accumulates(self) -> bool:
+        return any(nest.accumulates for nest in self.nests)
+
+    @property
     def riders(self) -> tuple[Nest, ...]:
         """The maps that its first nest's threads compute from the cells that they hold."""
         return tuple(nest for nest in self.nests if nest.blocking and nest.blocking.rides)
@@ -176,7 +188,7 @@ class Kernel:
         """The number of its tasks, which on a GPU are blocks."""
         if not self.grid and len(self.nests) == 1 + len(self.riders) and (nest := self.nests[0]).blocking:
             return tiles_of(nest.stage, nest.tiling, nest.blocking)
-        return prod(-(-extent // tile) for extent, tile in self.grid)
+        return prod(-(-extent // tile) for extent, tile in self.grid[: -1 if self.accumulates else None])
 
     def temporaries(self) -> set[Ref]:
         """Its stages that are gone when it ends: those in scratch, and those that it overwrites."""
@@ -321,17 +333,35 @@ def lanes_of(stage: Stage, cpu: Cpu) -> int:
 
 def keeps_to_span(stage: Stage, tiling: Tiling) -> bool:
     """Whether a CPU's tile takes only the terms within its cells' spans. Other loops may ignore a span."""
-    if not (stage.reduce and stage.span) or stage.limit or len(stage.reduce.extents) > 1 or stage.word_axes:
+    if (
+        not (stage.reduce and stage.span)
+        or stage.span_moves
+        or stage.limit
+        or len(stage.reduce.extents) > 1
+        or stage.word_axes
+    ):
         return False
     index, term = stage.span.index, REDUCED.axis(0)
     is_shared = (index.names() - {term}).isdisjoint(tiling.down + tiling.across)
     return is_shared and index.stride(term) == 1 and all((index.stride(name) or 0) > 0 for name in index.names())
 
 
-def followed_axes(load: Load, dimensions: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The axes of a stage that a load uses, just as they are, for these dimensions of its tensor."""
-    used = [load.index[dimension].sole_axis() for dimension in dimensions]
-    followed = tuple(axis.name.number for axis in used if axis and axis.name.is_result)
+def keeps_to_moving_span(stage: Stage, tiling: Tiling) -> bool:
+    """Whether a nest that accumulates leaves alone the cells that no term of a tile of the grid reaches."""
+    if not (stage.span and stage.span_moves and stage.span.index.sole_axis()):
+        return False
+    return (stage.varies[stage.span.first] | stage.varies[stage.span.end]).isdisjoint(tiling.down + tiling.across)
+
+
+def followed_axes(load: Load, dimensions: tuple[int, ...], of_terms: Stage | None = None) -> tuple[int, ...] | None:
+    """The axes of a stage that a load uses, just as they are, for these dimensions of its tensor.
+
+    Reduced axes count only if that stage is given.
+    """
+    used = [load.index[dimension].sole_axis() for dimension in dimensions if dimension < len(load.index)]
+    names = [axis.name for axis in used if axis and (axis.name.is_result or (of_terms and axis.name.is_reduced))]
+    first_term = len(of_terms.shape) if of_terms else 0
+    followed = tuple(name.number + first_term * name.is_reduced for name in names)
     return followed if len(followed) == len(dimensions) else None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ocannlc.formats.ir.affine import Load, Stage
 from ocannlc.formats.ir.gpu import Blocking, Gpu
-from ocannlc.formats.ir.indexing.axes import GRID, RESULT, AxisName
+from ocannlc.formats.ir.indexing.axes import GRID, AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
 from ocannlc.formats.ir.indexing.layout import row_major
 from ocannlc.formats.ir.indexing.symbolic import is_free, largest, smallest, typical
@@ -114,7 +114,7 @@ def _label(kernel: Kernel, nest: Nest, target: Target, homes: Homes) -> str:
 def _cpu_label(kernel: Kernel, nest: Nest, cpu: Cpu) -> str:
     """The type and lanes of a nest's arithmetic and, for a product, its instruction and its largest register tile."""
     stage, tiling, reduce, lanes = nest.stage, nest.tiling, nest.stage.reduce, lanes_of(nest.stage, cpu)
-    extents = stage.extents | {RESULT.axis(n): tile for n, (_, tile) in zip(nest.bound, kernel.grid, strict=True)}
+    extents = stage.extents | {stage.axis(n): tile for n, (_, tile) in zip(nest.bound, kernel.grid, strict=True)}
     rows, columns = (typical(prod(extents[name] for name in run)) for run in (tiling.down, tiling.across))
     dtype = (reduce or stage).dtype
     if not reduce and any(step.dtype is dtype.widened for step in stage.body):
@@ -161,7 +161,7 @@ def _parts(kernel: Kernel, nest: Nest) -> Iterator[Part]:
         [(tile, axis(GRID.axis(n), extent // tile) * tile), (extent % tile, ZERO + extent // tile * tile)]
         for n, (extent, tile) in enumerate(kernel.grid)
     ]
-    names = [RESULT.axis(bound) for bound in nest.bound]
+    names = [nest.stage.axis(bound) for bound in nest.bound]
     for chosen in product(*choices):
         extents = nest.stage.extents | {name: size for name, (size, _) in zip(names, chosen, strict=True)}
         if all(extents.values()):

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from ocannlc.formats.ir.affine import Apply, Load, Stage, Step
+from ocannlc.formats.ir.affine import Apply, Dot, Load, Reduce, Stage, Step
 from ocannlc.formats.ir.body import BodyBuilder
-from ocannlc.formats.ir.indexing.axes import AxisName
-from ocannlc.formats.ir.indexing.index import Index
+from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
+from ocannlc.formats.ir.indexing.index import Index, axes
 from ocannlc.formats.ir.program import Shape, Types
 from ocannlc.formats.ir.refs import Namer, Ref
 from ocannlc.formats.ir.shaped import Access
@@ -43,6 +43,14 @@ def with_replaced(stage: Stage, kind: type[Kind], replacement: Callable[[BodyBui
     builder = BodyBuilder()
     last = builder.copy(stage.body, {}, lambda _, step: replacement(builder, step) if isinstance(step, kind) else None)
     return replace(stage, body=builder.finish(last))
+
+
+def after_total(stage: Stage, total: Ref) -> Stage:
+    """The stage with its reduction loaded from a tensor of its own shape."""
+    cell = axes(RESULT, stage.shape)
+    return with_replaced(
+        stage, Dot if stage.dot else Reduce, lambda body, step: body.add(Load(step.dtype, total, cell))
+    )
 
 
 def renamed(stage: Stage, names: Mapping[Ref, Ref]) -> Stage:

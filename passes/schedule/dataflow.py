@@ -27,7 +27,10 @@ MOST_CASES = 8
 
 
 class Band(NamedTuple):
-    """A stage's place among those that must share a kernel: the first of them, and its axis that tasks cut."""
+    """A stage's place among those that must share a kernel: the first of them, and its axis that tasks cut.
+
+    That is numbered as in `Nest.bound`, so it is a reduced one for a product that accumulates.
+    """
 
     first: Ref
     axis: int
@@ -54,6 +57,8 @@ class Flow:
     algorithms: Algorithms
     # The stages of long attention.
     bands: Mapping[Ref, Band]
+    # For a mask's table of the first query that sees each key: those of each query's first key, and its end.
+    crosswise: Mapping[Ref, tuple[Ref, Ref]]
     # Stages that were written to be stored just as they are, with their last axis along the lanes.
     laid_out: frozenset[Ref] = frozenset()
     # Those by Winograd's method, which get their guards after the search.
@@ -79,6 +84,7 @@ class Flow:
             namer=Namer([*leaves, *(stage.name for stage in entry.stages)]),
             algorithms=algorithms or Algorithms(),
             bands={},
+            crosswise={},
         )
         return flow.with_stages(entry.stages)
 

@@ -125,6 +125,7 @@ def order_problem(stage: Stage, tiling: Tiling, cpu: Cpu) -> str | None:
 
 def _verify_target(kernel: Kernel, nest: Nest, target: Target) -> None:
     if isinstance(target, Gpu):
+        require(not nest.stage.span_moves, "on a GPU, a span has the same ends for every term")
         return refuse(gpu_legality.nest_problem(kernel, nest, target))
     require(not (nest.blocking or nest.turn or kernel.threads or kernel.beside), "only a GPU has blocks")
     if (dot := nest.stage.dot) and dot.arithmetic.is_narrow:
@@ -133,21 +134,36 @@ def _verify_target(kernel: Kernel, nest: Nest, target: Target) -> None:
 
 def _verify_sharing(kernel: Kernel, nest: Nest, homes: Homes) -> None:
     """A task may read only its own tile of what its kernel computes."""
-    shape, bound = nest.stage.shape, nest.bound
+    shape, bound = tuple(nest.stage.extents.values()), nest.bound
     require(len(set(bound)) == len(bound) == len(kernel.grid), "it must bind a different axis to each axis of the grid")
     if nest.stage.scatters and 0 in bound:
         require(not nest.blocking and nest.stage.scatters_whole(nest.tiling.across), "tasks cannot share out its rows")
     for axis, (extent, tile) in zip(bound, kernel.grid, strict=True):
         matches = 0 <= axis < len(shape) and shape[axis] == extent and tile >= 1 and (is_free(extent) or tile < extent)
         require(matches, f"its axis {axis} does not match the grid's ({extent}, {tile})")
+    if nest.accumulates:
+        _verify_accumulating(kernel, nest)
     if nest.tiling.needed:
         _verify_needed(kernel, nest, nest.tiling.needed, homes)
     for name, load in ((load.tensor, load) for load in nest.stage.loads if load.tensor in homes):
         home, producer = homes[name]
         if home is kernel:
-            require(followed_axes(load, producer.bound) == bound, f"it reads {name} outside the tile of its task")
+            is_own = followed_axes(load, producer.bound, nest.stage) == bound
+            require(is_own, f"it reads {name} outside the tile of its task")
         else:
             require(producer.storage.space != "scratch", f"it reads {name}, which is another kernel's scratch")
+
+
+def _verify_accumulating(kernel: Kernel, nest: Nest) -> None:
+    stage, tiling, storage = nest.stage, nest.tiling, nest.storage
+    is_last = max(nest.bound[:-1], default=-1) < len(stage.shape) and not is_free(*(size for size, _ in kernel.grid))
+    require(is_last and not nest.blocking, "only the last axis of a CPU's fixed grid may cut a sum's terms")
+    is_plain = stage.dot is stage.body[-1] and stage.dtype is DType.F32 and not (stage.limit or stage.group_steps)
+    require(is_plain and not stage.word_axes, "a nest that accumulates is a product in f32, with nothing after it")
+    is_simple = not (tiling.needed or tiling.borders or tiling.rolled or any(name.is_reduced for name in tiling.across))
+    require(is_simple, "a nest that accumulates has no lanes along its terms, and is not needed, bordered or rolled")
+    is_kept = storage.space == "arena" and not (storage.over or storage.layout.margins)
+    require(is_kept, "a nest that accumulates has a place of its own in the arena, with no margins")
 
 
 def _verify_needed(kernel: Kernel, nest: Nest, needed: Needed, homes: Homes) -> None:
@@ -184,7 +200,7 @@ def _verify_overwriting(kernel: Kernel, nest: Nest, name: Ref, homes: Homes) -> 
     fits = base.stage.type == stage.type and replace(base.storage, over=name) == storage
     require(fits, f"it is stored over {name}, and so must have its type, space, layout and offset")
     loads = ((reader, load) for reader in kernel.nests for load in reader.stage.loads if load.tensor == name)
-    if affine.reads_other_cells(stage, name) or any(followed_axes(x, nest.bound) != r.bound for r, x in loads):
+    if affine.reads_other_cells(stage, name) or any(followed_axes(x, nest.bound, r.stage) != r.bound for r, x in loads):
         raise FormatError(f"it overwrites cells of {name} that are still to be read")
 
 
@@ -328,7 +344,9 @@ def verify(program: Scheduled) -> None:
 def verify_order(program: Scheduled) -> None:
     """What `numerics.reorder: false` asks on top of `verify`."""
     for nest in (nest for entry in program.entries for _, nest in entry.nests()):
-        if isinstance(program.target, Cpu):
+        if nest.accumulates:
+            problem: str | None = "its terms are taken one after another, and not a tile of the grid at a time"
+        elif isinstance(program.target, Cpu):
             problem = order_problem(nest.stage, nest.tiling, program.target)
         else:
             assert nest.blocking

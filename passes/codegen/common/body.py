@@ -87,7 +87,7 @@ class BodyEmitter(ABC):
         # The ends of the stage that a short task reaches beyond, if it runs a whole task's code.
         self.overhangs: list[Guard] = []
         for bound, origin, (extent, _) in zip(job.bound, origins, job.grid, strict=True):
-            index = self.local[RESULT.axis(bound)] = self.local[RESULT.axis(bound)] + origin
+            index = self.local[job.stage.axis(bound)] = self.local[job.stage.axis(bound)] + origin
             if not is_free(extent) and not index.is_within(extent):
                 self.overhangs.append((index, extent))
         self.outer = [name for name in map(RESULT.axis, job.result.layout.axes) if name in self.extents]

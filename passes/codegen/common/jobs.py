@@ -57,14 +57,18 @@ class Job:
     def result(self) -> Slot:
         return self.slots[-1][1]
 
+    @property
+    def accumulates(self) -> bool:
+        return any(axis >= len(self.stage.shape) for axis in self.bound)
+
     def task_extents(self) -> dict[AxisName, int]:
         """The stage's axes, each with the extent that one task covers."""
         extents = self.stage.extents
         for number, (bound, (extent, tile)) in enumerate(zip(self.bound, self.grid, strict=True)):
             if is_free(extent):
-                extents[RESULT.axis(bound)] = formula(Symbol(task_length(number), 1, tile, tile))
+                extents[self.stage.axis(bound)] = formula(Symbol(task_length(number), 1, tile, tile))
             else:
-                extents[RESULT.axis(bound)] = extent % tile if self.ragged[number] else tile
+                extents[self.stage.axis(bound)] = extent % tile if self.ragged[number] else tile
         return extents
 
 

@@ -74,6 +74,20 @@ def _tiles(kernel: Kernel, threads: int) -> list[Count]:
     return tiles
 
 
+def _tiles_in_order(number: int, kernel: Kernel) -> Iterator[str]:
+    """A task that takes all the tiles along the grid's last axis."""
+    extent, tile = kernel.grid[-1]
+    yield f"define internal void @task{number}(ptr %frame, i64 %task, i64 %thread) nounwind {{"
+    yield from (
+        "entry:",
+        f"%first = mul i64 %task, {-(-extent // tile)}",
+        f"%end = add i64 %first, {-(-extent // tile)}",
+    )
+    yield from ("br label %next", "next:", "%tile = phi i64 [%first, %entry], [%later, %next]")
+    yield from (f"call void @tile{number}(ptr %frame, i64 %tile, i64 %thread)", "%later = add i64 %tile, 1")
+    yield from ("%more = icmp ult i64 %later, %end", "br i1 %more, label %next, label %done", "done:", "ret void", "}")
+
+
 class _EntryWriter:
     def __init__(
         self, program: Scheduled, cpu: Cpu, placements: Sequence[Placement], entry: Entry, jobs: dict[str, Job]
@@ -146,6 +160,7 @@ class _EntryWriter:
     def launch(self, n: int, kernel: Kernel) -> Iterator[str]:
         tiles, lines = _tiles(kernel, self.threads), list[str]()
         tasks = prod(-(-extent // tile) for (extent, _), tile in zip(kernel.grid, tiles, strict=True))
+        tasks = kernel.tasks if kernel.accumulates else tasks
         operand = self.size(tasks, lines)
         shared = f"call void @launch(ptr %frame, ptr @task{n}, i64 {operand})"
         alone = f"call void @task{n}(ptr %frame, i64 0, i64 0)"
@@ -156,7 +171,9 @@ class _EntryWriter:
         yield from (f"shared{n}:", shared, f"br label %ran{n}", f"alone{n}:", alone, f"br label %ran{n}", f"ran{n}:")
 
     def task(self, number: int, kernel: Kernel) -> Iterator[str]:
-        yield f"define internal void @task{number}(ptr %frame, i64 %rest{len(kernel.grid)}, i64 %thread) nounwind {{"
+        name = f"tile{number}" if kernel.accumulates else f"task{number}"
+        yield from _tiles_in_order(number, kernel) if kernel.accumulates else ()
+        yield f"define internal void @{name}(ptr %frame, i64 %rest{len(kernel.grid)}, i64 %thread) nounwind {{"
         for space, field in (*_SPACES.items(), ("scratches", Frame.SCRATCH)):
             yield load_word(space, "ptr", field)
         yield from [load_word("derived", "ptr", Frame.DERIVED)] if self.symbols else []

@@ -21,7 +21,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from math import prod
 
 from ocannlc.formats.ir.affine import Dot, Groups, Scatter, inputs
@@ -37,6 +37,7 @@ from ocannlc.passes.codegen.common.jobs import Job, task_length
 from ocannlc.passes.codegen.common.values import Value, fma, where
 from ocannlc.passes.codegen.cpu import products
 from ocannlc.passes.codegen.cpu.access import Buffer, Parked, across_lanes, first_lanes
+from ocannlc.passes.codegen.cpu.accumulating import Accumulator
 from ocannlc.passes.codegen.cpu.body import CpuBody
 from ocannlc.passes.codegen.cpu.emitter import Carried
 from ocannlc.passes.codegen.cpu.functions import CpuEmitter
@@ -81,6 +82,7 @@ class _Nest:
         self.tile_width = self.tiling.vectors * self.out.lanes
         self.limit, self.span, self.prefetcher = LimitSkipper(body), SpanSkipper(body), Prefetcher(body)
         self.hidden, self.borders = HiddenSkipper(body), BorderSkipper(body)
+        self.accumulator = Accumulator(body) if body.job.accumulates else None
         # A window slides along these axes. They loop within a panel of columns, which is then still in the cache.
         windowed = windowed_axes(body.stage)
         has_panels = not self.tiling.rows_outside and not body.horizontal
@@ -103,6 +105,9 @@ class _Nest:
     def tiles(self, at: Counters) -> None:
         row_blocks = partial(self.out.blocks, self.extents[ROW], self.tiling.rows, by_halves=True)
         column_blocks = partial(self.out.vectors, self.extents[COLUMN], self.tile_width)
+        if self.accumulator:
+            cells = (self.points(at, r, c) for r in self.out.blocks(self.extents[ROW], 1) for c in column_blocks())
+            self.accumulator.begin(at, chain.from_iterable(cells))
         if self.body.horizontal:
             for rows in row_blocks():
                 self.horizontal_tile(at, rows)
@@ -118,6 +123,11 @@ class _Nest:
 
     def register_tile(self, at: Counters, rows: Block, columns: Block) -> None:
         points = self.points(at, rows, columns)
+        if self.accumulator:
+            with self.accumulator.unless_skipped(points):
+                self.prefetcher.epilogue_cells(points)
+                self.accumulator.add(points, self.micro_kernel(points))
+            return
         with self.hidden.unless_skipped(points), self.if_needed(points):
             if not self.body.stage.reduce:
                 self.prefetcher.next_tile(points)

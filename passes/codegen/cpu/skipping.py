@@ -62,7 +62,7 @@ class SpanSkipper:
     """A span only permits skipping, so one that does not suit these loops is ignored."""
 
     def __init__(self, body: CpuBody) -> None:
-        self.body, self.out, span = body, body.out, body.stage.span
+        self.body, self.out, span = body, body.out, None if body.stage.span_moves else body.stage.span
         self.ends = (span.first, span.end) if span else ()
         self.index = span.index.substitute(body.local) if span else ZERO
         names = self.index.names()
@@ -90,7 +90,7 @@ class SpanSkipper:
         """A tile is skipped if none of its cells is needed."""
         if not self.skips_tiles:
             return nullcontext()
-        return self.out.when(_overlaps(self.out, self.index, points, *self._widest(points)), accumulators)
+        return self.out.when(overlaps(self.out, self.index, points, *self._widest(points)), accumulators)
 
     def terms(self, points: Sequence[Point]) -> Block:
         """The part of the shortened axis that the spans of these points touch."""
@@ -155,14 +155,18 @@ class HiddenSkipper:
     def unless_skipped(self, points: Sequence[Point]) -> AbstractContextManager[None]:
         if not (self.ends and self.index.is_linear()):
             return nullcontext()
-        return self.out.when(_overlaps(self.out, self.index, points, *self.ends))
+        return self.out.when(overlaps(self.out, self.index, points, *self.ends))
 
 
-def _overlaps(out: Emitter, index: Index, points: Sequence[Point], first: Value, end: Value) -> Value:
-    """Whether an index that rises along every axis enters this range within a tile."""
-    corner = points[-1].at
-    least = out.index(index.substitute(points[0].at))
-    most = out.index(index.substitute({**corner, COLUMN: corner[COLUMN] + points[-1].filled - 1}))
+def extremes(out: Emitter, index: Index, points: Sequence[Point]) -> tuple[Value, Value]:
+    """The least and the greatest value within a tile, of an index that rises along every axis."""
+    corner = {**points[-1].at, COLUMN: points[-1].at[COLUMN] + points[-1].filled - 1}
+    return out.index(index.substitute(points[0].at)), out.index(index.substitute(corner))
+
+
+def overlaps(out: Emitter, index: Index, points: Sequence[Point], first: Value, end: Value) -> Value:
+    """Whether such an index enters this range within a tile."""
+    least, most = extremes(out, index, points)
     return (most >= first) & (least < end)
 
 

@@ -170,7 +170,9 @@ class CpuForms(FormSearch[CpuModel]):
             return False
         return typical(load.index[lying.across[-1]].offset) % lanes == 0
 
-    def _nest(self, stage: Stage, form: Form, storage: Storage, layout: Layout) -> FormedNest[NestCost]:
+    def _nest(
+        self, stage: Stage, form: Form, storage: Storage, layout: Layout, near: Collection[Ref] = ()
+    ) -> FormedNest[NestCost]:
         width, panelled = form.panels, None
         if (operand := _operand_along(stage, form.across)) is not None:
             if not width and isinstance(step := stage.body[undecoded(stage, operand)], Load):
@@ -178,9 +180,11 @@ class CpuForms(FormSearch[CpuModel]):
                 width = 0 if stored % lanes_of(stage, self.model.target) else stored
             fitting = (x for x in stage.loads if width and storage[x.tensor][0].width == width)
             panelled = next((x.tensor for x in fitting if names_in(x.index) & {*form.across}), None)
-        if (key := (*cost_key(stage, storage, layout), form)) not in self.costs:
+        if (
+            key := (*cost_key(stage, storage, layout), form, *(x.tensor in near for x in stage.loads if near))
+        ) not in self.costs:
             priced, shapes = stage.typical, _typical(storage)
-            orientation = orient(priced, form.across, form.down, shapes, layout, self.model)
+            orientation = orient(priced, form.across, form.down, shapes, layout, self.model, near)
             orientation = replace(orientation, width=width, height=form.row_panels)
             self.costs[key] = NestCost(priced, follows_of(stage), orientation, layout, shapes, self.model)
         return FormedNest(stage, form, self.costs[key], tuple(load.tensor for load in stage.loads), panelled)
@@ -275,8 +279,11 @@ class CpuForms(FormSearch[CpuModel]):
         if context.band_axis is not None and _rows_collide(stage, own):
             own = replace(own, multiple=_ODD_VECTORS * lanes_of(stage, self.model.target))
         layout = replace(context.layout or own, margins=context.margins)
-        nests.append(self._nest(stage, form, storage, layout))
-        if context.band_axis is not None and (
+        nests.append(self._nest(stage, form, storage, layout, context.in_band))
+        if context.band_axis == len(stage.shape):
+            if nests[-1].cost.orientation.horizontal:
+                raise Refuted("long attention cuts its terms, so lanes cannot run along them")
+        elif context.band_axis is not None and (
             not (rows := nests[-1].cost.granules[context.band_axis]) or BAND_ROWS % rows
         ):
             raise Refuted(f"long attention needs tasks of {BAND_ROWS} along i{context.band_axis}")

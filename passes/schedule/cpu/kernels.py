@@ -66,6 +66,12 @@ class _Candidate:
         # How many tasks the busiest thread runs. Short ones make up for no whole one.
         with_short_ones = -(-self.tasks // model.threads) - (self.tasks - full_tasks)
         self.turns = max(1, full_tasks / model.threads, with_short_ones, -(-whole_tasks // model.threads))
+        if any(
+            bound and bound[-1] >= len(x.stage.shape) for x, bound in zip(owner.nests[start:], bounds, strict=False)
+        ):
+            # One thread takes all the tiles along the last axis.
+            self.tasks //= -(-shape[bounds[0][-1]] // sizes[-1])
+            self.turns = -(-self.tasks // model.threads) * full_tasks / self.tasks
         # The kernel's cycles for each cycle of a task, and for each cycle of a whole nest.
         self.task_weight = self.turns + (model.machine.straggle if is_parallel else 0)
         self.nest_weight = self.task_weight / full_tasks
@@ -187,7 +193,8 @@ class CpuFusion(FusionSearch[CpuModel, NestCost]):
         """A kernel for each grid of the first nest, with as many nests as can share it."""
         nests, tally = self.nests, self.tallies[self.nests[start].name]
         bands = self.effects.bands if self.strategy.longest_kernel > 1 else {}
-        if (band := bands.get(nests[start].name)) and (kernels := list(self._banded(start, band))):
+        band = bands.get(nests[start].name)
+        if band and band.axis < len(nests[start].stage.shape) and (kernels := list(self._banded(start, band))):
             yield from kernels
             return
         room = next((n for n, nest in enumerate(nests[start + 1 :], 1) if nest.name in bands), None) if bands else None

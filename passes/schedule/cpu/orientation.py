@@ -3,7 +3,7 @@
 Nothing here knows an operator. An axis gets its part from the reads and the write that use it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from math import inf, prod
 
@@ -12,6 +12,7 @@ from ocannlc.formats.ir.affine import Apply, Dot, Load, Position, Reducing, Stag
 from ocannlc.formats.ir.indexing.axes import RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import Index, Remainder, names_in
 from ocannlc.formats.ir.indexing.layout import Layout
+from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import MOST_SHUFFLED, aligned, lanes_of
 from ocannlc.formats.ir.words import BYTES_PER_WORD
 from ocannlc.formats.targets.machine import ALIASING_BYTES, CACHE_LINE_BYTES, Cpu
@@ -193,8 +194,13 @@ def gather_loads(lanes: int, model: CpuModel) -> float:
     return lanes * model.machine.gather_cycles * model.machine.load_ports
 
 
-def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layout, model: CpuModel) -> Orientation:
-    """Counts each step's loads and operations, by whether a tile repeats them for each row and for each vector."""
+def orient(
+    stage: Stage, across: Run, down: Run, storage: Storage, layout: Layout, model: CpuModel, near: Collection[Ref]
+) -> Orientation:
+    """Counts each step's loads and operations, by whether a tile repeats them for each row and for each vector.
+
+    The `near` tensors are long attention's, of which a task has a few rows in its cache.
+    """
     machine, extents, lanes, varies = model.machine, stage.extents, lanes_of(stage, model.target), stage.varies
     slide, innermost = _inner_loop(stage, across, down, storage, model.target)
     sliding_loads = 0.0
@@ -244,7 +250,9 @@ def orient(stage: Stage, across: Run, down: Run, storage: Storage, layout: Layou
                 steps = (address.stride(name) or 0 for name in address.names().difference(across))
                 loads += machine.unaligned_loads * any(each % lanes for each in steps)
             elif is_in_term and by_vector and innermost not in across:
-                if abs(term_stride or 0) > lanes * MOST_VECTORS:
+                if step.tensor in near and stage.dot:
+                    loads += machine.gapped_loads
+                elif abs(term_stride or 0) > lanes * MOST_VECTORS:
                     # It is worse if the terms fall into few cache sets, or each into a page of its own.
                     apart = abs(term_stride or 0) * step.dtype.size
                     crowds = stage.dot and (apart > ALIASING_BYTES or not apart % (ALIASING_BYTES // 4))

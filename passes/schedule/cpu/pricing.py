@@ -204,7 +204,16 @@ class NestCost:
         is_whole = bound[0] not in self.layout.down
         return written / self.model.machine.far_bytes_per_cycle / (2 if is_whole else 1)
 
+    def _accumulating(self, tile: Tile, bound: Bound, sizes: Shape, tally: Tally) -> TaskCost:
+        """One tile of a grid whose last axis cuts the terms. It reads and writes all of its task's cells again."""
+        whole = self.part_with(tile, bound[:-1], sizes[:-1], tally)
+        share = sizes[-1] / self._extents[self.stage.axis(bound[-1])]
+        reads = tuple(self._traffic(read.size * share) for read in whole.reads)
+        return TaskCost(whole.cycles * share + whole.write.near, tile, reads, whole.write, tally)
+
     def part_with(self, tile: Tile, bound: Bound, sizes: Shape, tally: Tally) -> TaskCost:
+        if bound and bound[-1] >= len(self.stage.shape):
+            return self._accumulating(tile, bound, sizes, tally)
         task = self._extents | {RESULT.axis(axis): size for axis, size in zip(bound, sizes, strict=True)}
         layout = self.layout
         stored = [task[RESULT.axis(axis)] for axis in layout.axes]

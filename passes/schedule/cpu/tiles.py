@@ -107,6 +107,7 @@ class RegisterTiles:
         """The tiles that fit a task, summed over tasks of these sizes."""
         if len(self.legal) == 1:
             return len(grids)
+        axes = tuple([axis for axis in axes if axis < len(self.stage.shape)])
         _, rows, columns = ([count] * len(grids) for count in self._counts_of(axes, (1,) * len(axes)))
         for axis, sizes in zip(axes, zip(*grids, strict=True), strict=False):
             rows = list(map(mul, rows, sizes)) if self._runs[axis] == _ROWS else rows
@@ -115,7 +116,9 @@ class RegisterTiles:
         return sum([len(self._no_larger_than(r, -(-c // lanes))) for r, c in zip(rows, columns, strict=True)])
 
     def box(self, axes: Shape, sizes: Shape) -> TaskExtent:
-        """The part of the nest that a task has, if tasks have these sizes along these axes."""
+        """The part of the nest's cells that a task has, if tasks have these sizes along these axes."""
+        if axes and axes[-1] not in range(len(self.stage.shape)):
+            return self.box(axes[:-1], sizes[:-1])
         counts, lanes, shape = self._counts_of(axes, sizes), self.orientation.lanes, self.stage.shape
         ragged = {self._runs[n]: (shape[n], size) for n, size in zip(axes, sizes, strict=True) if shape[n] % size}
 

@@ -56,7 +56,7 @@ REWRITES: tuple[Rewrite[Callable[[Flow], Flow]], ...] = (
     Rewrite("integer-products", "Multiplies quantized tensors as integers on a CPU", with_integer_products),
     Rewrite("narrow-arithmetic", "Multiplies 16-bit data natively on a CPU, or widens it late on a GPU", with_narrow),
     Rewrite("canonical-nans", "Gives every NaN in a result the same bits, if sums keep their order", with_one_nan),
-    Rewrite("whole-sums", "Joins the chunks of a GPU's sums over long attention", with_sums_over_scores_whole),
+    Rewrite("whole-sums", "Joins the chunks of sums that long attention cuts anew", with_sums_over_scores_whole),
     Rewrite("share-tables", "Computes equal tables of sines, cosines and powers once", with_tables_shared),
     # The next ten look for patterns in loads, which views would hide.
     Rewrite("inline-views", "Inlines reshapes, slices, and maps that are read once", inline_views),

@@ -6,7 +6,8 @@ Sinks that keep the same axis form a *band* with the squares that they need. The
 along that axis, so a square exists only as a few rows in a task's scratch.
 
 A sink that cannot join a band starts another, which computes its squares again. So a backward pass has a band of
-queries for the gradient of Q, and a band of keys for those of K and V. Masks are computed where they are read.
+queries for the gradient of Q, and a band of keys for those of K and V, unless they can accumulate in the first. Masks
+are computed where they are read.
 """
 
 from collections import Counter
@@ -25,6 +26,13 @@ from ocannlc.formats.targets.matrix import Instruction, usable
 from ocannlc.passes.common.stages import renamed
 from ocannlc.passes.schedule.dataflow import BAND_ROWS, SHORT_ATTENTION, Band, Flow
 from ocannlc.passes.schedule.model import CpuModel, GpuModel, product_cycles
+from ocannlc.passes.schedule.rewrites.accumulating import (
+    ONE_BAND,
+    TWO_BANDS,
+    as_accumulating,
+    idle_factor,
+    sums_over_queries,
+)
 from ocannlc.passes.schedule.rewrites.inlining import Inliner
 
 Squares = Mapping[Ref, tuple[int, ...]]
@@ -95,9 +103,10 @@ def readers_of_scores(flow: Flow) -> set[Ref]:
     return found
 
 
-def _follows(stage: Stage, axes: Mapping[Ref, int]) -> set[tuple[int, ...] | None]:
+def _follows(stage: Stage, axes: Mapping[Ref, int], *, by_terms: bool = False) -> set[tuple[int, ...] | None]:
     """For each load of one of these tensors, the stage's axis that runs along the tensor's."""
-    return {followed_axes(load, (axes[load.tensor],)) for load in stage.loads if load.tensor in axes}
+    loads = (load for load in stage.loads if load.tensor in axes)
+    return {followed_axes(load, (axes[load.tensor],), stage if by_terms else None) for load in loads}
 
 
 def _kept_axes(stage: Stage, squares: Squares, named: Mapping[Ref, Stage]) -> tuple[int, ...]:
@@ -155,8 +164,8 @@ def _with_masks_inlined(flow: Flow, squares: Squares) -> Flow:
 class _Bands:
     """Puts stages in order. Squares are left out until a sink needs them."""
 
-    def __init__(self, flow: Flow, squares: Squares) -> None:
-        self.flow, self.squares = flow, squares
+    def __init__(self, flow: Flow, squares: Squares, accumulating: Collection[Ref] = ()) -> None:
+        self.flow, self.squares, self.accumulating = flow, squares, accumulating
         self.named = {stage.name: stage for stage in flow.stages}
         self.done: list[Stage] = []
         self.bands: dict[Ref, Band] = {}
@@ -170,7 +179,7 @@ class _Bands:
         while wanted:
             reader, along = wanted.pop()
             for load in (load for load in reader.loads if load.tensor in self.squares):
-                own = next(n for n in self.squares[load.tensor] if followed_axes(load, (n,)) == (along,))
+                own = next(n for n in self.squares[load.tensor] if followed_axes(load, (n,), reader) == (along,))
                 if (load.tensor, own) not in order:
                     order[load.tensor, own] = None
                     wanted.append((self.named[load.tensor], own))
@@ -190,9 +199,10 @@ class _Bands:
             else:
                 return False
         for name, axis in members:
-            if axes.setdefault(name, axis) != axis or not _follows(self.named[name], axes) <= {(axis,)}:
+            follows = _follows(self.named[name], axes, by_terms=name in self.accumulating)
+            if axes.setdefault(name, axis) != axis or not follows <= {(axis,)}:
                 return False
-        if len({self.named[name].shape[axis] for name, axis in axes.items()}) > 1:
+        if len({self.named[name].extents[self.named[name].axis(axis)] for name, axis in axes.items()}) > 1:
             return False
         self.done += before
         self.axes = axes
@@ -216,17 +226,19 @@ class _Bands:
         is_chunked = (name.is_reduced for load in members for index in load.index[:1] for name in index.names())
         return not stage.dot and not stage.scatters and any(is_chunked)
 
-    def _members_for(self, stage: Stage) -> list[tuple[Ref, int]]:
+    def members_for(self, stage: Stage) -> list[tuple[Ref, int]]:
         """A sink's squares and then itself, each with the axis to cut. It is empty for any other stage."""
         if stage.name in self.squares or not any(load.tensor in self.squares for load in stage.loads):
             return []
-        (axis,) = _kept_axes(stage, self.squares, self.named)
+        (axis,) = (
+            (len(stage.shape),) if stage.name in self.accumulating else _kept_axes(stage, self.squares, self.named)
+        )
         return [*self._needs(stage, axis), (stage.name, axis)]
 
     def with_sinks_together(self) -> list[Stage]:
         """A sink waits for the next one that could share its band, unless that needs it. So do the sink's readers."""
         order = list(self.flow.stages)
-        sinks = [(stage.name, set(band)) for stage in order if (band := self._members_for(stage))]
+        sinks = [(stage.name, set(band)) for stage in order if (band := self.members_for(stage))]
         for number, (name, members) in enumerate(sinks):
             partner = next((other for other, theirs in sinks[number + 1 :] if members & theirs), name)
             names = [stage.name for stage in order]
@@ -238,7 +250,7 @@ class _Bands:
         return order
 
     def add(self, stage: Stage) -> None:
-        if members := self._members_for(stage):
+        if members := self.members_for(stage):
             if self.axes.keys().isdisjoint(name for name, _ in members) or not self._join(members):
                 self.close()
                 self.axes = dict(members)
@@ -259,12 +271,45 @@ def _short_squares(flow: Flow) -> Squares:
     return squares if flow.algorithms.choose(scores[0].name, problem, cycles, "stored") == "bands" else {}
 
 
+def _with_accumulation(flow: Flow, squares: Squares) -> tuple[Flow, set[Ref]]:
+    """If one band is chosen for a backward pass: the stages for that, and the products among them that accumulate."""
+    named = {stage.name: stage for stage in flow.stages}
+
+    def shares_a_band(stage: Stage) -> bool:
+        """It sums over all the queries, and some other sink takes its squares by rows."""
+        loads = [load for load in stage.loads if load.tensor in squares]
+        terms = stage.extents[stage.axis(len(stage.shape))]
+        rows = {load.tensor: squares[load.tensor][0] for load in loads}
+        is_whole = all(named[name].shape[axis] == terms for name, axis in rows.items())
+        is_by_terms = _follows(stage, rows, by_terms=True) == {(len(stage.shape),)}
+        return is_whole and is_by_terms and not by_rows.isdisjoint(rows.items())
+
+    if not (able := sums_over_queries(flow, squares)):
+        return flow, set()
+    plain = _Bands(flow, squares)
+    by_rows = {member for stage in flow.stages if stage.name not in able for member in plain.members_for(stage)}
+    if not (sinks := [stage for stage in flow.stages if stage.name in able and shares_a_band(stage)]):
+        return flow, set()
+    scores = named[next(load.tensor for load in sinks[0].loads if load.tensor in squares)]
+    product = product_cycles(sinks[0], flow.model)
+    cycles = {
+        "one-band": product * ONE_BAND * idle_factor(scores, squares[scores.name], flow.model.threads),
+        "two-bands": product * TWO_BANDS,
+    }
+    problem = sorted({tuple(stage.extents.values()) for stage in sinks})
+    if flow.algorithms.choose(sinks[0].name, problem, cycles, "one-band") != "one-band":
+        return flow, set()
+    parts = {stage.name: list(as_accumulating(stage, flow, squares)) for stage in sinks}
+    stages = (part for stage in flow.stages for part in parts.get(stage.name, [stage]))
+    return flow.with_stages(stages), {product.name for product, *_ in parts.values()}
+
+
 def in_bands(flow: Flow) -> Flow:
     is_allowed = isinstance(flow.model, CpuModel) or flow.model.reorder
     if not is_allowed or not (squares := squares_of(flow) or _short_squares(flow)):
         return flow
-    flow = _with_masks_inlined(flow, squares)
-    bands = _Bands(flow, squares)
+    flow, accumulating = _with_accumulation(_with_masks_inlined(flow, squares), squares)
+    bands = _Bands(flow, squares, accumulating)
     for stage in bands.with_sinks_together():
         if stage.name not in squares:
             bands.add(stage)

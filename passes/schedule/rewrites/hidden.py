@@ -10,7 +10,7 @@ from ocannlc.formats.ir.affine import Load, Stage, reachable
 from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.indexing.index import axes
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.scheduled import Entry, Kernel, Needed, Nest, Scheduled, keeps_to_span
+from ocannlc.formats.ir.scheduled import Entry, Kernel, Needed, Nest, Scheduled, keeps_to_moving_span, keeps_to_span
 from ocannlc.passes.schedule.dataflow import Flow
 
 
@@ -24,7 +24,8 @@ def _needed_by(reader: Nest, load: Load, source: Nest, shapes: dict[Ref, tuple[i
     if reader.tiling.needed and reader.stage.shape == source.stage.shape:
         return reader.tiling.needed if load.index == axes(RESULT, source.stage.shape) else None
     span = reader.stage.span
-    if not (span and keeps_to_span(reader.stage, reader.tiling) and span.index in load.index):
+    keeps = keeps_to_moving_span if reader.accumulates else keeps_to_span
+    if not (span and keeps(reader.stage, reader.tiling) and span.index in load.index):
         return None
     first, end = (_end_of_span(reader.stage, step) for step in (span.first, span.end))
     if not (first and end and first.index == end.index and len(first.index) == len(load.index)):

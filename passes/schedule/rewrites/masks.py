@@ -74,6 +74,7 @@ class _Masks:
         self.scores: dict[Ref, Shown] = {}
         # For each product whose cells are not all needed, those that are.
         self.needed: dict[Ref, Shown] = {}
+        self.crosswise: dict[Ref, tuple[Ref, Ref]] = {}
 
     def _add(self, name: str, shape: Shape, body: BodyBuilder, result: int) -> Ref:
         if (key := (shape, repr(body.finish(result)))) not in self._added:
@@ -161,8 +162,13 @@ class _Masks:
             found.append(None if shown and any(name.is_lookup for name in names_in(shown.index)) else shown)
         return found
 
+    def _ends(self, shown: Ref, dimension: int) -> tuple[Ref, Ref]:
+        return self._along(shown, dimension, "first", "min"), self._along(shown, dimension, "end", "max")
+
     def spanned(self, stage: Stage, shown: Shown, dimension: int) -> Stage:
-        ends = [self._along(shown.tensor, dimension, *each) for each in (("first", "min"), ("end", "max"))]
+        ends = self._ends(shown.tensor, dimension)
+        if dimension != (keys := self.keys[shown.tensor]):
+            self.crosswise[ends[0]] = self._ends(shown.tensor, keys)
         row = (*shown.index[:dimension], ZERO, *shown.index[dimension + 1 :])
 
         def with_span(body: BodyBuilder, dot: Step) -> int:
@@ -233,4 +239,7 @@ def with_spans(flow: Flow) -> Flow:
         shown = None if stage.name in results else masks.needed.get(stage.name) or _needed_by(readers, stage)
         return masks.spanned(stage, shown, masks.keys[shown.tensor]) if shown and shown.tensor in mixed else stage
 
-    return flow.with_stages(_in_order(list(map(narrowed, flow.stages)), masks.stages.made)) if mixed else flow
+    if not mixed:
+        return flow
+    stages = _in_order(list(map(narrowed, flow.stages)), masks.stages.made)
+    return replace(flow.with_stages(stages), crosswise=masks.crosswise)

@@ -20,6 +20,7 @@ from ocannlc.formats.ir.indexing.axes import REDUCED, RESULT, AxisName
 from ocannlc.formats.ir.indexing.index import Index, axes, axis, named
 from ocannlc.formats.ir.program import MAX_RANK
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.passes.common.stages import after_total
 from ocannlc.passes.schedule.dataflow import Band, Flow
 from ocannlc.passes.schedule.model import GpuModel
 from ocannlc.passes.schedule.rewrites.attention import squares_of
@@ -107,13 +108,6 @@ class _Loop:
         )
 
 
-def _after_total(sink: Stage, total: Stage) -> Stage:
-    body = BodyBuilder()
-    value = body.add(Load(total.dtype, total.name, axes(RESULT, sink.shape)))
-    last = body.copy(sink.body, {}, lambda _, step: value if isinstance(step, Reduce | Dot) else None)
-    return replace(sink, body=body.finish(last))
-
-
 def _in_loops(flow: Flow, members: Sequence[Stage], along: Mapping[Ref, int]) -> Iterator[Member]:
     """Each sink joins the first loop that can have its operands. All else runs as soon as it can, between the loops."""
     rows, results = {stage.name: flow.bands[stage.name].axis for stage in members}, flow.results()
@@ -148,7 +142,7 @@ def _in_loops(flow: Flow, members: Sequence[Stage], along: Mapping[Ref, int]) ->
             total = loop.total(sink, part, key, sink.name if is_final else flow.namer(f"{sink.name}_total"))
             yield total, rows[sink.name], _OF_TURNS
             missing -= {total.name}
-            waiting += [] if is_final else [_after_total(sink, total)]
+            waiting += [] if is_final else [after_total(sink, total.name)]
         waiting.sort(key=lambda stage: list(rows).index(stage.name))
 
 

@@ -1,6 +1,6 @@
 """Makes a sum whole again that `lower` has cut into chunks, where storing those would only cost time.
 
-That holds for a product with many cells, and for a GPU's long attention, which `stream-attention` cuts anew.
+That holds for a product with many cells, and for the sums over long attention's scores that a band cuts anew.
 
 y_chunks[i0, i1] = sum(p[i1, 1024*i0 + k0], over=[1024])    ->    y[i0] = sum(p[i0, k0], over=[4096])
 y[i0] = sum(y_chunks[k0, i0], over=[4])
@@ -22,7 +22,9 @@ from ocannlc.formats.targets.matrix import Instruction, usable
 from ocannlc.passes.common.reductions import MAX_CHAIN
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import MOST_VECTORS, CostModel, GpuModel, product_cycles
-from ocannlc.passes.schedule.rewrites.attention import readers_of_scores
+from ocannlc.passes.schedule.rewrites.accumulating import sums_over_queries
+from ocannlc.passes.schedule.rewrites.attention import readers_of_scores, squares_of
+from ocannlc.passes.schedule.rewrites.inlining import inline_views
 from ocannlc.passes.schedule.rewrites.splitting import with_loops
 
 _TERM = REDUCED.axis(0)
@@ -82,9 +84,13 @@ def _is_in_chunks(stage: Stage) -> bool:
 
 
 def with_sums_over_scores_whole(flow: Flow) -> Flow:
-    if not (isinstance(flow.model, GpuModel) and flow.model.reorder):
+    """A CPU joins only those that can accumulate. Its others are quicker in chunks."""
+    if not (flow.model.reorder and (sinks := readers_of_scores(flow))):
         return flow
-    sinks, whole = readers_of_scores(flow), dict[Ref, Stage]()
+    if not isinstance(flow.model, GpuModel):
+        without_views = inline_views(replace(flow, inlined={}))
+        sinks = sums_over_queries(without_views, squares_of(without_views))
+    whole = dict[Ref, Stage]()
     chunked = {stage.name: stage for stage in flow.stages if stage.name in sinks and _is_in_chunks(stage)}
     for stage in flow.stages:
         if joined := of_chunks(stage, chunked) or _of_halves(stage, whole):

@@ -13,7 +13,7 @@ from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
-from ocannlc.formats.ir.scheduled import Tiling
+from ocannlc.formats.ir.scheduled import Tiling, followed_axes
 from ocannlc.formats.ir.verifiers.legality import MAX_TASKS
 from ocannlc.formats.results.choices import Form, KernelChoice, NestChoice
 from ocannlc.passes.schedule.dataflow import Band
@@ -82,11 +82,23 @@ class Effects:
     bands: Mapping[Ref, Band]
 
 
+def _accumulating(nest: AnyNest, band: Band, members: dict[Ref, tuple[AnyNest, Bound]]) -> Bound | None:
+    """The axes of a product that a band cuts along its terms, if those follow the grid's last axis."""
+    loads = (load for load in nest.stage.loads if load.tensor in members)
+    bound, *others = {followed_axes(load, members[load.tensor][1], nest.stage) for load in loads} or [None]
+    return bound if bound and not others and bound[-1] == band.axis and len(set(bound)) == len(bound) else None
+
+
 def _bound(nest: AnyNest, members: dict[Ref, tuple[AnyNest, Bound]], extents: Shape, effects: Effects) -> Bound | str:
     """The axes along which a nest can follow the grid of these members of a kernel, or why it has none."""
     wanted: dict[tuple[int | None, ...], str] = {}
+    band = effects.bands.get(nest.name)
+    if band and band.axis >= len(nest.stage.shape) and (with_terms := _accumulating(nest, band, members)):
+        return with_terms
     for tensor, follows in zip(nest.reads, nest.cost.follows, strict=True):
         if tensor in members:
+            if max(members[tensor][1], default=-1) >= len(follows):
+                return f"reads {tensor} before all its terms are added"
             wanted[tuple([follows[axis] for axis in members[tensor][1]])] = f"reads {tensor} outside its task's tile"
     if (weight := effects.targets.get(nest.name)) is not None:
         if not effects.checks.isdisjoint(members):
@@ -99,7 +111,7 @@ def _bound(nest: AnyNest, members: dict[Ref, tuple[AnyNest, Bound]], extents: Sh
     shape = nest.stage.shape
     bound: list[int] = []
     if not wanted:
-        preferred = [*([band.axis] if (band := effects.bands.get(nest.name)) else []), *range(len(shape))]
+        preferred = [*([band.axis] if band and band.axis < len(shape) else []), *range(len(shape))]
         preferred = [n for n in preferred if not (band and band.turn == RESULT.axis(n))]
         for extent in extents:
             bound += [n for n in preferred if shape[n] == extent and n not in bound][:1]
@@ -129,7 +141,7 @@ def uneven_cut(nest: AnyNest, bound: Bound, sizes: Shape) -> int | None:
     """An axis along which tasks of these sizes would cut through the nest's vectors or panels."""
     granules = nest.cost.granules
     for axis, size in zip(bound, sizes, strict=True):
-        if not granules[axis] or size % granules[axis]:
+        if axis < len(granules) and (not granules[axis] or size % granules[axis]):
             return axis
     return None
 

@@ -12,6 +12,7 @@ MASKS = {
     "causal": lambda ahead: ahead <= 0,
     "a sliding window": lambda ahead: (ahead <= 0) & (ahead > -130),
     "the future, and empty rows": lambda ahead: ahead > 200,
+    "a window, and a last row that sees all": lambda ahead: (abs(ahead) < 7) | (ahead[:, :1] == ahead.min()),
 }
 
 
@@ -25,18 +26,23 @@ def softmax_and_its_gradients(q, k, v, shown):
     return y, of_scores @ k, of_scores.swapaxes(1, 2) @ q, weights.swapaxes(1, 2) @ (2 * y)
 
 
-@pytest.mark.parametrize("length", [1043, "n"])
-def test_what_is_skipped_is_never_read(length):
+@pytest.mark.parametrize(
+    ("length", "threads", "bands"),
+    [(1043, 2, 1), pytest.param(1043, 4, 2, marks=pytest.mark.slow), ("n", 2, 2)],
+)
+def test_what_is_skipped_is_never_read(length, threads, bands):
     q, k, v = (oc.input(name, f"2,{length},16") for name in "qkv")
     scores = oc.where(oc.input("shown", f"{length},{length}", "bool"), oc.einsum("hsd; htd => hst", q, k), -1e35)
     y = oc.einsum("hst; htd => hsd", nn.softmax(scores, "..., t"), v)
-    settings = resolve(Request({"train.loss": "loss"}))
+    settings = resolve(Request({"train.loss": "loss", "threads": threads}))
     unit = driver.frontend({"y": y, "loss": oc.einsum("... =>", y * y)}, settings, {}, None)
     unit = driver.grad(
         driver.shapes(unit, settings, {"n": [range(600, 3000)]} if length == "n" else {}), settings, "qkv"
     )
     unit = driver.schedule(driver.lower(unit, settings), settings)
-    assert sum(nest.tiling.needed is not None for _, nest in unit.program.entries[0].nests()) >= 8
+    nests = [nest for _, nest in unit.program.entries[0].nests()]
+    assert sum(nest.tiling.needed is not None for nest in nests) >= 4 * bands
+    assert sum(nest.accumulates for nest in nests) == 2 * (bands == 1)
     program, size = driver.native(driver.codegen(unit, settings), settings), 1043
     arrays = dict(zip("qkv", np.random.default_rng(0).standard_normal((3, 2, size, 16), np.float32), strict=True))
     program(**arrays, shown=np.ones((size, size), bool))
