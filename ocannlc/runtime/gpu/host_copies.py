@@ -21,8 +21,12 @@ def _jobs() -> SimpleQueue[tuple[Array, Array, Future[None]]]:
     jobs = SimpleQueue[tuple[Array, Array, Future[None]]]()
 
     def copy(to: Array, source: Array, done: Future[None]) -> None:
-        to[...] = source
-        done.set_result(None)
+        try:
+            to[...] = source
+        except Exception as error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)
 
     def work() -> None:
         while True:
