@@ -213,7 +213,10 @@ class NativeProgram(CompiledProgram):
 
     @in_standard_mode
     def run_at(self, shapes: Sequence[Shape], addresses: Sequence[int], new: Allocator) -> None:
-        """One call on memory that the caller owns. The inputs lie at these addresses, dense and in their own types."""
+        """One call on memory that the caller owns. The inputs lie at these addresses, dense and in their own types.
+
+        It is not paced, because a borrowed team of threads is started whatever it then does.
+        """
         with self._lock:
             number = self.fit(self.variants, shapes)[0]
             self._prepare(number, call := self._calls.get(number) or self._call_for(number, shapes))

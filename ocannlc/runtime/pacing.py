@@ -31,12 +31,12 @@ class Pace:
         if self._usual is not None:
             is_hopeless = sum(self._times) > 4 * SAMPLE * self._usual
             if is_hopeless or len(self._times) == 2 * SAMPLE:
-                self._settle(switches=is_hopeless or _middle(self._times[SAMPLE:]) > _MARGIN * self._usual)
+                self._settle(reverts=is_hopeless or _middle(self._times[SAMPLE:]) > _MARGIN * self._usual)
         elif len(self._times) == SAMPLE:
             if (usual := _middle(self._times)) > SHORT_SECONDS and not self.is_alone:
-                self._settle(switches=False)
+                self._settle(reverts=False)
             else:
                 self._times, self._usual, self.is_alone = [], usual, not self.is_alone
 
-    def _settle(self, *, switches: bool) -> None:
-        self._times, self._usual, self.is_alone, self.pause = [], None, self.is_alone ^ switches, PAUSE
+    def _settle(self, *, reverts: bool) -> None:
+        self._times, self._usual, self.is_alone, self.pause = [], None, self.is_alone ^ reverts, PAUSE

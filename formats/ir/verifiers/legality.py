@@ -160,8 +160,8 @@ def _verify_accumulating(kernel: Kernel, nest: Nest) -> None:
     require(is_last and not nest.blocking, "only the last axis of a CPU's fixed grid may cut a sum's terms")
     is_plain = stage.dot is stage.body[-1] and stage.dtype is DType.F32 and not (stage.limit or stage.group_steps)
     require(is_plain and not stage.word_axes, "a nest that accumulates is a product in f32, with nothing after it")
-    is_simple = not (tiling.needed or tiling.borders or tiling.rolled or any(name.is_reduced for name in tiling.across))
-    require(is_simple, "a nest that accumulates has no lanes along its terms, and is not needed, bordered or rolled")
+    is_simple = not (tiling.needed or tiling.borders or any(name.is_reduced for name in tiling.across))
+    require(is_simple, "a nest that accumulates has no lanes along its terms, and no `needed` or `borders`")
     is_kept = storage.space == "arena" and not (storage.over or storage.layout.margins)
     require(is_kept, "a nest that accumulates has a place of its own in the arena, with no margins")
 

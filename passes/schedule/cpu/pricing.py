@@ -139,7 +139,8 @@ class NestCost:
     @kept
     def compulsory(self) -> tuple[list[float], float]:
         """The cycles to fetch each load's cells once, and to write the result for other kernels."""
-        fetched = [self._read(n, self._extents, (), ()).size * self._far_byte for n in range(len(self._loads))]
+        reads = (self._read(n, self._extents, (), (), misses_pages=False) for n in range(len(self._loads)))
+        fetched = [read.size * self._far_byte for read in reads]
         return fetched, self.stage.type.bytes * self._far_byte
 
     @cached_method
@@ -156,7 +157,10 @@ class NestCost:
         far = (size + pieces * self._misses * machine.miss_cycles * machine.far_bytes_per_cycle) * self._far_byte
         return Traffic(size, near, far, sharing)
 
-    def _read(self, number: int, task: dict[AxisName, int], bound: Bound, sizes: Shape) -> Traffic:
+    def _read(
+        self, number: int, task: dict[AxisName, int], bound: Bound, sizes: Shape, *, misses_pages: bool = True
+    ) -> Traffic:
+        """A floor counts no misses of pages, because smaller tasks may have none."""
         used, cells, cell_bytes = self._loads[number]
         if not used <= task.keys():
             return self._traffic(min(prod(task.values()), cells) * cell_bytes)
@@ -169,7 +173,8 @@ class NestCost:
         cuts_lanes = {*self._across[:1]} & {*bound} and used.issuperset(self.orientation.across)
         if (address := self._turned.get(number)) is not None:
             pieces = max(count / _run_length(address, task, self._extents), 1)
-            count *= min(max(_pages_in_turns(address, task, cell_bytes) / self.model.machine.mapped_pages, 1), 2)
+            pages = _pages_in_turns(address, task, cell_bytes) if misses_pages else 0
+            count *= min(max(pages / self.model.machine.mapped_pages, 1), 2)
         elif cuts_lanes and not self._is_product_or_pack:
             # A task that cuts the lanes' axis reads a piece of each row.
             pieces = max(count / prod([task[name] for name in self.orientation.across]), 1)

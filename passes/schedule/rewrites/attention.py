@@ -26,13 +26,7 @@ from ocannlc.formats.targets.matrix import Instruction, usable
 from ocannlc.passes.common.stages import renamed
 from ocannlc.passes.schedule.dataflow import BAND_ROWS, SHORT_ATTENTION, Band, Flow
 from ocannlc.passes.schedule.model import CpuModel, GpuModel, product_cycles
-from ocannlc.passes.schedule.rewrites.accumulating import (
-    ONE_BAND,
-    TWO_BANDS,
-    as_accumulating,
-    idle_factor,
-    sums_over_queries,
-)
+from ocannlc.passes.schedule.rewrites.accumulating import as_accumulating, band_estimates, sums_over_queries
 from ocannlc.passes.schedule.rewrites.inlining import Inliner
 
 Squares = Mapping[Ref, tuple[int, ...]]
@@ -271,47 +265,50 @@ def _short_squares(flow: Flow) -> Squares:
     return squares if flow.algorithms.choose(scores[0].name, problem, cycles, "stored") == "bands" else {}
 
 
-def _with_accumulation(flow: Flow, squares: Squares) -> tuple[Flow, set[Ref]]:
-    """If one band is chosen for a backward pass: the stages for that, and the products among them that accumulate."""
-    named = {stage.name: stage for stage in flow.stages}
-
-    def shares_a_band(stage: Stage) -> bool:
-        """It sums over all the queries, and some other sink takes its squares by rows."""
-        loads = [load for load in stage.loads if load.tensor in squares]
-        terms = stage.extents[stage.axis(len(stage.shape))]
-        rows = {load.tensor: squares[load.tensor][0] for load in loads}
-        is_whole = all(named[name].shape[axis] == terms for name, axis in rows.items())
-        is_by_terms = _follows(stage, rows, by_terms=True) == {(len(stage.shape),)}
-        return is_whole and is_by_terms and not by_rows.isdisjoint(rows.items())
-
-    if not (able := sums_over_queries(flow, squares)):
-        return flow, set()
-    plain = _Bands(flow, squares)
-    by_rows = {member for stage in flow.stages if stage.name not in able for member in plain.members_for(stage)}
-    if not (sinks := [stage for stage in flow.stages if stage.name in able and shares_a_band(stage)]):
-        return flow, set()
-    scores = named[next(load.tensor for load in sinks[0].loads if load.tensor in squares)]
-    product = product_cycles(sinks[0], flow.model)
-    cycles = {
-        "one-band": product * ONE_BAND * idle_factor(scores, squares[scores.name], flow.model.threads),
-        "two-bands": product * TWO_BANDS,
-    }
-    problem = sorted({tuple(stage.extents.values()) for stage in sinks})
-    if flow.algorithms.choose(sinks[0].name, problem, cycles, "one-band") != "one-band":
-        return flow, set()
-    parts = {stage.name: list(as_accumulating(stage, flow, squares)) for stage in sinks}
-    stages = (part for stage in flow.stages for part in parts.get(stage.name, [stage]))
-    return flow.with_stages(stages), {product.name for product, *_ in parts.values()}
-
-
-def in_bands(flow: Flow) -> Flow:
-    is_allowed = isinstance(flow.model, CpuModel) or flow.model.reorder
-    if not is_allowed or not (squares := squares_of(flow) or _short_squares(flow)):
-        return flow
-    flow, accumulating = _with_accumulation(_with_masks_inlined(flow, squares), squares)
+def _banded(flow: Flow, squares: Squares, accumulating: Collection[Ref] = ()) -> Flow:
     bands = _Bands(flow, squares, accumulating)
     for stage in bands.with_sinks_together():
         if stage.name not in squares:
             bands.add(stage)
     bands.close()
     return replace(flow.with_stages(bands.done), bands=bands.bands)
+
+
+def _able_to_accumulate(flow: Flow, squares: Squares) -> list[Stage]:
+    """The sinks that sum over all the queries, of squares that some other sink takes by rows."""
+    if not (able := sums_over_queries(flow, squares)):
+        return []
+    plain = _Bands(flow, squares)
+    by_rows = {member for stage in flow.stages if stage.name not in able for member in plain.members_for(stage)}
+
+    def shares_a_band(stage: Stage) -> bool:
+        rows = {load.tensor: squares[load.tensor][0] for load in stage.loads if load.tensor in squares}
+        terms = stage.extents[stage.axis(len(stage.shape))]
+        is_whole = all(plain.named[name].shape[axis] == terms for name, axis in rows.items())
+        is_by_terms = _follows(stage, rows, by_terms=True) == {(len(stage.shape),)}
+        return is_whole and is_by_terms and not by_rows.isdisjoint(rows.items())
+
+    return [stage for stage in flow.stages if stage.name in able and shares_a_band(stage)]
+
+
+def _in_one_band(flow: Flow, squares: Squares) -> Flow | None:
+    """With products that accumulate, if there are any and that is chosen."""
+    if not (sinks := _able_to_accumulate(flow, squares)):
+        return None
+    # The other way must not see this one's names.
+    flow = replace(flow, namer=flow.namer.copy(), inlined=dict(flow.inlined))
+    parts = {stage.name: list(as_accumulating(stage, flow, squares)) for stage in sinks}
+    stages = (part for stage in flow.stages for part in parts.get(stage.name, [stage]))
+    flow = _banded(flow.with_stages(stages), squares, {product.name for product, *_ in parts.values()})
+    cycles = band_estimates(flow, product_cycles(sinks[0], flow.model))
+    problem = sorted({tuple(stage.extents.values()) for stage in sinks})
+    chosen = flow.algorithms.choose(sinks[0].name, problem, cycles, min(cycles, key=cycles.__getitem__))
+    return flow if chosen == "one-band" else None
+
+
+def in_bands(flow: Flow) -> Flow:
+    is_allowed = isinstance(flow.model, CpuModel) or flow.model.reorder
+    if not is_allowed or not (squares := squares_of(flow) or _short_squares(flow)):
+        return flow
+    flow = _with_masks_inlined(flow, squares)
+    return _in_one_band(flow, squares) or _banded(flow, squares)

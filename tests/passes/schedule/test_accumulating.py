@@ -18,6 +18,12 @@ from tests.support import assert_close
 LOCK = Path("team.lock")
 
 
+def lowered(loss, wrt, **keys):
+    settings = resolve(Request({"train.loss": "loss", "threads": 2, **keys}))
+    unit = driver.frontend({"loss": loss}, settings, {}, None)
+    return driver.lower(driver.grad(driver.shapes(unit, settings, {}), settings, wrt), settings), settings
+
+
 def scheduled(sizes, mask=None, scores="bhst", wrt="qkv", options=None, **keys):
     """`sizes` has those of the axes in `bhstd`, and `mask` names the axes of an input that hides scores."""
 
@@ -33,10 +39,8 @@ def scheduled(sizes, mask=None, scores="bhst", wrt="qkv", options=None, **keys):
         powers = oc.exp(y)
         weights = oc.einsum("bhts; bhs => bhts", powers, 1 / oc.einsum("bhts => bhs", powers))
     y = oc.einsum(f"{scores}; bhtd => bhsd", weights, tensor("v", "bhtd"))
-    settings = resolve(Request({"train.loss": "loss", "threads": 2, **keys}))
-    unit = driver.frontend({"loss": oc.einsum("... =>", y * y)}, settings, {}, None)
-    unit = driver.lower(driver.grad(driver.shapes(unit, settings, {}), settings, wrt), settings)
-    return driver.schedule(unit, settings, options or driver.ScheduleOptions()), settings
+    affine, settings = lowered(oc.einsum("... =>", y * y), wrt, **keys)
+    return driver.schedule(affine, settings, options), settings
 
 
 def accumulating(unit):
@@ -50,7 +54,8 @@ def assert_as_pytorch(unit, settings, seed=0):
     y = q @ k.mT
     if "shown" in program.inputs:
         shape = program.inputs["shown"].shape
-        ahead = np.arange(shape[-1]) - np.arange(shape[-2])[:, None]
+        # A band along the diagonal, which may miss a few rows whole.
+        ahead = np.arange(shape[-1]) - np.linspace(0, shape[-1], shape[-2])[:, None]
         reach = draw.integers(-50, 600, (2, *shape[:-2], 1, 1))
         arrays["shown"] = (ahead < reach[0]) & (ahead > -reach[1])
         y = torch.where(torch.tensor(arrays["shown"]), y, -1e35)
@@ -84,6 +89,31 @@ def test_too_few_heads_or_a_fixed_order_keep_two_bands(keys):
     assert accumulating(scheduled(SIZES, **keys)[0]) == 0
 
 
+def attended(scores, values, wrt):
+    y = oc.einsum("hst; htd => hsd", nn.softmax(scores, "..., t"), values)
+    return lowered(oc.einsum("... =>", y * y), wrt)
+
+
+def test_queries_that_the_heads_share_keep_two_bands():
+    """Their gradient sums over the heads, so one band would be one task."""
+    k, v = (oc.input(name, "4,1040,8") for name in "kv")
+    affine, settings = attended(oc.einsum("sd; htd => hst", oc.input("q", "1040,8"), k), v, "qkv")
+    assert accumulating(driver.schedule(affine, settings)) == 0
+
+
+def test_keys_may_come_from_a_padded_convolution():
+    q, w = oc.input("q", "2,1040,8"), oc.input("w", "3,8,8")
+    k = oc.einsum("h, t=+p, c; p, c, d => h, t, d", q, w)
+    affine, settings = attended(oc.einsum("hsd; htd => hst", q, k), oc.input("v", "2,1040,8"), "qw")
+    unit = driver.schedule(affine, settings)
+    assert accumulating(unit) == 1
+    program, draw = driver.native(driver.codegen(unit, settings), settings), np.random.default_rng(0)
+    arrays = {name: draw.standard_normal(port.shape, np.float32) / 4 for name, port in program.inputs.items()}
+    got = program(**arrays)
+    for name, wanted in driver.runnable(affine, settings, reference=True)(**arrays).items():
+        assert_close(got[name], wanted)
+
+
 def test_only_the_last_axis_of_a_grid_may_cut_terms():
     program = scheduled(SIZES)[0].program
 
@@ -94,6 +124,12 @@ def test_only_the_last_axis_of_a_grid_may_cut_terms():
     (entry,) = program.entries
     with pytest.raises(FormatError, match="only the last axis"):
         verify(replace(program, entries=(replace(entry, kernels=tuple(map(turned, entry.kernels))),)))
+
+
+@pytest.mark.slow
+def test_every_floor_of_a_backward_pass_holds():
+    entries = [scheduled(SIZES, "st", **{"schedule.search": s})[0].program.entries for s in ("exhaustive", "model")]
+    assert entries[0] == entries[1]
 
 
 @pytest.mark.slow
