@@ -163,6 +163,9 @@ class NestCost:
         """A floor counts no misses of pages, because smaller tasks may have none."""
         used, cells, cell_bytes = self._loads[number]
         if not used <= task.keys():
+            if self.stage.dot:
+                # Its lookups stay within the part of the table that the task's other axes pick.
+                cells //= prod(self._extents[name] // task[name] for name in used if name.is_result)
             return self._traffic(min(prod(task.values()), cells) * cell_bytes)
         # Windows overlap, so they read far fewer cells than they have points, though more than their share.
         share, sharing = self.model.machine.window_overlap, 1.0
