@@ -1,7 +1,8 @@
-"""`@frozen`: a frozen dataclass with slots that is quick to define. `@interned`: one that is quick to compare.
+"""`@frozen`: a frozen dataclass with slots that is quick to define and make. `@interned`: one that is quick to compare.
 
 The standard decorator compiles six functions for each class. With some sixty IR classes that was a
 third of the time that a pass takes to start. This one compiles one, and only once it is needed.
+Only the type checker refuses to assign to its fields, for a guard at run time makes each record three times as slow to make.
 """
 
 from collections.abc import Callable
@@ -9,9 +10,12 @@ from dataclasses import MISSING, FrozenInstanceError, dataclass, fields
 from operator import attrgetter
 from threading import RLock
 from typing import Any, Generic, NoReturn, TypeVar, dataclass_transform
-from weakref import WeakValueDictionary
+from weakref import ref
 
 T = TypeVar("T")
+
+# So many interned records may be added before the dead ones are looked for.
+_LEAST_ROOM = 1 << 16
 
 
 def _refuse(self: object, name: str, value: object = None) -> NoReturn:
@@ -19,7 +23,12 @@ def _refuse(self: object, name: str, value: object = None) -> NoReturn:
 
 
 def _repr(self: Any) -> str:
-    return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self.__match_args__)})"
+    return f"{type(self).__name__}({', '.join([f'{name}={getattr(self, name)!r}' for name in self.__match_args__])})"
+
+
+def _kept_repr(self: object) -> str:
+    known: dict[str, str] = vars(self)
+    return known.get("_repr") or known.setdefault("_repr", _repr(self))
 
 
 def _reduce(self: Any) -> tuple[type, tuple[object, ...]]:
@@ -28,8 +37,8 @@ def _reduce(self: Any) -> tuple[type, tuple[object, ...]]:
 
 def _first_init(self: Any, /, *arguments: object, **keywords: object) -> None:
     cls, names = type(self), self.__match_args__
-    scope = {f"set_{name}": getattr(cls, name).__set__ for name in names}
-    body = "; ".join(f"set_{name}(self, {name})" for name in names)
+    scope: dict[str, Any] = {}
+    body = "; ".join(f"self.{name} = {name}" for name in names)
     exec(f"def __init__(self, {', '.join(names)}): {body or 'pass'}", scope)
     scope["__init__"].__defaults__ = tuple(field.default for field in fields(cls) if field.default is not MISSING)
     cls.__init__ = scope["__init__"]
@@ -44,13 +53,40 @@ def frozen(cls: type[T]) -> type[T]:
     made: Any = dataclass(init=False, repr=False, eq=False, slots=True)(cls)
     values = attrgetter(*made.__match_args__ or ["__class__"])
     made.__init__, made.__repr__, made.__reduce__ = _first_init, _repr, _reduce
-    made.__setattr__ = made.__delattr__ = _refuse
     made.__eq__ = lambda self, other: values(self) == values(other) if type(other) is made else NotImplemented
     made.__hash__ = lambda self: hash(values(self))
     return made  # type: ignore[no-any-return]
 
 
-_interning = RLock()
+class _Interned:
+    """Every interned record, by its class and values. A `WeakValueDictionary` takes several times as long to ask."""
+
+    def __init__(self) -> None:
+        self.references: dict[tuple[Any, ...], ref[object]] = {}
+        self._lock, self._room = RLock(), _LEAST_ROOM
+
+    def added(self, key: tuple[Any, ...]) -> object:
+        vars(record := object.__new__(key[0])).update(zip(key[0].__match_args__, key[1:], strict=True))
+        with self._lock:
+            # Another thread may have added it since this one looked.
+            if (known := self.references.get(key)) and (other := known()):
+                return other
+            self.references[key] = ref(record)
+            if len(self.references) > self._room:
+                self.sweep()
+        return record
+
+    def sweep(self) -> None:
+        """Drops the keys of dead records. The newest go first, because they keep their parts alive."""
+        with self._lock:
+            keys = list(self.references)
+            while keys:
+                if self.references[key := keys.pop()]() is None:
+                    del self.references[key]
+            self._room = 2 * len(self.references) + _LEAST_ROOM
+
+
+INTERNED = _Interned()
 
 
 @dataclass_transform(frozen_default=True)
@@ -58,18 +94,12 @@ def interned(cls: type[T]) -> type[T]:
     """Equal records are one object, so they compare and hash by their address, and share what is `kept` in them."""
     cls.__doc__ = cls.__doc__ or cls.__name__
     made: Any = dataclass(init=False, repr=False, eq=False)(cls)
-    names, alive = made.__match_args__, WeakValueDictionary[tuple[object, ...], T]()
-
-    def added(values: tuple[object, ...]) -> T:
-        vars(record := object.__new__(cls)).update(zip(names, values, strict=True))
-        with _interning:
-            return alive.setdefault(values, record)
-
-    scope: dict[str, Any] = {"find": alive.get, "added": added}
-    exec(f"def __new__(cls, {', '.join(names)}): return find(key := ({', '.join(names)},)) or added(key)", scope)
+    names = ", ".join(made.__match_args__)
+    scope: dict[str, Any] = {"find": INTERNED.references.get, "added": INTERNED.added}
+    exec(f"def __new__(cls, {names}): return (known := find(key := (cls, {names}))) and known() or added(key)", scope)
     scope["__new__"].__defaults__ = tuple(field.default for field in fields(made) if field.default is not MISSING)
     made.__new__, made.__reduce__ = staticmethod(scope["__new__"]), _reduce
-    made.__repr__ = vars(made).get("__repr__", _repr)
+    made.__repr__, made.is_interned = vars(made).get("__repr__", _kept_repr), True
     made.__setattr__ = made.__delattr__ = _refuse
     return cls
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 
+from ocannlc.formats.frozen import INTERNED
+
 Function = TypeVar("Function", bound=Callable[..., object])
 
 _MOST_RESULTS = 1 << 14
@@ -22,3 +24,4 @@ def remembered(function: Function) -> Function:
 def forget() -> None:
     for table in _tables:
         table.cache_clear()
+    INTERNED.sweep()

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
-from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 from ocannlc.formats.errors import InputError
@@ -21,7 +19,8 @@ from ocannlc.formats.ir.indexing.symbolic import (
     value_at,
 )
 from ocannlc.formats.ir.program import AnyEntry, Port, Role, Shape, signature
-from ocannlc.formats.ir.refs import field_names, parts
+from ocannlc.formats.ir.refs import field_names, parts, reader_of
+from ocannlc.formats.memo import remembered
 
 T = TypeVar("T")
 Sizes = Mapping[str, int]
@@ -37,22 +36,21 @@ def symbols_in(record: object) -> list[Symbol]:
 
 def _formulas_in(pending: list[Any]) -> set[Formula]:
     found: set[Formula] = set()
-    seen: set[Index] = set()
     while pending:
         if (kind := type(item := pending.pop())) is tuple:
             pending += item
+        elif kind is Index:
+            found |= _formulas_of_index(item)
         elif kind is Formula:
             found.add(item)
-        elif (read := _reader_of(item.__class__)) and not (kind is Index and item in seen):
-            if kind is Index:
-                seen.add(item)
-            pending.append(read(item))
+        elif read := reader_of(item.__class__):
+            pending += read(item)
     return found
 
 
-@cache
-def _reader_of(kind: type) -> Callable[[Any], object] | None:
-    return attrgetter(*names) if (names := field_names(kind)) else None
+@remembered
+def _formulas_of_index(index: Index) -> frozenset[Formula]:
+    return frozenset(_formulas_in([index.terms, index.offset]))
 
 
 def decided_in(record: object) -> list[Symbol]:

@@ -3,9 +3,12 @@
 import keyword
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar, cast
+from functools import cache
+from operator import attrgetter
+from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
+Reader = Callable[[Any], tuple[Any, ...]]
 
 _RESERVED = re.compile(r"[ikpv]\d+|inf|nan|total")
 
@@ -46,21 +49,34 @@ def field_names(value: object) -> tuple[str, ...] | None:
     return getattr(value, "__match_args__", None)
 
 
-def parts(value: object) -> Iterator[object]:
+@cache
+def reader_of(kind: type) -> Reader | None:
+    """What gives the values of a record's fields, or None for any other class."""
+    if not (names := field_names(kind)):
+        return None
+    read = attrgetter(*names)
+    return read if len(names) > 1 else lambda record: (read(record),)
+
+
+@cache
+def _reader_of_refs(kind: type) -> Reader | None:
+    """Interned records, such as indices, are shared between programs, and so name no tensors."""
+    return None if hasattr(kind, "is_interned") else reader_of(kind)
+
+
+def parts(value: object, reader: Callable[[type], Reader | None] = reader_of) -> Iterator[object]:
     """The value and everything nested in it."""
     pending = [value]
     while pending:
         yield (item := pending.pop())
-        if item is None or isinstance(item, str | int):
-            continue
         if isinstance(item, tuple):
-            pending.extend(reversed(item))
-        elif names := field_names(item):
-            pending.extend(getattr(item, name) for name in reversed(names))
+            pending += item[::-1]
+        elif read := reader(item.__class__):
+            pending += read(item)[::-1]
 
 
 def refs_in(value: object) -> list[Ref]:
-    return [part for part in parts(value) if isinstance(part, Ref)]
+    return [part for part in parts(value, _reader_of_refs) if isinstance(part, Ref)]
 
 
 def rename_refs(value: T, new_name: Callable[[Ref], Ref]) -> T:
@@ -68,6 +84,6 @@ def rename_refs(value: T, new_name: Callable[[Ref], Ref]) -> T:
         return cast(T, new_name(value))
     if isinstance(value, tuple):
         return cast(T, tuple([rename_refs(item, new_name) for item in value]))
-    if names := field_names(value):
-        return type(value)(*[rename_refs(getattr(value, name), new_name) for name in names])
+    if read := _reader_of_refs(value.__class__):
+        return type(value)(*[rename_refs(item, new_name) for item in read(value)])
     return value

@@ -62,13 +62,14 @@ class Remainder:
 
 
 Atom = Axis | Quotient | Remainder
+Terms = tuple[tuple[Atom, Count], ...]
 
 
 @interned
 class Index:
     """`offset` plus each atom times its coefficient."""
 
-    terms: tuple[tuple[Atom, Count], ...] = ()
+    terms: Terms = ()
     offset: Count = 0
 
     def __add__(self, other: Index | int) -> Index:
@@ -182,7 +183,7 @@ class Index:
 
     @kept
     def _names(self) -> frozenset[AxisName]:
-        return frozenset([atom.name for atom in self.atoms() if isinstance(atom, Axis)])
+        return _names_of(self.terms)
 
     def is_linear(self) -> bool:
         return all(isinstance(atom, Axis) for atom, _ in self.terms)
@@ -213,16 +214,14 @@ class Index:
 
     def _with_axes(self, *given: Index | None) -> Index:
         values: dict[AxisName, Any] = dict(zip(self._names, given, strict=True))
-
-        def replace(atom: Atom) -> Index:
+        parts = []
+        for atom, scale in self.terms:
             if isinstance(atom, Axis):
-                return values.get(atom.name) or Index(((atom, 1),))
-            inner = atom.of.substitute(values)
-            return inner // atom.by if isinstance(atom, Quotient) else inner % atom.by
-
-        if len(self.terms) == 1:
-            return replace(self.terms[0][0]) * self.terms[0][1] + self.offset
-        return weighted_sum(((replace(atom), scale) for atom, scale in self.terms), self.offset)
+                parts.append((values[atom.name] or Index(((atom, 1),)), scale))
+            else:
+                inner = atom.of.substitute(values)
+                parts.append((inner // atom.by if isinstance(atom, Quotient) else inner % atom.by, scale))
+        return parts[0][0] * parts[0][1] + self.offset if len(parts) == 1 else weighted_sum(parts, self.offset)
 
     def with_sizes(self, change: Callable[[Count], Count]) -> Index:
         """The index with each of its free sizes changed, and simplified again."""
@@ -263,6 +262,11 @@ ZERO = Index()
 _quotient: Callable[[Index, int], Index] = remembered(Index._divided)
 _remainder: Callable[[Index, int], Index] = remembered(Index._reduced)
 _substituted: Callable[..., Index] = remembered(Index._with_axes)
+
+
+@remembered
+def _names_of(terms: Terms) -> frozenset[AxisName]:
+    return frozenset().union(*[(atom.name,) if isinstance(atom, Axis) else atom.of.names() for atom, _ in terms])
 
 
 @remembered
@@ -342,14 +346,28 @@ def names_in(indices: Iterable[Index]) -> set[AxisName]:
 
 
 def weighted_sum(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
-    scales: dict[Atom, int] = {}
+    moving = []
     for index, weight in parts:
-        offset += index.offset * weight
-        for atom, scale in index.terms:
+        if index.offset:
+            offset += index.offset * weight
+        if index.terms:
+            moving.append((index.terms, weight))
+    total = _sum_of_terms(*moving)
+    return Index(total.terms, total.offset + offset) if offset else total
+
+
+# The cells of an unrolled tile differ only in their offsets, so they all share one answer.
+@remembered
+def _sum_of_terms(*parts: tuple[Terms, Count]) -> Index:
+    scales: dict[Atom, int] = {}
+    for terms, weight in parts:
+        for atom, scale in terms:
             scales[atom] = scales.get(atom, 0) + scale * weight
-    terms = sorted((term for term in scales.items() if term[1]), key=lambda t: (-abs(typical(t[1])), str(t[0])))
-    total = Index(tuple(terms), offset)
-    return _rejoin(total) if len(terms) > 1 and not total.is_linear() else total
+    ordered = [term for term in scales.items() if term[1]]
+    if len(ordered) < 2:
+        return Index(tuple(ordered))
+    ordered.sort(key=lambda term: (-abs(typical(term[1])), str(term[0])))
+    return total if (total := Index(tuple(ordered))).is_linear() else _rejoin(total)
 
 
 # Division calls this and it divides, so without a cache the time is exponential in the depth of an index.

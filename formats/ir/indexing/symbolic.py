@@ -209,6 +209,11 @@ def terms_of(size: Count) -> tuple[tuple[Monomial, int], ...]:
     return size.terms if isinstance(size, Formula) else (((), size),) if size else ()
 
 
+def constant_of(size: Count) -> int:
+    """Its term that has no atom."""
+    return dict(size.terms).get((), 0) if isinstance(size, Formula) else size
+
+
 def sole_atom(size: Count) -> Atom | None:
     match terms_of(size):
         case (((atom,), 1),):
@@ -346,7 +351,7 @@ def _quotient(of: Count, by: Count) -> Count:
         return whole
     if rest.terms[0][1] < 0:
         return whole - _quotient(by - 1 - rest, by)
-    offset = dict(rest.terms).get((), 0)
+    offset = constant_of(rest)
     if (common := gcd(content(rest - offset), by)) > 1:
         return whole + (divided(rest - offset, common)[0] + offset // common) // (by // common)
     if isinstance(inner := sole_atom(rest - offset), Floor) and not isinstance(inner.by, Formula):

@@ -142,8 +142,10 @@ class Value:
 
 def typed(*operands: Value | Number) -> list[Value]:
     """A plain number takes the type of the last operand that has one."""
-    last = [operand for operand in operands if isinstance(operand, Value)][-1]
-    return [operand if isinstance(operand, Value) else last.constant(operand) for operand in operands]
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    if len(values) == len(operands):
+        return values
+    return [operand if isinstance(operand, Value) else values[-1].constant(operand) for operand in operands]
 
 
 def primitive(function: str, *operands: Value | Number) -> Value:

@@ -6,9 +6,11 @@ from itertools import pairwise
 from math import gcd
 
 from ocannlc.formats.ir.dtypes import BY_NAME, DType
-from ocannlc.formats.ir.indexing.index import ZERO, Index, axis
+from ocannlc.formats.ir.indexing.axes import AxisName
+from ocannlc.formats.ir.indexing.index import ZERO, Index, Terms, axis
 from ocannlc.formats.ir.indexing.symbolic import Count, is_free, typical
 from ocannlc.formats.ir.scheduled import MOST_SHUFFLED
+from ocannlc.formats.memo import remembered
 from ocannlc.formats.targets.machine import PAGE_BYTES
 from ocannlc.passes.codegen.common.body import LANE
 from ocannlc.passes.codegen.common.values import Value, primitive, where
@@ -44,6 +46,11 @@ def _opaque(out: Emitter, mask: Value) -> Value:
     return out.emit(hidden, signs.dtype, mask.lanes) < 0
 
 
+@remembered
+def _at_lane(terms: Terms, lane: int) -> Index:
+    return Index(terms).substitute({LANE: ZERO + lane})
+
+
 class Buffer:
     """So many `cells` at a named pointer. `alignment` is theirs, if that is less than their size."""
 
@@ -54,9 +61,10 @@ class Buffer:
         self.out, self.pointer, self.dtype = out, out.value(pointer, DType.I64, kind="ptr"), dtype
         self.stored = DType.U8 if dtype is DType.BOOL else dtype
         self.align = alignment or self.stored.size
+        self._cell, self._zero = type_of(self.stored), out.constant(self.stored, 0)
 
     def _at(self, address: Index) -> Value:
-        return pointer_at(self.out, self.pointer, type_of(self.stored), address)
+        return pointer_at(self.out, self.pointer, self._cell, address.terms, address.offset)
 
     def _strays(self, address: Index) -> bool:
         """Whether it goes far beyond the cells, as when it reads one part of a concatenation."""
@@ -80,9 +88,12 @@ class Buffer:
             return out.call_text(value.type, name, [*place, value])
         return out.call_text("void", name, [value, *place])
 
+    def _positions(self, address: Index) -> list[AxisName]:
+        """The variables of an address that each lane has looked up for itself."""
+        return [name for name in address.names() if name != LANE and self.out.axes[name].lanes > 1]
+
     def _lane_stride(self, address: Index) -> int | None:
-        looked_up = any(self.out.axes[name].lanes > 1 for name in address.names() - {LANE})
-        return None if looked_up else address.stride(LANE)
+        return None if self._positions(address) else address.stride(LANE)
 
     def _is_strided(self, stride: int | None) -> bool:
         """Without AVX-512, LLVM takes a gather apart, and by then has forgotten that its lanes are evenly spaced."""
@@ -90,13 +101,13 @@ class Buffer:
 
     def _consecutive(self, address: Index, filled: int) -> int:
         """The longest runs, of a power of two, into which the lanes fall so that each is consecutive in memory."""
-        looked_up = any(self.out.axes[name].lanes > 1 for name in address.names() - {LANE})
-        steps = () if looked_up else address.steps_along(LANE, filled) or ()
+        steps = () if self._positions(address) else address.steps_along(LANE, filled) or ()
         breaks = [lane for lane, (before, step) in enumerate(pairwise(steps), 1) if step != before + 1]
         return gcd(self.out.lanes, filled, *breaks) if steps else 1
 
     def _of_lane(self, address: Index, lane: int) -> Value:
-        return self._at(address.substitute({LANE: ZERO + lane}))
+        first, offset = _at_lane(address.terms, lane), address.offset
+        return pointer_at(self.out, self.pointer, self._cell, first.terms, first.offset + offset)
 
     def _plain_load(self, pointer: Value, lanes: int) -> Value:
         return self._loaded(f"load {type_of(self.stored, lanes)}, {pointer}, align {self.align}", lanes)
@@ -111,7 +122,7 @@ class Buffer:
     def load(self, address: Index, guard: Value | None, filled: int) -> Value:
         """The result is zero where the guard fails. Nothing is read there, nor beyond the `filled` lanes."""
         out, stride = self.out, self._lane_stride(address)
-        tail, zero = first_lanes(out, filled), out.constant(self.stored, 0)
+        tail, zero = first_lanes(out, filled), self._zero
         if stride == 0 and guard is None:
             value = self._plain_load(self._at(address), 1)
         elif stride == 0 and guard is not None:
@@ -143,7 +154,7 @@ class Buffer:
 
     def _load_near(self, address: Index, guard: Value | None, filled: int) -> Value | None:
         """Lanes at known offsets within a few vectors, or at looked-up positions along a row."""
-        out, zero = self.out, self.out.splat(self.out.constant(self.stored, 0), self.out.lanes)
+        out, zero = self.out, self.out.splat(self._zero, self.out.lanes)
 
         def vector(start: int, mask: Value | None) -> Value:
             first = address.substitute({LANE: ZERO}) + start
@@ -151,7 +162,7 @@ class Buffer:
                 return self._plain_load(self._at(first), out.lanes)
             return self._loaded(self._masked("load", first + axis(LANE, out.lanes), mask, zero), out.lanes)
 
-        if not (positions := [name for name in address.names() - {LANE} if out.axes[name].lanes > 1]):
+        if not (positions := self._positions(address)):
             offsets = address.steps_along(LANE, filled)
             if not offsets or max(offsets) - min(offsets) >= MOST_SHUFFLED * out.lanes:
                 return None

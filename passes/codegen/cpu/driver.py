@@ -247,7 +247,7 @@ def program_modules(program: Scheduled, cpu: Cpu, placements: Sequence[Placement
     statements = (statement for entry in program.entries for statement in all_of(entry.control))
     sorts = dict.fromkeys((each.dtype, each.descending) for each in statements if isinstance(each, Sort))
     return [
-        *(Module(partial(nest_module, symbol, job, cpu), repr(job), "few") for symbol, job in jobs.items()),
+        *(Module(partial(nest_module, symbol, job, cpu), symbol, "few") for symbol, job in jobs.items()),
         *(Module(partial(str, text), text, "none") for text in steps),
         *(Module(partial(sort_module, *kind), f"sort {kind}", "all") for kind in sorts),
         Module(partial(pool_module, cpu), "pool", "few"),

@@ -1,17 +1,19 @@
 """Writes one LLVM function as text: instructions on scalars and vectors, indices, and loops."""
 
+import math
 import operator
 import re
 import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, partial, reduce
 from typing import Any
 
 from ocannlc.formats.ir.dtypes import DType, Number
 from ocannlc.formats.ir.indexing.index import ZERO, Axis, Index, Quotient, axis
 from ocannlc.formats.ir.indexing.symbolic import Atom, Count, Floor, Formula, Symbol, formula, is_free, surely
+from ocannlc.formats.memo import remembered
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.common.body import LANE, Block
 from ocannlc.passes.codegen.common.values import CodeWriter, Value, typed
@@ -21,6 +23,7 @@ Carried = list[Value]
 
 _NAMES = re.compile(r"%v\d+")
 _ANY_NAME = re.compile(r"%[\w.]+")
+_LANES = operator.attrgetter("lanes")
 _CELLS = {DType.F32: "float", DType.F64: "double", DType.BOOL: "i1"}
 _MANGLED_CELLS = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 
@@ -38,6 +41,14 @@ def mangled(kind: str) -> str:
     """A type as it stands in an intrinsic's name: `<8 x float>` is `v8f32`."""
     lanes, _, cell = kind.strip("<>").rpartition(" x ")
     return (f"v{lanes}" if lanes else "") + _MANGLED_CELLS.get(cell, cell)
+
+
+@remembered
+def _literal(dtype: DType, number: Number, sign: float) -> str:
+    number = dtype.convert(number)
+    if dtype.is_narrow:
+        return str(int.from_bytes(dtype.pack([number]), "little"))
+    return f"0x{struct.pack('>d', number).hex()}" if dtype.is_float else str(number).lower()
 
 
 def attributes(cpu: Cpu) -> str:
@@ -88,10 +99,8 @@ class Emitter(CodeWriter):
     def constant(self, dtype: DType, number: Number) -> Value:
         if isinstance(number, Formula):
             return self.once(number, partial(self._polynomial, number)).convert(dtype)
-        number = dtype.convert(number)
-        if dtype.is_narrow:
-            return self.value(str(int.from_bytes(dtype.pack([number]), "little")), dtype)
-        return self.value(f"0x{struct.pack('>d', number).hex()}" if dtype.is_float else str(number).lower(), dtype)
+        # 0.0 equals -0.0, so the sign is part of the question.
+        return Value(self, _literal(dtype, number, math.copysign(1, number)), dtype, 1, type_of(dtype))
 
     def _polynomial(self, size: Formula) -> Value:
         products = (
@@ -141,8 +150,8 @@ class Emitter(CodeWriter):
         self.effect(f'call void asm sideeffect "", "{registers}"({", ".join(map(str, held))}) nounwind')
 
     def unshared(self, instruction: str, dtype: DType, lanes: int, kind: str = "") -> Value:
-        self.effect(f"{(name := self.fresh('%v'))} = {instruction}")
-        return self.value(name, dtype, lanes, kind)
+        self.lines.append(f"  {(name := self.fresh('%v'))} = {instruction}")
+        return Value(self, name, dtype, lanes, kind or type_of(dtype, lanes))
 
     def emit(self, instruction: str, dtype: DType, lanes: int = 1, kind: str = "") -> Value:
         found: Value | None = self.known.get(instruction)
@@ -153,7 +162,9 @@ class Emitter(CodeWriter):
 
     def loaded(self, instruction: str, dtype: DType, lanes: int) -> Value:
         """A load is shared as arithmetic is, for no turn of a loop reads a cell after writing it."""
-        value = self.once((self._forgettings, instruction), partial(self.unshared, instruction, dtype, lanes))
+        value: Value | None = self.known.get(key := (self._forgettings, instruction))
+        if value is None:
+            value = self.known[key] = self.unshared(instruction, dtype, lanes)
         self._movable.add(value.text)
         return value
 
@@ -214,11 +225,13 @@ class Emitter(CodeWriter):
 
     def alike(self, *values: Value) -> list[Value]:
         """The values, all with one number of lanes."""
-        lanes = max([value.lanes for value in values])
-        return [self.splat(value, lanes) for value in values]
+        lanes = max(map(_LANES, values))
+        return [value if value.lanes == lanes else self.splat(value, lanes) for value in values]
 
     def binary(self, opcode: str, first: Value, second: Value | Number) -> Value:
-        left, right = self.alike(first, second if isinstance(second, Value) else first.constant(second))
+        left, right = first, second if isinstance(second, Value) else self.constant(first.dtype, second)
+        if left.lanes != right.lanes:
+            left, right = self.alike(left, right)
         dtype, kind = (DType.BOOL, "") if opcode.startswith(("icmp", "fcmp")) else (left.dtype, left.type)
         return self.emit(f"{opcode} {left}, {right.text}", dtype, left.lanes, kind)
 
@@ -290,7 +303,9 @@ class Emitter(CodeWriter):
 
     def stepped(self, loop: OpenLoop, first: Value, cell: str, step: Value) -> Value:
         """A pointer that moves by so many cells with each turn."""
-        return loop.pointers.setdefault((first, cell, step), replace(first, text=self.fresh("%pointer")))
+        return loop.pointers.setdefault(
+            (first, cell, step), self.value(self.fresh("%pointer"), first.dtype, first.lanes, first.type)
+        )
 
     def loop(self, count: int, carried: Carried | None = None, most: Value | None = None) -> Iterator[Index]:
         """Writes a loop of `count` turns, or of only `most`, around the body of a `for`. It yields the counter once."""
@@ -304,7 +319,7 @@ class Emitter(CodeWriter):
         label, before = self.fresh("loop"), self._block
         entering = "true" if most is None else (most > 0).text
         counter = self.axes[label] = self.value(f"%{label}.count", DType.I64)
-        current = [replace(value, text=self.fresh("%carried")) for value in carried]
+        current = [self.value(self.fresh("%carried"), old.dtype, old.lanes, old.type) for old in carried]
         self.lines += [f"  br i1 {entering}, label %{label}.start, label %{label}.end", f"{label}.start:"]
         head, self._block, loops, movable = len(self.lines), label, self._loops, self._movable
         self._movable, around, loop = set(), self.open_loops, OpenLoop(label)

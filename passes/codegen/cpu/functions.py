@@ -25,8 +25,10 @@ class CpuEmitter(Emitter):
             test, first, second = self.alike(*operands)
             return self.emit(f"select {test}, {first}, {second}", first.dtype, first.lanes, first.type)
         if function == "fma":
+            if operands[0].dtype.is_float and self.cpu.has_fma:
+                return self.intrinsic("fma", *operands)
             a, b, c = self.alike(*operands)
-            return self.intrinsic("fma", a, b, c) if a.dtype.is_float and self.cpu.has_fma else a * b + c
+            return a * b + c
         if operands[0].dtype.is_float:
             return self._of_floats(function, operands)
         return self._of_integers(function, *operands)
@@ -86,9 +88,9 @@ class CpuEmitter(Emitter):
         return self.binary(function, first, second)
 
     def convert(self, value: Value, dtype: DType) -> Value:
-        source, kind = value.dtype, type_of(dtype, value.lanes)
-        if value.type == kind:
-            return self.reinterpret(value, dtype)
+        source = value.dtype
+        if value.type == type_of(dtype, value.lanes):
+            return value if source is dtype else self.reinterpret(value, dtype)
         if source is DType.F16:
             return self.cast("fpext", self.as_half(value), dtype)
         if dtype is DType.F16:

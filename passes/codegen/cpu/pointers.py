@@ -4,55 +4,73 @@ That is strength reduction. LLVM would first have to work out again how each add
 time for a nest. Here the address says so.
 """
 
-from functools import partial
+from itertools import repeat
 
 from ocannlc.formats.ir.calls import symbols_in
 from ocannlc.formats.ir.dtypes import DType
-from ocannlc.formats.ir.indexing.index import ZERO, Axis, Index
-from ocannlc.formats.ir.indexing.symbolic import terms_of
+from ocannlc.formats.ir.indexing.index import Axis, Index, Terms
+from ocannlc.formats.ir.indexing.symbolic import Count, constant_of
+from ocannlc.formats.memo import remembered
 from ocannlc.passes.codegen.common.body import LANE
 from ocannlc.passes.codegen.common.values import Value
 from ocannlc.passes.codegen.cpu.emitter import Emitter, type_of
 
 
-def pointer_at(out: Emitter, start: Value, cell: str, address: Index) -> Value:
+def pointer_at(out: Emitter, start: Value, cell: str, terms: Terms, offset: Count) -> Value:
     """A pointer, or a vector of them. The constant comes last, to become the instruction's offset."""
-    constant = sum(scale for atoms, scale in terms_of(address.offset) if not atoms)
-    moving = Index(address.terms, address.offset - constant)
-    return _moved(out, _within(out, start, cell, moving, len(out.open_loops)), cell, ZERO + constant)
-
-
-def _moved(out: Emitter, pointer: Value, cell: str, cells: Index) -> Value:
-    if cells is ZERO:
+    constant = constant_of(offset)
+    pointer = _within(out, start, cell, terms, offset - constant, len(out.open_loops))
+    if not constant:
         return pointer
-    step = out.index(cells)
+    step = out.constant(DType.I64, constant)
+    return out.emit(f"getelementptr {cell}, {pointer}, {step}", DType.I64, pointer.lanes, pointer.type)
+
+
+def _moved(out: Emitter, pointer: Value, cell: str, terms: Terms, offset: Count) -> Value:
+    if not (terms or offset):
+        return pointer
+    step = out.index(Index(terms, offset))
     lanes = max(pointer.lanes, step.lanes)
     return out.emit(f"getelementptr {cell}, {pointer}, {step}", DType.I64, lanes, type_of("ptr", lanes))
 
 
-def _depth(out: Emitter, part: Index) -> int:
-    """How many of the open loops lie around the last value that it needs."""
-    names = [*part.names(), *(symbol.name for symbol in (symbols_in(part) if out.sizes else ()))]
-    return len(out.open_loops) if LANE in names else max([out.depths.get(name, 0) for name in names], default=0)
+@remembered
+def _variables(terms: Terms, size: Count) -> tuple[str, ...]:
+    """The axes and the free sizes in them."""
+    part = Index(terms, size)
+    return *part.names(), *(symbol.name for symbol in symbols_in(part))
 
 
-def _within(out: Emitter, start: Value, cell: str, address: Index, depth: int) -> Value:
+def _depth(out: Emitter, terms: Terms = (), size: Count = 0) -> int:
+    """How many of the open loops lie around the last value that these terms and this size need."""
+    names = _variables(terms, size)
+    return len(out.open_loops) if LANE in names else max(map(out.depths.get, names, repeat(0)), default=0)
+
+
+def _within(out: Emitter, start: Value, cell: str, terms: Terms, offset: Count, depth: int) -> Value:
     """The pointer in the body of the loop at this depth, which is where code is being written."""
-    return out.once((start.text, cell, address), partial(_stepped, out, start, cell, address, depth))
+    found: Value | None = out.known.get(key := (start.text, cell, terms, offset))
+    if found is None:
+        found = out.known[key] = _stepped(out, start, cell, terms, offset, depth)
+    return found
 
 
-def _stepped(out: Emitter, start: Value, cell: str, address: Index, depth: int) -> Value:
-    if not depth or address is ZERO:
-        return _moved(out, start, cell, address)
+def _stepped(out: Emitter, start: Value, cell: str, terms: Terms, offset: Count, depth: int) -> Value:
+    if not (depth and (terms or offset)):
+        return _moved(out, start, cell, terms, offset)
     # Its parts: what is known before the loop, the counter's term, and the rest, which each turn works out.
-    loop = out.open_loops[depth - 1]
-    stepping = [term for term in address.terms if isinstance(term[0], Axis) and term[0].name == loop.name]
-    stride = next((scale for _, scale in stepping if _depth(out, ZERO + scale) < depth), 0)
-    outer = tuple(term for term in address.terms if _depth(out, Index((term,))) < depth)
-    offset = address.offset if _depth(out, ZERO + address.offset) < depth else 0
-    inner = tuple(term for term in address.terms if term not in outer and not (stride and term in stepping))
+    loop, outer, stride, inner = out.open_loops[depth - 1], [], 0, []
+    for term in terms:
+        atom, scale = term
+        if _depth(out, (term,)) < depth:
+            outer.append(term)
+        elif isinstance(atom, Axis) and atom.name == loop.name and _depth(out, size=scale) < depth:
+            stride = scale
+        else:
+            inner.append(term)
+    early = offset if _depth(out, size=offset) < depth else 0
     with out.before(loop):
-        pointer = _within(out, start, cell, Index(outer, offset), depth - 1)
+        pointer = _within(out, start, cell, tuple(outer), early, depth - 1)
         step = out.constant(DType.I64, stride)
     pointer = out.stepped(loop, pointer, cell, step) if stride else pointer
-    return _moved(out, pointer, cell, Index(inner, address.offset - offset))
+    return _moved(out, pointer, cell, tuple(inner), offset - early)
