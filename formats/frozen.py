@@ -2,7 +2,7 @@
 
 The standard decorator compiles six functions for each class. With some sixty IR classes that was a
 third of the time that a pass takes to start. This one compiles one, and only once it is needed.
-Only the type checker refuses to assign to its fields, for a guard at run time makes each record three times as slow to make.
+Only the type checker refuses to assign to its fields: a guard at run time would slow the making of every record.
 """
 
 from collections.abc import Callable

@@ -274,6 +274,11 @@ class Stage:
     def loads(self) -> tuple[Load, ...]:
         return tuple([step for step in self.body if isinstance(step, Load)])
 
+    @kept
+    def tensors(self) -> tuple[Ref, ...]:
+        """The tensor of each load."""
+        return tuple([load.tensor for load in self.loads])
+
     @property
     def extents(self) -> dict[AxisName, int]:
         return self._extents.copy()

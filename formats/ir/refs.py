@@ -84,6 +84,7 @@ def rename_refs(value: T, new_name: Callable[[Ref], Ref]) -> T:
         return cast(T, new_name(value))
     if isinstance(value, tuple):
         return cast(T, tuple([rename_refs(item, new_name) for item in value]))
-    if read := _reader_of_refs(value.__class__):
-        return type(value)(*[rename_refs(item, new_name) for item in read(value)])
+    kind: type = type(value)
+    if read := _reader_of_refs(kind):
+        return cast(T, kind(*[rename_refs(item, new_name) for item in read(value)]))
     return value

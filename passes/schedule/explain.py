@@ -77,7 +77,7 @@ def _against_nest(nest: AnyNest, solution: Solution) -> Iterator[str]:
             yield f"refuted: {leaf.blocking.threads} threads on {rows}x{columns} for {nest.name}: {why}"
     else:
         tiles = nest.cost.tiles
-        faster = [(tile, why) for tile, why in tiles.refuted if tiles.ideal(tile) < tiles.floor]
+        faster = [(tile, why) for tile, why in tiles.choices.refuted if tiles.ideal(tile) < tiles.floor]
         for tile, why in sorted(faster, key=lambda pair: pair[0].rows * pair[0].vectors)[:1]:
             share = tiles.ideal(tile) / tiles.floor
             yield f"refuted: tile {tile.rows}x{tile.vectors} for {nest.name} ({share:.2f} of the floor): {why}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import StrEnum
 from functools import cache
 
@@ -20,8 +21,8 @@ class AxisKind(StrEnum):
     # Any other integer with a known range, such as a lane or a loop counter in generated code. It has no number.
     VARIABLE = ""
 
-    def axis(self, number: int) -> AxisName:
-        return _numbered(self, number)
+    def __init__(self, letter: str) -> None:
+        self.axis: Callable[[int], AxisName] = cache(lambda number: AxisName(f"{letter}{number}"))
 
 
 RESULT, REDUCED, LOOKUP, LOOP, GRID, VARIABLE = AxisKind
@@ -44,8 +45,3 @@ class AxisName(str):
         name.kind, name.number = (AxisKind(text[0]), int(text[1:])) if is_numbered else (VARIABLE, -1)
         name.is_result, name.is_reduced, name.is_lookup = (name.kind is kind for kind in (RESULT, REDUCED, LOOKUP))
         return name
-
-
-@cache
-def _numbered(kind: AxisKind, number: int) -> AxisName:
-    return AxisName(f"{kind}{number}")

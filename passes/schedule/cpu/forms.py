@@ -184,10 +184,9 @@ class CpuForms(FormSearch[CpuModel]):
             key := (*cost_key(stage, storage, layout), form, *(x.tensor in near for x in stage.loads if near))
         ) not in self.costs:
             priced, shapes = stage.typical, _typical(storage)
-            orientation = orient(priced, form.across, form.down, shapes, layout, self.model, near)
-            orientation = replace(orientation, width=width, height=form.row_panels)
+            orientation = orient(priced, form, width, shapes, layout, self.model, near)
             self.costs[key] = NestCost(priced, follows_of(stage), orientation, layout, shapes, self.model)
-        return FormedNest(stage, form, self.costs[key], tuple(load.tensor for load in stage.loads), panelled)
+        return FormedNest(stage, form, self.costs[key], panelled)
 
     def _plain_forms(self, stage: Stage, storage: Storage, layout: Layout | None) -> Iterator[Form]:
         if layout and layout.width and not stage.scatters:
@@ -211,7 +210,7 @@ class CpuForms(FormSearch[CpuModel]):
         read = stage.body[undecoded(stage, operand)]
         if isinstance(read, Load) and read.tensor in context.weights and self._reads_panels(stage, read, run, storage):
             raise Refuted("a weight that already lies in such panels gets no second copy")
-        copy = (name, stage.signature, *(load.tensor for load in stage.loads), run, context.constants)
+        copy = (name, stage.signature, stage.tensors, run, context.constants)
         if copy not in self._packs:
             self._packs[copy] = _with_pack(stage, operand, run, name, context.constants)
         pack, load, product = self._packs[copy]
@@ -316,7 +315,7 @@ class CpuForms(FormSearch[CpuModel]):
             return ()
         unhindered = replace(orientation.inner_loop, loads=replace(orientation.inner_loop.loads, per_tile=0))
         tiles = RegisterTiles(stage.typical, replace(orientation, inner_loop=unhindered, few_rows=True), self.model)
-        rows = min(tiles.legal, key=lambda tile: tiles.cycles(tile, tiles.whole)).rows
+        rows = min(tiles.choices.legal, key=lambda tile: tiles.cycles(tile, tiles.whole)).rows
         # Panels just as wide as a tile are read with no gaps.
         widths = dict.fromkeys((lcm(rows, orientation.lanes), min(orientation.lanes, _EXACT_ROWS)))
         return [replace(product.form, row_panels=width) for width in widths]
@@ -334,7 +333,7 @@ class CpuForms(FormSearch[CpuModel]):
             extra += product.cost.tiles.floor / self.model.threads
         effects = Effects(frozenset([product.name]), frozenset(), frozenset(), {}, {})
         kernels = Kernels(CpuFusion(nests, effects, self.model, self.strategy, tallies))
-        tally.refuted += len(product.cost.tiles.refuted)
+        tally.refuted += len(product.cost.tiles.choices.refuted)
 
         def costing(ceiling: float) -> float | None:
             return None if (cycles := kernels.cheapest(ceiling - extra)) is None else extra + cycles

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from ocannlc.formats.ir.program import Shape
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.verifiers.legality import MAX_TASKS
+from ocannlc.formats.memo import remembered
 from ocannlc.formats.results.choices import KernelChoice, NestChoice
 from ocannlc.passes.schedule.cpu.pricing import NestCost, TaskCost
-from ocannlc.passes.schedule.cpu.tiles import Tile
+from ocannlc.passes.schedule.cpu.tile_sets import Tile
 from ocannlc.passes.schedule.dataflow import BAND_ROWS, Band
 from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.search.accesses import Bound
@@ -25,6 +26,29 @@ from ocannlc.passes.schedule.search.nests import (
     shared_axes,
     uneven_cut,
 )
+
+
+@remembered
+def _tasks(shape: Shape, axes: Bound, sizes: Shape, threads: int, accumulates: bool) -> tuple[int, float, float, bool]:
+    """How many tasks, how many the work would fill, and how many the busiest thread runs; and if others do."""
+    tasks, full_tasks, whole_tasks = 1, 1.0, 1
+    for axis, size in zip(axes, sizes, strict=True):
+        tasks, full_tasks = tasks * -(-shape[axis] // size), full_tasks * shape[axis] / size
+        whole_tasks *= shape[axis] // size
+    is_parallel = tasks > 1 and threads > 1
+    if accumulates:
+        # One thread takes all the tiles along the last axis.
+        tasks //= -(-shape[axes[-1]] // sizes[-1])
+        return tasks, full_tasks, -(-tasks // threads) * full_tasks / tasks, is_parallel
+    # The last task along an axis may be short. Short ones make up for no whole one.
+    with_short_ones = -(-tasks // threads) - (tasks - full_tasks)
+    return tasks, full_tasks, max(1, full_tasks / threads, with_short_ones, -(-whole_tasks // threads)), is_parallel
+
+
+def _before_accumulating(nests: Sequence[FormedNest[NestCost]], bounds: Sequence[Bound]) -> int:
+    """How many nests come before the first whose terms the grid cuts."""
+    pairs = enumerate(zip(nests, bounds, strict=False))
+    return next((n for n, (nest, bound) in pairs if bound and bound[-1] >= len(nest.stage.shape)), len(bounds))
 
 
 class _Outline(NamedTuple):
@@ -44,34 +68,24 @@ class _Outline(NamedTuple):
 
     def priced(self) -> Iterator["_Candidate"]:
         reach = {sizes: count for count, grids in enumerate(self.grids, 1) for sizes in grids}
+        plain = _before_accumulating(self.owner.nests[self.start :], self.bounds)
         for sizes, count in reach.items():
-            kernel = _Candidate(self.owner, self.start, self.bounds[:count], sizes)
-            kernel.ends = kernel.ends[-1:] if self.is_whole else kernel.ends
+            kernel = _Candidate(self.owner, self.start, self.bounds[:count], sizes, count > plain)
+            if self.is_whole:
+                kernel.ends = kernel.ends[-1:]
             yield kernel
 
 
 class _Candidate:
     """A kernel with its start and its grid, priced up to the nest before `done`. It may end after any of its nests."""
 
-    def __init__(self, owner: "CpuFusion", start: int, bounds: Sequence[Bound], sizes: Shape) -> None:
+    def __init__(
+        self, owner: "CpuFusion", start: int, bounds: Sequence[Bound], sizes: Shape, accumulates: bool
+    ) -> None:
         self.owner, self.start, self.bounds, self.sizes = owner, start, bounds, sizes
         self.done, self.ends = start, range(start + 1, start + len(bounds) + 1)
         model, shape = owner.model, owner.nests[start].cost.stage.shape
-        # The last task along an axis may be short, so there are more tasks than the work would fill.
-        self.tasks, full_tasks, whole_tasks = 1, 1.0, 1
-        for axis, size in zip(bounds[0], sizes, strict=True):
-            self.tasks, full_tasks = self.tasks * -(-shape[axis] // size), full_tasks * shape[axis] / size
-            whole_tasks *= shape[axis] // size
-        is_parallel = self.tasks > 1 and model.threads > 1
-        # How many tasks the busiest thread runs. Short ones make up for no whole one.
-        with_short_ones = -(-self.tasks // model.threads) - (self.tasks - full_tasks)
-        self.turns = max(1, full_tasks / model.threads, with_short_ones, -(-whole_tasks // model.threads))
-        if any(
-            bound and bound[-1] >= len(x.stage.shape) for x, bound in zip(owner.nests[start:], bounds, strict=False)
-        ):
-            # One thread takes all the tiles along the last axis.
-            self.tasks //= -(-shape[bounds[0][-1]] // sizes[-1])
-            self.turns = -(-self.tasks // model.threads) * full_tasks / self.tasks
+        self.tasks, full_tasks, self.turns, is_parallel = _tasks(shape, bounds[0], sizes, model.threads, accumulates)
         # The kernel's cycles for each cycle of a task, and for each cycle of a whole nest.
         self.task_weight = self.turns + (model.machine.straggle if is_parallel else 0)
         self.nest_weight = self.task_weight / full_tasks
@@ -209,13 +223,13 @@ class CpuFusion(FusionSearch[CpuModel, NestCost]):
             yield _Outline(self, start, bounds, suiting)
 
     def as_chosen(self, choice: KernelChoice) -> KernelPlan:
-        sizes = tuple(size for _, size in choice.grid)
-        kernel = _Candidate(self, 0, bounds_under(self.nests, choice.grid, self.effects), sizes)
+        bounds, sizes = bounds_under(self.nests, choice.grid, self.effects), tuple(size for _, size in choice.grid)
+        kernel = _Candidate(self, 0, bounds, sizes, _before_accumulating(self.nests, bounds) < len(bounds))
         for nest, bound, chosen in zip(self.nests, kernel.bounds, choice.nests, strict=True):
             if chosen.blocking:
                 raise Refuted(f"{nest.name}: only a GPU has `threads`")
             tile = Tile(chosen.rows, chosen.vectors, chosen.rows_outside)
-            if reason := nest.cost.tiles.refusal(tile):
+            if reason := nest.cost.tiles.choices.refusal(tile):
                 raise Refuted(f"{nest.name} cannot have a tile of {tile.rows} rows by {tile.vectors} vectors: {reason}")
             kernel.take(nest.cost.part_with(tile, bound, sizes, Tally()))
         return kernel.planned(len(self.nests), kernel.cycles(len(self.nests)), choice)

@@ -15,6 +15,7 @@ from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.scheduled import MOST_SHUFFLED, aligned, lanes_of
 from ocannlc.formats.ir.words import BYTES_PER_WORD
+from ocannlc.formats.results.choices import Form
 from ocannlc.formats.targets.machine import ALIASING_BYTES, CACHE_LINE_BYTES, Cpu
 from ocannlc.passes.common.stages import side_by_side
 from ocannlc.passes.common.windows import Slide, slide_of
@@ -95,9 +96,9 @@ class Orientation:
     slide: Slide | None
     sliding_loads: float
     # The panel width that its layouts demand of a tile, if any.
-    width: int = 0
+    width: int
     # The panel width of the rows' operand, which a tile's rows must divide.
-    height: int = 0
+    height: int
 
     @property
     def horizontal(self) -> bool:
@@ -195,19 +196,22 @@ def gather_loads(lanes: int, model: CpuModel) -> float:
 
 
 def orient(
-    stage: Stage, across: Run, down: Run, storage: Storage, layout: Layout, model: CpuModel, near: Collection[Ref]
+    stage: Stage, form: Form, width: int, storage: Storage, layout: Layout, model: CpuModel, near: Collection[Ref]
 ) -> Orientation:
     """Counts each step's loads and operations, by whether a tile repeats them for each row and for each vector.
 
-    The `near` tensors are long attention's, of which a task has a few rows in its cache.
+    `width` is that of the panels which it reads. The `near` tensors are long attention's, of which a task has a few
+    rows in its cache.
     """
+    across, down = form.across, form.down
     machine, extents, lanes, varies = model.machine, stage.extents, lanes_of(stage, model.target), stage.varies
     slide, innermost = _inner_loop(stage, across, down, storage, model.target)
     sliding_loads = 0.0
     gather = gather_loads(lanes, model)
     inner_loop, epilogue = Work(Repeats(), Repeats()), Work(Repeats(), Repeats())
     transposes = few_rows = aliases = False
-    cases = _cases(stage)[1] if down == _cases(stage)[0] else 0
+    case_axes, cases = _cases(stage)
+    cases = cases if down == case_axes else 0
     in_words, terms = _loaded_as_words(stage, storage), {name for name in extents if name.is_reduced}
     decoding = _decoding_registers(stage, across, model.target)
     cells = {name for name, extent in extents.items() if name.is_result and extent > 1}
@@ -324,7 +328,7 @@ def orient(
         transposes = True
     else:
         epilogue.loads.per_register += gather
-    traits = transposes, few_rows, aliases, cases, decoding, slide, sliding_loads
+    traits = transposes, few_rows, aliases, cases, decoding, slide, sliding_loads, width, form.row_panels
     return Orientation(across, down, lanes, inner_loop, epilogue, *traits)
 
 

@@ -1,8 +1,7 @@
 """What one task's share of a nest costs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import gcd, lcm, prod
-from typing import NamedTuple
 
 from ocannlc.formats.frozen import frozen, kept
 from ocannlc.formats.ir.affine import Stage
@@ -15,7 +14,8 @@ from ocannlc.formats.targets.machine import CACHE_LINE_BYTES, PAGE_BYTES
 from ocannlc.passes.common.stages import is_costly
 from ocannlc.passes.schedule.cpu.cuts import Cuts, grids_of
 from ocannlc.passes.schedule.cpu.orientation import Orientation
-from ocannlc.passes.schedule.cpu.tiles import RegisterTiles, Tile
+from ocannlc.passes.schedule.cpu.tile_sets import Tile
+from ocannlc.passes.schedule.cpu.tiles import RegisterTiles, TaskExtent
 from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.search.accesses import Bound, Storage, address_of
 from ocannlc.passes.schedule.search.branch_and_bound import Strategy, Tally, cached_method
@@ -26,7 +26,8 @@ _MISPREDICTED_CYCLES = 10
 _CORES_OF_A_CACHE = 8
 
 
-class Traffic(NamedTuple):
+@frozen
+class Traffic:
     """Bytes, and the cycles to move them as the task's own intermediate or as what other kernels see."""
 
     size: float
@@ -45,6 +46,26 @@ class TaskCost:
     reads: tuple[Traffic, ...]
     write: Traffic
     tally: Tally
+
+
+@frozen
+class _Load:
+    """What a load's traffic follows from, whatever the task."""
+
+    used: frozenset[AxisName]
+    # Its tensor's cells, and the bytes of one.
+    cells: int
+    cell_bytes: int
+    # The first load of a tensor is charged for fetching what the others read too.
+    repeats: int
+    is_looked_up: bool
+    # In a map: the axes along which its cells share a cache line; and its address, if it is transposed from afar.
+    within_lines: Sequence[AxisName]
+    turned: Index | None
+    spans_lanes: bool
+    # What it fetches over what it uses. The last panel is fetched whole, however few of its columns exist.
+    padding: float
+    is_row_panels: bool
 
 
 def _run_length(address: Index, task: Mapping[AxisName, int], extents: Mapping[AxisName, int]) -> int:
@@ -78,30 +99,46 @@ class NestCost:
         # Free sizes decide this, and not their typical values, because fusion must be legal in every call.
         self.follows = follows
         self.tiles = RegisterTiles(stage, orientation, model)
-        self.is_costly = any(map(is_costly, stage.body))
-        self._extents = stage.extents
-        self._loads = [(names_in(x.index), prod(storage[x.tensor][1]), x.dtype.size) for x in stage.loads]
-        # For each load of a map, the axes along which its cells share a cache line.
-        addresses = [ZERO if stage.reduce else address_of(load, storage) for load in stage.loads]
-        self._within_lines = [[name for name in each.names() if each.stride(name) == 1] for each in addresses]
-        # The first load of a tensor is charged for fetching what the others read too.
-        tensors = [load.tensor for load in stage.loads]
-        self._repeats = [tensors.count(name) if tensors.index(name) == n else 1 for n, name in enumerate(tensors)]
+        self._extents, self._bytes, self._storage = stage.extents, stage.type.bytes, storage
         # Unless it is prefetched or packed, a piece of memory also shares a line with the piece before it.
         self._is_product_or_pack = bool(stage.dot or layout.width)
         self._misses = 1 if self._is_product_or_pack else 2
         hides_fetches = stage.dot and orientation.inner_loop.loads.per_vector
         self._exposed = model.machine.exposed_fetch if hides_fetches else 1
         self._far_byte = self._exposed / model.machine.far_bytes_per_cycle
+        self._sharing_cache = min(model.threads, _CORES_OF_A_CACHE)
         self._across = [name.number for name in orientation.across if name.is_result]
-        # The address of each load that a map transposes from beyond the caches.
-        is_far = not layout.width and stage.type.cells > 1 and stage.type.bytes > model.machine.l3_bytes / 4
+
+    @kept
+    def is_costly(self) -> bool:
+        return any(map(is_costly, self.stage.body))
+
+    @kept
+    def _loads(self) -> list[_Load]:
+        stage, layout, orientation, found = self.stage, self.layout, self.orientation, []
+        is_far = not layout.width and stage.type.cells > 1 and stage.type.bytes > self.model.machine.l3_bytes / 4
         along = [RESULT.axis(axis) for axis in layout.axes if stage.shape[axis] > 1][-1] if is_far else None
-        self._turned = {
-            number: address
-            for number, address in enumerate(addresses)
-            if along and self._within_lines[number] and abs(address.stride(along) or 0) > 1
-        }
+        columns = prod([self._extents[name] for name in orientation.across])
+        for number, load in enumerate(stage.loads):
+            used, address = frozenset(names_in(load.index)), ZERO if stage.reduce else address_of(load, self._storage)
+            within_lines = [name for name in address.names() if address.stride(name) == 1]
+            spans_lanes = used.issuperset(orientation.across)
+            is_in_panels = orientation.width and spans_lanes
+            found.append(
+                _Load(
+                    used,
+                    cells=prod(self._storage[load.tensor][1]),
+                    cell_bytes=load.dtype.size,
+                    repeats=stage.tensors.count(load.tensor) if stage.tensors.index(load.tensor) == number else 1,
+                    is_looked_up=not used <= self._extents.keys(),
+                    within_lines=within_lines,
+                    turned=address if along and within_lines and abs(address.stride(along) or 0) > 1 else None,
+                    spans_lanes=spans_lanes,
+                    padding=aligned(columns, orientation.width) / max(columns, 1) if is_in_panels else 1,
+                    is_row_panels=bool(orientation.height) and used.isdisjoint(orientation.across),
+                )
+            )
+        return found
 
     @kept
     def granules(self) -> Shape:
@@ -125,7 +162,7 @@ class NestCost:
     def grids(self) -> dict[Bound, Grids]:
         orientation = self.orientation
         shares_vectors = bool(orientation.inner_loop.loads.per_vector and orientation.down)
-        traits = orientation.horizontal, shares_vectors, bool(self._turned)
+        traits = orientation.horizontal, shares_vectors, any(load.turned for load in self._loads)
         return grids_of(Cuts(self.stage.shape, self.granules, tuple(self._across), self.model.threads, *traits))
 
     @cached_method
@@ -139,17 +176,17 @@ class NestCost:
     @kept
     def compulsory(self) -> tuple[list[float], float]:
         """The cycles to fetch each load's cells once, and to write the result for other kernels."""
-        reads = (self._read(n, self._extents, (), (), misses_pages=False) for n in range(len(self._loads)))
+        reads = (self._read(load, self._extents, {}, misses_pages=False) for load in self._loads)
         fetched = [read.size * self._far_byte for read in reads]
-        return fetched, self.stage.type.bytes * self._far_byte
+        return fetched, self._bytes * self._far_byte
 
     @cached_method
     def leaves(self, bound: Bound, grids: Grids) -> int:
         return self.tiles.count_fitting(bound, grids)
 
     def _traffic(self, size: float, pieces: float = 1, sharing: float = 1.0) -> Traffic:
-        machine, cpu = self.model.machine, self.model.target
-        if size * min(self.model.threads, _CORES_OF_A_CACHE) > machine.l3_bytes:
+        machine, cpu = self.model.machine, self.model.machine.cpu
+        if size * self._sharing_cache > machine.l3_bytes:
             near = size / machine.far_bytes_per_cycle
         else:
             share = machine.l1_fetch if size <= cpu.l1_bytes // 2 else machine.l2_fetch + size / cpu.l2_bytes
@@ -158,56 +195,49 @@ class NestCost:
         return Traffic(size, near, far, sharing)
 
     def _read(
-        self, number: int, task: dict[AxisName, int], bound: Bound, sizes: Shape, *, misses_pages: bool = True
+        self, load: _Load, task: Mapping[AxisName, int], cuts: Mapping[AxisName, float], *, misses_pages: bool = True
     ) -> Traffic:
-        """A floor counts no misses of pages, because smaller tasks may have none."""
-        used, cells, cell_bytes = self._loads[number]
-        if not used <= task.keys():
+        """`cuts` has the tasks along each axis of the grid. A floor `misses_pages` never, for smaller tasks may not."""
+        used, cells, cell_bytes, across = load.used, load.cells, load.cell_bytes, self.orientation.across
+        if load.is_looked_up:
             if self.stage.dot:
                 # Its lookups stay within the part of the table that the task's other axes pick.
                 cells //= prod(self._extents[name] // task[name] for name in used if name.is_result)
             return self._traffic(min(prod(task.values()), cells) * cell_bytes)
         # Windows overlap, so they read far fewer cells than they have points, though more than their share.
-        share, sharing = self.model.machine.window_overlap, 1.0
-        for axis, size in zip(bound, sizes, strict=True):
-            count = self.stage.shape[axis] / size
-            share, sharing = (share / count, 1.0) if RESULT.axis(axis) in used else (share, sharing * count)
-        count, pieces = min(self._repeats[number] * prod([task[name] for name in used]), min(share, 1) * cells), 1.0
-        cuts_lanes = {*self._across[:1]} & {*bound} and used.issuperset(self.orientation.across)
-        if (address := self._turned.get(number)) is not None:
-            pieces = max(count / _run_length(address, task, self._extents), 1)
-            pages = _pages_in_turns(address, task, cell_bytes) if misses_pages else 0
+        share, sharing, pieces = self.model.machine.window_overlap, 1.0, 1.0
+        for name, tasks in cuts.items():
+            share, sharing = (share / tasks, 1.0) if name in used else (share, sharing * tasks)
+        count = min(load.repeats * prod(map(task.__getitem__, used)), share * cells, cells)
+        if load.turned:
+            pieces = max(count / _run_length(load.turned, task, self._extents), 1)
+            pages = _pages_in_turns(load.turned, task, cell_bytes) if misses_pages else 0
             count *= min(max(pages / self.model.machine.mapped_pages, 1), 2)
-        elif cuts_lanes and not self._is_product_or_pack:
+        elif not self._is_product_or_pack and load.spans_lanes and across and across[0] in cuts:
             # A task that cuts the lanes' axis reads a piece of each row.
-            pieces = max(count / prod([task[name] for name in self.orientation.across]), 1)
-        for name in self._within_lines[number]:
+            pieces = max(count / prod(map(task.__getitem__, across)), 1)
+        for name in load.within_lines:
             # Tasks that share out the cells of a line each fetch all of it.
-            count *= max(min(CACHE_LINE_BYTES // cell_bytes, self._extents[name]) / max(task[name], 1), 1)
-        if self.orientation.width and used.issuperset(self.orientation.across):
-            # The last panel is fetched whole, however few of its columns exist.
-            columns = prod([self._extents[name] for name in self.orientation.across])
-            count *= aligned(columns, self.orientation.width) / max(columns, 1)
-        read = self._traffic(count * cell_bytes, pieces, sharing)
+            count *= max(min(CACHE_LINE_BYTES // cell_bytes, self._extents[name]) / (task[name] or 1), 1)
+        read = self._traffic(count * load.padding * cell_bytes, pieces, sharing)
         # Nothing prefetches the rows' panels, so no part of fetching them is hidden.
-        is_row_panels = self.orientation.height and used.isdisjoint(self.orientation.across)
-        return read._replace(far=read.far / self._exposed) if is_row_panels else read
+        return Traffic(read.size, read.near, read.far / self._exposed, sharing) if load.is_row_panels else read
 
-    def _shared_lines(self, bound: Bound, sizes: Shape, written: float) -> float:
+    def _shared_lines(self, bound: Bound, size: int, written: float) -> float:
         """The cycles that a task loses if threads, which share out the grid's first axis, meet within cache lines."""
         shape, threads = self.stage.shape, self.model.threads
         stored = [axis for axis in self.layout.axes if shape[axis] > 1]
-        if bound[0] not in stored[1:] or sizes[0] >= shape[bound[0]]:
+        if bound[0] not in stored[1:] or size >= shape[bound[0]]:
             return 0.0
         step = prod(shape[axis] for axis in stored[stored.index(bound[0]) + 1 :]) * self.stage.dtype.size
-        if gcd(shape[bound[0]], sizes[0]) * step % CACHE_LINE_BYTES == 0:
+        if gcd(shape[bound[0]], size) * step % CACHE_LINE_BYTES == 0:
             return 0.0
-        rows, at_border = written / (sizes[0] * step), min(threads * sizes[0] / shape[bound[0]], 1)
+        rows, at_border = written / (size * step), min(threads * size / shape[bound[0]], 1)
         return rows * at_border * self.model.machine.shared_line_cycles
 
     def _handed_over(self, bound: Bound, written: float) -> float:
         """The cycles for other cores to fetch small panels from this one, which may keep those that it made whole."""
-        if self.stage.type.bytes > self.model.threads * self.model.target.l2_bytes:
+        if self._bytes > self.model.threads * self.model.target.l2_bytes:
             return 0.0
         is_whole = bound[0] not in self.layout.down
         return written / self.model.machine.far_bytes_per_cycle / (2 if is_whole else 1)
@@ -219,32 +249,39 @@ class NestCost:
         reads = tuple(self._traffic(read.size * share) for read in whole.reads)
         return TaskCost(whole.cycles * share + whole.write.near, tile, reads, whole.write, tally)
 
+    def _written(self, task: Mapping[AxisName, int], bound: Bound) -> Traffic:
+        layout, cell_bytes = self.layout, self.stage.type.dtype.size
+        cells = pieces = 1
+        for axis in layout.axes:
+            pieces = cells if axis in bound else pieces
+            cells *= task[RESULT.axis(axis)]
+        write = self._traffic(cells * cell_bytes, 1 if layout.width else pieces)
+        # Memory delivers each line before it is written, and later takes it back.
+        far = 2 * write.far if self._bytes > self.model.machine.l3_bytes else write.far
+        if bound and self.model.threads > 1:
+            size = task[RESULT.axis(bound[0])]
+            far += self._handed_over(bound, write.size) if layout.width else self._shared_lines(bound, size, write.size)
+        return Traffic(write.size, write.near, far)
+
     def part_with(self, tile: Tile, bound: Bound, sizes: Shape, tally: Tally) -> TaskCost:
+        return self._part(tile, self.tiles.box(bound, sizes), bound, sizes, tally)
+
+    def _part(self, tile: Tile, box: TaskExtent, bound: Bound, sizes: Shape, tally: Tally) -> TaskCost:
         if bound and bound[-1] >= len(self.stage.shape):
             return self._accumulating(tile, bound, sizes, tally)
-        task = self._extents | {RESULT.axis(axis): size for axis, size in zip(bound, sizes, strict=True)}
-        layout = self.layout
-        stored = [task[RESULT.axis(axis)] for axis in layout.axes]
-        innermost_cut = max((n for n, axis in enumerate(layout.axes) if axis in bound), default=0)
-        write = self._traffic(prod(stored) * self.stage.dtype.size, 1 if layout.width else prod(stored[:innermost_cut]))
-        if self.stage.type.bytes > self.model.machine.l3_bytes:
-            # Memory delivers each line before it is written, and later takes it back.
-            write = write._replace(far=2 * write.far)
-        if bound and self.model.threads > 1:
-            lost = (
-                self._handed_over(bound, write.size) if layout.width else self._shared_lines(bound, sizes, write.size)
-            )
-            write = write._replace(far=write.far + lost)
-        reads = tuple(self._read(number, task, bound, sizes) for number in range(len(self._loads)))
-        cycles = self.tiles.cycles(tile, self.tiles.box(bound, sizes))
+        task, cuts = self._extents.copy(), {}
+        for name, size in zip(map(RESULT.axis, bound), sizes, strict=True):
+            task[name], cuts[name] = size, task[name] / size
+        reads = tuple([self._read(load, task, cuts) for load in self._loads])
+        cycles = self.tiles.cycles(tile, box)
         if self.stage.scatters and 0 in bound:
             # It looks at every term to find those of its own rows, and cannot foresee which they are.
             terms = prod(size for name, size in task.items() if name not in (RESULT.axis(0), *self.orientation.across))
             cycles += terms * _MISPREDICTED_CYCLES
-        return TaskCost(cycles, tile, reads, write, tally)
+        return TaskCost(cycles, tile, reads, self._written(task, bound), tally)
 
     @cached_method
     def part(self, bound: Bound, sizes: Shape, strategy: Strategy) -> TaskCost:
         """A task's cost with the cheapest tile."""
-        _, tile = self.tiles.cheapest(self.tiles.box(bound, sizes), strategy, tally := Tally())
-        return self.part_with(tile, bound, sizes, tally)
+        tile, tally = self.tiles.cheapest(box := self.tiles.box(bound, sizes), strategy)
+        return self._part(tile, box, bound, sizes, tally)

@@ -5,22 +5,21 @@ row and one vector for each column, and does a multiply-add for each accumulator
 same arithmetic, until the registers run out. The cheapest also hides the multiply-add's latency, and divides its task.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Sequence
 from math import prod
-from operator import mul
 from typing import NamedTuple
 
 from ocannlc.formats.ir.affine import VIRTUAL_LANES, Stage, Within
 from ocannlc.formats.ir.program import Shape
+from ocannlc.formats.memo import remembered
 from ocannlc.formats.targets.machine import CACHE_LINE_BYTES
 from ocannlc.passes.common.stages import is_costly
 from ocannlc.passes.schedule.cpu.orientation import Orientation
+from ocannlc.passes.schedule.cpu.tile_sets import Registers, Share, Tile, TileSet, count_fitting
 from ocannlc.passes.schedule.model import MOST_VECTORS, CpuModel
 from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Strategy, Tally, cached_method
 
 _ROWS, _COLUMNS = 1, 2
-_MOST_ROWS = 16
 # The vectors of one row are unrolled up to so many operations: in a reduction's loop, and in an elementwise stage.
 _MOST_LOOP_OPERATIONS, _MOST_MAP_OPERATIONS = 32, 160
 # A tile whose lanes run along the reduction may spend so many on its rows or on its vectors.
@@ -34,14 +33,6 @@ _FEW_TERMS = 5
 _SLIDING_REGISTERS = 3
 # Beyond this many operations, a tile's epilogue is emitted as a loop over its rows.
 _ROLLED_ABOVE = 200
-
-
-class Tile(NamedTuple):
-    """With `rows_outside`, each tile of rows visits every column. Otherwise each panel of columns visits every row."""
-
-    rows: int
-    vectors: int
-    rows_outside: bool = True
 
 
 Mix = tuple[tuple[float, int], ...]
@@ -61,10 +52,18 @@ class TaskExtent(NamedTuple):
     vector_mix: Mix
 
 
-def _pieces(mix: Mix, size: int) -> list[tuple[float, int]]:
+@remembered
+def _mix(cells: int, unit: int, extent: int, size: int) -> Mix:
+    """In such units, for a task of so many cells that has `size` of an axis's `extent`."""
+    short = size / extent, -(-(cells // size * (extent % size)) // unit)
+    return (extent // size * size / extent, -(-cells // unit)), short
+
+
+@remembered
+def _pieces(mix: Mix, size: int) -> Mix:
     """Cuts each length into whole tiles of this size and a shorter edge."""
     cut = ((share * count, length) for share, n in mix for count, length in ((n // size, size), (1, n % size)))
-    return [(count, length) for count, length in cut if count and length]
+    return tuple([(count, length) for count, length in cut if count and length])
 
 
 class RegisterTiles:
@@ -80,7 +79,6 @@ class RegisterTiles:
         ports, slowed = model.machine.vector_ports, model.machine.vector_ports / model.machine.chain_slowdown
         self._term_ports = slowed if costly.intersection(stage.term_steps) else ports
         self._epilogue_ports = slowed if costly.difference(stage.term_steps) else ports
-        self._fitting: dict[tuple[int, int], list[Tile]] = {}
         # Whether tiles read an operand again, so that it matters which of their loops is outside.
         self._restreams = bool(self.reduce and orientation.down and not orientation.horizontal)
         runs = [name for name in looped if name.is_result], orientation.down, orientation.across
@@ -88,46 +86,37 @@ class RegisterTiles:
         self._counts = [prod(extents[name] for name in run) for run in runs]
         self._runs = {name.number: n for n, run in enumerate(runs) for name in run if name.is_result}
         self.whole = self.box((), ())
-        self._demanded, self._registers = self._demanded_vectors(), self._other_registers()
-        reasons = [(tile, self.refusal(tile)) for tile in self._candidates()]
-        self.legal = [tile for tile, reason in reasons if not reason]
-        self.refuted = [(tile, reason) for tile, reason in reasons if reason]
-        if not self.legal:
-            raise Refuted(self.refuted[0][1])
-        # More rows only share more, and they are listed last.
-        self.floor = min(map(self.ideal, {tile.vectors: tile for tile in self.legal}.values()))
-
-    def _counts_of(self, axes: Shape, sizes: Shape) -> list[int]:
-        counts = self._counts.copy()
-        for axis, size in zip(axes, sizes, strict=True):
-            counts[self._runs[axis]] = counts[self._runs[axis]] // self.stage.shape[axis] * size
-        return counts
+        self.choices = self._choices()
+        if not self.choices.legal:
+            raise Refuted(self.choices.refuted[0][1])
+        # More rows only share more.
+        self.floor = min(map(self.ideal, self.choices.tallest))
 
     def count_fitting(self, axes: Shape, grids: Sequence[Shape]) -> int:
         """The tiles that fit a task, summed over tasks of these sizes."""
-        if len(self.legal) == 1:
+        if len(self.choices.legal) == 1:
             return len(grids)
-        axes = tuple([axis for axis in axes if axis < len(self.stage.shape)])
-        _, rows, columns = ([count] * len(grids) for count in self._counts_of(axes, (1,) * len(axes)))
-        for axis, sizes in zip(axes, zip(*grids, strict=True), strict=False):
-            rows = list(map(mul, rows, sizes)) if self._runs[axis] == _ROWS else rows
-            columns = list(map(mul, columns, sizes)) if self._runs[axis] == _COLUMNS else columns
-        lanes = self.orientation.lanes
-        return sum([len(self._no_larger_than(r, -(-c // lanes))) for r, c in zip(rows, columns, strict=True)])
+        counts, along = self._counts.copy(), [list[int]() for _ in self._counts]
+        for number, axis in enumerate(axes):
+            if axis < len(self.stage.shape):
+                counts[self._runs[axis]] //= self.stage.shape[axis]
+                along[self._runs[axis]].append(number)
+        rows, columns = (Share(counts[run], tuple(along[run])) for run in (_ROWS, _COLUMNS))
+        return count_fitting(self.choices, rows, columns, self.orientation.lanes, grids)
 
     def box(self, axes: Shape, sizes: Shape) -> TaskExtent:
         """The part of the nest's cells that a task has, if tasks have these sizes along these axes."""
         if axes and axes[-1] not in range(len(self.stage.shape)):
             return self.box(axes[:-1], sizes[:-1])
-        counts, lanes, shape = self._counts_of(axes, sizes), self.orientation.lanes, self.stage.shape
-        ragged = {self._runs[n]: (shape[n], size) for n, size in zip(axes, sizes, strict=True) if shape[n] % size}
-
-        def mix(run: int, unit: int) -> Mix:
-            extent, size = ragged.get(run, (1, 1))
-            short = size / extent, -(-(counts[run] // size * (extent % size)) // unit)
-            return (extent // size * size / extent, -(-counts[run] // unit)), short
-
-        return TaskExtent(counts[0], counts[_ROWS], -(-counts[_COLUMNS] // lanes), mix(_ROWS, 1), mix(_COLUMNS, lanes))
+        counts, lanes, ragged = self._counts.copy(), self.orientation.lanes, [(1, 1)] * len(self._counts)
+        for axis, size in zip(axes, sizes, strict=True):
+            run, extent = self._runs[axis], self.stage.shape[axis]
+            counts[run] = counts[run] // extent * size
+            if extent % size:
+                ragged[run] = extent, size
+        outer, rows, columns = counts
+        mixes = _mix(rows, 1, *ragged[_ROWS]), _mix(columns, lanes, *ragged[_COLUMNS])
+        return TaskExtent(outer, rows, -(-columns // lanes), *mixes)
 
     def _demanded_vectors(self) -> tuple[int, str] | None:
         """The width that a tile must have, if any, and the reason."""
@@ -158,11 +147,11 @@ class RegisterTiles:
         slide = self.orientation.slide
         return (self.model.target.registers - slide.taps - _SLIDING_REGISTERS) // vectors if slide else 0
 
-    def _widths(self) -> list[int]:
+    def _widths(self, demanded: tuple[int, str] | None) -> list[int]:
         """The numbers of vectors that a tile may have, the largest first."""
         orientation = self.orientation
-        if self._demanded:
-            return [self._demanded[0]]
+        if demanded:
+            return [demanded[0]]
         if self.reduce:
             most = _MOST_HORIZONTAL_OPERATIONS if orientation.horizontal else _MOST_LOOP_OPERATIONS
             unrolled = most // max(int(orientation.inner_loop.operations.on_tile()), 1)
@@ -174,20 +163,21 @@ class RegisterTiles:
         # Vectors that run along a reduction are folded in halves.
         return [count for count in counts if count.bit_count() == 1 or not orientation.horizontal]
 
-    def _candidates(self) -> Iterator[Tile]:
-        orientation, whole = self.orientation, self.whole
-        square = max(min(orientation.lanes, whole.rows), 1)
+    def _choices(self) -> TileSet:
+        orientation, whole, demanded = self.orientation, self.whole, self._demanded_vectors()
+        orders: tuple[bool, ...] = (True,)
         if orientation.cases:
-            yield from (Tile(orientation.cases, vectors) for vectors in self._widths())
-        elif orientation.transposes:
-            yield Tile(square, 1)
-        elif self.stage.scatters:
-            yield Tile(square, max(min(whole.vectors, MOST_VECTORS), 1))
+            heights = range(orientation.cases, orientation.cases + 1)
+            shapes = [(vectors, heights) for vectors in self._widths(demanded)]
+        elif orientation.transposes or self.stage.scatters:
+            square = max(min(orientation.lanes, whole.rows), 1)
+            vectors = 1 if orientation.transposes else max(min(whole.vectors, MOST_VECTORS), 1)
+            shapes = [(vectors, range(square, square + 1))]
         else:
-            orders = (False, True) if self._restreams and orientation.inner_loop.loads.per_vector else (True,)
-            for vectors in self._widths():
-                heights = range(1, max(min(self._most_rows(vectors), whole.rows), 1) + 1)
-                yield from (Tile(rows, vectors, order) for rows, order in product(heights, orders))
+            orders = (False, True) if self._restreams and orientation.inner_loop.loads.per_vector else orders
+            shapes = [(n, range(1, max(min(self._most_rows(n), whole.rows), 1) + 1)) for n in self._widths(demanded)]
+        registers = Registers(self.model.target.registers, *self._other_registers()) if self.reduce else None
+        return TileSet(tuple(shapes), orders, demanded, orientation.height, registers, whole.vectors)
 
     def _other_registers(self) -> tuple[int, int]:
         """Beside the accumulators and the operand's vectors: how many registers each vector needs, and the tile."""
@@ -197,30 +187,6 @@ class RegisterTiles:
         # On Arm, LLVM loads the next rows' numbers early.
         spare = max(spare, 3) if cpu.architecture == "aarch64" else spare
         return self.orientation.decoding_registers or (0, spare)
-
-    def refusal(self, tile: Tile) -> str | None:
-        """Why a tile is not legal. It needs an accumulator for each row and vector, and a row of operand vectors."""
-        orientation, cpu = self.orientation, self.model.target
-        if (demanded := self._demanded) and tile.vectors != demanded[0]:
-            return f"{demanded[1]}, so a tile has {demanded[0]} vectors"
-        if orientation.height % tile.rows:
-            return f"{tile.rows} rows do not divide the panels of {orientation.height} rows"
-        held, spare = self._registers
-        needed = (tile.rows + 1 + held) * min(tile.vectors, self.whole.vectors) + spare
-        if self.reduce and tile.rows > 1 and needed > cpu.registers:
-            return f"it needs {needed} vector registers, and the target has {cpu.registers}"
-        return None
-
-    def fitting(self, box: TaskExtent) -> list[Tile]:
-        """The legal tiles no larger than a task's part, which would only cut a larger one down to one of these."""
-        return self._no_larger_than(box.rows, box.vectors)
-
-    def _no_larger_than(self, rows: int, vectors: int) -> list[Tile]:
-        if (key := (min(rows, _MOST_ROWS), min(vectors, MOST_VECTORS))) not in self._fitting:
-            rows = max(rows, min(tile.rows for tile in self.legal))
-            vectors = max(vectors, min(tile.vectors for tile in self.legal))
-            self._fitting[key] = [tile for tile in self.legal if tile.rows <= rows and tile.vectors <= vectors]
-        return self._fitting[key]
 
     def _epilogue_cycles(self, rows: int, vectors: int) -> float:
         work, machine = self.orientation.epilogue, self.model.machine
@@ -273,17 +239,20 @@ class RegisterTiles:
 
     def _overhead(self, tile: Tile, box: TaskExtent) -> float:
         """Entering the nest, and what the loop order pays to fetch an operand again from beyond the cache."""
-        machine = self.model.machine
+        machine, cpu = self.model.machine, self.model.machine.cpu
         if not (self.reduce and self._restreams):
             return machine.nest_cycles
+        columns_bytes = box.vectors * self._terms * cpu.vector_bytes
         if tile.rows_outside:
-            size, times = box.vectors * self._terms * machine.cpu.vector_bytes, -(-box.rows // tile.rows)
+            size, times = columns_bytes, -(-box.rows // tile.rows)
         else:
             size, times = box.rows * self._terms * self.reduce.dtype.size, -(-box.vectors // tile.vectors)
-        spilled = min(max(2 * size / machine.cpu.l2_bytes - 1, 0), 1)
-        again = box.outer * size * max(times - 1, 0) * spilled / machine.far_bytes_per_cycle / 2
+        again = 0.0
+        if times > 1 and 2 * size > cpu.l2_bytes:
+            spilled = min(2 * size / cpu.l2_bytes - 1, 1)
+            again = box.outer * size * (times - 1) * spilled / machine.far_bytes_per_cycle / 2
         # What stays in the first-level cache breaks a tie: all the columns if they fit, and otherwise one panel.
-        fits = box.vectors * self._terms * machine.cpu.vector_bytes <= machine.cpu.l1_bytes * machine.l1_share
+        fits = columns_bytes <= cpu.l1_bytes * machine.l1_share
         prefers_rows_outside = fits and not self.orientation.inner_loop.loads.per_register
         return machine.nest_cycles + again + (0 if tile.rows_outside == prefers_rows_outside else 1)
 
@@ -291,26 +260,29 @@ class RegisterTiles:
         """One task's cycles with this tile, counting the smaller tiles at its edges."""
         total, columns = 0.0, _pieces(box.vector_mix, tile.vectors)
         for row_tiles, rows in _pieces(box.row_mix, tile.rows):
-            across = sum(count * self._tile_cycles(rows, vectors) for count, vectors in columns)
-            total += row_tiles * (across + self._folding(rows))
+            total += row_tiles * self._row_of_tiles(rows, columns)
         return total * box.outer + self._overhead(tile, box)
 
-    def cheapest(self, box: TaskExtent, strategy: Strategy, tally: Tally) -> Found[Tile]:
+    @cached_method
+    def _row_of_tiles(self, rows: int, columns: Mix) -> float:
+        return sum([count * self._tile_cycles(rows, vectors) for count, vectors in columns]) + self._folding(rows)
+
+    @cached_method
+    def cheapest(self, box: TaskExtent, strategy: Strategy) -> tuple[Tile, Tally]:
+        tally, branches = Tally(), []
+
         def score(tile: Tile, ceiling: float) -> Found[Tile]:
             tally.scored += 1
             return self.cycles(tile, box), tile
 
-        def floor(tile: Tile) -> float:
-            """The narrow tiles at the edge count, and the short ones do not."""
-            rows = max(min(tile.rows, box.rows), 1)
-            across = sum([count * self._tile_cycles(rows, vectors) for count, vectors in columns[tile.vectors]])
-            return box.outer * box.rows * (across + self._folding(rows)) / rows + self._overhead(tile, box)
-
-        tiles = self.fitting(box)
-        columns = {vectors: _pieces(box.vector_mix, vectors) for vectors in {tile.vectors for tile in tiles}}
-        found = strategy.cheapest([(floor(tile), tile) for tile in tiles], score, tally)
+        for tile in self.choices.fitting(box.rows, box.vectors):
+            # A floor counts the narrow tiles at the edge, and not the short ones.
+            rows = min(tile.rows, box.rows) or 1
+            across = self._row_of_tiles(rows, _pieces(box.vector_mix, tile.vectors))
+            branches.append((box.outer * box.rows * across / rows + self._overhead(tile, box), tile))
+        found = strategy.cheapest(branches, score, tally)
         assert found is not None
-        return found
+        return found[1], tally
 
     def loops(self, tile: Tile) -> tuple[int, bool]:
         """How many terms each turn of the micro-kernel takes, and whether the epilogue is a loop over the rows."""

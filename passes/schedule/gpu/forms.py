@@ -83,8 +83,7 @@ class GpuForms(FormSearch[GpuModel]):
         if (key := (*cost_key(stage, context.storage, layout), form)) not in self.costs:
             staged = partial(self._staged, stage, form)
             self.costs[key] = NestCost(stage, form, layout, context.storage, self.model, staged, dealt)
-        reads = tuple(load.tensor for load in stage.loads)
-        return FormedStage((FormedNest(stage, form, self.costs[key], reads),))
+        return FormedStage((FormedNest(stage, form, self.costs[key]),))
 
     def candidates(self, stage: Stage, context: LayoutContext) -> Iterator[Form]:
         """The result's own innermost axis comes first, and so wins a tie."""

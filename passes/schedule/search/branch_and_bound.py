@@ -66,8 +66,9 @@ class Strategy:
     ) -> Best[Result]:
         best, rank = None, (ceiling, len(branches))
         tally.expanded += 1
-        for visited, (floor, number) in enumerate(sorted((pair[0], n) for n, pair in enumerate(branches))):
-            if floor * _ROUNDING > rank[0]:
+        floors = [floor for floor, _ in branches]
+        for visited, number in enumerate(sorted(range(len(floors)), key=floors.__getitem__)):
+            if floors[number] * _ROUNDING > rank[0]:
                 tally.fathomed += len(branches) - visited
                 break
             if (found := solve(branches[number][1], rank[0])) and (found[0], number) < rank:

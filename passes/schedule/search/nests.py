@@ -25,23 +25,17 @@ Grids = tuple[Shape, ...]
 """The sizes of a task along some axes, for each of several grids."""
 
 
-@frozen
 class FormedNest(Generic[Cost]):
     """A nest whose form and layouts are decided. `reads` has the tensor of each load.
 
     `cost` is the target's own `NestCost`. Every target's has the nest's `layout`, `follows` and `granules`.
     """
 
-    stage: Stage
-    form: Form
-    cost: Cost
-    reads: tuple[Ref, ...]
-    # The operand that is read in panels as wide as a tile.
-    panelled: Ref | None = None
-
-    @property
-    def name(self) -> Ref:
-        return self.stage.name
+    def __init__(self, stage: Stage, form: Form, cost: Cost, panelled: Ref | None = None) -> None:
+        self.stage, self.form, self.cost = stage, form, cost
+        self.name, self.reads = stage.name, stage.tensors
+        # The operand that is read in panels as wide as a tile.
+        self.panelled = panelled
 
     def is_constant(self, constants: Collection[Ref]) -> bool:
         """Whether it gives the same in every call, if these tensors do."""

@@ -65,7 +65,9 @@ def _other_loops(kernel: KernelPlan, number: int) -> Iterator[NestChoice]:
 def _other_tiles(kernel: KernelPlan, number: int) -> Iterator[NestChoice]:
     cost, chosen = kernel.nests[number].cost, kernel.choice.nests[number]
     box = cost.tiles.box(kernel.bounds[number], tuple(size for _, size in kernel.choice.grid))
-    for tile in sorted(cost.tiles.fitting(box), key=lambda tile: cost.tiles.cycles(tile, box)):
+    for tile in sorted(
+        cost.tiles.choices.fitting(box.rows, box.vectors), key=lambda tile: cost.tiles.cycles(tile, box)
+    ):
         if (tile.rows, tile.vectors) != (chosen.rows, chosen.vectors) and tile.rows_outside == chosen.rows_outside:
             yield replace(chosen, rows=tile.rows, vectors=tile.vectors)
 
