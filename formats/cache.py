@@ -8,9 +8,11 @@ import os
 import re
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 
 import ocannlc
@@ -29,17 +31,19 @@ _DIGEST_LENGTH = len(digest(b""))
 _OURS = re.compile(rf"[0-9a-f]{{{_DIGEST_LENGTH}}}|(?P<draft>\.[0-9a-f]{{{_DIGEST_LENGTH}}}\.[0-9a-f]+\.part)")
 
 
+def _sources_in(folder: str) -> Iterator[bytes]:
+    for entry in sorted(os.scandir(folder), key=attrgetter("name")):
+        if entry.name.endswith(".py"):
+            with open(entry, "rb", buffering=0) as file:
+                yield file.read()
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _sources_in(entry.path)
+
+
 @cache
 def compiler_digest() -> str:
     """A digest of the compiler's own source, so that nothing made by another version is ever taken for its work."""
-    sources = sorted(
-        os.path.join(folder, name)
-        for root in ocannlc.__path__
-        for folder, _, names in os.walk(root, followlinks=True)
-        for name in names
-        if name.endswith(".py")
-    )
-    return digest(b"".join([ocannlc.__version__.encode(), *(Path(path).read_bytes() for path in sources)]))
+    return digest(b"".join([ocannlc.__version__.encode(), *chain.from_iterable(map(_sources_in, ocannlc.__path__))]))
 
 
 def make_folder(folder: Path) -> None:

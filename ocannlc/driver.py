@@ -277,7 +277,7 @@ def _after(name: str, before: Unit[Any] | None, program: P, settings: Settings, 
     fields.setdefault("origins", before.origins if before else {})
     unit = Unit(program, passes, settings.recorded_after(passes), **fields)
     try:
-        verify(unit)
+        verify(unit, with_source=name == "lower")
     except FormatError as error:
         raise AssertionError(f"{name} made IR that is not valid: {error}") from error
     return unit

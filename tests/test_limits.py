@@ -9,7 +9,7 @@ from ocannlc import driver
 from ocannlc.formats.codec.irfile import open_unit
 from ocannlc.formats.config.settings import Request, resolve
 from ocannlc.formats.config.yaml_files import read_keys
-from ocannlc.formats.results.locks import read_lock
+from ocannlc.formats.results.lock_files import read_lock
 from ocannlc.formats.targets import host
 from ocannlc.formats.tensors import memory
 from tests.support import inputs_for, write

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import is_dataclass
 from enum import Enum, EnumType
 from functools import cache
+from operator import attrgetter
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar
 
@@ -15,7 +16,7 @@ from ocannlc.formats.codec.schema import stored_form
 from ocannlc.formats.errors import FormatError
 from ocannlc.formats.ir.indexing.axes import AxisName
 from ocannlc.formats.ir.indexing.symbolic import Formula, is_canonical
-from ocannlc.formats.ir.refs import Ref, field_names, is_valid_ref
+from ocannlc.formats.ir.refs import Ref, field_names, is_valid_ref, reader_of_fields
 
 T = TypeVar("T")
 Decoder = Callable[[Any], Any]
@@ -23,10 +24,16 @@ Decoder = Callable[[Any], Any]
 
 def encode_one(value: Any) -> Any:
     """One level of a record or an enum. As msgpack's `default`, it leaves the walk to C."""
-    if field_names(value) is not None:
-        tag, fields = stored_form(value.__class__)
-        return [tag, *[getattr(value, name) for name in fields.values()]]
-    return value.value if isinstance(value, Enum) else value
+    return _encoder(value.__class__)(value)
+
+
+@cache
+def _encoder(cls: type) -> Callable[[Any], Any]:
+    if field_names(cls) is None:
+        return attrgetter("_value_") if issubclass(cls, Enum) else lambda value: value
+    tag, fields = stored_form(cls)
+    read = reader_of_fields(tuple(fields.values()))
+    return lambda record: [tag, *read(record)]
 
 
 def encode(value: Any) -> Any:

@@ -33,6 +33,7 @@ from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.verifiers import verifying
 from ocannlc.formats.ir.verifiers.control import verify_control
 from ocannlc.formats.ir.verifiers.verifying import blaming, require, type_of, verify_function, verify_indices
+from ocannlc.formats.memo import remembered
 
 MAX_STEPS = 200
 NO_FAULT = -(1 << 63)
@@ -57,7 +58,7 @@ class Load:
 
     def at(self, values: Mapping[AxisName, Index]) -> "Load":
         """This load with these values for its axes."""
-        return Load(self.dtype, self.tensor, tuple(part.substitute(values) for part in self.index))
+        return Load(self.dtype, self.tensor, tuple([part.substitute(values) for part in self.index]))
 
 
 @frozen
@@ -401,6 +402,8 @@ def quad_of(operands: tuple[int, ...], dtype: DType) -> Apply:
 def indices(step: Step) -> tuple[Index, ...]:
     if isinstance(step, Load):
         return step.index
+    if isinstance(step, Apply):
+        return ()
     if isinstance(step, Reduce | Dot):
         return tuple(each.index for each in (step.limit, step.span) if each)
     return (step.index,) if isinstance(step, IndexValue | Within) else ()
@@ -410,6 +413,8 @@ def inputs(step: Step) -> tuple[int, ...]:
     """The earlier steps that this one uses, as operands or as position axes."""
     if isinstance(step, Apply):
         return step.operands
+    if isinstance(step, Load):
+        return _lookups(step.index)
     if isinstance(step, Const):
         return ()
     if isinstance(step, Scatter):
@@ -420,17 +425,27 @@ def inputs(step: Step) -> tuple[int, ...]:
         return (*step.operands, *bounds, *([groups.start, groups.scale] if groups else []))
     if isinstance(step, Position):
         return (step.operand,)
-    return tuple(sorted([name.number for name in names_in(indices(step)) if name.is_lookup]))
+    return _lookups(indices(step))
+
+
+@remembered
+def _lookups(subscripts: tuple[Index, ...]) -> tuple[int, ...]:
+    return tuple(sorted([name.number for name in names_in(subscripts) if name.is_lookup]))
+
+
+@remembered
+def _plain_names(subscripts: tuple[Index, ...]) -> frozenset[AxisName]:
+    return frozenset(name for name in names_in(subscripts) if not name.is_lookup)
 
 
 def dependencies(body: Body) -> list[frozenset[AxisName]]:
     """For each step, the result's axes and the reduced ones that its value varies with."""
     found: list[frozenset[AxisName]] = []
     for step in body:
-        names = {name for name in names_in(indices(step)) if not name.is_lookup}
-        names.update(*(found[operand] for operand in inputs(step)))
-        names.update([RESULT.axis(0)] if isinstance(step, Scatter) else ())
-        found.append(frozenset(n for n in names if n.is_result or not isinstance(step, Reducing)))
+        names = _plain_names(indices(step)).union(*map(found.__getitem__, inputs(step)))
+        if isinstance(step, Reducing):
+            names = frozenset(name for name in names if name.is_result)
+        found.append(names | {RESULT.axis(0)} if isinstance(step, Scatter) else names)
     return found
 
 

@@ -18,16 +18,16 @@ Replacer = Callable[[int, Step], int | None]
 
 def _rewired(step: Step, moved: Mapping[int, int], axes: Mapping[AxisName, Index]) -> Step:
     match step:
-        case Const():
-            return step
+        case Apply():
+            return Apply(step.dtype, step.function, tuple(map(moved.__getitem__, step.operands)))
         case Load():
             return step.at(axes) if axes else step
+        case Const():
+            return step
         case affine.IndexValue() | Within():
             return replace(step, index=step.index.substitute(axes))
         case Position(operand, extent):
             return Position(moved[operand], extent)
-        case Apply(dtype, function, operands):
-            return Apply(dtype, function, tuple(moved[operand] for operand in operands))
         case Scatter():
             return replace(step, term=moved[step.term], into=moved[step.into], onto=moved[step.onto])
         case Reduce(limit=limit, span=span) | Dot(limit=limit, span=span):

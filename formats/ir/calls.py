@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, TypeVar, cast
 
 from ocannlc.formats.errors import InputError
@@ -67,15 +68,21 @@ def symbols_for(entry: AnyEntry) -> list[Symbol]:
 
 def with_sizes(record: T, change: Callable[[Count], Count]) -> T:
     """Any record, with each of its formulas changed. Indices are simplified again."""
-    if isinstance(record, Formula):
-        return cast(T, change(record))
-    if isinstance(record, Index):
-        return cast(T, record.with_sizes(change))
-    if isinstance(record, tuple):
-        return cast(T, tuple([with_sizes(item, change) for item in record]))
-    if (names := field_names(record)) is None:
-        return record
-    return type(record)(*[with_sizes(getattr(record, name), change) for name in names])
+    change = cache(change)
+    return cast(T, _changed(record, change, cache(partial(Index.with_sizes, change=change))))
+
+
+def _changed(part: Any, of_size: Callable[[Count], Count], of_index: Callable[[Index], Index]) -> object:
+    kind: type = type(part)
+    if kind is Formula:
+        return of_size(part)
+    if kind is Index:
+        return of_index(part)
+    if isinstance(part, tuple):
+        return tuple([_changed(item, of_size, of_index) for item in part])
+    if read := reader_of(kind):
+        return kind(*[_changed(item, of_size, of_index) for item in read(part)])
+    return part
 
 
 def specialised(record: T, values: Mapping[str, Count]) -> T:
@@ -89,15 +96,17 @@ def at_typical_sizes(record: T) -> T:
 
 def unproved_extents(entry: AnyEntry) -> list[Count]:
     """The entry's extents and divisors that its ranges alone do not keep from being negative."""
-    found: dict[Count, None] = {}
+    sizes: list[Count] = []
     for part in parts(entry) if symbols_for(entry) else ():
-        for name in ("shape", "extents", "extent", "by"):
-            if name in (field_names(part) or ()) and not isinstance(part, Floor):
-                sizes = getattr(part, name)
-                found |= dict.fromkeys(
-                    size for size in (sizes if isinstance(sizes, tuple) else [sizes]) if not surely(0, size)
-                )
-    return list(found)
+        for name in _extent_fields(part.__class__):
+            sizes += value if isinstance(value := getattr(part, name), tuple) else [value]
+    return [size for size in dict.fromkeys(sizes) if not surely(0, size)]
+
+
+@cache
+def _extent_fields(kind: type) -> list[str]:
+    names = () if kind is Floor else field_names(kind) or ()
+    return [name for name in ("shape", "extents", "extent", "by") if name in names]
 
 
 def sources_of(inputs: Sequence[Port]) -> dict[Symbol, tuple[int, int]]:

@@ -11,7 +11,6 @@ from typing import Literal
 
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.frozen import frozen
-from ocannlc.formats.ir import affine, shaped
 from ocannlc.formats.ir.affine import Affine
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.gpu import Launch
@@ -215,10 +214,7 @@ def _verify_kept(plan: Plan, entry: AnyEntry) -> None:
 
 
 def verify(program: Object) -> None:
-    if isinstance(program.source, Shaped):
-        shaped.verify(program.source)
-    else:
-        affine.verify(program.source)
+    """Its source must have been verified."""
     entries: Sequence[AnyEntry] = program.source.entries
     require(len(program.plans) == len(without_blocks(entries)), "each entry needs a plan")
     require(all(len(p.variable_bytes) in (0, p.variables) for p in program.plans), "each variable needs its sizes")

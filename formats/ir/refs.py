@@ -49,13 +49,14 @@ def field_names(value: object) -> tuple[str, ...] | None:
     return getattr(value, "__match_args__", None)
 
 
+def reader_of_fields(names: tuple[str, ...]) -> Reader:
+    return attrgetter(*names) if len(names) > 1 else lambda record: tuple([getattr(record, name) for name in names])
+
+
 @cache
 def reader_of(kind: type) -> Reader | None:
     """What gives the values of a record's fields, or None for any other class."""
-    if not (names := field_names(kind)):
-        return None
-    read = attrgetter(*names)
-    return read if len(names) > 1 else lambda record: (read(record),)
+    return reader_of_fields(names) if (names := field_names(kind)) else None
 
 
 @cache

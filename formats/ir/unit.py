@@ -71,8 +71,11 @@ def _ports(entry: Any) -> list[object]:
     return [entry.role, *sides]
 
 
-def verify(unit: Unit[Any]) -> None:
+def verify(unit: Unit[Any], *, with_source: bool = True) -> None:
+    """A pass that only hands on its input's source need not verify that again."""
     settings.verify(unit.settings)
+    if with_source and unit.stage == "object":
+        import_module(type(unit.program.source).__module__).verify(unit.program.source)
     import_module(f"ocannlc.formats.ir.{_STAGES[unit.stage][3]}").verify(unit.program)
     if unit.stage == "scheduled" and unit.setting("numerics.reorder") is False:
         import_module("ocannlc.formats.ir.verifiers.legality").verify_order(unit.program)
@@ -80,7 +83,8 @@ def verify(unit: Unit[Any]) -> None:
         from ocannlc.formats.ir import shaped
 
         require(unit.stage in ("affine", "scheduled"), f"{unit.stage} IR has no source")
-        shaped.verify(shaped.Shaped(unit.program.weights, unit.source))
+        if with_source:
+            shaped.verify(shaped.Shaped(unit.program.weights, unit.source))
         agree = list(map(_ports, unit.source)) == list(map(_ports, without_blocks(unit.program.entries)))
         require(agree, "its entries and those of its source have different inputs or outputs, or roles")
 

@@ -18,7 +18,7 @@ from ocannlc.formats.ir.affine import Affine
 from ocannlc.formats.ir.calls import symbols_in
 from ocannlc.formats.ir.indexing.symbolic import Undecided, formula
 from ocannlc.formats.ir.scheduled import Scheduled, Target
-from ocannlc.formats.results.locks import Lock, update_lock
+from ocannlc.formats.results.locks import Lock
 from ocannlc.passes.schedule.algorithms import Algorithms
 from ocannlc.passes.schedule.dataflow import Flow
 from ocannlc.passes.schedule.model import CostModel, CpuModel, FindDevice, GpuModel, cost_model, with_used_extensions
@@ -111,6 +111,8 @@ def _scheduled(
     # 4. Rewrite each scheduled entry, and record what was chosen.
     scheduled = _finished(outcome, scheduler.flows, last_rewrite)
     if locking.path and not locking.strict:
+        from ocannlc.formats.results.lock_files import update_lock
+
         update_lock(locking.path, lambda found: scheduler.recorded(outcome, found))
     return scheduled, outcome
 

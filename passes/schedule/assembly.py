@@ -1,9 +1,10 @@
 """Turns the plans of an entry's subgraphs into its kernels."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.refs import Namer, Ref
@@ -19,7 +20,7 @@ from ocannlc.passes.schedule.search.subgraphs import Subgraph
 MOST_CYCLES = 1 << 62
 
 
-@dataclass(frozen=True)
+@frozen
 class Solution:
     """The plan that every subgraph with this key follows, in the names of the first one."""
 
@@ -30,7 +31,7 @@ class Solution:
     replayed: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Placed:
     """A subgraph of an entry. `names` gives its own name for each of the solution's."""
 

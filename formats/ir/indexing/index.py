@@ -176,7 +176,7 @@ class Index:
 
     def size(self) -> int:
         """The number of its atoms, nested ones included."""
-        return sum(1 for _ in self.atoms())
+        return sum([1 if isinstance(atom, Axis) else 1 + atom.of.size() for atom, _ in self.terms])
 
     def names(self) -> frozenset[AxisName]:
         return self._names

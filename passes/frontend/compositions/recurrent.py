@@ -5,9 +5,9 @@ weights in their own caches.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 from ocannlc.formats.errors import FormatError
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import calc
 from ocannlc.passes.frontend.building.bodies import LoopBuilder, row_of
@@ -60,7 +60,7 @@ def _activated(x: Value, activation: Activation) -> Value:
     return _COMPOSED[name](x, **dict(zip(("alpha", "beta"), numbers, strict=False)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Layer:
     """Every tensor has the directions first. Gates are numbered in ONNX's order."""
 

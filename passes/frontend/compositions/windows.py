@@ -1,7 +1,6 @@
 """Convolution and pooling: reductions whose subscripts slide a window over the spatial axes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ocannlc.formats.errors import ShapeError, UnsupportedError
 from ocannlc.formats.frozen import frozen
@@ -13,7 +12,7 @@ from ocannlc.passes.frontend.compositions.layers import per_channel
 from ocannlc.passes.frontend.compositions.movement import ceiling_quotient
 
 
-@dataclass(frozen=True)
+@frozen
 class Sliding:
     """The attributes of convolutions and pools. ONNX's checker refuses those that an operator does not have."""
 

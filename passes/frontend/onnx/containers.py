@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ocannlc.formats.errors import InputError
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.sizes import Size
 from ocannlc.passes.frontend.building.bodies import LoopBuilder, row_of
@@ -42,7 +43,7 @@ class ItemShape(NamedTuple):
         return self._replace(sizes=tuple(size if isinstance(size, int) else None for size in self.sizes))
 
 
-@dataclass(frozen=True)
+@frozen
 class EachTrip:
     """The items that a loop makes, one in each trip."""
 
@@ -50,7 +51,7 @@ class EachTrip:
     item: Value
 
 
-@dataclass(frozen=True)
+@frozen
 class PackedSequence:
     """A sequence of any length, laid out as `formats.tensors.containers` says. Make one with `packed_sequence`."""
 
@@ -71,7 +72,7 @@ class PackedSequence:
         return self.shapes.shape[0]
 
 
-@dataclass(frozen=True)
+@frozen
 class OptionalValue:
     """Where it is absent, its content is a placeholder, or None if it is never present."""
 

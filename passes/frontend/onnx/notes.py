@@ -56,7 +56,7 @@ def aten_call(node: onnx.NodeProto) -> AtenCall:
 
 def targets(graph: onnx.GraphProto, kind: str) -> dict[str, str]:
     """The module's tensors of one kind, such as PARAMETER: from the names that calls use to those in the module."""
-    return dict(re.findall(rf"(\w+): {kind} target='([^']*)'", note(graph, SIGNATURE)))
+    return dict(re.findall(rf"\b(\w+): {kind} target='([^']*)'", note(graph, SIGNATURE)))
 
 
 def folded_from(noted: onnx.ValueInfoProto) -> list[str]:

@@ -1,18 +1,18 @@
 """The bodies of If, Loop, Scan and SequenceMap, as their converters get them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import onnx
 
 from ocannlc.formats.errors import FormatError
+from ocannlc.formats.frozen import frozen
 from ocannlc.passes.frontend.building.builder import Value
 from ocannlc.passes.frontend.onnx.containers import AnyValue
 from ocannlc.passes.frontend.onnx.functions import nodes_within, outputs_within, subgraphs
 
 
-@dataclass(frozen=True)
+@frozen
 class Subgraph:
     """A call converts it for some inputs. It reads outer names through `entered`, and `on_trial` notes no refusal."""
 

@@ -7,9 +7,9 @@ None if the operator's own will do.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from ocannlc.formats.frozen import frozen
 from ocannlc.formats.ir import graph
 from ocannlc.formats.ir.sizes import product
 from ocannlc.passes.frontend.building.builder import Value
@@ -20,7 +20,7 @@ from ocannlc.passes.frontend.onnx.notes import AtenCall
 _LARGEST_F16 = 65504.0
 
 
-@dataclass(frozen=True)
+@frozen
 class Converted:
     """A node, with the attributes that its converter was given and the results that it made."""
 

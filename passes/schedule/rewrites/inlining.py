@@ -66,7 +66,7 @@ class Inliner:
         return len(self.builder.steps) + len(self.loads[producer.name]) * len(producer.body) + guards <= most
 
     def keeps_indices_small(self, producer: Stage) -> bool:
-        own = [index for step in producer.body for index in indices(step)]
+        own = {index for step in producer.body for index in indices(step)}
         for load in self.loads[producer.name].values():
             factor, at = max((index.size() for index in load.index), default=0), named(RESULT, load.index)
             doubtful = (index for index in own if index.size() * factor > _LARGEST_INDEX)
@@ -205,12 +205,11 @@ def fuse_epilogues(flow: Flow) -> Flow:
         return later - places[host.name] > _LONG_WAIT and held > 2 * typical(host.type.cells)
 
     for number, stage in enumerate(flow.stages):
-        place, inliner = number, Inliner(stage)
-        is_map = not stage.reduce and stage.name not in flow.laid_out
-        candidates = [hosts[name] for name in inliner.loads if name in hosts and is_map]
+        place, is_map = number, not stage.reduce and stage.name not in flow.laid_out
+        candidates = [hosts[name] for name in dict.fromkeys(stage.tensors) if name in hosts and is_map]
         for _, host in sorted(candidates, key=lambda candidate: -candidate[0]):
             alike = (host.name in constants) == (stage.name in constants)
-            if alike and _reads_each_cell_once(stage, host) and inliner.can_take(host, MAX_STEPS):
+            if alike and _reads_each_cell_once(stage, host) and (inliner := Inliner(stage)).can_take(host, MAX_STEPS):
                 # It runs where the reduction did, or as soon after as its other operands allow.
                 if would_hold_too_much(host, earliest := max(places.get(load.tensor, 0) for load in stage.loads)):
                     continue

@@ -17,7 +17,7 @@ from ocannlc.formats.ir.indexing.layout import Layout
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.ir.verifiers.legality import tiling_problem
 from ocannlc.formats.results.choices import Choices, KernelChoice
-from ocannlc.formats.results.locks import KEY_DIGITS, ChosenBy, Key, Lock, Locked, Recomputation, outranks, read_lock
+from ocannlc.formats.results.locks import KEY_DIGITS, ChosenBy, Key, Lock, Locked, Recomputation, outranks
 from ocannlc.passes.schedule.model import CostModel, GpuModel
 from ocannlc.passes.schedule.search.branch_and_bound import Refuted
 from ocannlc.passes.schedule.search.nests import tiling_of
@@ -42,7 +42,11 @@ class Locking:
         numerics = " ".join(f"{key.partition('.')[2]}={settings.text(key).lower()}" for key in _NUMERICS)
         if path is None and strict:
             raise ConfigError("--locked needs --lock FILE")
-        return Locking(numerics) if path is None else Locking(numerics, read_lock(path), os.fspath(path), strict)
+        if path is None:
+            return Locking(numerics)
+        from ocannlc.formats.results.lock_files import read_lock
+
+        return Locking(numerics, read_lock(path), os.fspath(path), strict)
 
     def key(self, model: CostModel, content: str, layouts: str) -> Key:
         if isinstance(model, GpuModel):

@@ -8,7 +8,7 @@ import pytest
 
 import ocannlc as oc
 from ocannlc import driver, nn
-from ocannlc.formats.results.locks import read_lock
+from ocannlc.formats.results.lock_files import read_lock
 from ocannlc.passes import schedule as scheduling
 from ocannlc.passes.schedule.tuning import measure, timing
 from tests.passes.schedule.test_measure import Pretence

@@ -13,7 +13,8 @@ import pytest
 import ocannlc as oc
 from ocannlc import driver, nn
 from ocannlc.formats.errors import CheckError
-from ocannlc.formats.results.locks import Key, Recomputation, read_lock, update_lock
+from ocannlc.formats.results.lock_files import read_lock, update_lock
+from ocannlc.formats.results.locks import Key, Recomputation
 from tests.support import CLASSIFIER, assert_close, inputs_for, shell, stages, write
 from tests.support.programs import random_model
 

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from ocannlc import driver
-from ocannlc.formats.results.locks import read_lock
+from ocannlc.formats.results.lock_files import read_lock
 from tests.passes.schedule.test_near_lanes import model_of
 from tests.support import assert_close, stages
 from tests.support.torch_twin import torch_gradients

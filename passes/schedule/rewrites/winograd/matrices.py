@@ -6,6 +6,7 @@ rows share their even and their odd terms. Each point is exact in binary.
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import cache
 from itertools import groupby, pairwise
 from math import prod
 
@@ -25,6 +26,7 @@ def _with_roots(roots: Sequence[Fraction], length: int) -> list[Fraction]:
     return coefficients
 
 
+@cache
 def matrices(cells: int, taps: int, *, scale_taps: bool) -> tuple[Matrix, Matrix, Matrix]:
     """The transforms of the signal, the taps and the products. `scale_taps` puts the divisions in the taps' own."""
     size = cells + taps - 1
