@@ -73,14 +73,13 @@ def with_sizes(record: T, change: Callable[[Count], Count]) -> T:
 
 
 def _changed(part: Any, of_size: Callable[[Count], Count], of_index: Callable[[Index], Index]) -> object:
-    kind: type = type(part)
-    if kind is Formula:
+    if isinstance(part, Formula):
         return of_size(part)
-    if kind is Index:
+    if isinstance(part, Index):
         return of_index(part)
     if isinstance(part, tuple):
         return tuple([_changed(item, of_size, of_index) for item in part])
-    if read := reader_of(kind):
+    if read := reader_of(kind := part.__class__):
         return kind(*[_changed(item, of_size, of_index) for item in read(part)])
     return part
 
