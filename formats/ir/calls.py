@@ -79,7 +79,8 @@ def _changed(part: Any, of_size: Callable[[Count], Count], of_index: Callable[[I
         return of_index(part)
     if isinstance(part, tuple):
         return tuple([_changed(item, of_size, of_index) for item in part])
-    if read := reader_of(kind := part.__class__):
+    kind: Any = type(part)
+    if read := reader_of(kind):
         return kind(*[_changed(item, of_size, of_index) for item in read(part)])
     return part
 

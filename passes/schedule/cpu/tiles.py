@@ -22,6 +22,8 @@ from ocannlc.passes.schedule.search.branch_and_bound import Found, Refuted, Stra
 _ROWS, _COLUMNS = 1, 2
 # The vectors of one row are unrolled up to so many operations: in a reduction's loop, and in an elementwise stage.
 _MOST_LOOP_OPERATIONS, _MOST_MAP_OPERATIONS = 32, 160
+# Nor has an elementwise tile more vectors in all its rows. They would spill, and take longer to compile.
+_MOST_MAP_VECTORS = 8
 # A tile whose lanes run along the reduction may spend so many on its rows or on its vectors.
 _MOST_HORIZONTAL_OPERATIONS = 128
 # About how many terms a processor looks ahead, to overlap their chains of operations.
@@ -156,9 +158,9 @@ class RegisterTiles:
             most = _MOST_HORIZONTAL_OPERATIONS if orientation.horizontal else _MOST_LOOP_OPERATIONS
             unrolled = most // max(int(orientation.inner_loop.operations.on_tile()), 1)
         else:
-            unrolled = _MOST_MAP_OPERATIONS // max(
-                int(orientation.epilogue.operations.on_tile(orientation.cases or 1)), 1
-            )
+            rows = orientation.cases or 1
+            unrolled = _MOST_MAP_OPERATIONS // max(int(orientation.epilogue.operations.on_tile(rows)), 1)
+            unrolled = min(unrolled, _MOST_MAP_VECTORS // rows)
         counts = range(max(min(self.whole.vectors, MOST_VECTORS, unrolled), 1), 0, -1)
         # Vectors that run along a reduction are folded in halves.
         return [count for count in counts if count.bit_count() == 1 or not orientation.horizontal]
