@@ -98,7 +98,8 @@ def unproved_extents(entry: AnyEntry) -> list[Count]:
     """The entry's extents and divisors that its ranges alone do not keep from being negative."""
     sizes: list[Count] = []
     for part in parts(entry) if symbols_for(entry) else ():
-        for name in _extent_fields(part.__class__):
+        kind: type = type(part)
+        for name in _extent_fields(kind):
             sizes += value if isinstance(value := getattr(part, name), tuple) else [value]
     return [size for size in dict.fromkeys(sizes) if not surely(0, size)]
 
