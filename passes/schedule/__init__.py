@@ -17,6 +17,7 @@ from ocannlc.formats.errors import CheckError, ConfigError
 from ocannlc.formats.ir.affine import Affine
 from ocannlc.formats.ir.calls import symbols_in
 from ocannlc.formats.ir.indexing.symbolic import Undecided, formula
+from ocannlc.formats.ir.program import leaf_types
 from ocannlc.formats.ir.scheduled import Scheduled, Target
 from ocannlc.formats.results.locks import Lock
 from ocannlc.passes.schedule.algorithms import Algorithms
@@ -87,6 +88,9 @@ def _scheduled(
 ) -> tuple[Scheduled, Outcome]:
     started, search = time.monotonic(), settings.text("schedule.search")
     model = with_used_extensions(model, (stage for flow in flows for stage in flow.stages))
+    if isinstance(model, CpuModel):
+        weights = sum(kind.bytes for kind in leaf_types(program.weights, ()).values())
+        model = replace(model, caches_weights=weights <= model.machine.l3_bytes)
 
     # 2. Search for kernels, or replay those of the lock file, and plan their memory.
     is_exhaustive = search == "exhaustive" and not locking.strict

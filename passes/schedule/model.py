@@ -70,6 +70,8 @@ class CpuModel:
     byte_price: float = 0.0
     # Whether the other operand of a product with integer weights may be rounded to 8 bits.
     quantizes: bool = False
+    # Whether all the program's weights fit in the last-level cache, and so are still there at the next call.
+    caches_weights: bool = False
 
     @property
     def target(self) -> Cpu:

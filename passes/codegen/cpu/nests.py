@@ -74,6 +74,19 @@ def nest_module(name: str, job: Job, cpu: Cpu) -> str:
     return body.out.module(name, parameters)
 
 
+def _inner_axes(body: CpuBody) -> list[AxisName]:
+    """The axes outside the register tile that loop within the outer one of its own two loops."""
+    if body.horizontal:
+        # They go on along the rows in memory, as the chunks of a sum do, so each row is read as one stream.
+        rows = [(read.address, abs(read.address.stride(ROW) or 0)) for read in body.reads.values()]
+        rows = [(address, apart) for address, apart in rows if address.stride(COLUMN) and not is_free(apart)]
+        steps = ((name, abs(address.stride(name) or 0), apart) for name in body.outer for address, apart in rows)
+        return list(dict.fromkeys(name for name, step, apart in steps if not is_free(step) and 0 < step < apart))
+    # A window slides along them, while a panel of columns is still in the cache.
+    windowed = windowed_axes(body.stage)
+    return [name for name in body.outer if name in windowed and not body.tiling.rows_outside]
+
+
 class _Nest:
     """The methods run from the outermost loops to the innermost."""
 
@@ -83,16 +96,13 @@ class _Nest:
         self.limit, self.span, self.prefetcher = LimitSkipper(body), SpanSkipper(body), Prefetcher(body)
         self.hidden, self.borders = HiddenSkipper(body), BorderSkipper(body)
         self.accumulator = Accumulator(body) if body.job.accumulates else None
-        # A window slides along these axes. They loop within a panel of columns, which is then still in the cache.
-        windowed = windowed_axes(body.stage)
-        has_panels = not self.tiling.rows_outside and not body.horizontal
-        self.sliding = [name for name in body.outer if has_panels and name in windowed]
+        self.inner = _inner_axes(body)
         self.has_costly_terms = any(is_costly(body.steps[number]) for number in body.stage.term_steps)
         # The step that says which cells of a conditional stage are needed.
         self.condition = inputs(body.steps[-1])[0] if self.tiling.conditional else None
 
     def outer_loops(self) -> None:
-        names = [name for name in self.body.outer if name not in self.sliding]
+        names = [name for name in self.body.outer if name not in self.inner]
         # A condition is tested as far out as it can be, so that one test skips many register tiles.
         tested = [] if self.condition is None else self.body.varies[self.condition]
         is_hoisted = set(tested) <= set(names)
@@ -110,14 +120,15 @@ class _Nest:
             self.accumulator.begin(at, chain.from_iterable(cells))
         if self.body.horizontal:
             for rows in row_blocks():
-                self.horizontal_tile(at, rows)
+                for place in self.loops(self.inner, at):
+                    self.horizontal_tile(place, rows)
         elif self.tiling.rows_outside:
             for rows in row_blocks():
                 for columns in column_blocks():
                     self.register_tile(at, rows, columns)
         else:
             for columns in column_blocks():
-                for window in self.loops(self.sliding, at):
+                for window in self.loops(self.inner, at):
                     for rows in row_blocks():
                         self.register_tile(window, rows, columns)
 

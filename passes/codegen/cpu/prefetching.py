@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import product
 from math import prod
 
 from ocannlc.formats.ir.affine import reachable
@@ -17,6 +18,8 @@ from ocannlc.passes.common.stages import is_costly
 # The shortest prefetch distance, in terms. With fewer, a line would not arrive before it is needed.
 _FEWEST_TERMS = 16
 _AHEAD_BYTES = 512
+# Memory gives one core more if it reads in several places at once.
+_STREAMS = 4
 
 
 class Prefetcher:
@@ -117,15 +120,18 @@ class Prefetcher:
             buffer.prefetch(start.substitute(corner.at) + flatten(places, counts) * share + offset)
 
     def _next_panel(self, tensor: Ref, address: Index, corner: Point, at: Coordinates, terms: int) -> None:
-        """Each block of rows fetches its share."""
+        """Each block of rows fetches its share. If that is several lines a turn, they are of as many streams."""
         assert corner.tile_rows
         buffer, width, sizes = self.body.buffers[tensor], self.tiling.vectors * self.out.lanes, [*self.terms.values()]
         row_blocks = max(-(-typical(self.body.extents[ROW]) // self.tiling.rows), 1)
         share, term = -(-width // row_blocks), flatten([at[name] for name in self.terms], sizes)
         start = self._following(address.substitute(dict.fromkeys(self.body.reduced, ZERO)), corner.at, width)
         progress = corner.tile_rows.start // self.tiling.rows * prod(sizes) + term
-        for offset in range(0, share * terms, CACHE_LINE_BYTES // buffer.dtype.size):
-            buffer.prefetch(start + progress * share + offset)
+        line = CACHE_LINE_BYTES // buffer.dtype.size
+        streams = 1 if is_free(*sizes) else min(max(share * self.tiling.unroll // line, 1), _STREAMS)
+        part = -(-share // streams)
+        for stream, offset in product(range(streams), range(0, part * terms, line)):
+            buffer.prefetch(start + (stream * row_blocks * prod(sizes) + progress) * part + offset)
 
     def _following(self, panel: Index, at: Coordinates, width: int) -> Index:
         """The panel that this thread reads next: along the columns, then the loops around them, then the next task."""

@@ -148,7 +148,9 @@ class _Candidate:
         box = nest.cost.tiles.box(self.bounds[number], self.sizes)
         unroll, rolled = nest.cost.tiles.loops(tile)
         made_here = any(other.name == nest.panelled for other in self.owner.nests[self.start : self.start + number])
-        prefetch = bool(nest.panelled) and not made_here and not (tile.rows_outside and box.rows > tile.rows)
+        # A panel that is read only once comes from a cache quicker if nothing fetches it ahead.
+        is_wanted = not tile.rows_outside if box.rows > tile.rows else not self.owner.model.caches_weights
+        prefetch = bool(nest.panelled) and not made_here and is_wanted
         return NestChoice(nest.name, nest.form, tile.rows, tile.vectors, tile.rows_outside, unroll, rolled, prefetch)
 
     def planned(self, end: int, cycles: float, choice: KernelChoice | None = None) -> KernelPlan:

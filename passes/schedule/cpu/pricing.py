@@ -62,6 +62,8 @@ class _Load:
     # In a map: the axes along which its cells share a cache line; and its address, if it is transposed from afar.
     within_lines: Sequence[AxisName]
     turned: Index | None
+    # Its address, if the lanes run along its terms, and the tile's rows along its own.
+    streamed: Index | None
     spans_lanes: bool
     # What it fetches over what it uses. The last panel is fetched whole, however few of its columns exist.
     padding: float
@@ -123,6 +125,7 @@ class NestCost:
             used, address = frozenset(names_in(load.index)), ZERO if stage.reduce else address_of(load, self._storage)
             within_lines = [name for name in address.names() if address.stride(name) == 1]
             spans_lanes = used.issuperset(orientation.across)
+            is_streamed = orientation.horizontal and spans_lanes and not used.isdisjoint(orientation.down)
             is_in_panels = orientation.width and spans_lanes
             found.append(
                 _Load(
@@ -133,6 +136,7 @@ class NestCost:
                     is_looked_up=not used <= self._extents.keys(),
                     within_lines=within_lines,
                     turned=address if along and within_lines and abs(address.stride(along) or 0) > 1 else None,
+                    streamed=address_of(load, self._storage) if is_streamed else None,
                     spans_lanes=spans_lanes,
                     padding=aligned(columns, orientation.width) / max(columns, 1) if is_in_panels else 1,
                     is_row_panels=bool(orientation.height) and used.isdisjoint(orientation.across),
@@ -213,6 +217,8 @@ class NestCost:
             pieces = max(count / _run_length(load.turned, task, self._extents), 1)
             pages = _pages_in_turns(load.turned, task, cell_bytes) if misses_pages else 0
             count *= min(max(pages / self.model.machine.mapped_pages, 1), 2)
+        elif load.streamed:
+            pieces = max(count / _run_length(load.streamed, task, self._extents), 1)
         elif not self._is_product_or_pack and load.spans_lanes and across and across[0] in cuts:
             # A task that cuts the lanes' axis reads a piece of each row.
             pieces = max(count / prod(map(task.__getitem__, across)), 1)
