@@ -112,8 +112,11 @@ def _cases(stage: Stage) -> tuple[Run, int]:
         return (), 0
     guards = [step.index for step in stage.body if isinstance(step, Within)]
     for atom in (atom for index in guards if len(index.names()) == 1 for atom in index.atoms()):
-        if isinstance(atom, Remainder) and atom.by <= MOST_CASES and (place := atom.of.sole_axis()):
-            return ((place.name,), atom.by) if place.name.is_result else ((), 0)
+        if isinstance(atom, Remainder) and atom.by <= MOST_CASES:
+            # The cases may start anywhere and run either way, as those of a delayed or a reversed total do.
+            (name,) = atom.of.names()
+            if atom.of.stride(name) in (1, -1):
+                return ((name,), atom.by) if name.is_result else ((), 0)
     tests, alone = names_in(guards), [name for index in guards if len(index.names()) == 1 for name in index.names()]
     for step in stage.body:
         if not isinstance(step, Within) or len(step.index.names()) > 1:

@@ -239,3 +239,26 @@ def test_a_group_norm_between_convolutions_sums_each_channel_first(groups, sides
     _, unit, _ = scheduled(f"float[2, 9, {sides}] x", nodes, **weights)
     assert sum("_channels" in name for name in stage_names(unit)) == 2
     assert_right(f"float[2, 9, {sides}] x", nodes, **weights)
+
+
+@pytest.mark.parametrize("order", ["exclusive = 0", "exclusive = 1", "reverse = 1", "exclusive = 1, reverse = 1"])
+def test_the_rows_of_a_running_total_share_their_sums_whichever_way_it_runs(order):
+    nodes = f"a = Constant<value_int = 0>() y = CumSum<{order}>(x, a)"
+    _, unit, _ = scheduled("float[851, 350] x", nodes)
+    assert nests_of(unit)[-1].tiling.rows == 8
+    assert_right("float[851, 350] x", nodes)
+
+
+@pytest.mark.parametrize(("columns", "prefetches"), [(768, False), (9000, True)])
+def test_a_thin_product_fetches_its_panels_ahead_only_from_memory(columns, prefetches):
+    _, unit, _ = scheduled("float[4, 1000] x", "y = MatMul(x, w)", "znver3", w=(1000, columns))
+    assert {bool(nest.tiling.prefetch) for nest in nests_of(unit) if nest.stage.dot} == {prefetches}
+    assert_right("float[4, 1000] x", "y = MatMul(x, w)", w=(1000, columns))
+
+
+@pytest.mark.parametrize(("terms", "columns"), [(3122, 1575), (4000, 1203)])
+def test_a_task_reads_the_long_rows_of_a_matrix_from_end_to_end(terms, columns):
+    _, unit, _ = scheduled(f"float[1, {terms}] x", "y = MatMul(x, w)", "znver3", w=(terms, columns))
+    (chunks,) = [nest for nest in nests_of(unit) if nest.stage.dot]
+    assert [chunks.stage.shape[axis] for axis in chunks.bound] == [columns]
+    assert_right(f"float[1, {terms}] x", "y = MatMul(x, w)", w=(terms, columns))
