@@ -230,7 +230,9 @@ class RegisterTiles:
         """Where the lanes run along the reduction, each row's are folded into one number before the epilogue."""
         if not self.orientation.horizontal:
             return 0.0
-        return self._epilogue_cycles(rows, 1) + rows * self.model.machine.fold_cycles
+        # The rows share their halvings, so each further one adds a single step.
+        halvings = max(self.orientation.lanes.bit_length() - 1, 1)
+        return self._epilogue_cycles(rows, 1) + self.model.machine.fold_cycles * (1 + (rows - 1) / halvings)
 
     def ideal(self, tile: Tile) -> float:
         """The whole stage, as if the tile divided it evenly and every operand stayed in the cache."""
