@@ -36,7 +36,7 @@ from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, Block, Point
 from ocannlc.passes.codegen.common.jobs import Job, task_length
 from ocannlc.passes.codegen.common.values import Value, fma, where
 from ocannlc.passes.codegen.cpu import products
-from ocannlc.passes.codegen.cpu.access import Buffer, Parked, across_lanes, first_lanes
+from ocannlc.passes.codegen.cpu.access import Buffer, Parked, across_lanes, first_lanes, unexpanded
 from ocannlc.passes.codegen.cpu.accumulating import Accumulator
 from ocannlc.passes.codegen.cpu.body import CpuBody
 from ocannlc.passes.codegen.cpu.emitter import Carried
@@ -329,7 +329,9 @@ class _Nest:
         """A tile whose lanes run along the reduction. Each row's are folded in halves at the end."""
         out, body, vectors = self.out, self.body, self.tiling.vectors
         cells = [Point(at | {ROW: rows.start + row}) for row in range(rows.length)]
-        accumulators = [out.splat(body.neutral(), out.lanes)] * (rows.length * vectors)
+        neutral = out.splat(body.neutral(), out.lanes)
+        is_short = not is_free(self.extents[COLUMN]) and self.extents[COLUMN] < out.lanes
+        accumulators = [unexpanded(out, neutral) if is_short else neutral] * (rows.length * vectors)
         with self.limit.unless_skipped([cell for cell in cells for _ in range(vectors)], accumulators):
             turns = -(-self.extents[COLUMN] // self.tile_width)
             for here in self.term_loops(body.reduced, cells, at, accumulators, turns):

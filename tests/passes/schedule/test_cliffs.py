@@ -262,3 +262,20 @@ def test_a_task_reads_the_long_rows_of_a_matrix_from_end_to_end(terms, columns):
     (chunks,) = [nest for nest in nests_of(unit) if nest.stage.dot]
     assert [chunks.stage.shape[axis] for axis in chunks.bound] == [columns]
     assert_right(f"float[1, {terms}] x", "y = MatMul(x, w)", w=(terms, columns))
+
+
+@pytest.mark.parametrize("target", ["znver3", "znver5"])
+@pytest.mark.parametrize("length", [10, 12])
+def test_an_arg_max_of_short_rows_does_not_gather(target, length):
+    signature, nodes = f"float[20011, {length}] x", "at = ArgMax<axis = 1>(x) y = Cast<to = 1>(at)"
+    _, unit, _ = scheduled(signature, nodes, target)
+    assert {nest.tiling.across for nest in nests_of(unit) if nest.stage.reduce} == {("k0",)}
+    assert_right(signature, nodes)
+
+
+def test_the_sums_of_short_rows_do_not_wait_for_each_other():
+    signature, nodes = "float[20011, 14] x", "a = Constant<value_ints = [1]>() y = ReduceSum(x, a)"
+    _, unit, _ = scheduled(signature, nodes, "znver5")
+    assert [nest.tiling.across for nest in nests_of(unit)] == [("k0",)]
+    assert "vexpand" not in "".join(listing(unit.program, unit.program.target, assembly=True))
+    assert_right(signature, nodes)
