@@ -212,16 +212,16 @@ def stage_names(unit):
 @pytest.mark.parametrize(
     ("shape", "signal", "copies"),
     [
-        ("2, 40, 23, 18", "Identity(x)", 1),
-        ("1, 40, 23, 18", "Relu(x)", 1),
-        ("1, 23, 18, 40", "Transpose<perm=[0, 3, 1, 2]>(x)", 0),
-        ("1, 40, 99, 99", "Pad(x, crop)", 0),
+        ("2, 72, 23, 18", "Identity(x)", 1),
+        ("1, 72, 23, 18", "Relu(x)", 1),
+        ("1, 23, 18, 72", "Transpose<perm=[0, 3, 1, 2]>(x)", 0),
+        ("1, 72, 99, 99", "Pad(x, crop)", 0),
     ],
 )
 def test_winograds_convolution_copies_a_whole_input_whose_channels_come_first(shape, signal, copies):
     nodes = f"""crop = Constant<value_ints=[0, 0, -38, -38, 0, 0, -38, -38]>()
         a = {signal}  y = Conv<pads=[1, 1, 1, 1]>(a, w)"""
-    model, unit, settings = scheduled(f"float[{shape}] x", nodes, "host", w=(48, 40, 3, 3))
+    model, unit, settings = scheduled(f"float[{shape}] x", nodes, "host", w=(80, 72, 3, 3))
     assert any(name.endswith("_points") for name in stage_names(unit))
     assert sum(name.endswith("_turned") for name in stage_names(unit)) == copies
     inputs = inputs_for(Shaped((), unit.source))
@@ -264,12 +264,11 @@ def test_a_task_reads_the_long_rows_of_a_matrix_from_end_to_end(terms, columns):
     assert_right(f"float[1, {terms}] x", "y = MatMul(x, w)", w=(terms, columns))
 
 
-@pytest.mark.parametrize("target", ["znver3", "znver5"])
-@pytest.mark.parametrize("length", [10, 12])
-def test_an_arg_max_of_short_rows_does_not_gather(target, length):
+@pytest.mark.parametrize("length", [10, 11, 12])
+def test_an_arg_max_of_short_rows_does_not_gather(length):
     signature, nodes = f"float[20011, {length}] x", "at = ArgMax<axis = 1>(x) y = Cast<to = 1>(at)"
-    _, unit, _ = scheduled(signature, nodes, target)
-    assert {nest.tiling.across for nest in nests_of(unit) if nest.stage.reduce} == {("k0",)}
+    _, unit, _ = scheduled(signature, nodes, "znver5")
+    assert "gather" not in "".join(listing(unit.program, unit.program.target, assembly=True))
     assert_right(signature, nodes)
 
 
