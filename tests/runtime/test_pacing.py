@@ -37,10 +37,10 @@ def test_it_goes_back_to_the_threads_when_they_come_nearer():
 @pytest.mark.parametrize("threads", [2, 11])
 def test_a_step_gives_the_same_bits_whichever_way_each_call_takes(threads, monkeypatch):
     def losses():
-        hidden = oc.relu(nn.linear(oc.input("x", "64|64"), "layer", 64))
+        hidden = oc.relu(nn.linear(oc.input("x", "256|96"), "layer", 96))
         loss = oc.einsum("b|c => 0", hidden * hidden)
-        program = oc.compile(loss, optimizer="sgd", set={"threads": threads, "train.lr": 1e-5})
-        x = np.random.default_rng(0).standard_normal((64, 64), "f4")
+        program = oc.compile(loss, optimizer="sgd", set={"threads": threads, "train.lr": 1e-6})
+        x = np.random.default_rng(0).standard_normal((256, 96), "f4")
         return [program(x=x)["out"].item() for _ in range(pacing.FIRST_PAUSE + 200)]
 
     def always_switch(pace, seconds):
