@@ -121,10 +121,14 @@ def _is_better_whole(product: Stage, terms: int, chunk: int, model: CostModel) -
     """Chunks give threads or blocks more to share, and keep a CPU's panel within its cache."""
     if isinstance(model, GpuModel):
         return product.type.cells >= model.machine.units * _CELLS_FOR_A_UNIT
-    panel_bytes = terms * MOST_VECTORS * model.target.vector_bytes
+    cells, cache_bytes = typical(product.type.cells), model.target.l2_bytes
     # Longer chunks cost less to store than the runs that would take their place.
-    fits = 2 * chunk < MAX_CHAIN and 2 * panel_bytes <= model.target.l2_bytes
-    return fits and typical(product.type.cells) >= model.threads * _CELLS_FOR_A_CORE
+    if 2 * chunk >= MAX_CHAIN or cells < model.threads * _CELLS_FOR_A_CORE:
+        return False
+    panel_bytes = terms * MOST_VECTORS * model.target.vector_bytes
+    stored_bytes = cells * (terms // chunk) * product.dtype.size
+    # A panel that outgrows the cache is only read again, and chunks that do are written too.
+    return 2 * panel_bytes <= cache_bytes or stored_bytes > model.threads * cache_bytes
 
 
 def with_products_whole(flow: Flow) -> Flow:

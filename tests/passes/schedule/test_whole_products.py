@@ -40,3 +40,10 @@ def test_short_chunks_are_joined_and_lose_no_digits(model):
 def test_a_gpu_joins_them_for_a_matrix_instruction(storage, is_chunked):
     model = nn.linear(oc.relu(nn.linear(oc.input("x", "2048|8"), "up", 3072)), "down", 768)
     assert bool(chunked(scheduled_for("cuda", model, {"precision.storage": storage})[1])) == is_chunked
+
+
+@pytest.mark.parametrize("target", ["znver3", "znver5"])
+@pytest.mark.parametrize(("image", "is_chunked"), [("4|40,40,182", False), ("1|24,24,71", True)])
+def test_a_wide_windows_chunks_are_stored_only_if_the_caches_hold_them(target, image, is_chunked):
+    model = nn.conv2d(oc.input("x", image), "wide", 109, 7, stride=2)
+    assert bool(chunked(stages(model, cpu_target=target, threads=2)[0][-1])) == is_chunked
