@@ -46,14 +46,6 @@ def _opaque(out: Emitter, mask: Value) -> Value:
     return out.emit(hidden, signs.dtype, mask.lanes) < 0
 
 
-def unexpanded(out: Emitter, fill: Value) -> Value:
-    """Hides a constant that fills a vector's last lanes. LLVM would use `vexpand`, which waits for its old result."""
-    if "avx512f" not in out.cpu.features or fill.dtype.size * fill.lanes != out.cpu.vector_bytes:
-        return fill
-    hidden = f'call {fill.type} asm "", "=v,0"({fill}) nounwind willreturn memory(none)'
-    return out.emit(hidden, fill.dtype, fill.lanes)
-
-
 @remembered
 def _at_lane(terms: Terms, lane: int) -> Index:
     return Index(terms).substitute({LANE: ZERO + lane})

@@ -70,8 +70,7 @@ class CpuBody(BodyEmitter):
             case Const(dtype, value) if math.isnan(value):
                 # Its bits are hidden from LLVM, to which one NaN is as good as another.
                 bits = self.out.constant(DType.U64, int.from_bytes(dtype.pack([math.nan]), "little"))
-                hidden = self.out.emit(f'call i64 asm "", "=r,0"({bits}) nounwind willreturn memory(none)', DType.U64)
-                return self.out.cast("bitcast", hidden.convert(BY_NAME[f"u{8 * dtype.size}"]), dtype)
+                return self.out.hidden(bits, dtype)
             case Apply(dtype, "pair" | "quad", parts):
                 return self._word(parts, point).reinterpret(dtype)
             case Apply(DType.F32, "cast", (code,)) if (looked_up := self._nibble_as_float(code, point)) is not None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial, reduce
 from typing import Any
 
-from ocannlc.formats.ir.dtypes import DType, Number
+from ocannlc.formats.ir.dtypes import BY_NAME, DType, Number
 from ocannlc.formats.ir.indexing.index import ZERO, Axis, Index, Quotient, axis
 from ocannlc.formats.ir.indexing.symbolic import Atom, Count, Floor, Formula, Symbol, formula, is_free, surely
 from ocannlc.formats.memo import remembered
@@ -142,6 +142,12 @@ class Emitter(CodeWriter):
 
     def effect(self, instruction: str) -> None:
         self.lines.append(f"  {instruction}")
+
+    def hidden(self, bits: Value, dtype: DType) -> Value:
+        """The number that has these bits, of which LLVM then knows nothing."""
+        call = f'call i64 asm "", "=r,0"({bits.convert(DType.U64)}) nounwind willreturn memory(none)'
+        word = self.emit(call, DType.U64)
+        return self.cast("bitcast", word.convert(BY_NAME[f"u{8 * dtype.size}"]), dtype)
 
     def barrier(self, totals: Iterable[Value]) -> None:
         """These are complete before any later load. A full register tile would spill if LLVM loaded operands early."""

@@ -36,7 +36,7 @@ from ocannlc.passes.codegen.common.body import COLUMN, LANE, ROW, Block, Point
 from ocannlc.passes.codegen.common.jobs import Job, task_length
 from ocannlc.passes.codegen.common.values import Value, fma, where
 from ocannlc.passes.codegen.cpu import products
-from ocannlc.passes.codegen.cpu.access import Buffer, Parked, across_lanes, first_lanes, unexpanded
+from ocannlc.passes.codegen.cpu.access import Buffer, Parked, across_lanes, first_lanes
 from ocannlc.passes.codegen.cpu.accumulating import Accumulator
 from ocannlc.passes.codegen.cpu.body import CpuBody
 from ocannlc.passes.codegen.cpu.emitter import Carried
@@ -329,9 +329,12 @@ class _Nest:
         """A tile whose lanes run along the reduction. Each row's are folded in halves at the end."""
         out, body, vectors = self.out, self.body, self.tiling.vectors
         cells = [Point(at | {ROW: rows.start + row}) for row in range(rows.length)]
-        neutral = out.splat(body.neutral(), out.lanes)
-        is_short = not is_free(self.extents[COLUMN]) and self.extents[COLUMN] < out.lanes
-        accumulators = [unexpanded(out, neutral) if is_short else neutral] * (rows.length * vectors)
+        neutral, length = body.neutral(), self.extents[COLUMN]
+        is_short = not is_free(length) and length < out.lanes
+        if is_short and body.reduce.reduction == "sum" and neutral.dtype is DType.F32:
+            # LLVM would zero the last lanes with `vexpand`, which waits for its own last result.
+            neutral = out.hidden(out.cast("bitcast", neutral, DType.U32), DType.F32)
+        accumulators = [out.splat(neutral, out.lanes)] * (rows.length * vectors)
         with self.limit.unless_skipped([cell for cell in cells for _ in range(vectors)], accumulators):
             turns = -(-self.extents[COLUMN] // self.tile_width)
             for here in self.term_loops(body.reduced, cells, at, accumulators, turns):
