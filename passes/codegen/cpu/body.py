@@ -69,8 +69,7 @@ class CpuBody(BodyEmitter):
         match self.steps[number]:
             case Const(dtype, value) if math.isnan(value):
                 # Its bits are hidden from LLVM, to which one NaN is as good as another.
-                bits = self.out.constant(DType.U64, int.from_bytes(dtype.pack([math.nan]), "little"))
-                return self.out.hidden(bits, dtype)
+                return self.out.hidden_constant(dtype, math.nan)
             case Apply(dtype, "pair" | "quad", parts):
                 return self._word(parts, point).reinterpret(dtype)
             case Apply(DType.F32, "cast", (code,)) if (looked_up := self._nibble_as_float(code, point)) is not None:

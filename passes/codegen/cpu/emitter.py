@@ -143,10 +143,10 @@ class Emitter(CodeWriter):
     def effect(self, instruction: str) -> None:
         self.lines.append(f"  {instruction}")
 
-    def hidden(self, bits: Value, dtype: DType) -> Value:
-        """The number that has these bits, of which LLVM then knows nothing."""
-        call = f'call i64 asm "", "=r,0"({bits.convert(DType.U64)}) nounwind willreturn memory(none)'
-        word = self.emit(call, DType.U64)
+    def hidden_constant(self, dtype: DType, number: float) -> Value:
+        """A float of whose bits LLVM knows nothing."""
+        bits = self.constant(DType.U64, int.from_bytes(dtype.pack([number]), "little"))
+        word = self.emit(f'call i64 asm "", "=r,0"({bits}) nounwind willreturn memory(none)', DType.U64)
         return self.cast("bitcast", word.convert(BY_NAME[f"u{8 * dtype.size}"]), dtype)
 
     def barrier(self, totals: Iterable[Value]) -> None:

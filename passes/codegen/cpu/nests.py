@@ -333,7 +333,7 @@ class _Nest:
         is_short = not is_free(length) and length < out.lanes
         if is_short and body.reduce.reduction == "sum" and neutral.dtype is DType.F32:
             # LLVM would zero the last lanes with `vexpand`, which waits for its own last result.
-            neutral = out.hidden(out.cast("bitcast", neutral, DType.U32), DType.F32)
+            neutral = out.hidden_constant(DType.F32, 0.0)
         accumulators = [out.splat(neutral, out.lanes)] * (rows.length * vectors)
         with self.limit.unless_skipped([cell for cell in cells for _ in range(vectors)], accumulators):
             turns = -(-self.extents[COLUMN] // self.tile_width)

@@ -38,8 +38,12 @@ def powers_in(unit):
     return [nest for nest in nests_of(unit) if any(getattr(step, "function", "") == "exp" for step in nest.stage.body)]
 
 
+def assembly_of(unit):
+    return "".join(listing(unit.program, unit.program.target, assembly=True))
+
+
 def inner_loops_of(unit):
-    return inner_loops("".join(listing(unit.program, unit.program.target, assembly=True)))
+    return inner_loops(assembly_of(unit))
 
 
 def assert_right(signature, nodes, target="host", **weights):
@@ -178,7 +182,7 @@ def test_the_rows_of_a_tile_share_the_vectors_under_a_window(kind):
 def test_a_transposed_convolution_does_not_scatter(stride):
     signature, nodes = "float[1, 120, 13, 50] x", f"y = ConvTranspose<strides=[{stride}, {stride}]>(x, w)"
     _, unit, _ = scheduled(signature, nodes, w=(120, 25, 2 * stride, 2 * stride))
-    assert "vscatter" not in "".join(listing(unit.program, unit.program.target, assembly=True))
+    assert "vscatter" not in assembly_of(unit)
 
 
 @pytest.mark.parametrize(
@@ -268,7 +272,7 @@ def test_a_task_reads_the_long_rows_of_a_matrix_from_end_to_end(terms, columns):
 def test_an_arg_max_of_short_rows_does_not_gather(length):
     signature, nodes = f"float[20011, {length}] x", "at = ArgMax<axis = 1>(x) y = Cast<to = 1>(at)"
     _, unit, _ = scheduled(signature, nodes, "znver5")
-    assert "gather" not in "".join(listing(unit.program, unit.program.target, assembly=True))
+    assert "gather" not in assembly_of(unit)
     assert_right(signature, nodes)
 
 
@@ -276,5 +280,5 @@ def test_the_sums_of_short_rows_do_not_wait_for_each_other():
     signature, nodes = "float[20011, 14] x", "a = Constant<value_ints = [1]>() y = ReduceSum(x, a)"
     _, unit, _ = scheduled(signature, nodes, "znver5")
     assert [nest.tiling.across for nest in nests_of(unit)] == [("k0",)]
-    assert "vexpand" not in "".join(listing(unit.program, unit.program.target, assembly=True))
+    assert "vexpand" not in assembly_of(unit)
     assert_right(signature, nodes)
