@@ -110,6 +110,8 @@ class NestCost:
         self._far_byte = self._exposed / model.machine.far_bytes_per_cycle
         self._sharing_cache = min(model.threads, _CORES_OF_A_CACHE)
         self._across = [name.number for name in orientation.across if name.is_result]
+        # From the outermost in memory, without those of one cell.
+        self._stored_axes = [axis for axis in layout.axes if stage.shape[axis] > 1]
 
     @kept
     def is_costly(self) -> bool:
@@ -119,7 +121,7 @@ class NestCost:
     def _loads(self) -> list[_Load]:
         stage, layout, orientation, found = self.stage, self.layout, self.orientation, []
         is_far = not layout.width and stage.type.cells > 1 and stage.type.bytes > self.model.machine.l3_bytes / 4
-        along = [RESULT.axis(axis) for axis in layout.axes if stage.shape[axis] > 1][-1] if is_far else None
+        along = RESULT.axis(self._stored_axes[-1]) if is_far else None
         columns = prod([self._extents[name] for name in orientation.across])
         for number, load in enumerate(stage.loads):
             used, address = frozenset(names_in(load.index)), ZERO if stage.reduce else address_of(load, self._storage)
@@ -231,8 +233,7 @@ class NestCost:
 
     def _shared_lines(self, bound: Bound, size: int, written: float) -> float:
         """The cycles that a task loses if threads, which share out the grid's first axis, meet within cache lines."""
-        shape, threads = self.stage.shape, self.model.threads
-        stored = [axis for axis in self.layout.axes if shape[axis] > 1]
+        shape, threads, stored = self.stage.shape, self.model.threads, self._stored_axes
         if bound[0] not in stored[1:] or size >= shape[bound[0]]:
             return 0.0
         step = prod(shape[axis] for axis in stored[stored.index(bound[0]) + 1 :]) * self.stage.dtype.size
@@ -242,11 +243,17 @@ class NestCost:
         return rows * at_border * self.model.machine.shared_line_cycles
 
     def _handed_over(self, bound: Bound, written: float) -> float:
-        """The cycles for other cores to fetch small panels from this one, which may keep those that it made whole."""
+        """The cycles for other cores to fetch a small result from this one.
+
+        A core may keep the panels that it made whole. Most kernels share out a tensor's outermost axis, so a map or a
+        reduction that shares out another leaves its result in the wrong caches.
+        """
         if self._bytes > self.model.threads * self.model.target.l2_bytes:
             return 0.0
-        is_whole = bound[0] not in self.layout.down
-        return written / self.model.machine.far_bytes_per_cycle / (2 if is_whole else 1)
+        cycles = written / self.model.machine.far_bytes_per_cycle
+        if self.layout.width:
+            return cycles if bound[0] in self.layout.down else cycles / 2
+        return cycles if not self.stage.dot and bound[0] in self._stored_axes[1:] else 0.0
 
     def _accumulating(self, tile: Tile, bound: Bound, sizes: Shape, tally: Tally) -> TaskCost:
         """One tile of a grid whose last axis cuts the terms. It reads and writes all of its task's cells again."""
@@ -265,8 +272,8 @@ class NestCost:
         # Memory delivers each line before it is written, and later takes it back.
         far = 2 * write.far if self._bytes > self.model.machine.l3_bytes else write.far
         if bound and self.model.threads > 1:
-            size = task[RESULT.axis(bound[0])]
-            far += self._handed_over(bound, write.size) if layout.width else self._shared_lines(bound, size, write.size)
+            far += self._handed_over(bound, write.size)
+            far += 0 if layout.width else self._shared_lines(bound, task[RESULT.axis(bound[0])], write.size)
         return Traffic(write.size, write.near, far)
 
     def part_with(self, tile: Tile, bound: Bound, sizes: Shape, tally: Tally) -> TaskCost:
