@@ -1,6 +1,6 @@
 """An entry's stages while the scheduler rewrites them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard
@@ -63,6 +63,8 @@ class Flow:
     laid_out: frozenset[Ref] = frozenset()
     # Those by Winograd's method, which get their guards after the search.
     convolutions: "tuple[Convolution, ...]" = ()
+    # One for each rewrite that gave tensors other axes. In order, they let a stage from before it read those.
+    reindexings: tuple[Callable[[Stage], Stage], ...] = ()
     # The entry just before and just after the fixed rule fused it. The search may undo any of that.
     unfused: "Flow | None" = None
     fused: tuple[Stage, ...] = ()

@@ -20,7 +20,8 @@ from tests.fuzz.families import FAMILIES
 from tests.support.gpu.dialects import SHIMS
 
 # name: how many seeds share a process
-FUZZERS = {"programs": 12, "convolutions": 4, "attention": 4, "bands": 2, "products": 4, "sizes": 6, "control": 4}
+FUZZERS = {"programs": 12, "convolutions": 4, "attention": 4, "bands": 2, "products": 4, "networks": 4}
+FUZZERS |= {"sizes": 6, "batches": 4, "control": 4}
 FUZZERS |= {"specs": 100, "text": 100, "records": 100, "fixtures": 30}
 # A case that uses so much processor time, or takes so long, has hung.
 HANG_CPU_SECONDS, HANG_SECONDS = 60, 900
@@ -35,7 +36,7 @@ def attempt(name, seeds, options):
         if outcomes and time.monotonic() > options.end:
             break
         signal.alarm(HANG_SECONDS)
-        fuzzer = free_sizes if name == "sizes" else differential if name in FAMILIES else None
+        fuzzer = free_sizes if name in free_sizes.FUZZERS else differential if name in FAMILIES else None
         case, trace = fuzzer.draw(name, seed, options.backend) if fuzzer else "", ""
         if options.on_card:
             case.on_card = True

@@ -7,6 +7,7 @@ from onnx import numpy_helper
 
 import ocannlc as oc
 from ocannlc import nn
+from tests.fuzz.networks import networks
 from tests.support.programs import Generator, random_model
 
 MOST_TERMS = 12_000_000
@@ -165,4 +166,4 @@ def products(seed):
     return g.model(dict([g.pool[-1], *g.random.sample(g.pool[1:], 2)]))
 
 
-FAMILIES = {family.__name__: family for family in (programs, convolutions, attention, bands, products)}
+FAMILIES = {family.__name__: family for family in (programs, convolutions, attention, bands, products, networks)}

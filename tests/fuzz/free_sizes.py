@@ -19,11 +19,16 @@ from tests.fuzz.guards import GuardedProgram
 
 SIZES = (0, 1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 24, 31, 33, 48, 70, 129, 257, 600)
 CALLS, MOST_CELLS = 6, 150_000
+# The families that each takes in turn.
+FUZZERS = {
+    "sizes": ("programs", "programs", "layers", "programs", "convolutions", "programs", "attention"),
+    "batches": ("networks",),
+}
 
 
-def draw(_, seed, backend=None):
-    family = ("programs", "programs", "layers", "programs", "convolutions", "programs", "attention")[seed % 7]
-    return differential.draw(family, seed, "cpu")
+def draw(fuzzer, seed, backend=None):
+    families = FUZZERS[fuzzer]
+    return differential.draw(families[seed % len(families)], seed, "cpu")
 
 
 def _layers(choose):
@@ -49,6 +54,8 @@ def freed(family, seed):
     axes = [size for port in model.graph.input for size in port.type.tensor_type.shape.dim]
     lengths = sorted({size.dim_value for size in axes} - {1})
     chosen, apart = choose.sample(lengths, min(len(lengths), choose.randint(2, 4))), choose.random() < 0.2
+    # A network gets only a free batch, as most published ones have.
+    chosen = [] if family == "networks" else chosen
     for number, size in enumerate(axes):
         if size.dim_value in chosen or (number == 0 and not chosen):
             size.dim_param = f"size{size.dim_value}" + (f"_{number}" if apart else "")

@@ -41,6 +41,11 @@ def test_one_object_stays_inside_its_buffers_and_is_right_at_every_size(seed):
     assert free_sizes.check(free_sizes.draw("sizes", seed)) == "right"
 
 
+def test_a_network_is_right_at_every_batch():
+    """The guards of its Winograd's convolution read a tensor whose rows have been merged with the batch."""
+    assert free_sizes.check(free_sizes.draw("batches", 130)) == "right"
+
+
 @pytest.mark.parametrize("target", ["aarch64", "x86-64-v4"])
 def test_other_processors_mask_their_last_vectors(target):
     x = oc.input("x", "rows,length|19")

@@ -23,6 +23,7 @@ from tests.support.gpu.dialects import scheduled_for
         *(("programs", seed) for seed in (1, 2, 3, 8, 14, 15, 30)),
         *(("convolutions", seed) for seed in (0, 910019)),
         *(("attention", seed) for seed in (2, 930001)),
+        ("networks", 5001),
     ],
 )
 def test_programs_stay_inside_their_buffers_and_are_right(family, seed):

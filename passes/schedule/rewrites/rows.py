@@ -99,12 +99,15 @@ def with_rows_merged(flow: Flow) -> Flow:
             return builder.add(replace(load, index=tuple(load.index[axis] for axis in order)))
         return None
 
+    def reindexed(stage: Stage) -> Stage:
+        is_affected = any(load.tensor in merging or load.tensor in orders for load in stage.loads)
+        return with_replaced(stage, Load, moved) if is_affected else stage
+
     def rewritten(stage: Stage) -> Stage:
         if rows := merging.get(stage.name):
             stage = _merged(stage, rows.batch)
         elif order := orders.get(stage.name):
             stage = _transposed(stage, order)
-        is_affected = any(load.tensor in merging or load.tensor in orders for load in stage.loads)
-        return with_replaced(stage, Load, moved) if is_affected else stage
+        return reindexed(stage)
 
-    return flow.with_stages(map(rewritten, flow.stages))
+    return replace(flow, reindexings=(*flow.reindexings, reindexed)).with_stages(map(rewritten, flow.stages))

@@ -9,6 +9,7 @@ axis of a GPU's operand that would leave its product only a few terms in a row, 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 from ocannlc.formats.ir.affine import Load, Reducing, Stage, indices
@@ -89,7 +90,7 @@ def _parts(old: Shape, new: Shape) -> list[Shape]:
     return found
 
 
-def reading_split(stage: Stage, reshaped: Mapping[Ref, tuple[Shape, Shape]]) -> Stage:
+def _reading_split(stage: Stage, reshaped: Mapping[Ref, tuple[Shape, Shape]]) -> Stage:
     """The stage, reading tensors whose axes have been split. `reshaped` has the old and the new shape of each."""
 
     def split(builder: BodyBuilder, load: Load) -> int | None:
@@ -98,7 +99,7 @@ def reading_split(stage: Stage, reshaped: Mapping[Ref, tuple[Shape, Shape]]) -> 
         groups = map(unflatten, load.index, _parts(*reshaped[load.tensor]))
         return builder.add(replace(load, index=tuple(index for group in groups for index in group)))
 
-    return with_replaced(stage, Load, split)
+    return with_replaced(stage, Load, split) if any(name in reshaped for name in stage.tensors) else stage
 
 
 def split_axes(flow: Flow) -> Flow:
@@ -108,9 +109,7 @@ def split_axes(flow: Flow) -> Flow:
     products = (stage for stage in flow.stages if stage.dot and isinstance(flow.model, GpuModel))
     operands = {load.tensor for stage in products for load in stage.loads}
     for original in flow.stages:
-        stage = original
-        if any(load.tensor in reshaped for load in stage.loads):
-            stage = reading_split(stage, reshaped)
+        stage = _reading_split(original, reshaped)
         # An update keeps its weight's shape, and virtual lanes are dealt along a whole axis.
         dealt = not flow.model.reorder and stage.virtual_lanes > 1
         # A product needs its split more, to keep a strided window's phases out of its rows.
@@ -130,4 +129,5 @@ def split_axes(flow: Flow) -> Flow:
         if stage.shape != original.shape:
             reshaped[stage.name] = original.shape, stage.shape
         stages.append(stage)
-    return flow.with_stages(stages)
+    reindexings = (*flow.reindexings, partial(_reading_split, reshaped=reshaped))
+    return replace(flow, reindexings=reindexings).with_stages(stages)

@@ -253,6 +253,14 @@ def test_the_rows_of_a_running_total_share_their_sums_whichever_way_it_runs(orde
     assert_right("float[851, 350] x", nodes)
 
 
+def test_the_kernels_of_a_running_total_all_share_out_its_rows():
+    """Sums that one kernel shared out by rows, and the next by columns, would pass between the cores."""
+    _, unit, _ = scheduled("float[1169, 1710] x", "a = Constant<value_int = 0>() y = CumSum(x, a)", "znver5")
+    large = [nest for nest in nests_of(unit) if nest.stage.type.cells > 100_000]
+    assert len(large) == 3
+    assert all(nest.stage.shape[nest.bound[0]] in (147, 1169) for nest in large)
+
+
 @pytest.mark.parametrize(("columns", "prefetches"), [(768, False), (9000, True)])
 def test_a_thin_product_fetches_its_panels_ahead_only_from_memory(columns, prefetches):
     _, unit, _ = scheduled("float[4, 1000] x", "y = MatMul(x, w)", "znver3", w=(1000, columns))

@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import onnx
 import pytest
 import yaml
 
@@ -17,7 +18,8 @@ from ocannlc.formats.ir.verifiers.legality import verify
 from ocannlc.passes.common.stages import renamed
 from ocannlc.passes.schedule.rewrites.winograd.guards import _Placer
 from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES, matrices
-from tests.support import shell, stages, write
+from tests.support import assert_close, shell, stages, write
+from tests.support.programs import run_onnxruntime
 from tests.support.schedules import with_kernels
 
 
@@ -184,3 +186,32 @@ def test_guards_and_margins_pass_through_text_and_leave_the_keys_of_a_lock_alone
     assert [each["content"] for each in yaml.safe_load(Path("model.lock").read_text())["subgraphs"]] == [
         "1fa4ceeec9648647"
     ]
+
+
+@pytest.mark.parametrize(
+    ("shape", "nodes", "weights"),
+    [
+        (
+            [258, 64],
+            "h = MatMul(x, u) t = Transpose<perm = [0, 2, 1]>(h) y = Conv(t, w) z = Relu(x)",
+            {"u": (64, 128), "w": (128, 128, 3)},
+        ),
+        (
+            [3, 100, 100],
+            "h = Conv<strides = [2, 2]>(x, v) y = Conv(h, w) t = Transpose<perm = [0, 2, 3, 1]>(h) z = MatMul(t, u)",
+            {"u": (50, 64), "v": (50, 3, 2, 2), "w": (48, 50, 3, 3)},
+        ),
+    ],
+    ids=["merged with the batch", "reordered"],
+)
+def test_a_redone_tile_reads_a_signal_whose_axes_have_changed_for_a_product(shape, nodes, weights):
+    draw = np.random.default_rng(7)
+    signature = f"(float[batch, {', '.join(map(str, shape))}] x) => (float[] y, float[] z)"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> m {signature} {{ {nodes} }}')
+    for name, sizes in weights.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(draw.standard_normal(sizes, "f4") / 8, name))
+    x = draw.standard_normal((2, *shape), np.float32)
+    x.ravel()[::2003] = 1000
+    program = oc.compile(model, set={"threads": 2})
+    assert any(name.endswith("_window") for kernel in program.unit.program.plans[0].kernels for name in kernel.stages)
+    assert_close(program(x=x)["y"], run_onnxruntime(model, {"x": x})["y"], 1e-5)

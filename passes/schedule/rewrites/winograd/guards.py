@@ -34,7 +34,6 @@ from ocannlc.passes.common.stages import renamed
 from ocannlc.passes.schedule.dataflow import Flow, copy_of
 from ocannlc.passes.schedule.memory.arena import plan_memory
 from ocannlc.passes.schedule.rewrites.inlining import Inliner
-from ocannlc.passes.schedule.rewrites.splitting import reading_split
 from ocannlc.passes.schedule.rewrites.winograd.cuts import Cut
 from ocannlc.passes.schedule.rewrites.winograd.matrices import matrices
 from ocannlc.passes.schedule.rewrites.winograd.transforms import At, Convolution, Extents, Tensor
@@ -256,8 +255,8 @@ def _with_scratch_shared(kernels: Sequence[Kernel]) -> tuple[Kernel, ...]:
 
 
 class _Placer:
-    def __init__(self, program: Scheduled, entry: Entry) -> None:
-        self.program, self.kernels = program, list(entry.kernels)
+    def __init__(self, program: Scheduled, entry: Entry, flow: Flow) -> None:
+        self.program, self.kernels, self.reindexings = program, list(entry.kernels), flow.reindexings
         self.updates = {update.weight: update.tensor for update in entry.updates}
         self.weights = {w.tensor: (w, layout) for w, layout in zip(program.weights, program.layouts, strict=True)}
         names = [*(port.tensor for port in entry.inputs), *(nest.stage.name for _, nest in entry.nests())]
@@ -327,15 +326,16 @@ class _Placer:
         """The stage, reading only what memory holds once the convolution's tiles have been gathered."""
         number, place = self._find(convolution.tiles.name)
         earlier = [nest for kernel in self.kernels[:number] for nest in kernel.nests]
-        stored = {nest.stage.name: nest.stage for nest in (*earlier, *self.kernels[number].nests[:place])}
+        stored = {nest.stage.name for nest in (*earlier, *self.kernels[number].nests[:place])}
         inliner = Inliner(stage)
         while missing := [name for name in inliner.loads if name in convolution.stages and name not in stored]:
             inliner.take(convolution.stages[missing[0]])
         stage = inliner.finished()
-        read = dict.fromkeys(load.tensor for load in stage.loads)
-        shapes = {x: (convolution.types[x].shape, stored[x].shape) for x in read if x in convolution.stages}
+        for reindexed in self.reindexings:
+            stage = reindexed(stage)
+        read = dict.fromkeys(stage.tensors)
         stale = [name for name in read if name in self.updates and self._find(self.updates[name])[0] <= number]
-        return renamed(reading_split(stage, shapes), {name: self._old_value(name) for name in stale})
+        return renamed(stage, {name: self._old_value(name) for name in stale})
 
     def guard(self, convolution: Convolution) -> None:
         assert isinstance(self.program.target, Cpu)
@@ -357,7 +357,7 @@ class _Placer:
 def with_guards(entry: Entry, flow: Flow, program: Scheduled) -> Entry:
     if not flow.convolutions:
         return entry
-    placer = _Placer(program, entry)
+    placer = _Placer(program, entry, flow)
     for convolution in flow.convolutions:
         placer.guard(convolution)
     return plan_memory(replace(entry, kernels=_with_scratch_shared(placer.kernels)))

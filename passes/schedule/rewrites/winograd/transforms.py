@@ -53,7 +53,7 @@ class Convolution:
     # The products at every point, and the cells that are gathered from those.
     points: Tensor
     tiles: Tensor
-    # The entry's, as this rewrite left them. The search may inline any stage, or split its axes.
+    # The entry's, as this rewrite left them. The search may inline any stage, and later rewrites change its axes.
     stages: Mapping[Ref, Stage]
     types: Types
 
