@@ -18,6 +18,7 @@ from ocannlc.formats.ir.indexing.index import axes, named, names_in
 from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref
+from ocannlc.passes.common.stages import is_costly
 from ocannlc.passes.schedule.dataflow import Flow, is_inside, is_quad
 from ocannlc.passes.schedule.model import GpuModel, operations
 
@@ -103,6 +104,11 @@ def _is_free(stage: Stage, types: Types) -> bool:
     return not others and (is_inside(step, types) if isinstance(step, Load) else not operations(step))
 
 
+def _is_count(stage: Stage) -> bool:
+    """One number that follows cheaply from the free sizes, such as the divisor of a mean."""
+    return bool(stage.symbols) and stage.type.cells == 1 and not stage.loads and not any(map(is_costly, stage.body))
+
+
 def cell_cost(stage: Stage, types: Types, operation: float = 1) -> float:
     """In loads, of which an `operation` is worth so many."""
     # A small operand is broadcast, and mostly stays in a register.
@@ -148,6 +154,9 @@ def inline_maps(flow: Flow, *, only_certain: bool) -> Flow:
     def pays(stage: Stage, users: list[Inliner]) -> bool:
         cells, cost = typical(stage.type.cells), cell_cost(stage, types, operation)
         times = sum(evaluations(user.stage, user.loads[stage.name].values()) for user in users)
+        if not only_certain and _is_count(stage):
+            # It leaves its readers' loops. Stored, it would keep a sum and its division in different kernels.
+            return True
         if only_certain and (len(users) > 1 or times > cells or any(user.stage.reduce for user in users)):
             return False
         if any(is_quad(user.stage.body[-1]) for user in users):

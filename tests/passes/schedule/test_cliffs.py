@@ -290,3 +290,10 @@ def test_the_sums_of_short_rows_do_not_wait_for_each_other():
     assert [nest.tiling.across for nest in nests_of(unit)] == [("k0",)]
     assert "vexpand" not in assembly_of(unit)
     assert_right(signature, nodes)
+
+
+def test_a_mean_over_a_free_image_divides_in_the_nest_of_its_sum():
+    nodes = "m = GlobalAveragePool(x) y = Mul(x, m)"
+    _, unit, _ = scheduled("float[batch, 24, height, width] x", nodes)
+    assert all(nest.stage.loads for nest in nests_of(unit))
+    assert len(nests_of(unit)) == 2
