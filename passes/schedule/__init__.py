@@ -53,11 +53,12 @@ def schedule(
     algorithms = Algorithms(locking.key(model, "", ""), locking.lock.algorithms)
     # 1. Rewrite each entry.
     flows = _rewritten(program, model, algorithms)
-    if isinstance(model, CpuModel) and model.budget and any(flow.convolutions for flow in flows):
-        # The budget may be met only by direct sums, and a lock file then holds those.
+    while isinstance(model, CpuModel) and model.budget and any(flow.convolutions for flow in flows):
+        # The budget may be met only if the largest convolutions are summed directly, and a lock file then holds those.
         with suppress(ConfigError, CheckError):
             return attempt(model, flows)
-        model = replace(model, allows_winograd=False)
+        largest = max(convolution.bytes for flow in flows for convolution in flow.convolutions)
+        model = replace(model, most_winograd_bytes=largest // 2)
         flows = _rewritten(program, model, algorithms.afresh({}))
     return attempt(model, flows)
 

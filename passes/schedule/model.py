@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from math import prod
+from math import inf, prod
 from typing import Literal, cast
 
 from ocannlc.formats.config.keys import NONE
@@ -72,6 +72,8 @@ class CpuModel:
     quantizes: bool = False
     # Whether all the program's weights fit in the last-level cache, and so are still there at the next call.
     caches_weights: bool = False
+    # What the transformed tensors of one of Winograd's convolutions may take; a tight budget lowers it.
+    most_winograd_bytes: float = inf
 
     @property
     def target(self) -> Cpu:

@@ -1,4 +1,4 @@
-"""Networks of ordinary layers, wide enough for the rewrites to apply, and with branches, so that they meet each other."""
+"""Networks of ordinary layers. They are wide enough for the rewrites to apply, and branch so that those meet."""
 
 import math
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import chain
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from ocannlc.formats.errors import ConfigError
@@ -178,6 +178,8 @@ class Scheduler:
 
     def _over_budget(self, least: int) -> ConfigError:
         limited = " with --search none" if self.chosen_by == "rule" else ""
+        if isinstance(self.model, CpuModel) and self.model.most_winograd_bytes < inf:
+            limited = f" without Winograd's convolution{limited}"
         if any(solution.replayed for solution in self._solutions.values()):
             limited = f" with the choices in {self.locking.path}"
         return ConfigError(

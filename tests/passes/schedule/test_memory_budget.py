@@ -16,7 +16,8 @@ from ocannlc.formats.targets.machine import LEVELS
 from ocannlc.passes.schedule.memory.rematerialization import rematerializations
 from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.search.entries import most_bytes
-from tests.support import FIXTURES, TARGETS, assert_close, inputs_for, shell, stages, write
+from tests.support import FIXTURES, assert_close, inputs_for, shell, stages, write
+from tests.support.machines import run_scheduled
 from tests.support.schedules import scheduler_of
 
 KEYS = {"threads": 2, "train.optimizer": "sgd", "train.lr": 0.1}
@@ -155,14 +156,15 @@ def test_the_command_line():
     assert summary["arena_bytes"] == int(least)
 
 
-def test_a_budget_keeps_winograds_convolution_where_that_fits():
+@pytest.mark.parametrize(("budget", "kept"), [(640 << 10, {"first", "second", "small"}), (400 << 10, {"small"})])
+def test_a_budget_keeps_those_of_winograds_convolutions_that_it_can(budget, kept):
+    """The transformed tensors of the first take 648 KiB, of which only a part is held at once."""
     x = oc.input("x", "2|24,24,32")
     y = nn.conv2d(oc.relu(nn.conv2d(x, "first", 32)), "second", 32)
+    y = nn.conv2d(nn.max_pool2d(y), "small", 48)
+    units, settings = stages(y, memory_budget=budget, cpu_target="x86-64-v3", threads=2)
+    assert most_bytes(units[-1].program) <= budget
+    names = (nest.stage.name for _, nest in units[-1].program.entries[0].nests())
+    assert {name.partition("_")[0] for name in names if name.endswith("_points")} == kept
     image = {"x": np.random.default_rng(0).standard_normal((2, 24, 24, 32), np.float32)}
-    expected, uses = oc.compile(y, reference=True)(**image)["out"], []
-    for budget in (16 << 20, 400 << 10):
-        units, settings = stages(y, memory_budget=budget, cpu_target="x86-64-v3" if "x86-64-v3" in TARGETS else "host")
-        assert most_bytes(units[-1].program) <= budget
-        uses.append(any("_points" in nest.stage.name for _, nest in units[-1].program.entries[0].nests()))
-        assert_close(driver.native(driver.codegen(units[-1], settings), settings)(**image)["out"], expected, 1e-4)
-    assert uses == [True, False]
+    assert_close(run_scheduled(units[-1], settings, image)["out"], oc.compile(y, reference=True)(**image)["out"], 1e-4)

@@ -19,7 +19,7 @@ from ocannlc.formats.ir.refs import Ref
 from ocannlc.passes.common.reductions import MAX_CHAIN, Sum, add_reduction
 from ocannlc.passes.common.stages import Stages
 from ocannlc.passes.schedule.dataflow import Flow
-from ocannlc.passes.schedule.model import Budget, CpuModel
+from ocannlc.passes.schedule.model import CpuModel
 from ocannlc.passes.schedule.rewrites.inlining import inline_views
 from ocannlc.passes.schedule.rewrites.winograd.channels import with_signals_turned
 from ocannlc.passes.schedule.rewrites.winograd.cuts import DIRECT, Cut, Cuts, cheapest, estimates, name_of
@@ -56,6 +56,18 @@ class Convolution:
     # The entry's, as this rewrite left them. The search may inline any stage, and later rewrites change its axes.
     stages: Mapping[Ref, Stage]
     types: Types
+
+    @property
+    def bytes(self) -> int:
+        return _transformed_bytes(self.found, self.cuts)
+
+
+def _transformed_bytes(found: Correlation, cuts: Sequence[Cut]) -> int:
+    """Those of the transformed signal and of its products."""
+    others = (
+        prod(typical(found.extents[name]) for name in names) for names in (found.plain.signal, found.plain.result)
+    )
+    return prod(cut.points * cut.count for cut in cuts) * sum(others) * found.signal.dtype.size
 
 
 def _transformed(read: Read, matrix: Matrix, point: AxisName, along: AxisName, step: int) -> Read:
@@ -170,19 +182,11 @@ class _Writer:
         return Convolution(stage.name, self.found, self.cuts, points, self.laid_out[-1], definitions, self.stages.types)
 
 
-def _fits(found: Correlation, cuts: Sequence[Cut], budget: Budget | None) -> bool:
-    """Whether the transformed signal and its products would take at most half of a memory budget."""
-    others = (
-        prod(typical(found.extents[name]) for name in names) for names in (found.plain.signal, found.plain.result)
-    )
-    cells = prod(cut.points * cut.count for cut in cuts) * sum(others)
-    return not isinstance(budget, int) or 2 * cells * found.signal.dtype.size <= budget
-
-
 def _chosen_cuts(flow: Flow, model: CpuModel, name: Ref, found: Correlation, *, is_fixed: bool) -> Cuts:
     cycles = estimates(found, model.machine, is_fixed)
-    favourite = cuts if _fits(found, cuts := cheapest(cycles), model.budget) else DIRECT
-    named = {name_of(cuts): cuts for cuts in cycles if not cuts or _fits(found, cuts, model.budget)}
+    fitting = [cuts for cuts in cycles if not cuts or _transformed_bytes(found, cuts) <= model.most_winograd_bytes]
+    favourite = cuts if (cuts := cheapest(cycles)) in fitting else DIRECT
+    named = {name_of(cuts): cuts for cuts in fitting}
     problem = [(axis, typical(size)) for axis, size in found.extents.items()], found.windows, found.plain, is_fixed
     return named[flow.algorithms.choose(name, problem, {n: cycles[x] for n, x in named.items()}, name_of(favourite))]
 
