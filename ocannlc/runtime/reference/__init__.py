@@ -1,7 +1,7 @@
 """The reference evaluator: NumPy in float64. It shares no code with the generator, which it checks."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,7 +13,7 @@ from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.tensors.weights import Array
 from ocannlc.runtime.reference.arithmetic import widened
 from ocannlc.runtime.reference.control import NodeRunner, StatementRunner
-from ocannlc.runtime.reference.nodes import evaluate_node
+from ocannlc.runtime.reference.nodes import evaluate_node, evaluator_of
 from ocannlc.runtime.reference.stages import evaluate_stage
 
 Item = shaped.Node | affine.Stage
@@ -48,8 +48,9 @@ def _fill(entry: shaped.Entry | affine.Entry, tensors: _Tensors) -> None:
     items, checks = items_of(entry), entry.checks if isinstance(entry, affine.Entry) else ()
     uses = Counter(name for item in items for name in reads(item))
     uses.update(result.tensor for group in (entry.outputs, entry.updates, checks) for result in group)
+    evaluate: Callable[..., Array] = evaluator_of(entry) if isinstance(entry, shaped.Entry) else evaluate_stage
     for item in items:
-        tensors[item.name] = evaluate_item(item, tensors)
+        tensors[item.name] = evaluate(item, tensors)
         for name in reads(item):
             uses[name] -= 1
             if not uses[name]:
@@ -70,7 +71,7 @@ def _outputs(
     if not entry.has_control:
         _fill(entry, tensors)
     elif isinstance(entry, shaped.Entry):
-        (runner := NodeRunner(entry, tensors)).run()
+        (runner := NodeRunner(entry, tensors, evaluator_of(entry))).run()
         sizes = runner.sizes
     else:
         statements = StatementRunner(

@@ -88,6 +88,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def makes_whole(function: str, dtype: DType) -> bool:
+    """Such a function sees its operand in that operand's own type, and not in float64.
+
+    In f32, `log(2) / log(16) * 8` is 2. With the same constants in float64 it is just under, and would become 1.
+    """
+    return function in ("floor", "ceil", "round") or (function == "cast" and dtype.is_integer)
+
+
 def apply(function: str, operands: Sequence[Array], dtype: DType) -> Array:
     require_memory(8 * math.prod(np.broadcast_shapes(*map(np.shape, operands))), "the reference evaluator")
     if function == "bitcast":

@@ -1,6 +1,6 @@
 """The meaning of the shaped stage."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import prod
 
 import numpy as np
@@ -15,7 +15,7 @@ from ocannlc.formats.ir.shaped import Node
 from ocannlc.formats.targets.host import require_memory
 from ocannlc.formats.tensors.weights import Array, fractions
 from ocannlc.runtime.reference import arithmetic
-from ocannlc.runtime.reference.arithmetic import Grid, apply, held_as, open_grid, positions, read
+from ocannlc.runtime.reference.arithmetic import Grid, apply, held_as, makes_whole, open_grid, positions, read
 
 
 def _contract(node: Node, contract: shaped.Contract, tensors: Mapping[Ref, Array]) -> Array:
@@ -107,3 +107,17 @@ def evaluate_node(node: Node, tensors: Mapping[Ref, Array]) -> Array:
     if not prod(node.shape):
         return np.empty(node.shape, held_as(node.dtype))
     return np.broadcast_to(_cells(node, tensors), node.shape)
+
+
+def evaluator_of(entry: shaped.Entry) -> Callable[[Node, Mapping[Ref, Array]], Array]:
+    """It rounds to their own types the nodes that others make whole numbers of."""
+    rounded = set[Ref]()
+    for node in entry.nodes:
+        if isinstance(node.operation, shaped.Pointwise) and makes_whole(node.operation.function, node.dtype):
+            rounded.update(shaped.operands(node.operation))
+
+    def evaluate(node: Node, tensors: Mapping[Ref, Array]) -> Array:
+        cells = evaluate_node(node, tensors)
+        return apply("cast", [cells], node.dtype) if node.name in rounded else cells
+
+    return evaluate

@@ -13,7 +13,16 @@ from ocannlc.formats.ir.indexing.axes import LOOKUP
 from ocannlc.formats.ir.refs import Ref
 from ocannlc.formats.targets.host import require_memory
 from ocannlc.formats.tensors.weights import Array
-from ocannlc.runtime.reference.arithmetic import apply, held_as, open_grid, positions, read, reduced, scattered
+from ocannlc.runtime.reference.arithmetic import (
+    apply,
+    held_as,
+    makes_whole,
+    open_grid,
+    positions,
+    read,
+    reduced,
+    scattered,
+)
 
 
 def _pair(low: Array, high: Array) -> Array:
@@ -64,6 +73,8 @@ def evaluate_stage(stage: Stage, tensors: Mapping[Ref, Array]) -> Array:
                 value = np.ascontiguousarray(cells).view(dtype.numpy)[..., 0]
             case affine.Dot(quads=True) if prod(step.extents):
                 value = _sum_of_quads(stage, step, values)
+            case affine.Apply(dtype, function, (operand,)) if makes_whole(function, dtype):
+                value = apply(function, [apply("cast", [values[operand]], stage.body[operand].dtype)], dtype)
             case affine.Apply(dtype, function, operands):
                 value = apply(function, [values[operand] for operand in operands], dtype)
             case affine.Scatter(_, reduction, term, _, into, onto):

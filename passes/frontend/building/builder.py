@@ -93,6 +93,11 @@ class Value(Arithmetic):
         is_known = self.cells is not None and self.cells.size == 1
         return cell if is_known and isinstance(cell := self.known("a number")[0], int) else None
 
+    def is_zero(self) -> bool:
+        """Whether it is one constant cell with no bit set. A weight may be assigned, so it never is."""
+        operation = self.tensor.node.operation
+        return isinstance(operation, graph.Literal) and repr(operation.cells) in ("(0,)", "(0.0,)", "(False,)")
+
     def known(self, what: str) -> list[Size]:
         """Its cells, which sizes alone must decide."""
         if self.cells is None:

@@ -297,3 +297,14 @@ def test_a_mean_over_a_free_image_divides_in_the_nest_of_its_sum():
     _, unit, _ = scheduled("float[batch, 24, height, width] x", nodes)
     assert all(nest.stage.loads for nest in nests_of(unit))
     assert len(nests_of(unit)) == 2
+
+
+@pytest.mark.parametrize(("fill", "nests"), [("0.0", 2), ("-0.0", 3), ("1.0", 3)])
+def test_padding_with_a_stated_zero_needs_no_copy(fill, nests):
+    """PyTorch's exports state it."""
+    nodes = f"""p = Constant<value_ints = [0, 0, 0, 0, 0, 0, 1, 1]>()  z = Constant<value_float = {fill}>()
+        a = Conv(x, u)  b = Pad(a, p, z)  y = Conv<group = 48, strides = [2, 2]>(b, w)"""
+    weights = {"u": (48, 8, 1, 1), "w": (48, 1, 3, 3)}
+    _, unit, _ = scheduled("float[1, 8, 28, 28] x", nodes, **weights)
+    assert len([nest for nest in nests_of(unit) if "." not in nest.stage.name]) == nests
+    assert_right("float[1, 8, 28, 28] x", nodes, **weights)

@@ -190,7 +190,7 @@ def pad(
             x = x if before == after == 0 else pad_with_own_cells(x, axis, before, after, mode)
         return x
     cuts = {axis: (-before, x.shape[axis] + before + after, 1) for axis, before, after in padded}
-    if fill is None:
+    if fill is None or fill.is_zero():
         return cut(x, cuts)
     return cut(x.builder.scalar(True, DType.BOOL).expand(x.shape), cuts).where(cut(x, cuts), fill.reshape(()))
 
