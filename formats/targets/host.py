@@ -11,6 +11,9 @@ from pathlib import Path
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.targets.machine import LEVELS, Cpu
 
+WORKER_NAME = "ocannlc"
+"""That of a loaded program's threads. They stay in its code, and hold no lock across a fork."""
+
 # extension: what Linux calls its parts
 _ARM_FLAGS = {"fullfp16": {"fphp", "asimdhp"}, "dotprod": {"asimddp"}, "i8mm": {"i8mm"}}
 

@@ -13,7 +13,7 @@ from llvmlite import binding as llvm
 
 from ocannlc.formats.errors import UnsupportedError
 from ocannlc.formats.ir.objects import WORDS_PER_LINE, Frame, Object, Seat, Team
-from ocannlc.formats.targets.host import require_runnable
+from ocannlc.formats.targets.host import WORKER_NAME, require_runnable
 from ocannlc.formats.tensors.memory import address_of, allocate
 
 Step = Callable[[int, int, int], int]
@@ -118,7 +118,7 @@ class Context:
         self._semaphores = [_Semaphore() for _ in range(self._own_workers)]
         for seat, semaphore in enumerate(self._semaphores, 1):
             self.words[Frame.SEATS + seat * WORDS_PER_LINE + Seat.LOCK] = semaphore.address.value or 0
-            self._workers.append(threading.Thread(target=self._serve, args=(seat,), name="ocannlc", daemon=True))
+            self._workers.append(threading.Thread(target=self._serve, args=(seat,), name=WORKER_NAME, daemon=True))
             try:
                 self._workers[-1].start()
             except RuntimeError:

@@ -104,8 +104,32 @@ def test_compiling_needs_no_semaphores(monkeypatch, tmp_path):
     monkeypatch.setattr("multiprocessing.synchronize.SemLock.__init__", missing)
     monkeypatch.setattr(native, "usable_cores", lambda: 4)
     monkeypatch.setattr(native, "_MODULES_PER_WORKER", 1)
-    monkeypatch.setattr(native.threading, "active_count", lambda: 1)
+    monkeypatch.setattr(native.threading, "enumerate", lambda: [native.threading.current_thread()])
     assert oc.compile(oc.input("x", "3") + 1)(x=[1, 2, 3])["out"].tolist() == [2, 3, 4] and tried
+
+
+SECOND_MODEL = """
+import os, sys, threading, numpy as np, ocannlc as oc
+from ocannlc.passes.codegen.cpu import native
+native.usable_cores, native._MODULES_PER_WORKER, forks = lambda: 2, 1, []
+os.register_at_fork(after_in_parent=lambda: forks.append(1))
+x, ones = oc.input("x", "900|900"), np.ones((900, 900), np.float32)
+first = oc.compile(oc.exp(x), set={"threads": 2})
+before = first(x=ones)["out"]
+assert threading.active_count() == 2
+if sys.argv[1:]:
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+forks.clear()
+assert (oc.compile(x + 1)(x=ones)["out"] == 2).all() and (first(x=ones)["out"] == before).all()
+print(len(forks))
+"""
+
+
+@pytest.mark.parametrize(("arguments", "forks"), [([], "2"), (["with a thread of the caller's"], "0")])
+def test_a_running_program_does_not_keep_the_next_compilation_on_one_core(arguments, forks, monkeypatch, tmp_path):
+    monkeypatch.setenv("OCANNLC_CACHE_DIR", str(tmp_path))
+    done = subprocess.run([sys.executable, "-c", SECOND_MODEL, *arguments], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout.strip(), done.stderr) == (0, forks, "")
 
 
 V1_QUOTA = {"cpu.cfs_quota_us": "150000", "cpu.cfs_period_us": "100000"}

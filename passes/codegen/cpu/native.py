@@ -15,7 +15,7 @@ from llvmlite import binding as llvm
 
 from ocannlc.formats.cache import CodeCache, compiler_digest
 from ocannlc.formats.ir.data import digest
-from ocannlc.formats.targets.host import usable_cores
+from ocannlc.formats.targets.host import WORKER_NAME, usable_cores
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.cpu.driver import Module
 
@@ -100,7 +100,8 @@ def _inherited_object_file(number: int) -> bytes:
 def _process_pool(cpu: Cpu, modules: Sequence[Module]) -> ProcessPoolExecutor | None:
     """Forked processes, because llvmlite lets only one thread into LLVM. None if they are not safe or possible."""
     workers = min(usable_cores(), len(modules) // _MODULES_PER_WORKER)
-    if workers < 2 or sys.platform != "linux" or threading.active_count() > 1 or current_process().daemon:
+    is_alone = sum(thread.name != WORKER_NAME for thread in threading.enumerate()) == 1
+    if workers < 2 or sys.platform != "linux" or not is_alone or current_process().daemon:
         return None
     try:
         return ProcessPoolExecutor(workers, get_context("fork"), _start_worker, (cpu, modules))
