@@ -7,7 +7,7 @@ axis of a GPU's operand that would leave its product only a few terms in a row, 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -105,11 +105,12 @@ def _reading_split(stage: Stage, reshaped: Mapping[Ref, tuple[Shape, Shape]]) ->
 def split_axes(flow: Flow) -> Flow:
     updates = {update.tensor for update in flow.updates}
     reshaped: dict[Ref, tuple[Shape, Shape]] = {}
+    reindexed: Callable[[Stage], Stage] = partial(_reading_split, reshaped=reshaped)
     stages, windowed = [], _under_windows(flow)
     products = (stage for stage in flow.stages if stage.dot and isinstance(flow.model, GpuModel))
     operands = {load.tensor for stage in products for load in stage.loads}
     for original in flow.stages:
-        stage = _reading_split(original, reshaped)
+        stage = reindexed(original)
         # An update keeps its weight's shape, and virtual lanes are dealt along a whole axis.
         dealt = not flow.model.reorder and stage.virtual_lanes > 1
         # A product needs its split more, to keep a strided window's phases out of its rows.
@@ -129,5 +130,4 @@ def split_axes(flow: Flow) -> Flow:
         if stage.shape != original.shape:
             reshaped[stage.name] = original.shape, stage.shape
         stages.append(stage)
-    reindexings = (*flow.reindexings, partial(_reading_split, reshaped=reshaped))
-    return replace(flow, reindexings=reindexings).with_stages(stages)
+    return replace(flow, reindexings=(*flow.reindexings, reindexed)).with_stages(stages)
