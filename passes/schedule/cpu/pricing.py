@@ -24,6 +24,8 @@ from ocannlc.passes.schedule.search.nests import Grids
 _MISPREDICTED_CYCLES = 10
 # A processor with more cores than this has a larger third-level cache, or several.
 _CORES_OF_A_CACHE = 8
+# A stage that leaves its result in the wrong caches has mostly fetched its operands from other cores too.
+_WITH_OPERANDS = 1.5
 
 
 @frozen
@@ -70,12 +72,13 @@ class _Load:
     is_row_panels: bool
 
 
-def _run_length(address: Index, task: Mapping[AxisName, int], extents: Mapping[AxisName, int]) -> int:
-    """How many of the cells that a task reads follow each other in memory."""
+def _run_length(address: Index, task: Mapping[AxisName, int], extents: Mapping[AxisName, int], lanes: int = 1) -> int:
+    """How many of the cells that a task reads follow each other in memory. Rows may be padded to so many lanes."""
     by_stride = {address.stride(name): name for name in address.names() if extents.get(name, 1) > 1}
-    length = 1
-    while (name := by_stride.get(length)) and task[name] == extents[name]:
-        length *= task[name]
+    length = stride = 1
+    while (name := by_stride.get(stride)) and task[name] == extents[name]:
+        length, stride = length * task[name], stride * task[name]
+        stride = stride if stride in by_stride else aligned(stride, lanes)
     return length * task[name] if name else length
 
 
@@ -220,7 +223,7 @@ class NestCost:
             pages = _pages_in_turns(load.turned, task, cell_bytes) if misses_pages else 0
             count *= min(max(pages / self.model.machine.mapped_pages, 1), 2)
         elif load.streamed:
-            pieces = max(count / _run_length(load.streamed, task, self._extents), 1)
+            pieces = max(count / _run_length(load.streamed, task, self._extents, self.orientation.lanes), 1)
         elif not self._is_product_or_pack and load.spans_lanes and across and across[0] in cuts:
             # A task that cuts the lanes' axis reads a piece of each row.
             pieces = max(count / prod(map(task.__getitem__, across)), 1)
@@ -253,7 +256,7 @@ class NestCost:
         cycles = written / self.model.machine.far_bytes_per_cycle
         if self.layout.width:
             return cycles if bound[0] in self.layout.down else cycles / 2
-        return cycles if not self.stage.dot and bound[0] in self._stored_axes[1:] else 0.0
+        return _WITH_OPERANDS * cycles if not self.stage.dot and bound[0] in self._stored_axes[1:] else 0.0
 
     def _accumulating(self, tile: Tile, bound: Bound, sizes: Shape, tally: Tally) -> TaskCost:
         """One tile of a grid whose last axis cuts the terms. It reads and writes all of its task's cells again."""

@@ -253,12 +253,13 @@ def test_the_rows_of_a_running_total_share_their_sums_whichever_way_it_runs(orde
     assert_right("float[851, 350] x", nodes)
 
 
-def test_the_kernels_of_a_running_total_all_share_out_its_rows():
+@pytest.mark.parametrize(("rows", "length"), [(1169, 1710), (1582, 1264)])
+def test_the_kernels_of_a_running_total_all_share_out_its_rows(rows, length):
     """Sums that one kernel shared out by rows, and the next by columns, would pass between the cores."""
-    _, unit, _ = scheduled("float[1169, 1710] x", "a = Constant<value_int = 0>() y = CumSum(x, a)", "znver5")
+    _, unit, _ = scheduled(f"float[{rows}, {length}] x", "a = Constant<value_int = 0>() y = CumSum(x, a)", "znver5")
     large = [nest for nest in nests_of(unit) if nest.stage.type.cells > 100_000]
     assert len(large) == 3
-    assert all(nest.stage.shape[nest.bound[0]] in (147, 1169) for nest in large)
+    assert all(nest.stage.shape[nest.bound[0]] != length for nest in large)
 
 
 @pytest.mark.parametrize(("columns", "prefetches"), [(768, False), (9000, True)])
@@ -308,3 +309,9 @@ def test_padding_with_a_stated_zero_needs_no_copy(fill, nests):
     _, unit, _ = scheduled("float[1, 8, 28, 28] x", nodes, **weights)
     assert len([nest for nest in nests_of(unit) if "." not in nest.stage.name]) == nests
     assert_right("float[1, 8, 28, 28] x", nodes, **weights)
+
+
+@pytest.mark.parametrize("length", [101, 117])
+def test_a_softmax_sums_its_padded_rows_by_vectors(length):
+    _, unit, _ = scheduled(f"float[19759, {length}] x", "y = Softmax<axis = 1>(x)", "znver5")
+    assert all(nest.tiling.across for nest in nests_of(unit))
