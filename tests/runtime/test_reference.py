@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import ocannlc as oc
+from tests.passes.schedule.test_near_lanes import model_of
 from tests.support import shell, write
 from tests.support.programs import run_onnxruntime
 
@@ -15,14 +16,10 @@ BUCKETS = """
 """
 
 
-def model_of(last):
-    signature = "(int64[3] distance, float[9] table) => (float[3] y)"
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> m {signature} {{ {BUCKETS} {last} }}')
-
-
 @pytest.mark.parametrize("last", ["at = Cast<to = 7>(b)  y = Gather(table, at)", "y = Floor(b)"])
 def test_a_float_becomes_a_whole_number_as_its_own_type_has_it(last):
-    model, inputs = model_of(last), {"distance": np.array([16, 32, 50]), "table": np.arange(9, dtype=np.float32)}
+    model = model_of("(int64[3] distance, float[9] table) => (float[3] y)", BUCKETS + last)
+    inputs = {"distance": np.array([16, 32, 50]), "table": np.arange(9, dtype=np.float32)}
     assert run_onnxruntime(model, inputs)["y"].tolist() == [2, 4, 5]
     assert oc.compile(model, reference=True)(**inputs)["y"].tolist() == [2, 4, 5]
     onnx.save(model, "model.onnx")

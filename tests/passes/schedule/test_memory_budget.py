@@ -156,12 +156,15 @@ def test_the_command_line():
     assert summary["arena_bytes"] == int(least)
 
 
-@pytest.mark.parametrize(("budget", "kept"), [(640 << 10, {"first", "second", "small"}), (400 << 10, {"small"})])
-def test_a_budget_keeps_those_of_winograds_convolutions_that_it_can(budget, kept):
+@pytest.mark.parametrize(
+    ("has_small", "budget", "kept"),
+    [(True, 640 << 10, {"first", "second", "small"}), (True, 400 << 10, {"small"}), (False, 250 << 10, set())],
+)
+def test_a_budget_keeps_those_of_winograds_convolutions_that_it_can(has_small, budget, kept):
     """The transformed tensors of the first take 648 KiB, of which only a part is held at once."""
     x = oc.input("x", "2|24,24,32")
     y = nn.conv2d(oc.relu(nn.conv2d(x, "first", 32)), "second", 32)
-    y = nn.conv2d(nn.max_pool2d(y), "small", 48)
+    y = nn.conv2d(nn.max_pool2d(y), "small", 48) if has_small else y
     units, settings = stages(y, memory_budget=budget, cpu_target="x86-64-v3", threads=2)
     assert most_bytes(units[-1].program) <= budget
     names = (nest.stage.name for _, nest in units[-1].program.entries[0].nests())

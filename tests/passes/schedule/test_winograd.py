@@ -18,6 +18,7 @@ from ocannlc.formats.ir.verifiers.legality import verify
 from ocannlc.passes.common.stages import renamed
 from ocannlc.passes.schedule.rewrites.winograd.guards import _Placer
 from ocannlc.passes.schedule.rewrites.winograd.matrices import SIZES, matrices
+from tests.passes.schedule.test_near_lanes import model_of
 from tests.support import assert_close, shell, stages, write
 from tests.support.programs import run_onnxruntime
 from tests.support.schedules import with_kernels
@@ -207,7 +208,7 @@ def test_guards_and_margins_pass_through_text_and_leave_the_keys_of_a_lock_alone
 def test_a_redone_tile_reads_a_signal_whose_axes_have_changed_for_a_product(shape, nodes, weights):
     draw = np.random.default_rng(7)
     signature = f"(float[batch, {', '.join(map(str, shape))}] x) => (float[] y, float[] z)"
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> m {signature} {{ {nodes} }}')
+    model = model_of(signature, nodes)
     for name, sizes in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(draw.standard_normal(sizes, "f4") / 8, name))
     x = draw.standard_normal((2, *shape), np.float32)
