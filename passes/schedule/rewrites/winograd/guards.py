@@ -48,6 +48,8 @@ _LARGEST_POINT = 1e34
 _LONGEST_F32_SUM = 8192
 _SPARE_REGISTERS = 7
 _ROWS = 4
+# So many accumulators hide the latency of a multiply-add.
+_FEWEST_ROWS = 8
 _TASKS_PER_THREAD = 4
 
 
@@ -68,6 +70,11 @@ def _weights(cut: Cut) -> list[float]:
     sizes = (gain * hypot(*first) * hypot(*second) for gain, first, second in zip(gains, signal, kernel, strict=True))
     scale = sqrt(cut.taps) / max(sizes)
     return [gain * scale for gain in gains]
+
+
+def _even_rows(extent: int, most: int) -> int:
+    """A tile that divides the rows needs no code for an edge."""
+    return next((rows for rows in range(most, _FEWEST_ROWS - 1, -1) if extent % rows == 0), min(extent, most))
 
 
 class _StageBuilder:
@@ -182,8 +189,8 @@ class _GuardWriter:
         new = _StageBuilder(self._name("window"), cells, {})
         value, zero = new.body.add(self._signal(new.at)), new.body.const(DType.F32, 0)
         result = new.body.apply("where", new.load(uneven, dtype=DType.BOOL), value, zero)
-        down = [first.tap, *(cut.point for cut in others)]
-        return new.finished(result, [channel], down, Tiling(rows=self.cpu.lanes(DType.F32), conditional=True))
+        # It scatters its lanes. Transposing them would save little, and take four times as long to compile.
+        return new.finished(result, [channel], (), Tiling(conditional=True))
 
     def _signal(self, at: At) -> Load:
         cells = {cut.cell: at.get(cut.cell, ZERO) * cut.cells + at.get(cut.point, ZERO) for cut in self.cuts}
@@ -207,7 +214,7 @@ class _GuardWriter:
         total = body.cast(body.add(Dot(dtype, factors, tuple(terms.values()))), DType.F32)
         result = body.apply("where", new.load(uneven, dtype=DType.BOOL), total, new.load(before))
         across, down = ([*self.cell_axes], [lanes]) if window else ([lanes], [*self.cell_axes])
-        rows = min(prod(extents[axis] for axis in down), self.cpu.registers - _SPARE_REGISTERS)
+        rows = _even_rows(prod(extents[axis] for axis in down), self.cpu.registers - _SPARE_REGISTERS)
         tiling = Tiling(rows=rows, rolled=True, conditional=True)
         return replace(new.finished(result, across, down, tiling), over=before.name)
 
