@@ -24,7 +24,7 @@ from ocannlc.formats.results.choices import Form
 from ocannlc.formats.targets.machine import ALIASING_BYTES
 from ocannlc.passes.common.windows import slide_of
 from ocannlc.passes.schedule.cpu.kernels import CpuFusion
-from ocannlc.passes.schedule.cpu.orientation import gather_loads, orient, plain_runs
+from ocannlc.passes.schedule.cpu.orientation import Work, gather_loads, orient, plain_runs
 from ocannlc.passes.schedule.cpu.pricing import NestCost
 from ocannlc.passes.schedule.cpu.proposals import channels_last, readers_lanes, scalar_totals
 from ocannlc.passes.schedule.cpu.tiles import RegisterTiles
@@ -45,7 +45,7 @@ from ocannlc.passes.schedule.search.nests import Effects, FormedNest
 
 # A constant is packed once, but a second copy of a weight should lose any tie.
 _SETUP_SHARE = 0.01
-_WIDEST_PANEL, _EXACT_ROWS = 1024, 8
+_WIDEST_PANEL, _EXACT_ROWS, _MANY_ROWS = 1024, 8, 8
 # Rows that are padded to a multiple of so many vectors spread over the cache.
 _ODD_VECTORS = 3
 
@@ -290,7 +290,7 @@ class CpuForms(FormSearch[CpuModel]):
 
     def candidates(self, stage: Stage, context: LayoutContext) -> Iterator[Form]:
         """A product each way round, unpacked and in panels of each width; then the forms that any stage may have."""
-        lanes = lanes_of(stage, self.model.target)
+        lanes, extents, fills_a_tile = lanes_of(stage, self.model.target), stage.typical.extents, False
         for across, down in product_runs(stage.typical, _typical(context.storage)):
             yield Form(across, down)
             if (operand := _operand_along(stage, across)) is None:
@@ -300,21 +300,27 @@ class CpuForms(FormSearch[CpuModel]):
             if isinstance(step, Load) and step.tensor in context.unclaimed:
                 is_same = step is stage.body[operand] and _is_its_own_copy(stage, step, across, context.storage)
                 ways = [False] if is_same else [False, True]
-            columns = prod(stage.typical.extents[name] for name in across)
+            columns, rows = (prod(extents[name] for name in run) for run in (across, down))
+            fills_a_tile |= columns >= lanes and rows >= _MANY_ROWS
             for vectors in range(min(MOST_VECTORS, -(-columns // lanes)), 0, -1):
                 yield from (Form(across, down, vectors * lanes, copied) for copied in ways)
-        yield from self._plain_forms(stage, context.storage, context.layout)
+        # A tile of one row, or of one lane, cannot beat a full one.
+        plain = self._plain_forms(stage, context.storage, context.layout)
+        yield from (form for form in plain if (form.across and form.down) or not fills_a_tile)
 
-    def refinements(self, formed: FormedStage) -> Sequence[Form]:
-        """A copy of the rows' operand is worth a look if each term's rows lie far from the last's."""
+    def refinements(self, formed: FormedStage, behind: float) -> Sequence[Form]:
+        """A copy of the rows' operand is worth a look if only the misses of reading it in place keep a form behind."""
         product = formed.nests[-1]
         orientation, stage = product.cost.orientation, product.stage
         if product.form.row_panels or not orientation.inner_loop.loads.per_tile:
             return ()
         if _operand_along(stage, orientation.down) is None or _operand_along(stage, orientation.across) is None:
             return ()
-        unhindered = replace(orientation.inner_loop, loads=replace(orientation.inner_loop.loads, per_tile=0))
+        operations, loads = orientation.inner_loop.operations, orientation.inner_loop.loads
+        unhindered = Work(replace(operations, per_row=0), replace(loads, per_tile=0, per_row=1))
         tiles = RegisterTiles(stage.typical, replace(orientation, inner_loop=unhindered, few_rows=True), self.model)
+        if (product.cost.tiles.floor - tiles.floor) / self.model.threads < behind:
+            return ()
         rows = min(tiles.choices.legal, key=lambda tile: tiles.cycles(tile, tiles.whole)).rows
         # Panels just as wide as a tile are read with no gaps.
         widths = dict.fromkeys((lcm(rows, orientation.lanes), min(orientation.lanes, _EXACT_ROWS)))

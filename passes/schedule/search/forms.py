@@ -5,7 +5,7 @@ model's layers do, share one search.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, Generic
 
@@ -24,6 +24,9 @@ from ocannlc.passes.schedule.search.accesses import Storage, in_memory_order
 from ocannlc.passes.schedule.search.branch_and_bound import Best, Refuted, Strategy, Tally
 from ocannlc.passes.schedule.search.fusion import FusionSearch, Model
 from ocannlc.passes.schedule.search.nests import AnyNest
+
+# A floor within this factor of the least may well belong to the cheapest form.
+_CLOSE = 1.05
 
 Costing = Callable[[float], float | None]
 """Gives the cycles of a form's cheapest completion, or perhaps None if they pass the ceiling that it is given."""
@@ -129,8 +132,8 @@ class FormSearch(ABC, Generic[Model]):
     def costed(self, formed: FormedStage, context: LayoutContext, tally: Tally) -> tuple[float, Costing]:
         """The floor of this form and the way to its cost, when the stage and its packs run alone."""
 
-    def refinements(self, formed: FormedStage) -> Sequence[Form]:
-        """More forms, which only building this one shows to be worth a look."""
+    def refinements(self, formed: FormedStage, behind: float) -> Sequence[Form]:
+        """More forms, which only building this one shows to be worth a look. They must make up for `behind` cycles."""
         return ()
 
     def scatters_lanes(self, nest: AnyNest) -> bool:
@@ -138,21 +141,30 @@ class FormSearch(ABC, Generic[Model]):
         return False
 
     def _ranked(self, stage: Stage, context: LayoutContext, tally: Tally) -> FormRanking:
-        forms = list(dict.fromkeys(self.candidates(stage, context)))
         floors, costings, refuted = dict[Form, float](), dict[Form, Costing](), dict[Form, str]()
-        for form in forms:
-            try:
-                formed = self.built(stage, form, context, {})
-                floors[form], costings[form] = self.costed(formed, context, tally)
-                forms += self.refinements(formed)
-            except Refuted as reason:
-                refuted[form] = str(reason)
+
+        def looked_at(forms: Iterable[Form]) -> dict[Form, FormedStage]:
+            legal = {}
+            for form in dict.fromkeys(forms):
+                try:
+                    formed = self.built(stage, form, context, {})
+                    floors[form], costings[form] = self.costed(formed, context, tally)
+                    legal[form] = formed
+                except Refuted as reason:
+                    refuted[form] = str(reason)
+            return legal
+
+        first = looked_at(self.candidates(stage, context))
+        for form, formed in first.items():
+            # The floor of a copy is far below its cost, so forms with more copies are no measure.
+            least = min(floors[other] for other in first if len(first[other].nests) <= len(formed.nests))
+            looked_at(self.refinements(formed, behind=floors[form] - _CLOSE * least))
         tally.refuted += len(refuted)
 
         def solve(form: Form, ceiling: float) -> Best[Form]:
             return None if (cycles := costings[form](ceiling)) is None else (cycles, form)
 
-        branches = [(floors[form], form) for form in forms if form in floors]
+        branches = [(floors[form], form) for form in floors]
         if not (found := branches and self.strategy.cheapest(branches, solve, tally)):
             reasons = "; ".join(dict.fromkeys(refuted.values()))
             raise UnsupportedError(f"{stage.name} cannot run on this {self.model.target.backend} target: {reasons}")
