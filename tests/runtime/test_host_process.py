@@ -102,16 +102,16 @@ def test_compiling_needs_no_semaphores(monkeypatch, tmp_path):
         raise OSError(38, "Function not implemented")
 
     monkeypatch.setattr("multiprocessing.synchronize.SemLock.__init__", missing)
-    monkeypatch.setattr(native, "usable_cores", lambda: 4)
+    monkeypatch.setattr(native, "cores_to_fork_for", lambda: 4)
     monkeypatch.setattr(native, "_MODULES_PER_WORKER", 1)
-    monkeypatch.setattr(native.threading, "enumerate", lambda: [native.threading.current_thread()])
     assert oc.compile(oc.input("x", "3") + 1)(x=[1, 2, 3])["out"].tolist() == [2, 3, 4] and tried
 
 
 SECOND_MODEL = """
 import os, sys, threading, numpy as np, ocannlc as oc
 from ocannlc.passes.codegen.cpu import native
-native.usable_cores, native._MODULES_PER_WORKER, forks = lambda: 2, 1, []
+from ocannlc.passes.common import forking
+forking.usable_cores, native._MODULES_PER_WORKER, forks = lambda: 2, 1, []
 os.register_at_fork(after_in_parent=lambda: forks.append(1))
 x, ones = oc.input("x", "900|900"), np.ones((900, 900), np.float32)
 first = oc.compile(oc.exp(x), set={"threads": 2})

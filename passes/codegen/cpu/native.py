@@ -1,12 +1,11 @@
 """Has LLVM optimise a module and compile it for the target."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from multiprocessing import current_process, get_context
+from multiprocessing import get_context
 from signal import SIG_IGN, SIGINT, signal
 from typing import Any
 
@@ -15,9 +14,9 @@ from llvmlite import binding as llvm
 
 from ocannlc.formats.cache import CodeCache, compiler_digest
 from ocannlc.formats.ir.data import digest
-from ocannlc.formats.targets.host import WORKER_NAME, usable_cores
 from ocannlc.formats.targets.machine import Cpu
 from ocannlc.passes.codegen.cpu.driver import Module
+from ocannlc.passes.common.forking import cores_to_fork_for
 
 _BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
 _MODULES_PER_WORKER = 4
@@ -98,10 +97,8 @@ def _inherited_object_file(number: int) -> bytes:
 
 
 def _process_pool(cpu: Cpu, modules: Sequence[Module]) -> ProcessPoolExecutor | None:
-    """Forked processes, because llvmlite lets only one thread into LLVM. None if they are not safe or possible."""
-    workers = min(usable_cores(), len(modules) // _MODULES_PER_WORKER)
-    is_alone = sum(thread.name != WORKER_NAME for thread in threading.enumerate()) == 1
-    if workers < 2 or sys.platform != "linux" or not is_alone or current_process().daemon:
+    """None if it is not worthwhile, safe or possible."""
+    if (workers := min(cores_to_fork_for(), len(modules) // _MODULES_PER_WORKER)) < 2:
         return None
     try:
         return ProcessPoolExecutor(workers, get_context("fork"), _start_worker, (cpu, modules))

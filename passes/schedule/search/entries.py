@@ -6,6 +6,7 @@ Each distinct subgraph gets its plan once: from the lock file if that has one, a
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from math import inf, prod
 from typing import Any
@@ -33,6 +34,7 @@ from ocannlc.passes.schedule.search.branch_and_bound import Refuted, Rule, Strat
 from ocannlc.passes.schedule.search.forms import FormSearch
 from ocannlc.passes.schedule.search.locking import Locking, choices_of, layouts_digest, replayed
 from ocannlc.passes.schedule.search.planning import Plan, Planner
+from ocannlc.passes.schedule.search.scouts import scouting
 from ocannlc.passes.schedule.search.subgraphs import Subgraph, subgraphs_of
 
 # When memory is to be saved at any cost, a byte is worth this many cycles.
@@ -117,21 +119,40 @@ class Scheduler:
             where = f"{locking.path}, line {locked.line}"
             raise ConfigError(f"{where}: the entry for {place} is not legal: {reason}") from None
 
-    def _entry(
-        self, source: affine.Entry, partition: _Partition, claimed: Mapping[Ref, Layout], plans: Mapping[Key, Plan]
-    ) -> tuple[Entry, list[Placed]]:
-        """Solves each subgraph, given the layouts that the earlier ones chose, and then plans the memory."""
-        flow, memory_first, placed = partition.flow, partition.memory_first, []
-        layouts = {port.tensor: row_major(len(port.shape)) for port in source.inputs} | dict(claimed)
-        for subgraph in partition.subgraphs:
+    def _placed(
+        self, entry: str, partition: _Partition, given: Mapping[Ref, Layout], plans: Mapping[Key, Plan], part: range
+    ) -> list[Placed]:
+        """Solves the subgraphs of these numbers, each given the layouts that the earlier ones chose."""
+        memory_first, placed, layouts = partition.memory_first, [], dict(given)
+        for skipped in partition.subgraphs[: part.start]:
+            layouts |= skipped.guessed_layouts()
+        for subgraph in partition.subgraphs[part.start : part.stop]:
             found = {name: layouts.get(name) for name in subgraph.inputs}
             key = self.locking.key(self.model, subgraph.content, layouts_digest(found.values(), memory_first))
             if key not in self._solutions:
                 planner = Planner(subgraph, found, self._forms(memory_first))
-                self._solutions[key] = self._solved(key, planner, subgraph.place_in(source.name))
+                self._solutions[key] = self._solved(key, planner, subgraph.place_in(entry))
             solution = replace(self._solutions[key], plan=plans[key]) if key in plans else self._solutions[key]
             placed.append(Placed.of(subgraph, solution))
             layouts |= placed[-1].layouts() | placed[-1].claims()
+        return placed
+
+    def _entry(
+        self, source: affine.Entry, partition: _Partition, claimed: Mapping[Ref, Layout], plans: Mapping[Key, Plan]
+    ) -> tuple[Entry, list[Placed]]:
+        """Solves its subgraphs, and then plans the memory."""
+        flow, subgraphs = partition.flow, partition.subgraphs
+        given = {port.tensor: row_major(len(port.shape)) for port in source.inputs} | dict(claimed)
+        search = partial(self._placed, source.name, partition, given, plans)
+        known = {key.content for key in (*self._solutions, *self.locking.lock.subgraphs)}
+        # A GPU's driver may be loaded, and is not safe to fork.
+        with scouting(
+            subgraphs if isinstance(self.model, CpuModel) else [],
+            known,
+            search,
+            self._forms(partition.memory_first).reports,
+        ):
+            placed = search(range(len(subgraphs)))
         kernels = assembled(flow, placed)
         entry = Entry(
             source.name,

@@ -6,6 +6,7 @@ model's layers do, share one search.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import Any, Generic
 
@@ -24,6 +25,7 @@ from ocannlc.passes.schedule.search.accesses import Storage, in_memory_order
 from ocannlc.passes.schedule.search.branch_and_bound import Best, Refuted, Strategy, Tally
 from ocannlc.passes.schedule.search.fusion import FusionSearch, Model
 from ocannlc.passes.schedule.search.nests import AnyNest
+from ocannlc.passes.schedule.search.scouts import Reports
 
 # A floor within this factor of the least may well belong to the cheapest form.
 _CLOSE = 1.05
@@ -116,6 +118,7 @@ class FormSearch(ABC, Generic[Model]):
         self.model: Model = model
         self.strategy = strategy
         self._rankings: dict[tuple[object, ...], FormRanking] = {}
+        self.reports = Reports()
         self._formed: dict[tuple[object, ...], tuple[FormedStage, FormRanking | None]] = {}
         # Nests that differ only in their tensors' names share one of the target's `NestCost`s.
         self.costs: dict[tuple[object, ...], Any] = {}
@@ -140,8 +143,8 @@ class FormSearch(ABC, Generic[Model]):
         """Whether it is a product whose epilogue loads or stores a vector's lanes one by one."""
         return False
 
-    def _ranked(self, stage: Stage, context: LayoutContext, tally: Tally) -> FormRanking:
-        floors, costings, refuted = dict[Form, float](), dict[Form, Costing](), dict[Form, str]()
+    def _ranked(self, stage: Stage, context: LayoutContext) -> tuple[FormRanking, Tally]:
+        floors, costings, refuted, tally = dict[Form, float](), dict[Form, Costing](), dict[Form, str](), Tally()
 
         def looked_at(forms: Iterable[Form]) -> dict[Form, FormedStage]:
             legal = {}
@@ -168,7 +171,7 @@ class FormSearch(ABC, Generic[Model]):
         if not (found := branches and self.strategy.cheapest(branches, solve, tally)):
             reasons = "; ".join(dict.fromkeys(refuted.values()))
             raise UnsupportedError(f"{stage.name} cannot run on this {self.model.target.backend} target: {reasons}")
-        return FormRanking(found[1], floors, refuted, lays_out=context.layout is None)
+        return FormRanking(found[1], floors, refuted, lays_out=context.layout is None), tally
 
     def formed(
         self, stage: Stage, context: LayoutContext, pinned: Mapping[Ref, Form], tally: Tally
@@ -181,7 +184,10 @@ class FormSearch(ABC, Generic[Model]):
             form, ranking = pins[0], None
             if form is None:
                 if (problem := (stage.signature, *context.key())) not in self._rankings:
-                    self._rankings[problem] = self._ranked(stage, context, tally)
+                    self._rankings[problem], counts = self.reports.answer(
+                        problem, partial(self._ranked, stage, context)
+                    )
+                    tally.add(counts)
                 ranking = self._rankings[problem]
                 form = ranking.chosen
             self._formed[key] = self.built(stage, form, context, pinned), ranking

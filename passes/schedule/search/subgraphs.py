@@ -1,7 +1,7 @@
 """Cuts an entry into subgraphs, each searched on its own. Equal ones, such as a model's layers, are searched once."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -10,7 +10,7 @@ from ocannlc.formats.ir.data import digest
 from ocannlc.formats.ir.dtypes import DType
 from ocannlc.formats.ir.indexing.axes import RESULT
 from ocannlc.formats.ir.indexing.index import ZERO, axis
-from ocannlc.formats.ir.indexing.layout import Layout, Margins
+from ocannlc.formats.ir.indexing.layout import Layout, Margins, row_major
 from ocannlc.formats.ir.indexing.symbolic import typical
 from ocannlc.formats.ir.program import Types
 from ocannlc.formats.ir.refs import Ref
@@ -64,6 +64,12 @@ class Subgraph:
         lines += sorted(f"{names[name]} band {band.axis}" for name, band in effects.bands.items())
         lines += map(repr, dict.fromkeys(symbol for stage in self.stages for symbol in stage.symbols))
         return digest("\n".join(lines).encode())
+
+    def guessed_layouts(self) -> dict[Ref, Layout]:
+        """Those of the stages that later subgraphs read, without a search."""
+        kept = (stage for stage in self.stages if stage.name in self.effects.kept)
+        plain = {stage.name: self.layouts.get(stage.name) or row_major(len(stage.shape)) for stage in kept}
+        return {name: replace(layout, margins=self.margins.get(name, ())) for name, layout in plain.items()}
 
     def place_in(self, entry: str) -> str:
         """Words by which a user can find it."""
