@@ -220,3 +220,30 @@ def test_the_commands_take_an_object_with_free_sizes():
     assert free == pytest.approx(fixed, 1e-5)
     with pytest.raises(oc.InputError, match="choose one with --batch"):
         ocannlc("train free.ocir --data data.npz --steps 1")
+
+
+SKEWED = """
+<ir_version: 10, opset_import: ["": 20]>
+m (float[rows, columns] x) => (float[rows, columns] y) <int64[4] pads = {0, 0, 0, 1}, int64[1] one = {1}> {
+    rows = Shape<end = 1>(x)
+    columns = Shape<start = 1>(x)
+    wider = Add(columns, one)
+    turned = Concat<axis = 0>(wider, rows)
+    shape = Shape(x)
+    padded = Pad(x, pads)
+    regrouped = Reshape(padded, turned)
+    later = Slice(regrouped, one, wider)
+    skewed = Reshape(later, shape)
+    y = Add(skewed, x)
+}
+"""
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_lanes_are_divided_by_a_free_size(target):
+    """Attention skews its relative positions so."""
+    program = oc.compile(onnx.parser.parse_model(SKEWED), set={"cpu.target": target})
+    for rows, columns in [(1, 1), (5, 2), (48, 48), (7, 130), (97, 15)]:
+        x = np.arange(1, rows * columns + 1, dtype=np.float32).reshape(rows, columns)
+        skewed = np.pad(x, ((0, 0), (0, 1))).ravel()[rows:].reshape(x.shape)
+        assert np.array_equal(program(x=x)["y"], skewed + x)

@@ -117,11 +117,20 @@ class Emitter(CodeWriter):
     def _divided(self, value: Value, by: Count, is_natural: bool) -> tuple[Value, Value]:
         """The quotient, rounded down, and the remainder. A divisor below 1 counts as 1."""
         divisor = self.constant(DType.I64, by) if surely(1, by) else self.constant(DType.I64, by).max(1)
+        if value.lanes > 1 and is_free(by):
+            return self._divided_as_floats(value, divisor)
         if is_natural:
             return self.binary("udiv", value, divisor), self.binary("urem", value, divisor)
         # The complement of a negative number is not negative, and its quotient is the complement of the one wanted.
         sign = self.binary("ashr", value, 63)
         quotient = self.binary("xor", self.binary("udiv", self.binary("xor", value, sign), divisor), sign)
+        return quotient, value - quotient * divisor
+
+    def _divided_as_floats(self, value: Value, divisor: Value) -> tuple[Value, Value]:
+        """No processor divides a vector of integers. Below 2^50, the quotient of floats is off by at most one."""
+        near = self.cast("fptosi", value.convert(DType.F64) / divisor.convert(DType.F64), DType.I64)
+        rest = value - near * divisor
+        quotient = near + (rest >= divisor).convert(DType.I64) - (rest < 0).convert(DType.I64)
         return quotient, value - quotient * divisor
 
     def as_size(self, value: Value, least: int, most: int) -> Count:
