@@ -2,10 +2,11 @@
 
 import operator
 import random
-from itertools import product
+from itertools import count, product
 
 import pytest
 
+from ocannlc.formats.ir.indexing import symbolic
 from ocannlc.formats.ir.indexing.axes import AxisName
 from ocannlc.formats.ir.indexing.index import ZERO, axis, flatten, unflatten
 from ocannlc.formats.ir.indexing.symbolic import Symbol, Undecided, formula, largest, smallest, surely, value_at
@@ -66,3 +67,25 @@ def test_a_comparison_is_answered_only_if_every_call_agrees():
     assert A < 41 and B >= 1 and not A + B < 1
     with pytest.raises(Undecided, match="--dim a=N --dim b=N"):
         min(A, B)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_bound_of_long_formulas_holds_and_takes_few_proofs(seed, monkeypatch):
+    """They are like the ends of an arena's blocks, in a pyramid of images with free sides."""
+    draw, prove, proofs = random.Random(seed), symbolic._is_natural, count()
+    height, width, batch = (formula(Symbol(name, typical=257)) for name in "hwn")
+
+    def counted(size):
+        assert next(proofs) < 20_000
+        return prove(size)
+
+    def block():
+        step = draw.choice([4, 8, 16, 32])
+        cells = (height + draw.choice([3, step - 1])) // step * ((width + step - 1) // step)
+        return draw.choice([4 * cells * batch, 64 * ((cells + 15) // 16) * batch, 64 * ((cells * batch + 15) // 16)])
+
+    first, second = sum(block() for _ in range(60)), 4 * batch * (height + 1)
+    monkeypatch.setattr(symbolic, "_is_natural", counted)
+    bound = symbolic.upper_bound(first, second)
+    for point in (dict(zip("hwn", sizes, strict=True)) for sizes in product((0, 1, 33, 500), repeat=3)):
+        assert value_at(bound, point) >= max(value_at(first, point), value_at(second, point))

@@ -24,7 +24,7 @@ from ocannlc.formats.frozen import interned, kept
 from ocannlc.formats.memo import remembered
 
 LARGEST_SIZE = (1 << 31) - 1
-_LONG_FORMULA = 8
+_LONG_FORMULA, _MOST_TRIED = 8, 10
 ANY_SIZE = range(LARGEST_SIZE + 1)
 
 Dims = Mapping[str, Sequence[int | range]]
@@ -371,12 +371,25 @@ def largest(first: Count, second: Count) -> Count:
 
 def upper_bound(first: Count, second: Count) -> Count:
     """At least both. It takes the larger of each coefficient, since a `max` of long formulas slows later proofs."""
-    if surely(second, first):
-        return first
     excess = terms_of(second - first)
-    if not all(_is_natural_atom(atom) for monomial, _ in excess for atom in monomial) or surely(first, second):
+    if not all(_is_natural_atom(atom) for monomial, _ in excess for atom in monomial):
         return largest(first, second)
-    return first + _sum(term for term in excess if term[1] > 0)
+    if _is_plainly_natural(first - second):
+        return first
+    return second if _is_plainly_natural(second - first) else first + _sum(term for term in excess if term[1] > 0)
+
+
+def _is_plainly_natural(size: Count) -> bool:
+    """A proof that fails tries every atom both ways. This has only the negative terms, and a few most like them."""
+    terms = terms_of(size)
+    atoms = {term: set(atoms_of(Formula((term,)))) for term in terms}
+    debts = [term for term in terms if term[1] < 0]
+
+    def unlikeness(term: tuple[Monomial, int]) -> tuple[int, int]:
+        return min(((len(atoms[debt] - atoms[term]), len(atoms[term])) for debt in debts), default=(0, 0))
+
+    credits = sorted((term for term in terms if term[1] > 0), key=unlikeness)
+    return len(debts) < _MOST_TRIED and surely(0, _sum([*debts, *credits][:_MOST_TRIED]))
 
 
 def smallest(first: Count, second: Count) -> Count:
