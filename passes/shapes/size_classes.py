@@ -5,19 +5,20 @@ arithmetic, and each thread takes its own rows through several layers. So such a
 For a decoder with a cache, few rows means one.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
 from ocannlc.formats.ir.calls import decided_in, specialised, symbols_for
 from ocannlc.formats.ir.indexing.symbolic import Count, Floor, Symbol, atoms_of, formula, is_free, symbols_of, value_at
 from ocannlc.formats.ir.indexing.symbolic import typical as typical_of
-from ocannlc.formats.ir.program import Weight, leaf_types
+from ocannlc.formats.ir.program import Shape, Weight, leaf_types
 from ocannlc.formats.ir.shaped import Contract, Entry, Scatter
 from ocannlc.passes.common.dependence import downstream
 
 # They are odd, and stay so when halved, so that no schedule counts on whole vectors.
 TYPICAL_LENGTH, _TYPICAL_SIDE, _FEW, _TYPICAL_FILL = 129, 257, 11, 513
+_MANY_FRAMES, _LONGEST_SIGNAL = 32, (1 << 18) + 1
 # The uses of each weight in one call, from which a product is bound by arithmetic.
 _MANY_USES = 24
 # Weights with fewer cells stay in the cache, and an example with fewer is too small to be a task.
@@ -32,18 +33,27 @@ def _tuned(symbol: Symbol, typical: int) -> Count:
     return formula(replace(symbol, typical=min(max(typical, symbol.least), symbol.most)))
 
 
-def _weight_products(entry: Entry, weights: Sequence[Weight]) -> tuple[Count, int]:
-    """The multiply-adds of the products with a weight, and the cells of those weights."""
+def _typical_signal(length: Symbol, extents: Iterable[Count]) -> int:
+    """A signal, such as speech, is long enough to leave many frames after all its strides."""
+    frames = [size for size in extents if symbols_of(size) == [length]]
+    growing = [size for size in frames if value_at(size, {length.name: _LONGEST_SIGNAL}) >= _MANY_FRAMES]
+    samples = _TYPICAL_SIDE
+    while any(value_at(size, {length.name: samples}) < _MANY_FRAMES for size in growing):
+        samples = 2 * samples - 1
+    return samples
+
+
+def _weight_products(entry: Entry, weights: Sequence[Weight]) -> Iterator[tuple[Shape, int]]:
+    """The loops of each product with a weight, and the cells of that weight."""
     shapes = {name: kind.shape for name, kind in leaf_types(weights, ()).items()} | {
         n.name: n.shape for n in entry.nodes
     }
-    varying, work, cells = downstream(entry.nodes, [port.tensor for port in entry.inputs]), 0, 0
+    varying = downstream(entry.nodes, [port.tensor for port in entry.inputs])
     for node in entry.nodes:
         if isinstance(product := node.operation, Contract) and len(product.operands) == 2 and node.name in varying:
             for read in product.operands:
                 if read.tensor not in varying and not is_free(*shapes[read.tensor]):
-                    work, cells = work + prod(product.loops), cells + prod(shapes[read.tensor])
-    return work, cells
+                    yield product.loops, prod(shapes[read.tensor])
 
 
 def _writes_a_cache(entry: Entry) -> bool:
@@ -70,11 +80,16 @@ def size_classes(entry: Entry, weights: Sequence[Weight], twins: Mapping[str, Co
     originals: dict[str, Count] = {}
     for name, size in twins.items():
         originals[name] = value_at(size, originals)
-    extents = {value_at(size, originals) for size in {size for node in entry.nodes for size in node.shape}}
+    products = list(_weight_products(entry, weights))
+    work, weight_cells = sum(prod(loops) for loops, _ in products), sum(cells for _, cells in products)
+    # Where there are products, only their extents count. A running total of positions divides a length too.
+    shapes = [loops for loops, _ in products] or [node.shape for node in entry.nodes]
+    extents = {value_at(size, originals) for size in {size for shape in shapes for size in shape}}
     sides = symbols_of(*(atom.of for size in extents for atom in atoms_of(size) if isinstance(atom, Floor)))
     lengths = symbols_of(*(size for port in entry.inputs for size in port.shape[1:]))
     typical = {symbol.name: _TYPICAL_SIDE if symbol in sides else TYPICAL_LENGTH for symbol in symbols}
-    work, weight_cells = _weight_products(entry, weights)
+    if products and len(sides) == 1:
+        typical[sides[0].name] = _typical_signal(sides[0], extents)
 
     def uses(changed: Mapping[str, int]) -> float:
         return typical_of(value_at(value_at(work, originals), typical | dict(changed))) / weight_cells
