@@ -21,7 +21,7 @@ from tests.support.gpu.dialects import SHIMS
 
 # name: how many seeds share a process
 FUZZERS = {"programs": 12, "convolutions": 4, "attention": 4, "bands": 2, "products": 4, "networks": 4}
-FUZZERS |= {"sizes": 6, "batches": 4, "control": 4}
+FUZZERS |= {"sizes": 6, "batches": 4, "images": 4, "control": 4}
 FUZZERS |= {"specs": 100, "text": 100, "records": 100, "fixtures": 30}
 # A case that uses so much processor time, or takes so long, has hung.
 HANG_CPU_SECONDS, HANG_SECONDS = 60, 900

@@ -16,6 +16,7 @@ from ocannlc.runtime.reference.program import ReferenceProgram
 from tests.fuzz import differential
 from tests.fuzz.families import FAMILIES
 from tests.fuzz.guards import GuardedProgram
+from tests.fuzz.networks import networks
 
 SIZES = (0, 1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 24, 31, 33, 48, 70, 129, 257, 600)
 CALLS, MOST_CELLS = 6, 150_000
@@ -23,6 +24,7 @@ CALLS, MOST_CELLS = 6, 150_000
 FUZZERS = {
     "sizes": ("programs", "programs", "layers", "programs", "convolutions", "programs", "attention"),
     "batches": ("networks",),
+    "images": ("images",),
 }
 
 
@@ -46,9 +48,23 @@ def _layers(choose):
     return {"out": y}, {"x": ("batch", "height", "width", width)}
 
 
+def _images(seed, choose):
+    """A network whose sides are free, or all but one. Half have a free batch too."""
+    model = networks(seed, of_any_size=True)[0]
+    batch, _, *sides = axes = model.graph.input[0].type.tensor_type.shape.dim
+    free = [*choose.choice((sides, sides, sides[:1], sides[-1:])), *choose.choice(([], [batch]))]
+    for number, size in enumerate(free):
+        size.dim_param = f"size{number}"
+    for port in model.graph.output:
+        port.type.tensor_type.ClearField("shape")
+    return model, {model.graph.input[0].name: [size.dim_param or size.dim_value for size in axes]}
+
+
 def freed(family, seed):
     """A model, and its inputs' sizes. Axes of one length get one name, or sometimes each a name of its own."""
     choose = random.Random(seed)
+    if family == "images":
+        return _images(seed, choose)
     if family == "layers" or isinstance(model := FAMILIES[family](seed)[0], dict):
         return _layers(choose)
     axes = [size for port in model.graph.input for size in port.type.tensor_type.shape.dim]

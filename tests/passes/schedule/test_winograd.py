@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 from fractions import Fraction
 from functools import cache
+from itertools import cycle
 from pathlib import Path
 from unittest import mock
 
@@ -216,3 +217,23 @@ def test_a_redone_tile_reads_a_signal_whose_axes_have_changed_for_a_product(shap
     program = oc.compile(model, set={"threads": 2})
     assert any(name.endswith("_window") for kernel in program.unit.program.plans[0].kernels for name in kernel.stages)
     assert_close(program(x=x)["y"], run_onnxruntime(model, {"x": x})["y"], 1e-5)
+
+
+@pytest.mark.parametrize(("taps", "pad"), [(3, 1), (3, 0), (5, 2)])
+def test_free_sides_are_cut_into_tiles_and_guarded_at_every_size(taps, pad):
+    draw, nodes = np.random.default_rng(8), f"h = Relu(x) y = Conv<pads = {[pad] * 4}>(h, w)"
+    model = model_of("(float[batch, 48, rows, columns] x) => (float[] y)", nodes)
+    model.graph.initializer.append(
+        onnx.numpy_helper.from_array(draw.standard_normal((64, 48, taps, taps), "f4") / 20, "w")
+    )
+    program, direct = oc.compile(model, set={"threads": 2}), oc.compile(model, reference=True)
+    assert any(name.endswith("_window") for kernel in program.unit.program.plans[0].kernels for name in kernel.stages)
+    least = taps - 2 * pad
+    for rows, columns, outlier in zip((0, 1, 2, 3, 4, 13, 30), (0, 6, 3, 16, 9, 1, 75), cycle((1e6, 1, np.inf, 1e3))):
+        x = draw.standard_normal((2, 48, least + rows, least + columns), np.float32)
+        # In the last tile, which is mostly short, and anywhere.
+        x[0, 5, -1, -1] = x.flat[draw.integers(x.size)] = outlier
+        got, wanted = program(x=x)["y"], direct(x=x)["y"]
+        # Each pixel is judged by its own channels, so that no outlier excuses a neighbour.
+        scale = np.median(np.abs(np.nan_to_num(wanted, posinf=0, neginf=0)), axis=1, keepdims=True) + 1e-3
+        np.testing.assert_allclose(got / scale, wanted / scale, rtol=0, atol=2e-4)

@@ -6,6 +6,7 @@ from itertools import product
 from math import prod
 
 from ocannlc.formats.frozen import frozen
+from ocannlc.formats.ir.calls import at_typical_sizes
 from ocannlc.formats.ir.indexing.axes import AxisName
 from ocannlc.formats.ir.indexing.symbolic import is_free, typical
 from ocannlc.formats.ir.program import MAX_RANK
@@ -61,10 +62,11 @@ DIRECT: Cuts = ()
 
 def _cuts(found: Correlation, cell: AxisName, tap: AxisName) -> Iterator[Cut]:
     cells, taps = found.extents[cell], found.extents[tap]
-    for step in (size + 1 - min(cells, taps) for size in SIZES):
-        if 1 < step <= _LONGEST_TILE and min(cells, taps) <= _LONGEST_WINDOW:
-            shape = (cells, step) if taps > cells else (step, taps)
-            yield Cut(cell, tap, *shape, -(-max(cells, taps) // step), taps > cells)
+    by_taps = not is_free(cells) and taps > cells
+    long, short = (taps, cells) if by_taps else (cells, taps)
+    for step in (size + 1 - short for size in SIZES):
+        if 1 < step <= _LONGEST_TILE and short <= _LONGEST_WINDOW:
+            yield Cut(cell, tap, *((short, step) if by_taps else (step, short)), -(-long // step), by_taps)
 
 
 def _cycles(found: Correlation, cuts: Sequence[Cut], machine: Machine, is_fixed: bool) -> float:
@@ -100,13 +102,13 @@ def estimates(found: Correlation, machine: Machine, is_fixed: bool) -> dict[Cuts
     plain, windows = found.plain, len(found.windows)
     if not (plain.own and plain.signal) or windows > _MOST_WINDOWS or len(found.extents) + 2 * windows >= MAX_RANK:
         return {DIRECT: 0}
-    # Only a batch may be free.
-    if is_free(*(size for name, size in found.extents.items() if name not in plain.result[:-1])):
+    # Only a batch and the result's sides may be free.
+    if is_free(*(size for name, size in found.extents.items() if name not in (*plain.result[:-1], *found.windows))):
         return {DIRECT: 0}
-    found = replace(found, extents={name: typical(size) for name, size in found.extents.items()})
     choices = product(*(_cuts(found, *window) for window in found.windows.items()))
     accurate = (cuts for cuts in choices if prod(cut.points for cut in cuts) <= _MOST_POINTS)
-    return {cuts: _cycles(found, cuts, machine, is_fixed) for cuts in (DIRECT, *accurate)}
+    usual = replace(found, extents={name: typical(size) for name, size in found.extents.items()})
+    return {cuts: _cycles(usual, at_typical_sizes(cuts), machine, is_fixed) for cuts in (DIRECT, *accurate)}
 
 
 def cheapest(cycles: Mapping[Cuts, float]) -> Cuts:

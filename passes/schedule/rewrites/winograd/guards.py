@@ -115,7 +115,8 @@ class _GuardWriter:
         plain = self.found.plain
         self.lanes = plain.result[-1]
         # The axes that count tiles, the channels among them; and those within a tile.
-        self.tile_axes = self._extents(plain.result) | {c.cell: c.result_tiles for c in self.cuts if c.result_tiles > 1}
+        self.tiled = [cut for cut in self.cuts if is_plural(cut.result_tiles)]
+        self.tile_axes = self._extents(plain.result) | {cut.cell: cut.result_tiles for cut in self.tiled}
         self.cell_axes = {cut.point: cut.cells for cut in self.cuts}
         # The last transform gives its name to the stage that repairs it.
         self.unchecked = replace(convolution.tiles, name=self._name("unchecked"))
@@ -160,8 +161,8 @@ class _GuardWriter:
     def _uneven(self, channels: Sequence[AxisName], top: Tensor, peaks: Tensor) -> _GuardStage:
         # An outlier that is in every window of a tile shows only against cells beyond it, along any one axis.
         tiles, terms, before = self._tiles_without(channels), dict(self.cell_axes), dict.fromkeys(self.cuts, 0)
-        for cut in [cut for cut in self.cuts if cut.result_tiles > 1][-1:]:
-            last_cells = self.found.extents[cut.cell] - (cut.count - 1) * cut.cells
+        for cut in self.tiled[-1:]:
+            last_cells = 1 if is_free(cut.count) else self.found.extents[cut.cell] - (cut.count - 1) * cut.cells
             before[cut] = max(cut.taps + 1 - last_cells, 0)
             terms[cut.point] = before[cut] + max(cut.taps + 1, cut.cells)
         new = _StageBuilder(self._name("uneven"), tiles, terms)

@@ -67,7 +67,7 @@ def _transformed_bytes(found: Correlation, cuts: Sequence[Cut]) -> int:
     others = (
         prod(typical(found.extents[name]) for name in names) for names in (found.plain.signal, found.plain.result)
     )
-    return prod(cut.points * cut.count for cut in cuts) * sum(others) * found.signal.dtype.size
+    return prod(cut.points * typical(cut.count) for cut in cuts) * sum(others) * found.signal.dtype.size
 
 
 def _transformed(read: Read, matrix: Matrix, point: AxisName, along: AxisName, step: int) -> Read:
@@ -147,7 +147,9 @@ class _Writer:
 
     def _multiplied(self, kernel: Read, signal: Read) -> Read:
         cuts, plain, points = self.cuts, self.found.plain, {cut.point: cut.points for cut in self.cuts}
-        cells = points | self._around(plain.result, [{cut.cell: cut.count} for cut in cuts if cut.result_tiles > 1])
+        cells = points | self._around(
+            plain.result, [{cut.cell: cut.count} for cut in cuts if is_plural(cut.result_tiles)]
+        )
         terms = {name: self.found.extents[name] for name in plain.reduced}
         terms |= {cut.tap: cut.count for cut in cuts if cut.kernel_tiles > 1}
 
