@@ -105,6 +105,8 @@ class _Call:
             ("weight", update.weight): update.tensor for update in entry.updates
         }
         self.seen: dict[Ref, list[tuple[Kept, Array]]] = defaultdict(list)
+        # At the call's sizes, unlike those of the plan.
+        self.in_order: list[Kept] = []
         # Those that later stages read. A result may instead be a copy, under another name.
         self.stored: dict[Ref, Array] = {}
 
@@ -117,6 +119,7 @@ class _Call:
     def see(self, kept: Kept, values: Array) -> None:
         if tensor := self.tensor_of(kept):
             self.seen[tensor].append((kept, values))
+            self.in_order.append(kept)
             if tensor == kept.name:
                 self.stored[tensor] = values
 
@@ -272,9 +275,9 @@ def checked_step_by_step(
     except InputError:
         if not found:
             raise
-    if first := next((kept for kept in call.plan.kept if kept in found), None):
-        lines = call.describe(first, found[first], graph)
-        later = [str(call.tensor_of(kept)) for kept in call.plan.kept if kept in found and kept != first]
+    if found:
+        first, *others = sorted(found, key=call.in_order.index)
+        lines, later = call.describe(first, found[first], graph), [str(call.tensor_of(kept)) for kept in others]
         raise CheckError("\n  ".join(lines + ([f"later ones that diverge too: {listed(later)}"] if later else [])))
     if faults:
         raise CheckError(f"the object fails where the reference evaluator does not: {faults[0]}")

@@ -162,3 +162,10 @@ def test_rounding_raises_no_alarm(model):
     shell(f"ocannlc compile {FIXTURES}/{model} -o model.ocir")
     assert int(re.search(r"no divergence in (\d+) stored tensors", find(0))[1]) > 5
     assert "the first tensor to diverge" in find(1, "--rtol 0 --atol 0")
+
+
+def test_a_tensor_with_a_free_size_can_diverge():
+    plant(LAYERS.replace("40|64", "batch|64"), {"1.75": "1.5"})
+    np.savez("inputs.npz", x=np.random.default_rng(0).standard_normal((7, 64), np.float32))
+    done = shell("ocannlc run model.ocir --inputs inputs.npz --find-divergence", status=1)
+    assert "the first tensor to diverge" in done.stderr and "w2" in done.stderr

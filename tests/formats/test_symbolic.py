@@ -89,3 +89,17 @@ def test_a_bound_of_long_formulas_holds_and_takes_few_proofs(seed, monkeypatch):
     bound = symbolic.upper_bound(first, second)
     for point in (dict(zip("hwn", sizes, strict=True)) for sizes in product((0, 1, 33, 500), repeat=3)):
         assert value_at(bound, point) >= max(value_at(first, point), value_at(second, point))
+
+
+def test_the_steps_of_a_vector_are_known_only_if_they_are_the_same_in_every_call():
+    lane, known = axis("lane", 8), 0
+    for start, width in product([0, 5, 20, A, 8 * A + 16, 24 * B + 20], [4, 24, B]):
+        address = (lane + start) // width * 1000 + (lane + start) % width
+        if (steps := address.steps_along(AxisName("lane"), 8)) is None:
+            continue
+        known += 1
+        for point in POINTS:
+            first, by = value_at(start, point), value_at(width, point)
+            cells = [(first + n) // by * 1000 + (first + n) % by for n in range(8)]
+            assert steps == tuple(cell - cells[0] for cell in cells), (address, point)
+    assert known >= 6

@@ -99,12 +99,12 @@ class Network(Generator):
         return self.node("Mul", x, self.constant(gains)), shape
 
     def own_contrast(self, x, shape):
-        """The same at any size, since the tensor itself says where it is quiet."""
+        """The same at any size: an input is loud around the peaks of its own first channel."""
         sides = len(shape) - 2
-        level = self.node("Conv", x, self.weight([1, shape[1], *[1] * sides], shape[1] / 400))
-        patches = self.node("AveragePool", level, kernel_shape=[5] * sides, pads=[2] * 2 * sides)
-        damping = self.node("Add", self.node("Mul", patches, patches), self.constant(np.float32(1)))
-        return self.node("Div", x, damping), shape
+        first = self.node("Slice", x, *map(self.constant, ([0], [1], [1])))
+        peaks = self.node("MaxPool", first, kernel_shape=[5] * sides, pads=[2] * 2 * sides)
+        least, loud, quiet = (self.constant(np.float32(number)) for number in (2, 1, 0.01))
+        return self.node("Mul", x, self.node("Where", self.node("Greater", peaks, least), loud, quiet)), shape
 
 
 def networks(seed, of_any_size=False):
@@ -113,10 +113,11 @@ def networks(seed, of_any_size=False):
     image = g.random.choice(([side, side], [side, side], [side, 14], [g.random.choice((64, 66, 130, 258))]))
     shape = [2, g.random.choice((3, side, 32, 48, 64)), *image]
     g.pool.append((g.feed(np.asarray(g.numbers.standard_normal(shape), np.float32)), shape))
-    layers = [g.convolution] * 5 + [g.mix_channels, g.unary, g.own_contrast if of_any_size else g.contrast, g.skip] * 2
     if of_any_size:
-        layers += [g.layer_norm, g.excite, g.pooling]
+        g.pool += [g.own_contrast(*g.pool[0])] if seed % 2 else []
+        layers = [g.convolution] * 5 + [g.mix_channels, g.unary, g.skip, g.layer_norm, g.excite, g.pooling]
     else:
+        layers = [g.convolution] * 5 + [g.mix_channels, g.unary, g.contrast, g.skip] * 2
         layers += [g.mix_positions, g.layer_norm, g.group_norm, g.excite, g.attend, g.pooling, g.swap]
     for layer in g.random.choices(layers, k=g.random.randint(3, 8)):
         made = layer(*g.random.choice([g.pool[-1]] * 3 + g.pool[-2:]))

@@ -283,8 +283,11 @@ def _scaled(index: Index, factor: int) -> Index:
 
 @remembered
 def _steps(index: Index, name: AxisName, count: int) -> tuple[int, ...] | None:
-    values = [index.substitute({name: ZERO + value}).offset for value in range(count)]
-    return None if is_free(*values) else tuple(value - values[0] for value in values)
+    values = [index.substitute({name: ZERO + value}) for value in range(count)]
+    # Without any axis, a quotient of free sizes may still be a term.
+    if any(value.terms or is_free(value.offset) for value in values):
+        return None
+    return tuple(value.offset - values[0].offset for value in values)
 
 
 @remembered
