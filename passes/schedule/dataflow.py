@@ -65,6 +65,8 @@ class Flow:
     convolutions: "tuple[Convolution, ...]" = ()
     # One for each rewrite that gave tensors other axes. In order, they let a stage from before it read those.
     reindexings: tuple[Callable[[Stage], Stage], ...] = ()
+    # The old and the new name of each tensor whose axes have changed their order.
+    renamings: tuple[tuple[Ref, Ref], ...] = ()
     # The entry just before and just after the fixed rule fused it. The search may undo any of that.
     unfused: "Flow | None" = None
     fused: tuple[Stage, ...] = ()

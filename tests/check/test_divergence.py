@@ -1,6 +1,7 @@
 """`run --find-divergence`. Faults are planted in scheduled text, whose source stays right."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -169,3 +170,22 @@ def test_a_tensor_with_a_free_size_can_diverge():
     np.savez("inputs.npz", x=np.random.default_rng(0).standard_normal((7, 64), np.float32))
     done = shell("ocannlc run model.ocir --inputs inputs.npz --find-divergence", status=1)
     assert "the first tensor to diverge" in done.stderr and "w2" in done.stderr
+
+
+ATTENTION = """
+import ocannlc as oc
+
+
+def main():
+    x, scores = oc.input("x", "|batch,length,48"), oc.input("scores", "|batch,3,length,length")
+    heads = oc.einsum("b,h,s,t; b,t,16*h+d => b,h,s,d", scores, x, dims={"d": 16})
+    return oc.einsum("bhsd; hde => bse", heads, oc.param("w", input=(), output=(3, 16, 48)))
+"""
+
+
+def test_heads_that_are_stored_by_rows_raise_no_alarm():
+    plant(ATTENTION, {})
+    assert "_by_rows" in Path("scheduled.txt").read_text()
+    draw = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    np.savez("inputs.npz", x=draw((2, 3, 48)), scores=draw((2, 3, 3, 3)))
+    assert "no divergence" in shell("ocannlc run model.ocir --inputs inputs.npz --find-divergence").stderr

@@ -89,6 +89,8 @@ def with_rows_merged(flow: Flow) -> Flow:
     if not isinstance(flow.model, CpuModel) or not (merging := _merging(flow)):
         return flow
     orders, types = dict(_reordered(flow, merging)), flow.types()
+    # Checks take a stage's name to say that it has the source's cells in the source's order.
+    names = {tensor: flow.name_for_copy(tensor, f"{tensor}_by_rows") for tensor in orders}
 
     def moved(builder: BodyBuilder, load: Load) -> int | None:
         if rows := merging.get(load.tensor):
@@ -96,7 +98,7 @@ def with_rows_merged(flow: Flow) -> Flow:
             row = flatten(index[pair], types[load.tensor].shape[pair])
             return builder.add(replace(load, index=(*index[: pair.start], row, *index[pair.stop :])))
         if order := orders.get(load.tensor):
-            return builder.add(replace(load, index=tuple(load.index[axis] for axis in order)))
+            return builder.add(Load(load.dtype, names[load.tensor], tuple(load.index[axis] for axis in order)))
         return None
 
     def reindexed(stage: Stage) -> Stage:
@@ -107,7 +109,8 @@ def with_rows_merged(flow: Flow) -> Flow:
         if rows := merging.get(stage.name):
             stage = _merged(stage, rows.batch)
         elif order := orders.get(stage.name):
-            stage = _transposed(stage, order)
+            stage = replace(_transposed(stage, order), name=names[stage.name])
         return reindexed(stage)
 
-    return replace(flow, reindexings=(*flow.reindexings, reindexed)).with_stages(map(rewritten, flow.stages))
+    noted = replace(flow, reindexings=(*flow.reindexings, reindexed), renamings=tuple(names.items()))
+    return noted.with_stages(map(rewritten, flow.stages))

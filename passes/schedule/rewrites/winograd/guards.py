@@ -264,7 +264,7 @@ def _with_scratch_shared(kernels: Sequence[Kernel]) -> tuple[Kernel, ...]:
 
 class _Placer:
     def __init__(self, program: Scheduled, entry: Entry, flow: Flow) -> None:
-        self.program, self.kernels, self.reindexings = program, list(entry.kernels), flow.reindexings
+        self.program, self.kernels, self.flow = program, list(entry.kernels), flow
         self.updates = {update.weight: update.tensor for update in entry.updates}
         self.weights = {w.tensor: (w, layout) for w, layout in zip(program.weights, program.layouts, strict=True)}
         names = [*(port.tensor for port in entry.inputs), *(nest.stage.name for _, nest in entry.nests())]
@@ -335,11 +335,12 @@ class _Placer:
         number, place = self._find(convolution.tiles.name)
         earlier = [nest for kernel in self.kernels[:number] for nest in kernel.nests]
         stored = {nest.stage.name for nest in (*earlier, *self.kernels[number].nests[:place])}
+        stored.update(old for old, new in self.flow.renamings if new in stored)
         inliner = Inliner(stage)
         while missing := [name for name in inliner.loads if name in convolution.stages and name not in stored]:
             inliner.take(convolution.stages[missing[0]])
         stage = inliner.finished()
-        for reindexed in self.reindexings:
+        for reindexed in self.flow.reindexings:
             stage = reindexed(stage)
         read = dict.fromkeys(stage.tensors)
         stale = [name for name in read if name in self.updates and self._find(self.updates[name])[0] <= number]
