@@ -178,7 +178,7 @@ import ocannlc as oc
 
 def main():
     x, scores = oc.input("x", "|batch,length,48"), oc.input("scores", "|batch,3,length,length")
-    heads = oc.einsum("b,h,s,t; b,t,16*h+d => b,h,s,d", scores, x, dims={"d": 16})
+    heads = oc.einsum("b,h,s,t; b,t,16*h<+d => b,h,s,d", scores, x, dims={"d": 16})
     return oc.einsum("bhsd; hde => bse", heads, oc.param("w", input=(), output=(3, 16, 48)))
 """
 
