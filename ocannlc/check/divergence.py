@@ -276,7 +276,7 @@ def checked_step_by_step(
         if not found:
             raise
     if found:
-        first, *others = sorted(found, key=call.in_order.index)
+        first, *others = (kept for kept in call.in_order if kept in found)
         lines, later = call.describe(first, found[first], graph), [str(call.tensor_of(kept)) for kept in others]
         raise CheckError("\n  ".join(lines + ([f"later ones that diverge too: {listed(later)}"] if later else [])))
     if faults:

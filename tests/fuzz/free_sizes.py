@@ -48,16 +48,22 @@ def _layers(choose):
     return {"out": y}, {"x": ("batch", "height", "width", width)}
 
 
+def _with_declared_sizes(model):
+    """The model with its outputs' shapes left open, and its inputs' sizes."""
+    for port in model.graph.output:
+        port.type.tensor_type.ClearField("shape")
+    shapes = {port.name: port.type.tensor_type.shape.dim for port in model.graph.input}
+    return model, {name: [size.dim_param or size.dim_value for size in shape] for name, shape in shapes.items()}
+
+
 def _images(seed, choose):
     """A network whose sides are free, or all but one. Half have a free batch too."""
     model = networks(seed, of_any_size=True)[0]
-    batch, _, *sides = axes = model.graph.input[0].type.tensor_type.shape.dim
+    batch, _, *sides = model.graph.input[0].type.tensor_type.shape.dim
     free = [*choose.choice((sides, sides, sides[:1], sides[-1:])), *choose.choice(([], [batch]))]
     for number, size in enumerate(free):
         size.dim_param = f"size{number}"
-    for port in model.graph.output:
-        port.type.tensor_type.ClearField("shape")
-    return model, {model.graph.input[0].name: [size.dim_param or size.dim_value for size in axes]}
+    return _with_declared_sizes(model)
 
 
 def freed(family, seed):
@@ -75,10 +81,7 @@ def freed(family, seed):
     for number, size in enumerate(axes):
         if size.dim_value in chosen or (number == 0 and not chosen):
             size.dim_param = f"size{size.dim_value}" + (f"_{number}" if apart else "")
-    for port in model.graph.output:
-        port.type.tensor_type.ClearField("shape")
-    shapes = {port.name: port.type.tensor_type.shape.dim for port in model.graph.input}
-    return model, {name: [size.dim_param or size.dim_value for size in shape] for name, shape in shapes.items()}
+    return _with_declared_sizes(model)
 
 
 def _shapes(entry, sizes):

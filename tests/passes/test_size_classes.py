@@ -1,16 +1,16 @@
 """The sizes that a free program is tuned for."""
 
 import numpy as np
-import onnx
 from onnx import numpy_helper
 
 from ocannlc.formats.ir.calls import symbols_for
+from tests.passes.schedule.test_near_lanes import model_of
 from tests.support import stages
 
 
 def variants_of(signature, nodes, **weights):
     """Each variant's name, and its typical sizes."""
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> m {signature} {{ {nodes} }}')
+    model = model_of(signature, nodes)
     model.graph.initializer.extend(
         numpy_helper.from_array(np.ones(shape, "f4"), name) for name, shape in weights.items()
     )

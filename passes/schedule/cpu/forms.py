@@ -312,7 +312,7 @@ class CpuForms(FormSearch[CpuModel]):
         """A copy of the rows' operand is worth a look if only the misses of reading it in place keep a form behind."""
         product = formed.nests[-1]
         orientation, stage = product.cost.orientation, product.stage
-        if product.form.row_panels or not orientation.inner_loop.loads.per_tile:
+        if not orientation.inner_loop.loads.per_tile:
             return ()
         if _operand_along(stage, orientation.down) is None or _operand_along(stage, orientation.across) is None:
             return ()

@@ -54,7 +54,9 @@ def _starts(subgraphs: Sequence[Subgraph], searched: Collection[str]) -> list[in
         is_new = (content := subgraph.content[:KEY_DIGITS]) not in seen
         work.append(sum(_PRODUCT_WORK if stage.dot else 1 for stage in subgraph.stages) if is_new else 0)
         seen.add(content)
-    scouts = min(sum(work) // _LEAST_SHARE - 1, cores_to_fork_for() - 1, _MOST_SCOUTS)
+    if (shares := sum(work) // _LEAST_SHARE) < 2:
+        return []
+    scouts = min(shares - 1, cores_to_fork_for() - 1, _MOST_SCOUTS)
     middles = [done - each / 2 for done, each in zip(accumulate(work), work, strict=True)]
     ends = (sum(work) * (_OWN_SHARE + n) / (_OWN_SHARE + scouts) for n in range(scouts))
     return sorted({max(bisect_left(middles, end), 1) for end in ends} - {len(work)})

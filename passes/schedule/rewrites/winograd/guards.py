@@ -114,8 +114,8 @@ class _GuardWriter:
         self.found, self.cuts = convolution.found, convolution.cuts
         plain = self.found.plain
         self.lanes = plain.result[-1]
-        # The axes that count tiles, the channels among them; and those within a tile.
         self.tiled = [cut for cut in self.cuts if is_plural(cut.result_tiles)]
+        # The axes that count tiles, the channels among them; and those within a tile.
         self.tile_axes = self._extents(plain.result) | {cut.cell: cut.result_tiles for cut in self.tiled}
         self.cell_axes = {cut.point: cut.cells for cut in self.cuts}
         # The last transform gives its name to the stage that repairs it.
